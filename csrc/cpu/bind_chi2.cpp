@@ -1,0 +1,34 @@
+// Binding of the χ² solver.
+#include "binding.h"
+
+namespace fastvqa {
+namespace {
+
+void chi2_solve(Tensor points, Optional mask, Optional radius, double fixed_radius, bool project, Tensor weights,
+                Tensor value, Tensor gain) {
+  const int64_t rows = extent(points, "points", 0), n = extent(points, "points", 1);
+  const Chi2 a{pointer<float>(points, "points", {rows, n}),
+               pointer<bool>(mask, "mask", {rows, n}),
+               pointer<double>(radius, "radius", {rows}),
+               fixed_radius,
+               n,
+               project,
+               pointer<float>(weights, "weights", {rows, n}),
+               pointer<float>(value, "value", {rows}),
+               pointer<double>(gain, "gain", {rows})};
+  for (int64_t row = 0; a.radius && row < rows; ++row)
+    STD_TORCH_CHECK(a.radius[row] >= 0, "radius must be at least 0, got ", a.radius[row]);
+  run(kernels().chi2, a, rows, n);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
+  m.def(
+      "chi2_solve(Tensor points, Tensor? mask, Tensor? radius, float fixed_radius, bool project, "
+      "Tensor(a!) weights, Tensor(b!) value, Tensor(c!) gain) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CPU, m) { m.impl("chi2_solve", TORCH_BOX(&chi2_solve)); }
+
+}  // namespace fastvqa

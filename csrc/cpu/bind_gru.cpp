@@ -1,0 +1,97 @@
+// The prefix tree of a batch of questions, and the binding of the GRU cells that run along it.
+#include <unordered_map>
+#include <vector>
+
+#include "binding.h"
+
+namespace fastvqa {
+namespace {
+
+// A question ends at its first 0. Node 0 is the empty prefix. Nodes with children are numbered first,
+// level by level, so that each level's hidden product reads one block of rows.
+//   edges  [B·T, 3]    parent node, index into `used`, child node; by level
+//   levels [T + 1, 2]  where each level's edges and parents start; the last row holds their totals
+//   last   [B]         each question's node
+//   used   [B·T]       the distinct words; their number is returned
+int64_t prefix_tree(Tensor words, int64_t vocabulary, Tensor edges, Tensor levels, Tensor last, Tensor used) {
+  const int64_t rows = extent(words, "words", 0), length = extent(words, "words", 1);
+  const int64_t* word = indices(words, "word", {rows, length}, 0, vocabulary);
+  int64_t* edge = pointer<int64_t>(edges, "edges", {rows * length, 3});
+  int64_t* level = pointer<int64_t>(levels, "levels", {length + 1, 2});
+  int64_t* node = pointer<int64_t>(last, "last", {rows});
+  int64_t* distinct = pointer<int64_t>(used, "used", {rows * length});
+
+  std::unordered_map<int64_t, int64_t> children, slots;
+  std::vector<int64_t> number(rows * length + 1, -1);  // from the order of creation to the final numbering
+  std::vector<bool> ended(rows);
+  std::fill(node, node + rows, 0);
+  int64_t count = 0, numbered = 0;
+  number[0] = numbered++;
+  for (int64_t t = 0; t < length; ++t) {
+    level[2 * t] = count;
+    level[2 * t + 1] = t ? numbered : 0;
+    children.clear();
+    for (int64_t b = 0; b < rows; ++b) {
+      const int64_t w = word[b * length + t];
+      if ((ended[b] = ended[b] || w == 0)) continue;
+      const auto [slot, new_word] = slots.try_emplace(w, slots.size());
+      if (new_word) distinct[slot->second] = w;
+      const auto [child, new_child] = children.try_emplace(node[b] * rows * length + slot->second, count + 1);
+      if (new_child) {
+        if (number[node[b]] < 0) number[node[b]] = numbered++;
+        edge[3 * count] = number[node[b]];
+        edge[3 * count++ + 1] = slot->second;
+      }
+      node[b] = child->second;
+    }
+  }
+  level[2 * length] = count;
+  level[2 * length + 1] = numbered;
+  for (int64_t e = 0; e < count; ++e) {
+    if (number[e + 1] < 0) number[e + 1] = numbered++;
+    edge[3 * e + 2] = number[e + 1];
+  }
+  for (int64_t b = 0; b < rows; ++b) node[b] = number[node[b]];
+  return slots.size();
+}
+
+void gru_cells(Tensor edges, Tensor from_word, Tensor from_state, Tensor state, Optional d_from_word,
+               Optional d_from_state, Optional d_state) {
+  const int64_t count = extent(edges, "edges", 0), words = extent(from_word, "from_word", 0);
+  const int64_t parents = extent(from_state, "from_state", 0);
+  const int64_t nodes = extent(state, "state", 0), hidden = extent(state, "state", 1);
+  STD_TORCH_CHECK(bool(d_state) == bool(d_from_word) && bool(d_state) == bool(d_from_state),
+                  "the gradients come together");
+  const int64_t* edge = indices(edges, "edge", {count, 3}, 0, std::max(nodes, words));
+  for (int64_t e = 0; e < count; ++e)
+    STD_TORCH_CHECK(edge[3 * e] < std::min(parents, nodes) && edge[3 * e + 1] < words && edge[3 * e + 2] < nodes,
+                    "an edge is out of range");
+  const GruCells a{edge,
+                   count,
+                   hidden,
+                   pointer<float>(from_word, "from_word", {words, 3 * hidden}),
+                   pointer<float>(from_state, "from_state", {parents, 3 * hidden}),
+                   pointer<float>(state, "state", {nodes, hidden}),
+                   pointer<float>(d_from_word, "d_from_word", {words, 3 * hidden}),
+                   pointer<float>(d_from_state, "d_from_state", {parents, 3 * hidden}),
+                   pointer<float>(d_state, "d_state", {nodes, hidden})};
+  run(kernels().gru_cells, a, hidden, 3 * count);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
+  m.def(
+      "prefix_tree(Tensor words, int vocabulary, Tensor(a!) edges, Tensor(b!) levels, Tensor(c!) last, "
+      "Tensor(d!) used) -> int");
+  m.def(
+      "gru_cells(Tensor edges, Tensor from_word, Tensor from_state, Tensor(a!) state, Tensor(b!)? d_from_word, "
+      "Tensor(c!)? d_from_state, Tensor(d!)? d_state) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CPU, m) {
+  m.impl("prefix_tree", TORCH_BOX(&prefix_tree));
+  m.impl("gru_cells", TORCH_BOX(&gru_cells));
+}
+
+}  // namespace fastvqa

@@ -1,0 +1,90 @@
+// The one way from a tensor to a pointer: its device, dtype, layout and shape are checked first.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <initializer_list>
+#include <optional>
+#include <type_traits>
+
+#include "kernels.h"
+
+namespace fastvqa {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Optional = std::optional<Tensor>;
+using Shape = std::initializer_list<int64_t>;
+
+inline int64_t extent(const Tensor& t, const char* name, int64_t axis) {
+  STD_TORCH_CHECK(axis < t.dim(), name, " has too few dimensions");
+  return t.size(axis);
+}
+
+inline void* checked_data(const Tensor& t, const char* name, Shape shape) {
+  STD_TORCH_CHECK(t.is_cpu() && t.is_contiguous(), name, " must be a contiguous CPU tensor");
+  const auto sizes = t.sizes();
+  STD_TORCH_CHECK(std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end()), name, " has the wrong shape");
+  return t.data_ptr();
+}
+
+template <class T>
+T* pointer(const Tensor& t, const char* name, Shape shape) {
+  constexpr ScalarType type = std::is_same_v<T, float>     ? ScalarType::Float
+                              : std::is_same_v<T, double>  ? ScalarType::Double
+                              : std::is_same_v<T, int64_t> ? ScalarType::Long
+                                                           : ScalarType::Bool;
+  STD_TORCH_CHECK(t.scalar_type() == type, name, " has the wrong dtype");
+  return static_cast<T*>(checked_data(t, name, shape));
+}
+
+template <class T>
+T* pointer(const Optional& t, const char* name, Shape shape) {
+  return t ? pointer<T>(*t, name, shape) : nullptr;
+}
+
+inline Buffer buffer(const Tensor& t, const char* name, Shape shape) {
+  const bool bf16 = t.scalar_type() == ScalarType::BFloat16;
+  STD_TORCH_CHECK(bf16 || t.scalar_type() == ScalarType::Float, name, " must be float32 or bfloat16");
+  return {checked_data(t, name, shape), bf16};
+}
+
+inline Buffer buffer(const Optional& t, const char* name, Shape shape) {
+  return t ? buffer(*t, name, shape) : Buffer{};
+}
+
+// An index tensor whose entries all lie in [low, high), or with `labels` are kNoLabel.
+inline const int64_t* indices(const Tensor& t, const char* name, Shape shape, int64_t low, int64_t high,
+                              bool labels = false) {
+  const int64_t* index = pointer<int64_t>(t, name, shape);
+  for (int64_t i = 0, n = t.numel(); i < n; ++i)
+    STD_TORCH_CHECK((index[i] >= low && index[i] < high) || (labels && index[i] == kNoLabel), name, " ", index[i],
+                    " is out of range: it must be from ", low, " to ", high - 1);
+  return index;
+}
+
+inline Labels labels(const Tensor& target, const Tensor& score, const Tensor& nll, int64_t rows, int64_t classes,
+                     double smoothing) {
+  STD_TORCH_CHECK(classes > 0, "there must be at least one class");
+  const int64_t width = extent(target, "target", 1);
+  return {indices(target, "target", {rows, width}, 0, classes, true), pointer<float>(score, "score", {rows, width}),
+          width, float(smoothing), pointer<float>(nll, "nll", {rows, width})};
+}
+
+// Runs body(begin, end) on torch's threads, where the items, of `cost` elements each, are worth it.
+template <class Body>
+void parallel(int64_t items, int64_t cost, const Body& body) {
+  constexpr int64_t kElementsPerThread = 16384;
+  const int64_t grain = kElementsPerThread / std::max<int64_t>(cost, 1) + 1;
+  if (items > 0) torch::stable::parallel_for(0, items, grain, body);
+}
+
+template <class Arguments>
+void run(void (*kernel)(const Arguments&, int64_t, int64_t), const Arguments& a, int64_t items, int64_t cost) {
+  parallel(items, cost, [&](int64_t begin, int64_t end) { kernel(a, begin, end); });
+}
+
+}  // namespace fastvqa

@@ -1,0 +1,80 @@
+// exp, log, sine, cosine and counter-based random numbers, a vector at a time.
+// Each is a range reduction and a Taylor series that is accurate to float32 rounding.
+#pragma once
+
+#include "simd.h"
+
+namespace fastvqa {
+namespace {
+
+// Adding this rounds a float to an integer, which then stands in the low bits.
+constexpr float kRounder = 12582912.f;
+
+// Exactly 0 below −80, which keeps slow denormal numbers out of the products that follow.
+INLINE Vec exp(Vec x) {
+  const Vec bounded = x > 88.f ? splat(88.f) : x;
+  const Vec rounded = bounded * 1.44269504f + kRounder, k = rounded - kRounder;
+  const Vec r = bounded - k * 0.693145752f - k * 1.42860677e-6f;
+  Vec p = r * (1.f / 5040) + 1.f / 720;
+  p = ((((p * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f;
+  const Vec power = (Vec)(((Bits)rounded + 127) << 23);
+  return x < -80.f ? Vec{} : (p * r + 1.f) * power;
+}
+
+// For positive normal x.
+INLINE Vec log(Vec x) {
+  const Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;  // so that the mantissa lies in [√½, √2)
+  const Vec m = (Vec)((Bits)x - ((Bits)exponent << 23));
+  const Vec s = (m - 1.f) / (m + 1.f), q = s * s;
+  const Vec series = (((q * (2.f / 9) + 2.f / 7) * q + 2.f / 5) * q + 2.f / 3) * q + 2.f;
+  return s * series + __builtin_convertvector(exponent, Vec) * 0.693147181f;
+}
+
+struct SinCos {
+  Vec sin, cos;
+};
+
+INLINE SinCos sincos(Vec x) {
+  const Vec rounded = x * 0.318309886f + kRounder, k = rounded - kRounder;
+  const Vec r = x - k * 3.140625f - k * 9.67653590e-4f, q = r * r;
+  Vec s = q * (-1.f / 39916800) + 1.f / 362880, c = q * (1.f / 479001600) - 1.f / 3628800;
+  s = (((s * q - 1.f / 5040) * q + 1.f / 120) * q - 1.f / 6) * q * r + r;
+  c = ((((c * q + 1.f / 40320) * q - 1.f / 720) * q + 1.f / 24) * q - 0.5f) * q + 1.f;
+  const Bits sign = (Bits)rounded << 31;
+  return {(Vec)((Bits)s ^ sign), (Vec)((Bits)c ^ sign)};
+}
+
+INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
+INLINE Vec tanh(Vec x) { return 2.f * sigmoid(2.f * x) - 1.f; }
+
+template <class T>
+INLINE T mix(T h) {
+  h = (h ^ (h >> 16)) * 0x7feb352du;
+  h = (h ^ (h >> 15)) * 0x846ca68bu;
+  return h ^ (h >> 16);
+}
+
+// The random numbers of one row. fastvqa_kernels/noise.py is their definition.
+class RowRandom {
+ public:
+  RowRandom(uint64_t seed, int64_t row)
+      : first_(mix(mix(uint32_t(seed) + 0x9e3779b9u) ^ uint32_t(row))),
+        second_(mix(mix(uint32_t(seed >> 32) + 0x3c6ef372u) + first_)) {}
+
+  INLINE Bits bits(int64_t column) const {
+    return mix((((Bits)lane_index() + uint32_t(column)) ^ first_) * 0x2c1b3c6du + second_);
+  }
+
+  INLINE Vec normal(int64_t column) const {
+    const Bits a = bits(column), b = mix(a + first_);
+    const Vec u = __builtin_convertvector((Ints)(a >> 8) + 1, Vec) * 0x1p-24f;
+    const Vec turn = __builtin_convertvector((Ints)(b >> 8), Vec) * 0x1p-24f;
+    return sqrt(-2.f * log(u)) * sincos(turn * 3.14159265f).cos;
+  }
+
+ private:
+  uint32_t first_, second_;
+};
+
+}  // namespace
+}  // namespace fastvqa

@@ -1,0 +1,151 @@
+// What the bindings hand to the row kernels. Every pointer here has been checked.
+#pragma once
+
+#include <cstdint>
+
+namespace fastvqa {
+
+constexpr int64_t kNoLabel = -100;
+enum Kind : int64_t { kPlain, kArc, kCos };
+
+// Contiguous float32 or bfloat16 values. `data` is null for an absent tensor.
+struct Buffer {
+  void* data;
+  bool bf16;
+};
+
+struct Labels {
+  const int64_t* target;  // [B, K]
+  const float* score;     // [B, K]
+  int64_t width;          // K
+  float smoothing;
+  float* nll;  // [B, K], written: each label's loss before its score
+};
+
+struct HeadLoss {
+  Buffer product;  // [B, C], overwritten with the loss's gradient when `gradient` is set
+  int64_t classes;
+  Labels labels;
+  bool gradient;
+  Kind kind;
+  const float* table;  // [G, C]: the bias for kPlain, the class margins otherwise
+  const int64_t* group;
+  const float* target_margin;  // [B, K]
+  float* d_target_margin;      // [B, K], written
+  float scale, blend, noise_std;
+  uint64_t seed;
+  int64_t first_row;
+};
+
+struct MarginLogits {
+  Buffer cosine, margin;
+  int64_t classes, margin_row_stride;
+  bool margin_per_class;
+  const int64_t* target;
+  int64_t width;
+  Kind kind;
+  float scale;
+  Buffer upstream;  // absent in the forward pass
+  int64_t upstream_row_stride;
+  Buffer out;  // the logits, or the gradient of the cosine
+  float* d_margin;
+};
+
+struct UnitRows {
+  Buffer x;
+  int64_t width;
+  Buffer upstream;  // absent in the forward pass
+  Buffer out;
+};
+
+struct LowRank {
+  const float* hidden;  // [E, B, R]
+  const float* panels;  // [E, padded / panel, R, panel]: v, cut into column panels
+  const float* bias;    // [E, C]
+  int64_t members, rows, rank, classes, padded;
+};
+
+struct LowRankAnswers {
+  float* probability;  // [B, C], or [B, k] with `index`
+  int64_t* index;
+  int64_t k;
+};
+
+struct LowRankGradient {
+  const float* upstream;  // [B]
+  const float* v_t;       // [C, padded_rank]
+  int64_t padded_rank;
+  float* d_hidden;  // [B, padded_rank]
+  float* d_v;       // [R + 1, padded], accumulated; the last row is the bias's gradient
+};
+
+struct SoftmaxSum {
+  Buffer logits;
+  const float* bias;
+  int64_t classes;
+  float share;
+  bool add;
+  float* out;
+};
+
+struct Chi2 {
+  const float* points;  // [rows, N]
+  const bool* mask;
+  const double* radius;  // [rows]; null to use `fixed_radius`
+  double fixed_radius;
+  int64_t n;
+  bool project;
+  float *weights, *value;
+  double* gain;
+};
+
+struct Attention {
+  Buffer keys, values;   // [U, K, H] before the ReLU; [U, K, D]
+  const float* query;    // [B, H]
+  const int64_t* count;  // [U] real regions
+  const int64_t *first, *question;  // image u's questions are question[first[u] .. first[u + 1])
+  int64_t regions, hidden, width;
+  float dropout;
+  uint64_t seed;
+  float* weights;  // [B, K]
+  Buffer pooled;   // [B, D]: the result, or its gradient in the backward pass
+  Buffer d_keys;
+  float* d_query;
+};
+
+struct GruCells {
+  const int64_t* edges;  // [n, 3]: parent node, word, child node
+  int64_t count, hidden;
+  const float *from_word, *from_state;  // [words, 3H], [nodes, 3H]
+  float* state;                         // [nodes, H]
+  float *d_from_word, *d_from_state, *d_state;  // null in the forward pass
+};
+
+struct Adamax {
+  float *parameter, *average, *peak;
+  const float* gradient;
+  float gradient_factor, step_size, beta1, beta2, epsilon;
+};
+
+// One build of the kernels. Each works on the range [begin, end) of its rows, or of the axis named.
+struct Kernels {
+  const char* name;
+  int64_t panel;
+  void (*head_loss)(const HeadLoss&, int64_t, int64_t);
+  void (*margin_logits)(const MarginLogits&, int64_t, int64_t);
+  void (*unit_rows)(const UnitRows&, int64_t, int64_t);
+  void (*pack_panels)(const LowRank&, const float* v, float* panels, int64_t, int64_t);  // panels
+  void (*lowrank_answers)(const LowRank&, const LowRankAnswers&, int64_t, int64_t);
+  void (*lowrank_loss)(const LowRank&, const Labels&, const LowRankGradient*, int64_t, int64_t);
+  void (*softmax_sum)(const SoftmaxSum&, int64_t, int64_t);
+  void (*chi2)(const Chi2&, int64_t, int64_t);
+  void (*attend)(const Attention&, int64_t, int64_t);           // images
+  void (*attend_backward)(const Attention&, int64_t, int64_t);  // images
+  void (*gru_cells)(const GruCells&, int64_t, int64_t);         // hidden units
+  void (*adamax)(const Adamax&, int64_t, int64_t);              // elements
+};
+
+// The widest build that this processor runs, or the one that FASTVQA_SIMD names.
+const Kernels& kernels();
+
+}  // namespace fastvqa

@@ -1,0 +1,18 @@
+// One build of every row kernel. setup.py compiles this file once per instruction set, named by LEVEL.
+#include "adamax.h"
+#include "attention.h"
+#include "chi2.h"
+#include "gru.h"
+#include "head_loss.h"
+#include "lowrank.h"
+
+#define QUOTE(name) #name
+#define NAME(name) QUOTE(name)
+
+namespace fastvqa::levels {
+
+extern const Kernels LEVEL = {
+    NAME(LEVEL),  kPanel,      head_loss, margin_logits, unit_rows,       pack_panels, lowrank_answers,
+    lowrank_loss, softmax_sum, chi2_rows, attend,        attend_backward, gru_cells,   adamax};
+
+}  // namespace fastvqa::levels

@@ -1,0 +1,148 @@
+// Low-rank heads. The second product runs here, on a block of rows whose logits stay in the cache.
+#pragma once
+
+#include "softmax.h"
+
+namespace fastvqa {
+namespace {
+
+// A register tile is kTileRows × kPanel. AVX-512 and NEON have 32 vector registers, the others 16.
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kTileVectors = 4;
+#else
+constexpr int kTileVectors = 2;
+#endif
+constexpr int kTileRows = 6, kPanel = kTileVectors * W, kBlockRows = 8 * kTileRows;
+
+struct Strided {
+  const float* data;
+  int64_t row, depth;
+};
+
+// out[rows, kPanel] = start + left[rows, depth] · right[depth, kPanel]
+template <int Rows>
+INLINE void tile(Strided left, const float* right, int64_t right_stride, int64_t depth, const float* start,
+                 int64_t start_stride, float* out, int64_t out_stride) {
+  Vec sum[Rows][kTileVectors];
+#pragma GCC unroll 32
+  for (int i = 0; i < Rows * kTileVectors; ++i)
+    sum[i / kTileVectors][i % kTileVectors] = load(start + i / kTileVectors * start_stride + i % kTileVectors * W);
+  for (int64_t k = 0; k < depth; ++k) {
+#pragma GCC unroll 32
+    for (int i = 0; i < Rows * kTileVectors; ++i) {
+      const int r = i / kTileVectors, j = i % kTileVectors;
+      sum[r][j] += left.data[r * left.row + k * left.depth] * load(right + k * right_stride + j * W);
+    }
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < Rows * kTileVectors; ++i)
+    store(out + i / kTileVectors * out_stride + i % kTileVectors * W, sum[i / kTileVectors][i % kTileVectors]);
+}
+
+template <int Rows = kTileRows>
+void multiply(int64_t rows, Strided left, const float* right, int64_t right_stride, int64_t depth,
+              const float* start, int64_t start_stride, float* out, int64_t out_stride) {
+  for (; rows >= Rows; rows -= Rows) {
+    tile<Rows>(left, right, right_stride, depth, start, start_stride, out, out_stride);
+    if (rows == Rows) return;
+    left.data += Rows * left.row;
+    start += Rows * start_stride;
+    out += Rows * out_stride;
+  }
+  if constexpr (Rows > 1)
+    multiply<Rows / 2>(rows, left, right, right_stride, depth, start, start_stride, out, out_stride);
+}
+
+void pack_panels(const LowRank& a, const float* v, float* panels, int64_t begin, int64_t end) {
+  const int64_t per_member = a.padded / kPanel;
+  for (int64_t p = begin; p < end; ++p) {
+    const int64_t member = p / per_member, c = p % per_member * kPanel, n = smaller(kPanel, a.classes - c);
+    for (int64_t r = 0; r < a.rank; ++r) {
+      float* to = panels + (p * a.rank + r) * kPanel;
+      const float* from = v + (member * a.rank + r) * a.classes + c;
+      if (n == kPanel) {
+        for (int j = 0; j < kPanel; j += W) store(to + j, load(from + j));
+      } else {
+        for (int j = 0; j < kPanel; ++j) to[j] = j < n ? from[j] : 0;
+      }
+    }
+  }
+}
+
+void block_logits(const LowRank& a, int64_t member, int64_t first, int64_t rows, float* z) {
+  const Strided hidden{a.hidden + (member * a.rows + first) * a.rank, a.rank, 1};
+  for (int64_t c = 0; c < a.padded; c += kPanel) {
+    float bias[kPanel] = {};
+    if (a.bias) __builtin_memcpy(bias, a.bias + member * a.classes + c, smaller(kPanel, a.classes - c) * 4);
+    multiply(rows, hidden, a.panels + (member * a.padded + c) * a.rank, kPanel, a.rank, bias, 0, z + c, a.padded);
+  }
+}
+
+// The k largest of p in falling order, the lower class first among equals.
+void select_top(const float* p, int64_t classes, int64_t k, float* value, int64_t* index) {
+  const auto insert = [&](int64_t c, int64_t place) {
+    for (; place > 0 && p[c] > value[place - 1]; --place) {
+      value[place] = value[place - 1];
+      index[place] = index[place - 1];
+    }
+    value[place] = p[c];
+    index[place] = c;
+  };
+  for (int64_t c = 0; c < k; ++c) insert(c, c);
+  for (int64_t block = k; block < classes; block += 8 * W) {
+    const int64_t size = smaller(8 * W, classes - block);
+    Vec top{};
+    for_lanes(size, LANES(int64_t i, int n) { top = max(load(p + block + i, n), top); });
+    if (lane_max(top) > value[k - 1])
+      for (int64_t c = block; c < block + size; ++c)
+        if (p[c] > value[k - 1]) insert(c, k - 1);
+  }
+}
+
+void lowrank_answers(const LowRank& a, const LowRankAnswers& out, int64_t begin, int64_t end) {
+  const int64_t block = smaller(kBlockRows, end - begin);
+  Scratch z(block * a.padded), hidden_mean(out.index ? block * a.classes : 0);
+  for (int64_t first = begin; first < end; first += block) {
+    const int64_t rows = smaller(block, end - first);
+    float* mean = out.index ? hidden_mean : out.probability + first * a.classes;
+    for (int64_t member = 0; member < a.members; ++member) {
+      block_logits(a, member, first, rows, z);
+      for (int64_t r = 0; r < rows; ++r)
+        emit_softmax(z + r * a.padded, a.classes, 1.f / a.members, member > 0, mean + r * a.classes);
+    }
+    for (int64_t r = 0; out.index && r < rows; ++r) {
+      const int64_t at = (first + r) * out.k;
+      select_top(mean + r * a.classes, a.classes, out.k, out.probability + at, out.index + at);
+    }
+  }
+}
+
+void lowrank_loss(const LowRank& a, const Labels& labels, const LowRankGradient* g, int64_t begin, int64_t end) {
+  constexpr int64_t kDepth = 128;  // classes of v_t that stay in the first-level cache
+  const int64_t block = smaller(kBlockRows, end - begin);
+  const float zeros[kPanel] = {}, one = 1;
+  Scratch z(block * a.padded);
+  for (int64_t first = begin; first < end; first += block) {
+    const int64_t rows = smaller(block, end - first);
+    block_logits(a, 0, first, rows, z);
+    for (int64_t r = 0; r < rows; ++r)
+      cross_entropy(z + r * a.padded, a.classes, labels, first + r, g, g ? g->upstream[first + r] : 1);
+    if (!g) continue;
+
+    for (int64_t c = 0; c < a.classes; c += kDepth) {
+      for (int64_t r = 0; r < g->padded_rank; r += kPanel) {
+        float* out = g->d_hidden + first * g->padded_rank + r;
+        multiply(rows, {z + c, a.padded, 1}, g->v_t + c * g->padded_rank + r, g->padded_rank,
+                 smaller(kDepth, a.classes - c), c ? out : zeros, c ? g->padded_rank : 0, out, g->padded_rank);
+      }
+    }
+    for (int64_t c = 0; c < a.padded; c += kPanel) {
+      float *d_v = g->d_v + c, *d_bias = d_v + a.rank * a.padded;
+      multiply(a.rank, {a.hidden + first * a.rank, 1, a.rank}, z + c, a.padded, rows, d_v, a.padded, d_v, a.padded);
+      multiply(1, {&one, 0, 0}, z + c, a.padded, rows, d_bias, 0, d_bias, 0);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fastvqa

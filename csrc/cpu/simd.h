@@ -1,0 +1,130 @@
+// Vector types, loads, stores and reductions, on GCC's and Clang's vector extensions.
+//
+// This header and those built on it are compiled once per instruction set. They keep to an anonymous
+// namespace and use no standard-library template, so the linker cannot merge code across the builds.
+#pragma once
+
+#include <cstddef>
+#include <new>
+
+#include "kernels.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE __attribute__((always_inline)) inline
+#define LANES(...) [&](__VA_ARGS__) __attribute__((always_inline))
+
+namespace fastvqa {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int W = 16;
+#elif defined(__AVX2__)
+constexpr int W = 8;
+#else
+constexpr int W = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * W)));
+typedef int32_t Ints __attribute__((vector_size(4 * W)));
+typedef uint32_t Bits __attribute__((vector_size(4 * W)));
+typedef uint16_t Halves __attribute__((vector_size(2 * W)));
+
+constexpr float kInf = __builtin_inff();
+
+INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+INLINE Ints lane_index() {
+  constexpr int32_t index[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Ints lanes;
+  __builtin_memcpy(&lanes, index, sizeof lanes);
+  return lanes;
+}
+
+INLINE Vec sqrt(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#elif defined(__SSE2__)
+  return _mm_sqrt_ps(x);
+#elif defined(__aarch64__)
+  return vsqrtq_f32(x);
+#else
+  for (int i = 0; i < W; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
+
+INLINE float lane_sum(Vec x) {
+  float total = 0;
+  for (int i = 0; i < W; ++i) total += x[i];
+  return total;
+}
+
+INLINE float lane_max(Vec x) {
+  float top = x[0];
+  for (int i = 1; i < W; ++i) top = x[i] > top ? x[i] : top;
+  return top;
+}
+
+// Calls body(i, n) for each vector of a row; n is the constant W except in the last call.
+template <int Step = W, class Body>
+INLINE void for_lanes(int64_t size, Body body) {
+  int64_t i = 0;
+  for (; i + Step <= size; i += Step) body(i, Step);
+  if (i < size) body(i, int(size - i));
+}
+
+// Lanes from n on read as zero.
+template <class V, class T>
+INLINE V load_as(const T* from, int n) {
+  V x{};
+  __builtin_memcpy(&x, from, n * sizeof(T));
+  return x;
+}
+
+INLINE Vec load(const float* from, int n = W) { return load_as<Vec>(from, n); }
+INLINE void store(float* to, Vec x, int n = W) { __builtin_memcpy(to, &x, n * sizeof(float)); }
+INLINE void add_to(float* to, Vec x, int n = W) { store(to, load(to, n) + x, n); }
+INLINE Vec pad(Vec x, int n, float fill) { return n == W ? x : lane_index() < n ? x : splat(fill); }
+
+INLINE Vec load(Buffer from, int64_t at, int n) {
+  if (!from.bf16) return load(static_cast<const float*>(from.data) + at, n);
+  const Halves raw = load_as<Halves>(static_cast<const uint16_t*>(from.data) + at, n);
+#if defined(__AVX512F__)  // GCC 12 would widen the two halves separately
+  return (Vec)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)raw) << 16);
+#else
+  return (Vec)(__builtin_convertvector(raw, Bits) << 16);
+#endif
+}
+
+INLINE void store(Buffer to, int64_t at, Vec x, int n) {
+  if (!to.bf16) return store(static_cast<float*>(to.data) + at, x, n);
+  const Bits bits = (Bits)x, nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  const Halves raw = __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7fc0, Halves);
+  __builtin_memcpy(static_cast<uint16_t*>(to.data) + at, &raw, n * sizeof(uint16_t));
+}
+
+// Working memory of one thread, with room for a whole last vector.
+class Scratch {
+ public:
+  explicit Scratch(int64_t size)
+      : data_(static_cast<float*>(::operator new((size + W) * sizeof(float), std::align_val_t(64)))) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { ::operator delete(data_, std::align_val_t(64)); }
+  operator float*() const { return data_; }
+
+ private:
+  float* data_;
+};
+
+}  // namespace
+}  // namespace fastvqa
