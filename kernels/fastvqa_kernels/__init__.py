@@ -1,0 +1,36 @@
+"""Fused operators for margin losses, low-rank heads and χ² reweighting. See docs/operators.md."""
+
+from .adamax.op import adamax_step_
+from .attention.op import region_attention
+from .backends import BackendError, backend, backend_for
+from .chi2.op import Chi2DROLoss, chi2_dro_loss, chi2_dro_weights, chi2_project
+from .gru.op import prefix_gru
+from .head.op import linear_cross_entropy
+from .lowrank.module import LowRankHead, lowrank_factor
+from .lowrank.op import lowrank_cross_entropy, lowrank_ensemble_softmax, lowrank_predict, lowrank_softmax
+from .margin.op import AngularMarginLoss, angular_margin_cross_entropy, angular_margin_logits
+from .products import linear
+
+__all__ = [
+    "AngularMarginLoss",
+    "BackendError",
+    "Chi2DROLoss",
+    "LowRankHead",
+    "adamax_step_",
+    "angular_margin_cross_entropy",
+    "angular_margin_logits",
+    "backend",
+    "backend_for",
+    "chi2_dro_loss",
+    "chi2_dro_weights",
+    "chi2_project",
+    "linear",
+    "linear_cross_entropy",
+    "lowrank_cross_entropy",
+    "lowrank_ensemble_softmax",
+    "lowrank_factor",
+    "lowrank_predict",
+    "lowrank_softmax",
+    "prefix_gru",
+    "region_attention",
+]

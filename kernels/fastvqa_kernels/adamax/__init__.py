@@ -1,0 +1,1 @@
+"""The Adamax update, fused with gradient scaling."""

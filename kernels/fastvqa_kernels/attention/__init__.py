@@ -1,0 +1,1 @@
+"""Attention of a question over the regions of its image."""

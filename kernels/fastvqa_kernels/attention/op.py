@@ -1,0 +1,77 @@
+"""Region attention on the C++ kernel, which makes no [B, K, H] intermediate."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import as_index, expect, wants_gradient
+from ..backends import fused_on_cpu
+from ..native import cpu
+from ..noise import draw_seed
+from ..registration import differentiate, keep_for_backward, operator
+from . import reference
+
+
+def _new_result(keys: Tensor, values: Tensor, query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return values.new_empty(query.shape[0], values.shape[2]), query.new_empty(query.shape[0], keys.shape[1])
+
+
+@operator(_new_result)
+def _attend(
+    keys: Tensor, values: Tensor, query: Tensor, count: Tensor, image: Tensor, seed: Tensor, dropout: float
+) -> tuple[Tensor, Tensor]:
+    pooled, weights = _new_result(keys, values, query)
+    inputs = keys.contiguous(), values.contiguous(), query.contiguous(), count, image, dropout, int(seed)
+    cpu.attend.default(*inputs, weights, pooled, None, None)
+    return pooled, weights
+
+
+def _new_gradients(keys: Tensor, values: Tensor, query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return keys.new_empty(keys.shape), query.new_empty(query.shape)
+
+
+@operator(_new_gradients)
+def _attend_backward(
+    keys: Tensor, values: Tensor, query: Tensor, count: Tensor, image: Tensor, seed: Tensor, weights: Tensor,
+    upstream: Tensor, dropout: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    d_keys, d_query = _new_gradients(keys, values, query)
+    inputs = keys.contiguous(), values.contiguous(), query.contiguous(), count, image, dropout, int(seed)
+    cpu.attend.default(*inputs, weights, upstream.contiguous(), d_keys, d_query)
+    return d_keys, d_query
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:6], output[1])
+    ctx.dropout = inputs[6]
+    keep_for_backward(ctx, output[1])
+
+
+def _backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    d_keys, d_query = _attend_backward(*ctx.saved_tensors, upstream, ctx.dropout)
+    return d_keys, None, d_query, None, None, None, None
+
+
+differentiate(_attend, _save, _backward)
+
+
+def region_attention(
+    keys: Tensor,  # [U, K, H]
+    values: Tensor,  # [U, K, D]
+    query: Tensor,  # [B, H]
+    count: Tensor,  # [U]: each image's real regions; the rest are zero padding
+    image: Tensor,  # [B]: each question's image
+    *,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Σₖ softmaxₖ(Σₕ dropout(relu(keys)·query))·values over each question's image, [B, D]."""
+    expect("keys", keys, "U", "K", "H")
+    expect("values", values, *keys.shape[:2], "D")
+    expect("query", query, "B", keys.shape[2])
+    count, image = as_index("count", count), as_index("image", image)
+    readable = all(tensor.dtype in (torch.float32, torch.bfloat16) for tensor in (keys, values))
+    if not (readable and fused_on_cpu(keys)) or wants_gradient(values):
+        return reference.region_attention(keys, values, query, count, image, dropout)
+    seed = draw_seed(keys.device) if dropout > 0 else image.new_zeros(())
+    return _attend(keys, values, query.float(), count, image, seed, float(dropout))[0]

@@ -1,0 +1,112 @@
+"""`python -m fastvqa_kernels.check`: compares every usable back end with `reference`, on this hardware."""
+
+import argparse
+import sys
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import fastvqa_kernels as fk
+
+from . import native
+from .backends import NAMES, obstacle
+
+TOLERANCE = 1e-4
+Case = tuple[Callable[..., Tensor], list[Tensor]]
+
+
+def cases(name: str, device: str) -> dict[str, Case]:
+    """Each operator that this back end serves, as a function of its differentiable inputs."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device)
+
+    def integers(high: int, *shape: int) -> Tensor:
+        return torch.randint(high, shape, generator=generator).to(device)
+
+    found: dict[str, Case] = {
+        "chi2_dro_weights": (lambda x: fk.chi2_dro_weights(x, 2.0), [random(3, 700)]),
+        "chi2_dro_loss": (lambda x: fk.chi2_dro_loss(x, 2.0), [random(3, 700)]),
+        "chi2_project": (lambda x: fk.chi2_project(x, 2.0), [random(3, 700)]),
+    }
+    if name == "cuda":
+        return found
+    x, weight, target, score = random(19, 40), random(131, 40) / 6, integers(131, 19, 2), random(19, 2).abs()
+    table, group, words = random(3, 131).sigmoid(), integers(3, 19), integers(4, 19, 5)
+    heads = [random(3, 19, 40), random(3, 40, 7) / 6, random(3, 7, 131), random(3, 131)]
+
+    def margin_loss(x: Tensor, weight: Tensor, margin: Tensor) -> Tensor:
+        return fk.angular_margin_cross_entropy(
+            x, weight, target, score, class_margin=table, group=group, target_margin=margin, blend=0.1,
+            noise_std=0.1, seed=1,
+        )  # fmt: skip
+
+    found |= {
+        "angular_margin_logits": (fk.angular_margin_logits, [random(19, 131).tanh() * 0.9, table[0]]),
+        "angular_margin_cross_entropy": (margin_loss, [x, weight, score.tanh()]),
+        "linear_cross_entropy": (
+            lambda x, w, b: fk.linear_cross_entropy(x, w, target, score, bias=b),
+            [x, weight, table[0]],
+        ),
+        "lowrank_softmax": (fk.lowrank_softmax, [tensor[0] for tensor in heads]),
+        "lowrank_ensemble_softmax": (fk.lowrank_ensemble_softmax, heads),
+        "lowrank_predict": (lambda *h: fk.lowrank_predict(*h, k=3)[0], heads),
+        "lowrank_cross_entropy": (
+            lambda z, u, v, b: fk.lowrank_cross_entropy(z, u, v, target, score, bias=b),
+            [tensor[0] for tensor in heads],
+        ),
+    }
+    if name == "cpu":
+        count, gru = integers(5, 3) + 1, [random(4, 6), random(60, 6), random(60, 20) / 4, random(60), random(60)]
+        values = random(3, 5, 9)
+        found["prefix_gru"] = (lambda *p: fk.prefix_gru(words, *p), gru)
+        found["region_attention"] = (
+            lambda keys, query: fk.region_attention(keys, values, query, count, group),
+            [random(3, 5, 40) / 6, x],
+        )
+    return found
+
+
+def _results(function: Callable[..., Tensor], inputs: list[Tensor], name: str) -> list[Tensor]:
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+    with fk.backend(name):
+        out = function(*leaves)
+    if not out.requires_grad:
+        return [out]
+    upstream = torch.arange(out.numel(), device=out.device).cos().view(out.shape)
+    return [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
+
+
+def error(function: Callable[..., Tensor], inputs: list[Tensor], name: str) -> float:
+    """The largest relative error among the result and its gradients."""
+    pairs = zip(_results(function, inputs, name), _results(function, inputs, "reference"), strict=True)
+    return float(torch.stack([(found - expected).norm() / expected.norm() for found, expected in pairs]).max())
+
+
+def main(arguments: list[str] | None = None) -> int:
+    argparse.ArgumentParser(prog="python -m fastvqa_kernels.check", description=__doc__).parse_args(arguments)
+    failures = 0
+    print("reference: plain PyTorch, always usable")
+    for name in NAMES[1:]:
+        device = "cuda" if name != "cpu" and torch.cuda.is_available() else "cpu"
+        if reason := obstacle(name, device):
+            print(f"{name}: not usable here: {reason}")
+            continue
+        print(f"{name}: on {device}")
+        for operator, (function, inputs) in cases(name, device).items():
+            try:
+                found = error(function, inputs, name)
+                passed, detail = found <= TOLERANCE, f"relative error {found:.1e}"
+            except Exception as fault:  # one broken kernel must not hide the others
+                passed, detail = False, f"{type(fault).__name__}: {fault}"
+            failures += not passed
+            print(f"  {operator:30}{'ok' if passed else 'MISMATCH':10}{detail}")
+        if name == "cpu" and not failures:
+            print(f"  instruction set {native.cpu.simd_level()}, of {native.cpu.simd_levels()}")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

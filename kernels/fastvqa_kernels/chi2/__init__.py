@@ -1,0 +1,1 @@
+"""Worst cases and projections within a χ² ball."""

@@ -1,0 +1,12 @@
+"""The χ² solver on the C++ kernel."""
+
+from torch import Tensor
+
+from ..native import cpu
+
+
+def solve(
+    points: Tensor, mask: Tensor | None, radius: Tensor | None, fixed_radius: float, project: bool,
+    weights: Tensor, value: Tensor, gain: Tensor,
+) -> None:  # fmt: skip
+    cpu.chi2_solve.default(points, mask, radius, fixed_radius, project, weights, value, gain)

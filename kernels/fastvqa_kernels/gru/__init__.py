@@ -1,0 +1,1 @@
+"""A GRU that skips padding and shares prefixes."""

@@ -1,0 +1,1 @@
+"""Cross-entropy fused with the last layer: the plain loss, and the core of the margin loss."""

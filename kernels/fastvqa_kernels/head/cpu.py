@@ -1,0 +1,12 @@
+"""The head loss on the C++ row kernel."""
+
+from torch import Tensor
+
+from ..native import cpu
+from .rows import Rows
+
+
+def row_losses(product: Tensor, r: Rows, first_row: int, gradient: bool, nll: Tensor, d_margin: Tensor) -> None:
+    blend, seed = 0.0 if r.blend is None else r.blend.item(), 0 if r.seed is None else r.seed.item()
+    tensors = (product, r.target, r.score, r.table, r.group, r.target_margin, nll, d_margin)
+    cpu.head_loss.default(*tensors, r.kind, r.scale, blend, r.noise_std, r.smoothing, seed, first_row, gradient)

@@ -1,0 +1,35 @@
+"""Margin logits and row normalisation on the C++ kernels, which read float32 and bfloat16."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..native import cpu
+
+
+def _readable(tensor: Tensor | None) -> Tensor | None:
+    return tensor.float() if tensor is not None and tensor.dtype == torch.float16 else tensor
+
+
+@contextmanager
+def _writable(out: Tensor) -> Iterator[Tensor]:
+    buffer = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
+    yield buffer
+    if buffer is not out:
+        out.copy_(buffer)
+
+
+def margin_logits(
+    cosine: Tensor, margin: Tensor, target: Tensor | None, upstream: Tensor | None, out: Tensor,
+    d_margin: Tensor | None, kind: int, scale: float,
+) -> None:  # fmt: skip
+    with _writable(out) as buffer:
+        inputs = _readable(cosine), _readable(margin), target, _readable(upstream)
+        cpu.margin_logits.default(*inputs, buffer, d_margin, kind, scale)
+
+
+def unit_rows(x: Tensor, upstream: Tensor | None, out: Tensor) -> None:
+    with _writable(out) as buffer:
+        cpu.unit_rows.default(_readable(x), _readable(upstream), buffer)

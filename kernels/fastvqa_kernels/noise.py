@@ -1,0 +1,39 @@
+"""Random numbers as a function of (seed, row, column). The C++ and Triton kernels repeat this arithmetic."""
+
+import math
+
+import torch
+from torch import Tensor
+
+MASK = 0xFFFFFFFF  # int64 stands in for uint32
+
+
+def _times(h: Tensor, factor: int) -> Tensor:
+    """The low 32 bits of the product, with no overflow on the way."""
+    return (h * (factor & 0x7FFFFFFF) + ((h & (factor >> 31)) << 31)) & MASK
+
+
+def _mix(h: Tensor) -> Tensor:
+    h = h & MASK
+    h = _times(h ^ (h >> 16), 0x7FEB352D)
+    h = _times(h ^ (h >> 15), 0x846CA68B)
+    return h ^ (h >> 16)
+
+
+def random_bits(seed: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    """Two [rows, columns] tensors of 32 random bits."""
+    row, column = torch.arange(rows, device=seed.device)[:, None], torch.arange(columns, device=seed.device)
+    first = _mix(_mix((seed & MASK) + 0x9E3779B9) ^ row)
+    second = _mix(_mix((seed >> 32) + 0x3C6EF372) + first)
+    bits = _mix(_times(column ^ first, 0x2C1B3C6D) + second)
+    return bits, _mix(bits + first)
+
+
+def normal(seed: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """Standard normal numbers, by the Box–Muller transform."""
+    a, b = ((bits >> 8).to(dtype) for bits in random_bits(seed, rows, columns))
+    return (-2 * ((a + 1) / 2**24).log()).sqrt() * (b * (math.pi / 2**24)).cos()
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    return torch.randint(2**62, (), device=device)
