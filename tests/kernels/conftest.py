@@ -1,0 +1,47 @@
+"""A test that takes `backend` runs once per back end, on CUDA tensors where there is a GPU."""
+
+import pytest
+import torch
+
+import fastvqa_kernels as fk
+from fastvqa_kernels.backends import obstacle
+
+GPU = torch.cuda.is_available()
+
+
+def forced(name):
+    device = "cuda" if GPU and name in ("triton", "cuda") else "cpu"
+    if name != "cpu" and (reason := obstacle(name, device)):  # a missing C++ library fails the tests
+        pytest.skip(f"{name}: {reason}")
+    torch.utils.deterministic.fill_uninitialized_memory = True
+    torch.use_deterministic_algorithms(device == "cpu")  # fills fresh buffers with NaN, to expose unwritten output
+    torch.set_default_device(device if device == "cuda" else None)
+    with fk.backend(name):
+        yield name
+    torch.set_default_device(None)
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["reference", "cpu", "triton"])
+def backend(request):
+    yield from forced(request.param)
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def fused(request):
+    yield from forced(request.param)
+
+
+@pytest.fixture(params=["reference", "cpu", "triton", "cuda"])
+def chi2_backend(request):
+    yield from forced(request.param)
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=lambda dtype: str(dtype)[6:])
+def dtype(request):
+    return request.param
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:  # NumPy, which runs the interpreter, warns about lanes that the kernels mask
+        item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter"))

@@ -1,0 +1,115 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import fastvqa_kernels as fk
+
+from . import oracle
+
+SIZES = st.tuples(st.sampled_from([0, 1, 16, 19, 23]), st.integers(1, 20), st.sampled_from([1, 5, 33, 130]), st.integers(1, 140))
+
+
+def heads(members, rows, width, rank, classes, dtype=torch.float32):
+    z, u = torch.randn(*members, rows, width), torch.randn(*members, width, rank) / width**0.5
+    v, bias = torch.randn(*members, rank, classes) / rank**0.5, torch.randn(*members, classes)
+    return [tensor.to(dtype) for tensor in (z, u, v, bias)]
+
+
+def logits(z, u, v, bias):
+    return (z @ u @ v + bias.unsqueeze(-2)).to(torch.promote_types(z.dtype, torch.float32))
+
+
+@given(SIZES, st.integers(0, 2))
+@example((101, 4, 3, 70), 2)
+@example((16, 4, 1, 1103), 0)
+def test_softmax_matches_float64(backend, dtype, size, members):
+    oracle.skip_interpreted_bf16_products(dtype)
+    torch.manual_seed(sum(size))
+    if members:
+        ours, plain = fk.lowrank_ensemble_softmax, lambda *h: logits(*h).softmax(-1).mean(0)
+    else:
+        ours, plain = fk.lowrank_softmax, lambda *h: logits(*h).softmax(-1)
+    oracle.assert_as_exact_as_torch(ours, plain, heads([members] if members else [], *size, dtype))
+
+
+@given(SIZES, st.sampled_from([0.0, 0.1]), st.sampled_from(["none", "mean"]))
+@example((101, 4, 40, 70), 0.1, "none")
+@example((16, 4, 1, 1103), 0.0, "mean")
+def test_loss_matches_float64(backend, dtype, size, smoothing, reduction):
+    oracle.skip_interpreted_bf16_products(dtype)
+    torch.manual_seed(sum(size))
+    target, score = oracle.labels(size[0], size[3])
+    options = {"label_smoothing": smoothing, "reduction": reduction}
+    oracle.assert_as_exact_as_torch(
+        lambda z, u, v, b, s: fk.lowrank_cross_entropy(z, u, v, target, s, bias=b, **options),
+        lambda z, u, v, b, s: oracle.cross_entropy(logits(z, u, v, b), target, s, smoothing, reduction),
+        [*heads([], *size, dtype), score],
+    )
+
+
+@given(SIZES, st.sampled_from([[], [2]]), st.sampled_from([1, 3, 20]))
+@example((17, 4, 3, 65), [2], 3)
+def test_predict_gives_the_likeliest_classes(backend, size, members, k):
+    torch.manual_seed(sum(size))
+    inputs, k = heads(members, *size), min(k, size[3])
+    full = logits(*inputs).softmax(-1)
+    full = full.mean(0) if members else full
+    probability, index = fk.lowrank_predict(*(tensor.requires_grad_() for tensor in inputs), k=k)
+    torch.testing.assert_close(probability, full.topk(k).values)
+    torch.testing.assert_close(probability, full.gather(1, index))
+    assert not probability.requires_grad and all(len(set(row)) == k for row in index.tolist())
+
+
+def test_predict_keeps_nan_to_its_row_and_its_classes_in_range(backend):
+    z, u, v, bias = heads([], 16, 4, 2, 67)
+    z[3, 0] = torch.nan
+    probability, index = fk.lowrank_predict(z, u, v, bias, k=5)
+    assert probability.isnan().all(1).tolist() == [row == 3 for row in range(16)]
+    assert index.min() >= 0 and index.max() < 67
+
+
+def test_members_of_lower_rank_are_padded_with_zeros(backend):
+    a, b = heads([], 16, 6, 5, 9), heads([], 16, 6, 2, 9)
+    padded = b[0], F.pad(b[1], (0, 3)), F.pad(b[2], (0, 0, 0, 3)), b[3]
+    mean = fk.lowrank_ensemble_softmax(*map(torch.stack, zip(a, padded, strict=True)))
+    torch.testing.assert_close(mean, (fk.lowrank_softmax(*a) + fk.lowrank_softmax(*b)) / 2)
+
+
+def test_the_factors_are_the_best_of_their_rank(dtype):
+    weight = torch.randn(9, 6).to(dtype)
+    u, v = fk.lowrank_factor(weight, 4)
+    assert (u.shape, v.shape, u.dtype) == ((6, 4), (4, 9), dtype)
+    dropped = torch.linalg.svdvals(weight.float())[4:].norm()
+    assert (u.float() @ v.float() - weight.T).norm().item() == pytest.approx(dropped.item(), rel=0.01)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_full_rank_head_replaces_its_layer(backend, bias):
+    layer, z, target = torch.nn.Linear(6, 9, bias=bias), torch.randn(17, 6), torch.randint(9, (17,))
+    head = fk.LowRankHead.from_linear(layer, 6)
+    torch.testing.assert_close(head(z[None]), layer(z[None]))
+    torch.testing.assert_close(head.softmax(z), layer(z).softmax(1))
+    torch.testing.assert_close(head.cross_entropy(z, target), F.cross_entropy(layer(z), target))
+    assert head.predict(z)[1][:, 0].equal(layer(z).argmax(1))
+    fk.LowRankHead(6, 9, 6, bias=bias).load_state_dict(head.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("rank", lambda z, u, v, b: fk.lowrank_factor(u, 0)),
+        ("rank", lambda z, u, v, b: fk.lowrank_factor(u, 3)),
+        ("rank", lambda z, u, v, b: fk.LowRankHead(4, 5, 5)),
+        ("u", lambda z, u, v, b: fk.lowrank_softmax(z, u.T, v)),
+        ("v", lambda z, u, v, b: fk.lowrank_softmax(z, u, v.T)),
+        ("z", lambda z, u, v, b: fk.lowrank_ensemble_softmax(z, u, v)),
+        ("bias", lambda z, u, v, b: fk.lowrank_softmax(z, u, v, b[1:])),
+        ("k", lambda z, u, v, b: fk.lowrank_predict(z, u, v, k=6)),
+        ("target", lambda z, u, v, b: fk.lowrank_cross_entropy(z, u, v, torch.arange(2))),
+    ],
+)
+def test_a_wrong_argument_is_named(name, call):
+    with pytest.raises(ValueError, match=f"^{name} must"):
+        call(*heads([], 3, 4, 2, 5))

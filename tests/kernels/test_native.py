@@ -1,0 +1,132 @@
+"""The C++ library: its checks, instruction sets, threads and processes."""
+
+import os
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import fastvqa_kernels as fk
+from fastvqa_kernels import check, native
+from tests.support import ROOT, python
+
+from . import oracle
+
+native.load_cpu()
+LEVELS = native.cpu.simd_levels().split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", LEVELS[1:])
+def test_the_narrower_instruction_sets(level):
+    files = [f"tests/kernels/test_{name}.py" for name in ("margin", "head", "lowrank", "chi2", "step_operators")]
+    assert f"instruction set {level}," in python("-m", "fastvqa_kernels.check", FASTVQA_SIMD=level, TRITON_INTERPRET=None).stdout
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu", *files, FASTVQA_SIMD=level)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("compiler", "flags", "vector", "scalar"),
+    [
+        ("x86_64-linux-gnu-g++", "-mavx2 -mfma", r"vfn?madd\d+ps.*ymm", r"vfn?madd\d+ss"),
+        ("x86_64-linux-gnu-g++", "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma", r"vfn?madd\d+ps.*zmm", r"vfn?madd\d+ss"),
+        ("aarch64-linux-gnu-g++", "", r"fml[as]\s+v\d+\.4s", r"fn?m(add|sub)\s+s\d+"),
+    ],
+    ids=["avx2", "avx512", "neon"],
+)
+def test_the_hot_loops_are_vector_code(compiler, flags, vector, scalar):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    command = [compiler, "-std=c++20", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-DLEVEL=x", *flags.split()]
+    assembly = subprocess.check_output([*command, "-S", "-o-", ROOT / "csrc/cpu/level.cpp"], text=True)
+    assert not re.search(r"\b(expf?|sinf?|cosf?|sincosf?|tanhf?)\b", assembly), "a scalar library call"
+    for kernel in ("head_loss", "margin_logits", "lowrank_answers", "attend", "gru_cells"):
+        (body,) = re.findall(rf"^_ZN\w+?\d{kernel}E\w+:$(.*?)\.cfi_endproc", assembly, re.S | re.M)
+        assert len(re.findall(vector, body)) > 8 * len(re.findall(scalar, body)), kernel
+
+
+def large_cases():
+    """Large enough that every kernel divides its work among threads."""
+    (target, score), image, words = oracle.labels(200, 600), torch.randint(50, (200,)), torch.randint(9, (200, 5))
+    x, weight, values = torch.randn(200, 96), torch.randn(600, 96) / 10, torch.randn(50, 9, 70)
+    u, v = torch.randn(96, 8) / 10, torch.randn(8, 600)
+    return [
+        (lambda x, w: fk.angular_margin_cross_entropy(x, w, target, score, noise_std=0.1, seed=1), [x, weight]),
+        (lambda *h: fk.lowrank_cross_entropy(*h, target, score), [x, u, v]),
+        (fk.lowrank_softmax, [x, u, v]),
+        (lambda x: fk.chi2_dro_weights(x, 2.0), [weight]),
+        (lambda k, q: fk.region_attention(k, values, q, torch.full((50,), 9), image), [torch.randn(50, 9, 96) / 9, x]),
+        (lambda *p: fk.prefix_gru(words, *p), [torch.randn(9, 4), *torch.nn.GRUCell(4, 150).parameters()]),
+    ]
+
+
+def test_threads_change_only_the_rounding_and_runs_repeat_exactly():
+    before, cases, found = torch.get_num_threads(), large_cases(), []
+    for threads in (1, 3, 3):
+        torch.set_num_threads(threads)
+        found.append([oracle.results(*case) for case in cases])
+    torch.set_num_threads(before)
+    torch.testing.assert_close(found[0], found[1], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found[1], found[2], rtol=0, atol=0)
+
+
+def test_python_threads():
+    cases = large_cases()
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda case: oracle.results(*case), cases * 3))
+        with fk.backend("reference"):
+            assert pool.submit(fk.backend_for, torch.ones(1)).result() == "cpu"
+    torch.testing.assert_close(found, [oracle.results(*case) for case in cases] * 3, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_loader_workers():
+    cases, before = large_cases(), torch.get_num_threads()
+    torch.set_num_threads(2)  # the parent has used its thread pool before it forks
+    run = torch.no_grad()(lambda i: cases[i][0](*cases[i][1]))
+    expected = [run(i) for i in range(len(cases))]
+    loader = torch.utils.data.DataLoader(
+        range(len(cases)), batch_size=None, collate_fn=run, num_workers=1, multiprocessing_context="fork", timeout=120
+    )
+    torch.testing.assert_close(list(loader), expected, rtol=1e-4, atol=1e-4)
+    torch.set_num_threads(before)
+
+
+def test_every_tensor_is_checked_before_use():
+    """Replays each native call with one tensor at a time spoilt in dtype, shape or layout."""
+    calls = {}
+
+    def spied(op):
+        def call(*args):
+            calls[str(op), tuple(a is None for a in args)] = op, args
+            return op(*args)
+
+        return call
+
+    names = re.findall(r'"(\w+)\(Tensor', "".join(path.read_text() for path in ROOT.glob("csrc/cpu/bind_*.cpp")))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in names:
+            packet = getattr(native.cpu, name)
+            patch.setattr(packet, "default", spied(packet.default))
+        for function, inputs in check.cases("cpu", "cpu").values():
+            check.error(function, inputs, "cpu")
+        fk.lowrank_softmax(torch.ones(2, 2), torch.ones(2, 2), torch.ones(2, 2), torch.ones(2))
+        fk.adamax_step_(*([torch.ones(3)] for _ in range(4)), factor=torch.tensor(1.0), step_size=torch.tensor(1.0))
+    assert {name.split(".")[1] for name, _ in calls} == set(names)
+    for op, args in calls.values():
+        for place, tensor in enumerate(args):
+            if isinstance(tensor, torch.Tensor) and tensor.numel() > 1:
+                for spoilt in (tensor.to(torch.int8), tensor[None], tensor.repeat_interleave(2, -1)[..., ::2]):
+                    with pytest.raises(RuntimeError):
+                        op(*args[:place], spoilt, *args[place + 1 :])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 16e9, reason="needs 16 GB of memory")
+def test_offsets_past_32_bits():
+    cosine = torch.empty(2**15 + 1, 2**16, dtype=torch.bfloat16)  # untouched pages take no memory
+    cosine[-1, -2:] = torch.tensor([0.0, 0.5])
+    assert fk.angular_margin_logits(cosine, 0.25, scale=1.0, kind="cos")[-1, -2:].tolist() == [-0.25, 0.25]

@@ -1,0 +1,33 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"the reference material ../shared/{name} is absent")
+    return path
+
+
+def golden(name):
+    return json.loads(shared(f"golden/{name}.json").read_text())
+
+
+def environment(**changes):
+    """For a child process that imports this checkout. None removes a variable."""
+    merged = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels")])} | changes
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def python(*arguments, check=True, cwd=ROOT, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=900)
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done
