@@ -1,0 +1,82 @@
+"""The `race` fixture: times fastvqa and its rivals in turns, so that drift in the machine hits all alike."""
+
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+
+from . import measure
+from .tables import summary_lines
+
+RESULTS = pytest.StashKey[list]()
+SECONDS_PER_RACE = 2.5
+
+
+def pytest_addoption(parser):
+    parser.addoption("--results", type=Path, help="save the results to this JSON file, for python -m bench.tables")
+
+
+def pytest_configure(config):
+    config.stash[RESULTS] = []
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def race(benchmark, request):
+    def run(name, size, ours, rivals, *, floors=None, flops=0, traffic=0, dtype=torch.float32, timed=True):
+        """`floors` are parts of the work that nobody can skip. `flops` or `traffic` in bytes sets the limit."""
+        jobs = {"fastvqa": ours, **rivals}
+        row = {"name": name, "size": size, "dtype": str(dtype).removeprefix("torch.")}
+        benchmark.group = name
+        if timed:
+            others = {**rivals, **(floors or {})}
+            for job in [ours, *others.values()]:  # compiles and autotunes
+                measure.finish(job)
+        row["peak_bytes"] = {who: measure.peak_bytes(job) for who, job in jobs.items()}
+        if timed:
+            first = {who: measure.seconds(job) for who, job in {"fastvqa": ours, **others}.items()}
+            repeats = {who: max(1, min(50, int(0.005 / seconds))) for who, seconds in first.items()}
+            rounds = max(3, min(41, int(SECONDS_PER_RACE / sum(first[who] * repeats[who] for who in first))))
+            times = {who: [] for who in first}
+
+            def rivals_turn():
+                for who, job in others.items():
+                    times[who].append(measure.seconds(job, repeats[who]))
+
+            def our_turn():
+                times["fastvqa"].append(measure.seconds(ours, repeats["fastvqa"]))
+
+            benchmark.pedantic(our_turn, setup=rivals_turn, rounds=rounds)
+            median = {who: statistics.median(values) for who, values in times.items()}
+            limit = flops / measure.product_rate(dtype) if flops else traffic / measure.bandwidth(traffic)
+            row |= {
+                "seconds": {who: median[who] for who in jobs},
+                "floor_seconds": {who: median[who] for who in floors or {}},
+                "rounds": rounds,
+                "limit": "products" if flops else "bandwidth",
+                "share_of_limit": limit / median["fastvqa"],
+            }
+        else:
+            benchmark.pedantic(lambda: measure.finish(ours), rounds=1)
+        benchmark.extra_info.update(row)
+        request.config.stash[RESULTS].append(row)
+        if path := request.config.getoption("--results", None):  # after every race, so that a crash loses only one
+            results = {"machine": measure.machine(), "results": request.config.stash[RESULTS]}
+            path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+        return row
+
+    return run
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.stash[RESULTS]:
+        terminalreporter.section(f"per call, on {measure.machine()['device']}")
+        for line in summary_lines(config.stash[RESULTS]):
+            terminalreporter.write_line(line)

@@ -1,0 +1,79 @@
+"""`python -m bench.tables RESULTS.json`: writes the saved results into docs/performance.md, with a plot."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def replace_block(page: Path, name: str, lines: list[str]) -> None:
+    """Rewrites what stands between <!-- name --> and <!-- /name -->."""
+    block = f"<!-- {name} -->\n" + "\n".join(lines) + f"\n<!-- /{name} -->"
+    text, found = re.subn(f"<!-- {name} -->.*?<!-- /{name} -->", lambda _: block, page.read_text(), flags=re.S)
+    if not found:
+        raise SystemExit(f"{page} has no block <!-- {name} -->")
+    page.write_text(text)
+
+
+def table(header: list[str], rows: list[list[str]]) -> list[str]:
+    return ["| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows]]
+
+
+def _ms(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
+
+
+def _best_rival(values: dict[str, Any]) -> Any:
+    return min(value for who, value in values.items() if who != "fastvqa")
+
+
+def speedup(row: Row) -> float:
+    return _best_rival(row["seconds"]) / row["seconds"]["fastvqa"]
+
+
+def summary_lines(rows: list[Row]) -> list[str]:
+    header = ["Job", "Size", "fastvqa ms", "Eager ms", "Compiled ms", "Others ms", "Speed-up", "Of limit"]
+    cells = []
+    for row in rows:
+        seconds, peaks = row.get("seconds", {}), row["peak_bytes"]
+        others = {who: s for who, s in seconds.items() if who not in ("fastvqa", "eager", "compiled")}
+        line = [row["name"], f"{row['size']} {row['dtype']}".removesuffix(" float32")]
+        line += [_ms(seconds.get(who)) for who in ("fastvqa", "eager", "compiled")]
+        line.append(", ".join(f"{who} {_ms(s)}" for who, s in (others | row.get("floor_seconds", {})).items()))
+        line += [f"{speedup(row):.2f}×", f"{row['share_of_limit']:.0%} {row['limit']}"] if seconds else ["", ""]
+        line.append("" if peaks["fastvqa"] is None else f"{peaks['fastvqa'] / 1e6:.0f} / {_best_rival(peaks) / 1e6:.0f}")
+        cells.append(line)
+    return table([*header, "Peak MB, ours / best"], cells)
+
+
+def plot(rows: list[Row], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    timed = [row for row in reversed(rows) if "seconds" in row]
+    figure = Figure(figsize=(9, 1 + 0.22 * len(timed)), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{row['name']}, {row['size']} {row['dtype']}".removesuffix(" float32") for row in timed]
+    bars = axes.barh(labels, [speedup(row) - 1 for row in timed], left=1, color="#2b6cb0")
+    axes.bar_label(bars, [f"{speedup(row):.1f}×" for row in timed], padding=2, fontsize=7)
+    axes.set(xscale="log", xlabel="speed-up over the best baseline", title=title, ymargin=0.01)
+    axes.tick_params(axis="y", labelsize=7)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="bench/results/cpu.json or bench/results/gpu.json")
+    path = parser.parse_args().results
+    saved = json.loads(path.read_text())
+    title = "{device}, {threads} threads, torch {torch}".format(**saved["machine"])
+    picture = f"![Speed-up of each job]({path.stem}.png)"
+    replace_block(DOCS / "performance.md", path.stem, [f"{title}.", "", *summary_lines(saved["results"]), "", picture])
+    plot(saved["results"], title, DOCS / f"{path.stem}.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,215 @@
+"""Every operator beside eager and compiled PyTorch. Losses are timed forward plus backward."""
+
+import importlib
+import importlib.util
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastvqa_kernels as fk
+from fastvqa_kernels.backends import obstacle
+from fastvqa_kernels.products import matmul
+
+from . import baselines
+from .measure import DEVICE
+
+DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+HEADS = [(32, 1024, 3129), (512, 1024, 3129), (256, 256, 100_000)]
+MEMORY = (4096, 256, 100_000)
+
+
+def random(*shape, scale=1.0, gradient=False, dtype=DTYPE):
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype).requires_grad_(gradient)
+
+
+def labels(classes, *shape):
+    return torch.randint(classes, shape, device=DEVICE)
+
+
+def job(function, *inputs, upstream=None):
+    leaves = [tensor for tensor in inputs if isinstance(tensor, torch.Tensor) and tensor.requires_grad]
+    if leaves:
+        return lambda: torch.autograd.grad(function(*inputs), leaves, upstream)
+    return lambda: function(*inputs)
+
+
+def contenders(ours, theirs, *inputs, upstream=None, others=None):
+    rivals = {"eager": theirs, "compiled": torch.compile(theirs, dynamic=False), **(others or {})}
+    make = partial(job, upstream=upstream)
+    return make(ours, *inputs), {who: make(function, *inputs) for who, function in rivals.items()}
+
+
+def head(rows, width, classes):
+    return random(rows, width, gradient=True), random(classes, width, scale=width**-0.5, gradient=True)
+
+
+def head_floor(x, weight):
+    x, weight, slope = x.detach(), weight.detach(), random(len(x), len(weight))
+
+    def products(multiply):
+        return lambda: (multiply(x, weight.T), multiply(slope, weight), multiply(slope.T, x))
+
+    floors = {"bare torch.mm": products(torch.mm)} | ({"bare fastest": products(matmul)} if DEVICE == "cpu" else {})
+    return {"floors": floors, "flops": 6 * len(x) * weight.numel(), "dtype": DTYPE}
+
+
+def describe(size):
+    return "B={} M={} C={}".format(*size)
+
+
+def margin_inputs(rows, width, classes):
+    score, table = torch.rand(rows, 3, device=DEVICE), torch.rand(65, classes, device=DEVICE)
+    return *head(rows, width, classes), labels(classes, rows, 3), score, table, labels(65, rows)
+
+
+def margin_loss(x, weight, target, score, table, group):
+    return fk.angular_margin_cross_entropy(x, weight, target, score, class_margin=table, group=group, noise_std=0.1)
+
+
+@pytest.mark.parametrize("size", HEADS, ids=describe)
+def test_margin_loss(race, size):
+    inputs = margin_inputs(*size)
+    jobs = contenders(margin_loss, baselines.margin_loss, *inputs)
+    race("angular_margin_cross_entropy", describe(size), *jobs, **head_floor(*inputs[:2]))
+
+
+def test_arcface(race):
+    size = HEADS[1]
+    (x, weight), target = head(*size), labels(size[2], size[0])
+    module = fk.AngularMarginLoss(*size[1:]).to(DEVICE, DTYPE)
+    ours = job(lambda x, _: module(x, target), x, module.weight)
+    _, rivals = contenders(None, baselines.arcface, x, weight, target)
+    if importlib.util.find_spec("pytorch_metric_learning"):
+        from pytorch_metric_learning.losses import ArcFaceLoss
+
+        theirs = ArcFaceLoss(size[2], size[1]).to(DEVICE, DTYPE)
+        rivals["pytorch-metric-learning"] = job(lambda x, _: theirs(x, target), x, theirs.W)
+    race("AngularMarginLoss", describe(size), ours, rivals, **head_floor(x, weight))
+
+
+@pytest.mark.parametrize("size", [(32, 3129), (512, 3129), (256, 100_000)], ids=str)
+def test_margin_logits(race, size):
+    cosine = random(*size, scale=0.3, dtype=torch.float32).tanh().requires_grad_()
+    margin = torch.rand(size, device=DEVICE)
+    jobs = contenders(fk.angular_margin_logits, baselines.margin_logits, cosine, margin, upstream=margin.clone())
+    race("angular_margin_logits", "B={} C={}".format(*size), *jobs, traffic=7 * cosine.nbytes)
+
+
+def other_linear_losses():
+    found = {}
+    if hasattr(F, "linear_cross_entropy"):
+        found["F.linear_cross_entropy"] = F.linear_cross_entropy
+    if DEVICE == "cuda" and importlib.util.find_spec("liger_kernel"):
+        found["Liger"] = importlib.import_module("liger_kernel.transformers.functional").liger_fused_linear_cross_entropy
+    if DEVICE == "cuda" and importlib.util.find_spec("cut_cross_entropy"):
+        found["cut-cross-entropy"] = importlib.import_module("cut_cross_entropy").linear_cross_entropy
+    return found
+
+
+@pytest.mark.parametrize("size", HEADS, ids=describe)
+def test_linear_loss(race, size):
+    inputs = *head(*size), labels(size[2], size[0])
+    jobs = contenders(fk.linear_cross_entropy, baselines.linear_loss, *inputs, others=other_linear_losses())
+    race("linear_cross_entropy", describe(size), *jobs, **head_floor(*inputs[:2]))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_chunked_linear_loss(race, reduction):
+    size = (1536 if DEVICE == "cuda" else 768, 256, 100_000)
+    inputs = *head(*size), labels(size[2], size[0])
+    ours, theirs = (partial(f, reduction=reduction) for f in (fk.linear_cross_entropy, baselines.linear_loss))
+    jobs = contenders(
+        lambda *a: ours(*a).float().sum(), lambda *a: theirs(*a).float().sum(), *inputs
+    )
+    race(f"linear_cross_entropy, chunked, {reduction}", describe(size), *jobs, flops=6 * size[0] * size[1] * size[2], dtype=DTYPE)
+
+
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "angular_margin_cross_entropy", "lowrank_cross_entropy"])
+def test_memory(race, name):
+    if name == "linear_cross_entropy":
+        ours, theirs, inputs = fk.linear_cross_entropy, baselines.linear_loss, (*head(*MEMORY), labels(MEMORY[2], MEMORY[0]))
+    elif name == "lowrank_cross_entropy":
+        ours, theirs, inputs = lowrank_loss, baselines.lowrank_loss, lowrank_inputs(*MEMORY, 64)
+    else:
+        theirs, inputs = baselines.arcface, (*head(*MEMORY), labels(MEMORY[2], MEMORY[0]))
+        ours = partial(fk.angular_margin_cross_entropy, target_margin=0.5, scale=64.0)
+    race(f"{name}, memory", describe(MEMORY), job(ours, *inputs), {"eager": job(theirs, *inputs)}, dtype=DTYPE, timed=False)
+
+
+def members(count, rows, width, classes, rank, gradient=False):
+    shapes = (rows, width), (width, rank), (rank, classes), (classes,)
+    scales = 1, width**-0.5, rank**-0.5, 1
+    return [random(*count, *shape, scale=s, gradient=gradient) for shape, s in zip(shapes, scales, strict=True)]
+
+
+def lowrank_floor(z, u, v, _):
+    flops = 2 * z.shape[-2] * (u.numel() + v.numel())
+    return {"floors": {"bare torch.matmul": lambda: z @ u @ v}, "flops": flops, "dtype": DTYPE}
+
+
+ENSEMBLES = [(*HEADS[0], 64), (*HEADS[1], 64), (*HEADS[1], 256), (*HEADS[1], 700), (*HEADS[2], 64)]
+
+
+def with_rank(size):
+    return f"{describe(size)} R={size[3]}"
+
+
+@pytest.mark.parametrize("size", ENSEMBLES, ids=with_rank)
+def test_ensemble_softmax(race, size):
+    inputs = members([3], *size)
+    jobs = contenders(fk.lowrank_ensemble_softmax, baselines.ensemble_softmax, *inputs)
+    race("lowrank_ensemble_softmax", f"E=3 {with_rank(size)}", *jobs, **lowrank_floor(*inputs))
+
+
+def test_lowrank_softmax(race):
+    inputs = members([], *ENSEMBLES[1])
+    jobs = contenders(fk.lowrank_softmax, baselines.lowrank_softmax, *inputs)
+    race("lowrank_softmax", with_rank(ENSEMBLES[1]), *jobs, **lowrank_floor(*inputs))
+
+
+@pytest.mark.parametrize("size", [ENSEMBLES[1], ENSEMBLES[4]], ids=with_rank)
+def test_lowrank_predict(race, size):
+    inputs = members([3], *size)
+    jobs = contenders(fk.lowrank_predict, baselines.lowrank_predict, *inputs)
+    race("lowrank_predict", f"E=3 {with_rank(size)}", *jobs, **lowrank_floor(*inputs))
+
+
+def lowrank_inputs(*size):
+    return *members([], *size, gradient=True), labels(size[2], size[0])
+
+
+def lowrank_loss(z, u, v, bias, target):
+    return fk.lowrank_cross_entropy(z, u, v, target, bias=bias)
+
+
+@pytest.mark.parametrize("size", [*ENSEMBLES[:3], ENSEMBLES[4]], ids=with_rank)
+def test_lowrank_loss(race, size):
+    rows, width, classes, rank = size
+    jobs = contenders(lowrank_loss, baselines.lowrank_loss, *lowrank_inputs(*size))
+    race("lowrank_cross_entropy", with_rank(size), *jobs, flops=6 * rows * rank * (width + classes), dtype=DTYPE)
+
+
+CHI2 = {
+    "chi2_dro_weights": baselines.chi2_weights,
+    "chi2_dro_loss": lambda losses, radius: baselines.chi2_loss(losses, radius).sum(),
+    "chi2_project": partial(baselines.chi2_weights, most_gain=1.0),
+}
+CHI2_CASES = [("chi2_dro_weights", size) for size in [(3, 512), (64, 4096), (3, 443_757)]]
+CHI2_CASES += [("chi2_dro_loss", (3, 512)), ("chi2_project", (64, 4096))]
+
+
+@pytest.mark.parametrize("backend", ["cpu"] if DEVICE == "cpu" else ["triton", "cuda"])
+@pytest.mark.parametrize(("name", "size"), CHI2_CASES, ids=str)
+def test_chi2(race, name, size, backend):
+    if reason := obstacle(backend, DEVICE):
+        pytest.skip(reason)
+    losses, radius, ours = torch.empty(size, device=DEVICE).exponential_(), 2.0, getattr(fk, name)
+    if name == "chi2_dro_loss":
+        losses, ours = losses.requires_grad_(), lambda *a: fk.chi2_dro_loss(*a).sum()
+    assert (fk.chi2_dro_weights(losses, radius) == 0).any(), "the radius must clip some weights"
+    torch.testing.assert_close(ours(losses, radius), CHI2[name](losses, radius), rtol=1e-2, atol=1e-5)
+    with fk.backend(backend):
+        label = name if DEVICE == "cpu" else f"{name}, {backend}"
+        race(label, "{}×{}".format(*size), *contenders(ours, CHI2[name], losses, radius), traffic=2 * losses.nbytes)
