@@ -1,0 +1,28 @@
+"""The record that every layout is read into."""
+
+from typing import NamedTuple
+
+import regex
+
+MAX_QUESTION_LENGTH = 2000
+MAX_ANSWER_LENGTH = 1000
+MAX_ANSWERS = 100
+
+# Scripts written without spaces go by character; elsewhere a word keeps its combining marks.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|'s\b|[\w--[{_UNSPACED}]]+|\p{{S}}", regex.VERSION1)
+
+
+class Question(NamedTuple):
+    id: int | str
+    image: str  # its key in the image store; empty when the file names no image
+    text: str
+    answers: tuple[str, ...] = ()  # empty in a split that has no answers
+    type: str = ""
+    answer_type: str = ""
+    consensus: str | None = None  # VQA's multiple_choice_answer
+    official: bool = False  # whether the VQA challenge's normalisation applies
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text.casefold().replace("’", "'"))

@@ -1,0 +1,29 @@
+"""Question types from opening words, for data that names none and for questions asked later."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from fastvqa.data.question import words_of
+
+OTHER = "none of the above"  # VQA's own name for it
+_LONGEST = 5
+
+
+def frequent_openings(texts: Iterable[str]) -> list[str]:
+    """Openings of up to three words that each start at least 0.5% of the questions, and at least 20."""
+    left = [tuple(words_of(text)[:3]) for text in texts]
+    enough = max(20, len(left) // 200)
+    found: list[str] = []
+    for length in (3, 2, 1):  # a short opening counts only the questions that no longer one took
+        counts = Counter(words[:length] for words in left if len(words) >= length)
+        kept = {opening for opening, count in counts.items() if count >= enough}
+        found += map(" ".join, kept)
+        left = [words for words in left if words[:length] not in kept]
+    return sorted(found)
+
+
+def type_of(text: str, openings: Collection[str]) -> str:
+    """The longest of `openings` that starts the question."""
+    words = words_of(text)
+    candidates = (" ".join(words[:length]) for length in range(_LONGEST, 0, -1))
+    return next((opening for opening in candidates if opening in openings), OTHER)

@@ -1,0 +1,167 @@
+"""Accuracy, calibration and selective prediction. Every figure is a fraction, computed in float64."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastvqa.answers import judge
+from fastvqa.data.question import Question
+
+Floats = NDArray[np.float64]
+RISKS = (0.01, 0.05, 0.1, 0.2)
+COSTS = (1, 10, 100)
+BINS = 15
+_ROUNDING = 1e-12  # a risk that equals its limit on paper must not miss it by the rounding of a sum
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """How each answered question of a split fared."""
+
+    questions: Sequence[Question]
+    answers: Sequence[str]
+    score: Floats  # VQA accuracy
+    correct: Floats  # 1 where the answer is a most frequent reference
+    confidence: Floats | None
+
+    @classmethod
+    def of(cls, questions: Sequence[Question], answers: Sequence[str], confidence: ArrayLike | None) -> "Outcomes":
+        judged = [judge(answer, q.answers, q.official) for q, answer in zip(questions, answers, strict=True)]
+        score, correct = np.array(judged, dtype=np.float64).reshape(-1, 2).T
+        return cls(questions, answers, score, correct, None if confidence is None else _floats(confidence))
+
+
+def _floats(values: ArrayLike) -> Floats:
+    return np.asarray(values, dtype=np.float64)
+
+
+def reliability(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> tuple[Floats, Floats, Floats]:
+    """The share of questions, mean confidence and accuracy of each occupied bin (low, high]; 0 is in the first."""
+    confidence = _floats(confidence)
+    return _bin_means(confidence, _floats(correct), np.arange(1, bins) / bins)
+
+
+def _bin_means(confidence: Floats, correct: Floats, edges: Floats) -> tuple[Floats, Floats, Floats]:
+    index = np.searchsorted(edges, confidence, side="left")
+    count = np.bincount(index)
+    used = count > 0
+    stated, found = (np.bincount(index, weights=values)[used] / count[used] for values in (confidence, correct))
+    return count[used] / len(confidence), stated, found
+
+
+def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> float:
+    share, stated, found = reliability(confidence, correct, bins)
+    return float(share @ np.abs(stated - found))
+
+
+def equal_mass_ece(confidence: Floats, correct: Floats, bins: int = BINS) -> float:
+    """Bin edges are quantiles, so that equal confidences share a bin whatever their order."""
+    share, stated, found = _bin_means(confidence, correct, np.quantile(confidence, np.arange(1, bins) / bins))
+    return float(share @ np.abs(stated - found))
+
+
+def _by_threshold(confidence: Floats, values: Floats) -> tuple[Floats, Floats, Floats]:
+    """Each distinct confidence, falling, with the number and the sum of `values` at or above it."""
+    thresholds, index = np.unique(-confidence, return_inverse=True)
+    return -thresholds, _floats(np.cumsum(np.bincount(index))), np.cumsum(np.bincount(index, weights=values))
+
+
+def risk_coverage(confidence: ArrayLike, score: ArrayLike) -> tuple[Floats, Floats]:
+    """Coverage and risk after each question. Tied questions each bear the mean loss of their tie."""
+    _, count, loss = _by_threshold(_floats(confidence), 1 - _floats(score))
+    answered = np.arange(1, count[-1] + 1)
+    return answered / count[-1], np.interp(answered, np.r_[0, count], np.r_[0, loss]) / answered
+
+
+def auc(confidence: ArrayLike, score: ArrayLike) -> float:
+    coverage, risk = risk_coverage(confidence, score)
+    return float(np.diff(coverage) @ (risk[1:] + risk[:-1]) / 2)
+
+
+def risk_frontier(confidence: ArrayLike, score: ArrayLike) -> list[tuple[float, float, float]]:
+    """(risk, threshold, coverage) for each threshold that no lower one beats on risk, by rising risk."""
+    thresholds, count, loss = _by_threshold(_floats(confidence), 1 - _floats(score))
+    risk = loss / count
+    best_below = np.r_[np.minimum.accumulate(risk[::-1])[::-1][1:], np.inf]
+    kept = risk < best_below
+    return list(zip(risk[kept].tolist(), thresholds[kept].tolist(), (count[kept] / count[-1]).tolist(), strict=True))
+
+
+def at_risk(frontier: Sequence[Sequence[float]], risk: float) -> tuple[float, float]:
+    """The threshold and coverage of the widest choice within `risk`. With none, the threshold is infinite."""
+    within = [(threshold, coverage) for found, threshold, coverage in frontier if found <= risk + _ROUNDING]
+    return within[-1] if within else (float("inf"), 0.0)
+
+
+def _rewards(score: Floats, cost: float) -> Floats:
+    return np.where(score > 0, score, -cost)
+
+
+def best_threshold(confidence: Floats, score: Floats, cost: float) -> float | None:
+    """The threshold of the highest effective reliability, or None if it is best never to answer."""
+    thresholds, _, reward = _by_threshold(confidence, _rewards(score, cost))
+    return float(thresholds[reward.argmax()]) if reward.max() > 0 else None
+
+
+def effective_reliability(confidence: Floats, score: Floats, cost: float, threshold: float | None) -> float:
+    """Φ: an answer earns its score or, if that is 0, loses `cost`; abstaining earns nothing."""
+    return 0.0 if threshold is None else float(np.mean(_rewards(score, cost) * (confidence >= threshold)))
+
+
+def mean_by(names: Sequence[str], values: Floats) -> dict[str, float]:
+    groups: dict[str, list[float]] = {}
+    for name, value in zip(names, values.tolist(), strict=True):
+        groups.setdefault(name, []).append(value)
+    return {name: float(np.mean(groups[name])) for name in sorted(groups) if name}
+
+
+def mixture(inside: Outcomes, outside: Outcomes, share: float = 0.9) -> Outcomes:
+    """The largest seeded sample of two splits in which `share` of the questions come from the first."""
+    total = min(len(inside.score) / share, len(outside.score) / (1 - share))
+    random = np.random.default_rng(0)
+    parts = [
+        (part, random.permutation(len(part.score))[: max(1, round(total * portion))])
+        for part, portion in ((inside, share), (outside, 1 - share))
+    ]
+    confidences = [part.confidence[rows] for part, rows in parts if part.confidence is not None]
+    return Outcomes(
+        [part.questions[row] for part, rows in parts for row in rows],
+        [part.answers[row] for part, rows in parts for row in rows],
+        np.concatenate([part.score[rows] for part, rows in parts]),
+        np.concatenate([part.correct[rows] for part, rows in parts]),
+        np.concatenate(confidences) if len(confidences) == 2 else None,
+    )
+
+
+def summarise(
+    outcomes: Outcomes, bins: int = BINS, thresholds: dict[str, float | None] | None = None
+) -> dict[str, Any]:
+    """One split's entry in metrics.json. `thresholds` holds Φ's threshold for each cost, chosen on other data."""
+    score, correct, confidence = outcomes.score, outcomes.correct, outcomes.confidence
+    figures: dict[str, Any] = {
+        "questions": len(score),
+        "accuracy": float(score.mean()),
+        "by_answer_type": mean_by([q.answer_type for q in outcomes.questions], score),
+        "by_question_type": mean_by([q.type for q in outcomes.questions], score),
+    }
+    if confidence is None:
+        return figures
+    frontier = risk_frontier(confidence, score)
+    wrong = confidence[correct == 0]
+    figures |= {
+        "ece": ece(confidence, correct, bins),
+        "ece_vqa_score": ece(confidence, score, bins),
+        "ece_equal_mass": equal_mass_ece(confidence, correct, bins),
+        "oc": float(wrong.mean()) if len(wrong) else 0.0,
+        "auc": auc(confidence, score),
+        "coverage": {str(risk): at_risk(frontier, risk)[1] for risk in RISKS},
+    }
+    if thresholds is not None:
+        figures["phi"] = {
+            cost: effective_reliability(confidence, score, float(cost), threshold)
+            for cost, threshold in thresholds.items()
+        }
+    return figures
