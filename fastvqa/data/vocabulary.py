@@ -1,0 +1,94 @@
+"""The words, answers and question types that a model knows. All come from the training questions alone."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastvqa.answers import identity, soft_targets
+from fastvqa.data.batch import NO_LABEL
+from fastvqa.data.question import Question, words_of
+from fastvqa.data.question_types import type_of
+from fastvqa.errors import InputError
+
+MAX_CLASSES = 100_000
+MAX_TYPES = 1000
+
+
+def answer_spellings(questions: Sequence[Question], min_count: int) -> list[str]:
+    """Answers that lead in at least `min_count` questions, commonest first, each in its commonest spelling."""
+    official = any(q.official for q in questions)
+    leading: Counter[str] = Counter()
+    for q in questions:
+        if q.consensus is not None:
+            leading[identity(q.consensus, official)] += 1
+        elif q.answers:
+            scores = soft_targets(q.answers, official)
+            # One or two annotators' answers are all right, and so they all count.
+            leading.update(list(scores) if len(q.answers) < 4 else list(scores)[:1])
+    spelling: dict[str, str] = {}
+    for answer, _ in Counter(answer.strip() for q in questions for answer in q.answers).most_common():
+        spelling.setdefault(identity(answer, official), answer)
+    kept = sorted((-count, answer) for answer, count in leading.items() if count >= min_count)
+    return [spelling.get(answer, answer) for _, answer in kept]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    words: list[str]
+    answers: list[str]
+    types: list[str]
+    openings: list[str]  # the opening words by which a question with no known type is given one
+    official: bool  # whether answers are the same after the VQA challenge's normalisation
+
+    @classmethod
+    def build(cls, questions: Sequence[Question], openings: list[str], min_count: int) -> "Vocabulary":
+        answers = answer_spellings(questions, min_count)
+        if len(answers) < 2:
+            advice = f" that lead in {min_count} questions; lower --min-answer-count" if min_count > 1 else ""
+            raise InputError(f"training needs two different answers, and the train split has {len(answers)}{advice}")
+        if len(answers) > MAX_CLASSES:
+            raise InputError(f"{len(answers):,} answers is past the limit of {MAX_CLASSES:,}; raise --min-answer-count")
+        types = sorted({q.type for q in questions})
+        if len(types) > MAX_TYPES:
+            raise InputError(f"the train split has {len(types):,} question types, past the limit of {MAX_TYPES:,}")
+        words = sorted({word for text in {q.text for q in questions} for word in words_of(text)})
+        return cls(words, answers, types, openings, any(q.official for q in questions))
+
+    @cached_property
+    def _classes(self) -> dict[str, int]:
+        return {identity(answer, self.official): index for index, answer in enumerate(self.answers)}
+
+    def targets(self, questions: Sequence[Question]) -> tuple[Tensor, Tensor]:
+        """Classes [N, A], the best first, and their scores. Answers outside the vocabulary are left out."""
+        classes = self._classes
+        rows = [
+            [(classes[a], score) for a, score in soft_targets(q.answers, self.official).items() if a in classes]
+            for q in questions
+        ]
+        shape = len(rows), max(1, *map(len, rows))
+        target, scores = np.full(shape, NO_LABEL), np.zeros(shape, dtype=np.float32)
+        for index, row in enumerate(rows):
+            if row:
+                target[index, : len(row)], scores[index, : len(row)] = zip(*row, strict=True)
+        return torch.from_numpy(target), torch.from_numpy(scores)
+
+    def groups(self, questions: Sequence[Question]) -> Tensor:
+        """Each question's type. One past the last stands for a type that training never saw."""
+        known, openings = {name: index for index, name in enumerate(self.types)}, set(self.openings)
+        names = (q.type if q.type in known else type_of(q.text, openings) for q in questions)
+        return torch.tensor([known.get(name, len(known)) for name in names])
+
+    def counts(self, questions: Sequence[Question]) -> Tensor:
+        """[types + 1, C]: how many annotators gave each answer to each type of question."""
+        counts = np.zeros((len(self.types) + 1, len(self.answers)), dtype=np.float32)
+        groups = self.groups(questions).tolist()
+        pairs = Counter((group, answer) for group, q in zip(groups, questions, strict=True) for answer in q.answers)
+        for (group, answer), count in pairs.items():
+            if (index := self._classes.get(identity(answer, self.official))) is not None:
+                counts[group, index] += count
+        return torch.from_numpy(counts)

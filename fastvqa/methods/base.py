@@ -1,0 +1,44 @@
+"""What the engine asks of a method."""
+
+from torch import Tensor, nn
+
+from fastvqa.data.batch import Batch
+from fastvqa.settings import Settings
+
+
+class Method(nn.Module):
+    """Owns the heads on a backbone's output x [B, M], their loss and the probabilities they give.
+
+    Prediction runs `head_inputs`, each of `heads`, then `combine`. A head is linear, with `weight` [C, M] and
+    `bias`, so that GLEN can factorise it.
+    """
+
+    single_softmax = True  # whether `combine` is the softmax of one head, which the fused ensemble operator needs
+
+    def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
+        """`counts` [types + 1, C] says how often training gives each answer to each question type."""
+        super().__init__()
+        self.settings = settings
+        self.heads = nn.ModuleDict()
+
+    def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
+        """[B], 0 where a row has no label. `progress` is the share of training that is done."""
+        raise NotImplementedError
+
+    def batch_term(self, x: Tensor, batch: Batch) -> Tensor | float:
+        """A loss of the whole batch, over all processes, that belongs to no one sample."""
+        return 0.0
+
+    def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def logits(self, x: Tensor) -> dict[str, Tensor]:
+        return {name: self.heads[name](z) for name, z in self.head_inputs(x).items()}
+
+    def combine(self, logits: dict[str, Tensor]) -> Tensor:
+        """Log-probabilities [B, C]."""
+        (only,) = logits.values()
+        return only.log_softmax(-1)
+
+    def fit(self, logits: dict[str, Tensor], target: Tensor, score: Tensor) -> None:
+        """Fits on val whatever `combine` needs to give probabilities."""

@@ -1,0 +1,34 @@
+"""A plain classifier under soft cross-entropy, and the same under focal loss."""
+
+from torch import Tensor
+
+import fastvqa_kernels as fk
+from fastvqa.data.batch import Batch
+from fastvqa.methods.base import Method
+from fastvqa.methods.heads import hidden_layer
+from fastvqa.models.layers import Dense
+from fastvqa.settings import Settings
+
+
+class Baseline(Method):
+    def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
+        super().__init__(width, counts, settings)
+        self.hidden = hidden_layer(width, settings.classifier_dropout)
+        self.heads["classifier"] = Dense(2 * width, counts.shape[1])
+
+    def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
+        return {"classifier": self.hidden(x)}
+
+    def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
+        head = self.heads["classifier"]
+        z = self.hidden(x)
+        return fk.linear_cross_entropy(z, head.weight, batch.target, batch.score, bias=head.bias, reduction="none")
+
+
+class Focal(Baseline):
+    """Each labelled answer's loss is scaled by (1 − p)^γ (Lin et al. 2017)."""
+
+    def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
+        log_p = self.logits(x)["classifier"].float().log_softmax(-1).gather(1, batch.target.clamp_min(0))
+        doubt = (-log_p.expm1()).clamp_min(1e-12)  # for γ < 1 the slope at 0 is infinite
+        return -(batch.score * doubt**self.settings.gamma * log_p).sum(1)

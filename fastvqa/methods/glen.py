@@ -1,0 +1,83 @@
+"""GLEN (Mozaffari, Sapkota and Yu 2025): members that weigh hard samples differently, with low-rank last layers."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import fastvqa_kernels as fk
+from fastvqa.errors import InputError
+
+TOLERANCE = 0.005  # the accuracy that a lower rank may cost on val
+
+
+class LossWeighting(nn.Module):
+    """Reduces each member's per-sample losses to the one it trains on."""
+
+    strength: Tensor
+
+    def __init__(self, kind: str, strength: Sequence[float]) -> None:
+        super().__init__()
+        self.kind = kind
+        self.register_buffer("strength", torch.tensor(strength), persistent=False)
+
+    def forward(self, losses: Tensor, labelled: Tensor) -> Tensor:  # [E, B] and [B] to [E]
+        if self.kind == "chi2":
+            return fk.chi2_dro_loss(losses, self.strength, mask=labelled)
+        if self.kind == "kl":
+            tilted = (losses.detach() / self.strength[:, None]).masked_fill(~labelled, torch.finfo(losses.dtype).min)
+            return (tilted.softmax(1) * losses).sum(1)
+        return losses.sum(1) / labelled.sum().clamp_min(1)
+
+
+class Trial(NamedTuple):
+    rank: int
+    accuracy: float
+    ece: float
+
+
+def candidate_ranks(full: int) -> list[int]:
+    """Every rank to 16, and from there steps of about a quarter up to the full one."""
+    ranks = [1]
+    while ranks[-1] < full:
+        ranks.append(min(full, ranks[-1] + 1 if ranks[-1] < 16 else -(-ranks[-1] * 5 // 16) * 4))
+    return ranks
+
+
+def choose_rank(trials: Sequence[Trial]) -> int:
+    """The best calibrated of the ranks that keep the accuracy of the highest."""
+    floor = max(trials).accuracy - TOLERANCE - 1e-12
+    return min((trial.ece, trial.rank) for trial in trials if trial.accuracy >= floor)[1]
+
+
+def factorise(
+    layers: Sequence[nn.Module],
+    install: Callable[[list[fk.LowRankHead]], None],
+    measure: Callable[[], tuple[float, float]],
+    rank: int = 0,
+) -> tuple[int, list[Trial]]:
+    """Replaces linear `layers` at a fixed `rank`, or at the one that `measure`'s accuracy and ECE favour.
+
+    `install` puts one low-rank head in the place of each layer. Returns the rank, and what each one tried gave.
+    """
+    matrices: list[tuple[Tensor, Tensor | None]] = [(layer.weight, layer.bias) for layer in layers]  # type: ignore[misc]
+    full = max(min(weight.shape) for weight, _ in matrices)
+    if rank > full:
+        raise InputError(f"rank {rank} is above the last layer's full rank of {full}")
+    factors = [(*fk.lowrank_factor(weight, min(weight.shape)), bias) for weight, bias in matrices]
+
+    def attempt(rank: int) -> Trial:
+        install([fk.LowRankHead.from_factors(u[:, :rank], v[:rank], bias) for u, v, bias in factors])
+        return Trial(rank, *measure())
+
+    trials = [attempt(candidate) for candidate in ([full] if rank else candidate_ranks(full))]
+    chosen = attempt(rank or choose_rank(trials))
+    return chosen.rank, sorted({trial.rank: trial for trial in [*trials, chosen]}.values())
+
+
+def ensemble_softmax(heads: Sequence[fk.LowRankHead], inputs: Sequence[Tensor]) -> Tensor:
+    """The members' mean probabilities [B, C], through the fused operator."""
+    u, v = torch.stack([head.u for head in heads]), torch.stack([head.v for head in heads])
+    biases: list[Tensor] = [head.bias for head in heads if head.bias is not None]
+    return fk.lowrank_ensemble_softmax(torch.stack(list(inputs)), u, v, torch.stack(biases) if biases else None)

@@ -1,0 +1,30 @@
+"""The layers between a backbone's output and the logits."""
+
+import torch
+from torch import Tensor, nn
+
+import fastvqa_kernels as fk
+from fastvqa.models.layers import Dense
+from fastvqa_kernels.margin.reference import unit_rows
+
+
+def hidden_layer(width: int, dropout: float) -> nn.Sequential:
+    """The first half of UpDn's classifier. It doubles the width."""
+    return nn.Sequential(Dense(width, 2 * width), nn.ReLU(), nn.Dropout(dropout))
+
+
+class CosineHead(nn.Module):
+    """One direction for each answer. Given unit vectors, it returns cosines."""
+
+    bias = None
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.direction = nn.Parameter(nn.init.xavier_uniform_(torch.empty(classes, width)))
+
+    @property
+    def weight(self) -> Tensor:
+        return unit_rows(self.direction)
+
+    def forward(self, unit: Tensor) -> Tensor:
+        return fk.linear(unit, self.weight)

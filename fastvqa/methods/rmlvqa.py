@@ -1,0 +1,92 @@
+"""RMLVQA (Basu, Addepalli and Babu 2023): noisy angular margins, a bias head and a contrastive term."""
+
+import math
+
+import torch
+from torch import Tensor
+
+import fastvqa_kernels as fk
+from fastvqa.calibration import fit_temperature
+from fastvqa.data.batch import Batch
+from fastvqa.distributed import gather
+from fastvqa.methods.adavqa import answer_prior
+from fastvqa.methods.base import Method
+from fastvqa.methods.heads import CosineHead, hidden_layer
+from fastvqa.methods.supcon import printed_supcon, supcon
+from fastvqa.models.layers import Dense
+from fastvqa.settings import Settings
+from fastvqa_kernels.margin.reference import unit_rows
+
+_RULED_OUT = -1000.0
+
+
+class RMLVQA(Method):
+    single_softmax = False
+    margin: Tensor
+    temperature: Tensor
+
+    def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
+        super().__init__(width, counts, settings)
+        self.register_buffer("margin", 1 - answer_prior(counts), persistent=False)
+        self.register_buffer("temperature", torch.ones(()))
+        self.heads["cosine"] = CosineHead(width, counts.shape[1])
+        if settings.bias_head:
+            self.hidden = hidden_layer(width, settings.classifier_dropout)
+            self.heads["bias"] = Dense(2 * width, counts.shape[1])
+
+    def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
+        return {"cosine": unit_rows(x)} | ({"bias": self.hidden(x)} if self.settings.bias_head else {})
+
+    def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
+        if not self.settings.bias_head:
+            return self.margin_losses(x, None, batch, progress)
+        logits = self.heads["bias"](self.hidden(x)).to(self.margin.dtype)
+        log_p = logits.log_softmax(-1).gather(1, batch.target.clamp_min(0))
+        return self.margin_losses(x, logits, batch, progress) - (batch.score * log_p).sum(1)
+
+    def margin_losses(self, x: Tensor, bias_logits: Tensor | None, batch: Batch, progress: Tensor) -> Tensor:
+        s = self.settings
+        instance_margin, blend = None, progress.new_zeros(())
+        if bias_logits is not None and s.beta < 1:
+            logits = bias_logits if s.margin_gradient else bias_logits.detach()
+            possible = logits.masked_fill(self.margin[batch.group] == 1, _RULED_OUT)
+            instance_margin = 1 - (possible / s.tau).softmax(-1).gather(1, batch.target.clamp_min(0))
+            blend = (progress >= s.beta_from).to(logits.dtype) * (1 - s.beta)
+        return fk.angular_margin_cross_entropy(
+            x,
+            self.heads["cosine"].direction,
+            batch.target,
+            batch.score,
+            class_margin=self.margin,
+            group=batch.group,
+            target_margin=instance_margin,
+            blend=blend,
+            noise_std=s.noise_std if self.training else 0.0,
+            scale=s.scale,
+            reduction="none",
+        )
+
+    def batch_term(self, x: Tensor, batch: Batch) -> Tensor | float:
+        if self.settings.supcon == "none":
+            return 0.0
+        return (supcon if self.settings.supcon == "code" else printed_supcon)(gather(x), gather(batch.target[:, 0]))
+
+    def log_scores(self, logits: dict[str, Tensor]) -> Tensor:
+        """The log of the mixture by which the paper picks its answer."""
+        s = self.settings
+        scaled = {name: unit_rows(value) for name, value in logits.items()}
+        if s.inference == "printed":
+            scaled = logits | {"cosine": s.scale * logits["cosine"]}
+        if not s.bias_head or s.alpha == 1:
+            return scaled["cosine"].log_softmax(-1)
+        biased = (scaled["bias"] / s.tau).log_softmax(-1)
+        if s.alpha == 0:
+            return biased
+        return torch.logaddexp(scaled["cosine"].log_softmax(-1) + math.log(s.alpha), biased + math.log(1 - s.alpha))
+
+    def combine(self, logits: dict[str, Tensor]) -> Tensor:
+        # The mixture is nearly uniform. It ranks the answers, and only a temperature makes it a confidence.
+        return (self.log_scores(logits) / self.temperature).log_softmax(-1)
+
+    def fit(self, logits: dict[str, Tensor], target: Tensor, score: Tensor) -> None:
+        self.temperature.fill_(fit_temperature(self.log_scores(logits), target, score))

@@ -1,0 +1,65 @@
+"""What the engine asks of a backbone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from fastvqa.data.batch import Batch
+from fastvqa.data.question import words_of
+from fastvqa.settings import Settings
+
+UNKNOWN_WORD = 1  # 0 pads, and the known words follow
+
+
+@dataclass(frozen=True)
+class Spec:
+    settings: Settings
+    words: Sequence[str]  # those of the training questions
+    region_width: int  # 0 for data without images
+    saved: Path | None = None  # when a trained model is reloaded: where `save` wrote. Its weights are loaded next.
+
+
+class Backbone(nn.Module):
+    """Turns a batch into one vector for each question. A subclass sets `width` and defines `forward`."""
+
+    width: int
+    reads_pixels = False  # if set, `pixels` makes the batch's `regions` from the image files
+    capturable = False  # whether a step uses every parameter and never waits for the device
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.vocabulary_size = len(spec.words) + 2
+
+    def forward(self, batch: Batch) -> Tensor:  # [B, width]
+        raise NotImplementedError(f"{type(self).__name__} must define forward(batch)")
+
+    def tokenise(self, texts: Sequence[str]) -> Tensor:
+        """[N, T] numbers below `vocabulary_size`, padded on the right with 0. No row is empty."""
+        known = {word: index for index, word in enumerate(self.spec.words, UNKNOWN_WORD + 1)}
+        limit = self.spec.settings.max_words
+        rows = np.zeros((len(texts), limit), dtype=np.int64)
+        for row, text in zip(rows, texts, strict=True):
+            numbers = [known.get(word, UNKNOWN_WORD) for word in words_of(text)[:limit]] or [UNKNOWN_WORD]
+            row[: len(numbers)] = numbers
+        return torch.from_numpy(rows[:, : rows.any(0).sum()].copy())
+
+    def pixels(self, images: Sequence[Image]) -> Tensor:  # [U, 3, H, W]
+        raise NotImplementedError(f"{type(self).__name__} reads pixels, and so must define pixels(images)")
+
+    def pretrained_parameters(self) -> Iterator[nn.Parameter]:
+        """Those that train at --pretrained-lr."""
+        return iter(())
+
+    def save(self, folder: Path) -> None:
+        """Writes what the constructor needs besides the weights."""
+
+
+def region_mask(batch: Batch) -> Tensor:
+    """[U, K], true at real regions."""
+    return torch.arange(batch.regions.shape[1], device=batch.count.device) < batch.count[:, None]

@@ -1,0 +1,68 @@
+"""Layers that several backbones and heads share."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import fastvqa_kernels as fk
+from fastvqa.errors import InputError
+from fastvqa.models.base import UNKNOWN_WORD, Spec
+
+
+class Dense(nn.Module):
+    """A linear layer under weight normalisation with one scalar gain."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__()
+        start = nn.Linear(inputs, outputs, bias)
+        self.direction, self.bias = start.weight, start.bias
+        self.gain = nn.Parameter(start.weight.detach().norm())
+
+    @property
+    def weight(self) -> Tensor:
+        return self.direction * (self.gain / self.direction.norm())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fk.linear(x, self.weight, self.bias)
+
+
+class QuestionGRU(nn.Module):
+    """Word vectors and a GRU, read after each question's last word."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.embedding = word_vectors(spec)
+        self.cell = nn.GRUCell(spec.settings.word_width, spec.settings.width)
+
+    def forward(self, words: Tensor) -> Tensor:
+        cell = self.cell
+        return fk.prefix_gru(words, self.embedding.weight, cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+
+
+def word_vectors(spec: Spec) -> nn.Embedding:
+    embedding = nn.Embedding(len(spec.words) + 2, spec.settings.word_width, padding_idx=0)
+    with torch.no_grad():
+        embedding.weight[UNKNOWN_WORD] = 0  # no training question has it, so a random vector would stay noise
+        if spec.settings.word_vectors and spec.saved is None:
+            rows = {word: row for row, word in enumerate(spec.words, UNKNOWN_WORD + 1)}
+            _read_glove(Path(spec.settings.word_vectors), rows, embedding.weight)
+    return embedding
+
+
+def _read_glove(path: Path, rows: dict[str, int], weight: Tensor) -> None:
+    width, wanted = weight.shape[1], len(rows)
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, 1):
+            word, _, rest = line.partition(" ")
+            if word not in rows:
+                continue
+            try:
+                vector = torch.tensor([float(value) for value in rest.split()])
+            except ValueError:
+                continue  # an entry of several words, as the 840B file has
+            if len(vector) != width or not vector.isfinite().all():
+                raise InputError(f"{path}, line {number}: expected {width} finite numbers, as --word-width says")
+            weight[rows.pop(word)] = vector
+    if len(rows) == wanted:
+        raise InputError(f"{path} has a vector for none of the training questions' words")

@@ -1,0 +1,37 @@
+"""UpDn: bottom-up and top-down attention (Anderson et al. 2018)."""
+
+from torch import Tensor
+
+import fastvqa_kernels as fk
+from fastvqa.data.batch import Batch
+from fastvqa.models.base import Backbone, Spec
+from fastvqa.models.layers import Dense, QuestionGRU
+
+
+class UpDn(Backbone):
+    capturable = True
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.width = width = spec.settings.width
+        self.dropout = spec.settings.attention_dropout
+        self.question = QuestionGRU(spec)
+        self.from_question = Dense(width, width)
+        self.sees = spec.region_width > 0
+        if self.sees:
+            self.key = Dense(spec.region_width, width)
+            self.query = Dense(width, width)
+            self.attention = Dense(width, 1, bias=False)  # a bias would cancel in the softmax
+            self.from_image = Dense(spec.region_width, width)
+
+    def forward(self, batch: Batch) -> Tensor:
+        question = self.question(batch.words)
+        x = self.from_question(question).relu()
+        if not self.sees:
+            return x
+        # w·(k ⊙ q) = k·(q ⊙ w), so the [B, K, width] product is never built. Keys are made once for each image.
+        query = self.query(question).relu() * self.attention.weight
+        dropout = self.dropout if self.training else 0.0
+        keys = self.key(batch.regions)
+        seen = fk.region_attention(keys, batch.regions, query, batch.count, batch.image, dropout=dropout)
+        return x * self.from_image(seen).relu()

@@ -1,0 +1,50 @@
+"""Prior correction: moves a model's answers from the training prior of each question type to another."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+PRIORS = ("train", "uniform", "estimate")
+_SMOOTHING = 10.0  # questions' worth of training frequencies in the model's own prior
+_SHRINKAGE = 20.0  # questions' worth of the old prior in an estimate
+
+
+def model_prior(probability: Tensor, group: Tensor, counts: Tensor) -> Tensor:
+    """[G, C]: the mean prediction for each type on val, and zero for answers that the type never had in training.
+
+    This, not the training frequency, is the prior that the model acts on: a debiased model has little of it left.
+    """
+    frequency = counts / counts.sum(1, keepdim=True).clamp_min(1)
+    total = (_SMOOTHING * frequency).index_add(0, group, probability) * (counts > 0)
+    return total / total.sum(1, keepdim=True).clamp_min(1e-30)
+
+
+def log_ratio(new: Tensor, old: Tensor) -> Tensor:
+    """What to add to log-probabilities. Answers and types that training never saw stay as they are."""
+    return torch.where(old > 0, new.clamp_min(1e-30).log() - old.clamp_min(1e-30).log(), 0)
+
+
+def uniform_prior(old: Tensor) -> Tensor:
+    return (old > 0) / (old > 0).sum(1, keepdim=True).clamp_min(1)
+
+
+def estimate_prior(probabilities: Sequence[Tensor], old: Tensor) -> Tensor:
+    """Each type's prior on unlabelled questions, by expectation–maximisation (Saerens et al. 2002).
+
+    `probabilities[g]` [N, K] holds the predictions for type g, in the columns where `old[g]` is positive.
+    """
+    new = old.clone()
+    for group, predicted in enumerate(probabilities):
+        known = old[group] > 0
+        if not predicted.numel():
+            continue
+        start = prior = old[group, known].double()
+        likelihood = predicted.double().clamp_min(1e-30) / start
+        for _ in range(500):
+            expected = prior * (likelihood.T @ (1 / (likelihood @ prior)))
+            previous, prior = prior, (expected + _SHRINKAGE * start) / (len(predicted) + _SHRINKAGE)
+            if (prior - previous).abs().max() < 1e-6:
+                break
+        new[group, known] = prior.to(new.dtype)
+    return new
