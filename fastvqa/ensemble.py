@@ -63,12 +63,14 @@ class Ensemble(nn.Module):
 
     def log_probabilities(self, features: Sequence[Tensor]) -> Tensor:
         """[B, C]: the log of the members' mean probability."""
-        pairs = [(member.method, x) for member, x in zip(self.members, features, strict=True)]
-        heads = self.heads()
-        if pairs[0][0].single_softmax and isinstance(heads[0], fk.LowRankHead):
-            inputs = [z for method, x in pairs for z in method.head_inputs(x).values()]
-            return glen.ensemble_softmax(heads, inputs).clamp_min_(SMALLEST).log_()
-        each = [method.combine(method.logits(x)) for method, x in pairs]
+        pairs = zip(self.members, features, strict=True)
+        return self.from_head_inputs([member.method.head_inputs(x) for member, x in pairs])
+
+    def from_head_inputs(self, inputs: Sequence[dict[str, Tensor]]) -> Tensor:
+        methods, heads = [member.method for member in self.members], self.heads()
+        if methods[0].single_softmax and isinstance(heads[0], fk.LowRankHead):
+            return glen.ensemble_softmax(heads, [z for own in inputs for z in own.values()]).clamp_min_(SMALLEST).log_()
+        each = [method.combine(method.logits(own)) for method, own in zip(methods, inputs, strict=True)]
         return each[0] if len(each) == 1 else torch.stack(each).logsumexp(0) - math.log(len(each))
 
     def heads(self) -> list[Any]:

@@ -1,5 +1,13 @@
-"""The one exception whose message is meant for the user."""
+"""The exceptions whose messages are meant for the user."""
 
 
 class InputError(ValueError):
     """Something that the user can put right. Commands print the message without a traceback."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the work."""
+
+    def __init__(self, signal: int, message: str = "stopped") -> None:
+        super().__init__(message)
+        self.signal = signal

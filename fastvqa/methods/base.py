@@ -32,13 +32,13 @@ class Method(nn.Module):
     def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def logits(self, x: Tensor) -> dict[str, Tensor]:
-        return {name: self.heads[name](z) for name, z in self.head_inputs(x).items()}
+    def logits(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self.heads[name](z) for name, z in inputs.items()}
 
     def combine(self, logits: dict[str, Tensor]) -> Tensor:
         """Log-probabilities [B, C]."""
         (only,) = logits.values()
         return only.log_softmax(-1)
 
-    def fit(self, logits: dict[str, Tensor], target: Tensor, score: Tensor) -> None:
-        """Fits on val whatever `combine` needs to give probabilities."""
+    def fit(self, inputs: dict[str, Tensor], target: Tensor, score: Tensor) -> None:
+        """Fits on the head inputs of val whatever `combine` needs to give probabilities."""

@@ -29,6 +29,6 @@ class Focal(Baseline):
     """Each labelled answer's loss is scaled by (1 − p)^γ (Lin et al. 2017)."""
 
     def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
-        log_p = self.logits(x)["classifier"].float().log_softmax(-1).gather(1, batch.target.clamp_min(0))
+        log_p = self.heads["classifier"](self.hidden(x)).float().log_softmax(-1).gather(1, batch.target.clamp_min(0))
         doubt = (-log_p.expm1()).clamp_min(1e-12)  # for γ < 1 the slope at 0 is infinite
         return -(batch.score * doubt**self.settings.gamma * log_p).sum(1)

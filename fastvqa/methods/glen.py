@@ -1,4 +1,4 @@
-"""GLEN (Mozaffari, Sapkota and Yu 2025): members that weigh hard samples differently, with low-rank last layers."""
+"""GLEN (Mozaffari, Sapkota and Yu, AAAI 2025): members that weigh hard samples differently, with low-rank heads."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -88,5 +88,5 @@ class RMLVQA(Method):
         # The mixture is nearly uniform. It ranks the answers, and only a temperature makes it a confidence.
         return (self.log_scores(logits) / self.temperature).log_softmax(-1)
 
-    def fit(self, logits: dict[str, Tensor], target: Tensor, score: Tensor) -> None:
-        self.temperature.fill_(fit_temperature(self.log_scores(logits), target, score))
+    def fit(self, inputs: dict[str, Tensor], target: Tensor, score: Tensor) -> None:
+        self.temperature.fill_(fit_temperature(self.log_scores(self.logits(inputs)), target, score))

@@ -1,0 +1,76 @@
+"""The report's charts, as SVG images."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter, ScalarFormatter
+
+from fastvqa import metrics
+from fastvqa.metrics import Outcomes
+
+
+def _axes(x: str, y: str) -> Axes:
+    figure = Figure(figsize=(4.8, 3.3))
+    figure.subplots_adjust(left=0.15, right=0.97, bottom=0.15, top=0.97)
+    axes = figure.subplots()
+    axes.set(xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def _image(axes: Axes) -> str:
+    svg, figure = io.BytesIO(), axes.figure
+    assert isinstance(figure, Figure)
+    with matplotlib.rc_context({"svg.hashsalt": "fastvqa"}):
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def curve(history: Sequence[dict[str, Any]], name: str, label: str) -> str:
+    axes = _axes("epoch", label)
+    axes.plot([epoch["epoch"] for epoch in history], np.array([epoch[name] for epoch in history], float), ".-")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if name != "loss":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _image(axes)
+
+
+def reliability(splits: dict[str, Outcomes]) -> str:
+    axes = _axes("confidence", "share correct")
+    axes.plot([0, 1], [0, 1], color="grey", linestyle="--", linewidth=1)
+    for name, outcomes in splits.items():
+        assert outcomes.confidence is not None
+        share, stated, found = metrics.reliability(outcomes.confidence, outcomes.correct)
+        (line,) = axes.plot(stated, found, label=name, linewidth=1)
+        axes.scatter(stated, found, s=4 + 200 * share, color=line.get_color())
+    axes.legend(frameon=False)
+    return _image(axes)
+
+
+def risk_coverage(splits: dict[str, Outcomes]) -> str:
+    axes = _axes("coverage", "risk")
+    for name, outcomes in splits.items():
+        assert outcomes.confidence is not None
+        coverage, risk = metrics.risk_coverage(outcomes.confidence, outcomes.score)
+        shown = np.unique(np.linspace(0, len(risk) - 1, 400).astype(int))
+        axes.plot(coverage[shown], risk[shown], label=name)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False)
+    return _image(axes)
+
+
+def over_rank(trials: Sequence[Sequence[float]], chosen: int, column: int, label: str) -> str:
+    axes = _axes("rank", label)
+    axes.semilogx([trial[0] for trial in trials], [trial[column] for trial in trials], ".-", base=2)
+    axes.xaxis.set_major_formatter(ScalarFormatter())
+    axes.axvline(chosen, color="grey", linestyle="--", linewidth=1, label=f"chosen: {chosen}")
+    axes.legend(frameon=False)
+    return _image(axes)

@@ -1,0 +1,143 @@
+"""Region features on disk: two flat arrays, and an index with one line for each image."""
+
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastvqa.errors import InputError
+from fastvqa.files import reading
+
+FEATURES, BOXES, INDEX = "features.f16", "boxes.f32", "images.jsonl"
+MAX_REGIONS, MAX_WIDTH = 4096, 16_384
+_BOX_BYTES = 16
+
+
+class Regions(NamedTuple):
+    """One image's features, as a source gives them."""
+
+    key: str
+    features: NDArray[Any]  # [K, D]
+    boxes: NDArray[Any] | None = None  # [K, 4] left, top, right, bottom in pixels
+    size: tuple[int, int] | None = None  # width and height
+    path: str | None = None
+
+
+class Entry(NamedTuple):
+    key: str
+    regions: int
+    width: int
+    size: Sequence[int] | None
+    path: str | None
+    crc32: int
+
+
+def as_stored(image: Regions, where: str, width: int | None) -> tuple[NDArray[np.float16], NDArray[np.float32]]:
+    """Checks an image's features, and gives them in half precision with boxes as shares of its sides."""
+    features, boxes = image.features, image.boxes
+    if features.ndim != 2 or features.dtype.kind not in "fiu" or not features.size:
+        raise InputError(f"{where}: features must be numbers [regions, width], got {features.dtype} {features.shape}")
+    if len(features) > MAX_REGIONS or features.shape[1] > MAX_WIDTH:
+        raise InputError(f"{where}: {features.shape} is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}")
+    if width is not None and features.shape[1] != width:
+        raise InputError(f"{where}: features have width {features.shape[1]}, where {width} is expected")
+    largest = max(float(features.max()), -float(features.min()))
+    if not largest <= np.finfo(np.float16).max:
+        cause = f"{largest:.3g} is past float16's range of ±65504" if np.isfinite(largest) else "hold NaN or infinity"
+        raise InputError(f"{where}: features {'are too large: ' if np.isfinite(largest) else ''}{cause}")
+    if boxes is None:
+        shares = np.tile(np.float32([0, 0, 1, 1]), (len(features), 1))
+    elif boxes.shape != (len(features), 4) or not np.isfinite(boxes).all():
+        raise InputError(f"{where}: boxes must be {len(features)} rows of 4 finite numbers, got shape {boxes.shape}")
+    else:  # with no size on record, the boxes' own extent is the best guess at it
+        shares = boxes / np.tile(np.maximum(image.size or boxes[:, 2:].max(0), 1), 2)
+    return np.ascontiguousarray(features, dtype="<f2"), np.ascontiguousarray(shares, dtype="<f4")
+
+
+class Store:
+    """Holds no open file and maps no page, so it can cross a fork and costs no memory however large it is."""
+
+    def __init__(self, entries: Sequence[Entry], folder: Path | None = None, arrays: Sequence[Any] = ()) -> None:
+        self.entries, self.folder, self._arrays = entries, folder, arrays
+        self.rows = {entry.key: row for row, entry in enumerate(entries)}
+        self.counts = np.array([entry.regions for entry in entries], dtype=np.int64)
+        self.width = entries[0].width
+        self._starts = np.cumsum(self.counts) - self.counts
+        self._verified = np.zeros(len(entries), dtype=bool)
+
+    @classmethod
+    def in_memory(cls, images: Sequence[Regions], where: str, width: int | None = None) -> Self:
+        arrays = [as_stored(image, where, width) for image in images]
+        entries = [Entry(i.key, *i.features.shape, i.size, i.path, 0) for i in images]  # type: ignore[call-arg]
+        return cls(entries, arrays=arrays)
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        with reading(folder / INDEX), (folder / INDEX).open("rb") as lines:
+            store = cls([Entry(**json.loads(line)) for line in lines], folder)
+        for name, each in ((FEATURES, 2 * store.width), (BOXES, _BOX_BYTES)):
+            with reading(folder / name):
+                found, wanted = (folder / name).stat().st_size, each * store.counts.sum()
+            if found != wanted:
+                raise InputError(f"{folder / name} is damaged: it has {found:,} bytes, and should have {wanted:,}")
+        return store
+
+    def read(self, rows: Sequence[int]) -> Iterator[tuple[NDArray[np.float16], NDArray[np.float32]]]:
+        """Each image's features and boxes. They last until the next is read."""
+        if self.folder is None:
+            yield from (self._arrays[row] for row in rows)
+            return
+        most = self.counts.max()
+        features, boxes = np.empty((most, self.width), dtype="<f2"), np.empty((most, 4), dtype="<f4")
+        with (self.folder / FEATURES).open("rb", 0) as first, (self.folder / BOXES).open("rb", 0) as second:
+            for row in rows:
+                pair = features[: self.counts[row]], boxes[: self.counts[row]]
+                for file, array in zip((first, second), pair, strict=True):
+                    file.seek(self._starts[row] * array.strides[0])
+                    file.readinto(array.data)
+                if not self._verified[row] and _crc32(*pair) != self.entries[row].crc32:
+                    raise InputError(f"{self.folder / FEATURES} is damaged at image {self.entries[row].key}")
+                self._verified[row] = True
+                yield pair
+
+
+def _crc32(features: NDArray[Any], boxes: NDArray[Any]) -> int:
+    return zlib.crc32(boxes.data, zlib.crc32(features.data))
+
+
+class StoreWriter(ExitStack):
+    """Appends images. The index is also the journal: what it lists in full is kept when the work is taken up again."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._files = [self.enter_context((folder / name).open("a+b")) for name in (FEATURES, BOXES, INDEX)]
+        self.entries: dict[str, Entry] = {}
+        self.width: int | None = None
+        sizes, ends = [file.tell() for file in self._files], [0, 0, 0]
+        self._files[2].seek(0)
+        for line in self._files[2]:
+            if not line.endswith(b"\n"):
+                break
+            entry = Entry(**json.loads(line))
+            after = [ends[0] + 2 * entry.regions * entry.width, ends[1] + _BOX_BYTES * entry.regions, ends[2] + len(line)]
+            if any(end > size for end, size in zip(after, sizes, strict=True)):
+                break
+            self.entries[entry.key], self.width, ends = entry, entry.width, after
+        for file, end in zip(self._files, ends, strict=True):
+            file.truncate(end)
+            file.seek(end)
+
+    def add(self, image: Regions, where: str) -> None:
+        features, boxes = as_stored(image, where, self.width)
+        self.width = features.shape[1]
+        entry = Entry(image.key, len(features), features.shape[1], image.size, image.path, _crc32(features, boxes))
+        line = json.dumps(entry._asdict()).encode() + b"\n"
+        for file, content in zip(self._files, (features.data, boxes.data, line), strict=True):
+            file.write(content)
+            file.flush()
+        self.entries[image.key] = entry

@@ -1,0 +1,88 @@
+"""A trained model's figures on the splits of a data set."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fastvqa import metrics
+from fastvqa.data.folder import Data, open_folder
+from fastvqa.data.question import Question
+from fastvqa.data.sources import Source
+from fastvqa.data.store import Store
+from fastvqa.data.synthetic import NAME, synthetic_data
+from fastvqa.errors import InputError
+from fastvqa.metrics import Outcomes
+from fastvqa.run_folder import Record
+from fastvqa.trained import Trained, fingerprint
+
+
+def open_data(path: Path | None, record: Record | None = None) -> Data:
+    """The folder that the user names, else the one that the run was trained on, else the synthetic task."""
+    if path is None and record and record.data_path:
+        path = Path(record.data_path)
+        if not path.is_dir():
+            raise InputError(f"the run's data is no longer at {path}; give its new place with --data")
+    return synthetic_data() if path is None or (str(path) == NAME and not path.exists()) else open_folder(path)
+
+
+def store_for(trained: Trained, data: Data) -> Store | None:
+    """The data's images, if they were made as those of training were. A question-only model needs none."""
+    ours, theirs = trained.record.encoder, data.encoder
+    if ours is None or trained.model.members[0].backbone.reads_pixels:
+        return ours and data.store
+    if theirs is None or data.store is None:
+        raise InputError(f"the model needs features from {ours['name']}, and {data.name} has no images")
+    mark = "sha256" if "sha256" in ours else "name"  # a model is known by its weights, wherever they lie
+    if ours[mark] != theirs.get(mark):
+        other = "other weights of " if ours["name"] == theirs["name"] else ""
+        raise InputError(f"the model needs features from {ours['name']}, and {data.name} has them from {other}{theirs['name']}")
+    if data.store.width != trained.record.region_width:
+        raise InputError(f"the model needs features of width {trained.record.region_width}, and {data.name} has {data.store.width}")
+    return data.store
+
+
+def scored_splits(record: Record, data: Data, names: Sequence[str] = ()) -> dict[str, list[Question]]:
+    """The named splits or, by default, all that have answers except train, with val first."""
+    held_out = data.fingerprint == record.data_fingerprint and "val" not in data.sizes
+    known = dict(zip(("train", "val"), data.train_and_val(record.settings.holdout), strict=True)) if held_out else {}
+    others = sorted({*data.answered, *known} - {"train"}, key=lambda name: (name != "val", [*data.sizes, "val"].index(name)))
+    splits = {name: known.get(name) or data.split(name) for name in names or others or data.answered}
+    if not splits:
+        raise InputError(f"no split of {data.name} has answers; `python -m fastvqa.predict` answers such questions")
+    for name, questions in splits.items():
+        if not questions[0].answers:
+            raise InputError(f"the {name} split of {data.name} has no answers to score against")
+    return splits
+
+
+def answer_splits(
+    trained: Trained, splits: dict[str, list[Question]], store: Store | None, source: Source, prior: str = "train"
+) -> dict[str, Outcomes]:
+    found = {}
+    for name, questions in splits.items():
+        classes, _, confidence = trained.predict(trained.loader(questions, store, source), prior)
+        answers = [trained.vocabulary.answers[index] for index in classes[:, 0].tolist()]
+        found[name] = Outcomes.of(questions, answers, confidence.numpy())
+    return found
+
+
+def figures(
+    trained: Trained, data: Data, outcomes: dict[str, Outcomes], prior: str = "train", bins: int = metrics.BINS
+) -> dict[str, Any]:
+    """The object of metrics.json."""
+    settings, fitted = trained.record.settings, trained.fitted
+    thresholds = fitted.thresholds if prior == "train" else None  # they were chosen under the training prior
+    result: dict[str, Any] = {"method": settings.method, "backbone": settings.backbone, "seed": settings.seed}
+    if settings.method == "glen":
+        result |= {"member": settings.member, "members": settings.members, "rank": fitted.rank}
+    return result | fitted.training | {
+        "data": data.name,
+        "synthetic": data.path is None,
+        "calibration": settings.calibration,
+        "prior": prior,
+        "transductive": prior == "estimate",
+        "splits": {
+            name: metrics.summarise(own, bins, thresholds) | {"fitted": fingerprint(own.questions) == fitted.val}
+            for name, own in outcomes.items()
+        },
+    }

@@ -1,0 +1,127 @@
+"""The folder of one training run: what it holds, and who may write to it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from fastvqa.data.folder import Data
+from fastvqa.data.vocabulary import Vocabulary
+from fastvqa.errors import InputError
+from fastvqa.files import LOCK, PARTIAL, locked, read_json, read_manifest, reading, write_json
+from fastvqa.settings import Settings, checked, flag
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """What run.json says."""
+
+    settings: Settings
+    given: dict[str, Any]  # the settings that the user chose
+    data_name: str
+    data_path: str | None  # None for the synthetic task
+    data_fingerprint: str
+    encoder: dict[str, str] | None
+    region_width: int
+
+    @classmethod
+    def of(cls, settings: Settings, given: dict[str, Any], data: Data) -> "Record":
+        width = data.store.width if data.store else 0
+        return cls(settings, given, data.name, data.path, data.fingerprint, data.encoder, width)
+
+    def refuse_changes(self, given: dict[str, Any], data: Data, folder: Path) -> None:
+        changes = [
+            f"{flag(name)} was {getattr(self.settings, name)} and is now {value}"
+            for name, value in given.items()
+            if value != getattr(self.settings, name)
+        ]
+        if data.fingerprint != self.data_fingerprint:
+            before, now = self.data_path or self.data_name, data.path or data.name
+            changes.append(f"the data in {now} has changed" if before == now else f"--data was {before} and is now {now}")
+        if changes:
+            raise InputError(f"{folder} cannot be resumed: {'; '.join(changes)}")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "run.json"  # written first
+        self.vocabulary = path / "vocabulary.json"
+        self.backbone = path / "backbone"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.model = path / "model.safetensors"
+        self.report = path / "report.html"
+        self.metrics = path / "metrics.json"  # written last
+
+    @classmethod
+    def default(cls, method: str, resume: bool) -> "RunFolder":
+        """runs/METHOD, then runs/METHOD-2 and so on: a new one, or the newest when resuming."""
+        paths = (Path("runs") / (method if number == 1 else f"{method}-{number}") for number in count(1))
+        newest = None
+        while True:
+            path = next(paths)
+            if not path.exists():
+                if resume and newest:
+                    return cls(newest)
+                with suppress(FileExistsError):  # another run was quicker
+                    path.mkdir(parents=True)
+                    return cls(path)
+            newest = path
+
+    @property
+    def has_progress(self) -> bool:
+        return self.checkpoint.exists() or self.model.exists() or self.metrics.exists()
+
+    def _contents(self) -> set[str]:
+        return {entry.name for entry in self.path.iterdir()} - {LOCK, self.manifest.name + PARTIAL}
+
+    @contextmanager
+    def claimed(self, resume: bool) -> Iterator[None]:
+        """Holds the folder. A new run that fails before it has anything to keep leaves nothing behind."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"--out {self.path} is a file")
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self._contents() and not self.manifest.exists():
+            raise InputError(f"{self.path} is not empty and has no {self.manifest.name}; choose another --out")
+        with locked(self.path):
+            fresh = not self._contents()
+            if not (fresh or resume):
+                raise InputError(f"{self.path} already holds a run; choose another --out, or add --resume")
+            try:
+                yield
+            except Exception:
+                if fresh and not self.has_progress:
+                    self._remove()
+                raise
+
+    def _remove(self) -> None:
+        for folder in (self.backbone, self.tensorboard):
+            shutil.rmtree(folder, ignore_errors=True)
+        for file in (self.vocabulary, self.manifest, self.path / LOCK):
+            file.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.path.rmdir()
+
+    def start(self, record: Record, vocabulary: Vocabulary) -> None:
+        write_json(self.manifest, {"format": FORMAT} | asdict(record))
+        write_json(self.vocabulary, asdict(vocabulary))
+
+    def read_record(self) -> Record:
+        manifest = read_manifest(self.manifest, "a run folder", FORMAT)
+        del manifest["format"]
+        with reading(self.manifest):
+            try:
+                settings, given = ({k: checked(k, v) for k, v in manifest[part].items()} for part in ("settings", "given"))
+            except InputError as error:
+                raise InputError(f"{self.manifest} is damaged: {error}") from error
+            return Record(**manifest | {"settings": Settings(**settings), "given": given})
+
+    def read_vocabulary(self) -> Vocabulary:
+        with reading(self.vocabulary):
+            return Vocabulary(**read_json(self.vocabulary))
