@@ -41,12 +41,22 @@ def store_for(trained: Trained, data: Data) -> Store | None:
     return data.store
 
 
+def _holds_out(record: Record, data: Data) -> bool:
+    return data.fingerprint == record.data_fingerprint and "val" not in data.sizes
+
+
+def named_split(record: Record, data: Data, name: str) -> list[Question]:
+    """If the run held its val out of this data's train, those two names mean what they meant in training."""
+    if name in ("train", "val") and _holds_out(record, data):
+        return data.train_and_val(record.settings.holdout)[name == "val"]
+    return data.split(name)
+
+
 def scored_splits(record: Record, data: Data, names: Sequence[str] = ()) -> dict[str, list[Question]]:
     """The named splits or, by default, all that have answers except train, with val first."""
-    held_out = data.fingerprint == record.data_fingerprint and "val" not in data.sizes
-    known = dict(zip(("train", "val"), data.train_and_val(record.settings.holdout), strict=True)) if held_out else {}
-    others = sorted({*data.answered, *known} - {"train"}, key=lambda name: (name != "val", [*data.sizes, "val"].index(name)))
-    splits = {name: known.get(name) or data.split(name) for name in names or others or data.answered}
+    others = ["val"] * ("val" in data.answered or _holds_out(record, data))
+    others += [name for name in data.answered if name not in ("train", "val")]
+    splits = {name: named_split(record, data, name) for name in names or others or data.answered}
     if not splits:
         raise InputError(f"no split of {data.name} has answers; `python -m fastvqa.predict` answers such questions")
     for name, questions in splits.items():

@@ -93,10 +93,10 @@ def write_folder(
 
 
 def _question(row: list[Any]) -> Question:
-    identifier, image, text, answers, kind, answer_type, consensus, official = row
+    identifier, image, text, answers, kind, answer_type, consensus, official, named = row
     same = sys.intern  # most of these repeat thousands of times
     answers, consensus = tuple(map(same, answers)), consensus and same(consensus)
-    return Question(identifier, same(image), text, answers, same(kind), same(answer_type), consensus, official)
+    return Question(identifier, same(image), text, answers, same(kind), same(answer_type), consensus, official, same(named))
 
 
 def open_folder(folder: Path) -> Data:

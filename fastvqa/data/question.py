@@ -22,6 +22,7 @@ class Question(NamedTuple):
     answer_type: str = ""
     consensus: str | None = None  # VQA's multiple_choice_answer
     official: bool = False  # whether the VQA challenge's normalisation applies
+    named_image: str = ""  # as the question's own file wrote it, when `image` is a key of the store
 
 
 def words_of(text: str) -> list[str]:

@@ -29,6 +29,7 @@ class Backbone(nn.Module):
 
     width: int
     reads_pixels = False  # if set, `pixels` makes the batch's `regions` from the image files
+    reads_boxes = False  # if set, features that come without boxes are refused
     capturable = False  # whether a step uses every parameter and never waits for the device
 
     def __init__(self, spec: Spec) -> None:

@@ -57,7 +57,9 @@ def assert_as_exact_as_torch(ours, plain, inputs, dtype=None):
     for place, (found, own, truth) in enumerate(zip(results(ours, inputs), results(plain, inputs), exact, strict=True)):
         assert found.shape == truth.shape
         error, allowed = (found - truth).norm(), 2 * (own - truth).nan_to_num(0, 0, 0).norm()
-        assert error <= allowed + slack * (truth.norm() + 0.1), f"result {place}: {error:.3g} against {allowed / 2:.3g}"
+        # The last term is for results that cancel to exactly 0, as a single class's gradient does.
+        limit = allowed + slack * (truth.norm() + 0.1) + 2e-6
+        assert error <= limit, f"result {place}: {error:.3g} against {allowed / 2:.3g}"
 
 
 def skip_interpreted_bf16_products(dtype):

@@ -47,7 +47,7 @@ def _gradients(slope: Tensor, upstream: Tensor | None, x: Tensor, weight: Tensor
 def _in_chunks(
     x: Tensor, weight: Tensor, rows: Rows, upstream: Tensor | None, gradient: bool, needs: list[bool], backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    nll, d_margin = torch.empty_like(rows.score), torch.empty_like(rows.score)
+    nll, d_margin = torch.empty_like(rows.score), torch.zeros_like(rows.score)
     d_x = x.new_empty(x.shape if needs[0] else 0)
     d_weight = x.new_zeros(weight.shape if needs[1] else 0, dtype=torch.float32)
     d_bias = x.new_zeros((1, weight.shape[0]) if needs[2] else 0, dtype=torch.float32)
@@ -88,7 +88,7 @@ def _head_loss(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     rows = Rows(target, score, table, group, target_margin, blend, seed, kind, scale, noise_std, smoothing)
     if plan == KEEP:
-        nll, d_margin, slope = torch.empty_like(score), torch.empty_like(score), matmul(x, weight.T)
+        nll, d_margin, slope = torch.empty_like(score), torch.zeros_like(score), matmul(x, weight.T)
         implementation("head", backend).row_losses(slope, rows, 0, True, nll, d_margin)
         return weighted(nll, score), nll, d_margin, slope, x.new_empty(0), score.new_empty(0), score.new_empty(0)
     now = [plan == EARLY and need for need in needs]
