@@ -8,7 +8,7 @@ from fastvqa.data.layouts import Record, read_questions
 from fastvqa.data.question import Question
 from fastvqa.errors import InputError
 
-_TABLE = re.compile(r"\.(json|jsonl|ndjson|csv|tsv|txt)(\.gz)?$|\.gzip$", re.I)
+_TABLE = re.compile(r"\.(json|jsonl|ndjson|csv|tsv)(\.gz)?$|\.gzip$", re.I)
 _SPLIT = re.compile(r"(?<![a-z])(train|val|dev|test[-_]?dev|test)(?:ing|idation|id)?(?![a-z])")
 _NAMES = {"dev": "val", "testdev": "test_dev", "test-dev": "test_dev"}
 _DERIVED = re.compile(r"target|label|readme|licen[cs]e|complementary", re.I)  # files that lie beside the questions
@@ -43,7 +43,10 @@ def discover(source: Path, skip: Collection[str] = ()) -> tuple[dict[str, list[Q
 
 
 def _is_table(file: Path) -> bool:
-    return file.is_file() and bool(_TABLE.search(file.name)) and not (_DERIVED.search(file.name) or file.name[0] in ".~")
+    name = file.name.lower()
+    if _DERIVED.search(name) or name[0] in ".~" or not file.is_file():
+        return False
+    return bool(_TABLE.search(name) or (name.endswith(".txt") and _SPLIT.search(name)))
 
 
 def _one_file(path: Path) -> dict[str, list[Question]]:

@@ -7,7 +7,14 @@ import triton
 import triton.language as tl
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-ROW_CONFIGS = [triton.Config({"BLOCK": block}, num_warps=warps) for block, warps in ((512, 4), (1024, 8), (2048, 16))]
+
+
+def config(warps: int, stages: int = 3, **blocks: int) -> Any:
+    # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor.
+    return triton.Config(blocks, num_warps=warps, num_stages=stages, maxnreg=min(255, 2048 // warps))
+
+
+ROW_CONFIGS = [config(warps, BLOCK=128 * warps) for warps in (4, 8, 16)]
 
 
 def autotune(configs: list[Any], key: Sequence[str], restore: Sequence[str] = ()) -> Callable[[Any], Any]:

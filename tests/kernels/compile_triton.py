@@ -55,14 +55,14 @@ def build(kernel, signature, constants, config, capability):
     compiled = triton.compile(
         ASTSource(kernel.fn, signature, constants | config.kwargs, aligned),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": config.num_warps, "num_stages": config.num_stages},
+        options={"num_warps": config.num_warps, "num_stages": config.num_stages, "maxnreg": config.maxnreg},
     )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     found = {name.lower(): int(value) for name, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
-    return found | {"kernel": kernel.fn.__name__, "tf32": "tf32" in compiled.asm["ptx"], "precision": constants.get("PRECISION")}
+    return found | {"config": str(config), "kernel": kernel.fn.__name__, "tf32": "tf32" in compiled.asm["ptx"], "precision": constants.get("PRECISION")}
 
 
 if __name__ == "__main__":

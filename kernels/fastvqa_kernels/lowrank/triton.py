@@ -8,12 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..labels import NO_LABEL, assert_target
-from ..triton_common import ROW_CONFIGS, accumulate_softmax, autotune
+from ..triton_common import ROW_CONFIGS, accumulate_softmax, autotune, config
 
 COLUMNS = tl.constexpr(64)  # classes in a tile
 SPANS = tl.constexpr(16)  # each row's classes are cut into this many spans, to fill the GPU at small batches
 RANKS = tl.constexpr(32)  # ranks in one product of the backward pass
-TILE_CONFIGS = [triton.Config({"ROWS": rows}, num_warps=warps, num_stages=2) for rows, warps in ((16, 4), (32, 8))]
+TILE_CONFIGS = [config(warps, stages=2, ROWS=rows) for rows, warps in ((16, 4), (32, 8))]
 SIZES = ["rank", "classes"]
 
 
