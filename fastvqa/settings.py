@@ -86,7 +86,7 @@ class Settings:
 FIELDS = {entry.name: entry for entry in fields(Settings)}
 BUILT_IN_BACKBONES = ("updn", "pythia", "mcan")
 _ENSEMBLE = ("member", "members", "weighting", "radii", "kl_temperatures", "factorise", "rank")
-_SMALL = {"width": 256, "word_width": 64, "batch_size": 64, "min_answer_count": 1, "max_words": 20, "layers": 2}
+_SMALL = {"width": 128, "word_width": 64, "batch_size": 64, "min_answer_count": 1, "max_words": 20, "layers": 2}
 _TRANSFORMER = {"optimiser": "adamw", "lr": 1e-4, "warmup": 0.1, "schedule": "linear", "clip": 1.0, "epochs": 10}
 
 

@@ -46,9 +46,14 @@ def candidate_ranks(full: int) -> list[int]:
 
 
 def choose_rank(trials: Sequence[Trial]) -> int:
-    """The best calibrated of the ranks that keep the accuracy of the highest."""
-    floor = max(trials).accuracy - TOLERANCE - 1e-12
-    return min((trial.ece, trial.rank) for trial in trials if trial.accuracy >= floor)[1]
+    """The best calibrated of the ranks that keep the accuracy of the highest.
+
+    The next rank up must keep it too: on a small val, a rank that does so alone was lucky.
+    """
+    rising = sorted(trials)
+    floor = rising[-1].accuracy - TOLERANCE - 1e-12
+    pairs = zip(rising, [*rising[1:], rising[-1]], strict=True)
+    return min((trial.ece, trial.rank) for trial, above in pairs if min(trial.accuracy, above.accuracy) >= floor)[1]
 
 
 def factorise(

@@ -1,0 +1,64 @@
+"""MCAN (Yu et al. 2019): words attend to words, and regions to regions and words."""
+
+import torch
+from torch import Tensor, nn
+
+import fastvqa_kernels as fk
+from fastvqa.data.batch import Batch
+from fastvqa.errors import InputError
+from fastvqa.models.base import Backbone, Spec, region_mask
+from fastvqa.models.layers import word_vectors
+
+_HEAD_WIDTH, _DROPOUT = 64, 0.1
+
+
+class _Pool(nn.Module):
+    """A learned weighted mean of a sequence."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.score = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Dropout(_DROPOUT), nn.Linear(width, 1))
+        self.out = nn.Linear(width, 2 * width)
+
+    def forward(self, sequence: Tensor, padding: Tensor) -> Tensor:
+        weights = self.score(sequence).masked_fill(padding[..., None], -torch.inf).softmax(1)
+        return self.out((weights * sequence).sum(1))
+
+
+class CoAttention(nn.Module):
+    """Fuses word states [B, T, text_width] with a batch's regions into [B, 2·width]."""
+
+    def __init__(self, spec: Spec, text_width: int) -> None:
+        super().__init__()
+        if not spec.region_width:
+            raise InputError(f"{spec.settings.backbone} needs data with images")
+        width, layers = spec.settings.width, range(spec.settings.layers)
+        heads = width // _HEAD_WIDTH if width % _HEAD_WIDTH == 0 else 1
+        self.width = 2 * width
+        self.from_text, self.from_regions = nn.Linear(text_width, width), nn.Linear(spec.region_width, width)
+        shape = width, heads, 4 * width, _DROPOUT
+        self.encoders = nn.ModuleList(nn.TransformerEncoderLayer(*shape, batch_first=True) for _ in layers)
+        self.decoders = nn.ModuleList(nn.TransformerDecoderLayer(*shape, batch_first=True) for _ in layers)
+        self.pool_text, self.pool_regions, self.norm = _Pool(width), _Pool(width), nn.LayerNorm(self.width)
+
+    def forward(self, states: Tensor, batch: Batch) -> Tensor:
+        no_word, no_region = batch.words == 0, ~region_mask(batch)[batch.image]
+        text = self.from_text(states)
+        for layer in self.encoders:
+            text = layer(text, src_key_padding_mask=no_word)
+        regions = fk.linear(batch.regions, self.from_regions.weight, self.from_regions.bias).index_select(0, batch.image)
+        for layer in self.decoders:
+            regions = layer(regions, text, tgt_key_padding_mask=no_region, memory_key_padding_mask=no_word)
+        return self.norm(self.pool_text(text, no_word) + self.pool_regions(regions, no_region))
+
+
+class MCAN(Backbone):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.embedding = word_vectors(spec)
+        self.lstm = nn.LSTM(spec.settings.word_width, spec.settings.width, batch_first=True)
+        self.fusion = CoAttention(spec, spec.settings.width)
+        self.width = self.fusion.width
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.fusion(self.lstm(self.embedding(batch.words))[0], batch)

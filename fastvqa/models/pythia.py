@@ -1,0 +1,36 @@
+"""Pythia (Jiang et al. 2018): UpDn with attention over the question's words as well."""
+
+import torch
+from torch import Tensor, nn
+
+import fastvqa_kernels as fk
+from fastvqa.data.batch import Batch
+from fastvqa.errors import InputError
+from fastvqa.models.base import Backbone, Spec
+from fastvqa.models.layers import Dense, word_vectors
+
+_GLIMPSES = 2
+
+
+class Pythia(Backbone):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        if not spec.region_width:
+            raise InputError("pythia needs data with images")
+        self.width = width = spec.settings.width
+        self.embedding = word_vectors(spec)
+        self.lstm = nn.LSTM(spec.settings.word_width, width, batch_first=True)
+        self.glimpses = nn.Sequential(nn.Linear(width, width // 2), nn.ReLU(), nn.Linear(width // 2, _GLIMPSES))
+        self.key, self.from_image = Dense(spec.region_width, width), Dense(spec.region_width, width)
+        self.query, self.from_question = Dense(_GLIMPSES * width, width), Dense(_GLIMPSES * width, width)
+        self.attention = Dense(width, 1, bias=False)
+
+    def forward(self, batch: Batch) -> Tensor:
+        states, _ = self.lstm(self.embedding(batch.words))  # padding comes last, so it changes no real word's state
+        weights = self.glimpses(states).masked_fill((batch.words == 0)[..., None], -torch.inf).softmax(1)
+        question = (weights.transpose(1, 2) @ states).flatten(1)
+        query = self.query(question).relu() * self.attention.weight
+        dropout = self.spec.settings.attention_dropout if self.training else 0.0
+        keys = self.key(batch.regions)
+        seen = fk.region_attention(keys, batch.regions, query, batch.count, batch.image, dropout=dropout)
+        return self.from_question(question).relu() * self.from_image(seen).relu()
