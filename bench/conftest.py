@@ -12,6 +12,7 @@ from .tables import summary_lines
 
 RESULTS = pytest.StashKey[list]()
 SECONDS_PER_RACE = 2.5
+SLOW = 0.5  # seconds; such a job gets the fewest rounds whatever its exact time
 
 
 def pytest_addoption(parser):
@@ -37,11 +38,11 @@ def race(benchmark, request):
         benchmark.group = name
         if timed:
             others = {**rivals, **(floors or {})}
-            for job in [ours, *others.values()]:  # compiles and autotunes
-                measure.finish(job)
+            first = {who: measure.seconds(job) for who, job in {"fastvqa": ours, **others}.items()}  # compiles
         row["peak_bytes"] = {who: measure.peak_bytes(job) for who, job in jobs.items()}
         if timed:
-            first = {who: measure.seconds(job) for who, job in {"fastvqa": ours, **others}.items()}
+            if first["fastvqa"] < SLOW or measure.DEVICE == "cuda":
+                first = {who: measure.seconds(job) for who, job in {"fastvqa": ours, **others}.items()}
             repeats = {who: max(1, min(50, int(0.005 / seconds))) for who, seconds in first.items()}
             rounds = max(3, min(41, int(SECONDS_PER_RACE / sum(first[who] * repeats[who] for who in first))))
             times = {who: [] for who in first}

@@ -11,6 +11,7 @@ from torch import Tensor
 from fastvqa.data.store import Store
 from fastvqa.errors import InputError
 from fastvqa.models.base import Backbone
+from fastvqa_kernels.memory import empty
 
 Rows = NDArray[np.int64]
 Loaded = tuple[Tensor, Tensor, Tensor]  # a batch's regions, boxes and count
@@ -47,7 +48,8 @@ def streamed(store: Store, device: torch.device) -> Source:
         counts = store.counts[rows]
         most = (store.counts if static else counts).max()
         on_gpu = device.type == "cuda"  # half precision crosses the bus, and widens on the other side
-        regions = torch.empty(len(rows), most, store.width, dtype=torch.float16 if on_gpu else dtype, pin_memory=on_gpu)
+        shape = len(rows), int(most), store.width
+        regions = torch.empty(shape, dtype=torch.float16, pin_memory=True) if on_gpu else empty(torch.empty(0), shape, dtype)
         boxes = np.zeros((len(rows), most, 4), dtype=np.float32)
         for slot, place, (features, corners) in zip(regions, boxes, store.read(rows.tolist()), strict=True):
             slot[: len(features)] = torch.from_numpy(features)

@@ -1,5 +1,6 @@
 """Matrix products: their dtype, and the library that runs them."""
 
+import math
 from functools import cache, reduce
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backends import fused_on_cpu
+from .memory import HUGE_FROM, empty
 from .registration import compile_time, differentiate, operator
 
 ONEDNN_FROM = 1 << 23  # multiply-adds; below this, oneDNN's cost per call outweighs its rate
@@ -56,7 +58,16 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(a, b.shape[1]) and (b.is_contiguous() or b.T.is_contiguous()):
         bias = None if bias is None else bias.contiguous()
         return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
-    return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+    out = empty(a, (a.shape[0], b.shape[1]))
+    return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, with no buffer for the product where the library allows it."""
+    if total.dtype == a.dtype and not _suits_onednn(a, b.shape[1]):
+        total.addmm_(a, b)
+    else:
+        total += matmul(a, b)
 
 
 @operator(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
@@ -81,8 +92,9 @@ differentiate(_product, _save, _backward)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear, through the faster of the CPU libraries that torch ships."""
+    """F.linear, through the faster of the CPU libraries that torch ships, and onto huge pages if it is large."""
     plain = not torch.is_autocast_enabled("cpu") and weight.dtype == x.dtype
-    if plain and _suits_onednn(x, weight.shape[0]) and fused_on_cpu(x):
+    large = x.dtype == torch.float32 and 4 * math.prod(x.shape[:-1]) * weight.shape[0] >= HUGE_FROM
+    if plain and (large or _suits_onednn(x, weight.shape[0])) and fused_on_cpu(x):
         return _product(x.reshape(-1, x.shape[-1]), weight.T, bias).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)

@@ -1,4 +1,4 @@
-"""Registers Python functions as torch operators, at a third of custom_op's cost per call."""
+"""Registers Python functions as torch operators, at a fraction of custom_op's cost per call."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,6 +8,18 @@ from torch.autograd.function import once_differentiable
 
 _library = torch.library.Library("fastvqa", "FRAGMENT")
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _watched(first: torch.Tensor) -> bool:
+    """Whether something traces or transforms this call, and so must see it as one operator."""
+    return (
+        torch.compiler.is_compiling()
+        or type(first) not in (torch.Tensor, torch.nn.Parameter)
+        or first.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+    )
 
 
 def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -28,14 +40,35 @@ def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
         _library.impl(name, run, "CompositeExplicitAutograd")
         op = getattr(torch.ops.fastvqa, name).default
         torch.library.register_fake(op, fake, lib=_library)
-        return op
+
+        def call(*arguments: Any) -> Any:
+            # A plain eager call goes around the dispatcher, which would double the cost of a small one.
+            if _watched(arguments[0]):
+                return op(*arguments)
+            if call.eager is not None:  # type: ignore[attr-defined]
+                return call.eager(*arguments)  # type: ignore[attr-defined]
+            with torch.no_grad():
+                return run(*arguments)
+
+        vars(call).update(op=op, run=run, eager=None)
+        return call
 
     return register
 
 
-def differentiate(op: Any, setup: Callable[..., None], backward: Callable[..., Any]) -> None:
+def differentiate(call: Any, setup: Callable[..., None], backward: Callable[..., Any]) -> None:
     """Gives an operator its backward pass. A second derivative raises."""
-    torch.library.register_autograd(op, once_differentiable(backward), setup_context=setup, lib=_library)
+    backward = once_differentiable(backward)
+    torch.library.register_autograd(call.op, backward, setup_context=setup, lib=_library)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = call.run(*inputs)
+        setup(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(call.op.__name__.partition(".")[0], (torch.autograd.Function,), methods)
+    call.eager = function.apply
 
 
 def keep_for_backward(ctx: Any, *outputs: torch.Tensor) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..arguments import as_index, expect, wants_gradient
 from ..backends import fused_on_cpu
+from ..memory import empty
 from ..native import cpu
 from ..noise import draw_seed
 from ..registration import differentiate, keep_for_backward, operator
@@ -28,7 +29,7 @@ def _attend(
 
 
 def _new_gradients(keys: Tensor, values: Tensor, query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return keys.new_empty(keys.shape), query.new_empty(query.shape)
+    return empty(keys, keys.shape), query.new_empty(query.shape)
 
 
 @operator(_new_gradients)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..arguments import as_index, expect
 from ..backends import fused_on_cpu
+from ..memory import empty
 from ..native import cpu
 from ..products import matmul, product_dtype
 from ..registration import differentiate, keep_for_backward, operator
@@ -55,7 +56,7 @@ def _outer(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
 def _new_states(words: Tensor, embedding: Tensor, weight_ih: Tensor, weight_hh: Tensor, *_: Any) -> tuple[Tensor, ...]:
     room, hidden = words.numel() + 1, weight_hh.shape[1]
     shapes = (words.shape[0], hidden), (room, hidden), (room, 3 * hidden), (room, 3 * hidden)
-    return tuple(embedding.new_empty(shape) for shape in shapes)
+    return tuple(empty(embedding, shape) for shape in shapes)
 
 
 @operator(_new_states)

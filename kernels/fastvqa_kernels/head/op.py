@@ -13,7 +13,8 @@ from torch import Tensor
 from ..arguments import expect, wants_gradient
 from ..backends import choose, implementation
 from ..labels import as_labels, check_options, reduced, weighted
-from ..products import matmul, product_dtype
+from ..memory import empty
+from ..products import add_product, matmul, product_dtype
 from ..registration import differentiate, keep_for_backward, operator
 from . import reference
 from .rows import Rows
@@ -29,6 +30,10 @@ def chunks(rows: int, row_bytes: int) -> Iterator[slice]:
     return (slice(rows * i // count, rows * (i + 1) // count) for i in range(count))
 
 
+def _scaled(x: Tensor, upstream: Tensor | None) -> Tensor:
+    return x if upstream is None else (x * upstream[:, None]).to(x.dtype)
+
+
 def _gradients(slope: Tensor, upstream: Tensor | None, x: Tensor, weight: Tensor, needs: list[bool]) -> Gradients:
     """Rows are scaled on the narrow side of each product, so `slope` is only read."""
     d_x, d_weight, d_bias = x.new_empty(0), x.new_empty(0), x.new_empty(0, dtype=torch.float32)
@@ -37,7 +42,7 @@ def _gradients(slope: Tensor, upstream: Tensor | None, x: Tensor, weight: Tensor
         if upstream is not None:
             d_x.mul_(upstream[:, None])
     if needs[1]:
-        d_weight = matmul(slope.T, x if upstream is None else (x * upstream[:, None]).to(x.dtype))
+        d_weight = matmul(slope.T, _scaled(x, upstream))
     if needs[2]:
         factors = x.new_ones(x.shape[0]) if upstream is None else upstream.to(x.dtype).contiguous()
         d_bias = torch.mm(factors[None], slope).float()
@@ -49,16 +54,18 @@ def _in_chunks(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     nll, d_margin = torch.empty_like(rows.score), torch.zeros_like(rows.score)
     d_x = x.new_empty(x.shape if needs[0] else 0)
-    d_weight = x.new_zeros(weight.shape if needs[1] else 0, dtype=torch.float32)
+    d_weight = empty(x, weight.shape if needs[1] else 0, torch.float32).zero_()
     d_bias = x.new_zeros((1, weight.shape[0]) if needs[2] else 0, dtype=torch.float32)
     row_losses = implementation("head", backend).row_losses
     for part in chunks(x.shape[0], weight.shape[0] * x.element_size()):
         slope = matmul(x[part], weight.T)
         row_losses(slope, rows.part(part), part.start, gradient, nll[part], d_margin[part])
-        of_part = _gradients(slope, None if upstream is None else upstream[part], x[part], weight, needs)
+        factors = None if upstream is None else upstream[part]
+        of_part = _gradients(slope, factors, x[part], weight, [needs[0], False, needs[2]])
         if needs[0]:
             d_x[part] = of_part[0]
-        d_weight += of_part[1]
+        if needs[1]:
+            add_product(d_weight, slope.T, _scaled(x[part], factors))
         d_bias += of_part[2]
         del slope, of_part  # before the next chunk is made
     return nll, d_margin, d_x, d_weight, d_bias

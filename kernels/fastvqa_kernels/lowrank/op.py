@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ..arguments import expect
 from ..backends import choose, implementation
-from ..head.op import chunks, linear_cross_entropy
+from ..head.op import chunks, head_loss
 from ..head.reference import cross_entropy
+from ..head.rows import Rows
 from ..labels import as_labels, check_options, reduced, weighted
-from ..products import linear, matmul, product_dtype
+from ..memory import empty
+from ..products import ONEDNN_FROM, linear, matmul, product_dtype
 from ..registration import differentiate, keep_for_backward, operator
 from . import reference
 
@@ -40,7 +42,7 @@ def _mean_by_library(hidden: Tensor, v: Tensor, bias: Tensor | None, out: Tensor
 
 
 def _new_mean(hidden: Tensor, v: Tensor, *_: Any) -> Tensor:
-    return hidden.new_empty(hidden.shape[1], v.shape[2], dtype=torch.float32)
+    return empty(hidden, (hidden.shape[1], v.shape[2]), torch.float32)
 
 
 @operator(_new_mean)
@@ -162,7 +164,8 @@ def _first_product(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None) -> tupl
     dtype = product_dtype(z, u, v)
     z, u = z.to(dtype), u.to(dtype)
     with torch.autocast(z.device.type, enabled=False):
-        hidden = torch.stack([linear(a, b.T) for a, b in zip(z, u, strict=True)]) if z.is_cpu else z @ u
+        by_member = z.is_cpu and z.shape[1] * u.shape[1] * u.shape[2] >= ONEDNN_FROM
+        hidden = torch.stack([linear(a, b.T) for a, b in zip(z, u, strict=True)]) if by_member else torch.bmm(z, u)
     return hidden, v.to(dtype), None if bias is None else bias.float().contiguous()
 
 
@@ -217,11 +220,13 @@ def lowrank_cross_entropy(
     if backend == "reference":
         loss = cross_entropy(reference.logits(z, u, v, bias), target, score, label_smoothing)
         return reduced(loss, target, reduction)
-    hidden, cast_v, member_bias = _first_product(*heads)
     # Inside the kernel the backward pass recomputes the logits: a fourth product, which pays only at low rank.
-    if z.shape[0] > 0 and v.shape[0] <= 64 and (backend == "triton" or (z.shape[0] >= 16 and v.shape[1] <= 16384)):
-        loss = _lowrank_loss(hidden, cast_v, member_bias, target, score.float(), float(label_smoothing), backend)[0]
+    if z.shape[0] > 0 and v.shape[0] <= 64 and (backend == "triton" or (z.shape[0] >= 256 and v.shape[1] <= 16384)):
+        loss = _lowrank_loss(*_first_product(*heads), target, score.float(), float(label_smoothing), backend)[0]
         return reduced(loss, target, reduction)
-    return linear_cross_entropy(
-        hidden[0], cast_v[0].T, target, score, bias=bias, label_smoothing=label_smoothing, reduction=reduction
-    )
+    dtype = product_dtype(z, u, v)
+    with torch.autocast(z.device.type, enabled=False):
+        hidden = linear(z.to(dtype), u.to(dtype).T)
+    table = None if bias is None else bias.float().contiguous()[None]
+    rows = Rows(target, score.float(), table, smoothing=float(label_smoothing))
+    return head_loss(hidden, v.to(dtype).T, rows, reduction, backend)

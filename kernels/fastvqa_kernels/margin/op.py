@@ -11,6 +11,7 @@ from ..head.op import check_head, head_loss
 from ..head.rows import KINDS, Rows
 from ..labels import as_labels, as_target, check_options, reduced
 from ..noise import draw_seed
+from ..memory import empty
 from ..products import product_dtype
 from ..registration import differentiate, operator
 from . import reference
@@ -19,7 +20,7 @@ from . import reference
 @operator(lambda x, upstream, dtype, backend: x.new_empty(x.shape, dtype=dtype))
 def _unit_rows(x: Tensor, upstream: Tensor | None, dtype: torch.dtype, backend: str) -> Tensor:
     """x's rows at length 1, or with `upstream` the gradient of x."""
-    out = x.new_empty(x.shape, dtype=dtype)
+    out = empty(x, x.shape, dtype)
     implementation("margin", backend).unit_rows(x.contiguous(), dense(upstream), out)
     return out
 
@@ -41,14 +42,14 @@ differentiate(_unit_rows, _save_rows, _rows_backward)
 def _margin_logits(
     cosine: Tensor, margin: Tensor, target: Tensor | None, kind: int, scale: float, backend: str
 ) -> Tensor:
-    out = cosine.new_empty(cosine.shape)
+    out = empty(cosine, cosine.shape)
     inputs = cosine.contiguous(), margin.contiguous(), target
     implementation("margin", backend).margin_logits(*inputs, None, out, None, kind, scale)
     return out
 
 
 def _new_gradients(cosine: Tensor, need_margin: bool, *_: Any) -> tuple[Tensor, Tensor]:
-    return cosine.new_empty(cosine.shape), cosine.new_empty(cosine.shape if need_margin else 0, dtype=torch.float32)
+    return empty(cosine, cosine.shape), empty(cosine, cosine.shape if need_margin else 0, torch.float32)
 
 
 @operator(_new_gradients)

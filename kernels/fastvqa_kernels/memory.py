@@ -1,0 +1,26 @@
+"""Large CPU buffers on huge pages.
+
+The allocator returns a large buffer to the system when it is freed, so the next call faults in every 4 kB of it again,
+which can cost as much as the kernel that fills it. NumPy gives the same advice for its own arrays.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+HUGE_FROM = 4 << 20  # bytes
+_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux alone has it
+_libc = ctypes.CDLL(None) if _ADVICE else None
+
+
+def empty(like: Tensor, shape: Sequence[int] | int, dtype: torch.dtype | None = None) -> Tensor:
+    """like.new_empty(shape), for use outside compiled code."""
+    out = like.new_empty(shape, dtype=dtype)
+    if _libc and type(out) is Tensor and out.is_cpu and not torch._is_functional_tensor(out) and out.nbytes >= HUGE_FROM:
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        length = (out.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(length), _ADVICE)
+    return out
