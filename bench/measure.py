@@ -63,7 +63,7 @@ def product_rate(dtype: torch.dtype) -> float:
 
 @cache
 def bandwidth(size: int) -> float:
-    """Bytes read and written per second by a copy that moves `size` bytes, so the cache helps it as it helps the job."""
+    """Bytes read and written per second by a copy of the job's own `size`, so that the cache helps both alike."""
     source, destination = torch.ones(2, max(size // 8, 1), device=DEVICE)
     return size / min(seconds(lambda: destination.copy_(source), 3) for _ in range(10))
 
@@ -71,7 +71,9 @@ def bandwidth(size: int) -> float:
 def machine() -> dict[str, str | int]:
     processor = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
     return {
-        "device": torch.cuda.get_device_name() if DEVICE == "cuda" else f"{processor}, {torch.backends.cpu.get_cpu_capability()}",
+        "device": torch.cuda.get_device_name()
+        if DEVICE == "cuda"
+        else f"{processor}, {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
     }

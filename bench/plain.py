@@ -21,7 +21,7 @@ WORDS = 14
 def per_question(batch: Batch) -> Batch:
     """The batch as an ordinary data loader gives it."""
     words = F.pad(batch.words, (0, WORDS - batch.words.shape[1]))
-    return batch._replace(words=words, regions=batch.regions[batch.image], count=batch.count[batch.image])
+    return batch._replace(words=words, regions=batch.regions[batch.image], counts=batch.counts[batch.image])
 
 
 class PlainMember(nn.Module):
@@ -61,7 +61,7 @@ class PlainMember(nn.Module):
 
     def fuse(self, question: Tensor, batch: Batch) -> Tensor:
         joint = self.key(batch.regions).relu() * self.query(question).relu()[:, None]
-        padding = torch.arange(joint.shape[1], device=joint.device) >= batch.count[:, None]
+        padding = torch.arange(joint.shape[1], device=joint.device) >= batch.counts[:, None]
         weights = self.attention(self.dropout(joint))[..., 0].masked_fill(padding, -torch.inf).softmax(1)
         seen = torch.bmm(weights[:, None].to(batch.regions.dtype), batch.regions)[:, 0]
         return self.from_question(question).relu() * self.from_image(seen).relu()
@@ -97,7 +97,9 @@ class Plain:
     def __init__(self, model: Ensemble, compiled: bool = False) -> None:
         self.settings = model.settings
         self.members = [PlainMember(member, model.settings).to(model.counts.device) for member in model.members]
-        self.optimiser = torch.optim.Adamax([p for m in self.members for p in m.parameters()], self.settings.lr, foreach=True)
+        self.optimiser = torch.optim.Adamax(
+            [p for m in self.members for p in m.parameters()], self.settings.lr, foreach=True
+        )
         wrap = torch.compile if compiled else lambda function: function
         self._losses, self._probabilities = wrap(PlainMember.losses), wrap(PlainMember.probabilities)
 
@@ -118,4 +120,6 @@ class Plain:
 
     @torch.no_grad()
     def probabilities(self, batch: Batch) -> Tensor:
-        return torch.stack([self._probabilities(m, m.eval().question(batch.words), batch) for m in self.members]).mean(0)
+        return torch.stack([self._probabilities(m, m.eval().question(batch.words), batch) for m in self.members]).mean(
+            0
+        )

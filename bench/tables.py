@@ -45,7 +45,9 @@ def summary_lines(rows: list[Row]) -> list[str]:
         line += [_ms(seconds.get(who)) for who in ("fastvqa", "eager", "compiled")]
         line.append(", ".join(f"{who} {_ms(s)}" for who, s in (others | row.get("floor_seconds", {})).items()))
         line += [f"{speedup(row):.2f}×", f"{row['share_of_limit']:.0%} {row['limit']}"] if seconds else ["", ""]
-        line.append("" if peaks["fastvqa"] is None else f"{peaks['fastvqa'] / 1e6:.0f} / {_best_rival(peaks) / 1e6:.0f}")
+        line.append(
+            "" if peaks["fastvqa"] is None else f"{peaks['fastvqa'] / 1e6:.0f} / {_best_rival(peaks) / 1e6:.0f}"
+        )
         cells.append(line)
     return table([*header, "Peak MB, ours / best"], cells)
 

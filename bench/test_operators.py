@@ -102,7 +102,9 @@ def other_linear_losses():
     if hasattr(F, "linear_cross_entropy"):
         found["F.linear_cross_entropy"] = F.linear_cross_entropy
     if DEVICE == "cuda" and importlib.util.find_spec("liger_kernel"):
-        found["Liger"] = importlib.import_module("liger_kernel.transformers.functional").liger_fused_linear_cross_entropy
+        found["Liger"] = importlib.import_module(
+            "liger_kernel.transformers.functional"
+        ).liger_fused_linear_cross_entropy
     if DEVICE == "cuda" and importlib.util.find_spec("cut_cross_entropy"):
         found["cut-cross-entropy"] = importlib.import_module("cut_cross_entropy").linear_cross_entropy
     return found
@@ -120,22 +122,37 @@ def test_chunked_linear_loss(race, reduction):
     size = (1536 if DEVICE == "cuda" else 768, 256, 100_000)
     inputs = *head(*size), labels(size[2], size[0])
     ours, theirs = (partial(f, reduction=reduction) for f in (fk.linear_cross_entropy, baselines.linear_loss))
-    jobs = contenders(
-        lambda *a: ours(*a).float().sum(), lambda *a: theirs(*a).float().sum(), *inputs
+    jobs = contenders(lambda *a: ours(*a).float().sum(), lambda *a: theirs(*a).float().sum(), *inputs)
+    race(
+        f"linear_cross_entropy, chunked, {reduction}",
+        describe(size),
+        *jobs,
+        flops=6 * size[0] * size[1] * size[2],
+        dtype=DTYPE,
     )
-    race(f"linear_cross_entropy, chunked, {reduction}", describe(size), *jobs, flops=6 * size[0] * size[1] * size[2], dtype=DTYPE)
 
 
 @pytest.mark.parametrize("name", ["linear_cross_entropy", "angular_margin_cross_entropy", "lowrank_cross_entropy"])
 def test_memory(race, name):
     if name == "linear_cross_entropy":
-        ours, theirs, inputs = fk.linear_cross_entropy, baselines.linear_loss, (*head(*MEMORY), labels(MEMORY[2], MEMORY[0]))
+        ours, theirs, inputs = (
+            fk.linear_cross_entropy,
+            baselines.linear_loss,
+            (*head(*MEMORY), labels(MEMORY[2], MEMORY[0])),
+        )
     elif name == "lowrank_cross_entropy":
         ours, theirs, inputs = lowrank_loss, baselines.lowrank_loss, lowrank_inputs(*MEMORY, 64)
     else:
         theirs, inputs = baselines.arcface, (*head(*MEMORY), labels(MEMORY[2], MEMORY[0]))
         ours = partial(fk.angular_margin_cross_entropy, target_margin=0.5, scale=64.0)
-    race(f"{name}, memory", describe(MEMORY), job(ours, *inputs), {"eager": job(theirs, *inputs)}, dtype=DTYPE, timed=False)
+    race(
+        f"{name}, memory",
+        describe(MEMORY),
+        job(ours, *inputs),
+        {"eager": job(theirs, *inputs)},
+        dtype=DTYPE,
+        timed=False,
+    )
 
 
 def members(count, rows, width, classes, rank, gradient=False):

@@ -27,7 +27,9 @@ with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
         folder, per_device_train_batch_size=64, learning_rate=3e-3, num_train_epochs=4, save_strategy="no", report_to=[]
     )
-    trainer = Trainer(BertForSequenceClassification(config), arguments, train_dataset=rows[:2000], compute_loss_func=chi2_loss)
+    trainer = Trainer(
+        BertForSequenceClassification(config), arguments, train_dataset=rows[:2000], compute_loss_func=chi2_loss
+    )
     trainer.train()
     predicted = trainer.predict(rows[2000:]).predictions.argmax(1)
 print(f"accuracy on synthetic data: {(predicted == labels[2000:].numpy()).mean():.3f}")

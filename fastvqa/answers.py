@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
@@ -68,6 +68,7 @@ def soft_targets(references: Sequence[str], official: bool) -> dict[str, float]:
 
 def judge(prediction: str, references: Sequence[str], official: bool) -> tuple[float, bool]:
     """The VQA accuracy of one prediction, and whether it is a most frequent reference."""
+    same: Callable[[str], str]
     if not official:
         same = fold
     elif len({_tidy(answer) for answer in references}) > 1:

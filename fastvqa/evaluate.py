@@ -50,7 +50,8 @@ def _score_run(path: Path, options: argparse.Namespace) -> dict[str, Any]:
         splits |= evaluation.scored_splits(trained.record, data, options.mixture)
     outcomes = evaluation.answer_splits(trained, splits, store, trained.source(store), options.prior)
     if options.mixture:
-        outcomes["90% {} + 10% {}".format(*options.mixture)] = metrics.mixture(*(outcomes[n] for n in options.mixture))
+        inside, outside = options.mixture
+        outcomes[f"90% {inside} + 10% {outside}"] = metrics.mixture(outcomes[inside], outcomes[outside])
     return evaluation.figures(trained, data, outcomes, options.prior, options.bins)
 
 

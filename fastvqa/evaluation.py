@@ -29,15 +29,19 @@ def store_for(trained: Trained, data: Data) -> Store | None:
     """The data's images, if they were made as those of training were. A question-only model needs none."""
     ours, theirs = trained.record.encoder, data.encoder
     if ours is None or trained.model.members[0].backbone.reads_pixels:
-        return ours and data.store
+        return data.store if ours else None
     if theirs is None or data.store is None:
         raise InputError(f"the model needs features from {ours['name']}, and {data.name} has no images")
     mark = "sha256" if "sha256" in ours else "name"  # a model is known by its weights, wherever they lie
     if ours[mark] != theirs.get(mark):
         other = "other weights of " if ours["name"] == theirs["name"] else ""
-        raise InputError(f"the model needs features from {ours['name']}, and {data.name} has them from {other}{theirs['name']}")
+        raise InputError(
+            f"the model needs features from {ours['name']}, and {data.name} has them from {other}{theirs['name']}"
+        )
     if data.store.width != trained.record.region_width:
-        raise InputError(f"the model needs features of width {trained.record.region_width}, and {data.name} has {data.store.width}")
+        raise InputError(
+            f"the model needs features of width {trained.record.region_width}, and {data.name} has {data.store.width}"
+        )
     return data.store
 
 
@@ -85,14 +89,18 @@ def figures(
     result: dict[str, Any] = {"method": settings.method, "backbone": settings.backbone, "seed": settings.seed}
     if settings.method == "glen":
         result |= {"member": settings.member, "members": settings.members, "rank": fitted.rank}
-    return result | fitted.training | {
-        "data": data.name,
-        "synthetic": data.path is None,
-        "calibration": settings.calibration,
-        "prior": prior,
-        "transductive": prior == "estimate",
-        "splits": {
-            name: metrics.summarise(own, bins, thresholds) | {"fitted": fingerprint(own.questions) == fitted.val}
-            for name, own in outcomes.items()
-        },
-    }
+    return (
+        result
+        | fitted.training
+        | {
+            "data": data.name,
+            "synthetic": data.path is None,
+            "calibration": settings.calibration,
+            "prior": prior,
+            "transductive": prior == "estimate",
+            "splits": {
+                name: metrics.summarise(own, bins, thresholds) | {"fitted": fingerprint(own.questions) == fitted.val}
+                for name, own in outcomes.items()
+            },
+        }
+    )

@@ -82,11 +82,15 @@ def read_json(path: Path) -> Any:
 
 def read_manifest(path: Path, what: str, newest: int) -> dict[str, Any]:
     if not path.is_file():
-        raise InputError(f"{path.parent} is not {what}: " + (f"it has no {path.name}" if path.parent.is_dir() else "no such folder"))
+        raise InputError(
+            f"{path.parent} is not {what}: " + (f"it has no {path.name}" if path.parent.is_dir() else "no such folder")
+        )
     manifest = read_json(path)
     with reading(path):
         if manifest["format"] > newest:
-            raise InputError(f"{path} has format {manifest['format']}, and this fastvqa reads up to {newest}; upgrade it")
+            raise InputError(
+                f"{path} has format {manifest['format']}, and this fastvqa reads up to {newest}; upgrade it"
+            )
     return manifest
 
 

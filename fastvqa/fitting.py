@@ -68,7 +68,9 @@ def fit(
         outcomes = _outcomes(loader, vocabulary, classes, None)
         return float(outcomes.score.mean()), metrics.ece(best.exp().cpu().numpy(), outcomes.correct)
 
-    rank, trials = glen.factorise(model.heads(), model.install, measure, settings.rank) if settings.factorise else (None, [])
+    rank, trials = (
+        glen.factorise(model.heads(), model.install, measure, settings.rank) if settings.factorise else (None, [])
+    )
     log_p, joined, calibration = predict(), torch.cat(features, 1), calibration_for(model)
     fits = judges = torch.ones(len(log_p), dtype=torch.bool)
     if calibration.can_overfit:

@@ -16,4 +16,6 @@ def load(kind: str, name: str | Path, **options: Any) -> Any:
         return getattr(transformers, kind).from_pretrained(str(name), trust_remote_code=False, **options)
     except (OSError, ValueError, ImportError) as error:
         reason = " ".join(str(error).split())[:300]
-        raise InputError(f"{name} cannot be loaded as a transformers model, by name or as a folder: {reason}") from error
+        raise InputError(
+            f"{name} cannot be loaded as a transformers model, by name or as a folder: {reason}"
+        ) from error

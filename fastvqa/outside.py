@@ -34,7 +34,8 @@ class LowRankEnsemble(nn.Module):
 
     def __init__(self, classifiers: Sequence[nn.Module], layer: str) -> None:
         super().__init__()
-        self.bodies, self.heads, self.layer = nn.ModuleList(), nn.ModuleList(), layer
+        self.bodies, self.layer = nn.ModuleList(), layer
+        self.heads: Any = nn.ModuleList()
         self.rank, self.trials = 0, list[glen.Trial]()
         for classifier in classifiers:
             last = dict(classifier.named_modules()).get(layer)
@@ -88,7 +89,11 @@ def glen_ensemble(
     if not batches:
         raise InputError("val has no batches")
     *features, target = (torch.cat(column) for column in zip(*batches, strict=True))
-    if target.ndim != 1 or target.is_floating_point() or not 0 <= target.min() <= target.max() < len(ensemble.heads[0].weight):
+    if (
+        target.ndim != 1
+        or target.is_floating_point()
+        or not 0 <= target.min() <= target.max() < len(ensemble.heads[0].weight)
+    ):
         raise InputError("val's labels must be one class number for each input")
 
     def install(heads: list[fk.LowRankHead]) -> None:

@@ -93,7 +93,10 @@ def _train(
     plan = Plan(load(train), settings, dtype, static=compiled)
     step = Step(model, Optimiser(model, plan.steps, loss_scaling=precision == "fp16"), dtype, compiled)
     held = "" if "val" in data.sizes else ", held out by image"
-    say(f"{data.name} data: {len(train):,} training questions, {len(val):,} for val{held}, {len(vocabulary.answers):,} answers")
+    say(
+        f"{data.name} data: {len(train):,} training questions, {len(val):,} for val{held}, "
+        f"{len(vocabulary.answers):,} answers"
+    )
     say(
         f"{settings.method} on {settings.backbone}, preset {settings.preset}; back end {backend}, {precision}"
         + (", compiled" if compiled else "")
@@ -104,7 +107,11 @@ def _train(
     parts = plan.parts(first)
     if backend != "reference":
         batch = parts[0].batch if backbone.capturable else plan.loader.batch(first[:_CHECKED], dtype)
-        say("first batch against plain PyTorch: loss differs by {:.0e}, gradient by {:.0e}".format(*check_first_batch(model, batch, dtype)))
+        say(
+            "first batch against plain PyTorch: loss differs by {:.0e}, gradient by {:.0e}".format(
+                *check_first_batch(model, batch, dtype)
+            )
+        )
     step.warm_up(parts)
     del parts
     if on_first(folder.checkpoint.exists):
@@ -116,7 +123,15 @@ def _train(
 
     watched = load(fitting.sample(val, _WATCHED))
     with loop.tensorboard(folder.tensorboard, progress.history) as log:
-        loop.train(step, plan, progress, folder.checkpoint, save_every, lambda: fitting.accuracy(model, watched, vocabulary), log)
+        loop.train(
+            step,
+            plan,
+            progress,
+            folder.checkpoint,
+            save_every,
+            lambda: fitting.accuracy(model, watched, vocabulary),
+            log,
+        )
     training = {
         "backend": backend,
         "precision": precision,

@@ -26,7 +26,9 @@ def parser() -> argparse.ArgumentParser:
     one.add_argument("--image", type=Path, metavar="FILE")
     one.add_argument("--features", type=Path, metavar="FILE.npy", help="an array [regions, width]")
     one.add_argument("--boxes", type=Path, metavar="FILE.npy", help="[regions, 4] as shares of the sides, for LXMERT")
-    one.add_argument("--risk", type=float, metavar="R", help="abstain unless such answers erred at most this often on val")
+    one.add_argument(
+        "--risk", type=float, metavar="R", help="abstain unless such answers erred at most this often on val"
+    )
     one.add_argument("--top", type=int, default=5, metavar="N", help="how many answers to list")
     one.add_argument("--json", action="store_true")
     many = flags.add_argument_group("a split")
@@ -73,7 +75,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     flags = parser()
     options = flags.parse_args(arguments)
     one = options.question is not None or options.image or options.features or options.risk is not None or options.json
-    many = options.data or options.split or options.out or options.format or options.confidence or options.prior != "train"
+    many = (
+        options.data or options.split or options.out or options.format or options.confidence or options.prior != "train"
+    )
     if bool(one) == bool(many) or (options.question is None and not (options.split and options.out)):
         flags.error("give either --question with its image, or --split and --out, and no flag of the other group")
     predictor = Predictor(options.run, options.device, options.backbone)
@@ -81,7 +85,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _write_submission(predictor, options)
         return
     boxes = read_array(options.boxes) if options.boxes else None
-    answer = predictor.ask(options.question, options.image, features=options.features, boxes=boxes, risk=options.risk, top=options.top)
+    answer = predictor.ask(
+        options.question, options.image, features=options.features, boxes=boxes, risk=options.risk, top=options.top
+    )
     synthetic = predictor.trained.record.data_path is None
     if options.json:
         top = [{"answer": text, "probability": probability} for text, probability in answer.top]

@@ -61,7 +61,8 @@ class Predictor:
             raise InputError(f"top must be at least 1, got {top}")
         store = self._store(image, features, boxes)
         loader = self.trained.loader([Question(0, _KEY, question)], store, self.trained.source(store))
-        classes, probabilities, confidence = (result[0].tolist() for result in self.trained.predict(loader, k=top))
+        results = self.trained.predict(loader, k=top)
+        classes, probabilities, confidence = results[0][0].tolist(), results[1][0].tolist(), results[2].item()
         best = [(self.trained.vocabulary.answers[c], p) for c, p in zip(classes, probabilities, strict=True)]
         abstained = confidence < threshold
         return Answer(None if abstained else best[0][0], confidence, abstained, best)
@@ -82,7 +83,9 @@ class Predictor:
             return Store.in_memory(self._encoder([Path(image)], [_KEY]), str(image))
         if backbone.reads_boxes and boxes is None:
             raise InputError(f"{record.settings.backbone} also needs the regions' boxes: give --boxes")
-        array, where = (features, "features") if isinstance(features, np.ndarray) else (read_array(Path(features)), str(features))
+        array, where = (
+            (features, "features") if isinstance(features, np.ndarray) else (read_array(Path(features)), str(features))
+        )
         return Store.in_memory([Regions(_KEY, array, boxes, (1, 1))], where, record.region_width)
 
     @cached_property
@@ -90,7 +93,9 @@ class Predictor:
         wanted = self.trained.record.encoder
         assert wanted is not None
         if wanted["kind"] != "model":
-            raise InputError(f"this model was trained on {wanted['name']}, which cannot be made here from an image; give --features")
+            raise InputError(
+                f"this model was trained on {wanted['name']}, which cannot be made here from an image; give --features"
+            )
         encoder = Encoder(wanted["name"], self.trained.device)
         if encoder.identity()["sha256"] != wanted["sha256"]:
             raise InputError(f"the weights of {wanted['name']} are no longer those that made the training features")

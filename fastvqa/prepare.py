@@ -22,11 +22,24 @@ def parser() -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser("python -m fastvqa.prepare", description=__doc__, allow_abbrev=False)
     flags.add_argument("source", nargs="?", type=Path, help="a folder with a file or two for each split, or one file")
     flags.add_argument("--out", type=Path, required=True, metavar="DATA", help="the folder to make")
-    flags.add_argument("--split", nargs="+", action="append", default=[], metavar=("NAME FILE", "FILE"), help="a split's one file, or its questions and its annotations")
+    flags.add_argument(
+        "--split",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("NAME FILE", "FILE"),
+        help="a split's one file, or its questions and its annotations",
+    )
     flags.add_argument("--val-from", metavar="SPLIT", help="move the questions of half this split's images to val")
     images = flags.add_mutually_exclusive_group(required=True)
     images.add_argument("--images", type=Path, metavar="DIR", help="a folder of images, searched with its subfolders")
-    images.add_argument("--features", type=Path, nargs="+", metavar="PATH", help="TSV files, HDF5 files with their indices, or folders of .npy files")
+    images.add_argument(
+        "--features",
+        type=Path,
+        nargs="+",
+        metavar="PATH",
+        help="TSV files, HDF5 files with their indices, or folders of .npy files",
+    )
     images.add_argument("--no-images", action="store_true", help="for a model that sees the question alone")
     flags.add_argument("--encoder", metavar="NAME", help=f"a transformers vision model; by default {encoder.DEFAULT}")
     flags.add_argument("--features-name", metavar="NAME", help="what made the features; a model accepts no others")
@@ -69,18 +82,26 @@ def print_summary(data: Data) -> None:
             notes.append(f"There is no val, so training holds out {settings.holdout:.0%} of the training images.")
         official = any(q.official for q in train)
         known = {identity(answer, official) for answer in answer_spellings(train, settings.min_answer_count)}
-        notes.append(f"Vocabulary under the {settings.preset} preset: {len(known):,} answers, {len({q.type for q in train}):,} question types.")
+        notes.append(
+            f"Vocabulary under the {settings.preset} preset: {len(known):,} answers, "
+            f"{len({q.type for q in train}):,} question types."
+        )
     rows = []
     for name in data.sizes:
         questions, share = data.split(name), "" if name in data.answered else "no answers"
         if known is not None and name in data.answered:
-            share = percent(sum(any(identity(a, official) in known for a in q.answers) for q in questions) / len(questions))
+            share = percent(
+                sum(any(identity(a, official) in known for a in q.answers) for q in questions) / len(questions)
+            )
         rows.append([name, f"{len(questions):,}", f"{len({q.image for q in questions} - {''}):,}", share])
     print_table(["split", "questions", "images", "answerable %"], rows)
     if data.store and data.encoder:
         fewest, most = data.store.counts.min(), data.store.counts.max()
         regions = f"{fewest}" if fewest == most else f"{fewest} to {most}"
-        notes.append(f"Features ({data.encoder['name']}): {len(data.store.counts):,} images, {regions} regions of width {data.store.width}.")
+        notes.append(
+            f"Features ({data.encoder['name']}): {len(data.store.counts):,} images, "
+            f"{regions} regions of width {data.store.width}."
+        )
     print(*notes, sep="\n")
 
 
@@ -94,7 +115,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with ExitStack() as stack:
         images: preparation.Images | None = None
         if options.images:
-            images = preparation.Pictures(options.images, options.encoder or encoder.DEFAULT, choose_device(options.device))
+            images = preparation.Pictures(
+                options.images, options.encoder or encoder.DEFAULT, choose_device(options.device)
+            )
         elif options.features:
             images = preparation.Imported(options.features, options.features_name or "imported features", stack)
         preparation.prepare(options.out, splits, images)

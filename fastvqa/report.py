@@ -38,13 +38,13 @@ def _mistakes(outcomes: Outcomes) -> list[list[str]]:
     for row in wrong[np.argsort(-outcomes.confidence[wrong], kind="stable")[:_MISTAKES]]:
         question = outcomes.questions[row]
         references = " · ".join(answer for answer, _ in Counter(question.answers).most_common(3))
-        rows.append([question.text, question.image, outcomes.answers[row], references, f"{outcomes.confidence[row]:.3f}"])
+        rows.append(
+            [question.text, question.image, outcomes.answers[row], references, f"{outcomes.confidence[row]:.3f}"]
+        )
     return rows
 
 
-def write_report(
-    path: Path, trained: Trained, outcomes: dict[str, Outcomes], figures: dict[str, Any]
-) -> None:
+def write_report(path: Path, trained: Trained, outcomes: dict[str, Outcomes], figures: dict[str, Any]) -> None:
     from fastvqa import charts  # matplotlib is slow to load
 
     fitted = trained.fitted
@@ -68,7 +68,9 @@ def write_report(
     page = jinja2.Template(template, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
         title=tables.describe(figures),
         run=figures,
-        summary=tables.split_rows(["split"], [([tables.split_label(*pair)], pair[1]) for pair in figures["splits"].items()]),
+        summary=tables.split_rows(
+            ["split"], [([tables.split_label(*pair)], pair[1]) for pair in figures["splits"].items()]
+        ),
         sections=sections,
         details={name: (_by_question_type(trained, own), _mistakes(own)) for name, own in splits.items()},
         settings=[[name, str(value)] for name, value in asdict(trained.record.settings).items()],

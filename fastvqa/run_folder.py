@@ -42,7 +42,9 @@ class Record:
         ]
         if data.fingerprint != self.data_fingerprint:
             before, now = self.data_path or self.data_name, data.path or data.name
-            changes.append(f"the data in {now} has changed" if before == now else f"--data was {before} and is now {now}")
+            changes.append(
+                f"the data in {now} has changed" if before == now else f"--data was {before} and is now {now}"
+            )
         if changes:
             raise InputError(f"{folder} cannot be resumed: {'; '.join(changes)}")
 
@@ -117,10 +119,13 @@ class RunFolder:
         del manifest["format"]
         with reading(self.manifest):
             try:
-                settings, given = ({k: checked(k, v) for k, v in manifest[part].items()} for part in ("settings", "given"))
+                settings, given = (
+                    {k: checked(k, v) for k, v in manifest[part].items()} for part in ("settings", "given")
+                )
             except InputError as error:
                 raise InputError(f"{self.manifest} is damaged: {error}") from error
-            return Record(**manifest | {"settings": Settings(**settings), "given": given})
+            manifest.update(settings=Settings(**settings), given=given)
+            return Record(**manifest)
 
     def read_vocabulary(self) -> Vocabulary:
         with reading(self.vocabulary):

@@ -161,7 +161,9 @@ def _ensemble_defaults(given: dict[str, Any]) -> dict[str, Any]:
 
     def spread(low: float, middle: float, high: float) -> tuple[float, ...]:
         where = np.linspace(0, 2, members) if members > 1 else np.ones(1)
-        return tuple(float(f"{value:.3g}") for value in np.exp(np.interp(where, (0, 1, 2), np.log([low, middle, high]))))
+        return tuple(
+            float(f"{value:.3g}") for value in np.exp(np.interp(where, (0, 1, 2), np.log([low, middle, high])))
+        )
 
     if weighting == "chi2":
         values["radii"] = spread(0.001, 0.01, 0.1)

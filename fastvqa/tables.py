@@ -39,7 +39,9 @@ def split_label(name: str, split: Figures) -> str:
 def describe(run: Figures) -> str:
     name = run["method"]
     if name == "glen":
-        name += f" ({run['members']} × {run['member']}, {'rank ' + str(run['rank']) if run['rank'] else 'not factorised'})"
+        name += (
+            f" ({run['members']} × {run['member']}, {'rank ' + str(run['rank']) if run['rank'] else 'not factorised'})"
+        )
     prior = {"train": "", "uniform": ", uniform prior", "estimate": ", estimated prior (transductive)"}[run["prior"]]
     return f"{name} on {run['data']} data, calibration {run['calibration']}{prior}"
 

@@ -95,7 +95,9 @@ class Trained:
         settings = record.settings
         require_named(record, folder, backbone)
         if not folder.model.exists() and not folder.metrics.exists():
-            raise InputError(f"{folder.path} is not finished; `python -m fastvqa.train --resume --out {folder.path}` goes on")
+            raise InputError(
+                f"{folder.path} is not finished; `python -m fastvqa.train --resume --out {folder.path}` goes on"
+            )
         vocabulary = folder.read_vocabulary()
         tensors, notes = read_tensors(folder.model)
         with reading(folder.vocabulary):

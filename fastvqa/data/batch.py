@@ -14,7 +14,7 @@ class Batch(NamedTuple):
     image: Tensor  # [B] each question's row among the images
     regions: Tensor  # [U, K, D], zero past an image's count; [U, 3, H, W] for a backbone that reads pixels
     boxes: Tensor  # [U, K, 4] left, top, right and bottom, as shares of the image's sides
-    count: Tensor  # [U] regions of each image
+    counts: Tensor  # [U] regions of each image
     group: Tensor  # [B] question type
     target: Tensor  # [B, A] answer classes, the best first; NO_LABEL pads
     score: Tensor  # [B, A] their soft targets

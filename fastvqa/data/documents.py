@@ -115,7 +115,9 @@ def is_json(text: str) -> bool:
     return re.match(r'\s*(\{\s*["}]|\[\s*[]["{]|[{[]\s*$)', text) is not None
 
 
-def table_rows(text: str, path: Path, is_header: Callable[[set[str]], bool], needs: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def table_rows(
+    text: str, path: Path, is_header: Callable[[set[str]], bool], needs: str
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row by column name, with where it stands. The header decides the separator, and may follow a title."""
     lines = io.StringIO(text, newline="").readlines()
     filled = [number for number, line in enumerate(lines) if line.strip(' \t\r\n,;|"')][:_TITLE_ROWS]
@@ -136,7 +138,9 @@ def _cells(line: str, separator: str) -> list[str]:
         return []
 
 
-def _rows(lines: list[str], start: int, separator: str, names: list[str], path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def _rows(
+    lines: list[str], start: int, separator: str, names: list[str], path: Path
+) -> Iterator[tuple[str, dict[str, Any]]]:
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path}, line {start + 1}: the header has two columns named {twice[0]!r}")
     named = max(index for index, name in enumerate(names) if name) + 1
@@ -155,4 +159,6 @@ def _rows(lines: list[str], start: int, separator: str, names: list[str], path: 
                 yield f"line {line}", dict(zip(names, cells, strict=False))
             line = start + reader.line_num + 2
     except csv.Error as error:
-        raise InputError(f"{path}, line {line}: a quote is misplaced or never closed, or the file is cut off ({error})") from error
+        raise InputError(
+            f"{path}, line {line}: a quote is misplaced or never closed, or the file is cut off ({error})"
+        ) from error

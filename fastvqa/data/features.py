@@ -40,7 +40,8 @@ def offers(paths: Sequence[Path], stack: Any) -> list[Offer]:
     if len(tables) != len(indices):
         raise InputError(
             f"each HDF5 file needs one index from image id to row, as JSON or a pickled dict; --features has "
-            f"{len(tables)} HDF5 files and {len(indices)} others that are not TSV: {', '.join(map(str, tables + indices))}"
+            f"{len(tables)} HDF5 files and {len(indices)} others that are not TSV: "
+            + ", ".join(map(str, tables + indices))
         )
     found = [offer for table, index in zip(tables, indices, strict=True) for offer in _hdf5(table, index, stack)]
     for path, kind in zip(paths, kinds, strict=True):
@@ -150,7 +151,9 @@ def _hdf5(path: Path, index: Path, stack: Any) -> Iterator[Offer]:
     def read(name: str, row: int, where: str) -> Regions:
         try:
             part = row if spans is None else slice(*map(int, spans[row]))
-            if isinstance(part, slice) and not 0 <= part.start < part.stop <= min(len(features), part.start + MAX_REGIONS):
+            if isinstance(part, slice) and not 0 <= part.start < part.stop <= min(
+                len(features), part.start + MAX_REGIONS
+            ):
                 raise ValueError(f"pos_boxes gives regions {part.start} to {part.stop} of {len(features)}")
             return Regions(name, features[part], None if boxes is None else boxes[part])
         except (OSError, ValueError, IndexError, TypeError) as error:

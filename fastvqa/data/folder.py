@@ -49,7 +49,7 @@ class Data:
 
 
 def cut_by_image(questions: Sequence[Question], share: float, salt: str = "") -> tuple[list[Question], list[Question]]:
-    """About `share` of the images with their questions, at least one, and the rest. No seed or order changes the cut."""
+    """The questions of about `share` of the images, at least one, and the rest. No seed or order changes the cut."""
 
     def unit(question: Question) -> str:
         return question.image or f"question {question.id}"
@@ -96,7 +96,9 @@ def _question(row: list[Any]) -> Question:
     identifier, image, text, answers, kind, answer_type, consensus, official, named = row
     same = sys.intern  # most of these repeat thousands of times
     answers, consensus = tuple(map(same, answers)), consensus and same(consensus)
-    return Question(identifier, same(image), text, answers, same(kind), same(answer_type), consensus, official, same(named))
+    return Question(
+        identifier, same(image), text, answers, same(kind), same(answer_type), consensus, official, same(named)
+    )
 
 
 def open_folder(folder: Path) -> Data:

@@ -78,7 +78,7 @@ def _identifier(value: Any, where: str) -> int | str:
 def _answers(record: Record, where: str) -> tuple[tuple[str, ...], bool]:
     """The references, and whether they came in VQA's own form."""
     given = _first(record, ("answers", "answer"))
-    if isinstance(given, str) and given is record.get("answers") and re.fullmatch(r"\s*\[.*\]\s*", given, re.S):
+    if isinstance(given, str) and record.get("answers") and re.fullmatch(r"\s*\[.*\]\s*", given, re.S):
         given = _listed(given, where)
     if not isinstance(given, list):
         answer = _text(given, "the answer", where)
@@ -100,7 +100,10 @@ def _listed(cell: str, where: str) -> list[Any]:
     written = (ast.get_source_segment(cell.strip(), item) for item in items)
     texts = [text if isinstance(value, float) else value for value, text in zip(values, written, strict=True)]
     # JSON escapes a rare character as two halves, which Python's own syntax leaves apart.
-    return [t.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass") if isinstance(t, str) else t for t in texts]
+    return [
+        t.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass") if isinstance(t, str) else t
+        for t in texts
+    ]
 
 
 def _question(record: Record, where: str, position: int) -> Question:
@@ -131,7 +134,9 @@ def _is_question_header(names: set[str]) -> bool:
 def _read_file(path: Path, seen: Callable[[Record], None]) -> dict[int | str, tuple[Question, str]]:
     found: dict[int | str, tuple[Question, str]] = {}
     numbered: bool | None = None
-    for position, (where, record) in enumerate(_records(path, _is_question_header, "`question` and `answer` or `image`")):
+    for position, (where, record) in enumerate(
+        _records(path, _is_question_header, "`question` and `answer` or `image`")
+    ):
         has_id = _first(record, _IDS) is not None
         if numbered is not None and has_id != numbered:
             raise InputError(f"{where}: some records have an id and others have none")
@@ -160,15 +165,21 @@ def read_questions(
             raise InputError(f"of {path} and {other_path}, one must hold the questions and the other their answers")
         for ours, theirs, (name, lacking) in ((found, other, (path, other_path)), (other, found, (other_path, path))):
             if alone := [key for key in ours if key not in theirs]:
-                raise InputError(f"{name}, {ours[alone[0]][1]}: the id {alone[0]} is not in {lacking} ({len(alone):,} such)")
-        found = {key: (_joined(q, other[key][0], f"{other_path}, {other[key][1]}"), at) for key, (q, at) in found.items()}
+                raise InputError(
+                    f"{name}, {ours[alone[0]][1]}: the id {alone[0]} is not in {lacking} ({len(alone):,} such)"
+                )
+        found = {
+            key: (_joined(q, other[key][0], f"{other_path}, {other[key][1]}"), at) for key, (q, at) in found.items()
+        }
     answered = _has(found, "answers")
     for question, at in found.values():
         if need_text and not question.text:
             advice = "" if _has(found, "text") else "; give the file of questions as well"
             raise InputError(f"{path}, {at} (id {question.id}): there is no question{advice}")
         if answered and not question.answers:
-            raise InputError(f"{files[-1][0]}, {at} (id {question.id}): there is no answer, though other records have one")
+            raise InputError(
+                f"{files[-1][0]}, {at} (id {question.id}): there is no answer, though other records have one"
+            )
     return [question for question, _ in found.values()]
 
 
@@ -178,7 +189,9 @@ def _has(found: dict[int | str, tuple[Question, str]], field: str) -> bool:
 
 def _joined(asked: Question, answered: Question, where: str) -> Question:
     if asked.image and answered.image and asked.image != answered.image:
-        raise InputError(f"{where}: id {asked.id} is about image {answered.image} here, and {asked.image} as a question")
+        raise InputError(
+            f"{where}: id {asked.id} is about image {answered.image} here, and {asked.image} as a question"
+        )
     return answered._replace(
         text=asked.text,
         image=asked.image or answered.image,
@@ -203,12 +216,19 @@ def read_predictions(path: Path, questions: Sequence[Question]) -> tuple[list[st
             raise InputError(f"{where}: the id {identifier} is answered twice")
         if record.get("answer") is None:
             raise InputError(f"{where} (id {identifier}): there is no answer")
-        by_id[identifier] = _text(record["answer"], "the answer", where), _confidence(record, f"{where} (id {identifier})")
+        by_id[identifier] = (
+            _text(record["answer"], "the answer", where),
+            _confidence(record, f"{where} (id {identifier})"),
+        )
     if missing := [q.id for q in questions if q.id not in by_id]:
-        raise InputError(f"{path} has no answer for id {missing[0]} ({len(missing):,} of {len(questions):,} are missing)")
+        raise InputError(
+            f"{path} has no answer for id {missing[0]} ({len(missing):,} of {len(questions):,} are missing)"
+        )
     answers, confidences = zip(*(by_id[q.id] for q in questions), strict=True)
     if None in confidences and any(value is not None for value in confidences):
-        raise InputError(f"{path}: id {questions[confidences.index(None)].id} has no confidence, though others have one")
+        raise InputError(
+            f"{path}: id {questions[confidences.index(None)].id} has no confidence, though others have one"
+        )
     return list(answers), None if None in confidences else list(confidences)
 
 

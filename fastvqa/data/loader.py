@@ -49,7 +49,9 @@ class Loader:
         else:
             distinct = np.pad(distinct, (0, images - len(distinct)), "edge")
         target, score = np.where(real, self.target.numpy()[rows], NO_LABEL), real * self.score.numpy()[rows]
-        small = [to_device(torch.from_numpy(a), self.device) for a in (words, image, self.group.numpy()[rows], target, score)]
+        small = [
+            to_device(torch.from_numpy(a), self.device) for a in (words, image, self.group.numpy()[rows], target, score)
+        ]
         return Batch(*small[:2], *self.source(distinct, dtype, images is not None), *small[2:])  # type: ignore[call-arg]
 
     def by_image(self, size: int) -> list[Rows]:

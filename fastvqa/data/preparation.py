@@ -89,7 +89,9 @@ def with_types(splits: Splits) -> tuple[Splits, list[str]]:
     opens = sum(" ".join(words_of(q.text)).startswith(q.type) for q in train[:2000] if q.type in named)
     openings = sorted(named) if 2 * opens > len(train[:2000]) else frequent_openings(q.text for q in train)
     rule = set(openings)
-    typed = {name: [q if q.type else q._replace(type=type_of(q.text, rule)) for q in own] for name, own in splits.items()}
+    typed = {
+        name: [q if q.type else q._replace(type=type_of(q.text, rule)) for q in own] for name, own in splits.items()
+    }
     return typed, openings
 
 
@@ -113,7 +115,9 @@ def prepare(out: Path, splits: Splits, images: Images | None) -> None:
         for split, questions in splits.items():
             for q in questions:
                 if not q.image:
-                    raise InputError(f"split {split}, id {q.id}: there is no image; for questions alone, use --no-images")
+                    raise InputError(
+                        f"split {split}, id {q.id}: there is no image; for questions alone, use --no-images"
+                    )
                 if q.image not in wanted:
                     wanted[q.image] = f"split {split}, id {q.id}"
         names = images.catalogue.match(wanted)
@@ -162,7 +166,7 @@ def _discard_features(draft: Path) -> None:
 
 def _extract(draft: Path, images: Images, names: list[str]) -> None:
     origin: dict[str, Any] = {"encoder": images.identity, "images": images.stamp(names)}
-    before = read_json(draft / _ORIGIN) if (draft / _ORIGIN).exists() else {"encoder": None}
+    before = read_json(draft / _ORIGIN) if (draft / _ORIGIN).exists() else dict[str, Any](encoder=None)
     with StoreWriter(draft) as writer:
         done = list(writer.entries)
     unchanged = before["encoder"] == origin["encoder"] and all(

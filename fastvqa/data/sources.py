@@ -49,7 +49,9 @@ def streamed(store: Store, device: torch.device) -> Source:
         most = (store.counts if static else counts).max()
         on_gpu = device.type == "cuda"  # half precision crosses the bus, and widens on the other side
         shape = len(rows), int(most), store.width
-        regions = torch.empty(shape, dtype=torch.float16, pin_memory=True) if on_gpu else empty(torch.empty(0), shape, dtype)
+        regions = (
+            torch.empty(shape, dtype=torch.float16, pin_memory=True) if on_gpu else empty(torch.empty(0), shape, dtype)
+        )
         boxes = np.zeros((len(rows), most, 4), dtype=np.float32)
         for slot, place, (features, corners) in zip(regions, boxes, store.read(rows.tolist()), strict=True):
             slot[: len(features)] = torch.from_numpy(features)

@@ -51,7 +51,7 @@ def as_stored(image: Regions, where: str, width: int | None) -> tuple[NDArray[np
         cause = f"{largest:.3g} is past float16's range of ±65504" if np.isfinite(largest) else "hold NaN or infinity"
         raise InputError(f"{where}: features {'are too large: ' if np.isfinite(largest) else ''}{cause}")
     if boxes is None:
-        shares = np.tile(np.float32([0, 0, 1, 1]), (len(features), 1))
+        shares = np.tile(np.array([0.0, 0, 1, 1]), (len(features), 1))
     elif boxes.shape != (len(features), 4) or not np.isfinite(boxes).all():
         raise InputError(f"{where}: boxes must be {len(features)} rows of 4 finite numbers, got shape {boxes.shape}")
     else:  # with no size on record, the boxes' own extent is the best guess at it
@@ -124,7 +124,11 @@ class StoreWriter(ExitStack):
             if not line.endswith(b"\n"):
                 break
             entry = Entry(**json.loads(line))
-            after = [ends[0] + 2 * entry.regions * entry.width, ends[1] + _BOX_BYTES * entry.regions, ends[2] + len(line)]
+            after = [
+                ends[0] + 2 * entry.regions * entry.width,
+                ends[1] + _BOX_BYTES * entry.regions,
+                ends[2] + len(line),
+            ]
             if any(end > size for end, size in zip(after, sizes, strict=True)):
                 break
             self.entries[entry.key], self.width, ends = entry, entry.width, after
@@ -137,7 +141,7 @@ class StoreWriter(ExitStack):
         self.width = features.shape[1]
         entry = Entry(image.key, len(features), features.shape[1], image.size, image.path, _crc32(features, boxes))
         line = json.dumps(entry._asdict()).encode() + b"\n"
-        for file, content in zip(self._files, (features.data, boxes.data, line), strict=True):
+        for file, content in zip(self._files, (features.tobytes(), boxes.tobytes(), line), strict=True):
             file.write(content)
             file.flush()
         self.entries[image.key] = entry

@@ -17,16 +17,37 @@ NAME = "synthetic"
 NOUNS = ["ball", "boat", "book", "bottle", "box", "chair", "cup", "hat", "kite", "lamp", "sign", "vase"]
 # The question type, its wordings, the answer type, and the answers from the commonest in training to the rarest.
 KINDS = [
-    ("what colour", ("what colour is the {}?", "what colour does the {} have?"), "other", "red blue green yellow white black"),
-    ("what material", ("what material is the {}?", "what material is the {} made of?"), "other", "wood metal glass paper stone"),
-    ("what pattern", ("what pattern is on the {}?", "what pattern does the {} show?"), "other", "plain stripes dots checks"),
+    (
+        "what colour",
+        ("what colour is the {}?", "what colour does the {} have?"),
+        "other",
+        "red blue green yellow white black",
+    ),
+    (
+        "what material",
+        ("what material is the {}?", "what material is the {} made of?"),
+        "other",
+        "wood metal glass paper stone",
+    ),
+    (
+        "what pattern",
+        ("what pattern is on the {}?", "what pattern does the {} show?"),
+        "other",
+        "plain stripes dots checks",
+    ),
     ("how many", ("how many marks are on the {}?", "how many marks has the {}?"), "number", "2 1 3 4 0"),
     ("is the", ("is the {} wet?", "is the {} in the picture wet?"), "yes/no", "yes no"),
 ]
 # Scenes in each split, and the factor by which each answer is rarer than the one before it.
-SPLITS = {"train": (2500, 0.4), "val": (800, 0.4), "test_id": (1200, 0.4), "test_ood": (1200, 2.5), "test_balanced": (1200, 1.0)}
-OBJECTS, ASKED, WIDTH = 6, 4, 48
-_NOUN_LENGTH, _ATTRIBUTE_LENGTH = 8.0, 2.6  # in standard deviations of the noise
+SPLITS = {
+    "train": (1000, 0.4),
+    "val": (800, 0.4),
+    "test_id": (1200, 0.4),
+    "test_ood": (1200, 2.5),
+    "test_balanced": (1200, 1.0),
+}
+OBJECTS, ASKED, WIDTH = 6, 4, 192
+_NOUN_LENGTH, _ATTRIBUTE_LENGTH = 10.0, 3.2  # in standard deviations of the noise
 
 
 def synthetic_data() -> Data:

@@ -1,5 +1,7 @@
 """What the engine asks of a method."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from fastvqa.data.batch import Batch
@@ -19,7 +21,7 @@ class Method(nn.Module):
         """`counts` [types + 1, C] says how often training gives each answer to each question type."""
         super().__init__()
         self.settings = settings
-        self.heads = nn.ModuleDict()
+        self.heads: Any = nn.ModuleDict()
 
     def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
         """[B], 0 where a row has no label. `progress` is the share of training that is done."""

@@ -63,4 +63,4 @@ class Backbone(nn.Module):
 
 def region_mask(batch: Batch) -> Tensor:
     """[U, K], true at real regions."""
-    return torch.arange(batch.regions.shape[1], device=batch.count.device) < batch.count[:, None]
+    return torch.arange(batch.regions.shape[1], device=batch.counts.device) < batch.counts[:, None]

@@ -46,7 +46,9 @@ class CoAttention(nn.Module):
         text = self.from_text(states)
         for layer in self.encoders:
             text = layer(text, src_key_padding_mask=no_word)
-        regions = fk.linear(batch.regions, self.from_regions.weight, self.from_regions.bias).index_select(0, batch.image)
+        regions = fk.linear(batch.regions, self.from_regions.weight, self.from_regions.bias).index_select(
+            0, batch.image
+        )
         for layer in self.decoders:
             regions = layer(regions, text, tgt_key_padding_mask=no_region, memory_key_padding_mask=no_word)
         return self.norm(self.pool_text(text, no_word) + self.pool_regions(regions, no_region))

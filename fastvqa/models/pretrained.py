@@ -34,13 +34,17 @@ class Pretrained(Backbone):
             from peft import LoraConfig, inject_adapter_in_model
 
             layers = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
-            inject_adapter_in_model(LoraConfig(r=settings.lora, lora_alpha=settings.lora, target_modules=layers), self.model)
+            inject_adapter_in_model(
+                LoraConfig(r=settings.lora, lora_alpha=settings.lora, target_modules=layers), self.model
+            )
 
     def load_tokenizer(self) -> Any:
         tokenizer = hub.load("AutoTokenizer", self.origin)
         # With no vocabulary file, transformers builds a tokenizer to which every word is unknown.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
-            raise InputError(f"{self.origin} has no tokenizer; save the model and its tokenizer into one folder, and name that")
+            raise InputError(
+                f"{self.origin} has no tokenizer; save the model and its tokenizer into one folder, and name that"
+            )
         return tokenizer
 
     def part_of(self, model: Any) -> Any:
@@ -158,6 +162,8 @@ class TextWithMCAN(Pretrained):
 def pretrained_backbone(spec: Spec) -> Backbone:
     config = hub.load("AutoConfig", spec.saved or spec.settings.backbone)
     if not hasattr(getattr(config, "text_config", config), "vocab_size"):
-        raise InputError(f"--backbone {spec.settings.backbone} reads no text; a vision model goes to `prepare --encoder`")
+        raise InputError(
+            f"--backbone {spec.settings.backbone} reads no text; a vision model goes to `prepare --encoder`"
+        )
     kinds = {"lxmert": Lxmert, "visual_bert": VisualBert, "vilt": Vilt}
     return kinds.get(config.model_type, TextWithMCAN)(spec, config)

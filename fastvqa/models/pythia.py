@@ -32,5 +32,5 @@ class Pythia(Backbone):
         query = self.query(question).relu() * self.attention.weight
         dropout = self.spec.settings.attention_dropout if self.training else 0.0
         keys = self.key(batch.regions)
-        seen = fk.region_attention(keys, batch.regions, query, batch.count, batch.image, dropout=dropout)
+        seen = fk.region_attention(keys, batch.regions, query, batch.counts, batch.image, dropout=dropout)
         return self.from_question(question).relu() * self.from_image(seen).relu()

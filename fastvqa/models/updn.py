@@ -33,5 +33,5 @@ class UpDn(Backbone):
         query = self.query(question).relu() * self.attention.weight
         dropout = self.dropout if self.training else 0.0
         keys = self.key(batch.regions)
-        seen = fk.region_attention(keys, batch.regions, query, batch.count, batch.image, dropout=dropout)
+        seen = fk.region_attention(keys, batch.regions, query, batch.counts, batch.image, dropout=dropout)
         return x * self.from_image(seen).relu()

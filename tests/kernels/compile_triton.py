@@ -62,7 +62,12 @@ def build(kernel, signature, constants, config, capability):
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     found = {name.lower(): int(value) for name, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
-    return found | {"config": str(config), "kernel": kernel.fn.__name__, "tf32": "tf32" in compiled.asm["ptx"], "precision": constants.get("PRECISION")}
+    return found | {
+        "config": str(config),
+        "kernel": kernel.fn.__name__,
+        "tf32": "tf32" in compiled.asm["ptx"],
+        "precision": constants.get("PRECISION"),
+    }
 
 
 if __name__ == "__main__":

@@ -22,6 +22,11 @@ def forced(name):
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture(autouse=True)
+def small_inputs_reach_the_lowrank_kernel(monkeypatch):
+    monkeypatch.setattr("fastvqa_kernels.lowrank.op.FEWEST_LOSS_ROWS", 16)
+
+
 @pytest.fixture(params=["reference", "cpu", "triton"])
 def backend(request):
     yield from forced(request.param)

@@ -31,14 +31,18 @@ def test_check_passes_and_can_fail(monkeypatch, capsys):
     assert check.main([]) == 0
     cpu = implementation("chi2", "cpu")
     solve = cpu.solve
-    monkeypatch.setattr(cpu, "solve", lambda points, mask, radius, fixed, *rest: solve(points, mask, radius, fixed * 1.01, *rest))
+    monkeypatch.setattr(
+        cpu, "solve", lambda points, mask, radius, fixed, *rest: solve(points, mask, radius, fixed * 1.01, *rest)
+    )
     assert check.main([]) == 1
     assert "MISMATCH" in capsys.readouterr().out
 
 
 @pytest.mark.slow
 def test_without_triton_or_the_library_it_warns_once_and_imports_nothing_else(tmp_path):
-    shutil.copytree(ROOT / "kernels/fastvqa_kernels", tmp_path / "fastvqa_kernels", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(
+        ROOT / "kernels/fastvqa_kernels", tmp_path / "fastvqa_kernels", ignore=shutil.ignore_patterns("*.so")
+    )
     program = """
 import sys, torch
 sys.modules["triton"] = None

@@ -54,7 +54,13 @@ def test_strided_labels_and_margins(fused):
 
     def loss(layout):
         return fk.angular_margin_cross_entropy(
-            x, weight, layout(target), layout(score), class_margin=layout(table), group=layout(group), target_margin=layout(score)
+            x,
+            weight,
+            layout(target),
+            layout(score),
+            class_margin=layout(table),
+            group=layout(group),
+            target_margin=layout(score),
         )
 
     assert loss(sliced) == loss(transposed) == loss(lambda tensor: tensor)
@@ -194,4 +200,6 @@ def test_softmax_padding_lanes_and_masked_classes(backend, rank):
 
 def test_margin_padding_lanes(backend):
     x, weight = torch.ones(1, 2), -torch.ones(3, 2)
-    assert fk.angular_margin_cross_entropy(x, weight, torch.tensor([0]), scale=500.0).item() == pytest.approx(1.0986, abs=1e-3)
+    assert fk.angular_margin_cross_entropy(x, weight, torch.tensor([0]), scale=500.0).item() == pytest.approx(
+        1.0986, abs=1e-3
+    )

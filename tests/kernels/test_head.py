@@ -22,7 +22,9 @@ def test_matches_float64(backend, dtype, rows, width, classes, count, smoothing,
     target, score = oracle.labels(rows, classes, count)
     inputs = torch.randn(rows, width), torch.randn(classes, width) / width**0.5, torch.randn(classes)
     oracle.assert_as_exact_as_torch(
-        lambda x, w, b, s: fk.linear_cross_entropy(x, w, target, s, bias=b, label_smoothing=smoothing, reduction=reduction),
+        lambda x, w, b, s: fk.linear_cross_entropy(
+            x, w, target, s, bias=b, label_smoothing=smoothing, reduction=reduction
+        ),
         lambda x, w, b, s: oracle.cross_entropy(F.linear(x, w, b), target, s, smoothing, reduction),
         [*(tensor.to(dtype) for tensor in inputs), score],
     )
@@ -66,10 +68,17 @@ def test_chunks_change_nothing(fused, dtype, monkeypatch, reduction, margin):
             noise_std=0.1, seed=3, reduction=reduction,
         )  # fmt: skip
 
-    inputs = [torch.randn(11, 32).to(dtype), (torch.randn(37, 32) / 6).to(dtype), torch.rand((11, 3) if margin else 37), score]
+    inputs = [
+        torch.randn(11, 32).to(dtype),
+        (torch.randn(37, 32) / 6).to(dtype),
+        torch.rand((11, 3) if margin else 37),
+        score,
+    ]
     whole, sizes, matmul = oracle.results(loss, inputs), [], op.matmul
     monkeypatch.setattr(op, "CHUNK_BYTES", 600)
-    monkeypatch.setattr(op, "matmul", lambda a, b: (sizes.append(len(a) * 37 * a.element_size() * (b.shape[1] == 37)), matmul(a, b))[1])
+    monkeypatch.setattr(
+        op, "matmul", lambda a, b: (sizes.append(len(a) * 37 * a.element_size() * (b.shape[1] == 37)), matmul(a, b))[1]
+    )
     for found, expected in zip(oracle.results(loss, inputs), whole, strict=True):
         assert (found - expected).float().norm() <= 4 * torch.finfo(dtype).eps * expected.float().norm()
     assert 0 < max(sizes) <= 600
@@ -77,6 +86,8 @@ def test_chunks_change_nothing(fused, dtype, monkeypatch, reduction, margin):
 
 def test_a_second_derivative_raises(fused):
     x = torch.randn(2, 3, requires_grad=True)
-    (gradient,) = torch.autograd.grad(fk.linear_cross_entropy(x, torch.randn(4, 3), torch.arange(2)) ** 2, x, create_graph=True)
+    (gradient,) = torch.autograd.grad(
+        fk.linear_cross_entropy(x, torch.randn(4, 3), torch.arange(2)) ** 2, x, create_graph=True
+    )
     with pytest.raises(RuntimeError, match="twice"):
         gradient.sum().backward()

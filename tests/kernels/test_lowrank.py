@@ -8,7 +8,9 @@ import fastvqa_kernels as fk
 
 from . import oracle
 
-SIZES = st.tuples(st.sampled_from([0, 1, 16, 19, 23]), st.integers(1, 20), st.sampled_from([1, 5, 33, 130]), st.integers(1, 140))
+SIZES = st.tuples(
+    st.sampled_from([0, 1, 16, 19, 23]), st.integers(1, 20), st.sampled_from([1, 5, 33, 130]), st.integers(1, 140)
+)
 
 
 def heads(members, rows, width, rank, classes, dtype=torch.float32):

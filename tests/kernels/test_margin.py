@@ -28,13 +28,25 @@ def test_loss_matches_float64(backend, dtype, rows, width, classes, count, kind,
 
     def ours(x, weight, score, margin):
         return fk.angular_margin_cross_entropy(
-            x, weight, target, score, class_margin=table, group=group, target_margin=margin if blended else None, **options
+            x,
+            weight,
+            target,
+            score,
+            class_margin=table,
+            group=group,
+            target_margin=margin if blended else None,
+            **options,
         )
 
     def plain(x, weight, score, margin):
         return oracle.margin_loss(x, weight, target, score, table, group, margin if blended else None, **options)
 
-    inputs = torch.randn(rows, width).to(dtype), torch.randn(classes, width).to(dtype), score, torch.rand(rows, count) / 2
+    inputs = (
+        torch.randn(rows, width).to(dtype),
+        torch.randn(classes, width).to(dtype),
+        score,
+        torch.rand(rows, count) / 2,
+    )
     oracle.assert_as_exact_as_torch(ours, plain, inputs)
 
 
@@ -54,7 +66,9 @@ def test_logits_match_float64(backend, dtype, rows, classes, axes, kind, labelle
 
     inputs = (torch.rand(rows, classes) * 1.96 - 0.98).to(dtype), (torch.rand(shape) * 2 - 0.3).to(dtype)
     oracle.assert_as_exact_as_torch(
-        lambda cosine, margin: fk.angular_margin_logits(cosine, margin, scale=4.0, target=target, kind=kind), plain, inputs
+        lambda cosine, margin: fk.angular_margin_logits(cosine, margin, scale=4.0, target=target, kind=kind),
+        plain,
+        inputs,
     )
 
 
@@ -132,7 +146,10 @@ def test_module_agrees_with_pytorch_metric_learning(backend):
     assert (F.cosine_similarity(x, ours.weight[target]) < -math.cos(0.5)).any(), "some sample should be past π"
     found, expected = ours(x, target), theirs(x, target)
     torch.testing.assert_close(found, expected)
-    (d_x, d_weight), (their_x, their_w) = torch.autograd.grad(found, [x, ours.weight]), torch.autograd.grad(expected, [x, theirs.W])
+    (d_x, d_weight), (their_x, their_w) = (
+        torch.autograd.grad(found, [x, ours.weight]),
+        torch.autograd.grad(expected, [x, theirs.W]),
+    )
     torch.testing.assert_close((d_x, d_weight), (their_x, their_w.T), rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(ours.logits(x), theirs.get_logits(x), rtol=1e-4, atol=1e-4)
 
@@ -141,7 +158,11 @@ def test_module_agrees_with_pytorch_metric_learning(backend):
 def test_a_group_out_of_range_raises(backend, group):
     with oracle.raises_on_host("group.* out of range"):
         fk.angular_margin_cross_entropy(
-            torch.randn(1, 4), torch.randn(3, 4), torch.tensor([0]), class_margin=torch.rand(2, 3), group=torch.tensor([group])
+            torch.randn(1, 4),
+            torch.randn(3, 4),
+            torch.tensor([0]),
+            class_margin=torch.rand(2, 3),
+            group=torch.tensor([group]),
         )
 
 

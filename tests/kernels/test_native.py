@@ -23,7 +23,10 @@ LEVELS = native.cpu.simd_levels().split()
 @pytest.mark.parametrize("level", LEVELS[1:])
 def test_the_narrower_instruction_sets(level):
     files = [f"tests/kernels/test_{name}.py" for name in ("margin", "head", "lowrank", "chi2", "step_operators")]
-    assert f"instruction set {level}," in python("-m", "fastvqa_kernels.check", FASTVQA_SIMD=level, TRITON_INTERPRET=None).stdout
+    assert (
+        f"instruction set {level},"
+        in python("-m", "fastvqa_kernels.check", FASTVQA_SIMD=level, TRITON_INTERPRET=None).stdout
+    )
     python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu", *files, FASTVQA_SIMD=level)
 
 
@@ -32,7 +35,12 @@ def test_the_narrower_instruction_sets(level):
     ("compiler", "flags", "vector", "scalar"),
     [
         ("x86_64-linux-gnu-g++", "-mavx2 -mfma", r"vfn?madd\d+ps.*ymm", r"vfn?madd\d+ss"),
-        ("x86_64-linux-gnu-g++", "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma", r"vfn?madd\d+ps.*zmm", r"vfn?madd\d+ss"),
+        (
+            "x86_64-linux-gnu-g++",
+            "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma",
+            r"vfn?madd\d+ps.*zmm",
+            r"vfn?madd\d+ss",
+        ),
         ("aarch64-linux-gnu-g++", "", r"fml[as]\s+v\d+\.4s", r"fn?m(add|sub)\s+s\d+"),
     ],
     ids=["avx2", "avx512", "neon"],

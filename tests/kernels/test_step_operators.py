@@ -45,7 +45,11 @@ def test_gru_refuses_an_unknown_word():
 def test_attention(backend, dtype, monkeypatch, rows, regions, hidden, dropout):
     torch.manual_seed(rows)
     dropout = dropout if backend == "cpu" else 0.0  # `reference` draws its mask from torch's generator
-    image, count, values = torch.randint(3, (rows,)), torch.randint(regions, (3,)) + 1, torch.randn(3, regions, 19).to(dtype)
+    image, count, values = (
+        torch.randint(3, (rows,)),
+        torch.randint(regions, (3,)) + 1,
+        torch.randn(3, regions, 19).to(dtype),
+    )
     monkeypatch.setattr(attention, "draw_seed", lambda _: torch.tensor(9))
     kept = noise.random_bits(torch.tensor(9), rows * regions, hidden)[0].view(rows, regions, hidden) >= dropout * 2**32
 
@@ -73,7 +77,9 @@ def test_adamax(backend):
     optimiser = torch.optim.Adamax(theirs, lr=0.01)
     for step in range(1, 5):
         gradients, size = [torch.randn_like(tensor) for tensor in ours], torch.tensor(0.01 / (1 - 0.9**step))
-        fk.adamax_step_(ours, [g * torch.nan for g in gradients], *moments, factor=torch.tensor(torch.nan), step_size=size)
+        fk.adamax_step_(
+            ours, [g * torch.nan for g in gradients], *moments, factor=torch.tensor(torch.nan), step_size=size
+        )
         fk.adamax_step_(ours, gradients, *moments, factor=torch.tensor(0.5), step_size=size)
         for parameter, gradient in zip(theirs, gradients, strict=True):
             parameter.grad = gradient / 2

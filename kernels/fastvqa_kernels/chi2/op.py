@@ -90,8 +90,12 @@ def _solve(name: str, x: Tensor, radius: float | Tensor, mask: Tensor | None, pr
         weights, value = weights.to(dtype), value.to(dtype)
     else:
         # The solver takes microseconds, so a plain eager call goes to the C++ operator without a second dispatch.
-        direct = backend == "cpu" and type(x) is Tensor and not (torch.compiler.is_compiling() or wants_gradient(x, radii))
-        weights, value, _ = (_chi2_solve if direct else _registered)(points.float(), radii, mask, fixed, project, backend)
+        direct = (
+            backend == "cpu" and type(x) is Tensor and not (torch.compiler.is_compiling() or wants_gradient(x, radii))
+        )
+        weights, value, _ = (_chi2_solve if direct else _registered)(
+            points.float(), radii, mask, fixed, project, backend
+        )
     return (weights, value) if x.dim() == 2 else (weights.view(x.shape), value.view(x.shape[:-1]))
 
 

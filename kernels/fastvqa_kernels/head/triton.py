@@ -76,7 +76,9 @@ def head_loss_kernel(
         column = start + tl.arange(0, BLOCK)
         live = column < classes
         value = tl.load(product + column, live, other=-float("inf")).to(tl.float32)
-        z, slope, d_term = _logits(value, _class_term(table, column, live, seed, first_row + row, noise_std), scale, KIND)
+        z, slope, d_term = _logits(
+            value, _class_term(table, column, live, seed, first_row + row, noise_std), scale, KIND
+        )
         top, total = accumulate_softmax(top, total, z, 0)
         if KIND == 0:
             z_sum += tl.sum(tl.where(live & (smoothing > 0), z, 0.0), 0)

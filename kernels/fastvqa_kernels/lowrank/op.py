@@ -22,6 +22,7 @@ from ..registration import differentiate, keep_for_backward, operator
 from . import reference
 
 MOST_K_INSIDE = 16
+FEWEST_LOSS_ROWS = 256  # on a CPU; fewer do not repay the packing of v
 
 
 def _inside(hidden: Tensor, v: Tensor, backend: str) -> bool:
@@ -221,7 +222,11 @@ def lowrank_cross_entropy(
         loss = cross_entropy(reference.logits(z, u, v, bias), target, score, label_smoothing)
         return reduced(loss, target, reduction)
     # Inside the kernel the backward pass recomputes the logits: a fourth product, which pays only at low rank.
-    if z.shape[0] > 0 and v.shape[0] <= 64 and (backend == "triton" or (z.shape[0] >= 256 and v.shape[1] <= 16384)):
+    if (
+        z.shape[0] > 0
+        and v.shape[0] <= 64
+        and (backend == "triton" or (z.shape[0] >= FEWEST_LOSS_ROWS and v.shape[1] <= 16384))
+    ):
         loss = _lowrank_loss(*_first_product(*heads), target, score.float(), float(label_smoothing), backend)[0]
         return reduced(loss, target, reduction)
     dtype = product_dtype(z, u, v)

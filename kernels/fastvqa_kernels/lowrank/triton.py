@@ -102,7 +102,12 @@ def gradient_kernel(
     block, member = tl.program_id(0).to(tl.int64), tl.zeros([], tl.int64)
     r = tl.program_id(1).to(tl.int64) * RANKS + tl.arange(0, RANKS)
     if BY_ROWS:
-        total, begin, end, step = tl.zeros([ROWS, RANKS], tl.float32), tl.program_id(2) * COLUMNS, classes, SPANS * COLUMNS
+        total, begin, end, step = (
+            tl.zeros([ROWS, RANKS], tl.float32),
+            tl.program_id(2) * COLUMNS,
+            classes,
+            SPANS * COLUMNS,
+        )
     else:
         total, begin, end, step = tl.zeros([RANKS, COLUMNS], tl.float32), 0, rows, ROWS
     column_sum = tl.zeros([COLUMNS], tl.float32)
@@ -173,7 +178,9 @@ def _statistics(hidden: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor,
     return tops, totals
 
 
-def softmax(hidden: Tensor, v: Tensor, bias: Tensor | None, out: Tensor, index: Tensor | None = None, k: int = 0) -> None:
+def softmax(
+    hidden: Tensor, v: Tensor, bias: Tensor | None, out: Tensor, index: Tensor | None = None, k: int = 0
+) -> None:
     (members, rows, _), tiles = hidden.shape, triton.cdiv(v.shape[2], COLUMNS.value)
     answers_kernel[lambda meta: (triton.cdiv(rows, meta["ROWS"]) * tiles,)](
         hidden, v, bias, *_statistics(hidden, v, bias), out, index, members, k, **_sizes(hidden, v)

@@ -10,8 +10,8 @@ from ..backends import choose, implementation
 from ..head.op import check_head, head_loss
 from ..head.rows import KINDS, Rows
 from ..labels import as_labels, as_target, check_options, reduced
-from ..noise import draw_seed
 from ..memory import empty
+from ..noise import draw_seed
 from ..products import product_dtype
 from ..registration import differentiate, operator
 from . import reference

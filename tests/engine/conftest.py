@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from . import tiny
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    return tiny.write_source(tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture(scope="session")
+def data(source, tmp_path_factory):
+    out = tmp_path_factory.mktemp("data") / "tiny"
+    tiny.prepare(source, "--features", source / "features", "--out", out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def run(data, tmp_path_factory):
+    """A finished run that has learnt its task. Tests must not change it."""
+    out = tmp_path_factory.mktemp("runs") / "run"
+    tiny.train(data, out, "--method", "rmlvqa", "--epochs", 20, "--lr", 0.02, "--width", 32)
+    return out
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """A small ViT with random weights."""
+    import transformers
+
+    folder = tmp_path_factory.mktemp("vit")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    transformers.ViTModel(transformers.ViTConfig(image_size=32, patch_size=16, **sizes)).save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pictures(source, tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("pictures"), np.random.RandomState(0)
+    for path in (source / "features").iterdir():
+        Image.fromarray(random.randint(256, size=(20, 30, 3), dtype=np.uint8)).save(folder / f"{path.stem}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def picture_data(source, pictures, encoder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("data") / "pictures"
+    tiny.prepare(source, "--images", pictures, "--encoder", encoder, "--out", out)
+    return out

@@ -1,0 +1,106 @@
+"""Each backbone, with small random configurations in place of the published weights."""
+
+import shutil
+
+import pytest
+import torch
+import transformers as tf
+
+from fastvqa import InputError, Predictor, evaluate, fitting
+from fastvqa.data.folder import open_folder
+from fastvqa.files import read_tensors
+from fastvqa.run_folder import RunFolder
+from fastvqa.trained import Trained, over_questions
+
+from . import tiny
+
+OWN = "tests.engine.own_backbone:MeanOfEverything"
+WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "what", "colour", "is", "it", "which", "shape", "?"]
+SIZES = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+TEXT = SIZES | {"vocab_size": len(WORDS), "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
+LAYER = {"num_hidden_layers": 1}
+CONFIGS = {
+    "lxmert": lambda: tf.LxmertConfig(l_layers=1, x_layers=1, r_layers=1, visual_feat_dim=8, **TEXT),
+    "visualbert": lambda: tf.VisualBertConfig(visual_embedding_dim=12, **TEXT, **LAYER),
+    "vilt": lambda: tf.ViltConfig(image_size=32, patch_size=16, **TEXT, **LAYER),
+    "bert": lambda: tf.BertConfig(**TEXT, **LAYER),
+    "clip": lambda: tf.CLIPConfig(text_config=TEXT | LAYER, vision_config=SIZES | LAYER | {"image_size": 32}),
+}
+
+
+def save_backbone(name, folder):
+    if name not in CONFIGS:
+        return name
+    tf.AutoModel.from_config(CONFIGS[name]()).save_pretrained(folder)
+    tf.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}).save_pretrained(folder)
+    if name == "vilt":
+        tf.ViltImageProcessor().save_pretrained(folder)
+    return folder
+
+
+def probabilities(trained, data, rows=slice(None)):
+    loader = trained.loader(data.split("test")[rows], data.store, trained.source(data.store))
+    return over_questions(trained.model, loader, lambda _, x: [trained.model.log_probabilities(x)])[0]
+
+
+@pytest.mark.parametrize("method", ["rmlvqa", "glen"])
+@pytest.mark.parametrize("name", [*CONFIGS, "mcan", "pythia", OWN])
+def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, monkeypatch):
+    folder = request.getfixturevalue("picture_data" if name == "vilt" else "data")
+    backbone, fitted, fit = save_backbone(name, tmp_path / "model"), [], fitting.fit
+    monkeypatch.setattr(fitting, "fit", lambda *arguments: fitted.append(fit(*arguments)) or fitted[0])
+    figures = tiny.train(
+        folder, tmp_path / "r", "--method", method, "--backbone", backbone, "--layers", 1, "--epochs", 3, "--lr", 0.01
+    )
+    shutil.rmtree(tmp_path / "model", ignore_errors=True)
+    loaded, data = Trained.load(RunFolder(tmp_path / "r"), torch.device("cpu"), OWN), open_folder(folder)
+    assert figures["skipped_steps"] == 0 and loaded.fitted.history[-1]["loss"] < loaded.fitted.history[0]["loss"]
+    everything = probabilities(loaded, data)
+    assert torch.equal(everything, probabilities(fitted[0], data))
+    # Alone, a question has no padded words or regions.
+    alone = torch.cat([probabilities(loaded, data, slice(row, row + 1)) for row in range(6)])
+    torch.testing.assert_close(alone.exp(), everything[:6].exp(), atol=2e-3, rtol=0)
+
+
+def test_vilt_s_patches_are_the_model_s_own(picture_data, pictures, tmp_path):
+    tiny.train(
+        picture_data, tmp_path / "r", "--backbone", save_backbone("vilt", tmp_path / "m"), "--pretrained-lr", 0.01
+    )
+    predictor, data = Predictor(tmp_path / "r", "cpu"), open_folder(picture_data)
+    trained, backbone = predictor.trained, predictor.trained.model.members[0].backbone
+    loader = trained.loader(data.split("test"), data.store, trained.source(data.store))
+    batch = loader.batch(loader.by_image(4)[0])
+    wanted = backbone.model(**backbone.text(batch), pixel_values=batch.regions[batch.image]).pooler_output
+    torch.testing.assert_close(backbone(batch), wanted)
+    confidence = predictor.ask("What colour is it?", pictures / "test0.png").confidence
+    assert confidence == pytest.approx(trained.predict(loader)[2][0].item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("flags", [["--freeze"], ["--lora", "2"], []], ids=str)
+def test_members_share_one_frozen_model(data, tmp_path, flags):
+    folder = save_backbone("bert", tmp_path / "m")
+    tiny.train(data, tmp_path / "r", "--method", "glen", "--backbone", folder, "--layers", 1, *flags)
+    saved = read_tensors(tmp_path / "r/model.safetensors")[0]
+    copies = [tensor for name, tensor in saved.items() if name.endswith("word_embeddings.weight")]
+    original = tf.AutoModel.from_pretrained(folder).embeddings.word_embeddings.weight
+    assert len(copies) == (1 if flags else 3) and torch.equal(copies[0], original) == bool(flags)
+    adapters = [tensor for name, tensor in saved.items() if "query.lora_B" in name]
+    assert len({tensor.sum().item() for tensor in adapters}) == (3 if "--lora" in flags else 0)
+
+
+def test_a_run_folder_alone_imports_nothing(data, tmp_path, capsys):
+    figures = tiny.train(data, tmp_path / "r", "--backbone", OWN)
+    for command in (lambda: evaluate.main([str(tmp_path / "r")]), lambda: tiny.train(data, tmp_path / "r", "--resume")):
+        with pytest.raises(InputError, match=f"if you trust it, add --backbone {OWN}"):
+            command()
+    assert tiny.printed_json(evaluate, capsys, tmp_path / "r", "--backbone", OWN, "--device", "cpu") == figures
+
+
+def test_a_backbone_that_does_not_suit_the_data(data, encoder, tmp_path):
+    with pytest.raises(InputError, match="needs data prepared with --images"):
+        tiny.train(data, tmp_path / "r", "--backbone", save_backbone("vilt", tmp_path / "m"))
+    with pytest.raises(InputError, match="reads no text"):
+        tiny.train(data, tmp_path / "r", "--backbone", encoder)
+    tf.AutoModel.from_config(CONFIGS["bert"]()).save_pretrained(tmp_path / "bare")
+    with pytest.raises(InputError, match="tokenizer"):
+        tiny.train(data, tmp_path / "r", "--backbone", tmp_path / "bare")

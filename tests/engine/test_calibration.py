@@ -1,0 +1,100 @@
+import pytest
+import torch
+from torch import nn
+
+import fastvqa
+import fastvqa_kernels as fk
+from fastvqa import metrics, prior
+from fastvqa.calibration import Calibration, fit_temperature
+from fastvqa.methods import glen
+from fastvqa.methods.glen import Trial
+
+
+def test_temperature_by_hand():
+    logits, target = torch.tensor([[4.0, 0]] * 5), torch.tensor([0, 0, 0, 1, -100])
+    assert fit_temperature(logits, target, torch.ones(5)) == pytest.approx(3.641, abs=1e-3)
+    assert fit_temperature(logits / 1000, target, torch.ones(5)) == pytest.approx(3.641e-3, rel=1e-3)
+
+
+@pytest.mark.parametrize("target", [[0, 0], [1, 1], [-100, -100]], ids=["all right", "all wrong", "no labels"])
+def test_temperature_stays_in_bounds(target):
+    assert 1e-4 <= fit_temperature(torch.tensor([[4.0, 0]] * 2), torch.tensor(target), torch.ones(2)) <= 1e3
+
+
+def overconfident(count):
+    logits = 2 * torch.randn(count, 5)
+    return (3 * logits).log_softmax(1), torch.multinomial(logits.softmax(1), 1)
+
+
+@pytest.mark.parametrize("kind", ["temperature", "vector", "selector"])
+def test_each_calibration_cures_overconfidence(kind):
+    (log_p, target), calibration, features = overconfident(6000), Calibration(kind, 5, 2), torch.randn(6000, 2)
+    correct = (log_p.argmax(1) == target[:, 0]).float()
+    calibration.fit(log_p[:2000], features[:2000], target[:2000], torch.ones(2000, 1), correct[:2000])
+    with torch.no_grad():
+        confidence = calibration.confidence(calibration.rescale(log_p), features)
+    assert metrics.ece(confidence[2000:].numpy(), correct[2000:].numpy()) < 0.04
+    assert metrics.ece(log_p.amax(1).exp().numpy(), correct.numpy()) > 0.15
+
+
+def test_vector_scaling_undoes_a_class_bias():
+    (log_p, target), calibration = overconfident(4000), Calibration("vector", 5, 1)
+    tilted = (log_p + torch.tensor([6.0, 0, 0, 0, 0])).log_softmax(1)
+    calibration.fit(tilted, None, target, torch.ones(4000, 1), None)
+    assert calibration.rescale(tilted).exp().mean(0).tolist() == pytest.approx([0.2] * 5, abs=0.03)
+
+
+def test_the_selector_uses_the_features():
+    log_p, features = torch.tensor([0.6, 0.4]).log().expand(3000, 2), torch.randn(3000, 2)
+    earned, calibration = (features[:, 0] > 0).float(), Calibration("selector", 2, 2)
+    calibration.fit(log_p, features, 1 - earned.long(), torch.ones(3000), earned)
+    assert ((calibration.confidence(log_p, features) > 0.5) == earned).float().mean() > 0.9
+
+
+def test_em_finds_a_shifted_prior():
+    old, labels = torch.tensor([[0.8, 0.2, 0], [0.5, 0, 0.5]]), (torch.rand(5000) < 0.9).long()
+    evidence = 2.0 * labels - 1 + torch.randn(5000)
+    posterior = (torch.stack([-evidence, evidence], 1) + old[0, :2].log()).softmax(1)
+    new = prior.estimate_prior([posterior, torch.empty(0, 2)], old)
+    assert new.tolist() == [pytest.approx([0.1, 0.9, 0], abs=0.03), [0.5, 0, 0.5]]
+    assert prior.estimate_prior([posterior[:2], torch.empty(0, 2)], old)[0, 0] > 0.7  # two questions say little
+
+
+def test_unseen_answers_and_types_keep_their_probability():
+    counts = torch.tensor([[3.0, 1, 0], [0, 0, 0]])
+    old = prior.model_prior(torch.full((4, 3), 1 / 3), torch.tensor([0, 0, 0, 1]), counts)
+    ratio = prior.log_ratio(prior.uniform_prior(old), old)
+    assert ratio[0, 0] < 0 < ratio[0, 1] and ratio[0, 2] == 0 and not ratio[1].any()
+
+
+def test_the_rank_keeps_the_accuracy_and_was_not_lucky():
+    trials = [Trial(1, 0.7, 0.01), Trial(2, 0.5, 0.0), Trial(4, 0.695, 0.05), Trial(8, 0.71, 0.06), Trial(9, 0.7, 0.1)]
+    assert glen.choose_rank(trials) == 4
+    assert glen.candidate_ranks(1) == [1] and glen.candidate_ranks(30)[-3:] == [20, 28, 30]
+
+
+def classifiers():
+    return [nn.Sequential(nn.Linear(6, 12), nn.ReLU(), nn.Dropout(), nn.Linear(12, 4)) for _ in range(3)]
+
+
+def test_outside_models_at_full_rank_are_their_mean():
+    models, x = classifiers(), torch.randn(40, 6)
+    ensemble = fastvqa.glen_ensemble(models, "3", [(x, torch.randint(4, (40,)))], rank=4, temperature=False)
+    assert all(isinstance(model[3], nn.Linear) and model.training for model in models)
+    torch.testing.assert_close(ensemble(x), torch.stack([model.eval()(x).softmax(1) for model in models]).mean(0))
+
+
+def test_outside_models_come_back_calibrated():
+    model = nn.Sequential(nn.Identity(), nn.Linear(5, 5, bias=False))
+    nn.init.eye_(model[1].weight)
+    log_p, target = overconfident(6000)
+    val = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(log_p[:3000], target[:3000, 0]), 500)
+    ensemble = fastvqa.glen_ensemble([model], "1", val)
+    confidence, best = ensemble(log_p[3000:]).max(1)
+    assert isinstance(ensemble.heads[0], fk.LowRankHead) and len(ensemble.trials) == 5
+    assert metrics.ece(confidence.numpy(), (best == target[3000:, 0]).numpy()) < 0.04
+
+
+def test_a_wrong_layer_name_is_explained():
+    with pytest.raises(fastvqa.InputError, match=r"'head' is not a linear layer.*'0', '3'"):
+        fastvqa.glen_ensemble(classifiers(), "head", [])

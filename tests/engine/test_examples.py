@@ -1,0 +1,19 @@
+import pytest
+
+from tests.support import python
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", ["arcface_loop", "chi2_trainer"])
+def test_a_training_example_learns(name):
+    assert float(python(f"examples/{name}.py").stdout.split()[-1]) > 0.9
+
+
+def test_the_full_rank_head_agrees_with_the_dense_one(encoder, tmp_path):
+    import transformers
+
+    transformers.ViTForImageClassification.from_pretrained(encoder, num_labels=20).save_pretrained(tmp_path)
+    transformers.AutoImageProcessor.from_pretrained(encoder).save_pretrained(tmp_path)
+    last = python("examples/factorise_head.py", tmp_path).stdout.splitlines()[-1]
+    assert last.startswith("rank 8") and last.endswith("1.000")

@@ -1,0 +1,266 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import fastvqa_kernels as fk
+from bench.plain import Plain, per_question
+from fastvqa.data.batch import Batch
+from fastvqa.data.loader import Part
+from fastvqa.ensemble import Ensemble
+from fastvqa.errors import InputError
+from fastvqa.methods import METHODS
+from fastvqa.methods.adavqa import answer_prior
+from fastvqa.methods.glen import LossWeighting
+from fastvqa.methods.supcon import printed_supcon, supcon
+from fastvqa.models import Spec
+from fastvqa.optimiser import Optimiser
+from fastvqa.selfcheck import check_first_batch
+from fastvqa.settings import Settings, resolve
+from fastvqa.step import Step
+from tests.support import golden
+
+STEADY = {"attention_dropout": 0.0, "classifier_dropout": 0.0, "noise_std": 0.0}
+END = torch.tensor(1.0)
+
+
+def build(**given):
+    settings = resolve({"width": 24, "word_width": 8} | STEADY | given, 0)
+    counts = torch.randint(4, (4, 11), generator=torch.Generator().manual_seed(0)).float()
+    return Ensemble(Spec(settings, list("abcdefgh"), 10), counts)
+
+
+def batch_of(rows=12, images=5):
+    words = torch.randint(1, 4, (rows, 6)) * (torch.arange(6) < torch.randint(1, 7, (rows, 1)))
+    counts = torch.randint(1, 8, (images,))
+    regions = torch.randn(images, 7, 10) * (torch.arange(7) < counts[:, None])[..., None]
+    target, score = torch.rand(rows, 11).topk(2).indices, torch.rand(rows, 2)
+    target[::3, 1], score[::3, 1] = -100, 0
+    image, group = torch.randint(images, (rows,)), torch.randint(4, (rows,))
+    return Batch(words, image, regions, torch.zeros(images, 7, 4), counts, group, target, score)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "error"), [("reference", torch.float64, 1e-6), ("cpu", torch.float32, 2e-4)]
+)
+def test_rmlvqa_matches_its_authors_code(backend, dtype, error):
+    for case in golden("rmlvqa_losses")["cases"]:
+        given = {name: torch.tensor(value, dtype=dtype) for name, value in case.items() if not isinstance(value, str)}
+        x, bias_logits = given["x"].requires_grad_(), given["bias_head_logits"].requires_grad_()
+        settings = Settings(scale=float(case["scale"]), tau=case["tau"], beta=case["beta"], noise_std=0)
+        method = METHODS["rmlvqa"](x.shape[1], given["prior"], settings).to(dtype)
+        method.margin, weight = 1 - given["prior"], method.heads["cosine"].direction
+        weight.data = given["weight"]
+        target = given["target"].long()
+        batch = Batch(*[None] * 5, given["group"].long(), target, given["score"] * (target >= 0))
+        with fk.backend(backend):
+            loss, term = method.margin_losses(x, bias_logits, batch, END).mean(), method.batch_term(x, batch)
+            names = ["margin_loss_grad_x", "margin_loss_grad_weight", "margin_loss_grad_bias_head_logits"]
+            gradients = torch.autograd.grad(loss, [x, weight, bias_logits], materialize_grads=True)
+            found = dict(zip(names, gradients, strict=True))
+            found |= {"margin_loss": loss, "supcon_loss": term, "supcon_loss_grad_x": torch.autograd.grad(term, x)[0]}
+            method.heads["bias"].forward = lambda _, logits=bias_logits: logits
+            found["bias_head_loss"] = method.losses(x, batch, END).mean() - loss
+            found["inference_score"] = method.log_scores(method.logits(method.head_inputs(x))).exp()
+        torch.testing.assert_close(found, {name: given[name] for name in found}, atol=error, rtol=error)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    "given",
+    [{"method": "baseline"}, {"method": "rmlvqa"}, {"method": "glen"}, {"method": "glen", "member": "rmlvqa"}],
+    ids=str,
+)
+def test_the_step_is_that_of_plain_pytorch(given, backend):
+    model, batch = build(beta_from=0.0, **given), batch_of()
+    plain, step = Plain(model), Step(model, Optimiser(model, 10, False), torch.float32, False)
+    pairs = [pair for member in plain.members for pair in member.pairs]
+    assert len(pairs) == len(list(model.parameters()))
+    with fk.backend(backend):
+        ours, theirs = model(batch, END), plain.loss(per_question(batch))
+        torch.testing.assert_close(ours, theirs)
+        found = [
+            torch.autograd.grad(loss.sum(), side)
+            for loss, side in zip((theirs, ours), zip(*pairs, strict=True), strict=True)
+        ]
+        torch.testing.assert_close(*found, atol=2e-5, rtol=1e-3)
+        for _ in range(3):
+            step([Part(batch, 1.0)])
+            plain.update(plain.loss(per_question(batch)))
+        torch.testing.assert_close(model(batch, END), plain.loss(per_question(batch)), atol=1e-3, rtol=1e-3)
+
+
+def test_fused_and_reference_follow_one_loss_curve():
+    batches, curves = [batch_of() for _ in range(30)], []
+    for backend in ("cpu", "reference"):
+        model = build(noise_std=0.1, classifier_dropout=0.5)
+        step = Step(model, Optimiser(model, 30, False), torch.float32, False)
+        torch.manual_seed(0)
+        with fk.backend(backend):
+            totals = [step([Part(b, 1.0)]) or step.optimiser.counters["loss_sum"].item() for b in batches]
+        curves.append(np.diff(totals, prepend=0))
+    np.testing.assert_allclose(*curves, rtol=1e-3)
+
+
+@pytest.mark.parametrize("given", [{"method": name} for name in (*METHODS, "glen")] + [{"supcon": "printed"}], ids=str)
+def test_unlabelled_rows_change_nothing(given):
+    model, batch = build(**given), batch_of()
+    short = batch._replace(
+        **{name: getattr(batch, name)[:8] for name in ("words", "image", "group", "target", "score")}
+    )
+    batch.target[8:], batch.score[8:] = -100, 0
+    torch.testing.assert_close(model(batch, END), model(short, END))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"noise_std": 0.1},
+        {"bias_head": False},
+        {"beta": 1.0},
+        {"margin_gradient": False},
+        {"supcon": "none"},
+        {"supcon": "printed"},
+        {"tau": 0.5},
+        {"scale": 8.0},
+    ],
+    ids=str,
+)
+def test_each_ablation_changes_the_gradient(change):
+    batch = batch_of()
+    found = [
+        torch.autograd.grad(m(batch, END).sum(), m.members[0].backbone.key.direction)[0]
+        for m in (build(), build(**change))
+    ]
+    assert not torch.allclose(*found, rtol=1e-4, atol=1e-7)
+
+
+def test_the_instance_margin_starts_half_way():
+    batch, early = batch_of(), torch.tensor(0.49)
+    assert build()(batch, early).item() == pytest.approx(build(beta=1.0)(batch, END).item())
+    assert build()(batch, torch.tensor(0.5)) == build()(batch, END) != build()(batch, early)
+
+
+@pytest.mark.parametrize("inference", ["code", "printed"])
+@pytest.mark.parametrize(("alpha", "head"), [(0.0, "bias"), (1.0, "cosine")])
+def test_alpha_chooses_the_head(alpha, head, inference):
+    logits = {"cosine": torch.randn(9, 11).tanh(), "bias": torch.randn(9, 11)}
+    log_p = build(alpha=alpha, inference=inference).members[0].method.combine(logits)
+    assert torch.equal(log_p.argmax(1), logits[head].argmax(1))
+
+
+@pytest.mark.parametrize("form", [supcon, printed_supcon])
+@pytest.mark.parametrize("labels", [[3], [2, 2, 2], [0, 1, 2], [-100, -100]], ids=str)
+def test_supcon_stays_finite(form, labels):
+    x = torch.randn(len(labels), 4, requires_grad=True)
+    loss = form(x, torch.tensor(labels))
+    assert loss.isfinite() and torch.autograd.grad(loss, x)[0].isfinite().all()
+    assert loss == 0 or len(set(labels)) > 1
+
+
+def test_printed_supcon_by_hand():
+    x = torch.tensor([[1.0, 0], [1, 0], [0, 1], [-1, 0]])
+    assert printed_supcon(x, torch.tensor([0, 0, 1, 2])).item() == pytest.approx(math.log(1 + math.exp(-1)) - 1)
+
+
+def test_focal_and_adavqa_by_hand():
+    batch, x = batch_of(), torch.randn(12, 24)
+    target = batch.target.clamp_min(0)
+    focal = build(method="focal").members[0].method
+    p = focal.combine(focal.logits(focal.head_inputs(x))).exp().gather(1, target)
+    torch.testing.assert_close(focal.losses(x, batch, END), -(batch.score * (1 - p) ** 2 * p.log()).sum(1))
+    ada = build(method="adavqa").members[0].method
+    cosine = torch.cosine_similarity(x[:, None], ada.heads["cosine"].direction, dim=2)
+    log_p = (32 * (cosine - ada.margin[batch.group])).log_softmax(1).gather(1, target)
+    torch.testing.assert_close(ada.losses(x, batch, END), -(batch.score * log_p).sum(1))
+
+
+def test_the_prior_drops_rare_answers_and_flat_types():
+    counts = torch.zeros(3, 40)
+    counts[0, :3], counts[1] = torch.tensor([3e6, 1e6, 49]), 1e4
+    prior = answer_prior(counts)
+    assert prior[0, :3].tolist() == [0.75, 0.25, 0] and prior[1:].sum() == 0
+    assert answer_prior(torch.tensor([[3.0, 1]])).tolist() == [[0.75, 0.25]]
+
+
+def test_kl_weights_by_hand():
+    losses = torch.tensor([[0.0, 2 * math.log(3), 0]], requires_grad=True)
+    weighed = LossWeighting("kl", [2.0])(losses, torch.tensor([True, True, False]))
+    assert torch.autograd.grad(weighed, losses)[0].tolist() == [pytest.approx([0.25, 0.75, 0])]
+
+
+def test_the_first_batch_check_catches_a_wrong_kernel(monkeypatch):
+    from fastvqa_kernels.head import cpu
+
+    model, batch, right = build(noise_std=0.1, attention_dropout=0.2), batch_of(), cpu.row_losses
+    assert max(check_first_batch(model, batch, torch.bfloat16)) < 1e-4
+    monkeypatch.setattr(cpu, "row_losses", lambda product, *rest: right(product, *rest) or product.mul_(1.05))
+    with pytest.raises(InputError, match="differs from plain PyTorch"):
+        check_first_batch(model, batch, torch.float32)
+
+
+def test_accumulation_gives_the_whole_batch_s_step():
+    batch, found = batch_of(), []
+    names = ("words", "image", "group", "target", "score")
+    halves = [
+        Part(batch._replace(**{n: getattr(batch, n)[rows] for n in names}), share)
+        for rows, share in ((slice(8), 8 / 12), (slice(8, 12), 4 / 12))
+    ]
+    for parts in ([Part(batch, 1.0)], halves):
+        model = build(method="baseline")
+        Step(model, Optimiser(model, 1, False), torch.float32, False)(parts)
+        found.append([p.grad for p in model.parameters()])
+    torch.testing.assert_close(*found)
+
+
+def test_adamw_is_torch_s_with_clipping_and_warm_up():
+    given = {"method": "baseline", "optimiser": "adamw", "warmup": 0.5, "schedule": "linear", "weight_decay": 0.0}
+    ours, theirs, batch = build(**given), build(**given), batch_of()
+    step = Step(ours, Optimiser(ours, 4, loss_scaling=True), torch.float32, False)
+    plain = torch.optim.AdamW(theirs.parameters(), weight_decay=0)
+    for pace in (0.5, 1, 1, 0.5):
+        step([Part(batch, 1.0)])
+        plain.zero_grad()
+        theirs(batch, END).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.25)
+        plain.param_groups[0]["lr"] = 2e-3 * pace
+        plain.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("optimiser", ["adamax", "adamw"])
+def test_a_step_that_is_not_finite_is_skipped_and_counted(optimiser):
+    batch, found = batch_of(), []
+    for batches in ([batch, batch], [batch, batch._replace(regions=batch.regions * torch.inf), batch]):
+        model = build(method="glen", optimiser=optimiser)
+        step = Step(model, Optimiser(model, 10, loss_scaling=True), torch.float32, False)
+        for each in batches:
+            step([Part(each, 1.0)])
+        found.append(model.state_dict())
+    torch.testing.assert_close(*found, atol=0, rtol=0)
+    assert [step.optimiser.counters[name].item() for name in ("step", "updates", "scale")] == [3, 2, 2**15]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("method", ["rmlvqa", "glen"])
+def test_the_step_is_one_graph_that_never_recompiles(method, backend):
+    """The reference back end stands in for the GPU's route through the backbone and the optimiser."""
+    model, graphs = build(method=method, noise_std=0.1, attention_dropout=0.2, warmup=0.3), []
+    step = Step(model, Optimiser(model, 6, loss_scaling=True), torch.float32, False)
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    step.forward, step.update = (
+        torch.compile(f, backend=count, fullgraph=True, dynamic=False) for f in (model, step.update)
+    )
+    with fk.backend(backend):
+        for _ in range(6):  # across the end of warm-up and the start of the instance margin
+            step([Part(batch_of(), 1.0)])
+    assert len(graphs) == 2 and step.optimiser.counters["updates"] == 6
+    waits = {"item", "nonzero", "tolist", "unique", "_local_scalar_dense"}
+    assert not [
+        node for graph in graphs for node in graph.graph.nodes if getattr(node.target, "__name__", node.target) in waits
+    ]

@@ -1,0 +1,53 @@
+"""Two processes under torchrun, and the compiled step, against one eager process."""
+
+import json
+
+import pytest
+import torch
+
+from fastvqa import evaluate
+from fastvqa.files import read_tensors
+from tests.support import python
+
+from . import tiny
+
+pytestmark = pytest.mark.slow
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "-m"
+
+
+def assert_close_runs(first, second, error):
+    (a, a_notes), (b, b_notes) = (read_tensors(run / "model.safetensors") for run in (first, second))
+    losses = [[epoch["loss"] for epoch in notes["fitted"]["history"]] for notes in (a_notes, b_notes)]
+    assert losses[0] == pytest.approx(losses[1], rel=error)
+    trained = [name for name in a if "backbone" in name]
+    torch.testing.assert_close([a[name] for name in trained], [b[name] for name in trained], atol=10 * error, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--method rmlvqa", "--method glen --member rmlvqa --radii 0.5 2 --accumulate 2 --rank 4"]
+)
+def test_two_processes_train_and_score_as_one(data, tmp_path, capsys, flags):
+    flags = [*flags.split(), *tiny.STEADY, "--batch-size", "15", "--device", "cpu"]  # the last batch has one question
+    python(*TORCHRUN, "fastvqa.train", "--data", data, "--out", tmp_path / "two", *tiny.SMALL, *flags)
+    tiny.train(data, tmp_path / "one", *flags)
+    assert_close_runs(tmp_path / "one", tmp_path / "two", 1e-5)
+    alone = tiny.printed_json(evaluate, capsys, tmp_path / "two", "--device", "cpu")
+    assert alone == json.loads((tmp_path / "two/metrics.json").read_text())
+
+
+def test_the_compiled_step_trains_as_the_eager_one_and_compiles_once(data, tmp_path):
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        tiny.train(data, tmp_path / "compiled", "--compile", *tiny.STEADY)
+    tiny.train(data, tmp_path / "eager", *tiny.STEADY)
+    assert_close_runs(tmp_path / "compiled", tmp_path / "eager", 1e-4)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("method", ["rmlvqa", "glen"])
+@pytest.mark.parametrize("resident", [True, False])
+def test_the_cuda_graph_trains_as_the_cpu_does(data, tmp_path, monkeypatch, method, resident):
+    if not resident:
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+    for device in ("cuda", "cpu"):
+        tiny.train(data, tmp_path / device, "--method", method, "--device", device, *tiny.STEADY)
+    assert_close_runs(tmp_path / "cuda", tmp_path / "cpu", 1e-3)

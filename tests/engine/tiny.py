@@ -1,0 +1,63 @@
+"""A small synthetic data set as a user would hold it, and the commands run in this process."""
+
+import csv
+import json
+
+import numpy as np
+
+from fastvqa import prepare as prepare_command
+from fastvqa import train as train_command
+
+COLOURS, SHAPES = ["red", "green", "blue"], ["ball", "cube"]
+SMALL = ["--width", "16", "--word-width", "8", "--epochs", "2", "--batch-size", "16", "--precision", "fp32"]
+STEADY = ["--attention-dropout", "0", "--classifier-dropout", "0", "--noise-std", "0"]
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def write_source(folder):
+    """Images have two to five regions. The splits have 61, 25 and 27 questions, which two processes cannot halve."""
+    random = np.random.RandomState(0)
+    (folder / "features").mkdir(parents=True)
+    for split, count in (("train", 61), ("val", 25), ("test", 27)):
+        rows = []
+        for image in range(-(-count // 2)):
+            name, colour, shape = f"{split}{image}", random.randint(3), random.randint(2)
+            features = 0.3 * random.randn(random.randint(2, 6), 8)
+            features[:, [colour, 3 + shape]] += 2
+            np.save(folder / "features" / f"{name}.npy", features.astype(np.float32))
+            for text, answer, kind in (
+                ("What colour is it?", COLOURS[colour], "colour"),
+                ("Which shape?", SHAPES[shape], "shape"),
+            ):
+                rows.append({"question_id": f"{name}-{kind}", "image": name, "question": text, "answer": answer})
+                rows[-1] |= {"question_type": kind, "answer_type": kind}
+        write_csv(folder / f"{split}.csv", rows[:count])
+    return folder
+
+
+def prepare(*arguments):
+    prepare_command.main([str(argument) for argument in arguments])
+
+
+def train(data, out, *flags):
+    train_command.main(
+        [str(argument) for argument in ["--data", data, "--out", out, "--device", "cpu", *SMALL, *flags]]
+    )
+    return json.loads((out / "metrics.json").read_text())
+
+
+def printed_json(command, capsys, *arguments):
+    capsys.readouterr()
+    command.main([*map(str, arguments), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
