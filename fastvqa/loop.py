@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -61,7 +62,8 @@ def train(
     device, questions = step.device, len(plan.rows)
     first_epoch, done = divmod(progress.step, plan.steps_per_epoch)
     start, total = first_epoch * questions + done * plan.batch_size, plan.settings.epochs * questions
-    bar = tqdm(initial=start, total=total, unit=" samples", unit_scale=True, mininterval=0.5, disable=rank() > 0)
+    pause = 0.5 if sys.stderr.isatty() else 10  # a log file keeps every line
+    bar = tqdm(initial=start, total=total, unit=" samples", unit_scale=True, mininterval=pause, disable=rank() > 0)
     with bar, _deferred_signals() as caught:
         for epoch in range(first_epoch, plan.settings.epochs):
             bar.set_description(f"epoch {epoch + 1}/{plan.settings.epochs}", refresh=False)

@@ -1,6 +1,7 @@
 """A training run from start to finish: build, check, train, fit on val, evaluate, report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def run(
         require_named(before, folder, None)
     if before and on_first(lambda: folder.has_progress):
         before.refuse_changes(given, data, folder.path)
-        record = before
+        record = replace(before, data_name=data.name, data_path=data.path)  # the folder may have moved
         if on_first(folder.metrics.exists):
             say(f"{folder.path} is already finished")
             return read_json(folder.metrics)

@@ -97,7 +97,7 @@ class RunFolder:
                 raise InputError(f"{self.path} already holds a run; choose another --out, or add --resume")
             try:
                 yield
-            except Exception:
+            except BaseException:
                 if fresh and not self.has_progress:
                     self._remove()
                 raise

@@ -10,6 +10,7 @@ from fastvqa.errors import InputError
 
 _TABLE = re.compile(r"\.(json|jsonl|ndjson|csv|tsv)(\.gz)?$|\.gzip$", re.I)
 _SPLIT = re.compile(r"(?<![a-z])(train|val|dev|test[-_]?dev|test)(?:ing|idation|id)?(?![a-z])")
+_OWN_TEST = re.compile(r"test([-_](?!q|an)[a-z0-9]+)?")  # test_ood, but not test_questions or test_annotations
 _NAMES = {"dev": "val", "testdev": "test_dev", "test-dev": "test_dev"}
 _DERIVED = re.compile(r"target|label|readme|licen[cs]e|complementary", re.I)  # files that lie beside the questions
 
@@ -28,6 +29,9 @@ def discover(source: Path, skip: Collection[str] = ()) -> tuple[dict[str, list[Q
         return splits, [f"{name}: {files[0].name}" for name in splits]
     if not named:
         raise InputError(f"no file in {source} is named for train, val or test; name them with --split NAME FILE")
+    stems = [path.name.lower().partition(".")[0] for path in named.get("test", ())]
+    if len(set(stems)) == len(stems) > 1 and all(_OWN_TEST.fullmatch(stem) for stem in stems):
+        named |= {stem: [path] for stem, path in zip(stems, named.pop("test"), strict=True)}
     named = {name: paths for name, paths in named.items() if name not in skip}
     for name, paths in named.items():
         if len(paths) > 2:

@@ -104,7 +104,7 @@ def json_values(text: str, path: Path) -> Iterator[Any]:
             value, at = _JSON.raw_decode(text, at)
             yield value
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        cut = not text.rstrip().endswith(("}", "]")) or error.pos >= len(text.rstrip()) or "Unterminated" in error.msg
         cause = "the file is cut off" if cut else f"this is not valid JSON ({error.msg})"
         raise InputError(f"{path}, line {error.lineno}, column {error.colno}: {cause}") from error
     except (RecursionError, ValueError) as error:
@@ -149,7 +149,7 @@ def _rows(
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                if any(cell.strip() for cell in cells[len(names) :]):
+                if any(cell.strip() for cell in cells[named:]):
                     raise InputError(
                         f"{path}, line {line}: {len(cells)} cells under {named} columns; "
                         f"put quotes around text that holds {separator!r}"

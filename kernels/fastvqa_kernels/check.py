@@ -107,7 +107,7 @@ def main(arguments: list[str] | None = None) -> int:
             except Exception as fault:  # one broken kernel must not hide the others
                 passed, detail = False, f"{type(fault).__name__}: {fault}"
             failures += not passed
-            print(f"  {operator:30}{'ok' if passed else 'MISMATCH':10}{detail}")
+            print(f"  {operator:34}{'ok' if passed else 'MISMATCH':10}{detail}")
         if name == "cpu" and not failures:
             print(f"  instruction set {native.cpu.simd_level()}, of {native.cpu.simd_levels()}")
     return 1 if failures else 0

@@ -51,8 +51,8 @@ def test_a_run_stopped_at_every_step_and_stage_ends_the_same(data, tmp_path, mon
     for module, stage in ((fitting, "model_prior"), (pipeline, "write_report"), (pipeline, "write_json")):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
             patch.setattr(module, stage, lambda *_: sys.exit())
-            tiny.train(data, tmp_path / "r", "--resume")
-    tiny.train(data, tmp_path / "r", "--resume")
+            tiny.train(data, tmp_path / "r", *flags.split(), "--resume")
+    tiny.train(data, tmp_path / "r", *flags.split(), "--resume")
     assert_same_run(tmp_path / "whole", tmp_path / "r")
 
 

@@ -60,7 +60,7 @@ BROKEN = {
     r"line 8 \(id 9\): there is no question": CLEAN + "9,b.jpg,,no\n",
     "line 8: some records have an id": CLEAN + ",b.jpg,Why?,no\n",
     "line 8: 5 cells under 4 columns": CLEAN + "9,b.jpg,Red, or blue?,red\n",
-    "line 8: 5 cells under 4 columns; put": CLEAN.replace("\n", ",\n") + "9,b.jpg,Red, or blue?,red,\n",
+    "line 8: 6 cells under 4 columns": CLEAN.replace("\n", ",\n") + "9,b.jpg,Red, or blue?,red,\n",
     "line 8: a quote is misplaced or never closed": CLEAN + '9,b.jpg,"Wh',
     "line 8: the file is cut off": CLEAN + "9,b.jpg",
     "line 7: the text is not UTF-8": CLEAN.encode("cp1251"),
@@ -120,6 +120,12 @@ def test_vqa_s_two_files_join_by_id_and_its_val_is_a_test_split(tmp_path):
     files[0].write_text(json.dumps(notes[:1]))
     with pytest.raises(InputError, match=r"questions.json, record 1: the id 1 is not in .*annotations.json"):
         read_questions(files)
+
+
+def test_several_test_files_are_several_splits(tmp_path):
+    for name in ("Train.csv", "test_id.csv", "test-ood.csv.gz"):
+        (tmp_path / name).write_text(CLEAN)
+    assert list(discover(tmp_path)[0]) == ["train", "test-ood", "test_id"]
 
 
 def test_a_split_column_divides_one_file(tmp_path):

@@ -24,9 +24,7 @@ def test_scores_are_the_official_ones():
         assert found[name] == pytest.approx(expected[name], abs=1e-6)
     questions = read_questions([files[1]], need_text=False)
     scores = metrics.Outcomes.of(questions, *read_predictions(files[0], questions)).score
-    assert {str(q.id): s for q, s in zip(questions, scores, strict=True)} == pytest.approx(
-        expected["per_question"], abs=1e-6
-    )
+    assert scores.tolist() == pytest.approx(expected["per_question"], abs=1e-6)
 
 
 @pytest.mark.parametrize(("matches", "accuracy"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (4, 1), (9, 1)])

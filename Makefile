@@ -1,0 +1,44 @@
+PYTHON ?= python3
+RESULTS ?= bench/results
+VENV := .venv/bin
+
+.PHONY: install train test lint bench sanitize gpu
+
+install: .venv/installed
+
+# The C++ is built against the torch that will run it, which also spares a second download.
+.venv/installed: pyproject.toml setup.py $(wildcard csrc/*.h csrc/*/*)
+	test -x $(VENV)/python || $(PYTHON) -m venv .venv
+	$(VENV)/pip install 'torch>=2.11' 'setuptools>=77'
+	$(VENV)/pip install --no-build-isolation -e '.[dev]'
+	touch $@
+
+train: install
+	$(VENV)/python -m fastvqa.train --method rmlvqa
+
+test: install
+	$(VENV)/pytest -n 2
+
+lint: install
+	$(VENV)/ruff check .
+	$(VENV)/ruff format --check .
+	$(VENV)/mypy
+
+bench: install
+	$(VENV)/pytest bench/ --benchmark-only --results $(RESULTS)/cpu.json
+
+# The C++ kernels' tests at each SIMD level, on a copy built with the address and undefined-behaviour sanitisers.
+sanitize: install
+	rm -rf build/sanitize && mkdir -p build/sanitize
+	cp -r csrc fastvqa kernels tests setup.py pyproject.toml README.md LICENSE build/sanitize
+	cd build/sanitize && rm -f kernels/*/*.so && \
+	CXXFLAGS='-g -fsanitize=address,undefined -fno-sanitize-recover=all' ../../$(VENV)/python setup.py -q build_ext --inplace && \
+	for level in $$(../../$(VENV)/python -c 'import fastvqa_kernels.native as n; n.load_cpu(); print(n.cpu.simd_levels())'); do \
+		echo "SIMD level $$level" && FASTVQA_SIMD=$$level ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		../../$(VENV)/python -m pytest tests/kernels -q -m 'not slow' -k 'not (triton or reference or cuda or compiles)' || exit 1; \
+	done
+
+# For a GPU machine with no network: it installs nothing, and uses the Python that it finds.
+gpu:
+	PYTHONPATH=.:kernels $(PYTHON) -m bench.gpu --out $(RESULTS)
