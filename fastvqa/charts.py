@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter, ScalarFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fastvqa import metrics
 from fastvqa.metrics import Outcomes
@@ -17,7 +17,7 @@ from fastvqa.metrics import Outcomes
 
 def _axes(x: str, y: str) -> Axes:
     figure = Figure(figsize=(4.8, 3.3))
-    figure.subplots_adjust(left=0.15, right=0.97, bottom=0.15, top=0.97)
+    figure.subplots_adjust(left=0.17, right=0.97, bottom=0.15, top=0.97)
     axes = figure.subplots()
     axes.set(xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
@@ -38,7 +38,7 @@ def curve(history: Sequence[dict[str, Any]], name: str, label: str) -> str:
     axes.plot([epoch["epoch"] for epoch in history], np.array([epoch[name] for epoch in history], float), ".-")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if name != "loss":
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
     return _image(axes)
 
 
@@ -70,7 +70,7 @@ def risk_coverage(splits: dict[str, Outcomes]) -> str:
 def over_rank(trials: Sequence[Sequence[float]], chosen: int, column: int, label: str) -> str:
     axes = _axes("rank", label)
     axes.semilogx([trial[0] for trial in trials], [trial[column] for trial in trials], ".-", base=2)
-    axes.xaxis.set_major_formatter(ScalarFormatter())
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(chosen, color="grey", linestyle="--", linewidth=1, label=f"chosen: {chosen}")
     axes.legend(frameon=False)
     return _image(axes)

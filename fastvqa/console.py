@@ -1,5 +1,6 @@
 """What commands print. Results go to standard output and all else to standard error."""
 
+import io
 import os
 import signal
 import sys
@@ -60,6 +61,8 @@ def _explain(error: Exception, memory_advice: str) -> str | None:
 def run_command(main: Callable[[], None], memory_advice: str = "") -> None:
     """Turns what the user can put right into one line, and leaves our own faults their traceback."""
     signal.signal(signal.SIGTERM, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not lose the table
     try:
         main()
     except KeyboardInterrupt as stop:

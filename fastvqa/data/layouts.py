@@ -72,7 +72,8 @@ def _first(record: Record, names: Sequence[str]) -> Any:
 def _identifier(value: Any, where: str) -> int | str:
     """A number wherever that loses nothing, so that 7 in JSON and in a table are one id and 007 is another."""
     text = _text(value, "the id", where)
-    return int(text) if re.fullmatch(r"0|[1-9][0-9]{0,17}", text) else text
+    whole = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0)?", text)  # pandas writes 7.0 once a column has had a gap
+    return int(whole[1]) if whole else text
 
 
 def _answers(record: Record, where: str) -> tuple[tuple[str, ...], bool]:

@@ -17,7 +17,7 @@ def _forms(name: str) -> list[str]:
     exact = unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
     base = exact.rpartition("/")[2]
     stem = _SUFFIX.sub("", base)
-    number = re.fullmatch(r"(?:coco_[a-z]+\d{4}_)?0*(\d+)", stem.casefold())
+    number = re.fullmatch(r"(?:coco_[a-z]+\d{4}_)?0*(\d+)(?:\.0)?", stem.casefold())
     return [exact, _SUFFIX.sub("", exact), base, stem, stem.casefold(), number[1] if number else stem.casefold()]
 
 

@@ -1,4 +1,4 @@
-"""Folders that released versions wrote must open for ever. formats/N holds synthetic ones of format N: never remake them."""
+"""What a release wrote must always open. formats/N holds synthetic folders of format N: never remake them."""
 
 import json
 import shutil

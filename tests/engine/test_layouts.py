@@ -31,6 +31,7 @@ VARIANTS = {
     "clean": CLEAN,
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16 with tabs": separated("\t").encode("utf-16"),
+    "ids as floats": CLEAN.replace(",a.jpg", ".0,a.jpg"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "semicolons": separated(";").replace('"', ""),
