@@ -135,25 +135,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="+", choices=list(STUDIES))
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds prepared data under each study's name")
-    options = parser.parse_args()
-    results = (
-        [run for run in json.loads(RESULTS.read_text()) if run["study"] not in options.studies]
-        if RESULTS.exists()
-        else []
+    parser.add_argument(
+        "--only", nargs="+", choices=list(TRAININGS), default=list(TRAININGS), help="keep the others' rows"
     )
+    options = parser.parse_args()
+    saved = json.loads(RESULTS.read_text()) if RESULTS.exists() else []
+    results = {(run["study"], run["row"], run["seed"]): run for run in saved}
     with ProcessPoolExecutor(min(4, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
         jobs = [
             pool.submit(measure_training, name, training, seed, None if name == "synthetic" else options.data / name)
             for name in options.studies
             for training in reversed(STUDIES[name].trainings)
+            if training in options.only
             for seed in STUDIES[name].seeds
         ]
         for job in as_completed(jobs):
             print(*job.result(), sep="\n", flush=True)
-            results += job.result()
-    results.sort(key=lambda run: (run["study"], run["row"], run["seed"]))
-    RESULTS.write_text("[\n" + ",\n".join(map(json.dumps, results)) + "\n]\n")
-    write_tables(results)
+            results |= {(run["study"], run["row"], run["seed"]): run for run in job.result()}
+            RESULTS.write_text("[\n" + ",\n".join(json.dumps(results[key]) for key in sorted(results)) + "\n]\n")
+    write_tables(list(results.values()))
 
 
 if __name__ == "__main__":

@@ -63,10 +63,10 @@ def fit(
             method.fit(own, target, score)
         return model.from_head_inputs(inputs)
 
-    def measure() -> tuple[float, float]:
+    def measure() -> tuple[metrics.Floats, float]:
         best, classes = predict().max(1)
         outcomes = _outcomes(loader, vocabulary, classes, None)
-        return float(outcomes.score.mean()), metrics.ece(best.exp().cpu().numpy(), outcomes.correct)
+        return outcomes.score, metrics.ece(best.exp().cpu().numpy(), outcomes.correct)
 
     rank, trials = (
         glen.factorise(model.heads(), model.install, measure, settings.rank) if settings.factorise else (None, [])

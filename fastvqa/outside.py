@@ -99,10 +99,10 @@ def glen_ensemble(
     def install(heads: list[fk.LowRankHead]) -> None:
         ensemble.heads = nn.ModuleList(heads)
 
-    def measure() -> tuple[float, float]:
+    def measure() -> tuple[metrics.Floats, float]:
         best, classes = ensemble.mean_log_probabilities(features).max(1)
         correct = (classes == target).double().cpu()
-        return correct.mean().item(), metrics.ece(best.exp().cpu().numpy(), correct.numpy())
+        return correct.numpy(), metrics.ece(best.exp().cpu().numpy(), correct.numpy())
 
     ensemble.rank, ensemble.trials = glen.factorise(list(ensemble.heads), install, measure, rank)
     if temperature:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import fastvqa_kernels as fk
@@ -45,26 +47,25 @@ def candidate_ranks(full: int) -> list[int]:
     return ranks
 
 
-def choose_rank(trials: Sequence[Trial]) -> int:
-    """The best calibrated of the ranks that keep the accuracy of the highest.
+def keeps_accuracy(scores: NDArray[np.float64], full: NDArray[np.float64]) -> bool:
+    """Whether these questions' scores are within TOLERANCE of the full rank's, with a standard error to spare.
 
-    The next rank up must keep it too: on a small val, a rank that does so alone was lucky.
+    Without that margin, a small val lets through ranks that change many answers and happen to get as many right.
     """
-    rising = sorted(trials)
-    floor = rising[-1].accuracy - TOLERANCE - 1e-12
-    pairs = zip(rising, [*rising[1:], rising[-1]], strict=True)
-    return min((trial.ece, trial.rank) for trial, above in pairs if min(trial.accuracy, above.accuracy) >= floor)[1]
+    change = scores - full
+    return bool(change.mean() - change.std() / len(change) ** 0.5 >= -TOLERANCE - 1e-12)
 
 
 def factorise(
     layers: Sequence[nn.Module],
     install: Callable[[list[fk.LowRankHead]], None],
-    measure: Callable[[], tuple[float, float]],
+    measure: Callable[[], tuple[NDArray[np.float64], float]],
     rank: int = 0,
 ) -> tuple[int, list[Trial]]:
-    """Replaces linear `layers` at a fixed `rank`, or at the one that `measure`'s accuracy and ECE favour.
+    """Replaces linear `layers` at a fixed `rank`, or at the best calibrated one that keeps the accuracy.
 
-    `install` puts one low-rank head in the place of each layer. Returns the rank, and what each one tried gave.
+    `install` puts one low-rank head in the place of each layer, and `measure` then gives each val question's score
+    and the ECE. Returns the rank, and what each one tried gave.
     """
     matrices: list[tuple[Tensor, Tensor | None]] = [(layer.weight, layer.bias) for layer in layers]  # type: ignore[misc]
     full = max(min(weight.shape) for weight, _ in matrices)
@@ -72,13 +73,14 @@ def factorise(
         raise InputError(f"rank {rank} is above the last layer's full rank of {full}")
     factors = [(*fk.lowrank_factor(weight, min(weight.shape)), bias) for weight, bias in matrices]
 
-    def attempt(rank: int) -> Trial:
+    def attempt(rank: int) -> tuple[NDArray[np.float64], float]:
         install([fk.LowRankHead.from_factors(u[:, :rank], v[:rank], bias) for u, v, bias in factors])
-        return Trial(rank, *measure())
+        return measure()
 
-    trials = [attempt(candidate) for candidate in ([full] if rank else candidate_ranks(full))]
-    chosen = attempt(rank or choose_rank(trials))
-    return chosen.rank, sorted({trial.rank: trial for trial in [*trials, chosen]}.values())
+    found = {candidate: attempt(candidate) for candidate in (sorted({rank, full}) if rank else candidate_ranks(full))}
+    rank = rank or min((ece, r) for r, (scores, ece) in found.items() if keeps_accuracy(scores, found[full][0]))[1]
+    attempt(rank)
+    return rank, [Trial(r, float(scores.mean()), ece) for r, (scores, ece) in found.items()]
 
 
 def ensemble_softmax(heads: Sequence[fk.LowRankHead], inputs: Sequence[Tensor]) -> Tensor:

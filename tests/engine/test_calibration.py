@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,7 +8,6 @@ import fastvqa_kernels as fk
 from fastvqa import metrics, prior
 from fastvqa.calibration import Calibration, fit_temperature
 from fastvqa.methods import glen
-from fastvqa.methods.glen import Trial
 
 
 def test_temperature_by_hand():
@@ -68,8 +68,16 @@ def test_unseen_answers_and_types_keep_their_probability():
 
 
 def test_the_rank_keeps_the_accuracy_and_was_not_lucky():
-    trials = [Trial(1, 0.7, 0.01), Trial(2, 0.5, 0.0), Trial(4, 0.695, 0.05), Trial(8, 0.71, 0.06), Trial(9, 0.7, 0.1)]
-    assert glen.choose_rank(trials) == 4
+    full = np.arange(2000) % 2.0
+    scores = {1: 0 * full, 2: 1 - full, 3: np.r_[np.zeros(8), full[8:]], 4: full}  # rank 2 has the same mean by luck
+    installed = []
+
+    def measure():
+        rank = installed[-1][0].u.shape[1]
+        return scores[rank], rank / 10
+
+    rank, trials = glen.factorise([nn.Linear(4, 6)], installed.append, measure)
+    assert rank == installed[-1][0].u.shape[1] == 3 and [trial.accuracy for trial in trials] == [0, 0.5, 0.498, 0.5]
     assert glen.candidate_ranks(1) == [1] and glen.candidate_ranks(30)[-3:] == [20, 28, 30]
 
 
