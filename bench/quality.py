@@ -125,9 +125,9 @@ def write_tables(results: list[dict[str, Any]]) -> None:
                 cells = [_spread(runs, split, 100, 1) for split in study.splits]
                 cells += [_spread(runs, "ece", 1, 3), _spread(runs, "oc", 1, 2), _spread(runs, "auc", 100, 1)]
                 ranks = ", ".join(str(run["rank"]) for run in runs if run["rank"])
-                lines.append([row.label, *cells, ranks, f"{statistics.mean(run['seconds'] for run in runs):.0f}"])
+                lines.append([row.label, *cells, ranks])
         replace_block(
-            DOCS / "results.md", name, table(["", *study.splits, "ECE", "OC", "AUC", "Ranks", "Seconds"], lines)
+            DOCS / "results.md", name, table(["", *study.splits, "ECE", "OC", "AUC", "Ranks"], lines)
         )
 
 

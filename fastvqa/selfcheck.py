@@ -42,7 +42,8 @@ def check_first_batch(model: Ensemble, batch: Batch, dtype: torch.dtype) -> tupl
                 (apart / norm(wanted).clamp_min(1e-3 * _LOSS_SCALE)).item(),
             )
             overflowed = trial == torch.float16 and not apart.isfinite()  # which loss scaling will deal with
-            limits = _FULL if trial == torch.float32 else _MIXED
+            exact = trial == torch.float32 and torch.get_float32_matmul_precision() == "highest"  # not TF32
+            limits = _FULL if exact else _MIXED
             agree = all(error <= limit for error, limit in zip(errors[trial], limits, strict=True))
             if anyone(not wanted_loss.isfinite())[0]:
                 raise InputError("the first batch's loss is not finite, even in plain float32 PyTorch")
