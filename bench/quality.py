@@ -63,6 +63,7 @@ TRAININGS: dict[str, tuple[dict[str, Any], list[Row]]] = {
             Row("GLEN, temperature, estimated prior (transductive)", "temperature", True, "estimate"),
         ],
     ),
+    "wide": (GLEN | {"radii": [0.001, 0.03, 3.0]}, [Row("GLEN, radii 0.001, 0.03, 3", factorise=True)]),
     "both": (GLEN | {"member": "rmlvqa"}, [Row("GLEN of RMLVQA members", factorise=True)]),
 }
 
@@ -77,7 +78,7 @@ class Study(NamedTuple):
 STUDIES = {
     "synthetic": Study(list(TRAININGS), ["test_id", "test_ood", "test_balanced"]),
     "vqa-rad-cp": Study(["baseline", "rmlvqa", "grouped", "glen"], ["test"]),
-    "vqa-rad": Study(["baseline", "focal", "plain", "glen"], ["test"]),
+    "vqa-rad": Study(["baseline", "focal", "plain", "glen", "wide"], ["test"]),
     "vqa-v2-sample": Study(
         ["baseline", "glen"], ["test"], {"epochs": 10, "batch_size": 256, "min_answer_count": 9}, [1]
     ),
@@ -126,9 +127,7 @@ def write_tables(results: list[dict[str, Any]]) -> None:
                 cells += [_spread(runs, "ece", 1, 3), _spread(runs, "oc", 1, 2), _spread(runs, "auc", 100, 1)]
                 ranks = ", ".join(str(run["rank"]) for run in runs if run["rank"])
                 lines.append([row.label, *cells, ranks])
-        replace_block(
-            DOCS / "results.md", name, table(["", *study.splits, "ECE", "OC", "AUC", "Ranks"], lines)
-        )
+        replace_block(DOCS / "results.md", name, table(["", *study.splits, "ECE", "OC", "AUC", "Ranks"], lines))
 
 
 def main() -> None:

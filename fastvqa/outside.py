@@ -49,7 +49,7 @@ class LowRankEnsemble(nn.Module):
             self.heads.append(last)
         if len({(head.weight.shape, head.bias is None) for head in self.heads}) != 1:
             raise InputError("there must be at least one classifier, and their last layers must have one shape")
-        self.register_buffer("temperature", torch.ones((), device=self.heads[0].weight.device))
+        self.register_buffer("temperature", torch.ones((), device=next(self.heads.parameters()).device))
 
     def features(self, *args: Any, **kwargs: Any) -> list[Tensor]:
         found = []
