@@ -1,4 +1,6 @@
 // Bindings of the head loss, the margin logits and the row normalisation.
+#include <cmath>
+
 #include "binding.h"
 
 namespace fastvqa {
@@ -31,6 +33,29 @@ void head_loss(Tensor product, Tensor target, Tensor score, Optional table, Opti
                    uint64_t(seed),
                    first_row};
   run(kernels().head_loss, a, rows, classes);
+}
+
+// Each row's loss, or their sum or mean if `loss` has no dimension. `share` is what each row counts for.
+void reduce_losses(Tensor nll, Tensor target, Tensor score, Tensor loss, Tensor share, bool mean) {
+  const int64_t rows = extent(nll, "nll", 0);
+  const Labels l = labels(target, score, nll, rows, INT64_MAX, 0);
+  float* each = loss.dim() ? pointer<float>(loss, "loss", {rows}) : nullptr;
+  double total = 0;
+  int64_t labelled = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    double sum = 0;
+    bool any = false;
+    for (int64_t at = row * l.width; at < (row + 1) * l.width; ++at) {
+      any |= l.target[at] != kNoLabel;
+      if (l.score[at] != 0 || !std::isinf(l.nll[at])) sum += double(l.score[at]) * l.nll[at];  // 0 silences a label
+    }
+    if (each) each[row] = sum;
+    total += sum;
+    labelled += any;
+  }
+  const double factor = mean && labelled ? 1.0 / labelled : 1.0;
+  std::fill_n(pointer<float>(share, "share", {rows}), rows, factor);
+  if (!loss.dim()) *pointer<float>(loss, "loss", {}) = total * factor;
 }
 
 // `margin` is [1 or B, 1 or C], and `upstream` [1 or B, C].
@@ -74,11 +99,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
   m.def(
       "margin_logits(Tensor cosine, Tensor margin, Tensor? target, Tensor? upstream, Tensor(a!) out, "
       "Tensor(b!)? d_margin, int kind, float scale) -> ()");
+  m.def("reduce_losses(Tensor nll, Tensor target, Tensor score, Tensor(a!) loss, Tensor(b!) share, bool mean) -> ()");
   m.def("unit_rows(Tensor x, Tensor? upstream, Tensor(a!) out) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CPU, m) {
   m.impl("head_loss", TORCH_BOX(&head_loss));
+  m.impl("reduce_losses", TORCH_BOX(&reduce_losses));
   m.impl("margin_logits", TORCH_BOX(&margin_logits));
   m.impl("unit_rows", TORCH_BOX(&unit_rows));
 }

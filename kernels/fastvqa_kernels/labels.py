@@ -41,7 +41,12 @@ def weighted(nll: Tensor, score: Tensor) -> Tensor:
     return (score * nll.masked_fill((score == 0) & nll.isinf(), 0)).sum(1)
 
 
+def labelled_rows(target: Tensor) -> Tensor:
+    """What a mean divides by, which is at least 1."""
+    return (target != NO_LABEL).any(1).sum().clamp(min=1)
+
+
 def reduced(loss: Tensor, target: Tensor, reduction: str) -> Tensor:
     if reduction == "none":
         return loss
-    return loss.sum() if reduction == "sum" else loss.sum() / (target != NO_LABEL).any(1).sum().clamp(min=1)
+    return loss.sum() if reduction == "sum" else loss.sum() / labelled_rows(target)

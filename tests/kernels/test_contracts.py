@@ -107,7 +107,7 @@ def test_compiles_whole(backend, name):
 @pytest.mark.parametrize("chunked", [False, True])
 def test_inductor_runs_every_operator(chunked, monkeypatch):
     if chunked:
-        monkeypatch.setattr("fastvqa_kernels.head.op.CHUNK_BYTES", 4000)
+        monkeypatch.setattr("fastvqa_kernels.head.chunked.CHUNK_BYTES", 4000)
     cases = [(f, [t.requires_grad_() for t in inputs]) for f, inputs in check.cases("cpu", "cpu").values()]
     cases = cases[4:6] if chunked else cases
     leaves = list({id(tensor): tensor for _, inputs in cases for tensor in inputs}.values())

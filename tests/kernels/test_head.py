@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fastvqa_kernels as fk
-from fastvqa_kernels.head import op
+from fastvqa_kernels.head import chunked
 
 from . import oracle
 
@@ -74,10 +74,12 @@ def test_chunks_change_nothing(fused, dtype, monkeypatch, reduction, margin):
         torch.rand((11, 3) if margin else 37),
         score,
     ]
-    whole, sizes, matmul = oracle.results(loss, inputs), [], op.matmul
-    monkeypatch.setattr(op, "CHUNK_BYTES", 600)
+    whole, sizes, matmul = oracle.results(loss, inputs), [], chunked.matmul
+    monkeypatch.setattr(chunked, "CHUNK_BYTES", 600)
     monkeypatch.setattr(
-        op, "matmul", lambda a, b: (sizes.append(len(a) * 37 * a.element_size() * (b.shape[1] == 37)), matmul(a, b))[1]
+        chunked,
+        "matmul",
+        lambda a, b: (sizes.append(len(a) * 37 * a.element_size() * (b.shape[1] == 37)), matmul(a, b))[1],
     )
     for found, expected in zip(oracle.results(loss, inputs), whole, strict=True):
         assert (found - expected).float().norm() <= 4 * torch.finfo(dtype).eps * expected.float().norm()

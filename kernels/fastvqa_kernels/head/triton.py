@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..arguments import assert_in_range
-from ..labels import assert_target
+from ..labels import assert_target, labelled_rows, reduced, weighted
 from ..margin.triton import shift
 from ..triton_common import ROW_CONFIGS, accumulate_softmax, autotune, normal
 from .rows import Rows
@@ -114,3 +114,9 @@ def row_losses(product: Tensor, r: Rows, first_row: int, gradient: bool, nll: Te
             classes, groups, width, first_row, r.scale, r.noise_std, r.smoothing,
             KIND=r.kind, GRADIENT=gradient, LABELS=triton.next_power_of_2(max(width, 2)),
         )  # fmt: skip
+
+
+def reduce(nll: Tensor, target: Tensor, score: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
+    """The loss, and what each row's counts for in it."""
+    loss, share = weighted(nll, score), nll.new_ones(nll.shape[0])
+    return reduced(loss, target, reduction), share.div_(labelled_rows(target)) if reduction == "mean" else share

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ..arguments import expect
 from ..backends import choose, implementation
-from ..head.op import chunks, head_loss
+from ..head.chunked import chunks
+from ..head.op import head_loss
 from ..head.reference import cross_entropy
 from ..head.rows import Rows
 from ..labels import as_labels, check_options, reduced, weighted
@@ -150,7 +151,7 @@ differentiate(_lowrank_loss, _save_loss, _loss_backward)
 Heads = tuple[Tensor, Tensor, Tensor, Tensor | None]  # z, u, v and bias, each with a member axis
 
 
-def _heads(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: bool) -> Heads:
+def _check(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: bool) -> None:
     expect("z", z, *(("E", "B", "M") if ensemble else ("B", "M")))
     members = z.shape[:-2]
     expect("u", u, *members, z.shape[-1], "R")
@@ -158,6 +159,10 @@ def _heads(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: bool)
     expect("bias", bias, *members, v.shape[-1])
     if v.numel() == 0:
         raise ValueError(f"v needs at least one member, rank and class, got shape {list(v.shape)}")
+
+
+def _heads(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: bool) -> Heads:
+    _check(z, u, v, bias, ensemble)
     return (z, u, v, bias) if ensemble else (z[None], u[None], v[None], None if bias is None else bias[None])
 
 
@@ -214,10 +219,10 @@ def lowrank_cross_entropy(
     reduction: str = "mean",
 ) -> Tensor:
     """The cross-entropy of z @ u @ v + bias against sparse soft labels."""
-    heads = _heads(z, u, v, bias, ensemble=False)
+    _check(z, u, v, bias, ensemble=False)
     check_options(reduction, label_smoothing)
     target, score = as_labels(target, score, z.shape[0])
-    backend = choose(*heads, target)
+    backend = choose(z, u, v, bias, target)
     if backend == "reference":
         loss = cross_entropy(reference.logits(z, u, v, bias), target, score, label_smoothing)
         return reduced(loss, target, reduction)
@@ -227,7 +232,8 @@ def lowrank_cross_entropy(
         and v.shape[0] <= 64
         and (backend == "triton" or (z.shape[0] >= FEWEST_LOSS_ROWS and v.shape[1] <= 16384))
     ):
-        loss = _lowrank_loss(*_first_product(*heads), target, score.float(), float(label_smoothing), backend)[0]
+        inputs = _first_product(*_heads(z, u, v, bias, ensemble=False))
+        loss = _lowrank_loss(*inputs, target, score.float(), float(label_smoothing), backend)[0]
         return reduced(loss, target, reduction)
     dtype = product_dtype(z, u, v)
     with torch.autocast(z.device.type, enabled=False):
