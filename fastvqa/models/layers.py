@@ -27,6 +27,12 @@ class Dense(nn.Module):
         return fk.linear(x, self.weight, self.bias)
 
 
+def lstm_states(lstm: nn.LSTM, words: Tensor) -> Tensor:
+    """The state after each word. On a CPU it stays float32, since most have no half-precision LSTM in oneDNN."""
+    with torch.autocast("cpu", enabled=False):
+        return lstm(words)[0]
+
+
 class QuestionGRU(nn.Module):
     """Word vectors and a GRU, read after each question's last word."""
 

@@ -7,7 +7,7 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.errors import InputError
 from fastvqa.models.base import Backbone, Spec, region_mask
-from fastvqa.models.layers import word_vectors
+from fastvqa.models.layers import lstm_states, word_vectors
 
 _HEAD_WIDTH, _DROPOUT = 64, 0.1
 
@@ -63,4 +63,4 @@ class MCAN(Backbone):
         self.width = self.fusion.width
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.fusion(self.lstm(self.embedding(batch.words))[0], batch)
+        return self.fusion(lstm_states(self.lstm, self.embedding(batch.words)), batch)

@@ -7,7 +7,7 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.errors import InputError
 from fastvqa.models.base import Backbone, Spec
-from fastvqa.models.layers import Dense, word_vectors
+from fastvqa.models.layers import Dense, lstm_states, word_vectors
 
 _GLIMPSES = 2
 
@@ -26,7 +26,7 @@ class Pythia(Backbone):
         self.attention = Dense(width, 1, bias=False)
 
     def forward(self, batch: Batch) -> Tensor:
-        states, _ = self.lstm(self.embedding(batch.words))  # padding comes last, so it changes no real word's state
+        states = lstm_states(self.lstm, self.embedding(batch.words))  # padding comes last, so it changes no word
         weights = self.glimpses(states).masked_fill((batch.words == 0)[..., None], -torch.inf).softmax(1)
         question = (weights.transpose(1, 2) @ states).flatten(1)
         query = self.query(question).relu() * self.attention.weight

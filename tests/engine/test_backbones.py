@@ -62,6 +62,17 @@ def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, mo
     torch.testing.assert_close(alone.exp(), everything[:6].exp(), atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", [*CONFIGS, "mcan", "pythia"])
+def test_a_backbone_trains_in_half_precision(name, precision, request, tmp_path):
+    folder = request.getfixturevalue("picture_data" if name == "vilt" else "data")
+    flags = "--backbone", save_backbone(name, tmp_path / "model"), "--layers", 1, "--lr", 0.01, "--epochs", 4
+    tiny.train(folder, tmp_path / "r", *flags, "--precision", precision)
+    history = Trained.load(RunFolder(tmp_path / "r"), torch.device("cpu")).fitted.history
+    losses = [epoch["loss"] for epoch in history if epoch["loss"]]  # fp16 skips steps until its loss scale has fallen
+    assert losses[-1] < losses[0]
+
+
 def test_vilt_s_patches_are_the_model_s_own(picture_data, pictures, tmp_path):
     tiny.train(
         picture_data, tmp_path / "r", "--backbone", save_backbone("vilt", tmp_path / "m"), "--pretrained-lr", 0.01
