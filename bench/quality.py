@@ -105,10 +105,7 @@ def measure_training(study: str, training: str, seed: int, path: Path | None) ->
         scored = evaluation.figures(trained, data, outcomes)["splits"]
         figures = {name: round(scored[name]["accuracy"], 5) for name in splits}
         figures |= {name: round(scored[STUDIES[study].splits[0]][name], 5) for name in ("ece", "oc", "auc")}
-        seconds = round(base.fitted.training["train_seconds"], 1)
-        found.append(
-            {"study": study, "row": row.label, "seed": seed, "rank": trained.fitted.rank, "seconds": seconds} | figures
-        )
+        found.append({"study": study, "row": row.label, "seed": seed, "rank": trained.fitted.rank} | figures)
     return found
 
 
