@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-HUGE_FROM = 4 << 20  # bytes
+HUGE_FROM = 32 << 20  # bytes; glibc reuses smaller buffers, and there the advice only costs time
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux alone has it
 _libc = ctypes.CDLL(None) if _ADVICE else None
 
