@@ -12,7 +12,8 @@ from .tables import summary_lines
 
 RESULTS = pytest.StashKey[list]()
 SECONDS_PER_RACE = 2.5
-SLOW = 0.5  # seconds; such a job gets the fewest rounds whatever its exact time
+SECONDS_PER_TURN = 0.03  # a short job repeats for this long, so that what ran before it does not decide its time
+SLOW = 0.25  # seconds; such a job gets the fewest rounds, and its memory is measured in the first of them
 
 
 def pytest_addoption(parser):
@@ -36,25 +37,32 @@ def race(benchmark, request):
         jobs = {"fastvqa": ours, **rivals}
         row = {"name": name, "size": size, "dtype": str(dtype).removeprefix("torch.")}
         benchmark.group = name
+        peaks = row["peak_bytes"] = {}
         if timed:
-            others = {**rivals, **(floors or {})}
-            first = {who: measure.seconds(job) for who, job in {"fastvqa": ours, **others}.items()}  # compiles
-        row["peak_bytes"] = {who: measure.peak_bytes(job) for who, job in jobs.items()}
-        if timed:
-            if first["fastvqa"] < SLOW or measure.DEVICE == "cuda":
-                first = {who: measure.seconds(job) for who, job in {"fastvqa": ours, **others}.items()}
-            repeats = {who: max(1, min(50, int(0.005 / seconds))) for who, seconds in first.items()}
+            everyone = {**jobs, **(floors or {})}
+            first = {who: measure.seconds(job) for who, job in everyone.items()}  # compiles
+            slow = first["fastvqa"] >= SLOW and measure.DEVICE == "cpu"
+            if not slow:
+                peaks |= {who: measure.peak_bytes(job) for who, job in jobs.items()}
+                first = {who: measure.seconds(job) for who, job in everyone.items()}
+            repeats = {who: max(1, min(200, int(SECONDS_PER_TURN / seconds))) for who, seconds in first.items()}
             rounds = max(3, min(41, int(SECONDS_PER_RACE / sum(first[who] * repeats[who] for who in first))))
             times = {who: [] for who in first}
 
+            def turn(who):
+                def take():
+                    times[who].append(measure.seconds(everyone[who], repeats[who]))
+
+                if who in jobs and who not in peaks:
+                    peaks[who] = measure.peak_bytes(take)
+                else:
+                    take()
+
             def rivals_turn():
-                for who, job in others.items():
-                    times[who].append(measure.seconds(job, repeats[who]))
+                for who in list(everyone)[1:]:
+                    turn(who)
 
-            def our_turn():
-                times["fastvqa"].append(measure.seconds(ours, repeats["fastvqa"]))
-
-            benchmark.pedantic(our_turn, setup=rivals_turn, rounds=rounds)
+            benchmark.pedantic(lambda: turn("fastvqa"), setup=rivals_turn, rounds=rounds)
             median = {who: statistics.median(values) for who, values in times.items()}
             limit = flops / measure.product_rate(dtype) if flops else traffic / measure.bandwidth(traffic)
             row |= {
@@ -65,7 +73,8 @@ def race(benchmark, request):
                 "share_of_limit": limit / median["fastvqa"],
             }
         else:
-            benchmark.pedantic(lambda: measure.finish(ours), rounds=1)
+            peaks["fastvqa"] = benchmark.pedantic(lambda: measure.peak_bytes(ours), rounds=1)
+            peaks |= {who: measure.peak_bytes(job) for who, job in rivals.items()}
         benchmark.extra_info.update(row)
         request.config.stash[RESULTS].append(row)
         if path := request.config.getoption("--results", None):  # after every race, so that a crash loses only one

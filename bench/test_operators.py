@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import fastvqa_kernels as fk
 from fastvqa_kernels.backends import obstacle
-from fastvqa_kernels.products import matmul
+from fastvqa_kernels.products import matmul, onednn_is_faster
 
 from . import baselines
 from .measure import DEVICE
@@ -51,7 +51,9 @@ def head_floor(x, weight):
     def products(multiply):
         return lambda: (multiply(x, weight.T), multiply(slope, weight), multiply(slope.T, x))
 
-    floors = {"bare torch.mm": products(torch.mm)} | ({"bare fastest": products(matmul)} if DEVICE == "cpu" else {})
+    floors = {"bare torch.mm": products(torch.mm)}
+    if DEVICE == "cpu" and onednn_is_faster():
+        floors["bare oneDNN"] = products(matmul)
     return {"floors": floors, "flops": 6 * len(x) * weight.numel(), "dtype": DTYPE}
 
 

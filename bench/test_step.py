@@ -37,24 +37,24 @@ def questions():
     return "synthetic", [" ".join(f"w{word % 8000}" for word in random.zipf(1.3, length)) for length in lengths]
 
 
-def build(method, grouped):
+def build(method, grouped, rows=BATCH):
     origin, texts = questions()
     words = sorted({word for text in texts for word in words_of(text)})
     counts = (torch.rand(TYPES, CLASSES) < 0.005) * 1000.0
     model = Ensemble(Spec(resolve({"method": method, "preset": "paper"}, 0), words, WIDTH), counts).to(device)
-    image = torch.arange(BATCH) // (PER_IMAGE if grouped else 1)
+    image = torch.arange(rows) // (PER_IMAGE if grouped else 1)
     images = int(image[-1]) + 1
     batch = Batch(
-        model.members[0].backbone.tokenise(texts[:BATCH]),
+        model.members[0].backbone.tokenise(texts[:rows]),
         image,
         torch.randn(images, REGIONS, WIDTH).relu(),
         torch.zeros(images, REGIONS, 4),
         torch.full((images,), REGIONS),
-        torch.randint(TYPES, (BATCH,)),
-        torch.rand(BATCH, CLASSES).topk(3).indices,
-        torch.rand(BATCH, 3),
+        torch.randint(TYPES, (rows,)),
+        torch.rand(rows, CLASSES).topk(3).indices,
+        torch.rand(rows, 3),
     )
-    return model, Batch(*(tensor.to(device) for tensor in batch)), f"B={BATCH}, {origin} questions"
+    return model, Batch(*(tensor.to(device) for tensor in batch)), f"B={rows}, {origin} questions"
 
 
 def forward_flops(model, batch):
@@ -64,13 +64,16 @@ def forward_flops(model, batch):
     cell, key = member.backbone.question.cell, member.backbone.key.direction
     dense = sum(p.numel() for name, p in member.named_parameters() if name.endswith("direction")) - key.numel()
     keys = batch.regions.shape[0] * REGIONS * key.numel()
-    rest = BATCH * dense + len(prefixes) * cell.weight_hh.numel() + len(batch.words.unique()) * cell.weight_ih.numel()
+    rest = len(batch.words) * dense
+    rest += len(prefixes) * cell.weight_hh.numel() + len(batch.words.unique()) * cell.weight_ih.numel()
     return 2 * len(model.members) * keys, 2 * len(model.members) * rest
 
 
 @pytest.mark.parametrize(("method", "batches"), [("rmlvqa", "shuffled"), ("rmlvqa", "grouped"), ("glen", "shuffled")])
 def test_training_step(race, method, batches):
-    model, batch, size = build(method, batches == "grouped")
+    # On a CPU, three plain members at the full batch would take a third of the suite's ten minutes.
+    rows = BATCH // 2 if method == "glen" and DEVICE == "cpu" else BATCH
+    model, batch, size = build(method, batches == "grouped", rows)
     batch = batch._replace(regions=batch.regions.to(dtype))
     padded = per_question(batch)
 

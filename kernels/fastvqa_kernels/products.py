@@ -26,7 +26,7 @@ def cpu_has_bf16() -> bool:
 
 
 @compile_time
-def _onednn_is_faster() -> bool:
+def onednn_is_faster() -> bool:
     # MKL, torch's float32 BLAS, leaves AVX-512 unused on AMD processors. oneDNN, which torch also ships, uses it.
     amd = "AMD" in _processor().get("cpu_name", "")
     return amd and bool(_processor().get("avx512_f")) and torch.backends.mkldnn.is_available()
@@ -50,7 +50,7 @@ def wide(*tensors: Tensor) -> list[Tensor]:
 
 
 def _suits_onednn(a: Tensor, columns: int) -> bool:
-    return a.is_cpu and a.dtype == torch.float32 and _onednn_is_faster() and a.numel() * columns >= ONEDNN_FROM
+    return a.is_cpu and a.dtype == torch.float32 and onednn_is_faster() and a.numel() * columns >= ONEDNN_FROM
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
