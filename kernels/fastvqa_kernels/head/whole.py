@@ -31,7 +31,8 @@ def head_loss(
     nll, d_margin, slope = torch.empty_like(score), torch.zeros_like(score), matmul(x, weight.T)
     kernels = implementation("head", backend)
     kernels.row_losses(slope, rows, 0, True, nll, d_margin)
-    return *kernels.reduce(nll, target, score, reduction), nll, d_margin, slope
+    loss, share = kernels.reduce(nll, target, score, reduction)
+    return loss, share, nll, d_margin, slope
 
 
 @operator(lambda slope, upstream, x, weight, needs: fake_gradients(x, weight, needs, x.dtype))
