@@ -5,7 +5,7 @@ namespace fastvqa {
 namespace {
 
 void chi2_solve(Tensor points, Optional mask, Optional radius, double fixed_radius, bool project, Tensor weights,
-                Tensor value, Tensor gain) {
+                Optional value, Optional gain) {
   const int64_t rows = extent(points, "points", 0), n = extent(points, "points", 1);
   const Chi2 a{pointer<float>(points, "points", {rows, n}),
                pointer<bool>(mask, "mask", {rows, n}),
@@ -26,7 +26,7 @@ void chi2_solve(Tensor points, Optional mask, Optional radius, double fixed_radi
 STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
   m.def(
       "chi2_solve(Tensor points, Tensor? mask, Tensor? radius, float fixed_radius, bool project, "
-      "Tensor(a!) weights, Tensor(b!) value, Tensor(c!) gain) -> ()");
+      "Tensor(a!) weights, Tensor(b!)? value=None, Tensor(c!)? gain=None) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CPU, m) { m.impl("chi2_solve", TORCH_BOX(&chi2_solve)); }

@@ -47,6 +47,10 @@ void chi2_rows(const Chi2& a, int64_t begin, int64_t end) {
   const int64_t size = a.n;
   Scratch scratch(size);
   float* const x = scratch;
+  const auto report = [&](int64_t row, double value, double gain) {
+    if (a.value) a.value[row] = value;
+    if (a.gain) a.gain[row] = gain;
+  };
   for (int64_t row = begin; row < end; ++row) {
     const float* points = a.points + row * size;
     const bool* mask = a.mask ? a.mask + row * size : nullptr;
@@ -63,7 +67,7 @@ void chi2_rows(const Chi2& a, int64_t begin, int64_t end) {
     });
     if (lane_sum(faults) != 0) {
       for (int64_t i = 0; i < size; ++i) weights[i] = !mask || mask[i] ? NAN : 0;
-      a.gain[row] = a.value[row] = NAN;
+      report(row, NAN, NAN);
       continue;
     }
     const double top = lane_max(tops) == -kInf ? 0 : lane_max(tops);
@@ -75,8 +79,7 @@ void chi2_rows(const Chi2& a, int64_t begin, int64_t end) {
       const Narrow narrow = __builtin_convertvector(d > s.cut ? positive : Doubles{}, Narrow);
       __builtin_memcpy(weights + i, &narrow, n * sizeof(float));
     });
-    a.value[row] = top + s.value;
-    a.gain[row] = s.gain;
+    report(row, top + s.value, s.gain);
   }
 }
 

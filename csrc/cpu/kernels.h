@@ -95,7 +95,7 @@ struct Chi2 {
   double fixed_radius;
   int64_t n;
   bool project;
-  float *weights, *value;
+  float *weights, *value;  // `value` and `gain` may be null
   double* gain;
 };
 

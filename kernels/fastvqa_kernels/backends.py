@@ -44,7 +44,8 @@ def backend(name: str) -> Iterator[None]:
 
 def backend_for(tensor: Tensor) -> str:
     """The back end that serves this tensor."""
-    return _choose(_forced.name or os.environ.get("FASTVQA_BACKEND", ""), tensor.device.type, tensor.dtype)
+    device = "cpu" if tensor.is_cpu else tensor.device.type  # the first is quicker, which a small call feels
+    return _choose(_forced.name or os.environ.get("FASTVQA_BACKEND", ""), device, tensor.dtype)
 
 
 def choose(*tensors: Tensor | None, has_cuda: bool = False) -> str:

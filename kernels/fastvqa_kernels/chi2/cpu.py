@@ -1,5 +1,6 @@
 """The χ² solver on the C++ kernel."""
 
+import torch
 from torch import Tensor
 
 from ..native import cpu
@@ -10,3 +11,9 @@ def solve(
     weights: Tensor, value: Tensor, gain: Tensor,
 ) -> None:  # fmt: skip
     cpu.chi2_solve.default(points, mask, radius, fixed_radius, project, weights, value, gain)
+
+
+def weights(points: Tensor, mask: Tensor | None, radius: Tensor | None, fixed_radius: float, project: bool) -> Tensor:
+    out = torch.empty_like(points)
+    cpu.chi2_solve.default(points, mask, radius, fixed_radius, project, out)
+    return out

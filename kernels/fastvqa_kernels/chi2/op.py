@@ -5,19 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from ..arguments import dense, wants_gradient
 from ..backends import choose, implementation
 from ..registration import differentiate, operator
-from . import reference
+from . import cpu, reference
 from .radius import radius_on_device
 
 
 def _new_solution(points: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    rows = points.shape[0]
-    return points.new_empty(points.shape), points.new_empty(rows), points.new_empty(rows, dtype=torch.float64)
+    rows, n = points.shape
+    return points.new_empty(rows, n), points.new_empty(rows), points.new_empty(rows, dtype=torch.float64)
 
 
+@operator(_new_solution)
 def _chi2_solve(
     points: Tensor, radius: Tensor | None, mask: Tensor | None, fixed_radius: float, project: bool, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -26,9 +28,6 @@ def _chi2_solve(
     inputs = points.contiguous(), dense(mask), dense(radius), fixed_radius, project
     implementation("chi2", backend).solve(*inputs, *solution)
     return solution
-
-
-_registered = operator(_new_solution)(_chi2_solve)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -60,7 +59,7 @@ def _backward(ctx: Any, d_weights: Tensor | None, d_value: Tensor | None, _: Non
     return d_points, d_radius, None, None, None, None
 
 
-differentiate(_registered, _save, _backward)
+differentiate(_chi2_solve, _save, _backward)
 
 
 def _per_row(radius: Tensor, x: Tensor) -> Tensor:
@@ -70,8 +69,10 @@ def _per_row(radius: Tensor, x: Tensor) -> Tensor:
     return radius.to(x.device, torch.float64).expand(rows).reshape(-1)
 
 
-def _solve(name: str, x: Tensor, radius: float | Tensor, mask: Tensor | None, project: bool) -> tuple[Tensor, Tensor]:
-    if x.dim() == 0 or not x.is_floating_point():
+def _solve(name: str, x: Tensor, radius: float | Tensor, mask: Tensor | None, project: bool, summed: bool) -> Tensor:
+    """The weights or, if `summed`, their product with x."""
+    axes = x.dim()
+    if axes == 0 or not x.is_floating_point():
         raise ValueError(f"{name} must be a floating-point tensor of shape [..., N], got {x.dtype} {list(x.shape)}")
     if mask is not None and (mask.dtype != torch.bool or mask.shape not in (x.shape, x.shape[-1:])):
         raise ValueError(f"mask must be boolean with shape {list(x.shape)}, got {mask.dtype} {list(mask.shape)}")
@@ -79,39 +80,35 @@ def _solve(name: str, x: Tensor, radius: float | Tensor, mask: Tensor | None, pr
     if not fixed >= 0:
         raise ValueError(f"radius must be at least 0, got {radius}")
     backend = choose(x, mask, has_cuda=True)
-    points = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    points = x if axes == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     mask = None if mask is None else mask.expand(x.shape).reshape(points.shape)
 
     if backend == "reference":
         radii, exact = radius_on_device(points, radii, fixed)[:, None], points.double()
         weights = reference.weights(exact, radii, mask, project) if x.shape[-1] else exact.clone()
-        value = (weights * (exact if mask is None else exact.masked_fill(~mask, 0))).sum(1)
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        weights, value = weights.to(dtype), value.to(dtype)
+        found = (weights * (exact if mask is None else exact.masked_fill(~mask, 0))).sum(1) if summed else weights
+        found = found.to(torch.promote_types(x.dtype, torch.float32))
+    elif backend == "cpu" and type(x) is Tensor and not (summed or is_compiling() or wants_gradient(x, radii)):
+        # The solver takes microseconds, so a plain call for the weights makes nothing that only autograd needs.
+        found = cpu.weights(points.float().contiguous(), dense(mask), dense(radii), fixed, project)
     else:
-        # The solver takes microseconds, so a plain eager call goes to the C++ operator without a second dispatch.
-        direct = (
-            backend == "cpu" and type(x) is Tensor and not (torch.compiler.is_compiling() or wants_gradient(x, radii))
-        )
-        weights, value, _ = (_chi2_solve if direct else _registered)(
-            points.float(), radii, mask, fixed, project, backend
-        )
-    return (weights, value) if x.dim() == 2 else (weights.view(x.shape), value.view(x.shape[:-1]))
+        found = _chi2_solve(points.float(), radii, mask, fixed, project, backend)[1 if summed else 0]
+    return found if axes == 2 else found.view(x.shape[:-1] if summed else x.shape)
 
 
 def chi2_dro_weights(losses: Tensor, radius: float | Tensor, *, mask: Tensor | None = None) -> Tensor:
     """The w in the ball that maximises w·losses."""
-    return _solve("losses", losses, radius, mask, project=False)[0]
+    return _solve("losses", losses, radius, mask, project=False, summed=False)
 
 
 def chi2_dro_loss(losses: Tensor, radius: float | Tensor, *, mask: Tensor | None = None) -> Tensor:
     """The largest w·losses over the ball, [...]. Its gradient is w."""
-    return _solve("losses", losses, radius, mask, project=False)[1]
+    return _solve("losses", losses, radius, mask, project=False, summed=True)
 
 
 def chi2_project(point: Tensor, radius: float | Tensor, *, mask: Tensor | None = None) -> Tensor:
     """The w in the ball that is nearest to point."""
-    return _solve("point", point, radius, mask, project=True)[0]
+    return _solve("point", point, radius, mask, project=True, summed=False)
 
 
 class Chi2DROLoss(nn.Module):
