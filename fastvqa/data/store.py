@@ -47,7 +47,7 @@ def as_stored(image: Regions, where: str, width: int | None) -> tuple[NDArray[np
     if width is not None and features.shape[1] != width:
         raise InputError(f"{where}: features have width {features.shape[1]}, where {width} is expected")
     largest = max(float(features.max()), -float(features.min()))
-    if not largest <= np.finfo(np.float16).max:
+    if not largest <= float(np.finfo(np.float16).max):
         cause = f"{largest:.3g} is past float16's range of ±65504" if np.isfinite(largest) else "hold NaN or infinity"
         raise InputError(f"{where}: features {'are too large: ' if np.isfinite(largest) else ''}{cause}")
     if boxes is None:
