@@ -1,6 +1,8 @@
 """Matrix products: their dtype, and the library that runs them."""
 
 import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, reduce
 from typing import Any
 
@@ -43,6 +45,11 @@ def product_dtype(*tensors: Tensor) -> torch.dtype:
     return torch.float32 if emulated and fused_on_cpu(tensors[0]) else dtype
 
 
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    device = tensor.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+
+
 def wide(*tensors: Tensor) -> list[Tensor]:
     """The tensors in float32, or all in float64 if one is."""
     dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
@@ -60,6 +67,13 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
     out = empty(a, (a.shape[0], b.shape[1]))
     return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+
+
+def each_matmul(a: Tensor, b: Tensor) -> Iterator[Tensor]:
+    """a[i] @ b[i] for each i: in one call where the results fit the cache together, and otherwise one at a time."""
+    if a.shape[0] * a.shape[1] * b.shape[2] <= 1 << 20 and not _suits_onednn(a[0], b.shape[2]):
+        return iter(torch.bmm(a, b).unbind())
+    return map(matmul, a, b)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -115,3 +115,10 @@ def test_a_full_rank_head_replaces_its_layer(backend, bias):
 def test_a_wrong_argument_is_named(name, call):
     with pytest.raises(ValueError, match=f"^{name} must"):
         call(*heads([], 3, 4, 2, 5))
+
+
+@pytest.mark.parametrize("rows", [40, 79, 80])  # one batched product, a product for each member, and the kernel's own
+def test_every_route_of_a_wide_ensemble_on_the_cpu(rows):
+    torch.manual_seed(rows)
+    inputs = heads([3], rows, 8, 16, 5000)
+    oracle.assert_as_exact_as_torch(fk.lowrank_ensemble_softmax, lambda *h: logits(*h).softmax(-1).mean(0), inputs)

@@ -9,7 +9,8 @@ from ..native import cpu
 
 def runs_inside(rows: int, rank: int, classes: int, dtype: torch.dtype) -> bool:
     """Whether the kernel's own product beats the library's. It repacks v, and wants logits in the cache."""
-    return rank <= (128 if dtype == torch.float32 else 32) and rows >= 16 and classes <= 16384
+    repays_packing = rows >= (16 if rank * classes <= 1 << 16 else 80)
+    return rank <= (128 if dtype == torch.float32 else 32) and repays_packing and classes <= 16384
 
 
 def softmax(hidden: Tensor, v: Tensor, bias: Tensor | None, out: Tensor) -> None:

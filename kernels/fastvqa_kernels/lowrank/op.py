@@ -18,7 +18,7 @@ from ..head.reference import cross_entropy
 from ..head.rows import Rows
 from ..labels import as_labels, check_options, reduced, weighted
 from ..memory import empty
-from ..products import ONEDNN_FROM, linear, matmul, product_dtype
+from ..products import ONEDNN_FROM, each_matmul, linear, matmul, product_dtype, without_autocast
 from ..registration import differentiate, keep_for_backward, operator
 from . import reference
 
@@ -36,10 +36,9 @@ def _row_chunks(hidden: Tensor, v: Tensor, buffers: int) -> Iterator[slice]:
 
 
 def _mean_by_library(hidden: Tensor, v: Tensor, bias: Tensor | None, out: Tensor, backend: str) -> Tensor:
-    for e in range(len(v)):
-        logits, member_bias = matmul(hidden[e], v[e]), None if bias is None else bias[e]
-        implementation("lowrank", backend).softmax_sum(logits, member_bias, out, 1 / len(v), e > 0)
-        del logits
+    softmax_sum, members, logits = implementation("lowrank", backend).softmax_sum, v.shape[0], each_matmul(hidden, v)
+    for e in range(members):
+        softmax_sum(next(logits), None if bias is None else bias[e], out, 1 / members, e > 0)
     return out
 
 
@@ -169,7 +168,7 @@ def _heads(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: bool)
 def _first_product(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     dtype = product_dtype(z, u, v)
     z, u = z.to(dtype), u.to(dtype)
-    with torch.autocast(z.device.type, enabled=False):
+    with without_autocast(z):
         by_member = z.is_cpu and z.shape[1] * u.shape[1] * u.shape[2] >= ONEDNN_FROM
         hidden = torch.stack([linear(a, b.T) for a, b in zip(z, u, strict=True)]) if by_member else torch.bmm(z, u)
     return hidden, v.to(dtype), None if bias is None else bias.float().contiguous()
@@ -236,7 +235,7 @@ def lowrank_cross_entropy(
         loss = _lowrank_loss(*inputs, target, score.float(), float(label_smoothing), backend)[0]
         return reduced(loss, target, reduction)
     dtype = product_dtype(z, u, v)
-    with torch.autocast(z.device.type, enabled=False):
+    with without_autocast(z):
         hidden = linear(z.to(dtype), u.to(dtype).T)
     table = None if bias is None else bias.float().contiguous()[None]
     rows = Rows(target, score.float(), table, smoothing=float(label_smoothing))
