@@ -11,6 +11,7 @@ import fastvqa_kernels as fk
 
 from . import native
 from .backends import NAMES, obstacle
+from .lowrank.op import FEWEST_LOSS_ROWS
 
 TOLERANCE = 1e-4
 Case = tuple[Callable[..., Tensor], list[Tensor]]
@@ -59,10 +60,10 @@ def cases(name: str, device: str) -> dict[str, Case]:
         ),
     }
     if name == "cpu":
-        many = integers(131, 260)  # enough rows for the product to run inside the kernel
+        many = integers(131, FEWEST_LOSS_ROWS)  # enough rows for the product to run inside the kernel
         found["lowrank_cross_entropy, many rows"] = (
             lambda z, u, v, b: fk.lowrank_cross_entropy(z, u, v, many, bias=b),
-            [random(260, 40), *(tensor[0] for tensor in heads[1:])],
+            [random(FEWEST_LOSS_ROWS, 40), *(tensor[0] for tensor in heads[1:])],
         )
         count, gru = integers(5, 3) + 1, [random(4, 6), random(60, 6), random(60, 20) / 4, random(60), random(60)]
         values = random(3, 5, 9)

@@ -23,7 +23,7 @@ from ..registration import differentiate, keep_for_backward, operator
 from . import reference
 
 MOST_K_INSIDE = 16
-FEWEST_LOSS_ROWS = 256  # on a CPU; fewer do not repay the packing of v
+FEWEST_LOSS_ROWS = 1024  # on a CPU; the logits of fewer stay in the cache, and are cheaper kept than recomputed
 
 
 def _inside(hidden: Tensor, v: Tensor, backend: str) -> bool:
