@@ -61,7 +61,7 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     labels = [f"{row['name']}, {row['size']} {row['dtype']}".removesuffix(" float32") for row in timed]
     bars = axes.barh(labels, [speedup(row) - 1 for row in timed], left=1, color="#2b6cb0")
     axes.bar_label(bars, [f"{speedup(row):.1f}×" for row in timed], padding=2, fontsize=7)
-    axes.set(xscale="log", xlabel="speed-up over the best baseline", title=title, ymargin=0.01)
+    axes.set(xscale="log", xlabel="speed-up over the best baseline", title=title, ymargin=0.01, xmargin=0.1)
     axes.tick_params(axis="y", labelsize=7)
     figure.savefig(path, dpi=110)
 
