@@ -10,7 +10,7 @@ _library = torch.library.Library("fastvqa", "FRAGMENT")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _watched(first: torch.Tensor) -> bool:
+def watched(first: torch.Tensor) -> bool:
     """Whether something traces or transforms this call, and so must see it as one operator."""
     return (
         torch.compiler.is_compiling()
@@ -43,7 +43,7 @@ def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
 
         def call(*arguments: Any) -> Any:
             # A plain eager call goes around the dispatcher, which would double the cost of a small one.
-            if _watched(arguments[0]):
+            if watched(arguments[0]):
                 return op(*arguments)
             if call.eager is not None:  # type: ignore[attr-defined]
                 return call.eager(*arguments)  # type: ignore[attr-defined]

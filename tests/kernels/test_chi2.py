@@ -154,3 +154,9 @@ def test_wrong_arguments_are_named(chi2_backend):
         fk.chi2_project(x, 1.0, mask=torch.ones(5, 2, dtype=torch.bool))
     with oracle.raises_on_host("radius must be at least 0"):
         fk.chi2_dro_loss(x, torch.tensor([1.0, -1.0]))
+
+
+def test_the_weights_pass_through_vmap():
+    losses = torch.rand(3, 20)
+    mapped = torch.vmap(lambda row: fk.chi2_dro_weights(row, 2.0))(losses)
+    torch.testing.assert_close(mapped, fk.chi2_dro_weights(losses, 2.0))
