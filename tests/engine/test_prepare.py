@@ -96,6 +96,7 @@ def test_every_layout_gives_the_same_store(tmp_path, prepare, write):
         (None, r"split train, id 0: image 25 is not in .*f.tsv \(1 of 2"),
     ],
 )
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_bad_features_leave_no_data_folder(tmp_path, prepare, array, message):
     with pytest.raises(InputError, match=message):
         prepare(*write_tsv(tmp_path, {9: FEATURES[9]} | ({} if array is None else {25: array})))
