@@ -33,7 +33,7 @@ sanitize: install
 	cp -r csrc fastvqa kernels tests setup.py pyproject.toml README.md LICENSE build/sanitize
 	cd build/sanitize && rm -f kernels/*/*.so && \
 	CXXFLAGS='-g -fsanitize=address,undefined -fno-sanitize-recover=all' ../../$(VENV)/python setup.py -q build_ext --inplace && \
-	for level in $$(../../$(VENV)/python -c 'import fastvqa_kernels.native as n; n.load_cpu(); print(n.cpu.simd_levels())'); do \
+	for level in $$(../../$(VENV)/python -c 'import fastvqa_kernels._core.native as n; n.load_cpu(); print(n.cpu.simd_levels())'); do \
 		echo "SIMD level $$level" && FASTVQA_SIMD=$$level ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		../../$(VENV)/python -m pytest tests/kernels -q -m 'not slow' -k 'not (triton or reference or cuda or compiles)' || exit 1; \

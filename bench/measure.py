@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from fastvqa_kernels.products import matmul
+from fastvqa_kernels._core.products import matmul
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Job = Callable[[], object]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from fastvqa.data.batch import Batch
-from fastvqa.ensemble import Ensemble, Member
-from fastvqa.models.layers import Dense
+from fastvqa.methods.ensemble import Member, VQAModel
+from fastvqa.models.layers import WeightNormLinear
 from fastvqa.settings import Settings
 
 from . import baselines
@@ -47,7 +47,7 @@ class PlainMember(nn.Module):
             for own, theirs in self.pairs:
                 own.copy_(theirs)
 
-    def _linear(self, dense: Dense) -> nn.Module:
+    def _linear(self, dense: WeightNormLinear) -> nn.Module:
         outputs, inputs = dense.direction.shape
         layer = weight_norm(nn.Linear(inputs, outputs, dense.bias is not None), dim=None)
         parts = layer.parametrizations.weight
@@ -94,7 +94,7 @@ class PlainMember(nn.Module):
 class Plain:
     """With `compiled`, all but the GRU is compiled: torch.compile does not take nn.GRU."""
 
-    def __init__(self, model: Ensemble, compiled: bool = False) -> None:
+    def __init__(self, model: VQAModel, compiled: bool = False) -> None:
         self.settings = model.settings
         self.members = [PlainMember(member, model.settings).to(model.counts.device) for member in model.members]
         self.optimiser = torch.optim.Adamax(

@@ -16,9 +16,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastvqa import evaluation, fitting, pipeline
+from fastvqa.confidence import fitting
+from fastvqa.data.opening import open_data
+from fastvqa.inference import evaluation
+from fastvqa.inference.trained import TrainedModel
 from fastvqa.run_folder import RunFolder
-from fastvqa.trained import Trained
+from fastvqa.training import pipeline
 
 from . import measure
 from .tables import DOCS, replace_block, table
@@ -89,17 +92,17 @@ def measure_training(study: str, training: str, seed: int, path: Path | None) ->
     torch.set_num_threads(1)
     given, rows = TRAININGS[training]
     given = given | (STUDIES[study].settings or {}) | {"seed": seed, "calibration": "none"}
-    device, data = torch.device(measure.DEVICE), evaluation.open_data(path)
+    device, data = torch.device(measure.DEVICE), open_data(path)
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as quiet, redirect_stderr(quiet):
         pipeline.run(given, path, RunFolder(Path(folder)), device)
-        base = Trained.load(RunFolder(Path(folder)), device)
+        base = TrainedModel.load(RunFolder(Path(folder)), device)
     source, val = base.source(data.store), data.train_and_val(base.record.settings.holdout)[1]
     splits, found = evaluation.scored_splits(base.record, data, STUDIES[study].splits), []
     for row in rows:
         model = copy.deepcopy(base.model)
         model.settings = replace(model.settings, calibration=row.calibration, factorise=row.factorise)
         trained = fitting.fit(
-            model, base.record, base.vocabulary, val, lambda q: base.loader(q, data.store, source), {}, []
+            model, base.record, base.vocabulary, val, lambda q: base.collator(q, data.store, source), {}, []
         )
         outcomes = evaluation.answer_splits(trained, splits, data.store, source, row.prior)
         scored = evaluation.figures(trained, data, outcomes)["splits"]

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import fastvqa_kernels as fk
-from fastvqa_kernels.backends import obstacle
-from fastvqa_kernels.products import matmul, onednn_is_faster
+from fastvqa_kernels._core.backends import why_unavailable
+from fastvqa_kernels._core.products import matmul, onednn_is_faster
 
 from . import baselines
 from .measure import DEVICE
@@ -28,16 +28,16 @@ def labels(classes, *shape):
     return torch.randint(classes, shape, device=DEVICE)
 
 
-def job(function, *inputs, upstream=None):
+def job(function, *inputs, grad_output=None):
     leaves = [tensor for tensor in inputs if isinstance(tensor, torch.Tensor) and tensor.requires_grad]
     if leaves:
-        return lambda: torch.autograd.grad(function(*inputs), leaves, upstream)
+        return lambda: torch.autograd.grad(function(*inputs), leaves, grad_output)
     return lambda: function(*inputs)
 
 
-def contenders(ours, theirs, *inputs, upstream=None, others=None):
+def contenders(ours, theirs, *inputs, grad_output=None, others=None):
     rivals = {"eager": theirs, "compiled": torch.compile(theirs, dynamic=False), **(others or {})}
-    make = partial(job, upstream=upstream)
+    make = partial(job, grad_output=grad_output)
     return make(ours, *inputs), {who: make(function, *inputs) for who, function in rivals.items()}
 
 
@@ -95,7 +95,7 @@ def test_arcface(race):
 def test_margin_logits(race, size):
     cosine = random(*size, scale=0.3, dtype=torch.float32).tanh().requires_grad_()
     margin = torch.rand(size, device=DEVICE)
-    jobs = contenders(fk.angular_margin_logits, baselines.margin_logits, cosine, margin, upstream=margin.clone())
+    jobs = contenders(fk.angular_margin_logits, baselines.margin_logits, cosine, margin, grad_output=margin.clone())
     race("angular_margin_logits", "B={} C={}".format(*size), *jobs, traffic=7 * cosine.nbytes)
 
 
@@ -222,7 +222,7 @@ CHI2_CASES += [("chi2_dro_loss", (3, 512)), ("chi2_project", (64, 4096))]
 @pytest.mark.parametrize("backend", ["cpu"] if DEVICE == "cpu" else ["triton", "cuda"])
 @pytest.mark.parametrize(("name", "size"), CHI2_CASES, ids=str)
 def test_chi2(race, name, size, backend):
-    if reason := obstacle(backend, DEVICE):
+    if reason := why_unavailable(backend, DEVICE):
         pytest.skip(reason)
     losses, radius, ours = torch.empty(size, device=DEVICE).exponential_(), 2.0, getattr(fk, name)
     if name == "chi2_dro_loss":

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from fastvqa.data.batch import Batch
-from fastvqa.data.layouts import read_questions
-from fastvqa.data.loader import Part
 from fastvqa.data.question import words_of
-from fastvqa.ensemble import Ensemble
-from fastvqa.hardware import DTYPES, autocast, choose_precision
+from fastvqa.ingest.layouts import read_questions
+from fastvqa.methods.ensemble import VQAModel
 from fastvqa.models import Spec
-from fastvqa.optimiser import Optimiser
 from fastvqa.settings import resolve
-from fastvqa.step import Step
+from fastvqa.training.optimiser import Optimiser
+from fastvqa.training.sampler import MicroBatch
+from fastvqa.training.step import Step
+from fastvqa.utils.device import DTYPES, autocast, choose_precision
 
 from .measure import DEVICE
 from .plain import Plain, per_question
@@ -41,7 +41,7 @@ def build(method, grouped, rows=BATCH):
     origin, texts = questions()
     words = sorted({word for text in texts for word in words_of(text)})
     counts = (torch.rand(TYPES, CLASSES) < 0.005) * 1000.0
-    model = Ensemble(Spec(resolve({"method": method, "preset": "paper"}, 0), words, WIDTH), counts).to(device)
+    model = VQAModel(Spec(resolve({"method": method, "preset": "paper"}, 0), words, WIDTH), counts).to(device)
     image = torch.arange(rows) // (PER_IMAGE if grouped else 1)
     images = int(image[-1]) + 1
     batch = Batch(
@@ -88,7 +88,7 @@ def test_training_step(race, method, batches):
     rivals = {"eager": rival(Plain(model)), "compiled": rival(Plain(model, compiled=True))}
     optimiser = Optimiser(model, 1_000_000, loss_scaling=dtype == torch.float16)
     optimiser.counters["step"].fill_(500_000)  # the instance margin is on
-    step, parts = Step(model, optimiser, dtype, compiled=DEVICE == "cuda"), [Part(batch, 1.0)]
+    step, parts = Step(model, optimiser, dtype, compiled=DEVICE == "cuda"), [MicroBatch(batch, 1.0)]
     step.warm_up(parts)
     keys, rest = forward_flops(model, batch)
     race(f"{method} step, {batches}", size, lambda: step(parts), rivals, flops=2 * keys + 3 * rest, dtype=dtype)

@@ -1,7 +1,7 @@
 """Robust, calibrated visual question answering. The operators are in `fastvqa_kernels`."""
 
-from fastvqa.errors import InputError
-from fastvqa.outside import glen_ensemble
-from fastvqa.predictor import Answer, Predictor
+from fastvqa.inference.predictor import Answer, Predictor
+from fastvqa.methods.outside import glen_ensemble
+from fastvqa.utils.errors import InputError
 
 __all__ = ["Answer", "InputError", "Predictor", "glen_ensemble"]

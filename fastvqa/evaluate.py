@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastvqa import evaluation, metrics
-from fastvqa.console import is_first, run_command
-from fastvqa.data.layouts import read_predictions, read_questions
-from fastvqa.distributed import joined
-from fastvqa.errors import InputError
-from fastvqa.hardware import choose_device
-from fastvqa.prior import PRIORS
+from fastvqa import metrics
+from fastvqa.confidence.prior import PRIORS
+from fastvqa.data.opening import open_data
+from fastvqa.inference import evaluation
+from fastvqa.inference.trained import TrainedModel
+from fastvqa.ingest.layouts import read_predictions, read_questions
+from fastvqa.report.tables import print_runs, print_splits
 from fastvqa.run_folder import RunFolder
-from fastvqa.tables import print_runs, print_splits
-from fastvqa.trained import Trained
+from fastvqa.utils.console import is_first, run_command
+from fastvqa.utils.device import choose_device
+from fastvqa.utils.distributed import joined
+from fastvqa.utils.errors import InputError
 
 
 def parser() -> argparse.ArgumentParser:
@@ -42,8 +44,8 @@ def score_predictions(predictions: Path, annotations: Path, bins: int = metrics.
 
 
 def _score_run(path: Path, options: argparse.Namespace) -> dict[str, Any]:
-    trained = Trained.load(RunFolder(path), choose_device(options.device), options.backbone)
-    data = evaluation.open_data(options.data, trained.record)
+    trained = TrainedModel.load(RunFolder(path), choose_device(options.device), options.backbone)
+    data = open_data(options.data, trained.record.data_path)
     store = evaluation.store_for(trained, data)
     splits = evaluation.scored_splits(trained.record, data, options.split)
     if options.mixture:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastvqa.answers import judge
+from fastvqa.data.answers import vqa_accuracy
 from fastvqa.data.question import Question
 
 Floats = NDArray[np.float64]
@@ -29,7 +29,7 @@ class Outcomes:
 
     @classmethod
     def of(cls, questions: Sequence[Question], answers: Sequence[str], confidence: ArrayLike | None) -> "Outcomes":
-        judged = [judge(answer, q.answers, q.official) for q, answer in zip(questions, answers, strict=True)]
+        judged = [vqa_accuracy(answer, q.answers, q.official) for q, answer in zip(questions, answers, strict=True)]
         score, correct = np.array(judged, dtype=np.float64).reshape(-1, 2).T
         return cls(questions, answers, score, correct, None if confidence is None else _floats(confidence))
 

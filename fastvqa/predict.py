@@ -7,13 +7,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fastvqa import evaluation
-from fastvqa.console import print_table, printable, run_command, say
-from fastvqa.data.features import read_array
-from fastvqa.errors import InputError
-from fastvqa.files import write_json
-from fastvqa.predictor import Answer, Predictor
-from fastvqa.prior import PRIORS
+from fastvqa.confidence.prior import PRIORS
+from fastvqa.data.opening import open_data
+from fastvqa.inference import evaluation
+from fastvqa.inference.predictor import Answer, Predictor
+from fastvqa.ingest.features import read_array
+from fastvqa.utils.console import log, print_table, printable, run_command
+from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import write_json
 
 
 def parser() -> argparse.ArgumentParser:
@@ -45,12 +46,12 @@ def _write_submission(predictor: Predictor, options: argparse.Namespace) -> None
     trained, out = predictor.trained, options.out
     if out.exists():
         raise InputError(f"{out} already exists; choose another --out")
-    data = evaluation.open_data(options.data, trained.record)
+    data = open_data(options.data, trained.record.data_path)
     store, questions = evaluation.store_for(trained, data), evaluation.named_split(trained.record, data, options.split)
     out.parent.mkdir(parents=True, exist_ok=True)
     images = [q.named_image or q.image for q in questions]
     layout = options.format or ("vizwiz" if all(name.startswith("VizWiz_") for name in images) else "vqa")
-    classes, _, confidence = trained.predict(trained.loader(questions, store, trained.source(store)), options.prior)
+    classes, _, confidence = trained.predict(trained.collator(questions, store, trained.source(store)), options.prior)
     entries: list[dict[str, Any]] = [
         ({"image": image} if layout == "vizwiz" else {"question_id": q.id})
         | {"answer": trained.vocabulary.answers[best]}
@@ -58,7 +59,7 @@ def _write_submission(predictor: Predictor, options: argparse.Namespace) -> None
         for q, image, best, sure in zip(questions, images, classes[:, 0].tolist(), confidence.tolist(), strict=True)
     ]
     write_json(out, entries)
-    say(f"{len(entries):,} answers to {data.name} data, in the {layout} format: {out}")
+    log(f"{len(entries):,} answers to {data.name} data, in the {layout} format: {out}")
 
 
 def _print_answer(answer: Answer, risk: float | None, threshold: float) -> None:
@@ -94,7 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(json.dumps(asdict(answer) | {"top": top, "synthetic": synthetic}, indent=1))
         return
     if synthetic:
-        say("this model was trained on synthetic data")
+        log("this model was trained on synthetic data")
     _print_answer(answer, options.risk, predictor.threshold(options.risk))
 
 

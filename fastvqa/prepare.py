@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from fastvqa.answers import identity
-from fastvqa.console import print_table, run_command, say
-from fastvqa.data import encoder, preparation
-from fastvqa.data.discovery import discover
-from fastvqa.data.folder import Data, cut_by_image, open_folder
-from fastvqa.data.layouts import read_questions
+from fastvqa.data import encoder
+from fastvqa.data.answers import identity
+from fastvqa.data.folder import VQADataset, cut_by_image, open_folder
 from fastvqa.data.vocabulary import answer_spellings
-from fastvqa.errors import InputError
-from fastvqa.hardware import choose_device
+from fastvqa.ingest import preparation
+from fastvqa.ingest.discovery import discover
+from fastvqa.ingest.layouts import read_questions
+from fastvqa.report.tables import percent
 from fastvqa.settings import resolve
-from fastvqa.tables import percent
+from fastvqa.utils.console import log, print_table, run_command
+from fastvqa.utils.device import choose_device
+from fastvqa.utils.errors import InputError
 
 
 def parser() -> argparse.ArgumentParser:
@@ -59,7 +60,7 @@ def _splits(options: argparse.Namespace) -> preparation.Splits:
         raise InputError("give a SOURCE folder or file, or --split NAME FILE")
     splits, notes = discover(options.source, skip=named) if options.source else ({}, [])
     for note in notes:
-        say(note)
+        log(note)
     splits |= {name: read_questions(paths) for name, paths in named.items()}
     if name := options.val_from:
         if "val" in splits or name not in splits:
@@ -70,7 +71,7 @@ def _splits(options: argparse.Namespace) -> preparation.Splits:
     return splits
 
 
-def print_summary(data: Data) -> None:
+def print_summary(data: VQADataset) -> None:
     """The vocabulary here is the one that training builds under its default settings."""
     known: set[str] | None = None
     official, notes = False, []

@@ -8,11 +8,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from fastvqa.data.folder import Data
+from fastvqa.data.folder import VQADataset
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.errors import InputError
-from fastvqa.files import LOCK, PARTIAL, locked, read_json, read_manifest, reading, write_json
 from fastvqa.settings import Settings, checked, flag
+from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import LOCK, PARTIAL, locked, read_json, read_manifest, reading, write_json
 
 FORMAT = 1
 
@@ -30,11 +30,11 @@ class Record:
     region_width: int
 
     @classmethod
-    def of(cls, settings: Settings, given: dict[str, Any], data: Data) -> "Record":
+    def of(cls, settings: Settings, given: dict[str, Any], data: VQADataset) -> "Record":
         width = data.store.width if data.store else 0
         return cls(settings, given, data.name, data.path, data.fingerprint, data.encoder, width)
 
-    def refuse_changes(self, given: dict[str, Any], data: Data, folder: Path) -> None:
+    def refuse_changes(self, given: dict[str, Any], data: VQADataset, folder: Path) -> None:
         changes = [
             f"{flag(name)} was {getattr(self.settings, name)} and is now {value}"
             for name, value in given.items()

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastvqa.errors import InputError
+from fastvqa.utils.errors import InputError
 
 PAPER_FROM = 100_000  # training questions
 

@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from fastvqa import pipeline
-from fastvqa.console import is_first, run_command, say
-from fastvqa.distributed import joined, on_first
-from fastvqa.errors import InputError
-from fastvqa.hardware import choose_device
 from fastvqa.methods import METHODS
+from fastvqa.report.tables import print_runs
 from fastvqa.run_folder import RunFolder
 from fastvqa.settings import FIELDS, Settings, checked, flag, read_config
-from fastvqa.tables import print_runs
+from fastvqa.training import pipeline
+from fastvqa.utils.console import is_first, log, run_command
+from fastvqa.utils.device import choose_device
+from fastvqa.utils.distributed import joined, run_on_rank0
+from fastvqa.utils.errors import InputError
 
 
 def parser() -> argparse.ArgumentParser:
@@ -56,11 +56,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
             stack.enter_context(folder.claimed(options.resume))
             return folder
 
-        folder = on_first(claim)
+        folder = run_on_rank0(claim)
         figures = pipeline.run(given, options.data, folder, device, options.compile, options.save_every)
     if is_first():
         print_runs({str(folder.path): figures})
-        say(f"\nreport: {folder.report}")
+        log(f"\nreport: {folder.report}")
 
 
 if __name__ == "__main__":

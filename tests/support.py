@@ -17,6 +17,11 @@ def shared(name):
 
 
 def golden(name):
+    return json.loads((ROOT / "tests" / "golden" / f"{name}.json").read_text())
+
+
+def shared_golden(name):
+    """Expected values whose inputs are another party's text, which a clone does not hold."""
     return json.loads(shared(f"golden/{name}.json").read_text())
 
 

@@ -41,4 +41,4 @@ def test_an_installed_copy_runs(sdist, tmp_path, compiler, backend, warnings):
     done = python("-c", PROBE, cwd=tmp_path, PYTHONPATH=str(site))
     assert done.stdout.split() == [str(site / "fastvqa_kernels/__init__.py"), backend, "4.0"]
     assert done.stderr.count("runs on the slow reference back end") == warnings
-    assert (site / "fastvqa/report.html").exists() and not (site / "tests").exists()
+    assert (site / "fastvqa/report/page.html").exists() and not (site / "tests").exists()

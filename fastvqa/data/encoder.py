@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fastvqa import hub
 from fastvqa.data.images import open_image
 from fastvqa.data.store import Regions
-from fastvqa.errors import InputError
+from fastvqa.utils import hub
+from fastvqa.utils.errors import InputError
 
 DEFAULT = "microsoft/resnet-50"
 

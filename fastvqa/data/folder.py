@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from fastvqa.data.question import Question
-from fastvqa.data.store import INDEX, Store
-from fastvqa.errors import InputError
-from fastvqa.files import read_manifest, reading, write_json
+from fastvqa.data.store import INDEX, FeatureStore
+from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import read_manifest, reading, write_json
 
 FORMAT = 1
 MANIFEST = "data.json"
 
 
 @dataclass(frozen=True)
-class Data:
+class VQADataset:
     name: str
     path: str | None  # None for the synthetic task
     fingerprint: str
@@ -27,7 +27,7 @@ class Data:
     answered: list[str]  # the splits that have answers
     load: Callable[[str], list[Question]]
     openings: list[str]  # the rule for question types
-    store: Store | None
+    store: FeatureStore | None
     encoder: dict[str, str] | None  # what made the features: its kind, its name and, for a model, a hash of its weights
 
     def split(self, name: str) -> list[Question]:
@@ -101,7 +101,7 @@ def _question(row: list[Any]) -> Question:
     )
 
 
-def open_folder(folder: Path) -> Data:
+def open_folder(folder: Path) -> VQADataset:
     manifest = read_manifest(folder / MANIFEST, "prepared data (see `python -m fastvqa.prepare`)", FORMAT)
 
     def verified(path: Path, digest: str) -> Path:
@@ -118,7 +118,7 @@ def open_folder(folder: Path) -> Data:
         splits, encoder = manifest["splits"], manifest["encoder"]
         for name, split in splits.items():
             verified(_split_file(folder, name), split["sha256"])
-        return Data(
+        return VQADataset(
             name=folder.resolve().name,
             path=str(folder.resolve()),
             fingerprint=hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest(),
@@ -126,6 +126,6 @@ def open_folder(folder: Path) -> Data:
             answered=[name for name, split in splits.items() if split["answered"]],
             load=load,
             openings=manifest["openings"],
-            store=Store.open(verified(folder / INDEX, manifest["images_sha256"]).parent) if encoder else None,
+            store=FeatureStore.open(verified(folder / INDEX, manifest["images_sha256"]).parent) if encoder else None,
             encoder=encoder,
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from fastvqa.errors import InputError
+from fastvqa.utils.errors import InputError
 
 MAX_PIXELS = 170_000_000  # just below the size at which Pillow itself refuses
 # Pillow would hand some other formats to outside programs.

@@ -1,25 +1,28 @@
 """Where a batch's images come from: the store on disk, a copy on the device, or the image files."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL.Image import Image
 from torch import Tensor
 
-from fastvqa.data.store import Store
-from fastvqa.errors import InputError
-from fastvqa.models.base import Backbone
-from fastvqa_kernels.memory import empty
+from fastvqa.data.images import open_image
+from fastvqa.data.store import FeatureStore
+from fastvqa.utils.errors import InputError
+from fastvqa_kernels._core.memory import empty
 
-Rows = NDArray[np.int64]
+Indices = NDArray[np.int64]
+Pixels = Callable[[Sequence[Image]], Tensor]
 Loaded = tuple[Tensor, Tensor, Tensor]  # a batch's regions, boxes and count
 _RESIDENT_ON_CPU = 512 << 20  # bytes
 
 
-class Source(Protocol):
-    def __call__(self, rows: Rows, dtype: torch.dtype, static: bool) -> Loaded:
+class FeatureReader(Protocol):
+    def __call__(self, rows: Indices, dtype: torch.dtype, static: bool) -> Loaded:
         """`static` asks for the same number of regions in every batch."""
 
 
@@ -27,11 +30,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def image_source(store: Store | None, backbone: Backbone, device: torch.device) -> Source:
-    if backbone.reads_pixels:
+def feature_reader(store: FeatureStore | None, pixels: Pixels | None, device: torch.device) -> FeatureReader:
+    """`pixels` belongs to a backbone that reads the image files themselves."""
+    if pixels:
         if store is None or store.entries[0].path is None:
-            raise InputError(f"{backbone.spec.settings.backbone} reads pixels, so it needs data prepared with --images")
-        return _from_files(store, backbone, device)
+            raise InputError("this backbone reads pixels, so it needs data prepared with --images")
+        return _from_files(store, pixels, device)
     if store is None:
         return lambda rows, dtype, static: _no_regions(torch.empty(0, 0, 0, device=device))
     room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _RESIDENT_ON_CPU
@@ -43,8 +47,8 @@ def _no_regions(pixels: Tensor) -> Loaded:
     return pixels, pixels.new_empty(len(pixels), 0, 4), pixels.new_zeros(len(pixels), dtype=torch.int64)
 
 
-def streamed(store: Store, device: torch.device) -> Source:
-    def load(rows: Rows, dtype: torch.dtype, static: bool) -> Loaded:
+def streamed(store: FeatureStore, device: torch.device) -> FeatureReader:
+    def load(rows: Indices, dtype: torch.dtype, static: bool) -> Loaded:
         counts = store.counts[rows]
         most = (store.counts if static else counts).max()
         on_gpu = device.type == "cuda"  # half precision crosses the bus, and widens on the other side
@@ -64,7 +68,7 @@ def streamed(store: Store, device: torch.device) -> Source:
     return load
 
 
-def resident(store: Store, device: torch.device) -> Source:
+def resident(store: FeatureStore, device: torch.device) -> FeatureReader:
     total, most = len(store.counts), store.counts.max()
     regions = torch.empty(total, most, store.width, dtype=torch.float16, device=device)
     boxes, count = torch.empty(total, most, 4, device=device), torch.from_numpy(store.counts).to(device)
@@ -73,18 +77,16 @@ def resident(store: Store, device: torch.device) -> Source:
         part = slice(start, start + 256)
         regions[part], boxes[part], _ = read(np.arange(total)[part], torch.float16, True)
 
-    def load(rows: Rows, dtype: torch.dtype, static: bool) -> Loaded:
+    def load(rows: Indices, dtype: torch.dtype, static: bool) -> Loaded:
         index, used = to_device(torch.from_numpy(rows), device), most if static else store.counts[rows].max()
         return regions[:, :used].index_select(0, index).to(dtype), boxes[:, :used].index_select(0, index), count[index]
 
     return load
 
 
-def _from_files(store: Store, backbone: Backbone, device: torch.device) -> Source:
-    from fastvqa.data.images import open_image
-
-    def load(rows: Rows, dtype: torch.dtype, static: bool) -> Loaded:
-        pixels = torch.cat([backbone.pixels([open_image(Path(str(store.entries[row].path)))]) for row in rows])
-        return _no_regions(to_device(pixels, device))
+def _from_files(store: FeatureStore, pixels: Pixels, device: torch.device) -> FeatureReader:
+    def load(rows: Indices, dtype: torch.dtype, static: bool) -> Loaded:
+        images = torch.cat([pixels([open_image(Path(str(store.entries[row].path)))]) for row in rows])
+        return _no_regions(to_device(images, device))
 
     return load

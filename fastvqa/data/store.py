@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.errors import InputError
-from fastvqa.files import reading
+from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import reading
 
 FEATURES, BOXES, INDEX = "features.f16", "boxes.f32", "images.jsonl"
 MAX_REGIONS, MAX_WIDTH = 4096, 16_384
@@ -59,7 +59,7 @@ def as_stored(image: Regions, where: str, width: int | None) -> tuple[NDArray[np
     return np.ascontiguousarray(features, dtype="<f2"), np.ascontiguousarray(shares, dtype="<f4")
 
 
-class Store:
+class FeatureStore:
     """Holds no open file and maps no page, so it can cross a fork and costs no memory however large it is."""
 
     def __init__(self, entries: Sequence[Entry], folder: Path | None = None, arrays: Sequence[Any] = ()) -> None:

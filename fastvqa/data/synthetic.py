@@ -9,9 +9,9 @@ import hashlib
 
 import numpy as np
 
-from fastvqa.data.folder import Data
+from fastvqa.data.folder import VQADataset
 from fastvqa.data.question import Question
-from fastvqa.data.store import Regions, Store
+from fastvqa.data.store import FeatureStore, Regions
 
 NAME = "synthetic"
 NOUNS = ["ball", "boat", "book", "bottle", "box", "chair", "cup", "hat", "kite", "lamp", "sign", "vase"]
@@ -50,7 +50,7 @@ OBJECTS, ASKED, WIDTH = 6, 4, 192
 _NOUN_LENGTH, _ATTRIBUTE_LENGTH = 10.0, 3.2  # in standard deviations of the noise
 
 
-def synthetic_data() -> Data:
+def synthetic_data() -> VQADataset:
     random = np.random.RandomState(0)  # NumPy promises that this generator's stream never changes
     answers = [kind[3].split() for kind in KINDS]
     basis = np.linalg.qr(random.randn(WIDTH, WIDTH))[0]
@@ -79,7 +79,7 @@ def synthetic_data() -> Data:
                 text = wordings[wording[scene, item]].format(NOUNS[noun[scene, item]])
                 answer = answers[index][values[index][scene, item]]
                 splits[name].append(Question(f"{key}-{item}", key, text, (answer,), kind, answer_type))
-    return Data(
+    return VQADataset(
         name=NAME,
         path=None,
         fingerprint=hashlib.sha256(repr(splits).encode()).hexdigest(),
@@ -87,6 +87,6 @@ def synthetic_data() -> Data:
         answered=list(splits),
         load=splits.__getitem__,
         openings=sorted(kind[0] for kind in KINDS),
-        store=Store.in_memory(images, NAME),
+        store=FeatureStore.in_memory(images, NAME),
         encoder={"kind": NAME, "name": NAME},
     )

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastvqa.answers import identity, soft_targets
+from fastvqa.data.answers import identity, soft_targets
 from fastvqa.data.batch import NO_LABEL
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.question_types import type_of
-from fastvqa.errors import InputError
+from fastvqa.utils.errors import InputError
 
 MAX_CLASSES = 100_000
 MAX_TYPES = 1000

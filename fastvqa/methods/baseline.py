@@ -6,7 +6,7 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods.base import Method
 from fastvqa.methods.heads import hidden_layer
-from fastvqa.models.layers import Dense
+from fastvqa.models.layers import WeightNormLinear
 from fastvqa.settings import Settings
 
 
@@ -14,7 +14,7 @@ class Baseline(Method):
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
         super().__init__(width, counts, settings)
         self.hidden = hidden_layer(width, settings.classifier_dropout)
-        self.heads["classifier"] = Dense(2 * width, counts.shape[1])
+        self.heads["classifier"] = WeightNormLinear(2 * width, counts.shape[1])
 
     def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
         return {"classifier": self.hidden(x)}

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 
 import fastvqa_kernels as fk
-from fastvqa.models.layers import Dense
+from fastvqa.models.layers import WeightNormLinear
 from fastvqa_kernels.margin.reference import unit_rows
 
 
 def hidden_layer(width: int, dropout: float) -> nn.Sequential:
     """The first half of UpDn's classifier. It doubles the width."""
-    return nn.Sequential(Dense(width, 2 * width), nn.ReLU(), nn.Dropout(dropout))
+    return nn.Sequential(WeightNormLinear(width, 2 * width), nn.ReLU(), nn.Dropout(dropout))
 
 
 class CosineHead(nn.Module):

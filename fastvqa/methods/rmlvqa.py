@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 import fastvqa_kernels as fk
-from fastvqa.calibration import fit_temperature
 from fastvqa.data.batch import Batch
-from fastvqa.distributed import gather
 from fastvqa.methods.adavqa import answer_prior
 from fastvqa.methods.base import Method
 from fastvqa.methods.heads import CosineHead, hidden_layer
 from fastvqa.methods.supcon import printed_supcon, supcon
-from fastvqa.models.layers import Dense
+from fastvqa.methods.temperature import fit_temperature
+from fastvqa.models.layers import WeightNormLinear
 from fastvqa.settings import Settings
+from fastvqa.utils.distributed import gather
 from fastvqa_kernels.margin.reference import unit_rows
 
 _RULED_OUT = -1000.0
@@ -32,7 +32,7 @@ class RMLVQA(Method):
         self.heads["cosine"] = CosineHead(width, counts.shape[1])
         if settings.bias_head:
             self.hidden = hidden_layer(width, settings.classifier_dropout)
-            self.heads["bias"] = Dense(2 * width, counts.shape[1])
+            self.heads["bias"] = WeightNormLinear(2 * width, counts.shape[1])
 
     def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
         return {"cosine": unit_rows(x)} | ({"bias": self.hidden(x)} if self.settings.bias_head else {})

@@ -3,9 +3,9 @@
 import pkgutil
 
 from fastvqa.data.batch import Batch
-from fastvqa.errors import InputError
 from fastvqa.models.base import Backbone, Spec, region_mask
 from fastvqa.settings import is_import_path
+from fastvqa.utils.errors import InputError
 
 __all__ = ["Backbone", "Batch", "Spec", "build_backbone", "region_mask"]
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 import fastvqa_kernels as fk
-from fastvqa.errors import InputError
 from fastvqa.models.base import UNKNOWN_WORD, Spec
+from fastvqa.utils.errors import InputError
 
 
-class Dense(nn.Module):
+class WeightNormLinear(nn.Module):
     """A linear layer under weight normalisation with one scalar gain."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:

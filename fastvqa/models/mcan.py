@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.errors import InputError
 from fastvqa.models.base import Backbone, Spec, region_mask
 from fastvqa.models.layers import lstm_states, word_vectors
+from fastvqa.utils.errors import InputError
 
 _HEAD_WIDTH, _DROPOUT = 64, 0.1
 

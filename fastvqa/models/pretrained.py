@@ -9,11 +9,11 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from fastvqa import hub
 from fastvqa.data.batch import Batch
-from fastvqa.errors import InputError
 from fastvqa.models.base import Backbone, Spec, region_mask
 from fastvqa.models.mcan import CoAttention
+from fastvqa.utils import hub
+from fastvqa.utils.errors import InputError
 
 _AT_ONCE = 10_000  # questions tokenised
 

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.errors import InputError
 from fastvqa.models.base import Backbone, Spec
-from fastvqa.models.layers import Dense, lstm_states, word_vectors
+from fastvqa.models.layers import WeightNormLinear, lstm_states, word_vectors
+from fastvqa.utils.errors import InputError
 
 _GLIMPSES = 2
 
@@ -21,9 +21,15 @@ class Pythia(Backbone):
         self.embedding = word_vectors(spec)
         self.lstm = nn.LSTM(spec.settings.word_width, width, batch_first=True)
         self.glimpses = nn.Sequential(nn.Linear(width, width // 2), nn.ReLU(), nn.Linear(width // 2, _GLIMPSES))
-        self.key, self.from_image = Dense(spec.region_width, width), Dense(spec.region_width, width)
-        self.query, self.from_question = Dense(_GLIMPSES * width, width), Dense(_GLIMPSES * width, width)
-        self.attention = Dense(width, 1, bias=False)
+        self.key, self.from_image = (
+            WeightNormLinear(spec.region_width, width),
+            WeightNormLinear(spec.region_width, width),
+        )
+        self.query, self.from_question = (
+            WeightNormLinear(_GLIMPSES * width, width),
+            WeightNormLinear(_GLIMPSES * width, width),
+        )
+        self.attention = WeightNormLinear(width, 1, bias=False)
 
     def forward(self, batch: Batch) -> Tensor:
         states = lstm_states(self.lstm, self.embedding(batch.words))  # padding comes last, so it changes no word

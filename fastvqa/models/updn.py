@@ -5,7 +5,7 @@ from torch import Tensor
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.models.base import Backbone, Spec
-from fastvqa.models.layers import Dense, QuestionGRU
+from fastvqa.models.layers import QuestionGRU, WeightNormLinear
 
 
 class UpDn(Backbone):
@@ -16,13 +16,13 @@ class UpDn(Backbone):
         self.width = width = spec.settings.width
         self.dropout = spec.settings.attention_dropout
         self.question = QuestionGRU(spec)
-        self.from_question = Dense(width, width)
+        self.from_question = WeightNormLinear(width, width)
         self.sees = spec.region_width > 0
         if self.sees:
-            self.key = Dense(spec.region_width, width)
-            self.query = Dense(width, width)
-            self.attention = Dense(width, 1, bias=False)  # a bias would cancel in the softmax
-            self.from_image = Dense(spec.region_width, width)
+            self.key = WeightNormLinear(spec.region_width, width)
+            self.query = WeightNormLinear(width, width)
+            self.attention = WeightNormLinear(width, 1, bias=False)  # a bias would cancel in the softmax
+            self.from_image = WeightNormLinear(spec.region_width, width)
 
     def forward(self, batch: Batch) -> Tensor:
         question = self.question(batch.words)

@@ -1,15 +1,15 @@
 """Fused operators for margin losses, low-rank heads and χ² reweighting. See docs/operators.md."""
 
+from ._core.backends import BackendError, backend, backend_for
+from ._core.products import linear
 from .adamax.op import adamax_step_
 from .attention.op import region_attention
-from .backends import BackendError, backend, backend_for
 from .chi2.op import Chi2DROLoss, chi2_dro_loss, chi2_dro_weights, chi2_project
+from .cross_entropy.op import linear_cross_entropy
 from .gru.op import prefix_gru
-from .head.op import linear_cross_entropy
 from .lowrank.module import LowRankHead, lowrank_factor
 from .lowrank.op import lowrank_cross_entropy, lowrank_ensemble_softmax, lowrank_predict, lowrank_softmax
 from .margin.op import AngularMarginLoss, angular_margin_cross_entropy, angular_margin_logits
-from .products import linear
 
 __all__ = [
     "AngularMarginLoss",

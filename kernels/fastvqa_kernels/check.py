@@ -9,8 +9,8 @@ from torch import Tensor
 
 import fastvqa_kernels as fk
 
-from . import native
-from .backends import NAMES, obstacle
+from ._core import native
+from ._core.backends import NAMES, why_unavailable
 from .lowrank.op import FEWEST_LOSS_ROWS
 
 TOLERANCE = 1e-4
@@ -81,8 +81,8 @@ def _results(function: Callable[..., Tensor], inputs: list[Tensor], name: str) -
         out = function(*leaves)
     if not out.requires_grad:
         return [out]
-    upstream = torch.arange(out.numel(), device=out.device).cos().view(out.shape)
-    return [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
+    grad_output = torch.arange(out.numel(), device=out.device).cos().view(out.shape)
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad_output)]
 
 
 def error(function: Callable[..., Tensor], inputs: list[Tensor], name: str) -> float:
@@ -97,7 +97,7 @@ def main(arguments: list[str] | None = None) -> int:
     print("reference: plain PyTorch, always usable")
     for name in NAMES[1:]:
         device = "cuda" if name != "cpu" and torch.cuda.is_available() else "cpu"
-        if reason := obstacle(name, device):
+        if reason := why_unavailable(name, device):
             print(f"{name}: not usable here: {reason}")
             continue
         print(f"{name}: on {device}")

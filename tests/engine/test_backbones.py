@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers as tf
 
-from fastvqa import InputError, Predictor, evaluate, fitting
+from fastvqa import InputError, Predictor, evaluate
+from fastvqa.confidence import fitting
 from fastvqa.data.folder import open_folder
-from fastvqa.files import read_tensors
+from fastvqa.inference.trained import TrainedModel, over_questions
 from fastvqa.run_folder import RunFolder
-from fastvqa.trained import Trained, over_questions
+from fastvqa.utils.files import read_tensors
 
 from . import tiny
 
@@ -39,8 +40,8 @@ def save_backbone(name, folder):
 
 
 def probabilities(trained, data, rows=slice(None)):
-    loader = trained.loader(data.split("test")[rows], data.store, trained.source(data.store))
-    return over_questions(trained.model, loader, lambda _, x: [trained.model.log_probabilities(x)])[0]
+    collator = trained.collator(data.split("test")[rows], data.store, trained.source(data.store))
+    return over_questions(trained.model, collator, lambda _, x: [trained.model.log_probabilities(x)])[0]
 
 
 @pytest.mark.parametrize("method", ["rmlvqa", "glen"])
@@ -53,7 +54,7 @@ def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, mo
         folder, tmp_path / "r", "--method", method, "--backbone", backbone, "--layers", 1, "--epochs", 3, "--lr", 0.01
     )
     shutil.rmtree(tmp_path / "model", ignore_errors=True)
-    loaded, data = Trained.load(RunFolder(tmp_path / "r"), torch.device("cpu"), OWN), open_folder(folder)
+    loaded, data = TrainedModel.load(RunFolder(tmp_path / "r"), torch.device("cpu"), OWN), open_folder(folder)
     assert figures["skipped_steps"] == 0 and loaded.fitted.history[-1]["loss"] < loaded.fitted.history[0]["loss"]
     everything = probabilities(loaded, data)
     assert torch.equal(everything, probabilities(fitted[0], data))
@@ -68,7 +69,7 @@ def test_a_backbone_trains_in_half_precision(name, precision, request, tmp_path)
     folder = request.getfixturevalue("picture_data" if name == "vilt" else "data")
     flags = "--backbone", save_backbone(name, tmp_path / "model"), "--layers", 1, "--lr", 0.01, "--epochs", 4
     tiny.train(folder, tmp_path / "r", *flags, "--precision", precision)
-    history = Trained.load(RunFolder(tmp_path / "r"), torch.device("cpu")).fitted.history
+    history = TrainedModel.load(RunFolder(tmp_path / "r"), torch.device("cpu")).fitted.history
     losses = [epoch["loss"] for epoch in history if epoch["loss"]]  # fp16 skips steps until its loss scale has fallen
     assert losses[-1] < losses[0]
 
@@ -79,12 +80,12 @@ def test_vilt_s_patches_are_the_model_s_own(picture_data, pictures, tmp_path):
     )
     predictor, data = Predictor(tmp_path / "r", "cpu"), open_folder(picture_data)
     trained, backbone = predictor.trained, predictor.trained.model.members[0].backbone
-    loader = trained.loader(data.split("test"), data.store, trained.source(data.store))
-    batch = loader.batch(loader.by_image(4)[0])
+    collator = trained.collator(data.split("test"), data.store, trained.source(data.store))
+    batch = collator.batch(collator.by_image(4)[0])
     wanted = backbone.model(**backbone.text(batch), pixel_values=batch.regions[batch.image]).pooler_output
     torch.testing.assert_close(backbone(batch), wanted)
     confidence = predictor.ask("What colour is it?", pictures / "test0.png").confidence
-    assert confidence == pytest.approx(trained.predict(loader)[2][0].item(), abs=1e-3)
+    assert confidence == pytest.approx(trained.predict(collator)[2][0].item(), abs=1e-3)
 
 
 @pytest.mark.parametrize("flags", [["--freeze"], ["--lora", "2"], []], ids=str)

@@ -5,8 +5,9 @@ from torch import nn
 
 import fastvqa
 import fastvqa_kernels as fk
-from fastvqa import metrics, prior
-from fastvqa.calibration import Calibration, fit_temperature
+from fastvqa import metrics
+from fastvqa.confidence import prior
+from fastvqa.confidence.calibration import Calibration, fit_temperature
 from fastvqa.methods import glen
 
 
@@ -46,9 +47,9 @@ def test_vector_scaling_undoes_a_class_bias():
 
 def test_the_selector_uses_the_features():
     log_p, features = torch.tensor([0.6, 0.4]).log().expand(3000, 2), torch.randn(3000, 2)
-    earned, calibration = (features[:, 0] > 0).float(), Calibration("selector", 2, 2)
-    calibration.fit(log_p, features, 1 - earned.long(), torch.ones(3000), earned)
-    assert ((calibration.confidence(log_p, features) > 0.5) == earned).float().mean() > 0.9
+    vqa_score, calibration = (features[:, 0] > 0).float(), Calibration("selector", 2, 2)
+    calibration.fit(log_p, features, 1 - vqa_score.long(), torch.ones(3000), vqa_score)
+    assert ((calibration.confidence(log_p, features) > 0.5) == vqa_score).float().mean() > 0.9
 
 
 def test_em_finds_a_shifted_prior():

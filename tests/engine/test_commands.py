@@ -11,8 +11,8 @@ from fastvqa import InputError, Predictor, evaluate, predict, train
 from fastvqa.data import sources
 from fastvqa.data.folder import open_folder
 from fastvqa.data.synthetic import synthetic_data
-from fastvqa.files import read_tensors
 from fastvqa.settings import read_config, resolve
+from fastvqa.utils.files import read_tensors
 from tests.support import ROOT, python
 
 from . import tiny

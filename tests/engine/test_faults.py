@@ -11,12 +11,14 @@ import time
 import pytest
 import torch
 
-from fastvqa import InputError, evaluate, fitting, pipeline
-from fastvqa.console import run_command
-from fastvqa.errors import Stopped
-from fastvqa.files import locked, read_tensors
+from fastvqa import InputError, evaluate
+from fastvqa.confidence import fitting
 from fastvqa.run_folder import RunFolder
-from fastvqa.step import Step
+from fastvqa.training import pipeline
+from fastvqa.training.step import Step
+from fastvqa.utils.console import run_command
+from fastvqa.utils.errors import Stopped
+from fastvqa.utils.files import locked, read_tensors
 from tests.support import environment
 
 from . import tiny

@@ -3,13 +3,13 @@ import json
 
 import pytest
 
-from fastvqa.data import documents
-from fastvqa.data.discovery import discover
-from fastvqa.data.layouts import read_predictions, read_questions
-from fastvqa.data.names import Catalogue
-from fastvqa.data.preparation import with_types
 from fastvqa.data.question import Question
-from fastvqa.errors import InputError
+from fastvqa.ingest import documents
+from fastvqa.ingest.discovery import discover
+from fastvqa.ingest.layouts import read_predictions, read_questions
+from fastvqa.ingest.names import FilenameIndex
+from fastvqa.ingest.preparation import with_types
+from fastvqa.utils.errors import InputError
 from tests.support import shared
 
 ANSWERS = ["NA", "None", "null", "007", "1.50", "красный"]
@@ -171,7 +171,7 @@ def test_images_are_found_by_any_of_their_usual_names():
         "007.jpg",
     ]
     wanted = {"9": 0, "25": 1, "scan.1": 2, "Scan.1.png": 2, "a\\1.jpg": 3, "images/b/1.jpg": 4, "7": 5, "007": 6}
-    catalogue = Catalogue(files, "there")
+    catalogue = FilenameIndex(files, "there")
     assert catalogue.match(dict.fromkeys(wanted, "")) == {name: files[place] for name, place in wanted.items()}
     for name, message in (
         ("1", "could be a/1.jpg or b/1.jpg"),

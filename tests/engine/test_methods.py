@@ -7,18 +7,18 @@ import torch
 import fastvqa_kernels as fk
 from bench.plain import Plain, per_question
 from fastvqa.data.batch import Batch
-from fastvqa.data.loader import Part
-from fastvqa.ensemble import Ensemble
-from fastvqa.errors import InputError
 from fastvqa.methods import METHODS
 from fastvqa.methods.adavqa import answer_prior
-from fastvqa.methods.glen import LossWeighting
+from fastvqa.methods.ensemble import VQAModel
 from fastvqa.methods.supcon import printed_supcon, supcon
+from fastvqa.methods.weighting import LossWeighting
 from fastvqa.models import Spec
-from fastvqa.optimiser import Optimiser
-from fastvqa.selfcheck import check_first_batch
 from fastvqa.settings import Settings, resolve
-from fastvqa.step import Step
+from fastvqa.training.optimiser import Optimiser
+from fastvqa.training.sampler import MicroBatch
+from fastvqa.training.selfcheck import check_first_batch
+from fastvqa.training.step import Step
+from fastvqa.utils.errors import InputError
 from tests.support import golden
 
 STEADY = {"attention_dropout": 0.0, "classifier_dropout": 0.0, "noise_std": 0.0}
@@ -28,7 +28,7 @@ END = torch.tensor(1.0)
 def build(**given):
     settings = resolve({"width": 24, "word_width": 8} | STEADY | given, 0)
     counts = torch.randint(4, (4, 11), generator=torch.Generator().manual_seed(0)).float()
-    return Ensemble(Spec(settings, list("abcdefgh"), 10), counts)
+    return VQAModel(Spec(settings, list("abcdefgh"), 10), counts)
 
 
 def batch_of(rows=12, images=5):
@@ -86,7 +86,7 @@ def test_the_step_is_that_of_plain_pytorch(given, backend):
         ]
         torch.testing.assert_close(*found, atol=2e-5, rtol=1e-3)
         for _ in range(3):
-            step([Part(batch, 1.0)])
+            step([MicroBatch(batch, 1.0)])
             plain.update(plain.loss(per_question(batch)))
         torch.testing.assert_close(model(batch, END), plain.loss(per_question(batch)), atol=1e-3, rtol=1e-3)
 
@@ -98,7 +98,7 @@ def test_fused_and_reference_follow_one_loss_curve():
         step = Step(model, Optimiser(model, 30, False), torch.float32, False)
         torch.manual_seed(0)
         with fk.backend(backend):
-            totals = [step([Part(b, 1.0)]) or step.optimiser.counters["loss_sum"].item() for b in batches]
+            totals = [step([MicroBatch(b, 1.0)]) or step.optimiser.counters["loss_sum"].item() for b in batches]
         curves.append(np.diff(totals, prepend=0))
     np.testing.assert_allclose(*curves, rtol=1e-3)
 
@@ -191,7 +191,7 @@ def test_kl_weights_by_hand():
 
 
 def test_the_first_batch_check_catches_a_wrong_kernel(monkeypatch):
-    from fastvqa_kernels.head import cpu
+    from fastvqa_kernels.cross_entropy import cpu
 
     model, batch, right = build(noise_std=0.1, attention_dropout=0.2), batch_of(), cpu.row_losses
     assert max(check_first_batch(model, batch, torch.bfloat16)) < 1e-4
@@ -204,10 +204,10 @@ def test_accumulation_gives_the_whole_batch_s_step():
     batch, found = batch_of(), []
     names = ("words", "image", "group", "target", "score")
     halves = [
-        Part(batch._replace(**{n: getattr(batch, n)[rows] for n in names}), share)
+        MicroBatch(batch._replace(**{n: getattr(batch, n)[rows] for n in names}), share)
         for rows, share in ((slice(8), 8 / 12), (slice(8, 12), 4 / 12))
     ]
-    for parts in ([Part(batch, 1.0)], halves):
+    for parts in ([MicroBatch(batch, 1.0)], halves):
         model = build(method="baseline")
         Step(model, Optimiser(model, 1, False), torch.float32, False)(parts)
         found.append([p.grad for p in model.parameters()])
@@ -219,12 +219,12 @@ def test_adamw_is_torch_s_with_clipping_and_warm_up():
     ours, theirs, batch = build(**given), build(**given), batch_of()
     step = Step(ours, Optimiser(ours, 4, loss_scaling=True), torch.float32, False)
     plain = torch.optim.AdamW(theirs.parameters(), weight_decay=0)
-    for pace in (0.5, 1, 1, 0.5):
-        step([Part(batch, 1.0)])
+    for lr_scale in (0.5, 1, 1, 0.5):
+        step([MicroBatch(batch, 1.0)])
         plain.zero_grad()
         theirs(batch, END).backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.25)
-        plain.param_groups[0]["lr"] = 2e-3 * pace
+        plain.param_groups[0]["lr"] = 2e-3 * lr_scale
         plain.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=1e-3)
 
@@ -236,7 +236,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(optimiser):
         model = build(method="glen", optimiser=optimiser)
         step = Step(model, Optimiser(model, 10, loss_scaling=True), torch.float32, False)
         for each in batches:
-            step([Part(each, 1.0)])
+            step([MicroBatch(each, 1.0)])
         found.append(model.state_dict())
     torch.testing.assert_close(*found, atol=0, rtol=0)
     assert [step.optimiser.counters[name].item() for name in ("step", "updates", "scale")] == [3, 2, 2**15]
@@ -258,7 +258,7 @@ def test_the_step_is_one_graph_that_never_recompiles(method, backend):
     )
     with fk.backend(backend):
         for _ in range(6):  # across the end of warm-up and the start of the instance margin
-            step([Part(batch_of(), 1.0)])
+            step([MicroBatch(batch_of(), 1.0)])
     assert len(graphs) == 2 and step.optimiser.counters["updates"] == 6
     waits = {"item", "nonzero", "tolist", "unique", "_local_scalar_dense"}
     assert not [

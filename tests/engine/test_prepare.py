@@ -13,7 +13,7 @@ from PIL import Image
 from fastvqa.data import images
 from fastvqa.data.folder import open_folder
 from fastvqa.data.store import StoreWriter
-from fastvqa.errors import InputError
+from fastvqa.utils.errors import InputError
 
 from . import tiny
 

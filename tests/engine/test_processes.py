@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastvqa import evaluate
-from fastvqa.files import read_tensors
+from fastvqa.utils.files import read_tensors
 from tests.support import python
 
 from . import tiny

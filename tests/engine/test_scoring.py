@@ -4,22 +4,23 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastvqa import answers, metrics
-from fastvqa.data.layouts import read_predictions, read_questions
+from fastvqa import metrics
+from fastvqa.data import answers
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.evaluate import score_predictions
-from tests.support import golden, shared
+from fastvqa.ingest.layouts import read_predictions, read_questions
+from tests.support import shared, shared_golden
 
 
 def test_normalisation_is_the_official_one():
-    cases = golden("answer_normalisation")["cases"]
+    cases = shared_golden("answer_normalisation")["cases"]
     assert [[text, answers.normalise(text)] for text, _ in cases] == cases
 
 
 def test_scores_are_the_official_ones():
     files = shared("golden/vqa_predictions.json"), shared("data/vqa-v2-sample/vqa_annotatons_valid.json")
-    expected, found = golden("vqa_predictions_expected"), score_predictions(*files)
+    expected, found = shared_golden("vqa_predictions_expected"), score_predictions(*files)
     for name in ("accuracy", "by_answer_type", "auc", "coverage"):
         assert found[name] == pytest.approx(expected[name], abs=1e-6)
     questions = read_questions([files[1]], need_text=False)
@@ -30,13 +31,13 @@ def test_scores_are_the_official_ones():
 @pytest.mark.parametrize(("matches", "accuracy"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (4, 1), (9, 1)])
 def test_each_annotator_is_left_out_in_turn(matches, accuracy):
     references = ["Two"] * matches + ["cat"] * (10 - matches)
-    assert answers.judge("2", references, official=True) == (pytest.approx(accuracy), matches >= 5)
+    assert answers.vqa_accuracy("2", references, official=True) == (pytest.approx(accuracy), matches >= 5)
 
 
 def test_unanimous_annotators_need_the_exact_string():
-    assert answers.judge("Blue.", ["blue"] * 10, official=True)[0] == 0
-    assert answers.judge("Blue.", ["blue"] * 9 + ["red"], official=True)[0] == 1
-    assert answers.judge(" BLUE ", ["blue"], official=False) == (1, True)
+    assert answers.vqa_accuracy("Blue.", ["blue"] * 10, official=True)[0] == 0
+    assert answers.vqa_accuracy("Blue.", ["blue"] * 9 + ["red"], official=True)[0] == 1
+    assert answers.vqa_accuracy(" BLUE ", ["blue"], official=False) == (1, True)
 
 
 def test_spellings_of_one_answer_add_up():

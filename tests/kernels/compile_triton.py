@@ -17,7 +17,8 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import mangle_type
 
 import fastvqa_kernels as fk
-from fastvqa_kernels import backends, check, products
+from fastvqa_kernels import check
+from fastvqa_kernels._core import backends, products
 
 launches = {}
 
@@ -72,7 +73,7 @@ def build(kernel, signature, constants, config, capability):
 
 if __name__ == "__main__":
     Autotuner.run = record
-    backends.obstacle = lambda *_: None
+    backends.why_unavailable = lambda *_: None
     products.fused_on_cpu = lambda _: False
     with fk.backend("triton"):
         launch_everything(torch.float32)

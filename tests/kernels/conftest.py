@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import fastvqa_kernels as fk
-from fastvqa_kernels.backends import obstacle
+from fastvqa_kernels._core.backends import why_unavailable
 
 GPU = torch.cuda.is_available()
 
 
 def forced(name):
     device = "cuda" if GPU and name in ("triton", "cuda") else "cpu"
-    if name != "cpu" and (reason := obstacle(name, device)):  # a missing C++ library fails the tests
+    if name != "cpu" and (reason := why_unavailable(name, device)):  # a missing C++ library fails the tests
         pytest.skip(f"{name}: {reason}")
     torch.utils.deterministic.fill_uninitialized_memory = True
     torch.use_deterministic_algorithms(device == "cpu")  # fills fresh buffers with NaN, to expose unwritten output

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fastvqa_kernels as fk
-from fastvqa_kernels import noise
+from fastvqa_kernels._core import noise
 
 
 def labels(rows, classes, width=3):
@@ -43,8 +43,8 @@ def results(function, inputs):
     """The value, and the gradients under an upstream gradient that differs from entry to entry."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     out = function(*leaves)
-    upstream = (torch.arange(out.numel()).view(out.shape) % 7 - 2.5) / 2
-    gradients = torch.autograd.grad(out, leaves, upstream.to(out.dtype), allow_unused=True, materialize_grads=True)
+    grad_output = (torch.arange(out.numel()).view(out.shape) % 7 - 2.5) / 2
+    gradients = torch.autograd.grad(out, leaves, grad_output.to(out.dtype), allow_unused=True, materialize_grads=True)
     assert [gradient.dtype for gradient in gradients] == [leaf.dtype for leaf in leaves]
     return [out.detach(), *gradients]
 

@@ -5,7 +5,7 @@ import torch
 
 import fastvqa_kernels as fk
 from fastvqa_kernels import check
-from fastvqa_kernels.backends import implementation
+from fastvqa_kernels._core.backends import implementation
 from tests.support import ROOT, python
 
 

@@ -38,14 +38,16 @@ def test_strides_and_ownership(fused, name, layout):
     inputs = [layout(tensor).detach().requires_grad_() for tensor in inputs]
     copies = [tensor.detach().contiguous().clone().requires_grad_() for tensor in inputs]
     out, expected = function(*inputs), function(*copies)
-    upstream = layout(torch.randn(out.shape)) if out.dim() else torch.tensor(1024.0)
-    kept, value = upstream.contiguous().clone(), out.detach().clone()
+    grad_output = layout(torch.randn(out.shape)) if out.dim() else torch.tensor(1024.0)
+    kept, value = grad_output.contiguous().clone(), out.detach().clone()
     gradients = torch.autograd.grad(expected, copies, kept.clone())
     for _ in range(2):  # the second pass reads the saved tensors again
-        for found, wanted in zip(torch.autograd.grad(out, inputs, upstream, retain_graph=True), gradients, strict=True):
+        for found, wanted in zip(
+            torch.autograd.grad(out, inputs, grad_output, retain_graph=True), gradients, strict=True
+        ):
             assert (found - wanted).norm() <= 1e-4 * wanted.norm() + 1e-5 * kept.norm()
     torch.testing.assert_close(out, expected)
-    assert all(a.equal(b) for a, b in zip([*inputs, upstream, out], [*copies, kept, value], strict=True))
+    assert all(a.equal(b) for a, b in zip([*inputs, grad_output, out], [*copies, kept, value], strict=True))
 
 
 def test_strided_labels_and_margins(fused):
@@ -107,7 +109,7 @@ def test_compiles_whole(backend, name):
 @pytest.mark.parametrize("chunked", [False, True])
 def test_inductor_runs_every_operator(chunked, monkeypatch):
     if chunked:
-        monkeypatch.setattr("fastvqa_kernels.head.chunked.CHUNK_BYTES", 4000)
+        monkeypatch.setattr("fastvqa_kernels.cross_entropy.chunked.CHUNK_BYTES", 4000)
     cases = [(f, [t.requires_grad_() for t in inputs]) for f, inputs in check.cases("cpu", "cpu").values()]
     cases = cases[4:6] if chunked else cases
     leaves = list({id(tensor): tensor for _, inputs in cases for tensor in inputs}.values())

@@ -39,9 +39,9 @@ def test_cuda_compiles_without_spills(capability, tmp_path):
 
 @pytest.mark.parametrize("fused", ["triton"], indirect=True)
 def test_autotuning_does_not_change_the_first_result(fused, monkeypatch):
-    from fastvqa_kernels.head.triton import head_loss_kernel
+    from fastvqa_kernels._core.triton_common import ROW_CONFIGS
+    from fastvqa_kernels.cross_entropy.triton import head_loss_kernel
     from fastvqa_kernels.lowrank.triton import softmax_sum_kernel
-    from fastvqa_kernels.triton_common import ROW_CONFIGS
 
     trials = []
     for kernel in (head_loss_kernel, softmax_sum_kernel):

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fastvqa_kernels as fk
-from fastvqa_kernels.head import chunked
+from fastvqa_kernels.cross_entropy import chunked
 
 from . import oracle
 

@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fastvqa_kernels as fk
-from fastvqa_kernels import noise
+from fastvqa_kernels._core import noise
 from tests.support import golden
 
 from . import oracle

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import fastvqa_kernels as fk
-from fastvqa_kernels import check, native
+from fastvqa_kernels import check
+from fastvqa_kernels._core import native
 from tests.support import ROOT, python
 
 from . import oracle
@@ -97,10 +98,10 @@ def test_forked_loader_workers():
     torch.set_num_threads(2)  # the parent has used its thread pool before it forks
     run = torch.no_grad()(lambda i: cases[i][0](*cases[i][1]))
     expected = [run(i) for i in range(len(cases))]
-    loader = torch.utils.data.DataLoader(
+    collator = torch.utils.data.DataLoader(
         range(len(cases)), batch_size=None, collate_fn=run, num_workers=1, multiprocessing_context="fork", timeout=120
     )
-    torch.testing.assert_close(list(loader), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(list(collator), expected, rtol=1e-4, atol=1e-4)
     torch.set_num_threads(before)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..backends import fused_on_cpu
-from ..native import cpu
+from .._core.backends import fused_on_cpu
+from .._core.native import cpu
 from . import reference
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import as_index, expect, wants_gradient
-from ..backends import fused_on_cpu
-from ..memory import empty
-from ..native import cpu
-from ..noise import draw_seed
-from ..registration import differentiate, keep_for_backward, operator
+from .._core.arguments import as_index, check_shape, wants_gradient
+from .._core.backends import fused_on_cpu
+from .._core.memory import empty
+from .._core.native import cpu
+from .._core.noise import draw_seed
+from .._core.registration import differentiate, keep_for_backward, operator
 from . import reference
 
 
@@ -35,11 +35,11 @@ def _new_gradients(keys: Tensor, values: Tensor, query: Tensor, *_: Any) -> tupl
 @operator(_new_gradients)
 def _attend_backward(
     keys: Tensor, values: Tensor, query: Tensor, count: Tensor, image: Tensor, seed: Tensor, weights: Tensor,
-    upstream: Tensor, dropout: float,
+    grad_output: Tensor, dropout: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     d_keys, d_query = _new_gradients(keys, values, query)
     inputs = keys.contiguous(), values.contiguous(), query.contiguous(), count, image, dropout, int(seed)
-    cpu.attend.default(*inputs, weights, upstream.contiguous(), d_keys, d_query)
+    cpu.attend.default(*inputs, weights, grad_output.contiguous(), d_keys, d_query)
     return d_keys, d_query
 
 
@@ -49,8 +49,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     keep_for_backward(ctx, output[1])
 
 
-def _backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    d_keys, d_query = _attend_backward(*ctx.saved_tensors, upstream, ctx.dropout)
+def _backward(ctx: Any, grad_output: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    d_keys, d_query = _attend_backward(*ctx.saved_tensors, grad_output, ctx.dropout)
     return d_keys, None, d_query, None, None, None, None
 
 
@@ -67,9 +67,9 @@ def region_attention(
     dropout: float = 0.0,
 ) -> Tensor:
     """Σₖ softmaxₖ(Σₕ dropout(relu(keys)·query))·values over each question's image, [B, D]."""
-    expect("keys", keys, "U", "K", "H")
-    expect("values", values, *keys.shape[:2], "D")
-    expect("query", query, "B", keys.shape[2])
+    check_shape("keys", keys, "U", "K", "H")
+    check_shape("values", values, *keys.shape[:2], "D")
+    check_shape("query", query, "B", keys.shape[2])
     count, image = as_index("count", count), as_index("image", image)
     readable = all(tensor.dtype in (torch.float32, torch.bfloat16) for tensor in (keys, values))
     if not (readable and fused_on_cpu(keys)) or wants_gradient(values):

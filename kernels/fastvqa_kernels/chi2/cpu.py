@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..native import cpu
+from .._core.native import cpu
 
 
 def solve(

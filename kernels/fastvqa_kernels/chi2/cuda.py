@@ -5,7 +5,7 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from ..native import load_cuda
+from .._core.native import load_cuda
 from .radius import radius_on_device
 
 _solve = load_cuda().fastvqa_chi2_solve

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..arguments import dense, wants_gradient
-from ..backends import choose, implementation
-from ..registration import differentiate, operator, watched
+from .._core.arguments import dense, wants_gradient
+from .._core.backends import choose, implementation
+from .._core.registration import differentiate, is_traced, operator
 from . import cpu, reference
 from .radius import radius_on_device
 
@@ -87,7 +87,7 @@ def _solve(name: str, x: Tensor, radius: float | Tensor, mask: Tensor | None, pr
         weights = reference.weights(exact, radii, mask, project) if x.shape[-1] else exact.clone()
         found = (weights * (exact if mask is None else exact.masked_fill(~mask, 0))).sum(1) if summed else weights
         found = found.to(torch.promote_types(x.dtype, torch.float32))
-    elif backend == "cpu" and not (summed or watched(x) or wants_gradient(x, radii)):
+    elif backend == "cpu" and not (summed or is_traced(x) or wants_gradient(x, radii)):
         # The solver takes microseconds, so a plain call for the weights makes nothing that only autograd needs.
         found = cpu.weights(points.float().contiguous(), dense(mask), dense(radii), fixed, project)
     else:

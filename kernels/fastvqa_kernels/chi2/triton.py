@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..triton_common import ROW_CONFIGS, autotune
+from .._core.triton_common import ROW_CONFIGS, autotune
 from .radius import radius_on_device
 
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import as_index, expect
-from ..backends import fused_on_cpu
-from ..memory import empty
-from ..native import cpu
-from ..products import matmul, product_dtype
-from ..registration import differentiate, keep_for_backward, operator
+from .._core.arguments import as_index, check_shape
+from .._core.backends import fused_on_cpu
+from .._core.memory import empty
+from .._core.native import cpu
+from .._core.products import matmul, product_dtype
+from .._core.registration import differentiate, keep_for_backward, operator
 from . import reference
 
 ROW_STEP = 16  # oneDNN generates code for each new shape, so row counts are rounded up to few of them
@@ -76,7 +76,7 @@ def _prefix_gru(
 
 
 def _fake_gradients(
-    upstream: Tensor, words: Tensor, embedding: Tensor, weight_ih: Tensor, weight_hh: Tensor, *_: Any
+    grad_output: Tensor, words: Tensor, embedding: Tensor, weight_ih: Tensor, weight_hh: Tensor, *_: Any
 ) -> tuple[Tensor, ...]:
     shapes = embedding.shape, weight_ih.shape, weight_hh.shape, weight_hh.shape[:1], weight_hh.shape[:1]
     return tuple(embedding.new_empty(shape) for shape in shapes)
@@ -84,13 +84,13 @@ def _fake_gradients(
 
 @operator(_fake_gradients)
 def _prefix_gru_backward(
-    upstream: Tensor, words: Tensor, embedding: Tensor, weight_ih: Tensor, weight_hh: Tensor, state: Tensor,
+    grad_output: Tensor, words: Tensor, embedding: Tensor, weight_ih: Tensor, weight_hh: Tensor, state: Tensor,
     from_word: Tensor, from_state: Tensor, dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     tree, weight_hh = _tree(words, len(embedding)), weight_hh.to(dtype)
     forward = from_word[: len(tree.used)], from_state[: tree.parents], state[: tree.nodes]
     d_from_word, d_from_state, d_state = (torch.zeros_like(tensor) for tensor in forward)
-    d_state.index_add_(0, tree.last, upstream)
+    d_state.index_add_(0, tree.last, grad_output)
     for edges, parents in reversed(tree.levels):
         cpu.gru_cells.default(edges, *forward, d_from_word, d_from_state, d_state)
         if parents.start:
@@ -108,8 +108,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     keep_for_backward(ctx, *output[1:])
 
 
-def _backward(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    return None, *_prefix_gru_backward(upstream, *ctx.saved_tensors, ctx.dtype), None
+def _backward(ctx: Any, grad_output: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    return None, *_prefix_gru_backward(grad_output, *ctx.saved_tensors, ctx.dtype), None
 
 
 differentiate(_prefix_gru, _save, _backward)
@@ -124,11 +124,11 @@ def prefix_gru(
     bias_hh: Tensor,
 ) -> Tensor:
     """The GRU's state after each sequence's last word, [B, H]."""
-    expect("embedding", embedding, "V", "E")
-    expect("weight_hh", weight_hh, 3 * weight_hh.shape[-1], "H")
-    expect("weight_ih", weight_ih, weight_hh.shape[0], embedding.shape[1])
-    expect("bias_ih", bias_ih, weight_hh.shape[0])
-    expect("bias_hh", bias_hh, weight_hh.shape[0])
+    check_shape("embedding", embedding, "V", "E")
+    check_shape("weight_hh", weight_hh, 3 * weight_hh.shape[-1], "H")
+    check_shape("weight_ih", weight_ih, weight_hh.shape[0], embedding.shape[1])
+    check_shape("bias_ih", bias_ih, weight_hh.shape[0])
+    check_shape("bias_hh", bias_hh, weight_hh.shape[0])
     words, parameters = as_index("words", words), (embedding, weight_ih, weight_hh, bias_ih, bias_hh)
     if words.dim() != 2:
         raise ValueError(f"words must have shape [B, T], got {list(words.shape)}")

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..native import cpu
+from .._core.native import cpu
 
 
 def runs_inside(rows: int, rank: int, classes: int, dtype: torch.dtype) -> bool:
@@ -37,7 +37,7 @@ def loss(
 
 
 def loss_backward(
-    upstream: Tensor, statistics: Tensor, hidden: Tensor, v: Tensor, bias: Tensor | None, target: Tensor,
+    grad_output: Tensor, statistics: Tensor, hidden: Tensor, v: Tensor, bias: Tensor | None, target: Tensor,
     score: Tensor, smoothing: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     (_, rows, rank), classes, v = hidden.shape, v.shape[2], v.float()
@@ -45,6 +45,6 @@ def loss_backward(
     d_hidden = score.new_empty(rows, cpu.padded(rank))
     parts = score.new_zeros(min(torch.get_num_threads(), rows // 48 + 1), rank + 1, cpu.padded(classes))
     inputs = hidden.float(), v, bias, target, score, torch.empty_like(score), smoothing
-    cpu.lowrank_loss_backward.default(*inputs, upstream, v_t, d_hidden, parts)
+    cpu.lowrank_loss_backward.default(*inputs, grad_output, v_t, d_hidden, parts)
     d_v = parts.sum(0)[:, :classes]
     return d_hidden[:, :rank], d_v[:rank], d_v[rank]

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ..arguments import expect
-from ..products import linear, wide
+from .._core.arguments import check_shape
+from .._core.products import linear, wide
 from .op import lowrank_cross_entropy, lowrank_predict, lowrank_softmax
 
 
@@ -16,7 +16,7 @@ def _check_rank(rank: int, most: int) -> None:
 @torch.no_grad()
 def lowrank_factor(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """u [M, R] and v [R, C] with u @ v ≈ weight.T, by truncated SVD. Their leading ranks serve any lower rank."""
-    expect("weight", weight, "C", "M")
+    check_shape("weight", weight, "C", "M")
     _check_rank(rank, min(weight.shape))
     left, singular, right = torch.linalg.svd(wide(weight)[0].T, full_matrices=False)
     root = singular[:rank].sqrt()  # shared evenly, which keeps both factors within half precision's range
@@ -37,9 +37,9 @@ class LowRankHead(nn.Module):
     @classmethod
     def from_factors(cls, u: Tensor, v: Tensor, bias: Tensor | None = None) -> "LowRankHead":
         """A head that holds copies of these."""
-        expect("u", u, "M", "R")
-        expect("v", v, u.shape[1], "C")
-        expect("bias", bias, v.shape[1])
+        check_shape("u", u, "M", "R")
+        check_shape("v", v, u.shape[1], "C")
+        check_shape("bias", bias, v.shape[1])
         with torch.device("meta"):
             head = cls(u.shape[0], v.shape[1], u.shape[1], bias=False)
         for name, value in (("u", u), ("v", v), ("bias", bias)):

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import expect
-from ..backends import choose, implementation
-from ..head.chunked import chunks
-from ..head.op import head_loss
-from ..head.reference import cross_entropy
-from ..head.rows import Rows
-from ..labels import as_labels, check_options, reduced, weighted
-from ..memory import empty
-from ..products import ONEDNN_FROM, each_matmul, linear, matmul, product_dtype, without_autocast
-from ..registration import differentiate, keep_for_backward, operator
+from .._core.arguments import check_shape
+from .._core.backends import choose, implementation
+from .._core.labels import as_labels, check_options, reduced, weighted
+from .._core.memory import empty
+from .._core.products import ONEDNN_FROM, each_matmul, linear, matmul, product_dtype, without_autocast
+from .._core.registration import differentiate, keep_for_backward, operator
+from ..cross_entropy.chunked import chunks
+from ..cross_entropy.op import head_loss
+from ..cross_entropy.reference import cross_entropy
+from ..cross_entropy.rows import LossArgs
 from . import reference
 
 MOST_K_INSIDE = 16
@@ -57,20 +57,20 @@ def _lowrank_softmax(hidden: Tensor, v: Tensor, bias: Tensor | None, backend: st
     return out
 
 
-def _new_gradients(upstream: Tensor, hidden: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return hidden.new_empty(hidden.shape), upstream.new_zeros(v.shape), upstream.new_zeros(len(v), v.shape[2])
+def _new_gradients(grad_output: Tensor, hidden: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return hidden.new_empty(hidden.shape), grad_output.new_zeros(v.shape), grad_output.new_zeros(len(v), v.shape[2])
 
 
 @operator(_new_gradients)
 def _lowrank_softmax_backward(
-    upstream: Tensor, hidden: Tensor, v: Tensor, bias: Tensor | None
+    grad_output: Tensor, hidden: Tensor, v: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    d_hidden, d_v, d_bias = _new_gradients(upstream, hidden, v)
+    d_hidden, d_v, d_bias = _new_gradients(grad_output, hidden, v)
     for part in _row_chunks(hidden, v, 3):
         for e in range(len(v)):
             h, logits = hidden[e, part], matmul(hidden[e, part], v[e]).float()
             p = (logits if bias is None else logits.add_(bias[e])).softmax(1)
-            slope = torch.mul(p, upstream[part], out=logits)
+            slope = torch.mul(p, grad_output[part], out=logits)
             slope.addcmul_(p, slope.sum(1, keepdim=True), value=-1).div_(len(v))
             d_bias[e] += slope.sum(0)
             slope = slope.to(v.dtype)
@@ -83,9 +83,9 @@ def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
 
 
-def _softmax_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def _softmax_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     hidden, v, bias = ctx.saved_tensors
-    d_hidden, d_v, d_bias = _lowrank_softmax_backward(upstream, hidden, v, bias)
+    d_hidden, d_v, d_bias = _lowrank_softmax_backward(grad_output, hidden, v, bias)
     return d_hidden, d_v.to(v.dtype), None if bias is None else d_bias, None
 
 
@@ -123,10 +123,10 @@ def _lowrank_loss(
 
 @operator(_new_gradients)
 def _lowrank_loss_backward(
-    upstream: Tensor, hidden: Tensor, v: Tensor, bias: Tensor | None, target: Tensor, score: Tensor,
+    grad_output: Tensor, hidden: Tensor, v: Tensor, bias: Tensor | None, target: Tensor, score: Tensor,
     statistics: Tensor, smoothing: float, backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    inputs = upstream.contiguous(), statistics, hidden.contiguous(), v.contiguous(), bias, target, score, smoothing
+    inputs = grad_output.contiguous(), statistics, hidden.contiguous(), v.contiguous(), bias, target, score, smoothing
     parts = implementation("lowrank", backend).loss_backward(*inputs)
     d_hidden, d_v, d_bias = (part[None].clone(memory_format=torch.contiguous_format) for part in parts)
     return d_hidden.to(hidden.dtype), d_v, d_bias
@@ -138,10 +138,12 @@ def _save_loss(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) ->
     keep_for_backward(ctx, *output[1:])
 
 
-def _loss_backward(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+def _loss_backward(ctx: Any, grad_output: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     nll, statistics, hidden, v, bias, target, score = ctx.saved_tensors
-    d_hidden, d_v, d_bias = _lowrank_loss_backward(upstream, hidden, v, bias, target, score, statistics, *ctx.options)
-    d_score = upstream[:, None] * nll if ctx.needs_input_grad[4] else None
+    d_hidden, d_v, d_bias = _lowrank_loss_backward(
+        grad_output, hidden, v, bias, target, score, statistics, *ctx.options
+    )
+    d_score = grad_output[:, None] * nll if ctx.needs_input_grad[4] else None
     return d_hidden, d_v.to(v.dtype), None if bias is None else d_bias, None, d_score, None, None
 
 
@@ -151,11 +153,11 @@ Heads = tuple[Tensor, Tensor, Tensor, Tensor | None]  # z, u, v and bias, each w
 
 
 def _check(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: bool) -> None:
-    expect("z", z, *(("E", "B", "M") if ensemble else ("B", "M")))
+    check_shape("z", z, *(("E", "B", "M") if ensemble else ("B", "M")))
     members = z.shape[:-2]
-    expect("u", u, *members, z.shape[-1], "R")
-    expect("v", v, *members, u.shape[-1], "C")
-    expect("bias", bias, *members, v.shape[-1])
+    check_shape("u", u, *members, z.shape[-1], "R")
+    check_shape("v", v, *members, u.shape[-1], "C")
+    check_shape("bias", bias, *members, v.shape[-1])
     if v.numel() == 0:
         raise ValueError(f"v needs at least one member, rank and class, got shape {list(v.shape)}")
 
@@ -238,5 +240,5 @@ def lowrank_cross_entropy(
     with without_autocast(z):
         hidden = linear(z.to(dtype), u.to(dtype).T)
     table = None if bias is None else bias.float().contiguous()[None]
-    rows = Rows(target, score.float(), table, smoothing=float(label_smoothing))
+    rows = LossArgs(target, score.float(), table, smoothing=float(label_smoothing))
     return head_loss(hidden, v.to(dtype).T, rows, reduction, backend)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..products import wide
+from .._core.products import wide
 
 
 def logits(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:

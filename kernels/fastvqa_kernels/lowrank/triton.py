@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..labels import NO_LABEL, assert_target
-from ..triton_common import ROW_CONFIGS, accumulate_softmax, autotune, config
+from .._core.labels import NO_LABEL, assert_target
+from .._core.triton_common import ROW_CONFIGS, accumulate_softmax, autotune, config
 
 COLUMNS = tl.constexpr(64)  # classes in a tile
 SPANS = tl.constexpr(16)  # each row's classes are cut into this many spans, to fill the GPU at small batches
@@ -215,11 +215,11 @@ def loss(
 
 
 def loss_backward(
-    upstream: Tensor, statistics: Tensor, hidden: Tensor, v: Tensor, bias: Tensor | None, target: Tensor,
+    grad_output: Tensor, statistics: Tensor, hidden: Tensor, v: Tensor, bias: Tensor | None, target: Tensor,
     score: Tensor, smoothing: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     (_, rows, rank), classes = hidden.shape, v.shape[2]
-    score = score * upstream[:, None]
+    score = score * grad_output[:, None]
     inputs = hidden, v, bias, torch.cat([statistics, score.sum(1, keepdim=True)], 1), target, score
     d_hidden, d_v = score.new_empty(rows, SPANS.value, rank), score.new_empty(rank, classes)
     d_bias, blocks, sizes = score.new_empty(classes), triton.cdiv(rank, RANKS.value), _sizes(hidden, v)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ..native import cpu
+from .._core.native import cpu
 
 
 def _readable(tensor: Tensor | None) -> Tensor | None:
@@ -22,14 +22,14 @@ def _writable(out: Tensor) -> Iterator[Tensor]:
 
 
 def margin_logits(
-    cosine: Tensor, margin: Tensor, target: Tensor | None, upstream: Tensor | None, out: Tensor,
+    cosine: Tensor, margin: Tensor, target: Tensor | None, grad_output: Tensor | None, out: Tensor,
     d_margin: Tensor | None, kind: int, scale: float,
 ) -> None:  # fmt: skip
     with _writable(out) as buffer:
-        inputs = _readable(cosine), _readable(margin), target, _readable(upstream)
+        inputs = _readable(cosine), _readable(margin), target, _readable(grad_output)
         cpu.margin_logits.default(*inputs, buffer, d_margin, kind, scale)
 
 
-def unit_rows(x: Tensor, upstream: Tensor | None, out: Tensor) -> None:
+def unit_rows(x: Tensor, grad_output: Tensor | None, out: Tensor) -> None:
     with _writable(out) as buffer:
-        cpu.unit_rows.default(_readable(x), _readable(upstream), buffer)
+        cpu.unit_rows.default(_readable(x), _readable(grad_output), buffer)

@@ -5,23 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..arguments import as_index, dense, expect, wants_gradient
-from ..backends import choose, implementation
-from ..head.op import check_head, head_loss
-from ..head.rows import KINDS, Rows
-from ..labels import as_labels, as_target, check_options, reduced
-from ..memory import empty
-from ..noise import draw_seed
-from ..products import product_dtype
-from ..registration import differentiate, operator
+from .._core.arguments import as_index, check_shape, dense, wants_gradient
+from .._core.backends import choose, implementation
+from .._core.labels import as_labels, as_target, check_options, reduced
+from .._core.memory import empty
+from .._core.noise import draw_seed
+from .._core.products import product_dtype
+from .._core.registration import differentiate, operator
+from ..cross_entropy.op import check_head, head_loss
+from ..cross_entropy.rows import KINDS, LossArgs
 from . import reference
 
 
-@operator(lambda x, upstream, dtype, backend: x.new_empty(x.shape, dtype=dtype))
-def _unit_rows(x: Tensor, upstream: Tensor | None, dtype: torch.dtype, backend: str) -> Tensor:
-    """x's rows at length 1, or with `upstream` the gradient of x."""
+@operator(lambda x, grad_output, dtype, backend: x.new_empty(x.shape, dtype=dtype))
+def _unit_rows(x: Tensor, grad_output: Tensor | None, dtype: torch.dtype, backend: str) -> Tensor:
+    """x's rows at length 1, or with `grad_output` the gradient of x."""
     out = empty(x, x.shape, dtype)
-    implementation("margin", backend).unit_rows(x.contiguous(), dense(upstream), out)
+    implementation("margin", backend).unit_rows(x.contiguous(), dense(grad_output), out)
     return out
 
 
@@ -30,9 +30,9 @@ def _save_rows(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.backend = inputs[3]
 
 
-def _rows_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def _rows_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     (x,) = ctx.saved_tensors
-    return _unit_rows(x, upstream, x.dtype, ctx.backend), None, None, None
+    return _unit_rows(x, grad_output, x.dtype, ctx.backend), None, None, None
 
 
 differentiate(_unit_rows, _save_rows, _rows_backward)
@@ -54,12 +54,12 @@ def _new_gradients(cosine: Tensor, need_margin: bool, *_: Any) -> tuple[Tensor, 
 
 @operator(_new_gradients)
 def _margin_logits_backward(
-    cosine: Tensor, need_margin: bool, upstream: Tensor, margin: Tensor, target: Tensor | None, kind: int,
+    cosine: Tensor, need_margin: bool, grad_output: Tensor, margin: Tensor, target: Tensor | None, kind: int,
     scale: float, backend: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     d_cosine, d_margin = _new_gradients(cosine, need_margin)
-    upstream = upstream[:1] if upstream.stride(0) == 0 else upstream
-    inputs = cosine.contiguous(), margin.contiguous(), target, upstream.contiguous()
+    grad_output = grad_output[:1] if grad_output.stride(0) == 0 else grad_output
+    inputs = cosine.contiguous(), margin.contiguous(), target, grad_output.contiguous()
     implementation("margin", backend).margin_logits(*inputs, d_cosine, d_margin if need_margin else None, kind, scale)
     return d_cosine, d_margin
 
@@ -69,10 +69,10 @@ def _save_logits(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.options = inputs[3:]
 
 
-def _logits_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def _logits_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     cosine, margin, target = ctx.saved_tensors
     need_margin = ctx.needs_input_grad[1]
-    d_cosine, d_margin = _margin_logits_backward(cosine, need_margin, upstream, margin, target, *ctx.options)
+    d_cosine, d_margin = _margin_logits_backward(cosine, need_margin, grad_output, margin, target, *ctx.options)
     return d_cosine, d_margin.sum_to_size(margin.shape).to(margin.dtype) if need_margin else None, *[None] * 4
 
 
@@ -107,7 +107,7 @@ def angular_margin_logits(
 ) -> Tensor:
     """s·cos(θ + m) for "arc" and s·(cos θ − m) for "cos", at every class or at the labelled ones."""
     code, shape = _kind(kind), cosine.shape
-    expect("cosine", cosine, *(shape if target is None else ("B", "C")))
+    check_shape("cosine", cosine, *(shape if target is None else ("B", "C")))
     margin = _tensor(margin, cosine.device, torch.promote_types(cosine.dtype, torch.float32))
     sizes = zip(reversed(margin.shape), reversed(shape), strict=False)
     if margin.dim() > cosine.dim() or any(size != 1 and size != full for size, full in sizes):
@@ -160,25 +160,25 @@ def angular_margin_cross_entropy(
     if group is None:
         if table.dim() == 2:
             raise ValueError("a class_margin table [G, C] needs group")
-        expect("class_margin", table, *[classes][: table.dim()])
+        check_shape("class_margin", table, *[classes][: table.dim()])
         table = table.expand(1, classes)
     else:
-        expect("class_margin", table, "G", classes)
+        check_shape("class_margin", table, "G", classes)
         group = as_index("group", group)
         if group.shape != x.shape[:1]:
             raise ValueError(f"group must have shape [{x.shape[0]}], got {list(group.shape)}")
     share, key = None, None
     if target_margin is not None:
         target_margin, share = _tensor(target_margin, device, real).to(real), _constant("blend", blend, device, real)
-        expect("blend", share)
+        check_shape("blend", share)
         if target_margin.dim():
-            expect("target_margin", target_margin, *given_shape)
+            check_shape("target_margin", target_margin, *given_shape)
             target_margin = target_margin.reshape(target.shape)
         target_margin = target_margin.expand(target.shape).contiguous()
     if noise_std > 0:
         key = draw_seed(device) if seed is None else _constant("seed", seed, device, torch.int64).reshape(())
     numbers = _kind(kind), float(scale), float(noise_std)
-    rows = Rows(target, score.to(real), table.contiguous(), group, target_margin, share, key, *numbers)
+    rows = LossArgs(target, score.to(real), table.contiguous(), group, target_margin, share, key, *numbers)
 
     backend = choose(x, weight, target, table, group, target_margin)
     if backend == "reference":

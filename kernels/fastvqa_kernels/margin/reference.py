@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from .. import noise
-from ..arguments import assert_in_range
-from ..head.reference import cross_entropy
-from ..head.rows import KINDS, Rows
-from ..labels import assert_target
-from ..products import wide
+from .._core import noise
+from .._core.arguments import assert_in_range
+from .._core.labels import assert_target
+from .._core.products import wide
+from ..cross_entropy.reference import cross_entropy
+from ..cross_entropy.rows import KINDS, LossArgs
 
 
 def unit_rows(x: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def margin_logits(cosine: Tensor, margin: Tensor, target: Tensor | None, scale: 
     return logits.to(cosine.dtype)
 
 
-def margin_cross_entropy(x: Tensor, weight: Tensor, r: Rows) -> Tensor:
+def margin_cross_entropy(x: Tensor, weight: Tensor, r: LossArgs) -> Tensor:
     assert r.table is not None
     x, weight, margin = wide(x, weight, r.table)
     with torch.autocast(x.device.type, enabled=False):

@@ -1,11 +1,11 @@
-"""Margin logits and row normalisation in Triton. Each kernel is its own backward pass, given `upstream`."""
+"""Margin logits and row normalisation in Triton. Each kernel is its own backward pass, given `grad_output`."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..labels import assert_target
-from ..triton_common import ROW_CONFIGS, autotune, sincos
+from .._core.labels import assert_target
+from .._core.triton_common import ROW_CONFIGS, autotune, sincos
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def shift(cosine: tl.tensor, margin: tl.tensor, scale: float, KIND: tl.constexpr
 @autotune(ROW_CONFIGS, key=["classes", "KIND"])
 @triton.jit
 def margin_logits_kernel(
-    cosine: tl.tensor, margin: tl.tensor, target: tl.tensor, upstream: tl.tensor, out: tl.tensor,
+    cosine: tl.tensor, margin: tl.tensor, target: tl.tensor, grad_output: tl.tensor, out: tl.tensor,
     d_margin: tl.tensor, classes: int, width: int, margin_row: int, margin_column: int, upstream_row: int,
     scale: float, KIND: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -45,10 +45,10 @@ def margin_logits_kernel(
             labelled |= column == tl.load(target + row * width + k)
         z = tl.where(labelled, z, scale * value)
         by_cosine, by_margin = tl.where(labelled, by_cosine, scale), tl.where(labelled, by_margin, 0.0)
-    if upstream is None:
+    if grad_output is None:
         tl.store(out + at, z, live)
     else:
-        gradient = tl.load(upstream + row * upstream_row + column, live, other=0.0).to(tl.float32)
+        gradient = tl.load(grad_output + row * upstream_row + column, live, other=0.0).to(tl.float32)
         tl.store(out + at, gradient * by_cosine, live)
         if d_margin is not None:
             tl.store(d_margin + at, gradient * by_margin, live)
@@ -56,28 +56,28 @@ def margin_logits_kernel(
 
 @autotune(ROW_CONFIGS[:2], key=["width"])
 @triton.jit
-def unit_rows_kernel(x: tl.tensor, upstream: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
+def unit_rows_kernel(x: tl.tensor, grad_output: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * width
     squares, along = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         i = start + tl.arange(0, BLOCK)
         value = tl.load(x + at + i, i < width, other=0.0).to(tl.float32)
         squares += value * value
-        if upstream is not None:
-            along += value * tl.load(upstream + at + i, i < width, other=0.0).to(tl.float32)
+        if grad_output is not None:
+            along += value * tl.load(grad_output + at + i, i < width, other=0.0).to(tl.float32)
     norm = tl.sqrt_rn(tl.sum(squares, 0))
     inverse = tl.div_rn(1.0, tl.where(norm == 0, 1.0, norm))
     radial = tl.sum(along, 0) * inverse
     for start in range(0, width, BLOCK):
         i = start + tl.arange(0, BLOCK)
         value = tl.load(x + at + i, i < width, other=0.0).to(tl.float32) * inverse
-        if upstream is not None:
-            value = (tl.load(upstream + at + i, i < width, other=0.0).to(tl.float32) - value * radial) * inverse
+        if grad_output is not None:
+            value = (tl.load(grad_output + at + i, i < width, other=0.0).to(tl.float32) - value * radial) * inverse
         tl.store(out + at + i, value, i < width)
 
 
 def margin_logits(
-    cosine: Tensor, margin: Tensor, target: Tensor | None, upstream: Tensor | None, out: Tensor,
+    cosine: Tensor, margin: Tensor, target: Tensor | None, grad_output: Tensor | None, out: Tensor,
     d_margin: Tensor | None, kind: int, scale: float,
 ) -> None:  # fmt: skip
     rows, classes = cosine.shape
@@ -85,12 +85,12 @@ def margin_logits(
         assert_target(target, classes)
     if cosine.numel():
         margin_logits_kernel[lambda meta: (rows * triton.cdiv(classes, meta["BLOCK"]),)](
-            cosine, margin, target, upstream, out, d_margin, classes, 0 if target is None else target.shape[1],
+            cosine, margin, target, grad_output, out, d_margin, classes, 0 if target is None else target.shape[1],
             margin.shape[1] if margin.shape[0] > 1 else 0, int(margin.shape[1] > 1),
-            classes if upstream is not None and upstream.shape[0] > 1 else 0, scale, KIND=kind,
+            classes if grad_output is not None and grad_output.shape[0] > 1 else 0, scale, KIND=kind,
         )  # fmt: skip
 
 
-def unit_rows(x: Tensor, upstream: Tensor | None, out: Tensor) -> None:
+def unit_rows(x: Tensor, grad_output: Tensor | None, out: Tensor) -> None:
     if x.numel():
-        unit_rows_kernel[(x.shape[0],)](x, upstream, out, x.shape[1])
+        unit_rows_kernel[(x.shape[0],)](x, grad_output, out, x.shape[1])

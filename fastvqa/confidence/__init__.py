@@ -1,0 +1,1 @@
+"""Calibrators, the bound on risk and prior correction."""

@@ -1,0 +1,87 @@
+"""When two answers are the same, and what an answer is worth."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+_MARKS = ';/[]"{}()=+\\_-><@`,?!'
+_DIGIT_COMMA = re.compile(r"\d,\d")
+_FULL_STOP = re.compile(r"\.(?!\d)")
+_NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+_ARTICLES = {"a", "an", "the"}
+_CONTRACTED = """
+    ain't aren't can't could've couldn't couldn't've didn't doesn't don't hadn't hadn't've hasn't haven't he'd he'd've
+    he's how'd how'll how's isn't it'd it'd've it'll ma'am mightn't mightn't've might've mustn't must've needn't not've
+    o'clock oughtn't 'ow's'at shan't she'd've should've shouldn't shouldn't've somebody'd've somebody'll somebody's
+    someone'd someone'd've someone'll someone's something'd something'd've something'll that's there'd there'd've
+    there're there's they'd they'd've they'll they're they've 'twas wasn't we'd've we've weren't what'll what're what's
+    what've when's where'd where's where've who'd who'd've who'll who's who've why'll why're why's won't would've
+    wouldn't wouldn't've y'all y'all'll y'all'd've you'd you'd've you'll you're you've
+"""
+# The official scorer puts back one lost apostrophe. It has "somebody'd" the wrong way round, and so must we.
+_SPELLING = {
+    **{word[:at] + word[at + 1 :]: word for word in _CONTRACTED.split() for at, c in enumerate(word) if c == "'"},
+    **{word: str(value) for value, word in enumerate(_NUMBERS)},
+    "none": "0",
+    "somebody'd": "somebodyd",
+}
+# With fewer references than this, one annotator's word is all there is, and any match counts in full.
+CROWD = 4
+
+
+def _tidy(answer: str) -> str:
+    return answer.replace("\n", " ").replace("\t", " ").strip()
+
+
+@lru_cache(maxsize=1 << 18)
+def normalise(answer: str) -> str:
+    """The VQA challenge's normalisation of punctuation, case, number words, articles and contractions."""
+    original = text = _tidy(answer)
+    thousands = _DIGIT_COMMA.search(original)
+    for mark in _MARKS:
+        if mark in original:
+            beside_space = f"{mark} " in original or f" {mark}" in original
+            text = text.replace(mark, "" if beside_space or thousands else " ")
+    text = _FULL_STOP.sub("", text, count=32)  # the official scorer stops there too
+    return " ".join(_SPELLING.get(word, word) for word in text.lower().split() if word not in _ARTICLES)
+
+
+@lru_cache(maxsize=1 << 18)
+def fold(answer: str) -> str:
+    """Ignores letter case and spacing alone, so that `B+` and `B-`, or `None` and `0`, stay apart."""
+    return unicodedata.normalize("NFC", " ".join(answer.split()).casefold())
+
+
+def identity(answer: str, official: bool) -> str:
+    """What two spellings of one answer have in common."""
+    return normalise(answer) if official else fold(answer)
+
+
+def soft_targets(references: Sequence[str], official: bool) -> dict[str, float]:
+    """The training score of each distinct reference by its identity, the most frequent first."""
+    counts = Counter(identity(answer, official) for answer in references)
+    few = len(references) < CROWD
+    return {answer: 1.0 if few else min(1.0, 0.3 * count) for answer, count in counts.most_common()}
+
+
+def vqa_accuracy(prediction: str, references: Sequence[str], official: bool) -> tuple[float, bool]:
+    """The VQA accuracy of one prediction, and whether it is a most frequent reference."""
+    same: Callable[[str], str]
+    if not official:
+        same = fold
+    elif len({_tidy(answer) for answer in references}) > 1:
+        same = normalise
+    else:
+        same = _tidy  # the official scorer asks for the exact string when all annotators agree
+    given = list(map(same, references))
+    total, matches = len(given), given.count(same(prediction))
+    if matches == 0:
+        return 0.0, False
+    most_frequent = 2 * matches >= total or matches == max(Counter(given).values())
+    if total < CROWD:
+        return 1.0, most_frequent
+    # Each annotator is left out in turn, and three of the others make an answer wholly right.
+    accuracy = matches * min(1, (matches - 1) / 3) + (total - matches) * min(1, matches / 3)
+    return accuracy / total, most_frequent

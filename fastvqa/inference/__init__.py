@@ -1,0 +1,1 @@
+"""A trained model: loading it, scoring it and asking it questions."""

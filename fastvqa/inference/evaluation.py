@@ -1,0 +1,103 @@
+"""A trained model's figures on the splits of a data set."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastvqa import metrics
+from fastvqa.data.folder import VQADataset
+from fastvqa.data.question import Question
+from fastvqa.data.sources import FeatureReader
+from fastvqa.data.store import FeatureStore
+from fastvqa.inference.trained import TrainedModel, fingerprint
+from fastvqa.metrics import Outcomes
+from fastvqa.run_folder import Record
+from fastvqa.utils.errors import InputError
+
+
+def store_for(trained: TrainedModel, data: VQADataset) -> FeatureStore | None:
+    """The data's images, if they were made as those of training were. A question-only model needs none."""
+    ours, theirs = trained.record.encoder, data.encoder
+    if ours is None or trained.model.members[0].backbone.reads_pixels:
+        return data.store if ours else None
+    if theirs is None or data.store is None:
+        raise InputError(f"the model needs features from {ours['name']}, and {data.name} has no images")
+    mark = "sha256" if "sha256" in ours else "name"  # a model is known by its weights, wherever they lie
+    if ours[mark] != theirs.get(mark):
+        other = "other weights of " if ours["name"] == theirs["name"] else ""
+        raise InputError(
+            f"the model needs features from {ours['name']}, and {data.name} has them from {other}{theirs['name']}"
+        )
+    if data.store.width != trained.record.region_width:
+        raise InputError(
+            f"the model needs features of width {trained.record.region_width}, and {data.name} has {data.store.width}"
+        )
+    return data.store
+
+
+def _holds_out(record: Record, data: VQADataset) -> bool:
+    return data.fingerprint == record.data_fingerprint and "val" not in data.sizes
+
+
+def named_split(record: Record, data: VQADataset, name: str) -> list[Question]:
+    """If the run held its val out of this data's train, those two names mean what they meant in training."""
+    if name in ("train", "val") and _holds_out(record, data):
+        return data.train_and_val(record.settings.holdout)[name == "val"]
+    return data.split(name)
+
+
+def scored_splits(record: Record, data: VQADataset, names: Sequence[str] = ()) -> dict[str, list[Question]]:
+    """The named splits or, by default, all that have answers except train, with val first."""
+    others = ["val"] * ("val" in data.answered or _holds_out(record, data))
+    others += [name for name in data.answered if name not in ("train", "val")]
+    splits = {name: named_split(record, data, name) for name in names or others or data.answered}
+    if not splits:
+        raise InputError(f"no split of {data.name} has answers; `python -m fastvqa.predict` answers such questions")
+    for name, questions in splits.items():
+        if not questions[0].answers:
+            raise InputError(f"the {name} split of {data.name} has no answers to score against")
+    return splits
+
+
+def answer_splits(
+    trained: TrainedModel,
+    splits: dict[str, list[Question]],
+    store: FeatureStore | None,
+    source: FeatureReader,
+    prior: str = "train",
+) -> dict[str, Outcomes]:
+    found = {}
+    for name, questions in splits.items():
+        classes, _, confidence = trained.predict(trained.collator(questions, store, source), prior)
+        answers = [trained.vocabulary.answers[index] for index in classes[:, 0].tolist()]
+        found[name] = Outcomes.of(questions, answers, confidence.numpy())
+    return found
+
+
+def figures(
+    trained: TrainedModel,
+    data: VQADataset,
+    outcomes: dict[str, Outcomes],
+    prior: str = "train",
+    bins: int = metrics.BINS,
+) -> dict[str, Any]:
+    """The object of metrics.json."""
+    settings, fitted = trained.record.settings, trained.fitted
+    thresholds = fitted.thresholds if prior == "train" else None  # they were chosen under the training prior
+    result: dict[str, Any] = {"method": settings.method, "backbone": settings.backbone, "seed": settings.seed}
+    if settings.method == "glen":
+        result |= {"member": settings.member, "members": settings.members, "rank": fitted.rank}
+    return (
+        result
+        | fitted.training
+        | {
+            "data": data.name,
+            "synthetic": data.path is None,
+            "calibration": settings.calibration,
+            "prior": prior,
+            "transductive": prior == "estimate",
+            "splits": {
+                name: metrics.summarise(own, bins, thresholds) | {"fitted": fingerprint(own.questions) == fitted.val}
+                for name, own in outcomes.items()
+            },
+        }
+    )

@@ -1,0 +1,102 @@
+"""Asking a trained run questions from Python."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastvqa import metrics
+from fastvqa.data.encoder import Encoder
+from fastvqa.data.question import MAX_QUESTION_LENGTH, Question, words_of
+from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.inference.trained import TrainedModel
+from fastvqa.ingest.features import read_array
+from fastvqa.run_folder import RunFolder
+from fastvqa.utils.device import choose_device
+from fastvqa.utils.errors import InputError
+
+_KEY = "image"
+
+
+@dataclass(frozen=True)
+class Answer:
+    answer: str | None  # None when the model abstains
+    confidence: float  # in the best answer
+    abstained: bool
+    top: list[tuple[str, float]]  # the best answers and their probabilities
+
+
+class Predictor:
+    """A finished run. `backbone` repeats the import path of your own class, if the run has one."""
+
+    def __init__(self, run: str | PathLike[str], device: str | None = None, backbone: str | None = None) -> None:
+        self.trained = TrainedModel.load(RunFolder(Path(run)), choose_device(device), backbone)
+
+    def threshold(self, risk: float | None) -> float:
+        """The least confidence at which answers on val stayed within `risk`; infinite if none did."""
+        if risk is None:
+            return 0.0
+        if not 0 <= risk <= 1:
+            raise InputError(f"risk is a share from 0 to 1, such as 0.05, and not {risk}")
+        return metrics.at_risk(self.trained.fitted.frontier, risk)[0]
+
+    def ask(
+        self,
+        question: str,
+        image: str | PathLike[str] | None = None,
+        *,
+        features: NDArray[Any] | str | PathLike[str] | None = None,  # [regions, width], or a .npy file
+        boxes: NDArray[Any] | None = None,  # [regions, 4] as shares of the image's sides, for LXMERT
+        risk: float | None = None,
+        top: int = 5,
+    ) -> Answer:
+        threshold = self.threshold(risk)
+        if not words_of(question[:MAX_QUESTION_LENGTH]) or len(question) > MAX_QUESTION_LENGTH:
+            raise InputError(f"a question needs at least one word and at most {MAX_QUESTION_LENGTH:,} characters")
+        if top < 1:
+            raise InputError(f"top must be at least 1, got {top}")
+        store = self._store(image, features, boxes)
+        collator = self.trained.collator([Question(0, _KEY, question)], store, self.trained.source(store))
+        results = self.trained.predict(collator, k=top)
+        classes, probabilities, confidence = results[0][0].tolist(), results[1][0].tolist(), results[2].item()
+        best = [(self.trained.vocabulary.answers[c], p) for c, p in zip(classes, probabilities, strict=True)]
+        abstained = confidence < threshold
+        return Answer(None if abstained else best[0][0], confidence, abstained, best)
+
+    def _store(self, image: Any, features: Any, boxes: Any) -> FeatureStore | None:
+        record, backbone = self.trained.record, self.trained.model.members[0].backbone
+        if record.encoder is None:
+            if image is not None or features is not None:
+                raise InputError("this model was trained with --no-images, and takes the question alone")
+            return None
+        if (image is None) == (features is None):
+            raise InputError("this model needs the question's image: give either --image or --features")
+        if backbone.reads_pixels:
+            if image is None:
+                raise InputError(f"{record.settings.backbone} reads pixels, so give --image")
+            return FeatureStore.in_memory([Regions(_KEY, np.zeros((1, 1)), path=str(image))], str(image))
+        if image is not None:
+            return FeatureStore.in_memory(self._encoder([Path(image)], [_KEY]), str(image))
+        if backbone.reads_boxes and boxes is None:
+            raise InputError(f"{record.settings.backbone} also needs the regions' boxes: give --boxes")
+        array, where = (
+            (features, "features") if isinstance(features, np.ndarray) else (read_array(Path(features)), str(features))
+        )
+        return FeatureStore.in_memory([Regions(_KEY, array, boxes, (1, 1))], where, record.region_width)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        wanted = self.trained.record.encoder
+        assert wanted is not None
+        if wanted["kind"] != "model":
+            raise InputError(
+                f"this model was trained on {wanted['name']}, which cannot be made here from an image; give --features"
+            )
+        encoder = Encoder(wanted["name"], self.trained.device)
+        if encoder.identity()["sha256"] != wanted["sha256"]:
+            raise InputError(f"the weights of {wanted['name']} are no longer those that made the training features")
+        return encoder

@@ -1,0 +1,79 @@
+"""report.html: one file that shows how a run trained and where it goes wrong."""
+
+from collections import Counter
+from dataclasses import asdict
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from fastvqa import metrics
+from fastvqa.inference.trained import TrainedModel
+from fastvqa.metrics import Outcomes
+from fastvqa.report import tables
+from fastvqa.utils.files import write_text
+
+_MISTAKES = 15
+
+
+def _by_question_type(trained: TrainedModel, outcomes: Outcomes) -> list[list[str]]:
+    """Each type's accuracy beside that of always giving its commonest training answer."""
+    questions, counts = outcomes.questions, trained.model.counts.cpu()
+    commonest = counts.argmax(1).where(counts.sum(1) > 0, counts.sum(0).argmax())
+    guesses = [trained.vocabulary.answers[index] for index in commonest[trained.vocabulary.groups(questions)].tolist()]
+    types = [question.type for question in questions]
+    model, blind = (metrics.mean_by(types, own.score) for own in (outcomes, Outcomes.of(questions, guesses, None)))
+    guess = dict(zip(types, guesses, strict=True))
+    return [
+        [name, guess[name], f"{count:,}", tables.percent(blind[name]), tables.percent(model[name])]
+        for name, count in Counter(types).most_common()
+    ]
+
+
+def _mistakes(outcomes: Outcomes) -> list[list[str]]:
+    assert outcomes.confidence is not None
+    wrong = np.flatnonzero(outcomes.score == 0)
+    rows = []
+    for row in wrong[np.argsort(-outcomes.confidence[wrong], kind="stable")[:_MISTAKES]]:
+        question = outcomes.questions[row]
+        references = " · ".join(answer for answer, _ in Counter(question.answers).most_common(3))
+        rows.append(
+            [question.text, question.image, outcomes.answers[row], references, f"{outcomes.confidence[row]:.3f}"]
+        )
+    return rows
+
+
+def write_report(path: Path, trained: TrainedModel, outcomes: dict[str, Outcomes], figures: dict[str, Any]) -> None:
+    from fastvqa.report import charts  # matplotlib is slow to load
+
+    fitted = trained.fitted
+    splits = {tables.split_label(name, figures["splits"][name]): own for name, own in outcomes.items()}
+    sections = {
+        "Training": {
+            "Loss": charts.curve(fitted.history, "loss", "training loss"),
+            "Accuracy on a sample of val": charts.curve(fitted.history, "val_accuracy", "accuracy"),
+        },
+        "Confidence": {
+            "Reliability; a dot's size shows its share of the questions": charts.reliability(splits),
+            "Risk and coverage": charts.risk_coverage(splits),
+        },
+    }
+    if fitted.rank:
+        sections["Rank"] = {
+            f"{label} on val over rank, before calibration": charts.over_rank(fitted.trials, fitted.rank, column, label)
+            for column, label in ((1, "Accuracy"), (2, "ECE"))
+        }
+    template = resources.files("fastvqa.report").joinpath("page.html").read_text(encoding="utf-8")
+    page = jinja2.Template(template, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
+        title=tables.describe(figures),
+        run=figures,
+        summary=tables.split_rows(
+            ["split"], [([tables.split_label(*pair)], pair[1]) for pair in figures["splits"].items()]
+        ),
+        sections=sections,
+        details={name: (_by_question_type(trained, own), _mistakes(own)) for name, own in splits.items()},
+        settings=[[name, str(value)] for name, value in asdict(trained.record.settings).items()],
+    )
+    write_text(path, page)

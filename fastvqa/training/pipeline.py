@@ -1,0 +1,149 @@
+"""A training run from start to finish: build, check, train, fit on val, evaluate, report."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fastvqa_kernels as fk
+from fastvqa.confidence import fitting
+from fastvqa.data.collator import Collator
+from fastvqa.data.folder import VQADataset
+from fastvqa.data.opening import open_data
+from fastvqa.data.question import Question
+from fastvqa.data.sources import feature_reader
+from fastvqa.data.vocabulary import Vocabulary
+from fastvqa.inference import evaluation
+from fastvqa.inference.trained import TrainedModel, require_named
+from fastvqa.methods.ensemble import VQAModel
+from fastvqa.models import Spec
+from fastvqa.report.page import write_report
+from fastvqa.run_folder import Record, RunFolder
+from fastvqa.settings import resolve
+from fastvqa.training import loop
+from fastvqa.training.optimiser import Optimiser
+from fastvqa.training.sampler import BatchSampler
+from fastvqa.training.selfcheck import check_first_batch
+from fastvqa.training.step import Step
+from fastvqa.utils.console import log
+from fastvqa.utils.device import DTYPES, choose_precision
+from fastvqa.utils.distributed import run_on_rank0, world_size
+from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import read_json, write_json
+
+_WATCHED = 2000  # val questions behind the accuracy curve
+_CHECKED = 16  # rows of the first-batch check when the backbone may be too large for a whole batch in float32
+
+
+def run(
+    given: dict[str, Any],
+    data_path: Path | None,
+    folder: RunFolder,
+    device: torch.device,
+    compiled: bool | None = None,
+    save_every: float = 300,
+) -> dict[str, Any]:
+    """Does whatever `folder` still lacks, and returns its metrics. The caller has claimed the folder."""
+    before: Record | None = run_on_rank0(lambda: folder.read_record() if folder.manifest.exists() else None)
+    data = open_data(data_path, before.data_path if before else None)
+    if before and "backbone" not in given:
+        require_named(before, folder, None)
+    if before and run_on_rank0(lambda: folder.has_progress):
+        before.refuse_changes(given, data, folder.path)
+        record = replace(before, data_name=data.name, data_path=data.path)  # the folder may have moved
+        if run_on_rank0(folder.metrics.exists):
+            log(f"{folder.path} is already finished")
+            return read_json(folder.metrics)
+    else:
+        given = (before.given if before else {}) | given
+        record = Record.of(resolve(given, len(data.split("train"))), given, data)
+    if not run_on_rank0(folder.model.exists):
+        _train(record, data, folder, device, compiled, save_every)
+
+    # The figures come from the saved model, so they are the ones that `fastvqa.evaluate` gives.
+    trained = TrainedModel.load(folder, device, record.settings.backbone)
+    splits = evaluation.scored_splits(record, data)
+    outcomes = evaluation.answer_splits(trained, splits, data.store, trained.source(data.store))
+    figures = evaluation.figures(trained, data, outcomes)
+
+    def finish() -> None:
+        write_report(folder.report, trained, outcomes, figures)
+        folder.checkpoint.unlink(missing_ok=True)
+        write_json(folder.metrics, figures)
+
+    run_on_rank0(finish)
+    return figures
+
+
+def _train(
+    record: Record, data: VQADataset, folder: RunFolder, device: torch.device, compiled: bool | None, save_every: float
+) -> None:
+    settings = record.settings
+    train, val = data.train_and_val(settings.holdout)
+    vocabulary = Vocabulary.build(train, data.openings, settings.min_answer_count)
+    model = VQAModel(Spec(settings, vocabulary.words, record.region_width), vocabulary.counts(train)).to(device)
+    backbone, backend = model.members[0].backbone, fk.backend_for(model.counts)
+    if settings.rank > (full := max(min(head.weight.shape) for head in model.heads())):
+        raise InputError(f"--rank {settings.rank} is above the last layer's full rank of {full}")
+    source = feature_reader(data.store, backbone.pixels if backbone.reads_pixels else None, device)
+
+    def load(questions: Sequence[Question]) -> Collator:
+        return Collator(questions, vocabulary, backbone.tokenise, data.store, source, device)
+
+    precision = choose_precision(settings.precision, device)
+    dtype = DTYPES[precision]
+    compiled = device.type == "cuda" and backbone.capturable if compiled is None else compiled
+    plan = BatchSampler(load(train), settings, dtype, static=compiled)
+    step = Step(model, Optimiser(model, plan.steps, loss_scaling=precision == "fp16"), dtype, compiled)
+    held = "" if "val" in data.sizes else ", held out by image"
+    log(
+        f"{data.name} data: {len(train):,} training questions, {len(val):,} for val{held}, "
+        f"{len(vocabulary.answers):,} answers"
+    )
+    log(
+        f"{settings.method} on {settings.backbone}, preset {settings.preset}; back end {backend}, {precision}"
+        + (", compiled" if compiled else "")
+        + (f", {world_size()} processes" if world_size() > 1 else "")
+    )
+
+    first = plan.epoch(0)[0]
+    parts = plan.parts(first)
+    if backend != "reference":
+        batch = parts[0].batch if backbone.capturable else plan.collator.batch(first[:_CHECKED], dtype)
+        log(
+            "first batch against plain PyTorch: loss differs by {:.0e}, gradient by {:.0e}".format(
+                *check_first_batch(model, batch, dtype)
+            )
+        )
+    step.warm_up(parts)
+    del parts
+    if run_on_rank0(folder.checkpoint.exists):
+        progress = loop.load_checkpoint(folder.checkpoint, step)
+        log(f"resuming at step {progress.step:,} of {plan.steps:,}")
+    else:
+        progress = loop.Progress()
+    run_on_rank0(lambda: folder.start(record, vocabulary))
+
+    watched = load(fitting.sample(val, _WATCHED))
+    with loop.tensorboard(folder.tensorboard, progress.history) as log_epoch:
+        loop.train(
+            step,
+            plan,
+            progress,
+            folder.checkpoint,
+            save_every,
+            lambda: fitting.accuracy(model, watched, vocabulary),
+            log_epoch,
+        )
+    training = {
+        "backend": backend,
+        "precision": precision,
+        "steps": progress.step,
+        "skipped_steps": progress.step - progress.updates,
+        "train_seconds": progress.seconds,
+    }
+    del step, plan
+    model.zero_grad()
+    run_on_rank0(lambda: fitting.fit(model, record, vocabulary, val, load, training, progress.history).save(folder))

@@ -1,0 +1,1 @@
+"""Errors, files, the console, devices and processes."""

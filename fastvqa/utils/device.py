@@ -1,0 +1,51 @@
+"""The device and the precision of a run."""
+
+import os
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from fastvqa.utils.errors import InputError
+from fastvqa_kernels._core.products import cpu_has_bf16
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise InputError(f"--device must be cpu, cuda or cuda:N, got {name!r}")
+    number = int(index or os.environ.get("LOCAL_RANK", "0"))
+    if number >= torch.cuda.device_count():
+        raise InputError(f"--device {name} needs GPU {number}, and torch finds {torch.cuda.device_count()} GPUs")
+    torch.cuda.set_device(number)
+    return torch.device("cuda", number)
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if cpu_has_bf16() else "fp32"
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    mixed = dtype != torch.float32
+    # A CUDA graph cannot hold autocast's cache, and no weight is used twice in a step.
+    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

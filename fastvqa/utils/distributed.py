@@ -1,0 +1,84 @@
+"""Several processes under torchrun. With one process, everything here does nothing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastvqa.utils.errors import InputError
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield
+        return
+    # Objects and flags go through gloo, so that passing them never waits for the GPU. The other processes wait
+    # while the first fits calibration, which on a large val can outlast the default timeout.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def gather(local: Tensor) -> Tensor:
+    """Every process's rows in rank order. The gradient reaches this process's own rows alone."""
+    return local if world_size() == 1 else _gather(local)
+
+
+@torch.compiler.disable
+def _gather(local: Tensor) -> Tensor:
+    parts = [torch.empty_like(local, memory_format=torch.contiguous_format) for _ in range(world_size())]
+    dist.all_gather(parts, local.detach().contiguous())
+    parts[rank()] = local
+    return torch.cat(parts)
+
+
+def collect(value: T) -> list[T]:
+    """Every process's value, in rank order."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def anyone(*flags: bool) -> list[bool]:
+    """Whether each flag is set in any process."""
+    if world_size() == 1:
+        return list(flags)
+    votes = torch.tensor(flags, dtype=torch.int32)
+    dist.all_reduce(votes)
+    return votes.bool().tolist()
+
+
+def run_on_rank0(action: Any) -> Any:
+    """Runs `action` in the first process and gives all of them its result, or its complaint."""
+    if world_size() == 1:
+        return action()
+    outcome: list[Any] = [None]
+    if rank() == 0:
+        try:
+            outcome = [action()]
+        except (InputError, OSError) as error:
+            outcome = [error]
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]

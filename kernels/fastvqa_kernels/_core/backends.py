@@ -1,0 +1,117 @@
+"""Chooses the back end that serves a call."""
+
+import importlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from . import native
+from .registration import compile_time
+
+NAMES = ("reference", "cpu", "triton", "cuda")
+
+
+class BackendError(RuntimeError):
+    """A forced back end cannot serve the call."""
+
+
+class _Forced(threading.local):
+    def __init__(self) -> None:
+        self.name = ""
+
+
+_forced = _Forced()
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Forces a back end in this thread. It overrides FASTVQA_BACKEND."""
+    if name not in NAMES:
+        raise ValueError(f"backend must be one of {', '.join(NAMES)}, got {name!r}")
+    before, _forced.name = _forced.name, name
+    try:
+        yield
+    finally:
+        _forced.name = before
+
+
+def backend_for(tensor: Tensor) -> str:
+    """The back end that serves this tensor."""
+    device = "cpu" if tensor.is_cpu else tensor.device.type  # the first is quicker, which a small call feels
+    return _choose(_forced.name or os.environ.get("FASTVQA_BACKEND", ""), device, tensor.dtype)
+
+
+def choose(*tensors: Tensor | None, has_cuda: bool = False) -> str:
+    """The back end for one call. The tensors must share a device."""
+    deciding = tensors[0]
+    assert deciding is not None
+    for tensor in tensors[1:]:
+        if tensor is not None:
+            if tensor.device != deciding.device:
+                raise ValueError(f"all tensors must be on one device, got {deciding.device} and {tensor.device}")
+            if tensor.dtype == torch.float64:
+                deciding = tensor
+    name = backend_for(deciding)
+    if name == "cuda" and not has_cuda:
+        raise BackendError("the cuda back end serves only the χ² operators")
+    return name
+
+
+def fused_on_cpu(tensor: Tensor) -> bool:
+    """For the backbone's operators, which have a C++ kernel and elsewhere leave fusion to torch.compile."""
+    return tensor.device.type == "cpu" and backend_for(tensor) == "cpu"
+
+
+@cache
+def implementation(family: str, name: str) -> ModuleType:
+    return importlib.import_module(f"fastvqa_kernels.{family}.{name}")
+
+
+@cache
+def why_unavailable(name: str, device: str) -> str | None:
+    """Why a back end cannot run on this kind of device, or None if it can."""
+    try:
+        if name == "cpu":
+            native.load_cpu()
+            return None if device == "cpu" else "it takes CPU tensors"
+        if name == "cuda":
+            native.load_cuda()
+            return None if device == "cuda" else "it takes CUDA tensors"
+        if name == "triton":
+            from .triton_common import INTERPRETED
+
+            usable = device == "cuda" or (device == "cpu" and INTERPRETED)
+            return None if usable else "it takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1"
+    except (ImportError, OSError) as error:
+        return str(error)
+    return None
+
+
+@compile_time
+def _choose(forced: str, device: str, dtype: torch.dtype) -> str:
+    return _decide(forced, device, dtype == torch.float64)
+
+
+@cache  # which also makes the warning come once
+def _decide(forced: str, device: str, double: bool) -> str:
+    if forced:
+        if forced not in NAMES:
+            raise BackendError(f"FASTVQA_BACKEND must be one of {', '.join(NAMES)}, got {forced!r}")
+        reason = "it does not take float64" if double and forced != "reference" else why_unavailable(forced, device)
+        if reason:
+            raise BackendError(f"the {forced} back end cannot serve this call: {reason}")
+        return forced
+    best = {"cpu": "cpu", "cuda": "triton"}.get(device)
+    if double or best is None:
+        return "reference"
+    if reason := why_unavailable(best, device):
+        warnings.warn(f"fastvqa runs on the slow reference back end, not on {best}: {reason}", stacklevel=2)
+        return "reference"
+    return best

@@ -1,0 +1,26 @@
+"""Loads the libraries that setup.py builds from csrc/."""
+
+import ctypes
+from functools import cache
+from pathlib import Path
+
+import torch
+
+cpu = torch.ops.fastvqa_cpu
+
+
+def _path(name: str, needs: str) -> Path:
+    path = Path(__file__).parents[1] / f"{name}.abi3.so"
+    if not path.exists():
+        raise OSError(f"its library was not built; install {needs}, then reinstall fastvqa")
+    return path
+
+
+@cache
+def load_cpu() -> None:
+    torch.ops.load_library(str(_path("_cpu", "a C++ compiler")))
+
+
+@cache
+def load_cuda() -> ctypes.CDLL:
+    return ctypes.CDLL(str(_path("_cuda", "nvcc 12.8 or later")))

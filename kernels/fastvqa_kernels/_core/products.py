@@ -1,0 +1,114 @@
+"""Matrix products: their dtype, and the library that runs them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .backends import fused_on_cpu
+from .memory import HUGE_FROM, empty
+from .registration import compile_time, differentiate, operator
+
+ONEDNN_FROM = 1 << 23  # multiply-adds; below this, oneDNN's cost per call outweighs its rate
+
+
+@cache
+def _processor() -> dict[str, Any]:
+    return dict(torch.cpu.get_capabilities())
+
+
+@compile_time
+def cpu_has_bf16() -> bool:
+    return bool(_processor().get("avx512_bf16") or _processor().get("amx_bf16"))
+
+
+@compile_time
+def onednn_is_faster() -> bool:
+    # MKL, torch's float32 BLAS, leaves AVX-512 unused on AMD processors. oneDNN, which torch also ships, uses it.
+    amd = "AMD" in _processor().get("cpu_name", "")
+    return amd and bool(_processor().get("avx512_f")) and torch.backends.mkldnn.is_available()
+
+
+def product_dtype(*tensors: Tensor) -> torch.dtype:
+    """The dtype in which to multiply these: autocast's or their common one, if the hardware has it."""
+    device = tensors[0].device.type
+    if torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+    else:
+        dtype = reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+    emulated = device == "cpu" and not (dtype == torch.bfloat16 and cpu_has_bf16())
+    return torch.float32 if emulated and fused_on_cpu(tensors[0]) else dtype
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    device = tensor.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+
+
+def wide(*tensors: Tensor) -> list[Tensor]:
+    """The tensors in float32, or all in float64 if one is."""
+    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+    return [tensor.to(dtype) for tensor in tensors]
+
+
+def _suits_onednn(a: Tensor, columns: int) -> bool:
+    return a.is_cpu and a.dtype == torch.float32 and onednn_is_faster() and a.numel() * columns >= ONEDNN_FROM
+
+
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a @ b + bias for matrices, inside an operator."""
+    if _suits_onednn(a, b.shape[1]) and (b.is_contiguous() or b.T.is_contiguous()):
+        bias = None if bias is None else bias.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
+    out = empty(a, (a.shape[0], b.shape[1]))
+    return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+
+
+def each_matmul(a: Tensor, b: Tensor) -> Iterator[Tensor]:
+    """a[i] @ b[i] for each i: in one call where the results fit the cache together, and otherwise one at a time."""
+    if a.shape[0] * a.shape[1] * b.shape[2] <= 1 << 20 and not _suits_onednn(a[0], b.shape[2]):
+        return iter(torch.bmm(a, b).unbind())
+    return map(matmul, a, b)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, with no buffer for the product where the library allows it."""
+    if total.dtype == a.dtype and not _suits_onednn(a, b.shape[1]):
+        total.addmm_(a, b)
+    else:
+        total += matmul(a, b)
+
+
+@operator(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
+def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    return matmul(a, b, bias)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    a, b = ctx.saved_tensors
+    need_a, need_b, need_bias = ctx.needs_input_grad
+    d_b = None
+    if need_b:  # in b's own layout, which spares autograd a transposing copy
+        d_b = _product(a.T, grad_output, None) if b.is_contiguous() else _product(grad_output.T, a, None).T
+    return _product(grad_output, b.T, None) if need_a else None, d_b, grad_output.sum(0) if need_bias else None
+
+
+differentiate(_product, _save, _backward)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear, through the faster of the CPU libraries that torch ships, and onto huge pages if it is large."""
+    plain = not torch.is_autocast_enabled("cpu") and weight.dtype == x.dtype
+    large = x.dtype == torch.float32 and 4 * math.prod(x.shape[:-1]) * weight.shape[0] >= HUGE_FROM
+    if plain and (large or _suits_onednn(x, weight.shape[0])) and fused_on_cpu(x):
+        return _product(x.reshape(-1, x.shape[-1]), weight.T, bias).view(*x.shape[:-1], -1)
+    return F.linear(x, weight, bias)
