@@ -4,6 +4,7 @@ from ._core.backends import BackendError, backend, backend_for
 from ._core.products import linear
 from .adamax.op import adamax_step_
 from .attention.op import region_attention
+from .chi2.kl import kl_dro_loss
 from .chi2.op import Chi2DROLoss, chi2_dro_loss, chi2_dro_weights, chi2_project
 from .cross_entropy.op import linear_cross_entropy
 from .gru.op import prefix_gru
@@ -24,6 +25,7 @@ __all__ = [
     "chi2_dro_loss",
     "chi2_dro_weights",
     "chi2_project",
+    "kl_dro_loss",
     "linear",
     "linear_cross_entropy",
     "lowrank_cross_entropy",

@@ -1,1 +1,1 @@
-"""Worst cases and projections within a χ² ball."""
+"""Worst cases and projections within a χ² ball, and the KL-weighted loss."""

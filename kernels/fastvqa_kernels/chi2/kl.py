@@ -1,0 +1,23 @@
+"""The KL counterpart of the χ² loss. Its weights have a closed form, so it is plain PyTorch on every back end."""
+
+import torch
+from torch import Tensor
+
+from .arguments import check_per_row, check_rows
+
+
+def kl_dro_loss(losses: Tensor, temperature: float | Tensor, *, mask: Tensor | None = None) -> Tensor:
+    """w·losses for w = softmax(losses / temperature), [...]. The gradient flows through w as well."""
+    check_rows("losses", losses, mask)
+    losses = losses.to(torch.promote_types(losses.dtype, torch.float32))
+    if isinstance(temperature, Tensor):
+        check_per_row("temperature", temperature, losses)
+        temperature = temperature.to(losses).unsqueeze(-1)
+        torch._assert_async((temperature > 0).all(), "temperature must be above 0")
+    elif not temperature > 0:
+        raise ValueError(f"temperature must be above 0, got {temperature}")
+    if mask is None:
+        return ((losses / temperature).softmax(-1) * losses).sum(-1)
+    losses = torch.where(mask, losses, 0)
+    logits = torch.where(mask, losses / temperature, torch.finfo(losses.dtype).min)  # −inf makes an empty row NaN
+    return (logits.softmax(-1) * losses).sum(-1)
