@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
+from fastvqa.data.question import Question
+
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _DIGIT_COMMA = re.compile(r"\d,\d")
 _FULL_STOP = re.compile(r"\.(?!\d)")
@@ -59,29 +61,33 @@ def identity(answer: str, official: bool) -> str:
     return normalise(answer) if official else fold(answer)
 
 
-def soft_targets(references: Sequence[str], official: bool) -> dict[str, float]:
+def soft_targets(references: Sequence[str], official: bool, alternatives: bool = False) -> dict[str, float]:
     """The training score of each distinct reference by its identity, the most frequent first."""
     counts = Counter(identity(answer, official) for answer in references)
-    few = len(references) < CROWD
+    few = alternatives or len(references) < CROWD
     return {answer: 1.0 if few else min(1.0, 0.3 * count) for answer, count in counts.most_common()}
 
 
-def vqa_accuracy(prediction: str, references: Sequence[str], official: bool) -> tuple[float, bool]:
+def vqa_accuracy(
+    prediction: str, references: Sequence[str], official: bool, alternatives: bool = False
+) -> tuple[float, bool]:
     """The VQA accuracy of one prediction, and whether it is a most frequent reference."""
-    same: Callable[[str], str]
-    if not official:
-        same = fold
-    elif len({_tidy(answer) for answer in references}) > 1:
-        same = normalise
-    else:
+    is_crowd = len(references) >= CROWD and not alternatives
+    same: Callable[[str], str] = normalise if official else fold
+    if official and is_crowd and len({_tidy(answer) for answer in references}) == 1:
         same = _tidy  # the official scorer asks for the exact string when all annotators agree
-    given = list(map(same, references))
-    total, matches = len(given), given.count(same(prediction))
+    identities = list(map(same, references))
+    total, matches = len(identities), identities.count(same(prediction))
     if matches == 0:
         return 0.0, False
-    most_frequent = 2 * matches >= total or matches == max(Counter(given).values())
-    if total < CROWD:
+    most_frequent = alternatives or 2 * matches >= total or matches == max(Counter(identities).values())
+    if not is_crowd:
         return 1.0, most_frequent
     # Each annotator is left out in turn, and three of the others make an answer wholly right.
     accuracy = matches * min(1, (matches - 1) / 3) + (total - matches) * min(1, matches / 3)
     return accuracy / total, most_frequent
+
+
+def score_answer(prediction: str, question: Question) -> tuple[float, bool]:
+    """`vqa_accuracy` under the question's own rule."""
+    return vqa_accuracy(prediction, question.answers, question.official, question.alternatives)

@@ -14,7 +14,7 @@ from fastvqa.data.store import INDEX, FeatureStore
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_manifest, reading, write_json
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks the last two fields of a question, and their defaults are what it meant
 MANIFEST = "data.json"
 
 
@@ -52,7 +52,7 @@ def cut_by_image(questions: Sequence[Question], share: float, salt: str = "") ->
     """The questions of about `share` of the images, at least one, and the rest. No seed or order changes the cut."""
 
     def unit(question: Question) -> str:
-        return question.image or f"question {question.id}"
+        return question.cut_key or question.image or f"question {question.id}"
 
     units = sorted({unit(q) for q in questions}, key=lambda name: hashlib.sha256((salt + name).encode()).digest())
     first = set(units[: max(1, round(share * len(units)))])
@@ -93,11 +93,11 @@ def write_folder(
 
 
 def _question(row: list[Any]) -> Question:
-    identifier, image, text, answers, kind, answer_type, consensus, official, named = row
+    identifier, image, text, answers, kind, answer_type, consensus, official, named, *rest = row
     same = sys.intern  # most of these repeat thousands of times
     answers, consensus = tuple(map(same, answers)), consensus and same(consensus)
     return Question(
-        identifier, same(image), text, answers, same(kind), same(answer_type), consensus, official, same(named)
+        identifier, same(image), text, answers, same(kind), same(answer_type), consensus, official, same(named), *rest
     )
 
 

@@ -23,6 +23,8 @@ class Question(NamedTuple):
     consensus: str | None = None  # VQA's multiple_choice_answer
     official: bool = False  # whether the VQA challenge's normalisation applies
     named_image: str = ""  # as the question's own file wrote it, when `image` is a key of the store
+    alternatives: bool = False  # whether each of `answers` is right in full, however many there are
+    cut_key: str = ""  # what a cut by image goes by, when that is not `image`: the same with any source of images
 
 
 def words_of(text: str) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastvqa.data.answers import identity, soft_targets
+from fastvqa.data.answers import CROWD, identity, soft_targets
 from fastvqa.data.batch import NO_LABEL
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.question_types import type_of
@@ -29,7 +29,7 @@ def answer_spellings(questions: Sequence[Question], min_count: int) -> list[str]
         elif q.answers:
             scores = soft_targets(q.answers, official)
             # One or two annotators' answers are all right, and so they all count.
-            leading.update(list(scores) if len(q.answers) < 4 else list(scores)[:1])
+            leading.update(list(scores) if q.alternatives or len(q.answers) < CROWD else list(scores)[:1])
     spelling: dict[str, str] = {}
     for answer, _ in Counter(answer.strip() for q in questions for answer in q.answers).most_common():
         spelling.setdefault(identity(answer, official), answer)
@@ -66,10 +66,8 @@ class Vocabulary:
     def targets(self, questions: Sequence[Question]) -> tuple[Tensor, Tensor]:
         """Classes [N, A], the best first, and their scores. Answers outside the vocabulary are left out."""
         classes = self._classes
-        rows = [
-            [(classes[a], score) for a, score in soft_targets(q.answers, self.official).items() if a in classes]
-            for q in questions
-        ]
+        worth = (soft_targets(q.answers, self.official, q.alternatives) for q in questions)
+        rows = [[(classes[a], score) for a, score in scores.items() if a in classes] for scores in worth]
         shape = len(rows), max(1, *map(len, rows))
         target, scores = np.full(shape, NO_LABEL), np.zeros(shape, dtype=np.float32)
         for index, row in enumerate(rows):
