@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import redirect_stderr
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,7 +99,7 @@ def measure_training(study: str, training: str, seed: int, path: Path | None) ->
     splits, found = evaluation.scored_splits(base.record, data, STUDIES[study].splits), []
     for row in rows:
         model = copy.deepcopy(base.model)
-        model.settings = replace(model.settings, calibration=row.calibration, factorise=row.factorise)
+        model.settings = model.settings.replace(calibration=row.calibration, factorise=row.factorise)
         trained = fitting.fit(
             model, base.record, base.vocabulary, val, lambda q: base.collator(q, data.store, source), {}, []
         )

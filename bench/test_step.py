@@ -12,7 +12,7 @@ from fastvqa.data.question import words_of
 from fastvqa.ingest.layouts import read_questions
 from fastvqa.methods.ensemble import VQAModel
 from fastvqa.models import Spec
-from fastvqa.settings import resolve
+from fastvqa.plugins import resolve
 from fastvqa.training.optimiser import Optimiser
 from fastvqa.training.sampler import MicroBatch
 from fastvqa.training.step import Step

@@ -12,6 +12,7 @@ from fastvqa.data.opening import open_data
 from fastvqa.inference import evaluation
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.ingest.layouts import read_predictions, read_questions
+from fastvqa.plugins import ROLES
 from fastvqa.report.tables import print_runs, print_splits
 from fastvqa.run_folder import RunFolder
 from fastvqa.utils.console import is_first, run_command
@@ -32,7 +33,8 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("--bins", type=int, default=metrics.BINS, metavar="N", help="bins of the ECE")
     flags.add_argument("--json", action="store_true", help="print JSON, with figures as fractions")
     flags.add_argument("--device", help="cpu, cuda or cuda:N; by default, a GPU if there is one")
-    flags.add_argument("--backbone", metavar="MODULE:CLASS", help="allow the run's own backbone class to be imported")
+    for role in ROLES:
+        flags.add_argument(f"--{role}", metavar="MODULE:CLASS", help=f"allow the run's own {role} class to be imported")
     return flags
 
 
@@ -44,7 +46,9 @@ def score_predictions(predictions: Path, annotations: Path, bins: int = metrics.
 
 
 def _score_run(path: Path, options: argparse.Namespace) -> dict[str, Any]:
-    trained = TrainedModel.load(RunFolder(path), choose_device(options.device), options.backbone)
+    trained = TrainedModel.load(
+        RunFolder(path), choose_device(options.device), options.backbone, options.method, options.member
+    )
     data = open_data(options.data, trained.record.data_path)
     store = evaluation.store_for(trained, data)
     splits = evaluation.scored_splits(trained.record, data, options.split)

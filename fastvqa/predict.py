@@ -12,6 +12,7 @@ from fastvqa.data.opening import open_data
 from fastvqa.inference import evaluation
 from fastvqa.inference.predictor import Answer, Predictor
 from fastvqa.ingest.features import read_array
+from fastvqa.plugins import ROLES
 from fastvqa.utils.console import log, print_table, printable, run_command
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import write_json
@@ -21,7 +22,8 @@ def parser() -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser("python -m fastvqa.predict", description=__doc__, allow_abbrev=False)
     flags.add_argument("run", type=Path, metavar="RUN")
     flags.add_argument("--device", help="cpu, cuda or cuda:N; by default, a GPU if there is one")
-    flags.add_argument("--backbone", metavar="MODULE:CLASS", help="allow the run's own backbone class to be imported")
+    for role in ROLES:
+        flags.add_argument(f"--{role}", metavar="MODULE:CLASS", help=f"allow the run's own {role} class to be imported")
     one = flags.add_argument_group("one question")
     one.add_argument("--question", metavar="TEXT")
     one.add_argument("--image", type=Path, metavar="FILE")
@@ -81,7 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     if bool(one) == bool(many) or (options.question is None and not (options.split and options.out)):
         flags.error("give either --question with its image, or --split and --out, and no flag of the other group")
-    predictor = Predictor(options.run, options.device, options.backbone)
+    predictor = Predictor(options.run, options.device, options.backbone, options.method, options.member)
     if many:
         _write_submission(predictor, options)
         return

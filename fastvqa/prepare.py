@@ -12,8 +12,8 @@ from fastvqa.data.vocabulary import answer_spellings
 from fastvqa.ingest import preparation
 from fastvqa.ingest.discovery import discover
 from fastvqa.ingest.layouts import read_questions
+from fastvqa.plugins import resolve
 from fastvqa.report.tables import percent
-from fastvqa.settings import resolve
 from fastvqa.utils.console import log, print_table, run_command
 from fastvqa.utils.device import choose_device
 from fastvqa.utils.errors import InputError

@@ -4,13 +4,14 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 from fastvqa.data.folder import VQADataset
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.settings import Settings, checked, flag
+from fastvqa.plugins import restore, unnamed_classes, used_settings
+from fastvqa.settings import GENERAL, Settings, flag
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import LOCK, PARTIAL, locked, read_json, read_manifest, reading, write_json
 
@@ -36,9 +37,9 @@ class Record:
 
     def refuse_changes(self, given: dict[str, Any], data: VQADataset, folder: Path) -> None:
         changes = [
-            f"{flag(name)} was {getattr(self.settings, name)} and is now {value}"
+            f"{flag(name)} was {getattr(self.settings, name, 'not a setting of this run')} and is now {value}"
             for name, value in given.items()
-            if value != getattr(self.settings, name)
+            if value != getattr(self.settings, name, None)
         ]
         if data.fingerprint != self.data_fingerprint:
             before, now = self.data_path or self.data_name, data.path or data.name
@@ -62,19 +63,29 @@ class RunFolder:
         self.metrics = path / "metrics.json"  # written last
 
     @classmethod
-    def default(cls, method: str, resume: bool) -> "RunFolder":
+    def default(cls, method: str | None, resume: bool) -> "RunFolder":
         """runs/METHOD, then runs/METHOD-2 and so on: a new one, or the newest when resuming."""
-        paths = (Path("runs") / (method if number == 1 else f"{method}-{number}") for number in count(1))
-        newest = None
-        while True:
-            path = next(paths)
-            if not path.exists():
-                if resume and newest:
-                    return cls(newest)
-                with suppress(FileExistsError):  # another run was quicker
-                    path.mkdir(parents=True)
-                    return cls(path)
-            newest = path
+        name = (method or GENERAL["method"].default).rpartition(":")[2].lower()
+
+        def numbered() -> Iterator[Path]:
+            return (Path("runs") / (name if number == 1 else f"{name}-{number}") for number in count(1))
+
+        existing = [cls(path) for path in takewhile(Path.exists, numbered())]
+        if resume and method is None and not (existing and existing[-1].is_stopped):
+            stopped = [f"--out {path}" for path in sorted(Path("runs").glob("*")) if cls(path).is_stopped]
+            if stopped:
+                raise InputError(f"say which stopped run to resume: {' or '.join(stopped)}")
+        if resume and existing:
+            return existing[-1]
+        for path in numbered():
+            with suppress(FileExistsError):  # an older run, or one that was quicker
+                path.mkdir(parents=True)
+                break
+        return cls(path)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.manifest.exists() and not self.metrics.exists()
 
     @property
     def has_progress(self) -> bool:
@@ -111,21 +122,24 @@ class RunFolder:
             self.path.rmdir()
 
     def start(self, record: Record, vocabulary: Vocabulary) -> None:
-        write_json(self.manifest, {"format": FORMAT} | asdict(record))
+        write_json(self.manifest, {"format": FORMAT} | vars(record) | {"settings": vars(record.settings)})
         write_json(self.vocabulary, asdict(vocabulary))
 
-    def read_record(self) -> Record:
+    def read_record(self, *named: str | None) -> Record:
+        """`named` must repeat the import paths of the user's own classes: a folder alone never runs code."""
         manifest = read_manifest(self.manifest, "a run folder", FORMAT)
         del manifest["format"]
         with reading(self.manifest):
             try:
-                settings, given = (
-                    {k: checked(k, v) for k, v in manifest[part].items()} for part in ("settings", "given")
-                )
+                missing = " ".join(unnamed_classes(manifest["settings"], named))
+                settings = None if missing else restore(manifest["settings"], self.backbone)
             except InputError as error:
-                raise InputError(f"{self.manifest} is damaged: {error}") from error
-            manifest.update(settings=Settings(**settings), given=given)
-            return Record(**manifest)
+                raise InputError(f"{self.manifest} cannot be opened: {error}") from error
+            if settings is None:
+                raise InputError(f"{self.path} needs code from outside fastvqa; if you trust it, add {missing}")
+            used = used_settings(vars(settings), self.backbone)
+            choices = {name: getattr(settings, name) for name in manifest["given"] if name in used}
+            return Record(**manifest | {"settings": settings, "given": choices})
 
     def read_vocabulary(self) -> Vocabulary:
         with reading(self.vocabulary):

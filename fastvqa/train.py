@@ -1,15 +1,15 @@
 """Trains a model, calibrates it on val and scores it on every other split."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from fastvqa.methods import METHODS
+from fastvqa.plugins import ROLES, checked_choices, known_settings, read_config
 from fastvqa.report.tables import print_runs
 from fastvqa.run_folder import RunFolder
-from fastvqa.settings import FIELDS, Settings, checked, flag, read_config
+from fastvqa.settings import ENSEMBLE, GENERAL, Setting, flag
 from fastvqa.training import pipeline
 from fastvqa.utils.console import is_first, log, run_command
 from fastvqa.utils.device import choose_device
@@ -17,7 +17,7 @@ from fastvqa.utils.distributed import joined, run_on_rank0
 from fastvqa.utils.errors import InputError
 
 
-def parser() -> argparse.ArgumentParser:
+def parser(settings: Mapping[str, Setting]) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser("python -m fastvqa.train", description=__doc__, allow_abbrev=False)
     flags.add_argument("--data", type=Path, help="a folder from fastvqa.prepare; by default, a synthetic task")
     flags.add_argument("--out", type=Path, metavar="RUN", help="the run's folder; by default, a new one in runs/")
@@ -26,38 +26,54 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("--device", help="cpu, cuda or cuda:N; by default, a GPU if there is one")
     flags.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default, on for UpDn on a GPU")
     flags.add_argument("--save-every", type=float, default=300, metavar="SECONDS", help="checkpoints within an epoch")
-    group = flags.add_argument_group("settings", "Defaults depend on the preset, the method and the backbone.")
-    choices = {"method": [*METHODS, "glen"], "member": [*METHODS]}
-    for name, entry in FIELDS.items():
-        kind, options = type(entry.default), dict[str, Any](help=entry.metadata["help"], default=argparse.SUPPRESS)
+    general = flags.add_argument_group("settings", "Defaults depend on the preset, the method and the backbone.")
+    ensemble = flags.add_argument_group("settings of an ensemble")
+    particular = flags.add_argument_group("settings of some methods and backbones", "The others refuse them.")
+    for name, setting in settings.items():
+        kind = type(setting.default)
+        options: dict[str, Any] = {"help": setting.help.replace("%", "%%"), "default": argparse.SUPPRESS}
         if kind is bool:
             options["action"] = argparse.BooleanOptionalAction
-        elif allowed := choices.get(name, entry.metadata["choices"]):
-            options |= {"choices": allowed, "type": str.lower}
+        elif setting.choices:
+            options["metavar"] = "{" + ",".join(setting.choices) + "}"
         else:
             options |= {"type": float, "nargs": "+"} if kind is tuple else {"type": kind}
             options["metavar"] = {int: "N", str: "NAME"}.get(kind, "X")
-        group.add_argument(flag(name), **options)
+        group = general if name in GENERAL else ensemble if name in ENSEMBLE else particular
+        try:
+            group.add_argument(flag(name), **options)
+        except argparse.ArgumentError as error:
+            raise InputError(
+                f"a setting cannot be named {name!r}, since {flag(name)} is a flag of the command"
+            ) from error
     return flags
 
 
+def _named_classes(arguments: Sequence[str] | None) -> dict[str, Any]:
+    """A first look at the command line, since a user's own class brings flags of its own."""
+    flags = argparse.ArgumentParser("python -m fastvqa.train", add_help=False, allow_abbrev=False)
+    for name in ("config", *ROLES):
+        flags.add_argument(flag(name), default=argparse.SUPPRESS)
+    names = vars(flags.parse_known_args(arguments)[0])
+    return (read_config(Path(names["config"])) if "config" in names else {}) | names
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = parser().parse_args(arguments)
-    given = read_config(options.config) if options.config else {}
-    given |= {name: checked(name, value) for name, value in vars(options).items() if name in FIELDS}
-    method = given.get("method", Settings.method)
-    if method not in (*METHODS, "glen"):
-        raise InputError(f"{options.config}: there is no method {method!r}; choose from {', '.join(METHODS)}, glen")
+    settings = known_settings(_named_classes(arguments))
+    options = parser(settings).parse_args(arguments)
+    choices = checked_choices(
+        {name: value for name, value in vars(options).items() if name in settings}, options.config
+    )
     device = choose_device(options.device)
     with joined(device), ExitStack() as stack:
 
         def claim() -> RunFolder:
-            folder = RunFolder(options.out) if options.out else RunFolder.default(method, options.resume)
+            folder = RunFolder(options.out) if options.out else RunFolder.default(choices.get("method"), options.resume)
             stack.enter_context(folder.claimed(options.resume))
             return folder
 
         folder = run_on_rank0(claim)
-        figures = pipeline.run(given, options.data, folder, device, options.compile, options.save_every)
+        figures = pipeline.run(choices, options.data, folder, device, options.compile, options.save_every)
     if is_first():
         print_runs({str(folder.path): figures})
         log(f"\nreport: {folder.report}")

@@ -84,7 +84,7 @@ def figures(
     settings, fitted = trained.record.settings, trained.fitted
     thresholds = fitted.thresholds if prior == "train" else None  # they were chosen under the training prior
     result: dict[str, Any] = {"method": settings.method, "backbone": settings.backbone, "seed": settings.seed}
-    if settings.method == "glen":
+    if settings.is_ensemble:
         result |= {"member": settings.member, "members": settings.members, "rank": fitted.rank}
     return (
         result

@@ -31,10 +31,17 @@ class Answer:
 
 
 class Predictor:
-    """A finished run. `backbone` repeats the import path of your own class, if the run has one."""
+    """A finished run. `backbone`, `method` and `member` repeat the import paths of your own classes, if it has any."""
 
-    def __init__(self, run: str | PathLike[str], device: str | None = None, backbone: str | None = None) -> None:
-        self.trained = TrainedModel.load(RunFolder(Path(run)), choose_device(device), backbone)
+    def __init__(
+        self,
+        run: str | PathLike[str],
+        device: str | None = None,
+        backbone: str | None = None,
+        method: str | None = None,
+        member: str | None = None,
+    ) -> None:
+        self.trained = TrainedModel.load(RunFolder(Path(run)), choose_device(device), backbone, method, member)
 
     def threshold(self, risk: float | None) -> float:
         """The least confidence at which answers on val stayed within `risk`; infinite if none did."""

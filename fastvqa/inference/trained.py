@@ -21,7 +21,6 @@ from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.ensemble import VQAModel
 from fastvqa.models import Spec
 from fastvqa.run_folder import Record, RunFolder
-from fastvqa.settings import is_import_path
 from fastvqa.utils.distributed import collect, rank, world_size
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_tensors, reading, write_tensors
@@ -89,11 +88,10 @@ class TrainedModel:
         write_tensors(folder.model, self._tensors(), notes)
 
     @classmethod
-    def load(cls, folder: RunFolder, device: torch.device, backbone: str | None = None) -> "TrainedModel":
-        """`backbone` must repeat the import path of a user's own class: a folder alone never runs code."""
-        record = folder.read_record()
+    def load(cls, folder: RunFolder, device: torch.device, *named: str | None) -> "TrainedModel":
+        """`named` must repeat the import paths of the user's own classes: a folder alone never runs code."""
+        record = folder.read_record(*named)
         settings = record.settings
-        require_named(record, folder, backbone)
         if not folder.model.exists() and not folder.metrics.exists():
             raise InputError(
                 f"{folder.path} is not finished; `python -m fastvqa.train --resume --out {folder.path}` goes on"
@@ -165,9 +163,3 @@ class TrainedModel:
 def calibration_for(model: VQAModel) -> Calibration:
     width = sum(member.backbone.width for member in model.members)
     return Calibration(model.settings.calibration, model.counts.shape[1], width).to(model.counts.device)
-
-
-def require_named(record: Record, folder: RunFolder, backbone: str | None) -> None:
-    wanted = record.settings.backbone
-    if is_import_path(wanted) and backbone != wanted:
-        raise InputError(f"{folder.path} needs the code of {wanted}; if you trust it, add --backbone {wanted}")

@@ -7,9 +7,10 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods.base import Method
 from fastvqa.methods.heads import CosineHead
-from fastvqa.settings import Settings
+from fastvqa.settings import Setting, Settings
 from fastvqa_kernels.margin.reference import unit_rows
 
+SCALE = Setting(16.0, "the scale of the cosines", 1e-3, 1000)
 _RARE_SHARE = 50 / 4.4e6  # the authors' floor of 50, as a share of VQA's annotations so that it suits small data
 _FLAT_BITS = 4.5
 
@@ -23,6 +24,8 @@ def answer_prior(counts: Tensor) -> Tensor:
 
 
 class AdaVQA(Method):
+    options = {"scale": SCALE, "classifier_dropout": None}
+    defaults = {"scale": 32.0}
     margin: Tensor
 
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:

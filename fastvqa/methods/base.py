@@ -5,17 +5,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastvqa.data.batch import Batch
-from fastvqa.settings import Settings
+from fastvqa.settings import Configurable, Setting, Settings
 
 
-class Method(nn.Module):
+class Method(nn.Module, Configurable):
     """Owns the heads on a backbone's output x [B, M], their loss and the probabilities they give.
 
     Prediction runs `head_inputs`, each of `heads`, then `combine`. A head is linear, with `weight` [C, M] and
     `bias`, so that GLEN can factorise it.
     """
 
-    single_softmax = True  # whether `combine` is the softmax of one head, which the fused ensemble operator needs
+    options = {"classifier_dropout": Setting(0.5, "dropout in the classifier", high=0.99)}
+    # If set, the constructor also gets `question_width`, and `losses` the question's own encoding [B, question_width].
+    reads_question = False
 
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
         """`counts` [types + 1, C] says how often training gives each answer to each question type."""

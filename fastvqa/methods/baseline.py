@@ -7,7 +7,7 @@ from fastvqa.data.batch import Batch
 from fastvqa.methods.base import Method
 from fastvqa.methods.heads import hidden_layer
 from fastvqa.models.layers import WeightNormLinear
-from fastvqa.settings import Settings
+from fastvqa.settings import Setting, Settings
 
 
 class Baseline(Method):
@@ -27,6 +27,8 @@ class Baseline(Method):
 
 class Focal(Baseline):
     """Each labelled answer's loss is scaled by (1 − p)^γ (Lin et al. 2017)."""
+
+    options = {"gamma": Setting(2.0, "the exponent γ of focal loss", high=100)}
 
     def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
         log_p = self.heads["classifier"](self.hidden(x)).float().log_softmax(-1).gather(1, batch.target.clamp_min(0))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.methods import METHODS, glen
+from fastvqa.methods import Method, glen, method_class
 from fastvqa.methods.weighting import LossWeighting
-from fastvqa.models import Spec, build_backbone
+from fastvqa.models import Encoding, Spec, backbone_class
 from fastvqa.utils.distributed import gather
 from fastvqa.utils.errors import InputError
 
@@ -26,8 +26,22 @@ def derive_seed(*numbers: int) -> int:
 class Member(nn.Module):
     def __init__(self, spec: Spec, counts: Tensor) -> None:
         super().__init__()
-        self.backbone = build_backbone(spec)
-        self.method = METHODS[spec.settings.member_method](self.backbone.width, counts, spec.settings)
+        settings, method = spec.settings, method_class(spec.settings.member_method)
+        self.backbone = backbone_class(settings.backbone, spec.saved)(spec)
+        if method.reads_question and not self.backbone.question_width:
+            raise InputError(
+                f"{settings.member_method} needs the question's own encoding, which {settings.backbone} does not give"
+            )
+        extra = {"question_width": self.backbone.question_width} if method.reads_question else {}
+        self.method = method(self.backbone.width, counts, settings, **extra)
+
+    def encode(self, batch: Batch) -> Encoding:
+        output = self.backbone(batch)
+        return output if isinstance(output, Encoding) else Encoding(output, None)
+
+    def losses(self, encoding: Encoding, batch: Batch, progress: Tensor) -> Tensor:
+        extra = {"question": encoding.question} if self.method.reads_question else {}
+        return self.method.losses(encoding.joint, batch, progress, **extra)
 
 
 class VQAModel(nn.Module):
@@ -36,9 +50,6 @@ class VQAModel(nn.Module):
     def __init__(self, spec: Spec, counts: Tensor) -> None:
         super().__init__()
         self.settings = settings = spec.settings
-        if settings.member_method not in METHODS:
-            names = ", ".join(METHODS) + ("" if settings.method == "glen" else ", glen")
-            raise InputError(f"there is no method {settings.member_method!r} here; choose from {names}")
         self.register_buffer("counts", counts)
         self.members: list[Member] = []
         for index in range(settings.members):
@@ -46,21 +57,20 @@ class VQAModel(nn.Module):
                 torch.default_generator.manual_seed(derive_seed(settings.seed, index))
                 self.members.append(Member(spec, counts))
             self.add_module(f"member{index}", self.members[-1])
-            if index and (settings.freeze or settings.lora):
+            if index and (getattr(settings, "freeze", False) or getattr(settings, "lora", 0)):
                 _share_frozen(self.members[0].backbone, self.members[-1].backbone)
         self.weighting = LossWeighting(settings.weighting, settings.radii or settings.kl_temperatures)
 
     def forward(self, batch: Batch, progress: Tensor) -> Tensor:
         """Each member's training loss [E], over the rows of all processes."""
-        features = self.encode(batch)
-        methods = [member.method for member in self.members]
-        losses = torch.stack([method.losses(x, batch, progress) for method, x in zip(methods, features, strict=True)])
+        encoded = [(member, member.encode(batch)) for member in self.members]
+        losses = torch.stack([member.losses(encoding, batch, progress) for member, encoding in encoded])
         weighed = self.weighting(gather(losses.T).T, gather(batch.target[:, 0]) >= 0)
-        terms = [method.batch_term(x, batch) for method, x in zip(methods, features, strict=True)]
+        terms = [member.method.batch_term(encoding.joint, batch) for member, encoding in encoded]
         return torch.stack([loss + term for loss, term in zip(weighed, terms, strict=True)])
 
     def encode(self, batch: Batch) -> list[Tensor]:
-        return [member.backbone(batch) for member in self.members]
+        return [member.encode(batch).joint for member in self.members]
 
     def log_probabilities(self, features: Sequence[Tensor]) -> Tensor:
         """[B, C]: the log of the members' mean probability."""
@@ -69,9 +79,10 @@ class VQAModel(nn.Module):
 
     def from_head_inputs(self, inputs: Sequence[dict[str, Tensor]]) -> Tensor:
         methods, heads = [member.method for member in self.members], self.heads()
-        if methods[0].single_softmax and isinstance(heads[0], fk.LowRankHead):
-            return glen.ensemble_softmax(heads, [z for own in inputs for z in own.values()]).clamp_min_(SMALLEST).log_()
-        each = [method.combine(method.logits(own)) for method, own in zip(methods, inputs, strict=True)]
+        if _is_one_softmax(methods[0]) and isinstance(heads[0], fk.LowRankHead):
+            hidden = [z for by_head in inputs for z in by_head.values()]
+            return glen.ensemble_softmax(heads, hidden).clamp_min_(SMALLEST).log_()
+        each = [method.combine(method.logits(by_head)) for method, by_head in zip(methods, inputs, strict=True)]
         return each[0] if len(each) == 1 else torch.stack(each).logsumexp(0) - math.log(len(each))
 
     def heads(self) -> list[Any]:
@@ -82,6 +93,12 @@ class VQAModel(nn.Module):
         places = [(member.method.heads, name) for member in self.members for name in member.method.heads]
         for (holder, name), head in zip(places, heads, strict=True):
             holder[name] = head
+
+
+def _is_one_softmax(method: Method) -> bool:
+    """Whether its probabilities are the plain softmax of one head, which is what the fused ensemble computes."""
+    kind = type(method)
+    return len(method.heads) == 1 and kind.logits is Method.logits and kind.combine is Method.combine
 
 
 def _share_frozen(first: nn.Module, other: nn.Module) -> None:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.methods.adavqa import answer_prior
+from fastvqa.methods.adavqa import SCALE, answer_prior
 from fastvqa.methods.base import Method
 from fastvqa.methods.heads import CosineHead, hidden_layer
 from fastvqa.methods.supcon import printed_supcon, supcon
 from fastvqa.methods.temperature import fit_temperature
 from fastvqa.models.layers import WeightNormLinear
-from fastvqa.settings import Settings
+from fastvqa.settings import Setting, Settings
 from fastvqa.utils.distributed import gather
 from fastvqa_kernels.margin.reference import unit_rows
 
@@ -21,7 +21,24 @@ _RULED_OUT = -1000.0
 
 
 class RMLVQA(Method):
-    single_softmax = False
+    options = {
+        "scale": SCALE,
+        "noise_std": Setting(0.1, "standard deviation of the margin noise", high=10),
+        "bias_head": Setting(True, "train the bias head and answer with it"),
+        "beta": Setting(0.9, "weight of the frequency margin; 1 turns the instance margin off", high=1),
+        "beta_from": Setting(0.5, "share of training before the instance margin starts", high=1),
+        "margin_gradient": Setting(True, "let the instance margin's gradient reach the bias head"),
+        "tau": Setting(0.2, "temperature of the bias head", 1e-3, 1000),
+        "supcon": Setting(
+            "code",
+            "SupCon as the authors' code, as equation 11, or off",
+            choices=("code", "printed", "none"),
+        ),
+        "alpha": Setting(0.5, "weight of the cosine head in the answer", high=1),
+        "inference": Setting(
+            "code", "mix the heads as the authors' code or as equation 10", choices=("code", "printed")
+        ),
+    }
     margin: Tensor
     temperature: Tensor
 

@@ -1,34 +1,30 @@
 """Backbones: each turns a question and its image into one vector."""
 
-import pkgutil
+from pathlib import Path
 
 from fastvqa.data.batch import Batch
-from fastvqa.models.base import Backbone, Spec, region_mask
-from fastvqa.settings import is_import_path
-from fastvqa.utils.errors import InputError
+from fastvqa.models import pretrained
+from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
+from fastvqa.models.mcan import MCAN
+from fastvqa.models.pythia import Pythia
+from fastvqa.models.updn import UpDn
+from fastvqa.settings import Setting, is_import_path
+from fastvqa.utils.imports import import_class
 
-__all__ = ["Backbone", "Batch", "Spec", "build_backbone", "region_mask"]
+__all__ = ["BACKBONES", "Backbone", "Batch", "Encoding", "Setting", "Spec", "backbone_class", "region_mask"]
 
-# Imported only when chosen, since transformers takes seconds to load.
-_BUILT_IN = {
-    "updn": "fastvqa.models.updn:UpDn",
-    "pythia": "fastvqa.models.pythia:Pythia",
-    "mcan": "fastvqa.models.mcan:MCAN",
-}
+BACKBONES: dict[str, type[Backbone]] = {"updn": UpDn, "pythia": Pythia, "mcan": MCAN}
 
 
-def build_backbone(spec: Spec) -> Backbone:
-    name = spec.settings.backbone
-    if name in _BUILT_IN:
-        return pkgutil.resolve_name(_BUILT_IN[name])(spec)
-    if not is_import_path(name):
-        from fastvqa.models.pretrained import pretrained_backbone
+def built_in_backbones() -> dict[str, type[Backbone]]:
+    """Those with a name of their own, and then the kinds of transformers model."""
+    return BACKBONES | {f"<{kind} model>": backbone for kind, backbone in pretrained.KINDS.items()}
 
-        return pretrained_backbone(spec)
-    try:
-        chosen = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError) as error:
-        raise InputError(f"--backbone {name} cannot be imported: {error}") from error
-    if not (isinstance(chosen, type) and issubclass(chosen, Backbone)):
-        raise InputError(f"--backbone {name} must be a subclass of fastvqa.models.Backbone")
-    return chosen(spec)
+
+def backbone_class(name: str, saved: Path | None = None) -> type[Backbone]:
+    """A transformers model's kind is read from `saved` if that exists, so that a finished run needs no hub."""
+    if name in BACKBONES:
+        return BACKBONES[name]
+    if is_import_path(name):
+        return import_class(name, Backbone)
+    return pretrained.pretrained_class(saved if saved and saved.exists() else name)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from fastvqa.data.batch import Batch
 from fastvqa.data.question import words_of
-from fastvqa.settings import Settings
+from fastvqa.settings import Configurable, Setting, Settings
 
 UNKNOWN_WORD = 1  # 0 pads, and the known words follow
 
@@ -24,10 +25,20 @@ class Spec:
     saved: Path | None = None  # when a trained model is reloaded: where `save` wrote. Its weights are loaded next.
 
 
-class Backbone(nn.Module):
+class Encoding(NamedTuple):
+    joint: Tensor  # [B, width], of the question and its image
+    question: Tensor | None  # [B, question_width], of the question alone
+
+
+class Backbone(nn.Module, Configurable):
     """Turns a batch into one vector for each question. A subclass sets `width` and defines `forward`."""
 
+    options = {
+        "width": Setting(1024, "width of the hidden layers", 8, 16_384, small=128),
+        "max_words": Setting(14, "words, or a transformer's tokens, kept of a question", 1, 512, small=20),
+    }
     width: int
+    question_width = 0  # if set, `forward` returns an Encoding, so that methods such as RUBi can see the question
     reads_pixels = False  # if set, `pixels` makes the batch's `regions` from the image files
     reads_boxes = False  # if set, features that come without boxes are refused
     capturable = False  # whether a step uses every parameter and never waits for the device
@@ -37,7 +48,7 @@ class Backbone(nn.Module):
         self.spec = spec
         self.vocabulary_size = len(spec.words) + 2
 
-    def forward(self, batch: Batch) -> Tensor:  # [B, width]
+    def forward(self, batch: Batch) -> Tensor | Encoding:  # [B, width]
         raise NotImplementedError(f"{type(self).__name__} must define forward(batch)")
 
     def tokenise(self, texts: Sequence[str]) -> Tensor:

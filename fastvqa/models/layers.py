@@ -7,7 +7,27 @@ from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.models.base import UNKNOWN_WORD, Spec
+from fastvqa.settings import Setting
 from fastvqa.utils.errors import InputError
+
+# Settings and defaults that several backbones share.
+WORD_OPTIONS = {
+    "word_width": Setting(300, "width of the word vectors", 1, 4096, small=64),
+    "word_vectors": Setting("", "a GloVe text file from which the word vectors start"),
+}
+ATTENTION_DROPOUT = Setting(0.2, "dropout in the attention over regions", high=0.99)
+LAYERS = Setting(6, "number of attention layers", 1, 48, small=2)
+TRANSFORMER_DEFAULTS = {
+    "optimiser": "adamw",
+    "lr": {"paper": 1e-4, "small": 1e-3},
+    "warmup": 0.1,
+    "schedule": "linear",
+    "clip": 1.0,
+    "epochs": 10,
+    "batch_size": 64,
+    "max_words": 32,
+    "width": {"paper": 512},
+}
 
 
 class WeightNormLinear(nn.Module):
@@ -31,6 +51,12 @@ def lstm_states(lstm: nn.LSTM, words: Tensor) -> Tensor:
     """The state after each word. On a CPU it stays float32, since most have no half-precision LSTM in oneDNN."""
     with torch.autocast("cpu", enabled=False):
         return lstm(words)[0]
+
+
+def mean_over_words(states: Tensor, words: Tensor) -> Tensor:
+    """[B, T, width] to [B, width], without the padding."""
+    real = (words > 0)[..., None]
+    return (states * real).sum(1) / real.sum(1)
 
 
 class QuestionGRU(nn.Module):

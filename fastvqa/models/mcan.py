@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.models.base import Backbone, Spec, region_mask
-from fastvqa.models.layers import lstm_states, word_vectors
+from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
+from fastvqa.models.layers import LAYERS, TRANSFORMER_DEFAULTS, WORD_OPTIONS, lstm_states, mean_over_words, word_vectors
 from fastvqa.utils.errors import InputError
 
 _HEAD_WIDTH, _DROPOUT = 64, 0.1
@@ -55,12 +55,16 @@ class CoAttention(nn.Module):
 
 
 class MCAN(Backbone):
+    options = WORD_OPTIONS | {"layers": LAYERS}
+    defaults = TRANSFORMER_DEFAULTS
+
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.embedding = word_vectors(spec)
         self.lstm = nn.LSTM(spec.settings.word_width, spec.settings.width, batch_first=True)
         self.fusion = CoAttention(spec, spec.settings.width)
-        self.width = self.fusion.width
+        self.width, self.question_width = self.fusion.width, spec.settings.width
 
-    def forward(self, batch: Batch) -> Tensor:
-        return self.fusion(lstm_states(self.lstm, self.embedding(batch.words)), batch)
+    def forward(self, batch: Batch) -> Encoding:
+        states = lstm_states(self.lstm, self.embedding(batch.words))
+        return Encoding(self.fusion(states, batch), mean_over_words(states, batch.words))

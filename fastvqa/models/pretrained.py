@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from PIL import Image
 from torch import Tensor, nn
 
 from fastvqa.data.batch import Batch
-from fastvqa.models.base import Backbone, Spec, region_mask
+from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
+from fastvqa.models.layers import LAYERS, TRANSFORMER_DEFAULTS, mean_over_words
 from fastvqa.models.mcan import CoAttention
+from fastvqa.settings import Setting
 from fastvqa.utils import hub
 from fastvqa.utils.errors import InputError
 
@@ -19,13 +20,23 @@ _AT_ONCE = 10_000  # questions tokenised
 
 
 class Pretrained(Backbone):
-    def __init__(self, spec: Spec, config: Any) -> None:
+    options = {
+        "width": None,  # the model has its own
+        "freeze": Setting(False, "leave the pretrained weights as they are"),
+        "lora": Setting(0, "rank of LoRA adapters on the frozen pretrained model; 0 for none", high=1024),
+    }
+    defaults = TRANSFORMER_DEFAULTS
+
+    def __init__(self, spec: Spec) -> None:
+        import transformers  # not at the top, since every command imports this file and few need the seconds it takes
+
         super().__init__(spec)
-        settings, self.config = spec.settings, config
+        settings = spec.settings
         self.origin = spec.saved or settings.backbone
+        self.config = hub.load("AutoConfig", self.origin)
         self.tokenizer = self.load_tokenizer()
         if spec.saved:  # the run holds every weight, so it opens without the hub
-            model = transformers.AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            model = transformers.AutoModel.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
         else:
             model = hub.load("AutoModel", self.origin, dtype=torch.float32)
         self.model = self.part_of(model).train()
@@ -83,9 +94,9 @@ class Pretrained(Backbone):
 class Lxmert(Pretrained):
     reads_boxes = True
 
-    def __init__(self, spec: Spec, config: Any) -> None:
-        super().__init__(spec, config)
-        self.width, self.adapt = config.hidden_size, self.adapter(config.visual_feat_dim)
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.width, self.adapt = self.config.hidden_size, self.adapter(self.config.visual_feat_dim)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.model(
@@ -97,9 +108,9 @@ class Lxmert(Pretrained):
 
 
 class VisualBert(Pretrained):
-    def __init__(self, spec: Spec, config: Any) -> None:
-        super().__init__(spec, config)
-        self.width, self.adapt = config.hidden_size, self.adapter(config.visual_embedding_dim)
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.width, self.adapt = self.config.hidden_size, self.adapter(self.config.visual_embedding_dim)
 
     def load_tokenizer(self) -> Any:
         # Its published checkpoints come without a tokenizer, and use BERT's.
@@ -120,9 +131,9 @@ class VisualBert(Pretrained):
 class Vilt(Pretrained):
     reads_pixels = True
 
-    def __init__(self, spec: Spec, config: Any) -> None:
-        super().__init__(spec, config)
-        self.width = config.hidden_size
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.width = self.config.hidden_size
         self.processor = hub.load("AutoImageProcessor", self.origin)
 
     def pixels(self, images: Sequence[Image.Image]) -> Tensor:
@@ -145,25 +156,29 @@ class Vilt(Pretrained):
 
 
 class TextWithMCAN(Pretrained):
-    def __init__(self, spec: Spec, config: Any) -> None:
-        super().__init__(spec, config)
+    options = {"width": Backbone.options["width"], "layers": LAYERS}
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
         self.fusion = CoAttention(spec, self.model.config.hidden_size)
-        self.width = self.fusion.width
+        self.width, self.question_width = self.fusion.width, self.model.config.hidden_size
 
     def part_of(self, model: Any) -> Any:
         if hasattr(model, "text_model"):  # CLIP's text tower
             return model.text_model
         return model.get_encoder() if model.config.is_encoder_decoder else model
 
-    def forward(self, batch: Batch) -> Tensor:
-        return self.fusion(self.model(**self.text(batch)).last_hidden_state, batch)
+    def forward(self, batch: Batch) -> Encoding:
+        states = self.model(**self.text(batch)).last_hidden_state
+        return Encoding(self.fusion(states, batch), mean_over_words(states, batch.words))
 
 
-def pretrained_backbone(spec: Spec) -> Backbone:
-    config = hub.load("AutoConfig", spec.saved or spec.settings.backbone)
+# By transformers' model_type. Any other model that reads text counts as "text".
+KINDS: dict[str, type[Backbone]] = {"lxmert": Lxmert, "visual_bert": VisualBert, "vilt": Vilt, "text": TextWithMCAN}
+
+
+def pretrained_class(origin: str | Path) -> type[Backbone]:
+    config = hub.load("AutoConfig", origin)
     if not hasattr(getattr(config, "text_config", config), "vocab_size"):
-        raise InputError(
-            f"--backbone {spec.settings.backbone} reads no text; a vision model goes to `prepare --encoder`"
-        )
-    kinds = {"lxmert": Lxmert, "visual_bert": VisualBert, "vilt": Vilt}
-    return kinds.get(config.model_type, TextWithMCAN)(spec, config)
+        raise InputError(f"--backbone {origin} reads no text; a vision model goes to `prepare --encoder`")
+    return KINDS.get(config.model_type, KINDS["text"])

@@ -1,23 +1,26 @@
 """Pythia (Jiang et al. 2018): UpDn with attention over the question's words as well."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.models.base import Backbone, Spec
-from fastvqa.models.layers import WeightNormLinear, lstm_states, word_vectors
+from fastvqa.models.base import Backbone, Encoding, Spec
+from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, WeightNormLinear, lstm_states, word_vectors
 from fastvqa.utils.errors import InputError
 
 _GLIMPSES = 2
 
 
 class Pythia(Backbone):
+    options = WORD_OPTIONS | {"attention_dropout": ATTENTION_DROPOUT}
+
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         if not spec.region_width:
             raise InputError("pythia needs data with images")
         self.width = width = spec.settings.width
+        self.question_width = _GLIMPSES * width
         self.embedding = word_vectors(spec)
         self.lstm = nn.LSTM(spec.settings.word_width, width, batch_first=True)
         self.glimpses = nn.Sequential(nn.Linear(width, width // 2), nn.ReLU(), nn.Linear(width // 2, _GLIMPSES))
@@ -31,7 +34,7 @@ class Pythia(Backbone):
         )
         self.attention = WeightNormLinear(width, 1, bias=False)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> Encoding:
         states = lstm_states(self.lstm, self.embedding(batch.words))  # padding comes last, so it changes no word
         weights = self.glimpses(states).masked_fill((batch.words == 0)[..., None], -torch.inf).softmax(1)
         question = (weights.transpose(1, 2) @ states).flatten(1)
@@ -39,4 +42,4 @@ class Pythia(Backbone):
         dropout = self.spec.settings.attention_dropout if self.training else 0.0
         keys = self.key(batch.regions)
         seen = fk.region_attention(keys, batch.regions, query, batch.counts, batch.image, dropout=dropout)
-        return self.from_question(question).relu() * self.from_image(seen).relu()
+        return Encoding(self.from_question(question).relu() * self.from_image(seen).relu(), question)

@@ -1,19 +1,18 @@
 """UpDn: bottom-up and top-down attention (Anderson et al. 2018)."""
 
-from torch import Tensor
-
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.models.base import Backbone, Spec
-from fastvqa.models.layers import QuestionGRU, WeightNormLinear
+from fastvqa.models.base import Backbone, Encoding, Spec
+from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, QuestionGRU, WeightNormLinear
 
 
 class UpDn(Backbone):
+    options = WORD_OPTIONS | {"attention_dropout": ATTENTION_DROPOUT}
     capturable = True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.width = width = spec.settings.width
+        self.width = self.question_width = width = spec.settings.width
         self.dropout = spec.settings.attention_dropout
         self.question = QuestionGRU(spec)
         self.from_question = WeightNormLinear(width, width)
@@ -24,14 +23,14 @@ class UpDn(Backbone):
             self.attention = WeightNormLinear(width, 1, bias=False)  # a bias would cancel in the softmax
             self.from_image = WeightNormLinear(spec.region_width, width)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> Encoding:
         question = self.question(batch.words)
         x = self.from_question(question).relu()
         if not self.sees:
-            return x
+            return Encoding(x, question)
         # w·(k ⊙ q) = k·(q ⊙ w), so the [B, K, width] product is never built. Keys are made once for each image.
         query = self.query(question).relu() * self.attention.weight
         dropout = self.dropout if self.training else 0.0
         keys = self.key(batch.regions)
         seen = fk.region_attention(keys, batch.regions, query, batch.counts, batch.image, dropout=dropout)
-        return x * self.from_image(seen).relu()
+        return Encoding(x * self.from_image(seen).relu(), question)

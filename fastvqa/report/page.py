@@ -1,7 +1,6 @@
 """report.html: one file that shows how a run trained and where it goes wrong."""
 
 from collections import Counter
-from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -74,6 +73,6 @@ def write_report(path: Path, trained: TrainedModel, outcomes: dict[str, Outcomes
         ),
         sections=sections,
         details={name: (_by_question_type(trained, own), _mistakes(own)) for name, own in splits.items()},
-        settings=[[name, str(value)] for name, value in asdict(trained.record.settings).items()],
+        settings=[[name, str(value)] for name, value in vars(trained.record.settings).items()],
     )
     write_text(path, page)

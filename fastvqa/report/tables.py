@@ -38,7 +38,7 @@ def split_label(name: str, split: Figures) -> str:
 
 def describe(run: Figures) -> str:
     name = run["method"]
-    if name == "glen":
+    if "members" in run:
         name += (
             f" ({run['members']} × {run['member']}, {'rank ' + str(run['rank']) if run['rank'] else 'not factorised'})"
         )

@@ -16,12 +16,12 @@ from fastvqa.data.question import Question
 from fastvqa.data.sources import feature_reader
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.inference import evaluation
-from fastvqa.inference.trained import TrainedModel, require_named
+from fastvqa.inference.trained import TrainedModel
 from fastvqa.methods.ensemble import VQAModel
 from fastvqa.models import Spec
+from fastvqa.plugins import ROLES, resolve
 from fastvqa.report.page import write_report
 from fastvqa.run_folder import Record, RunFolder
-from fastvqa.settings import resolve
 from fastvqa.training import loop
 from fastvqa.training.optimiser import Optimiser
 from fastvqa.training.sampler import BatchSampler
@@ -46,10 +46,9 @@ def run(
     save_every: float = 300,
 ) -> dict[str, Any]:
     """Does whatever `folder` still lacks, and returns its metrics. The caller has claimed the folder."""
-    before: Record | None = run_on_rank0(lambda: folder.read_record() if folder.manifest.exists() else None)
+    named = [given.get(role) for role in ROLES]
+    before: Record | None = run_on_rank0(lambda: folder.read_record(*named) if folder.manifest.exists() else None)
     data = open_data(data_path, before.data_path if before else None)
-    if before and "backbone" not in given:
-        require_named(before, folder, None)
     if before and run_on_rank0(lambda: folder.has_progress):
         before.refuse_changes(given, data, folder.path)
         record = replace(before, data_name=data.name, data_path=data.path)  # the folder may have moved
@@ -63,7 +62,7 @@ def run(
         _train(record, data, folder, device, compiled, save_every)
 
     # The figures come from the saved model, so they are the ones that `fastvqa.evaluate` gives.
-    trained = TrainedModel.load(folder, device, record.settings.backbone)
+    trained = TrainedModel.load(folder, device, *record.settings.import_paths)
     splits = evaluation.scored_splits(record, data)
     outcomes = evaluation.answer_splits(trained, splits, data.store, trained.source(data.store))
     figures = evaluation.figures(trained, data, outcomes)

@@ -39,6 +39,11 @@ def save_backbone(name, folder):
     return folder
 
 
+def shallow(backbone):
+    flags = ["--backbone", str(backbone)]
+    return [*flags, *tiny.usable(["--layers", "1"], flags)]
+
+
 def probabilities(trained, data, rows=slice(None)):
     collator = trained.collator(data.split("test")[rows], data.store, trained.source(data.store))
     return over_questions(trained.model, collator, lambda _, x: [trained.model.log_probabilities(x)])[0]
@@ -50,9 +55,7 @@ def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, mo
     folder = request.getfixturevalue("picture_data" if name == "vilt" else "data")
     backbone, fitted, fit = save_backbone(name, tmp_path / "model"), [], fitting.fit
     monkeypatch.setattr(fitting, "fit", lambda *arguments: fitted.append(fit(*arguments)) or fitted[0])
-    figures = tiny.train(
-        folder, tmp_path / "r", "--method", method, "--backbone", backbone, "--layers", 1, "--epochs", 3, "--lr", 0.01
-    )
+    figures = tiny.train(folder, tmp_path / "r", "--method", method, *shallow(backbone), "--epochs", 3, "--lr", 0.01)
     shutil.rmtree(tmp_path / "model", ignore_errors=True)
     loaded, data = TrainedModel.load(RunFolder(tmp_path / "r"), torch.device("cpu"), OWN), open_folder(folder)
     assert figures["skipped_steps"] == 0 and loaded.fitted.history[-1]["loss"] < loaded.fitted.history[0]["loss"]
@@ -67,7 +70,7 @@ def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, mo
 @pytest.mark.parametrize("name", [*CONFIGS, "mcan", "pythia"])
 def test_a_backbone_trains_in_half_precision(name, precision, request, tmp_path):
     folder = request.getfixturevalue("picture_data" if name == "vilt" else "data")
-    flags = "--backbone", save_backbone(name, tmp_path / "model"), "--layers", 1, "--lr", 0.01, "--epochs", 4
+    flags = *shallow(save_backbone(name, tmp_path / "model")), "--lr", 0.01, "--epochs", 4
     tiny.train(folder, tmp_path / "r", *flags, "--precision", precision)
     history = TrainedModel.load(RunFolder(tmp_path / "r"), torch.device("cpu")).fitted.history
     losses = [epoch["loss"] for epoch in history if epoch["loss"]]  # fp16 skips steps until its loss scale has fallen

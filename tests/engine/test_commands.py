@@ -11,7 +11,8 @@ from fastvqa import InputError, Predictor, evaluate, predict, train
 from fastvqa.data import sources
 from fastvqa.data.folder import open_folder
 from fastvqa.data.synthetic import synthetic_data
-from fastvqa.settings import read_config, resolve
+from fastvqa.models import pretrained
+from fastvqa.plugins import read_config, resolve
 from fastvqa.utils.files import read_tensors
 from tests.support import ROOT, python
 
@@ -212,7 +213,7 @@ def test_users_text_stays_text(tmp_path, capsys):
         ("--method glen --members 2 --radii 0.1", "one value for each of the 2 members"),
         ("--method glen --rank 99", "above the last layer's full rank of 5"),
         ("--min-answer-count 99", "needs two different answers"),
-        ("--lora 4", "need a pretrained --backbone"),
+        ("--lora 4", "--lora applies only to --backbone <lxmert model>"),
         ("--device cuda:63", "needs GPU 63"),
         ("--optimiser apex-lamb", "the `apex` on PyPI is another project"),
         ("--backbone no.such:Class", "cannot be imported"),
@@ -241,6 +242,10 @@ def test_word_vectors_are_read(data, tmp_path):
     assert (weights(tmp_path / "r")["model.member0.backbone.question.embedding.weight"] == 0.5).all(1).sum() == 1
 
 
-def test_the_papers_configs_resolve():
+def test_the_papers_configs_resolve(monkeypatch):
+    def kind_by_name(name):  # so that no hub is needed
+        return next((k for key, k in pretrained.KINDS.items() if key.replace("_", "") in name), pretrained.TextWithMCAN)
+
+    monkeypatch.setattr(pretrained, "pretrained_class", kind_by_name)
     found = [resolve(read_config(path), 0) for path in ROOT.glob("configs/*/*.toml")]
-    assert len(set(found)) == len(found) > 10 and {settings.preset for settings in found} == {"paper"}
+    assert len(set(map(repr, found))) == len(found) > 10 and {settings.preset for settings in found} == {"paper"}

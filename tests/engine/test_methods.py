@@ -13,7 +13,7 @@ from fastvqa.methods.ensemble import VQAModel
 from fastvqa.methods.supcon import printed_supcon, supcon
 from fastvqa.methods.weighting import LossWeighting
 from fastvqa.models import Spec
-from fastvqa.settings import Settings, resolve
+from fastvqa.plugins import resolve, used_settings
 from fastvqa.training.optimiser import Optimiser
 from fastvqa.training.sampler import MicroBatch
 from fastvqa.training.selfcheck import check_first_batch
@@ -26,7 +26,8 @@ END = torch.tensor(1.0)
 
 
 def build(**given):
-    settings = resolve({"width": 24, "word_width": 8} | STEADY | given, 0)
+    steady = {name: value for name, value in STEADY.items() if name in used_settings(given)}
+    settings = resolve({"width": 24, "word_width": 8} | steady | given, 0)
     counts = torch.randint(4, (4, 11), generator=torch.Generator().manual_seed(0)).float()
     return VQAModel(Spec(settings, list("abcdefgh"), 10), counts)
 
@@ -48,7 +49,7 @@ def test_rmlvqa_matches_its_authors_code(backend, dtype, error):
     for case in golden("rmlvqa_losses")["cases"]:
         given = {name: torch.tensor(value, dtype=dtype) for name, value in case.items() if not isinstance(value, str)}
         x, bias_logits = given["x"].requires_grad_(), given["bias_head_logits"].requires_grad_()
-        settings = Settings(scale=float(case["scale"]), tau=case["tau"], beta=case["beta"], noise_std=0)
+        settings = resolve({name: case[name] for name in ("scale", "tau", "beta")} | {"noise_std": 0}, 0)
         method = METHODS["rmlvqa"](x.shape[1], given["prior"], settings).to(dtype)
         method.margin, weight = 1 - given["prior"], method.heads["cosine"].direction
         weight.data = given["weight"]
@@ -73,7 +74,7 @@ def test_rmlvqa_matches_its_authors_code(backend, dtype, error):
     ids=str,
 )
 def test_the_step_is_that_of_plain_pytorch(given, backend):
-    model, batch = build(beta_from=0.0, **given), batch_of()
+    model, batch = build(**given | ({"beta_from": 0.0} if "rmlvqa" in given.values() else {})), batch_of()
     plain, step = Plain(model), Step(model, Optimiser(model, 10, False), torch.float32, False)
     pairs = [pair for member in plain.members for pair in member.pairs]
     assert len(pairs) == len(list(model.parameters()))
@@ -246,7 +247,8 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(optimiser):
 @pytest.mark.parametrize("method", ["rmlvqa", "glen"])
 def test_the_step_is_one_graph_that_never_recompiles(method, backend):
     """The reference back end stands in for the GPU's route through the backbone and the optimiser."""
-    model, graphs = build(method=method, noise_std=0.1, attention_dropout=0.2, warmup=0.3), []
+    noise = {"noise_std": 0.1} if method == "rmlvqa" else {}
+    model, graphs = build(method=method, attention_dropout=0.2, warmup=0.3, **noise), []
     step = Step(model, Optimiser(model, 6, loss_scaling=True), torch.float32, False)
 
     def count(graph, _):

@@ -49,5 +49,13 @@ def test_the_cuda_graph_trains_as_the_cpu_does(data, tmp_path, monkeypatch, meth
     if not resident:
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
     for device in ("cuda", "cpu"):
-        tiny.train(data, tmp_path / device, "--method", method, "--device", device, *tiny.STEADY)
+        tiny.train(
+            data,
+            tmp_path / device,
+            "--method",
+            method,
+            "--device",
+            device,
+            *tiny.usable(tiny.STEADY, ["--method", method]),
+        )
     assert_close_runs(tmp_path / "cuda", tmp_path / "cpu", 1e-3)

@@ -2,11 +2,13 @@
 
 import csv
 import json
+from itertools import pairwise
 
 import numpy as np
 
 from fastvqa import prepare as prepare_command
 from fastvqa import train as train_command
+from fastvqa.plugins import ROLES, used_settings
 
 COLOURS, SHAPES = ["red", "green", "blue"], ["ball", "cube"]
 SMALL = ["--width", "16", "--word-width", "8", "--epochs", "2", "--batch-size", "16", "--precision", "fp32"]
@@ -46,10 +48,16 @@ def prepare(*arguments):
     prepare_command.main([str(argument) for argument in arguments])
 
 
+def usable(pairs, flags):
+    """Those flags of `pairs`, with their values, that the method and the backbone named in `flags` take."""
+    used = used_settings({role: value for role in ROLES for name, value in pairwise(flags) if name == f"--{role}"})
+    kept = [pair for pair in zip(pairs[::2], pairs[1::2], strict=True) if pair[0][2:].replace("-", "_") in used]
+    return [word for pair in kept for word in pair]
+
+
 def train(data, out, *flags):
-    train_command.main(
-        [str(argument) for argument in ["--data", data, "--out", out, "--device", "cpu", *SMALL, *flags]]
-    )
+    flags = [str(argument) for argument in flags]
+    train_command.main(["--data", str(data), "--out", str(out), "--device", "cpu", *usable(SMALL, flags), *flags])
     return json.loads((out / "metrics.json").read_text())
 
 
