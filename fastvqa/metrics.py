@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastvqa.data.answers import vqa_accuracy
+from fastvqa.data.answers import score_answer
 from fastvqa.data.question import Question
 
 Floats = NDArray[np.float64]
@@ -29,7 +29,7 @@ class Outcomes:
 
     @classmethod
     def of(cls, questions: Sequence[Question], answers: Sequence[str], confidence: ArrayLike | None) -> "Outcomes":
-        judged = [vqa_accuracy(answer, q.answers, q.official) for q, answer in zip(questions, answers, strict=True)]
+        judged = [score_answer(answer, q) for q, answer in zip(questions, answers, strict=True)]
         score, correct = np.array(judged, dtype=np.float64).reshape(-1, 2).T
         return cls(questions, answers, score, correct, None if confidence is None else _floats(confidence))
 
@@ -48,19 +48,19 @@ def _bin_means(confidence: Floats, correct: Floats, edges: Floats) -> tuple[Floa
     index = np.searchsorted(edges, confidence, side="left")
     count = np.bincount(index)
     used = count > 0
-    stated, found = (np.bincount(index, weights=values)[used] / count[used] for values in (confidence, correct))
-    return count[used] / len(confidence), stated, found
+    stated, observed = (np.bincount(index, weights=values)[used] / count[used] for values in (confidence, correct))
+    return count[used] / len(confidence), stated, observed
 
 
 def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> float:
-    share, stated, found = reliability(confidence, correct, bins)
-    return float(share @ np.abs(stated - found))
+    share, stated, observed = reliability(confidence, correct, bins)
+    return float(share @ np.abs(stated - observed))
 
 
 def equal_mass_ece(confidence: Floats, correct: Floats, bins: int = BINS) -> float:
     """Bin edges are quantiles, so that equal confidences share a bin whatever their order."""
-    share, stated, found = _bin_means(confidence, correct, np.quantile(confidence, np.arange(1, bins) / bins))
-    return float(share @ np.abs(stated - found))
+    share, stated, observed = _bin_means(confidence, correct, np.quantile(confidence, np.arange(1, bins) / bins))
+    return float(share @ np.abs(stated - observed))
 
 
 def _by_threshold(confidence: Floats, values: Floats) -> tuple[Floats, Floats, Floats]:
@@ -92,7 +92,7 @@ def risk_frontier(confidence: ArrayLike, score: ArrayLike) -> list[tuple[float, 
 
 def at_risk(frontier: Sequence[Sequence[float]], risk: float) -> tuple[float, float]:
     """The threshold and coverage of the widest choice within `risk`. With none, the threshold is infinite."""
-    within = [(threshold, coverage) for found, threshold, coverage in frontier if found <= risk + _ROUNDING]
+    within = [(threshold, coverage) for observed, threshold, coverage in frontier if observed <= risk + _ROUNDING]
     return within[-1] if within else (float("inf"), 0.0)
 
 
@@ -141,17 +141,17 @@ def summarise(
 ) -> dict[str, Any]:
     """One split's entry in metrics.json. `thresholds` holds Φ's threshold for each cost, chosen on other data."""
     score, correct, confidence = outcomes.score, outcomes.correct, outcomes.confidence
-    figures: dict[str, Any] = {
+    summary: dict[str, Any] = {
         "questions": len(score),
         "accuracy": float(score.mean()),
         "by_answer_type": mean_by([q.answer_type for q in outcomes.questions], score),
         "by_question_type": mean_by([q.type for q in outcomes.questions], score),
     }
     if confidence is None:
-        return figures
+        return summary
     frontier = risk_frontier(confidence, score)
     wrong = confidence[correct == 0]
-    figures |= {
+    summary |= {
         "ece": ece(confidence, correct, bins),
         "ece_vqa_score": ece(confidence, score, bins),
         "ece_equal_mass": equal_mass_ece(confidence, correct, bins),
@@ -160,8 +160,8 @@ def summarise(
         "coverage": {str(risk): at_risk(frontier, risk)[1] for risk in RISKS},
     }
     if thresholds is not None:
-        figures["phi"] = {
+        summary["phi"] = {
             cost: effective_reliability(confidence, score, float(cost), threshold)
             for cost, threshold in thresholds.items()
         }
-    return figures
+    return summary
