@@ -1,6 +1,5 @@
 """What can be shown of the GPU code without a GPU."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -9,23 +8,54 @@ import pytest
 import torch
 
 import fastvqa_kernels as fk
-from tests.support import ROOT, python
+from fastvqa_kernels import check
+from tests.support import ROOT
 
 from . import oracle
+from .dry_run import dry_run
+from .gpu_compiler import CAPABILITIES, compile_launches, too_large
 
 triton = pytest.importorskip("triton")
-CAPABILITIES = [80, 90, 100]
+
+
+def launches_of_every_operator(dtype, precision="highest"):
+    cases = list(check.cases("triton", "cpu").values())
+    x, weight, target = torch.randn(4, 8), torch.randn(5, 8), torch.arange(4)
+    cases.append((lambda *h: fk.lowrank_ensemble_softmax(*h), [x[None], torch.ones(1, 8, 200), torch.ones(1, 200, 5)]))
+    if dtype == torch.float32:
+        cases += [
+            (lambda x, w: fk.angular_margin_cross_entropy(x, w, target, kind="cos"), [x, weight]),
+            (lambda x: fk.angular_margin_logits(x, 0.5, target=target), [x]),
+            (lambda x: fk.chi2_dro_loss(x, 1.0, mask=x > 0), [x]),
+        ]
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with dry_run() as trace:
+            for function, inputs in cases:
+                out = function(*(tensor.to(dtype).detach().requires_grad_() for tensor in inputs))
+                if out.requires_grad:
+                    out.sum().backward()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    return trace.launches
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_triton_compiles_without_spills(capability):
-    done = python("-m", "tests.kernels.compile_triton", capability, TRITON_INTERPRET=None)
-    builds = [json.loads(line) for line in done.stdout.splitlines()]
-    sources = "".join(path.read_text() for path in ROOT.glob("kernels/*/*/triton.py"))
-    assert {build["kernel"] for build in builds} == set(re.findall(r"def (\w+_kernel)\(", sources))
-    assert [build for build in builds if build["stack"] or build["local"]] == []
-    assert {build["precision"] for build in builds if build["tf32"]} == {"tf32"}  # only when torch's setting asks
+    exact = launches_of_every_operator(torch.float32) + launches_of_every_operator(torch.bfloat16)
+    builds = compile_launches(exact, capability)
+    sources = "".join(path.read_text() for path in ROOT.glob("kernels/*/*/*triton*.py"))
+    assert {build.kernel for build in builds} == set(re.findall(r"def (\w+_kernel)\(", sources))
+    assert [build for build in builds if build.spilled or build.tf32] == []
+    assert too_large(builds, capability) == []
+
+
+@pytest.mark.slow
+def test_products_use_tf32_when_torchs_setting_asks():
+    builds = compile_launches(launches_of_every_operator(torch.float32, "high"), 90)
+    assert [build for build in builds if build.spilled or build.product != build.tf32] == []
+    assert too_large(builds, 90) == []
 
 
 @pytest.mark.slow

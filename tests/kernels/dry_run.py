@@ -1,0 +1,192 @@
+"""Lists what a piece of code would launch on a GPU, with no GPU.
+
+    with dry_run() as trace:
+        loss(x, weight).backward()
+    assert len(trace.operations) <= 8 and not trace.host, trace
+
+The code takes CPU tensors and the Triton back end. Triton kernels and matrix products do not run, and leave zeros.
+gpu_compiler.py compiles `trace.launches`.
+
+A library call counts as the launches that its CUDA kernel usually makes. Not seen: a reduction that cuBLAS adds to a
+product, casts that only CUDA's autocast makes, and `.to(device)` of a tensor that was made before the dry run.
+"""
+
+import importlib
+import pkgutil
+import sys
+import traceback
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fastvqa_kernels as fk
+from fastvqa_kernels._core import backends
+
+ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+NO_LAUNCH = ALLOCATIONS | {"_unsafe_view", "resize_", "set_", "record_stream", "is_same_size", "_local_scalar_dense"}
+PRODUCTS = {"mm", "addmm", "addmm_", "_addmm_activation", "bmm", "baddbmm", "baddbmm_"}
+# These fill or copy their result, and then write a part of it.
+TWO_LAUNCHES = {
+    "constant_pad_nd", "embedding_dense_backward", "index_add", "index_copy", "index_fill", "index_put", "masked_fill",
+    "nll_loss_backward", "scatter", "scatter_add", "scatter_reduce", "select_backward", "slice_backward", "sort",
+}  # fmt: skip
+
+
+class Pointer(NamedTuple):
+    """What Triton's compiler and an autotuner see of a tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    misalignment: int  # bytes past a multiple of 16
+
+
+class Launch(NamedTuple):
+    module: str
+    kernel: str
+    arguments: tuple
+    options: dict
+
+
+@dataclass(repr=False)
+class Trace:
+    operations: list[str] = field(default_factory=list)  # each device operation, in order
+    launches: list[Launch] = field(default_factory=list)  # those that are Triton's
+    host: list[str] = field(default_factory=list)  # synchronisations, and copies from or to the host
+    unaligned: list[str] = field(default_factory=list)  # products with rows that are no multiple of 16 bytes
+
+    def __repr__(self):
+        lines = [f"{number:4} {name}" for number, name in enumerate(self.operations, 1)]
+        lines += [f"host: {name}" for name in self.host] + [f"unaligned: {name}" for name in self.unaligned]
+        return "\n".join(lines)
+
+
+def _caller():
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module != __name__ and module.partition(".")[0] not in ("torch", "triton", "unittest"):
+            return f"{module}:{line}"
+    return "autograd"
+
+
+def _tensors(values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def _synchronises(func, args):
+    if func.overloadpacket.__name__ in ("index", "index_put", "index_put_"):
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
+
+
+def _is_aligned(matrix):
+    return matrix.data_ptr() % 16 == 0 and max(matrix.stride()[-2:]) * matrix.element_size() % 16 == 0
+
+
+def _zero_product(func, args, kwargs):
+    if func._schema.is_mutable:
+        return kwargs.get("out", args[0]).zero_()
+    a, b = _tensors(args)[-2:]
+    dtype = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)), a.dtype)
+    return a.new_zeros(*a.shape[:-1], b.shape[-1], dtype=dtype)
+
+
+class _Counter(TorchDispatchMode):
+    def __init__(self, trace):
+        super().__init__()
+        self.trace = trace
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, kwargs, keys = func.overloadpacket.__name__, kwargs or {}, torch._C.DispatchKey
+        if func.namespace not in ("aten", "fastvqa"):
+            if func.namespace not in ("prim", "profiler"):
+                self.trace.operations.append(f"{func.name()} at {_caller()}")
+            return func(*args, **kwargs)
+        made_of_others = keys.CompositeImplicitAutograd if func.namespace == "aten" else keys.CompositeExplicitAutograd
+        if func.has_kernel_for_dispatch_key(made_of_others):
+            with self:
+                return func._op_dk(made_of_others, *args, **kwargs)
+
+        if name in PRODUCTS:
+            result = _zero_product(func, args, kwargs)
+        else:
+            result = None if name == "_assert_async" else func(*args, **kwargs)
+        if name in ALLOCATIONS:
+            result.untyped_storage().fill_(0)  # no kernel will write it, and 0 is a valid index
+        tensors = _tensors(result) or _tensors(args)
+        label = f"{name} {list(tensors[0].shape) if tensors else ''} at {_caller()}"
+        if _synchronises(func, args) or (name == "lift_fresh" and result.dim()):
+            self.trace.host.append(label)
+        if func.is_view or torch.Tag.inplace_view in func.tags or name in NO_LAUNCH:
+            return result
+        if any(tensor.numel() for tensor in tensors):
+            copies_first = name == "addmm" and args[0].dim() != 1 and args[0] is not result
+            self.trace.operations += [label] * (2 if name in TWO_LAUNCHES or copies_first else 1)
+            if name in PRODUCTS and not all(map(_is_aligned, [*_tensors(args)[-2:], result])):
+                self.trace.unaligned.append(label)
+        return result
+
+
+def _pointer(tensor):
+    return Pointer(tensor.dtype, tuple(tensor.shape), tensor.data_ptr() % 16)
+
+
+def _recorder(trace):
+    def record(kernel, *arguments, grid, warmup, **options):
+        function = kernel
+        while hasattr(function, "fn"):
+            function = function.fn
+        name = next(name for name, value in vars(sys.modules[function.__module__]).items() if value is kernel)
+        trace.launches.append(
+            Launch(function.__module__, name, *tree_map_only(torch.Tensor, _pointer, (arguments, options)))
+        )
+        trace.operations.append(f"{name} at {_caller()}")
+
+    return record
+
+
+def _noting_the_host(trace, name, function):
+    def call(*args, **kwargs):
+        if not (name == "as_tensor" and isinstance(args[0], torch.Tensor)):
+            trace.host.append(f"{name} at {_caller()}")
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _fused_dropout(x, p=0.5, training=True, inplace=False):
+    """Dropout as on CUDA tensors, where it is one kernel."""
+    return torch.native_dropout(x, p, True)[0] if training and p > 0 else x
+
+
+def _triton_modules():
+    names = [module.name for module in pkgutil.walk_packages(fk.__path__, "fastvqa_kernels.")]
+    return [importlib.import_module(name) for name in names if "triton" in name]
+
+
+@contextmanager
+def dry_run():
+    from triton.runtime import autotuner, interpreter, jit
+
+    trace, modes = Trace(), torch._C._len_torch_dispatch_stack
+    kernels = autotuner.Autotuner, autotuner.Heuristics, jit.JITFunction, interpreter.InterpretedFunction
+    host_calls = [(torch, "tensor"), (torch, "as_tensor")]
+    host_calls += [(torch.Tensor, name) for name in ("new_tensor", "tolist", "numpy", "cpu", "pin_memory")]
+    patches = [
+        *[(kind, "run", _recorder(trace)) for kind in kernels],
+        *[(module, "INTERPRETED", False) for module in _triton_modules() if hasattr(module, "INTERPRETED")],
+        *[(owner, name, _noting_the_host(trace, name, getattr(owner, name))) for owner, name in host_calls],
+        (backends, "why_unavailable", lambda *_: None),
+        (torch.nn.functional, "dropout", _fused_dropout),
+        (torch._C, "_len_torch_dispatch_stack", lambda: max(modes() - 1, 0)),  # operators take their eager path
+    ]
+    with ExitStack() as stack:
+        stack.callback(backends._decide.cache_clear)
+        for patch in patches:
+            stack.enter_context(mock.patch.object(*patch))
+        with fk.backend("triton"), _Counter(trace):
+            yield trace
