@@ -84,12 +84,3 @@ def test_chunks_change_nothing(fused, dtype, monkeypatch, reduction, margin):
     for found, expected in zip(oracle.results(loss, inputs), whole, strict=True):
         assert (found - expected).float().norm() <= 4 * torch.finfo(dtype).eps * expected.float().norm()
     assert 0 < max(sizes) <= 600
-
-
-def test_a_second_derivative_raises(fused):
-    x = torch.randn(2, 3, requires_grad=True)
-    (gradient,) = torch.autograd.grad(
-        fk.linear_cross_entropy(x, torch.randn(4, 3), torch.arange(2)) ** 2, x, create_graph=True
-    )
-    with pytest.raises(RuntimeError, match="twice"):
-        gradient.sum().backward()

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .torch_private import assert_async, in_transform
+
 
 def check_shape(name: str, tensor: Tensor | None, *shape: int | str) -> None:
     """A floating-point tensor of this shape. A string stands for any size."""
@@ -22,9 +24,28 @@ def as_index(name: str, tensor: Tensor) -> Tensor:
     return tensor.long().contiguous()
 
 
-def assert_in_range(name: str, index: Tensor, size: int) -> None:
+def assert_all(condition: Tensor, message: str) -> None:
     """Raises on the CPU and trips a device assert on a GPU, with no synchronisation."""
-    torch._assert_async(((index >= 0) & (index < size)).all(), f"{name} is out of range")
+    if not in_transform():
+        assert_async(condition.all(), message)
+    elif not torch.compiler.is_compiling():  # vmap cannot batch an assertion, so it is made on the whole batch
+        assert_async(torch.func.debug_unwrap(condition).all(), message)
+
+
+def assert_in_range(name: str, index: Tensor, size: int) -> None:
+    assert_all((index >= 0) & (index < size), f"{name} is out of range")
+
+
+def as_number(name: str, value: float | Tensor) -> float:
+    """For an option that has no gradient, where float() would drop one in silence."""
+    if isinstance(value, Tensor):
+        check_constant(name, value)
+    return float(value)
+
+
+def check_constant(name: str, tensor: Tensor | None) -> None:
+    if wants_gradient(tensor):
+        raise ValueError(f"{name} is a constant and gets no gradient: detach it")
 
 
 def wants_gradient(*tensors: Tensor | None) -> bool:

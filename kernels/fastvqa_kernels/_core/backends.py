@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import native
-from .registration import compile_time
+from .torch_private import compile_time, in_transform
 
 NAMES = ("reference", "cpu", "triton", "cuda")
 
@@ -43,7 +43,9 @@ def backend(name: str) -> Iterator[None]:
 
 
 def backend_for(tensor: Tensor) -> str:
-    """The back end that serves this tensor."""
+    """The back end that serves this tensor. Under torch.func and forward-mode autograd it is always the reference."""
+    if in_transform():
+        return "reference"
     device = "cpu" if tensor.is_cpu else tensor.device.type  # the first is quicker, which a small call feels
     return _choose(_forced.name or os.environ.get("FASTVQA_BACKEND", ""), device, tensor.dtype)
 

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .torch_private import is_functional
+
 HUGE_FROM = 32 << 20  # bytes; glibc reuses smaller buffers, and there the advice only costs time
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux alone has it
 _libc = ctypes.CDLL(None) if _ADVICE else None
@@ -19,13 +21,7 @@ _libc = ctypes.CDLL(None) if _ADVICE else None
 def empty(like: Tensor, shape: Sequence[int] | int, dtype: torch.dtype | None = None) -> Tensor:
     """like.new_empty(shape), for use outside compiled code."""
     out = like.new_empty(shape, dtype=dtype)
-    if (
-        _libc
-        and type(out) is Tensor
-        and out.is_cpu
-        and not torch._is_functional_tensor(out)
-        and out.nbytes >= HUGE_FROM
-    ):
+    if _libc and type(out) is Tensor and out.is_cpu and not is_functional(out) and out.nbytes >= HUGE_FROM:
         skipped = -out.data_ptr() % mmap.PAGESIZE
         length = (out.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
         _libc.madvise(ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(length), _ADVICE)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .backends import fused_on_cpu
 from .memory import HUGE_FROM, empty
-from .registration import compile_time, differentiate, operator
+from .registration import Gradients, Saved, differentiate, operator
+from .torch_private import compile_time, onednn_linear
 
 ONEDNN_FROM = 1 << 23  # multiply-adds; below this, oneDNN's cost per call outweighs its rate
 
@@ -24,6 +25,7 @@ def _processor() -> dict[str, Any]:
 
 @compile_time
 def cpu_has_bf16() -> bool:
+    """Whether this processor multiplies bfloat16 in hardware."""
     return bool(_processor().get("avx512_bf16") or _processor().get("amx_bf16"))
 
 
@@ -64,7 +66,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias for matrices, inside an operator."""
     if _suits_onednn(a, b.shape[1]) and (b.is_contiguous() or b.T.is_contiguous()):
         bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
+        return onednn_linear(a, b.T, bias)
     out = empty(a, (a.shape[0], b.shape[1]))
     return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
 
@@ -76,10 +78,15 @@ def each_matmul(a: Tensor, b: Tensor) -> Iterator[Tensor]:
     return map(matmul, a, b)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, with no buffer for the product where the library allows it."""
+def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False) -> None:
+    """total += a @ b, or total = a @ b, with no buffer for the product where the library allows it."""
+    beta = 0 if overwrite else 1
     if total.dtype == a.dtype and not _suits_onednn(a, b.shape[1]):
-        total.addmm_(a, b)
+        total.addmm_(a, b, beta=beta)
+    elif total.is_cuda:  # cuBLAS adds a product of half-precision matrices to a float32 one
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
+    elif overwrite:
+        total.copy_(matmul(a, b))
     else:
         total += matmul(a, b)
 
@@ -89,20 +96,18 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return matmul(a, b, bias)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
+def _product_backward(saved: Saved, grad_output: Tensor) -> Gradients:
+    a, b, gradients = saved.a, saved.b, {}
+    if "a" in saved.needs:
+        gradients["a"] = _product(grad_output, b.T, None)
+    if "b" in saved.needs:  # in b's own layout, which spares autograd a transposing copy
+        gradients["b"] = _product(a.T, grad_output, None) if b.is_contiguous() else _product(grad_output.T, a, None).T
+    if "bias" in saved.needs:
+        gradients["bias"] = grad_output.sum(0)
+    return gradients
 
 
-def _backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    a, b = ctx.saved_tensors
-    need_a, need_b, need_bias = ctx.needs_input_grad
-    d_b = None
-    if need_b:  # in b's own layout, which spares autograd a transposing copy
-        d_b = _product(a.T, grad_output, None) if b.is_contiguous() else _product(grad_output.T, a, None).T
-    return _product(grad_output, b.T, None) if need_a else None, d_b, grad_output.sum(0) if need_bias else None
-
-
-differentiate(_product, _save, _backward)
+differentiate(_product, _product_backward, lambda a, b, bias: F.linear(a, b.T, bias))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,83 +1,186 @@
-"""Registers Python functions as torch operators, at a fraction of custom_op's cost per call."""
+"""Registers Python functions as torch operators, at a fraction of custom_op's cost per call.
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+A fused operator has a first derivative of its own. Higher ones come from its reference, or raise. Under torch.func and
+forward mode `backends.choose` picks the reference, so those calls never arrive here.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
+from torch import Tensor
 
+from .torch_private import autocast_disabled, in_dispatch_mode, in_transform
+
+Gradients = Mapping[str, Tensor | None]  # by the name of the input; one that is left out gets none
 _library = torch.library.Library("fastvqa", "FRAGMENT")
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def is_traced(first: torch.Tensor) -> bool:
-    """Whether something traces or transforms this call, and so must see it as one operator."""
+def is_traced(first: Tensor) -> bool:
+    """Whether something traces this call, and so must see it as one operator."""
     return (
         torch.compiler.is_compiling()
-        or type(first) not in (torch.Tensor, torch.nn.Parameter)
+        or type(first) not in (Tensor, torch.nn.Parameter)
         or first.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
+        or in_dispatch_mode()
         or torch.jit.is_tracing()
     )
 
 
-def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """Makes `_name` the operator fastvqa::name. It runs without autocast, on its first tensor's device."""
+class Operator:
+    """The function `_name` as the operator fastvqa::name. It runs without autocast, on its first tensor's device.
 
-    def register(function: Callable[..., Any]) -> Any:
-        name = function.__name__.lstrip("_")
+    The function's last parameter may be a NamedTuple. torch sees its fields as so many more inputs.
+    """
 
-        def run(first: torch.Tensor, *rest: Any) -> Any:
-            with torch._C._DisableAutocast():
-                if not first.is_cuda:
-                    return function(first, *rest)
-                with torch.cuda.device(first.device):
-                    return function(first, *rest)
+    def __init__(self, function: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        self.function, self.name = function, function.__name__.lstrip("_")
+        signature = inspect.signature(function)
+        self.parameters = list(signature.parameters)
+        self.inputs = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+        last = self.inputs[self.parameters[-1]]
+        self.record = last if hasattr(last, "_fields") else None
+        if self.record is not None:
+            self.inputs.popitem()
+            self.inputs |= self.record.__annotations__
+        self.with_autograd: Callable[..., Any] | None = None
 
-        schema = torch.library.infer_schema(function, mutates_args=())
-        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(name, run, "CompositeExplicitAutograd")
-        op = getattr(torch.ops.fastvqa, name).default
-        torch.library.register_fake(op, fake, lib=_library)
+        _library.define(self.name + _schema(self.inputs, signature), tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(self.name, lambda *inputs: self.run(self.gather(inputs)), "CompositeExplicitAutograd")
+        self.op = getattr(torch.ops.fastvqa, self.name).default
+        torch.library.register_fake(self.op, lambda *inputs: fake(*self.gather(inputs)), lib=_library)
 
-        def call(*arguments: Any) -> Any:
-            # A plain eager call goes around the dispatcher, which would double the cost of a small one.
-            if is_traced(arguments[0]):
-                return op(*arguments)
-            if call.eager is not None:  # type: ignore[attr-defined]
-                return call.eager(*arguments)  # type: ignore[attr-defined]
-            with torch.no_grad():
-                return run(*arguments)
+    def gather(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """From torch's flat inputs to the function's arguments."""
+        if self.record is None:
+            return inputs
+        count = len(self.parameters) - 1
+        return *inputs[:count], self.record(*inputs[count:])
 
-        vars(call).update(op=op, run=run, eager=None)
-        return call
+    def run(self, arguments: Sequence[Any]) -> Any:
+        with autocast_disabled():
+            if not arguments[0].is_cuda:
+                return self.function(*arguments)
+            with torch.cuda.device(arguments[0].device):
+                return self.function(*arguments)
 
-    return register
+    def __call__(self, *arguments: Any) -> Any:
+        if in_transform():
+            raise NotImplementedError(f"fastvqa::{self.name} does not run under torch.func or forward-mode autograd")
+        inputs = arguments if self.record is None else (*arguments[:-1], *arguments[-1])
+        if is_traced(arguments[0]):
+            return self.op(*inputs)
+        # A plain eager call goes around the dispatcher, which would double the cost of a small one.
+        if not torch.is_grad_enabled():
+            return self.run(arguments)
+        if self.with_autograd is not None:
+            return self.with_autograd(*inputs)
+        with torch.no_grad():
+            return self.run(arguments)
 
 
-def differentiate(call: Any, setup: Callable[..., None], backward: Callable[..., Any]) -> None:
-    """Gives an operator its backward pass. A second derivative raises."""
-    backward = once_differentiable(backward)
-    torch.library.register_autograd(call.op, backward, setup_context=setup, lib=_library)
+def _schema(inputs: dict[str, Any], signature: inspect.Signature) -> str:
+    def prototype() -> None: ...
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in inputs.items()]
+    vars(prototype)["__signature__"] = signature.replace(parameters=parameters)
+    return torch.library.infer_schema(prototype, mutates_args=())
+
+
+def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Operator]:
+    """Decorates a function to make it an `Operator`. `fake` takes the same arguments and returns empty outputs."""
+    return lambda function: Operator(function, fake)
+
+
+class Saved(SimpleNamespace):
+    """What a backward pass reads by name: the operator's arguments and its saved outputs."""
+
+    needs: set[str]  # the inputs that want a gradient
+
+
+def differentiate(
+    op: Operator,
+    backward: Callable[..., Gradients],
+    reference: Callable[..., Any] | None = None,
+    *,
+    outputs: Sequence[str] = ("_",),
+    results: int = 1,
+) -> None:
+    """Gives an operator its derivatives.
+
+    `outputs` names each output for `Saved`, with "_" for one that need not be saved. The first `results` of them are
+    differentiable. `backward(saved, *grad_results)` gives the first derivative; of several results, an unused one has
+    the gradient None. `reference` takes the operator's arguments and returns those results in plain PyTorch. It serves
+    where the gradient is itself differentiated, and without it that raises.
+    """
+    names = list(op.inputs)
+    tensor_places = [i for i, annotation in enumerate(op.inputs.values()) if annotation in (Tensor, Tensor | None)]
+    output_places = [i for i, name in enumerate(outputs) if name != "_"]
+    output_names = [outputs[i] for i in output_places]
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        output = (output,) if isinstance(output, Tensor) else output
+        ctx.save_for_backward(*[output[i] for i in output_places], *[inputs[i] for i in tensor_places])
+        ctx.constants = list(inputs)
+        for i in tensor_places:
+            ctx.constants[i] = None
+        ctx.mark_non_differentiable(*output[results:])
+        ctx.set_materialize_grads(False)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = call.run(*inputs)
-        setup(ctx, inputs, output)
+        output = op.run(op.gather(inputs))
+        setup_context(ctx, inputs, output)
         return output
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(call.op.__name__.partition(".")[0], (torch.autograd.Function,), methods)
-    call.eager = function.apply
+    def any_backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad_results, tensors, inputs = grad_outputs[:results], ctx.saved_tensors, list(ctx.constants)
+        for i, tensor in zip(tensor_places, tensors[len(output_places) :], strict=True):
+            inputs[i] = tensor
+        needs = {name for name, needed in zip(names, ctx.needs_input_grad, strict=True) if needed}
+        gradients: Gradients
+        if all(gradient is None for gradient in grad_results):
+            gradients = {}
+        elif torch.is_grad_enabled() or in_transform():  # the first means create_graph=True
+            gradients = _through_reference(op, reference, dict(zip(names, inputs, strict=True)), needs, grad_results)
+        else:
+            saved = Saved(needs=needs)
+            vars(saved).update(zip(op.parameters, op.gather(inputs), strict=True))
+            vars(saved).update(zip(output_names, tensors, strict=False))
+            gradients = backward(saved, *grad_results)
+        return tuple([gradients.get(name) if name in needs else None for name in names])
+
+    torch.library.register_autograd(op.op, any_backward, setup_context=setup_context, lib=_library)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(any_backward)}
+    function: Any = type(op.name, (torch.autograd.Function,), methods)
+    op.with_autograd = function.apply
 
 
-def keep_for_backward(ctx: Any, *outputs: torch.Tensor) -> None:
-    """Marks outputs that exist only for the backward pass, so that autograd makes no zeros for them."""
-    ctx.mark_non_differentiable(*outputs)
-    ctx.set_materialize_grads(False)
-
-
-def compile_time(function: Function) -> Function:
-    """torch.compiler.assume_constant_result, without its import of the compiler and of Triton."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+def _through_reference(
+    op: Operator,
+    reference: Callable[..., Any] | None,
+    inputs: dict[str, Any],
+    needs: set[str],
+    grad_results: Sequence[Tensor | None],
+) -> Gradients:
+    """The gradients as differentiable functions of the inputs and of `grad_results`."""
+    if reference is None:
+        raise NotImplementedError(
+            f'fastvqa::{op.name} cannot be differentiated twice: make the call under fk.backend("reference")'
+        )
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), autocast_disabled():
+        # Views, so that an input that was computed from another, as with tied weights, is not counted twice.
+        leaves = {name: value.view_as(value) for name, value in inputs.items() if name in needs}
+        results = reference(*op.gather(list((inputs | leaves).values())))
+    pairs = zip((results,) if isinstance(results, Tensor) else results, grad_results, strict=True)
+    used = [(result, grad.to(result.dtype)) for result, grad in pairs if grad is not None and result.requires_grad]
+    if not used:
+        return {}
+    outputs, grad_outputs = zip(*used, strict=True)
+    gradients = torch.autograd.grad(
+        outputs, list(leaves.values()), grad_outputs, create_graph=create_graph, allow_unused=True
+    )
+    return dict(zip(leaves, gradients, strict=True))

@@ -10,7 +10,7 @@ from .._core.backends import fused_on_cpu
 from .._core.memory import empty
 from .._core.native import cpu
 from .._core.noise import draw_seed
-from .._core.registration import differentiate, keep_for_backward, operator
+from .._core.registration import Gradients, Saved, differentiate, operator
 from . import reference
 
 
@@ -43,18 +43,13 @@ def _attend_backward(
     return d_keys, d_query
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:6], output[1])
-    ctx.dropout = inputs[6]
-    keep_for_backward(ctx, output[1])
+def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
+    inputs = saved.keys, saved.values, saved.query, saved.count, saved.image, saved.seed
+    d_keys, d_query = _attend_backward(*inputs, saved.weights, grad_output, saved.dropout)
+    return {"keys": d_keys, "query": d_query}
 
 
-def _backward(ctx: Any, grad_output: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    d_keys, d_query = _attend_backward(*ctx.saved_tensors, grad_output, ctx.dropout)
-    return d_keys, None, d_query, None, None, None, None
-
-
-differentiate(_attend, _save, _backward)
+differentiate(_attend, _backward, outputs=("_", "weights"))
 
 
 def region_attention(

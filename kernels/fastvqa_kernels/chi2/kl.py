@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._core.arguments import assert_all
 from .arguments import check_per_row, check_rows
 
 
@@ -13,7 +14,7 @@ def kl_dro_loss(losses: Tensor, temperature: float | Tensor, *, mask: Tensor | N
     if isinstance(temperature, Tensor):
         check_per_row("temperature", temperature, losses)
         temperature = temperature.to(losses).unsqueeze(-1)
-        torch._assert_async((temperature > 0).all(), "temperature must be above 0")
+        assert_all(temperature > 0, "temperature must be above 0")
     elif not temperature > 0:
         raise ValueError(f"temperature must be above 0, got {temperature}")
     if mask is None:

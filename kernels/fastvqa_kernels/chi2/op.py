@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._core.arguments import dense, wants_gradient
 from .._core.backends import choose, implementation
-from .._core.registration import differentiate, is_traced, operator
+from .._core.registration import Gradients, Saved, differentiate, is_traced, operator
 from . import cpu, reference
 from .radius import radius_on_device
 
@@ -29,15 +29,8 @@ def _chi2_solve(
     return solution
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(output[0], output[2], inputs[2])
-    ctx.project = inputs[4]
-    ctx.mark_non_differentiable(output[2])
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, d_weights: Tensor | None, d_value: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    weights, gain, mask = ctx.saved_tensors
+def _backward(saved: Saved, d_weights: Tensor | None, d_value: Tensor | None) -> Gradients:
+    weights, gain, mask = saved.weights, saved.gain, saved.mask
     d_points, by_slack = None, torch.zeros_like(gain)  # slack = Σw² − 1/k, which the radius sets
     if d_weights is not None:
         support = weights > 0
@@ -45,20 +38,29 @@ def _backward(ctx: Any, d_weights: Tensor | None, d_value: Tensor | None, _: Non
         g, w = (torch.where(support, t.double(), 0) for t in (d_weights, weights))
         g, offset = ((t - t.sum(1, keepdim=True) / count) * support for t in (g, w))
         slack = offset.square().sum(1)
-        on_surface = (slack > 0) & (gain < 1) if ctx.project else slack > 0
+        on_surface = (slack > 0) & (gain < 1) if saved.project else slack > 0
         along = torch.where(on_surface, (g * offset).sum(1) / slack, 0)
         d_points, by_slack = (gain[:, None] * (g - offset * along[:, None])).float(), along / 2
     if d_value is not None:
         d_points = weights * d_value[:, None] if d_points is None else d_points + weights * d_value[:, None]
     d_radius = None
-    if ctx.needs_input_grad[1]:
+    if "radius" in saved.needs:
         if d_value is not None:
             by_slack = by_slack + torch.where(gain > 0, d_value / (2 * gain), 0)
         d_radius = by_slack / (max(weights.shape[1], 1) if mask is None else mask.sum(1).clamp(min=1))
-    return d_points, d_radius, None, None, None, None
+    return {"points": d_points, "radius": d_radius}
 
 
-differentiate(_chi2_solve, _save, _backward)
+def _reference(
+    points: Tensor, radius: Tensor | None, mask: Tensor | None, fixed_radius: float, project: bool, *_: str
+) -> tuple[Tensor, Tensor]:
+    """The weights and their product with the points, in float64."""
+    radii, exact = radius_on_device(points, radius, fixed_radius)[:, None], points.double()
+    weights = reference.weights(exact, radii, mask, project) if points.shape[1] else exact.clone()
+    return weights, (weights * (exact if mask is None else exact.masked_fill(~mask, 0))).sum(1)
+
+
+differentiate(_chi2_solve, _backward, _reference, outputs=("weights", "_", "gain"), results=2)
 
 
 def _per_row(radius: Tensor, x: Tensor) -> Tensor:
@@ -83,9 +85,7 @@ def _solve(name: str, x: Tensor, radius: float | Tensor, mask: Tensor | None, pr
     mask = None if mask is None else mask.expand(x.shape).reshape(points.shape)
 
     if backend == "reference":
-        radii, exact = radius_on_device(points, radii, fixed)[:, None], points.double()
-        weights = reference.weights(exact, radii, mask, project) if x.shape[-1] else exact.clone()
-        found = (weights * (exact if mask is None else exact.masked_fill(~mask, 0))).sum(1) if summed else weights
+        found = _reference(points, radii, mask, fixed, project)[1 if summed else 0]
         found = found.to(torch.promote_types(x.dtype, torch.float32))
     elif backend == "cpu" and not (summed or is_traced(x) or wants_gradient(x, radii)):
         # The solver takes microseconds, so a plain call for the weights makes nothing that only autograd needs.

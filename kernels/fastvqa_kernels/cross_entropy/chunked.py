@@ -13,7 +13,7 @@ from .._core.backends import implementation
 from .._core.labels import weighted
 from .._core.memory import empty
 from .._core.products import add_product, matmul
-from .._core.registration import differentiate, keep_for_backward, operator
+from .._core.registration import Gradients, Saved, differentiate, operator
 from .gradients import by_input, fake_gradients, gradients, scaled
 from .rows import LossArgs
 
@@ -66,10 +66,10 @@ def _fake_loss(x: Tensor, weight: Tensor, target: Tensor, score: Tensor, *rest: 
 def chunked_head_loss(
     x: Tensor, weight: Tensor, target: Tensor, score: Tensor, table: Tensor | None, group: Tensor | None,
     target_margin: Tensor | None, blend: Tensor | None, seed: Tensor | None, kind: int, scale: float,
-    noise_std: float, smoothing: float, plan: int, needs: list[bool], backend: str,
+    noise_std: float, smoothing: float, plan: int, early: list[bool], backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     rows = LossArgs(target, score, table, group, target_margin, blend, seed, kind, scale, noise_std, smoothing)
-    now = [plan == EARLY and need for need in needs]
+    now = [plan == EARLY and need for need in early]
     nll, d_margin, d_x, d_weight, d_bias = _in_chunks(x, weight, rows, None, plan != VALUE, now, backend)
     loss = weighted(nll, score)
     return loss.sum() if plan == EARLY else loss, nll, d_margin, d_x, d_weight, d_bias
@@ -85,20 +85,14 @@ def _head_recompute(
     return _in_chunks(x, weight, rows, grad_output, True, needs, backend)[2:]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output[1:], *inputs[:9])
-    ctx.numbers, (ctx.plan, ctx.needs, ctx.backend) = inputs[9:13], inputs[13:]
-    keep_for_backward(ctx, *output[1:])
-
-
-def _backward(ctx: Any, grad_output: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    nll, d_margin, d_x, d_weight, d_bias, x, weight, *rows = ctx.saved_tensors
-    if ctx.plan == RECOMPUTE:
-        grad_output = grad_output[:, None]
-        d_x, d_weight, d_bias = _head_recompute(grad_output, x, weight, *rows, *ctx.numbers, ctx.needs, ctx.backend)
+def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
+    x = saved.x
+    if saved.plan == RECOMPUTE:
+        grad_output, rows = grad_output[:, None], [getattr(saved, name) for name in LossArgs._fields]
+        d_x, d_weight, d_bias = _head_recompute(grad_output, x, saved.weight, *rows, saved.early, saved.backend)
     else:
-        d_x, d_weight, d_bias = (d_x.float() * grad_output).to(x.dtype), d_weight * grad_output, d_bias * grad_output
-    return by_input(ctx.needs_input_grad, (d_x, d_weight.to(x.dtype), d_bias), grad_output, nll, d_margin)
+        d_x, d_weight, d_bias = (part.float() * grad_output for part in (saved.d_x, saved.d_weight, saved.d_bias))
+    return by_input((d_x.to(x.dtype), d_weight.to(x.dtype), d_bias), grad_output, saved)
 
 
-differentiate(chunked_head_loss, _save, _backward)
+differentiate(chunked_head_loss, _backward, outputs=("_", "nll", "d_margin", "d_x", "d_weight", "d_bias"))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._core.products import matmul
+from .._core.registration import Saved
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of x, the weight and the bias; empty where not needed
 
@@ -34,15 +35,10 @@ def fake_gradients(x: Tensor, weight: Tensor, needs: list[bool], weight_dtype: t
     )
 
 
-def by_input(
-    needed: tuple[bool, ...], of_product: Gradients, grad_output: Tensor, nll: Tensor, d_margin: Tensor
-) -> tuple[Tensor | None, ...]:
-    """The gradients in the order of a loss operator's inputs: x, the weight, and the fields of `LossArgs`."""
-    found: list[Tensor | None] = [None] * len(needed)
-    for place, gradient in zip((0, 1, 4), of_product, strict=True):
-        if needed[place]:
-            found[place] = gradient
-    for place, grad_logits in ((3, nll), (6, d_margin)):
-        if needed[place]:
-            found[place] = grad_output * grad_logits
-    return tuple(found)
+def by_input(of_product: Gradients, grad_output: Tensor, saved: Saved) -> dict[str, Tensor]:
+    gradients = dict(zip(("x", "weight", "table"), of_product, strict=True))
+    if "score" in saved.needs:
+        gradients["score"] = grad_output * saved.nll
+    if "target_margin" in saved.needs:
+        gradients["target_margin"] = grad_output * saved.d_margin
+    return gradients

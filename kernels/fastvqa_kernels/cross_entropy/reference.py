@@ -10,7 +10,7 @@ from .._core.products import wide
 def cross_entropy(logits: Tensor, target: Tensor, score: Tensor, smoothing: float = 0.0) -> Tensor:
     assert_target(target, logits.shape[1])
     log_p = logits.log_softmax(1)
-    nll = -log_p.gather(1, target.clamp(0, logits.shape[1] - 1))
+    nll = -log_p.gather(1, target.masked_fill(target == NO_LABEL, 0))
     if smoothing > 0:
         nll = (1 - smoothing) * nll - smoothing * log_p.mean(1, keepdim=True)
     return weighted(nll.masked_fill(target == NO_LABEL, 0), score.to(nll.dtype))

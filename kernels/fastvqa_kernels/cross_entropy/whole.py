@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core.backends import implementation
 from .._core.products import matmul
-from .._core.registration import differentiate, keep_for_backward, operator
+from .._core.registration import Gradients, Saved, differentiate, operator
 from .gradients import by_input, fake_gradients, gradients
 from .rows import LossArgs
 
@@ -42,16 +42,10 @@ def _head_gradients(
     return gradients(grad_logits, grad_output, x, weight, needs)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output[1:], *inputs[:2])
-    keep_for_backward(ctx, *output[1:])
+def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
+    grad_output = (grad_output * saved.share).unsqueeze(1)
+    needs = [name in saved.needs for name in ("x", "weight", "table")]
+    return by_input(_head_gradients(saved.grad_logits, grad_output, saved.x, saved.weight, needs), grad_output, saved)
 
 
-def _backward(ctx: Any, grad_output: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    (share, nll, d_margin, grad_logits, x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
-    grad_output = (grad_output * share).unsqueeze(1)
-    of_product = _head_gradients(grad_logits, grad_output, x, weight, [needed[0], needed[1], needed[4]])
-    return by_input(needed, of_product, grad_output, nll, d_margin)
-
-
-differentiate(head_loss, _save, _backward)
+differentiate(head_loss, _backward, outputs=("_", "share", "nll", "d_margin", "grad_logits"))

@@ -15,7 +15,7 @@ from .._core.backends import fused_on_cpu
 from .._core.memory import empty
 from .._core.native import cpu
 from .._core.products import matmul, product_dtype
-from .._core.registration import differentiate, keep_for_backward, operator
+from .._core.registration import Gradients, Saved, differentiate, operator
 from . import reference
 
 ROW_STEP = 16  # oneDNN generates code for each new shape, so row counts are rounded up to few of them
@@ -102,17 +102,18 @@ def _prefix_gru_backward(
     return d_embedding, d_weight_ih, d_weight_hh, d_from_word.sum(0), d_from_state.sum(0)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output[1:])
-    ctx.dtype = inputs[6]
-    keep_for_backward(ctx, *output[1:])
+def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
+    inputs = saved.words, saved.embedding, saved.weight_ih, saved.weight_hh
+    gradients = _prefix_gru_backward(grad_output, *inputs, saved.state, saved.from_word, saved.from_state, saved.dtype)
+    return dict(zip(("embedding", "weight_ih", "weight_hh", "bias_ih", "bias_hh"), gradients, strict=True))
 
 
-def _backward(ctx: Any, grad_output: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    return None, *_prefix_gru_backward(grad_output, *ctx.saved_tensors, ctx.dtype), None
-
-
-differentiate(_prefix_gru, _save, _backward)
+differentiate(
+    _prefix_gru,
+    _backward,
+    lambda *arguments: reference.last_state(*arguments[:-1]),
+    outputs=("_", "state", "from_word", "from_state"),
+)
 
 
 def prefix_gru(

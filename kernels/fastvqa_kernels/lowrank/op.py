@@ -15,7 +15,7 @@ from .._core.backends import choose, implementation
 from .._core.labels import as_labels, check_options, reduced, weighted
 from .._core.memory import empty
 from .._core.products import ONEDNN_FROM, each_matmul, linear, matmul, product_dtype, without_autocast
-from .._core.registration import differentiate, keep_for_backward, operator
+from .._core.registration import Gradients, Saved, differentiate, operator
 from ..cross_entropy.chunked import chunks
 from ..cross_entropy.op import head_loss
 from ..cross_entropy.reference import cross_entropy
@@ -79,17 +79,21 @@ def _lowrank_softmax_backward(
     return d_hidden, d_v, d_bias
 
 
-def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
+def _softmax_backward(saved: Saved, grad_output: Tensor) -> Gradients:
+    d_hidden, d_v, d_bias = _lowrank_softmax_backward(grad_output, saved.hidden, saved.v, saved.bias)
+    return {"hidden": d_hidden, "v": d_v.to(saved.v.dtype), "bias": d_bias}
 
 
-def _softmax_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    hidden, v, bias = ctx.saved_tensors
-    d_hidden, d_v, d_bias = _lowrank_softmax_backward(grad_output, hidden, v, bias)
-    return d_hidden, d_v.to(v.dtype), None if bias is None else d_bias, None
+def _reference_logits(hidden: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    product = hidden.float() @ v.float()
+    return product if bias is None else product + bias[:, None]
 
 
-differentiate(_lowrank_softmax, _save_softmax, _softmax_backward)
+differentiate(
+    _lowrank_softmax,
+    _softmax_backward,
+    lambda hidden, v, bias, _: _reference_logits(hidden, v, bias).softmax(2).mean(0),
+)
 
 
 def _new_top(hidden: Tensor, v: Tensor, bias: Tensor | None, k: int, *_: Any) -> tuple[Tensor, Tensor]:
@@ -132,22 +136,22 @@ def _lowrank_loss_backward(
     return d_hidden.to(hidden.dtype), d_v, d_bias
 
 
-def _save_loss(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output[1:], *inputs[:5])
-    ctx.options = inputs[5:]
-    keep_for_backward(ctx, *output[1:])
-
-
-def _loss_backward(ctx: Any, grad_output: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    nll, statistics, hidden, v, bias, target, score = ctx.saved_tensors
+def _loss_backward(saved: Saved, grad_output: Tensor) -> Gradients:
+    inputs = saved.hidden, saved.v, saved.bias, saved.target, saved.score
     d_hidden, d_v, d_bias = _lowrank_loss_backward(
-        grad_output, hidden, v, bias, target, score, statistics, *ctx.options
+        grad_output, *inputs, saved.statistics, saved.smoothing, saved.backend
     )
-    d_score = grad_output[:, None] * nll if ctx.needs_input_grad[4] else None
-    return d_hidden, d_v.to(v.dtype), None if bias is None else d_bias, None, d_score, None, None
+    d_score = grad_output[:, None] * saved.nll if "score" in saved.needs else None
+    return {"hidden": d_hidden, "v": d_v.to(saved.v.dtype), "bias": d_bias, "score": d_score}
 
 
-differentiate(_lowrank_loss, _save_loss, _loss_backward)
+def _reference_loss(
+    hidden: Tensor, v: Tensor, bias: Tensor | None, target: Tensor, score: Tensor, smoothing: float, backend: str
+) -> Tensor:
+    return cross_entropy(_reference_logits(hidden, v, bias)[0], target, score, smoothing)
+
+
+differentiate(_lowrank_loss, _loss_backward, _reference_loss, outputs=("_", "nll", "statistics"))
 
 Heads = tuple[Tensor, Tensor, Tensor, Tensor | None]  # z, u, v and bias, each with a member axis
 

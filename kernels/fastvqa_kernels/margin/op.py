@@ -11,7 +11,7 @@ from .._core.labels import as_labels, as_target, check_options, reduced
 from .._core.memory import empty
 from .._core.noise import draw_seed
 from .._core.products import product_dtype
-from .._core.registration import differentiate, operator
+from .._core.registration import Gradients, Saved, differentiate, operator
 from ..cross_entropy.op import check_head, head_loss
 from ..cross_entropy.rows import KINDS, LossArgs
 from . import reference
@@ -25,17 +25,11 @@ def _unit_rows(x: Tensor, grad_output: Tensor | None, dtype: torch.dtype, backen
     return out
 
 
-def _save_rows(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0])
-    ctx.backend = inputs[3]
+def _rows_backward(saved: Saved, grad_output: Tensor) -> Gradients:
+    return {"x": _unit_rows(saved.x, grad_output, saved.x.dtype, saved.backend)}
 
 
-def _rows_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    (x,) = ctx.saved_tensors
-    return _unit_rows(x, grad_output, x.dtype, ctx.backend), None, None, None
-
-
-differentiate(_unit_rows, _save_rows, _rows_backward)
+differentiate(_unit_rows, _rows_backward, lambda x, *_: reference.unit_rows(x.float()))
 
 
 @operator(lambda cosine, *_: cosine.new_empty(cosine.shape))
@@ -64,19 +58,19 @@ def _margin_logits_backward(
     return d_cosine, d_margin
 
 
-def _save_logits(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.options = inputs[3:]
+def _logits_backward(saved: Saved, grad_output: Tensor) -> Gradients:
+    margin, need_margin = saved.margin, "margin" in saved.needs
+    d_cosine, d_margin = _margin_logits_backward(
+        saved.cosine, need_margin, grad_output, margin, saved.target, saved.kind, saved.scale, saved.backend
+    )
+    return {"cosine": d_cosine, "margin": d_margin.sum_to_size(margin.shape) if need_margin else None}
 
 
-def _logits_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    cosine, margin, target = ctx.saved_tensors
-    need_margin = ctx.needs_input_grad[1]
-    d_cosine, d_margin = _margin_logits_backward(cosine, need_margin, grad_output, margin, target, *ctx.options)
-    return d_cosine, d_margin.sum_to_size(margin.shape).to(margin.dtype) if need_margin else None, *[None] * 4
-
-
-differentiate(_margin_logits, _save_logits, _logits_backward)
+differentiate(
+    _margin_logits,
+    _logits_backward,
+    lambda cosine, margin, target, kind, scale, _: reference.margin_logits(cosine, margin, target, scale, kind),
+)
 
 
 def _kind(kind: str) -> int:

@@ -12,7 +12,8 @@ from ..cross_entropy.rows import KINDS, LossArgs
 
 
 def unit_rows(x: Tensor) -> Tensor:
-    norm = torch.linalg.vector_norm(x, dim=1, keepdim=True)
+    """x with each vector along its last axis scaled to length 1. A zero vector stays zero."""
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     return x / torch.where(norm == 0, 1, norm)
 
 
