@@ -2,7 +2,7 @@ PYTHON ?= python3
 RESULTS ?= bench/results
 VENV := .venv/bin
 
-.PHONY: install train test lint bench sanitize gpu
+.PHONY: install train test test-slow test-all lint bench sanitize gpu
 
 install: .venv/installed
 
@@ -17,11 +17,18 @@ train: install
 	$(VENV)/python -m fastvqa.train --method rmlvqa
 
 test: install
-	$(VENV)/pytest -n 2
+	$(VENV)/pytest -n 2 -m 'not slow'
+
+# The tests that start compilers, other processes or whole runs.
+test-slow: install
+	$(VENV)/pytest -n 2 -m slow
+
+test-all: test test-slow
 
 lint: install
 	$(VENV)/ruff check .
 	$(VENV)/ruff format --check .
+	PYTHONPATH=.:kernels $(VENV)/lint-imports --no-cache
 	$(VENV)/mypy
 
 bench: install

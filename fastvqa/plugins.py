@@ -30,7 +30,8 @@ _SHARED = GENERAL | ENSEMBLE
 def built_in_classes() -> dict[str, type[Configurable]]:
     """By the flag that chooses each."""
     methods = {f"--method {name}": method for name, method in METHODS.items()}
-    return {f"--backbone {name}": backbone for name, backbone in built_in_backbones().items()} | methods
+    backbones = {f"--backbone {name}": backbone for name, backbone in built_in_backbones().items()}
+    return {**backbones, **methods}
 
 
 def _names(choices: Mapping[str, Any]) -> Settings:

@@ -139,7 +139,8 @@ class RunFolder:
                 raise InputError(f"{self.path} needs code from outside fastvqa; if you trust it, add {missing}")
             used = used_settings(vars(settings), self.backbone)
             choices = {name: getattr(settings, name) for name in manifest["given"] if name in used}
-            return Record(**manifest | {"settings": settings, "given": choices})
+            manifest.update(settings=settings, given=choices)
+            return Record(**manifest)
 
     def read_vocabulary(self) -> Vocabulary:
         with reading(self.vocabulary):

@@ -1,6 +1,7 @@
 """What the engine asks of a method."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -15,7 +16,9 @@ class Method(nn.Module, Configurable):
     `bias`, so that GLEN can factorise it.
     """
 
-    options = {"classifier_dropout": Setting(0.5, "dropout in the classifier", high=0.99)}
+    options: ClassVar[Mapping[str, Setting | None]] = {
+        "classifier_dropout": Setting(0.5, "dropout in the classifier", high=0.99)
+    }
     # If set, the constructor also gets `question_width`, and `losses` the question's own encoding [B, question_width].
     reads_question = False
 

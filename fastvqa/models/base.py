@@ -1,9 +1,9 @@
 """What the engine asks of a backbone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ class Encoding(NamedTuple):
 class Backbone(nn.Module, Configurable):
     """Turns a batch into one vector for each question. A subclass sets `width` and defines `forward`."""
 
-    options = {
+    options: ClassVar[Mapping[str, Setting | None]] = {
         "width": Setting(1024, "width of the hidden layers", 8, 16_384, small=128),
         "max_words": Setting(14, "words, or a transformer's tokens, kept of a question", 1, 512, small=20),
     }
