@@ -127,6 +127,18 @@ struct Adamax {
   float gradient_factor, step_size, beta1, beta2, epsilon;
 };
 
+// The fused optimiser's flat buffers, as adamax/state.py describes them. Each pass fills in what it reads.
+struct Blocks {
+  int64_t blocks, width, tensors, normalised_blocks, working_blocks;
+  float *master, *mean, *second;  // [blocks, width]
+  Buffer gradient, working;
+  const int64_t* owner;  // [blocks]
+  const float* factors;  // [6, tensors] for the update, and [blocks] for the scaling
+  float* sums;           // written: G·G and G·V [2, blocks] by the dots, and V·V [blocks] by the update
+  bool adamw;
+  float beta1, beta2, rest1, rest2, epsilon;  // rest = 1 − beta
+};
+
 // One build of the kernels. Each works on the range [begin, end) of its rows, or of the axis named.
 struct Kernels {
   const char* name;
@@ -143,6 +155,9 @@ struct Kernels {
   void (*attend_backward)(const Attention&, int64_t, int64_t);  // images
   void (*gru_cells)(const GruCells&, int64_t, int64_t);         // hidden units
   void (*adamax)(const Adamax&, int64_t, int64_t);              // elements
+  void (*block_dots)(const Blocks&, int64_t, int64_t);
+  void (*update_blocks)(const Blocks&, int64_t, int64_t);
+  void (*scale_blocks)(const Blocks&, int64_t, int64_t);
 };
 
 // The widest build that this processor runs, or the one that FASTVQA_SIMD names.

@@ -13,6 +13,7 @@ namespace fastvqa::levels {
 
 extern const Kernels LEVEL = {
     NAME(LEVEL),  kPanel,      head_loss, margin_logits, unit_rows,       pack_panels, lowrank_answers,
-    lowrank_loss, softmax_sum, chi2_rows, attend,        attend_backward, gru_cells,   adamax};
+    lowrank_loss, softmax_sum, chi2_rows, attend,        attend_backward, gru_cells,   adamax,
+    block_dots,   update_blocks, scale_blocks};
 
 }  // namespace fastvqa::levels

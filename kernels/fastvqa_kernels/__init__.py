@@ -1,7 +1,8 @@
 """Fused operators for margin losses, low-rank heads and χ² reweighting. See docs/operators.md."""
 
-from ._core.backends import BackendError, backend, backend_for
-from ._core.products import linear
+from ._core.backends import BackendError, backend, backend_for, forced_backend
+from ._core.products import cpu_has_bf16, linear
+from .adamax.fused import FusedOptimiser, Weight
 from .adamax.op import adamax_step_
 from .attention.op import region_attention
 from .chi2.kl import kl_dro_loss
@@ -11,12 +12,15 @@ from .gru.op import prefix_gru
 from .lowrank.module import LowRankHead, lowrank_factor
 from .lowrank.op import lowrank_cross_entropy, lowrank_ensemble_softmax, lowrank_predict, lowrank_softmax
 from .margin.op import AngularMarginLoss, angular_margin_cross_entropy, angular_margin_logits
+from .margin.reference import unit_rows
 
 __all__ = [
     "AngularMarginLoss",
     "BackendError",
     "Chi2DROLoss",
+    "FusedOptimiser",
     "LowRankHead",
+    "Weight",
     "adamax_step_",
     "angular_margin_cross_entropy",
     "angular_margin_logits",
@@ -25,6 +29,8 @@ __all__ = [
     "chi2_dro_loss",
     "chi2_dro_weights",
     "chi2_project",
+    "cpu_has_bf16",
+    "forced_backend",
     "kl_dro_loss",
     "linear",
     "linear_cross_entropy",
@@ -35,4 +41,5 @@ __all__ = [
     "lowrank_softmax",
     "prefix_gru",
     "region_attention",
+    "unit_rows",
 ]

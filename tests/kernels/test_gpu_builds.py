@@ -35,6 +35,11 @@ def launches_of_every_operator(dtype, precision="highest"):
                 out = function(*(tensor.to(dtype).detach().requires_grad_() for tensor in inputs))
                 if out.requires_grad:
                     out.sum().backward()
+            rule = "adamax" if dtype == torch.float32 else "adamw"
+            weights = [fk.Weight(weight, 0.1, gain=torch.ones(()))]
+            optimiser = fk.FusedOptimiser(weights, torch.ones(1), rule=rule, dtype=dtype, loss_scaling=rule == "adamw")
+            optimiser.step(optimiser.flatten([weight.to(dtype)]), torch.ones(1))
+            fk.adamax_step_([x], [x], [x], [x], factor=torch.ones(()), step_size=torch.ones(()))
     finally:
         torch.set_float32_matmul_precision("highest")
     return trace.launches

@@ -125,6 +125,9 @@ def test_every_tensor_is_checked_before_use():
             check.error(function, inputs, "cpu")
         fk.lowrank_softmax(torch.ones(2, 2), torch.ones(2, 2), torch.ones(2, 2), torch.ones(2))
         fk.adamax_step_(*([torch.ones(3)] for _ in range(4)), factor=torch.tensor(1.0), step_size=torch.tensor(1.0))
+        weights = [fk.Weight(torch.ones(3000), 0.1, gain=torch.ones(())), fk.Weight(torch.ones(3), 0.1)]
+        optimiser = fk.FusedOptimiser(weights, torch.ones(1))
+        optimiser.step(optimiser.flatten([torch.ones(3000), torch.ones(3)]), torch.ones(()))
     assert {name.split(".")[1] for name, _ in calls} == set(names)
     for op, args in calls.values():
         for place, tensor in enumerate(args):

@@ -42,12 +42,17 @@ def backend(name: str) -> Iterator[None]:
         _forced.name = before
 
 
+def forced_backend() -> str:
+    """The back end that `backend` or FASTVQA_BACKEND forces, or "" if none is."""
+    return _forced.name or os.environ.get("FASTVQA_BACKEND", "")
+
+
 def backend_for(tensor: Tensor) -> str:
     """The back end that serves this tensor. Under torch.func and forward-mode autograd it is always the reference."""
     if in_transform():
         return "reference"
     device = "cpu" if tensor.is_cpu else tensor.device.type  # the first is quicker, which a small call feels
-    return _choose(_forced.name or os.environ.get("FASTVQA_BACKEND", ""), device, tensor.dtype)
+    return _choose(forced_backend(), device, tensor.dtype)
 
 
 def choose(*tensors: Tensor | None, has_cuda: bool = False) -> str:

@@ -1,13 +1,11 @@
 """The Adamax update with clipping folded in: each tensor is read and written once."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .._core.backends import fused_on_cpu
-from .._core.native import cpu
+from .._core.backends import choose, implementation
 from . import reference
 
 
@@ -24,10 +22,16 @@ def adamax_step_(
     epsilon: float = 1e-8,
 ) -> None:
     """Updates the parameters and their two moments in place, as torch.optim.Adamax does."""
-    for tensors in zip(parameters, gradients, averages, peaks, strict=True):
-        plain = all(t.dtype == torch.float32 and t.is_contiguous() for t in tensors)
-        if torch.compiler.is_compiling() or not (plain and fused_on_cpu(tensors[0])):
-            reference.update(*tensors, factor, step_size, *betas, epsilon)
-        elif math.isfinite(scaling := factor.item()):
-            cpu.adamax.default(*(t.view(-1) for t in tensors), scaling, step_size.item(), *betas, epsilon)
-            torch.autograd.graph.increment_version(tensors[0])
+    for parameter, gradient, average, peak in zip(parameters, gradients, averages, peaks, strict=True):
+        if any(tensor.shape != parameter.shape for tensor in (gradient, average, peak)):
+            raise ValueError(f"a parameter of shape {list(parameter.shape)} needs a gradient and moments of that shape")
+        backend = choose(parameter, gradient, average, peak)
+        if backend == "reference" or torch.compiler.is_compiling():  # the compiler fuses the reference itself
+            reference.adamax(parameter, gradient, average, peak, factor, step_size, *betas, epsilon)
+            continue
+        tensors = [tensor.float().contiguous() for tensor in (parameter, gradient, average, peak)]
+        implementation("adamax", backend).adamax(*tensors, factor, step_size, *betas, epsilon)
+        for original, updated in ((parameter, tensors[0]), (average, tensors[2]), (peak, tensors[3])):
+            if updated is not original:
+                original.copy_(updated)
+        torch.autograd.graph.increment_version(parameter)

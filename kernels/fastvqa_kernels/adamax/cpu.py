@@ -1,0 +1,43 @@
+"""The updates on the C++ kernels, which read float32 and bfloat16. The few numbers per tensor are left to PyTorch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._core.native import cpu
+from . import reference
+from .state import BETA1, BETA2, EPSILON, State
+
+
+def adamax(
+    parameter: Tensor, gradient: Tensor, average: Tensor, peak: Tensor, factor: Tensor, step_size: Tensor,
+    beta1: float, beta2: float, epsilon: float,
+) -> None:  # fmt: skip
+    if math.isfinite(grad_scale := factor.item()):
+        flat = (tensor.view(-1) for tensor in (parameter, gradient, average, peak))
+        cpu.adamax.default(*flat, grad_scale, step_size.item(), beta1, beta2, epsilon)
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.float16 else tensor
+
+
+def apply_factors(state: State, gradient: Tensor) -> None:
+    working, normalised = _readable(state.working), state.normalised_blocks
+    cpu.update_blocks.default(
+        state.master, state.mean, state.second, _readable(gradient), working, state.owner, state.factors,
+        state.block_sums[2], normalised, state.adamw, BETA1, BETA2, EPSILON,
+    )  # fmt: skip
+    state.sums[2] = reference.by_tensor(state, state.block_sums[2])
+    stretch = (state.gains[0] / state.sums[2].sqrt())[state.owner[:normalised]]
+    cpu.scale_blocks.default(state.master[:normalised], stretch, working[:normalised])
+    if working is not state.working:
+        state.working.copy_(working)
+
+
+def step(state: State, gradient: Tensor, loss: Tensor) -> None:
+    gradient = _readable(gradient)
+    cpu.block_dots.default(gradient, state.master, state.block_sums[:2], state.normalised_blocks)
+    reference.choose_factors(state, loss)
+    apply_factors(state, gradient)

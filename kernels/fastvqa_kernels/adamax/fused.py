@@ -1,0 +1,155 @@
+"""An optimiser that owns the weights which the model computes with."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._core.backends import choose, implementation
+from .state import BLOCK, COUNTERS, FIRST_SCALE, State
+
+
+class Weight(NamedTuple):
+    """One parameter, and how to train it."""
+
+    parameter: Tensor
+    lr: float
+    weight_decay: float = 0.0  # for AdamW
+    gain: Tensor | None = None  # 0-d. With it, the working weight is gain · parameter / ‖parameter‖.
+    clip_group: int | None = 0  # each group's gradient is clipped by its own norm, and None's is not
+
+
+class FusedOptimiser:
+    """Weight normalisation, unscaling, clipping, Adamax or AdamW, skipping and the cast, without waiting for the device.
+
+    The model computes with `working`, and `step` takes their gradients. The parameters keep their shapes and stay
+    current, but move into one buffer. After writing to them or to the counters, call `refresh`.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        schedule: Tensor,  # [steps]: multiplies the learning rates; past its end, the last entry holds
+        *,
+        rule: str = "adamax",
+        dtype: torch.dtype = torch.float32,  # of the working weights
+        clip: float = 0.0,
+        loss_scaling: bool = False,
+    ) -> None:
+        _check(weights, schedule, rule, dtype, clip)
+        self.backend = choose(*(weight.parameter for weight in weights))
+        self._order = sorted(range(len(weights)), key=lambda index: weights[index].gain is None)
+        in_order = [weights[index] for index in self._order]
+        self._state = state = _allocate(in_order, schedule, dtype, float(clip), rule == "adamw", loss_scaling)
+        self.counters = dict(zip(COUNTERS, state.counters, strict=True))
+        self.counters |= {"scale": state.scale, "loss_sum": state.loss_sum}
+        self.progress = state.progress
+        self.moments: dict[Tensor, tuple[Tensor, Tensor]] = {}  # of each parameter and gain
+
+        working, zeros = {}, state.working.new_zeros(BLOCK)
+        self._padding = [zeros[: -weight.parameter.numel() % BLOCK] for weight in in_order]
+        for index, (weight, block) in enumerate(zip(in_order, state.first_block.tolist(), strict=False)):
+            computed_with = state.working if block < len(state.working) else state.master
+            master, mean, second, view = (
+                buffer[block:].view(-1)[: weight.parameter.numel()].view_as(weight.parameter)
+                for buffer in (state.master, state.mean, state.second, computed_with)
+            )
+            self._adopt(weight.parameter, master, mean, second)
+            if weight.gain is not None:
+                self._adopt(weight.gain, *(row[index].view_as(weight.gain) for row in state.gains))
+            working[weight.parameter] = nn.Parameter(view)
+        self.working = [working[weight.parameter] for weight in weights]
+        self._gradient = torch.empty_like(state.master, dtype=dtype).view(-1)
+        self.refresh()
+
+    def _adopt(self, parameter: Tensor, master: Tensor, mean: Tensor, second: Tensor) -> None:
+        parameter.data = master.copy_(parameter.detach())
+        self.moments[parameter] = mean, second
+
+    def flatten(self, gradients: Sequence[Tensor]) -> Tensor:
+        """The gradients of `working` as one tensor, which lasts until the next call. Such tensors may be summed."""
+        if [gradient.shape for gradient in gradients] != [weight.shape for weight in self.working]:
+            raise ValueError("there must be one gradient for each working weight, in its shape")
+        pieces = []
+        for index, padding in zip(self._order, self._padding, strict=True):
+            pieces += [gradients[index].reshape(-1), padding]
+        return torch.cat(pieces, out=self._gradient)
+
+    @torch.no_grad()
+    def step(self, gradient: Tensor, loss: Tensor) -> None:
+        """Applies a flattened gradient of `counters["scale"]` times the loss, unless either is not finite.
+
+        The mean of `loss` is added to `counters["loss_sum"]`. While `counters["held"]` is not 0, steps are skipped.
+        """
+        state = self._state
+        if gradient.shape != self._gradient.shape or gradient.dtype not in (self._gradient.dtype, torch.float32):
+            raise ValueError("gradient must be what flatten gave, or a sum of those in float32")
+        if gradient.device != state.master.device or loss.device != state.master.device:
+            raise ValueError(f"gradient and loss must be on {state.master.device}")
+        gradient, loss = gradient.contiguous().view(-1, BLOCK), loss.float().reshape(-1).contiguous()
+        implementation("adamax", self.backend).step(state, gradient, loss)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Makes `working` and `progress` follow from the parameters and the counters, exactly as a step leaves them."""
+        state = self._state
+        state.progress.copy_(self.counters["step"].double() / len(state.schedule))
+        state.factors.zero_()
+        implementation("adamax", self.backend).apply_factors(state, self._gradient.view(-1, BLOCK))
+
+
+def _check(weights: Sequence[Weight], schedule: Tensor, rule: str, dtype: torch.dtype, clip: float) -> None:
+    if rule not in ("adamax", "adamw"):
+        raise ValueError(f"rule must be 'adamax' or 'adamw', got {rule!r}")
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise TypeError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
+    if schedule.dim() != 1 or not len(schedule):
+        raise ValueError(f"schedule must have shape [steps], got {list(schedule.shape)}")
+    if not clip >= 0:
+        raise ValueError(f"clip must be at least 0, got {clip}")
+    gains = [weight.gain for weight in weights if weight.gain is not None]
+    tensors = [weight.parameter for weight in weights] + gains
+    if not tensors or len(set(tensors)) < len(tensors):
+        raise ValueError("there must be at least one parameter, and each must be given once")
+    if any(tensor.dtype != torch.float32 or not tensor.numel() for tensor in tensors):
+        raise TypeError("parameters must be float32 and not empty")
+    if any(gain.numel() != 1 for gain in gains):
+        raise ValueError("a gain must be one number")
+
+
+def _allocate(
+    weights: Sequence[Weight], schedule: Tensor, dtype: torch.dtype, clip: float, adamw: bool, loss_scaling: bool
+) -> State:
+    sizes = [-(-weight.parameter.numel() // BLOCK) for weight in weights]
+    blocks, normalised = sum(sizes), sum(size for size, w in zip(sizes, weights, strict=True) if w.gain is not None)
+    groups = list(dict.fromkeys(weight.clip_group for weight in weights if weight.clip_group is not None))
+    options = [
+        (w.lr, w.weight_decay * adamw, w.gain is not None, -1 if w.clip_group is None else groups.index(w.clip_group))
+        for w in weights
+    ]
+    with torch.device(weights[0].parameter.device) as device:
+        return State(
+            master=torch.zeros(blocks, BLOCK),
+            mean=torch.zeros(blocks, BLOCK),
+            second=torch.zeros(blocks, BLOCK),
+            working=torch.zeros(normalised if dtype == torch.float32 else blocks, BLOCK, dtype=dtype),
+            normalised_blocks=normalised,
+            owner=torch.tensor([index for index, size in enumerate(sizes) for _ in range(size)]),
+            first_block=torch.tensor([0, *accumulate(sizes)]),
+            block_sums=torch.zeros(3, blocks),
+            gains=torch.zeros(3, len(weights)),
+            options=torch.tensor(options, dtype=torch.float32).T.contiguous(),
+            sums=torch.zeros(3, len(weights)),
+            factors=torch.zeros(6, len(weights)),
+            counters=torch.zeros(len(COUNTERS), dtype=torch.int64),
+            scale=torch.tensor(FIRST_SCALE if loss_scaling else 1.0),
+            loss_sum=torch.zeros((), dtype=torch.float64),
+            progress=torch.zeros(()),
+            schedule=schedule.to(device, torch.float32).contiguous(),
+            clip_groups=len(groups),
+            clip=clip,
+            adamw=adamw,
+            loss_scaling=loss_scaling,
+        )

@@ -1,0 +1,135 @@
+"""The fused optimiser against autograd's weight normalisation, clip_grad_norm_ and torch.optim, in float64."""
+
+import pytest
+import torch
+
+import fastvqa_kernels as fk
+
+SHAPES = [(7,), (50, 90), (3, 5), (1, 1), (2048,), (4, 3)]
+NORMALISED, CLIP_GROUPS = [False, True, True, False, False, True], [0, 0, 5, 5, None, None]
+SCHEDULE = [0.5, 1.0, 0.25]
+
+
+def new_weights():
+    return [
+        fk.Weight(
+            torch.randn(shape), 0.01 * (1 + index), 0.1 * (index % 2), torch.rand(()) + 1 if gain else None, group
+        )
+        for index, (shape, gain, group) in enumerate(zip(SHAPES, NORMALISED, CLIP_GROUPS, strict=True))
+    ]
+
+
+def tensors_of(weight):
+    return [weight.parameter] if weight.gain is None else [weight.parameter, weight.gain]
+
+
+def effective(weight):
+    return weight.parameter if weight.gain is None else weight.gain * weight.parameter / weight.parameter.norm()
+
+
+def random_gradients(optimiser):
+    return [torch.randn_like(weight) for weight in optimiser.working]
+
+
+def snapshot(optimiser):
+    moments = [tensor for parameter, pair in optimiser.moments.items() for tensor in (parameter, *pair)]
+    return [tensor.detach().clone() for tensor in (*optimiser.working, *moments)]
+
+
+@pytest.mark.parametrize(("rule", "clip"), [("adamax", 0.25), ("adamw", 20.0), ("adamw", 0.0)])
+def test_it_steps_as_torch_does(backend, dtype, rule, clip):
+    weights = new_weights()
+    twins = [
+        w._replace(parameter=w.parameter.double().requires_grad_(), gain=w.gain and w.gain.double().requires_grad_())
+        for w in weights
+    ]
+    ours = fk.FusedOptimiser(weights, torch.tensor(SCHEDULE), rule=rule, dtype=dtype, clip=clip, loss_scaling=True)
+    ours.counters["scale"].fill_(64)
+    groups = [
+        {"params": [tensor], "lr": w.lr, "weight_decay": w.weight_decay * (rule == "adamw" and tensor is w.parameter)}
+        for w in twins
+        for tensor in tensors_of(w)
+    ]
+    theirs = (torch.optim.Adamax if rule == "adamax" else torch.optim.AdamW)(groups)
+    schedule = torch.optim.lr_scheduler.LambdaLR(theirs, lambda step: SCHEDULE[min(step, 2)])
+    for _ in range(4):
+        gradients = random_gradients(ours)
+        ours.step(ours.flatten([64 * gradient for gradient in gradients]), torch.tensor([1.0, 2.0]))
+        theirs.zero_grad()
+        sum((effective(w) * gradient).sum() for w, gradient in zip(twins, gradients, strict=True)).backward()
+        for group in (0, 5) if clip else ():
+            torch.nn.utils.clip_grad_norm_([t for w in twins if w.clip_group == group for t in tensors_of(w)], clip)
+        theirs.step()
+        schedule.step()
+    for weight, twin, working in zip(weights, twins, ours.working, strict=True):
+        for tensor, expected in zip(tensors_of(weight), tensors_of(twin), strict=True):
+            torch.testing.assert_close(tensor, expected.float(), rtol=1e-4, atol=1e-5)
+            torch.testing.assert_close(ours.moments[tensor][0], theirs.state[expected]["exp_avg"].float())
+        precision = torch.finfo(dtype)
+        assert working.dtype == dtype
+        error = max(0.51 * precision.eps, 1e-6)
+        torch.testing.assert_close(working.float(), effective(weight), rtol=error, atol=precision.tiny * precision.eps)
+    assert ours.counters["loss_sum"] == 6 and ours.counters["updates"] == 4 and ours.progress == pytest.approx(4 / 3)
+
+
+@pytest.mark.parametrize("fault", ["nan", "inf", "loss", "held"])
+def test_a_bad_step_changes_only_the_counters(backend, fault):
+    optimiser = fk.FusedOptimiser(new_weights(), torch.ones(4), dtype=torch.float16, loss_scaling=True)
+    optimiser.step(optimiser.flatten(random_gradients(optimiser)), torch.tensor(3.0))
+    before, gradients = snapshot(optimiser), random_gradients(optimiser)
+    gradients[4][9] = float(fault) if fault in ("nan", "inf") else 0
+    optimiser.counters["held"].fill_(fault == "held")
+    for _ in range(2):
+        optimiser.step(optimiser.flatten(gradients), torch.tensor(torch.inf if fault == "loss" else 1.0))
+    torch.testing.assert_close(snapshot(optimiser), before, rtol=0, atol=0)
+    assert {name: counter.item() for name, counter in optimiser.counters.items()} == {
+        "step": 3, "updates": 1, "streak": 2, "longest_streak": 2, "bad_losses": 2 * (fault == "loss"), "clean": 0,
+        "held": fault == "held", "scale": 2**14, "loss_sum": 3,
+    }  # fmt: skip
+
+
+def test_the_loss_scale_grows_after_2000_clean_steps(backend):
+    optimiser, scales = fk.FusedOptimiser(new_weights(), torch.ones(4), loss_scaling=True), []
+    optimiser.counters["clean"].fill_(1998)
+    for _ in range(3):
+        optimiser.step(optimiser.flatten(random_gradients(optimiser)), torch.tensor(1.0))
+        scales.append(optimiser.counters["scale"].item())
+    assert scales == [2**16, 2**17, 2**17]
+
+
+def test_a_refresh_gives_the_bits_that_a_step_left(backend, dtype):
+    optimiser = fk.FusedOptimiser(new_weights(), torch.ones(3), dtype=dtype)
+    optimiser.step(optimiser.flatten(random_gradients(optimiser)).float(), torch.tensor(1.0))
+    before, progress = snapshot(optimiser), optimiser.progress.item()
+    optimiser.working[1].detach().zero_()
+    optimiser.refresh()
+    torch.testing.assert_close(snapshot(optimiser), before, rtol=0, atol=0)
+    assert optimiser.progress.item() == progress
+
+
+def test_bad_arguments_are_named():
+    weights = new_weights()
+    with pytest.raises(ValueError, match="each must be given once"):
+        fk.FusedOptimiser(weights * 2, torch.ones(1))
+    with pytest.raises(TypeError, match="must be float32"):
+        fk.FusedOptimiser([fk.Weight(torch.ones(2).half(), 0.1)], torch.ones(1))
+    optimiser = fk.FusedOptimiser(weights, torch.ones(1))
+    with pytest.raises(ValueError, match="one gradient for each working weight"):
+        optimiser.flatten(random_gradients(optimiser)[::-1])
+    with pytest.raises(ValueError, match="what flatten gave"):
+        optimiser.step(torch.ones(5), torch.ones(()))
+
+
+def test_adamax_step_takes_any_strides(backend):
+    ours = [torch.randn(2100), torch.randn(3, 5).T]
+    theirs = [tensor.clone().requires_grad_() for tensor in ours]
+    moments = [[torch.zeros_like(tensor) for tensor in ours] for _ in range(2)]
+    optimiser = torch.optim.Adamax(theirs, lr=0.01)
+    for step in range(1, 4):
+        gradients, size = [torch.randn_like(tensor) for tensor in ours], torch.tensor(0.01 / (1 - 0.9**step))
+        for factor in (torch.nan, 0.5):
+            fk.adamax_step_(ours, gradients, *moments, factor=torch.tensor(factor), step_size=size)
+        for parameter, gradient in zip(theirs, gradients, strict=True):
+            parameter.grad = gradient / 2
+        optimiser.step()
+    torch.testing.assert_close(ours, theirs)
