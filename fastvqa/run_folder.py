@@ -58,6 +58,7 @@ class RunFolder:
         self.backbone = path / "backbone"
         self.tensorboard = path / "tensorboard"
         self.checkpoint = path / "checkpoint.safetensors"
+        self.best = path / "best.safetensors"
         self.model = path / "model.safetensors"
         self.report = path / "report.html"
         self.metrics = path / "metrics.json"  # written last
@@ -116,7 +117,7 @@ class RunFolder:
     def _remove(self) -> None:
         for folder in (self.backbone, self.tensorboard):
             shutil.rmtree(folder, ignore_errors=True)
-        for file in (self.vocabulary, self.manifest, self.path / LOCK):
+        for file in (self.vocabulary, self.best, self.manifest, self.path / LOCK):
             file.unlink(missing_ok=True)
         with suppress(OSError):
             self.path.rmdir()

@@ -119,6 +119,7 @@ GENERAL = {
     "holdout": Setting(0.1, "share of training images that become val when the data has none", 0.001, 0.5),
     "min_answer_count": Setting(9, "training questions that an answer needs to become a class", 1, small=1),
     "epochs": Setting(30, "passes over the training questions", 1, 100_000),
+    "keep": Setting("last", "which epoch becomes the model", choices=("best", "last"), small="best", earlier="last"),
     "batch_size": Setting(512, "questions per optimiser step, over all processes", 1, 65_536, small=64),
     "accumulate": Setting(1, "parts in which a batch is computed, to save memory", 1, 65_536),
     "batches": Setting(

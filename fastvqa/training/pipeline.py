@@ -9,6 +9,7 @@ import torch
 
 import fastvqa_kernels as fk
 from fastvqa.confidence import fitting
+from fastvqa.confidence.split import split_val
 from fastvqa.data.collator import Collator
 from fastvqa.data.folder import VQADataset
 from fastvqa.data.opening import open_data
@@ -23,6 +24,7 @@ from fastvqa.plugins import ROLES, resolve
 from fastvqa.report.page import write_report
 from fastvqa.run_folder import Record, RunFolder
 from fastvqa.training import loop
+from fastvqa.training.best_epoch import BestEpoch
 from fastvqa.training.optimiser import Optimiser
 from fastvqa.training.sampler import BatchSampler
 from fastvqa.training.selfcheck import check_first_batch
@@ -33,7 +35,7 @@ from fastvqa.utils.distributed import run_on_rank0, world_size
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, write_json
 
-_WATCHED = 2000  # val questions behind the accuracy curve
+_WATCHED = 5000  # val questions behind the accuracy curve
 _CHECKED = 16  # rows of the first-batch check when the backbone may be too large for a whole batch in float32
 
 
@@ -123,22 +125,25 @@ def _train(
         log(f"resuming at step {progress.step:,} of {plan.steps:,}")
     else:
         progress = loop.Progress()
+        run_on_rank0(lambda: folder.best.unlink(missing_ok=True))
     run_on_rank0(lambda: folder.start(record, vocabulary))
 
-    watched = load(fitting.sample(val, _WATCHED))
+    # Only the fitting part of val may choose an epoch, since the rest tests the thresholds of risk.
+    best = BestEpoch(model, folder.best) if settings.keep == "best" else None
+    watched = load(fitting.sample(split_val(val)[0] if best else val, _WATCHED))
+
+    def validate() -> float:
+        accuracy = fitting.accuracy(model, watched, vocabulary)
+        if best:
+            best.offer(len(progress.history) + 1, accuracy)
+        return accuracy
+
     with loop.tensorboard(folder.tensorboard, progress.history) as log_epoch:
-        loop.train(
-            step,
-            plan,
-            progress,
-            folder.checkpoint,
-            save_every,
-            lambda: fitting.accuracy(model, watched, vocabulary),
-            log_epoch,
-        )
+        loop.train(step, plan, progress, folder.checkpoint, save_every, validate, log_epoch)
     training = {
         "backend": backend,
         "precision": precision,
+        "kept_epoch": best.restore() if best else settings.epochs,
         "steps": progress.step,
         "skipped_steps": progress.step - progress.updates,
         "train_seconds": progress.seconds,
