@@ -22,7 +22,7 @@ class Weight(NamedTuple):
 
 
 class FusedOptimiser:
-    """Weight normalisation, unscaling, clipping, Adamax or AdamW, skipping and the cast, without waiting for the device.
+    """Weight normalisation, unscaling, clipping, Adamax or AdamW, skipping and the cast, all on the device.
 
     The model computes with `working`, and `step` takes their gradients. The parameters keep their shapes and stay
     current, but move into one buffer. After writing to them or to the counters, call `refresh`.

@@ -129,15 +129,16 @@ def factors_kernel(
     _advance_counters(counters, scale, proceed, finite_loss, LOSS_SCALING)
     tl.store(loss_sum, total_loss)
     tl.store(progress, (step + 1).to(tl.float64) / steps)
-    tl.store(gains + i, gain, normalised & proceed)
-    tl.store(gains + tensors + i, mean, normalised & proceed)
-    tl.store(gains + 2 * tensors + i, second, normalised & proceed)
+    updating = tl.zeros([N], tl.float32) + proceed.to(tl.float32)
+    tl.store(gains + i, gain, normalised & (updating > 0))
+    tl.store(gains + tensors + i, mean, normalised & (updating > 0))
+    tl.store(gains + 2 * tensors + i, second, normalised & (updating > 0))
     tl.store(factors + i, grad_scale * stretch, live)
     tl.store(factors + tensors + i, -grad_scale * stretch * along, live)
     tl.store(factors + 2 * tensors + i, step_size, live)
     tl.store(factors + 3 * tensors + i, 1 - lr * tl.load(options + tensors + i, live, other=0.0), live)
     tl.store(factors + 4 * tensors + i, correction, live)
-    tl.store(factors + 5 * tensors + i, proceed.to(tl.float32), live)
+    tl.store(factors + 5 * tensors + i, updating, live)
 
 
 @triton.jit
