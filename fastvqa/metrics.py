@@ -11,6 +11,7 @@ from fastvqa.data.answers import score_answer
 from fastvqa.data.question import Question
 
 Floats = NDArray[np.float64]
+Thresholds = dict[str, float | None]  # None never answers
 RISKS = (0.01, 0.05, 0.1, 0.2)
 COSTS = (1, 10, 100)
 BINS = 15
@@ -26,6 +27,8 @@ class Outcomes:
     score: Floats  # VQA accuracy
     correct: Floats  # 1 where the answer is a most frequent reference
     confidence: Floats | None
+    risk_score: Floats | None = None  # what the thresholds of risk apply to
+    uncalibrated: "Outcomes | None" = None  # the model's own answers and confidence
 
     @classmethod
     def of(cls, questions: Sequence[Question], answers: Sequence[str], confidence: ArrayLike | None) -> "Outcomes":
@@ -126,21 +129,58 @@ def mixture(inside: Outcomes, outside: Outcomes, share: float = 0.9) -> Outcomes
         (part, random.permutation(len(part.score))[: max(1, round(total * portion))])
         for part, portion in ((inside, share), (outside, 1 - share))
     ]
-    confidences = [part.confidence[rows] for part, rows in parts if part.confidence is not None]
+    return _joined(parts)
+
+
+def _joined(parts: Sequence[tuple[Any, NDArray[np.int64]]]) -> Outcomes:
+    """These rows of each of several `Outcomes`. What one of them lacks, the result lacks."""
+
+    def column(name: str) -> Any:
+        if any(getattr(part, name) is None for part, _ in parts):
+            return None
+        return np.concatenate([getattr(part, name)[rows] for part, rows in parts])
+
+    before = [(part.uncalibrated, rows) for part, rows in parts]
     return Outcomes(
-        [part.questions[row] for part, rows in parts for row in rows],
-        [part.answers[row] for part, rows in parts for row in rows],
-        np.concatenate([part.score[rows] for part, rows in parts]),
-        np.concatenate([part.correct[rows] for part, rows in parts]),
-        np.concatenate(confidences) if len(confidences) == 2 else None,
+        questions=[part.questions[row] for part, rows in parts for row in rows],
+        answers=[part.answers[row] for part, rows in parts for row in rows],
+        score=column("score"),
+        correct=column("correct"),
+        confidence=column("confidence"),
+        risk_score=column("risk_score"),
+        uncalibrated=_joined(before) if all(part for part, _ in before) else None,
     )
 
 
-def summarise(
-    outcomes: Outcomes, bins: int = BINS, thresholds: dict[str, float | None] | None = None
-) -> dict[str, Any]:
-    """One split's entry in metrics.json. `thresholds` holds Φ's threshold for each cost, chosen on other data."""
+def _confidence_metrics(outcomes: Outcomes, bins: int) -> dict[str, Any]:
     score, correct, confidence = outcomes.score, outcomes.correct, outcomes.confidence
+    assert confidence is not None
+    frontier, wrong = risk_frontier(confidence, score), confidence[correct == 0]
+    return {
+        "mean_confidence": float(confidence.mean()),
+        "ece": ece(confidence, correct, bins),
+        "ece_vqa_score": ece(confidence, score, bins),
+        "ece_equal_mass": equal_mass_ece(confidence, correct, bins),
+        "oc": float(wrong.mean()) if len(wrong) else 0.0,
+        "auc": auc(confidence, score),
+        "coverage": {str(risk): at_risk(frontier, risk)[1] for risk in RISKS},
+    }
+
+
+def _passing(risk_score: Floats, score: Floats, threshold: float | None) -> dict[str, float | None]:
+    """The share of questions that pass `threshold`, and their risk."""
+    passes = risk_score >= (np.inf if threshold is None else threshold)
+    return {"coverage": float(passes.mean()), "risk": float(1 - score[passes].mean()) if passes.any() else None}
+
+
+def summarise(
+    outcomes: Outcomes,
+    bins: int = BINS,
+    thresholds: Thresholds | None = None,
+    risk_thresholds: Thresholds | None = None,
+) -> dict[str, Any]:
+    """One split's entry in metrics.json. Φ's `thresholds` by cost, and those by risk, were chosen on val."""
+    score, confidence = outcomes.score, outcomes.confidence
     summary: dict[str, Any] = {
         "questions": len(score),
         "accuracy": float(score.mean()),
@@ -149,19 +189,16 @@ def summarise(
     }
     if confidence is None:
         return summary
-    frontier = risk_frontier(confidence, score)
-    wrong = confidence[correct == 0]
-    summary |= {
-        "ece": ece(confidence, correct, bins),
-        "ece_vqa_score": ece(confidence, score, bins),
-        "ece_equal_mass": equal_mass_ece(confidence, correct, bins),
-        "oc": float(wrong.mean()) if len(wrong) else 0.0,
-        "auc": auc(confidence, score),
-        "coverage": {str(risk): at_risk(frontier, risk)[1] for risk in RISKS},
-    }
+    summary |= _confidence_metrics(outcomes, bins)
+    if before := outcomes.uncalibrated:
+        summary["uncalibrated"] = {"accuracy": float(before.score.mean())} | _confidence_metrics(before, bins)
     if thresholds is not None:
         summary["phi"] = {
             cost: effective_reliability(confidence, score, float(cost), threshold)
             for cost, threshold in thresholds.items()
+        }
+    if risk_thresholds is not None and outcomes.risk_score is not None:
+        summary["at_risk"] = {
+            risk: _passing(outcomes.risk_score, score, threshold) for risk, threshold in risk_thresholds.items()
         }
     return summary

@@ -1,6 +1,7 @@
 """Which of val's pictures may choose things, and which are kept to test the thresholds of risk."""
 
 import hashlib
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,11 @@ from numpy.typing import NDArray
 
 from fastvqa.data.question import Question
 
-FITTING_SHARE = 1 / 3
+FITTING_SHARE = 0.25
+
+
+def fingerprint(questions: Sequence[Question]) -> int:
+    return zlib.crc32("\n".join(sorted(f"{q.image} {q.text}" for q in questions)).encode())
 
 
 def picture_of(question: Question) -> str:

@@ -1,0 +1,81 @@
+"""A small logistic model of whether an answer is right.
+
+It has two stages. The first weighs its inputs into one ranking, and is fitted on the fitting pictures alone, so that
+the others can test thresholds. The second turns that ranking into a probability. It never changes the order, and so
+may be fitted on all of val.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit
+
+from fastvqa.metrics import Floats
+
+_LARGEST_LOG_ODDS = 1e4
+_LEAST_WEIGHT = 0.01  # keeps the probability rising strictly with the ranking
+_RANKING_SPREAD = 0.5  # the standard deviations of the Gaussian priors
+_SPREADS = np.array([1.0, 0.5, 3.0])
+
+
+@dataclass(frozen=True)
+class CorrectnessModel:
+    """The fields are keys of the stored formats."""
+
+    ranking: Sequence[float]  # the weight of each input
+    weights: Sequence[float]  # of the ranking, of its sinh, and the intercept
+    ceiling: float  # the most that a val of this size can justify
+
+    def __call__(self, log_odds: Floats) -> Floats:
+        """The chance [N] that each answer is right, from its log-odds [N, H] against all others in each head."""
+        return self.ceiling * expit(_terms(_squashed(log_odds) @ self.ranking) @ self.weights)
+
+    @classmethod
+    def fit(cls, log_odds: Floats, correct: Floats, fitting: NDArray[np.bool_]) -> "CorrectnessModel":
+        inputs, heads = _squashed(log_odds), log_odds.shape[1]
+        ranking = np.full(heads, 1 / heads)
+        if heads > 1 and fitting.any():
+            prior_mean, spreads = np.r_[ranking, 0], np.r_[np.full(heads, _RANKING_SPREAD), _SPREADS[-1]]
+            with_intercept = np.c_[inputs[fitting], np.ones(fitting.sum())]
+            ranking = _logistic(with_intercept, correct[fitting], prior_mean, spreads, [_LEAST_WEIGHT] * heads)[:-1]
+            ranking /= ranking.sum()
+        ceiling = 1 - 0.5 / (len(correct) + 2)
+        terms, prior_mean = _terms(inputs @ ranking), np.array([1.0, 0, 0])
+        weights = _logistic(terms, correct, prior_mean, _SPREADS, [_LEAST_WEIGHT, 0], ceiling)
+        return cls(ranking.tolist(), weights.tolist(), ceiling)
+
+
+def _squashed(log_odds: Floats) -> Floats:
+    return np.arcsinh(log_odds.clip(-_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS))
+
+
+def _terms(ranking: Floats) -> Floats:
+    """The sinh undoes the asinh, so that a softmax that is already calibrated can stay as it is."""
+    return np.c_[ranking, np.sinh(ranking), np.ones(len(ranking))]
+
+
+def _logistic(
+    inputs: Floats, correct: Floats, prior_mean: Floats, spreads: Floats, least: Sequence[float], ceiling: float = 1
+) -> Floats:
+    """The most probable weights of `ceiling · sigmoid(inputs @ weights)`. All but the intercept have a `least` value."""
+    from scipy.optimize import minimize  # slow to load, and answering does not need it
+
+    right, wrong = correct.sum(), (1 - correct).sum()
+    target = np.where(correct > 0, (right + 1) / (right + 2), 1 / (wrong + 2))  # Platt's smoothing
+    log_ceiling, log_slack = np.log(ceiling), np.log(max(1 - ceiling, 1e-300))
+    scale = 1 / np.sqrt(np.square(inputs).sum(0) / 4 + spreads**-2.0)  # about each weight's standard error
+
+    def loss_and_gradient(steps: Floats) -> tuple[float, Floats]:
+        weights = steps * scale
+        logit, offset = inputs @ weights, (weights - prior_mean) / spreads
+        log_rise, log_fall = -np.logaddexp(0, -logit), -np.logaddexp(0, logit)
+        log_right, log_wrong = log_ceiling + log_rise, np.logaddexp(log_slack, log_ceiling + log_fall)
+        loss = offset @ offset / 2 - target @ log_right - (1 - target) @ log_wrong
+        grad_logit = (np.exp(log_right) - target) * np.exp(log_fall - log_wrong)
+        return loss, (inputs.T @ grad_logit + offset / spreads) * scale
+
+    bounds = [(value / unit, None) for value, unit in zip(least, scale, strict=False)] + [(None, None)]
+    start = np.r_[least, 0] / scale
+    return minimize(loss_and_gradient, start, jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-12).x * scale

@@ -1,0 +1,208 @@
+"""The promise of `--risk`: thresholds tested in a fixed order (Learn then Test, Angelopoulos et al. 2021).
+
+For each risk R, with probability at least 90% over the draw of val, the answers that pass R's threshold lose at most R
+of their VQA score on questions like val's. The fitting pictures propose the thresholds, and the others test them. A
+picture is one observation, however many questions it has.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import bdtr
+
+from fastvqa.metrics import Floats, Thresholds
+from fastvqa.utils.errors import InputError
+
+DELTA = 0.1  # the chance that a promise is broken
+NEVER = -1.0  # the confidence under which no threshold passes an answer
+SHOWN_RISKS = (0.01, 0.05, 0.1, 0.2, 0.3, 0.5)
+_RISKS = np.r_[1:100, 100:1000:5] / 1000  # those tested; a risk between two gets the threshold of the lower
+# Where a sequence of tests starts, in large pictures' worth of passing answers, and its share of DELTA.
+_STARTS = {20: 0.2, 70: 0.6, 400: 0.2}
+_LARGEST_BET = 0.9  # the share of the evidence that one wholly wrong picture may wipe out
+_FEWEST_ANSWERS = 20  # behind an observed risk that is quoted as advice
+
+
+@dataclass(frozen=True)
+class Promise:
+    """What val supports at one risk."""
+
+    risk: float
+    threshold: float | None  # None if val supports no threshold, so that nothing is answered
+    coverage: float  # the share of val's questions that pass
+    explanation: str
+
+    def passes(self, confidence: Floats) -> NDArray[np.bool_]:
+        return confidence >= (math.inf if self.threshold is None else self.threshold)
+
+
+@dataclass(frozen=True)
+class RiskBound:
+    """Every promise that one val supports. The fields are keys of the stored formats."""
+
+    levels: Sequence[Sequence[float]]  # risk, threshold and coverage, by rising risk
+    observed: Sequence[Sequence[float]]  # the risk seen on val, and its coverage: for advice alone
+    questions: int
+    pictures: int
+    picture_size: int  # questions on a large picture
+    testing_share: float
+
+    @property
+    def lowest_risk(self) -> float:
+        return self.levels[0][0]
+
+    def promise(self, risk: float) -> Promise:
+        if not 0 <= risk <= 1:
+            raise InputError(f"risk is a share from 0 to 1, such as 0.05, and not {risk}")
+        supported = [level for level in self.levels if level[0] <= risk + 1e-12]
+        if not supported:
+            return Promise(risk, None, 0.0, self._why_not(risk))
+        _, threshold, coverage = supported[-1]
+        explanation = (
+            f"With {1 - DELTA:.0%} certainty, the answers that pass err at most {100 * risk:g}% of the time on "
+            f"questions like val's; {coverage:.0%} of val's questions pass."
+        )
+        return Promise(risk, threshold, coverage, explanation)
+
+    def questions_needed(self, risk: float) -> int | None:
+        """Roughly the size of a val that would support `risk`, if it fared as this one did; None if none would."""
+        sizes = [self._size(risk, seen, coverage) for seen, coverage in self.observed if seen < risk]
+        return max(min(sizes), _two_digits(1.5 * self.questions)) if sizes else None
+
+    def _size(self, risk: float, seen: float, coverage: float) -> int:
+        # Bernstein's two terms: one for the largest loss of a picture, and one for the variance.
+        gap, variance = risk - seen, seen * (1 - seen) * math.sqrt(self.picture_size)
+        answers = math.log(4 / DELTA) * (self.picture_size / (_LARGEST_BET * gap) + 2 * variance / gap**2)
+        return _two_digits(answers / coverage / self.testing_share)
+
+    def _why_not(self, risk: float) -> str:
+        pictures = f" on {self.pictures:,} pictures" if self.pictures < self.questions else ""
+        text = f"A val of {self.questions:,} questions{pictures} cannot support a risk of {risk:g}"
+        text += f"; the lowest that it supports is {self.lowest_risk:g}." if self.lowest_risk < 1 else ", or any other."
+        if risk < _RISKS[0]:
+            return f"{text} No risk under {_RISKS[0]:g} is ever promised."
+        if needed := self.questions_needed(risk):
+            return f"{text} That risk would take about {needed:,} labelled questions."
+        if self.observed:
+            text += f" Even its most confident answers erred {self.observed[0][0]:.0%} of the time."
+        return f"{text} That risk would take a better model, and at least {self._size(risk, 0, 1):,} questions."
+
+    def thresholds(self, risk: float | None = None) -> Thresholds:
+        """For the one `risk`, or else for those that reports show."""
+        return {str(promise.risk): promise.threshold for promise in self._promises(risk)}
+
+    def _promises(self, risk: float | None) -> list[Promise]:
+        return [self.promise(each) for each in (SHOWN_RISKS if risk is None else [risk])]
+
+    def summary(self, risk: float | None = None) -> dict[str, Any]:
+        """Its entry in metrics.json."""
+        promises = {
+            str(promise.risk): {
+                "threshold": promise.threshold,
+                "coverage": promise.coverage,
+                "questions_needed": self.questions_needed(promise.risk) if promise.threshold is None else None,
+                "explanation": promise.explanation,
+            }
+            for promise in self._promises(risk)
+        }
+        return {"certainty": 1 - DELTA, "lowest": self.lowest_risk, "promises": promises}
+
+
+def _two_digits(count: float) -> int:
+    return math.ceil(float(f"{count:.2g}"))
+
+
+def bound_risk(
+    confidence: Floats,
+    score: Floats,
+    picture: NDArray[np.int64],
+    fitting: NDArray[np.bool_],
+    testing_share: float,
+    delta: float = DELTA,
+    risks: Floats = _RISKS,
+) -> RiskBound:
+    """Tests thresholds on the questions outside `fitting`, which must not have shaped any answer or their order.
+
+    `picture` numbers each question's picture from 0. `testing_share` is that of the pictures outside `fitting`.
+    """
+    loss, sizes = 1 - score, np.bincount(picture)
+    picture_size = int(np.quantile(sizes[picture], 0.9, method="higher"))
+    is_binomial = sizes.max() == 1 and bool(np.isin(loss, (0, 1)).all())
+    is_testing = np.bincount(picture, weights=fitting) == 0
+    thresholds, budgets = _candidates(confidence[fitting], (~fitting).sum() / picture_size, delta)
+
+    chosen = np.full(len(risks), -1)
+    level = np.zeros(len(risks))  # a passed test hands its share of `delta` to the next, and a failed one loses it
+    coverages, observed = [], []
+    for index, (threshold, budget) in enumerate(zip(thresholds, budgets, strict=True)):
+        passing = confidence >= threshold
+        answers, losses = np.bincount(picture, weights=passing), np.bincount(picture, weights=passing * loss)
+        coverages.append(float(passing.mean()))
+        if answers.sum() >= min(_FEWEST_ANSWERS, len(loss)):
+            observed.append((float(losses.sum() / answers.sum()), coverages[-1]))
+        level += budget
+        if not level.any():
+            continue
+        if is_binomial:
+            p_values = bdtr(losses[is_testing].sum(), int(answers[is_testing].sum()), risks)
+        else:
+            p_values = _betting_p_values(answers, losses, is_testing, picture_size, risks)
+        passed = (p_values <= level) & (level > 0) & answers[is_testing].any()
+        chosen[passed] = index
+        level *= passed
+
+    levels = [
+        (float(risk), float(thresholds[index]), coverages[index])
+        for risk, index, previous in zip(risks, chosen, np.r_[-1, chosen[:-1]], strict=True)
+        if index > previous
+    ]
+    levels.append((1.0, 0.0, float(np.mean(confidence >= 0))))
+    return RiskBound(levels, _frontier(observed), len(loss), len(sizes), picture_size, testing_share)
+
+
+def _candidates(confidence: Floats, observations: float, delta: float) -> tuple[Floats, Floats]:
+    """Falling thresholds, one for each percent of coverage, and the share of `delta` that enters at each.
+
+    A sequence that starts at too few answers fails for want of evidence, and one that starts at too many fails for
+    their errors. So three start, at numbers of `observations` that suit a high, a middling and a low risk.
+    """
+    thresholds = np.quantile(confidence, np.arange(99, -1, -1) / 100, method="lower").clip(0, 1)
+    # Equal confidences must pass together, though another batch may round them differently.
+    thresholds = np.maximum(thresholds - 1e-4 * thresholds * (1 - thresholds) - 1e-12, 0)
+    thresholds[-1] = 0
+    percents = np.clip(100 * np.array(list(_STARTS)) / max(1, observations), 1, 80).astype(int)
+    budgets = delta * np.bincount(percents - 1, weights=list(_STARTS.values()), minlength=100)
+    distinct, index = np.unique(-thresholds, return_inverse=True)
+    return np.abs(distinct), np.bincount(index, weights=budgets)
+
+
+def _betting_p_values(
+    answers: Floats, losses: Floats, is_testing: NDArray[np.bool_], picture_size: int, risks: Floats
+) -> Floats:
+    """For each of `risks`, a p-value for "the risk is higher", from each picture's passing answers and their loss.
+
+    If it is higher, `risk · answers − loss` has a negative mean. The product over pictures of `1 + bet · that` then has
+    a mean of at most 1, and Markov's inequality makes its inverse a p-value (Waudby-Smith and Ramdas 2024). Nothing is
+    assumed of how the errors within a picture depend on each other.
+    """
+    most_answers = max(picture_size, answers.max())
+    # The best bet depends on the variance, guessed halfway between independent errors and wholly shared ones.
+    fitted, scale = answers[~is_testing], is_testing.sum() / (~is_testing).sum()
+    variance = risks * (1 - risks) * max(1, scale * math.sqrt(fitted.sum() * np.square(fitted).sum()))
+    bet = np.minimum(np.sqrt(2 * math.log(2 / DELTA) / variance), _LARGEST_BET / (most_answers * (1 - risks)))
+    pairs, repeats = np.unique(answers[is_testing] + 1j * losses[is_testing].round(9), return_counts=True)
+    log_evidence = np.log1p(bet[:, None] * (risks[:, None] * pairs.real - pairs.imag)) @ repeats
+    return np.exp(-np.maximum(log_evidence, 0))
+
+
+def _frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The pairs of risk and coverage that no other beats on both, by rising risk."""
+    frontier: list[tuple[float, float]] = []
+    for risk, coverage in sorted(points, key=lambda point: (point[0], -point[1])):
+        if not frontier or coverage > frontier[-1][1]:
+            frontier.append((risk, coverage))
+    return frontier
