@@ -59,7 +59,7 @@ def _terms(ranking: Floats) -> Floats:
 def _logistic(
     inputs: Floats, correct: Floats, prior_mean: Floats, spreads: Floats, least: Sequence[float], ceiling: float = 1
 ) -> Floats:
-    """The most probable weights of `ceiling · sigmoid(inputs @ weights)`. All but the intercept have a `least` value."""
+    """The likeliest weights of `ceiling · sigmoid(inputs @ weights)`. All but the intercept have a `least` value."""
     from scipy.optimize import minimize  # slow to load, and answering does not need it
 
     right, wrong = correct.sum(), (1 - correct).sum()
