@@ -2,18 +2,15 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from fastvqa.plugins import ROLES, checked_choices, known_settings, read_config
+from fastvqa import api
+from fastvqa.plugins import ROLES, known_settings, read_config
 from fastvqa.report.tables import print_runs
 from fastvqa.run_folder import RunFolder
 from fastvqa.settings import ENSEMBLE, GENERAL, Setting, flag
-from fastvqa.training import pipeline
 from fastvqa.utils.console import is_first, log, run_command
-from fastvqa.utils.device import choose_device
-from fastvqa.utils.distributed import joined, run_on_rank0
 from fastvqa.utils.errors import InputError
 
 
@@ -22,6 +19,7 @@ def parser(settings: Mapping[str, Setting]) -> argparse.ArgumentParser:
     flags.add_argument("--data", type=Path, help="a folder from fastvqa.prepare; by default, a synthetic task")
     flags.add_argument("--out", type=Path, metavar="RUN", help="the run's folder; by default, a new one in runs/")
     flags.add_argument("--config", type=Path, metavar="FILE.toml", help="settings, which flags override")
+    flags.add_argument("--seeds", type=int, nargs="+", metavar="N", help="one run for each, in RUN/seed-N")
     flags.add_argument("--resume", action="store_true", help="go on from the run's checkpoint, if it has one")
     flags.add_argument("--device", help="cpu, cuda or cuda:N; by default, a GPU if there is one")
     flags.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default, on for UpDn on a GPU")
@@ -60,23 +58,15 @@ def _named_classes(arguments: Sequence[str] | None) -> dict[str, Any]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     settings = known_settings(_named_classes(arguments))
-    options = parser(settings).parse_args(arguments)
-    choices = checked_choices(
-        {name: value for name, value in vars(options).items() if name in settings}, options.config
-    )
-    device = choose_device(options.device)
-    with joined(device), ExitStack() as stack:
-
-        def claim() -> RunFolder:
-            folder = RunFolder(options.out) if options.out else RunFolder.default(choices.get("method"), options.resume)
-            stack.enter_context(folder.claimed(options.resume))
-            return folder
-
-        folder = run_on_rank0(claim)
-        figures = pipeline.run(choices, options.data, folder, device, options.compile, options.save_every)
-    if is_first():
-        print_runs({str(folder.path): figures})
-        log(f"\nreport: {folder.report}")
+    options = vars(parser(settings).parse_args(arguments))
+    results = api.train(**options)
+    if not is_first():
+        return
+    if options["seeds"]:
+        print(results.table())
+    else:
+        print_runs({str(results.folders[0]): results.metrics})
+    log("\nreport: " + ", ".join(str(RunFolder(folder).report) for folder in results.folders))
 
 
 if __name__ == "__main__":

@@ -34,14 +34,21 @@ def log(text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> None:
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
     """The first `labels` columns hold names, and the others figures. No figure is cut to fit the terminal."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(header):
         table.add_column(Text(printable(name)), justify="left" if index < labels else "right")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console(width=10_000).print(table)
+    console = Console(width=10_000, color_system=None, force_jupyter=False)
+    with console.capture() as capture:
+        console.print(table)
+    return capture.get().removesuffix("\n")
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> None:
+    print(format_table(header, rows, labels))
 
 
 def _stop(number: int, frame: Any) -> NoReturn:

@@ -4,11 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastvqa import metrics
+from fastvqa import api, metrics
 from fastvqa.data import answers
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.evaluate import score_predictions
 from fastvqa.ingest.layouts import read_predictions, read_questions
 from tests.support import shared, shared_golden
 
@@ -20,7 +19,10 @@ def test_normalisation_is_the_official_one():
 
 def test_scores_are_the_official_ones():
     files = shared("golden/vqa_predictions.json"), shared("data/vqa-v2-sample/vqa_annotatons_valid.json")
-    expected, found = shared_golden("vqa_predictions_expected"), score_predictions(*files)
+    expected, found = (
+        shared_golden("vqa_predictions_expected"),
+        api.evaluate(predictions=files[0], annotations=files[1]),
+    )
     for name in ("accuracy", "by_answer_type", "auc", "coverage"):
         assert found[name] == pytest.approx(expected[name], abs=1e-6)
     questions = read_questions([files[1]], need_text=False)

@@ -1,0 +1,7 @@
+"""The commands as functions. Each takes its flags as keywords, and raises `fastvqa.InputError` on bad input."""
+
+from fastvqa.api.evaluation import evaluate
+from fastvqa.api.results import Results
+from fastvqa.api.training import train
+
+__all__ = ["Results", "evaluate", "train"]

@@ -1,0 +1,85 @@
+"""`fastvqa.api.evaluate`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fastvqa import metrics
+from fastvqa.api.results import Results, StrPath
+from fastvqa.confidence.prior import PRIORS
+from fastvqa.data.opening import open_data
+from fastvqa.inference import evaluation
+from fastvqa.inference.trained import TrainedModel
+from fastvqa.ingest.layouts import read_predictions, read_questions
+from fastvqa.report.comparison import ScoredRun
+from fastvqa.report.comparison_page import write_comparison
+from fastvqa.run_folder import RunFolder
+from fastvqa.training.seeds import seed_runs
+from fastvqa.utils.device import choose_device
+from fastvqa.utils.distributed import joined, run_on_rank0
+from fastvqa.utils.errors import InputError
+
+
+def evaluate(
+    *runs: StrPath,
+    data: StrPath | None = None,
+    split: str | Sequence[str] = (),
+    prior: str = "train",
+    mixture: Sequence[str] | None = None,
+    report: StrPath | None = None,
+    predictions: StrPath | None = None,
+    annotations: StrPath | None = None,
+    bins: int = metrics.BINS,
+    device: str | None = None,
+    backbone: str | None = None,
+    method: str | None = None,
+    member: str | None = None,
+) -> Any:
+    """Scores runs, or folders of seeds, and returns their `Results`.
+
+    With `predictions` and `annotations` in the place of runs, it returns one split's entry of metrics.json.
+    """
+    if not 1 <= bins <= 10_000:
+        raise InputError("--bins must be from 1 to 10,000")
+    if prior not in PRIORS:
+        raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
+    if predictions and annotations and not (runs or data or split or mixture or report or prior != "train"):
+        return _score_predictions(Path(predictions), Path(annotations), bins)
+    if predictions or annotations or not runs:
+        raise InputError("give either RUN folders, or --predictions and --annotations with no flag that is for runs")
+    if report and Path(report).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--report must name an .html file, got {report}")
+    torch_device, names = choose_device(device), [split] if isinstance(split, str) else list(split)
+
+    def score(folder: RunFolder) -> ScoredRun:
+        trained = TrainedModel.load(folder, torch_device, backbone, method, member)
+        dataset = open_data(None if data is None else Path(data), trained.record.data_path)
+        store = evaluation.store_for(trained, dataset)
+        splits = evaluation.scored_splits(trained.record, dataset, names)
+        if mixture:
+            splits |= evaluation.scored_splits(trained.record, dataset, mixture)
+        outcomes = evaluation.answer_splits(trained, splits, store, trained.source(store), prior)
+        if mixture:
+            inside, outside = mixture
+            outcomes[f"90% {inside} + 10% {outside}"] = metrics.mixture(outcomes[inside], outcomes[outside])
+        summary = evaluation.figures(trained, dataset, outcomes, prior, bins)
+        return ScoredRun(folder.path, trained.record, summary, outcomes, trained.fitted.history, trained.fitted.val)
+
+    with joined(torch_device):
+        results = Results([score(folder) for folder in _run_folders(runs)])
+        if report:
+            run_on_rank0(lambda: write_comparison(Path(report), results.runs, results.rows))
+    return results
+
+
+def _run_folders(paths: Sequence[StrPath]) -> list[RunFolder]:
+    """Each run once, with a folder of seeds standing for its runs."""
+    folders = [run for path in paths for run in seed_runs(RunFolder(Path(path))) or [RunFolder(Path(path))]]
+    return list({folder.path.resolve(): folder for folder in folders}.values())
+
+
+def _score_predictions(predictions: Path, annotations: Path, bins: int) -> dict[str, Any]:
+    questions = read_questions([annotations], need_text=False)
+    if not questions[0].answers:
+        raise InputError(f"{annotations} has no answers; give the file of annotations, not that of questions")
+    return metrics.summarise(metrics.Outcomes.of(questions, *read_predictions(predictions, questions)), bins)
