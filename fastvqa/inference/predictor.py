@@ -87,7 +87,7 @@ class Predictor:
                 raise InputError(f"{record.settings.backbone} reads pixels, so give --image")
             return FeatureStore.in_memory([Regions(_KEY, np.zeros((1, 1)), path=str(image))], str(image))
         if image is not None:
-            return FeatureStore.in_memory(self._encoder([Path(image)], [_KEY]), str(image))
+            return FeatureStore.in_memory(list(self._encoder([Path(image)], [_KEY])), str(image))
         if backbone.reads_boxes and boxes is None:
             raise InputError(f"{record.settings.backbone} also needs the regions' boxes: give --boxes")
         array, where = (
@@ -103,7 +103,4 @@ class Predictor:
             raise InputError(
                 f"this model was trained on {wanted['name']}, which cannot be made here from an image; give --features"
             )
-        encoder = Encoder(wanted["name"], self.trained.device)
-        if encoder.identity()["sha256"] != wanted["sha256"]:
-            raise InputError(f"the weights of {wanted['name']} are no longer those that made the training features")
-        return encoder
+        return Encoder.matching(wanted, self.trained.device)

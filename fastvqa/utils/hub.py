@@ -1,9 +1,14 @@
 """Loading from transformers, by hub name or local folder, without running code that comes with a model."""
 
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fastvqa.utils.errors import InputError
+
+_NAMED = 5  # tensors in a message
 
 
 def load(kind: str, name: str | Path, **options: Any) -> Any:
@@ -19,3 +24,26 @@ def load(kind: str, name: str | Path, **options: Any) -> Any:
         raise InputError(
             f"{name} cannot be loaded as a transformers model, by name or as a folder: {reason}"
         ) from error
+
+
+def load_model(kind: str, name: str | Path, part_of: Callable[[Any], Any], unused: Collection[str] = ()) -> Any:
+    """A part of a model in float32, all of whose weights came from the checkpoint, but for its `unused` modules.
+
+    transformers itself fills whatever it cannot load with random numbers, and goes on.
+    """
+    model, report = load(kind, name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True)
+    part = part_of(model)
+    needed = set(part.state_dict(keep_vars=True).values())
+    unloaded = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    random = [
+        key
+        for key, tensor in model.state_dict(keep_vars=True).items()
+        if key in unloaded and tensor in needed and set(key.split(".")).isdisjoint(unused)
+    ]
+    if random:
+        more = f" and {len(random) - _NAMED:,} more" if len(random) > _NAMED else ""
+        raise InputError(
+            f"{name} does not fit {type(model).__name__}: its weights lack, or have in another shape, "
+            f"{', '.join(random[:_NAMED])}{more}"
+        )
+    return part
