@@ -1,12 +1,12 @@
 """AdaVQA (Guo et al. 2021): a cosine margin that grows as an answer gets rarer for its question type."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods.base import Method
-from fastvqa.methods.heads import CosineHead
+from fastvqa.methods.heads import CosineHead, hidden_layer
 from fastvqa.settings import Setting, Settings
 from fastvqa_kernels.margin.reference import unit_rows
 
@@ -24,21 +24,25 @@ def answer_prior(counts: Tensor) -> Tensor:
 
 
 class AdaVQA(Method):
-    options = {"scale": SCALE, "classifier_dropout": None}
+    options = {
+        "scale": SCALE,
+        "fusion": Setting(True, "a layer of twice the width before the cosine head", small=False, earlier=False),
+    }
     defaults = {"scale": 32.0}
     margin: Tensor
 
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
         super().__init__(width, counts, settings)
         self.register_buffer("margin", 1 - answer_prior(counts), persistent=False)
-        self.heads["cosine"] = CosineHead(width, counts.shape[1])
+        self.fusion = hidden_layer(width, settings.classifier_dropout) if settings.fusion else nn.Sequential()
+        self.heads["cosine"] = CosineHead(2 * width if settings.fusion else width, counts.shape[1])
 
     def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
-        return {"cosine": self.settings.scale * unit_rows(x)}
+        return {"cosine": self.settings.scale * unit_rows(self.fusion(x))}
 
     def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
         return fk.angular_margin_cross_entropy(
-            x,
+            self.fusion(x),
             self.heads["cosine"].direction,
             batch.target,
             batch.score,

@@ -1,20 +1,25 @@
 """A plain classifier under soft cross-entropy, and the same under focal loss."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods.base import Method
 from fastvqa.methods.heads import hidden_layer
-from fastvqa.models.layers import WeightNormLinear
+from fastvqa.models.layers import CLASSIFIER, WeightNormLinear
 from fastvqa.settings import Setting, Settings
 
 
 class Baseline(Method):
+    options = {"classifier": CLASSIFIER}
+
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
         super().__init__(width, counts, settings)
-        self.hidden = hidden_layer(width, settings.classifier_dropout)
-        self.heads["classifier"] = WeightNormLinear(2 * width, counts.shape[1])
+        if settings.classifier == "linear":
+            self.hidden, self.heads["classifier"] = nn.Sequential(), nn.Linear(width, counts.shape[1])
+        else:
+            self.hidden = hidden_layer(width, settings.classifier_dropout)
+            self.heads["classifier"] = WeightNormLinear(2 * width, counts.shape[1])
 
     def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
         return {"classifier": self.hidden(x)}

@@ -34,14 +34,19 @@ class Member(nn.Module):
             )
         extra = {"question_width": self.backbone.question_width} if method.reads_question else {}
         self.method = method(self.backbone.width, counts, settings, **extra)
+        self.auxiliary: Any = nn.ModuleList(
+            method(self.backbone.width, counts, settings, **extra) for _ in range(self.backbone.auxiliary_outputs)
+        )
 
     def encode(self, batch: Batch) -> Encoding:
         output = self.backbone(batch)
         return output if isinstance(output, Encoding) else Encoding(output, None)
 
-    def losses(self, encoding: Encoding, batch: Batch, progress: Tensor) -> Tensor:
+    def losses(self, encoding: Encoding, batch: Batch, progress: Tensor) -> list[Tensor]:
+        """[B] for the backbone's joint output, and then for each auxiliary one."""
         extra = {"question": encoding.question} if self.method.reads_question else {}
-        return self.method.losses(encoding.joint, batch, progress, **extra)
+        pairs = zip((self.method, *self.auxiliary), (encoding.joint, *encoding.auxiliary), strict=True)
+        return [method.losses(x, batch, progress, **extra) for method, x in pairs]
 
 
 class VQAModel(nn.Module):
@@ -59,13 +64,15 @@ class VQAModel(nn.Module):
             self.add_module(f"member{index}", self.members[-1])
             if index and (getattr(settings, "freeze", False) or getattr(settings, "lora", 0)):
                 _share_frozen(self.members[0].backbone, self.members[-1].backbone)
-        self.weighting = LossWeighting(settings.weighting, settings.radii or settings.kl_temperatures)
+        outputs = 1 + len(self.members[0].auxiliary)  # the losses of each are weighed on their own
+        strengths = [strength for strength in settings.radii or settings.kl_temperatures for _ in range(outputs)]
+        self.weighting = LossWeighting(settings.weighting, strengths)
 
     def forward(self, batch: Batch, progress: Tensor) -> Tensor:
         """Each member's training loss [E], over the rows of all processes."""
         encoded = [(member, member.encode(batch)) for member in self.members]
-        losses = torch.stack([member.losses(encoding, batch, progress) for member, encoding in encoded])
-        weighed = self.weighting(gather(losses.T).T, gather(batch.target[:, 0]) >= 0)
+        losses = torch.stack([row for member, encoding in encoded for row in member.losses(encoding, batch, progress)])
+        weighed = self.weighting(gather(losses.T).T, gather(batch.target[:, 0]) >= 0).view(len(encoded), -1).sum(1)
         terms = [member.method.batch_term(encoding.joint, batch) for member, encoding in encoded]
         return torch.stack([loss + term for loss, term in zip(weighed, terms, strict=True)])
 

@@ -4,16 +4,28 @@ from pathlib import Path
 
 from fastvqa.data.batch import Batch
 from fastvqa.models import pretrained
+from fastvqa.models.ban import BAN
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
+from fastvqa.models.beit3 import BEiT3
 from fastvqa.models.mcan import MCAN
+from fastvqa.models.movie_mcan import MoViEMCAN
 from fastvqa.models.pythia import Pythia
 from fastvqa.models.updn import UpDn
+from fastvqa.models.vilbert import ViLBERT
 from fastvqa.settings import Setting, is_import_path
 from fastvqa.utils.imports import import_class
 
 __all__ = ["BACKBONES", "Backbone", "Batch", "Encoding", "Setting", "Spec", "backbone_class", "region_mask"]
 
-BACKBONES: dict[str, type[Backbone]] = {"updn": UpDn, "pythia": Pythia, "mcan": MCAN}
+BACKBONES: dict[str, type[Backbone]] = {
+    "updn": UpDn,
+    "pythia": Pythia,
+    "ban": BAN,
+    "mcan": MCAN,
+    "movie-mcan": MoViEMCAN,
+    "vilbert": ViLBERT,
+    "beit3": BEiT3,
+}
 
 
 def built_in_backbones() -> dict[str, type[Backbone]]:

@@ -28,6 +28,7 @@ class Spec:
 class Encoding(NamedTuple):
     joint: Tensor  # [B, width], of the question and its image
     question: Tensor | None  # [B, question_width], of the question alone
+    auxiliary: Sequence[Tensor] = ()  # more vectors like `joint`, each of which trains heads of its own
 
 
 class Backbone(nn.Module, Configurable):
@@ -39,6 +40,7 @@ class Backbone(nn.Module, Configurable):
     }
     width: int
     question_width = 0  # if set, `forward` returns an Encoding, so that methods such as RUBi can see the question
+    auxiliary_outputs = 0  # if set, `forward` returns an Encoding with that many
     reads_pixels = False  # if set, `pixels` makes the batch's `regions` from the image files
     reads_boxes = False  # if set, features that come without boxes are refused
     capturable = False  # whether a step uses every parameter and never waits for the device

@@ -17,6 +17,12 @@ WORD_OPTIONS = {
 }
 ATTENTION_DROPOUT = Setting(0.2, "dropout in the attention over regions", high=0.99)
 LAYERS = Setting(6, "number of attention layers", 1, 48, small=2)
+CLASSIFIER = Setting(
+    "mlp",
+    "mlp is UpDn's two layers; linear is one, after any hidden layer that the backbone was published with",
+    choices=("mlp", "linear"),
+    earlier="mlp",
+)
 TRANSFORMER_DEFAULTS = {
     "optimiser": "adamw",
     "lr": {"paper": 1e-4, "small": 1e-3},
@@ -47,10 +53,27 @@ class WeightNormLinear(nn.Module):
         return fk.linear(x, self.weight, self.bias)
 
 
-def lstm_states(lstm: nn.LSTM, words: Tensor) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, heads: int, dropout: float = 0.0) -> Tensor:
+    """Attention of [B, S, width] to [B, T, width] with several heads. `mask` [B, T] is true where a key counts."""
+    query, key, value = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (query, key, value))
+    attended = nn.functional.scaled_dot_product_attention(query, key, value, mask[:, None, None], dropout)
+    return attended.transpose(1, 2).flatten(2)
+
+
+def head_count(width: int) -> int:
+    """Heads are 64 wide, unless that does not divide the width."""
+    return width // 64 if width % 64 == 0 else 1
+
+
+def bert_hidden_layer(width: int, hidden: int, dropout: float) -> nn.Sequential:
+    """What the publishers of BERT-like models put before the layer that gives the answers."""
+    return nn.Sequential(nn.Dropout(dropout), nn.Linear(width, hidden), nn.GELU(), nn.LayerNorm(hidden, 1e-12))
+
+
+def recurrent_states(network: nn.LSTM | nn.GRU, words: Tensor) -> Tensor:
     """The state after each word. On a CPU it stays float32, since most have no half-precision LSTM in oneDNN."""
     with torch.autocast("cpu", enabled=False):
-        return lstm(words)[0]
+        return network(words)[0]
 
 
 def mean_over_words(states: Tensor, words: Tensor) -> Tensor:
@@ -77,6 +100,7 @@ def word_vectors(spec: Spec) -> nn.Embedding:
     with torch.no_grad():
         embedding.weight[UNKNOWN_WORD] = 0  # no training question has it, so a random vector would stay noise
         if spec.settings.word_vectors and spec.saved is None:
+            embedding.weight.zero_()  # as in the authors' code, words that the file lacks start at zero
             rows = {word: row for row, word in enumerate(spec.words, UNKNOWN_WORD + 1)}
             _read_glove(Path(spec.settings.word_vectors), rows, embedding.weight)
     return embedding

@@ -6,10 +6,18 @@ from torch import Tensor, nn
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
-from fastvqa.models.layers import LAYERS, TRANSFORMER_DEFAULTS, WORD_OPTIONS, lstm_states, mean_over_words, word_vectors
+from fastvqa.models.layers import (
+    LAYERS,
+    TRANSFORMER_DEFAULTS,
+    WORD_OPTIONS,
+    head_count,
+    mean_over_words,
+    recurrent_states,
+    word_vectors,
+)
 from fastvqa.utils.errors import InputError
 
-_HEAD_WIDTH, _DROPOUT = 64, 0.1
+_DROPOUT = 0.1
 
 
 class _Pool(nn.Module):
@@ -33,10 +41,9 @@ class CoAttention(nn.Module):
         if not spec.region_width:
             raise InputError(f"{spec.settings.backbone} needs data with images")
         width, layers = spec.settings.width, range(spec.settings.layers)
-        heads = width // _HEAD_WIDTH if width % _HEAD_WIDTH == 0 else 1
         self.width = 2 * width
         self.from_text, self.from_regions = nn.Linear(text_width, width), nn.Linear(spec.region_width, width)
-        shape = width, heads, 4 * width, _DROPOUT
+        shape = width, head_count(width), 4 * width, _DROPOUT
         self.encoders = nn.ModuleList(nn.TransformerEncoderLayer(*shape, batch_first=True) for _ in layers)
         self.decoders = nn.ModuleList(nn.TransformerDecoderLayer(*shape, batch_first=True) for _ in layers)
         self.pool_text, self.pool_regions, self.norm = _Pool(width), _Pool(width), nn.LayerNorm(self.width)
@@ -66,5 +73,5 @@ class MCAN(Backbone):
         self.width, self.question_width = self.fusion.width, spec.settings.width
 
     def forward(self, batch: Batch) -> Encoding:
-        states = lstm_states(self.lstm, self.embedding(batch.words))
+        states = recurrent_states(self.lstm, self.embedding(batch.words))
         return Encoding(self.fusion(states, batch), mean_over_words(states, batch.words))

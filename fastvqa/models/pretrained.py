@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from fastvqa.data.batch import Batch
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
-from fastvqa.models.layers import LAYERS, TRANSFORMER_DEFAULTS, mean_over_words
+from fastvqa.models.layers import CLASSIFIER, LAYERS, TRANSFORMER_DEFAULTS, bert_hidden_layer, mean_over_words
+from fastvqa.models.lora import LORA_OPTIONS, freeze_or_adapt
 from fastvqa.models.mcan import CoAttention
 from fastvqa.settings import Setting
 from fastvqa.utils import hub
@@ -20,11 +22,7 @@ _AT_ONCE = 10_000  # questions tokenised
 
 
 class Pretrained(Backbone):
-    options = {
-        "width": None,  # the model has its own
-        "freeze": Setting(False, "leave the pretrained weights as they are"),
-        "lora": Setting(0, "rank of LoRA adapters on the frozen pretrained model; 0 for none", high=1024),
-    }
+    options = LORA_OPTIONS | {"width": None}  # the model has its own
     defaults = TRANSFORMER_DEFAULTS
 
     def __init__(self, spec: Spec) -> None:
@@ -40,14 +38,7 @@ class Pretrained(Backbone):
         else:
             model = hub.load("AutoModel", self.origin, dtype=torch.float32)
         self.model = self.part_of(model).train()
-        self.model.requires_grad_(not (settings.freeze or settings.lora))
-        if settings.lora:
-            from peft import LoraConfig, inject_adapter_in_model
-
-            layers = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
-            inject_adapter_in_model(
-                LoraConfig(r=settings.lora, lora_alpha=settings.lora, target_modules=layers), self.model
-            )
+        freeze_or_adapt(self.model, settings.freeze, settings.lora)
 
     def load_tokenizer(self) -> Any:
         tokenizer = hub.load("AutoTokenizer", self.origin)
@@ -90,27 +81,44 @@ class Pretrained(Backbone):
             raise InputError(f"{self.spec.settings.backbone} needs data with images")
         return nn.Identity() if self.spec.region_width == wanted else nn.Linear(self.spec.region_width, wanted)
 
+    def published_head(self, factor: int, dropout: float) -> nn.Module:
+        """The hidden layer of the publishers' classifier, if the settings ask for it. It sets the backbone's width."""
+        self.width = width = self.config.hidden_size
+        if self.spec.settings.classifier != "linear":
+            return nn.Identity()
+        self.width = factor * width
+        return bert_hidden_layer(width, self.width, dropout)
+
 
 class Lxmert(Pretrained):
+    options = {"classifier": CLASSIFIER}
+    defaults = {"classifier": {"paper": "linear"}}
     reads_boxes = True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.width, self.adapt = self.config.hidden_size, self.adapter(self.config.visual_feat_dim)
+        self.adapt, self.head = self.adapter(self.config.visual_feat_dim), self.published_head(2, dropout=0.0)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.model(
+        output = self.model(
             **self.text(batch),
             visual_feats=self.adapt(batch.regions).index_select(0, batch.image),
             visual_pos=batch.boxes[batch.image],
             visual_attention_mask=region_mask(batch)[batch.image].float(),
-        ).pooled_output
+        )
+        return self.head(output.pooled_output)
 
 
 class VisualBert(Pretrained):
+    options = {
+        "classifier": CLASSIFIER,
+        "pooling": Setting("last-word", "what the classifier reads", choices=("last-word", "pooler"), earlier="pooler"),
+    }
+    defaults = {"classifier": {"paper": "linear"}}
+
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.width, self.adapt = self.config.hidden_size, self.adapter(self.config.visual_embedding_dim)
+        self.adapt, self.head = self.adapter(self.config.visual_embedding_dim), self.published_head(1, dropout=0.1)
 
     def load_tokenizer(self) -> Any:
         # Its published checkpoints come without a tokenizer, and use BERT's.
@@ -120,15 +128,20 @@ class VisualBert(Pretrained):
 
     def forward(self, batch: Batch) -> Tensor:
         mask = region_mask(batch)[batch.image].long()
-        return self.model(
+        output = self.model(
             **self.text(batch),
             visual_embeds=self.adapt(batch.regions).index_select(0, batch.image),
             visual_attention_mask=mask,
             visual_token_type_ids=torch.ones_like(mask),
-        ).pooler_output
+        )
+        if self.spec.settings.pooling == "pooler":
+            return self.head(output.pooler_output)
+        last = (batch.words > 0).sum(1) - 2  # before [SEP]
+        return self.head(output.last_hidden_state[torch.arange(len(last), device=last.device), last])
 
 
 class Vilt(Pretrained):
+    options = {"keep_aspect": Setting(True, "keep a picture's shape, and not squeeze it into a square", earlier=False)}
     reads_pixels = True
 
     def __init__(self, spec: Spec) -> None:
@@ -137,18 +150,35 @@ class Vilt(Pretrained):
         self.processor = hub.load("AutoImageProcessor", self.origin)
 
     def pixels(self, images: Sequence[Image.Image]) -> Tensor:
-        """Squares of the model's own size: every batch then has one shape, and no patch is padding."""
-        squares = [image.resize((self.config.image_size,) * 2, Image.Resampling.BICUBIC) for image in images]
-        return self.processor(squares, do_resize=False, return_tensors="pt")["pixel_values"]
+        """[U, 4, side, side]: each picture in the top left corner, and a fourth channel that marks it."""
+        short = self.processor.size["shortest_edge"]
+        side = short * 1333 // 800 if self.spec.settings.keep_aspect else self.config.image_size
+        canvases = torch.zeros(len(images), 4, side, side)
+        for canvas, image in zip(canvases, images, strict=True):
+            width = height = side
+            if self.spec.settings.keep_aspect:  # the processor's rule, but even a thin strip keeps a row of patches
+                scale, step = min(short / min(image.size), side / max(image.size)), self.processor.size_divisor
+                width, height = (max(int(length * scale + 0.5) // step, 1) * step for length in image.size)
+            resized = image.resize((width, height), Image.Resampling.BICUBIC)
+            canvas[:3, :height, :width] = self.processor(resized, do_resize=False, return_tensors="pt").pixel_values[0]
+            canvas[3, :height, :width] = 1
+        return canvases
 
     def forward(self, batch: Batch) -> Tensor:
         # The model's own route shuffles the patches at random, even in evaluation, and embeds repeated images again.
-        embeddings = self.model.embeddings
-        patches = embeddings.patch_embeddings(batch.regions).flatten(2).transpose(1, 2)
-        tokens = torch.cat([embeddings.cls_token.expand(len(patches), -1, -1), patches], 1)
-        tokens = embeddings.dropout((tokens + embeddings.position_embeddings).index_select(0, batch.image))
-        mask = batch.words.new_ones(tokens.shape[:2])
-        return self.model(**self.text(batch), image_embeds=tokens, pixel_mask=mask).pooler_output
+        embeddings, patch = self.model.embeddings, self.config.patch_size
+        positions = embeddings.position_embeddings[0]
+        first = embeddings.cls_token[0] + positions[:1]
+        square = positions[1:].T.unflatten(1, (self.config.image_size // patch, -1))[None]
+        covered = batch.regions[:, 3, ::patch, ::patch] > 0
+        shapes = torch.stack([covered[:, :, 0].sum(1), covered[:, 0].sum(1)], 1).tolist()
+        sequences = []
+        for grid, (rows, columns) in zip(embeddings.patch_embeddings(batch.regions[:, :3]), shapes, strict=True):
+            stretched = nn.functional.interpolate(square, (rows, columns), mode="bilinear", align_corners=True)[0]
+            sequences.append(torch.cat([first, (grid[:, :rows, :columns] + stretched).flatten(1).T]))
+        tokens = embeddings.dropout(pad_sequence(sequences, batch_first=True).index_select(0, batch.image))
+        mask = pad_sequence([batch.words.new_ones(len(sequence)) for sequence in sequences], batch_first=True)
+        return self.model(**self.text(batch), image_embeds=tokens, pixel_mask=mask[batch.image]).pooler_output
 
     def save(self, folder: Path) -> None:
         super().save(folder)

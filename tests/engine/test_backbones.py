@@ -5,15 +5,20 @@ import shutil
 import pytest
 import torch
 import transformers as tf
+from PIL import Image
 
 from fastvqa import InputError, Predictor, evaluate
 from fastvqa.confidence import fitting
 from fastvqa.data.folder import open_folder
 from fastvqa.inference.trained import TrainedModel, over_questions
+from fastvqa.methods.ensemble import VQAModel
+from fastvqa.models import Spec, region_mask
+from fastvqa.models.pretrained import VisualBert
+from fastvqa.plugins import resolve
 from fastvqa.run_folder import RunFolder
 from fastvqa.utils.files import read_tensors
 
-from . import tiny
+from . import seeded, tiny
 
 OWN = "tests.engine.own_backbone:MeanOfEverything"
 WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "what", "colour", "is", "it", "which", "shape", "?"]
@@ -35,7 +40,7 @@ def save_backbone(name, folder):
     tf.AutoModel.from_config(CONFIGS[name]()).save_pretrained(folder)
     tf.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}).save_pretrained(folder)
     if name == "vilt":
-        tf.ViltImageProcessor().save_pretrained(folder)
+        tf.ViltImageProcessor(size={"shortest_edge": 32}, size_divisor=16).save_pretrained(folder)
     return folder
 
 
@@ -85,10 +90,32 @@ def test_vilt_s_patches_are_the_model_s_own(picture_data, pictures, tmp_path):
     trained, backbone = predictor.trained, predictor.trained.model.members[0].backbone
     collator = trained.collator(data.split("test"), data.store, trained.source(data.store))
     batch = collator.batch(collator.by_image(4)[0])
-    wanted = backbone.model(**backbone.text(batch), pixel_values=batch.regions[batch.image]).pooler_output
-    torch.testing.assert_close(backbone(batch), wanted)
+    noise = Image.effect_noise((90, 90), 60).convert("RGB")
+    images = [noise.crop((0, 0, *size)) for size in ((90, 60), (40, 40), (30, 90))]
+    batch = batch._replace(regions=backbone.pixels(images), image=torch.arange(len(batch.words)) % 3)
+    processed = backbone.processor([images[index] for index in batch.image], return_tensors="pt")
+    torch.testing.assert_close(backbone(batch), backbone.model(**backbone.text(batch), **processed).pooler_output)
+    assert backbone.pixels([noise.crop((0, 0, 90, 1))])[0, 3].sum() == 16 * 48
     confidence = predictor.ask("What colour is it?", pictures / "test0.png").confidence
     assert confidence == pytest.approx(trained.predict(collator)[2][0].item(), abs=1e-3)
+
+
+def test_visualbert_reads_the_token_that_its_own_vqa_head_reads(tmp_path):
+    settings = resolve({"backbone": str(save_backbone("visualbert", tmp_path))}, 100)
+    backbone, batch = VisualBert(Spec(settings, [], 12)).eval(), seeded.region_batch(12)
+    theirs = tf.VisualBertForQuestionAnswering(backbone.config).eval()
+    theirs.visual_bert, mask = backbone.model, region_mask(batch)[batch.image].long()
+    output = theirs(**backbone.text(batch), visual_embeds=batch.regions[batch.image], visual_attention_mask=mask)
+    torch.testing.assert_close(theirs.cls(backbone(batch)), output.logits)
+
+
+@pytest.mark.parametrize(("name", "width"), [("lxmert", 32), ("visualbert", 16), ("pythia", 5300)])
+def test_the_paper_preset_has_the_publishers_classifier(name, width, tmp_path):
+    choices = {"backbone": str(save_backbone(name, tmp_path)), "method": "baseline", "preset": "paper"}
+    settings = resolve(choices | ({"width": 8} if name == "pythia" else {}), 100)
+    model = VQAModel(Spec(settings, list("abcdefghij"), 8), torch.ones(2, 5))
+    assert [head.weight.shape for head in model.heads()] == [(5, width)]
+    assert model.encode(seeded.region_batch(8))[0].shape == (3, width)
 
 
 @pytest.mark.parametrize("flags", [["--freeze"], ["--lora", "2"], []], ids=str)

@@ -91,7 +91,7 @@ def test_defaults_come_from_the_preset_the_backbone_and_the_method():
     [
         ({"method": "baseline", "tau": 5}, "--tau applies only to --method rmlvqa. This run is baseline on updn"),
         ({"method": "glen", "tau": 5}, "--tau applies only to"),
-        ({"method": "adavqa", "classifier_dropout": 0.1}, "--classifier-dropout applies only to"),
+        ({"method": "adavqa", "tau": 0.1}, "--tau applies only to"),
         ({"layers": 2}, "--layers applies only to .*mcan"),
         ({"pretrained_lr": 0.1}, "a pretrained --backbone"),
         ({"sharpness": 2}, "there is no setting 'sharpness'"),
