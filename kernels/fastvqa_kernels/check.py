@@ -35,7 +35,7 @@ def cases(name: str, device: str) -> dict[str, Case]:
     if name == "cuda":
         return found
     x, weight, target, score = random(19, 40), random(131, 40) / 6, integers(131, 19, 2), random(19, 2).abs()
-    table, group, words = random(3, 131).sigmoid(), integers(3, 19), integers(4, 19, 5)
+    table, group, words = random(3, 131).sigmoid(), integers(3, 19), integers(4, 9, 3)
     heads = [random(3, 19, 40), random(3, 40, 7) / 6, random(3, 7, 131), random(3, 131)]
 
     def margin_loss(x: Tensor, weight: Tensor, margin: Tensor) -> Tensor:
@@ -59,18 +59,19 @@ def cases(name: str, device: str) -> dict[str, Case]:
             [tensor[0] for tensor in heads],
         ),
     }
+    count, gru = integers(5, 3) + 1, [random(4, 6), random(60, 6) / 2, random(60, 20) / 4, random(60), random(60)]
+    found |= {
+        "prefix_gru": (lambda *p: fk.prefix_gru(words, *p), gru),
+        "region_attention": (
+            lambda *tensors: fk.region_attention(*tensors, count, group[:4], dropout=0.2, seed=1),
+            [random(3, 5, 40) / 6, random(3, 5, 9), random(4, 40)],
+        ),
+    }
     if name == "cpu":
         many = integers(131, FEWEST_LOSS_ROWS)  # enough rows for the product to run inside the kernel
         found["lowrank_cross_entropy, many rows"] = (
             lambda z, u, v, b: fk.lowrank_cross_entropy(z, u, v, many, bias=b),
             [random(FEWEST_LOSS_ROWS, 40), *(tensor[0] for tensor in heads[1:])],
-        )
-        count, gru = integers(5, 3) + 1, [random(4, 6), random(60, 6), random(60, 20) / 4, random(60), random(60)]
-        values = random(3, 5, 9)
-        found["prefix_gru"] = (lambda *p: fk.prefix_gru(words, *p), gru)
-        found["region_attention"] = (
-            lambda keys, query: fk.region_attention(keys, values, query, count, group),
-            [random(3, 5, 40) / 6, x],
         )
     return found
 

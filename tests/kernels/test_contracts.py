@@ -95,6 +95,8 @@ def test_opcheck(fused, name):
             for a in arguments
         ]
         more = ["test_autograd_registration", "test_aot_dispatch_dynamic"] if differentiable else []
+        if name == "prefix_gru":  # that test would compare its buffers' unused rows; test_gru.py compiles it instead
+            more = more[:1]
         torch.library.opcheck(op, tuple(arguments), test_utils=checks + more)
 
 
@@ -144,7 +146,7 @@ def test_autocast(backend, name, half):
     function, inputs = case(name)
     inputs[0] = inputs[0].to(half)
     found = oracle.results(torch.autocast(inputs[0].device.type, half)(function), inputs)
-    assert found[0].dtype == (half if name == "angular_margin_logits" else torch.float32)
+    assert found[0].dtype == (half if name in ("angular_margin_logits", "prefix_gru") else torch.float32)
     for a, b in zip(found, oracle.results(function, [tensor.float() for tensor in inputs]), strict=True):
         assert (a - b).norm() <= 12 * torch.finfo(half).eps * b.norm()
 

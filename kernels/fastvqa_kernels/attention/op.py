@@ -1,73 +1,88 @@
-"""Region attention on the C++ kernel, which makes no [B, K, H] intermediate."""
+"""Attention over an image's regions, with no [B, K, H] intermediate."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.arguments import as_index, check_shape, wants_gradient
-from .._core.backends import fused_on_cpu
-from .._core.memory import empty
-from .._core.native import cpu
+from .._core.arguments import as_index, check_shape
+from .._core.backends import choose, implementation
 from .._core.noise import draw_seed
 from .._core.registration import Gradients, Saved, differentiate, operator
 from . import reference
+from .arguments import DROPOUT_STEPS, AttentionArgs
 
 
-def _new_result(keys: Tensor, values: Tensor, query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return values.new_empty(query.shape[0], values.shape[2]), query.new_empty(query.shape[0], keys.shape[1])
+def _fake_result(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple[Tensor, Tensor]:
+    rows = query.shape[0]
+    return values.new_empty(rows, values.shape[2]), query.new_empty(rows, keys.shape[1], dtype=torch.float32)
 
 
-@operator(_new_result)
-def _attend(
-    keys: Tensor, values: Tensor, query: Tensor, count: Tensor, image: Tensor, seed: Tensor, dropout: float
-) -> tuple[Tensor, Tensor]:
-    pooled, weights = _new_result(keys, values, query)
-    inputs = keys.contiguous(), values.contiguous(), query.contiguous(), count, image, dropout, int(seed)
-    cpu.attend.default(*inputs, weights, pooled, None, None)
-    return pooled, weights
+@operator(_fake_result)
+def _attend(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple[Tensor, Tensor]:
+    """The result [B, D] and the softmax's weights [B, K]."""
+    return implementation("attention", args.backend).forward(keys, values, query, args)
 
 
-def _new_gradients(keys: Tensor, values: Tensor, query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return empty(keys, keys.shape), query.new_empty(query.shape)
+def _fake_gradients(
+    grad_output: Tensor, keys: Tensor, values: Tensor, query: Tensor, weights: Tensor, need_values: bool, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    d_values = values.new_empty(values.shape if need_values else 0)
+    return keys.new_empty(keys.shape), d_values, query.new_empty(query.shape)
 
 
-@operator(_new_gradients)
+@operator(_fake_gradients)
 def _attend_backward(
-    keys: Tensor, values: Tensor, query: Tensor, count: Tensor, image: Tensor, seed: Tensor, weights: Tensor,
-    grad_output: Tensor, dropout: float,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    d_keys, d_query = _new_gradients(keys, values, query)
-    inputs = keys.contiguous(), values.contiguous(), query.contiguous(), count, image, dropout, int(seed)
-    cpu.attend.default(*inputs, weights, grad_output.contiguous(), d_keys, d_query)
-    return d_keys, d_query
+    grad_output: Tensor, keys: Tensor, values: Tensor, query: Tensor, weights: Tensor, need_values: bool,
+    args: AttentionArgs,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    backward = implementation("attention", args.backend).backward
+    return backward(grad_output, keys, values, query, weights, need_values, args)
 
 
 def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
-    inputs = saved.keys, saved.values, saved.query, saved.count, saved.image, saved.seed
-    d_keys, d_query = _attend_backward(*inputs, saved.weights, grad_output, saved.dropout)
-    return {"keys": d_keys, "query": d_query}
+    d_keys, d_values, d_query = _attend_backward(
+        grad_output, saved.keys, saved.values, saved.query, saved.weights, "values" in saved.needs, saved.args
+    )
+    return {"keys": d_keys, "values": d_values, "query": d_query}
 
 
-differentiate(_attend, _backward, outputs=("_", "weights"))
+differentiate(_attend, _backward, reference.region_attention, outputs=("_", "weights"))
 
 
 def region_attention(
     keys: Tensor,  # [U, K, H]
     values: Tensor,  # [U, K, D]
     query: Tensor,  # [B, H]
-    count: Tensor,  # [U]: each image's real regions; the rest are zero padding
+    count: Tensor,  # [U]: each image's real regions, at least 1; the rest are zero padding
     image: Tensor,  # [B]: each question's image
     *,
     dropout: float = 0.0,
+    seed: int | Tensor | None = None,
 ) -> Tensor:
-    """Σₖ softmaxₖ(Σₕ dropout(relu(keys)·query))·values over each question's image, [B, D]."""
+    """Σₖ softmaxₖ(Σₕ dropout(relu(keys)·query))·values over each question's image, [B, D].
+
+    What is dropped depends on the seed, the question's row, the region and the unit, and is the same on every back end.
+    """
     check_shape("keys", keys, "U", "K", "H")
     check_shape("values", values, *keys.shape[:2], "D")
     check_shape("query", query, "B", keys.shape[2])
     count, image = as_index("count", count), as_index("image", image)
-    readable = all(tensor.dtype in (torch.float32, torch.bfloat16) for tensor in (keys, values))
-    if not (readable and fused_on_cpu(keys)) or wants_gradient(values):
-        return reference.region_attention(keys, values, query, count, image, dropout)
-    seed = draw_seed(keys.device) if dropout > 0 else image.new_zeros(())
-    return _attend(keys, values, query.float(), count, image, seed, float(dropout))[0]
+    for name, index, length in (("count", count, keys.shape[0]), ("image", image, query.shape[0])):
+        if index.shape != (length,):
+            raise ValueError(f"{name} must have shape [{length}], got {list(index.shape)}")
+    if 0 in (*keys.shape[1:], values.shape[2]) or (query.shape[0] and not keys.shape[0]):
+        raise ValueError(f"keys and values must not be empty, got {list(keys.shape)} and {list(values.shape)}")
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+    if dropout == 0:
+        seed = None
+    elif isinstance(seed, Tensor):
+        seed = as_index("seed", seed).to(keys.device).reshape(())
+    else:
+        seed = draw_seed(keys.device) if seed is None else image.new_full((), seed)
+    backend = choose(keys, values, query, count, image)
+    args = AttentionArgs(count, image, seed, int(dropout * DROPOUT_STEPS) / DROPOUT_STEPS, backend)
+    if backend == "reference":
+        return reference.region_attention(keys, values, query, args)
+    return _attend(keys, values, query, args)[0]

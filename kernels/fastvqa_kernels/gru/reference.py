@@ -4,10 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.arguments import assert_all
+from .._core.products import wide
+from .arguments import GRUArgs
 
-def last_state(
-    words: Tensor, embedding: Tensor, weight_ih: Tensor, weight_hh: Tensor, bias_ih: Tensor, bias_hh: Tensor
-) -> Tensor:
+
+def assert_capacity(words: Tensor, capacity: int) -> None:
+    if capacity < words.numel():
+        assert_all(((words == 0).cumsum(1) == 0).sum() <= capacity, "the batch has more words than capacity")
+
+
+def last_state(words: Tensor, args: GRUArgs) -> Tensor:
+    assert_capacity(words, args.capacity)
+    embedding, weight_ih, weight_hh, bias_ih, bias_hh = wide(*args.parameters)
     running = (words == 0).cumsum(1) == 0
     state = embedding.new_zeros(words.shape[0], weight_hh.shape[1])
     for t, from_word in enumerate(F.linear(F.embedding(words, embedding), weight_ih, bias_ih).unbind(1)):
@@ -16,4 +25,4 @@ def last_state(
         reset, update = torch.sigmoid(x[0] + s[0]), torch.sigmoid(x[1] + s[1])
         fresh = torch.tanh(x[2] + reset * s[2])
         state = torch.where(running[:, t, None], fresh + update * (state - fresh), state)
-    return state
+    return state.to(args.embedding.dtype)

@@ -1,0 +1,24 @@
+"""What every back end of the GRU takes."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+PARAMETERS = ("embedding", "weight_ih", "weight_hh", "bias_ih", "bias_hh")
+Workspace = tuple[Tensor, Tensor, Tensor]  # what a back end keeps for its backward pass
+
+
+class GRUArgs(NamedTuple):
+    embedding: Tensor  # [V, E]
+    weight_ih: Tensor  # [3H, E], for the reset, update and new gates in turn
+    weight_hh: Tensor  # [3H, H]
+    bias_ih: Tensor
+    bias_hh: Tensor
+    capacity: int  # at most B·T
+    dtype: torch.dtype  # of the products
+    backend: str
+
+    @property
+    def parameters(self) -> tuple[Tensor, ...]:
+        return self.embedding, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
