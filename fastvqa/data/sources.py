@@ -1,6 +1,7 @@
 """Where a batch's images come from: the store on disk, a copy on the device, or the image files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
@@ -13,12 +14,12 @@ from torch import Tensor
 from fastvqa.data.images import open_image
 from fastvqa.data.store import FeatureStore
 from fastvqa.utils.errors import InputError
-from fastvqa_kernels._core.memory import empty
 
 Indices = NDArray[np.int64]
 Pixels = Callable[[Sequence[Image]], Tensor]
 Loaded = tuple[Tensor, Tensor, Tensor]  # a batch's regions, boxes and count
 _RESIDENT_ON_CPU = 512 << 20  # bytes
+_LOADED_AT_ONCE = 128  # images
 
 
 class FeatureReader(Protocol):
@@ -30,17 +31,24 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def feature_reader(store: FeatureStore | None, pixels: Pixels | None, device: torch.device) -> FeatureReader:
-    """`pixels` belongs to a backbone that reads the image files themselves."""
+def feature_reader(
+    store: FeatureStore | None,
+    pixels: Pixels | None,  # of a backbone that reads the image files themselves
+    device: torch.device,
+    reused: Iterable[str] = (),  # images that will be read many times; the reader then serves these alone
+    dtype: torch.dtype = torch.float32,  # in which they will be asked for
+) -> FeatureReader:
     if pixels:
         if store is None or store.entries[0].path is None:
             raise InputError("this backbone reads pixels, so it needs data prepared with --images")
         return _from_files(store, pixels, device)
     if store is None:
-        return lambda rows, dtype, static: _no_regions(torch.empty(0, 0, 0, device=device))
+        return ResidentFeatures(torch.empty(1, 0, 0, device=device))
+    rows = np.unique([store.rows[key] for key in reused])
     room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _RESIDENT_ON_CPU
-    fits = 2 * len(store.counts) * store.counts.max() * store.width <= room
-    return (resident if fits else streamed)(store, device)
+    if 0 < 2 * len(rows) * store.counts.max() * store.width <= room:
+        return resident(store, rows, device, torch.float16 if dtype == torch.float32 else dtype)
+    return streamed(store, device)
 
 
 def _no_regions(pixels: Tensor) -> Loaded:
@@ -53,9 +61,7 @@ def streamed(store: FeatureStore, device: torch.device) -> FeatureReader:
         most = (store.counts if static else counts).max()
         on_gpu = device.type == "cuda"  # half precision crosses the bus, and widens on the other side
         shape = len(rows), int(most), store.width
-        regions = (
-            torch.empty(shape, dtype=torch.float16, pin_memory=True) if on_gpu else empty(torch.empty(0), shape, dtype)
-        )
+        regions = torch.empty(shape, dtype=torch.float16 if on_gpu else dtype, pin_memory=on_gpu)
         boxes = np.zeros((len(rows), most, 4), dtype=np.float32)
         for slot, place, (features, corners) in zip(regions, boxes, store.read(rows.tolist()), strict=True):
             slot[: len(features)] = torch.from_numpy(features)
@@ -68,20 +74,38 @@ def streamed(store: FeatureStore, device: torch.device) -> FeatureReader:
     return load
 
 
-def resident(store: FeatureStore, device: torch.device) -> FeatureReader:
-    total, most = len(store.counts), store.counts.max()
-    regions = torch.empty(total, most, store.width, dtype=torch.float16, device=device)
-    boxes, count = torch.empty(total, most, 4, device=device), torch.from_numpy(store.counts).to(device)
-    read = streamed(store, device)
-    for start in range(0, total, 256):
-        part = slice(start, start + 256)
-        regions[part], boxes[part], _ = read(np.arange(total)[part], torch.float16, True)
+class ResidentFeatures:
+    """Some of a store's images on the device, each in a slot. Data without images has one slot, with no regions."""
 
-    def load(rows: Indices, dtype: torch.dtype, static: bool) -> Loaded:
-        index, used = to_device(torch.from_numpy(rows), device), most if static else store.counts[rows].max()
-        return regions[:, :used].index_select(0, index).to(dtype), boxes[:, :used].index_select(0, index), count[index]
+    def __init__(self, regions: Tensor, rows: Indices | None = None, counts: Indices | None = None) -> None:
+        self.regions, self.boxes = regions, regions.new_zeros(*regions.shape[:2], 4, dtype=torch.float32)
+        self._rows, self._counts = rows, np.zeros(1, dtype=np.int64) if counts is None else counts
+        self.counts = torch.from_numpy(self._counts).to(regions.device)
 
-    return load
+    def slots(self, rows: Indices) -> Indices:
+        return np.zeros_like(rows) if self._rows is None else np.searchsorted(self._rows, rows)
+
+    def __call__(self, rows: Indices, dtype: torch.dtype, static: bool) -> Loaded:
+        slots = self.slots(rows)
+        index = to_device(torch.from_numpy(slots), self.regions.device)
+        used = self.regions.shape[1] if static else self._counts[slots].max()
+        regions, boxes = (table[:, :used].index_select(0, index) for table in (self.regions, self.boxes))
+        return regions.to(dtype), boxes, self.counts[index]
+
+
+def resident(store: FeatureStore, rows: Indices, device: torch.device, dtype: torch.dtype) -> ResidentFeatures:
+    """`rows` are sorted. Threads share the reading, since checksums take longer than the disk."""
+    table = torch.empty(len(rows), store.counts.max(), store.width, dtype=dtype, device=device)
+    features, read = ResidentFeatures(table, rows, store.counts[rows]), streamed(store, device)
+
+    def load(start: int) -> None:
+        slots = slice(start, start + _LOADED_AT_ONCE)
+        with torch.cuda.device_of(table):
+            features.regions[slots], features.boxes[slots], _ = read(rows[slots], torch.float16, True)
+
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as threads:
+        list(threads.map(load, range(0, len(rows), _LOADED_AT_ONCE)))
+    return features
 
 
 def _from_files(store: FeatureStore, pixels: Pixels, device: torch.device) -> FeatureReader:

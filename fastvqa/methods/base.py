@@ -1,6 +1,6 @@
 """What the engine asks of a method."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -33,8 +33,15 @@ class Method(nn.Module, Configurable):
         raise NotImplementedError
 
     def batch_term(self, x: Tensor, batch: Batch) -> Tensor | float:
-        """A loss of the whole batch, over all processes, that belongs to no one sample."""
+        """A loss of the whole batch, over all processes, that belongs to no one sample.
+
+        Under --accumulate, `batch` holds the questions of all parts, and no images.
+        """
         return 0.0
+
+    def unclipped_parameters(self) -> Iterator[nn.Parameter]:
+        """Those that gradient clipping leaves out."""
+        return iter(())
 
     def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from fastvqa.methods.weighting import LossWeighting
 from fastvqa.models import Encoding, Spec, backbone_class
 from fastvqa.utils.distributed import gather
 from fastvqa.utils.errors import InputError
+from fastvqa.utils.streams import side_by_side
 
 SMALLEST = 1e-35  # the fused softmax gives 0 below this, and a log-probability must stay finite
 
@@ -48,6 +50,10 @@ class Member(nn.Module):
         pairs = zip((self.method, *self.auxiliary), (encoding.joint, *encoding.auxiliary), strict=True)
         return [method.losses(x, batch, progress, **extra) for method, x in pairs]
 
+    def forward(self, batch: Batch, progress: Tensor) -> tuple[list[Tensor], Tensor]:
+        encoding = self.encode(batch)
+        return self.losses(encoding, batch, progress), encoding.joint
+
 
 class VQAModel(nn.Module):
     counts: Tensor
@@ -70,11 +76,28 @@ class VQAModel(nn.Module):
 
     def forward(self, batch: Batch, progress: Tensor) -> Tensor:
         """Each member's training loss [E], over the rows of all processes."""
-        encoded = [(member, member.encode(batch)) for member in self.members]
-        losses = torch.stack([row for member, encoding in encoded for row in member.losses(encoding, batch, progress)])
-        weighed = self.weighting(gather(losses.T).T, gather(batch.target[:, 0]) >= 0).view(len(encoded), -1).sum(1)
-        terms = [member.method.batch_term(encoding.joint, batch) for member, encoding in encoded]
-        return torch.stack([loss + term for loss, term in zip(weighed, terms, strict=True)])
+        return self.batch_loss(*self.sample_losses(batch, progress), batch)
+
+    def sample_losses(self, batch: Batch, progress: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """What depends on one question alone: a row of losses for each output of each member, and their features."""
+        rows, features = zip(*side_by_side(*(partial(member, batch, progress) for member in self.members)), strict=True)
+        return _stack([row for of_member in rows for row in of_member]), list(features)
+
+    def batch_loss(self, losses: Tensor, features: Sequence[Tensor], batch: Batch) -> Tensor:
+        """What joins the questions of a batch: the weights of their losses, and the methods' batch terms."""
+        loss = self.sum_outputs(self.weighting(gather(losses.T).T, gather(batch.target[:, 0]) >= 0))
+        pairs = zip(self.members, features, strict=True)
+        terms = side_by_side(*(partial(member.method.batch_term, x, batch) for member, x in pairs))
+        if isinstance(terms[0], Tensor):
+            return loss + _stack(terms)
+        return loss + terms[0] if terms[0] else loss
+
+    def sum_outputs(self, loss: Tensor) -> Tensor:
+        return loss.view(len(self.members), -1).sum(1) if self.members[0].auxiliary else loss
+
+    @property
+    def loss_is_a_mean(self) -> bool:
+        return self.weighting.kind == "none" and type(self.members[0].method).batch_term is Method.batch_term
 
     def encode(self, batch: Batch) -> list[Tensor]:
         return [member.encode(batch).joint for member in self.members]
@@ -100,6 +123,10 @@ class VQAModel(nn.Module):
         places = [(member.method.heads, name) for member in self.members for name in member.method.heads]
         for (holder, name), head in zip(places, heads, strict=True):
             holder[name] = head
+
+
+def _stack(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))  # a view launches nothing
 
 
 def _is_one_softmax(method: Method) -> bool:

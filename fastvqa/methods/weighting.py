@@ -24,4 +24,4 @@ class LossWeighting(nn.Module):
         if self.kind == "kl":
             tilted = (losses.detach() / self.strength[:, None]).masked_fill(~labelled, torch.finfo(losses.dtype).min)
             return (tilted.softmax(1) * losses).sum(1)
-        return losses.sum(1) / labelled.sum().clamp_min(1)
+        return fk.chi2_dro_loss(losses, 0.0, mask=labelled)  # a ball of radius 0 gives the mean, in one launch

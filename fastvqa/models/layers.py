@@ -1,5 +1,7 @@
 """Layers that several backbones and heads share."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -47,6 +49,8 @@ class WeightNormLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
+        if self.gain is None:  # within the tuned step, whose optimiser has normalised it
+            return self.direction
         return self.direction * (self.gain / self.direction.norm())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -85,6 +89,8 @@ def mean_over_words(states: Tensor, words: Tensor) -> Tensor:
 class QuestionGRU(nn.Module):
     """Word vectors and a GRU, read after each question's last word."""
 
+    capacity: int | None = None  # see `word_capacity`
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.embedding = word_vectors(spec)
@@ -92,7 +98,20 @@ class QuestionGRU(nn.Module):
 
     def forward(self, words: Tensor) -> Tensor:
         cell = self.cell
-        return fk.prefix_gru(words, self.embedding.weight, cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+        parameters = cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh
+        return fk.prefix_gru(words, self.embedding.weight, *parameters, capacity=self.capacity)
+
+
+@contextmanager
+def word_capacity(layers: Sequence[QuestionGRU], words: int | None) -> Iterator[None]:
+    """Promises that no batch has more real words than this. A GPU then skips the padding, with static shapes."""
+    for layer in layers:
+        layer.capacity = words
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.capacity = None
 
 
 def word_vectors(spec: Spec) -> nn.Embedding:

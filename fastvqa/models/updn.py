@@ -1,9 +1,12 @@
 """UpDn: bottom-up and top-down attention (Anderson et al. 2018)."""
 
+from functools import partial
+
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.models.base import Backbone, Encoding, Spec
 from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, QuestionGRU, WeightNormLinear
+from fastvqa.utils.streams import side_by_side
 
 
 class UpDn(Backbone):
@@ -24,13 +27,14 @@ class UpDn(Backbone):
             self.from_image = WeightNormLinear(spec.region_width, width)
 
     def forward(self, batch: Batch) -> Encoding:
-        question = self.question(batch.words)
+        # The GRU is a chain of small launches, which leaves a GPU room for the keys. They are made once for each image.
+        jobs = [partial(self.question, batch.words), *([partial(self.key, batch.regions)] if self.sees else [])]
+        question, *keys = side_by_side(*jobs)
         x = self.from_question(question).relu()
         if not self.sees:
             return Encoding(x, question)
-        # w·(k ⊙ q) = k·(q ⊙ w), so the [B, K, width] product is never built. Keys are made once for each image.
+        # w·(k ⊙ q) = k·(q ⊙ w), so the [B, K, width] product is never built.
         query = self.query(question).relu() * self.attention.weight
         dropout = self.dropout if self.training else 0.0
-        keys = self.key(batch.regions)
-        seen = fk.region_attention(keys, batch.regions, query, batch.counts, batch.image, dropout=dropout)
+        seen = fk.region_attention(keys[0], batch.regions, query, batch.counts, batch.image, dropout=dropout)
         return Encoding(x * self.from_image(seen).relu(), question)

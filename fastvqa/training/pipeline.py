@@ -1,6 +1,7 @@
 """A training run from start to finish: build, check, train, fit on val, evaluate, report."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,10 @@ from fastvqa.report.page import write_report
 from fastvqa.run_folder import Record, RunFolder
 from fastvqa.training import loop
 from fastvqa.training.best_epoch import BestEpoch
-from fastvqa.training.optimiser import Optimiser
+from fastvqa.training.checkpoint import Checkpointer, Progress
+from fastvqa.training.choice import choose_step, describe
+from fastvqa.training.logs import tensorboard
 from fastvqa.training.sampler import BatchSampler
-from fastvqa.training.selfcheck import check_first_batch
-from fastvqa.training.step import Step
 from fastvqa.utils.console import log
 from fastvqa.utils.device import DTYPES, choose_precision
 from fastvqa.utils.distributed import run_on_rank0, world_size
@@ -36,7 +37,6 @@ from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, write_json
 
 _WATCHED = 5000  # val questions behind the accuracy curve
-_CHECKED = 16  # rows of the first-batch check when the backbone may be too large for a whole batch in float32
 
 
 def run(
@@ -60,10 +60,14 @@ def run(
     else:
         given = (before.given if before else {}) | given
         record = Record.of(resolve(given, len(data.split("train"))), given, data)
-    if not run_on_rank0(folder.model.exists):
-        _train(record, data, folder, device, compiled, save_every)
+    with ExitStack() as rest_of_run:
+        if not run_on_rank0(folder.model.exists):
+            _train(record, data, folder, device, compiled, save_every, rest_of_run)
+        return _score(record, data, folder, device)
 
-    # The figures come from the saved model, so they are the ones that `fastvqa.evaluate` gives.
+
+def _score(record: Record, data: VQADataset, folder: RunFolder, device: torch.device) -> dict[str, Any]:
+    """The figures come from the saved model, so they are the ones that `fastvqa.evaluate` gives."""
     trained = TrainedModel.load(folder, device, *record.settings.import_paths)
     splits = evaluation.scored_splits(record, data)
     outcomes = evaluation.answer_splits(trained, splits, data.store, trained.source(data.store))
@@ -79,58 +83,47 @@ def run(
 
 
 def _train(
-    record: Record, data: VQADataset, folder: RunFolder, device: torch.device, compiled: bool | None, save_every: float
+    record: Record,
+    data: VQADataset,
+    folder: RunFolder,
+    device: torch.device,
+    compiled: bool | None,
+    save_every: float,
+    rest_of_run: ExitStack,
 ) -> None:
     settings = record.settings
     train, val = data.train_and_val(settings.holdout)
     vocabulary = Vocabulary.build(train, data.openings, settings.min_answer_count)
     model = VQAModel(Spec(settings, vocabulary.words, record.region_width), vocabulary.counts(train)).to(device)
-    backbone, backend = model.members[0].backbone, fk.backend_for(model.counts)
+    backbone = model.members[0].backbone
     if settings.rank > (full := max(min(head.weight.shape) for head in model.heads())):
         raise InputError(f"--rank {settings.rank} is above the last layer's full rank of {full}")
-    source = feature_reader(data.store, backbone.pixels if backbone.reads_pixels else None, device)
-
-    def load(questions: Sequence[Question]) -> Collator:
-        return Collator(questions, vocabulary, backbone.tokenise, data.store, source, device)
-
     precision = choose_precision(settings.precision, device)
-    dtype = DTYPES[precision]
-    compiled = device.type == "cuda" and backbone.capturable if compiled is None else compiled
-    plan = BatchSampler(load(train), settings, dtype, static=compiled)
-    step = Step(model, Optimiser(model, plan.steps, loss_scaling=precision == "fp16"), dtype, compiled)
+
+    def load(questions: Sequence[Question], reused: bool = False, dtype: torch.dtype = torch.float32) -> Collator:
+        images = {question.image for question in questions} if reused else ()
+        reader = feature_reader(data.store, backbone.pixels if backbone.reads_pixels else None, device, images, dtype)
+        return Collator(questions, vocabulary, backbone.tokenise, data.store, reader, device)
+
     held = "" if "val" in data.sizes else ", held out by image"
     log(
         f"{data.name} data: {len(train):,} training questions, {len(val):,} for val{held}, "
         f"{len(vocabulary.answers):,} answers"
     )
+    sampler = BatchSampler(load(train, reused=True, dtype=DTYPES[precision]), settings)
+    step, backend = choose_step(model, sampler, DTYPES[precision], compiled)
+    if backend != fk.backend_for(model.counts):  # kernels that failed the check must not evaluate either
+        rest_of_run.enter_context(fk.backend(backend))
     log(
-        f"{settings.method} on {settings.backbone}, preset {settings.preset}; back end {backend}, {precision}"
-        + (", compiled" if compiled else "")
+        f"{settings.method} on {settings.backbone}, preset {settings.preset}; back end {backend}, {precision}, "
+        f"{describe(step)} step"
+        + (", compiled" if step.compiled else "")
         + (f", {world_size()} processes" if world_size() > 1 else "")
     )
 
-    first = plan.epoch(0)[0]
-    parts = plan.parts(first)
-    if backend != "reference":
-        batch = parts[0].batch if backbone.capturable else plan.collator.batch(first[:_CHECKED], dtype)
-        log(
-            "first batch against plain PyTorch: loss differs by {:.0e}, gradient by {:.0e}".format(
-                *check_first_batch(model, batch, dtype)
-            )
-        )
-    step.warm_up(parts)
-    del parts
-    if run_on_rank0(folder.checkpoint.exists):
-        progress = loop.load_checkpoint(folder.checkpoint, step)
-        log(f"resuming at step {progress.step:,} of {plan.steps:,}")
-    else:
-        progress = loop.Progress()
-        run_on_rank0(lambda: folder.best.unlink(missing_ok=True))
-    run_on_rank0(lambda: folder.start(record, vocabulary))
-
     # Only the fitting part of val may choose an epoch, since the rest tests the thresholds of risk.
     best = BestEpoch(model, folder.best) if settings.keep == "best" else None
-    watched = load(fitting.sample(split_val(val)[0] if best else val, _WATCHED))
+    watched = load(fitting.sample(split_val(val)[0] if best else val, _WATCHED), reused=True)
 
     def validate() -> float:
         accuracy = fitting.accuracy(model, watched, vocabulary)
@@ -138,16 +131,25 @@ def _train(
             best.offer(len(progress.history) + 1, accuracy)
         return accuracy
 
-    with loop.tensorboard(folder.tensorboard, progress.history) as log_epoch:
-        loop.train(step, plan, progress, folder.checkpoint, save_every, validate, log_epoch)
+    with closing(step), Checkpointer(folder.checkpoint, step) as checkpointer:
+        if run_on_rank0(folder.checkpoint.exists):
+            progress = checkpointer.load()
+            log(f"resuming at step {progress.step:,} of {sampler.steps:,}")
+        else:
+            progress = Progress()
+            run_on_rank0(lambda: folder.best.unlink(missing_ok=True))
+        run_on_rank0(lambda: folder.start(record, vocabulary))
+        with tensorboard(folder.tensorboard, progress.history) as log_epoch:
+            loop.train(step, progress, checkpointer, save_every, validate, log_epoch)
     training = {
         "backend": backend,
         "precision": precision,
+        "step": describe(step),
         "kept_epoch": best.restore() if best else settings.epochs,
         "steps": progress.step,
         "skipped_steps": progress.step - progress.updates,
         "train_seconds": progress.seconds,
     }
-    del step, plan
+    del step, sampler, checkpointer
     model.zero_grad()
     run_on_rank0(lambda: fitting.fit(model, record, vocabulary, val, load, training, progress.history).save(folder))

@@ -1,83 +1,180 @@
-"""One optimiser step: eager, compiled, or replayed from a CUDA graph."""
+"""One optimiser step on some questions: run eagerly, or replayed from CUDA graphs."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from fastvqa.data.batch import Batch
-from fastvqa.methods.ensemble import VQAModel
+from fastvqa.data.sources import Indices
+from fastvqa.methods.ensemble import VQAModel, derive_seed
+from fastvqa.models.layers import QuestionGRU, word_capacity
+from fastvqa.training.batches import Batches
 from fastvqa.training.optimiser import Optimiser
-from fastvqa.training.sampler import MicroBatch
-from fastvqa.utils.device import autocast
-from fastvqa.utils.distributed import world_size
+from fastvqa.utils.device import autocast, reseed
+from fastvqa.utils.distributed import gather, rank
+from fastvqa.utils.streams import capture
+
+Stage = tuple[int, Callable[[], None]]  # the part of the batch whose random numbers it draws, and its work
 
 
-class Step:
-    def __init__(self, model: VQAModel, optimiser: Optimiser, dtype: torch.dtype, compiled: bool) -> None:
-        self.model, self.optimiser, self.dtype, self.compiled = model, optimiser, dtype, compiled
+class EagerStep:
+    """A step is a list of stages, each of which starts from a seed of its own.
+
+    A batch in one part needs one stage. In several parts it must give the same gradient, though χ² weights and SupCon
+    join its questions. So each part is computed once for its losses and features, these are weighed together, and each
+    part is computed again, with the same random numbers, for its gradient. A plain mean needs no first pass.
+    """
+
+    def __init__(
+        self, model: VQAModel, optimiser: Optimiser, batches: Batches, dtype: torch.dtype, compiled: bool = False
+    ) -> None:
+        self.model, self.optimiser, self.batches, self.dtype, self.compiled = model, optimiser, batches, dtype, compiled
         self.device = model.counts.device
-        capturable, adamax = model.members[0].backbone.capturable, model.settings.optimiser == "adamax"
-        self.shared = (
-            DistributedDataParallel(model, find_unused_parameters=not capturable) if world_size() > 1 else None
-        )
-        self.forward: Callable[[Batch, Tensor], Tensor] = self.shared or model
-        self.update = optimiser.update
-        if compiled:
-            self.forward = torch.compile(self.forward, dynamic=False)
-            if self.device.type == "cuda" and adamax:  # on a CPU, the C++ kernel already fuses the update
-                self.update = torch.compile(self.update, dynamic=False)
-        whole = world_size() == 1 and model.settings.accumulate == 1
-        self.graphed = compiled and self.device.type == "cuda" and capturable and adamax and whole
-        self._graph: tuple[torch.cuda.CUDAGraph, Batch] | None = None
+        self._sample_losses, self._batch_loss = model.sample_losses, model.batch_loss
+        if compiled:  # with eager's random numbers, so that plain PyTorch can check it
+            self._sample_losses = torch.compile(model.sample_losses, dynamic=False, options={"fallback_random": True})
+            self._batch_loss = torch.compile(model.batch_loss, dynamic=False, options={"fallback_random": True})
+        self._questions = torch.ones((), device=self.device)
+        self._grus = [module for module in model.modules() if isinstance(module, QuestionGRU)]
+        self._parts = batches.sampler.parts
 
-    def __call__(self, parts: Sequence[MicroBatch]) -> None:
-        if self._graph is None:
-            self._run(parts)
-            return
-        graph, inputs = self._graph
-        for slot, value in zip(inputs, parts[0].batch, strict=True):
-            slot.copy_(value)
-        graph.replay()
+    def __call__(self, indices: Indices, number: int) -> None:
+        """Trains on these questions. `number` is the step's place in the run, from which its noise follows."""
+        self.batches.advance(indices)
+        if self._parts > 1:
+            self._questions.fill_(len(indices))
+        for part, work in self._stages():
+            reseed(derive_seed(self.model.settings.seed, number, rank(), 1 + part), self.device)
+            work()
 
-    def _run(self, parts: Sequence[MicroBatch]) -> None:
-        for own in self.optimiser.parameters:
-            for parameter in own:
-                parameter.grad = None
-        progress, means = self.optimiser.progress, []
-        for part in parts:
-            with self.shared.no_sync() if self.shared and part is not parts[-1] else nullcontext():
-                with autocast(self.device, self.dtype):
-                    losses = self.forward(part.batch, progress) * part.share
-                # Every process has the whole batch's loss and its own rows' gradient, which DDP then averages.
-                (losses.sum() * (self.optimiser.counters["scale"] * world_size())).backward()
-            means.append(losses.detach().mean())
-        self.update(torch.stack(means).sum())
+    def _stages(self) -> list[Stage]:
+        parts = range(self._parts)
+        if self._parts == 1:
+            return [(0, self._whole_batch)]
+        if self.model.loss_is_a_mean:
+            return [(part, partial(self._add_to_mean, part)) for part in parts]
+        first_pass: list[Stage] = [(part, partial(self._look_at, part)) for part in parts]
+        return [*first_pass, (self._parts, self._weigh), *((part, partial(self._go_back, part)) for part in parts)]
 
-    def warm_up(self, parts: Sequence[MicroBatch]) -> None:
-        """Compiles and captures, and leaves the model and the optimiser as they were."""
-        # DDP regroups its gradients after one step. Taking that step here gives a resumed run the same sums.
-        if not self.compiled and self.shared is None:
-            return
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """The weights and the precision of this step's forward pass."""
+        with (
+            self.optimiser.working_weights(),
+            word_capacity(self._grus, self.batches.most_words),
+            autocast(self.device, self.dtype),
+        ):
+            yield
+
+    def _forward(self, part: int) -> tuple[Batch, Tensor, list[Tensor]]:
+        batch = self.batches.part(part)
+        if self.dtype == torch.float32:
+            batch = batch._replace(regions=batch.regions.float())
+        return batch, *self._sample_losses(batch, self.optimiser.progress)
+
+    def _backward(self, outputs: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> None:
+        torch.autograd.backward(outputs, grad_outputs)
+        self.optimiser.collect()
+
+    def _scaled_backward(self, loss: Tensor) -> None:
+        self._backward([loss], [self.optimiser.counters["scale"].expand_as(loss)])
+
+    def _update(self, loss: Tensor) -> None:
+        self.optimiser.update(loss)
+        self.batches.finish()
+
+    def _whole_batch(self) -> None:
+        self.optimiser.zero_grad()
+        with self.computing():
+            batch, losses, features = self._forward(0)
+            loss = self._batch_loss(losses, features, batch)
+        self._scaled_backward(loss)
+        self._update(loss.detach())
+
+    def _add_to_mean(self, part: int) -> None:
+        if part == 0:
+            self.optimiser.zero_grad()
+            self._loss = torch.zeros(len(self.model.members), device=self.device)
+        with self.computing():
+            _, losses, _ = self._forward(part)
+        loss = self.model.sum_outputs(gather(losses.T).sum(0)) / self._questions
+        self._scaled_backward(loss)
+        self._loss += loss.detach()
+        if part == self._parts - 1:
+            self._update(self._loss)
+
+    def _look_at(self, part: int) -> None:
+        if part == 0:
+            self._seen: list[tuple[Batch, list[Tensor]]] = []
+        with self.computing():  # with autograd on, so that it takes the kernels of the second pass
+            batch, losses, features = self._forward(part)
+        no_images = {name: getattr(batch, name)[:0].clone() for name in ("regions", "boxes", "counts")}
+        self._seen.append((batch._replace(**no_images), [t.detach().requires_grad_() for t in (losses, *features)]))
+
+    def _weigh(self) -> None:
+        self.optimiser.zero_grad()
+        batches, outputs = zip(*self._seen, strict=True)
+        losses, *features = zip(*outputs, strict=True)
+        with self.computing():
+            loss = self._batch_loss(torch.cat(losses, 1), [torch.cat(x) for x in features], _joined(batches))
+        self._scaled_backward(loss)
+        self._loss = loss.detach()
+
+    def _go_back(self, part: int) -> None:
+        with self.computing():
+            _, losses, features = self._forward(part)
+        pairs = zip((losses, *features), self._seen[part][1], strict=True)
+        used = [(output, seen.grad) for output, seen in pairs if seen.grad is not None and output.requires_grad]
+        self._backward([output for output, _ in used], [grad_output for _, grad_output in used])
+        if part == self._parts - 1:
+            self._update(self._loss)
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
         changing = [*self.optimiser.counters.values(), *self.model.buffers()]
         before = [tensor.clone() for tensor in changing]
         self.optimiser.counters["held"].fill_(1)
-        if self.graphed:
-            self._capture(Batch(*(tensor.clone() for tensor in parts[0].batch)))
-        else:
-            self._run(parts)
-        for tensor, value in zip(changing, before, strict=True):
-            tensor.copy_(value)
+        try:
+            yield
+        finally:
+            for tensor, value in zip(changing, before, strict=True):
+                tensor.copy_(value)
+            self.optimiser.refresh()
 
-    def _capture(self, inputs: Batch) -> None:
-        stream, graph, parts = torch.cuda.Stream(), torch.cuda.CUDAGraph(), [MicroBatch(inputs, 1.0)]
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(3):
-                self._run(parts)
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream):
-            self._run(parts)
-        self._graph = graph, inputs
+    def warm_up(self, indices: Indices) -> None:
+        """Does what the first step would wait for, and leaves the model and the optimiser as they were."""
+        if self.compiled:
+            with self._leaving_no_trace():
+                self(indices, 0)
+
+    def close(self) -> None:
+        """Frees what must go before the processes part."""
+
+
+class CapturedStep(EagerStep):
+    """After `warm_up`, each stage is one replay. Under torchrun the graphs hold the collectives too."""
+
+    _replays: Sequence[Stage] = ()
+
+    def _stages(self) -> list[Stage]:
+        return list(self._replays)
+
+    def warm_up(self, indices: Indices) -> None:
+        parts, stages = zip(*super()._stages(), strict=True)
+        with self._leaving_no_trace():
+            self._replays = list(zip(parts, capture(stages, lambda: self.batches.advance(indices)), strict=True))
+
+    def close(self) -> None:
+        self._replays = ()  # NCCL does not shut down while a graph holds its calls
+
+
+def _joined(parts: Sequence[Batch]) -> Batch:
+    """The questions of all parts, without their images."""
+    longest = max(part.words.shape[1] for part in parts)
+    words = torch.cat([F.pad(part.words, (0, longest - part.words.shape[1])) for part in parts])
+    rest = {name: torch.cat([getattr(part, name) for part in parts]) for name in ("image", "group", "target", "score")}
+    return parts[0]._replace(words=words, **rest)

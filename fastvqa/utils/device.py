@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+import fastvqa_kernels as fk
 from fastvqa.utils.errors import InputError
-from fastvqa_kernels._core.products import cpu_has_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -31,7 +31,7 @@ def choose_precision(name: str, device: torch.device) -> str:
         return name
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if cpu_has_bf16() else "fp32"
+    return "bf16" if fk.cpu_has_bf16() else "fp32"
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

@@ -1,7 +1,7 @@
 """Several processes under torchrun. With one process, everything here does nothing."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -48,6 +48,24 @@ def _gather(local: Tensor) -> Tensor:
     dist.all_gather(parts, local.detach().contiguous())
     parts[rank()] = local
     return torch.cat(parts)
+
+
+def sum_over_processes(tensor: Tensor) -> None:
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+
+
+def sum_gradients(parameters: Sequence[Tensor]) -> None:
+    """Every process has the whole batch's loss and its own rows' gradient. A parameter that none used keeps None."""
+    if world_size() == 1:
+        return
+    pending = []
+    for parameter, used in zip(parameters, anyone(*(p.grad is not None for p in parameters)), strict=True):
+        if used:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous()
+            pending.append(dist.all_reduce(parameter.grad, async_op=True))
+    for work in pending:
+        work.wait()
 
 
 def collect(value: T) -> list[T]:

@@ -14,8 +14,8 @@ import torch
 from fastvqa import InputError, evaluate
 from fastvqa.confidence import fitting
 from fastvqa.run_folder import RunFolder
-from fastvqa.training import pipeline
-from fastvqa.training.step import Step
+from fastvqa.training import loop, pipeline
+from fastvqa.training.step import EagerStep
 from fastvqa.utils.console import run_command
 from fastvqa.utils.errors import Stopped
 from fastvqa.utils.files import locked, read_tensors
@@ -33,8 +33,8 @@ def assert_same_run(first, second):
 
 
 def signal_after_each_step(monkeypatch, number):
-    call = Step.__call__
-    monkeypatch.setattr(Step, "__call__", lambda *arguments: call(*arguments) or os.kill(os.getpid(), number))
+    """The first-batch check takes steps too, and has no progress bar."""
+    monkeypatch.setattr(loop.tqdm, "update", lambda *_: os.kill(os.getpid(), number))
 
 
 @pytest.mark.parametrize(
@@ -193,20 +193,20 @@ def test_a_damaged_checkpoint_is_refused_by_name(stopped, data):
 @pytest.mark.parametrize("name", ["r/run.json", "d/data.json"])
 def test_a_newer_format_is_refused(run, data, tmp_path, name):
     folders = shutil.copytree(run, tmp_path / "r"), shutil.copytree(data, tmp_path / "d")
-    (tmp_path / name).write_text('{"format": 2}')
-    with pytest.raises(InputError, match=f"{name} has format 2"):
+    (tmp_path / name).write_text('{"format": 99}')
+    with pytest.raises(InputError, match=f"{name} has format 99"):
         evaluate.main([str(folders[0]), "--data", str(folders[1])])
 
 
 @pytest.mark.slow
 def test_memory_does_not_grow_over_2000_steps(data, tmp_path, monkeypatch):
-    resident, call = [], Step.__call__
+    resident, call = [], EagerStep.__call__
 
     def watched(*arguments):
         call(*arguments)
         with open("/proc/self/statm") as status:
             resident.append(int(status.read().split()[1]) * resource.getpagesize())
 
-    monkeypatch.setattr(Step, "__call__", watched)
+    monkeypatch.setattr(EagerStep, "__call__", watched)
     tiny.train(data, tmp_path / "r", "--batch-size", 2, "--epochs", 72)
     assert len(resident) > 2200 and resident[2200] - resident[200] < 4 << 20

@@ -1,6 +1,5 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 
@@ -16,9 +15,7 @@ from fastvqa.models import Spec
 from fastvqa.plugins import resolve, used_settings
 from fastvqa.training.optimiser import Optimiser
 from fastvqa.training.sampler import MicroBatch
-from fastvqa.training.selfcheck import check_first_batch
 from fastvqa.training.step import Step
-from fastvqa.utils.errors import InputError
 from tests.support import golden
 
 STEADY = {"attention_dropout": 0.0, "classifier_dropout": 0.0, "noise_std": 0.0}
@@ -90,18 +87,6 @@ def test_the_step_is_that_of_plain_pytorch(given, backend):
             step([MicroBatch(batch, 1.0)])
             plain.update(plain.loss(per_question(batch)))
         torch.testing.assert_close(model(batch, END), plain.loss(per_question(batch)), atol=1e-3, rtol=1e-3)
-
-
-def test_fused_and_reference_follow_one_loss_curve():
-    batches, curves = [batch_of() for _ in range(30)], []
-    for backend in ("cpu", "reference"):
-        model = build(noise_std=0.1, classifier_dropout=0.5)
-        step = Step(model, Optimiser(model, 30, False), torch.float32, False)
-        torch.manual_seed(0)
-        with fk.backend(backend):
-            totals = [step([MicroBatch(b, 1.0)]) or step.optimiser.counters["loss_sum"].item() for b in batches]
-        curves.append(np.diff(totals, prepend=0))
-    np.testing.assert_allclose(*curves, rtol=1e-3)
 
 
 @pytest.mark.parametrize("given", [{"method": name} for name in (*METHODS, "glen")] + [{"supcon": "printed"}], ids=str)
@@ -189,80 +174,3 @@ def test_kl_weights_by_hand():
     losses = torch.tensor([[0.0, 2 * math.log(3), 0]], requires_grad=True)
     weighed = LossWeighting("kl", [2.0])(losses, torch.tensor([True, True, False]))
     assert torch.autograd.grad(weighed, losses)[0].tolist() == [pytest.approx([0.25, 0.75, 0])]
-
-
-def test_the_first_batch_check_catches_a_wrong_kernel(monkeypatch):
-    from fastvqa_kernels.cross_entropy import cpu
-
-    model, batch, right = build(noise_std=0.1, attention_dropout=0.2), batch_of(), cpu.row_losses
-    assert max(check_first_batch(model, batch, torch.bfloat16)) < 1e-4
-    monkeypatch.setattr(cpu, "row_losses", lambda product, *rest: right(product, *rest) or product.mul_(1.05))
-    with pytest.raises(InputError, match="differs from plain PyTorch"):
-        check_first_batch(model, batch, torch.float32)
-
-
-def test_accumulation_gives_the_whole_batch_s_step():
-    batch, found = batch_of(), []
-    names = ("words", "image", "group", "target", "score")
-    halves = [
-        MicroBatch(batch._replace(**{n: getattr(batch, n)[rows] for n in names}), share)
-        for rows, share in ((slice(8), 8 / 12), (slice(8, 12), 4 / 12))
-    ]
-    for parts in ([MicroBatch(batch, 1.0)], halves):
-        model = build(method="baseline")
-        Step(model, Optimiser(model, 1, False), torch.float32, False)(parts)
-        found.append([p.grad for p in model.parameters()])
-    torch.testing.assert_close(*found)
-
-
-def test_adamw_is_torch_s_with_clipping_and_warm_up():
-    given = {"method": "baseline", "optimiser": "adamw", "warmup": 0.5, "schedule": "linear", "weight_decay": 0.0}
-    ours, theirs, batch = build(**given), build(**given), batch_of()
-    step = Step(ours, Optimiser(ours, 4, loss_scaling=True), torch.float32, False)
-    plain = torch.optim.AdamW(theirs.parameters(), weight_decay=0)
-    for lr_scale in (0.5, 1, 1, 0.5):
-        step([MicroBatch(batch, 1.0)])
-        plain.zero_grad()
-        theirs(batch, END).backward()
-        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.25)
-        plain.param_groups[0]["lr"] = 2e-3 * lr_scale
-        plain.step()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.parametrize("optimiser", ["adamax", "adamw"])
-def test_a_step_that_is_not_finite_is_skipped_and_counted(optimiser):
-    batch, found = batch_of(), []
-    for batches in ([batch, batch], [batch, batch._replace(regions=batch.regions * torch.inf), batch]):
-        model = build(method="glen", optimiser=optimiser)
-        step = Step(model, Optimiser(model, 10, loss_scaling=True), torch.float32, False)
-        for each in batches:
-            step([MicroBatch(each, 1.0)])
-        found.append(model.state_dict())
-    torch.testing.assert_close(*found, atol=0, rtol=0)
-    assert [step.optimiser.counters[name].item() for name in ("step", "updates", "scale")] == [3, 2, 2**15]
-
-
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("method", ["rmlvqa", "glen"])
-def test_the_step_is_one_graph_that_never_recompiles(method, backend):
-    """The reference back end stands in for the GPU's route through the backbone and the optimiser."""
-    noise = {"noise_std": 0.1} if method == "rmlvqa" else {}
-    model, graphs = build(method=method, attention_dropout=0.2, warmup=0.3, **noise), []
-    step = Step(model, Optimiser(model, 6, loss_scaling=True), torch.float32, False)
-
-    def count(graph, _):
-        graphs.append(graph)
-        return graph
-
-    step.forward, step.update = (
-        torch.compile(f, backend=count, fullgraph=True, dynamic=False) for f in (model, step.update)
-    )
-    with fk.backend(backend):
-        for _ in range(6):  # across the end of warm-up and the start of the instance margin
-            step([MicroBatch(batch_of(), 1.0)])
-    assert len(graphs) == 2 and step.optimiser.counters["updates"] == 6
-    waits = {"item", "nonzero", "tolist", "unique", "_local_scalar_dense"}
-    assert not [
-        node for graph in graphs for node in graph.graph.nodes if getattr(node.target, "__name__", node.target) in waits
-    ]

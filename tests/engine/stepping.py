@@ -1,0 +1,52 @@
+"""A model and its sampler on synthetic questions in memory, for tests that take steps themselves."""
+
+import numpy as np
+import torch
+
+from fastvqa.data.collator import Collator
+from fastvqa.data.question import Question
+from fastvqa.data.sources import feature_reader
+from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.data.vocabulary import Vocabulary
+from fastvqa.methods.ensemble import VQAModel
+from fastvqa.models import Spec
+from fastvqa.plugins import resolve
+from fastvqa.training.sampler import BatchSampler
+
+SMALL = {"preset": "paper", "width": 24, "word_width": 8, "batch_size": 12, "epochs": 2, "min_answer_count": 1}
+
+
+def build(resident=True, steady=False, dtype=torch.float32, questions=29, **given):
+    """With `steady` there is no dropout and no noise. The last batch of an epoch is short."""
+    random, device = np.random.RandomState(0), torch.device("cpu")
+    images = [Regions(str(image), random.randn(random.randint(1, 8), 10)) for image in range(9)]
+    asked = [
+        Question(
+            number,
+            str(random.randint(9)),
+            " ".join(random.choice(list("abcde"), random.randint(1, 5))),
+            tuple(random.choice(list("pqrstuv"), random.randint(1, 3))),
+            f"type {random.randint(3)}",
+        )
+        for number in range(questions)
+    ]
+    settings = resolve(SMALL | given, 0)
+    if steady:
+        settings = settings.replace(**{name: 0.0 for name in vars(settings) if name.endswith(("dropout", "noise_std"))})
+    store, vocabulary = FeatureStore.in_memory(images, "test"), Vocabulary.build(asked, [], 1)
+    model = VQAModel(Spec(settings, vocabulary.words, 10), vocabulary.counts(asked))
+    reader = feature_reader(store, None, device, store.rows if resident else (), dtype)
+    collator = Collator(asked, vocabulary, model.members[0].backbone.tokenise, store, reader, device)
+    return model, BatchSampler(collator, settings)
+
+
+def train(step, epochs=1):
+    """Each step's loss."""
+    sampler, totals = step.batches.sampler, [0.0]
+    for epoch in range(epochs):
+        batches = sampler.epoch(epoch)
+        step.batches.queue(batches)
+        for indices in batches:
+            step(indices, len(totals) - 1)
+            totals.append(step.optimiser.counters["loss_sum"].item())
+    return np.diff(totals)
