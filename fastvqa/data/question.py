@@ -1,5 +1,6 @@
 """The record that every layout is read into."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import regex
@@ -29,3 +30,7 @@ class Question(NamedTuple):
 
 def words_of(text: str) -> list[str]:
     return _WORD.findall(text.casefold().replace("’", "'"))
+
+
+def count_cut(questions: Iterable[Question], max_words: int) -> int:
+    return sum(len(q.text) > max_words and len(words_of(q.text)) > max_words for q in questions)

@@ -1,6 +1,7 @@
 """Region features on disk: two flat arrays, and an index with one line for each image."""
 
 import json
+import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -14,8 +15,10 @@ from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import reading
 
 FEATURES, BOXES, INDEX = "features.f16", "boxes.f32", "images.jsonl"
+PICTURES = "pictures"  # the folder for those that came inside a file of questions
 MAX_REGIONS, MAX_WIDTH = 4096, 16_384
 _BOX_BYTES = 16
+_WHOLE = np.array([0.0, 0, 1, 1])
 
 
 class Regions(NamedTuple):
@@ -51,7 +54,7 @@ def as_stored(image: Regions, where: str, width: int | None) -> tuple[NDArray[np
         cause = f"{largest:.3g} is past float16's range of ±65504" if np.isfinite(largest) else "hold NaN or infinity"
         raise InputError(f"{where}: features {'are too large: ' if np.isfinite(largest) else ''}{cause}")
     if boxes is None:
-        shares = np.tile(np.array([0.0, 0, 1, 1]), (len(features), 1))
+        shares = np.tile(_WHOLE, (len(features), 1))
     elif boxes.shape != (len(features), 4) or not np.isfinite(boxes).all():
         raise InputError(f"{where}: boxes must be {len(features)} rows of 4 finite numbers, got shape {boxes.shape}")
     else:  # with no size on record, the boxes' own extent is the best guess at it
@@ -79,7 +82,8 @@ class FeatureStore:
     @classmethod
     def open(cls, folder: Path) -> Self:
         with reading(folder / INDEX), (folder / INDEX).open("rb") as lines:
-            store = cls([Entry(**json.loads(line)) for line in lines], folder)
+            entries, root = (Entry(**json.loads(line)) for line in lines), folder.resolve()
+            store = cls([e._replace(path=os.path.join(root, e.path)) if e.path else e for e in entries], folder)
         for name, each in ((FEATURES, 2 * store.width), (BOXES, _BOX_BYTES)):
             with reading(folder / name):
                 found, wanted = (folder / name).stat().st_size, each * store.counts.sum()
@@ -105,6 +109,21 @@ class FeatureStore:
                 self._verified[row] = True
                 yield pair
 
+    def has_boxes(self) -> bool:
+        """Features that came without boxes are stored with the whole picture as each region's box."""
+        sample = range(0, len(self.entries), -(-len(self.entries) // 16))
+        return any((boxes != _WHOLE).any() for _, boxes in self.read(sample))
+
+    def duplicates(self) -> dict[str, str]:
+        """For each image whose features are those of an earlier one, that one's key."""
+        first: dict[int, int] = {}
+        pairs = ((first.setdefault(entry.crc32, row), row) for row, entry in enumerate(self.entries))
+        return {
+            self.entries[row].key: self.entries[earlier].key
+            for earlier, row in pairs
+            if earlier != row and len({features.tobytes() for features, _ in self.read([earlier, row])}) == 1
+        }
+
 
 def _crc32(features: NDArray[Any], boxes: NDArray[Any]) -> int:
     return zlib.crc32(boxes.data, zlib.crc32(features.data))
@@ -115,6 +134,7 @@ class StoreWriter(ExitStack):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
+        self.folder = folder
         self._files = [self.enter_context((folder / name).open("a+b")) for name in (FEATURES, BOXES, INDEX)]
         self.entries: dict[str, Entry] = {}
         self.width: int | None = None
@@ -138,10 +158,12 @@ class StoreWriter(ExitStack):
 
     def add(self, image: Regions, where: str) -> None:
         features, boxes = as_stored(image, where, self.width)
-        self.width = features.shape[1]
         entry = Entry(image.key, len(features), features.shape[1], image.size, image.path, _crc32(features, boxes))
+        self.append(entry, features, boxes)
+
+    def append(self, entry: Entry, features: NDArray[np.float16], boxes: NDArray[np.float32]) -> None:
         line = json.dumps(entry._asdict()).encode() + b"\n"
         for file, content in zip(self._files, (features.tobytes(), boxes.tobytes(), line), strict=True):
             file.write(content)
             file.flush()
-        self.entries[image.key] = entry
+        self.entries[entry.key], self.width = entry, entry.width

@@ -1,24 +1,25 @@
-"""Region features that other tools made: bottom-up and LXMERT TSV files, HDF5, and folders of .npy files."""
+"""Region features that other tools made: bottom-up and LXMERT TSV files, HDF5, LMDB, and folders of arrays."""
 
 import base64
-import gzip
-import pickle
-import zlib
+import io
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple, NoReturn
+from typing import IO, Any, NamedTuple
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
 from tqdm import tqdm
 
+from fastvqa.data.arrays import MAX_FILE_BYTES, as_regions, read_regions, regions_of
 from fastvqa.data.store import MAX_REGIONS, MAX_WIDTH, Regions
-from fastvqa.ingest.documents import json_values, open_binary, read_text
-from fastvqa.ingest.names import files_under
+from fastvqa.ingest.documents import decode, json_values, open_binary, read_bytes, unpacking
+from fastvqa.ingest.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, files_under
 from fastvqa.utils.errors import InputError
+from fastvqa.utils.pickles import load_plain
 
+_LMDB_SIGNATURE = (0xBEEFC0DE).to_bytes(4, "little")
 _LONGEST_ROW = 6 * MAX_REGIONS * MAX_WIDTH  # base64 of float32
 # By the number of cells: where the width, the height and the number of boxes stand. Boxes and features come last.
 _TSV_LAYOUTS = {6: (1, 2, 3), 10: (2, 1, 7)}
@@ -32,7 +33,7 @@ class LazyFeatures(NamedTuple):
     read: Callable[[], Regions]
 
 
-def offers(paths: Sequence[Path], stack: Any) -> list[LazyFeatures]:
+def list_features(paths: Sequence[Path], stack: ExitStack) -> list[LazyFeatures]:
     """Every image in `paths`. An HDF5 file takes the next index among them. `stack` closes the files."""
     kinds = [_kind(path) for path in paths]
     tables = [path for path, kind in zip(paths, kinds, strict=True) if kind == "hdf5"]
@@ -40,45 +41,69 @@ def offers(paths: Sequence[Path], stack: Any) -> list[LazyFeatures]:
     if len(tables) != len(indices):
         raise InputError(
             f"each HDF5 file needs one index from image id to row, as JSON or a pickled dict; --features has "
-            f"{len(tables)} HDF5 files and {len(indices)} others that are not TSV: "
+            f"{len(tables)} HDF5 files and {len(indices)} others that are not TSV or LMDB: "
             + ", ".join(map(str, tables + indices))
         )
-    found = [offer for table, index in zip(tables, indices, strict=True) for offer in _hdf5(table, index, stack)]
+    images = [image for table, index in zip(tables, indices, strict=True) for image in _hdf5(table, index, stack)]
     for path, kind in zip(paths, kinds, strict=True):
         if kind == "folder":
-            found += _folder(path)
+            images += _folder(path)
+        elif kind == "lmdb":
+            images += _lmdb(path, stack)
         elif kind == "tsv":
-            found += _tsv(path, stack.enter_context(open_binary(path)))
-    return found
+            images += _tsv(path, stack.enter_context(open_binary(path)))
+    return images
 
 
 def _kind(path: Path) -> str:
     if path.is_dir():
-        return "folder"
-    with open_binary(path) as file:
+        return "lmdb" if (path / "data.mdb").is_file() else "folder"
+    with unpacking(path), open_binary(path) as file:
         start = file.read(200)
-    if start.startswith(b"\x93NUMPY"):
-        raise InputError(f"{path} is one image's array; give --features the folder that holds the .npy files")
+    if start.startswith(b"\x93NUMPY") or path.suffix.lower() in ARRAY_SUFFIXES:
+        raise InputError(f"{path} is one image's array; give --features the folder that holds such files")
+    if start[16:20] == _LMDB_SIGNATURE:
+        return "lmdb"
     if h5py.is_hdf5(path):
         return "hdf5"
     return "tsv" if start.split(b"\n")[0].count(b"\t") >= 3 and start[:1] not in (b"\x80", b"{") else "index"
 
 
-def read_array(path: Path) -> NDArray[Any]:
-    """[K, D] from a .npy file of regions, of a grid [H, W, D] or of one vector."""
+def _folder(folder: Path) -> list[LazyFeatures]:
+    names = [name for name in files_under(folder, ARRAY_SUFFIXES) if not name.endswith("_info.npy")]
+    if not names:
+        advice = "; for pictures, use --images" if files_under(folder, IMAGE_SUFFIXES) else ""
+        raise InputError(f"{folder} is not prepared data or LMDB, and has no {', '.join(ARRAY_SUFFIXES)} files{advice}")
+    return [LazyFeatures(name, str(folder / name), partial(read_regions, folder / name, name)) for name in names]
+
+
+def _lmdb(path: Path, stack: ExitStack) -> list[LazyFeatures]:
+    """MMF's and ViLBERT's: a pickled dict for each image, and the list of their keys under `keys`."""
+    import lmdb
+
+    def read(key: bytes, name: str, where: str) -> Regions:
+        try:
+            content = transaction.get(key)
+        except lmdb.Error as error:
+            raise InputError(f"{where} is damaged: {error}") from error
+        if len(content) > MAX_FILE_BYTES:
+            raise InputError(f"{where} is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}")
+        fields = load_plain(io.BytesIO(content), where)
+        return regions_of(fields if isinstance(fields, dict) else {"features": fields}, name, where)
+
     try:
-        array = np.lib.format.open_memmap(path, "r")  # which refuses pickled objects
-    except (ValueError, EOFError) as error:
-        raise InputError(f"{path} is not a whole .npy array of numbers: {error}") from error
-    return array.reshape(-1, array.shape[-1]) if array.ndim and array.size else array
-
-
-def _folder(folder: Path) -> Iterator[LazyFeatures]:
-    def read(name: str) -> Regions:
-        return Regions(name, read_array(folder / name))
-
-    names = (name for name in files_under(folder, (".npy",)) if not name.endswith("_info.npy"))
-    return (LazyFeatures(name, str(folder / name), partial(read, name)) for name in names)
+        database = stack.enter_context(lmdb.open(str(path), subdir=path.is_dir(), readonly=True, lock=False))
+        # Reading a mapped page that the file lacks would kill the process.
+        size = (path / "data.mdb" if path.is_dir() else path).stat().st_size
+        if size < (database.info()["last_pgno"] + 1) * database.stat()["psize"]:
+            raise InputError(f"{path} is cut off")
+        transaction = stack.enter_context(database.begin(buffers=True))
+        keys = [bytes(key) for key in transaction.cursor().iternext(values=False)]
+    except lmdb.Error as error:
+        raise InputError(f"{path} is cut off or damaged: {error}") from error
+    names = ((key, key.decode("utf-8", "replace")) for key in keys if key != b"keys")
+    places = ((key, name, f"{path} (image {name})") for key, name in names)
+    return [LazyFeatures(name, where, partial(read, key, name, where)) for key, name, where in places]
 
 
 def _tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
@@ -90,7 +115,7 @@ def _tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
 
     start = 0
     lines = iter(partial(file.readline, _LONGEST_ROW), b"")
-    try:
+    with unpacking(path):
         for number, line in enumerate(tqdm(lines, f"listing {path.name}", unit=" rows", delay=2), 1):
             if len(line) == _LONGEST_ROW:
                 raise InputError(f"{path}, row {number} is past the limit of {_LONGEST_ROW:,} bytes")
@@ -99,8 +124,6 @@ def _tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
                 where = f"{path}, row {number} (image {name})"
                 yield LazyFeatures(name, where, partial(read, start, name, where))
             start += len(line)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is cut off or damaged: {error}") from error
 
 
 def _tsv_row(cells: list[bytes], name: str, where: str) -> Regions:
@@ -116,27 +139,18 @@ def _tsv_row(cells: list[bytes], name: str, where: str) -> Regions:
         raise InputError(f"{where}: the row is cut off or damaged ({error})") from error
 
 
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and loading that could run code")
-
-
 def _row_index(path: Path) -> dict[str, int]:
-    with open_binary(path) as file:
-        if file.read(1) in (b"\x80", b"(", b"}"):
-            file.seek(0)
-            try:
-                index = _PlainUnpickler(file, encoding="utf-8").load()
-            except Exception as error:  # a damaged pickle can raise nearly anything
-                raise InputError(f"{path} is not a pickle of a plain dict: {error}. Save it as JSON") from error
-        else:
-            index = next(json_values(read_text(path), path), None)
+    content = read_bytes(path)
+    if content.startswith((b"\x80", b"(", b"}")):
+        index = load_plain(io.BytesIO(content), str(path))
+    else:
+        index = next(json_values(decode(content, path), path), None)
     if not isinstance(index, dict) or not all(type(row) is int for row in index.values()):
         raise InputError(f"{path} must map each image id to its row number")
     return {str(name): row for name, row in index.items()}
 
 
-def _hdf5(path: Path, index: Path, stack: Any) -> Iterator[LazyFeatures]:
+def _hdf5(path: Path, index: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
     try:
         file = stack.enter_context(h5py.File(path, "r"))
     except OSError as error:
@@ -155,9 +169,10 @@ def _hdf5(path: Path, index: Path, stack: Any) -> Iterator[LazyFeatures]:
                 len(features), part.start + MAX_REGIONS
             ):
                 raise ValueError(f"pos_boxes gives regions {part.start} to {part.stop} of {len(features)}")
-            return Regions(name, features[part], None if boxes is None else boxes[part])
+            arrays = features[part], None if boxes is None else boxes[part]
         except (OSError, ValueError, IndexError, TypeError) as error:
             raise InputError(f"{where}: cannot be read ({error})") from error
+        return as_regions(name, *arrays, None, where)
 
     for name, row in sorted(_row_index(index).items(), key=lambda pair: pair[1]):
         if not 0 <= row < rows:
@@ -170,7 +185,7 @@ def _dataset(file: h5py.File, name: str, path: Path) -> Any:
     link = file.get(name, getlink=True)
     if link is None:
         return None
-    found = file[name] if isinstance(link, h5py.HardLink) else None
-    if not isinstance(found, h5py.Dataset) or found.external or found.is_virtual:
+    dataset = file[name] if isinstance(link, h5py.HardLink) else None
+    if not isinstance(dataset, h5py.Dataset) or dataset.external or dataset.is_virtual:
         raise InputError(f"{path}: {name} must be an array stored in this file, not a link to other files")
-    return found
+    return dataset

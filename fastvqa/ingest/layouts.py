@@ -1,245 +1,176 @@
-"""Questions, answers and predictions from the layouts of the public data sets and from users' own tables."""
+"""From the records of one file to its questions."""
 
-import ast
-import math
-import re
+import hashlib
 import sys
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastvqa.data.answers import fold
-from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS, MAX_QUESTION_LENGTH, Question
-from fastvqa.ingest.documents import Annotator, Repeated, column_name, is_json, json_values, read_text, table_rows
-from fastvqa.utils.errors import InputError
+from fastvqa.data.question import MAX_QUESTION_LENGTH, Question
+from fastvqa.ingest.cells import as_answers, as_id, as_text, id_key
+from fastvqa.ingest.documents import open_document
+from fastvqa.ingest.reading import BadRowError, NoQuestionsError, Reading, Record, listed, shown
+from fastvqa.ingest.roles import Columns, column_name
+from fastvqa.ingest.split_names import split_name, usual_split
 
-Record = dict[str, Any]
-_IDS = ("question_id", "qid", "id")
-_IMAGES = ("image_name", "image", "image_path", "image_file", "image_id")  # VQA-RAD-CP's image_id is not its file
-_LISTS = ("annotations", "questions", "data", "predictions", "results")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def _records(path: Path, is_header: Callable[[set[str]], bool], needs: str) -> Iterator[tuple[str, Record]]:
-    text = read_text(path)
-    if not is_json(text):
-        yield from ((f"{path}, {where}", record) for where, record in table_rows(text, path, is_header, needs))
-        return
-    items: list[Any] = list(json_values(text, path))
-    del text
-    if len(items) == 1 and isinstance(items[0], list):
-        items = items[0]
-    elif len(items) == 1 and isinstance(top := items[0], dict):
-        if isinstance(top, Repeated):
-            raise InputError(f"{path}: the id or key {top.key!r} comes twice")
-        if lists := [top[name] for name in _LISTS if isinstance(top.get(name), list)]:
-            if len(lists) > 1:
-                raise InputError(f"{path} has several lists of records; put questions and annotations in two files")
-            items = lists[0]
-        elif all(isinstance(value, dict) for value in top.values()):  # GQA: the keys are the ids
-            items = [{"question_id": key} | value for key, value in top.items()]
-    items.reverse()
-    for number in range(1, len(items) + 1):
-        item = items.pop()  # so that each is freed once it is read
-        if not isinstance(item, dict):
-            raise InputError(f"{path}, record {number}: expected an object with {needs}, got {str(item)[:60]!r}")
-        record = {column_name(name): value for name, value in item.items()}
-        if isinstance(item, Repeated) or len(record) < len(item):
-            raise InputError(f"{path}, record {number}: one of its keys comes twice")
-        yield f"{path}, record {number}", record
+_PLURAL = ("answers", "direct_answers", "all_answers", "valid_answers")
 
 
-def _text(value: Any, name: str, where: str, limit: int = MAX_ANSWER_LENGTH) -> str:
-    if value is None:
-        return ""
-    if not isinstance(value, str | int):
-        raise InputError(f"{where}: {name} must be text or a number, got {str(value)[:60]}")
-    text = str(value).lower() if isinstance(value, bool) else str(value).strip()
-    if len(text) > limit:
-        raise InputError(f"{where}: {name} has {len(text):,} characters, past the limit of {limit:,}")
-    if not text.isascii():
-        if _SURROGATE.search(text):
-            raise InputError(f"{where}: {name} holds half of a character, and so is not valid Unicode")
-        text = unicodedata.normalize("NFC", text)
-    return sys.intern(text)
+class Row(NamedTuple):
+    question: Question  # its id is empty if the file gives none
+    path: Path
+    place: str
+    position: int  # among the file's records, bad ones included
+    form: str  # of its answers; see `as_answers`
+    split: str = ""  # as its own record gives it
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}, {self.place}" + ("" if self.question.id == "" else f" (id {self.question.id})")
 
 
-def _first(record: Record, names: Sequence[str]) -> Any:
-    return next((record[name] for name in names if record.get(name) not in (None, "")), None)
+@dataclass
+class QuestionFile:
+    path: Path
+    rows: list[Row] = field(default_factory=list)
+    records: int = 0
+    columns: dict[str, None] = field(default_factory=dict)  # all of them, in order
+    roles: dict[str, dict[str, None]] = field(default_factory=dict)  # the columns that took each role
+    picture_names: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def has_text(self) -> bool:
+        return any(row.question.text for row in self.rows)
+
+    @property
+    def has_answers(self) -> bool:
+        return any(row.question.answers for row in self.rows)
+
+    @property
+    def unused(self) -> list[str]:
+        used = {name for names in self.roles.values() for name in names}
+        return [name for name in self.columns if name and name not in used and not str(name).startswith("(")]
+
+    def describe(self) -> str:
+        roles = ", ".join(f"{role} = {' or '.join(map(str, names))}" for role, names in self.roles.items())
+        return roles + (f"; not used: {listed(self.unused, 12)}" if self.unused else "")
 
 
-def _identifier(value: Any, where: str) -> int | str:
-    """A number wherever that loses nothing, so that 7 in JSON and in a table are one id and 007 is another."""
-    text = _text(value, "the id", where)
-    whole = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0)?", text)  # pandas writes 7.0 once a column has had a gap
-    return int(whole[1]) if whole else text
+def read_file(path: Path, reading: Reading, is_named: bool = False) -> QuestionFile:
+    """`is_named` if the file is known to be one split's, so that only a column that names splits can divide it."""
+    document = open_document(path, reading)
+    file = QuestionFile(path, picture_names=document.picture_names)
+    labels: dict[str, dict[int, str]] = {}  # for each column that might give the split, its value in each row
+    columns: Columns = {}
+    for file.records, (place, record) in enumerate(document.records, 1):
+        try:
+            if isinstance(record, BadRowError):
+                if file.records == 1 and document.typed and "twice" not in str(record):
+                    raise NoQuestionsError(f"{path}, {place}: {record}")
+                raise record
+            if (latest := reading.roles.columns(record)) is not columns:
+                columns = latest
+                _note_columns(file, record, columns, reading)
+            question, form = _question(record, columns, reading)
+            for name in columns.get("split", ()):
+                if isinstance(record[name], str | int | float):
+                    labels.setdefault(name, {})[len(file.rows)] = as_text(record[name], "the split")
+            file.rows.append(Row(question, path, place, file.records - 1, form))
+        except BadRowError as error:
+            identifier = record[columns["id"][0]] if isinstance(record, dict) and "id" in columns else None
+            known = isinstance(identifier, str | int) and identifier != ""
+            reading.reject(f"{path}, {place}" + (f" (id {shown(identifier).strip(chr(39))})" if known else ""), error)
+    if not file.records:
+        raise NoQuestionsError(f"{path} has no questions")
+    if not document.typed:
+        _number_ids(file)
+    _label_rows(file, labels, reading, is_named)
+    return file
 
 
-def _answers(record: Record, where: str) -> tuple[tuple[str, ...], bool]:
-    """The references, and whether they came in VQA's own form."""
-    given = _first(record, ("answers", "answer"))
-    if isinstance(given, str) and record.get("answers") and re.fullmatch(r"\s*\[.*\]\s*", given, re.S):
-        given = _listed(given, where)
-    if not isinstance(given, list):
-        answer = _text(given, "the answer", where)
-        return (answer,) if answer else (), False
-    if len(given) > MAX_ANSWERS:
-        raise InputError(f"{where}: {len(given):,} answers is past the limit of {MAX_ANSWERS}")
-    official = bool(given) and all(isinstance(item, Annotator | dict) for item in given)
-    answers = (_text(item.get("answer") if isinstance(item, dict) else item, "an answer", where) for item in given)
-    return tuple(answer for answer in answers if answer or official), official
+def _note_columns(file: QuestionFile, record: Record, columns: Columns, reading: Reading) -> None:
+    if not file.columns and "question" not in columns and "answer" not in columns:
+        raise NoQuestionsError(
+            f"{file.path} has no field for the questions; its first record has {listed(record)}. "
+            "Name the right one with --column question=NAME",
+            is_table=True,
+        )
+    file.columns |= dict.fromkeys(record)
+    reading.columns |= dict.fromkeys(record)
+    for role, names in columns.items():
+        if role != "split":
+            file.roles.setdefault(role, {})[names[0]] = None
 
 
-def _listed(cell: str, where: str) -> list[Any]:
-    """A list in one cell, as JSON or as pandas writes it. Nothing in it is run."""
-    try:
-        items = ast.parse(cell.strip(), mode="eval").body.elts  # type: ignore[attr-defined]
-        values = [ast.literal_eval(item) for item in items]
-    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError) as error:
-        raise InputError(f'{where}: answers must be a list such as ["red", "dark red"], got {cell[:60]!r}') from error
-    written = (ast.get_source_segment(cell.strip(), item) for item in items)
-    texts = [text if isinstance(value, float) else value for value, text in zip(values, written, strict=True)]
-    # JSON escapes a rare character as two halves, which Python's own syntax leaves apart.
-    return [
-        t.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass") if isinstance(t, str) else t
-        for t in texts
-    ]
+def _question(record: Record, columns: Columns, reading: Reading) -> tuple[Question, str]:
+    def value(role: str) -> Any:
+        return record[columns[role][0]] if role in columns else None
 
+    def label(role: str) -> str:
+        return sys.intern(fold(as_text(value(role), role))) if role in columns else ""
 
-def _question(record: Record, where: str, position: int) -> Question:
-    given = _first(record, _IDS)
-    identifier = position if given is None else _identifier(given, where)
-    if given is not None:
-        where = f"{where} (id {identifier})"
-    answers, official = _answers(record, where)
-    consensus = record.get("multiple_choice_answer")
-    return Question(
-        identifier,
-        _text(_first(record, _IMAGES), "the image", where),
-        _text(record.get("question"), "the question", where, MAX_QUESTION_LENGTH),
-        answers,
-        sys.intern(fold(_text(record.get("question_type"), "question_type", where))),
-        sys.intern(fold(_text(record.get("answer_type"), "answer_type", where))),
-        None if consensus is None else _text(consensus, "multiple_choice_answer", where),
-        official,
+    answers: tuple[str, ...] = ()
+    form = "plain"
+    for place, name in enumerate(columns.get("answer", ())):
+        # A table may have `answers` for some rows and `answer` for the others. No other column stands in for a gap.
+        if not answers and (place == 0 or column_name(name) == "answer"):
+            answers, form = as_answers(record[name], reading.options.answer_separator, column_name(name) in _PLURAL)
+    image, named_image = _picture([record[name] for name in columns.get("image", ())], reading)
+    question = Question(
+        id=as_id(value("id")),
+        image=image,
+        text=as_text(value("question"), "the question", MAX_QUESTION_LENGTH),
+        answers=answers,
+        type=label("question_type"),
+        answer_type=label("answer_type"),
+        consensus=as_text(value("consensus"), "multiple_choice_answer") or None,
+        named_image=named_image,
     )
+    return question, form
 
 
-def _is_question_header(names: set[str]) -> bool:
-    answers = not names.isdisjoint(("answer", "answers"))
-    beside = not names.isdisjoint((*_IDS, *_IMAGES, "question_type"))
-    return ("question" in names and (answers or beside)) or (answers and not names.isdisjoint(_IDS))
+def _picture(values: list[Any], reading: Reading) -> tuple[str, str]:
+    """Its name. A picture that is itself in the file is known by its content, and then has a name for people too."""
+    picture = values[0] if values else None
+    if isinstance(picture, list) and len(picture) < 2:
+        picture = picture[0] if picture else None
+    content = picture.get("bytes") if isinstance(picture, dict) else picture
+    if isinstance(picture, dict):
+        picture = picture.get("path", picture.get("file_name", None if "bytes" in picture else picture))
+    if not isinstance(content, bytes):
+        if isinstance(picture, list):
+            raise BadRowError(f"a question can have one image, and this has {len(picture)}")
+        return as_text(picture, "the image's name"), ""
+    key = sys.intern(hashlib.sha256(content).hexdigest()[:24])
+    if key not in reading.embedded:
+        reading.embedded.add(key)
+        reading.keep_picture(key, content)
+    name = next((name for name in (*values[1:], picture) if isinstance(name, str | int) and name != ""), key)
+    return key, as_text(name, "the image's name")
 
 
-def _read_file(path: Path, seen: Callable[[Record], None]) -> dict[int | str, tuple[Question, str]]:
-    found: dict[int | str, tuple[Question, str]] = {}
-    numbered: bool | None = None
-    for position, (where, record) in enumerate(
-        _records(path, _is_question_header, "`question` and `answer` or `image`")
-    ):
-        has_id = _first(record, _IDS) is not None
-        if numbered is not None and has_id != numbered:
-            raise InputError(f"{where}: some records have an id and others have none")
-        numbered = has_id
-        question = _question(record, where, position)
-        if question.id in found:
-            raise InputError(f"{where}: the id {question.id} was already used in {found[question.id][1]}")
-        found[question.id] = question, where.rpartition(", ")[2]
-        seen(record)
-    if not found:
-        raise InputError(f"{path} has no questions")
-    return found
+def _number_ids(file: QuestionFile) -> None:
+    """A table has no types. Its ids are numbers if all of them can be, so that 007 makes its neighbours text too."""
+    ids = [id_key(row.question.id) for row in file.rows]
+    if "id" in file.roles and all(isinstance(identifier, int) or not identifier for identifier in ids):
+        for index, row in enumerate(file.rows):
+            file.rows[index] = row._replace(question=row.question._replace(id=ids[index]))
 
 
-def read_questions(
-    paths: Sequence[Path], need_text: bool = True, seen: Callable[[Record], None] = lambda _: None
-) -> list[Question]:
-    """One split, from one file or from a file of questions and one of their answers, in either order."""
-    files = sorted(((path, _read_file(path, seen)) for path in paths), key=lambda file: not _has(file[1], "text"))
-    path, found = files[0]
-    if len(files) == 2:
-        other_path, other = files[1]
-        if _has(found, "answers") and _has(other, "text") and not _has(other, "answers"):
-            (path, found), (other_path, other) = files[1], files[0]
-        if _has(found, "answers") or not _has(other, "answers"):
-            raise InputError(f"of {path} and {other_path}, one must hold the questions and the other their answers")
-        for ours, theirs, (name, lacking) in ((found, other, (path, other_path)), (other, found, (other_path, path))):
-            if alone := [key for key in ours if key not in theirs]:
-                raise InputError(
-                    f"{name}, {ours[alone[0]][1]}: the id {alone[0]} is not in {lacking} ({len(alone):,} such)"
-                )
-        found = {
-            key: (_joined(q, other[key][0], f"{other_path}, {other[key][1]}"), at) for key, (q, at) in found.items()
-        }
-    answered = _has(found, "answers")
-    for question, at in found.values():
-        if need_text and not question.text:
-            advice = "" if _has(found, "text") else "; give the file of questions as well"
-            raise InputError(f"{path}, {at} (id {question.id}): there is no question{advice}")
-        if answered and not question.answers:
-            raise InputError(
-                f"{files[-1][0]}, {at} (id {question.id}): there is no answer, though other records have one"
-            )
-    return [question for question, _ in found.values()]
-
-
-def _has(found: dict[int | str, tuple[Question, str]], field: str) -> bool:
-    return any(getattr(question, field) for question, _ in found.values())
-
-
-def _joined(asked: Question, answered: Question, where: str) -> Question:
-    if asked.image and answered.image and asked.image != answered.image:
-        raise InputError(
-            f"{where}: id {asked.id} is about image {answered.image} here, and {asked.image} as a question"
-        )
-    return answered._replace(
-        text=asked.text,
-        image=asked.image or answered.image,
-        type=answered.type or asked.type,
-        answer_type=answered.answer_type or asked.answer_type,
-    )
-
-
-def read_predictions(path: Path, questions: Sequence[Question]) -> tuple[list[str], list[float] | None]:
-    """An answer for each of `questions`, in their order, with confidences if the file has them."""
-    by_id: dict[int | str, tuple[str, float | None]] = {}
-    by_image = {q.image: q.id for q in questions}  # VizWiz names its questions by their images
-    known = {q.id for q in questions}
-    for where, record in _records(path, lambda names: "answer" in names and len(names) > 1, "question_id and answer"):
-        given, image = _first(record, _IDS), _text(record.get("image"), "the image", where)
-        if given is None and not (image and len(by_image) == len(questions)):
-            raise InputError(f"{where}: there is no question_id")
-        identifier = by_image.get(image, image) if given is None else _identifier(given, where)
-        if identifier not in known:
-            raise InputError(f"{where}: the id {identifier} is not in the annotations")
-        if identifier in by_id:
-            raise InputError(f"{where}: the id {identifier} is answered twice")
-        if record.get("answer") is None:
-            raise InputError(f"{where} (id {identifier}): there is no answer")
-        by_id[identifier] = (
-            _text(record["answer"], "the answer", where),
-            _confidence(record, f"{where} (id {identifier})"),
-        )
-    if missing := [q.id for q in questions if q.id not in by_id]:
-        raise InputError(
-            f"{path} has no answer for id {missing[0]} ({len(missing):,} of {len(questions):,} are missing)"
-        )
-    answers, confidences = zip(*(by_id[q.id] for q in questions), strict=True)
-    if None in confidences and any(value is not None for value in confidences):
-        raise InputError(
-            f"{path}: id {questions[confidences.index(None)].id} has no confidence, though others have one"
-        )
-    return list(answers), None if None in confidences else list(confidences)
-
-
-def _confidence(record: Record, where: str) -> float | None:
-    if "confidence" not in record:
-        return None
-    try:
-        value = float(str(record["confidence"]).replace(",", "."))  # below 1, a comma can only be a decimal one
-    except ValueError:
-        value = math.nan
-    if not 0 <= value <= 1:
-        raise InputError(f"{where}: confidence must be a number from 0 to 1, got {record['confidence']!r}")
-    return value
+def _label_rows(file: QuestionFile, labels: dict[str, dict[int, str]], reading: Reading, is_named: bool) -> None:
+    """Follows the first column that gives splits. `mode` or `subset` may mean something else, so must show it."""
+    for name, values in labels.items():
+        distinct = set(values.values())
+        if column_name(name) == "phrase_type":  # VQA-RAD's; VQA-RAD-CP keeps the column, and divides anew
+            follow = not is_named
+            names = {value: "test" if value.startswith("test") else "train" for value in distinct}
+        else:
+            trusted = reading.roles.is_chosen("split", name) or (column_name(name) == "split" and not is_named)
+            names = {value: split_name(value) for value in distinct}
+            follow = any(names.values()) and (trusted or any(map(usual_split, distinct)))
+        if follow:
+            file.roles["split"] = {name: None}
+            for index, value in values.items():
+                file.rows[index] = file.rows[index]._replace(split=names[value])
+            return

@@ -1,84 +1,182 @@
 """Builds a data folder. It appears whole or not at all, and feature extraction goes on where it was stopped."""
 
-import re
 import shutil
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
-from fastvqa.data.encoder import Encoder
-from fastvqa.data.folder import write_folder
-from fastvqa.data.question import Question, words_of
+from fastvqa.data.folder import MANIFEST, cut_by_image, write_folder
+from fastvqa.data.question import words_of
 from fastvqa.data.question_types import OTHER, frequent_openings, type_of
-from fastvqa.data.store import BOXES, FEATURES, INDEX, Regions, StoreWriter
-from fastvqa.ingest import features
-from fastvqa.ingest.names import IMAGE_SUFFIXES, FilenameIndex, files_under
+from fastvqa.data.store import BOXES, FEATURES, INDEX, PICTURES, FeatureStore, StoreWriter
+from fastvqa.ingest.discovery import read_splits
+from fastvqa.ingest.image_sources import ImageSource, Imported, Pictures, Reused
+from fastvqa.ingest.names import one_spelling
+from fastvqa.ingest.options import ReadOptions
+from fastvqa.ingest.reading import Reading
+from fastvqa.ingest.split_names import check_split_name, split_name, split_order
+from fastvqa.ingest.splits import Splits
+from fastvqa.ingest.summary import Summary, summarise
 from fastvqa.utils.console import log
+from fastvqa.utils.device import choose_device
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import LOCK, PARTIAL, locked, read_json, sync, write_json
 
-Splits = dict[str, list[Question]]
+AnyPath = str | PathLike[str]
 _ORIGIN = "origin.json"
-_ENCODED_AT_ONCE = 16
 
 
-class Images:
-    """A source of features for named images."""
+def prepare(
+    source: AnyPath | None = None,
+    *,
+    out: AnyPath,
+    split: Mapping[str, AnyPath | Sequence[AnyPath]] | None = None,
+    val_from: str | None = None,
+    images: AnyPath | None = None,
+    features: AnyPath | Sequence[AnyPath] | None = None,
+    no_images: bool = False,
+    encoder: AnyPath | None = None,
+    grid: int | None = None,
+    features_name: str | None = None,
+    device: str | None = None,
+    column: str | Sequence[str] | Mapping[str, str] = (),
+    header: str | Sequence[str] = (),
+    answer_separator: str | None = None,
+    matching: str | None = None,
+    encoding: str | None = None,
+    skip_bad_rows: bool = False,
+) -> Summary:
+    """`python -m fastvqa.prepare`, with its flags as keywords. The result also serves as the path of the folder."""
+    reading = Reading(ReadOptions(column, header, answer_separator, matching, encoding, skip_bad_rows))
+    named, feature_paths = _named_splits(split or {}), _paths(features)
+    encodes = not feature_paths and not no_images
+    if source is None and not named:
+        raise InputError("give a SOURCE folder or file, or --split NAME FILE")
+    if (images is not None) + bool(feature_paths) + no_images > 1:
+        raise InputError("give one of --images, --features and --no-images")
+    if ((encoder or grid is not None) and not encodes) or (features_name and not feature_paths):
+        raise InputError("--encoder and --grid go with --images, and --features-name with --features")
+    with _draft(Path(out)) as draft, ExitStack() as stack:
+        if encodes:
+            reading.keep_picture = partial(_keep_picture, draft / PICTURES)
+        splits = read_splits(None if source is None else Path(source), named, reading)
+        image_source: ImageSource | None = None
+        if feature_paths:
+            image_source = _features(feature_paths, features_name, stack)
+        elif encodes and images is None and not reading.embedded:
+            raise InputError("the questions' files hold no pictures, so give --images, --features or --no-images")
+        elif encodes:
+            embedded = {key: draft / PICTURES / key for key in reading.embedded}
+            folder, name = None if images is None else Path(images), None if encoder is None else str(encoder)
+            image_source = Pictures(folder, embedded, name, grid, choose_device(device))
+        splits = _with_image_keys(splits, image_source, reading)
+        splits, openings = with_types(_with_val(splits, val_from, reading) if val_from else splits)
+        keys = sorted({q.image for questions in splits.values() for q in questions}) if image_source else []
+        identity = _extract(draft, image_source, keys)
+        write_folder(draft, splits, openings, identity)
+        store = FeatureStore.open(draft) if image_source else None
+        return summarise(Path(out), splits, store, identity, reading.notes)
 
-    catalogue: FilenameIndex
-    identity: dict[str, str]
 
-    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
-        """Something for each image that changes when its source does."""
-        raise NotImplementedError
-
-    def write(self, names: Sequence[str], add: Callable[[Regions, str], None]) -> None:
-        raise NotImplementedError
+def _paths(paths: AnyPath | Sequence[AnyPath] | None) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, str | PathLike) else [Path(path) for path in paths or ()]
 
 
-def _stamp(path: Path) -> list[Any]:
-    status = path.stat()
-    return [str(path.resolve()), status.st_size, status.st_mtime_ns]
+def _named_splits(split: Mapping[str, AnyPath | Sequence[AnyPath]]) -> dict[str, list[Path]]:
+    named: dict[str, list[Path]] = {}
+    for text, files in split.items():
+        # `dev` may stand beside a val of the user's own, so only val's own spellings are changed here.
+        name = "val" if text.lower() != "dev" and split_name(text) == "val" else text.lower()
+        check_split_name(name)
+        if name in named or not _paths(files):
+            raise InputError(f"--split {name} takes at least one file, and may be given once")
+        named[name] = _paths(files)
+    return named
 
 
-class Pictures(Images):
-    def __init__(self, folder: Path, encoder: str, device: torch.device) -> None:
-        self.folder, self.catalogue = folder, FilenameIndex(files_under(folder, IMAGE_SUFFIXES), str(folder))
-        self.encoder = Encoder(encoder, device)
-        self.identity = self.encoder.identity()
-
-    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
-        return {name: _stamp(self.folder / name) for name in names}
-
-    def write(self, names: Sequence[str], add: Callable[[Regions, str], None]) -> None:
-        for start in range(0, len(names), _ENCODED_AT_ONCE):
-            chosen = names[start : start + _ENCODED_AT_ONCE]
-            for regions in self.encoder([self.folder / name for name in chosen], chosen):
-                add(regions, str(self.folder / regions.key))
+def _features(paths: list[Path], name: str | None, stack: ExitStack) -> ImageSource:
+    if not any((path / MANIFEST).is_file() for path in paths):
+        return Imported(paths, name, stack)
+    if len(paths) > 1 or name:
+        raise InputError("--features takes prepared data alone, and with the name that its features already have")
+    return Reused(paths[0])
 
 
-class Imported(Images):
-    def __init__(self, paths: Sequence[Path], name: str, stack: ExitStack) -> None:
-        offers = features.offers(paths, stack)
-        self.paths, self.offers = paths, {offer.name: offer for offer in offers}
-        self.catalogue = FilenameIndex((offer.name for offer in offers), ", ".join(map(str, paths)))
-        self.identity = {"kind": "imported", "name": name}
+def _keep_picture(folder: Path, key: str, content: bytes) -> None:
+    folder.mkdir(exist_ok=True)
+    (folder / key).write_bytes(content)
 
-    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
-        files = zlib.crc32(ascii([_stamp(path) for path in self.paths if path.is_file()]).encode())
-        folders = [path for path in self.paths if path.is_dir()]
-        return {name: [files, *(_stamp(f / name) for f in folders if (f / name).is_file())] for name in names}
 
-    def write(self, names: Sequence[str], add: Callable[[Regions, str], None]) -> None:
-        wanted = set(names)
-        for name, offer in self.offers.items():  # in the source's order, which a gzipped file needs
-            if name in wanted:
-                add(offer.read(), offer.where)
+def _with_val(splits: Splits, name: str, reading: Reading) -> Splits:
+    if "val" in splits or name not in splits:
+        raise InputError(f"--val-from needs a split {name!r} and no val, and the splits are {', '.join(splits)}")
+    val, rest = cut_by_image(splits[name], 0.5)
+    if not rest:
+        raise InputError(f"--val-from {name} needs at least two images there")
+    reading.notes.append(f"val: half the images of {name}")
+    splits = splits | {"val": val, name: rest}
+    return {name: splits[name] for name in sorted(splits, key=split_order)}
+
+
+def _with_image_keys(splits: Splits, source: ImageSource | None, reading: Reading) -> Splits:
+    """Each question with the key of its image in the store, and with a name to cut by that no source changes."""
+    cut_keys = one_spelling({q.image for questions in splits.values() for q in questions})
+    keys = {name: name for name in cut_keys}
+    if source:
+        keys = _match(splits, source, reading)
+        first: dict[str, str] = {}  # two spellings of one image must not fall on both sides of a cut
+        cut_keys = {name: first.setdefault(keys[name], cut) for name, cut in cut_keys.items() if name in keys}
+    keyed: Splits = {}
+    for split, questions in splits.items():
+        keyed[split] = []
+        for q in questions:
+            if (key := keys.get(q.image)) is None:
+                continue
+            if source or cut_keys[q.image] != key:
+                cut_key = "" if cut_keys[q.image] == key else cut_keys[q.image]
+                q = q._replace(image=key, named_image=q.named_image or q.image, cut_key=cut_key)
+            keyed[split].append(q)
+    reading.settle(usable=all(keyed.values()))
+    return keyed
+
+
+def _match(splits: Splits, source: ImageSource, reading: Reading) -> dict[str, str]:
+    """A picture that came inside a file is looked for elsewhere under the name that came with it."""
+    names = {q.image: q.named_image or q.image for questions in splits.values() for q in questions if q.image}
+    if not names:
+        raise InputError(f"there is no image: {reading.advice('image')}. For questions alone, use --no-images")
+    keys = {image: image for image in names if image in source.keys}
+    names = {image: name for image, name in names.items() if image not in keys}
+    matches, causes, dropped = source.index.match(set(names.values()))
+    if dropped:
+        reading.notes.append(f"images: every name begins with {dropped}/, which was left out to find them")
+    owners: dict[str, str] = {}
+    for image, name in names.items():
+        if image != name and name in matches and owners.setdefault(name, image) != image:
+            causes[name] = "is the name of several different pictures; leave out --features to encode them"
+    keys |= {image: matches[name] for image, name in names.items() if name not in causes}
+    share = f"{len(causes):,} of {len(set(names.values())):,} images are missing or unclear"
+    for split, questions in splits.items():
+        for q in questions:
+            if q.image not in keys:
+                name = names.get(q.image)
+                cause = (
+                    f"image {name} {causes[name]} ({share})" if name else "there is no image, though others have one"
+                )
+                reading.reject(f"split {split}, id {q.id}", cause)
+    if names and not keys:
+        try:
+            reading.settle(usable=False)
+        except InputError as error:
+            raise InputError(
+                f"{error}. If the wrong column was taken for the image, {reading.advice('image')}"
+            ) from None
+    return keys
 
 
 def with_types(splits: Splits) -> tuple[Splits, list[str]]:
@@ -90,52 +188,16 @@ def with_types(splits: Splits) -> tuple[Splits, list[str]]:
     openings = sorted(named) if 2 * opens > len(train[:2000]) else frequent_openings(q.text for q in train)
     rule = set(openings)
     typed = {
-        name: [q if q.type else q._replace(type=type_of(q.text, rule)) for q in own] for name, own in splits.items()
+        name: [q if q.type else q._replace(type=type_of(q.text, rule)) for q in questions]
+        for name, questions in splits.items()
     }
     return typed, openings
 
 
-def check_names(names: Sequence[str]) -> None:
-    for name in names:
-        if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", name):
-            raise InputError(f"a split's name must be up to 40 letters, digits, - and _, got {name!r}")
-
-
-def check_free(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} already exists; choose another --out")
-
-
-def prepare(out: Path, splits: Splits, images: Images | None) -> None:
-    check_names(list(splits))
-    splits, openings = with_types(splits)
-    names: dict[str, str] = {}
-    if images:
-        wanted: dict[str, str] = {}
-        for split, questions in splits.items():
-            for q in questions:
-                if not q.image:
-                    raise InputError(
-                        f"split {split}, id {q.id}: there is no image; for questions alone, use --no-images"
-                    )
-                if q.image not in wanted:
-                    wanted[q.image] = f"split {split}, id {q.id}"
-        names = images.catalogue.match(wanted)
-        # Two spellings of one image become one key, or a cut by image could put it on both sides.
-        splits = {
-            split: [q._replace(image=names[q.image], named_image=q.image) for q in own] for split, own in splits.items()
-        }
-    with _draft(out) as draft:
-        if images:
-            _extract(draft, images, sorted(set(names.values())))
-        else:
-            _discard_features(draft)
-        write_folder(draft, splits, openings, images.identity if images else None)
-
-
 @contextmanager
 def _draft(out: Path) -> Iterator[Path]:
-    check_free(out)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} already exists; choose another --out")
     out = out.resolve()
     draft = out.with_name(out.name + PARTIAL)
     draft.mkdir(parents=True, exist_ok=True)
@@ -152,7 +214,7 @@ def _draft(out: Path) -> Iterator[Path]:
             else:
                 shutil.rmtree(draft)
             raise
-        for file in draft.iterdir():
+        for file in draft.rglob("*"):
             sync(file)
         draft.rename(out)
         (out / _ORIGIN).unlink(missing_ok=True)
@@ -164,21 +226,26 @@ def _discard_features(draft: Path) -> None:
         (draft / name).unlink(missing_ok=True)
 
 
-def _extract(draft: Path, images: Images, names: list[str]) -> None:
-    origin: dict[str, Any] = {"encoder": images.identity, "images": images.stamp(names)}
+def _extract(draft: Path, source: ImageSource | None, keys: list[str]) -> dict[str, str] | None:
+    """Fills the store, and returns the record of what made its features."""
+    for stale in set(draft.glob(f"{PICTURES}/*")) - {
+        draft / PICTURES / key for key in keys if source and key in source.keys
+    }:
+        stale.unlink()
+    if source is None:
+        _discard_features(draft)
+        return None
+    origin: dict[str, Any] = {"encoder": source.identity(), "images": source.stamp(keys)}
     before = read_json(draft / _ORIGIN) if (draft / _ORIGIN).exists() else dict[str, Any](encoder=None)
     with StoreWriter(draft) as writer:
         done = list(writer.entries)
     unchanged = before["encoder"] == origin["encoder"] and all(
-        before["images"].get(name) == origin["images"].get(name) for name in done
+        before["images"].get(key) == origin["images"].get(key) for key in done
     )
     if not unchanged:
         _discard_features(draft)
     write_json(draft / _ORIGIN, origin)
-    with StoreWriter(draft) as writer, tqdm(initial=len(writer.entries), total=len(names), unit=" images") as bar:
-
-        def add(regions: Regions, where: str) -> None:
-            writer.add(regions, where)
+    with StoreWriter(draft) as writer, tqdm(initial=len(writer.entries), total=len(keys), unit=" images") as bar:
+        for _ in source.write([key for key in keys if key not in writer.entries], writer):
             bar.update()
-
-        images.write([name for name in names if name not in writer.entries], add)
+    return origin["encoder"]

@@ -1,14 +1,17 @@
 import gzip
 import json
+import pickle
+from pathlib import Path
 
 import pytest
 
 from fastvqa.data.question import Question
-from fastvqa.ingest import documents
-from fastvqa.ingest.discovery import discover
-from fastvqa.ingest.layouts import read_predictions, read_questions
+from fastvqa.ingest import reading
+from fastvqa.ingest.discovery import read_splits
 from fastvqa.ingest.names import FilenameIndex
+from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.preparation import with_types
+from fastvqa.ingest.splits import read_questions
 from fastvqa.utils.errors import InputError
 from tests.support import shared
 
@@ -24,7 +27,11 @@ def separated(separator):
 
 def read(tmp_path, content, **options):
     (tmp_path / "file").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_questions([tmp_path / "file"], **options)
+    return read_questions([tmp_path / "file"], ReadOptions(**options))
+
+
+def discover(source):
+    return read_splits(source, {}, reading.Reading())
 
 
 VARIANTS = {
@@ -46,7 +53,17 @@ VARIANTS = {
     "JSON numbers": json.dumps(RECORDS).replace('"1.50"', "1.50"),
     "JSON Lines": "\n\n".join(map(json.dumps, RECORDS)),
     "wrapped": json.dumps({"info": {}, "questions": RECORDS}),
-    "GQA": json.dumps({str(q.id): {"imageId": q.image, "question": q.text, "answer": q.answers[0]} for q in WANTED}),
+    "columns": json.dumps({name: [record[name] for record in RECORDS] for name in RECORDS[0]}),
+    "pandas' columns": json.dumps({name: {i: r[name] for i, r in enumerate(RECORDS)} for name in RECORDS[0]}),
+    "pandas' split": json.dumps({"columns": list(RECORDS[0]), "data": [list(r.values()) for r in RECORDS]}),
+    "under a picture": json.dumps({"a.jpg": [{k: v for k, v in r.items() if k != "image"} for r in RECORDS]}),
+    "two lists": json.dumps(
+        {
+            "annotations": [{"question_id": r["question_id"], "answer": r["answer"]} for r in RECORDS[::-1]],
+            "questions": [{k: v for k, v in r.items() if k != "answer"} for r in RECORDS],
+        }
+    ),
+    **{f"pickle {protocol}": pickle.dumps(RECORDS, protocol) for protocol in (2, 5)},
 }
 
 
@@ -66,19 +83,25 @@ BROKEN = {
     "line 8: the file is cut off": CLEAN + "9,b.jpg",
     "line 7: the text is not UTF-8": CLEAN.encode("cp1251"),
     "two columns named 'answer'": "question,answer,Answer\na,b,c\n",
-    "its first row is 'q,a'": "q,a\nx,y\n",
+    "its first row has the cells 'q', 'a'.*--column.*--header": "q,a\nx,y\n",
     "it is empty": "",
     "has no questions": "question,answer\n",
     "column .*: the file is cut off": json.dumps(RECORDS)[:-5],
     "cut off or damaged": gzip.compress(CLEAN.encode())[:-9],
     "record 2: expected an object": json.dumps([RECORDS[0], 4]),
     "the id or key '1' comes twice": '{"1": {"question": "a"}, "1": {"question": "b"}}',
-    "record 1: the question must be text": '[{"question": ["a"]}]',
+    "record 1: the question must be text": '[{"question": {"a": [1]}}]',
     "past the limit of 2,000": json.dumps([{"question": "a" * 2001}]),
     "not valid Unicode": '[{"question": "\\ud800"}]',
     "nested too deeply": "[" * 100_000,
     "answers must be a list": "question,answers\nq,[exit()]\n",
-    "save it as CSV": b"PK\x03\x04",
+    "not a whole .xlsx workbook": b"PK\x03\x04",
+    "old .xls workbook": b"\xd0\xcf\x11\xe0",
+    "is cut off or damaged: Parquet": b"PAR1" + bytes(20),
+    "first record has frage, antwort.*--column question=NAME": '{"info": 1, "rows": [{"frage": "a", "antwort": "b"}]}',
+    "2 questions stand beside 1 answers": '{"question": ["a", "b"], "answer": ["c"]}',
+    "scores other than 1": '[{"sent": "a", "label": {"b": 0.3}}]',
+    "one image, and this has 2": '[{"question": "a", "images": ["b", "c"]}]',
 }
 
 
@@ -89,7 +112,7 @@ def test_a_broken_file_is_named_with_the_place_and_the_cause(tmp_path, message):
 
 
 def test_text_past_the_limit_is_refused_before_it_is_all_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_BYTES", 1 << 20)
+    monkeypatch.setattr(reading, "MAX_BYTES", 1 << 20)
     with pytest.raises(InputError, match="past the limit"):
         read(tmp_path, gzip.compress(b" " * (40 << 20))[:-9])
 
@@ -117,7 +140,7 @@ def test_vqa_s_two_files_join_by_id_and_its_val_is_a_test_split(tmp_path):
     files[0].write_text(json.dumps({"annotations": notes}))
     files[1].write_text(json.dumps({"questions": asked}))
     wanted = [Question(i, "7", f"Is it {i}?", ("yes",) * 10, "is it", "yes/no", "yes", True) for i in (1, 2)]
-    assert discover(tmp_path)[0] == {"test_val": wanted} and read_questions(files[::-1]) == wanted
+    assert discover(tmp_path) == {"test_val": wanted} and read_questions(files[::-1]) == wanted
     files[0].write_text(json.dumps(notes[:1]))
     with pytest.raises(InputError, match=r"questions.json, record 1: the id 1 is not in .*annotations.json"):
         read_questions(files)
@@ -126,12 +149,12 @@ def test_vqa_s_two_files_join_by_id_and_its_val_is_a_test_split(tmp_path):
 def test_several_test_files_are_several_splits(tmp_path):
     for name in ("Train.csv", "test_id.csv", "test-ood.csv.gz"):
         (tmp_path / name).write_text(CLEAN)
-    assert list(discover(tmp_path)[0]) == ["train", "test-ood", "test_id"]
+    assert list(discover(tmp_path)) == ["train", "test-ood", "test_id"]
 
 
 def test_a_split_column_divides_one_file(tmp_path):
     (tmp_path / "all.csv").write_text("question,answer,Split\na,x,Test\nb,y,training\nc,z,VALID\n")
-    assert {name: own[0].text for name, own in discover(tmp_path)[0].items()} == {"train": "b", "val": "c", "test": "a"}
+    assert {name: own[0].text for name, own in discover(tmp_path).items()} == {"train": "b", "val": "c", "test": "a"}
 
 
 def test_question_types_come_from_the_training_questions_alone():
@@ -142,22 +165,6 @@ def test_question_types_come_from_the_training_questions_alone():
         "how many",
         *["none of the above"] * 2,
     ]
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        ("0,a,0.5\n", "no answer for id 1"),
-        ("0,a,0.5\n1,a,0.5\n7,a,0.5\n", "line 4: the id 7 is not in the annotations"),
-        ("0,a,0.5\n0,a,0.5\n", "line 3: the id 0 is answered twice"),
-        ("0,a,0.5\n1,a,80\n", r"line 3 \(id 1\): confidence must be"),
-        ("0,a,nan\n1,a,0.5\n", "confidence must be"),
-    ],
-)
-def test_predictions_must_match_the_annotations(tmp_path, rows, message):
-    (tmp_path / "p.csv").write_text("question_id,answer,confidence\n" + rows)
-    with pytest.raises(InputError, match=message):
-        read_predictions(tmp_path / "p.csv", WANTED[:2])
 
 
 def test_images_are_found_by_any_of_their_usual_names():
@@ -171,16 +178,16 @@ def test_images_are_found_by_any_of_their_usual_names():
         "007.jpg",
     ]
     wanted = {"9": 0, "25": 1, "scan.1": 2, "Scan.1.png": 2, "a\\1.jpg": 3, "images/b/1.jpg": 4, "7": 5, "007": 6}
-    catalogue = FilenameIndex(files, "there")
-    assert catalogue.match(dict.fromkeys(wanted, "")) == {name: files[place] for name, place in wanted.items()}
+    index = FilenameIndex(files, "there", [Path("/nowhere/images")])
+    assert index.match(wanted) == ({name: files[place] for name, place in wanted.items()}, {}, "")
     for name, message in (
         ("1", "could be a/1.jpg or b/1.jpg"),
         ("c/1.jpg", "is not in there"),
         ("../x.jpg", "is not in"),
         ("VizWiz_9", "is not in"),
+        ("COCO_val2014_000000000009.jpg", "is not in"),
     ):
-        with pytest.raises(InputError, match=f"id 3: image .*{message}"):
-            catalogue.match({name: "id 3"})
+        assert message in index.match([name, "7"])[1][name]
 
 
 @pytest.mark.parametrize(
@@ -193,7 +200,7 @@ def test_images_are_found_by_any_of_their_usual_names():
     ],
 )
 def test_the_public_data_sets(folder, sizes):
-    splits, _ = discover(shared(f"data/{folder}"))
+    splits = discover(shared(f"data/{folder}"))
     assert {name: len(questions) for name, questions in splits.items()} == sizes
     first = next(iter(splits.values()))
     assert {q.official for q in first} == {"rad" not in folder}

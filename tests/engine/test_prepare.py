@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from fastvqa.data import images
@@ -15,7 +16,7 @@ from fastvqa.data.folder import open_folder
 from fastvqa.data.store import StoreWriter
 from fastvqa.utils.errors import InputError
 
-from . import tiny
+from . import published, tiny
 
 FEATURES = {name: np.random.RandomState(name).rand(3, 4).astype(np.float32) for name in (9, 25, 30)}
 BOXES = np.float32([[0, 0, 200, 100], [50, 50, 100, 100], [0, 25, 20, 50]])
@@ -70,20 +71,60 @@ def write_arrays(folder):
     (folder / "f").mkdir()
     for name, array in FEATURES.items():
         np.save(folder / "f" / f"COCO_val2014_{name:012}.npy", array)
-        np.save(folder / "f" / f"COCO_val2014_{name:012}_info.npy", {"bbox": 1})
+        np.save(
+            folder / "f" / f"COCO_val2014_{name:012}_info.npy", {"bbox": BOXES, "image_width": 200, "image_height": 100}
+        )
     return [folder / "f"]
 
 
-@pytest.mark.parametrize(
-    "write", [write_tsv, write_lxmert, write_hdf5, lambda f: write_hdf5(f, 0), write_ban, write_arrays]
-)
+def write_npz(folder):
+    """OpenVQA's, with the regions along the second axis."""
+    (folder / "f").mkdir()
+    for name, array in FEATURES.items():
+        np.savez_compressed(folder / "f" / f"{name}.jpg.npz", x=array.T, bbox=BOXES, image_w=200, image_h=100, info={})
+    return [folder / "f"]
+
+
+def write_pth(folder):
+    (folder / "f").mkdir()
+    for name, array in FEATURES.items():
+        torch.save({"features": torch.tensor(array), "boxes": torch.tensor(BOXES)}, folder / "f" / f"{name}.pth")
+    return [folder / "f"]
+
+
+def write_lmdb(folder):
+    size = {"bbox": BOXES, "image_width": np.int64(200), "image_height": 100, "objects": None}
+    images = {f"val2014/COCO_val2014_{name:012}": size | {"features": array} for name, array in FEATURES.items()}
+    return [published.write_lmdb(folder / "f.lmdb", images)]
+
+
+def write_vilbert(folder):
+    size = {"boxes": packed(BOXES), "image_w": "200", "image_h": "100"}
+    images = {str(name): size | {"features": packed(array)} for name, array in FEATURES.items()}
+    return [published.write_lmdb(folder / "f.lmdb", images) / "data.mdb"]
+
+
+WRITERS = [
+    write_tsv,
+    write_lxmert,
+    write_hdf5,
+    write_ban,
+    write_arrays,
+    write_npz,
+    write_pth,
+    write_lmdb,
+    write_vilbert,
+]
+
+
+@pytest.mark.parametrize("write", [*WRITERS, lambda folder: write_hdf5(folder, 0)])
 def test_every_layout_gives_the_same_store(tmp_path, prepare, write):
     data = prepare(*write(tmp_path))
     assert len(data.store.entries) == 2
     for question in data.split("train"):
         ((features, boxes),) = data.store.read([data.store.rows[question.image]])
         np.testing.assert_array_equal(features, FEATURES[int(question.answers[0])].astype(np.float16))
-        np.testing.assert_allclose(boxes[1], [0, 0, 1, 1] if write is write_arrays else [0.25, 0.5, 0.5, 1])
+        np.testing.assert_allclose(boxes[1], [0.25, 0.5, 0.5, 1])
 
 
 @pytest.mark.parametrize(
@@ -123,6 +164,44 @@ def test_no_input_runs_code(tmp_path, prepare):
     with pytest.raises(InputError, match=r"not a whole \.npy array"):
         prepare(folder)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("kind", ["info", "pth", "npz", "lmdb", "imdb", "pickle"])
+def test_no_packed_input_runs_code(tmp_path, prepare, kind):
+    trap, folder = Touches(tmp_path / "ran"), tmp_path / "f"
+    folder.mkdir()
+    for name in (9, 25):
+        if kind == "info":
+            np.save(folder / f"{name}.npy", FEATURES[9])
+            np.save(folder / f"{name}_info.npy", {"bbox": trap})
+        elif kind == "pth":
+            torch.save({"features": trap}, folder / f"{name}.pth")
+        elif kind == "npz":
+            np.savez(folder / f"{name}.npz", x=np.array([trap]))
+    if kind == "lmdb":
+        folder = published.write_lmdb(tmp_path / "f.lmdb", {"9": trap, "25": trap})
+    elif kind == "imdb":
+        with (tmp_path / "q.csv").open("wb") as file:
+            np.save(file, np.array([{"question": trap}]))
+    elif kind == "pickle":
+        (tmp_path / "q.csv").write_bytes(pickle.dumps([{"question": trap}]))
+    with pytest.raises(InputError, match=r"could run code|not a whole \.npz"):
+        prepare(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_cut_off_lmdb_file(tmp_path, prepare):
+    (folder,) = write_lmdb(tmp_path)
+    (folder / "data.mdb").write_bytes((folder / "data.mdb").read_bytes()[:-4096])
+    with pytest.raises(InputError, match=r"f\.lmdb is cut off"):
+        prepare(folder)
+
+
+def test_boxes_for_only_some_images_are_refused(tmp_path, prepare):
+    (folder,) = write_arrays(tmp_path)
+    (folder / "COCO_val2014_000000000025_info.npy").unlink()
+    with pytest.raises(InputError, match=r"25\.npy has no boxes, though"):
+        prepare(folder)
 
 
 def test_a_cut_off_hdf5_file(tmp_path, prepare):
@@ -200,7 +279,7 @@ def test_changed_features_are_noticed_when_read(data, tmp_path):
 def test_images_become_grids_with_boxes_sizes_and_paths(picture_data, pictures):
     store = open_folder(picture_data).store
     ((features, boxes),) = store.read([0])
-    assert features.shape == (4, 8) and boxes[1].tolist() == [0.5, 0, 1, 0.5]
+    assert features.shape == (4, 16) and boxes[1].tolist() == [0.5, 0, 1, 0.5]
     assert store.entries[0].size == [30, 20] and Path(store.entries[0].path).parent == pictures
 
 

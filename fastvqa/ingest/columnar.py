@@ -1,0 +1,77 @@
+"""The rows of Parquet and Arrow files, as Hugging Face exports them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fastvqa.ingest.reading import MAX_BYTES, Reading, Record, check_size
+from fastvqa.utils.errors import InputError
+
+SIGNATURES = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # the last begins an Arrow stream
+_BATCH_ROWS = 256
+
+
+def rows(path: Path, start: bytes, reading: Reading) -> Iterator[Record]:
+    import pyarrow as pa
+
+    try:
+        for batch in _parquet_batches(path, reading) if start.startswith(b"PAR1") else _arrow_batches(path, start):
+            classes = _class_names(batch.schema)
+            for row in batch.to_pylist():
+                for column, names in classes.items():
+                    row[column] = names.get(row.get(column))
+                yield row
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{path} is cut off or damaged: {error}") from error
+
+
+def _parquet_batches(path: Path, reading: Reading) -> Iterator[Any]:
+    import pyarrow.parquet as pq
+
+    with pq.ParquetFile(path) as file:
+        names, metadata = file.schema_arrow.names, file.metadata
+        columns = reading.roles.columns(names)
+        reading.columns |= dict.fromkeys(names)
+        if "question" in columns and "answer" in columns:  # a flat table, whose other columns may be large
+            names = [name for name in names if any(name in candidates for candidates in columns.values())]
+        text_bytes, largest = 0, [1] * metadata.num_row_groups
+        for group in range(metadata.num_row_groups):
+            for index in range(metadata.num_columns):
+                chunk, column = metadata.row_group(group).column(index), file.schema.column(index)
+                if chunk.path_in_schema in names or chunk.path_in_schema.partition(".")[0] in names:
+                    size = max(chunk.total_uncompressed_size, 8 * chunk.num_values)  # a repeated value is packed
+                    is_picture = column.physical_type == "BYTE_ARRAY" and column.logical_type.type == "NONE"
+                    text_bytes += 0 if is_picture else size
+                    largest[group] = max(largest[group], size)
+        check_size(path, max([text_bytes, *largest]), metadata.num_rows)
+        for group, size in enumerate(largest):
+            # One value may fill its chunk and be repeated in every row.
+            yield from file.iter_batches(max(1, min(_BATCH_ROWS, MAX_BYTES // size)), [group], names, use_threads=False)
+
+
+def _arrow_batches(path: Path, start: bytes) -> Iterator[Any]:
+    import pyarrow as pa
+
+    with pa.memory_map(str(path)) as file:
+        if start.startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(file)
+            batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(file)
+        for batch in batches:
+            check_size(path, batch.nbytes, batch.num_rows)
+            batch.validate(full=True)
+            yield from (batch.slice(first, _BATCH_ROWS) for first in range(0, batch.num_rows, _BATCH_ROWS))
+
+
+def _class_names(schema: Any) -> dict[str, dict[Any, str]]:
+    """Hugging Face stores a ClassLabel as a number, with the names in the schema; −1 is no label."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {
+        column: dict(enumerate(feature["names"]))
+        for column, feature in features.items()
+        if column in schema.names and isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }

@@ -1,0 +1,153 @@
+"""Where a data folder's features come from: pictures and an encoder, other tools' files, or another data folder."""
+
+import shutil
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastvqa.data.encoder import DEFAULT, GRID, Encoder
+from fastvqa.data.folder import MANIFEST, open_folder
+from fastvqa.data.store import PICTURES, StoreWriter
+from fastvqa.ingest.features import list_features
+from fastvqa.ingest.names import IMAGE_SUFFIXES, FilenameIndex, files_under
+from fastvqa.run_folder import RunFolder
+from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import read_json, reading
+
+
+class ImageSource:
+    index: FilenameIndex
+    keys: Collection[str] = ()  # of pictures that came inside a file of questions, which need no matching
+
+    def identity(self) -> dict[str, str]:
+        """The record of what made the features."""
+        raise NotImplementedError
+
+    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
+        """Something for each image that changes when its source does."""
+        raise NotImplementedError
+
+    def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
+        """Yields after each image."""
+        raise NotImplementedError
+
+
+def _stamp(path: Path) -> list[Any]:
+    status = path.stat()
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns]
+
+
+class Pictures(ImageSource):
+    """The files of `folder`, and those in `embedded`, which lie in the data folder being made."""
+
+    def __init__(
+        self,
+        folder: Path | None,
+        embedded: dict[str, Path],
+        encoder: str | None,
+        grid: int | None,
+        device: torch.device,
+    ) -> None:
+        self.keys = embedded
+        names = files_under(folder, IMAGE_SUFFIXES) if folder else []
+        self.paths = {name: folder / name for name in names if folder} | embedded
+        self.index = FilenameIndex(
+            names, str(folder or "the files of questions; give --images"), [folder] if folder else []
+        )
+        self._choice = encoder or DEFAULT, grid, device
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """Loaded late, so that a missing picture is reported at once."""
+        name, grid, device = self._choice
+        record = _encoder_record(Path(name))
+        if record is None:
+            return Encoder(name, device, GRID if grid is None else grid)
+        if record["kind"] != "model" or grid is not None:
+            raise InputError(f"--encoder {name} needs a run or data made from pictures, and takes no --grid")
+        return Encoder.matching(record, device)
+
+    def identity(self) -> dict[str, str]:
+        identity = self.encoder.identity()
+        return _encoder_record(Path(self._choice[0])) or identity
+
+    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
+        return {name: name if name in self.keys else _stamp(self.paths[name]) for name in names}
+
+    def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
+        for regions in self.encoder([self.paths[name] for name in names], names):
+            inside = regions._replace(path=f"{PICTURES}/{regions.key}") if regions.key in self.keys else regions
+            yield writer.add(inside, str(self.paths[regions.key]))
+
+
+def _encoder_record(folder: Path) -> dict[str, str] | None:
+    """What made the features of a run or of prepared data; None for a model's name or folder."""
+    for path in (RunFolder(folder).manifest, folder / MANIFEST):
+        if path.is_file():
+            with reading(path):
+                return read_json(path)["encoder"] or {"kind": "none"}
+    return None
+
+
+class Imported(ImageSource):
+    def __init__(self, paths: Sequence[Path], name: str | None, stack: ExitStack) -> None:
+        images = list_features(paths, stack)
+        self.paths, self.name, self.images = paths, name or "imported features", {i.name: i for i in images}
+        folders = [path for path in paths if path.is_dir()]
+        self.index = FilenameIndex((image.name for image in images), ", ".join(map(str, paths)), folders, False)
+
+    def identity(self) -> dict[str, str]:
+        return {"kind": "imported", "name": self.name}
+
+    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
+        wholes = [file for path in self.paths for file in (path, path / "data.mdb") if file.is_file()]
+        files = zlib.crc32(ascii([_stamp(path) for path in wholes]).encode())
+        folders = [path for path in self.paths if path.is_dir()]
+        return {name: [files, *(_stamp(f / name) for f in folders if (f / name).is_file())] for name in names}
+
+    def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
+        needed, first = set(names), {}
+        for name, image in self.images.items():  # in the source's order, which a gzipped file needs
+            if name in needed:
+                regions = image.read()
+                first.setdefault(regions.boxes is None, image.where)
+                if len(first) == 2:
+                    raise InputError(f"{first[True]} has no boxes, though {first[False]} has")
+                yield writer.add(regions, image.where)
+
+
+class Reused(ImageSource):
+    """The features of a prepared folder, copied bit for bit."""
+
+    def __init__(self, folder: Path) -> None:
+        data = open_folder(folder)
+        if data.store is None or data.encoder is None:
+            raise InputError(f"{folder} was prepared with --no-images, and has no features")
+        self.store, self.encoder, self.inside = data.store, data.encoder, folder.resolve() / PICTURES
+        paths = {entry.key: entry.path for entry in self.store.entries if entry.path}
+        self.keys = {key for key, path in paths.items() if Path(path).parent == self.inside}
+        roots = {
+            Path(path.removesuffix(key)) for key, path in paths.items() if key not in self.keys and path.endswith(key)
+        }
+        self.index = FilenameIndex(self.store.rows, str(folder), sorted(roots))
+
+    def identity(self) -> dict[str, str]:
+        return self.encoder
+
+    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
+        return {name: self.store.entries[self.store.rows[name]].crc32 for name in names}
+
+    def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
+        rows = [self.store.rows[name] for name in names]
+        for row, (features, boxes) in zip(rows, self.store.read(rows), strict=True):
+            entry = self.store.entries[row]
+            if entry.key in self.keys:
+                (writer.folder / PICTURES).mkdir(exist_ok=True)
+                shutil.copyfile(self.inside / entry.key, writer.folder / PICTURES / entry.key)
+                entry = entry._replace(path=f"{PICTURES}/{entry.key}")
+            yield writer.append(entry, features, boxes)
