@@ -9,7 +9,7 @@ import torch
 
 from fastvqa.data.batch import Batch
 from fastvqa.data.question import words_of
-from fastvqa.ingest.layouts import read_questions
+from fastvqa.ingest.splits import read_questions
 from fastvqa.methods.ensemble import VQAModel
 from fastvqa.models import Spec
 from fastvqa.plugins import resolve

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fastvqa import api, metrics
 from fastvqa.confidence.prior import PRIORS
+from fastvqa.ingest.options import add_reading_flags
 from fastvqa.plugins import ROLES
 from fastvqa.report.formats import FORMATS
 from fastvqa.report.tables import describe, print_line, print_runs, print_splits
@@ -29,6 +30,7 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("--device", help="cpu, cuda or cuda:N; by default, a GPU if there is one")
     for role in ROLES:
         flags.add_argument(f"--{role}", metavar="MODULE:CLASS", help=f"allow the run's own {role} class to be imported")
+    add_reading_flags(flags)
     return flags
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fastvqa.confidence.prior import PRIORS
+from fastvqa.data.arrays import read_array
 from fastvqa.data.opening import open_data
 from fastvqa.inference import evaluation
 from fastvqa.inference.predictor import Answer, Predictor
-from fastvqa.ingest.features import read_array
 from fastvqa.plugins import ROLES
 from fastvqa.utils.console import log, print_table, printable, run_command
 from fastvqa.utils.errors import InputError

@@ -3,5 +3,6 @@
 from fastvqa.api.evaluation import evaluate
 from fastvqa.api.results import Results
 from fastvqa.api.training import train
+from fastvqa.ingest.preparation import prepare
 
-__all__ = ["Results", "evaluate", "train"]
+__all__ = ["Results", "evaluate", "prepare", "train"]

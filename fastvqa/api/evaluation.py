@@ -10,11 +10,13 @@ from fastvqa.confidence.prior import PRIORS
 from fastvqa.data.opening import open_data
 from fastvqa.inference import evaluation
 from fastvqa.inference.trained import TrainedModel
-from fastvqa.ingest.layouts import read_predictions, read_questions
+from fastvqa.ingest.options import ReadOptions
+from fastvqa.ingest.predictions import read_predictions
 from fastvqa.report.comparison import ScoredRun
 from fastvqa.report.comparison_page import write_comparison
 from fastvqa.run_folder import RunFolder
 from fastvqa.training.seeds import seed_runs
+from fastvqa.utils.console import log
 from fastvqa.utils.device import choose_device
 from fastvqa.utils.distributed import joined, run_on_rank0
 from fastvqa.utils.errors import InputError
@@ -34,19 +36,24 @@ def evaluate(
     backbone: str | None = None,
     method: str | None = None,
     member: str | None = None,
+    **reading: Any,
 ) -> Any:
     """Scores runs, or folders of seeds, and returns their `Results`.
 
-    With `predictions` and `annotations` in the place of runs, it returns one split's entry of metrics.json.
+    With `predictions` and `annotations` in the place of runs, it returns one split's entry of metrics.json. Those files
+    are read under `prepare`'s keywords for reading, such as `column` and `matching`.
     """
     if not 1 <= bins <= 10_000:
         raise InputError("--bins must be from 1 to 10,000")
     if prior not in PRIORS:
         raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
+    options = ReadOptions(**reading)
     if predictions and annotations and not (runs or data or split or mixture or report or prior != "train"):
-        return _score_predictions(Path(predictions), Path(annotations), bins)
+        return _score_predictions(Path(predictions), Path(annotations), bins, options)
     if predictions or annotations or not runs:
         raise InputError("give either RUN folders, or --predictions and --annotations with no flag that is for runs")
+    if any(reading.values()):
+        raise InputError("the flags for reading files go with --predictions; a run's data was read by prepare")
     if report and Path(report).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report must name an .html file, got {report}")
     torch_device, names = choose_device(device), [split] if isinstance(split, str) else list(split)
@@ -78,8 +85,7 @@ def _run_folders(paths: Sequence[StrPath]) -> list[RunFolder]:
     return list({folder.path.resolve(): folder for folder in folders}.values())
 
 
-def _score_predictions(predictions: Path, annotations: Path, bins: int) -> dict[str, Any]:
-    questions = read_questions([annotations], need_text=False)
-    if not questions[0].answers:
-        raise InputError(f"{annotations} has no answers; give the file of annotations, not that of questions")
-    return metrics.summarise(metrics.Outcomes.of(questions, *read_predictions(predictions, questions)), bins)
+def _score_predictions(predictions: Path, annotations: Path, bins: int, options: ReadOptions) -> dict[str, Any]:
+    questions, answers, confidences, notes = read_predictions(predictions, annotations, options)
+    log("\n".join(notes))
+    return metrics.summarise(metrics.Outcomes.of(questions, answers, confidences), bins)

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastvqa import metrics
+from fastvqa.data.arrays import read_regions
 from fastvqa.data.encoder import Encoder
 from fastvqa.data.question import MAX_QUESTION_LENGTH, Question, words_of
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.inference.trained import TrainedModel
-from fastvqa.ingest.features import read_array
 from fastvqa.run_folder import RunFolder
 from fastvqa.utils.device import choose_device
 from fastvqa.utils.errors import InputError
@@ -91,7 +91,9 @@ class Predictor:
         if backbone.reads_boxes and boxes is None:
             raise InputError(f"{record.settings.backbone} also needs the regions' boxes: give --boxes")
         array, where = (
-            (features, "features") if isinstance(features, np.ndarray) else (read_array(Path(features)), str(features))
+            (features, "features")
+            if isinstance(features, np.ndarray)
+            else (read_regions(Path(features), _KEY).features, str(features))
         )
         return FeatureStore.in_memory([Regions(_KEY, array, boxes, (1, 1))], where, record.region_width)
 

@@ -8,7 +8,7 @@ from fastvqa import api, metrics
 from fastvqa.data import answers
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.ingest.layouts import read_predictions, read_questions
+from fastvqa.ingest.predictions import read_predictions
 from tests.support import shared, shared_golden
 
 
@@ -25,8 +25,7 @@ def test_scores_are_the_official_ones():
     )
     for name in ("accuracy", "by_answer_type", "auc", "coverage"):
         assert found[name] == pytest.approx(expected[name], abs=1e-6)
-    questions = read_questions([files[1]], need_text=False)
-    scores = metrics.Outcomes.of(questions, *read_predictions(files[0], questions)).score
+    scores = metrics.Outcomes.of(*read_predictions(*files)[:3]).score
     assert scores.tolist() == pytest.approx(expected["per_question"], abs=1e-6)
 
 
