@@ -7,7 +7,8 @@ import sys
 
 import torch
 from PIL import Image
-from transformers import AutoImageProcessor, AutoModelForImageClassification
+from transformers import AutoModelForImageClassification
+from transformers.models.auto.image_processing_auto import AutoImageProcessor  # from here it needs no torchvision
 
 import fastvqa_kernels as fk
 

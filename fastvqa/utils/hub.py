@@ -1,5 +1,6 @@
 """Loading from transformers, by hub name or local folder, without running code that comes with a model."""
 
+import importlib
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,11 @@ def load(kind: str, name: str | Path, **options: Any) -> Any:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    module = transformers
+    if kind == "AutoImageProcessor":  # transformers 5.17 exports it only beside torchvision, which it does not need
+        module = importlib.import_module("transformers.models.auto.image_processing_auto")
     try:
-        return getattr(transformers, kind).from_pretrained(str(name), trust_remote_code=False, **options)
+        return getattr(module, kind).from_pretrained(str(name), trust_remote_code=False, **options)
     except (OSError, ValueError, ImportError) as error:
         reason = " ".join(str(error).split())[:300]
         raise InputError(

@@ -1,5 +1,6 @@
 import pytest
 
+from fastvqa.utils import hub
 from tests.support import python
 
 pytestmark = pytest.mark.slow
@@ -14,6 +15,6 @@ def test_the_full_rank_head_agrees_with_the_dense_one(encoder, tmp_path):
     import transformers
 
     transformers.ViTForImageClassification.from_pretrained(encoder, num_labels=20).save_pretrained(tmp_path)
-    transformers.AutoImageProcessor.from_pretrained(encoder).save_pretrained(tmp_path)
+    hub.load("AutoImageProcessor", encoder).save_pretrained(tmp_path)
     last = python("examples/factorise_head.py", tmp_path).stdout.splitlines()[-1]
     assert last.startswith("rank 8") and last.endswith("1.000")
