@@ -1,61 +1,109 @@
 // Bindings of the head loss, the margin logits and the row normalisation.
-#include <cmath>
+#include <vector>
 
 #include "binding.h"
 
 namespace fastvqa {
 namespace {
 
-Kind checked_kind(int64_t kind, Kind first) {
-  STD_TORCH_CHECK(kind >= first && kind <= kCos, "kind is out of range");
+Kind checked_kind(int64_t kind, Kind first, Kind last) {
+  STD_TORCH_CHECK(kind >= first && kind <= last, "kind is out of range");
   return Kind(kind);
 }
 
-void head_loss(Tensor product, Tensor target, Tensor score, Optional table, Optional group, Optional target_margin,
-               Tensor nll, Tensor d_target_margin, int64_t kind, double scale, double blend, double noise_std,
-               double smoothing, int64_t seed, int64_t first_row, bool gradient) {
-  const int64_t rows = extent(product, "product", 0), classes = extent(product, "product", 1);
-  const int64_t groups = table ? extent(*table, "table", 0) : 0;
-  STD_TORCH_CHECK(groups > 0 || (kind == kPlain && !table), "table must have a row");
-  const Labels l = labels(target, score, nll, rows, classes, smoothing);
-  const HeadLoss a{buffer(product, "product", {rows, classes}),
-                   classes,
-                   l,
-                   gradient,
-                   checked_kind(kind, kPlain),
-                   pointer<float>(table, "table", {groups, classes}),
-                   group ? indices(*group, "group", {rows}, 0, groups) : nullptr,
-                   pointer<float>(target_margin, "target_margin", {rows, l.width}),
-                   pointer<float>(d_target_margin, "d_target_margin", {rows, l.width}),
-                   float(scale),
-                   float(blend),
-                   float(noise_std),
-                   uint64_t(seed),
-                   first_row};
-  run(kernels().head_loss, a, rows, classes);
+void refuse_degrees(bool degrees) {
+  STD_TORCH_CHECK(!degrees, "a margin is above pi: margins are in radians, not degrees");
 }
 
-// Each row's loss, or their sum or mean if `loss` has no dimension. `share` is what each row counts for.
-void reduce_losses(Tensor nll, Tensor target, Tensor score, Tensor loss, Tensor share, bool mean) {
-  const int64_t rows = extent(nll, "nll", 0);
-  const Labels l = labels(target, score, nll, rows, INT64_MAX, 0);
-  float* each = loss.dim() ? pointer<float>(loss, "loss", {rows}) : nullptr;
-  double total = 0;
-  int64_t labelled = 0;
-  for (int64_t row = 0; row < rows; ++row) {
-    double sum = 0;
-    bool any = false;
-    for (int64_t at = row * l.width; at < (row + 1) * l.width; ++at) {
-      any |= l.target[at] != kNoLabel;
-      if (l.score[at] != 0 || !std::isinf(l.nll[at])) sum += double(l.score[at]) * l.nll[at];  // 0 silences a label
+// The arguments that both losses have. The product holds the rows from `first_row` on, and all else the whole batch.
+class Head {
+ public:
+  Head(const Tensor& product, const Tensor& target, const Optional& score, const Tensor& losses, const Tensor& counts,
+       const Tensor& partials, int64_t first_row, bool gradient, int64_t ignore_index, Kind kind, int64_t centers)
+      : batch(extent(target, "target", 0)), rows_(extent(product, "product", 0)) {
+    const int64_t columns = extent(product, "product", 1), width = extent(target, "target", 1);
+    STD_TORCH_CHECK(centers > 0 && columns > 0 && columns % centers == 0, "product must have whole classes");
+    STD_TORCH_CHECK(first_row >= 0 && first_row <= batch - rows_, "product's rows must lie within the batch");
+    const int64_t classes = columns / centers, *label = pointer<int64_t>(target, "target", {batch, width});
+    target_.assign(label, label + batch * width);
+    for (int64_t& c : target_) {
+      STD_TORCH_CHECK(c == ignore_index || (c >= 0 && c < classes), "target ", c,
+                      " is out of range: it must be from 0 to ", classes - 1);
+      if (c == ignore_index) c = kNoLabel;
     }
-    if (each) each[row] = sum;
-    total += sum;
-    labelled += any;
+    a.product = buffer(product, "product", {rows_, columns});
+    a.classes = classes;
+    a.centers = centers;
+    a.first_row = first_row;
+    a.kind = kind;
+    a.gradient = gradient;
+    a.labels = {target_.data(), pointer<float>(score, "score", {batch, width}), width, 0, nullptr};
+    a.losses = pointer<float>(losses, "losses", {batch});
+    a.counts = pointer<float>(counts, "counts", {batch});
+    a.partials = pointer<float>(partials, "partials", {batch, 1 + 2 * width});
   }
-  const double factor = mean && labelled ? 1.0 / labelled : 1.0;
-  std::fill_n(pointer<float>(share, "share", {rows}), rows, factor);
-  if (!loss.dim()) *pointer<float>(loss, "loss", {}) = total * factor;
+
+  void run_rows() const { run(kernels().head_loss, a, rows_, a.classes * a.centers); }
+
+  HeadLoss a{};
+  const int64_t batch;
+
+ private:
+  const int64_t rows_;
+  std::vector<int64_t> target_;  // with kNoLabel for ignore_index
+};
+
+void linear_loss(Tensor product, Tensor target, Optional score, Tensor losses, Tensor counts, Tensor partials,
+                 int64_t first_row, bool gradient, int64_t ignore_index, int64_t kind, Optional bias,
+                 Optional class_weight, bool weighted_mean, double smoothing, double softcap, double z_loss) {
+  Head head(product, target, score, losses, counts, partials, first_row, gradient, ignore_index,
+            checked_kind(kind, kSoftmax, kBinary), 1);
+  HeadLoss& a = head.a;
+  a.bias = pointer<float>(bias, "bias", {a.classes});
+  a.softcap = softcap;
+  a.weighted_mean = weighted_mean && class_weight;
+  a.labels.class_weight = pointer<float>(class_weight, "class_weight", {a.classes});
+  a.labels.smoothing = smoothing;
+  a.labels.z_loss = z_loss;
+  head.run_rows();
+}
+
+void margin_loss(Tensor product, Tensor target, Optional score, Tensor losses, Tensor counts, Tensor partials,
+                 int64_t first_row, bool gradient, int64_t ignore_index, int64_t kind, int64_t centers, Optional table,
+                 double fixed_margin, Optional group, int64_t seed, double noise_std, Optional target_margin,
+                 double fixed_target_margin, double blend, double scale, bool learns_scale) {
+  Head head(product, target, score, losses, counts, partials, first_row, gradient, ignore_index,
+            checked_kind(kind, kArc, kCos), centers);
+  const int64_t groups = table ? extent(*table, "table", 0) : 0;
+  STD_TORCH_CHECK(groups > 0 || !table, "table must have a row");
+  bool degrees = false;
+  head.a.margins = {.table = pointer<float>(table, "table", {groups, head.a.classes}),
+                    .group = group ? indices(*group, "group", {head.batch}, 0, groups) : nullptr,
+                    .target = pointer<float>(target_margin, "target_margin", {head.batch, head.a.labels.width}),
+                    .fixed = float(fixed_margin),
+                    .fixed_target = float(fixed_target_margin),
+                    .blend = float(blend),
+                    .noise_std = float(noise_std),
+                    .scale = float(scale),
+                    .seed = uint64_t(seed),
+                    .learns_scale = learns_scale,
+                    .degrees = &degrees};
+  head.run_rows();
+  refuse_degrees(degrees);
+}
+
+// Σ losses / Σ counts, and one over that divisor. A divisor of 0 counts as 1.
+void mean_loss(Tensor losses, Tensor counts, Tensor loss, Tensor share) {
+  const int64_t rows = extent(losses, "losses", 0);
+  const float *row_loss = pointer<float>(losses, "losses", {rows}), *count = pointer<float>(counts, "counts", {rows});
+  double total = 0, divisor = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    total += row_loss[row];
+    divisor += count[row];
+  }
+  const double inverse = divisor == 0 ? 1 : 1 / divisor;
+  *pointer<float>(loss, "loss", {}) = total * inverse;
+  *pointer<float>(share, "share", {}) = inverse;
 }
 
 // `margin` is [1 or B, 1 or C], and `upstream` [1 or B, C].
@@ -66,6 +114,7 @@ void margin_logits(Tensor cosine, Tensor margin, Optional target, Optional upstr
   const int64_t margin_classes = extent(margin, "margin", 1) == 1 ? 1 : classes;
   const int64_t upstream_rows = upstream && extent(*upstream, "upstream", 0) == 1 ? 1 : rows;
   const int64_t width = target ? extent(*target, "target", 1) : -1;
+  bool degrees = false;
   const MarginLogits a{buffer(cosine, "cosine", {rows, classes}),
                        buffer(margin, "margin", {margin_rows, margin_classes}),
                        classes,
@@ -73,13 +122,15 @@ void margin_logits(Tensor cosine, Tensor margin, Optional target, Optional upstr
                        margin_classes != 1,
                        target ? indices(*target, "target", {rows, width}, 0, classes, true) : nullptr,
                        width,
-                       checked_kind(kind, kArc),
+                       checked_kind(kind, kArc, kCos),
                        float(scale),
                        buffer(upstream, "upstream", {upstream_rows, classes}),
                        upstream_rows == 1 ? 0 : classes,
                        buffer(out, "out", {rows, classes}),
-                       pointer<float>(d_margin, "d_margin", {rows, classes})};
+                       pointer<float>(d_margin, "d_margin", {rows, classes}),
+                       &degrees};
   if (classes > 0) run(kernels().margin_logits, a, rows, classes);
+  refuse_degrees(degrees);
 }
 
 void unit_rows(Tensor x, Optional upstream, Tensor out) {
@@ -93,19 +144,25 @@ void unit_rows(Tensor x, Optional upstream, Tensor out) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
   m.def(
-      "head_loss(Tensor(a!) product, Tensor target, Tensor score, Tensor? table, Tensor? group, "
-      "Tensor? target_margin, Tensor(b!) nll, Tensor(c!) d_target_margin, int kind, float scale, float blend, "
-      "float noise_std, float smoothing, int seed, int first_row, bool gradient) -> ()");
+      "linear_loss(Tensor(a!) product, Tensor target, Tensor? score, Tensor(b!) losses, Tensor(c!) counts, "
+      "Tensor(d!) partials, int first_row, bool gradient, int ignore_index, int kind, Tensor? bias, "
+      "Tensor? class_weight, bool weighted_mean, float smoothing, float softcap, float z_loss) -> ()");
+  m.def(
+      "margin_loss(Tensor(a!) product, Tensor target, Tensor? score, Tensor(b!) losses, Tensor(c!) counts, "
+      "Tensor(d!) partials, int first_row, bool gradient, int ignore_index, int kind, int centers, Tensor? table, "
+      "float fixed_margin, Tensor? group, int seed, float noise_std, Tensor? target_margin, "
+      "float fixed_target_margin, float blend, float scale, bool learns_scale) -> ()");
   m.def(
       "margin_logits(Tensor cosine, Tensor margin, Tensor? target, Tensor? upstream, Tensor(a!) out, "
       "Tensor(b!)? d_margin, int kind, float scale) -> ()");
-  m.def("reduce_losses(Tensor nll, Tensor target, Tensor score, Tensor(a!) loss, Tensor(b!) share, bool mean) -> ()");
+  m.def("mean_loss(Tensor losses, Tensor counts, Tensor(a!) loss, Tensor(b!) share) -> ()");
   m.def("unit_rows(Tensor x, Tensor? upstream, Tensor(a!) out) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CPU, m) {
-  m.impl("head_loss", TORCH_BOX(&head_loss));
-  m.impl("reduce_losses", TORCH_BOX(&reduce_losses));
+  m.impl("linear_loss", TORCH_BOX(&linear_loss));
+  m.impl("margin_loss", TORCH_BOX(&margin_loss));
+  m.impl("mean_loss", TORCH_BOX(&mean_loss));
   m.impl("margin_logits", TORCH_BOX(&margin_logits));
   m.impl("unit_rows", TORCH_BOX(&unit_rows));
 }

@@ -47,6 +47,21 @@ INLINE SinCos sincos(Vec x) {
 INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 INLINE Vec tanh(Vec x) { return 2.f * sigmoid(2.f * x) - 1.f; }
 
+INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
+
+// With a series near 0, where tanh above has a small absolute error but a large relative one.
+INLINE Vec precise_tanh(Vec x) {
+  const Vec q = x * x, e = exp(-2.f * abs(x));
+  const Vec series = ((((q * (62.f / 2835) - 17.f / 315) * q + 2.f / 15) * q - 1.f / 3) * q + 1.f) * x;
+  return q < 0.0625f ? series : (x < 0.f ? e - 1.f : 1.f - e) / (1.f + e);
+}
+
+// log(1 + x) for x from 0 to 1, as the series of 2·atanh(s).
+INLINE Vec log1p(Vec x) {
+  const Vec s = x / (2.f + x), q = s * s;
+  return s * ((((((q * (2.f / 13) + 2.f / 11) * q + 2.f / 9) * q + 2.f / 7) * q + 2.f / 5) * q + 2.f / 3) * q + 2.f);
+}
+
 template <class T>
 INLINE T mix(T h) {
   h = (h ^ (h >> 16)) * 0x7feb352du;
@@ -54,7 +69,7 @@ INLINE T mix(T h) {
   return h ^ (h >> 16);
 }
 
-// The random numbers of one row. fastvqa_kernels/noise.py is their definition.
+// The random numbers of one row. fastvqa_kernels/_core/noise.py is their definition.
 class RowRandom {
  public:
   RowRandom(uint64_t seed, int64_t row)

@@ -8,59 +8,152 @@
 namespace fastvqa {
 namespace {
 
-INLINE void plain_row(const HeadLoss a, int64_t row, float* z) {
-  const int64_t at = row * a.classes;
-  for_lanes(a.classes, LANES(int64_t c, int n) {
-    store(z + c, load(a.product, at + c, n) + (a.table ? load(a.table + c, n) : Vec{}));
-  });
-  cross_entropy(z, a.classes, a.labels, row, a.gradient);
-  if (a.gradient) for_lanes(a.classes, LANES(int64_t c, int n) { store(a.product, at + c, load(z + c), n); });
+// One row's labels. Their losses go where the row's partials hold the derivatives by the scores.
+INLINE Labels labels_of(const HeadLoss& a, int64_t row) {
+  Labels labels = a.labels;
+  labels.target += row * labels.width;
+  if (labels.score) labels.score += row * labels.width;
+  labels.nll = a.partials + row * (1 + 2 * labels.width) + 1;
+  return labels;
 }
 
-INLINE void margin_row(const HeadLoss a, int64_t row, float* z, float* slope) {
-  const int64_t at = row * a.classes, width = a.labels.width;
-  const float* table = a.table + (a.group ? a.group[row] * a.classes : 0);
-  const RowRandom random(a.seed, a.first_row + row);
-  // The margins get a loop of their own: two short dependency chains overlap better than one long one.
-  const float* margin = table;
-  if (a.noise_std > 0) {
-    for_lanes(a.classes, LANES(int64_t c, int n) {
-      store(slope + c, load(table + c, n) + a.noise_std * random.normal(c));
-    });
-    margin = slope;
-  }
+INLINE float softmax_row(const HeadLoss a, const Labels& labels, int64_t at, float* z, float* slope) {
   for_lanes(a.classes, LANES(int64_t c, int n) {
-    const Shifted s = shift(load(a.product, at + c, n), load(margin + c, n), a.kind, a.scale);
-    store(z + c, s.logit);
-    store(slope + c, s.d_cosine);
+    store(z + c, load(a.product, at + c, n) + (a.bias ? load(a.bias + c, n) : Vec{}));
   });
+  if (a.softcap > 0)
+    for (int64_t c = 0; c < a.classes; c += W) {
+      const Vec t = precise_tanh(load(z + c) * (1 / a.softcap));
+      store(z + c, a.softcap * t);
+      store(slope + c, (1.f - t) * (1.f + t));
+    }
+  const float loss = cross_entropy(z, a.classes, labels, 0, a.gradient);
+  if (a.gradient)
+    for_lanes(a.classes, LANES(int64_t c, int n) {
+      store(a.product, at + c, a.softcap > 0 ? load(z + c) * load(slope + c) : load(z + c), n);
+    });
+  return loss;
+}
 
-  const int64_t* target = a.labels.target + row * width;
-  float* d_target_margin = a.d_target_margin + row * width;
-  for (int64_t k = 0; k < width; ++k) {
-    const int64_t c = target[k];
-    bool blended = a.target_margin && c != kNoLabel;
-    for (int64_t j = 0; blended && j < k; ++j) blended = target[j] != c;  // a class's first label decides
-    d_target_margin[k] = 0;
-    if (!blended) continue;
-    const Vec own = table[c] + a.noise_std * random.normal(c);
-    const Vec mixed = (1 - a.blend) * own + a.blend * a.target_margin[row * width + k];
-    const Shifted s = shift(load(a.product, at + c, 1), mixed, a.kind, a.scale);
-    z[c] = s.logit[0];
-    slope[c] = s.d_cosine[0];
-    d_target_margin[k] = a.blend * s.d_margin[0];
+// softplus(z) is max(z, 0) plus a remainder. They are summed apart, since the labels' terms cancel the first.
+INLINE float binary_row(const HeadLoss a, const Labels& labels, int64_t at, float* d_z) {
+  const auto logits = LANES(int64_t c, int n) {
+    return pad(load(a.product, at + c, n) + (a.bias ? load(a.bias + c, n) : Vec{}), n, -kInf);
+  };
+  for (int64_t k = 0; k < labels.width; ++k)
+    labels.nll[k] = labels.target[k] == kNoLabel ? 0 : -logits(labels.target[k], 1)[0];
+  double loss = weighted(labels, 0);
+  for (int64_t block = 0; block < a.classes; block += 1024) {  // short float32 sums keep long rows accurate
+    Vec positive{}, remainder{};
+    for_lanes(smaller(1024, a.classes - block), LANES(int64_t i, int n) {
+      const Vec z = logits(block + i, n), e = exp(-abs(z));
+      positive += max(z, Vec{});
+      remainder += log1p(e);
+      store(d_z + block + i, (z > 0.f ? splat(1) : e) / (1.f + e));
+    });
+    loss += double(lane_sum(positive)) + lane_sum(remainder);
+  }
+  if (!a.gradient) return loss;
+  for (int64_t k = 0; k < labels.width; ++k)
+    if (labels.target[k] != kNoLabel) d_z[labels.target[k]] -= labels.score ? labels.score[k] : 1;
+  for_lanes(a.classes, LANES(int64_t c, int n) { store(a.product, at + c, load(d_z + c), n); });
+  return loss;
+}
+
+// Each class's largest cosine, and which of its sub-centres has it.
+INLINE void nearest_centers(const HeadLoss a, int64_t at, float* cosine, float* center) {
+  for (int64_t c = 0; c < a.classes; ++c)
+    for (int64_t j = 0; j < a.centers; ++j) {
+      const float other = load(a.product, at + c * a.centers + j, 1)[0];
+      const bool nearer = j == 0 || other > cosine[c] || other != other;
+      cosine[c] = nearer ? other : cosine[c];
+      center[c] = nearer ? j : center[c];
+    }
+}
+
+struct MarginScratch {
+  float *z, *slope, *shifted, *cosine, *center;  // `shifted` is z before the scale
+};
+
+INLINE float margin_row(const HeadLoss a, const Labels& labels, int64_t at, int64_t row, const MarginScratch s) {
+  const Margins m = a.margins;
+  if (a.centers > 1) nearest_centers(a, at, s.cosine, s.center);
+  const auto cosine = LANES(int64_t c, int n) { return a.centers > 1 ? load(s.cosine + c, n) : load(a.product, at + c, n); };
+  const auto keep = LANES(int64_t c, Shifted shifted, int n) {
+    store(s.z + c, m.scale * shifted.logit, n);
+    store(s.slope + c, m.scale * shifted.d_cosine, n);
+    if (m.learns_scale) store(s.shifted + c, shifted.logit, n);
+  };
+  const float* table = m.table ? m.table + (m.group ? m.group[row] * a.classes : 0) : nullptr;
+  const RowRandom random(m.seed, row);
+  Vec widest{};
+  const auto class_margin = LANES(int64_t c, int n) {
+    const Vec margin = table ? load(table + c, n) : splat(m.fixed);
+    widest = max(abs(margin), widest);
+    return m.noise_std > 0 ? margin + m.noise_std * random.normal(c) : margin;
+  };
+
+  if (table || m.fixed != 0 || m.noise_std > 0) {
+    // The margins get a loop of their own: two short dependency chains overlap better than one long one.
+    for_lanes(a.classes, LANES(int64_t c, int n) { store(s.slope + c, class_margin(c, n)); });
+    for_lanes(a.classes, LANES(int64_t c, int n) { keep(c, shift(cosine(c, n), load(s.slope + c), a.kind, 1), W); });
+  } else {
+    for_lanes(a.classes, LANES(int64_t c, int n) { keep(c, {cosine(c, n), splat(1), Vec{}}, W); });
   }
 
-  cross_entropy(z, a.classes, a.labels, row, a.gradient);
-  if (!a.gradient) return;
-  for (int64_t k = 0; k < width; ++k)
-    if (target[k] != kNoLabel) d_target_margin[k] *= z[target[k]];
-  for_lanes(a.classes, LANES(int64_t c, int n) { store(a.product, at + c, load(z + c) * load(slope + c), n); });
+  float *d_scale = labels.nll - 1, *d_target_margin = labels.nll + labels.width;
+  for (int64_t k = 0; k < labels.width; ++k) {
+    const int64_t c = labels.target[k];
+    if (c == kNoLabel) continue;
+    const Vec aim = splat(m.target ? m.target[row * labels.width + k] : m.fixed_target);
+    widest = max(abs(aim), widest);
+    bool first = true;
+    for (int64_t j = 0; first && j < k; ++j) first = labels.target[j] != c;
+    if (!first) continue;  // a class's first label decides
+    const Shifted shifted = shift(cosine(c, 1), (1 - m.blend) * class_margin(c, 1) + m.blend * aim, a.kind, 1);
+    keep(c, shifted, 1);
+    d_target_margin[k] = m.blend * m.scale * shifted.d_margin[0];
+  }
+  check_radians(widest, m.degrees);
+
+  const float loss = cross_entropy(s.z, a.classes, labels, 0, a.gradient);
+  if (!a.gradient) return loss;
+  for (int64_t k = 0; k < labels.width; ++k)
+    if (labels.target[k] != kNoLabel) d_target_margin[k] *= s.z[labels.target[k]];
+  if (m.learns_scale) {
+    Vec sum{};
+    for_lanes(a.classes, LANES(int64_t c, int n) { sum += load(s.z + c, n) * load(s.shifted + c, n); });
+    *d_scale = lane_sum(sum);
+  }
+  if (a.centers == 1)
+    for_lanes(a.classes, LANES(int64_t c, int n) { store(a.product, at + c, load(s.z + c) * load(s.slope + c), n); });
+  else
+    for (int64_t c = 0; c < a.classes; ++c)
+      for (int64_t j = 0; j < a.centers; ++j)
+        store(a.product, at + c * a.centers + j, splat(s.center[c] == j ? s.z[c] * s.slope[c] : 0), 1);
+  return loss;
+}
+
+// What a row adds to the mean's divisor.
+INLINE float row_count(const HeadLoss& a, const Labels& labels) {
+  float count = a.kind == kBinary;
+  for (int64_t k = 0; k < labels.width; ++k)
+    if (labels.target[k] != kNoLabel) count = a.weighted_mean ? count + labels.class_weight[labels.target[k]] : 1;
+  return count;
 }
 
 void head_loss(const HeadLoss& a, int64_t begin, int64_t end) {
-  Scratch z(a.classes), slope(a.classes);
-  for (int64_t row = begin; row < end; ++row) a.kind == kPlain ? plain_row(a, row, z) : margin_row(a, row, z, slope);
+  const int64_t pooled = a.centers > 1 ? a.classes : 0;
+  Scratch z(a.classes), slope(a.classes), shifted(a.margins.learns_scale ? a.classes : 0), cosine(pooled), center(pooled);
+  for (int64_t i = begin; i < end; ++i) {
+    const int64_t row = a.first_row + i, at = i * a.classes * a.centers;
+    const Labels labels = labels_of(a, row);
+    for (int64_t k = -1; k < 2 * labels.width; ++k) labels.nll[k] = 0;  // all of the row's partials
+    a.losses[row] = a.kind == kSoftmax  ? softmax_row(a, labels, at, z, slope)
+                    : a.kind == kBinary ? binary_row(a, labels, at, z)
+                                        : margin_row(a, labels, at, row, {z, slope, shifted, cosine, center});
+    a.counts[row] = row_count(a, labels);
+  }
 }
 
 }  // namespace

@@ -6,7 +6,8 @@
 namespace fastvqa {
 
 constexpr int64_t kNoLabel = -100;
-enum Kind : int64_t { kPlain, kArc, kCos };
+constexpr float kMostMargin = 3.1416f;  // π, rounded up
+enum Kind : int64_t { kSoftmax, kBinary, kArc, kCos };
 
 // Contiguous float32 or bfloat16 values. `data` is null for an absent tensor.
 struct Buffer {
@@ -16,25 +17,35 @@ struct Buffer {
 
 struct Labels {
   const int64_t* target;  // [B, K]
-  const float* score;     // [B, K]
+  const float* score;     // [B, K]; null means 1
   int64_t width;          // K
   float smoothing;
   float* nll;  // [B, K], written: each label's loss before its score
+  const float* class_weight = nullptr;  // [C]
+  float z_loss = 0;
+};
+
+// A `fixed` number stands in where its pointer is null.
+struct Margins {
+  const float* table;    // [G, C]
+  const int64_t* group;  // [B]
+  const float* target;   // [B, K]
+  float fixed, fixed_target, blend, noise_std, scale;
+  uint64_t seed;
+  bool learns_scale;
+  bool* degrees;  // set where a margin is above π
 };
 
 struct HeadLoss {
-  Buffer product;  // [B, C], overwritten with the loss's gradient when `gradient` is set
-  int64_t classes;
-  Labels labels;
-  bool gradient;
+  Buffer product;  // some rows of [B, C·centers], overwritten with the loss's gradient when `gradient` is set
+  int64_t classes, centers, first_row;
   Kind kind;
-  const float* table;  // [G, C]: the bias for kPlain, the class margins otherwise
-  const int64_t* group;
-  const float* target_margin;  // [B, K]
-  float* d_target_margin;      // [B, K], written
-  float scale, blend, noise_std;
-  uint64_t seed;
-  int64_t first_row;
+  bool gradient, weighted_mean;
+  Labels labels;
+  const float* bias;  // [C]
+  float softcap;
+  Margins margins;
+  float *losses, *counts, *partials;  // written; see RowResults in cross_entropy/rows.py
 };
 
 struct MarginLogits {
@@ -49,6 +60,7 @@ struct MarginLogits {
   int64_t upstream_row_stride;
   Buffer out;  // the logits, or the gradient of the cosine
   float* d_margin;
+  bool* degrees;  // set where a margin is above π
 };
 
 struct UnitRows {

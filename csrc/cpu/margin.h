@@ -22,15 +22,22 @@ INLINE Shifted shift(Vec cosine, Vec margin, Kind kind, float scale) {
           -scale * (past_pi ? m.sin + margin * m.cos : cosine * m.sin + sine * m.cos)};
 }
 
+// A kernel cannot throw, so it leaves word for its binding.
+INLINE void check_radians(Vec widest, bool* degrees) {
+  if (lane_max(widest) > kMostMargin) __atomic_store_n(degrees, true, __ATOMIC_RELAXED);
+}
+
 template <bool Backward>
 INLINE void margin_logits_row(const MarginLogits a, int64_t row) {
   const int64_t at = row * a.classes, margin_at = row * a.margin_row_stride;
   const Vec row_margin = splat(load(a.margin, margin_at, 1)[0]);
+  Vec widest{};
   const auto apply = LANES(int64_t c, int n, bool shifted) {
     const Vec cosine = load(a.cosine, at + c, n);
     Shifted s{a.scale * cosine, splat(a.scale), Vec{}};
-    if (shifted)
-      s = shift(cosine, a.margin_per_class ? load(a.margin, margin_at + c, n) : row_margin, a.kind, a.scale);
+    const Vec margin = a.margin_per_class ? load(a.margin, margin_at + c, n) : row_margin;
+    if (!Backward) widest = max(abs(margin), widest);
+    if (shifted) s = shift(cosine, margin, a.kind, a.scale);
     if (!Backward) return store(a.out, at + c, s.logit, n);
     const Vec upstream = load(a.upstream, row * a.upstream_row_stride + c, n);
     store(a.out, at + c, upstream * s.d_cosine, n);
@@ -39,6 +46,7 @@ INLINE void margin_logits_row(const MarginLogits a, int64_t row) {
   for_lanes(a.classes, LANES(int64_t c, int n) { apply(c, n, a.width < 0); });
   for (int64_t k = 0; k < a.width; ++k)
     if (const int64_t c = a.target[row * a.width + k]; c != kNoLabel) apply(c, 1, true);
+  check_radians(widest, a.degrees);
 }
 
 void margin_logits(const MarginLogits& a, int64_t begin, int64_t end) {

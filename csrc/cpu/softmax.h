@@ -42,34 +42,63 @@ INLINE void emit_softmax(float* z, int64_t classes, float share, bool add, float
   });
 }
 
-// Writes the row's labels' losses. With `gradient`, z becomes upstream·∂loss/∂z.
-INLINE void cross_entropy(float* z, int64_t classes, const Labels& labels, int64_t row, bool gradient,
-                          float upstream = 1) {
-  const int64_t* target = labels.target + row * labels.width;
-  const float* score = labels.score + row * labels.width;
-  float* nll = labels.nll + row * labels.width;
-  const float smoothing = labels.smoothing;
+// Σ score·nll over a row's labels. A score of 0 silences its label, even at a masked class.
+INLINE double weighted(const Labels& labels, int64_t row) {
+  double sum = 0;
+  for (int64_t at = row * labels.width; at < (row + 1) * labels.width; ++at) {
+    const float score = labels.score ? labels.score[at] : 1;
+    if (labels.target[at] != kNoLabel && (score != 0 || !__builtin_isinf(labels.nll[at])))
+      sum += double(score) * labels.nll[at];
+  }
+  return sum;
+}
 
-  float mean = 0, mass = 0;
+// Returns the row's loss, and writes each label's. With `gradient`, z becomes upstream·∂loss/∂z.
+INLINE float cross_entropy(float* z, int64_t classes, const Labels& labels, int64_t row, bool gradient,
+                           float upstream = 1) {
+  const int64_t* target = labels.target + row * labels.width;
+  float* nll = labels.nll + row * labels.width;
+  const float smoothing = labels.smoothing, *class_weight = labels.class_weight;
+  const auto score = LANES(int64_t k) { return labels.score ? labels.score[row * labels.width + k] : 1.f; };
+  const auto hard_weight = LANES(int64_t k) { return (1 - smoothing) * (class_weight ? class_weight[target[k]] : 1); };
+
+  float mean_z = 0, mean_weight = 0;  // over the classes; the first is weighted
   if (smoothing > 0) {
-    Vec sum{};
-    for_lanes(classes, LANES(int64_t c, int n) { sum += load(z + c, n); });
-    mean = lane_sum(sum) / classes;
+    Vec z_sum{}, weight_sum{};
+    for_lanes(classes, LANES(int64_t c, int n) {
+      const Vec weight = class_weight ? load(class_weight + c, n) : pad(splat(1), n, 0);
+      z_sum += weight * load(z + c, n);
+      weight_sum += weight;
+    });
+    mean_z = lane_sum(z_sum) / classes;
+    mean_weight = lane_sum(weight_sum) / classes;
   }
   for (int64_t k = 0; k < labels.width; ++k) nll[k] = target[k] == kNoLabel ? 0 : z[target[k]];
   const Softmax s = exponentiate(z, classes);
   const float log_total = __builtin_logf(s.total);
+  const float uniform_nll = smoothing * (mean_weight * s.top - mean_z + mean_weight * log_total);
+
+  // The gradient is mass·softmax − floor·class_weight, less the labels' own part.
+  float mass = 0, scores = 0, logsumexp = 0;
   for (int64_t k = 0; k < labels.width; ++k) {
     if (target[k] == kNoLabel) continue;
-    nll[k] = (1 - smoothing) * (s.top - nll[k]) + smoothing * (s.top - mean) + log_total;
-    mass += score[k];
+    nll[k] = hard_weight(k) * (s.top - nll[k] + log_total) + uniform_nll;
+    mass += score(k) * (hard_weight(k) + smoothing * mean_weight);
+    scores += score(k);
+    if (labels.z_loss > 0) logsumexp = s.top + log_total;
   }
-  if (!gradient) return;
+  const float loss = weighted(labels, row) + labels.z_loss * logsumexp * logsumexp;
+  if (!gradient) return loss;
 
-  const float factor = upstream * mass / s.total, floor = upstream * mass * smoothing / classes;
-  for (int64_t c = 0; c < classes; c += W) store(z + c, load(z + c) * factor - floor);
+  const float factor = upstream * (mass + 2 * labels.z_loss * logsumexp) / s.total;
+  const float floor = upstream * scores * smoothing / classes;
+  if (class_weight && smoothing > 0)
+    for_lanes(classes, LANES(int64_t c, int n) { store(z + c, load(z + c) * factor - floor * load(class_weight + c, n)); });
+  else
+    for (int64_t c = 0; c < classes; c += W) store(z + c, load(z + c) * factor - floor);
   for (int64_t k = 0; k < labels.width; ++k)
-    if (target[k] != kNoLabel) z[target[k]] -= upstream * (1 - smoothing) * score[k];
+    if (target[k] != kNoLabel) z[target[k]] -= upstream * hard_weight(k) * score(k);
+  return loss;
 }
 
 void softmax_sum(const SoftmaxSum& a, int64_t begin, int64_t end) {

@@ -7,7 +7,7 @@ from .adamax.op import adamax_step_
 from .attention.op import region_attention
 from .chi2.kl import kl_dro_loss
 from .chi2.op import Chi2DROLoss, chi2_dro_loss, chi2_dro_weights, chi2_project
-from .cross_entropy.op import linear_cross_entropy
+from .cross_entropy.op import LinearCrossEntropyLoss, linear_binary_cross_entropy, linear_cross_entropy
 from .gru.op import prefix_gru
 from .lowrank.module import LowRankHead, lowrank_factor
 from .lowrank.op import lowrank_cross_entropy, lowrank_ensemble_softmax, lowrank_predict, lowrank_softmax
@@ -19,6 +19,7 @@ __all__ = [
     "BackendError",
     "Chi2DROLoss",
     "FusedOptimiser",
+    "LinearCrossEntropyLoss",
     "LowRankHead",
     "Weight",
     "adamax_step_",
@@ -33,6 +34,7 @@ __all__ = [
     "forced_backend",
     "kl_dro_loss",
     "linear",
+    "linear_binary_cross_entropy",
     "linear_cross_entropy",
     "lowrank_cross_entropy",
     "lowrank_ensemble_softmax",

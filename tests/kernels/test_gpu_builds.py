@@ -25,6 +25,7 @@ def launches_of_every_operator(dtype, precision="highest"):
     if dtype == torch.float32:
         cases += [
             (lambda x, w: fk.angular_margin_cross_entropy(x, w, target, kind="cos"), [x, weight]),
+            (lambda x, w: fk.linear_binary_cross_entropy(x, w, target), [x, weight]),
             (lambda x: fk.angular_margin_logits(x, 0.5, target=target), [x]),
             (lambda x: fk.chi2_dro_loss(x, 1.0, mask=x > 0), [x]),
         ]
@@ -75,20 +76,17 @@ def test_cuda_compiles_without_spills(capability, tmp_path):
 @pytest.mark.parametrize("fused", ["triton"], indirect=True)
 def test_autotuning_does_not_change_the_first_result(fused, monkeypatch):
     from fastvqa_kernels._core.triton_common import ROW_CONFIGS
-    from fastvqa_kernels.cross_entropy.triton import head_loss_kernel
     from fastvqa_kernels.lowrank.triton import softmax_sum_kernel
 
     trials = []
-    for kernel in (head_loss_kernel, softmax_sum_kernel):
-        monkeypatch.setattr(kernel, "configs", ROW_CONFIGS)
-        monkeypatch.setattr(kernel, "cache", {})
-        monkeypatch.setitem(kernel.__dict__, "do_bench", lambda run, quantiles: (trials.append(run()), [1.0] * 3)[1])
+    monkeypatch.setattr(softmax_sum_kernel, "configs", ROW_CONFIGS)
+    monkeypatch.setattr(softmax_sum_kernel, "cache", {})
+    monkeypatch.setitem(vars(softmax_sum_kernel), "do_bench", lambda run, quantiles: (trials.append(run()), [1.0] * 3)[1])
 
-    def both(x, weight, v):
-        loss = fk.angular_margin_cross_entropy(x, weight, torch.arange(2), target_margin=0.5, scale=4.0)
-        return loss + fk.lowrank_ensemble_softmax(x.expand(2, 2, 4), torch.ones(2, 4, 130) / 130, v)
+    def mean(x, v):
+        return fk.lowrank_ensemble_softmax(x.expand(2, 2, 4), torch.ones(2, 4, 130) / 130, v)
 
-    inputs = [torch.randn(2, 4), torch.randn(5, 4), torch.randn(2, 130, 5)]
-    first = oracle.results(both, inputs)
-    assert len(trials) == 2 * len(ROW_CONFIGS)
-    torch.testing.assert_close(first, oracle.results(both, inputs), rtol=0, atol=0)
+    inputs = [torch.randn(2, 4), torch.randn(2, 130, 5)]
+    first = oracle.results(mean, inputs)
+    assert len(trials) == len(ROW_CONFIGS)
+    torch.testing.assert_close(first, oracle.results(mean, inputs), rtol=0, atol=0)

@@ -5,6 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fastvqa_kernels as fk
+from fastvqa_kernels._core.backends import implementation
 from fastvqa_kernels.cross_entropy import chunked
 
 from . import oracle
@@ -69,17 +70,16 @@ def test_chunks_change_nothing(fused, dtype, monkeypatch, reduction, margin):
         )  # fmt: skip
 
     inputs = [
-        torch.randn(11, 32).to(dtype),
-        (torch.randn(37, 32) / 6).to(dtype),
+        torch.randn(11, 4).to(dtype),
+        (torch.randn(37, 4) / 2).to(dtype),
         torch.rand((11, 3) if margin else 37),
         score,
     ]
-    whole, sizes, matmul = oracle.results(loss, inputs), [], chunked.matmul
+    kernels = implementation("cross_entropy", fused)
+    whole, sizes, product = oracle.results(loss, inputs), [], kernels.product
     monkeypatch.setattr(chunked, "CHUNK_BYTES", 600)
     monkeypatch.setattr(
-        chunked,
-        "matmul",
-        lambda a, b: (sizes.append(len(a) * 37 * a.element_size() * (b.shape[1] == 37)), matmul(a, b))[1],
+        kernels, "product", lambda x, w: (sizes.append(len(x) * 37 * x.element_size()), product(x, w))[1]
     )
     for found, expected in zip(oracle.results(loss, inputs), whole, strict=True):
         assert (found - expected).float().norm() <= 4 * torch.finfo(dtype).eps * expected.float().norm()

@@ -175,6 +175,13 @@ def test_a_group_out_of_range_raises(backend, group):
         ("target_margin", {"target_margin": torch.rand(3)}),
         ("noise_std", {"noise_std": -1}),
         ("kind", {"kind": "sphere"}),
+        ("sub_centers", {"sub_centers": 2}),
+        ("sub_centers", {"sub_centers": 0}),
+        ("scale", {"scale": torch.ones(2)}),
+        ("blend", {"target_margin": 0.5, "blend": torch.ones((), requires_grad=True)}),
+        ("noise_std", {"noise_std": torch.ones((), requires_grad=True)}),
+        ("radians", {"target_margin": 28.6}),
+        ("radians", {"class_margin": -28.6}),
         ("reduction", {"reduction": "max"}),
     ],
 )

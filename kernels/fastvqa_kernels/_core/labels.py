@@ -1,5 +1,8 @@
 """Sparse labels: `target` [B, K] with −100 for no label, and a `score` for each."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,21 +11,25 @@ from .arguments import as_index, assert_in_range, check_shape
 NO_LABEL = -100
 
 
-def as_target(target: Tensor, rows: int) -> Tensor:
-    if target.dim() not in (1, 2) or target.shape[0] != rows:
-        raise ValueError(f"target must have shape [{rows}] or [{rows}, K], got {list(target.shape)}")
+def flat_labels(leading: Sequence[int], target: Tensor, score: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Labels for an input with these leading axes, as contiguous [B, K]. No score is changed, and None stays None."""
+    axes, shape = len(leading), target.shape
+    if shape[:axes] != tuple(leading) or len(shape) > axes + 1:
+        soft = ", ".join([*map(str, leading), "K"])
+        raise ValueError(f"target must have shape {list(leading)} or [{soft}], got {list(shape)}")
+    flat = math.prod(leading), shape[-1] if len(shape) > axes else 1
+    if score is not None:
+        score = score if score.is_floating_point() else score.float()
+        check_shape("score", score, *shape)
+        score = (score if shape == flat else score.reshape(flat)).contiguous()
     target = as_index("target", target)
-    return target[:, None] if target.dim() == 1 else target
+    return target if shape == flat else target.view(flat), score
 
 
 def as_labels(target: Tensor, score: Tensor | None, rows: int) -> tuple[Tensor, Tensor]:
     """Both as contiguous [B, K], the scores 0 where there is no label."""
-    columns = as_target(target, rows)
-    if score is None:
-        return columns, (columns != NO_LABEL).float()
-    score = score if score.is_floating_point() else score.float()
-    check_shape("score", score, *target.shape)
-    return columns, torch.where(columns != NO_LABEL, score.reshape(columns.shape), 0).contiguous()
+    target, score = flat_labels((rows,), target, score)
+    return target, (target != NO_LABEL).float() if score is None else torch.where(target != NO_LABEL, score, 0)
 
 
 def assert_target(target: Tensor, classes: int) -> None:

@@ -1,17 +1,24 @@
-"""What the Triton kernels share: autotuning, the running softmax, trigonometry and noise."""
+"""What the Triton kernels share: autotuning, assertions, the running softmax, trigonometry and noise."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import triton
 import triton.language as tl
+from triton.runtime.errors import InterpreterError
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+_COMPILED = tl.constexpr(not INTERPRETED)
+
+
+def _most_registers(warps: int) -> int:
+    # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor.
+    return min(255, 2048 // warps)
 
 
 def config(warps: int, stages: int = 3, **blocks: int) -> Any:
-    # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor.
-    return triton.Config(blocks, num_warps=warps, num_stages=stages, maxnreg=min(255, 2048 // warps))
+    return triton.Config(blocks, num_warps=warps, num_stages=stages, maxnreg=_most_registers(warps))
 
 
 ROW_CONFIGS = [config(warps, BLOCK=128 * warps) for warps in (4, 8, 16)]
@@ -20,6 +27,31 @@ ROW_CONFIGS = [config(warps, BLOCK=128 * warps) for warps in (4, 8, 16)]
 def autotune(configs: list[Any], key: Sequence[str], restore: Sequence[str] = ()) -> Callable[[Any], Any]:
     """`restore` names what a kernel overwrites, which each trial run must find as it was."""
     return triton.autotune(configs[:1] if INTERPRETED else configs, key=list(key), restore_value=list(restore))
+
+
+checked_jit = partial(triton.jit, debug=True)  # for a kernel that calls `require`: without debug, Triton drops it
+
+if INTERPRETED:  # the interpreter drops device asserts in any case
+
+    def require(condition: tl.tensor, MESSAGE: tl.constexpr) -> None:
+        if tl.min(tl.ravel(condition.to(tl.int32) + tl.zeros([1], tl.int32)), 0) == 0:
+            raise AssertionError(MESSAGE)
+
+else:
+
+    @triton.jit
+    def require(condition: tl.tensor, MESSAGE: tl.constexpr) -> None:
+        tl.device_assert(condition, MESSAGE)
+
+
+def launch_checked(kernel: Any, grid: Any, *arguments: Any, **options: Any) -> None:
+    """Launches a `checked_jit` kernel without the overflow checks that debug would add to its integer arithmetic."""
+    if "num_warps" in options:
+        options["maxnreg"] = _most_registers(options["num_warps"])
+    try:
+        kernel[grid](*arguments, sanitize_overflow=False, **options)
+    except InterpreterError as error:
+        raise RuntimeError(str(error)) from error
 
 
 @triton.jit
@@ -32,7 +64,13 @@ def accumulate_softmax(top: tl.tensor, total: tl.tensor, z: tl.tensor, AXIS: tl.
 
 
 @triton.jit
-def sincos(x: tl.tensor) -> tuple:
+def _hardware(NAME: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    """One instruction, good to about 5e-7."""
+    return tl.inline_asm_elementwise(NAME + ".approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def _series_sincos(x: tl.tensor) -> tuple:
     """Taylor series after reduction by π. tl.sin keeps a table in local memory for huge angles."""
     k = tl.floor(x * 0.318309886 + 0.5)
     r = x - k * 3.140625 - k * 9.67653590e-4
@@ -44,6 +82,16 @@ def sincos(x: tl.tensor) -> tuple:
 
 
 @triton.jit
+def sincos(x: tl.tensor, FAST: tl.constexpr = False) -> tuple:
+    """FAST uses the hardware's instructions, which suit angles up to a few π."""
+    if FAST and _COMPILED:
+        sine, cosine = _hardware("sin", x), _hardware("cos", x)
+    else:
+        sine, cosine = _series_sincos(x)
+    return sine, cosine
+
+
+@triton.jit
 def _mix(h: tl.tensor) -> tl.tensor:
     h = (h ^ (h >> 16)) * 0x7FEB352D
     h = (h ^ (h >> 15)) * 0x846CA68B
@@ -51,11 +99,13 @@ def _mix(h: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def normal(seed: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+def normal(seed: tl.tensor, row: tl.tensor, column: tl.tensor, FAST: tl.constexpr = False) -> tl.tensor:
     """noise.normal, for some columns of one row."""
     first = _mix(_mix(seed.to(tl.uint32) + 0x9E3779B9) ^ row.to(tl.uint32))
     second = _mix(_mix((seed >> 32).to(tl.uint32) + 0x3C6EF372) + first)
     a = _mix((column.to(tl.uint32) ^ first) * 0x2C1B3C6D + second)
     b = _mix(a + first)
-    _, cosine = sincos((b >> 8).to(tl.float32) * (3.14159265 / 16777216))
-    return tl.sqrt(tl.maximum(-2 * tl.log(((a >> 8) + 1).to(tl.float32) * (1 / 16777216)), 0.0)) * cosine
+    _, cosine = sincos((b >> 8).to(tl.float32) * (3.14159265 / 16777216), FAST)
+    uniform = ((a >> 8) + 1).to(tl.float32) * (1 / 16777216)
+    logarithm = 0.693147181 * _hardware("lg2", uniform) if FAST and _COMPILED else tl.log(uniform)
+    return tl.sqrt(tl.maximum(-2 * logarithm, 0.0)) * cosine

@@ -3,18 +3,55 @@
 from torch import Tensor
 
 from .._core.native import cpu
-from .rows import LossArgs
+from .._core.products import matmul
+from .rows import LossArgs, Needs, RowResults, ScaledRows
+
+KINDS = {"softmax": 0, "binary": 1, "arc": 2, "cos": 3}  # as in csrc/cpu/kernels.h
 
 
-def row_losses(product: Tensor, r: LossArgs, first_row: int, gradient: bool, nll: Tensor, d_margin: Tensor) -> None:
-    blend, seed = 0.0 if r.blend is None else r.blend.item(), 0 if r.seed is None else r.seed.item()
-    tensors = (product, r.target, r.score, r.table, r.group, r.target_margin, nll, d_margin)
-    cpu.head_loss.default(*tensors, r.kind, r.scale, blend, r.noise_std, r.smoothing, seed, first_row, gradient)
+def row_length(columns: int) -> int:
+    return columns
 
 
-def reduce(nll: Tensor, target: Tensor, score: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
-    """The loss, and what each row's counts for in it."""
-    rows = nll.shape[0]
-    loss, share = nll.new_empty(rows if reduction == "none" else ()), nll.new_empty(rows)
-    cpu.reduce_losses.default(nll, target, score, loss, share, reduction == "mean")
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    return matmul(x, weight.T)
+
+
+def _float(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.float()
+
+
+def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, out: RowResults, args: LossArgs) -> None:
+    """Fills `out` from `first_row` on. With `gradient`, each row of the product becomes its loss's gradient."""
+    common = product, args.target, _float(args.score), *out, first_row, gradient, args.ignore_index, KINDS[args.kind]
+    if args.kind in ("softmax", "binary"):
+        class_weights = _float(args.class_weight), args.weighted_mean
+        cpu.linear_loss.default(*common, _float(args.bias), *class_weights, args.smoothing, args.softcap, args.z_loss)
+        return
+    class_margins = _float(args.class_margin), args.fixed_class_margin, args.group
+    noise = 0 if args.seed is None else args.seed.item(), args.noise_std
+    blend = args.fixed_blend if args.blend is None else args.blend.item()
+    target_margins = _float(args.target_margin), args.fixed_target_margin, blend
+    scale = args.fixed_scale if args.scale is None else args.scale.item(), args.scale is not None
+    cpu.margin_loss.default(*common, args.sub_centers, *class_margins, *noise, *target_margins, *scale)
+
+
+def mean(losses: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ losses / Σ counts, and one over that divisor. A divisor of 0 counts as 1."""
+    loss, share = losses.new_empty(()), losses.new_empty(())
+    cpu.mean_loss.default(losses.contiguous(), counts.contiguous(), loss, share)
     return loss, share
+
+
+def scale_rows(
+    grad_output: Tensor, share: Tensor | None, x: Tensor, d_x: Tensor | None, partials: Tensor, needs: Needs
+) -> ScaledRows:
+    """Multiplies each row by share·grad_output, which is one number or one for each row: `d_x` in place."""
+    factor = (grad_output if share is None else grad_output * share).unsqueeze(-1)
+    if d_x is not None:
+        d_x.mul_(factor)
+    return ScaledRows(
+        (x * factor).to(x.dtype) if needs.weight else None,
+        factor.to(x.dtype).expand(x.shape[0], 1).contiguous().view(1, x.shape[0]) if needs.bias else None,
+        partials * factor if needs.partials else None,
+    )

@@ -1,54 +1,149 @@
-"""A library product, a row kernel that overwrites it with its gradient, and two more products."""
+"""The losses of a linear layer, fused with it."""
 
-from torch import Tensor
+import math
 
-from .._core.arguments import check_shape, wants_gradient
+from torch import Tensor, nn
+
+from .._core.arguments import as_number, check_constant, check_shape, dense
 from .._core.backends import choose
-from .._core.labels import as_labels, check_options, reduced
+from .._core.labels import NO_LABEL, check_options, flat_labels
 from .._core.products import product_dtype
-from . import chunked, reference, whole
+from . import reference
+from .head import head_loss
 from .rows import LossArgs
 
 
-def head_loss(x: Tensor, weight: Tensor, rows: LossArgs, reduction: str, backend: str) -> Tensor:
-    """The loss of x @ weight.T. The arguments are checked, and x and weight have the product's dtype."""
-    if not wants_gradient(x, weight, rows.table, rows.score, rows.target_margin):
-        plan = chunked.VALUE
-    elif x.shape[0] * weight.shape[0] * x.element_size() <= chunked.CHUNK_BYTES:
-        return whole.head_loss(x, weight, *rows, reduction, backend)[0]
-    else:
-        plan = chunked.RECOMPUTE if reduction == "none" else chunked.EARLY
-    needs = [wants_gradient(x), wants_gradient(weight), wants_gradient(rows.table)]
-    return reduced(chunked.chunked_head_loss(x, weight, *rows, plan, needs, backend)[0], rows.target, reduction)
-
-
-def check_head(x: Tensor, weight: Tensor) -> None:
-    check_shape("x", x, "B", "M")
-    check_shape("weight", weight, "C", x.shape[1])
+def flat_head(x: Tensor, weight: Tensor) -> Tensor:
+    """Checks x [..., M] against weight [C, M], and returns it as [B, M]."""
+    check_shape("x", x, *x.shape[:-1], "M")
+    check_shape("weight", weight, "C", x.shape[-1])
     if weight.shape[0] == 0:
         raise ValueError("weight must have at least one class")
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def with_leading_axes(loss: Tensor, x: Tensor, reduction: str) -> Tensor:
+    return loss.view(x.shape[:-1]) if reduction == "none" and x.dim() != 2 else loss
+
+
+def _linear_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
+    if args.backend == "reference":
+        return reference.head_loss(rows, weight, args)
+    dtype = product_dtype(rows, weight)
+    return head_loss(rows.to(dtype), weight.to(dtype), args)
+
+
+def _check_softmax_options(label_smoothing: float, softcap: float | None, z_loss: float, reduction: str) -> None:
+    check_options(reduction, label_smoothing)
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be None or a finite number above 0, got {softcap}")
+    if not z_loss >= 0:
+        raise ValueError(f"z_loss must be at least 0, got {z_loss}")
 
 
 def linear_cross_entropy(
-    x: Tensor,  # [B, M]
+    x: Tensor,  # [..., M]
     weight: Tensor,  # [C, M]
-    target: Tensor,  # [B] or [B, K]
-    score: Tensor | None = None,
+    target: Tensor,  # [...], or [..., K] for soft labels
+    score: Tensor | None = None,  # shaped like target
     *,
     bias: Tensor | None = None,  # [C]
+    class_weight: Tensor | None = None,  # [C]
+    ignore_index: int = NO_LABEL,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
     reduction: str = "mean",
 ) -> Tensor:
-    """The cross-entropy of x @ weight.T + bias against sparse soft labels."""
-    check_head(x, weight)
+    """F.cross_entropy of x @ weight.T + bias, against one label or sparse soft labels for each row.
+
+    `softcap=c` turns a logit z into c·tanh(z / c). `z_loss=λ` adds λ·logsumexp² to each labelled row.
+    """
+    rows = flat_head(x, weight)
     check_shape("bias", bias, weight.shape[0])
-    check_options(reduction, label_smoothing)
-    target, score = as_labels(target, score, x.shape[0])
-    backend = choose(x, weight, bias, target)
-    if backend == "reference":
-        loss = reference.linear_cross_entropy(x, weight, bias, target, score, label_smoothing)
-        return reduced(loss, target, reduction)
-    dtype = product_dtype(x, weight)
-    table = None if bias is None else bias.float().contiguous()[None]
-    rows = LossArgs(target, score.float(), table, smoothing=float(label_smoothing))
-    return head_loss(x.to(dtype), weight.to(dtype), rows, reduction, backend)
+    check_shape("class_weight", class_weight, weight.shape[0])
+    check_constant("class_weight", class_weight)
+    _check_softmax_options(label_smoothing, softcap, z_loss, reduction)
+    args = LossArgs(
+        *flat_labels(x.shape[:-1], target, score),
+        reduction=reduction,
+        backend=choose(x, weight, bias, class_weight, target, score),
+        ignore_index=ignore_index,
+        bias=dense(bias),
+        class_weight=dense(class_weight),
+        weighted_mean=class_weight is not None and target.dim() < x.dim(),
+        smoothing=as_number("label_smoothing", label_smoothing),
+        softcap=0.0 if softcap is None else as_number("softcap", softcap),
+        z_loss=as_number("z_loss", z_loss),
+    )
+    return with_leading_axes(_linear_loss(rows, weight, args), x, reduction)
+
+
+def linear_binary_cross_entropy(
+    x: Tensor,  # [..., M]
+    weight: Tensor,  # [C, M]
+    target: Tensor,  # [...] or [..., K]
+    score: Tensor | None = None,  # shaped like target
+    *,
+    bias: Tensor | None = None,  # [C]
+    reduction: str = "mean",
+) -> Tensor:
+    """The binary cross-entropy of x @ weight.T + bias, summed over the classes.
+
+    A labelled class aims at its score, and every other class at 0. So a row without labels has a loss too, and the
+    mean is over all rows.
+    """
+    rows = flat_head(x, weight)
+    check_shape("bias", bias, weight.shape[0])
+    check_options(reduction)
+    args = LossArgs(
+        *flat_labels(x.shape[:-1], target, score),
+        reduction=reduction,
+        backend=choose(x, weight, bias, target, score),
+        kind="binary",
+        bias=dense(bias),
+    )
+    return with_leading_axes(_linear_loss(rows, weight, args), x, reduction)
+
+
+class LinearCrossEntropyLoss(nn.Module):
+    """`linear_cross_entropy` as a module. It takes the weight when called, so that tied embeddings work."""
+
+    class_weight: Tensor | None
+
+    def __init__(
+        self,
+        *,
+        class_weight: Tensor | None = None,
+        ignore_index: int = NO_LABEL,
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__()
+        _check_softmax_options(label_smoothing, softcap, z_loss, reduction)
+        self.register_buffer("class_weight", class_weight)
+        self.ignore_index, self.label_smoothing, self.reduction = ignore_index, label_smoothing, reduction
+        self.softcap, self.z_loss = softcap, z_loss
+
+    def forward(
+        self, x: Tensor, weight: Tensor, target: Tensor, score: Tensor | None = None, *, bias: Tensor | None = None
+    ) -> Tensor:
+        return linear_cross_entropy(
+            x,
+            weight,
+            target,
+            score,
+            bias=bias,
+            class_weight=self.class_weight,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            softcap=self.softcap,
+            z_loss=self.z_loss,
+            reduction=self.reduction,
+        )
+
+    def extra_repr(self) -> str:
+        names = "ignore_index", "label_smoothing", "softcap", "z_loss", "reduction"
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)

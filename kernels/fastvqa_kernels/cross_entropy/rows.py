@@ -1,29 +1,75 @@
-"""What a row kernel needs to turn the head's product into a loss."""
+"""What a row kernel needs to turn the head's product into a loss, and what it gives back."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-KINDS = {"plain": 0, "arc": 1, "cos": 2}
+from .._core.labels import NO_LABEL
+
+MOST_MARGIN = 3.1416  # π, rounded up. A larger margin can only be in degrees.
 
 
 class LossArgs(NamedTuple):
-    target: Tensor  # [B, K]
-    score: Tensor  # [B, K]
-    table: Tensor | None  # [G, C]: the bias of a plain head, otherwise the class margins
-    group: Tensor | None = None  # [B]
-    target_margin: Tensor | None = None  # [B, K]
-    blend: Tensor | None = None  # 0-d
-    seed: Tensor | None = None  # 0-d
-    kind: int = 0
-    scale: float = 1.0
-    noise_std: float = 0.0
-    smoothing: float = 0.0
+    """Tensors are contiguous. A `fixed_` number stands in where its tensor is None, which spares a GPU a launch."""
 
-    def part(self, rows: slice) -> "LossArgs":
-        return self._replace(
-            target=self.target[rows],
-            score=self.score[rows],
-            group=None if self.group is None else self.group[rows],
-            target_margin=None if self.target_margin is None else self.target_margin[rows],
+    target: Tensor  # [B, K]
+    score: Tensor | None  # [B, K]; None means 1
+    reduction: str
+    backend: str
+    kind: str = "softmax"  # or "binary", or a margin: "arc" or "cos"
+    ignore_index: int = NO_LABEL
+    bias: Tensor | None = None  # [C], for "softmax" and "binary"
+
+    # For "softmax"
+    class_weight: Tensor | None = None  # [C]
+    weighted_mean: bool = False  # whether a row counts in the mean for its label's class weight, or for 1
+    smoothing: float = 0.0
+    softcap: float = 0.0  # 0 means none
+    z_loss: float = 0.0
+
+    # For the margins
+    sub_centers: int = 1  # class c has the product's columns c·sub_centers and following
+    class_margin: Tensor | None = None  # [G, C]
+    fixed_class_margin: float = 0.0
+    group: Tensor | None = None  # [B]
+    seed: Tensor | None = None  # 0-d
+    noise_std: float = 0.0
+    target_margin: Tensor | None = None  # [B, K]
+    fixed_target_margin: float = 0.0
+    blend: Tensor | None = None  # 0-d
+    fixed_blend: float = 0.0
+    scale: Tensor | None = None  # 0-d
+    fixed_scale: float = 1.0
+
+
+class RowResults(NamedTuple):
+    losses: Tensor  # [B]
+    counts: Tensor  # [B]: what each row adds to the mean's divisor
+    partials: Tensor  # [B, 1 + 2K]: the row's loss differentiated by the scale, its K scores and its K target margins
+
+    @staticmethod
+    def empty(target: Tensor) -> "RowResults":
+        rows, width = target.shape
+        return RowResults(
+            target.new_empty(rows, dtype=torch.float32),
+            target.new_empty(rows, dtype=torch.float32),
+            target.new_empty(rows, 1 + 2 * width, dtype=torch.float32),
         )
+
+
+class Needs(NamedTuple):
+    """Which gradients are asked for."""
+
+    x: bool
+    weight: bool
+    bias: bool
+    partials: bool  # of the scale, the scores or the target margins
+
+
+class ScaledRows(NamedTuple):
+    """Rows times the gradient of their loss. Each is None where no gradient needs it."""
+
+    x: Tensor | None  # [B, M]
+    ones: Tensor | None  # [1, B], in x's dtype
+    partials: Tensor | None  # [B, 1 + 2K]

@@ -1,122 +1,157 @@
-"""The head loss in Triton: one program per row, which ends holding the gradient."""
+"""The head loss in Triton: a padded product, a row kernel, and one launch each for the mean and for the scaling.
 
+Nothing is autotuned, so a new batch size or class count costs no trial runs, and every process sums in one order.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.arguments import assert_in_range
-from .._core.labels import assert_target, labelled_rows, reduced, weighted
-from .._core.triton_common import ROW_CONFIGS, accumulate_softmax, autotune, normal
-from ..margin.triton import shift
-from .rows import LossArgs
+from .._core.triton_common import launch_checked
+from .rows import LossArgs, Needs, RowResults, ScaledRows
+from .triton_rows import binary_loss_kernel, margin_loss_kernel, softmax_loss_kernel
+
+ONE_TILE = 4096  # a row of up to this many classes is read once, and stays in registers
 
 
-@triton.jit
-def _class_term(
-    table: tl.tensor, column: tl.tensor, live: tl.tensor, seed: tl.tensor, row: tl.tensor, noise_std: float
-) -> tl.tensor:
-    """The bias or the noisy margin of these columns."""
-    term = tl.zeros(column.shape, tl.float32)
-    if table is not None:
-        term = tl.load(table + column, live, other=0.0)
-    if seed is not None:
-        term += noise_std * normal(tl.load(seed), row, column)
-    return term
+def row_length(columns: int) -> int:
+    """Rows of a multiple of 16 columns let cuBLAS use its fastest kernels, and ours load 16 bytes at a time."""
+    return (columns + 15) // 16 * 16
 
 
-@triton.jit
-def _logits(value: tl.tensor, term: tl.tensor, scale: float, KIND: tl.constexpr) -> tuple:
-    if KIND == 0:
-        z, d_value, d_term = value + term, 1.0, 1.0
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    out = x.new_empty(x.shape[0], row_length(weight.shape[0]))
+    torch.mm(x, weight.T, out=out[:, : weight.shape[0]])
+    return out
+
+
+def _tile(classes: int, light: bool) -> dict[str, int]:
+    """Each thread takes 8 or 16 classes: at least 16 bytes, and no more than its registers hold."""
+    if classes <= 1024:
+        return {"BLOCK": 1024, "num_warps": 4}
+    if classes <= ONE_TILE:
+        return {"BLOCK": ONE_TILE, "num_warps": 8}
+    return {"BLOCK": 2 * ONE_TILE if light else ONE_TILE, "num_warps": 16}
+
+
+def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, out: RowResults, args: LossArgs) -> None:
+    """Fills `out` from `first_row` on. With `gradient`, each row of the product becomes its loss's gradient."""
+    (rows, stride), classes, labels = product.shape, columns // args.sub_centers, args.target.shape[1]
+    if not rows:
+        return
+    common = product, args.target, args.score, *out, first_row, classes, stride, labels, args.ignore_index
+    tile = _tile(classes, light=args.kind == "softmax" and args.class_weight is None and not args.softcap)
+    options = {"GRADIENT": gradient, "LABELS": max(1 << (labels - 1).bit_length(), 2), **tile}
+    long = classes > tile["BLOCK"]
+    if args.kind == "binary":
+        launch_checked(binary_loss_kernel, (rows,), *common, bias=args.bias, **options)
+    elif args.kind == "softmax":
+        launch_checked(
+            softmax_loss_kernel,
+            (rows,),
+            *common,
+            bias=args.bias,
+            class_weight=args.class_weight,
+            smoothing=args.smoothing or None,
+            softcap=args.softcap or None,
+            z_loss=args.z_loss or None,
+            WEIGHTED_MEAN=args.weighted_mean,
+            LONG=long,
+            **options,
+        )
     else:
-        z, d_value, d_term = shift(value, term, scale, KIND)
-    return tl.where(value == -float("inf"), -float("inf"), z), d_value, d_term
+        shifts_every_class = args.class_margin is not None or args.seed is not None or args.fixed_class_margin != 0
+        launch_checked(
+            margin_loss_kernel,
+            (rows,),
+            *common,
+            class_margin=args.class_margin,
+            fixed_class_margin=args.fixed_class_margin,
+            group=args.group,
+            groups=1 if args.class_margin is None else args.class_margin.shape[0],
+            seed=args.seed,
+            noise_std=args.noise_std,
+            target_margin=args.target_margin,
+            fixed_target_margin=args.fixed_target_margin,
+            blend=args.blend,
+            fixed_blend=args.fixed_blend,
+            scale=args.scale,
+            fixed_scale=args.fixed_scale,
+            KIND=args.kind,
+            CLASS_KIND=args.kind if shifts_every_class else "none",
+            CENTERS=args.sub_centers,
+            LONG=long,
+            **options,
+        )
 
 
-@autotune(ROW_CONFIGS, key=["classes", "KIND", "GRADIENT"], restore=["product"])
+@triton.jit(do_not_specialize=["rows"])
+def mean_kernel(
+    losses: tl.tensor, counts: tl.tensor, loss: tl.tensor, share: tl.tensor, rows: int, loss_stride: int,
+    count_stride: int, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    total, count = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for start in range(0, rows, BLOCK):
+        row = start + tl.arange(0, BLOCK)
+        total += tl.load(losses + row * loss_stride, row < rows, other=0.0)
+        count += tl.load(counts + row * count_stride, row < rows, other=0.0)
+    divisor = tl.sum(count, 0)
+    inverse = tl.div_rn(1.0, tl.where(divisor == 0, 1.0, divisor))
+    tl.store(loss, tl.sum(total, 0) * inverse)
+    tl.store(share, inverse)
+
+
+def mean(losses: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ losses / Σ counts, and one over that divisor. A divisor of 0 counts as 1."""
+    loss, share = losses.new_empty(()), losses.new_empty(())
+    mean_kernel[(1,)](losses, counts, loss, share, losses.shape[0], losses.stride(0), counts.stride(0), BLOCK=1024)
+    return loss, share
+
+
 @triton.jit
-def head_loss_kernel(
-    product: tl.tensor, target: tl.tensor, score: tl.tensor, table: tl.tensor, group: tl.tensor,
-    target_margin: tl.tensor, blend: tl.tensor, seed: tl.tensor, nll: tl.tensor, d_margin: tl.tensor,
-    classes: int, groups: int, width: int, first_row: int, scale: float, noise_std: float, smoothing: float,
-    KIND: tl.constexpr, GRADIENT: tl.constexpr, LABELS: tl.constexpr, BLOCK: tl.constexpr,
+def _scale_row(
+    source: tl.tensor, step: int, out: tl.tensor, size: int, factor: tl.tensor, BLOCK: tl.constexpr
+) -> None:  # fmt: skip
+    for start in range(0, size, BLOCK):
+        i = (start + tl.arange(0, BLOCK)).to(tl.int64)
+        tl.store(out + i, tl.load(source + i * step, i < size).to(tl.float32) * factor, i < size)
+
+
+@triton.jit(do_not_specialize=["grad_stride", "partials_width"])
+def scale_rows_kernel(
+    grad_output: tl.tensor, share: tl.tensor, x: tl.tensor, d_x: tl.tensor, partials: tl.tensor, scaled_x: tl.tensor,
+    scaled_ones: tl.tensor, scaled_partials: tl.tensor, grad_stride: int, x_row: int, x_column: int, width: int,
+    partials_width: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    product += row * classes
-    if group is not None:
-        table += tl.minimum(tl.maximum(tl.load(group + row), 0), groups - 1) * classes
-
-    k = tl.arange(0, LABELS)
-    at = row * width
-    label = tl.load(target + at + k, k < width, other=-100)
-    labelled = (label >= 0) & (label < classes)
-    mass = tl.sum(tl.load(score + at + k, labelled, other=0.0), 0)
-    first, class_score = k, tl.zeros([LABELS], tl.float32)  # a class may be labelled more than once
-    for j in range(width):
-        same = label == tl.load(target + at + j)
-        first = tl.where(same, tl.minimum(first, j), first)
-        class_score += tl.where(same, tl.load(score + at + j), 0.0)
-    leading = labelled & (first == k)
-
-    label_term = _class_term(table, label, labelled, seed, first_row + row, noise_std)
-    share = 0.0
-    if target_margin is not None:
-        share = tl.load(blend)
-        label_term = (1 - share) * label_term + share * tl.load(target_margin + at + first, labelled, other=0.0)
-    label_value = tl.load(product + label, labelled, other=0.0).to(tl.float32)
-    label_z, label_slope, label_d_margin = _logits(label_value, label_term, scale, KIND)
-
-    top, total, z_sum = -float("inf"), 0.0, 0.0
-    if target_margin is not None:  # blended classes enter the softmax here, and −inf hides them from the loops
-        top, total = accumulate_softmax(top, total, tl.where(leading, label_z, -float("inf")), 0)
-        tl.debug_barrier()
-        tl.store(product + label, tl.full([LABELS], -float("inf"), tl.float32), leading)
-        tl.debug_barrier()
-    for start in range(0, classes, BLOCK):
-        column = start + tl.arange(0, BLOCK)
-        live = column < classes
-        value = tl.load(product + column, live, other=-float("inf")).to(tl.float32)
-        z, slope, d_term = _logits(
-            value, _class_term(table, column, live, seed, first_row + row, noise_std), scale, KIND
-        )
-        top, total = accumulate_softmax(top, total, z, 0)
-        if KIND == 0:
-            z_sum += tl.sum(tl.where(live & (smoothing > 0), z, 0.0), 0)
-    loss = (1 - smoothing) * (top - label_z) + smoothing * (top - z_sum / classes) + tl.log(total)
-    tl.store(nll + at + k, tl.where(labelled, loss, 0.0), k < width)
-
-    d_label = tl.zeros([LABELS], tl.float32)
-    if GRADIENT:
-        factor, floor = mass / total, mass * smoothing / classes
-        tl.debug_barrier()
-        for start in range(0, classes, BLOCK):
-            column = start + tl.arange(0, BLOCK)
-            live = column < classes
-            value = tl.load(product + column, live, other=0.0).to(tl.float32)
-            term = _class_term(table, column, live, seed, first_row + row, noise_std)
-            z, slope, d_term = _logits(value, term, scale, KIND)  # noqa: RUF059
-            tl.store(product + column, (tl.exp(z - top) * factor - floor) * slope, live)
-        d_label = tl.exp(label_z - top) * factor - floor - (1 - smoothing) * class_score
-        tl.debug_barrier()
-        tl.store(product + label, d_label * label_slope, leading)
-    tl.store(d_margin + at + k, tl.where(leading, d_label * label_d_margin * share, 0.0), k < width)
+    factor = tl.load(grad_output + row * grad_stride)
+    if share is not None:
+        factor *= tl.load(share)
+    if d_x is not None:
+        _scale_row(d_x + row * width, 1, d_x + row * width, width, factor, BLOCK)
+    if scaled_x is not None:
+        _scale_row(x + row * x_row, x_column, scaled_x + row * width, width, factor, BLOCK)
+    if scaled_ones is not None:
+        tl.store(scaled_ones + row, factor)
+    if scaled_partials is not None:
+        at = row * partials_width
+        _scale_row(partials + at, 1, scaled_partials + at, partials_width, factor, 128)
 
 
-def row_losses(product: Tensor, r: LossArgs, first_row: int, gradient: bool, nll: Tensor, d_margin: Tensor) -> None:
-    (rows, classes), width = product.shape, r.target.shape[1]
-    groups = 1 if r.table is None else r.table.shape[0]
-    assert_target(r.target, classes)
-    if r.group is not None:
-        assert_in_range("group", r.group, groups)
+def scale_rows(
+    grad_output: Tensor, share: Tensor | None, x: Tensor, d_x: Tensor | None, partials: Tensor, needs: Needs
+) -> ScaledRows:
+    """Multiplies each row by share·grad_output, which is one number or one for each row: `d_x` in place."""
+    rows, width = x.shape
+    scaled = ScaledRows(
+        x.new_empty(rows, width) if needs.weight else None,
+        x.new_empty(1, row_length(rows))[:, :rows] if needs.bias else None,
+        torch.empty_like(partials) if needs.partials else None,
+    )
     if rows:
-        head_loss_kernel[(rows,)](
-            product, r.target, r.score, r.table, r.group, r.target_margin, r.blend, r.seed, nll, d_margin,
-            classes, groups, width, first_row, r.scale, r.noise_std, r.smoothing,
-            KIND=r.kind, GRADIENT=gradient, LABELS=triton.next_power_of_2(max(width, 2)),
-        )  # fmt: skip
-
-
-def reduce(nll: Tensor, target: Tensor, score: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
-    """The loss, and what each row's counts for in it."""
-    loss, share = weighted(nll, score), nll.new_ones(nll.shape[0])
-    return reduced(loss, target, reduction), share.div_(labelled_rows(target)) if reduction == "mean" else share
+        strides = grad_output.stride(0) if grad_output.dim() else 0, *x.stride()
+        scale_rows_kernel[(rows,)](
+            grad_output, share, x, d_x, partials, *scaled, *strides, width, partials.shape[1], BLOCK=1024
+        )
+    return scaled

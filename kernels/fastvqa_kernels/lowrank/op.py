@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.arguments import check_shape
+from .._core.arguments import check_shape, dense
 from .._core.backends import choose, implementation
 from .._core.labels import as_labels, check_options, reduced, weighted
 from .._core.memory import empty
 from .._core.products import ONEDNN_FROM, each_matmul, linear, matmul, product_dtype, without_autocast
 from .._core.registration import Gradients, Saved, differentiate, operator
 from ..cross_entropy.chunked import chunks
-from ..cross_entropy.op import head_loss
+from ..cross_entropy.head import head_loss
 from ..cross_entropy.reference import cross_entropy
 from ..cross_entropy.rows import LossArgs
 from . import reference
@@ -243,6 +243,5 @@ def lowrank_cross_entropy(
     dtype = product_dtype(z, u, v)
     with without_autocast(z):
         hidden = linear(z.to(dtype), u.to(dtype).T)
-    table = None if bias is None else bias.float().contiguous()[None]
-    rows = LossArgs(target, score.float(), table, smoothing=float(label_smoothing))
-    return head_loss(hidden, v.to(dtype).T, rows, reduction, backend)
+    args = LossArgs(target, score, reduction, backend, bias=dense(bias), smoothing=float(label_smoothing))
+    return head_loss(hidden, v.to(dtype).T, args)

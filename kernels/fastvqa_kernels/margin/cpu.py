@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.native import cpu
+from ..cross_entropy.cpu import KINDS
 
 
 def _readable(tensor: Tensor | None) -> Tensor | None:
@@ -23,13 +24,18 @@ def _writable(out: Tensor) -> Iterator[Tensor]:
 
 def margin_logits(
     cosine: Tensor, margin: Tensor, target: Tensor | None, grad_output: Tensor | None, out: Tensor,
-    d_margin: Tensor | None, kind: int, scale: float,
+    d_margin: Tensor | None, kind: str, scale: float,
 ) -> None:  # fmt: skip
     with _writable(out) as buffer:
         inputs = _readable(cosine), _readable(margin), target, _readable(grad_output)
-        cpu.margin_logits.default(*inputs, buffer, d_margin, kind, scale)
+        cpu.margin_logits.default(*inputs, buffer, d_margin, KINDS[kind], scale)
 
 
-def unit_rows(x: Tensor, grad_output: Tensor | None, out: Tensor) -> None:
-    with _writable(out) as buffer:
-        cpu.unit_rows.default(_readable(x), _readable(grad_output), buffer)
+def unit_pair(
+    x: Tensor, grad_x: Tensor | None, x_out: Tensor, weight: Tensor, grad_weight: Tensor | None, weight_out: Tensor
+) -> None:
+    """Normalises the rows of both, or takes a gradient back through that. An empty output is skipped."""
+    for rows, grad_output, out in ((x, grad_x, x_out), (weight, grad_weight, weight_out)):
+        if out.numel():
+            with _writable(out) as buffer:
+                cpu.unit_rows.default(_readable(rows), _readable(grad_output), buffer)

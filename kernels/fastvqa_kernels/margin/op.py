@@ -1,40 +1,69 @@
 """The angular-margin operators."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.arguments import as_index, check_shape, dense, wants_gradient
+from .._core.arguments import as_index, as_number, check_constant, check_shape, dense
 from .._core.backends import choose, implementation
-from .._core.labels import as_labels, as_target, check_options, reduced
+from .._core.labels import check_options, flat_labels
 from .._core.memory import empty
 from .._core.noise import draw_seed
 from .._core.products import product_dtype
 from .._core.registration import Gradients, Saved, differentiate, operator
-from ..cross_entropy.op import check_head, head_loss
-from ..cross_entropy.rows import KINDS, LossArgs
+from ..cross_entropy.head import head_loss
+from ..cross_entropy.op import flat_head, with_leading_axes
+from ..cross_entropy.rows import MOST_MARGIN, LossArgs
 from . import reference
 
 
-@operator(lambda x, grad_output, dtype, backend: x.new_empty(x.shape, dtype=dtype))
-def _unit_rows(x: Tensor, grad_output: Tensor | None, dtype: torch.dtype, backend: str) -> Tensor:
-    """x's rows at length 1, or with `grad_output` the gradient of x."""
-    out = empty(x, x.shape, dtype)
-    implementation("margin", backend).unit_rows(x.contiguous(), dense(grad_output), out)
-    return out
+def _new_units(x: Tensor, weight: Tensor, dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
+    return empty(x, x.shape, dtype), empty(weight, weight.shape, dtype)
 
 
-def _rows_backward(saved: Saved, grad_output: Tensor) -> Gradients:
-    return {"x": _unit_rows(saved.x, grad_output, saved.x.dtype, saved.backend)}
+@operator(_new_units)
+def _unit_pair(x: Tensor, weight: Tensor, dtype: torch.dtype, backend: str) -> tuple[Tensor, Tensor]:
+    """The rows of both at length 1, in the product's dtype."""
+    unit_x, unit_weight = _new_units(x, weight, dtype)
+    implementation("margin", backend).unit_pair(x.contiguous(), None, unit_x, weight.contiguous(), None, unit_weight)
+    return unit_x, unit_weight
 
 
-differentiate(_unit_rows, _rows_backward, lambda x, *_: reference.unit_rows(x.float()))
+def _new_unit_gradients(
+    x: Tensor, weight: Tensor, grad_x: Tensor | None, grad_weight: Tensor | None, *_: Any
+) -> tuple[Tensor, Tensor]:
+    return empty(x, 0 if grad_x is None else x.shape), empty(weight, 0 if grad_weight is None else weight.shape)
+
+
+@operator(_new_unit_gradients)
+def _unit_pair_backward(
+    x: Tensor, weight: Tensor, grad_x: Tensor | None, grad_weight: Tensor | None, backend: str
+) -> tuple[Tensor, Tensor]:
+    d_x, d_weight = _new_unit_gradients(x, weight, grad_x, grad_weight)
+    of_x, of_weight = (x.contiguous(), dense(grad_x), d_x), (weight.contiguous(), dense(grad_weight), d_weight)
+    implementation("margin", backend).unit_pair(*of_x, *of_weight)
+    return d_x, d_weight
+
+
+def _units_backward(saved: Saved, grad_x: Tensor | None, grad_weight: Tensor | None) -> Gradients:
+    d_x, d_weight = _unit_pair_backward(saved.x, saved.weight, grad_x, grad_weight, saved.backend)
+    return {"x": None if grad_x is None else d_x, "weight": None if grad_weight is None else d_weight}
+
+
+differentiate(
+    _unit_pair,
+    _units_backward,
+    lambda x, weight, *_: (reference.unit_rows(x.float()), reference.unit_rows(weight.float())),
+    outputs=("_", "_"),
+    results=2,
+)
 
 
 @operator(lambda cosine, *_: cosine.new_empty(cosine.shape))
 def _margin_logits(
-    cosine: Tensor, margin: Tensor, target: Tensor | None, kind: int, scale: float, backend: str
+    cosine: Tensor, margin: Tensor, target: Tensor | None, kind: str, scale: float, backend: str
 ) -> Tensor:
     out = empty(cosine, cosine.shape)
     inputs = cosine.contiguous(), margin.contiguous(), target
@@ -48,7 +77,7 @@ def _new_gradients(cosine: Tensor, need_margin: bool, *_: Any) -> tuple[Tensor, 
 
 @operator(_new_gradients)
 def _margin_logits_backward(
-    cosine: Tensor, need_margin: bool, grad_output: Tensor, margin: Tensor, target: Tensor | None, kind: int,
+    cosine: Tensor, need_margin: bool, grad_output: Tensor, margin: Tensor, target: Tensor | None, kind: str,
     scale: float, backend: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     d_cosine, d_margin = _new_gradients(cosine, need_margin)
@@ -66,138 +95,218 @@ def _logits_backward(saved: Saved, grad_output: Tensor) -> Gradients:
     return {"cosine": d_cosine, "margin": d_margin.sum_to_size(margin.shape) if need_margin else None}
 
 
-differentiate(
-    _margin_logits,
-    _logits_backward,
-    lambda cosine, margin, target, kind, scale, _: reference.margin_logits(cosine, margin, target, scale, kind),
-)
+differentiate(_margin_logits, _logits_backward, lambda *arguments: reference.margin_logits(*arguments[:-1]))
 
 
-def _kind(kind: str) -> int:
+def _check_kind(kind: str, sub_centers: int = 1) -> None:
     if kind not in ("arc", "cos"):
         raise ValueError(f"kind must be 'arc' or 'cos', got {kind!r}")
-    return KINDS[kind]
+    if not isinstance(sub_centers, int) or sub_centers < 1:
+        raise ValueError(f"sub_centers must be a whole number of at least 1, got {sub_centers!r}")
 
 
-def _tensor(value: float | Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.to(device) if value.dim() == 0 else value
-    return torch.full((), value, dtype=dtype, device=device)
+def _check_radians(name: str, margin: float | Tensor | None) -> None:
+    """The kernels check a tensor's values, since reading them here would make the host wait for a GPU."""
+    if margin is not None and not isinstance(margin, Tensor) and abs(margin) > MOST_MARGIN:
+        raise ValueError(
+            f"{name} is in radians and at most π, got {margin}. If those are degrees, pass {math.radians(margin):.4f}."
+        )
 
 
-def _constant(name: str, value: float | Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    if isinstance(value, Tensor) and wants_gradient(value):
-        raise ValueError(f"{name} is a constant and gets no gradient: detach it, or learn margins as target_margin")
-    return _tensor(value, device, dtype).to(dtype)
+def _split(value: float | Tensor, device: torch.device) -> tuple[Tensor | None, float]:
+    """An argument that is a number or a tensor, as `LossArgs` holds it. A 0-d tensor may be on any device."""
+    if not isinstance(value, Tensor):
+        return None, float(value)
+    value = value if value.is_floating_point() else value.float()
+    return value.to(device) if value.dim() == 0 else value, 0.0
+
+
+def _split_scalar(name: str, value: float | Tensor, device: torch.device) -> tuple[Tensor | None, float]:
+    if isinstance(value, Tensor) and value.dim():
+        if value.numel() != 1:
+            raise ValueError(f"{name} must be a number or a 0-d tensor, got shape {list(value.shape)}")
+        value = value.reshape(())
+    return _split(value, device)
 
 
 def angular_margin_logits(
     cosine: Tensor,  # [..., C]
     margin: float | Tensor,  # broadcasts to cosine
     *,
-    scale: float = 16.0,
-    target: Tensor | None = None,  # [B] or [B, K], for a cosine of [B, C]
+    scale: float | Tensor = 16.0,
+    target: Tensor | None = None,  # [...] or [..., K]
     kind: str = "arc",
 ) -> Tensor:
     """s·cos(θ + m) for "arc" and s·(cos θ − m) for "cos", at every class or at the labelled ones."""
-    code, shape = _kind(kind), cosine.shape
-    check_shape("cosine", cosine, *(shape if target is None else ("B", "C")))
-    margin = _tensor(margin, cosine.device, torch.promote_types(cosine.dtype, torch.float32))
-    sizes = zip(reversed(margin.shape), reversed(shape), strict=False)
-    if margin.dim() > cosine.dim() or any(size != 1 and size != full for size, full in sizes):
-        raise ValueError(f"margin must broadcast to cosine's shape {list(shape)}, got {list(margin.shape)}")
-    target = None if target is None else as_target(target, shape[0])
-    backend = choose(cosine, target)
-    if margin.device != cosine.device:
-        raise ValueError(f"margin must be on {cosine.device}, got {margin.device}")
-    if backend == "reference":
-        return reference.margin_logits(cosine, margin, target, scale, code)
-    if margin.dtype not in (torch.float16, torch.bfloat16):
-        margin = margin.float()
+    shape = cosine.shape
+    _check_kind(kind)
+    _check_radians("margin", margin)
+    check_shape("cosine", cosine, *shape)
+    learned_scale, fixed_scale = _split_scalar("scale", scale, cosine.device)
+    if learned_scale is not None:
+        return learned_scale * angular_margin_logits(cosine, margin, scale=1.0, target=target, kind=kind)
+    angles, fixed = _split(margin, cosine.device)
+    if angles is None:
+        angles = cosine.new_full((), fixed, dtype=torch.promote_types(cosine.dtype, torch.float32))
+    sizes = zip(reversed(angles.shape), reversed(shape), strict=False)
+    if angles.dim() > cosine.dim() or any(size != 1 and size != full for size, full in sizes):
+        raise ValueError(f"margin must broadcast to cosine's shape {list(shape)}, got {list(angles.shape)}")
+    if angles.device != cosine.device:
+        raise ValueError(f"margin must be on {cosine.device}, got {angles.device}")
+    target = None if target is None else flat_labels(shape[:-1], target, None)[0]
     if cosine.dim() > 2:
         cosine = cosine.flatten(0, -2)
-        margin = margin.expand(shape).flatten(0, -2) if margin.dim() > 1 else margin
-    logits = _margin_logits(torch.atleast_2d(cosine), torch.atleast_2d(margin), target, code, float(scale), backend)
+        angles = angles.expand(shape).flatten(0, -2) if angles.dim() > 1 else angles
+    cosine, angles = torch.atleast_2d(cosine), torch.atleast_2d(angles)
+
+    backend = choose(cosine, target)
+    if backend == "reference":
+        logits = reference.margin_logits(cosine, angles, target, kind, fixed_scale)
+    else:
+        angles = angles.float() if angles.dtype == torch.float64 else angles
+        logits = _margin_logits(cosine, angles, target, kind, fixed_scale, backend)
     return logits if len(shape) == 2 else logits.view(shape)
 
 
+def _margin_table(
+    table: Tensor | None, group: Tensor | None, leading: torch.Size, classes: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """The class margins as [G, C], and the groups as [B]."""
+    check_constant("class_margin", table)
+    if group is None:
+        if table is None:
+            return None, None
+        if table.dim() == 2:
+            raise ValueError("a class_margin table [G, C] needs group")
+        check_shape("class_margin", table, *[classes][: table.dim()])
+        return table.expand(1, classes).contiguous(), None
+    if table is None:
+        raise ValueError(f"group needs a class_margin table of shape [G, {classes}]")
+    check_shape("class_margin", table, "G", classes)
+    if group.shape != leading:
+        raise ValueError(f"group must have shape {list(leading)}, got {list(group.shape)}")
+    return table.contiguous(), as_index("group", group).view(-1)
+
+
+def _seed(seed: int | Tensor | None, device: torch.device) -> Tensor:
+    if isinstance(seed, Tensor):
+        return as_index("seed", seed).to(device).reshape(())
+    return draw_seed(device) if seed is None else torch.full((), seed, dtype=torch.int64, device=device)
+
+
 def angular_margin_cross_entropy(
-    x: Tensor,  # [B, M]
-    weight: Tensor,  # [C, M]
-    target: Tensor,  # [B] or [B, K]
-    score: Tensor | None = None,
+    x: Tensor,  # [..., M]
+    weight: Tensor,  # [C·sub_centers, M]
+    target: Tensor,  # [...], or [..., K] for soft labels
+    score: Tensor | None = None,  # shaped like target
     *,
     class_margin: float | Tensor = 0.0,  # a number, [C] or [G, C]
-    group: Tensor | None = None,  # [B]
+    group: Tensor | None = None,  # [...]
     target_margin: float | Tensor | None = None,  # a number, or shaped like target
     blend: float | Tensor = 1.0,
     noise_std: float = 0.0,
     seed: int | Tensor | None = None,
-    scale: float = 16.0,
+    scale: float | Tensor = 16.0,
     kind: str = "arc",
+    sub_centers: int = 1,
     reduction: str = "mean",
 ) -> Tensor:
     """The cross-entropy of margin logits on the cosines between x's and weight's rows.
 
     Every class gets class_margin + N(0, noise_std). At a labelled class that margin m becomes
-    (1 − blend)·m + blend·target_margin.
+    (1 − blend)·m + blend·target_margin. A class's cosine is the largest among its `sub_centers` rows of the weight.
     """
-    check_head(x, weight)
+    rows, device, leading = flat_head(x, weight), x.device, x.shape[:-1]
     check_options(reduction)
+    _check_kind(kind, sub_centers)
+    _check_radians("class_margin", class_margin)
+    _check_radians("target_margin", target_margin)
+    if weight.shape[0] % sub_centers:
+        raise ValueError(f"weight must have sub_centers={sub_centers} rows for each class, got {weight.shape[0]} rows")
+    noise_std = as_number("noise_std", noise_std)
     if not noise_std >= 0:
         raise ValueError(f"noise_std must be at least 0, got {noise_std}")
-    device, classes, given_shape = x.device, weight.shape[0], target.shape
-    real = torch.float64 if torch.float64 in (x.dtype, weight.dtype) else torch.float32
-    target, score = as_labels(target, score, x.shape[0])
 
-    table = _constant("class_margin", class_margin, device, real)
-    if group is None:
-        if table.dim() == 2:
-            raise ValueError("a class_margin table [G, C] needs group")
-        check_shape("class_margin", table, *[classes][: table.dim()])
-        table = table.expand(1, classes)
-    else:
-        check_shape("class_margin", table, "G", classes)
-        group = as_index("group", group)
-        if group.shape != x.shape[:1]:
-            raise ValueError(f"group must have shape [{x.shape[0]}], got {list(group.shape)}")
-    share, key = None, None
-    if target_margin is not None:
-        target_margin, share = _tensor(target_margin, device, real).to(real), _constant("blend", blend, device, real)
-        check_shape("blend", share)
-        if target_margin.dim():
-            check_shape("target_margin", target_margin, *given_shape)
-            target_margin = target_margin.reshape(target.shape)
-        target_margin = target_margin.expand(target.shape).contiguous()
-    if noise_std > 0:
-        key = draw_seed(device) if seed is None else _constant("seed", seed, device, torch.int64).reshape(())
-    numbers = _kind(kind), float(scale), float(noise_std)
-    rows = LossArgs(target, score.to(real), table.contiguous(), group, target_margin, share, key, *numbers)
+    labels, score = flat_labels(leading, target, score)
+    table, fixed_class_margin = _split(class_margin, device)
+    table, group = _margin_table(table, group, leading, weight.shape[0] // sub_centers)
+    label_margin, fixed_target_margin = _split(0.0 if target_margin is None else target_margin, device)
+    if label_margin is not None:
+        if label_margin.dim():
+            check_shape("target_margin", label_margin, *target.shape)
+        label_margin = label_margin.expand(target.shape).reshape(labels.shape).contiguous()
+    check_constant("blend", blend if isinstance(blend, Tensor) else None)
+    share, fixed_blend = _split_scalar("blend", 0.0 if target_margin is None else blend, device)
+    learned_scale, fixed_scale = _split_scalar("scale", scale, device)
+    args = LossArgs(
+        labels,
+        score,
+        reduction=reduction,
+        backend=choose(x, weight, labels, score, table, group, label_margin),
+        kind=kind,
+        sub_centers=sub_centers,
+        class_margin=table,
+        fixed_class_margin=fixed_class_margin,
+        group=group,
+        seed=_seed(seed, device) if noise_std > 0 else None,
+        noise_std=noise_std,
+        target_margin=label_margin,
+        fixed_target_margin=fixed_target_margin,
+        blend=share,
+        fixed_blend=fixed_blend,
+        scale=learned_scale,
+        fixed_scale=fixed_scale,
+    )
 
-    backend = choose(x, weight, target, table, group, target_margin)
-    if backend == "reference":
-        return reduced(reference.margin_cross_entropy(x, weight, rows), target, reduction)
-    dtype = product_dtype(x, weight)
-    x, weight = _unit_rows(x, None, dtype, backend), _unit_rows(weight, None, dtype, backend)
-    return head_loss(x, weight, rows, reduction, backend)
+    if args.backend == "reference":
+        return with_leading_axes(reference.margin_cross_entropy(rows, weight, args), x, reduction)
+    unit_x, unit_weight = _unit_pair(rows, weight, product_dtype(x, weight), args.backend)
+    # Autograd would have both ask for a gradient if either did, and a frozen one would cost a product.
+    unit_x = unit_x if x.requires_grad else unit_x.detach()
+    unit_weight = unit_weight if weight.requires_grad else unit_weight.detach()
+    return with_leading_axes(head_loss(unit_x, unit_weight, args), x, reduction)
 
 
 class AngularMarginLoss(nn.Module):
-    """Classic ArcFace, with the margin in radians. Its `weight` [C, M] must be given to the optimiser."""
+    """ArcFace, with the margin in radians, or with kind="cos" CosFace.
 
-    def __init__(self, in_features: int, num_classes: int, *, margin: float = 0.5, scale: float = 64.0) -> None:
+    Its `weight` [C·sub_centers, M] must be given to the optimiser. `margin` and `scale` may be 0-d parameters.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        margin: float | Tensor = 0.5,
+        scale: float | Tensor = 64.0,
+        kind: str = "arc",
+        sub_centers: int = 1,
+    ) -> None:
         super().__init__()
-        self.margin, self.scale = margin, scale
-        self.weight = nn.Parameter(nn.init.xavier_normal_(torch.empty(num_classes, in_features)))
+        _check_kind(kind, sub_centers)
+        _check_radians("margin", margin)
+        self.margin, self.scale, self.kind, self.sub_centers = margin, scale, kind, sub_centers
+        self.weight = nn.Parameter(nn.init.xavier_normal_(torch.empty(num_classes * sub_centers, in_features)))
 
     def forward(self, x: Tensor, target: Tensor, score: Tensor | None = None, *, reduction: str = "mean") -> Tensor:
         return angular_margin_cross_entropy(
-            x, self.weight, target, score, target_margin=self.margin, scale=self.scale, reduction=reduction
+            x,
+            self.weight,
+            target,
+            score,
+            target_margin=self.margin,
+            scale=self.scale,
+            kind=self.kind,
+            sub_centers=self.sub_centers,
+            reduction=reduction,
         )
 
     def logits(self, x: Tensor) -> Tensor:
-        """Scaled cosines without the margin, for prediction."""
-        return self.scale * nn.functional.linear(reference.unit_rows(x), reference.unit_rows(self.weight))
+        """Scaled cosines without the margin, [..., C], for prediction."""
+        cosine = nn.functional.linear(reference.unit_rows(x), reference.unit_rows(self.weight))
+        return self.scale * cosine.unflatten(-1, (-1, self.sub_centers)).amax(-1)
 
     def extra_repr(self) -> str:
-        return f"{self.weight.shape[1]}, {self.weight.shape[0]}, margin={self.margin}, scale={self.scale}"
+        sizes = f"{self.weight.shape[1]}, {self.weight.shape[0] // self.sub_centers}"
+        return f"{sizes}, margin={self.margin}, scale={self.scale}, kind={self.kind!r}, sub_centers={self.sub_centers}"

@@ -1,0 +1,341 @@
+"""The row kernels in Triton: one program for each row of the product, which ends holding the gradient.
+
+A row's first tile stays in registers between the two passes, and only a LONG row has more. The labelled classes are
+worked out apart, as short vectors, and stored last. Loads and stores are masked by the padded `stride` and not by
+`classes`, which lets them be 16 bytes wide.
+"""
+
+import triton
+import triton.language as tl
+
+from .._core.triton_common import accumulate_softmax, checked_jit, normal, require, sincos
+from . import rows
+
+MOST_MARGIN = tl.constexpr(rows.MOST_MARGIN)
+VARYING = ["first_row", "width", "ignore_index"]  # not worth a build of their own
+
+
+@triton.jit
+def _labels(
+    target: tl.tensor, score: tl.tensor, row: tl.tensor, width: int, classes: int, ignore_index: int, k: tl.tensor
+) -> tuple:
+    """A row's labels and scores. A class may be labelled more than once: `first` is its first place in the row."""
+    at = row * width
+    label = tl.load(target + at + k, k < width, other=0)
+    labelled, in_range = (k < width) & (label != ignore_index), (label >= 0) & (label < classes)
+    require(in_range | ~labelled, "target is out of range")
+    labelled &= in_range
+    scores = labelled.to(tl.float32)
+    if score is not None:
+        scores = tl.load(score + at + k, labelled, other=0.0).to(tl.float32)
+    first, class_score = k, tl.zeros(k.shape, tl.float32)
+    for j in range(width):
+        same = labelled & (label == tl.load(target + at + j))
+        first = tl.where(same, tl.minimum(first, j), first)
+        class_score += tl.where(same, 1.0 if score is None else tl.load(score + at + j).to(tl.float32), 0.0)
+    return tl.where(labelled, label, 0).to(tl.int32), labelled, scores, first, class_score
+
+
+@triton.jit
+def _weighted(nll: tl.tensor, scores: tl.tensor) -> tl.tensor:
+    """A score of 0 silences its label, even at a masked class."""
+    return tl.sum(tl.where((scores == 0) & (tl.abs(nll) == float("inf")), 0.0, scores * nll), 0)
+
+
+@triton.jit
+def _store_partials(
+    partials: tl.tensor, row: tl.tensor, width: int, k: tl.tensor, d_scale: float, d_score: tl.tensor, d_margin: float
+) -> None:
+    partials += row * (1 + 2 * width)
+    tl.store(partials, d_scale)
+    tl.store(partials + 1 + k, d_score, k < width)
+    tl.store(partials + 1 + width + k, d_margin, k < width)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """A series near 0, where the quotient would lose its digits."""
+    q, e = x * x, tl.exp(-2 * tl.abs(x))
+    series = ((((q * (62 / 2835) - 17 / 315) * q + 2 / 15) * q - 1 / 3) * q + 1) * x
+    return tl.where(q < 0.0625, series, tl.where(x < 0, e - 1, 1 - e) / (1 + e))
+
+
+@triton.jit
+def _linear_logits(
+    product: tl.tensor, bias: tl.tensor, softcap: float, column: tl.tensor, classes: int, stride: int
+) -> tuple:
+    """The logits, which are −inf past the last class, and their slopes in the product."""
+    z, slope = tl.load(product + column, column < stride, other=0.0).to(tl.float32), 1.0
+    if bias is not None:
+        z += tl.load(bias + column, column < classes, other=0.0).to(tl.float32)
+    if softcap is not None:
+        t = _tanh(z * (1 / softcap))
+        z, slope = softcap * t, tl.where(column < classes, (1 - t) * (1 + t), 0.0)
+    return tl.where(column < classes, z, -float("inf")), slope
+
+
+@triton.jit
+def _class_weights(class_weight: tl.tensor, column: tl.tensor, classes: int) -> tl.tensor:
+    weights = (column < classes).to(tl.float32)
+    if class_weight is not None:
+        weights = tl.load(class_weight + column, column < classes, other=0.0).to(tl.float32)
+    return weights
+
+
+@triton.jit
+def _weighted_sums(z: tl.tensor, class_weight: tl.tensor, column: tl.tensor, classes: int) -> tuple:
+    weights = _class_weights(class_weight, column, classes)
+    return tl.sum(tl.where(column < classes, weights * z, 0.0), 0), tl.sum(weights, 0)
+
+
+@triton.jit
+def _softmax_gradient(
+    z: tl.tensor, top: float, factor: float, floor: float, class_weight: tl.tensor, column: tl.tensor, classes: int
+) -> tl.tensor:
+    gradient = tl.exp(z - top) * factor
+    if floor is not None:
+        gradient -= floor * _class_weights(class_weight, column, classes)
+    return gradient
+
+
+@checked_jit(do_not_specialize=VARYING)
+def softmax_loss_kernel(
+    product: tl.tensor, target: tl.tensor, score: tl.tensor, losses: tl.tensor, counts: tl.tensor, partials: tl.tensor,
+    first_row: int, classes: int, stride: int, width: int, ignore_index: int,
+    bias: tl.tensor, class_weight: tl.tensor, smoothing: float, softcap: float, z_loss: float,
+    WEIGHTED_MEAN: tl.constexpr, GRADIENT: tl.constexpr, LONG: tl.constexpr, LABELS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    product += tl.program_id(0).to(tl.int64) * stride
+    row, k, lane = first_row + tl.program_id(0).to(tl.int64), tl.arange(0, LABELS), tl.arange(0, BLOCK)
+    z, slope = _linear_logits(product, bias, softcap, lane, classes, stride)
+    label, labelled, scores, first, class_score = _labels(target, score, row, width, classes, ignore_index, k)
+    label_z, label_slope = _linear_logits(product, bias, softcap, label, classes, stride)
+    label_weight = tl.where(labelled, _class_weights(class_weight, label, classes), 0.0)
+
+    top, total = accumulate_softmax(-float("inf"), 0.0, z, 0)
+    z_sum, weight_sum = _weighted_sums(z, class_weight, lane, classes)  # which only smoothing reads
+    if LONG:
+        for start in range(BLOCK, stride, BLOCK):
+            tile, _tile_slope = _linear_logits(product, bias, softcap, start + lane, classes, stride)
+            top, total = accumulate_softmax(top, total, tile, 0)
+            if smoothing is not None:
+                of_z, of_weights = _weighted_sums(tile, class_weight, start + lane, classes)
+                z_sum, weight_sum = z_sum + of_z, weight_sum + of_weights
+
+    # The gradient is mass·softmax − floor·class_weight, less the labels' own part.
+    log_total, has_label = tl.log(total), tl.max(labelled.to(tl.float32), 0)
+    hard_weight = label_weight if smoothing is None else (1 - smoothing) * label_weight
+    nll, mass = hard_weight * (top - label_z + log_total), tl.sum(scores * hard_weight, 0)
+    floor = None if smoothing is None else tl.sum(scores, 0) * smoothing / classes
+    if smoothing is not None:
+        nll += smoothing / classes * (weight_sum * top - z_sum + weight_sum * log_total)
+        mass += floor * weight_sum
+    nll = tl.where(labelled, nll, 0.0)
+    loss = _weighted(nll, scores)
+    if z_loss is not None:
+        logsumexp = tl.where(has_label > 0, top + log_total, 0.0)
+        loss += z_loss * logsumexp * logsumexp
+        mass += 2 * z_loss * logsumexp
+    tl.store(losses + row, loss)
+    tl.store(counts + row, tl.sum(label_weight, 0) if WEIGHTED_MEAN else has_label)
+    _store_partials(partials, row, width, k, 0.0, nll, 0.0)
+
+    if GRADIENT:
+        factor = mass / total
+        tl.debug_barrier()  # every thread has read the labels' logits
+        if LONG:
+            for back in range(BLOCK, stride, BLOCK):  # backwards, so that what was read last is still cached
+                column = (stride - 1) // BLOCK * BLOCK + BLOCK - back + lane
+                tile, tile_slope = _linear_logits(product, bias, softcap, column, classes, stride)
+                d_tile = _softmax_gradient(tile, top, factor, floor, class_weight, column, classes)
+                tl.store(product + column, d_tile * tile_slope, column < stride)
+        d_z = _softmax_gradient(z, top, factor, floor, class_weight, lane, classes)
+        tl.store(product + lane, d_z * slope, lane < stride)
+        d_label = _softmax_gradient(label_z, top, factor, floor, class_weight, label, classes)
+        tl.debug_barrier()
+        tl.store(product + label, (d_label - hard_weight * class_score) * label_slope, labelled & (first == k))
+
+
+@triton.jit
+def _sigmoid(z: tl.tensor) -> tuple:
+    """σ(z), and log(1 + exp(−|z|)) as the series of 2·atanh(s), which keeps the digits of a small one."""
+    e = tl.exp(-tl.abs(z))
+    s = e / (2 + e)
+    q = s * s
+    series = (((((q * (2 / 13) + 2 / 11) * q + 2 / 9) * q + 2 / 7) * q + 2 / 5) * q + 2 / 3) * q + 2
+    return tl.where(z > 0, 1.0, e) / (1 + e), s * series
+
+
+@checked_jit(do_not_specialize=VARYING)
+def binary_loss_kernel(
+    product: tl.tensor, target: tl.tensor, score: tl.tensor, losses: tl.tensor, counts: tl.tensor, partials: tl.tensor,
+    first_row: int, classes: int, stride: int, width: int, ignore_index: int,
+    bias: tl.tensor, GRADIENT: tl.constexpr, LABELS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    product += tl.program_id(0).to(tl.int64) * stride
+    row, k = first_row + tl.program_id(0).to(tl.int64), tl.arange(0, LABELS)
+    label, labelled, scores, first, class_score = _labels(target, score, row, width, classes, ignore_index, k)
+    label_z, _label_slope = _linear_logits(product, bias, None, label, classes, stride)
+    tl.debug_barrier()  # every thread has read the labels' logits
+
+    # softplus(z) is max(z, 0) plus a remainder. They are summed apart, since the labels' terms cancel the first.
+    positive, remainder = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for start in range(0, stride, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        z, _slope = _linear_logits(product, bias, None, column, classes, stride)
+        probability, logarithm = _sigmoid(z)
+        positive += tl.where(z > 0, z, 0.0)
+        remainder += logarithm
+        if GRADIENT:
+            tl.store(product + column, probability, column < stride)
+    nll = tl.where(labelled, -label_z, 0.0)
+    tl.store(losses + row, (tl.sum(positive, 0) + _weighted(nll, scores)) + tl.sum(remainder, 0))
+    tl.store(counts + row, 1.0)
+    _store_partials(partials, row, width, k, 0.0, nll, 0.0)
+    if GRADIENT:
+        label_probability, _label_logarithm = _sigmoid(label_z)
+        tl.debug_barrier()
+        tl.store(product + label, label_probability - class_score, labelled & (first == k))
+
+
+@triton.jit
+def shift(cosine: tl.tensor, margin: tl.tensor, KIND: tl.constexpr, FAST: tl.constexpr) -> tuple:
+    """The cosine with its margin, and that value's slopes in the cosine and in the margin."""
+    if KIND == "none":
+        value, d_cosine, d_margin = cosine, 1.0, 0.0
+    elif KIND == "cos":
+        value, d_cosine, d_margin = cosine - margin, 1.0, -1.0
+    else:
+        sin_m, cos_m = sincos(margin, FAST)
+        square = (1 - cosine) * (1 + cosine)
+        past_pi, inverse = cosine <= -cos_m, tl.where(square > 1e-12, tl.rsqrt(tl.maximum(square, 1e-12)), 0.0)
+        sine = square * inverse
+        value = tl.where(past_pi, cosine - margin * sin_m, cosine * cos_m - sine * sin_m)
+        d_cosine = tl.where(past_pi, 1.0, cos_m + cosine * inverse * sin_m)
+        d_margin = -tl.where(past_pi, sin_m + margin * cos_m, cosine * sin_m + sine * cos_m)
+    return value, d_cosine, d_margin
+
+
+@triton.jit
+def require_radians(margin: tl.tensor) -> None:
+    require(~(tl.abs(margin) > MOST_MARGIN), "a margin is above pi: margins are in radians, not degrees")
+
+
+@triton.jit
+def _nearest_center(product: tl.tensor, column: tl.tensor, live: tl.tensor, CENTERS: tl.constexpr) -> tuple:
+    """Each class's largest cosine, and which of its sub-centres has it."""
+    cosine, center = tl.load(product + column * CENTERS, live, other=0.0).to(tl.float32), tl.zeros_like(column)
+    for j in tl.static_range(1, CENTERS):
+        other = tl.load(product + column * CENTERS + j, live, other=0.0).to(tl.float32)
+        nearer = (other > cosine) | (other != other)
+        cosine, center = tl.where(nearer, other, cosine), tl.where(nearer, j, center)
+    return cosine, center
+
+
+@triton.jit
+def _store_at_center(
+    product: tl.tensor, column: tl.tensor, live: tl.tensor, value: tl.tensor, center: tl.tensor, CENTERS: tl.constexpr
+) -> None:
+    for j in tl.static_range(CENTERS):
+        tl.store(product + column * CENTERS + j, tl.where(center == j, value, 0.0), live)
+
+
+@triton.jit
+def _class_margins(
+    table: tl.tensor, fixed_margin: float, seed: tl.tensor, noise_std: float, row: tl.tensor, column: tl.tensor,
+    classes: int, CHECK: tl.constexpr, FAST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    margin = tl.zeros(column.shape, tl.float32) + fixed_margin
+    if table is not None:
+        margin = tl.load(table + column, column < classes, other=0.0).to(tl.float32)
+        if CHECK:
+            require_radians(tl.max(tl.abs(margin), 0))
+    if seed is not None:
+        margin += noise_std * normal(tl.load(seed), row, column, FAST)
+    return margin
+
+
+@triton.jit
+def _margin_logits(
+    product: tl.tensor, margin: tl.tensor, scale: float, column: tl.tensor, classes: int, extent: int,
+    KIND: tl.constexpr, CENTERS: tl.constexpr, FAST: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The logits, their slopes in the cosine and in the scale, and the sub-centres. A cosine of −inf hides a class."""
+    cosine, center = _nearest_center(product, column, column < extent, CENTERS)
+    shown = (column < classes) & (cosine != -float("inf"))
+    value, d_cosine, _d_margin = shift(tl.where(shown, cosine, 0.0), margin, KIND, FAST)
+    return tl.where(shown, scale * value, -float("inf")), scale * d_cosine, value, center
+
+
+@checked_jit(do_not_specialize=[*VARYING, "groups"])
+def margin_loss_kernel(
+    product: tl.tensor, target: tl.tensor, score: tl.tensor, losses: tl.tensor, counts: tl.tensor, partials: tl.tensor,
+    first_row: int, classes: int, stride: int, width: int, ignore_index: int,
+    class_margin: tl.tensor, fixed_class_margin: float, group: tl.tensor, groups: int, seed: tl.tensor,
+    noise_std: float, target_margin: tl.tensor, fixed_target_margin: float, blend: tl.tensor, fixed_blend: float,
+    scale: tl.tensor, fixed_scale: float,
+    KIND: tl.constexpr, CLASS_KIND: tl.constexpr, CENTERS: tl.constexpr, GRADIENT: tl.constexpr, LONG: tl.constexpr,
+    LABELS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    # The hardware's sine, cosine and logarithm err far less than a half-precision cosine does.
+    FAST: tl.constexpr = product.dtype.element_ty != tl.float32
+    product += tl.program_id(0).to(tl.int64) * stride
+    row, k, lane = first_row + tl.program_id(0).to(tl.int64), tl.arange(0, LABELS), tl.arange(0, BLOCK)
+    extent = stride if CENTERS == 1 else classes
+    s = fixed_scale if scale is None else tl.load(scale).to(tl.float32)
+    if group is not None:
+        index = tl.load(group + row)
+        require((index >= 0) & (index < groups), "group is out of range")
+        class_margin += tl.minimum(tl.maximum(index, 0), groups - 1) * classes
+
+    # The labelled classes have margins of their own. They enter the softmax here, and are hidden from the tiles.
+    label, labelled, scores, first, class_score = _labels(target, score, row, width, classes, ignore_index, k)
+    leading, share = labelled & (first == k), fixed_blend if blend is None else tl.load(blend).to(tl.float32)
+    aim = tl.zeros([LABELS], tl.float32) + fixed_target_margin
+    if target_margin is not None:
+        require_radians(tl.load(target_margin + row * width + k, labelled, other=0.0).to(tl.float32))
+        aim = tl.load(target_margin + row * width + first, labelled, other=0.0).to(tl.float32)
+    label_margin = _class_margins(class_margin, fixed_class_margin, seed, noise_std, row, label, classes, False, FAST)
+    label_cosine, label_center = _nearest_center(product, label, labelled, CENTERS)
+    label_value, by_cosine, by_margin = shift(label_cosine, (1 - share) * label_margin + share * aim, KIND, False)
+    top, total = accumulate_softmax(-float("inf"), 0.0, tl.where(leading, s * label_value, -float("inf")), 0)
+    tl.debug_barrier()
+    for j in tl.static_range(CENTERS):
+        tl.store(product + label * CENTERS + j, tl.full([LABELS], -float("inf"), tl.float32), leading)
+    tl.debug_barrier()
+
+    margin = _class_margins(class_margin, fixed_class_margin, seed, noise_std, row, lane, classes, True, FAST)
+    z, slope, value, center = _margin_logits(product, margin, s, lane, classes, extent, CLASS_KIND, CENTERS, FAST)
+    top, total = accumulate_softmax(top, total, z, 0)
+    if LONG:
+        for start in range(BLOCK, extent, BLOCK):
+            column = start + lane
+            m = _class_margins(class_margin, fixed_class_margin, seed, noise_std, row, column, classes, True, FAST)
+            tile = _margin_logits(product, m, s, column, classes, extent, CLASS_KIND, CENTERS, FAST)[0]
+            top, total = accumulate_softmax(top, total, tile, 0)
+    nll = tl.where(labelled, top - s * label_value + tl.log(total), 0.0)
+    tl.store(losses + row, _weighted(nll, scores))
+    tl.store(counts + row, tl.max(labelled.to(tl.float32), 0))
+
+    factor = tl.sum(scores, 0) / total
+    d_label = tl.where(leading, tl.exp(s * label_value - top) * factor - class_score, 0.0)
+    d_scale = tl.sum(d_label * label_value, 0)
+    if GRADIENT:
+        d_z = tl.exp(z - top) * factor
+        _store_at_center(product, lane, lane < extent, d_z * slope, center, CENTERS)
+        if scale is not None:
+            d_scale += tl.sum(d_z * value, 0)
+        if LONG:
+            for back in range(BLOCK, extent, BLOCK):  # backwards, so that what was read last is still cached
+                column = (extent - 1) // BLOCK * BLOCK + BLOCK - back + lane
+                m = _class_margins(class_margin, fixed_class_margin, seed, noise_std, row, column, classes, False, FAST)
+                tile, by_tile, shifted, nearest = _margin_logits(
+                    product, m, s, column, classes, extent, CLASS_KIND, CENTERS, FAST
+                )
+                d_tile = tl.exp(tile - top) * factor
+                _store_at_center(product, column, column < extent, d_tile * by_tile, nearest, CENTERS)
+                if scale is not None:
+                    d_scale += tl.sum(d_tile * shifted, 0)
+        tl.debug_barrier()
+        _store_at_center(product, label, leading, d_label * s * by_cosine, label_center, CENTERS)
+    _store_partials(partials, row, width, k, d_scale, nll, d_label * s * by_margin * share)
