@@ -8,7 +8,6 @@ from fastvqa.data.batch import Batch
 from fastvqa.methods.base import Method
 from fastvqa.methods.heads import CosineHead, hidden_layer
 from fastvqa.settings import Setting, Settings
-from fastvqa_kernels.margin.reference import unit_rows
 
 SCALE = Setting(16.0, "the scale of the cosines", 1e-3, 1000)
 _RARE_SHARE = 50 / 4.4e6  # the authors' floor of 50, as a share of VQA's annotations so that it suits small data
@@ -38,7 +37,7 @@ class AdaVQA(Method):
         self.heads["cosine"] = CosineHead(2 * width if settings.fusion else width, counts.shape[1])
 
     def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
-        return {"cosine": self.settings.scale * unit_rows(self.fusion(x))}
+        return {"cosine": self.settings.scale * fk.unit_rows(self.fusion(x))}
 
     def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
         return fk.angular_margin_cross_entropy(

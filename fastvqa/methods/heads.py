@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.models.layers import WeightNormLinear
-from fastvqa_kernels.margin.reference import unit_rows
 
 
 def hidden_layer(width: int, dropout: float) -> nn.Sequential:
@@ -24,7 +23,7 @@ class CosineHead(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return unit_rows(self.direction)
+        return fk.unit_rows(self.direction)
 
     def forward(self, unit: Tensor) -> Tensor:
         return fk.linear(unit, self.weight)

@@ -15,7 +15,6 @@ from fastvqa.methods.temperature import fit_temperature
 from fastvqa.models.layers import WeightNormLinear
 from fastvqa.settings import Setting, Settings
 from fastvqa.utils.distributed import gather
-from fastvqa_kernels.margin.reference import unit_rows
 
 _RULED_OUT = -1000.0
 
@@ -52,7 +51,7 @@ class RMLVQA(Method):
             self.heads["bias"] = WeightNormLinear(2 * width, counts.shape[1])
 
     def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
-        return {"cosine": unit_rows(x)} | ({"bias": self.hidden(x)} if self.settings.bias_head else {})
+        return {"cosine": fk.unit_rows(x)} | ({"bias": self.hidden(x)} if self.settings.bias_head else {})
 
     def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
         if not self.settings.bias_head:
@@ -91,7 +90,7 @@ class RMLVQA(Method):
     def log_scores(self, logits: dict[str, Tensor]) -> Tensor:
         """The log of the mixture by which the paper picks its answer."""
         s = self.settings
-        scaled = {name: unit_rows(value) for name, value in logits.items()}
+        scaled = {name: fk.unit_rows(value) for name, value in logits.items()}
         if s.inference == "printed":
             scaled = logits | {"cosine": s.scale * logits["cosine"]}
         if not s.bias_head or s.alpha == 1:

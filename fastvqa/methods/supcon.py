@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 import fastvqa_kernels as fk
-from fastvqa_kernels.margin.reference import unit_rows
 
 
 def _pairs(x: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Cosines [B, B], and which pairs have the same label and which differ."""
     with torch.autocast(x.device.type, enabled=False):
-        unit = unit_rows(x.to(torch.promote_types(x.dtype, torch.float32)))
+        unit = fk.unit_rows(x.to(torch.promote_types(x.dtype, torch.float32)))
         cosine = fk.linear(unit, unit)
     both = (label >= 0)[:, None] & (label >= 0)
     equal = label[:, None] == label

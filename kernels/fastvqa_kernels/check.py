@@ -51,6 +51,10 @@ def cases(name: str, device: str) -> dict[str, Case]:
             lambda x, w, b: fk.linear_cross_entropy(x, w, target, score, bias=b),
             [x, weight, table[0]],
         ),
+        "linear_binary_cross_entropy": (
+            lambda x, w, b: fk.linear_binary_cross_entropy(x, w, target, score, bias=b),
+            [x, weight, table[0]],
+        ),
         "lowrank_softmax": (fk.lowrank_softmax, [tensor[0] for tensor in heads]),
         "lowrank_ensemble_softmax": (fk.lowrank_ensemble_softmax, heads),
         "lowrank_predict": (lambda *h: fk.lowrank_predict(*h, k=3)[0], heads),
