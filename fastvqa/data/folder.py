@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fastvqa.data.images import picture_reader
 from fastvqa.data.question import Question
 from fastvqa.data.store import INDEX, FeatureStore
 from fastvqa.utils.errors import InputError
@@ -104,10 +105,9 @@ def _question(row: list[Any]) -> Question:
 def open_folder(folder: Path) -> VQADataset:
     manifest = read_manifest(folder / MANIFEST, "prepared data (see `python -m fastvqa.prepare`)", FORMAT)
 
-    def verified(path: Path, digest: str) -> Path:
+    def verify(path: Path, digest: str) -> None:
         if _digest(path) != digest:
             raise InputError(f"{path} is damaged or was edited: its checksum is not that in {MANIFEST}")
-        return path
 
     @cache
     def load(name: str) -> list[Question]:
@@ -117,7 +117,9 @@ def open_folder(folder: Path) -> VQADataset:
     with reading(folder / MANIFEST):
         splits, encoder = manifest["splits"], manifest["encoder"]
         for name, split in splits.items():
-            verified(_split_file(folder, name), split["sha256"])
+            verify(_split_file(folder, name), split["sha256"])
+        if encoder:
+            verify(folder / INDEX, manifest["images_sha256"])
         return VQADataset(
             name=folder.resolve().name,
             path=str(folder.resolve()),
@@ -126,6 +128,6 @@ def open_folder(folder: Path) -> VQADataset:
             answered=[name for name, split in splits.items() if split["answered"]],
             load=load,
             openings=manifest["openings"],
-            store=FeatureStore.open(verified(folder / INDEX, manifest["images_sha256"]).parent) if encoder else None,
+            store=FeatureStore.open(folder, picture_reader(encoder)) if encoder else None,
             encoder=encoder,
         )

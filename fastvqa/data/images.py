@@ -20,6 +20,7 @@ MAX_PIXELS = 170_000_000  # just below the size at which Pillow itself refuses
 WHITE_POINT = {"white": "brightest"}
 # Pillow would hand some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_DEEP_MODES = ("I", "F")
 
 
 def picture_reader(encoder: Mapping[str, str] | None) -> PictureReader:
@@ -36,14 +37,26 @@ def open_image(picture: Picture, white: str = WHITE_POINT["white"]) -> Image.Ima
             return _as_rgb(picture, white)
         if not isinstance(picture, str | PathLike) and not hasattr(picture, "read"):
             raise ValueError("give a path, a file opened for bytes, a PIL image or a NumPy array")
-        Image.init()
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            opened = Image.open(picture, formats=[name for name in _FORMATS if name in Image.OPEN])
-        with opened:
+        with _open(picture) as opened:
             return _as_rgb(opened, white)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         name = picture if isinstance(picture, str | PathLike) else f"this {type(picture).__name__}"
         raise InputError(f"{name} cannot be read as an image: {error}") from error
+
+
+def is_deep(path: str) -> bool:
+    """Whether a picture has more than 8 bits, by its header. One that cannot be opened is taken to have 8."""
+    try:
+        with _open(path) as image:
+            return image.mode.startswith(_DEEP_MODES)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return False
+
+
+def _open(file: Any) -> Image.Image:
+    Image.init()
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
 def _from_array(array: NDArray[Any], white: str) -> Image.Image:
@@ -77,7 +90,7 @@ def _eight_bits(array: NDArray[Any], white: str) -> NDArray[np.uint8]:
 def _as_rgb(image: Image.Image, white: str) -> Image.Image:
     _check_size(*image.size)
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
+    if image.mode.startswith(_DEEP_MODES):
         image = Image.fromarray(_eight_bits(np.asarray(image), white))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

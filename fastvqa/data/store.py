@@ -3,14 +3,16 @@
 import json
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL.Image import Image
 
+from fastvqa.data.images import Picture, PictureReader, open_image
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import reading
 
@@ -65,8 +67,16 @@ def as_stored(image: Regions, where: str, width: int | None) -> tuple[NDArray[np
 class FeatureStore:
     """Holds no open file and maps no page, so it can cross a fork and costs no memory however large it is."""
 
-    def __init__(self, entries: Sequence[Entry], folder: Path | None = None, arrays: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        folder: Path | None = None,
+        arrays: Sequence[Any] = (),
+        read_picture: PictureReader = open_image,
+        pictures: Sequence[Picture] = (),
+    ) -> None:
         self.entries, self.folder, self._arrays = entries, folder, arrays
+        self._read_picture, self._pictures = read_picture, pictures
         self.rows = {entry.key: row for row, entry in enumerate(entries)}
         self.counts = np.array([entry.regions for entry in entries], dtype=np.int64)
         self.width = entries[0].width
@@ -80,10 +90,21 @@ class FeatureStore:
         return cls(entries, arrays=arrays)
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
+    def of_pictures(cls, pictures: Mapping[str, Picture], read_picture: PictureReader) -> Self:
+        """With no features, for a backbone that reads pixels."""
+        entries = [Entry(key, 0, 0, None, "", 0) for key in pictures]
+        return cls(entries, read_picture=read_picture, pictures=list(pictures.values()))
+
+    @classmethod
+    def open(cls, folder: Path, read_picture: PictureReader = open_image) -> Self:
         with reading(folder / INDEX), (folder / INDEX).open("rb") as lines:
             entries, root = (Entry(**json.loads(line)) for line in lines), folder.resolve()
-            store = cls([e._replace(path=os.path.join(root, e.path)) if e.path else e for e in entries], folder)
+            store = cls(
+                [e._replace(path=os.path.join(root, e.path)) if e.path else e for e in entries],
+                folder,
+                (),
+                read_picture,
+            )
         for name, each in ((FEATURES, 2 * store.width), (BOXES, _BOX_BYTES)):
             with reading(folder / name):
                 found, wanted = (folder / name).stat().st_size, each * store.counts.sum()
@@ -108,6 +129,10 @@ class FeatureStore:
                     raise InputError(f"{self.folder / FEATURES} is damaged at image {self.entries[row].key}")
                 self._verified[row] = True
                 yield pair
+
+    def picture(self, row: int) -> Image:
+        """As it was read when the data was prepared. Imported features have none."""
+        return self._read_picture(self._pictures[row] if self._pictures else str(self.entries[row].path))
 
     def has_boxes(self) -> bool:
         """Features that came without boxes are stored with the whole picture as each region's box."""

@@ -33,7 +33,7 @@ TRANSFORMER_DEFAULTS = {
     "clip": 1.0,
     "epochs": 10,
     "batch_size": 64,
-    "max_words": 32,
+    "max_words": {"paper": 32},
     "width": {"paper": 512},
 }
 

@@ -33,7 +33,11 @@ def atomically(path: Path) -> Iterator[Path]:
     """Yields a file to write, which takes the place of `path` only once it is whole."""
     draft = path.with_name(path.name + PARTIAL)
     try:
+        draft.unlink(missing_ok=True)
+        draft.touch()
+        mode = draft.stat().st_mode
         yield draft
+        draft.chmod(mode)  # safetensors puts a private file in the draft's place
         sync(draft)
         draft.replace(path)
         sync(path.parent)
