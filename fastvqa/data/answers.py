@@ -29,6 +29,8 @@ _SPELLING = {
     "none": "0",
     "somebody'd": "somebodyd",
 }
+# What word processors put in, and what cannot be seen.
+_TYPOGRAPHY = str.maketrans("‘’“”", "''\"\"", "\0\u200b\ufeff")
 # With fewer references than this, one annotator's word is all there is, and any match counts in full.
 CROWD = 4
 
@@ -52,8 +54,8 @@ def normalise(answer: str) -> str:
 
 @lru_cache(maxsize=1 << 18)
 def fold(answer: str) -> str:
-    """Ignores letter case and spacing alone, so that `B+` and `B-`, or `None` and `0`, stay apart."""
-    return unicodedata.normalize("NFC", " ".join(answer.split()).casefold())
+    """Ignores letter case, spacing and curly quotes alone, so that `B+` and `B-`, or `None` and `0`, stay apart."""
+    return unicodedata.normalize("NFC", " ".join(answer.translate(_TYPOGRAPHY).split()).casefold())
 
 
 def identity(answer: str, official: bool) -> str:

@@ -77,7 +77,7 @@ def open_document(path: Path, reading: Reading) -> Document:
         return Document(flattener.records(values), True, flattener.picture_names)
     text = decode(content, path, reading.options.encoding)
     del content
-    if not re.match(r'\s*(\{\s*["}]|\[\s*[]["{]|[{[]\s*$)', text):
+    if path.suffix.lower() not in (".json", ".jsonl") and not re.match(r'\s*(\{\s*["}]|\[\s*[]["{]|[{[]\s*$)', text):
         return Document(tables.text_records(text, path, reading), False, {})
     dropped = {key for key in _BULKY if not reading.roles.columns([key])}
     values = list(json_values(text, path, frozenset(dropped)))

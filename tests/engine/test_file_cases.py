@@ -85,6 +85,11 @@ def test_answers_that_look_like_lists_get_a_notice(load):
     assert soft_targets(four.answers, False, four.alternatives) == dict.fromkeys("abcd", 1)
 
 
+def test_typography_makes_no_class_of_its_own(load):
+    train = load(HEAD + "a,1?,Crohn’s\xa0disease\nb,2?,crohn's disease\u200b\nc,3?,none\n")["train"]
+    assert len(Vocabulary.build(train, [], 1).answers) == 2
+
+
 def test_the_rule_of_matching_is_printed(load):
     votes = [{"question": "Group?", "answers": ["B+"] * 3 + ["B-"] * 2}]
     question = load(json.dumps(votes))["train"][0]
