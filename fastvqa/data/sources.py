@@ -20,6 +20,7 @@ Pixels = Callable[[Sequence[Image]], Tensor]
 Loaded = tuple[Tensor, Tensor, Tensor]  # a batch's regions, boxes and count
 _RESIDENT_ON_CPU = 512 << 20  # bytes
 _LOADED_AT_ONCE = 128  # images
+_CACHED = 4 << 20  # bytes that are gathered at once, so that they are still in the cache when they are cast
 
 
 class FeatureReader(Protocol):
@@ -29,6 +30,11 @@ class FeatureReader(Protocol):
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _host_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """NumPy asks for huge pages. Without them, first touching a batch's regions takes longer than copying them."""
+    return torch.from_numpy(np.empty(shape, dtype=f"i{dtype.itemsize}")).view(dtype)
 
 
 def feature_reader(
@@ -61,7 +67,7 @@ def streamed(store: FeatureStore, device: torch.device) -> FeatureReader:
         most = (store.counts if static else counts).max()
         on_gpu = device.type == "cuda"  # half precision crosses the bus, and widens on the other side
         shape = len(rows), int(most), store.width
-        regions = torch.empty(shape, dtype=torch.float16 if on_gpu else dtype, pin_memory=on_gpu)
+        regions = torch.empty(shape, dtype=torch.float16, pin_memory=True) if on_gpu else _host_buffer(shape, dtype)
         boxes = np.zeros((len(rows), most, 4), dtype=np.float32)
         for slot, place, (features, corners) in zip(regions, boxes, store.read(rows.tolist()), strict=True):
             slot[: len(features)] = torch.from_numpy(features)
@@ -89,8 +95,13 @@ class ResidentFeatures:
         slots = self.slots(rows)
         index = to_device(torch.from_numpy(slots), self.regions.device)
         used = self.regions.shape[1] if static else self._counts[slots].max()
-        regions, boxes = (table[:, :used].index_select(0, index) for table in (self.regions, self.boxes))
-        return regions.to(dtype), boxes, self.counts[index]
+        table, boxes = self.regions[:, :used], self.boxes[:, :used].index_select(0, index)
+        if table.is_cuda or not used:
+            return table.index_select(0, index).to(dtype), boxes, self.counts[index]
+        regions = _host_buffer((len(slots), *table.shape[1:]), dtype)
+        for start in range(0, len(slots), step := max(1, _CACHED // table[0].nbytes)):
+            regions[start : start + step] = table.index_select(0, index[start : start + step])
+        return regions, boxes, self.counts[index]
 
 
 def resident(store: FeatureStore, rows: Indices, device: torch.device, dtype: torch.dtype) -> ResidentFeatures:
