@@ -11,6 +11,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from fastvqa.data.batch import Batch
+from fastvqa.data.collator import Collator
 from fastvqa.data.question import words_of
 from fastvqa.settings import Configurable, Setting, Settings
 
@@ -65,6 +66,13 @@ class Backbone(nn.Module, Configurable):
 
     def pixels(self, images: Sequence[Image]) -> Tensor:  # [U, 3, H, W]
         raise NotImplementedError(f"{type(self).__name__} reads pixels, and so must define pixels(images)")
+
+    def precompute(self, collator: Collator, lasting: bool) -> Collator:
+        """May make the collator serve work that is done only once. `lasting` inputs are those of prepared data."""
+        return collator
+
+    def fit_inputs(self, collator: Collator) -> None:
+        """Sees the training questions before the first step, to set buffers such as the mean of the features."""
 
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         """Those that train at --pretrained-lr."""

@@ -15,6 +15,15 @@ def freeze_or_adapt(model: nn.Module, freeze: bool, rank: int) -> None:
     model.requires_grad_(not (freeze or rank))
     if rank:
         from peft import LoraConfig, inject_adapter_in_model
+        from transformers.pytorch_utils import Conv1D  # GPT-2's linear layer, whose weight is transposed
 
-        layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=layers), model)
+        # torch's attention reads its last layer's weight and never calls it, so an adapter there would do nothing.
+        uncalled = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+        layers = {
+            name: module
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Linear | Conv1D) and module not in uncalled
+        }
+        transposed = any(isinstance(module, Conv1D) for module in layers.values())
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers), fan_in_fan_out=transposed)
+        inject_adapter_in_model(config, model)
