@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastvqa.confidence import fitting
 from fastvqa.data.opening import open_data
 from fastvqa.inference import evaluation
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.run_folder import RunFolder
 from fastvqa.training import pipeline
+from fastvqa.training.recalibration import refit
 
 from . import measure
 from .tables import DOCS, replace_block, table
@@ -95,16 +95,12 @@ def measure_training(study: str, training: str, seed: int, path: Path | None) ->
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as quiet, redirect_stderr(quiet):
         pipeline.run(given, path, RunFolder(Path(folder)), device)
         base = TrainedModel.load(RunFolder(Path(folder)), device)
-    source, val = base.source(data.store), data.train_and_val(base.record.settings.holdout)[1]
+    val = data.train_and_val(base.record.settings.holdout)[1]
     splits, found = evaluation.scored_splits(base.record, data, STUDIES[study].splits), []
     for row in rows:
-        model = copy.deepcopy(base.model)
-        model.settings = model.settings.replace(calibration=row.calibration, factorise=row.factorise)
-        trained = fitting.fit(
-            model, base.record, base.vocabulary, val, lambda q: base.collator(q, data.store, source), {}, []
-        )
-        outcomes = evaluation.answer_splits(trained, splits, data.store, source, row.prior)
-        scored = evaluation.figures(trained, data, outcomes)["splits"]
+        trained = refit(copy.deepcopy(base), data, val, row.calibration, 0 if row.factorise else None)
+        outcomes = evaluation.answer_splits(trained, splits, data.store, row.prior)
+        scored = evaluation.run_metrics(trained, data, outcomes)["splits"]
         figures = {name: round(scored[name]["accuracy"], 5) for name in splits}
         figures |= {name: round(scored[STUDIES[study].splits[0]][name], 5) for name in ("ece", "oc", "auc")}
         found.append({"study": study, "row": row.label, "seed": seed, "rank": trained.fitted.rank} | figures)

@@ -9,6 +9,7 @@ from fastvqa import api, metrics
 from fastvqa.confidence.prior import PRIORS
 from fastvqa.ingest.options import add_reading_flags
 from fastvqa.plugins import ROLES
+from fastvqa.report.confidence import print_confidence
 from fastvqa.report.formats import FORMATS
 from fastvqa.report.tables import describe, print_line, print_runs, print_splits
 from fastvqa.utils.console import is_first, run_command
@@ -23,6 +24,8 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("--mixture", nargs=2, metavar=("ID", "OOD"), help="add a 90/10 mixture of these two splits")
     flags.add_argument("--predictions", type=Path, metavar="FILE", help="question_id, answer and optionally confidence")
     flags.add_argument("--annotations", type=Path, metavar="FILE", help="the answers to score the predictions against")
+    flags.add_argument("--calibrator", type=Path, metavar="FILE", help="from fastvqa.calibrate, for the predictions")
+    flags.add_argument("--risk", type=float, metavar="R", help="show what is answered under this risk, and how it errs")
     flags.add_argument("--bins", type=int, default=metrics.BINS, metavar="N", help="bins of the ECE")
     flags.add_argument("--table", choices=FORMATS, help="print only the table that compares the runs, in this format")
     flags.add_argument("--report", type=Path, metavar="FILE.html", help="write one page that compares the runs")
@@ -47,6 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(json.dumps(results.metrics if runs else results, indent=1))
     elif not runs:
         print_splits(["predictions"], [([options["predictions"].name], results)], by_type=True)
+        if options["calibrator"]:
+            print_confidence(results["risk"], {options["predictions"].name: results})
     elif style:
         print(results.table(style))
     elif len(results.runs) == 1:
@@ -55,6 +60,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for run in results.runs:
             print_line(f"{run.folder}: {describe(run.metrics)}")
         print(f"\n{results.table()}")
+    if runs and options["risk"] is not None and not (as_json or style):
+        for run in results.runs:
+            print_line(f"\n{run.folder}:")
+            print_confidence(run.metrics["risk"], run.metrics["splits"])
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def parser() -> argparse.ArgumentParser:
     one.add_argument("--features", type=Path, metavar="FILE.npy", help="an array [regions, width]")
     one.add_argument("--boxes", type=Path, metavar="FILE.npy", help="[regions, 4] as shares of the sides, for LXMERT")
     one.add_argument(
-        "--risk", type=float, metavar="R", help="abstain unless such answers erred at most this often on val"
+        "--risk", type=float, metavar="R", help="answer only where val shows that such answers err at most this often"
     )
     one.add_argument("--top", type=int, default=5, metavar="N", help="how many answers to list")
     one.add_argument("--json", action="store_true")
@@ -48,29 +48,27 @@ def _write_submission(predictor: Predictor, options: argparse.Namespace) -> None
     trained, out = predictor.trained, options.out
     if out.exists():
         raise InputError(f"{out} already exists; choose another --out")
-    data = open_data(options.data, trained.record.data_path)
+    data = open_data(options.data, trained.data_path)
     store, questions = evaluation.store_for(trained, data), evaluation.named_split(trained.record, data, options.split)
     out.parent.mkdir(parents=True, exist_ok=True)
     images = [q.named_image or q.image for q in questions]
     layout = options.format or ("vizwiz" if all(name.startswith("VizWiz_") for name in images) else "vqa")
-    classes, _, confidence = trained.predict(trained.collator(questions, store, trained.source(store)), options.prior)
+    predictions = trained.predict(questions, store, prior=options.prior)
     entries: list[dict[str, Any]] = [
         ({"image": image} if layout == "vizwiz" else {"question_id": q.id})
-        | {"answer": trained.vocabulary.answers[best]}
+        | {"answer": answer}
         | ({"confidence": sure} if options.confidence else {})
-        for q, image, best, sure in zip(questions, images, classes[:, 0].tolist(), confidence.tolist(), strict=True)
+        for q, image, answer, sure in zip(
+            questions, images, predictions.answers, predictions.confidence.tolist(), strict=True
+        )
     ]
     write_json(out, entries)
     log(f"{len(entries):,} answers to {data.name} data, in the {layout} format: {out}")
 
 
-def _print_answer(answer: Answer, risk: float | None, threshold: float) -> None:
-    if answer.answer is not None:
-        print(f"{printable(answer.answer)} (confidence {answer.confidence:.3f})\n")
-    elif threshold > 1:
-        print(f"no answer: on val, no confidence kept the risk within {risk}\n")
-    else:
-        print(f"no answer: confidence is {answer.confidence:.3f}, and a risk of {risk} needs {threshold:.3f}\n")
+def _print_answer(answer: Answer) -> None:
+    print(f"{'no answer' if answer.answer is None else printable(answer.answer)} (confidence {answer.confidence:.3f})")
+    print(f"{answer.note}\n" if answer.note else "")
     print_table(["answer", "probability"], [[text, f"{probability:.3f}"] for text, probability in answer.top])
 
 
@@ -98,7 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     if synthetic:
         log("this model was trained on synthetic data")
-    _print_answer(answer, options.risk, predictor.threshold(options.risk))
+    _print_answer(answer)
 
 
 if __name__ == "__main__":

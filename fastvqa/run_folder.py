@@ -15,7 +15,7 @@ from fastvqa.settings import GENERAL, Settings, flag
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import LOCK, PARTIAL, locked, read_json, read_manifest, reading, write_json
 
-FORMAT = 1
+FORMAT = 2  # format 1 has no tested thresholds of risk and no heads.safetensors; `FitResults.read` takes both
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class RunFolder:
         self.checkpoint = path / "checkpoint.safetensors"
         self.best = path / "best.safetensors"
         self.model = path / "model.safetensors"
+        self.heads = path / "heads.safetensors"  # GLEN's last layers before factorising
         self.report = path / "report.html"
         self.metrics = path / "metrics.json"  # written last
 
@@ -117,7 +118,7 @@ class RunFolder:
     def _remove(self) -> None:
         for folder in (self.backbone, self.tensorboard):
             shutil.rmtree(folder, ignore_errors=True)
-        for file in (self.vocabulary, self.best, self.manifest, self.path / LOCK):
+        for file in (self.heads, self.vocabulary, self.best, self.manifest, self.path / LOCK):
             file.unlink(missing_ok=True)
         with suppress(OSError):
             self.path.rmdir()

@@ -114,7 +114,9 @@ GENERAL = {
     ),
     "seed": Setting(0, "seed of the weights, the order and the noise", high=2**31 - 1),
     "calibration": Setting(
-        "temperature", "how confidence is fitted on val", choices=("temperature", "none", "vector", "selector")
+        "correctness",
+        "how confidence is fitted on val; correctness gives the chance of being right, and the rest are the papers'",
+        choices=("correctness", "temperature", "none", "vector", "selector"),
     ),
     "holdout": Setting(0.1, "share of training images that become val when the data has none", 0.001, 0.5),
     "min_answer_count": Setting(9, "training questions that an answer needs to become a class", 1, small=1),

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastvqa import metrics
 from fastvqa.api.results import Results, StrPath
+from fastvqa.confidence.external import Calibrator
 from fastvqa.confidence.prior import PRIORS
 from fastvqa.data.opening import open_data
 from fastvqa.inference import evaluation
@@ -31,6 +32,8 @@ def evaluate(
     report: StrPath | None = None,
     predictions: StrPath | None = None,
     annotations: StrPath | None = None,
+    calibrator: StrPath | None = None,
+    risk: float | None = None,
     bins: int = metrics.BINS,
     device: str | None = None,
     backbone: str | None = None,
@@ -49,8 +52,12 @@ def evaluate(
         raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
     options = ReadOptions(**reading)
     if predictions and annotations and not (runs or data or split or mixture or report or prior != "train"):
-        return _score_predictions(Path(predictions), Path(annotations), bins, options)
-    if predictions or annotations or not runs:
+        if risk is not None and not calibrator:
+            raise InputError("--risk needs a --calibrator, which `python -m fastvqa.calibrate --predictions` writes")
+        fitted = Calibrator.load(calibrator) if calibrator else None
+        outcomes = read_outcomes(Path(predictions), Path(annotations), options)
+        return fitted.summarise(outcomes, bins, risk) if fitted else metrics.summarise(outcomes, bins)
+    if predictions or annotations or calibrator or not runs:
         raise InputError("give either RUN folders, or --predictions and --annotations with no flag that is for runs")
     if any(reading.values()):
         raise InputError("the flags for reading files go with --predictions; a run's data was read by prepare")
@@ -60,16 +67,18 @@ def evaluate(
 
     def score(folder: RunFolder) -> ScoredRun:
         trained = TrainedModel.load(folder, torch_device, backbone, method, member)
-        dataset = open_data(None if data is None else Path(data), trained.record.data_path)
+        if risk is not None:
+            trained.promise(risk, prior)  # refuses what cannot be promised, before any work
+        dataset = open_data(None if data is None else Path(data), trained.data_path)
         store = evaluation.store_for(trained, dataset)
         splits = evaluation.scored_splits(trained.record, dataset, names)
         if mixture:
             splits |= evaluation.scored_splits(trained.record, dataset, mixture)
-        outcomes = evaluation.answer_splits(trained, splits, store, trained.source(store), prior)
+        outcomes = evaluation.answer_splits(trained, splits, store, prior)
         if mixture:
             inside, outside = mixture
             outcomes[f"90% {inside} + 10% {outside}"] = metrics.mixture(outcomes[inside], outcomes[outside])
-        summary = evaluation.figures(trained, dataset, outcomes, prior, bins)
+        summary = evaluation.run_metrics(trained, dataset, outcomes, prior, bins, risk)
         return ScoredRun(folder.path, trained.record, summary, outcomes, trained.fitted.history, trained.fitted.val)
 
     with joined(torch_device):
@@ -85,7 +94,7 @@ def _run_folders(paths: Sequence[StrPath]) -> list[RunFolder]:
     return list({folder.path.resolve(): folder for folder in folders}.values())
 
 
-def _score_predictions(predictions: Path, annotations: Path, bins: int, options: ReadOptions) -> dict[str, Any]:
+def read_outcomes(predictions: Path, annotations: Path, options: ReadOptions) -> metrics.Outcomes:
     questions, answers, confidences, notes = read_predictions(predictions, annotations, options)
     log("\n".join(notes))
-    return metrics.summarise(metrics.Outcomes.of(questions, answers, confidences), bins)
+    return metrics.Outcomes.of(questions, answers, confidences)

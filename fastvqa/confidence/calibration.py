@@ -1,111 +1,116 @@
-"""Temperature scaling, vector scaling and the Selector: what turns a model's probabilities into its confidence."""
+"""What turns a model's outputs into its confidence: the correctness model, or one of the papers' own choices."""
 
-import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
+import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fastvqa.methods.temperature import fit_temperature, labelled_rows
+from fastvqa.confidence.correctness import CorrectnessModel
+from fastvqa.confidence.risk import NEVER
+from fastvqa.confidence.selector import Selector
+from fastvqa.confidence.split import FITTING_SHARE
+from fastvqa.methods.ensemble import Outputs, VQAModel
+from fastvqa.methods.temperature import Labelled, labelled_rows
+from fastvqa.metrics import Floats
 
-_SELECTOR_WIDTH = 128
-_SELECTOR_TOP = 10
+
+@dataclass(frozen=True)
+class Correctness:
+    """What the default calibration holds apart from tensors. The fields are keys of the stored format."""
+
+    model: CorrectnessModel
+    unknown: float  # the confidence for a question of which no word is known
+    in_vocabulary: float  # the share of wrong answers for which another of the model's answers was right
 
 
 class Calibration(nn.Module):
-    """Acts on log-probabilities. `rescale` gives the distribution, and `confidence` the trust in its best answer."""
+    """`rescale` gives the distribution over the answers, and `evidence` then `confidence` the trust in the best."""
 
     scale: Tensor
     shift: Tensor
+    head_temperatures: Tensor
 
-    def __init__(self, kind: str, classes: int, width: int) -> None:
+    def __init__(self, kind: str, classes: int, width: int, heads: int = 1) -> None:
         super().__init__()
         self.kind = kind
         self.register_buffer("scale", torch.ones(classes if kind == "vector" else 1))
         self.register_buffer("shift", torch.zeros(classes if kind == "vector" else 1))
+        self.register_buffer("head_temperatures", torch.ones(heads), persistent=kind == "correctness")
         self.selector = Selector(classes, width) if kind == "selector" else None
+        self.correctness: Correctness | None = None
+
+    @classmethod
+    def for_model(cls, model: VQAModel) -> "Calibration":
+        width, heads = sum(member.backbone.width for member in model.members), len(model.members[0].method.heads)
+        return cls(model.settings.calibration, model.counts.shape[1], width, heads).to(model.counts.device)
 
     @property
     def can_overfit(self) -> bool:
-        """Whether thresholds must be chosen on other questions than it was fitted on."""
+        """Whether it has so many weights that only other questions than its own say anything about it."""
         return self.kind in ("vector", "selector")
+
+    @property
+    def fitting_share(self) -> float:
+        return 0.5 if self.can_overfit else FITTING_SHARE
 
     def rescale(self, log_p: Tensor) -> Tensor:
         return log_p if self.kind == "none" else (log_p * self.scale + self.shift).log_softmax(-1)
 
-    def confidence(self, log_p: Tensor, features: Tensor) -> Tensor:
-        return log_p.amax(1).exp().clamp_max(1) if self.selector is None else self.selector(log_p, features)
-
-    def fit(self, log_p: Tensor, features: Tensor, target: Tensor, score: Tensor, vqa_score: Tensor) -> None:
-        """`vqa_score` [N] is the VQA accuracy of each question's best answer."""
-        if self.kind != "none":
-            self.scale.fill_(1 / fit_temperature(log_p, target, score))
-        if self.kind == "vector":
-            self._fit_vector(*labelled_rows(log_p, target, score))
+    def evidence(self, outputs: Outputs, log_p: Tensor) -> Tensor:
+        """[B, H]: the log-odds of the answer in each head or, for the papers' kinds, their confidence itself."""
         if self.selector is not None:
-            self.selector.fit(self.rescale(log_p), features, vqa_score)
+            return self.selector(log_p, torch.cat(outputs.features, 1))[:, None]
+        if self.kind != "correctness":
+            return log_p.amax(1, keepdim=True).exp().clamp_max(1)
+        answer = outputs.log_p.argmax(1, keepdim=True)
+        scaled = (
+            logits / temperature for logits, temperature in zip(outputs.heads, self.head_temperatures, strict=True)
+        )
+        return torch.cat([z.gather(1, answer) - z.scatter(1, answer, -torch.inf).logsumexp(1, True) for z in scaled], 1)
 
-    @torch.enable_grad()
-    def _fit_vector(self, log_p: Tensor, target: Tensor, share: Tensor) -> None:
-        if not len(log_p):
+    def confidence(self, evidence: Floats, known: NDArray[np.bool_]) -> Floats:
+        if self.correctness is None:
+            return evidence[:, 0]
+        return np.where(known, self.correctness.model(evidence), self.correctness.unknown)
+
+    def risk_score(self, confidence: Floats, uncalibrated: Floats, known: NDArray[np.bool_]) -> Floats:
+        """What the thresholds of risk apply to: the confidence, but for two cases.
+
+        Plain temperature scaling is fitted on all of val and changes the order of the confidences, so no picture could
+        test a threshold on them. Its thresholds apply to the largest probability before scaling.
+        """
+        return np.where(known, uncalibrated if self.kind == "temperature" else confidence, NEVER)
+
+    def probabilities(self, top: Floats, confidence: Floats) -> Floats:
+        """The chances [N, k] of the best answers, from their softmax. Some chance may lie outside the vocabulary."""
+        if self.correctness is None:
+            return top
+        others = top[:, 1:] / np.maximum(1 - top[:, :1], top[:, 1:].sum(1, keepdims=True)).clip(1e-300)
+        others *= self.correctness.in_vocabulary * (1 - confidence[:, None])
+        return np.c_[confidence, np.minimum(others, confidence[:, None])]
+
+    def fit_vector(self, chunks: Callable[[], Iterable[Labelled]]) -> None:
+        """Starts from the temperature's fit. A Gaussian prior keeps the many classes that val barely shows near it."""
+        count = sum(len(labelled_rows(*chunk)[0]) for chunk in chunks())
+        if not count:
             return
-        # A Gaussian prior around the temperature's fit keeps the many classes that val barely shows from drifting.
-        start = log_p * self.scale
-        change = log_p.new_zeros(2, log_p.shape[1], requires_grad=True)
+        change = self.scale.new_zeros(2, len(self.scale), requires_grad=True)
         solver = torch.optim.LBFGS([change], max_iter=50, line_search_fn="strong_wolfe")
 
         def objective() -> Tensor:
             solver.zero_grad()
-            fitted = (start * (1 + 0.2 * change[0]) + change[1]).log_softmax(1)
-            loss = (change.square().sum() / 2 - (fitted.gather(1, target) * share).sum()) / len(log_p)
-            loss.backward()
-            return loss
+            total = change.square().sum() / (2 * count)
+            total.backward()
+            for log_p, target, share in (labelled_rows(*chunk) for chunk in chunks()):
+                fitted = (log_p * self.scale * (1 + 0.2 * change[0]) + change[1]).log_softmax(1)
+                loss = -(fitted.gather(1, target) * share).sum() / count
+                loss.backward()
+                total = total.detach() + loss.detach()
+            return total
 
         solver.step(objective)
         self.scale *= 1 + 0.2 * change.detach()[0]
         self.shift += change.detach()[1]
-
-
-class Selector(nn.Module):
-    """An MLP that predicts the VQA accuracy of the best answer (Whitehead et al. 2022).
-
-    It adds a correction to the log-odds of that answer, and so starts from temperature scaling.
-    """
-
-    def __init__(self, classes: int, width: int) -> None:
-        super().__init__()
-        self.top = min(_SELECTOR_TOP, classes)
-        self.hidden = nn.Linear(classes + self.top + width, _SELECTOR_WIDTH)
-        self.out = nn.Linear(_SELECTOR_WIDTH, 1)
-        nn.init.zeros_(self.out.weight)
-        nn.init.zeros_(self.out.bias)
-
-    def forward(self, log_p: Tensor, features: Tensor) -> Tensor:
-        p = log_p.exp()
-        best = p.topk(self.top).values
-        inputs = torch.cat([p, best, F.normalize(features, dim=1)], 1)
-        return (best[:, 0].logit(1e-6) + self.out(self.hidden(inputs).relu())[:, 0]).sigmoid()
-
-    @torch.enable_grad()
-    def fit(self, log_p: Tensor, features: Tensor, vqa_score: Tensor) -> None:
-        """Trains on four rows in five, and keeps the epoch that did best on the fifth."""
-        order = torch.randperm(len(vqa_score)).to(vqa_score.device)
-        watched, trained = order[: len(order) // 5], order[len(order) // 5 :]
-        if not len(watched):
-            return
-        optimiser = torch.optim.AdamW(self.parameters(), lr=1e-3)
-
-        def error(rows: Tensor) -> Tensor:
-            return F.mse_loss(self(log_p[rows], features[rows]), vqa_score[rows])
-
-        best, kept, since = math.inf, {}, 0
-        for _ in range(100):
-            if (found := error(watched).item()) < best:
-                best, kept, since = found, {name: value.clone() for name, value in self.state_dict().items()}, 0
-            elif (since := since + 1) == 10:
-                break
-            for rows in trained[torch.randperm(len(trained))].split(128):
-                optimiser.zero_grad()
-                error(rows).backward()
-                optimiser.step()
-        self.load_state_dict(kept)

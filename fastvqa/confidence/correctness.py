@@ -33,7 +33,10 @@ class CorrectnessModel:
         return self.ceiling * expit(_terms(_squashed(log_odds) @ self.ranking) @ self.weights)
 
     @classmethod
-    def fit(cls, log_odds: Floats, correct: Floats, fitting: NDArray[np.bool_]) -> "CorrectnessModel":
+    def fit(
+        cls, log_odds: Floats, correct: Floats, fitting: NDArray[np.bool_], importance: Floats | None = None
+    ) -> "CorrectnessModel":
+        """`importance` weighs the questions in the second stage."""
         inputs, heads = _squashed(log_odds), log_odds.shape[1]
         ranking = np.full(heads, 1 / heads)
         if heads > 1 and fitting.any():
@@ -43,7 +46,7 @@ class CorrectnessModel:
             ranking /= ranking.sum()
         ceiling = 1 - 0.5 / (len(correct) + 2)
         terms, prior_mean = _terms(inputs @ ranking), np.array([1.0, 0, 0])
-        weights = _logistic(terms, correct, prior_mean, _SPREADS, [_LEAST_WEIGHT, 0], ceiling)
+        weights = _logistic(terms, correct, prior_mean, _SPREADS, [_LEAST_WEIGHT, 0], ceiling, importance)
         return cls(ranking.tolist(), weights.tolist(), ceiling)
 
 
@@ -57,12 +60,19 @@ def _terms(ranking: Floats) -> Floats:
 
 
 def _logistic(
-    inputs: Floats, correct: Floats, prior_mean: Floats, spreads: Floats, least: Sequence[float], ceiling: float = 1
+    inputs: Floats,
+    correct: Floats,
+    prior_mean: Floats,
+    spreads: Floats,
+    least: Sequence[float],
+    ceiling: float = 1,
+    importance: Floats | None = None,
 ) -> Floats:
     """The likeliest weights of `ceiling · sigmoid(inputs @ weights)`. All but the intercept have a `least` value."""
     from scipy.optimize import minimize  # slow to load, and answering does not need it
 
-    right, wrong = correct.sum(), (1 - correct).sum()
+    importance = np.ones(len(correct)) if importance is None else importance
+    right, wrong = importance @ correct, importance @ (1 - correct)
     target = np.where(correct > 0, (right + 1) / (right + 2), 1 / (wrong + 2))  # Platt's smoothing
     log_ceiling, log_slack = np.log(ceiling), np.log(max(1 - ceiling, 1e-300))
     scale = 1 / np.sqrt(np.square(inputs).sum(0) / 4 + spreads**-2.0)  # about each weight's standard error
@@ -72,8 +82,8 @@ def _logistic(
         logit, offset = inputs @ weights, (weights - prior_mean) / spreads
         log_rise, log_fall = -np.logaddexp(0, -logit), -np.logaddexp(0, logit)
         log_right, log_wrong = log_ceiling + log_rise, np.logaddexp(log_slack, log_ceiling + log_fall)
-        loss = offset @ offset / 2 - target @ log_right - (1 - target) @ log_wrong
-        grad_logit = (np.exp(log_right) - target) * np.exp(log_fall - log_wrong)
+        loss = offset @ offset / 2 - importance @ (target * log_right + (1 - target) * log_wrong)
+        grad_logit = importance * (np.exp(log_right) - target) * np.exp(log_fall - log_wrong)
         return loss, (inputs.T @ grad_logit + offset / spreads) * scale
 
     bounds = [(value / unit, None) for value, unit in zip(least, scale, strict=False)] + [(None, None)]

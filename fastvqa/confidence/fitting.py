@@ -1,26 +1,40 @@
-"""What follows the last epoch, all of it on val: GLEN's rank, the calibration, the model's prior and the thresholds."""
+"""The three jobs that follow the last epoch: choosing GLEN's rank, calibrating, and choosing the thresholds.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+Whatever changes an answer, or the order of the confidences, sees the fitting pictures of val alone.
+"""
 
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastvqa import metrics
+from fastvqa.confidence.calibration import Calibration, Correctness
+from fastvqa.confidence.correctness import CorrectnessModel
+from fastvqa.confidence.encoded import CHUNK_NUMBERS, EncodedQuestions
 from fastvqa.confidence.prior import model_prior
-from fastvqa.data.collator import Collator
+from fastvqa.confidence.risk import DELTA, RiskBound, bound_risk
+from fastvqa.confidence.split import FITTING_SHARE, fitting_rows, picture_numbers
+from fastvqa.confidence.unanswerable import unanswerable_share, weights_for_share
 from fastvqa.data.folder import cut_by_image
 from fastvqa.data.question import Question
-from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.inference.trained import FitResults, TrainedModel, calibration_for, fingerprint, over_questions
 from fastvqa.methods import glen
-from fastvqa.methods.ensemble import VQAModel
-from fastvqa.metrics import Outcomes
-from fastvqa.run_folder import Record
-from fastvqa.utils.device import reseed
+from fastvqa.methods.temperature import Labelled, fit_temperature, fit_temperature_in_chunks
+from fastvqa.metrics import Floats, Outcomes
 from fastvqa.utils.errors import InputError
 
-_MOST_QUESTIONS, _MOST_LOGITS = 20_000, 1 << 25  # fitting holds several [N, C] arrays
+_PROBES = 4000
+_CACHED_CHUNKS = 16  # of log-probabilities; more are computed afresh in each pass
+_SAMPLE_CHUNKS = 4  # behind the temperatures of a method and its heads
+
+
+class Calibrated(NamedTuple):
+    calibration: Calibration
+    prior: Tensor  # [types + 1, C]: the one that the model acts on
+    outcomes: Outcomes  # of val, in its encoded order
 
 
 def sample(questions: Sequence[Question], most: int) -> list[Question]:
@@ -28,66 +42,147 @@ def sample(questions: Sequence[Question], most: int) -> list[Question]:
     return cut_by_image(questions, min(1, most / len(questions)), "sample")[0]
 
 
-def _outcomes(collator: Collator, vocabulary: Vocabulary, classes: Tensor, confidence: Tensor | None) -> Outcomes:
-    answers = [vocabulary.answers[index] for index in classes.tolist()]
-    return Outcomes.of(collator.questions, answers, None if confidence is None else confidence.cpu().numpy())
+def probe_questions(train: Sequence[Question]) -> list[Question]:
+    """Training questions, each asked of another training picture, to show whether a lower rank changes answers.
+
+    That needs no labels. The questions as they stand would show too little, since the model has learnt them by heart.
+    """
+    questions = sample(train, _PROBES) if train else []
+    images = list(dict.fromkeys(q.image for q in questions))
+    following = dict(zip(images, images[1:] + images[:1], strict=True))
+    return [q._replace(image=following[q.image], cut_key="") for q in questions] if len(images) > 1 else []
 
 
-def accuracy(model: VQAModel, collator: Collator, vocabulary: Vocabulary) -> float:
-    (classes,) = over_questions(model, collator, lambda _, x: [model.log_probabilities(x).argmax(1)])
-    return float(_outcomes(collator, vocabulary, classes, None).score.mean())
+def _fitting_part(val: EncodedQuestions, share: float = FITTING_SHARE) -> EncodedQuestions:
+    return val.first(int(fitting_rows(val.questions, share).sum()))
+
+
+def _sample_size(val: EncodedQuestions) -> int:
+    return max(256, _SAMPLE_CHUNKS * CHUNK_NUMBERS // max(len(val.vocabulary.answers), 256))
+
+
+def _fit_methods(fitting: EncodedQuestions) -> None:
+    """Fits what each method needs to give probabilities at all, such as RMLVQA's temperature."""
+    chunk = next(fitting.chunks(_sample_size(fitting)))
+    for member, x in zip(fitting.model.members, chunk.features, strict=True):
+        member.method.fit(member.method.head_inputs(x), chunk.target, chunk.score)
+
+
+def _best_answers(questions: EncodedQuestions) -> tuple[Tensor, Tensor]:
+    """Each question's largest log-probability, and its class."""
+    best = [questions.model.log_probabilities(chunk.features).max(1) for chunk in questions.chunks()]
+    return torch.cat([part.values for part in best]).cpu(), torch.cat([part.indices for part in best]).cpu()
 
 
 @torch.no_grad()
-def fit(
-    model: VQAModel,
-    record: Record,
-    vocabulary: Vocabulary,
-    val: Sequence[Question],
-    load: Callable[[Sequence[Question]], Collator],
-    training: dict[str, Any],
-    history: list[dict[str, Any]],
-) -> TrainedModel:
-    settings, device = model.settings, model.counts.device
-    reseed(settings.seed, device)
-    collator = load(sample(val, min(_MOST_QUESTIONS, max(1000, _MOST_LOGITS // len(vocabulary.answers)))))
-    features = [x.to(device) for x in over_questions(model, collator, lambda _, x: x, shared=False)]
-    if not all(x.isfinite().all() for x in features):
-        raise InputError("training diverged: the model's output on val is not finite. Try a lower --lr")
-    target, score = collator.target.to(device), collator.score.to(device)
-    methods = [member.method for member in model.members]
-    inputs = [method.head_inputs(x) for method, x in zip(methods, features, strict=True)]
+def choose_rank(val: EncodedQuestions, probes: EncodedQuestions | None = None) -> tuple[int, list[glen.Trial]]:
+    """Factorises the model's heads, at the rank of its settings or at a safe one."""
+    fitting, model = _fitting_part(val), val.model
 
-    def predict() -> Tensor:
-        for method, own in zip(methods, inputs, strict=True):
-            method.fit(own, target, score)
-        return model.from_head_inputs(inputs)
+    def measure() -> glen.Measurement:
+        _fit_methods(fitting)
+        log_p, classes = _best_answers(fitting)
+        outcomes = fitting.outcomes(classes)
+        probe_answers = _best_answers(probes)[1].numpy() if probes else np.zeros(0)
+        return glen.Measurement(outcomes.score, metrics.ece(log_p.exp().numpy(), outcomes.correct), probe_answers)
 
-    def measure() -> tuple[metrics.Floats, float]:
-        best, classes = predict().max(1)
-        outcomes = _outcomes(collator, vocabulary, classes, None)
-        return outcomes.score, metrics.ece(best.exp().cpu().numpy(), outcomes.correct)
+    pictures = glen.Pictures(picture_numbers(fitting.questions), picture_numbers(probes.questions if probes else []))
+    return glen.factorise(model.heads(), model.install, measure, model.settings.rank, pictures)
 
-    rank, trials = (
-        glen.factorise(model.heads(), model.install, measure, settings.rank) if settings.factorise else (None, [])
-    )
-    log_p, joined, calibration = predict(), torch.cat(features, 1), calibration_for(model)
-    fits = judges = torch.ones(len(log_p), dtype=torch.bool)
-    if calibration.can_overfit:
-        half, other = cut_by_image(collator.questions, 0.5, "calibration")
-        if not other:
-            raise InputError(f"--calibration {settings.calibration} needs at least two images in val")
-        chosen = set(half)
-        fits = torch.tensor([question in chosen for question in collator.questions])
-        judges = ~fits
-    vqa_score = torch.from_numpy(_outcomes(collator, vocabulary, log_p.argmax(1), None).score).to(log_p)
-    calibration.fit(log_p[fits], joined[fits], target[fits], score[fits], vqa_score[fits])
 
-    log_p = calibration.rescale(log_p)
-    confidence = calibration.confidence(log_p, joined).double().cpu().numpy()[judges.numpy()]
-    earned_then = _outcomes(collator, vocabulary, log_p.argmax(1), None).score[judges.numpy()]
-    thresholds = {str(cost): metrics.best_threshold(confidence, earned_then, cost) for cost in metrics.COSTS}
-    frontier = metrics.risk_frontier(confidence, earned_then)
-    fitted = FitResults(training, history, fingerprint(val), rank, trials, frontier, thresholds)
-    prior = model_prior(log_p.exp(), collator.group.to(device), model.counts)
-    return TrainedModel(record, vocabulary, model, calibration, prior, fitted)
+def _log_probabilities(questions: EncodedQuestions) -> Callable[[], Iterable[Labelled]]:
+    """Passes over the log-probabilities and labels, which are kept between passes if they are few."""
+
+    @torch.no_grad()
+    def chunks() -> Iterable[Labelled]:
+        for chunk in questions.chunks():
+            yield questions.model.log_probabilities(chunk.features), chunk.target, chunk.score
+
+    if len(questions) * len(questions.vocabulary.answers) > _CACHED_CHUNKS * CHUNK_NUMBERS:
+        return chunks
+    return list(chunks()).__iter__
+
+
+def _fit_distribution(calibration: Calibration, val: EncodedQuestions) -> None:
+    """Fits every tensor of `calibration`."""
+    fitting = _fitting_part(val, calibration.fitting_share)
+    if calibration.can_overfit and len(fitting) == len(val):
+        raise InputError(f"--calibration {calibration.kind} needs more images in val")
+    if calibration.kind == "none":
+        return
+    log_p = _log_probabilities(fitting if calibration.can_overfit else val)
+    calibration.scale.fill_(1 / fit_temperature_in_chunks(log_p))
+    if calibration.kind == "vector":
+        calibration.fit_vector(log_p)
+    if calibration.kind == "correctness":
+        chunk = next(fitting.chunks(_sample_size(fitting)))
+        for index, logits in enumerate(val.model.outputs(chunk.features).heads):
+            calibration.head_temperatures[index] = fit_temperature(logits, chunk.target, chunk.score)
+    if calibration.selector is not None:
+        scores = torch.from_numpy(fitting.outcomes(_best_answers(fitting)[1]).score).to(calibration.scale)
+
+        def chunks() -> Iterable[tuple[Tensor, Tensor, Tensor]]:
+            start = 0
+            for (values, _, _), chunk in zip(log_p(), fitting.chunks(), strict=True):
+                yield calibration.rescale(values), torch.cat(chunk.features, 1), scores[start : start + len(values)]
+                start += len(values)
+
+        calibration.selector.fit(chunks)
+
+
+def _fit_correctness(
+    val: EncodedQuestions, evidence: Floats, correct: Floats, siblings: Sequence[Question]
+) -> Correctness:
+    known, wrong, unanswerable = val.known, correct == 0, (val.target[:, 0] < 0).numpy()
+    importance = np.ones(len(val))
+    if siblings:
+        share = unanswerable_share(siblings, val.vocabulary, val.model.settings.min_answer_count)
+        pooled = (share * len(siblings) + unanswerable.sum()) / (len(siblings) + len(val))
+        importance = weights_for_share(unanswerable, pooled)
+    model = CorrectnessModel.fit(evidence[known], correct[known], fitting_rows(val.questions)[known], importance[known])
+    # Until val shows otherwise, an answer to words that were never seen is a blind guess.
+    unknown = (correct[~known].sum() + 1 / len(val.vocabulary.answers)) / ((~known).sum() + 1)
+    in_vocabulary = ((wrong & ~unanswerable).sum() + 1) / (wrong.sum() + 2)
+    return Correctness(model, float(unknown), float(in_vocabulary))
+
+
+@torch.no_grad()
+def calibrate(val: EncodedQuestions, siblings: Sequence[Question] = ()) -> Calibrated:
+    """Fits the calibration that the model's settings name, and finds the prior that the model then acts on.
+
+    `siblings` are the training questions if val was held out from among them, and so is known to be like them.
+    """
+    model, calibration = val.model, Calibration.for_model(val.model)
+    _fit_methods(_fitting_part(val))
+    _fit_distribution(calibration, val)
+
+    groups = val.vocabulary.groups(val.questions).to(model.counts.device)
+    totals, pieces, start = torch.zeros_like(model.counts), [], 0
+    for chunk in val.chunks():
+        outputs = model.outputs(chunk.features)
+        log_p = calibration.rescale(outputs.log_p)
+        totals.index_add_(0, groups[start : start + len(log_p)], log_p.exp())
+        pieces.append((log_p.argmax(1), calibration.evidence(outputs, log_p), outputs.log_p.amax(1).exp()))
+        start += len(log_p)
+    classes, evidence, uncalibrated = (torch.cat(column).cpu() for column in zip(*pieces, strict=True))
+
+    outcomes = val.outcomes(classes)
+    if calibration.kind == "correctness":
+        calibration.correctness = _fit_correctness(val, evidence.double().numpy(), outcomes.correct, siblings)
+    confidence = calibration.confidence(evidence.double().numpy(), val.known)
+    risk_score = calibration.risk_score(confidence, uncalibrated.double().numpy(), val.known)
+    outcomes = replace(outcomes, confidence=confidence, risk_score=risk_score)
+    return Calibrated(calibration, model_prior(totals, model.counts), outcomes)
+
+
+def choose_thresholds(
+    outcomes: Outcomes, fitting_share: float, can_overfit: bool = False, delta: float = DELTA
+) -> tuple[dict[str, float | None], RiskBound]:
+    """Φ's threshold for each cost, and the promises of risk."""
+    assert outcomes.confidence is not None and outcomes.risk_score is not None
+    fitting = fitting_rows(outcomes.questions, fitting_share)
+    rows = ~fitting if can_overfit else slice(None)
+    confidence, score = outcomes.confidence[rows], outcomes.score[rows]
+    phi = {str(cost): metrics.best_threshold(confidence, score, cost) for cost in metrics.COSTS}
+    pictures = picture_numbers(outcomes.questions)
+    return phi, bound_risk(outcomes.risk_score, outcomes.score, pictures, fitting, 1 - fitting_share, delta)

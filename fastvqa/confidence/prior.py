@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from fastvqa.metrics import Floats
 
 PRIORS = ("train", "uniform", "estimate")
 _SMOOTHING = 10.0  # questions' worth of training frequencies in the model's own prior
 _SHRINKAGE = 20.0  # questions' worth of the old prior in an estimate
 
 
-def model_prior(probability: Tensor, group: Tensor, counts: Tensor) -> Tensor:
+def model_prior(totals: Tensor, counts: Tensor) -> Tensor:
     """[G, C]: the mean prediction for each type on val, and zero for answers that the type never had in training.
 
+    `totals` [G, C] sums each type's predicted probabilities.
     This, not the training frequency, is the prior that the model acts on: a debiased model has little of it left.
     """
     frequency = counts / counts.sum(1, keepdim=True).clamp_min(1)
-    total = (_SMOOTHING * frequency).index_add(0, group, probability) * (counts > 0)
+    total = (_SMOOTHING * frequency + totals) * (counts > 0)
     return total / total.sum(1, keepdim=True).clamp_min(1e-30)
 
 
@@ -27,6 +31,17 @@ def log_ratio(new: Tensor, old: Tensor) -> Tensor:
 
 def uniform_prior(old: Tensor) -> Tensor:
     return (old > 0) / (old > 0).sum(1, keepdim=True).clamp_min(1)
+
+
+def carry_confidence(confidence: Floats, before: Floats, after: Floats) -> Floats:
+    """An estimate of the confidence once a correction has moved the largest probability from `before` to `after`.
+
+    No label says how often corrected answers are right. So where calibration lowered the probability, it is lowered by
+    the same factor, and where calibration shrank the doubt, that shrinks by the same factor.
+    """
+    lowered = after * confidence / before
+    raised = 1 - (1 - after) * (1 - confidence) / np.maximum(1 - before, 1e-12)
+    return np.where(confidence <= before, lowered, raised).clip(0, 1)
 
 
 def estimate_prior(probabilities: Sequence[Tensor], old: Tensor) -> Tensor:

@@ -21,8 +21,9 @@ DELTA = 0.1  # the chance that a promise is broken
 NEVER = -1.0  # the confidence under which no threshold passes an answer
 SHOWN_RISKS = (0.01, 0.05, 0.1, 0.2, 0.3, 0.5)
 _RISKS = np.r_[1:100, 100:1000:5] / 1000  # those tested; a risk between two gets the threshold of the lower
-# Where a sequence of tests starts, in large pictures' worth of passing answers, and its share of DELTA.
-_STARTS = {20: 0.2, 70: 0.6, 400: 0.2}
+# A sequence of tests starts at so many large pictures' worth of answers, at most at this percent of coverage, and
+# with this share of DELTA.
+_STARTS = ((20, 100, 0.2), (70, 70, 0.6), (400, 100, 0.2))
 _LARGEST_BET = 0.9  # the share of the evidence that one wholly wrong picture may wipe out
 _FEWEST_ANSWERS = 20  # behind an observed risk that is quoted as advice
 
@@ -74,10 +75,16 @@ class RiskBound:
         return max(min(sizes), _two_digits(1.5 * self.questions)) if sizes else None
 
     def _size(self, risk: float, seen: float, coverage: float) -> int:
+        # The best that val showed was partly luck, so one more error is allowed for, up to half of the room.
+        seen += min((risk - seen) / 2, 1 / (coverage * self.questions))
         # Bernstein's two terms: one for the largest loss of a picture, and one for the variance.
         gap, variance = risk - seen, seen * (1 - seen) * math.sqrt(self.picture_size)
         answers = math.log(4 / DELTA) * (self.picture_size / (_LARGEST_BET * gap) + 2 * variance / gap**2)
         return _two_digits(answers / coverage / self.testing_share)
+
+    def _fewest(self, risk: float) -> int:
+        """What even a flawless model would take."""
+        return _two_digits(math.log(DELTA) / math.log1p(-risk) * self.questions / self.pictures / self.testing_share)
 
     def _why_not(self, risk: float) -> str:
         pictures = f" on {self.pictures:,} pictures" if self.pictures < self.questions else ""
@@ -89,7 +96,8 @@ class RiskBound:
             return f"{text} That risk would take about {needed:,} labelled questions."
         if self.observed:
             text += f" Even its most confident answers erred {self.observed[0][0]:.0%} of the time."
-        return f"{text} That risk would take a better model, and at least {self._size(risk, 0, 1):,} questions."
+        more = f", and at least {self._fewest(risk):,} questions" if self._fewest(risk) > self.questions else ""
+        return f"{text} That risk would take a better model{more}."
 
     def thresholds(self, risk: float | None = None) -> Thresholds:
         """For the one `risk`, or else for those that reports show."""
@@ -173,9 +181,10 @@ def _candidates(confidence: Floats, observations: float, delta: float) -> tuple[
     thresholds = np.quantile(confidence, np.arange(99, -1, -1) / 100, method="lower").clip(0, 1)
     # Equal confidences must pass together, though another batch may round them differently.
     thresholds = np.maximum(thresholds - 1e-4 * thresholds * (1 - thresholds) - 1e-12, 0)
-    thresholds[-1] = 0
-    percents = np.clip(100 * np.array(list(_STARTS)) / max(1, observations), 1, 80).astype(int)
-    budgets = delta * np.bincount(percents - 1, weights=list(_STARTS.values()), minlength=100)
+    thresholds[thresholds == thresholds[-1]] = 0  # the last passes everything
+    budgets = np.zeros(100)
+    for needed, latest, share in _STARTS:
+        budgets[int(np.clip(100 * needed / max(1, observations), 1, latest)) - 1] += share * delta
     distinct, index = np.unique(-thresholds, return_inverse=True)
     return np.abs(distinct), np.bincount(index, weights=budgets)
 

@@ -1,14 +1,14 @@
-"""A trained model's figures on the splits of a data set."""
+"""A trained model's metrics on the splits of a data set."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from fastvqa import metrics
+from fastvqa.confidence.split import fingerprint
 from fastvqa.data.folder import VQADataset
 from fastvqa.data.question import Question
-from fastvqa.data.sources import FeatureReader
 from fastvqa.data.store import FeatureStore
-from fastvqa.inference.trained import TrainedModel, fingerprint
+from fastvqa.inference.trained import TrainedModel
 from fastvqa.metrics import Outcomes
 from fastvqa.run_folder import Record
 from fastvqa.utils.errors import InputError
@@ -59,33 +59,31 @@ def scored_splits(record: Record, data: VQADataset, names: Sequence[str] = ()) -
 
 
 def answer_splits(
-    trained: TrainedModel,
-    splits: dict[str, list[Question]],
-    store: FeatureStore | None,
-    source: FeatureReader,
-    prior: str = "train",
+    trained: TrainedModel, splits: dict[str, list[Question]], store: FeatureStore | None, prior: str = "train"
 ) -> dict[str, Outcomes]:
-    found = {}
-    for name, questions in splits.items():
-        classes, _, confidence = trained.predict(trained.collator(questions, store, source), prior)
-        answers = [trained.vocabulary.answers[index] for index in classes[:, 0].tolist()]
-        found[name] = Outcomes.of(questions, answers, confidence.numpy())
-    return found
+    return {name: trained.predict(split, store, prior=prior).outcomes(split) for name, split in splits.items()}
 
 
-def figures(
+def run_metrics(
     trained: TrainedModel,
     data: VQADataset,
     outcomes: dict[str, Outcomes],
     prior: str = "train",
     bins: int = metrics.BINS,
+    risk: float | None = None,
 ) -> dict[str, Any]:
-    """The object of metrics.json."""
+    """The object of metrics.json. Given a `risk`, it shows that promise in place of the usual ones."""
     settings, fitted = trained.record.settings, trained.fitted
-    thresholds = fitted.thresholds if prior == "train" else None  # they were chosen under the training prior
+    # Every threshold was chosen on uncorrected answers.
+    phi, bound = (fitted.thresholds, fitted.risk) if prior == "train" else (None, None)
     result: dict[str, Any] = {"method": settings.method, "backbone": settings.backbone, "seed": settings.seed}
     if settings.is_ensemble:
         result |= {"member": settings.member, "members": settings.members, "rank": fitted.rank}
+    splits = {
+        name: metrics.summarise(split, bins, phi, bound.thresholds(risk) if bound else None)
+        | {"fitted": fingerprint(split.questions) == fitted.val}
+        for name, split in outcomes.items()
+    }
     return (
         result
         | fitted.training
@@ -95,9 +93,7 @@ def figures(
             "calibration": settings.calibration,
             "prior": prior,
             "transductive": prior == "estimate",
-            "splits": {
-                name: metrics.summarise(own, bins, thresholds) | {"fitted": fingerprint(own.questions) == fitted.val}
-                for name, own in outcomes.items()
-            },
+            "risk": bound.summary(risk) if bound else None,
+            "splits": splits,
         }
     )

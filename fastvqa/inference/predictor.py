@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa import metrics
 from fastvqa.data.arrays import read_regions
 from fastvqa.data.encoder import Encoder
 from fastvqa.data.question import MAX_QUESTION_LENGTH, Question, words_of
@@ -28,6 +27,7 @@ class Answer:
     confidence: float  # in the best answer
     abstained: bool
     top: list[tuple[str, float]]  # the best answers and their probabilities
+    note: str = ""  # why the model abstains, or that it knows no word of the question
 
 
 class Predictor:
@@ -43,14 +43,6 @@ class Predictor:
     ) -> None:
         self.trained = TrainedModel.load(RunFolder(Path(run)), choose_device(device), backbone, method, member)
 
-    def threshold(self, risk: float | None) -> float:
-        """The least confidence at which answers on val stayed within `risk`; infinite if none did."""
-        if risk is None:
-            return 0.0
-        if not 0 <= risk <= 1:
-            raise InputError(f"risk is a share from 0 to 1, such as 0.05, and not {risk}")
-        return metrics.at_risk(self.trained.fitted.frontier, risk)[0]
-
     def ask(
         self,
         question: str,
@@ -61,18 +53,17 @@ class Predictor:
         risk: float | None = None,
         top: int = 5,
     ) -> Answer:
-        threshold = self.threshold(risk)
+        if risk is not None:
+            self.trained.promise(risk)  # refuses what cannot be promised, before any image is encoded
         if not words_of(question[:MAX_QUESTION_LENGTH]) or len(question) > MAX_QUESTION_LENGTH:
             raise InputError(f"a question needs at least one word and at most {MAX_QUESTION_LENGTH:,} characters")
         if top < 1:
             raise InputError(f"top must be at least 1, got {top}")
         store = self._store(image, features, boxes)
-        collator = self.trained.collator([Question(0, _KEY, question)], store, self.trained.source(store))
-        results = self.trained.predict(collator, k=top)
-        classes, probabilities, confidence = results[0][0].tolist(), results[1][0].tolist(), results[2].item()
-        best = [(self.trained.vocabulary.answers[c], p) for c, p in zip(classes, probabilities, strict=True)]
-        abstained = confidence < threshold
-        return Answer(None if abstained else best[0][0], confidence, abstained, best)
+        predictions = self.trained.predict([Question(0, _KEY, question)], store, top=top, risk=risk)
+        abstained = not predictions.answered[0]
+        answer, confidence = None if abstained else predictions.answers[0], float(predictions.confidence[0])
+        return Answer(answer, confidence, abstained, predictions.top(0), predictions.note(0))
 
     def _store(self, image: Any, features: Any, boxes: Any) -> FeatureStore | None:
         record, backbone = self.trained.record, self.trained.model.members[0].backbone

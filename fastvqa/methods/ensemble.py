@@ -1,9 +1,8 @@
 """The model that a run trains: one member, or GLEN's several."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +17,13 @@ from fastvqa.utils.distributed import gather
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.streams import side_by_side
 
-SMALLEST = 1e-35  # the fused softmax gives 0 below this, and a log-probability must stay finite
+
+class Outputs(NamedTuple):
+    """What a calibration may look at."""
+
+    log_p: Tensor  # [B, C]
+    heads: list[Tensor]  # [B, C] for each of a member's heads: the members' mean logits, before any normalisation
+    features: Sequence[Tensor]  # [B, M] from each member
 
 
 def derive_seed(*numbers: int) -> int:
@@ -104,16 +109,20 @@ class VQAModel(nn.Module):
 
     def log_probabilities(self, features: Sequence[Tensor]) -> Tensor:
         """[B, C]: the log of the members' mean probability."""
-        pairs = zip(self.members, features, strict=True)
-        return self.from_head_inputs([member.method.head_inputs(x) for member, x in pairs])
+        return self.outputs(features).log_p
 
-    def from_head_inputs(self, inputs: Sequence[dict[str, Tensor]]) -> Tensor:
+    def outputs(self, features: Sequence[Tensor]) -> Outputs:
         methods, heads = [member.method for member in self.members], self.heads()
-        if _is_one_softmax(methods[0]) and isinstance(heads[0], fk.LowRankHead):
-            hidden = [z for by_head in inputs for z in by_head.values()]
-            return glen.ensemble_softmax(heads, hidden).clamp_min_(SMALLEST).log_()
-        each = [method.combine(method.logits(by_head)) for method, by_head in zip(methods, inputs, strict=True)]
-        return each[0] if len(each) == 1 else torch.stack(each).logsumexp(0) - math.log(len(each))
+        inputs = [method.head_inputs(x) for method, x in zip(methods, features, strict=True)]
+        is_one_softmax = _is_one_softmax(methods[0])
+        if is_one_softmax and isinstance(heads[0], fk.LowRankHead):
+            log_p = glen.ensemble_log_softmax(heads, [z for by_head in inputs for z in by_head.values()])
+            return Outputs(log_p, [log_p], features)
+        logits = [method.logits(by_head) for method, by_head in zip(methods, inputs, strict=True)]
+        log_p = glen.log_mean([method.combine(by_head) for method, by_head in zip(methods, logits, strict=True)])
+        if is_one_softmax:  # which loses nothing of the logits
+            return Outputs(log_p, [log_p], features)
+        return Outputs(log_p, [_mean([by_head[name] for by_head in logits]) for name in logits[0]], features)
 
     def heads(self) -> list[Any]:
         return [head for member in self.members for head in member.method.heads.values()]
@@ -127,6 +136,10 @@ class VQAModel(nn.Module):
 
 def _stack(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))  # a view launches nothing
+
+
+def _mean(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.stack(tensors).mean(0)
 
 
 def _is_one_softmax(method: Method) -> bool:

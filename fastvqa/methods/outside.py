@@ -4,13 +4,13 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa import metrics
 from fastvqa.methods import glen
-from fastvqa.methods.ensemble import SMALLEST
 from fastvqa.methods.temperature import fit_temperature
 from fastvqa.utils.errors import InputError
 
@@ -52,17 +52,17 @@ class LowRankEnsemble(nn.Module):
         self.register_buffer("temperature", torch.ones((), device=next(self.heads.parameters()).device))
 
     def features(self, *args: Any, **kwargs: Any) -> list[Tensor]:
-        found = []
+        features = []
         for body in self.bodies:
             seen = body.get_submodule(self.layer).seen = []  # type: ignore[assignment,var-annotated]
             body(*args, **kwargs)
             if len(seen) != 1 or seen[0].ndim != 2:
                 raise InputError(f"{self.layer} must be called once, on [batch, features], to be the last layer")
-            found.append(seen.pop())
-        return found
+            features.append(seen.pop())
+        return features
 
     def mean_log_probabilities(self, features: Sequence[Tensor]) -> Tensor:
-        return glen.ensemble_softmax(list(self.heads), features).clamp_min(SMALLEST).log()
+        return glen.ensemble_log_softmax(list(self.heads), features)
 
     @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -84,8 +84,8 @@ def glen_ensemble(
     batches = []
     for inputs, labels in val:
         keywords = {name: value.to(device) for name, value in inputs.items()} if hasattr(inputs, "items") else None
-        found = ensemble.features(**keywords) if keywords else ensemble.features(inputs.to(device))
-        batches.append([*found, torch.as_tensor(labels, device=device)])
+        features = ensemble.features(**keywords) if keywords else ensemble.features(inputs.to(device))
+        batches.append([*features, torch.as_tensor(labels, device=device)])
     if not batches:
         raise InputError("val has no batches")
     *features, target = (torch.cat(column) for column in zip(*batches, strict=True))
@@ -99,10 +99,10 @@ def glen_ensemble(
     def install(heads: list[fk.LowRankHead]) -> None:
         ensemble.heads = nn.ModuleList(heads)
 
-    def measure() -> tuple[metrics.Floats, float]:
+    def measure() -> glen.Measurement:
         best, classes = ensemble.mean_log_probabilities(features).max(1)
-        correct = (classes == target).double().cpu()
-        return correct.numpy(), metrics.ece(best.exp().cpu().numpy(), correct.numpy())
+        correct = (classes == target).double().cpu().numpy()
+        return glen.Measurement(correct, metrics.ece(best.exp().double().cpu().numpy(), correct), np.zeros(0))
 
     ensemble.rank, ensemble.trials = glen.factorise(list(ensemble.heads), install, measure, rank)
     if temperature:

@@ -11,7 +11,7 @@ import numpy as np
 from fastvqa import metrics
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.metrics import Outcomes
-from fastvqa.report import tables
+from fastvqa.report import confidence, tables
 from fastvqa.utils.files import write_text
 
 _MISTAKES = 15
@@ -47,7 +47,7 @@ def _mistakes(outcomes: Outcomes) -> list[list[str]]:
 def write_report(path: Path, trained: TrainedModel, outcomes: dict[str, Outcomes], figures: dict[str, Any]) -> None:
     from fastvqa.report import charts  # matplotlib is slow to load
 
-    fitted = trained.fitted
+    fitted, bound = trained.fitted, figures["risk"]
     splits = {tables.split_label(name, figures["splits"][name]): own for name, own in outcomes.items()}
     sections = {
         "Training": {
@@ -61,7 +61,9 @@ def write_report(path: Path, trained: TrainedModel, outcomes: dict[str, Outcomes
     }
     if fitted.rank:
         sections["Rank"] = {
-            f"{label} on val over rank, before calibration": charts.over_rank(fitted.trials, fitted.rank, column, label)
+            f"{label} on the fitting part of val over rank, before calibration": charts.over_rank(
+                fitted.trials, fitted.rank, column, label
+            )
             for column, label in ((1, "Accuracy"), (2, "ECE"))
         }
     template = resources.files("fastvqa.report").joinpath("page.html").read_text(encoding="utf-8")
@@ -71,6 +73,8 @@ def write_report(path: Path, trained: TrainedModel, outcomes: dict[str, Outcomes
         summary=tables.split_rows(
             ["split"], [([tables.split_label(*pair)], pair[1]) for pair in figures["splits"].items()]
         ),
+        calibration=confidence.calibration_rows(figures["splits"]),
+        promises=bound and (*confidence.promise_rows(bound, figures["splits"]), confidence.promise_note(bound)),
         sections=sections,
         details={name: (_by_question_type(trained, own), _mistakes(own)) for name, own in splits.items()},
         settings=[[name, str(value)] for name, value in vars(trained.record.settings).items()],

@@ -17,6 +17,7 @@ def percent(value: float | None) -> str:
 def _cells(split: Figures, answer_types: Sequence[str]) -> dict[str, str]:
     cells = {"questions": f"{split['questions']:,}", "accuracy": percent(split["accuracy"])}
     cells |= {f"({name})": percent(split["by_answer_type"].get(name)) for name in answer_types}
+    cells["confidence"] = percent(split.get("mean_confidence"))
     cells |= {name.upper(): f"{split[name]:.3f}" if name in split else "" for name in ("ece", "oc")}
     cells["AUC"] = percent(split.get("auc"))
     cells |= {f"C@{risk:.0%}": percent(split.get("coverage", {}).get(str(risk))) for risk in RISKS}

@@ -17,24 +17,24 @@ from fastvqa.data.opening import open_data
 from fastvqa.data.question import Question
 from fastvqa.data.sources import feature_reader
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.inference import evaluation
-from fastvqa.inference.trained import TrainedModel
+from fastvqa.inference.trained import FitResults, TrainedModel
 from fastvqa.methods.ensemble import VQAModel
+from fastvqa.methods.running import accuracy
 from fastvqa.models import Spec
 from fastvqa.plugins import ROLES, resolve
-from fastvqa.report.page import write_report
 from fastvqa.run_folder import Record, RunFolder
 from fastvqa.training import loop
 from fastvqa.training.best_epoch import BestEpoch
 from fastvqa.training.checkpoint import Checkpointer, Progress
 from fastvqa.training.choice import choose_step, describe
+from fastvqa.training.finishing import finish
 from fastvqa.training.logs import tensorboard
 from fastvqa.training.sampler import BatchSampler
 from fastvqa.utils.console import log
 from fastvqa.utils.device import DTYPES, choose_precision
 from fastvqa.utils.distributed import run_on_rank0, world_size
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import read_json, write_json
+from fastvqa.utils.files import read_json
 
 _WATCHED = 5000  # val questions behind the accuracy curve
 
@@ -63,23 +63,7 @@ def run(
     with ExitStack() as rest_of_run:
         if not run_on_rank0(folder.model.exists):
             _train(record, data, folder, device, compiled, save_every, rest_of_run)
-        return _score(record, data, folder, device)
-
-
-def _score(record: Record, data: VQADataset, folder: RunFolder, device: torch.device) -> dict[str, Any]:
-    """The figures come from the saved model, so they are the ones that `fastvqa.evaluate` gives."""
-    trained = TrainedModel.load(folder, device, *record.settings.import_paths)
-    splits = evaluation.scored_splits(record, data)
-    outcomes = evaluation.answer_splits(trained, splits, data.store, trained.source(data.store))
-    figures = evaluation.figures(trained, data, outcomes)
-
-    def finish() -> None:
-        write_report(folder.report, trained, outcomes, figures)
-        folder.checkpoint.unlink(missing_ok=True)
-        write_json(folder.metrics, figures)
-
-    run_on_rank0(finish)
-    return figures
+        return finish(folder, record, data, device)
 
 
 def _train(
@@ -126,10 +110,10 @@ def _train(
     watched = load(fitting.sample(split_val(val)[0] if best else val, _WATCHED), reused=True)
 
     def validate() -> float:
-        accuracy = fitting.accuracy(model, watched, vocabulary)
+        score = accuracy(model, watched, vocabulary)
         if best:
-            best.offer(len(progress.history) + 1, accuracy)
-        return accuracy
+            best.offer(len(progress.history) + 1, score)
+        return score
 
     with closing(step), Checkpointer(folder.checkpoint, step) as checkpointer:
         if run_on_rank0(folder.checkpoint.exists):
@@ -152,4 +136,21 @@ def _train(
     }
     del step, sampler, checkpointer
     model.zero_grad()
-    run_on_rank0(lambda: fitting.fit(model, record, vocabulary, val, load, training, progress.history).save(folder))
+
+    def fit_on_val() -> None:
+        results = FitResults(training, progress.history)
+        trained = TrainedModel.fit(
+            model,
+            record,
+            vocabulary,
+            results,
+            val,
+            data.store,
+            factorise=settings.factorise,
+            train=train,
+            held_out="val" not in data.sizes,
+            scratch=folder.path,
+        )
+        trained.save(folder)
+
+    run_on_rank0(fit_on_val)

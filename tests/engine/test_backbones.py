@@ -8,10 +8,10 @@ import transformers as tf
 from PIL import Image
 
 from fastvqa import InputError, Predictor, evaluate
-from fastvqa.confidence import fitting
 from fastvqa.data.folder import open_folder
-from fastvqa.inference.trained import TrainedModel, over_questions
+from fastvqa.inference.trained import TrainedModel
 from fastvqa.methods.ensemble import VQAModel
+from fastvqa.methods.running import one_pass_collator, over_questions
 from fastvqa.models import Spec, region_mask
 from fastvqa.models.pretrained import VisualBert
 from fastvqa.plugins import resolve
@@ -50,7 +50,7 @@ def shallow(backbone):
 
 
 def probabilities(trained, data, rows=slice(None)):
-    collator = trained.collator(data.split("test")[rows], data.store, trained.source(data.store))
+    collator = one_pass_collator(trained.model, trained.vocabulary, data.split("test")[rows], data.store)
     return over_questions(trained.model, collator, lambda _, x: [trained.model.log_probabilities(x)])[0]
 
 
@@ -58,8 +58,8 @@ def probabilities(trained, data, rows=slice(None)):
 @pytest.mark.parametrize("name", [*CONFIGS, "mcan", "pythia", OWN])
 def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, monkeypatch):
     folder = request.getfixturevalue("picture_data" if name == "vilt" else "data")
-    backbone, fitted, fit = save_backbone(name, tmp_path / "model"), [], fitting.fit
-    monkeypatch.setattr(fitting, "fit", lambda *arguments: fitted.append(fit(*arguments)) or fitted[0])
+    backbone, fitted, fit = save_backbone(name, tmp_path / "model"), [], TrainedModel.fit
+    monkeypatch.setattr(TrainedModel, "fit", lambda *args, **kwargs: fitted.append(fit(*args, **kwargs)) or fitted[0])
     figures = tiny.train(folder, tmp_path / "r", "--method", method, *shallow(backbone), "--epochs", 3, "--lr", 0.01)
     shutil.rmtree(tmp_path / "model", ignore_errors=True)
     loaded, data = TrainedModel.load(RunFolder(tmp_path / "r"), torch.device("cpu"), OWN), open_folder(folder)
@@ -88,7 +88,7 @@ def test_vilt_s_patches_are_the_model_s_own(picture_data, pictures, tmp_path):
     )
     predictor, data = Predictor(tmp_path / "r", "cpu"), open_folder(picture_data)
     trained, backbone = predictor.trained, predictor.trained.model.members[0].backbone
-    collator = trained.collator(data.split("test"), data.store, trained.source(data.store))
+    collator = one_pass_collator(trained.model, trained.vocabulary, data.split("test"), data.store)
     batch = collator.batch(collator.by_image(4)[0])
     noise = Image.effect_noise((90, 90), 60).convert("RGB")
     images = [noise.crop((0, 0, *size)) for size in ((90, 60), (40, 40), (30, 90))]
@@ -97,7 +97,7 @@ def test_vilt_s_patches_are_the_model_s_own(picture_data, pictures, tmp_path):
     torch.testing.assert_close(backbone(batch), backbone.model(**backbone.text(batch), **processed).pooler_output)
     assert backbone.pixels([noise.crop((0, 0, 90, 1))])[0, 3].sum() == 16 * 48
     confidence = predictor.ask("What colour is it?", pictures / "test0.png").confidence
-    assert confidence == pytest.approx(trained.predict(collator)[2][0].item(), abs=1e-3)
+    assert confidence == pytest.approx(trained.predict(data.split("test"), data.store).confidence[0], abs=1e-3)
 
 
 def test_visualbert_reads_the_token_that_its_own_vqa_head_reads(tmp_path):

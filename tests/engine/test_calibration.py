@@ -7,8 +7,10 @@ import fastvqa
 import fastvqa_kernels as fk
 from fastvqa import metrics
 from fastvqa.confidence import prior
-from fastvqa.confidence.calibration import Calibration, fit_temperature
+from fastvqa.confidence.calibration import Calibration
+from fastvqa.confidence.selector import Selector
 from fastvqa.methods import glen
+from fastvqa.methods.temperature import fit_temperature, fit_temperature_in_chunks
 
 
 def test_temperature_by_hand():
@@ -27,29 +29,34 @@ def overconfident(count):
     return (3 * logits).log_softmax(1), torch.multinomial(logits.softmax(1), 1)
 
 
-@pytest.mark.parametrize("kind", ["temperature", "vector", "selector"])
-def test_each_calibration_cures_overconfidence(kind):
-    (log_p, target), calibration, features = overconfident(6000), Calibration(kind, 5, 2), torch.randn(6000, 2)
-    correct = (log_p.argmax(1) == target[:, 0]).float()
-    calibration.fit(log_p[:2000], features[:2000], target[:2000], torch.ones(2000, 1), correct[:2000])
-    with torch.no_grad():
-        confidence = calibration.confidence(calibration.rescale(log_p), features)
-    assert metrics.ece(confidence[2000:].numpy(), correct[2000:].numpy()) < 0.04
-    assert metrics.ece(log_p.amax(1).exp().numpy(), correct.numpy()) > 0.15
+def test_a_temperature_fitted_in_chunks_is_the_same():
+    log_p, target = overconfident(900)
+    score = torch.ones(900, 1)
+    chunks = list(zip(log_p.split(200), target.split(200), score.split(200), strict=True))
+    assert fit_temperature_in_chunks(chunks.__iter__) == pytest.approx(fit_temperature(log_p, target, score), rel=1e-4)
+    assert fit_temperature(log_p, target, score) == pytest.approx(3, rel=0.1)
+
+
+@pytest.mark.parametrize("size", [1e-2, 1, 240])
+def test_labels_without_a_mistake_leave_some_doubt(size):
+    logits = torch.tensor([[size, 0.0]] * 12)
+    temperature = fit_temperature(logits, torch.zeros(12, dtype=torch.int64), torch.ones(12))
+    assert (logits / temperature).softmax(1)[0, 0] == pytest.approx(13 / 14, abs=1e-3)
 
 
 def test_vector_scaling_undoes_a_class_bias():
     (log_p, target), calibration = overconfident(4000), Calibration("vector", 5, 1)
-    tilted = (log_p + torch.tensor([6.0, 0, 0, 0, 0])).log_softmax(1)
-    calibration.fit(tilted, None, target, torch.ones(4000, 1), None)
+    tilted, score = (log_p + torch.tensor([6.0, 0, 0, 0, 0])).log_softmax(1), torch.ones(4000, 1)
+    calibration.scale.fill_(1 / fit_temperature(tilted, target, score))
+    calibration.fit_vector(lambda: zip(tilted.split(1500), target.split(1500), score.split(1500), strict=True))
     assert calibration.rescale(tilted).exp().mean(0).tolist() == pytest.approx([0.2] * 5, abs=0.03)
 
 
 def test_the_selector_uses_the_features():
     log_p, features = torch.tensor([0.6, 0.4]).log().expand(3000, 2), torch.randn(3000, 2)
-    vqa_score, calibration = (features[:, 0] > 0).float(), Calibration("selector", 2, 2)
-    calibration.fit(log_p, features, 1 - vqa_score.long(), torch.ones(3000), vqa_score)
-    assert ((calibration.confidence(log_p, features) > 0.5) == vqa_score).float().mean() > 0.9
+    vqa_score, selector = (features[:, 0] > 0).float(), Selector(2, 2)
+    selector.fit(lambda: zip(log_p.split(2000), features.split(2000), vqa_score.split(2000), strict=True))
+    assert ((selector(log_p, features) > 0.5) == vqa_score).float().mean() > 0.9
 
 
 def test_em_finds_a_shifted_prior():
@@ -63,7 +70,7 @@ def test_em_finds_a_shifted_prior():
 
 def test_unseen_answers_and_types_keep_their_probability():
     counts = torch.tensor([[3.0, 1, 0], [0, 0, 0]])
-    old = prior.model_prior(torch.full((4, 3), 1 / 3), torch.tensor([0, 0, 0, 1]), counts)
+    old = prior.model_prior(torch.tensor([[1.0], [1 / 3]]).expand(2, 3), counts)
     ratio = prior.log_ratio(prior.uniform_prior(old), old)
     assert ratio[0, 0] < 0 < ratio[0, 1] and ratio[0, 2] == 0 and not ratio[1].any()
 
@@ -75,7 +82,7 @@ def test_the_rank_keeps_the_accuracy_and_was_not_lucky():
 
     def measure():
         rank = installed[-1][0].u.shape[1]
-        return scores[rank], rank / 10
+        return glen.Measurement(scores[rank], rank / 10, np.zeros(0))
 
     rank, trials = glen.factorise([nn.Linear(4, 6)], installed.append, measure)
     assert rank == installed[-1][0].u.shape[1] == 3 and [trial.accuracy for trial in trials] == [0, 0.5, 0.498, 0.5]

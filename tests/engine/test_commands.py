@@ -167,13 +167,6 @@ def test_one_question_gets_the_answer_and_confidence_of_its_split(picture_data, 
     assert len(found["top"]) == 5 and not found["abstained"]
 
 
-def test_risk_decides_when_to_abstain(run, source):
-    predictor, asked = Predictor(run), {"question": "Which shape?", "features": source / "features/test0.npy"}
-    confidence = predictor.ask(**asked).confidence
-    predictor.trained.fitted.frontier = [(0.05, confidence + 1e-6, 0.5), (0.2, confidence, 1.0)]
-    assert [predictor.ask(**asked, risk=risk).abstained for risk in (0.01, 0.1, 0.2)] == [True, True, False]
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -213,7 +206,7 @@ def test_users_text_stays_text(tmp_path, capsys):
         ("--method glen --members 2 --radii 0.1", "one value for each of the 2 members"),
         ("--method glen --rank 99", "above the last layer's full rank of 5"),
         ("--min-answer-count 99", "needs two different answers"),
-        ("--lora 4", "--lora applies only to --backbone <lxmert model>"),
+        ("--lora 4", "--lora applies only to .*--backbone <lxmert model>"),
         ("--device cuda:63", "needs GPU 63"),
         ("--optimiser apex-lamb", "the `apex` on PyPI is another project"),
         ("--backbone no.such:Class", "cannot be imported"),

@@ -14,7 +14,7 @@ import torch
 from fastvqa import InputError, evaluate
 from fastvqa.confidence import fitting
 from fastvqa.run_folder import RunFolder
-from fastvqa.training import loop, pipeline
+from fastvqa.training import finishing, loop
 from fastvqa.training.step import EagerStep
 from fastvqa.utils.console import run_command
 from fastvqa.utils.errors import Stopped
@@ -50,7 +50,7 @@ def test_a_run_stopped_at_every_step_and_stage_ends_the_same(data, tmp_path, mon
     for _ in range(steps):
         with pytest.raises(Stopped, match="--resume goes on"):
             tiny.train(data, tmp_path / "r", *flags.split(), "--resume")
-    for module, stage in ((fitting, "model_prior"), (pipeline, "write_report"), (pipeline, "write_json")):
+    for module, stage in ((fitting, "model_prior"), (finishing, "write_report"), (finishing, "write_json")):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
             patch.setattr(module, stage, lambda *_: sys.exit())
             tiny.train(data, tmp_path / "r", *flags.split(), "--resume")

@@ -1,0 +1,83 @@
+"""`python -m bench.risk`: how often the promise of `--risk` is broken, in a simulation whose true risks are known."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastvqa.confidence.risk import bound_risk
+from fastvqa.confidence.split import FITTING_SHARE
+
+from .tables import DOCS, replace_block, table
+
+SIZES = (20, 50, 100, 200, 500, 1000, 2000, 5000)
+RISKS = np.array([0.05, 0.1, 0.2, 0.3])
+DRAWS = 500
+
+
+class World(NamedTuple):
+    """A question of rank u, uniform in [0, 1], loses `u ** power` of its score on average.
+
+    So the best share c of the questions has a true risk of `c ** power / (power + 1)`. The model's confidence is an
+    overconfident function of u.
+    """
+
+    label: str
+    sizes: tuple[int, ...]  # of pictures, equally likely
+    shared: float  # the share of pictures whose questions are all equally hard, and right or wrong together
+    power: float = 2
+    soft: bool = False  # whether scores come from ten annotators
+
+    def true_risk(self, coverage: float) -> float:
+        return coverage**self.power / (self.power + 1)
+
+    def allowed_coverage(self, risk: float) -> float:
+        return min(1, (risk * (self.power + 1)) ** (1 / self.power))
+
+
+WORLDS = (
+    World("one question a picture", (1,), 0),
+    World("4 a picture, a third shared", (4,), 1 / 3),
+    World("1 to 7 a picture, a third shared, soft scores", (1, 2, 3, 4, 5, 6, 7), 1 / 3, soft=True),
+    World("5 a picture, all shared", (5,), 1),
+)
+
+
+def draw_val(world: World, size: int, random: np.random.Generator) -> tuple[NDArray, NDArray, NDArray, NDArray]:
+    """Confidences, scores, pictures, and which questions are fitting ones."""
+    picture = np.repeat(np.arange(size), random.choice(world.sizes, size))[:size]
+    is_shared = (random.random(size) < world.shared)[picture]
+    rank, luck = (np.where(is_shared, random.random(size)[picture], random.random(size)) for _ in range(2))
+    mean_loss = rank**world.power
+    loss = (luck < mean_loss).astype(float)
+    if world.soft:  # three draws from the same luck, each worth a third
+        loss = np.mean([(luck + shift) % 1 < mean_loss for shift in (0, 0.1, 0.2)], 0)
+    lottery = random.random(size)[picture]
+    return 1 - rank / 4, 1 - loss, picture, lottery <= max(FITTING_SHARE, lottery.min())
+
+
+def simulate(world: World, size: int, draws: int = DRAWS) -> tuple[NDArray, NDArray]:
+    """For each of RISKS, the share of draws that break the promise, and the mean true coverage."""
+    random, coverages = np.random.default_rng(size), []
+    for _ in range(draws):
+        bound = bound_risk(*draw_val(world, size, random), 1 - FITTING_SHARE, risks=RISKS)
+        thresholds = [bound.promise(risk).threshold for risk in RISKS]
+        coverages.append([0 if threshold is None else min(1, 4 * (1 - threshold)) for threshold in thresholds])
+    coverage = np.array(coverages)
+    return (world.true_risk(coverage) > RISKS).mean(0), coverage.mean(0)
+
+
+def main() -> None:
+    results = {(world, size): simulate(world, size) for world, size in itertools.product(WORLDS, SIZES)}
+    broken = [[world.label, *(f"{100 * results[world, size][0].max():.1f}" for size in SIZES)] for world in WORLDS]
+    coverage = [["the true risks allow", *(f"{100 * WORLDS[0].allowed_coverage(risk):.1f}" for risk in RISKS)]]
+    for world, size in itertools.product(WORLDS, (500, SIZES[-1])):
+        coverage.append([f"{world.label}; val of {size:,}", *(f"{100 * c:.1f}" for c in results[world, size][1])])
+    page = DOCS / "confidence.md"
+    replace_block(page, "broken", table(["Questions in val", *(f"{size:,}" for size in SIZES)], broken))
+    replace_block(page, "coverage", table(["Risk", *(f"{risk:g}" for risk in RISKS)], coverage))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Fits confidence and thresholds of risk without training: for a finished run, or for any model's predictions."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastvqa import api
+from fastvqa.ingest.options import add_reading_flags
+from fastvqa.plugins import ROLES
+from fastvqa.report.confidence import print_confidence
+from fastvqa.report.tables import describe, print_line
+from fastvqa.settings import GENERAL
+from fastvqa.utils.console import log, run_command
+
+
+def parser() -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser("python -m fastvqa.calibrate", description=__doc__, allow_abbrev=False)
+    flags.add_argument("--out", type=Path, required=True, help="the new run's folder, or the calibrator's JSON file")
+    flags.add_argument("--json", action="store_true", help="print JSON, with figures as fractions")
+    run = flags.add_argument_group("a run")
+    run.add_argument("run", nargs="?", type=Path, metavar="RUN", help="a finished run, which is left as it is")
+    run.add_argument("--data", type=Path, help="prepared data with answers; by default, the run's own")
+    run.add_argument("--split", metavar="NAME", help="by default, val, or all of other data that is one table")
+    kinds = GENERAL["calibration"].choices
+    run.add_argument(
+        "--calibration", metavar="KIND", help=f"{', '.join(kinds)}; by default, the first or the one chosen"
+    )
+    run.add_argument("--rank", type=int, metavar="N", help="GLEN's rank; 0 chooses it afresh. By default, it stays")
+    run.add_argument("--device", help="cpu, cuda or cuda:N; by default, a GPU if there is one")
+    for role in ROLES:
+        run.add_argument(f"--{role}", metavar="MODULE:CLASS", help=f"allow the run's own {role} class to be imported")
+    other = flags.add_argument_group("any model's answers")
+    other.add_argument(
+        "--predictions", type=Path, metavar="FILE", help="question_id, answer, and confidence or logprob"
+    )
+    other.add_argument("--annotations", type=Path, metavar="FILE", help="the right answers, and each question's image")
+    add_reading_flags(flags)
+    return flags
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = vars(parser().parse_args(arguments))
+    as_json = options.pop("json")
+    metrics = api.calibrate(**options)
+    if as_json:
+        print(json.dumps(metrics, indent=1))
+    elif options["run"]:
+        print_line(f"{options['out']}: {describe(metrics)}")
+        print_confidence(metrics["risk"], metrics["splits"])
+    else:
+        print_confidence(metrics["risk"], {options["predictions"].name: metrics})
+    log(f"\nwritten: {options['out']}")
+
+
+if __name__ == "__main__":
+    run_command(main, "Try --device cpu.")
