@@ -10,13 +10,11 @@ from fastvqa.data.batch import Batch
 from fastvqa.methods.adavqa import SCALE, answer_prior
 from fastvqa.methods.base import Method
 from fastvqa.methods.heads import CosineHead, hidden_layer
-from fastvqa.methods.supcon import printed_supcon, supcon
+from fastvqa.methods.supcon import printed_supcon
 from fastvqa.methods.temperature import fit_temperature
 from fastvqa.models.layers import WeightNormLinear
 from fastvqa.settings import Setting, Settings
 from fastvqa.utils.distributed import gather
-
-_RULED_OUT = -1000.0
 
 
 class RMLVQA(Method):
@@ -39,11 +37,13 @@ class RMLVQA(Method):
         ),
     }
     margin: Tensor
+    possible: Tensor
     temperature: Tensor
 
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
         super().__init__(width, counts, settings)
         self.register_buffer("margin", 1 - answer_prior(counts), persistent=False)
+        self.register_buffer("possible", self.margin != 1, persistent=False)  # the answers that each type has had
         self.register_buffer("temperature", torch.ones(()))
         self.heads["cosine"] = CosineHead(width, counts.shape[1])
         if settings.bias_head:
@@ -56,18 +56,27 @@ class RMLVQA(Method):
     def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
         if not self.settings.bias_head:
             return self.margin_losses(x, None, batch, progress)
-        logits = self.heads["bias"](self.hidden(x)).to(self.margin.dtype)
-        log_p = logits.log_softmax(-1).gather(1, batch.target.clamp_min(0))
-        return self.margin_losses(x, logits, batch, progress) - (batch.score * log_p).sum(1)
+        bias_losses, instance_margin = self.bias_losses(x, batch)
+        return self.margin_losses(x, instance_margin if self.settings.beta < 1 else None, batch, progress) + bias_losses
 
-    def margin_losses(self, x: Tensor, bias_logits: Tensor | None, batch: Batch, progress: Tensor) -> Tensor:
+    def bias_losses(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The bias head's cross-entropy [B], and the instance margin that it gives each label [B, A]."""
+        head = self.heads["bias"]
+        losses, margins = fk.bias_head_loss(
+            self.hidden(x),
+            head.weight,
+            batch.target,
+            batch.score,
+            bias=head.bias,
+            possible=self.possible,
+            group=batch.group,
+            temperature=self.settings.tau,
+        )
+        return losses, margins if self.settings.margin_gradient else margins.detach()
+
+    def margin_losses(self, x: Tensor, instance_margin: Tensor | None, batch: Batch, progress: Tensor) -> Tensor:
         s = self.settings
-        instance_margin, blend = None, progress.new_zeros(())
-        if bias_logits is not None and s.beta < 1:
-            logits = bias_logits if s.margin_gradient else bias_logits.detach()
-            possible = logits.masked_fill(self.margin[batch.group] == 1, _RULED_OUT)
-            instance_margin = 1 - (possible / s.tau).softmax(-1).gather(1, batch.target.clamp_min(0))
-            blend = (progress >= s.beta_from).to(logits.dtype) * (1 - s.beta)
+        blend = 0.0 if instance_margin is None else (progress >= s.beta_from) * (1 - s.beta)
         return fk.angular_margin_cross_entropy(
             x,
             self.heads["cosine"].direction,
@@ -85,7 +94,8 @@ class RMLVQA(Method):
     def batch_term(self, x: Tensor, batch: Batch) -> Tensor | float:
         if self.settings.supcon == "none":
             return 0.0
-        return (supcon if self.settings.supcon == "code" else printed_supcon)(gather(x), gather(batch.target[:, 0]))
+        term = fk.supcon_loss if self.settings.supcon == "code" else printed_supcon
+        return term(gather(x), gather(batch.target[:, 0]))
 
     def log_scores(self, logits: dict[str, Tensor]) -> Tensor:
         """The log of the mixture by which the paper picks its answer."""

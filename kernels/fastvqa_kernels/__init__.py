@@ -5,6 +5,7 @@ from ._core.products import cpu_has_bf16, linear
 from .adamax.fused import FusedOptimiser, Weight
 from .adamax.op import adamax_step_
 from .attention.op import region_attention
+from .bias_head.op import bias_head_loss
 from .chi2.kl import kl_dro_loss
 from .chi2.op import Chi2DROLoss, chi2_dro_loss, chi2_dro_weights, chi2_project
 from .cross_entropy.op import LinearCrossEntropyLoss, linear_binary_cross_entropy, linear_cross_entropy
@@ -13,6 +14,7 @@ from .lowrank.module import LowRankHead, lowrank_factor
 from .lowrank.op import lowrank_cross_entropy, lowrank_ensemble_softmax, lowrank_predict, lowrank_softmax
 from .margin.op import AngularMarginLoss, angular_margin_cross_entropy, angular_margin_logits
 from .margin.reference import unit_rows
+from .supcon.op import supcon_loss
 
 __all__ = [
     "AngularMarginLoss",
@@ -27,6 +29,7 @@ __all__ = [
     "angular_margin_logits",
     "backend",
     "backend_for",
+    "bias_head_loss",
     "chi2_dro_loss",
     "chi2_dro_weights",
     "chi2_project",
@@ -43,5 +46,6 @@ __all__ = [
     "lowrank_softmax",
     "prefix_gru",
     "region_attention",
+    "supcon_loss",
     "unit_rows",
 ]

@@ -63,8 +63,18 @@ def cases(name: str, device: str) -> dict[str, Case]:
             [tensor[0] for tensor in heads],
         ),
     }
+    possible = table > 0.3
+
+    def bias_head(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        losses, margins = fk.bias_head_loss(
+            x, weight, target[:5], score[:5], bias=bias, possible=possible, group=group[:5], temperature=0.5
+        )
+        return losses[:, None] * margins
+
     count, gru = integers(5, 3) + 1, [random(4, 6), random(60, 6) / 2, random(60, 20) / 4, random(60), random(60)]
     found |= {
+        "bias_head_loss": (bias_head, [random(5, 40), weight, table[0]]),
+        "supcon_loss": (lambda x: fk.supcon_loss(x, group), [x]),
         "prefix_gru": (lambda *p: fk.prefix_gru(words, *p), gru),
         "region_attention": (
             lambda *tensors: fk.region_attention(*tensors, count, group[:4], dropout=0.2, seed=1),

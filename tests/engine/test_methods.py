@@ -9,13 +9,11 @@ from fastvqa.data.batch import Batch
 from fastvqa.methods import METHODS
 from fastvqa.methods.adavqa import answer_prior
 from fastvqa.methods.ensemble import VQAModel
-from fastvqa.methods.supcon import printed_supcon, supcon
+from fastvqa.methods.supcon import printed_supcon
 from fastvqa.methods.weighting import LossWeighting
 from fastvqa.models import Spec
 from fastvqa.plugins import resolve, used_settings
 from fastvqa.training.optimiser import Optimiser
-from fastvqa.training.sampler import MicroBatch
-from fastvqa.training.step import Step
 from tests.support import golden
 
 STEADY = {"attention_dropout": 0.0, "classifier_dropout": 0.0, "noise_std": 0.0}
@@ -49,16 +47,19 @@ def test_rmlvqa_matches_its_authors_code(backend, dtype, error):
         settings = resolve({name: case[name] for name in ("scale", "tau", "beta")} | {"noise_std": 0}, 0)
         method = METHODS["rmlvqa"](x.shape[1], given["prior"], settings).to(dtype)
         method.margin, weight = 1 - given["prior"], method.heads["cosine"].direction
-        weight.data = given["weight"]
+        method.possible, weight.data = method.margin != 1, given["weight"]
+        method.hidden.forward = lambda _, logits=bias_logits: logits  # which an identity head passes on
+        method.heads["bias"] = torch.nn.Linear(len(weight), len(weight), bias=False, dtype=dtype)
+        torch.nn.init.eye_(method.heads["bias"].weight)
         target = given["target"].long()
         batch = Batch(*[None] * 5, given["group"].long(), target, given["score"] * (target >= 0))
         with fk.backend(backend):
-            loss, term = method.margin_losses(x, bias_logits, batch, END).mean(), method.batch_term(x, batch)
+            _, instance_margin = method.bias_losses(x, batch)
+            loss, term = method.margin_losses(x, instance_margin, batch, END).mean(), method.batch_term(x, batch)
             names = ["margin_loss_grad_x", "margin_loss_grad_weight", "margin_loss_grad_bias_head_logits"]
             gradients = torch.autograd.grad(loss, [x, weight, bias_logits], materialize_grads=True)
             found = dict(zip(names, gradients, strict=True))
             found |= {"margin_loss": loss, "supcon_loss": term, "supcon_loss_grad_x": torch.autograd.grad(term, x)[0]}
-            method.heads["bias"].forward = lambda _, logits=bias_logits: logits
             found["bias_head_loss"] = method.losses(x, batch, END).mean() - loss
             found["inference_score"] = method.log_scores(method.logits(method.head_inputs(x))).exp()
         torch.testing.assert_close(found, {name: given[name] for name in found}, atol=error, rtol=error)
@@ -72,7 +73,7 @@ def test_rmlvqa_matches_its_authors_code(backend, dtype, error):
 )
 def test_the_step_is_that_of_plain_pytorch(given, backend):
     model, batch = build(**given | ({"beta_from": 0.0} if "rmlvqa" in given.values() else {})), batch_of()
-    plain, step = Plain(model), Step(model, Optimiser(model, 10, False), torch.float32, False)
+    plain, optimiser = Plain(model), Optimiser(model, 10, False)
     pairs = [pair for member in plain.members for pair in member.pairs]
     assert len(pairs) == len(list(model.parameters()))
     with fk.backend(backend):
@@ -84,7 +85,10 @@ def test_the_step_is_that_of_plain_pytorch(given, backend):
         ]
         torch.testing.assert_close(*found, atol=2e-5, rtol=1e-3)
         for _ in range(3):
-            step([MicroBatch(batch, 1.0)])
+            optimiser.zero_grad()
+            loss = model(batch, END)
+            loss.sum().backward()
+            optimiser.update(loss.detach())
             plain.update(plain.loss(per_question(batch)))
         torch.testing.assert_close(model(batch, END), plain.loss(per_question(batch)), atol=1e-3, rtol=1e-3)
 
@@ -136,7 +140,7 @@ def test_alpha_chooses_the_head(alpha, head, inference):
     assert torch.equal(log_p.argmax(1), logits[head].argmax(1))
 
 
-@pytest.mark.parametrize("form", [supcon, printed_supcon])
+@pytest.mark.parametrize("form", [fk.supcon_loss, printed_supcon])
 @pytest.mark.parametrize("labels", [[3], [2, 2, 2], [0, 1, 2], [-100, -100]], ids=str)
 def test_supcon_stays_finite(form, labels):
     x = torch.randn(len(labels), 4, requires_grad=True)

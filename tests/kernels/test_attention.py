@@ -106,4 +106,4 @@ def test_launches():
     leaves, grad_output = [keys.requires_grad_(), query.requires_grad_()], torch.ones(5, 7, dtype=torch.bfloat16)
     with dry_run() as trace, torch.autocast("cpu", torch.bfloat16):
         torch.autograd.grad(fk.region_attention(keys, values, query, count, image, dropout=0.2), leaves, grad_output)
-    assert len(trace.operations) <= 5 and not trace.host, trace
+    assert len(trace.operations) <= 4 and not trace.host, trace

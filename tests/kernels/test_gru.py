@@ -71,10 +71,11 @@ def test_capacity(backend):
         fk.prefix_gru(words, *inputs, capacity=total - 1)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter can leave out an assert")
 @pytest.mark.parametrize("fused", ["triton"], indirect=True)
 def test_a_bad_batch_stays_in_bounds(fused, monkeypatch):
-    """On a GPU the kernels may run before the assert is seen. They then drop the words that have no room."""
-    monkeypatch.setattr("fastvqa_kernels.gru.triton.assert_async", lambda *_: None)
+    """Safety does not rest on the assert: without it, the kernels drop the words that have no room."""
+    monkeypatch.setattr("fastvqa_kernels.gru.triton_packing.require", lambda *_: None)
     words, inputs = torch.randint(1, 5, (50, 3)), parameters(5, 3, 4)
     kept = words * (torch.arange(150).view(3, 50).T < 64)
     oracle.assert_as_exact_as_torch(lambda *p: fk.prefix_gru(words, *p, capacity=64), torch_gru(kept), inputs)
@@ -134,4 +135,4 @@ def test_launches(stored):
     inputs = [tensor.requires_grad_() for tensor in parameters(50, 300, 128, stored)]
     with dry_run() as trace, torch.autocast("cpu", torch.bfloat16):
         torch.autograd.grad(fk.prefix_gru(words, *inputs, capacity=201), inputs, grad_output)
-    assert len(trace.operations) <= 38 and not trace.host and not trace.unaligned, trace
+    assert len(trace.operations) <= 37 and not trace.host and not trace.unaligned, trace

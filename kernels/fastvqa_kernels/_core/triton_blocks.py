@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .triton_common import INTERPRETED, _mix
+from .triton_common import INTERPRETED, _mix, require
 
 _WIDEN = tl.constexpr(INTERPRETED)
 
@@ -39,14 +39,14 @@ def random_bits(seed: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def count_outside(index: tl.tensor, length: int, low: int, high: int, ALLOWED: tl.constexpr) -> tl.tensor:
-    """How many of these indices are neither in [low, high) nor equal to ALLOWED, which may be None."""
-    faults = tl.zeros([1024], tl.int32)
+def require_in_range(
+    index: tl.tensor, length: int, low: int, high: int, ALLOWED: tl.constexpr, MESSAGE: tl.constexpr
+) -> None:
+    """Asserts that each of these indices is in [low, high), or equals ALLOWED, which may be None."""
     for start in range(0, length, 1024):
         i = start + tl.arange(0, 1024)
         value = tl.load(index + i, i < length)
-        outside = (i < length) & ((value < low) | (value >= high))
+        valid = (i >= length) | ((value >= low) & (value < high))
         if ALLOWED is not None:
-            outside &= value != ALLOWED
-        faults += outside.to(tl.int32)
-    return tl.sum(faults, 0)
+            valid |= value == ALLOWED
+        require(valid, MESSAGE)

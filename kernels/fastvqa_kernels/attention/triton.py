@@ -9,9 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.torch_private import assert_async
-from .._core.triton_blocks import count_outside, random_bits, warps
-from .._core.triton_common import accumulate_softmax
+from .._core.triton_blocks import random_bits, require_in_range, warps
+from .._core.triton_common import accumulate_softmax, checked_jit, launch_checked
 from .arguments import DROPOUT_STEPS, AttentionArgs
 
 REGIONS = tl.constexpr(4)  # in a tile
@@ -46,17 +45,17 @@ def _my_image(image: tl.tensor, count: tl.tensor, U: int, K: int) -> tuple:
     return u, tl.minimum(tl.maximum(tl.load(count + u), 0), K).to(tl.int32)
 
 
-@triton.jit
+@checked_jit
 def attention_kernel(
     keys: tl.tensor, values: tl.tensor, query: tl.tensor, count: tl.tensor, image: tl.tensor, seed: tl.tensor,
-    logits: tl.tensor, weights: tl.tensor, out: tl.tensor, valid: tl.tensor, B: int, U: int, K: int, dropout: float,
+    logits: tl.tensor, weights: tl.tensor, out: tl.tensor, B: int, U: int, K: int, dropout: float,
     H: tl.constexpr, D: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each question, and one more that checks the indices."""
     b = tl.program_id(0).to(tl.int64)
     if b == B:
-        faults = count_outside(image, B, 0, U, None) + count_outside(count, U, 1, K + 1, None)
-        tl.store(valid, (faults == 0).to(tl.int32))
+        require_in_range(image, B, 0, U, None, "image is out of range")
+        require_in_range(count, U, 1, K + 1, None, "count is out of range")
         return
     u, regions = _my_image(image, count, U, K)
 
@@ -168,12 +167,11 @@ def _tiles(keys: Tensor, values: Tensor) -> dict[str, int]:
 def forward(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple[Tensor, Tensor]:
     (U, K, D), B = values.shape, len(query)
     logits, weights = (query.new_empty(B, K, dtype=torch.float32) for _ in range(2))
-    out, valid = values.new_empty(B, D), query.new_empty((), dtype=torch.int32)
-    attention_kernel[(B + 1,)](
-        keys.contiguous(), values.contiguous(), query.contiguous(), args.count, args.image, args.seed, logits, weights,
-        out, valid, B, U, K, args.dropout, **_tiles(keys, values),
+    out = values.new_empty(B, D)
+    launch_checked(
+        attention_kernel, (B + 1,), keys.contiguous(), values.contiguous(), query.contiguous(), args.count, args.image,
+        args.seed, logits, weights, out, B, U, K, args.dropout, **_tiles(keys, values),
     )  # fmt: skip
-    assert_async(valid, "image or count is out of range")
     return out, weights
 
 

@@ -16,9 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.torch_private import assert_async
 from .._core.triton_blocks import dot, precision, round_up, warps
-from .._core.triton_common import autotune, config
+from .._core.triton_common import autotune, config, launch_checked
 from . import triton_packing as packing
 from .arguments import GRUArgs, Workspace
 
@@ -206,12 +205,11 @@ def forward(words: Tensor, args: GRUArgs, out: Tensor, workspace: Workspace) -> 
     tokens, order, start = plan.split(layout.plan_sizes)
     weight_ih, weight_hh = layout.weights(padded, args)
 
-    valid, positions = plan.new_empty(()), triton.next_power_of_2(T + 2)
-    packing.gru_sort_kernel[(1,)](
-        words, start, order, tokens, valid, B, T, len(args.embedding), args.capacity,
+    positions = triton.next_power_of_2(T + 2)
+    launch_checked(
+        packing.gru_sort_kernel, (1,), words, start, order, tokens, B, T, len(args.embedding), args.capacity,
         BLOCK=max(2048 // positions, 1), POSITIONS=positions, **warps(8),
     )  # fmt: skip
-    assert_async(valid, "a word is out of range, or the batch has more words than capacity")
     packing.gru_pad_kernel[_row_programs(room, 3 * HP, B)](
         args.embedding.contiguous(), args.weight_ih.contiguous(), args.weight_hh.contiguous() if pads_hh else None,
         start, tokens, history, weight_ih, weight_hh if pads_hh else None, out, B, T, room, E, H, EP, HP, **warps(8),

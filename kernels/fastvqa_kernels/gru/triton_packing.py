@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .._core.triton_blocks import dot
+from .._core.triton_common import checked_jit, require
 
 ROWS = tl.constexpr(16)  # that one program copies
 OWNERS = tl.constexpr(64)  # the side of a tile of the embedding's gradient
@@ -17,12 +18,12 @@ def _load_words(words: tl.tensor, question: tl.tensor, B: int, T: int, POSITIONS
     return word, tl.min(tl.where(question < B, tl.where(word == 0, t, T), -1), 1)[:, None]
 
 
-@triton.jit
+@checked_jit
 def gru_sort_kernel(
-    words: tl.tensor, start: tl.tensor, order: tl.tensor, tokens: tl.tensor, valid: tl.tensor, B: int, T: int,
+    words: tl.tensor, start: tl.tensor, order: tl.tensor, tokens: tl.tensor, B: int, T: int,
     vocabulary: int, capacity: int, BLOCK: tl.constexpr, POSITIONS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A stable counting sort by length, in one program. Words past the capacity are left out, and fail `valid`."""
+    """A stable counting sort by length, in one program. Even a bad batch gets a plan that stays in bounds."""
     t = tl.arange(0, POSITIONS)
     longer = tl.zeros([POSITIONS], tl.int32)  # how many questions have more than t words
     for first in range(0, B, BLOCK):
@@ -30,8 +31,9 @@ def gru_sort_kernel(
         longer += tl.sum((length > t[None, :]).to(tl.int32), 0)
     offset = tl.cumsum(longer, 0) - longer
     tl.store(start + t, tl.minimum(offset, capacity))
+    require(tl.sum(longer, 0) <= capacity, "the batch has more words than capacity")
 
-    next_rank, faults = longer, 0  # for a question of t words
+    next_rank = longer  # for a question of t words
     for first in range(0, B, BLOCK):
         question = first + tl.arange(0, BLOCK)
         word, length = _load_words(words, question, B, T, POSITIONS)
@@ -41,8 +43,7 @@ def gru_sort_kernel(
         tl.store(order + rank, question, question < B)
         known, row = (word >= 0) & (word < vocabulary), offset[None, :] + rank[:, None]
         tl.store(tokens + row, tl.where(known, word, 0), (length > t[None, :]) & (row < capacity))
-        faults += tl.sum(tl.where(known, 0, 1))
-    tl.store(valid, ((faults == 0) & (tl.sum(longer, 0) <= capacity)).to(tl.int32))
+        require(known, "a word is out of range")
 
 
 @triton.jit

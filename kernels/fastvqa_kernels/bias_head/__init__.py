@@ -1,0 +1,1 @@
+"""RMLVQA's bias head: a cross-entropy and an instance margin from one product."""

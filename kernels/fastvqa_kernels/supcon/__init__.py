@@ -1,0 +1,1 @@
+"""The supervised contrastive term with one denominator for the whole batch."""
