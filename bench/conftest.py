@@ -72,6 +72,8 @@ def race(benchmark, request):
                 "limit": "products" if flops else "bandwidth",
                 "share_of_limit": limit / median["fastvqa"],
             }
+            if measure.DEVICE == "cuda":
+                row["on_device"] = {who: measure.on_device(job) for who, job in jobs.items()}
         else:
             peaks["fastvqa"] = benchmark.pedantic(lambda: measure.peak_bytes(ours), rounds=1)
             peaks |= {who: measure.peak_bytes(job) for who, job in rivals.items()}

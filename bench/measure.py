@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import platform
 import re
 import time
@@ -17,17 +18,36 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Job = Callable[[], object]
 
 
-def finish(job: Job) -> None:
-    job()
+def _wait() -> None:
     if DEVICE == "cuda":
         torch.cuda.synchronize()
 
 
 def seconds(job: Job, repeats: int = 1) -> float:
+    """Wall time of a call. A GPU is waited for once, after all of them, as in a training loop."""
+    _wait()
     start = time.perf_counter()
     for _ in range(repeats):
-        finish(job)
+        job()
+    _wait()
     return (time.perf_counter() - start) / repeats
+
+
+def on_device(job: Job, repeats: int = 8) -> tuple[float, float]:
+    """The seconds for which a call keeps the GPU busy, and its kernels, copies and fills, from the profiler."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(job, repeats)
+    events = [event for event in profile.events() if event.device_type.name == "CUDA" and not event.is_user_annotation]
+    spans = [(event.time_range.start, event.time_range.end) for event in events]
+    return covered(spans) / 1e6 / repeats, len(spans) / repeats
+
+
+def covered(spans: list[tuple[float, float]]) -> float:
+    """The length of the spans' union, so that kernels on several streams count once."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total, reached = total + max(0.0, end - max(start, reached)), max(reached, end)
+    return total
 
 
 def _resident(field: str) -> int:
@@ -42,7 +62,7 @@ def peak_bytes(job: Job) -> int | None:
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        finish(job)
+        seconds(job)
         return torch.cuda.max_memory_allocated() - before
     if platform.libc_ver()[0] != "glibc":
         return None
@@ -58,14 +78,14 @@ def product_rate(dtype: torch.dtype) -> float:
     """FLOP/s of a large product, by the fastest library that torch ships."""
     n = 8192 if DEVICE == "cuda" else 1536
     a = torch.randn(n, n, device=DEVICE).to(dtype)
-    return 2 * n**3 / min(seconds(lambda: matmul(a, a.T)) for _ in range(12))
+    return 2 * n**3 / min(seconds(lambda: matmul(a, a.T), 10 if DEVICE == "cuda" else 1) for _ in range(12))
 
 
 @cache
 def bandwidth(size: int) -> float:
     """Bytes read and written per second by a copy of the job's own `size`, so that the cache helps both alike."""
     source, destination = torch.ones(2, max(size // 8, 1), device=DEVICE)
-    return size / min(seconds(lambda: destination.copy_(source), 3) for _ in range(10))
+    return size / min(seconds(lambda: destination.copy_(source), 100 if DEVICE == "cuda" else 3) for _ in range(10))
 
 
 def machine() -> dict[str, str | int]:

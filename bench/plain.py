@@ -94,12 +94,11 @@ class PlainMember(nn.Module):
 class Plain:
     """With `compiled`, all but the GRU is compiled: torch.compile does not take nn.GRU."""
 
-    def __init__(self, model: VQAModel, compiled: bool = False) -> None:
+    def __init__(self, model: VQAModel, compiled: bool = False, capturable: bool = False) -> None:
         self.settings = model.settings
         self.members = [PlainMember(member, model.settings).to(model.counts.device) for member in model.members]
-        self.optimiser = torch.optim.Adamax(
-            [p for m in self.members for p in m.parameters()], self.settings.lr, foreach=True
-        )
+        parameters = [parameter for member in self.members for parameter in member.parameters()]
+        self.optimiser = torch.optim.Adamax(parameters, self.settings.lr, foreach=True, capturable=capturable)
         wrap = torch.compile if compiled else lambda function: function
         self._losses, self._probabilities = wrap(PlainMember.losses), wrap(PlainMember.probabilities)
 

@@ -35,9 +35,13 @@ def speedup(row: Row) -> float:
     return _best_rival(row["seconds"]) / row["seconds"]["fastvqa"]
 
 
+def _on_device(row: Row) -> str:
+    return ", ".join(f"{who} {_ms(busy)} ({count:.0f})" for who, (busy, count) in row.get("on_device", {}).items())
+
+
 def summary_lines(rows: list[Row]) -> list[str]:
     header = ["Job", "Size", "fastvqa ms", "Eager ms", "Compiled ms", "Others ms", "Speed-up", "Of limit"]
-    cells = []
+    cells, on_gpu = [], any("on_device" in row for row in rows)
     for row in rows:
         seconds, peaks = row.get("seconds", {}), row["peak_bytes"]
         others = {who: s for who, s in seconds.items() if who not in ("fastvqa", "eager", "compiled")}
@@ -48,8 +52,8 @@ def summary_lines(rows: list[Row]) -> list[str]:
         line.append(
             "" if peaks["fastvqa"] is None else f"{peaks['fastvqa'] / 1e6:.0f} / {_best_rival(peaks) / 1e6:.0f}"
         )
-        cells.append(line)
-    return table([*header, "Peak MB, ours / best"], cells)
+        cells.append(line + [_on_device(row)] * on_gpu)
+    return table([*header, "Peak MB, ours / best"] + ["Device ms (launches)"] * on_gpu, cells)
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:

@@ -1,0 +1,60 @@
+"""A model and its training data at the papers' size. The features and the answers are synthetic."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastvqa.data.collator import Collator
+from fastvqa.data.question import Question, words_of
+from fastvqa.data.sources import ResidentFeatures
+from fastvqa.data.store import Entry, FeatureStore
+from fastvqa.data.vocabulary import Vocabulary
+from fastvqa.ingest.splits import read_questions
+from fastvqa.methods.ensemble import VQAModel
+from fastvqa.models import Spec
+from fastvqa.plugins import resolve
+from fastvqa.training.sampler import BatchSampler
+
+REGIONS, WIDTH, CLASSES, TYPES, PER_IMAGE = 36, 2048, 2274, 65, 5
+SAMPLE = Path(__file__).parents[2] / "shared/data/vqa-v2-sample/vqa_questions_train.gzip"
+
+
+@cache
+def synthetic_texts() -> list[str]:
+    """As long as VQA v2's questions on average, with words from a Zipf law."""
+    random = np.random.RandomState(0)
+    lengths = np.r_[14, 3 + random.poisson(3.2, 47_999)]
+    words = np.split(random.zipf(1.3, lengths.sum()) % 8000, lengths.cumsum()[:-1])
+    return [" ".join(f"w{word}" for word in question) for question in words]
+
+
+@cache
+def question_texts() -> tuple[str, list[str]]:
+    """Real ones if the sample is at hand, and where they come from."""
+    if not SAMPLE.exists():
+        return "synthetic", synthetic_texts()
+    return "VQA v2", np.random.RandomState(0).permutation([q.text for q in read_questions([SAMPLE])]).tolist()
+
+
+def build(
+    texts: list[str], questions: int, device: torch.device, dtype: torch.dtype, **given: Any
+) -> tuple[VQAModel, BatchSampler]:
+    """Under shuffled batches each question has its own image, as nearly all have in a batch of VQA v2."""
+    settings, random = resolve({"preset": "paper", "epochs": 1} | given, 0), np.random.RandomState(0)
+    per_image = PER_IMAGE if settings.batches == "grouped" else 1
+    answers, types = [str(answer) for answer in range(CLASSES)], [str(kind) for kind in range(TYPES)]
+    vocabulary = Vocabulary(sorted({word for text in texts for word in words_of(text)}), answers, types, [], False)
+    asked = [
+        Question(row, str(row // per_image), texts[row], tuple(map(str, labels)), types[row % TYPES])
+        for row, labels in enumerate(random.randint(CLASSES, size=(questions, 3)))
+    ]
+    images = np.arange(-(-questions // per_image))
+    store = FeatureStore([Entry(str(image), REGIONS, WIDTH, None, None, 0) for image in images])
+    regions = torch.randn(len(images), REGIONS, WIDTH, device=device, dtype=dtype).relu_()
+    counts = (torch.rand(TYPES + 1, CLASSES) < 0.005) * 1000.0
+    model = VQAModel(Spec(settings, vocabulary.words, WIDTH), counts).to(device)
+    reader, tokenise = ResidentFeatures(regions, images, store.counts), model.members[0].backbone.tokenise
+    return model, BatchSampler(Collator(asked, vocabulary, tokenise, store, reader, device), settings)

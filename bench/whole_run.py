@@ -1,0 +1,88 @@
+"""`python -m bench.whole_run`: a paper-size training run from its start to its report, timed by phase.
+
+The data is synthetic, with the sizes of VQA-CP v2's training split and ten answers to a question.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from fastvqa.data.folder import write_folder
+from fastvqa.data.question import Question
+from fastvqa.data.store import Regions, StoreWriter
+
+from . import paper_size
+
+VAL = 10_000  # questions, and as many for test
+
+
+def write_data(folder: Path, questions: int, images: int) -> None:
+    random, texts = np.random.RandomState(0), paper_size.synthetic_texts()
+    features = random.rand(64, paper_size.REGIONS, paper_size.WIDTH).astype(np.float16)
+    with StoreWriter(folder) as store:
+        for image in range(images):
+            store.add(Regions(str(image), features[image % len(features)]), "synthetic features")
+
+    def question(number: int) -> Question:
+        usual, other = str(number % paper_size.CLASSES), str(number * 7 % paper_size.CLASSES)
+        answers, kind = (usual,) * 7 + (other,) * 3, str(number % paper_size.TYPES)
+        return Question(number, str(number % images), texts[number % len(texts)], answers, kind, "other", usual, True)
+
+    held_out = min(VAL, questions // 10)
+    ends = {"train": questions, "val": questions + held_out, "test": questions + 2 * held_out}
+    starts = [0, *ends.values()]
+    splits = {
+        name: list(map(question, range(start, end))) for start, (name, end) in zip(starts, ends.items(), strict=False)
+    }
+    write_folder(folder, splits, [], {"kind": "synthetic", "name": "synthetic"})
+
+
+def timed_run(run: Path, flags: list[str]) -> dict[str, float]:
+    """The seconds of each phase, from when the run prints its lines and writes its files."""
+    start, command = time.time(), [sys.executable, "-m", "fastvqa.train", "--out", str(run), *flags]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        lines = [(time.time(), line) for line in process.stderr or ()]
+    if process.returncode:
+        sys.exit("".join(line for _, line in lines[-30:]))
+    read, ready, trained = (
+        max(when for when, line in lines if words in line)
+        for words in ("training questions,", "; back end", " samples")
+    )
+    fitted = (run / "model.safetensors").stat().st_mtime
+    stepping = json.loads((run / "metrics.json").read_text())["train_seconds"]
+    return {
+        "starting and reading questions": read - start,
+        "loading features, building and checking the step": ready - read,
+        "epochs": stepping,
+        "val accuracy and checkpoints": trained - ready - stepping,
+        "fitting on val": fitted - trained,
+        "scoring and report": time.time() - fitted,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to fastvqa.train.", allow_abbrev=False)
+    parser.add_argument("--questions", type=int, default=438_000)
+    parser.add_argument("--images", type=int, default=121_000, help="each takes 147 kB of the temporary folder")
+    options, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as name:
+        data = Path(name, "synthetic")
+        data.mkdir()
+        write_data(data, options.questions, options.images)
+        run = Path(name, "run")
+        phases = timed_run(run, ["--preset", "paper", "--data", str(data), *flags])
+        metrics = json.loads((run / "metrics.json").read_text())
+    size = f"{options.questions:,} synthetic questions on {options.images:,} images"
+    print(f"whole run, {size}: {sum(phases.values()):.1f} s")
+    print("back end {backend}, {precision}, {step} step, {steps:,} steps".format(**metrics))
+    print("; ".join(f"{phase} {seconds:.1f} s" for phase, seconds in phases.items()))
+
+
+if __name__ == "__main__":
+    main()
