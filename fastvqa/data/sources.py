@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 
-from fastvqa.data.images import open_image
 from fastvqa.data.store import FeatureStore
 from fastvqa.utils.errors import InputError
 
@@ -121,7 +119,7 @@ def resident(store: FeatureStore, rows: Indices, device: torch.device, dtype: to
 
 def _from_files(store: FeatureStore, pixels: Pixels, device: torch.device) -> FeatureReader:
     def load(rows: Indices, dtype: torch.dtype, static: bool) -> Loaded:
-        images = torch.cat([pixels([open_image(Path(str(store.entries[row].path)))]) for row in rows])
+        images = torch.cat([pixels([store.picture(row)]) for row in rows])
         return _no_regions(to_device(images, device))
 
     return load

@@ -1,11 +1,12 @@
 """Finds the splits of a data set from its folder, its one file, or the files that the user names."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from fastvqa.ingest.layouts import QuestionFile, Row, read_file
-from fastvqa.ingest.names import IMAGE_SUFFIXES
+from fastvqa.ingest.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES
 from fastvqa.ingest.reading import NoQuestionsError, Reading, counted, listed
 from fastvqa.ingest.split_names import check_split_name, split_in_name, split_order, usual_split
 from fastvqa.ingest.splits import Splits, checked, divide, join, under_one_rule
@@ -28,6 +29,12 @@ def read_splits(source: Path | None, named: Mapping[str, Sequence[Path]], readin
     reading.check_chosen_columns()
     splits: dict[str, list[Row]] = {}
     for group, files in groups.items():
+        for file in files:
+            if group == "train" and len(file.unknown_splits) > 1:
+                raise InputError(
+                    f"{file.path} has a split column with the values {listed(file.unknown_splits, 5)}. Write them as "
+                    "train, val and test, or train on all rows with --column split="
+                )
         rows = join(files, reading)
         if group and _stays_whole(group, {row.split for row in rows}, group in named):
             parts = {group: rows}
@@ -109,11 +116,22 @@ def _discover(source: Path, skip: Collection[str], taken: set[Path], reading: Re
         )
     used = {file.path.resolve() for files in groups.values() for file in files} | taken
     unused = [path for path in everything if path.resolve() not in used]
-    others = [path for path in unused if path.suffix.lower() not in (*IMAGE_SUFFIXES, ".npy", ".npz", ".pth")]
-    if others:
-        names = (f"{path.relative_to(source)}{' (no questions found)' if path in reasons else ''}" for path in others)
-        reading.notes.append(f"not used: {listed(names, 40)}")
+    if names := _unused_names(unused, source, reasons):
+        reading.notes.append(f"not used: {listed(names, 100)}")
     return groups
+
+
+def _unused_names(paths: Sequence[Path], source: Path, reasons: Collection[Path]) -> list[str]:
+    """Without the pictures, or the arrays of features, that may lie beside the questions."""
+    suffixes = Counter(path.suffix.lower() for path in paths)
+    many = {
+        suffix for suffix in (*IMAGE_SUFFIXES, *ARRAY_SUFFIXES) if suffix in IMAGE_SUFFIXES or suffixes[suffix] > 10
+    }
+    return [
+        f"{path.relative_to(source)}{' (no questions found)' if path in reasons else ''}"
+        for path in paths
+        if path.suffix.lower() not in many
+    ]
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -38,6 +38,7 @@ class QuestionFile:
     columns: dict[str, None] = field(default_factory=dict)  # all of them, in order
     roles: dict[str, dict[str, None]] = field(default_factory=dict)  # the columns that took each role
     picture_names: dict[str, str] = field(default_factory=dict)
+    unknown_splits: list[str] = field(default_factory=list)  # the values of a `split` column that was not followed
 
     @property
     def has_text(self) -> bool:
@@ -174,3 +175,5 @@ def _label_rows(file: QuestionFile, labels: dict[str, dict[int, str]], reading: 
             for index, value in values.items():
                 file.rows[index] = file.rows[index]._replace(split=names[value])
             return
+        if column_name(name) == "split":
+            file.unknown_splits = sorted(distinct - {""})

@@ -73,7 +73,7 @@ def _read_answers(path: Path, questions: list[Question], reading: Reading) -> di
     by_id = {id_key(question.id): question for question in questions}
     by_image = {question.image: question.id for question in questions}  # VizWiz names its questions by their images
     answers: dict[int | str, tuple[str, Any]] = {}
-    document = open_document(path, reading)
+    document, abstentions = open_document(path, reading), 0
     for place, record in document.records:
         where = f"{path}, {place}"
         try:
@@ -92,11 +92,19 @@ def _read_answers(path: Path, questions: list[Question], reading: Reading) -> di
                 identifier = by_image[image]
             if identifier == "":
                 raise BadRowError(f"there is no question_id; {reading.advice('id')}")
-            if (key := id_key(identifier)) not in by_id:
+            if (key := id_key(identifier)) not in by_id and not document.typed:
+                key = _unguarded(str(identifier))
+            if key not in by_id:
                 raise BadRowError(f"the id {identifier} is not in the annotations")
             if key in answers:
                 raise BadRowError(f"the id {identifier} is answered twice")
             where = f"{where} (id {identifier})"
+            if "abstained" in columns and as_text(record[columns["abstained"][0]], "abstained").lower() in (
+                "true",
+                "1",
+            ):
+                abstentions += 1
+                continue
             if "prediction" not in columns or record[columns["prediction"][0]] is None:
                 raise BadRowError(f"there is no answer; {reading.advice('prediction')}")
             answers[key] = (
@@ -107,7 +115,9 @@ def _read_answers(path: Path, questions: list[Question], reading: Reading) -> di
             reading.reject(where, error)
     reading.settle(usable=bool(answers))
     if not answers:
-        raise InputError(f"{path} has no predictions")
+        raise InputError(f"{path} has no predictions" + (": it abstains on every question" if abstentions else ""))
+    if abstentions:
+        reading.notes.append(f"{path.name} abstains on {counted(abstentions, 'question')}")
     reading.notes.insert(0, f"columns of {path.name}: {roles}")
     return answers
 
@@ -115,12 +125,17 @@ def _read_answers(path: Path, questions: list[Question], reading: Reading) -> di
 def _answer(value: Any, question: Question, typed: bool) -> str:
     answer = as_text(value, "the answer", _LONGEST_PREDICTION)
     if not typed:
-        answer = re.sub(r"^'(?=[-=+@])", "", answer)  # what keeps it text in a spreadsheet
+        answer = _unguarded(answer)
     if answer in question.answers or (question.official and typed and type(value) is str):
         return answer
     # A column of numbers with one gap or fraction in it is written 2.0, on either side.
     number = _without_zeros(answer)
     return next((reference for reference in question.answers if _without_zeros(reference) == number), answer)
+
+
+def _unguarded(cell: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from taking it for a formula."""
+    return re.sub(r"^'(?=[-=+@＝＋－＠])", "", cell)
 
 
 def _without_zeros(text: str) -> str:

@@ -29,6 +29,7 @@ PREDICTION_NAMES = {
     "prediction": "prediction pred predicted_answer pred_answer model_answer response output direct_answer answer text",
     "confidence": "confidence probability prob",
     "logprob": "logprob logprobs log_prob log_probs log_probability token_logprobs",
+    "abstained": "abstained",
 }
 ROLES = list(QUESTION_NAMES | PREDICTION_NAMES)
 

@@ -49,18 +49,25 @@ def _records(rows: Rows, names: list[str], path: Path, unit: str, reading: Readi
         raise InputError(f"{path}: the header has two columns named {twice!r}")
     width = max(index for index, name in enumerate(plain) if name) + 1
     names, plain, repeats = [name.strip() for name in names[:width]], plain[:width], 0
+    lowered = {name.lower() for name in names}
     for number, cells in rows:
         if not "".join(cells).strip():
             continue
         if len(cells) > width and "".join(cells[width:]).strip():
             cause = f"{len(cells)} cells under {width} columns; put quotes around text that holds the separator"
             yield f"{unit} {number}", BadRowError(cause)
-        elif len(cells) >= width and all(column_name(c[:200]) == n for c, n in zip(cells, plain, strict=False)):
+        elif len(cells) >= width and cells[width - 1].strip().lower() in lowered and _is_header(cells[:width], plain):
+            if [column_name(cell) for cell in cells[:width]] != plain:
+                raise InputError(f"{path}, {unit} {number}: a second header has the columns in another order")
             repeats += 1
         else:
             yield f"{unit} {number}", dict(zip(names, chain(cells, [""] * (width - len(cells))), strict=False))
     if repeats:
         reading.notes.append(f"skipped: {counted(repeats, 'repeated header row')} in {path.name}")
+
+
+def _is_header(cells: list[str], names: list[str]) -> bool:
+    return sorted(column_name(cell[:200]) for cell in cells) == sorted(names)
 
 
 def text_records(text: str, path: Path, reading: Reading) -> Records:
@@ -71,8 +78,10 @@ def text_records(text: str, path: Path, reading: Reading) -> Records:
     filled = list(islice((at for at, line in enumerate(lines) if line.strip(' \t\r\n,;|"')), _TITLE_ROWS))
     rows = [(at, separator, _split(lines[at], separator)) for at in filled for separator in _SEPARATORS]
     start, separator, names = max(rows, key=lambda row: _header_score(row[2], reading), default=(0, ",", []))
-    if _header_score(names, reading) > 1 or (_header_score(names, reading) and start == filled[0]):
-        start += 1  # further down, a cell that says "text" or "question" is not enough to make a header
+    score = _header_score(names, reading)
+    # A cell that says "text" or "question" may be an answer, so alone it makes a header only at the top.
+    if score > 1 or (score and start == filled[0] and len(names) not in reading.options.headers):
+        start += 1
     else:
         # With no header to go by, the separator is one that divides every row.
         by_separator = [[row for row in rows if row[1] == separator] for separator in _SEPARATORS]

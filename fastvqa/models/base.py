@@ -37,13 +37,14 @@ class Backbone(nn.Module, Configurable):
 
     options: ClassVar[Mapping[str, Setting | None]] = {
         "width": Setting(1024, "width of the hidden layers", 8, 16_384, small=128),
-        "max_words": Setting(14, "words, or a transformer's tokens, kept of a question", 1, 512, small=20),
+        "max_words": Setting(14, "words, or a transformer's tokens, kept of a question", 1, 512, small=512),
     }
     width: int
     question_width = 0  # if set, `forward` returns an Encoding, so that methods such as RUBi can see the question
     auxiliary_outputs = 0  # if set, `forward` returns an Encoding with that many
     reads_pixels = False  # if set, `pixels` makes the batch's `regions` from the image files
     reads_boxes = False  # if set, features that come without boxes are refused
+    has_attention = False  # if set, `region_weights` says where it looks; else that is found by hiding each region
     capturable = False  # whether a step uses every parameter and never waits for the device
 
     def __init__(self, spec: Spec) -> None:
@@ -58,11 +59,14 @@ class Backbone(nn.Module, Configurable):
         """[N, T] numbers below `vocabulary_size`, padded on the right with 0. No row is empty."""
         known = {word: index for index, word in enumerate(self.spec.words, UNKNOWN_WORD + 1)}
         limit = self.spec.settings.max_words
-        rows = np.zeros((len(texts), limit), dtype=np.int64)
-        for row, text in zip(rows, texts, strict=True):
-            numbers = [known.get(word, UNKNOWN_WORD) for word in words_of(text)[:limit]] or [UNKNOWN_WORD]
+        numbered = [[known.get(w, UNKNOWN_WORD) for w in words_of(text)[:limit]] or [UNKNOWN_WORD] for text in texts]
+        rows = np.zeros((len(texts), max(map(len, numbered), default=0)), dtype=np.int64)
+        for row, numbers in zip(rows, numbered, strict=True):
             row[: len(numbers)] = numbers
-        return torch.from_numpy(rows[:, : rows.any(0).sum()].copy())
+        return torch.from_numpy(rows)
+
+    def region_weights(self, batch: Batch) -> Tensor:  # [B, K], each row summing to 1 over the image's regions
+        raise NotImplementedError(f"{type(self).__name__} has attention, and so must define region_weights(batch)")
 
     def pixels(self, images: Sequence[Image]) -> Tensor:  # [U, 3, H, W]
         raise NotImplementedError(f"{type(self).__name__} reads pixels, and so must define pixels(images)")

@@ -2,6 +2,9 @@
 
 from functools import partial
 
+import torch
+from torch import Tensor
+
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.models.base import Backbone, Encoding, Spec
@@ -11,6 +14,7 @@ from fastvqa.utils.streams import side_by_side
 
 class UpDn(Backbone):
     options = WORD_OPTIONS | {"attention_dropout": ATTENTION_DROPOUT}
+    has_attention = True
     capturable = True
 
     def __init__(self, spec: Spec) -> None:
@@ -33,8 +37,16 @@ class UpDn(Backbone):
         x = self.from_question(question).relu()
         if not self.sees:
             return Encoding(x, question)
+        seen = self._attend(keys[0], batch.regions, question, batch)
+        return Encoding(x * self.from_image(seen).relu(), question)
+
+    def region_weights(self, batch: Batch) -> Tensor:
+        keys = self.key(batch.regions)
+        one_hot = torch.eye(keys.shape[1], dtype=keys.dtype, device=keys.device).expand(len(keys), -1, -1)
+        return self._attend(keys, one_hot, self.question(batch.words), batch)
+
+    def _attend(self, keys: Tensor, values: Tensor, question: Tensor, batch: Batch) -> Tensor:
         # w·(k ⊙ q) = k·(q ⊙ w), so the [B, K, width] product is never built.
         query = self.query(question).relu() * self.attention.weight
         dropout = self.dropout if self.training else 0.0
-        seen = fk.region_attention(keys[0], batch.regions, query, batch.counts, batch.image, dropout=dropout)
-        return Encoding(x * self.from_image(seen).relu(), question)
+        return fk.region_attention(keys, values, query, batch.counts, batch.image, dropout=dropout)

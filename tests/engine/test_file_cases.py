@@ -155,6 +155,16 @@ def test_a_split_column_against_the_files_is_refused(load):
     assert texts(load(files, "--column", "split="))["train"] == ["a", "b"]
 
 
+def test_a_split_column_with_unknown_values_is_not_trained_on_in_silence(load):
+    with pytest.raises(InputError, match=r"the values te, tr.*--column split="):
+        load({"train.csv": "question,answer,split\na,x,tr\nb,y,te\n"})
+
+
+def test_a_second_header_in_another_order_is_refused(load):
+    with pytest.raises(InputError, match="line 4: a second header"):
+        load(TWO + "image,answer,question\nc,red,Three?\n")
+
+
 def test_a_column_that_only_sounds_like_a_split_is_not_one(load):
     assert texts(load("question,answer,mode,subset\na,x,CT,easy\nb,y,MR,hard\n")) == {"train": ["a", "b"]}
     assert "not used: mode, subset" in load.printed
@@ -409,12 +419,8 @@ def test_what_val_and_test_share_with_train_is_counted(load, tmp_path):
 
 
 def test_the_summary_says_what_was_read(load):
-    load(
-        {
-            "train.csv": "img_id,sent,answer,hospital\n"
-            + "".join(f"p{i},{'word ' * 600 * i:.1999}?,a{i}\n" for i in range(3)).replace("word", "w")
-        }
-    )
+    rows = "".join(f"p{i},{'w ' * 300 * (i + 1)}?,a{i}\n" for i in range(3))
+    load({"train.csv": "img_id,sent,answer,hospital\n" + rows})
     for line in (
         "train: train.csv",
         "image = img_id, question = sent, answer = answer; not used: hospital",
