@@ -8,6 +8,17 @@ from typing import Any
 
 Row = dict[str, Any]
 DOCS = Path(__file__).parents[1] / "docs"
+# What the page opens with: a description, the job's name, and the start of its size.
+HEADLINES = [
+    ("RMLVQA training step, shuffled batches", "rmlvqa step, shuffled", "B=512"),
+    ("RMLVQA training step, batches grouped by image", "rmlvqa step, grouped", "B=512"),
+    ("GLEN training step, three members", "glen step, shuffled", "B="),
+    ("RMLVQA evaluation", "rmlvqa evaluation", "B=512"),
+    ("Angular-margin loss", "angular_margin_cross_entropy", "B=512 M=1024 C=3129"),
+    ("Linear cross-entropy", "linear_cross_entropy", "B=256 M=256 C=100000"),
+    ("Softmax of a low-rank ensemble", "lowrank_ensemble_softmax", "E=3 B=512 M=1024 C=3129 R=64"),
+    ("χ² weights", "chi2_dro_weights", "3×512"),
+]
 
 
 def replace_block(page: Path, name: str, lines: list[str]) -> None:
@@ -56,6 +67,17 @@ def summary_lines(rows: list[Row]) -> list[str]:
     return table([*header, "Peak MB, ours / best"] + ["Device ms (launches)"] * on_gpu, cells)
 
 
+def headline_lines(rows: list[Row]) -> list[str]:
+    cells = []
+    for description, name, size in HEADLINES:
+        row = next((row for row in rows if row["name"] == name and row["size"].startswith(size)), None)
+        if row is not None:
+            times = [_ms(row["seconds"]["fastvqa"]), _ms(_best_rival(row["seconds"]))]
+            limit = f"{row['share_of_limit']:.0%} {row['limit']}"
+            cells.append([description, row["size"], *times, f"{speedup(row):.2f}×", limit])
+    return table(["Job", "Size", "fastvqa ms", "Best PyTorch ms", "Speed-up", "Of limit"], cells)
+
+
 def plot(rows: list[Row], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -78,6 +100,9 @@ def main() -> None:
     title = "{device}, {threads} threads, torch {torch}".format(**saved["machine"])
     picture = f"![Speed-up of each job]({path.stem}.png)"
     replace_block(DOCS / "performance.md", path.stem, [f"{title}.", "", *summary_lines(saved["results"]), "", picture])
+    replace_block(
+        DOCS / "performance.md", f"{path.stem} headlines", [f"{title}.", "", *headline_lines(saved["results"])]
+    )
     plot(saved["results"], title, DOCS / f"{path.stem}.png")
 
 
