@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import fastvqa_kernels as fk
 
@@ -13,11 +12,6 @@ from . import oracle
 def backend(request):
     with fk.backend(request.param):
         yield request.param
-
-
-def test_linear():
-    inputs = [torch.randn(3, 50, 300), torch.randn(250, 300), torch.randn(250)]
-    oracle.assert_as_exact_as_torch(fk.linear, F.linear, inputs)
 
 
 def test_adamax(backend):

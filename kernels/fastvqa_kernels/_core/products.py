@@ -31,9 +31,13 @@ def cpu_has_bf16() -> bool:
 
 @compile_time
 def onednn_is_faster() -> bool:
-    # MKL, torch's float32 BLAS, leaves AVX-512 unused on AMD processors. oneDNN, which torch also ships, uses it.
-    amd = "AMD" in _processor().get("cpu_name", "")
-    return amd and bool(_processor().get("avx512_f")) and torch.backends.mkldnn.is_available()
+    """Whether oneDNN runs some float32 products faster than MKL, torch's BLAS. torch ships both."""
+    return "AMD" in _processor().get("cpu_name", "") and torch.backends.mkldnn.is_available()
+
+
+@compile_time
+def _has_avx512() -> bool:
+    return bool(_processor().get("avx512_f"))
 
 
 def product_dtype(*tensors: Tensor) -> torch.dtype:
@@ -58,13 +62,15 @@ def wide(*tensors: Tensor) -> list[Tensor]:
     return [tensor.to(dtype) for tensor in tensors]
 
 
-def _suits_onednn(a: Tensor, columns: int) -> bool:
-    return a.is_cpu and a.dtype == torch.float32 and onednn_is_faster() and a.numel() * columns >= ONEDNN_FROM
+def suits_onednn(a: Tensor, columns: int) -> bool:
+    """On AMD processors MKL leaves AVX-512 unused, and is slow where the result's rows are no multiple of 32 bytes."""
+    large = a.is_cpu and a.dtype == torch.float32 and a.numel() * columns >= ONEDNN_FROM
+    return large and onednn_is_faster() and (columns % 8 != 0 or _has_avx512())
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias for matrices, inside an operator."""
-    if _suits_onednn(a, b.shape[1]) and (b.is_contiguous() or b.T.is_contiguous()):
+    if suits_onednn(a, b.shape[1]) and (b.is_contiguous() or b.T.is_contiguous()):
         bias = None if bias is None else bias.contiguous()
         return onednn_linear(a, b.T, bias)
     out = empty(a, (a.shape[0], b.shape[1]))
@@ -73,7 +79,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def each_matmul(a: Tensor, b: Tensor) -> Iterator[Tensor]:
     """a[i] @ b[i] for each i: in one call where the results fit the cache together, and otherwise one at a time."""
-    if a.shape[0] * a.shape[1] * b.shape[2] <= 1 << 20 and not _suits_onednn(a[0], b.shape[2]):
+    if a.shape[0] * a.shape[1] * b.shape[2] <= 1 << 20 and not suits_onednn(a[0], b.shape[2]):
         return iter(torch.bmm(a, b).unbind())
     return map(matmul, a, b)
 
@@ -81,7 +87,7 @@ def each_matmul(a: Tensor, b: Tensor) -> Iterator[Tensor]:
 def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False) -> None:
     """total += a @ b, or total = a @ b, with no buffer for the product where the library allows it."""
     beta = 0 if overwrite else 1
-    if total.dtype == a.dtype and not _suits_onednn(a, b.shape[1]):
+    if total.dtype == a.dtype and not suits_onednn(a, b.shape[1]):
         total.addmm_(a, b, beta=beta)
     elif total.is_cuda:  # cuBLAS adds a product of half-precision matrices to a float32 one
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
@@ -114,6 +120,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, through the faster of the CPU libraries that torch ships, and onto huge pages if it is large."""
     plain = not torch.is_autocast_enabled("cpu") and weight.dtype == x.dtype
     large = x.dtype == torch.float32 and 4 * math.prod(x.shape[:-1]) * weight.shape[0] >= HUGE_FROM
-    if plain and (large or _suits_onednn(x, weight.shape[0])) and fused_on_cpu(x):
+    if plain and (large or suits_onednn(x, weight.shape[0])) and fused_on_cpu(x):
         return _product(x.reshape(-1, x.shape[-1]), weight.T, bias).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)
