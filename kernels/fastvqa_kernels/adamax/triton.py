@@ -93,7 +93,7 @@ def _advance_counters(
 
 @triton.jit(do_not_specialize=["tensors", "losses", "steps", "clip_groups"])
 def factors_kernel(
-    sums: tl.tensor, gains: tl.tensor, options: tl.tensor, factors: tl.tensor, loss: tl.tensor, counters: tl.tensor,
+    sums: tl.tensor, gains: tl.tensor, settings: tl.tensor, factors: tl.tensor, loss: tl.tensor, counters: tl.tensor,
     scale: tl.tensor, loss_sum: tl.tensor, progress: tl.tensor, schedule: tl.tensor, tensors: int, losses: int,
     steps: int, clip_groups: int, clip: float, ADAMW: tl.constexpr, LOSS_SCALING: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -101,7 +101,7 @@ def factors_kernel(
     i = tl.arange(0, N)
     live = i < tensors
     gg, gv = tl.load(sums + i, live, other=0.0), tl.load(sums + tensors + i, live, other=0.0)
-    normalised = tl.load(options + 2 * tensors + i, live, other=0.0) > 0
+    normalised = tl.load(settings + 2 * tensors + i, live, other=0.0) > 0
     vv, gain = tl.load(sums + 2 * tensors + i, normalised, other=1.0), tl.load(gains + i, normalised, other=1.0)
     stretch, along = gain / tl.sqrt(vv), gv / vv
     grad_gain = along * tl.sqrt(vv)
@@ -113,13 +113,13 @@ def factors_kernel(
     finite_loss = tl.abs(mean_loss) < INFINITY
     proceed = (tl.sum(squares, 0) < INFINITY) & finite_loss & (tl.load(counters + 6) == 0)
 
-    unscale, clip_group = 1 / tl.load(scale), tl.load(options + 3 * tensors + i, live, other=-1.0)
+    unscale, clip_group = 1 / tl.load(scale), tl.load(settings + 3 * tensors + i, live, other=-1.0)
     grad_scale = tl.zeros([N], tl.float32) + unscale
     for group in range(clip_groups):
         norm = tl.sqrt(tl.sum(tl.where(clip_group == group, squares, 0.0), 0)) * unscale
         grad_scale *= tl.where(clip_group == group, tl.minimum(clip / (norm + 1e-6), 1.0), 1.0)
     step, taken = tl.load(counters), (tl.load(counters + 1) + 1).to(tl.float64)
-    lr = tl.load(options + i, live, other=0.0) * tl.load(schedule + tl.minimum(step, steps - 1))
+    lr = tl.load(settings + i, live, other=0.0) * tl.load(schedule + tl.minimum(step, steps - 1))
     step_size = lr / (1 - tl.exp(taken * tl.log(tl.full([], BETA1, tl.float64)))).to(tl.float32)
     correction = tl.rsqrt((1 - tl.exp(taken * tl.log(tl.full([], BETA2, tl.float64)))).to(tl.float32))
     mean, second = tl.load(gains + tensors + i, live, other=0.0), tl.load(gains + 2 * tensors + i, live, other=0.0)
@@ -136,7 +136,7 @@ def factors_kernel(
     tl.store(factors + i, grad_scale * stretch, live)
     tl.store(factors + tensors + i, -grad_scale * stretch * along, live)
     tl.store(factors + 2 * tensors + i, step_size, live)
-    tl.store(factors + 3 * tensors + i, 1 - lr * tl.load(options + tensors + i, live, other=0.0), live)
+    tl.store(factors + 3 * tensors + i, 1 - lr * tl.load(settings + tensors + i, live, other=0.0), live)
     tl.store(factors + 4 * tensors + i, correction, live)
     tl.store(factors + 5 * tensors + i, updating, live)
 
