@@ -71,7 +71,7 @@ class RiskBound:
 
     def questions_needed(self, risk: float) -> int | None:
         """Roughly the size of a val that would support `risk`, if it fared as this one did; None if none would."""
-        sizes = [self._size(risk, seen, coverage) for seen, coverage in self.observed if seen < risk]
+        sizes = [self._size(risk, seen, coverage) for seen, coverage in self.observed if seen < 0.95 * risk]
         return max(min(sizes), _two_digits(1.5 * self.questions)) if sizes else None
 
     def _size(self, risk: float, seen: float, coverage: float) -> int:

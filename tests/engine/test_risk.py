@@ -106,3 +106,8 @@ def test_the_testing_pictures_cannot_change_the_order_of_the_confidences():
     ]
     assert len({tuple(model(log_odds).argsort()) for model in models}) == 1
     assert len({tuple(model.weights) for model in models}) == 3 and models[0].ranking[0] > 0.8
+
+
+def test_a_val_that_errs_just_at_the_risk_asks_for_a_better_model():
+    explanation = bound(np.ones(100), np.full(100, 0.9)).promise(0.1).explanation
+    assert explanation.endswith("erred 10% of the time. That risk would take a better model.")
