@@ -104,10 +104,7 @@ def resolve(choices: Mapping[str, Any], training_questions: int) -> Settings:
     names, used = _names(choices), used_settings(choices)
     _refuse_unused([name for name in choices if name not in used], names)
     preset = choices.get("preset", "paper" if training_questions >= PAPER_FROM else "small")
-    values = {
-        name: setting.small if preset == "small" and setting.small is not None else setting.default
-        for name, setting in (_SHARED | used).items()
-    }
+    values = {name: setting.default_under(preset) for name, setting in (_SHARED | used).items()}
     for plugin in (backbone_class(names.backbone), method_class(names.member_method)):
         defaults = checked(plugin.all_defaults(preset, choices), known_settings(choices) | used)
         values |= {name: value for name, value in defaults.items() if name in used}

@@ -31,15 +31,16 @@ class Record:
     region_width: int
 
     @classmethod
-    def of(cls, settings: Settings, given: dict[str, Any], data: VQADataset) -> "Record":
+    def of(cls, settings: Settings, choices: dict[str, Any], data: VQADataset) -> "Record":
         width = data.store.width if data.store else 0
-        return cls(settings, given, data.name, data.path, data.fingerprint, data.encoder, width)
+        return cls(settings, choices, data.name, data.path, data.fingerprint, data.encoder, width)
 
-    def refuse_changes(self, given: dict[str, Any], data: VQADataset, folder: Path) -> None:
+    def refuse_changes(self, choices: dict[str, Any], data: VQADataset, folder: Path) -> None:
+        """More epochs are the one change that a run can take."""
         changes = [
             f"{flag(name)} was {getattr(self.settings, name, 'not a setting of this run')} and is now {value}"
-            for name, value in given.items()
-            if value != getattr(self.settings, name, None)
+            for name, value in choices.items()
+            if value != getattr(self.settings, name, None) and not (name == "epochs" and value > self.settings.epochs)
         ]
         if data.fingerprint != self.data_fingerprint:
             before, now = self.data_path or self.data_name, data.path or data.name
@@ -87,7 +88,9 @@ class RunFolder:
 
     @property
     def is_stopped(self) -> bool:
-        return self.manifest.exists() and not self.metrics.exists()
+        """Whether it, or one of the seeds that it holds, was started and is not finished."""
+        runs = [self, *map(RunFolder, self.path.glob("seed-*"))]
+        return any(run.manifest.exists() and not run.metrics.exists() for run in runs)
 
     @property
     def has_progress(self) -> bool:

@@ -5,6 +5,7 @@ Each setting is a flag of `fastvqa.train`, a key of its TOML file and a key of r
 
 import difflib
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,6 +32,9 @@ class Setting:
     small: Any = None  # the default under the `small` preset, where that differs
     earlier: Any = None  # the value in runs that were stored before the setting existed; if None, the default
 
+    def default_under(self, preset: str) -> Any:
+        return self.small if preset == "small" and self.small is not None else self.default
+
     def checked(self, name: str, value: Any) -> Any:
         """`value` in the setting's own type."""
         kind = type(self.default)
@@ -40,6 +44,7 @@ class Setting:
             return tuple(self._number(name, item, float) for item in value)
         if kind in (int, float):
             return self._number(name, value, kind)
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
         if not isinstance(value, kind):
             raise InputError(f"{flag(name)} must be {'true or false' if kind is bool else 'text'}, got {value!r}")
         if not self.choices:
@@ -120,6 +125,7 @@ GENERAL = {
     ),
     "holdout": Setting(0.1, "share of training images that become val when the data has none", 0.001, 0.5),
     "min_answer_count": Setting(9, "training questions that an answer needs to become a class", 1, small=1),
+    "init_from": Setting("", "a finished run from whose weights this one starts", earlier=""),
     "epochs": Setting(30, "passes over the training questions", 1, 100_000),
     "keep": Setting("last", "which epoch becomes the model", choices=("best", "last"), small="best", earlier="last"),
     "batch_size": Setting(512, "questions per optimiser step, over all processes", 1, 65_536, small=64),

@@ -14,8 +14,8 @@ _SHOWN = {
     "ece": ("ECE", False),
     "oc": ("OC", False),
     "auc": ("AUC", True),
-    "coverage/0.1": ("C@10%", True),
-    "coverage/0.2": ("C@20%", True),
+    "at_risk/0.1/coverage": ("answered at 10%", True),
+    "at_risk/0.2/coverage": ("answered at 20%", True),
 }
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

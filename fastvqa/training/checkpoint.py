@@ -32,9 +32,13 @@ class Checkpointer(ThreadPoolExecutor):
         self.path, self.step = path, step
         self._writing: Future[None] | None = None
 
+    def _weights(self) -> dict[str, Tensor]:
+        """Frozen ones are left out where the backbone can load them again, which it cannot after --init-from."""
+        return named_tensors(self.step.model, frozen=bool(self.step.model.settings.init_from))
+
     def load(self) -> Progress:
         tensors, notes = read_tensors(self.path)
-        copy_into(named_tensors(self.step.model, frozen=False), within("model", tensors), self.path)
+        copy_into(self._weights(), within("model", tensors), self.path)
         with reading(self.path):
             self.step.optimiser.restore(within("optimiser", tensors))
             return Progress(**notes)
@@ -48,7 +52,7 @@ class Checkpointer(ThreadPoolExecutor):
             if not (wait or self._writing.done()):
                 return
             self._writing.result()  # raises if that write failed
-        tensors = under("model", named_tensors(self.step.model, frozen=False))
+        tensors = under("model", self._weights())
         tensors |= under("optimiser", self.step.optimiser.state())
         copies = {name: tensor.detach().to("cpu", non_blocking=True, copy=True) for name, tensor in tensors.items()}
         copied = torch.cuda.current_stream().record_event() if self.step.device.type == "cuda" else None

@@ -22,7 +22,6 @@ def finish(folder: RunFolder, record: Record, data: VQADataset, device: torch.de
 
     def write() -> None:
         write_report(folder.report, trained, outcomes, metrics)
-        folder.checkpoint.unlink(missing_ok=True)
         write_json(folder.metrics, metrics)
 
     run_on_rank0(write)

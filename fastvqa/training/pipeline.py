@@ -29,7 +29,9 @@ from fastvqa.training.checkpoint import Checkpointer, Progress
 from fastvqa.training.choice import choose_step, describe
 from fastvqa.training.finishing import finish
 from fastvqa.training.logs import tensorboard
+from fastvqa.training.more_epochs import extend
 from fastvqa.training.sampler import BatchSampler
+from fastvqa.training.warm_start import WarmStart, with_inherited
 from fastvqa.utils.console import log
 from fastvqa.utils.device import DTYPES, choose_precision
 from fastvqa.utils.distributed import run_on_rank0, world_size
@@ -40,7 +42,7 @@ _WATCHED = 5000  # val questions behind the accuracy curve
 
 
 def run(
-    given: dict[str, Any],
+    choices: dict[str, Any],
     data_path: Path | None,
     folder: RunFolder,
     device: torch.device,
@@ -48,22 +50,45 @@ def run(
     save_every: float = 300,
 ) -> dict[str, Any]:
     """Does whatever `folder` still lacks, and returns its metrics. The caller has claimed the folder."""
-    named = [given.get(role) for role in ROLES]
+    named = [choices.get(role) for role in ROLES]
     before: Record | None = run_on_rank0(lambda: folder.read_record(*named) if folder.manifest.exists() else None)
     data = open_data(data_path, before.data_path if before else None)
     if before and run_on_rank0(lambda: folder.has_progress):
-        before.refuse_changes(given, data, folder.path)
+        before.refuse_changes(choices, data, folder.path)
         record = replace(before, data_name=data.name, data_path=data.path)  # the folder may have moved
-        if run_on_rank0(folder.metrics.exists):
+        if choices.get("epochs", 0) > record.settings.epochs:
+            record = run_on_rank0(lambda: extend(folder, record, choices["epochs"]))
+        elif run_on_rank0(folder.metrics.exists):
             log(f"{folder.path} is already finished")
             return read_json(folder.metrics)
     else:
-        given = (before.given if before else {}) | given
-        record = Record.of(resolve(given, len(data.split("train"))), given, data)
+        choices = (before.given if before else {}) | choices
+        settings = resolve(with_inherited(choices) if choices.get("init_from") else choices, len(data.split("train")))
+        record = Record.of(settings, choices, data)
     with ExitStack() as rest_of_run:
         if not run_on_rank0(folder.model.exists):
-            _train(record, data, folder, device, compiled, save_every, rest_of_run)
+            _train(record, data, folder, device, named, compiled, save_every, rest_of_run)
         return finish(folder, record, data, device)
+
+
+def _build(
+    record: Record, data: VQADataset, train: Sequence[Question], folder: RunFolder, named: Sequence[str | None]
+) -> tuple[VQAModel, Vocabulary]:
+    """The model as training starts, or one of the right shape for the folder's checkpoint."""
+    settings, start, saved = record.settings, None, None
+    if run_on_rank0(folder.checkpoint.exists):
+        vocabulary, saved = folder.read_vocabulary(), folder.backbone if settings.init_from else None
+    else:
+        vocabulary = Vocabulary.build(train, data.openings, settings.min_answer_count)
+        if settings.init_from:
+            start = WarmStart(settings, data, named)
+            vocabulary, saved = start.extend(vocabulary), start.folder.backbone
+    model = VQAModel(Spec(settings, vocabulary.words, record.region_width, saved), vocabulary.counts(train))
+    if start:
+        start.copy_into(model)
+    if settings.rank > (full := max(min(head.weight.shape) for head in model.heads())):
+        raise InputError(f"--rank {settings.rank} is above the last layer's full rank of {full}")
+    return model, vocabulary
 
 
 def _train(
@@ -71,17 +96,15 @@ def _train(
     data: VQADataset,
     folder: RunFolder,
     device: torch.device,
+    named: Sequence[str | None],
     compiled: bool | None,
     save_every: float,
     rest_of_run: ExitStack,
 ) -> None:
     settings = record.settings
     train, val = data.train_and_val(settings.holdout)
-    vocabulary = Vocabulary.build(train, data.openings, settings.min_answer_count)
-    model = VQAModel(Spec(settings, vocabulary.words, record.region_width), vocabulary.counts(train)).to(device)
-    backbone = model.members[0].backbone
-    if settings.rank > (full := max(min(head.weight.shape) for head in model.heads())):
-        raise InputError(f"--rank {settings.rank} is above the last layer's full rank of {full}")
+    model, vocabulary = _build(record, data, train, folder, named)
+    backbone = model.to(device).members[0].backbone
     precision = choose_precision(settings.precision, device)
 
     def load(questions: Sequence[Question], reused: bool = False, dtype: torch.dtype = torch.float32) -> Collator:
@@ -123,6 +146,8 @@ def _train(
             progress = Progress()
             run_on_rank0(lambda: folder.best.unlink(missing_ok=True))
         run_on_rank0(lambda: folder.start(record, vocabulary))
+        if settings.init_from:  # so that resuming does not need the source
+            run_on_rank0(lambda: backbone.save(folder.backbone))
         with tensorboard(folder.tensorboard, progress.history) as log_epoch:
             loop.train(step, progress, checkpointer, save_every, validate, log_epoch)
     training = {

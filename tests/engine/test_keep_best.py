@@ -28,7 +28,7 @@ def script_val(monkeypatch, *accuracies):
             raise KeyboardInterrupt
         return value
 
-    monkeypatch.setattr(pipeline.fitting, "accuracy", accuracy)
+    monkeypatch.setattr(pipeline, "accuracy", accuracy)
     return asked
 
 
