@@ -23,7 +23,8 @@ def one_pass_collator(
     backbone, device = model.members[0].backbone, model.counts.device
     pixels = backbone.pixels if backbone.reads_pixels else None
     reader = feature_reader(store, pixels, device)
-    return Collator(questions, vocabulary, backbone.tokenise, store, reader, device)
+    collator = Collator(questions, vocabulary, backbone.tokenise, store, reader, device)
+    return backbone.precompute(collator, lasting=bool(store and store.folder))
 
 
 @torch.no_grad()

@@ -110,7 +110,8 @@ def _train(
     def load(questions: Sequence[Question], reused: bool = False, dtype: torch.dtype = torch.float32) -> Collator:
         images = {question.image for question in questions} if reused else ()
         reader = feature_reader(data.store, backbone.pixels if backbone.reads_pixels else None, device, images, dtype)
-        return Collator(questions, vocabulary, backbone.tokenise, data.store, reader, device)
+        collator = Collator(questions, vocabulary, backbone.tokenise, data.store, reader, device)
+        return backbone.precompute(collator, lasting=data.path is not None)
 
     held = "" if "val" in data.sizes else ", held out by image"
     log(
@@ -118,6 +119,9 @@ def _train(
         f"{len(vocabulary.answers):,} answers"
     )
     sampler = BatchSampler(load(train, reused=True, dtype=DTYPES[precision]), settings)
+    if not settings.init_from:  # the source's weights go with the source's buffers
+        for member in model.members:
+            member.backbone.fit_inputs(sampler.collator)
     step, backend = choose_step(model, sampler, DTYPES[precision], compiled)
     if backend != fk.backend_for(model.counts):  # kernels that failed the check must not evaluate either
         rest_of_run.enter_context(fk.backend(backend))

@@ -50,3 +50,8 @@ def picture_data(source, pictures, encoder, tmp_path_factory):
     out = tmp_path_factory.mktemp("data") / "pictures"
     tiny.prepare(source, "--images", pictures, "--encoder", encoder, "--out", out)
     return out
+
+
+@pytest.fixture(autouse=True)
+def own_output_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("FASTVQA_CACHE", str(tmp_path_factory.mktemp("cache")))
