@@ -41,7 +41,7 @@ class Build(NamedTuple):
     wgmma: bool
     tf32: bool
     loads: dict[int, int]  # how many global loads of each width, in bytes
-    loops: list[dict[int, int]]  # the same for each innermost loop that loads
+    loops: list[dict[int, int]]  # the same for each loop that loads, apart from the loops inside it
 
     @property
     def narrow_loops(self):
@@ -79,10 +79,10 @@ def _load_widths(ptx):
     return dict(Counter(widths))
 
 
-def _innermost_loops(ptx):
+def _loops(ptx):
     """The compiler notes beside each basic block the loop that it belongs to."""
     blocks = re.split(r"^(?=\$L__BB\d+_\d+:|// %bb\.\d+:)", ptx, flags=re.MULTILINE)
-    loops = {re.match(r"\$L__(BB\w+):", block)[1]: block for block in blocks if "This Inner Loop Header" in block}
+    loops = {re.match(r"\$L__(BB\w+):", block)[1]: block for block in blocks if "Loop Header" in block}
     for block in blocks:
         if (member := re.search(r"in Loop: Header=(BB\w+)", block)) and member[1] in loops:
             loops[member[1]] += block
@@ -108,7 +108,7 @@ def _describe(kernel, launch, config):
         wgmma="wgmma.mma_async" in ptx,
         tf32=bool(re.search(r"mma\S*tf32", ptx)),
         loads=_load_widths(ptx),
-        loops=[widths for loop in _innermost_loops(ptx) if (widths := _load_widths(loop))],
+        loops=[widths for loop in _loops(ptx) if (widths := _load_widths(loop))],
     )
 
 

@@ -23,7 +23,7 @@ def _dropped(x: tl.tensor, seed: tl.tensor, row: tl.tensor, unit: tl.tensor, dro
     """x [regions, units] with zeros where dropout falls. The caller scales by 1 / (1 − dropout)."""
     if seed is not None:
         threshold = (dropout * tl.full([], _STEPS, tl.float32)).to(tl.uint32) << 8
-        x = tl.where(random_bits(tl.load(seed), row[:, None], unit[None, :]) >= threshold, x, 0.0)
+        x = tl.where(random_bits(seed, row[:, None], unit[None, :]) >= threshold, x, 0.0)
     return x
 
 
@@ -58,6 +58,8 @@ def attention_kernel(
         require_in_range(count, U, 1, K + 1, None, "count is out of range")
         return
     u, regions = _my_image(image, count, U, K)
+    if seed is not None:
+        seed = tl.load(seed)
 
     top, total = -float("inf"), 0.0
     for first in range(0, regions, REGIONS):
@@ -107,6 +109,8 @@ def attention_by_question_kernel(
         return
     b = program.to(tl.int64)
     u, regions = _my_image(image, count, U, K)
+    if seed is not None:
+        seed = tl.load(seed)
     tl.store(links + b, _first_question(image, u, program + 1, B, SCAN))
 
     mean = 0.0
@@ -121,16 +125,16 @@ def attention_by_question_kernel(
     tl.debug_barrier()
 
     for start in range(0, H, BH):
-        h, total = start + tl.arange(0, BH), tl.zeros([REGIONS, BH], tl.float32)
+        h, total = start + tl.arange(0, BH), tl.zeros([BH], tl.float32)
         for first in range(0, regions, REGIONS):
             k = first + tl.arange(0, REGIONS)
             at, live = b * K + k, k < regions
             d_z = tl.load(weights + at, live, other=0.0) * (tl.load(d_weights + at, live, other=0.0) - mean)
             d_z /= 1 - dropout
             x = _dropped(_relu(_load_tile(keys + u * K * H, k, regions, h, H)), seed, at, h, dropout)
-            total += d_z[:, None] * x
+            total += tl.sum(d_z[:, None] * x, 0)
             tl.store(d_logits + at, d_z, live & (start == 0))
-        tl.store(d_query + b * H + h, tl.sum(total, 0), h < H)
+        tl.store(d_query + b * H + h, total, h < H)
 
 
 @triton.jit
@@ -142,6 +146,8 @@ def attention_by_image_kernel(
     tiles = tl.cdiv(K, REGIONS)
     u, k = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * REGIONS + tl.arange(0, REGIONS)
     column, regions = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.minimum(tl.load(count + u), K)
+    if seed is not None:
+        seed = tl.load(seed)
     if keys is not None:
         x = _load_tile(keys + u * K * WIDTH, k, regions, column, WIDTH)
     total, b = tl.zeros([REGIONS, BLOCK], tl.float32), tl.load(heads + u).to(tl.int64)

@@ -98,8 +98,8 @@ def bias_head_kernel(
 def bias_head_backward_kernel(
     product: tl.tensor, terms: tl.tensor, target: tl.tensor, score: tl.tensor, group: tl.tensor,
     normalisers: tl.tensor, tempered_labels: tl.tensor, grad_losses: tl.tensor, grad_margins: tl.tensor,
-    grad_logits: tl.tensor, d_bias: tl.tensor, loss_stride: int, B: int, K: int, C: int, CP: int, G: int,
-    coldness: float,
+    grad_logits: tl.tensor, d_bias: tl.tensor, loss_stride: int, margin_row_stride: int, margin_stride: int, B: int,
+    K: int, C: int, CP: int, G: int, coldness: float,
 ) -> None:  # fmt: skip
     """One program for a few classes of every row, so that it also has their bias's whole gradient."""
     column = tl.program_id(0) * CLASS_MULTIPLE + tl.arange(0, CLASS_MULTIPLE)
@@ -114,12 +114,13 @@ def bias_head_backward_kernel(
         if grad_losses is not None:
             top, share = tl.load(normalisers + 4 * row, live), tl.load(normalisers + 4 * row + 1, live)
             p = tl.exp(z - top[:, None]) * share[:, None]
-            gradient = _softmax_gradient(p, score, None, target, row, live, column, K)
+            gradient = _softmax_gradient(p, score + row * K, 1, None, target, row, live, column, K)
             gradient *= tl.load(grad_losses + row * loss_stride, live)[:, None]
         if grad_margins is not None:
             top, share = tl.load(normalisers + 4 * row + 2, live), tl.load(normalisers + 4 * row + 3, live)
             p = tl.exp((masked - top[:, None]) * coldness) * share[:, None]
-            by_margin = _softmax_gradient(p, grad_margins, tempered_labels, target, row, live, column, K)
+            weights = grad_margins + row * margin_row_stride
+            by_margin = _softmax_gradient(p, weights, margin_stride, tempered_labels, target, row, live, column, K)
             gradient += tl.where(is_possible, by_margin * coldness, 0.0)
         gradient = tl.where(live[:, None] & (column < C)[None, :], gradient, 0.0)
         tl.store(grad_logits + row[:, None] * CP + column[None, :], gradient, live[:, None])
@@ -129,14 +130,14 @@ def bias_head_backward_kernel(
 
 @triton.jit
 def _softmax_gradient(
-    p: tl.tensor, weights: tl.tensor, factors: tl.tensor, target: tl.tensor, row: tl.tensor, live: tl.tensor,
-    column: tl.tensor, K: int,
+    p: tl.tensor, weights: tl.tensor, stride: int, factors: tl.tensor, target: tl.tensor, row: tl.tensor,
+    live: tl.tensor, column: tl.tensor, K: int,
 ) -> tl.tensor:  # fmt: skip
     """Σₖ wₖ·(p − [class is label k]) over a row's labels, where w is `weights`, times `factors` if given."""
     mass, at_labels = tl.zeros(row.shape, tl.float32), tl.zeros(p.shape, tl.float32)
     for k in range(K):
         label = tl.load(target + row * K + k, live, other=-1).to(tl.int32)
-        weight = tl.load(weights + row * K + k, live)
+        weight = tl.load(weights + k * tl.cast(stride, tl.int64), live)
         if factors is not None:
             weight *= tl.load(factors + row * K + k, live)
         weight = tl.where(label >= 0, weight, 0.0)
@@ -190,9 +191,10 @@ def backward(
     terms, normalisers, tempered_labels = floats.split(_float_sizes(args))
     (B, K), (G, C), CP = args.target.shape, args.possible.shape, product.shape[1]
     grad_logits, d_bias = torch.empty_like(product), (floats if args.bias is None else args.bias).new_empty(C)
+    loss_stride = 0 if grad_losses is None else grad_losses.stride(0)
+    margin_strides = (0, 0) if grad_margins is None else grad_margins.stride()
     bias_head_backward_kernel[(CP // CLASS_MULTIPLE.value,)](
-        product, terms, args.target, args.score, args.group, normalisers, tempered_labels, grad_losses,
-        dense(grad_margins), grad_logits, d_bias, 0 if grad_losses is None else grad_losses.stride(0),
-        B, K, C, CP, G, 1 / args.temperature, **warps(8),
+        product, terms, args.target, args.score, args.group, normalisers, tempered_labels, grad_losses, grad_margins,
+        grad_logits, d_bias, loss_stride, *margin_strides, B, K, C, CP, G, 1 / args.temperature, **warps(8),
     )  # fmt: skip
     return grad_logits @ (padded if _needs_copy(x, args.weight) else args.weight), (grad_logits.T @ x)[:C], d_bias

@@ -121,8 +121,8 @@ def _scale_row(
 @triton.jit(do_not_specialize=["grad_stride", "partials_width"])
 def scale_rows_kernel(
     grad_output: tl.tensor, share: tl.tensor, x: tl.tensor, d_x: tl.tensor, partials: tl.tensor, scaled_x: tl.tensor,
-    scaled_ones: tl.tensor, scaled_partials: tl.tensor, grad_stride: int, x_row: int, x_column: int, width: int,
-    partials_width: int, BLOCK: tl.constexpr,
+    scaled_ones: tl.tensor, scaled_partials: tl.tensor, grad_stride: int, x_row: int, X_COLUMN: tl.constexpr,
+    width: int, partials_width: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     factor = tl.load(grad_output + row * grad_stride)
@@ -131,7 +131,7 @@ def scale_rows_kernel(
     if d_x is not None:
         _scale_row(d_x + row * width, 1, d_x + row * width, width, factor, BLOCK)
     if scaled_x is not None:
-        _scale_row(x + row * x_row, x_column, scaled_x + row * width, width, factor, BLOCK)
+        _scale_row(x + row * x_row, X_COLUMN, scaled_x + row * width, width, factor, BLOCK)
     if scaled_ones is not None:
         tl.store(scaled_ones + row, factor)
     if scaled_partials is not None:

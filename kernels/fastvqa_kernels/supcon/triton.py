@@ -51,9 +51,11 @@ def supcon_unit_kernel(
 
 
 @triton.jit
-def _load_pairs(cosine: tl.tensor, label: tl.tensor, row: tl.tensor, column: tl.tensor, BP: int) -> tuple:
+def _load_pairs(cosine: tl.tensor, label: tl.tensor, row: tl.tensor, start: int, BP: int) -> tuple:
     """A tile of cosines, and which pairs have the same label and which have different ones."""
-    mine, other = tl.load(label + row), tl.load(label + column, column < BP, other=-1)
+    i, column = start + tl.arange(0, BLOCK), _columns(start)
+    mine = tl.load(label + tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    other = tl.load(label + i, i < BP, other=-1)[None, :]
     both, value = (mine >= 0) & (other >= 0), tl.load(cosine + row * BP + column, column < BP, other=0.0)
     return value.to(tl.float32), both & (mine == other), both & (mine != other)
 
@@ -64,7 +66,7 @@ def supcon_sums_kernel(cosine: tl.tensor, label: tl.tensor, sums: tl.tensor, BP:
     row, apart = _my_rows(), tl.zeros([ROWS, BLOCK], tl.float32)
     together, count = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
     for start in range(0, BP, BLOCK):
-        value, same, different = _load_pairs(cosine, label, row, _columns(start), BP)
+        value, same, different = _load_pairs(cosine, label, row, start, BP)
         apart += tl.where(different, tl.exp(value), 0.0)
         together += tl.where(same, value, 0.0)
         count += tl.where(same, 1.0, 0.0)
@@ -77,8 +79,8 @@ def supcon_sums_kernel(cosine: tl.tensor, label: tl.tensor, sums: tl.tensor, BP:
 def supcon_pairs_kernel(cosine: tl.tensor, label: tl.tensor, sums: tl.tensor, loss: tl.tensor, B: int, BP: int) -> None:
     """Turns the cosines into `pairs`. Every program adds up the rows' sums for itself, in the same order."""
     apart, together, count = 0.0, 0.0, 0.0
-    for start in range(0, BP, BLOCK):
-        i = start + tl.arange(0, BLOCK)
+    for start in range(0, BP, 2 * BLOCK):
+        i = start + tl.arange(0, 2 * BLOCK)
         apart += tl.sum(tl.load(sums + i, i < BP, other=0.0), 0)
         together += tl.sum(tl.load(sums + BP + i, i < BP, other=0.0), 0)
         count += tl.sum(tl.load(sums + 2 * BP + i, i < BP, other=0.0), 0)
@@ -87,7 +89,7 @@ def supcon_pairs_kernel(cosine: tl.tensor, label: tl.tensor, sums: tl.tensor, lo
     row, push, pull = _my_rows(), B / apart, tl.where(apart == 0, 0.0, -B / count)
     for start in range(0, BP, BLOCK):
         column = _columns(start)
-        value, same, different = _load_pairs(cosine, label, row, column, BP)
+        value, same, different = _load_pairs(cosine, label, row, start, BP)
         pairs = tl.where(different, tl.exp(value) * push, tl.where(same & (row != column), pull, 0.0))
         tl.store(cosine + row * BP + column, pairs, column < BP)
 
