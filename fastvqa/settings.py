@@ -18,6 +18,7 @@ from fastvqa.utils.errors import InputError
 
 PAPER_FROM = 100_000  # training questions
 ENSEMBLE_METHOD = "glen"
+ADAM_BETA2 = 0.999
 
 
 @dataclass(frozen=True)
@@ -139,8 +140,14 @@ GENERAL = {
     "lr": Setting(2e-3, "learning rate"),
     "pretrained_lr": Setting(2e-5, "learning rate of a backbone's pretrained weights"),
     "weight_decay": Setting(0.01, "decay of weight matrices; Adamax has none"),
+    "adam_beta2": Setting(ADAM_BETA2, "β₂ of any optimiser but Adamax", high=0.99999, earlier=ADAM_BETA2),
     "warmup": Setting(0.0, "share of the steps over which the learning rate rises", high=1),
-    "schedule": Setting("constant", "the learning rate after warm-up", choices=("constant", "linear")),
+    "warmup_from": Setting(0.0, "share of the learning rate at which warm-up starts", high=1, earlier=0.0),
+    "schedule": Setting(
+        "constant", "the learning rate after warm-up", choices=("constant", "linear", "cosine", "steps")
+    ),
+    "decay_at": Setting((), "shares of training at which --schedule steps lowers the rate", high=1, earlier=()),
+    "decay_by": Setting(0.1, "what --schedule steps multiplies the rate by each time", high=1, earlier=0.1),
     "clip": Setting(0.25, "largest gradient norm of each member; 0 turns clipping off"),
     "precision": Setting(
         "auto", "auto is bf16 where native, fp16 on older GPUs, else fp32", choices=("auto", "fp32", "bf16", "fp16")
@@ -156,9 +163,18 @@ ENSEMBLE = {
     ),
     "radii": Setting((), "the χ² radius of each member"),
     "kl_temperatures": Setting((), "β of each member under --weighting kl", 1e-6),
+    "kl_gradient": Setting(True, "let the gradient flow through the weights of --weighting kl", earlier=False),
     "factorise": Setting(False, "replace the last layers by low-rank ones"),
     "rank": Setting(0, "a fixed rank; 0 chooses it on val"),
+    "rank_ratio": Setting(0.0, "fixes the rank by the share of the last layer's weights to keep", high=1, earlier=0.0),
+    "average": Setting(
+        "probabilities",
+        "what is averaged over the members",
+        choices=("probabilities", "logits"),
+        earlier="probabilities",
+    ),
 }
+_STRENGTHS = {"radii": "chi2", "kl_temperatures": "kl"}  # and the weighting to which each belongs
 
 
 def flag(name: str) -> str:
@@ -196,14 +212,34 @@ def ensemble_defaults(choices: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def superseded(flags: Mapping[str, Any]) -> set[str]:
+    """The settings of a config file that `flags` leave without a use. So one file serves a method and its baselines."""
+    names: set[str] = set()
+    if flags.get("method", ENSEMBLE_METHOD).lower() != ENSEMBLE_METHOD:
+        names |= ENSEMBLE.keys()
+    if "weighting" in flags:
+        names |= {name for name, weighting in _STRENGTHS.items() if weighting != flags["weighting"]}
+    if flags.get("factorise") is False or flags.keys() & {"rank", "rank_ratio"}:
+        names |= {"rank", "rank_ratio"}
+    if flags.get("schedule", "steps") != "steps":
+        names.add("decay_at")
+    return names
+
+
 def check_together(settings: Settings) -> None:
-    for name, weighting in (("radii", "chi2"), ("kl_temperatures", "kl")):
+    for name, weighting in _STRENGTHS.items():
         count = len(getattr(settings, name))
         if settings.weighting == weighting and count != settings.members:
             raise InputError(f"{flag(name)} needs one value for each of the {settings.members} members, got {count}")
         if settings.weighting != weighting and count:
             raise InputError(f"{flag(name)} applies only to --weighting {weighting}")
-    if settings.rank and not settings.factorise:
-        raise InputError("--rank cannot go with --no-factorise")
+    if settings.rank and settings.rank_ratio:
+        raise InputError("--rank cannot go with --rank-ratio")
+    if (settings.rank or settings.rank_ratio) and not settings.factorise:
+        raise InputError(f"{flag('rank' if settings.rank else 'rank_ratio')} cannot go with --no-factorise")
+    if bool(settings.decay_at) != (settings.schedule == "steps"):
+        raise InputError("--schedule steps and --decay-at go together")
+    if settings.optimiser == "adamax" and settings.adam_beta2 != ADAM_BETA2:
+        raise InputError("--adam-beta2 does not apply to --optimiser adamax")
     if settings.accumulate > settings.batch_size:
         raise InputError(f"--accumulate {settings.accumulate} is more than --batch-size {settings.batch_size}")

@@ -87,7 +87,9 @@ def choose_rank(val: EncodedQuestions, probes: EncodedQuestions | None = None) -
         return glen.Measurement(outcomes.score, metrics.ece(log_p.exp().numpy(), outcomes.correct), probe_answers)
 
     pictures = glen.Pictures(picture_numbers(fitting.questions), picture_numbers(probes.questions if probes else []))
-    return glen.factorise(model.heads(), model.install, measure, model.settings.rank, pictures)
+    ratio = model.settings.rank_ratio
+    rank = glen.rank_for_ratio(model.heads(), ratio) if ratio else model.settings.rank
+    return glen.factorise(model.heads(), model.install, measure, rank, pictures)
 
 
 def _log_probabilities(questions: EncodedQuestions) -> Callable[[], Iterable[Labelled]]:

@@ -56,7 +56,7 @@ class FitResults:
         if "frontier" not in notes:
             return cls(**notes | {"risk": RiskBound(**notes["risk"])})
         results = cls(**{name: value for name, value in notes.items() if name != "frontier"})  # format 1
-        if results.rank and not record.settings.rank:
+        if results.rank and not (record.settings.rank or record.settings.rank_ratio):
             results.rank_chosen_on = results.val, len(results.trials)
         return results
 
@@ -103,7 +103,8 @@ class TrainedModel:
         with ExitStack() as stack:
             encoded = stack.enter_context(encode(model, vocabulary, val, store, scratch))
             if factorise:
-                questions = fitting.probe_questions(train) if store and not model.settings.rank else []
+                is_fixed = model.settings.rank or model.settings.rank_ratio
+                questions = fitting.probe_questions(train) if store and not is_fixed else []
                 probes = (
                     stack.enter_context(encode(model, vocabulary, questions, store, scratch)) if questions else None
                 )

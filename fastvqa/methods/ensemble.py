@@ -77,7 +77,7 @@ class VQAModel(nn.Module):
                 _share_frozen(self.members[0].backbone, self.members[-1].backbone)
         outputs = 1 + len(self.members[0].auxiliary)  # the losses of each are weighed on their own
         strengths = [strength for strength in settings.radii or settings.kl_temperatures for _ in range(outputs)]
-        self.weighting = LossWeighting(settings.weighting, strengths)
+        self.weighting = LossWeighting(settings.weighting, strengths, settings.kl_gradient)
 
     def forward(self, batch: Batch, progress: Tensor) -> Tensor:
         """Each member's training loss [E], over the rows of all processes."""
@@ -108,18 +108,20 @@ class VQAModel(nn.Module):
         return [member.encode(batch).joint for member in self.members]
 
     def log_probabilities(self, features: Sequence[Tensor]) -> Tensor:
-        """[B, C]: the log of the members' mean probability."""
+        """[B, C]: the log of the ensemble's probabilities."""
         return self.outputs(features).log_p
 
     def outputs(self, features: Sequence[Tensor]) -> Outputs:
         methods, heads = [member.method for member in self.members], self.heads()
         inputs = [method.head_inputs(x) for method, x in zip(methods, features, strict=True)]
         is_one_softmax = _is_one_softmax(methods[0])
-        if is_one_softmax and isinstance(heads[0], fk.LowRankHead):
+        averages_logits = self.settings.average == "logits"
+        if is_one_softmax and not averages_logits and isinstance(heads[0], fk.LowRankHead):
             log_p = glen.ensemble_log_softmax(heads, [z for by_head in inputs for z in by_head.values()])
             return Outputs(log_p, [log_p], features)
         logits = [method.logits(by_head) for method, by_head in zip(methods, inputs, strict=True)]
-        log_p = glen.log_mean([method.combine(by_head) for method, by_head in zip(methods, logits, strict=True)])
+        by_member = [method.combine(by_head) for method, by_head in zip(methods, logits, strict=True)]
+        log_p = _mean(by_member).log_softmax(-1) if averages_logits else glen.log_mean(by_member)
         if is_one_softmax:  # which loses nothing of the logits
             return Outputs(log_p, [log_p], features)
         return Outputs(log_p, [_mean([by_head[name] for by_head in logits]) for name in logits[0]], features)

@@ -46,6 +46,12 @@ def candidate_ranks(full: int) -> list[int]:
     return ranks
 
 
+def rank_for_ratio(layers: Sequence[Any], ratio: float) -> int:
+    """The highest rank whose factors hold at most `ratio` of the weights of the largest layer."""
+    classes, width = max((layer.weight.shape for layer in layers), key=math.prod)
+    return max(1, int(ratio * width * classes / (width + classes)))
+
+
 def _is_within_tolerance(losses: NDArray[np.float64], picture: NDArray[np.int64] | None) -> bool:
     """Whether the mean loss is within TOLERANCE with two standard errors to spare.
 

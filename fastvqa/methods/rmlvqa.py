@@ -1,9 +1,10 @@
 """RMLVQA (Basu, Addepalli and Babu 2023): noisy angular margins, a bias head and a contrastive term."""
 
 import math
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
@@ -31,6 +32,7 @@ class RMLVQA(Method):
             "SupCon as the authors' code, as equation 11, or off",
             choices=("code", "printed", "none"),
         ),
+        "clip_cosine_head": Setting(False, "count the cosine head in gradient clipping", small=True, earlier=True),
         "alpha": Setting(0.5, "weight of the cosine head in the answer", high=1),
         "inference": Setting(
             "code", "mix the heads as the authors' code or as equation 10", choices=("code", "printed")
@@ -49,6 +51,9 @@ class RMLVQA(Method):
         if settings.bias_head:
             self.hidden = hidden_layer(width, settings.classifier_dropout)
             self.heads["bias"] = WeightNormLinear(2 * width, counts.shape[1])
+
+    def unclipped_parameters(self) -> Iterator[nn.Parameter]:
+        return iter(()) if self.settings.clip_cosine_head else self.heads["cosine"].parameters()
 
     def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
         return {"cosine": fk.unit_rows(x)} | ({"bias": self.hidden(x)} if self.settings.bias_head else {})

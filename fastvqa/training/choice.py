@@ -4,6 +4,7 @@ import torch
 
 import fastvqa_kernels as fk
 from fastvqa.methods.ensemble import VQAModel
+from fastvqa.settings import ADAM_BETA2
 from fastvqa.training.batches import choose_batches
 from fastvqa.training.optimiser import Optimiser
 from fastvqa.training.sampler import BatchSampler
@@ -23,7 +24,8 @@ def plain_step(model: VQAModel, sampler: BatchSampler, dtype: torch.dtype, compi
 
 def fastest_step(model: VQAModel, sampler: BatchSampler, dtype: torch.dtype, compiled: bool | None) -> EagerStep:
     """`compiled` adds torch.compile if true, and also forgoes the CUDA graph if false."""
-    if not (model.members[0].backbone.capturable and model.settings.optimiser in MOMENT_NAMES):
+    fusable = model.settings.optimiser in MOMENT_NAMES and model.settings.adam_beta2 == ADAM_BETA2
+    if not (model.members[0].backbone.capturable and fusable):
         return plain_step(model, sampler, dtype, bool(compiled))
     batches = choose_batches(sampler, dtype, static=bool(compiled) or fk.backend_for(model.counts) == "triton")
     kind = CapturedStep if model.counts.is_cuda and compiled is not False else EagerStep

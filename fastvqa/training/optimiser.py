@@ -19,8 +19,14 @@ def lr_scales(settings: Settings, steps: int) -> Tensor:
     """[steps]: what each step multiplies the learning rates by."""
     step, warmup = torch.arange(steps), round(settings.warmup * steps)
     lr_scale = ((step + 1) / max(warmup, 1)).clamp_max(1)
+    remaining = ((steps - step) / max(steps - warmup, 1)).clamp_max(1)
+    lr_scale = settings.warmup_from + (1 - settings.warmup_from) * lr_scale
     if settings.schedule == "linear":
-        lr_scale = lr_scale.minimum((steps - step) / max(steps - warmup, 1))
+        return lr_scale * remaining
+    if settings.schedule == "cosine":
+        return lr_scale * (1 - torch.cos(torch.pi * remaining)) / 2
+    for share in settings.decay_at:
+        lr_scale[round(share * steps) :] *= settings.decay_by
     return lr_scale
 
 
@@ -51,7 +57,7 @@ class Optimiser:
 
     @cached_property
     def rules(self) -> list[Rule]:
-        return [build_rule(self.settings.optimiser, groups) for groups in self.groups]
+        return [build_rule(self.settings, groups) for groups in self.groups]
 
     @property
     def progress(self) -> Tensor:

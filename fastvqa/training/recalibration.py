@@ -69,7 +69,7 @@ def refit(
             raise InputError(
                 f"--rank applies only to --method {ENSEMBLE_METHOD}, and this run is {record.settings.method}"
             )
-        choices |= {"rank": ENSEMBLE["rank"].checked("rank", rank), "factorise": True}
+        choices |= {"rank": ENSEMBLE["rank"].checked("rank", rank), "rank_ratio": 0.0, "factorise": True}
         _refuse_lost_rank(trained, rank)
     kind = record.given.get("calibration", GENERAL["calibration"].default)
     model.settings = record.settings.replace(**{"calibration": kind} | choices)

@@ -1,11 +1,13 @@
 """Adamax, AdamW and apex's optimisers, behind one call that scales the gradients and may skip the step."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 import fastvqa_kernels as fk
+from fastvqa.settings import Settings
 from fastvqa.utils.errors import InputError
 
 Groups = list[dict[str, Any]]  # as torch.optim takes them, each with params, lr and weight_decay
@@ -59,8 +61,8 @@ class _TorchRule:
 
 
 class AdamW(_TorchRule):
-    def __init__(self, groups: Groups) -> None:
-        super().__init__(torch.optim.AdamW(groups, fused=True))
+    def __init__(self, groups: Groups, betas: tuple[float, float]) -> None:
+        super().__init__(torch.optim.AdamW(groups, betas=betas, fused=True))
 
     def update(self, grad_scale: Tensor, lr_scale: Tensor, updates: Tensor) -> None:
         for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
@@ -73,12 +75,13 @@ class AdamW(_TorchRule):
 class Apex(_TorchRule):
     """These cannot skip a step on the device, so each step waits for the gradient's norm."""
 
-    def __init__(self, groups: Groups, name: str) -> None:
+    def __init__(self, groups: Groups, betas: tuple[float, float], name: str) -> None:
         try:
             from apex.optimizers import FusedAdam, FusedLAMB
 
             # The gradients arrive clipped, and LAMB would otherwise clip them again at 1.
-            super().__init__(FusedAdam(groups) if name == "apex-adam" else FusedLAMB(groups, max_grad_norm=1e30))
+            lamb = partial(FusedLAMB, max_grad_norm=1e30)
+            super().__init__((FusedAdam if name == "apex-adam" else lamb)(groups, betas=betas))
         except (ImportError, RuntimeError) as error:
             raise InputError(
                 f"--optimiser {name} needs a GPU and NVIDIA's apex, built with its CUDA extensions from "
@@ -101,5 +104,8 @@ class Apex(_TorchRule):
             group["step"] = updates
 
 
-def build_rule(name: str, groups: Groups) -> Rule:
-    return Adamax(groups) if name == "adamax" else AdamW(groups) if name == "adamw" else Apex(groups, name)
+def build_rule(settings: Settings, groups: Groups) -> Rule:
+    if settings.optimiser == "adamax":
+        return Adamax(groups)
+    betas = 0.9, settings.adam_beta2
+    return AdamW(groups, betas) if settings.optimiser == "adamw" else Apex(groups, betas, settings.optimiser)

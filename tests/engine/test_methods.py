@@ -176,5 +176,5 @@ def test_the_prior_drops_rare_answers_and_flat_types():
 
 def test_kl_weights_by_hand():
     losses = torch.tensor([[0.0, 2 * math.log(3), 0]], requires_grad=True)
-    weighed = LossWeighting("kl", [2.0])(losses, torch.tensor([True, True, False]))
+    weighed = LossWeighting("kl", [2.0], kl_gradient=False)(losses, torch.tensor([True, True, False]))
     assert torch.autograd.grad(weighed, losses)[0].tolist() == [pytest.approx([0.25, 0.75, 0])]
