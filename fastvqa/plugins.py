@@ -111,6 +111,8 @@ def resolve(choices: Mapping[str, Any], training_questions: int) -> Settings:
     if names.is_ensemble:
         values |= ensemble_defaults(choices)
     settings = Settings(**values | {"preset": preset} | checked(choices, used))
+    if settings.optimiser == "adamax" and choices.get("weight_decay"):
+        raise InputError("--weight-decay does not apply to --optimiser adamax; choose --optimiser adamw")
     check_together(settings)
     return settings
 

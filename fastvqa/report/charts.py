@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -13,6 +13,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fastvqa import metrics
 from fastvqa.metrics import Outcomes
+
+History = Sequence[dict[str, Any]]  # an entry for each epoch
 
 
 def _axes(x: str, y: str) -> Axes:
@@ -33,9 +35,24 @@ def _image(axes: Axes) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def curve(history: Sequence[dict[str, Any]], name: str, label: str) -> str:
+def _legend(axes: Axes) -> None:
+    for text in axes.legend(frameon=False, fontsize="small").get_texts():
+        text.set_parse_math(False)  # a user's name may hold dollar signs
+
+
+def curve(history: History, name: str, label: str) -> str:
+    return curves({"": [history]}, name, label)
+
+
+def curves(histories: Mapping[str, Sequence[History]], name: str, label: str) -> str:
+    """The histories under one key share a colour."""
     axes = _axes("epoch", label)
-    axes.plot([epoch["epoch"] for epoch in history], np.array([epoch[name] for epoch in history], float), ".-")
+    for index, (key, seeds) in enumerate(histories.items()):
+        for history in seeds:
+            epochs, values = [epoch["epoch"] for epoch in history], np.array([epoch[name] for epoch in history], float)
+            axes.plot(epochs, values, ".-", color=f"C{index}", label=key if history is seeds[0] else None)
+    if any(histories):
+        _legend(axes)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if name != "loss":
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
@@ -47,10 +64,10 @@ def reliability(splits: dict[str, Outcomes]) -> str:
     axes.plot([0, 1], [0, 1], color="grey", linestyle="--", linewidth=1)
     for name, outcomes in splits.items():
         assert outcomes.confidence is not None
-        share, stated, found = metrics.reliability(outcomes.confidence, outcomes.correct)
-        (line,) = axes.plot(stated, found, label=name, linewidth=1)
-        axes.scatter(stated, found, s=4 + 200 * share, color=line.get_color())
-    axes.legend(frameon=False)
+        share, stated, observed = metrics.reliability(outcomes.confidence, outcomes.correct)
+        (line,) = axes.plot(stated, observed, label=name, linewidth=1)
+        axes.scatter(stated, observed, s=4 + 200 * share, color=line.get_color())
+    _legend(axes)
     return _image(axes)
 
 
@@ -63,7 +80,7 @@ def risk_coverage(splits: dict[str, Outcomes]) -> str:
         axes.plot(coverage[shown], risk[shown], label=name)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
-    axes.legend(frameon=False)
+    _legend(axes)
     return _image(axes)
 
 
@@ -72,5 +89,5 @@ def over_rank(trials: Sequence[Sequence[float]], chosen: int, column: int, label
     axes.semilogx([trial[0] for trial in trials], [trial[column] for trial in trials], ".-", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(chosen, color="grey", linestyle="--", linewidth=1, label=f"chosen: {chosen}")
-    axes.legend(frameon=False)
+    _legend(axes)
     return _image(axes)

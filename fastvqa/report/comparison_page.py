@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import jinja2
-import numpy as np
 
 from fastvqa.report import formats
 from fastvqa.report.comparison import Row, ScoredRun, group_by_seed
@@ -24,18 +22,6 @@ def _by_question_type(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
     names = sorted({name for row in rows for name in row.metrics if name.startswith("by_question_type/")})
     lines = [[name.partition("/")[2], *(formats.spread(row.metrics.get(name)) for row in rows)] for name in names]
     return ["question type", *(row.label for row in rows)], lines
-
-
-def _curves(histories: dict[str, list[Sequence[dict[str, Any]]]], name: str, label: str) -> str:
-    from fastvqa.report import charts
-
-    axes = charts._axes("epoch", label)
-    for index, (row, seeds) in enumerate(histories.items()):
-        for history in seeds:
-            epochs, values = [epoch["epoch"] for epoch in history], np.array([epoch[name] for epoch in history], float)
-            axes.plot(epochs, values, ".-", color=f"C{index}", label=row if history is seeds[0] else None)
-    axes.legend(frameon=False)
-    return charts._image(axes)
 
 
 def write_comparison(path: Path, runs: Sequence[ScoredRun], rows: Sequence[Row]) -> None:
@@ -62,8 +48,8 @@ def write_comparison(path: Path, runs: Sequence[ScoredRun], rows: Sequence[Row])
         synthetic=any(run.metrics["synthetic"] for run in runs),
         summary=formats.cells(rows),
         training={
-            "Loss of every seed; each method has its own scale": _curves(histories, "loss", "training loss"),
-            "Accuracy of every seed on a sample of val": _curves(histories, "val_accuracy", "accuracy"),
+            "Loss of every seed; each method has its own scale": charts.curves(histories, "loss", "training loss"),
+            "Accuracy of every seed on a sample of val": charts.curves(histories, "val_accuracy", "accuracy"),
         },
         splits=splits,
         folders=[[label, ", ".join(str(run.folder) for run in group)] for label, group in groups.items()],

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fastvqa import InputError, Predictor, evaluate, predict, train
-from fastvqa.methods import Baseline, Setting
+from fastvqa.methods import METHODS, Baseline, Setting
 from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.plugins import resolve, used_settings
 from fastvqa.run_folder import RunFolder
@@ -94,6 +94,7 @@ def test_defaults_come_from_the_preset_the_backbone_and_the_method():
         ({"method": "adavqa", "tau": 0.1}, "--tau applies only to"),
         ({"layers": 2}, "--layers applies only to .*mcan"),
         ({"pretrained_lr": 0.1}, "a pretrained --backbone"),
+        ({"optimiser": "adamax", "weight_decay": 0.1}, "does not apply to --optimiser adamax"),
         ({"sharpness": 2}, "there is no setting 'sharpness'"),
         ({"method": SHARP, "sharpness": -1}, "--sharpness must be a number of at least 0"),
         ({"method": f"{__name__}:Clashing"}, "Clashing declares --lr"),
@@ -106,6 +107,11 @@ def test_defaults_come_from_the_preset_the_backbone_and_the_method():
 def test_what_does_not_apply_is_refused(choices, message):
     with pytest.raises(InputError, match=message):
         resolve(choices, 10)
+
+
+def test_a_method_that_is_listed_in_methods_trains_by_its_name(data, tmp_path, monkeypatch):
+    monkeypatch.setitem(METHODS, "sharp", Sharp)
+    assert tiny.train(data, tmp_path / "r", "--method", "sharp", "--sharpness", 2)["method"] == "sharp"
 
 
 def test_help_lists_a_user_s_settings(capsys):
