@@ -43,6 +43,8 @@ class PlainMember(nn.Module):
             self.directions = nn.Parameter(torch.empty(method.heads["cosine"].direction.shape))
             self.register_buffer("margin", method.margin.clone())
             self.pairs.append((self.directions, method.heads["cosine"].direction))
+        unclipped = set(method.unclipped_parameters())
+        self.unclipped = {parameter for parameter, theirs in self.pairs if theirs in unclipped}
         with torch.no_grad():
             for own, theirs in self.pairs:
                 own.copy_(theirs)
@@ -114,7 +116,7 @@ class Plain:
         self.optimiser.zero_grad()
         loss.sum().backward()
         for member in self.members:
-            nn.utils.clip_grad_norm_(member.parameters(), self.settings.clip)
+            nn.utils.clip_grad_norm_([p for p in member.parameters() if p not in member.unclipped], self.settings.clip)
         self.optimiser.step()
 
     @torch.no_grad()
