@@ -22,6 +22,10 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("--split", action="append", default=[], metavar="NAME", help="by default, all but train")
     flags.add_argument("--prior", choices=PRIORS, default="train", help="correct answers towards this prior")
     flags.add_argument("--mixture", nargs=2, metavar=("ID", "OOD"), help="add a 90/10 mixture of these two splits")
+    flags.add_argument("--alpha", type=float, nargs="+", default=(), metavar="X", help="score RMLVQA under each α")
+    flags.add_argument(
+        "--subset", nargs="+", default=(), metavar="1,3", help="score only these members, or all subsets"
+    )
     flags.add_argument("--predictions", type=Path, metavar="FILE", help="question_id, answer and optionally confidence")
     flags.add_argument("--annotations", type=Path, metavar="FILE", help="the answers to score the predictions against")
     flags.add_argument("--calibrator", type=Path, metavar="FILE", help="from fastvqa.calibrate, for the predictions")
@@ -55,14 +59,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     elif style:
         print(results.table(style))
     elif len(results.runs) == 1:
-        print_runs({str(results.folders[0]): results.metrics}, by_type=True)
+        print_runs({results.runs[0].name: results.metrics}, by_type=True)
     else:
         for run in results.runs:
-            print_line(f"{run.folder}: {describe(run.metrics)}")
+            print_line(f"{run.name}: {describe(run.metrics)}")
         print(f"\n{results.table()}")
     if runs and options["risk"] is not None and not (as_json or style):
         for run in results.runs:
-            print_line(f"\n{run.folder}:")
+            print_line(f"\n{run.name}:")
             print_confidence(run.metrics["risk"], run.metrics["splits"])
 
 

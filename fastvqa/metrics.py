@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastvqa.data.answers import score_answer
+from fastvqa.data.answers import is_consensus, score_answer
 from fastvqa.data.question import Question
 
 Floats = NDArray[np.float64]
@@ -156,7 +156,7 @@ def _confidence_metrics(outcomes: Outcomes, bins: int) -> dict[str, Any]:
     score, correct, confidence = outcomes.score, outcomes.correct, outcomes.confidence
     assert confidence is not None
     frontier, wrong = risk_frontier(confidence, score), confidence[correct == 0]
-    return {
+    summary = {
         "mean_confidence": float(confidence.mean()),
         "ece": ece(confidence, correct, bins),
         "ece_vqa_score": ece(confidence, score, bins),
@@ -165,6 +165,10 @@ def _confidence_metrics(outcomes: Outcomes, bins: int) -> dict[str, Any]:
         "auc": auc(confidence, score),
         "coverage": {str(risk): at_risk(frontier, risk)[1] for risk in RISKS},
     }
+    if all(question.consensus for question in outcomes.questions):  # as GLEN's published figures count
+        pairs = zip(outcomes.answers, outcomes.questions, strict=True)
+        summary["ece_consensus"] = ece(confidence, [is_consensus(answer, question) for answer, question in pairs], bins)
+    return summary
 
 
 def _passing(risk_score: Floats, score: Floats, threshold: float | None) -> dict[str, float | None]:

@@ -20,6 +20,7 @@ from fastvqa.settings import (
     ensemble_defaults,
     flag,
     is_import_path,
+    superseded,
 )
 from fastvqa.utils.errors import InputError
 
@@ -95,7 +96,9 @@ def checked_choices(choices: Mapping[str, Any], config: Path | None = None) -> d
         from_file = checked(from_file, known)
     except InputError as error:
         raise InputError(f"{config}: {error}") from error
-    return from_file | checked(choices, known) | {role: getattr(names, role) for role in ROLES if role in merged}
+    flags = checked(choices, known)
+    kept = {name: value for name, value in from_file.items() if name not in superseded(flags)}
+    return kept | flags | {role: getattr(names, role) for role in ROLES if role in merged}
 
 
 def resolve(choices: Mapping[str, Any], training_questions: int) -> Settings:

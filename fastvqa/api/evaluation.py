@@ -17,6 +17,7 @@ from fastvqa.report.comparison import ScoredRun
 from fastvqa.report.comparison_page import write_comparison
 from fastvqa.run_folder import RunFolder
 from fastvqa.training.seeds import seed_runs
+from fastvqa.training.variants import Subset, Variant, describe_variant, variants, vary
 from fastvqa.utils.console import log
 from fastvqa.utils.device import choose_device
 from fastvqa.utils.distributed import joined, run_on_rank0
@@ -29,6 +30,8 @@ def evaluate(
     split: str | Sequence[str] = (),
     prior: str = "train",
     mixture: Sequence[str] | None = None,
+    alpha: float | Sequence[float] = (),
+    subset: str | Sequence[Subset] = (),
     report: StrPath | None = None,
     predictions: StrPath | None = None,
     annotations: StrPath | None = None,
@@ -51,7 +54,10 @@ def evaluate(
     if prior not in PRIORS:
         raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
     options = ReadOptions(**reading)
-    if predictions and annotations and not (runs or data or split or mixture or report or prior != "train"):
+    alphas = [alpha] if isinstance(alpha, int | float) else list(alpha)
+    subsets = [subset] if isinstance(subset, str) else list(subset)
+    is_for_runs = runs or data or split or mixture or alphas or subsets or report or prior != "train"
+    if predictions and annotations and not is_for_runs:
         if risk is not None and not calibrator:
             raise InputError("--risk needs a --calibrator, which `python -m fastvqa.calibrate --predictions` writes")
         fitted = Calibrator.load(calibrator) if calibrator else None
@@ -65,8 +71,8 @@ def evaluate(
         raise InputError(f"--report must name an .html file, got {report}")
     torch_device, names = choose_device(device), [split] if isinstance(split, str) else list(split)
 
-    def score(folder: RunFolder) -> ScoredRun:
-        trained = TrainedModel.load(folder, torch_device, backbone, method, member)
+    def score(folder: RunFolder, variant: Variant) -> ScoredRun:
+        trained = vary(TrainedModel.load(folder, torch_device, backbone, method, member), variant)
         if risk is not None:
             trained.promise(risk, prior)  # refuses what cannot be promised, before any work
         dataset = open_data(None if data is None else Path(data), trained.data_path)
@@ -79,10 +85,16 @@ def evaluate(
             inside, outside = mixture
             outcomes[f"90% {inside} + 10% {outside}"] = metrics.mixture(outcomes[inside], outcomes[outside])
         summary = evaluation.run_metrics(trained, dataset, outcomes, prior, bins, risk)
-        return ScoredRun(folder.path, trained.record, summary, outcomes, trained.fitted.history, trained.fitted.val)
+        history, val = trained.fitted.history, trained.fitted.val
+        return ScoredRun(folder.path, trained.record, summary, outcomes, history, val, describe_variant(variant))
 
     with joined(torch_device):
-        results = Results([score(folder) for folder in _run_folders(runs)])
+        jobs = [
+            (folder, variant)
+            for folder in _run_folders(runs)
+            for variant in variants(folder.read_record(backbone, method, member).settings, alphas, subsets)
+        ]
+        results = Results([score(folder, variant) for folder, variant in jobs])
         if report:
             run_on_rank0(lambda: write_comparison(Path(report), results.runs, results.rows))
     return results

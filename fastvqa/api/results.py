@@ -26,7 +26,7 @@ class Results:
     @property
     def metrics(self) -> dict[str, Any]:
         """What `evaluate --json` prints: the object of metrics.json, or one for each of several folders."""
-        return self.runs[0].metrics if len(self.runs) == 1 else {str(run.folder): run.metrics for run in self.runs}
+        return self.runs[0].metrics if len(self.runs) == 1 else {run.name: run.metrics for run in self.runs}
 
     @cached_property
     def rows(self) -> list[Row]:

@@ -93,3 +93,9 @@ def vqa_accuracy(
 def score_answer(prediction: str, question: Question) -> tuple[float, bool]:
     """`vqa_accuracy` under the question's own rule."""
     return vqa_accuracy(prediction, question.answers, question.official, question.alternatives)
+
+
+def is_consensus(prediction: str, question: Question) -> bool:
+    """Whether it is VQA's `multiple_choice_answer`, which is one answer even where annotators tie."""
+    same: Callable[[str], str] = normalise if question.official else fold
+    return question.consensus is not None and same(prediction) == same(question.consensus)

@@ -25,6 +25,11 @@ class ScoredRun:
     outcomes: dict[str, Outcomes]  # by split; empty if only the metrics are at hand
     history: Sequence[dict[str, Any]] = ()
     calibrated_on: int | None = None  # the fingerprint of the questions that fitted its confidence
+    variant: str = ""  # the flags, each after a space, under which it answered otherwise than it was trained to
+
+    @property
+    def name(self) -> str:
+        return f"{self.folder}{self.variant}"
 
 
 class Spread(NamedTuple):

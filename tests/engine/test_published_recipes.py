@@ -10,7 +10,7 @@ from fastvqa.data.batch import NO_LABEL
 from fastvqa.methods.ensemble import VQAModel
 from fastvqa.models import Spec
 from fastvqa.models.layers import word_vectors
-from fastvqa.plugins import resolve, restore
+from fastvqa.plugins import checked_choices, resolve, restore
 from fastvqa.training.choice import fastest_step, plain_step
 from fastvqa.training.optimiser import Optimiser, lr_scales
 from fastvqa.training.tuned_optimiser import TunedOptimiser
@@ -109,3 +109,14 @@ def test_the_published_ensemble_has_the_rank_of_its_ratio_and_averages_logits(da
     first, second = (m.method.logits(m.method.head_inputs(x)) for m, x in zip(model.members, features, strict=True))
     expected = ((first["classifier"] + second["classifier"]) / 2).log_softmax(1)
     torch.testing.assert_close(model.log_probabilities(features), expected)
+
+
+def test_flags_set_aside_what_they_leave_of_a_config_without_a_use(tmp_path):
+    config = tmp_path / "glen.toml"
+    config.write_text('method = "glen"\nloss = "bce"\nkl_temperatures = [8, 20]\nrank_ratio = 0.7\n')
+    baseline, plain, fixed = (
+        resolve(checked_choices(flags, config), 0)
+        for flags in ({"method": "baseline"}, {"weighting": "none", "factorise": False}, {"rank": 2})
+    )
+    assert (baseline.members, baseline.loss, plain.kl_temperatures, plain.rank_ratio) == (1, "bce", (), 0)
+    assert (fixed.rank, fixed.rank_ratio, fixed.kl_temperatures) == (2, 0, (8, 20))
