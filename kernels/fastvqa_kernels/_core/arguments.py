@@ -12,9 +12,10 @@ def check_shape(name: str, tensor: Tensor | None, *shape: int | str) -> None:
         return
     if not tensor.is_floating_point():
         raise TypeError(f"{name} must be a floating-point tensor, got {tensor.dtype}")
-    if tensor.dim() != len(shape) or any(
-        not isinstance(wanted, str) and size != wanted for size, wanted in zip(tensor.shape, shape, strict=True)
-    ):
+    fits = tensor.dim() == len(shape)
+    for size, expected in zip(tensor.shape, shape, strict=False):
+        fits = fits and (type(expected) is str or size == expected)
+    if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
 
 
@@ -44,12 +45,12 @@ def as_number(name: str, value: float | Tensor) -> float:
 
 
 def check_constant(name: str, tensor: Tensor | None) -> None:
-    if wants_gradient(tensor):
+    if tensor is not None and wants_gradient(tensor):
         raise ValueError(f"{name} is a constant and gets no gradient: detach it")
 
 
 def wants_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in tensors if tensor is not None]
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:

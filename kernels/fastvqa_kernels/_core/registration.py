@@ -6,8 +6,9 @@ forward mode `backends.choose` picks the reference, so those calls never arrive 
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
-from typing import Any
+from itertools import compress
+from types import GenericAlias, SimpleNamespace
+from typing import Any, get_args, get_origin
 
 import torch
 from torch import Tensor
@@ -32,7 +33,8 @@ def is_traced(first: Tensor) -> bool:
 class Operator:
     """The function `_name` as the operator fastvqa::name. It runs without autocast, on its first tensor's device.
 
-    The function's last parameter may be a NamedTuple. torch sees its fields as so many more inputs.
+    The function's last parameter may be a NamedTuple. torch sees its fields as so many more inputs. One of
+    several outputs may be None, which spares a plain call an allocation. A traced call gets an empty tensor for it.
     """
 
     def __init__(self, function: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -48,9 +50,18 @@ class Operator:
         self.with_autograd: Callable[..., Any] | None = None
 
         _library.define(self.name + _schema(self.inputs, signature), tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(self.name, lambda *inputs: self.run(self.gather(inputs)), "CompositeExplicitAutograd")
+        _library.impl(self.name, self._for_dispatcher(self.run), "CompositeExplicitAutograd")
         self.op = getattr(torch.ops.fastvqa, self.name).default
-        torch.library.register_fake(self.op, lambda *inputs: fake(*self.gather(inputs)), lib=_library)
+        torch.library.register_fake(self.op, self._for_dispatcher(lambda arguments: fake(*arguments)), lib=_library)
+
+    def _for_dispatcher(self, function: Callable[[Sequence[Any]], Any]) -> Callable[..., Any]:
+        def call(*inputs: Any) -> Any:
+            output = function(self.gather(inputs))
+            if not isinstance(output, tuple):
+                return output
+            return tuple(inputs[0].new_empty(0) if tensor is None else tensor for tensor in output)
+
+        return call
 
     def gather(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """From torch's flat inputs to the function's arguments."""
@@ -86,7 +97,10 @@ def _schema(inputs: dict[str, Any], signature: inspect.Signature) -> str:
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in inputs.items()]
-    vars(prototype)["__signature__"] = signature.replace(parameters=parameters)
+    returns: Any = signature.return_annotation
+    if get_origin(returns) is tuple:
+        returns = GenericAlias(tuple, tuple(Tensor if part == Tensor | None else part for part in get_args(returns)))
+    vars(prototype)["__signature__"] = signature.replace(parameters=parameters, return_annotation=returns)
     return torch.library.infer_schema(prototype, mutates_args=())
 
 
@@ -127,7 +141,7 @@ def differentiate(
         ctx.constants = list(inputs)
         for i in tensor_places:
             ctx.constants[i] = None
-        ctx.mark_non_differentiable(*output[results:])
+        ctx.mark_non_differentiable(*[tensor for tensor in output[results:] if tensor is not None])
         ctx.set_materialize_grads(False)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
@@ -139,9 +153,9 @@ def differentiate(
         grad_results, tensors, inputs = grad_outputs[:results], ctx.saved_tensors, list(ctx.constants)
         for i, tensor in zip(tensor_places, tensors[len(output_places) :], strict=True):
             inputs[i] = tensor
-        needs = {name for name, needed in zip(names, ctx.needs_input_grad, strict=True) if needed}
+        needs = set(compress(names, ctx.needs_input_grad))
         gradients: Gradients
-        if all(gradient is None for gradient in grad_results):
+        if not [gradient for gradient in grad_results if gradient is not None]:
             gradients = {}
         elif torch.is_grad_enabled() or in_transform():  # the first means create_graph=True
             gradients = _through_reference(op, reference, dict(zip(names, inputs, strict=True)), needs, grad_results)

@@ -47,7 +47,9 @@ def scale_rows(
     grad_output: Tensor, share: Tensor | None, x: Tensor, d_x: Tensor | None, partials: Tensor, needs: Needs
 ) -> ScaledRows:
     """Multiplies each row by share·grad_output, which is one number or one for each row: `d_x` in place."""
-    factor = (grad_output if share is None else grad_output * share).unsqueeze(-1)
+    factor = grad_output if share is None else grad_output * share
+    if factor.dim() or x.dtype != factor.dtype:  # as a 0-d tensor, it would first be rounded to x's dtype
+        factor = factor.unsqueeze(-1)
     if d_x is not None:
         d_x.mul_(factor)
     return ScaledRows(

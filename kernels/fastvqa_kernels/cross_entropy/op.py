@@ -15,7 +15,8 @@ from .rows import LossArgs
 
 def flat_head(x: Tensor, weight: Tensor) -> Tensor:
     """Checks x [..., M] against weight [C, M], and returns it as [B, M]."""
-    check_shape("x", x, *x.shape[:-1], "M")
+    if not (x.dim() and x.is_floating_point()):
+        check_shape("x", x, "...", "M")
     check_shape("weight", weight, "C", x.shape[-1])
     if weight.shape[0] == 0:
         raise ValueError("weight must have at least one class")
@@ -30,7 +31,9 @@ def _linear_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
     if args.backend == "reference":
         return reference.head_loss(rows, weight, args)
     dtype = product_dtype(rows, weight)
-    return head_loss(rows.to(dtype), weight.to(dtype), args)
+    if not rows.dtype == weight.dtype == dtype:
+        rows, weight = rows.to(dtype), weight.to(dtype)
+    return head_loss(rows, weight, args)
 
 
 def _check_softmax_options(label_smoothing: float, softcap: float | None, z_loss: float, reduction: str) -> None:
