@@ -2,7 +2,7 @@ PYTHON ?= python3
 RESULTS ?= bench/results
 VENV := .venv/bin
 
-.PHONY: install train test test-slow test-all lint bench sanitize gpu
+.PHONY: install train test test-slow test-all lint docs bench sanitize gpu
 
 install: .venv/installed
 
@@ -30,6 +30,9 @@ lint: install
 	$(VENV)/ruff format --check .
 	PYTHONPATH=.:kernels $(VENV)/lint-imports --no-cache
 	$(VENV)/mypy
+
+docs: install
+	$(VENV)/python docs/write_settings.py
 
 bench: install
 	$(VENV)/pytest bench/ --benchmark-only --results $(RESULTS)/cpu.json

@@ -116,7 +116,7 @@ GENERAL = {
     "method": Setting("rmlvqa", "baseline, focal, adavqa, rmlvqa, glen, or your own as module:Class"),
     "backbone": Setting("updn", "a built-in backbone, a transformers model's name or folder, or module:Class"),
     "preset": Setting(
-        "paper", f"the defaults; paper from {PAPER_FROM:,} training questions", choices=("paper", "small")
+        "paper", f"which defaults apply; paper from {PAPER_FROM:,} training questions", choices=("paper", "small")
     ),
     "seed": Setting(0, "seed of the weights, the order and the noise", high=2**31 - 1),
     "calibration": Setting(
@@ -132,10 +132,12 @@ GENERAL = {
     "batch_size": Setting(512, "questions per optimiser step, over all processes", 1, 65_536, small=64),
     "accumulate": Setting(1, "parts in which a batch is computed, to save memory", 1, 65_536),
     "batches": Setting(
-        "shuffled", "grouped keeps an image's questions together, which is faster", choices=("shuffled", "grouped")
+        "shuffled", "the order of questions; grouped keeps an image's together", choices=("shuffled", "grouped")
     ),
     "optimiser": Setting(
-        "adamax", "the apex ones need NVIDIA's apex", choices=("adamax", "adamw", "apex-adam", "apex-lamb")
+        "adamax",
+        "the update rule; the apex ones need NVIDIA's apex",
+        choices=("adamax", "adamw", "apex-adam", "apex-lamb"),
     ),
     "lr": Setting(2e-3, "learning rate"),
     "pretrained_lr": Setting(2e-5, "learning rate of a backbone's pretrained weights"),
@@ -150,7 +152,9 @@ GENERAL = {
     "decay_by": Setting(0.1, "what --schedule steps multiplies the rate by each time", high=1, earlier=0.1),
     "clip": Setting(0.25, "largest gradient norm of each member; 0 turns clipping off"),
     "precision": Setting(
-        "auto", "auto is bf16 where native, fp16 on older GPUs, else fp32", choices=("auto", "fp32", "bf16", "fp16")
+        "auto",
+        "the number format of training; auto is bf16 where native, fp16 on older GPUs, else fp32",
+        choices=("auto", "fp32", "bf16", "fp16"),
     ),
 }
 

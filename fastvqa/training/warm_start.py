@@ -93,7 +93,9 @@ class WarmStart:
             old_member = old.members[index % len(old.members)]
             self._copy(named_tensors(old_member.backbone), member.backbone, growth)
             if type(member.method) is type(old_member.method):
-                self._copy(_dense_tensors(old_member.method, member.method), member.method, growth)
+                old_methods, methods = ([each.method, *each.auxiliary] for each in (old_member, member))
+                for old_method, method in zip(old_methods, methods, strict=False):
+                    self._copy(_dense_tensors(old_method, method), method, growth)
 
     def _copy(self, tensors: dict[str, Tensor], module: nn.Module, growth: set[tuple[int, int]]) -> None:
         # LoRA moves a layer's own weights under "base_layer", and its adapters start as no change.

@@ -1,0 +1,86 @@
+"""Writes settings.md from the declarations in the code. Run it as `make docs`."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fastvqa.plugins import built_in_classes
+from fastvqa.settings import ENSEMBLE, GENERAL, PAPER_FROM, Setting, ensemble_defaults, flag
+
+PAGE = Path(__file__).with_name("settings.md")
+PRESETS = ("paper", "small")
+INTRODUCTION = f"""\
+# All settings
+
+<!-- Written by `make docs` from the declarations in the code. Edit those, and not this page. -->
+
+Each setting is a flag of `python -m fastvqa.train`, a key of its `--config` file and a keyword of `fastvqa.api.train`.
+Keywords are spelt with underscores, as in `batch_size`. A switch such as `--freeze` is turned off by `--no-freeze`.
+
+The last two columns give the default under each preset. A run gets `paper` from {PAPER_FROM:,} training questions, and
+`small` below that. A backbone's defaults override the general ones, a method's override both, and yours override them
+all. A setting that the chosen method and backbone do not have is refused. [Training](training.md) explains the flags
+that are not settings.
+"""
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, tuple):
+        return " ".join(map(shown, value))
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def allowed(setting: Setting) -> str:
+    if isinstance(setting.default, bool | str):
+        return ", ".join(f"`{choice}`" for choice in setting.choices)
+    return f"{setting.low:,} or more" if setting.high == math.inf else f"{setting.low:,} to {setting.high:,}"
+
+
+def table(settings: Mapping[str, Setting], defaults: Mapping[str, Mapping[str, Any]]) -> str:
+    lines = ["| Flag | What it sets | Values | `paper` | `small` |", "| --- | --- | --- | --- | --- |"]
+    for name, setting in settings.items():
+        values = [shown(defaults[preset].get(name, setting.default_under(preset))) for preset in PRESETS]
+        lines.append(f"| `{flag(name)}` | {setting.help} | {allowed(setting)} | {' | '.join(values)} |")
+    return "\n".join(lines) + "\n"
+
+
+def changed_defaults(defaults: Mapping[str, Mapping[str, Any]], options: Mapping[str, Setting]) -> str:
+    sentences = []
+    for preset in PRESETS:
+        changes = [
+            f"`{flag(name)} {shown(value)}`"
+            for name, value in defaults[preset].items()
+            if name not in options and (name not in GENERAL or value != GENERAL[name].default_under(preset))
+        ]
+        if changes:
+            sentences.append(f"Under `{preset}` it defaults to {', '.join(changes)}.\n")
+    return "".join(sentences)
+
+
+def page() -> str:
+    general = table(GENERAL, {preset: {"preset": preset} for preset in PRESETS})
+    ensemble = table(ENSEMBLE, dict.fromkeys(PRESETS, ensemble_defaults({})))
+    parts = [INTRODUCTION, "## Every run\n", general]
+    for kind in ("method", "backbone"):
+        parts.append(f"## {kind.capitalize()}s\n")
+        for chooser, plugin in built_in_classes().items():
+            if chooser.startswith(f"--{kind}"):
+                options, defaults = (
+                    plugin.all_options(),
+                    {preset: plugin.all_defaults(preset, {}) for preset in PRESETS},
+                )
+                parts += [f"### `{chooser}`\n", table(options, defaults), changed_defaults(defaults, options)]
+        if kind == "method":
+            parts += [
+                "### `--method glen`\n",
+                ensemble,
+                "It also has the settings and the defaults of its `--member`.\n",
+            ]
+    return "\n".join(filter(None, parts))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
