@@ -34,6 +34,15 @@ def write_questions(folder: Path, images: int) -> None:
         file.write("]}")
 
 
+def write_table(folder: Path, images: int) -> None:
+    random = np.random.RandomState(0)
+    words, answers = random.zipf(1.3, (5 * images, 6)) % 8000, random.zipf(1.4, 5 * images) % 3000
+    with (folder / "questions.csv").open("w") as file:
+        file.write("question_id,image,question,answer\n")
+        for number, (row, answer) in enumerate(zip(words, answers, strict=True)):
+            file.write(f"{number},{number // 5},{' '.join(f'w{word}' for word in row.tolist())}?,a{answer}\n")
+
+
 def write_features(path: Path, images: int) -> None:
     boxes, features = (base64.b64encode(np.random.rand(36, n).astype("<f4").tobytes()) for n in (4, 2048))
     with path.open("wb") as file:
@@ -46,19 +55,21 @@ def report(label: str, *arguments: object) -> None:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{label} failed")
-    print(f"{label}: {time.perf_counter() - start:.0f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB", flush=True)
+    seconds = f"{time.perf_counter() - start:.0f} s, {usage.ru_utime + usage.ru_stime:.1f} s of CPU"
+    print(f"{label}: {seconds}, {usage.ru_maxrss * 1024 / 1e9:.2f} GB", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", type=int, nargs="+", metavar="IMAGES")
     parser.add_argument("--no-images", action="store_true", help="questions alone, which reaches VQA v2's size quickly")
+    parser.add_argument("--csv", action="store_true", help="one table with one answer to a question, and no splits")
     parser.add_argument("--train", nargs=argparse.REMAINDER, help="also train for an epoch, with these flags")
     options = parser.parse_args()
     for images in options.sizes:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            write_questions(folder, images)
+            (write_table if options.csv else write_questions)(folder, images)
             if not options.no_images:
                 write_features(folder / "features", images)
             source = ["--no-images"] if options.no_images else ["--features", folder / "features"]

@@ -6,6 +6,7 @@ from typing import Any
 from fastvqa import metrics
 from fastvqa.confidence.split import fingerprint
 from fastvqa.data.folder import VQADataset
+from fastvqa.data.images import is_deep
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.inference.trained import TrainedModel
@@ -17,8 +18,13 @@ from fastvqa.utils.errors import InputError
 def store_for(trained: TrainedModel, data: VQADataset) -> FeatureStore | None:
     """The data's images, if they were made as those of training were. A question-only model needs none."""
     ours, theirs = trained.record.encoder, data.encoder
-    if ours is None or trained.model.members[0].backbone.reads_pixels:
-        return data.store if ours else None
+    backbone = trained.model.members[0].backbone
+    if ours is None:
+        return None
+    if theirs and data.store and ours["kind"] == theirs["kind"] and ours.get("white") != theirs.get("white"):
+        _refuse_deep_pictures(data.store, data.name)
+    if backbone.reads_pixels:
+        return data.store
     if theirs is None or data.store is None:
         raise InputError(f"the model needs features from {ours['name']}, and {data.name} has no images")
     mark = "sha256" if "sha256" in ours else "name"  # a model is known by its weights, wherever they lie
@@ -26,12 +32,31 @@ def store_for(trained: TrainedModel, data: VQADataset) -> FeatureStore | None:
         other = "other weights of " if ours["name"] == theirs["name"] else ""
         raise InputError(
             f"the model needs features from {ours['name']}, and {data.name} has them from {other}{theirs['name']}"
+            + ("; `prepare --encoder RUN` encodes pictures as a run needs them" if "sha256" in ours else "")
         )
     if data.store.width != trained.record.region_width:
         raise InputError(
             f"the model needs features of width {trained.record.region_width}, and {data.name} has {data.store.width}"
         )
+    if backbone.reads_boxes and data.fingerprint != trained.record.data_fingerprint:
+        check_boxes(trained.record.settings.backbone, data)
     return data.store
+
+
+def check_boxes(backbone: str, data: VQADataset) -> None:
+    if data.store and not data.store.has_boxes():
+        raise InputError(
+            f"{backbone} needs the regions' boxes, and the features of {data.name} have none; "
+            "prepare features that come with boxes, or use --images"
+        )
+
+
+def _refuse_deep_pictures(store: FeatureStore, name: str) -> None:
+    if deep := next((entry.key for entry in store.entries if entry.path and is_deep(entry.path)), None):
+        raise InputError(
+            f"{name} has pictures of more than 8 bits, such as {deep}, which were scaled otherwise than the model's "
+            "training pictures; `prepare --encoder RUN` reads them as the run did"
+        )
 
 
 def _holds_out(record: Record, data: VQADataset) -> bool:

@@ -1,5 +1,8 @@
 """Asking a trained run questions from Python."""
 
+import hashlib
+import os
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -9,16 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.data.arrays import read_regions
+from fastvqa.data.arrays import as_regions, read_regions
 from fastvqa.data.encoder import Encoder
+from fastvqa.data.images import Picture, picture_reader
 from fastvqa.data.question import MAX_QUESTION_LENGTH, Question, words_of
 from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.inference.attention import Attention, where_it_looked
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.run_folder import RunFolder
 from fastvqa.utils.device import choose_device
 from fastvqa.utils.errors import InputError
 
-_KEY = "image"
+Features = NDArray[Any] | str | PathLike[str]  # [regions, width] or a grid, or a .npy, .npz or .pth file
+Boxes = NDArray[Any]  # [regions, 4] as shares of the image's sides
 
 
 @dataclass(frozen=True)
@@ -42,58 +48,134 @@ class Predictor:
         member: str | None = None,
     ) -> None:
         self.trained = TrainedModel.load(RunFolder(Path(run)), choose_device(device), backbone, method, member)
+        self.read_picture = picture_reader(self.trained.record.encoder)  # as training read them
 
     def ask(
         self,
         question: str,
-        image: str | PathLike[str] | None = None,
+        image: Picture | None = None,
         *,
-        features: NDArray[Any] | str | PathLike[str] | None = None,  # [regions, width], or a .npy file
-        boxes: NDArray[Any] | None = None,  # [regions, 4] as shares of the image's sides, for LXMERT
+        features: Features | None = None,
+        boxes: Boxes | None = None,
         risk: float | None = None,
         top: int = 5,
     ) -> Answer:
+        """`image` is a path, a file opened for bytes, a PIL image, or an array [H, W] or [H, W, 3] in RGB order."""
+        return self.ask_many([question], [image], features=[features], boxes=[boxes], risk=risk, top=top)[0]
+
+    def ask_many(
+        self,
+        questions: Sequence[str],
+        images: Picture | Sequence[Picture | None] | None = None,
+        *,
+        features: Features | Sequence[Features | None] | None = None,
+        boxes: Boxes | Sequence[Boxes | None] | None = None,
+        risk: float | None = None,
+        top: int = 5,
+    ) -> list[Answer]:
+        """Takes a list with an image for each question, or one image for all. Each distinct image is encoded once."""
+        if isinstance(questions, str):
+            raise InputError("ask_many takes a list of questions; for one, use ask")
         if risk is not None:
             self.trained.promise(risk)  # refuses what cannot be promised, before any image is encoded
-        if not words_of(question[:MAX_QUESTION_LENGTH]) or len(question) > MAX_QUESTION_LENGTH:
-            raise InputError(f"a question needs at least one word and at most {MAX_QUESTION_LENGTH:,} characters")
         if top < 1:
             raise InputError(f"top must be at least 1, got {top}")
-        store = self._store(image, features, boxes)
-        predictions = self.trained.predict([Question(0, _KEY, question)], store, top=top, risk=risk)
-        abstained = not predictions.answered[0]
-        answer, confidence = None if abstained else predictions.answers[0], float(predictions.confidence[0])
-        return Answer(answer, confidence, abstained, predictions.top(0), predictions.note(0))
+        if not len(questions):
+            return []
+        predictions = self.trained.predict(*self._inputs(questions, images, features, boxes), top=top, risk=risk)
+        return [
+            Answer(
+                answer=predictions.answers[row] if answered else None,
+                confidence=float(predictions.confidence[row]),
+                abstained=not answered,
+                top=predictions.top(row),
+                note=predictions.note(row),
+            )
+            for row, answered in enumerate(predictions.answered.tolist())
+        ]
 
-    def _store(self, image: Any, features: Any, boxes: Any) -> FeatureStore | None:
+    def attention(
+        self,
+        question: str,
+        image: Picture | None = None,
+        *,
+        features: Features | None = None,
+        boxes: Boxes | None = None,
+    ) -> Attention:
+        """Where the model looks to answer: boxes, and a weight for each."""
+        (asked,), store = self._inputs([question], [image], [features], [boxes])
+        if store is None:
+            raise InputError("this model was trained with --no-images, and so looks nowhere")
+        if (attention := where_it_looked(self.trained, asked, store)) is None:
+            raise InputError("all regions have the same box, so there is no place to show; give --boxes")
+        return attention
+
+    def _inputs(self, texts: Sequence[str], *columns: Any) -> tuple[list[Question], FeatureStore | None]:
+        for row, text in enumerate(texts):
+            if not isinstance(text, str) or len(text) > MAX_QUESTION_LENGTH or not words_of(text):
+                which = f"; questions[{row}] has not" if len(texts) > 1 else ""
+                raise InputError(
+                    f"a question needs at least one word and at most {MAX_QUESTION_LENGTH:,} characters{which}"
+                )
+        lists = [column if isinstance(column, list | tuple) else [column] * len(texts) for column in columns]
+        for name, column in zip(("images", "features", "boxes"), lists, strict=True):
+            if len(column) != len(texts):
+                raise InputError(f"there are {len(texts):,} questions and {len(column):,} {name}; give one for each")
+        distinct = {id(value): value for column in lists for value in column}
+        identities = {address: self._identity(value) for address, value in distinct.items()}
+        keys: dict[Hashable, str] = {}
+        inputs, questions = {}, []
+        for row, (text, *values) in enumerate(zip(texts, *lists, strict=True)):
+            key = keys.setdefault(tuple(identities[id(value)] for value in values), str(row))
+            inputs.setdefault(key, values)
+            questions.append(Question(row, key, text))
+        return questions, self._store(inputs)
+
+    def _identity(self, value: Any) -> Hashable:
+        """The same for two copies of one picture or array."""
+        if value is None or isinstance(value, str | PathLike):
+            return value and os.path.abspath(value)
+        array = np.ascontiguousarray(value if isinstance(value, np.ndarray) else self.read_picture(value))
+        return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).digest()
+
+    def _store(self, inputs: dict[str, list[Any]]) -> FeatureStore | None:
         record, backbone = self.trained.record, self.trained.model.members[0].backbone
+        pictures = {key: image for key, (image, _, _) in inputs.items() if image is not None}
+        arrays = {key: (features, boxes) for key, (_, features, boxes) in inputs.items() if features is not None}
         if record.encoder is None:
-            if image is not None or features is not None:
+            if pictures or arrays:
                 raise InputError("this model was trained with --no-images, and takes the question alone")
             return None
-        if (image is None) == (features is None):
+        if pictures.keys() ^ arrays.keys() != inputs.keys():
             raise InputError("this model needs the question's image: give either --image or --features")
         if backbone.reads_pixels:
-            if image is None:
+            if arrays:
                 raise InputError(f"{record.settings.backbone} reads pixels, so give --image")
-            return FeatureStore.in_memory([Regions(_KEY, np.zeros((1, 1)), path=str(image))], str(image))
-        if image is not None:
-            return FeatureStore.in_memory(list(self._encoder([Path(image)], [_KEY])), str(image))
-        if backbone.reads_boxes and boxes is None:
-            raise InputError(f"{record.settings.backbone} also needs the regions' boxes: give --boxes")
-        array, where = (
-            (features, "features")
-            if isinstance(features, np.ndarray)
-            else (read_regions(Path(features), _KEY).features, str(features))
-        )
-        return FeatureStore.in_memory([Regions(_KEY, array, boxes, (1, 1))], where, record.region_width)
+            return FeatureStore.of_pictures(pictures, self.read_picture)
+        images = list(self._encoder(list(pictures.values()), list(pictures))) if pictures else []
+        images += [self._regions(key, features, boxes) for key, (features, boxes) in arrays.items()]
+        paths = [os.fspath(features) for features, _ in arrays.values() if isinstance(features, str | PathLike)]
+        where = paths[0] if len(inputs) == len(paths) == 1 else "features"
+        return FeatureStore.in_memory(images, where, record.region_width)
+
+    def _regions(self, key: str, features: Features, boxes: Boxes | None) -> Regions:
+        if isinstance(features, np.ndarray):
+            regions = as_regions(key, features, boxes, (1, 1), "features")
+        elif isinstance(features, str | PathLike):
+            regions = read_regions(Path(features), key)
+            regions = regions if boxes is None else regions._replace(boxes=boxes, size=(1, 1))
+        else:
+            raise InputError(f"features must be a NumPy array or a file's path, got {type(features).__name__}")
+        if regions.boxes is None and self.trained.model.members[0].backbone.reads_boxes:
+            raise InputError(f"{self.trained.record.settings.backbone} also needs the regions' boxes: give --boxes")
+        return regions
 
     @cached_property
     def _encoder(self) -> Encoder:
-        wanted = self.trained.record.encoder
-        assert wanted is not None
-        if wanted["kind"] != "model":
+        record = self.trained.record.encoder
+        assert record is not None
+        if record["kind"] != "model":
             raise InputError(
-                f"this model was trained on {wanted['name']}, which cannot be made here from an image; give --features"
+                f"this model was trained on {record['name']}, which cannot be made here from an image; give --features"
             )
-        return Encoder.matching(wanted, self.trained.device)
+        return Encoder.matching(record, self.trained.device)

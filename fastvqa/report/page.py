@@ -3,15 +3,21 @@
 from collections import Counter
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
 from fastvqa import metrics
+from fastvqa.data.folder import VQADataset
+from fastvqa.data.overlap import Overlap, overlaps
+from fastvqa.data.question import Question
+from fastvqa.data.store import FeatureStore
+from fastvqa.inference.evaluation import named_split
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.metrics import Outcomes
 from fastvqa.report import confidence, tables
+from fastvqa.report.pictures import Thumbnails, thumbnails
 from fastvqa.utils.files import write_text
 
 _MISTAKES = 15
@@ -31,22 +37,40 @@ def _by_question_type(trained: TrainedModel, outcomes: Outcomes) -> list[list[st
     ]
 
 
-def _mistakes(outcomes: Outcomes) -> list[list[str]]:
+class _Mistake(NamedTuple):
+    question: Question
+    answer: str
+    references: str
+    confidence: float
+    thumbnails: Thumbnails
+
+
+def _mistakes(trained: TrainedModel, outcomes: Outcomes, store: FeatureStore | None) -> list[_Mistake]:
     assert outcomes.confidence is not None
     wrong = np.flatnonzero(outcomes.score == 0)
-    rows = []
+    mistakes = []
     for row in wrong[np.argsort(-outcomes.confidence[wrong], kind="stable")[:_MISTAKES]]:
         question = outcomes.questions[row]
         references = " · ".join(answer for answer, _ in Counter(question.answers).most_common(3))
-        rows.append(
-            [question.text, question.image, outcomes.answers[row], references, f"{outcomes.confidence[row]:.3f}"]
-        )
-    return rows
+        pictures = thumbnails(trained, question, store)
+        mistakes.append(_Mistake(question, outcomes.answers[row], references, outcomes.confidence[row], pictures))
+    return mistakes
 
 
-def write_report(path: Path, trained: TrainedModel, outcomes: dict[str, Outcomes], figures: dict[str, Any]) -> None:
+def _shared_with_train(trained: TrainedModel, data: VQADataset, outcomes: dict[str, Outcomes]) -> dict[str, Overlap]:
+    """Empty for other data than the run's own, whose train split the model has not seen."""
+    if data.fingerprint != trained.record.data_fingerprint:
+        return {}
+    splits = {name: split.questions for name, split in outcomes.items()}
+    return overlaps(named_split(trained.record, data, "train"), splits, data.store)
+
+
+def write_report(
+    path: Path, trained: TrainedModel, data: VQADataset, outcomes: dict[str, Outcomes], figures: dict[str, Any]
+) -> None:
     from fastvqa.report import charts  # matplotlib is slow to load
 
+    store = data.store if trained.record.encoder else None
     fitted, bound = trained.fitted, figures["risk"]
     splits = {tables.split_label(name, figures["splits"][name]): own for name, own in outcomes.items()}
     sections = {
@@ -75,8 +99,11 @@ def write_report(path: Path, trained: TrainedModel, outcomes: dict[str, Outcomes
         ),
         calibration=confidence.calibration_rows(figures["splits"]),
         promises=bound and (*confidence.promise_rows(bound, figures["splits"]), confidence.promise_note(bound)),
+        shared=_shared_with_train(trained, data, outcomes),
         sections=sections,
-        details={name: (_by_question_type(trained, own), _mistakes(own)) for name, own in splits.items()},
+        details={
+            name: (_by_question_type(trained, own), _mistakes(trained, own, store)) for name, own in splits.items()
+        },
         settings=[[name, str(value)] for name, value in vars(trained.record.settings).items()],
     )
     write_text(path, page)

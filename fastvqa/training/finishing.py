@@ -21,7 +21,7 @@ def finish(folder: RunFolder, record: Record, data: VQADataset, device: torch.de
     metrics = evaluation.run_metrics(trained, data, outcomes)
 
     def write() -> None:
-        write_report(folder.report, trained, outcomes, metrics)
+        write_report(folder.report, trained, data, outcomes, metrics)
         write_json(folder.metrics, metrics)
 
     run_on_rank0(write)

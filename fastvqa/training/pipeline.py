@@ -14,9 +14,10 @@ from fastvqa.confidence.split import split_val
 from fastvqa.data.collator import Collator
 from fastvqa.data.folder import VQADataset
 from fastvqa.data.opening import open_data
-from fastvqa.data.question import Question
+from fastvqa.data.question import Question, count_cut
 from fastvqa.data.sources import feature_reader
 from fastvqa.data.vocabulary import Vocabulary
+from fastvqa.inference.evaluation import check_boxes
 from fastvqa.inference.trained import FitResults, TrainedModel
 from fastvqa.methods.ensemble import VQAModel
 from fastvqa.methods.running import accuracy
@@ -118,6 +119,13 @@ def _train(
         f"{data.name} data: {len(train):,} training questions, {len(val):,} for val{held}, "
         f"{len(vocabulary.answers):,} answers"
     )
+    if backbone.reads_boxes and not folder.has_progress:  # a run begun without them may finish
+        check_boxes(settings.backbone, data)
+    if cut := count_cut(train, settings.max_words):
+        log(
+            f"{cut:,} of {len(train):,} training questions have more than {settings.max_words} words, "
+            "and are cut short; --max-words keeps more"
+        )
     sampler = BatchSampler(load(train, reused=True, dtype=DTYPES[precision]), settings)
     if not settings.init_from:  # the source's weights go with the source's buffers
         for member in model.members:
