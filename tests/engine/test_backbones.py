@@ -2,12 +2,13 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
 from PIL import Image
 
-from fastvqa import InputError, Predictor, evaluate
+from fastvqa import InputError, Predictor, api, evaluate
 from fastvqa.data.folder import open_folder
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.methods.ensemble import VQAModel
@@ -32,6 +33,7 @@ CONFIGS = {
     "bert": lambda: tf.BertConfig(**TEXT, **LAYER),
     "clip": lambda: tf.CLIPConfig(text_config=TEXT | LAYER, vision_config=SIZES | LAYER | {"image_size": 32}),
 }
+DATA = {"vilt": "picture_data", "lxmert": "boxed_data"}
 
 
 def save_backbone(name, folder):
@@ -42,6 +44,20 @@ def save_backbone(name, folder):
     if name == "vilt":
         tf.ViltImageProcessor(size={"shortest_edge": 32}, size_divisor=16).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def boxed_data(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("boxed")
+    for path in (source / "features").iterdir():
+        features = np.load(path)
+        np.savez(folder / path.stem, features=features, boxes=np.arange(len(features))[:, None] + [0, 0, 2, 2])
+    return api.prepare(source, features=folder, out=tmp_path_factory.mktemp("data") / "boxed").path
+
+
+def test_lxmert_refuses_features_without_boxes(data, tmp_path):
+    with pytest.raises(InputError, match="needs the regions' boxes"):
+        tiny.train(data, tmp_path / "r", *shallow(save_backbone("lxmert", tmp_path / "model")))
 
 
 def shallow(backbone):
@@ -57,7 +73,7 @@ def probabilities(trained, data, rows=slice(None)):
 @pytest.mark.parametrize("method", ["rmlvqa", "glen"])
 @pytest.mark.parametrize("name", [*CONFIGS, "mcan", "pythia", OWN])
 def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, monkeypatch):
-    folder = request.getfixturevalue("picture_data" if name == "vilt" else "data")
+    folder = request.getfixturevalue(DATA.get(name, "data"))
     backbone, fitted, fit = save_backbone(name, tmp_path / "model"), [], TrainedModel.fit
     monkeypatch.setattr(TrainedModel, "fit", lambda *args, **kwargs: fitted.append(fit(*args, **kwargs)) or fitted[0])
     figures = tiny.train(folder, tmp_path / "r", "--method", method, *shallow(backbone), "--epochs", 3, "--lr", 0.01)
@@ -74,7 +90,7 @@ def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, mo
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", [*CONFIGS, "mcan", "pythia"])
 def test_a_backbone_trains_in_half_precision(name, precision, request, tmp_path):
-    folder = request.getfixturevalue("picture_data" if name == "vilt" else "data")
+    folder = request.getfixturevalue(DATA.get(name, "data"))
     flags = *shallow(save_backbone(name, tmp_path / "model")), "--lr", 0.01, "--epochs", 4
     tiny.train(folder, tmp_path / "r", *flags, "--precision", precision)
     history = TrainedModel.load(RunFolder(tmp_path / "r"), torch.device("cpu")).fitted.history
