@@ -31,6 +31,18 @@ def linear_loss(x: Tensor, weight: Tensor, target: Tensor, reduction: str = "mea
     return F.cross_entropy(F.linear(x, weight), target, reduction=reduction)
 
 
+def binary_loss(x: Tensor, weight: Tensor, target: Tensor, score: Tensor) -> Tensor:
+    """Summed over the classes. Gathering the labels spares a dense target."""
+    logits = F.linear(x, weight).float()
+    return (F.softplus(logits).sum(1) - (logits.gather(1, target.clamp(min=0)) * score).sum(1)).mean()
+
+
+def dense_binary_loss(x: Tensor, weight: Tensor, target: Tensor, score: Tensor) -> Tensor:
+    logits = F.linear(x, weight).float()
+    aim = torch.zeros_like(logits).scatter_add_(1, target.clamp(min=0), score)
+    return F.binary_cross_entropy_with_logits(logits, aim, reduction="sum") / len(x)
+
+
 def lowrank_softmax(z: Tensor, u: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     return torch.addmm(bias, z @ u, v).softmax(1)
 

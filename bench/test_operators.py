@@ -18,6 +18,12 @@ from .measure import DEVICE
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 HEADS = [(32, 1024, 3129), (512, 1024, 3129), (256, 256, 100_000)]
 MEMORY = (4096, 256, 100_000)
+LANGUAGE_MODEL = (8192, 2304, 256_000)
+
+
+def on_gpu(*sizes):
+    """Sizes that would make the CPU's suite too long."""
+    return list(sizes) if DEVICE == "cuda" else []
 
 
 def random(*shape, scale=1.0, gradient=False, dtype=DTYPE):
@@ -46,10 +52,10 @@ def head(rows, width, classes):
 
 
 def head_floor(x, weight):
-    x, weight, slope = x.detach(), weight.detach(), random(len(x), len(weight))
+    x, weight, grad_logits = x.detach(), weight.detach(), random(len(x), len(weight))
 
     def products(multiply):
-        return lambda: (multiply(x, weight.T), multiply(slope, weight), multiply(slope.T, x))
+        return lambda: (multiply(x, weight.T), multiply(grad_logits, weight), multiply(grad_logits.T, x))
 
     floors = {"bare torch.mm": products(torch.mm)}
     if DEVICE == "cpu" and onednn_is_faster():
@@ -91,7 +97,7 @@ def test_arcface(race):
     race("AngularMarginLoss", describe(size), ours, rivals, **head_floor(x, weight))
 
 
-@pytest.mark.parametrize("size", [(32, 3129), (512, 3129), (256, 100_000)], ids=str)
+@pytest.mark.parametrize("size", [(512, 3129), *on_gpu((32, 3129), (256, 100_000))], ids=str)
 def test_margin_logits(race, size):
     cosine = random(*size, scale=0.3, dtype=torch.float32).tanh().requires_grad_()
     margin = torch.rand(size, device=DEVICE)
@@ -100,23 +106,35 @@ def test_margin_logits(race, size):
 
 
 def other_linear_losses():
-    found = {}
+    rivals = {}
     if hasattr(F, "linear_cross_entropy"):
-        found["F.linear_cross_entropy"] = F.linear_cross_entropy
+        rivals["F.linear_cross_entropy"] = F.linear_cross_entropy
     if DEVICE == "cuda" and importlib.util.find_spec("liger_kernel"):
-        found["Liger"] = importlib.import_module(
-            "liger_kernel.transformers.functional"
-        ).liger_fused_linear_cross_entropy
+        liger = importlib.import_module("liger_kernel.transformers.functional")
+        rivals["Liger"] = liger.liger_fused_linear_cross_entropy
     if DEVICE == "cuda" and importlib.util.find_spec("cut_cross_entropy"):
-        found["cut-cross-entropy"] = importlib.import_module("cut_cross_entropy").linear_cross_entropy
-    return found
+        rivals["cut-cross-entropy"] = importlib.import_module("cut_cross_entropy").linear_cross_entropy
+    return rivals
 
 
-@pytest.mark.parametrize("size", HEADS, ids=describe)
+@pytest.mark.parametrize("size", HEADS + on_gpu(LANGUAGE_MODEL), ids=describe)
 def test_linear_loss(race, size):
+    if size == LANGUAGE_MODEL and torch.cuda.mem_get_info()[1] < 39e9:
+        pytest.skip("eager PyTorch needs a GPU of 40 GB here")
     inputs = *head(*size), labels(size[2], size[0])
     jobs = contenders(fk.linear_cross_entropy, baselines.linear_loss, *inputs, others=other_linear_losses())
     race("linear_cross_entropy", describe(size), *jobs, **head_floor(*inputs[:2]))
+
+
+@pytest.mark.parametrize("size", HEADS[:2] + on_gpu(HEADS[2]), ids=describe)
+def test_binary_loss(race, size):
+    inputs = *head(*size), labels(size[2], size[0], 3), torch.rand(size[0], 3, device=DEVICE)
+    others = {"F.binary_cross_entropy_with_logits": baselines.dense_binary_loss}
+    torch.testing.assert_close(
+        fk.linear_binary_cross_entropy(*inputs), baselines.binary_loss(*inputs), rtol=1e-2, atol=0
+    )
+    jobs = contenders(fk.linear_binary_cross_entropy, baselines.binary_loss, *inputs, others=others)
+    race("linear_binary_cross_entropy", describe(size), *jobs, **head_floor(*inputs[:2]))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
