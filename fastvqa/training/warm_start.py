@@ -111,7 +111,7 @@ class WarmStart:
             targets[name][tuple(map(slice, saved[name].shape))] = saved[name]
         for name, layer in module.named_modules():
             if isinstance(layer, WeightNormLinear):  # new rows add to the norm, which would shrink the old ones
-                layer.gain *= layer.direction.norm() / saved[f"{name}.direction"].norm().to(layer.gain)
+                layer.gain.mul_(layer.direction.norm() / saved[f"{name}.direction"].norm())
 
 
 def _marks(questions: Sequence[Question], data: VQADataset) -> set[Any]:
