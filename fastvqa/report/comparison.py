@@ -103,7 +103,7 @@ def compare(runs: Sequence[ScoredRun]) -> list[Row]:
 
 
 def _numbers(entry: dict[str, Any], prefix: str = "") -> dict[str, float]:
-    numbers = {}
+    numbers: dict[str, float] = {}
     for name, value in entry.items():
         if isinstance(value, dict):
             numbers |= _numbers(value, f"{prefix}{name}/")

@@ -1,13 +1,11 @@
 """One page that compares runs: their table, their curves, and the settings in which they differ."""
 
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
-
-import jinja2
 
 from fastvqa.report import formats
 from fastvqa.report.comparison import Row, ScoredRun, group_by_seed
+from fastvqa.report.templates import render
 from fastvqa.utils.files import write_text
 
 
@@ -37,13 +35,8 @@ def write_comparison(path: Path, runs: Sequence[ScoredRun], rows: Sequence[Row])
             "Risk and coverage of each row's first seed": charts.risk_coverage(first_seeds),
         }
         splits[split] = curves, _by_question_type([row for row in rows if row.split == split])
-    templates = jinja2.Environment(
-        loader=jinja2.FunctionLoader(lambda name: resources.files("fastvqa.report").joinpath(name).read_text("utf-8")),
-        autoescape=True,
-        trim_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    page = templates.get_template("comparison.html").render(
+    page = render(
+        "comparison.html",
         title=f"Comparison of {len(runs)} runs" if len(runs) > 1 else "One run",
         synthetic=any(run.metrics["synthetic"] for run in runs),
         summary=formats.cells(rows),

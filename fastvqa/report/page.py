@@ -1,11 +1,9 @@
 """report.html: one file that shows how a run trained and where it goes wrong."""
 
 from collections import Counter
-from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
 from fastvqa import metrics
@@ -18,6 +16,7 @@ from fastvqa.inference.trained import TrainedModel
 from fastvqa.metrics import Outcomes
 from fastvqa.report import confidence, tables
 from fastvqa.report.pictures import Thumbnails, thumbnails
+from fastvqa.report.templates import render
 from fastvqa.utils.files import write_text
 
 _MISTAKES = 15
@@ -90,8 +89,8 @@ def write_report(
             )
             for column, label in ((1, "Accuracy"), (2, "ECE"))
         }
-    template = resources.files("fastvqa.report").joinpath("page.html").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
+    page = render(
+        "page.html",
         title=tables.describe(figures),
         run=figures,
         summary=tables.split_rows(
