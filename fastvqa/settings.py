@@ -63,11 +63,14 @@ class Setting:
         return kind(value)
 
 
+Options = dict[str, Setting | None]
+
+
 class Configurable:
     """A method or a backbone. A subclass adds to both tables of its parents."""
 
     # Its own settings. None takes away one that a parent has.
-    options: ClassVar[Mapping[str, Setting | None]] = {}
+    options: ClassVar[Options] = {}
     # Its defaults for any setting: a value, or one for each preset, as in {"lr": {"paper": 1e-4, "small": 1e-3}}.
     defaults: ClassVar[Mapping[str, Any]] = {}
 

@@ -1,12 +1,12 @@
 """What the engine asks of a method."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from fastvqa.data.batch import Batch
-from fastvqa.settings import Configurable, Setting, Settings
+from fastvqa.settings import Configurable, Options, Setting, Settings
 
 
 class Method(nn.Module, Configurable):
@@ -16,7 +16,7 @@ class Method(nn.Module, Configurable):
     `bias`, so that GLEN can factorise it.
     """
 
-    options: ClassVar[Mapping[str, Setting | None]] = {
+    options: ClassVar[Options] = {
         "classifier_dropout": Setting(0.5, "dropout in the classifier", high=0.99)
     }
     # If set, the constructor also gets `question_width`, and `losses` the question's own encoding [B, question_width].

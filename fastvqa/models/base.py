@@ -1,6 +1,6 @@
 """What the engine asks of a backbone."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
 from fastvqa.data.question import words_of
-from fastvqa.settings import Configurable, Setting, Settings
+from fastvqa.settings import Configurable, Options, Setting, Settings
 
 UNKNOWN_WORD = 1  # 0 pads, and the known words follow
 
@@ -35,7 +35,7 @@ class Encoding(NamedTuple):
 class Backbone(nn.Module, Configurable):
     """Turns a batch into one vector for each question. A subclass sets `width` and defines `forward`."""
 
-    options: ClassVar[Mapping[str, Setting | None]] = {
+    options: ClassVar[Options] = {
         "width": Setting(1024, "width of the hidden layers", 8, 16_384, small=128),
         "max_words": Setting(14, "words, or a transformer's tokens, kept of a question", 1, 512, small=512),
     }

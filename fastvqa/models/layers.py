@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.models.base import UNKNOWN_WORD, Spec
-from fastvqa.settings import Setting
+from fastvqa.settings import Options, Setting
 from fastvqa.utils.errors import InputError
 
 # Settings and defaults that several backbones share.
-WORD_OPTIONS = {
+WORD_OPTIONS: Options = {
     "word_width": Setting(300, "width of the word vectors", 1, 4096, small=64),
     "word_vectors": Setting("", "a GloVe text file from which the word vectors start"),
 }

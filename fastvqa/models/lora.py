@@ -2,9 +2,9 @@
 
 from torch import nn
 
-from fastvqa.settings import Setting
+from fastvqa.settings import Options, Setting
 
-LORA_OPTIONS = {
+LORA_OPTIONS: Options = {
     "freeze": Setting(False, "leave the pretrained weights as they are"),
     "lora": Setting(0, "rank of LoRA adapters on the frozen pretrained model; 0 for none", high=1024),
 }
