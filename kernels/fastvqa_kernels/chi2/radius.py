@@ -1,4 +1,4 @@
-"""The radius as one checked number per row, with no host synchronisation."""
+"""The radius as one checked float64 per row, with no host synchronisation."""
 
 import torch
 from torch import Tensor
@@ -10,4 +10,4 @@ def radius_on_device(points: Tensor, radius: Tensor | None, fixed_radius: float)
     if radius is None:
         return points.new_full(points.shape[:1], fixed_radius, dtype=torch.float64)
     assert_all(radius >= 0, "radius must be at least 0")
-    return radius
+    return radius.double().contiguous()
