@@ -70,10 +70,11 @@ struct UnitRows {
   Buffer out;
 };
 
+// Either `panels` or `logits` is null.
 struct LowRank {
-  const float* hidden;  // [E, B, R]
-  const float* panels;  // [E, padded / panel, R, panel]: v, cut into column panels
-  const float* bias;    // [E, C]
+  const float *hidden, *v, *bias;  // [E, B, R], [E, R, C], [E, C]
+  float* panels;                   // [E, padded / panel, R, panel]: v, cut into column panels
+  float* logits;                   // [E, B, padded]
   int64_t members, rows, rank, classes, padded;
 };
 
@@ -89,6 +90,12 @@ struct LowRankGradient {
   int64_t padded_rank;
   float* d_hidden;  // [B, padded_rank]
   float* d_v;       // [R + 1, padded], accumulated; the last row is the bias's gradient
+};
+
+struct RankGradients {
+  const float* scaled;  // [B, R + 1]: hidden and a column of ones, times each row's upstream gradient
+  float* d_hidden;      // [B, R], accumulated, before the upstream gradient
+  float *d_v, *d_bias;  // [R, C] and [C]
 };
 
 struct SoftmaxSum {
@@ -158,9 +165,11 @@ struct Kernels {
   void (*head_loss)(const HeadLoss&, int64_t, int64_t);
   void (*margin_logits)(const MarginLogits&, int64_t, int64_t);
   void (*unit_rows)(const UnitRows&, int64_t, int64_t);
-  void (*pack_panels)(const LowRank&, const float* v, float* panels, int64_t, int64_t);  // panels
+  void (*pack_panels)(const LowRank&, int64_t, int64_t);                           // panels
+  void (*panel_logits)(const LowRank&, int64_t, int64_t);                          // panels
+  void (*rank_gradients)(const LowRank&, const RankGradients&, int64_t, int64_t);  // ranks
   void (*lowrank_answers)(const LowRank&, const LowRankAnswers&, int64_t, int64_t);
-  void (*lowrank_loss)(const LowRank&, const Labels&, const LowRankGradient*, int64_t, int64_t);
+  void (*lowrank_loss)(const LowRank&, const Labels&, float* losses, const LowRankGradient*, int64_t, int64_t);
   void (*softmax_sum)(const SoftmaxSum&, int64_t, int64_t);
   void (*chi2)(const Chi2&, int64_t, int64_t);
   void (*attend)(const Attention&, int64_t, int64_t);           // images

@@ -4,7 +4,7 @@
 #include "chi2.h"
 #include "gru.h"
 #include "head_loss.h"
-#include "lowrank.h"
+#include "lowrank_few.h"
 
 #define QUOTE(name) #name
 #define NAME(name) QUOTE(name)
@@ -12,8 +12,9 @@
 namespace fastvqa::levels {
 
 extern const Kernels LEVEL = {
-    NAME(LEVEL),  kPanel,      head_loss, margin_logits, unit_rows,       pack_panels, lowrank_answers,
-    lowrank_loss, softmax_sum, chi2_rows, attend,        attend_backward, gru_cells,   adamax,
+    NAME(LEVEL), kPanel, head_loss, margin_logits, unit_rows,
+    pack_panels, panel_logits, rank_gradients, lowrank_answers, lowrank_loss, softmax_sum,
+    chi2_rows, attend, attend_backward, gru_cells, adamax,
     block_dots,   update_blocks, scale_blocks};
 
 }  // namespace fastvqa::levels

@@ -11,7 +11,7 @@ import fastvqa_kernels as fk
 
 from ._core import native
 from ._core.backends import NAMES, why_unavailable
-from .lowrank.op import FEWEST_LOSS_ROWS
+from .lowrank.routes import FEWEST_RECOMPUTED_ROWS
 
 TOLERANCE = 1e-4
 Case = tuple[Callable[..., Tensor], list[Tensor]]
@@ -82,10 +82,10 @@ def cases(name: str, device: str) -> dict[str, Case]:
         ),
     }
     if name == "cpu":
-        many = integers(131, FEWEST_LOSS_ROWS)  # enough rows for the product to run inside the kernel
+        many = integers(131, FEWEST_RECOMPUTED_ROWS)  # enough rows for the product to run inside the kernel
         found["lowrank_cross_entropy, many rows"] = (
             lambda z, u, v, b: fk.lowrank_cross_entropy(z, u, v, many, bias=b),
-            [random(FEWEST_LOSS_ROWS, 40), *(tensor[0] for tensor in heads[1:])],
+            [random(FEWEST_RECOMPUTED_ROWS, 40), *(tensor[0] for tensor in heads[1:])],
         )
     return found
 

@@ -24,7 +24,7 @@ def forced(name):
 
 @pytest.fixture(autouse=True)
 def small_inputs_reach_the_lowrank_kernel(monkeypatch):
-    monkeypatch.setattr("fastvqa_kernels.lowrank.op.FEWEST_LOSS_ROWS", 16)
+    monkeypatch.setattr("fastvqa_kernels.lowrank.routes.FEWEST_RECOMPUTED_ROWS", 100)
 
 
 @pytest.fixture(params=["reference", "cpu", "triton"])

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import fastvqa_kernels as fk
 from fastvqa_kernels._core import noise
 
 
@@ -60,11 +59,6 @@ def assert_as_exact_as_torch(ours, plain, inputs, dtype=None):
         # The last term is for results that cancel to exactly 0, as a single class's gradient does.
         limit = allowed + slack * (truth.norm() + 0.1) + 2e-6
         assert error <= limit, f"result {place}: {error:.3g} against {allowed / 2:.3g}"
-
-
-def skip_interpreted_bf16_products(dtype):
-    if dtype == torch.bfloat16 and not torch.cuda.is_available() and fk.backend_for(torch.empty(0)) == "triton":
-        pytest.skip("Triton's interpreter gets bfloat16 products wrong")
 
 
 def raises_on_host(match):

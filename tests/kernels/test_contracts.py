@@ -141,8 +141,6 @@ def test_seed_blend_and_nothing_else_changes_without_recompiling(fused):
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 def test_autocast(backend, name, half):
-    if name.startswith("lowrank"):
-        oracle.skip_interpreted_bf16_products(half)
     function, inputs = case(name)
     inputs[0] = inputs[0].to(half)
     found = oracle.results(torch.autocast(inputs[0].device.type, half)(function), inputs)

@@ -11,7 +11,6 @@ import fastvqa_kernels as fk
 from fastvqa_kernels import check
 from tests.support import ROOT
 
-from . import oracle
 from .dry_run import dry_run
 from .gpu_compiler import CAPABILITIES, compile_launches, too_large
 
@@ -28,6 +27,7 @@ def launches_of_every_operator(dtype, precision="highest"):
             (lambda x, w: fk.linear_binary_cross_entropy(x, w, target), [x, weight]),
             (lambda x: fk.angular_margin_logits(x, 0.5, target=target), [x]),
             (lambda x: fk.chi2_dro_loss(x, 1.0, mask=x > 0), [x]),
+            (lambda x: fk.chi2_project(x, torch.ones(1)), [torch.zeros(1, 40_000)]),
         ]
     torch.set_float32_matmul_precision(precision)
     try:
@@ -71,22 +71,3 @@ def test_cuda_compiles_without_spills(capability, tmp_path):
     command = ["nvcc", "-std=c++17", f"-arch=sm_{capability}", "-Xptxas=-v", "-cubin", ROOT / "csrc/cuda/chi2.cu"]
     done = subprocess.run([*command, "-o", tmp_path / "chi2.cubin"], capture_output=True, text=True, check=True)
     assert set(re.findall(r"(\d+) bytes spill", done.stderr)) == {"0"}
-
-
-@pytest.mark.parametrize("fused", ["triton"], indirect=True)
-def test_autotuning_does_not_change_the_first_result(fused, monkeypatch):
-    from fastvqa_kernels._core.triton_common import ROW_CONFIGS
-    from fastvqa_kernels.lowrank.triton import softmax_sum_kernel
-
-    trials = []
-    monkeypatch.setattr(softmax_sum_kernel, "configs", ROW_CONFIGS)
-    monkeypatch.setattr(softmax_sum_kernel, "cache", {})
-    monkeypatch.setitem(vars(softmax_sum_kernel), "do_bench", lambda run, quantiles: (trials.append(run()), [1.0] * 3)[1])
-
-    def mean(x, v):
-        return fk.lowrank_ensemble_softmax(x.expand(2, 2, 4), torch.ones(2, 4, 130) / 130, v)
-
-    inputs = [torch.randn(2, 4), torch.randn(2, 130, 5)]
-    first = oracle.results(mean, inputs)
-    assert len(trials) == len(ROW_CONFIGS)
-    torch.testing.assert_close(first, oracle.results(mean, inputs), rtol=0, atol=0)

@@ -9,7 +9,7 @@ import fastvqa_kernels as fk
 from . import oracle
 
 SIZES = st.tuples(
-    st.sampled_from([0, 1, 16, 19, 23]), st.integers(1, 20), st.sampled_from([1, 5, 33, 130]), st.integers(1, 140)
+    st.sampled_from([0, 1, 2, 5, 11]), st.integers(1, 20), st.sampled_from([1, 5, 16, 33, 130]), st.integers(1, 140)
 )
 
 
@@ -25,9 +25,8 @@ def logits(z, u, v, bias):
 
 @given(SIZES, st.integers(0, 2))
 @example((101, 4, 3, 70), 2)
-@example((16, 4, 1, 1103), 0)
+@example((3, 4, 1, 1103), 0)
 def test_softmax_matches_float64(backend, dtype, size, members):
-    oracle.skip_interpreted_bf16_products(dtype)
     torch.manual_seed(sum(size))
     if members:
         ours, plain = fk.lowrank_ensemble_softmax, lambda *h: logits(*h).softmax(-1).mean(0)
@@ -38,9 +37,8 @@ def test_softmax_matches_float64(backend, dtype, size, members):
 
 @given(SIZES, st.sampled_from([0.0, 0.1]), st.sampled_from(["none", "mean"]))
 @example((101, 4, 40, 70), 0.1, "none")
-@example((16, 4, 1, 1103), 0.0, "mean")
+@example((3, 4, 1, 1103), 0.0, "mean")
 def test_loss_matches_float64(backend, dtype, size, smoothing, reduction):
-    oracle.skip_interpreted_bf16_products(dtype)
     torch.manual_seed(sum(size))
     target, score = oracle.labels(size[0], size[3])
     options = {"label_smoothing": smoothing, "reduction": reduction}
@@ -117,8 +115,71 @@ def test_a_wrong_argument_is_named(name, call):
         call(*heads([], 3, 4, 2, 5))
 
 
-@pytest.mark.parametrize("rows", [40, 79, 80])  # one batched product, a product for each member, and the kernel's own
-def test_every_route_of_a_wide_ensemble_on_the_cpu(rows):
+@pytest.mark.parametrize(("rows", "rank"), [(96, 16), (97, 16), (40, 130), (80, 130)])
+def test_every_route_of_a_wide_ensemble_on_the_cpu(rows, rank):
+    """The kernel with logits made whole and in blocks; the library with one product, and one for each member."""
     torch.manual_seed(rows)
-    inputs = heads([3], rows, 8, 16, 5000)
+    inputs = heads([3], rows, 8, rank, 5000)
     oracle.assert_as_exact_as_torch(fk.lowrank_ensemble_softmax, lambda *h: logits(*h).softmax(-1).mean(0), inputs)
+
+
+@pytest.mark.parametrize("rows", [96, 97, 100])  # logits kept by the kernel, kept by the library, and made again
+def test_every_route_of_a_wide_loss_on_the_cpu(rows):
+    (target, score), inputs = oracle.labels(rows, 2100), heads([], rows, 8, 17, 2100)
+
+    def ours(z, u, v, bias):
+        return fk.lowrank_cross_entropy(z, u, v, target, score, bias=bias, label_smoothing=0.1, reduction="sum")
+
+    oracle.assert_as_exact_as_torch(
+        ours, lambda *h: oracle.cross_entropy(logits(*h), target, score, 0.1, "sum"), inputs
+    )
+    torch.testing.assert_close(ours(*inputs), oracle.results(ours, inputs)[0])  # with no gradient wanted
+
+
+@pytest.mark.parametrize("fused", ["triton"], indirect=True)
+def test_a_program_that_takes_many_tiles(fused, monkeypatch):
+    monkeypatch.setattr("fastvqa_kernels.lowrank.triton_tiles.MOST_SPANS", 2)
+    (target, score), inputs = oracle.labels(70, 300), heads([], 70, 4, 8, 300)
+    inputs[3][:64] = -torch.inf  # a span's whole first tile
+    target = torch.where((target >= 0) & (target < 64), 299, target)
+    oracle.assert_as_exact_as_torch(
+        lambda z, u, v, b: fk.lowrank_cross_entropy(z, u, v, target, score, bias=b),
+        lambda z, u, v, b: oracle.cross_entropy(logits(z, u, v, b).clamp(min=-1e4), target, score),
+        inputs,
+    )
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_the_loss_takes_leading_axes(backend, reduction):
+    (z, u, v, bias), target = heads([], 12, 4, 3, 9), torch.randint(9, (3, 3))
+    z, target[1, 1] = z.view(3, 4, 4)[:, :-1], -100
+    oracle.assert_as_exact_as_torch(
+        lambda z, u, v, b: fk.lowrank_cross_entropy(z, u, v, target, bias=b, reduction=reduction),
+        lambda *h: F.cross_entropy(logits(*h).mT, target, reduction=reduction),
+        [z, u, v, bias],
+    )
+    soft = fk.lowrank_cross_entropy(z, u, v, target[..., None].expand(3, 3, 2), torch.full((3, 3, 2), 0.5))
+    torch.testing.assert_close(soft, fk.lowrank_cross_entropy(z, u, v, target))
+
+
+def test_scores_alone_get_their_gradient(backend):
+    (target, score), inputs = oracle.labels(5, 9), heads([], 5, 4, 3, 9)
+    oracle.assert_as_exact_as_torch(
+        lambda s: fk.lowrank_cross_entropy(*inputs[:3], target, s, bias=inputs[3]),
+        lambda s: oracle.cross_entropy(logits(*inputs), target, s),
+        [score],
+    )
+
+
+@pytest.mark.parametrize("rank", [5, 8])
+def test_an_aligned_head_trains_and_loads_like_any_other(backend, rank):
+    z, target, plain = torch.randn(9, 8), torch.randint(67, (9,)), fk.LowRankHead(8, 67, rank)
+    aligned = fk.LowRankHead(8, 67, rank).align()
+    torch.nn.init.normal_(plain.bias)
+    aligned.load_state_dict(plain.state_dict())
+    for head in (plain, aligned):
+        head.cross_entropy(z, target, label_smoothing=0.1).backward()
+        torch.optim.SGD(head.parameters(), lr=1.0, fused=True).step()
+    assert aligned.v.T.is_contiguous()
+    torch.testing.assert_close(aligned.state_dict(), plain.state_dict())
+    torch.testing.assert_close(aligned.softmax(z), plain(z).softmax(1))

@@ -66,6 +66,7 @@ def large_cases():
     return [
         (lambda x, w: fk.angular_margin_cross_entropy(x, w, target, score, noise_std=0.1, seed=1), [x, weight]),
         (lambda *h: fk.lowrank_cross_entropy(*h, target, score), [x, u, v]),
+        (lambda *h: fk.lowrank_cross_entropy(*h, target[:90], score[:90]), [x[:90], u, v]),
         (fk.lowrank_softmax, [x, u, v]),
         (lambda x: fk.chi2_dro_weights(x, 2.0), [weight]),
         (lambda k, q: fk.region_attention(k, values, q, torch.full((50,), 9), image), [torch.randn(50, 9, 96) / 9, x]),
@@ -123,7 +124,7 @@ def test_every_tensor_is_checked_before_use():
             patch.setattr(packet, "default", spied(packet.default))
         for function, inputs in check.cases("cpu", "cpu").values():
             check.error(function, inputs, "cpu")
-        fk.lowrank_softmax(torch.ones(2, 2), torch.ones(2, 2), torch.ones(2, 2), torch.ones(2))
+        fk.lowrank_softmax(torch.ones(2, 2), torch.ones(2, 130), torch.ones(130, 2), torch.ones(2))
         fk.adamax_step_(*([torch.ones(3)] for _ in range(4)), factor=torch.tensor(1.0), step_size=torch.tensor(1.0))
         weights = [fk.Weight(torch.ones(3000), 0.1, gain=torch.ones(())), fk.Weight(torch.ones(3), 0.1)]
         optimiser = fk.FusedOptimiser(weights, torch.ones(1))

@@ -26,12 +26,6 @@ def flat_labels(leading: Sequence[int], target: Tensor, score: Tensor | None) ->
     return target if shape == flat else target.view(flat), score
 
 
-def as_labels(target: Tensor, score: Tensor | None, rows: int) -> tuple[Tensor, Tensor]:
-    """Both as contiguous [B, K], the scores 0 where there is no label."""
-    target, score = flat_labels((rows,), target, score)
-    return target, (target != NO_LABEL).float() if score is None else torch.where(target != NO_LABEL, score, 0)
-
-
 def assert_target(target: Tensor, classes: int) -> None:
     assert_in_range("target", torch.where(target == NO_LABEL, 0, target), classes)
 
@@ -46,14 +40,3 @@ def check_options(reduction: str, label_smoothing: float = 0.0) -> None:
 def weighted(nll: Tensor, score: Tensor) -> Tensor:
     """Each row's loss. A score of 0 silences its label, even at a masked class."""
     return (score * nll.masked_fill((score == 0) & nll.isinf(), 0)).sum(1)
-
-
-def labelled_rows(target: Tensor) -> Tensor:
-    """What a mean divides by, which is at least 1."""
-    return (target != NO_LABEL).any(1).sum().clamp(min=1)
-
-
-def reduced(loss: Tensor, target: Tensor, reduction: str) -> Tensor:
-    if reduction == "none":
-        return loss
-    return loss.sum() if reduction == "sum" else loss.sum() / labelled_rows(target)

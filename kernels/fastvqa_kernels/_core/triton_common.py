@@ -21,9 +21,6 @@ def config(warps: int, stages: int = 3, **blocks: int) -> Any:
     return triton.Config(blocks, num_warps=warps, num_stages=stages, maxnreg=_most_registers(warps))
 
 
-ROW_CONFIGS = [config(warps, BLOCK=128 * warps) for warps in (4, 8, 16)]
-
-
 def autotune(configs: list[Any], key: Sequence[str], restore: Sequence[str] = ()) -> Callable[[Any], Any]:
     """`restore` names what a kernel overwrites, which each trial run must find as it was."""
     return triton.autotune(configs[:1] if INTERPRETED else configs, key=list(key), restore_value=list(restore))

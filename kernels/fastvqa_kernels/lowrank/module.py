@@ -51,6 +51,14 @@ class LowRankHead(nn.Module):
     def from_linear(cls, linear: nn.Linear, rank: int) -> "LowRankHead":
         return cls.from_factors(*lowrank_factor(linear.weight, rank), linear.bias)
 
+    def align(self) -> "LowRankHead":
+        """Lays `v` out class by class, as `channels_last` does for pictures. Shapes and values stay as they are.
+
+        At a rank that is a multiple of 8, the GPU kernels then read `v` in place and make no aligned copy of it.
+        """
+        self.v.data = self.v.data.T.contiguous().T
+        return self
+
     def forward(self, z: Tensor) -> Tensor:
         return linear(linear(z, self.u.T), self.v.T, self.bias)
 

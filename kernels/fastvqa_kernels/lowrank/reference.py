@@ -6,12 +6,17 @@ from torch import Tensor
 from .._core.products import wide
 
 
-def logits(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-    z, u, v = wide(z, u, v)
-    with torch.autocast(z.device.type, enabled=False):
-        product = z @ u @ v
-    return product if bias is None else product + bias.unsqueeze(-2)
+def product(a: Tensor, b: Tensor) -> Tensor:
+    a, b = wide(a, b)
+    with torch.autocast(a.device.type, enabled=False):
+        return a @ b
 
 
-def ensemble_softmax(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-    return logits(z, u, v, bias).softmax(-1).mean(0)
+def hidden(z: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    """z @ u, in float64 if any of the three is."""
+    return product(*wide(z, u, v)[:2])
+
+
+def mean_softmax(hidden: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    logits = product(hidden, v)
+    return (logits if bias is None else logits + bias.unsqueeze(-2)).softmax(-1).mean(0)
