@@ -1,8 +1,10 @@
 PYTHON ?= python3
 RESULTS ?= bench/results
+OLDEST ?= build/oldest
+TESTS ?= -m 'not slow'
 VENV := .venv/bin
 
-.PHONY: install train test test-slow test-all lint docs bench sanitize gpu
+.PHONY: install train test test-slow test-all test-oldest lint docs bench sanitize gpu
 
 install: .venv/installed
 
@@ -24,6 +26,16 @@ test-slow: install
 	$(VENV)/pytest -n 2 -m slow
 
 test-all: test test-slow
+
+# The quick tests with every dependency at its declared minimum, on a copy that has an environment of its own.
+test-oldest:
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install pytest hypothesis pytorch-metric-learning $$($(OLDEST)/bin/python -c "import tomllib; \
+		p = tomllib.load(open('pyproject.toml', 'rb')); \
+		print(*(r.replace('>=', '==') for r in p['build-system']['requires'] + p['project']['dependencies']))")
+	rm -rf $(OLDEST)/copy && mkdir $(OLDEST)/copy
+	git ls-files -z | xargs -0 tar cf - | tar xf - -C $(OLDEST)/copy
+	cd $(OLDEST)/copy && ../bin/python setup.py -q build_ext --inplace && ../bin/python -m pytest $(TESTS)
 
 lint: install
 	$(VENV)/ruff check .
