@@ -36,7 +36,7 @@ class Calibrator:
         fitting = fitting_rows(outcomes.questions, _FITTING_SHARE)
         model = CorrectnessModel.fit(_log_odds(_raw_confidence(outcomes)), outcomes.correct, fitting)
         thresholds, risk = choose_thresholds(_calibrated(model, outcomes), _FITTING_SHARE)
-        return cls(model, risk, thresholds, fingerprint(outcomes.questions))
+        return cls(model, risk, thresholds, _fingerprint(outcomes))
 
     def confidence(self, raw: ArrayLike) -> Floats:
         """The chance that each answer is right, from the model's own confidences. For a log-probability, give exp."""
@@ -54,7 +54,7 @@ class Calibrator:
         summary = metrics.summarise(
             _calibrated(self.model, outcomes), bins, self.thresholds, self.risk.thresholds(risk)
         )
-        return summary | {"fitted": fingerprint(outcomes.questions) == self.val, "risk": self.risk.summary(risk)}
+        return summary | {"fitted": _fingerprint(outcomes) == self.val, "risk": self.risk.summary(risk)}
 
     def save(self, path: Path) -> None:
         write_json(path, {"format": FORMAT} | asdict(self))
@@ -73,6 +73,11 @@ class Calibrator:
                 raise ValueError("its weights are not finite")
             risk.summary()  # damage shows here, where the file can be named
             return cls(model, risk, dict(stored["thresholds"]), stored["val"])
+
+
+def _fingerprint(outcomes: Outcomes) -> int:
+    """Annotations may hold neither pictures nor words, and then only their ids and answers tell them apart."""
+    return fingerprint([q._replace(text=f"{q.id} {q.text} {q.answers}") for q in outcomes.questions])
 
 
 def _raw_confidence(outcomes: Outcomes) -> Floats:

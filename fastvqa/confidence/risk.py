@@ -23,7 +23,7 @@ SHOWN_RISKS = (0.01, 0.05, 0.1, 0.2, 0.3, 0.5)
 _RISKS = np.r_[1:100, 100:1000:5] / 1000  # those tested; a risk between two gets the threshold of the lower
 # A sequence of tests starts at so many large pictures' worth of answers, at most at this percent of coverage, and
 # with this share of DELTA.
-_STARTS = ((20, 100, 0.2), (70, 70, 0.6), (400, 100, 0.2))
+_STARTS = ((20, 100, 0.15), (70, 70, 0.55), (300, 100, 0.15), (1200, 100, 0.075), (math.inf, 100, 0.075))
 _LARGEST_BET = 0.9  # the share of the evidence that one wholly wrong picture may wipe out
 _FEWEST_ANSWERS = 20  # behind an observed risk that is quoted as advice
 
@@ -142,33 +142,40 @@ def bound_risk(
     is_binomial = sizes.max() == 1 and bool(np.isin(loss, (0, 1)).all())
     is_testing = np.bincount(picture, weights=fitting) == 0
     thresholds, budgets = _candidates(confidence[fitting], (~fitting).sum() / picture_size, delta)
+    first_passed = np.searchsorted(-thresholds, -confidence)  # for each question; past the last if it passes none
+
+    def passing_totals(values: Floats) -> Floats:
+        return np.bincount(first_passed, weights=values, minlength=len(thresholds)).cumsum()[: len(thresholds)]
+
+    all_answers, all_losses = passing_totals(np.ones(len(loss))), passing_totals(loss)
+    tested_answers, tested_losses = passing_totals(1.0 * ~fitting), passing_totals(loss * ~fitting)
+
+    def p_values(index: int) -> Floats:
+        if not tested_answers[index]:
+            return np.ones(len(risks))
+        if is_binomial:
+            return bdtr(tested_losses[index], int(tested_answers[index]), risks)
+        passing = first_passed <= index
+        answers, losses = np.bincount(picture, weights=passing), np.bincount(picture, weights=passing * loss)
+        return _betting_p_values(answers, losses, is_testing, picture_size, risks)
 
     chosen = np.full(len(risks), -1)
     level = np.zeros(len(risks))  # a passed test hands its share of `delta` to the next, and a failed one loses it
-    coverages, observed = [], []
-    for index, (threshold, budget) in enumerate(zip(thresholds, budgets, strict=True)):
-        passing = confidence >= threshold
-        answers, losses = np.bincount(picture, weights=passing), np.bincount(picture, weights=passing * loss)
-        coverages.append(float(passing.mean()))
-        if answers.sum() >= min(_FEWEST_ANSWERS, len(loss)):
-            observed.append((float(losses.sum() / answers.sum()), coverages[-1]))
+    for index, budget in enumerate(budgets):
         level += budget
-        if not level.any():
-            continue
-        if is_binomial:
-            p_values = bdtr(losses[is_testing].sum(), int(answers[is_testing].sum()), risks)
-        else:
-            p_values = _betting_p_values(answers, losses, is_testing, picture_size, risks)
-        passed = (p_values <= level) & (level > 0) & answers[is_testing].any()
-        chosen[passed] = index
-        level *= passed
+        if level.any():
+            level *= p_values(index) <= level
+            chosen[level > 0] = index
 
+    coverages = (all_answers / len(loss)).tolist()
+    quotable = np.flatnonzero(all_answers >= min(_FEWEST_ANSWERS, len(loss)))
+    observed = [(float(all_losses[index] / all_answers[index]), coverages[index]) for index in quotable]
     levels = [
         (float(risk), float(thresholds[index]), coverages[index])
         for risk, index, previous in zip(risks, chosen, np.r_[-1, chosen[:-1]], strict=True)
         if index > previous
     ]
-    levels.append((1.0, 0.0, float(np.mean(confidence >= 0))))
+    levels.append((1.0, 0.0, coverages[-1]))
     return RiskBound(levels, _frontier(observed), len(loss), len(sizes), picture_size, testing_share)
 
 
@@ -176,7 +183,7 @@ def _candidates(confidence: Floats, observations: float, delta: float) -> tuple[
     """Falling thresholds, one for each percent of coverage, and the share of `delta` that enters at each.
 
     A sequence that starts at too few answers fails for want of evidence, and one that starts at too many fails for
-    their errors. So three start, at numbers of `observations` that suit a high, a middling and a low risk.
+    their errors. So several start, at numbers of `observations` that suit different risks.
     """
     thresholds = np.quantile(confidence, np.arange(99, -1, -1) / 100, method="lower").clip(0, 1)
     # Equal confidences must pass together, though another batch may round them differently.
@@ -203,7 +210,9 @@ def _betting_p_values(
     fitted, scale = answers[~is_testing], is_testing.sum() / (~is_testing).sum()
     variance = risks * (1 - risks) * max(1, scale * math.sqrt(fitted.sum() * np.square(fitted).sum()))
     bet = np.minimum(np.sqrt(2 * math.log(2 / DELTA) / variance), _LARGEST_BET / (most_answers * (1 - risks)))
-    pairs, repeats = np.unique(answers[is_testing] + 1j * losses[is_testing].round(9), return_counts=True)
+    # Pictures that fared alike are counted together, with each pair held as one complex number.
+    tested = is_testing & (answers > 0)
+    pairs, repeats = np.unique(answers[tested] + 1j * losses[tested].round(9), return_counts=True)
     log_evidence = np.log1p(bet[:, None] * (risks[:, None] * pairs.real - pairs.imag)) @ repeats
     return np.exp(-np.maximum(log_evidence, 0))
 

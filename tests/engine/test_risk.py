@@ -111,3 +111,9 @@ def test_the_testing_pictures_cannot_change_the_order_of_the_confidences():
 def test_a_val_that_errs_just_at_the_risk_asks_for_a_better_model():
     explanation = bound(np.ones(100), np.full(100, 0.9)).promise(0.1).explanation
     assert explanation.endswith("erred 10% of the time. That risk would take a better model.")
+
+
+def test_a_large_val_supports_a_risk_just_above_errors_that_no_confidence_foresees():
+    random = np.random.default_rng(0)
+    draws = [bound(random.random(8000), random.random(8000) > 0.085, risks=np.array([0.1])) for _ in range(10)]
+    assert [draw.promise(0.1).coverage for draw in draws].count(1) >= 9
