@@ -77,7 +77,7 @@ def cases(name: str, device: str) -> dict[str, Case]:
         "supcon_loss": (lambda x: fk.supcon_loss(x, group), [x]),
         "prefix_gru": (lambda *p: fk.prefix_gru(words, *p), gru),
         "region_attention": (
-            lambda *tensors: fk.region_attention(*tensors, count, group[:4], dropout=0.2, seed=1),
+            lambda k, v, q: fk.region_attention(k, v, q, count, group[:4], dropout=0.2, seed=1),
             [random(3, 5, 40) / 6, random(3, 5, 9), random(4, 40)],
         ),
     }

@@ -15,10 +15,13 @@ from .dry_run import dry_run
 from .gpu_compiler import CAPABILITIES, compile_launches, too_large
 
 triton = pytest.importorskip("triton")
+# tests/engine/test_step_builds.py compiles these in bfloat16, at the papers' size.
+STEP_OPERATORS = ("prefix_gru", "region_attention", "bias_head_loss", "supcon_loss")
 
 
 def launches_of_every_operator(dtype, precision="highest"):
-    cases = list(check.cases("triton", "cpu").values())
+    skipped = STEP_OPERATORS if dtype == torch.bfloat16 else ()
+    cases = [case for name, case in check.cases("triton", "cpu").items() if name not in skipped]
     x, weight, target = torch.randn(4, 8), torch.randn(5, 8), torch.arange(4)
     cases.append((lambda *h: fk.lowrank_ensemble_softmax(*h), [x[None], torch.ones(1, 8, 200), torch.ones(1, 200, 5)]))
     if dtype == torch.float32:

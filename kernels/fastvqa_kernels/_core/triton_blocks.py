@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .triton_common import INTERPRETED, _mix, require
+from .triton_common import INTERPRETED, most_registers, require
 
 _WIDEN = tl.constexpr(INTERPRETED)
 
@@ -14,8 +14,8 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def warps(count: int) -> dict[str, int]:
-    """Launch options. Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor."""
-    return {"num_warps": count, "maxnreg": min(255, 2048 // count)}
+    """The options of a launch that is not tuned."""
+    return {"num_warps": count, "maxnreg": most_registers(count)}
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -28,14 +28,6 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.const
     if _WIDEN:  # the interpreter would multiply bfloat16's bits as integers
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, total, input_precision=PRECISION)
-
-
-@triton.jit
-def random_bits(seed: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """The first result of noise.random_bits."""
-    first = _mix(_mix(seed.to(tl.uint32) + 0x9E3779B9) ^ row.to(tl.uint32))
-    second = _mix(_mix((seed >> 32).to(tl.uint32) + 0x3C6EF372) + first)
-    return _mix((column.to(tl.uint32) ^ first) * 0x2C1B3C6D + second)
 
 
 @triton.jit

@@ -12,13 +12,13 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 _COMPILED = tl.constexpr(not INTERPRETED)
 
 
-def _most_registers(warps: int) -> int:
+def most_registers(warps: int) -> int:
     # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor.
     return min(255, 2048 // warps)
 
 
 def config(warps: int, stages: int = 3, **blocks: int) -> Any:
-    return triton.Config(blocks, num_warps=warps, num_stages=stages, maxnreg=_most_registers(warps))
+    return triton.Config(blocks, num_warps=warps, num_stages=stages, maxnreg=most_registers(warps))
 
 
 def autotune(configs: list[Any], key: Sequence[str], restore: Sequence[str] = ()) -> Callable[[Any], Any]:
@@ -44,7 +44,7 @@ else:
 def launch_checked(kernel: Any, grid: Any, *arguments: Any, **options: Any) -> None:
     """Launches a `checked_jit` kernel without the overflow checks that debug would add to its integer arithmetic."""
     if "num_warps" in options:
-        options["maxnreg"] = _most_registers(options["num_warps"])
+        options["maxnreg"] = most_registers(options["num_warps"])
     try:
         kernel[grid](*arguments, sanitize_overflow=False, **options)
     except InterpreterError as error:
@@ -106,3 +106,11 @@ def normal(seed: tl.tensor, row: tl.tensor, column: tl.tensor, FAST: tl.constexp
     uniform = ((a >> 8) + 1).to(tl.float32) * (1 / 16777216)
     logarithm = 0.693147181 * _hardware("lg2", uniform) if FAST and _COMPILED else tl.log(uniform)
     return tl.sqrt(tl.maximum(-2 * logarithm, 0.0)) * cosine
+
+
+@triton.jit
+def random_bits(seed: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """The first result of noise.random_bits."""
+    first = _mix(_mix(seed.to(tl.uint32) + 0x9E3779B9) ^ row.to(tl.uint32))
+    second = _mix(_mix((seed >> 32).to(tl.uint32) + 0x3C6EF372) + first)
+    return _mix((column.to(tl.uint32) ^ first) * 0x2C1B3C6D + second)

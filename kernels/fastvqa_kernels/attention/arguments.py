@@ -8,7 +8,7 @@ DROPOUT_STEPS = 2**24
 
 
 class AttentionArgs(NamedTuple):
-    count: Tensor  # [U]
+    counts: Tensor  # [U]
     image: Tensor  # [B]
     seed: Tensor | None  # None without dropout
     dropout: float  # a multiple of 1 / DROPOUT_STEPS, which float32 holds exactly, so back ends drop the same units

@@ -14,7 +14,7 @@ def _readable(tensor: Tensor) -> Tensor:
 
 def _inputs(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple:
     seed = 0 if args.seed is None else int(args.seed)
-    return keys, values, query.float().contiguous(), args.count, args.image, args.dropout, seed
+    return keys, values, query.float().contiguous(), args.counts, args.image, args.dropout, seed
 
 
 def forward(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.triton_blocks import random_bits, require_in_range, warps
-from .._core.triton_common import accumulate_softmax, checked_jit, launch_checked
+from .._core.triton_blocks import require_in_range, warps
+from .._core.triton_common import accumulate_softmax, checked_jit, launch_checked, random_bits
 from .arguments import DROPOUT_STEPS, AttentionArgs
 
 REGIONS = tl.constexpr(4)  # in a tile
@@ -175,8 +175,8 @@ def forward(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) ->
     logits, weights = (query.new_empty(B, K, dtype=torch.float32) for _ in range(2))
     out = values.new_empty(B, D)
     launch_checked(
-        attention_kernel, (B + 1,), keys.contiguous(), values.contiguous(), query.contiguous(), args.count, args.image,
-        args.seed, logits, weights, out, B, U, K, args.dropout, **_tiles(keys, values),
+        attention_kernel, (B + 1,), keys.contiguous(), values.contiguous(), query.contiguous(), args.counts,
+        args.image, args.seed, logits, weights, out, B, U, K, args.dropout, **_tiles(keys, values),
     )  # fmt: skip
     return out, weights
 
@@ -193,14 +193,14 @@ def backward(
     d_weights, d_logits = torch.empty_like(weights), torch.empty_like(weights)
     heads, links = keys.new_empty(U, dtype=torch.int32), keys.new_empty(B, dtype=torch.int32)
     attention_by_question_kernel[(max(B, U),)](
-        grad_output, keys, values.contiguous(), args.count, args.image, args.seed, weights, d_weights, d_logits,
+        grad_output, keys, values.contiguous(), args.counts, args.image, args.seed, weights, d_weights, d_logits,
         d_query, heads, links, B, U, K, args.dropout, SCAN=QUESTIONS_PER_SCAN, **_tiles(keys, values),
     )  # fmt: skip
 
     def by_image(by_region: Tensor, by_column: Tensor, gate: Tensor | None, seed: Tensor | None, out: Tensor) -> None:
         width, block = out.shape[2], _block(out.shape[2], 1024)
         attention_by_image_kernel[U * triton.cdiv(K, REGIONS.value), triton.cdiv(width, block)](
-            by_region, by_column, gate, args.count, seed, heads, links, out, B, K, args.dropout, width, block,
+            by_region, by_column, gate, args.counts, seed, heads, links, out, B, K, args.dropout, width, block,
             **warps(4),
         )  # fmt: skip
 

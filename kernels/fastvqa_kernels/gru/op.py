@@ -1,6 +1,5 @@
 """A GRU's state after each sequence's last word."""
 
-import torch
 from torch import Tensor
 
 from .._core.arguments import as_index, check_shape
@@ -72,7 +71,7 @@ def prefix_gru(
         raise ValueError(f"words must have shape [B, T], got {list(words.shape)}")
     if capacity is not None and capacity < 0:
         raise ValueError(f"capacity must be at least 0, got {capacity}")
-    capacity = words.numel() if capacity is None else torch.sym_min(capacity, words.numel())
+    capacity = words.numel() if capacity is None else min(capacity, words.numel())
     backend = choose(*parameters, words)
     args = GRUArgs(*parameters, capacity, product_dtype(embedding, weight_ih, weight_hh), backend)
     return reference.last_state(words, args) if backend == "reference" else _prefix_gru(words, args)[0]

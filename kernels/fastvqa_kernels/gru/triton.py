@@ -152,7 +152,7 @@ class Layout(NamedTuple):
     def of(cls, words: Tensor, args: GRUArgs) -> "Layout":
         (B, T), E, H = words.shape, args.embedding.shape[1], args.weight_hh.shape[1]
         ready = H % PADDING == 0 and args.weight_hh.dtype == args.dtype
-        room = round_up(torch.sym_max(args.capacity, 1), PADDING)
+        room = round_up(max(args.capacity, 1), PADDING)
         return cls(B, T, E, H, round_up(E + 1, PADDING), round_up(H, PADDING), room, not ready)
 
     @property

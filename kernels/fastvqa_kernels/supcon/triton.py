@@ -95,7 +95,7 @@ def supcon_pairs_kernel(cosine: tl.tensor, label: tl.tensor, sums: tl.tensor, lo
 
 
 def padded_shape(x: Tensor) -> tuple[int, int]:
-    return round_up(torch.sym_max(x.shape[0], 1), 16), round_up(x.shape[1], 16)
+    return round_up(max(x.shape[0], 1), 16), round_up(x.shape[1], 16)
 
 
 def forward(x: Tensor, label: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
