@@ -83,7 +83,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     split = {name: files for name, *files in options.split}
     if len(split) < len(options.split):
         raise InputError("--split may be given once for each name; list all its files after the name")
-    print_summary(prepare(**vars(options) | {"split": split}))
+    options.split = split
+    print_summary(prepare(**vars(options)))
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def _check_size(path: Path) -> None:
 def _npz_fields(path: Path) -> dict[str, Any]:
     names = (*_FEATURES, *_BOXES, *(name for pair in _SIZES for name in pair))
     try:
-        with np.lib.npyio.NpzFile(str(path), allow_pickle=False) as arrays:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
             return {name: arrays[name] if name in names or len(arrays) == 1 else None for name in arrays}
     except Exception as error:  # whatever zip, zlib or NumPy make of a damaged file
         raise InputError(f"{path} is not a whole .npz file of numbers: {error}") from error

@@ -124,7 +124,8 @@ class Predictor:
         distinct = {id(value): value for column in lists for value in column}
         identities = {address: self._identity(value) for address, value in distinct.items()}
         keys: dict[Hashable, str] = {}
-        inputs, questions = {}, []
+        inputs: dict[str, list[Any]] = {}
+        questions = []
         for row, (text, *values) in enumerate(zip(texts, *lists, strict=True)):
             key = keys.setdefault(tuple(identities[id(value)] for value in values), str(row))
             inputs.setdefault(key, values)
@@ -134,7 +135,7 @@ class Predictor:
     def _identity(self, value: Any) -> Hashable:
         """The same for two copies of one picture or array."""
         if value is None or isinstance(value, str | PathLike):
-            return value and os.path.abspath(value)
+            return None if value is None else os.path.abspath(value)
         array = np.ascontiguousarray(value if isinstance(value, np.ndarray) else self.read_picture(value))
         return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).digest()
 

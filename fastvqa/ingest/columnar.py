@@ -29,14 +29,15 @@ def rows(path: Path, start: bytes, reading: Reading) -> Iterator[Record]:
 
 
 def _parquet_batches(path: Path, reading: Reading) -> Iterator[Any]:
+    import pyarrow as pa
     import pyarrow.parquet as pq
 
     with pq.ParquetFile(path) as file:
         names, metadata = file.schema_arrow.names, file.metadata
         columns = reading.roles.columns(names)
-        reading.columns |= dict.fromkeys(names)
         if "question" in columns and "answer" in columns:  # a flat table, whose other columns may be large
             names = [name for name in names if any(name in candidates for candidates in columns.values())]
+        unread = [name for name in file.schema_arrow.names if name not in names]
         text_bytes, largest = 0, [1] * metadata.num_row_groups
         for group in range(metadata.num_row_groups):
             for index in range(metadata.num_columns):
@@ -49,7 +50,11 @@ def _parquet_batches(path: Path, reading: Reading) -> Iterator[Any]:
         check_size(path, max([text_bytes, *largest]), metadata.num_rows)
         for group, size in enumerate(largest):
             # One value may fill its chunk and be repeated in every row.
-            yield from file.iter_batches(max(1, min(_BATCH_ROWS, MAX_BYTES // size)), [group], names, use_threads=False)
+            batch_rows = max(1, min(_BATCH_ROWS, MAX_BYTES // size))
+            for batch in file.iter_batches(batch_rows, [group], names, use_threads=False):
+                for name in unread:  # so that the account lists it
+                    batch = batch.append_column(name, pa.nulls(batch.num_rows))
+                yield batch
 
 
 def _arrow_batches(path: Path, start: bytes) -> Iterator[Any]:

@@ -83,7 +83,7 @@ def _lmdb(path: Path, stack: ExitStack) -> list[LazyFeatures]:
 
     def read(key: bytes, name: str, where: str) -> Regions:
         try:
-            content = transaction.get(key)
+            content = transaction.get(key) or b""
         except lmdb.Error as error:
             raise InputError(f"{where} is damaged: {error}") from error
         if len(content) > MAX_FILE_BYTES:

@@ -82,7 +82,8 @@ class Pictures(ImageSource):
     def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
         for regions in self.encoder([self.paths[name] for name in names], names):
             inside = regions._replace(path=f"{PICTURES}/{regions.key}") if regions.key in self.keys else regions
-            yield writer.add(inside, str(self.paths[regions.key]))
+            writer.add(inside, str(self.paths[regions.key]))
+            yield
 
 
 def _encoder_record(folder: Path) -> dict[str, str] | None:
@@ -111,14 +112,16 @@ class Imported(ImageSource):
         return {name: [files, *(_stamp(f / name) for f in folders if (f / name).is_file())] for name in names}
 
     def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
-        needed, first = set(names), {}
+        needed = set(names)
+        first: dict[bool, str] = {}  # the first image without boxes, and the first with
         for name, image in self.images.items():  # in the source's order, which a gzipped file needs
             if name in needed:
                 regions = image.read()
                 first.setdefault(regions.boxes is None, image.where)
                 if len(first) == 2:
                     raise InputError(f"{first[True]} has no boxes, though {first[False]} has")
-                yield writer.add(regions, image.where)
+                writer.add(regions, image.where)
+                yield
 
 
 class Reused(ImageSource):
@@ -150,4 +153,5 @@ class Reused(ImageSource):
                 (writer.folder / PICTURES).mkdir(exist_ok=True)
                 shutil.copyfile(self.inside / entry.key, writer.folder / PICTURES / entry.key)
                 entry = entry._replace(path=f"{PICTURES}/{entry.key}")
-            yield writer.append(entry, features, boxes)
+            writer.append(entry, features, boxes)
+            yield

@@ -1,7 +1,7 @@
 """Nested layouts as flat records, by one rule: a question inherits the fields of whatever it lies under."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -137,16 +137,11 @@ class Flattener:
         column = node[leading[0]] if leading else None
         if not isinstance(column, list | dict) or not column:
             return []
-        places = list(column) if isinstance(column, dict) else range(len(column))
+        places = _places(column)
         if any(isinstance(column[place], _Nested) for place in places):
             return []
-        beside = {
-            name
-            for name, value in node.items()
-            if type(value) is type(column)
-            and (value.keys() == column.keys() if isinstance(column, dict) else len(value) == len(column))
-        }
-        answers = columns.get(self.roles.answer, [None])[0]
+        beside = {name for name, value in node.items() if type(value) is type(column) and _places(value) == places}
+        answers = columns.get(self.roles.answer, [""])[0]
         if isinstance(node.get(answers), _Nested) and answers not in beside:
             raise InputError(f"{self.path}: {len(column):,} questions stand beside {len(node[answers]):,} answers")
         shared = self._heritage(node, columns, beside)
@@ -161,7 +156,8 @@ class Flattener:
         elif depth == 1 and self.roles.answer == "prediction" and not columns:  # {id: answer}
             yield from ({KEY: key, "answer": value} for key, value in node.items())
         elif depth == 1 and (tables := [rows for rows in lists if rows and isinstance(rows[0], dict)]):
-            yield from self._items(max(tables, key=len), inherited, depth)  # so that a refusal lists their fields
+            longest = max(tables, key=len)  # so that a refusal lists its fields
+            yield from self._items(longest, inherited, depth)
         elif not lists or any(lists):  # else a picture with no questions
             yield inherited | node
 
@@ -189,6 +185,10 @@ class Flattener:
                     raise InputError(f"{self.path}: the table of images has two files for the id {identifier}")
         if self.picture_names:
             del node["images"]
+
+
+def _places(column: Any) -> Collection[Any]:
+    return column.keys() if isinstance(column, dict) else range(len(column))
 
 
 def _speaker(turn: Record) -> str | None:

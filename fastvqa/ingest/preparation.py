@@ -164,7 +164,7 @@ def _match(splits: Splits, source: ImageSource, reading: Reading) -> dict[str, s
     for split, questions in splits.items():
         for q in questions:
             if q.image not in keys:
-                name = names.get(q.image)
+                name = names.get(q.image, "")
                 cause = (
                     f"image {name} {causes[name]} ({share})" if name else "there is no image, though others have one"
                 )

@@ -10,6 +10,8 @@ import numpy as np
 
 from fastvqa.utils.errors import InputError
 
+_EMPTY_ITEMS = 1 << 16  # that an array with an empty axis, such as [0, 2048], may span
+
 
 class _Dtype:
     """NumPy's own would take its flags from the file, and could then be made to treat bytes as pointers."""
@@ -28,13 +30,23 @@ class _Array(np.ndarray):
         _, shape, kind, fortran, content = state
         if type(kind) is not _Dtype or (kind.dtype.hasobject and len(content) != math.prod(shape)):
             raise pickle.UnpicklingError("it holds a damaged array")
-        super().__setstate__((1, shape, kind.dtype, fortran, content))  # type: ignore[arg-type]
+        super().__setstate__((1, shape, kind.dtype, fortran, content))
+        _check(self, content)
+
+
+def _check(array: Any, content: Any) -> Any:
+    """So that no later use of the array can fail, or make more items than the file has bytes."""
+    if math.prod(max(1, length) for length in array.shape) > len(content) + _EMPTY_ITEMS:
+        raise pickle.UnpicklingError("it holds a damaged array")
+    if array.dtype.kind == "U":
+        array.tolist()  # raises on a character that Unicode lacks
+    return array
 
 
 def _from_buffer(content: bytes, kind: _Dtype, shape: Any = -1, order: Any = "C") -> Any:
     if not isinstance(content, bytes | bytearray):
         raise pickle.UnpicklingError("it holds a damaged array")
-    return np.frombuffer(bytes(content), kind.dtype).reshape(shape, order=order)
+    return _check(np.frombuffer(bytes(content), kind.dtype).reshape(shape, order=order), content)
 
 
 _STAND_INS: dict[str, Callable[..., Any]] = {

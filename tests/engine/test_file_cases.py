@@ -24,11 +24,13 @@ from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest import reading
 from fastvqa.ingest.names import FilenameIndex
 from fastvqa.ingest.preparation import prepare
+from fastvqa.ingest.splits import read_questions
 from fastvqa.utils.errors import InputError
 
 from . import tiny
 from .published import png, write, write_parquet, write_workbook
 
+TRIALS = 60
 HEAD = "image,question,answer\n"
 TWO = HEAD + "a,One?,red\nb,Two?,blue\n"
 
@@ -227,7 +229,9 @@ def test_parquet_shards_with_class_labels_and_lists(load, tmp_path):
         "huggingface": json.dumps({"info": {"features": {"label": {"_type": "ClassLabel", "names": ["no", "yes"]}}}})
     }
     for shard in (0, 1):
-        write_parquet(tmp_path / f"in/train-0000{shard}-of-00002.parquet", [{"question": "a", "label": shard}], labels)
+        write_parquet(
+            tmp_path / f"in/train-0000{shard}-of-00002.parquet", [{"question": "a", "label": shard, "size": 1}], labels
+        )
     write_parquet(
         tmp_path / "in/val.parquet", [{"question": "b", "answers": {"answer": ["x", "y"], "answer_id": [1, 2]}}]
     )
@@ -236,6 +240,7 @@ def test_parquet_shards_with_class_labels_and_lists(load, tmp_path):
         stream.write_table(table)
     rows = [(q.id, q.answers) for questions in load({}).values() for q in questions]
     assert rows == [(0, ("no",)), (1, ("yes",)), (0, ("x", "y")), ("5", ("z",))]
+    assert "answer = label; not used: size" in load.printed
 
 
 def test_pictures_inside_parquet_work_as_a_folder_of_them_does(load, tmp_path, encoder, monkeypatch):
@@ -493,6 +498,33 @@ def test_packed_files_past_the_limits_are_refused(load, tmp_path, monkeypatch, k
         write(path, pickle.dumps(long if kind == "pickle" else [[[PAIRS * 100] * 100] * 100]))
     with pytest.raises(InputError, match="past the limit"):
         load({})
+
+
+@pytest.mark.parametrize("kind", ["csv", "json", "pickle", "npy", "parquet", "xlsx"])
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, kind):
+    path, records = (
+        tmp_path / "a.npy",
+        [pair | {"id": i, "image": "a", "split": "train"} for i, pair in enumerate(PAIRS)],
+    )
+    {
+        "csv": lambda: write(path, TWO + 'c,"Three, ""3""?","[\'a\' {\'answer\': 1}]"\n'),
+        "json": lambda: write(path, {"train": list(NESTED.values())[1:]}),
+        "pickle": lambda: write(path, pickle.dumps({"questions": records})),
+        "npy": lambda: np.save(path, np.array([record | {"answers": np.array(["a", "b"])} for record in records])),
+        "parquet": lambda: write_parquet(path, records),
+        "xlsx": lambda: write_workbook(path, Sheet=[list(records[0]), list(records[0].values())]),
+    }[kind]()
+    whole, random, refused = path.read_bytes(), np.random.RandomState(0), 0
+    for trial in range(TRIALS):
+        # A changed bit in a Parquet file's footer can make pyarrow itself abort, so that is only cut off.
+        footer = int.from_bytes(whole[-8:-4], "little") + 8 if kind == "parquet" and trial % 5 else 0
+        at = random.randint(len(whole) - footer)
+        rest = b"" if trial % 5 == 0 else bytes([whole[at] ^ 1 << random.randint(7)]) + whole[at + 1 :]
+        try:
+            read_questions([write(path, whole[:at] + rest)])
+        except InputError:
+            refused += 1
+    assert refused > TRIALS // 10
 
 
 def test_packed_features_past_the_limit_are_refused(tmp_path):
