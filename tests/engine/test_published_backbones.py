@@ -148,6 +148,7 @@ def test_weights_that_do_not_fit_are_refused(published, tmp_path):
         build(published["beit3"] | {"weights": str(path)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", checkpoints.SIZES)
 def test_lora_trains_adapters_on_one_frozen_model_and_the_run_stands_alone(name, picture_data, pictures, tmp_path):
     choices = checkpoints.write(name, tmp_path / "published") | {"lora": 2, "method": "glen", "members": 2}
@@ -164,7 +165,7 @@ def test_lora_trains_adapters_on_one_frozen_model_and_the_run_stands_alone(name,
     assert 0 < Predictor(tmp_path / "r", "cpu").ask("Which shape?", pictures / "test0.png").confidence <= 1
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["vilbert", "beit3", "movie-mcan", "ban"])
 def test_a_backbone_learns_from_random_weights(name, precision, picture_data, tmp_path):
     choices = {"backbone": name, "method": "baseline", "layers": 1, "lr": 0.01, "epochs": 3, "precision": precision}
