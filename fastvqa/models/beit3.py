@@ -145,8 +145,8 @@ class BEiT3(CheckpointBackbone):
             tensors[name] = torch.cat([table[:kept], grid.flatten(1).T])
 
     def pixels(self, images: Sequence[Image.Image]) -> Tensor:
-        squares = np.stack([image.resize((self.image_size,) * 2, Image.Resampling.BICUBIC) for image in images])
-        return torch.from_numpy(squares).permute(0, 3, 1, 2) / 127.5 - 1
+        squares = [np.asarray(image.resize((self.image_size,) * 2, Image.Resampling.BICUBIC)) for image in images]
+        return torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2) / 127.5 - 1
 
     def forward(self, batch: Batch) -> Tensor:
         return self.head(self.model(batch))
