@@ -62,7 +62,7 @@ class Calibration(nn.Module):
     def evidence(self, outputs: Outputs, log_p: Tensor) -> Tensor:
         """[B, H]: the log-odds of the answer in each head or, for the papers' kinds, their confidence itself."""
         if self.selector is not None:
-            return self.selector(log_p, torch.cat(outputs.features, 1))[:, None]
+            return self.selector(log_p, torch.cat(list(outputs.features), 1))[:, None]
         if self.kind != "correctness":
             return log_p.amax(1, keepdim=True).exp().clamp_max(1)
         answer = outputs.log_p.argmax(1, keepdim=True)

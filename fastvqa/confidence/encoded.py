@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, NamedTuple
@@ -47,8 +47,8 @@ class EncodedQuestions:
         return len(self.questions)
 
     def first(self, count: int) -> "EncodedQuestions":
-        parts = (part[:count] for part in (self.questions, self.target, self.score, self.known))
-        return EncodedQuestions(self.model, self.vocabulary, *parts, self.file)  # type: ignore[arg-type]
+        questions, target, score = self.questions[:count], self.target[:count], self.score[:count]
+        return replace(self, questions=questions, target=target, score=score, known=self.known[:count])
 
     def chunks(self, size: int | None = None) -> Iterator[Chunk]:
         size, device = size or _chunk_size(self.model), self.model.counts.device
@@ -86,7 +86,7 @@ def encode(
     """`scratch` is the folder for the temporary file, which has no name and so cannot be left behind."""
     questions = [questions[row] for row in np.argsort(lottery(questions), kind="stable")]
     size = max(1024, _chunk_size(model))
-    with SpooledTemporaryFile(_SPOOLED_BYTES, dir=scratch and str(scratch)) as file:
+    with SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(scratch) if scratch else None) as file:
         for start in range(0, len(questions), size):
             collator = one_pass_collator(model, vocabulary, questions[start : start + size], store)
             (features,) = over_questions(model, collator, lambda _, x: [torch.stack(x, 1).float()], shared=False)

@@ -144,11 +144,11 @@ def bound_risk(
     thresholds, budgets = _candidates(confidence[fitting], (~fitting).sum() / picture_size, delta)
     first_passed = np.searchsorted(-thresholds, -confidence)  # for each question; past the last if it passes none
 
-    def passing_totals(values: Floats) -> Floats:
+    def passing_totals(values: NDArray[Any]) -> Floats:
         return np.bincount(first_passed, weights=values, minlength=len(thresholds)).cumsum()[: len(thresholds)]
 
     all_answers, all_losses = passing_totals(np.ones(len(loss))), passing_totals(loss)
-    tested_answers, tested_losses = passing_totals(1.0 * ~fitting), passing_totals(loss * ~fitting)
+    tested_answers, tested_losses = passing_totals(~fitting), passing_totals(loss * ~fitting)
 
     def p_values(index: int) -> Floats:
         if not tested_answers[index]:
@@ -193,11 +193,11 @@ def _candidates(confidence: Floats, observations: float, delta: float) -> tuple[
     for needed, latest, share in _STARTS:
         budgets[int(np.clip(100 * needed / max(1, observations), 1, latest)) - 1] += share * delta
     distinct, index = np.unique(-thresholds, return_inverse=True)
-    return np.abs(distinct), np.bincount(index, weights=budgets)
+    return np.abs(distinct), np.bincount(index, weights=budgets).astype(np.float64)
 
 
 def _betting_p_values(
-    answers: Floats, losses: Floats, is_testing: NDArray[np.bool_], picture_size: int, risks: Floats
+    answers: NDArray[Any], losses: NDArray[Any], is_testing: NDArray[np.bool_], picture_size: int, risks: Floats
 ) -> Floats:
     """For each of `risks`, a p-value for "the risk is higher", from each picture's passing answers and their loss.
 

@@ -3,6 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,4 +46,4 @@ def fitting_rows(questions: Sequence[Question], share: float = FITTING_SHARE) ->
 def split_val(val: Sequence[Question]) -> tuple[list[Question], list[Question]]:
     """The questions that may choose an epoch, a rank or anything else that changes an answer, and the rest."""
     fitting = fitting_rows(val)
-    return [val[row] for row in np.flatnonzero(fitting)], [val[row] for row in np.flatnonzero(~fitting)]
+    return list(compress(val, fitting)), list(compress(val, ~fitting))

@@ -54,7 +54,7 @@ class FitResults:
     @classmethod
     def read(cls, notes: dict[str, Any], record: Record) -> "FitResults":
         if "frontier" not in notes:
-            return cls(**notes | {"risk": RiskBound(**notes["risk"])})
+            return replace(cls(**notes), risk=RiskBound(**notes["risk"]))
         results = cls(**{name: value for name, value in notes.items() if name != "frontier"})  # format 1
         if results.rank and not (record.settings.rank or record.settings.rank_ratio):
             results.rank_chosen_on = results.val, len(results.trials)
