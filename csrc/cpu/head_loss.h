@@ -55,7 +55,7 @@ INLINE float binary_row(const HeadLoss a, const Labels& labels, int64_t at, floa
   }
   if (!a.gradient) return loss;
   for (int64_t k = 0; k < labels.width; ++k)
-    if (labels.target[k] != kNoLabel) d_z[labels.target[k]] -= labels.score ? labels.score[k] : 1;
+    if (labels.target[k] != kNoLabel) d_z[labels.target[k]] -= score_of(labels, k);
   for_lanes(a.classes, LANES(int64_t c, int n) { store(a.product, at + c, load(d_z + c), n); });
   return loss;
 }
@@ -78,7 +78,9 @@ struct MarginScratch {
 INLINE float margin_row(const HeadLoss a, const Labels& labels, int64_t at, int64_t row, const MarginScratch s) {
   const Margins m = a.margins;
   if (a.centers > 1) nearest_centers(a, at, s.cosine, s.center);
-  const auto cosine = LANES(int64_t c, int n) { return a.centers > 1 ? load(s.cosine + c, n) : load(a.product, at + c, n); };
+  const auto cosine = LANES(int64_t c, int n) {
+    return a.centers > 1 ? load(s.cosine + c, n) : load(a.product, at + c, n);
+  };
   const auto keep = LANES(int64_t c, Shifted shifted, int n) {
     store(s.z + c, m.scale * shifted.logit, n);
     store(s.slope + c, m.scale * shifted.d_cosine, n);
@@ -144,7 +146,8 @@ INLINE float row_count(const HeadLoss& a, const Labels& labels) {
 
 void head_loss(const HeadLoss& a, int64_t begin, int64_t end) {
   const int64_t pooled = a.centers > 1 ? a.classes : 0;
-  Scratch z(a.classes), slope(a.classes), shifted(a.margins.learns_scale ? a.classes : 0), cosine(pooled), center(pooled);
+  Scratch z(a.classes), slope(a.classes), shifted(a.margins.learns_scale ? a.classes : 0);
+  Scratch cosine(pooled), center(pooled);
   for (int64_t i = begin; i < end; ++i) {
     const int64_t row = a.first_row + i, at = i * a.classes * a.centers;
     const Labels labels = labels_of(a, row);

@@ -42,28 +42,54 @@ INLINE void emit_softmax(float* z, int64_t classes, float share, bool add, float
   });
 }
 
+INLINE float score_of(const Labels& labels, int64_t at) { return labels.score ? labels.score[at] : 1; }
+
 // Σ score·nll over a row's labels. A score of 0 silences its label, even at a masked class.
 INLINE double weighted(const Labels& labels, int64_t row) {
   double sum = 0;
   for (int64_t at = row * labels.width; at < (row + 1) * labels.width; ++at) {
-    const float score = labels.score ? labels.score[at] : 1;
+    const float score = score_of(labels, at);
     if (labels.target[at] != kNoLabel && (score != 0 || !__builtin_isinf(labels.nll[at])))
       sum += double(score) * labels.nll[at];
   }
   return sum;
 }
 
+// What a label counts for, before its score, once smoothing has taken its share.
+INLINE float hard_weight(const Labels& labels, int64_t at) {
+  return (1 - labels.smoothing) * (labels.class_weight ? labels.class_weight[labels.target[at]] : 1);
+}
+
+// The gradient is mass·softmax − floor·class_weight, less the labels' own part.
+struct RowLoss {
+  float loss, mass, floor;
+};
+
+// Turns the labels' logits, which `nll` holds, into their losses. The two means are over the classes, and weighted.
+// It runs once for each row, so one copy serves every kernel.
+__attribute__((noinline)) RowLoss label_losses(const Labels& labels, int64_t row, int64_t classes, Softmax s,
+                                               float mean_z, float mean_weight) {
+  const float log_total = __builtin_logf(s.total), smoothing = labels.smoothing;
+  const float uniform_nll = smoothing * (mean_weight * s.top - mean_z + mean_weight * log_total);
+  float mass = 0, scores = 0, logsumexp = 0;
+  for (int64_t at = row * labels.width; at < (row + 1) * labels.width; ++at) {
+    if (labels.target[at] == kNoLabel) continue;
+    labels.nll[at] = hard_weight(labels, at) * (s.top - labels.nll[at] + log_total) + uniform_nll;
+    mass += score_of(labels, at) * (hard_weight(labels, at) + smoothing * mean_weight);
+    scores += score_of(labels, at);
+    if (labels.z_loss > 0) logsumexp = s.top + log_total;
+  }
+  return {float(weighted(labels, row) + labels.z_loss * logsumexp * logsumexp), mass + 2 * labels.z_loss * logsumexp,
+          scores * smoothing / classes};
+}
+
 // Returns the row's loss, and writes each label's. With `gradient`, z becomes upstream·∂loss/∂z.
 INLINE float cross_entropy(float* z, int64_t classes, const Labels& labels, int64_t row, bool gradient,
                            float upstream = 1) {
-  const int64_t* target = labels.target + row * labels.width;
-  float* nll = labels.nll + row * labels.width;
-  const float smoothing = labels.smoothing, *class_weight = labels.class_weight;
-  const auto score = LANES(int64_t k) { return labels.score ? labels.score[row * labels.width + k] : 1.f; };
-  const auto hard_weight = LANES(int64_t k) { return (1 - smoothing) * (class_weight ? class_weight[target[k]] : 1); };
-
-  float mean_z = 0, mean_weight = 0;  // over the classes; the first is weighted
-  if (smoothing > 0) {
+  const int64_t first = row * labels.width, last = first + labels.width, *target = labels.target;
+  const float* class_weight = labels.smoothing > 0 ? labels.class_weight : nullptr;
+  float mean_z = 0, mean_weight = 0;
+  if (labels.smoothing > 0) {
     Vec z_sum{}, weight_sum{};
     for_lanes(classes, LANES(int64_t c, int n) {
       const Vec weight = class_weight ? load(class_weight + c, n) : pad(splat(1), n, 0);
@@ -73,32 +99,21 @@ INLINE float cross_entropy(float* z, int64_t classes, const Labels& labels, int6
     mean_z = lane_sum(z_sum) / classes;
     mean_weight = lane_sum(weight_sum) / classes;
   }
-  for (int64_t k = 0; k < labels.width; ++k) nll[k] = target[k] == kNoLabel ? 0 : z[target[k]];
+  for (int64_t at = first; at < last; ++at) labels.nll[at] = target[at] == kNoLabel ? 0 : z[target[at]];
   const Softmax s = exponentiate(z, classes);
-  const float log_total = __builtin_logf(s.total);
-  const float uniform_nll = smoothing * (mean_weight * s.top - mean_z + mean_weight * log_total);
+  const RowLoss r = label_losses(labels, row, classes, s, mean_z, mean_weight);
+  if (!gradient) return r.loss;
 
-  // The gradient is mass·softmax − floor·class_weight, less the labels' own part.
-  float mass = 0, scores = 0, logsumexp = 0;
-  for (int64_t k = 0; k < labels.width; ++k) {
-    if (target[k] == kNoLabel) continue;
-    nll[k] = hard_weight(k) * (s.top - nll[k] + log_total) + uniform_nll;
-    mass += score(k) * (hard_weight(k) + smoothing * mean_weight);
-    scores += score(k);
-    if (labels.z_loss > 0) logsumexp = s.top + log_total;
-  }
-  const float loss = weighted(labels, row) + labels.z_loss * logsumexp * logsumexp;
-  if (!gradient) return loss;
-
-  const float factor = upstream * (mass + 2 * labels.z_loss * logsumexp) / s.total;
-  const float floor = upstream * scores * smoothing / classes;
-  if (class_weight && smoothing > 0)
-    for_lanes(classes, LANES(int64_t c, int n) { store(z + c, load(z + c) * factor - floor * load(class_weight + c, n)); });
+  const float factor = upstream * r.mass / s.total, floor = upstream * r.floor;
+  if (class_weight)
+    for_lanes(classes, LANES(int64_t c, int n) {
+      store(z + c, load(z + c) * factor - floor * load(class_weight + c, n));
+    });
   else
     for (int64_t c = 0; c < classes; c += W) store(z + c, load(z + c) * factor - floor);
-  for (int64_t k = 0; k < labels.width; ++k)
-    if (target[k] != kNoLabel) z[target[k]] -= upstream * hard_weight(k) * score(k);
-  return loss;
+  for (int64_t at = first; at < last; ++at)
+    if (target[at] != kNoLabel) z[target[at]] -= upstream * hard_weight(labels, at) * score_of(labels, at);
+  return r.loss;
 }
 
 void softmax_sum(const SoftmaxSum& a, int64_t begin, int64_t end) {

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import fastvqa_kernels as fk
@@ -35,14 +36,11 @@ def penalty_gradients(total, leaves):
 
 
 @each_operator
-def test_a_gradient_penalty_is_right_or_raises(name):
+def test_a_gradient_penalty_is_right(name):
     total, leaves = scalar(name)
     with fk.backend("reference"):
         expected = penalty_gradients(total, leaves)
-    try:
-        assert_near(penalty_gradients(total, leaves), expected)
-    except NotImplementedError as error:
-        assert "twice" in str(error)
+    assert_near(penalty_gradients(total, leaves), expected)
 
 
 @each_operator
@@ -77,6 +75,19 @@ def test_per_sample_gradients(compiled):
     assert_near(per_sample(weight.detach(), x, target), expected)
     with pytest.raises(RuntimeError, match=r"out of (range|bounds)"):
         per_sample(weight.detach(), x, target.abs())
+
+
+def test_a_hessian_is_torchs():
+    x, weight, target = torch.randn(3, 4), torch.randn(5, 4), torch.tensor([0, -100, 4])
+    expected = torch.autograd.functional.hessian(lambda x: F.cross_entropy(x @ weight.T, target), x)
+
+    def loss(x):
+        return fk.linear_cross_entropy(x, weight, target)
+
+    assert_near([torch.autograd.functional.hessian(loss, x), torch.func.hessian(loss)(x)], [expected] * 2)
+    # A compiled graph has no second derivative, and torch says so.
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
+        penalty_gradients(torch.compile(loss, fullgraph=True, backend="aot_eager"), [x.requires_grad_()])
 
 
 def test_an_input_computed_from_another_is_counted_once():

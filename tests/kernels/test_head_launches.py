@@ -68,6 +68,6 @@ def test_logits_are_loaded_16_bytes_at_a_time_without_spills():
     assert [build for build in builds if build.spilled] == []
     # Narrow loads remain for the labels and for vectors with one entry for each class, whose length is odd.
     row_kernels = [build for build in builds if build.kernel.endswith("loss_kernel")]
-    assert len(row_kernels) == len(traces) and all(16 in build.loads for build in row_kernels)
+    assert len({build.kernel for build in row_kernels}) == 3 and all(16 in build.loads for build in row_kernels)
     plain = compile_launches(trace_of("linear", 34, 50_257).launches[:1], 90)[0]
     assert sum(set(loop) == {16} for loop in plain.loops) == 2, "both passes over a long row"

@@ -1,6 +1,7 @@
 """The head losses' options against F.cross_entropy and pytorch-metric-learning in float64, whole and in chunks."""
 
 import math
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 import fastvqa_kernels as fk
 from fastvqa_kernels.cross_entropy import chunked
@@ -184,6 +186,32 @@ def test_a_frozen_input_leaves_the_other_gradient_as_it_was(fused, frozen):
     leaf = inputs[1 - frozen].requires_grad_()
     loss = fk.angular_margin_cross_entropy(*inputs, target, target_margin=0.5)
     torch.testing.assert_close(torch.autograd.grad(loss, leaf, torch.tensor(-1.25))[0], both[2 - frozen])
+
+
+def test_the_module_learns_its_margin(backend):
+    module = fk.AngularMarginLoss(4, 5, margin=torch.nn.Parameter(torch.tensor(0.3)), scale=1.0, kind="cos")
+    losses = module(torch.randn(3, 4), torch.arange(3), reduction="none")
+    losses.sum().backward()
+    torch.testing.assert_close(module.margin.grad, (1 - (-losses).exp()).sum())
+
+
+@pytest.mark.parametrize("wrap", ["compile", "checkpoint"])
+def test_a_language_model_with_tied_weights(wrap):
+    module = fk.LinearCrossEntropyLoss(ignore_index=0)
+
+    def ours(embedding, words):
+        return module(embedding[words].tanh()[:, :-1], embedding, words[:, 1:])
+
+    def theirs(embedding, words):
+        return F.cross_entropy(F.linear(embedding[words].tanh()[:, :-1], embedding).mT, words[:, 1:], ignore_index=0)
+
+    if wrap == "compile":
+        wrapped = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    else:
+        wrapped = partial(checkpoint, ours, use_reentrant=False)
+    for shape in [(2, 5), (3, 7)]:
+        words, inputs = torch.randint(11, shape), [torch.randn(11, 4)]
+        torch.testing.assert_close(*(oracle.results(partial(f, words=words), inputs) for f in (wrapped, theirs)))
 
 
 def test_degrees_are_refused(backend):

@@ -27,12 +27,12 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _tile(classes: int, light: bool) -> dict[str, int]:
-    """Each thread takes 8 or 16 classes: at least 16 bytes, and no more than its registers hold."""
+    """Each thread takes 8 classes, which is 16 bytes, or 16 classes if the kernel is light on registers."""
     if classes <= 1024:
         return {"BLOCK": 1024, "num_warps": 4}
-    if classes <= ONE_TILE:
-        return {"BLOCK": ONE_TILE, "num_warps": 8}
-    return {"BLOCK": 2 * ONE_TILE if light else ONE_TILE, "num_warps": 16}
+    if not light:
+        return {"BLOCK": ONE_TILE, "num_warps": 16}
+    return {"BLOCK": ONE_TILE, "num_warps": 8} if classes <= ONE_TILE else {"BLOCK": 2 * ONE_TILE, "num_warps": 16}
 
 
 def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, out: RowResults, args: LossArgs) -> None:
