@@ -7,6 +7,7 @@ from typing import Any
 
 from fastvqa.methods import METHODS, method_class
 from fastvqa.models import Backbone, backbone_class, built_in_backbones
+from fastvqa.models.pretrained import VISION_TOWER
 from fastvqa.settings import (
     ENSEMBLE,
     ENSEMBLE_METHOD,
@@ -44,6 +45,10 @@ def _names(choices: Mapping[str, Any]) -> Settings:
     return Settings(**names)
 
 
+def _backbone(choices: Mapping[str, Any], saved: Path | None = None) -> type[Backbone]:
+    return backbone_class(_names(choices).backbone, saved, choices.get("vision_tower", True))
+
+
 def _options(*classes: type[Configurable]) -> dict[str, Setting]:
     options = dict(_SHARED)
     for plugin in classes:
@@ -69,7 +74,7 @@ def known_settings(choices: Mapping[str, Any]) -> dict[str, Setting]:
 def used_settings(choices: Mapping[str, Any], saved: Path | None = None) -> dict[str, Setting]:
     """Those that a run with this method and backbone takes. `saved` is where its backbone may have been saved."""
     names = _names(choices)
-    backbone = backbone_class(names.backbone, saved)
+    backbone = _backbone(choices, saved)
     unused = set() if names.is_ensemble else set(ENSEMBLE)
     if backbone.pretrained_parameters is Backbone.pretrained_parameters:
         unused.add("pretrained_lr")
@@ -108,9 +113,10 @@ def resolve(choices: Mapping[str, Any], training_questions: int) -> Settings:
     _refuse_unused([name for name in choices if name not in used], names)
     preset = choices.get("preset", "paper" if training_questions >= PAPER_FROM else "small")
     values = {name: setting.default_under(preset) for name, setting in (_SHARED | used).items()}
-    for plugin in (backbone_class(names.backbone), method_class(names.member_method)):
+    for plugin in (_backbone(choices), method_class(names.member_method)):
         defaults = checked(plugin.all_defaults(preset, choices), known_settings(choices) | used)
         values |= {name: value for name, value in defaults.items() if name in used}
+    values |= _backbone(choices).defaults_for_size(preset, training_questions)
     if names.is_ensemble:
         values |= ensemble_defaults(choices)
     settings = Settings(**values | {"preset": preset} | checked(choices, used))
@@ -135,7 +141,7 @@ def _refuse_unused(unused: Collection[str], names: Settings) -> None:
 
 def restore(stored: Mapping[str, Any], saved: Path) -> Settings:
     """The settings of a stored run. One that the run lacks gets the value from before that setting existed."""
-    used = _SHARED | used_settings(stored, saved)
+    used = _SHARED | used_settings({"vision_tower": VISION_TOWER.earlier, **stored}, saved)
     values = checked(stored, known_settings(stored) | used)
     earlier = {name: setting.default if setting.earlier is None else setting.earlier for name, setting in used.items()}
     return Settings(**earlier | values)

@@ -1,12 +1,12 @@
 """A plain classifier under soft or binary cross-entropy, and the same under focal loss."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods.base import Method
-from fastvqa.methods.heads import hidden_layer
-from fastvqa.models.layers import CLASSIFIER, WeightNormLinear
+from fastvqa.methods.heads import classifier
+from fastvqa.models.layers import CLASSIFIER
 from fastvqa.settings import Setting, Settings
 
 
@@ -20,11 +20,8 @@ class Baseline(Method):
 
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
         super().__init__(width, counts, settings)
-        if settings.classifier == "linear":
-            self.hidden, self.heads["classifier"] = nn.Sequential(), nn.Linear(width, counts.shape[1])
-        else:
-            self.hidden = hidden_layer(width, settings.classifier_dropout)
-            self.heads["classifier"] = WeightNormLinear(2 * width, counts.shape[1])
+        layers = classifier(settings.classifier, width, counts.shape[1], settings.classifier_dropout)
+        self.hidden, self.heads["classifier"] = layers
 
     def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
         return {"classifier": self.hidden(x)}

@@ -34,7 +34,7 @@ class Member(nn.Module):
     def __init__(self, spec: Spec, counts: Tensor) -> None:
         super().__init__()
         settings, method = spec.settings, method_class(spec.settings.member_method)
-        self.backbone = backbone_class(settings.backbone, spec.saved)(spec)
+        self.backbone = backbone_class(settings.backbone, spec.saved, getattr(settings, "vision_tower", True))(spec)
         if method.reads_question and not self.backbone.question_width:
             raise InputError(
                 f"{settings.member_method} needs the question's own encoding, which {settings.backbone} does not give"

@@ -12,6 +12,15 @@ def hidden_layer(width: int, dropout: float) -> nn.Sequential:
     return nn.Sequential(WeightNormLinear(width, 2 * width), nn.ReLU(), nn.Dropout(dropout))
 
 
+def classifier(kind: str, width: int, classes: int, dropout: float) -> tuple[nn.Module, nn.Module]:
+    """What comes before the last layer, and that layer. `kind` is a value of --classifier."""
+    if kind == "linear":
+        return nn.Sequential(), nn.Linear(width, classes)
+    if kind == "shallow":
+        return nn.Dropout(dropout), WeightNormLinear(width, classes)
+    return hidden_layer(width, dropout), WeightNormLinear(2 * width, classes)
+
+
 class CosineHead(nn.Module):
     """One direction for each answer. Given unit vectors, it returns cosines."""
 

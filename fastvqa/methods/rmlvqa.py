@@ -1,7 +1,8 @@
 """RMLVQA (Basu, Addepalli and Babu 2023): noisy angular margins, a bias head and a contrastive term."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +11,14 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods.adavqa import SCALE, answer_prior
 from fastvqa.methods.base import Method
-from fastvqa.methods.heads import CosineHead, hidden_layer
+from fastvqa.methods.heads import CosineHead, classifier
 from fastvqa.methods.supcon import printed_supcon
 from fastvqa.methods.temperature import fit_temperature
-from fastvqa.models.layers import WeightNormLinear
 from fastvqa.settings import Setting, Settings
 from fastvqa.utils.distributed import gather
+
+_ALPHAS = (0.6, 0.7, 0.75, 0.8, 0.85, 0.9)  # to which val may raise α
+_FREE = 0.002  # the loss of accuracy on val that still counts as none
 
 
 class RMLVQA(Method):
@@ -23,6 +26,9 @@ class RMLVQA(Method):
         "scale": SCALE,
         "noise_std": Setting(0.1, "standard deviation of the margin noise", high=10),
         "bias_head": Setting(True, "train the bias head and answer with it"),
+        "bias_classifier": Setting(
+            "mlp", "the bias head's layers, as for --classifier", choices=("mlp", "shallow"), earlier="mlp"
+        ),
         "beta": Setting(0.9, "weight of the frequency margin; 1 turns the instance margin off", high=1),
         "beta_from": Setting(0.5, "share of training before the instance margin starts", high=1),
         "margin_gradient": Setting(True, "let the instance margin's gradient reach the bias head"),
@@ -34,6 +40,9 @@ class RMLVQA(Method):
         ),
         "clip_cosine_head": Setting(False, "count the cosine head in gradient clipping", small=True, earlier=True),
         "alpha": Setting(0.5, "weight of the cosine head in the answer", high=1),
+        "raise_alpha": Setting(
+            False, "raise α as far as costs no accuracy on val; off if --alpha is given", small=True, earlier=False
+        ),
         "inference": Setting(
             "code", "mix the heads as the authors' code or as equation 10", choices=("code", "printed")
         ),
@@ -41,16 +50,22 @@ class RMLVQA(Method):
     margin: Tensor
     possible: Tensor
     temperature: Tensor
+    alpha: Tensor
+
+    @classmethod
+    def all_defaults(cls, preset: str, choices: Mapping[str, Any]) -> dict[str, Any]:
+        return super().all_defaults(preset, choices) | ({"raise_alpha": False} if "alpha" in choices else {})
 
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
         super().__init__(width, counts, settings)
         self.register_buffer("margin", 1 - answer_prior(counts), persistent=False)
         self.register_buffer("possible", self.margin != 1, persistent=False)  # the answers that each type has had
         self.register_buffer("temperature", torch.ones(()))
+        self.register_buffer("alpha", torch.tensor(settings.alpha), persistent=settings.raise_alpha)
         self.heads["cosine"] = CosineHead(width, counts.shape[1])
         if settings.bias_head:
-            self.hidden = hidden_layer(width, settings.classifier_dropout)
-            self.heads["bias"] = WeightNormLinear(2 * width, counts.shape[1])
+            layers = classifier(settings.bias_classifier, width, counts.shape[1], settings.classifier_dropout)
+            self.hidden, self.heads["bias"] = layers
 
     def unclipped_parameters(self) -> Iterator[nn.Parameter]:
         return iter(()) if self.settings.clip_cosine_head else self.heads["cosine"].parameters()
@@ -108,16 +123,26 @@ class RMLVQA(Method):
         scaled = {name: fk.unit_rows(value) for name, value in logits.items()}
         if s.inference == "printed":
             scaled = logits | {"cosine": s.scale * logits["cosine"]}
-        if not s.bias_head or s.alpha == 1:
+        if not s.bias_head:
             return scaled["cosine"].log_softmax(-1)
         biased = (scaled["bias"] / s.tau).log_softmax(-1)
-        if s.alpha == 0:
-            return biased
-        return torch.logaddexp(scaled["cosine"].log_softmax(-1) + math.log(s.alpha), biased + math.log(1 - s.alpha))
+        return torch.logaddexp(scaled["cosine"].log_softmax(-1) + self.alpha.log(), biased + (1 - self.alpha).log())
 
     def combine(self, logits: dict[str, Tensor]) -> Tensor:
         # The mixture is nearly uniform. It ranks the answers, and only a temperature makes it a confidence.
         return (self.log_scores(logits) / self.temperature).log_softmax(-1)
 
     def fit(self, inputs: dict[str, Tensor], target: Tensor, score: Tensor) -> None:
-        self.temperature.fill_(fit_temperature(self.log_scores(self.logits(inputs)), target, score))
+        logits = self.logits(inputs)
+
+        def accuracy(alpha: float) -> float:
+            self.alpha.fill_(alpha)
+            return (score * (target == self.log_scores(logits).argmax(1, keepdim=True))).sum(1).mean().item()
+
+        chosen = self.settings.alpha
+        if self.settings.raise_alpha and self.settings.bias_head:
+            # The cosine head is the one without the prior. Val has the prior, so it shows what more of that head costs.
+            floor = accuracy(chosen) - _FREE
+            chosen = max([chosen, *takewhile(lambda a: accuracy(a) >= floor, (a for a in _ALPHAS if a > chosen))])
+        self.alpha.fill_(chosen)
+        self.temperature.fill_(fit_temperature(self.log_scores(logits), target, score))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fastvqa.data.batch import Batch
-from fastvqa.models import pretrained
+from fastvqa.models import pretrained, vision_language
 from fastvqa.models.ban import BAN
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
 from fastvqa.models.beit3 import BEiT3
@@ -26,6 +26,7 @@ BACKBONES: dict[str, type[Backbone]] = {
     "vilbert": ViLBERT,
     "beit3": BEiT3,
 }
+pretrained.KINDS.update(vision_language.KINDS)
 
 
 def built_in_backbones() -> dict[str, type[Backbone]]:
@@ -33,10 +34,11 @@ def built_in_backbones() -> dict[str, type[Backbone]]:
     return BACKBONES | {f"<{kind} model>": backbone for kind, backbone in pretrained.KINDS.items()}
 
 
-def backbone_class(name: str, saved: Path | None = None) -> type[Backbone]:
+def backbone_class(name: str, saved: Path | None = None, vision_tower: bool = True) -> type[Backbone]:
     """A transformers model's kind is read from `saved` if that exists, so that a finished run needs no hub."""
     if name in BACKBONES:
         return BACKBONES[name]
     if is_import_path(name):
         return import_class(name, Backbone)
-    return pretrained.pretrained_class(saved if saved and saved.exists() else name)
+    kind = pretrained.pretrained_class(saved if saved and saved.exists() else name)
+    return pretrained.TextWithMCAN if issubclass(kind, vision_language.VisionLanguage) and not vision_tower else kind

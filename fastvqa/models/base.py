@@ -52,6 +52,11 @@ class Backbone(nn.Module, Configurable):
         self.spec = spec
         self.vocabulary_size = len(spec.words) + 2
 
+    @classmethod
+    def defaults_for_size(cls, preset: str, training_questions: int) -> dict[str, int]:
+        """Those of its defaults that depend on how much data there is."""
+        return {}
+
     def forward(self, batch: Batch) -> Tensor | Encoding:  # [B, width]
         raise NotImplementedError(f"{type(self).__name__} must define forward(batch)")
 

@@ -21,8 +21,9 @@ ATTENTION_DROPOUT = Setting(0.2, "dropout in the attention over regions", high=0
 LAYERS = Setting(6, "number of attention layers", 1, 48, small=2)
 CLASSIFIER = Setting(
     "mlp",
-    "mlp is UpDn's two layers; linear is one, after any hidden layer that the backbone was published with",
-    choices=("mlp", "linear"),
+    "mlp is UpDn's two layers; shallow is dropout and its last layer; linear is one plain layer, after any hidden "
+    "layer that the backbone was published with",
+    choices=("mlp", "shallow", "linear"),
     earlier="mlp",
 )
 TRANSFORMER_DEFAULTS = {
@@ -55,6 +56,11 @@ class WeightNormLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return fk.linear(x, self.weight, self.bias)
+
+
+def film(image: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """The question scales and shifts each of the image's units (FiLM, Perez et al. 2018)."""
+    return torch.addcmul(image + shift, image, scale).relu()
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, heads: int, dropout: float = 0.0) -> Tensor:
@@ -91,10 +97,10 @@ class QuestionGRU(nn.Module):
 
     capacity: int | None = None  # see `word_capacity`
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, width: int) -> None:
         super().__init__()
         self.embedding = word_vectors(spec)
-        self.cell = nn.GRUCell(spec.settings.word_width, spec.settings.width)
+        self.cell = nn.GRUCell(spec.settings.word_width, width)
 
     def forward(self, words: Tensor) -> Tensor:
         cell = self.cell

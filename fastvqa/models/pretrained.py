@@ -1,6 +1,7 @@
 """Backbones from transformers: LXMERT, VisualBERT, ViLT, and any text encoder under MCAN."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +11,39 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from fastvqa.data.batch import Batch
+from fastvqa.data.collator import Collator
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
 from fastvqa.models.layers import CLASSIFIER, LAYERS, TRANSFORMER_DEFAULTS, bert_hidden_layer, mean_over_words
 from fastvqa.models.lora import LORA_OPTIONS, freeze_or_adapt
 from fastvqa.models.mcan import CoAttention
+from fastvqa.models.output_cache import Tower, model_digest, serve_outputs
 from fastvqa.settings import Setting
 from fastvqa.utils import hub
 from fastvqa.utils.errors import InputError
 
 _AT_ONCE = 10_000  # questions tokenised
+CACHE_OUTPUTS = Setting(True, "with --freeze, compute each output once and keep it on disk", earlier=False)
+VISION_TOWER = Setting(
+    True, "let BLIP, SigLIP or SmolVLM see the pictures; else its text model goes under MCAN", earlier=False
+)
 
 
 class Pretrained(Backbone):
-    options = LORA_OPTIONS | {"width": None}  # the model has its own
+    options = LORA_OPTIONS | {"width": None, "cache_outputs": CACHE_OUTPUTS}  # the model has its own width
     defaults = TRANSFORMER_DEFAULTS
+    model_class = "AutoModel"  # of transformers
+    unused: Sequence[str] = ()  # modules that a checkpoint may lack
 
     def __init__(self, spec: Spec) -> None:
-        import transformers  # not at the top, since every command imports this file and few need the seconds it takes
-
         super().__init__(spec)
         settings = spec.settings
         self.origin = spec.saved or settings.backbone
         self.config = hub.load("AutoConfig", self.origin)
         self.tokenizer = self.load_tokenizer()
         if spec.saved:  # the run holds every weight, so it opens without the hub
-            model = transformers.AutoModel.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
+            self.model = self.part_of(hub.random_model(self.model_class, self.config)).train()
         else:
-            model = hub.load("AutoModel", self.origin, dtype=torch.float32)
-        self.model = self.part_of(model).train()
+            self.model = hub.load_model(self.model_class, self.origin, self.part_of, self.unused).train()
         freeze_or_adapt(self.model, settings.freeze, settings.lora)
 
     def load_tokenizer(self) -> Any:
@@ -52,6 +58,36 @@ class Pretrained(Backbone):
     def part_of(self, model: Any) -> Any:
         return model
 
+    def towers(self) -> list[Tower]:
+        """The parts of the forward pass that take a batch as it comes, and hold no weights but the pretrained ones."""
+        return []
+
+    @property
+    def is_cached(self) -> bool:
+        settings = self.spec.settings
+        return settings.freeze and not settings.lora and bool(self.towers()) and settings.cache_outputs
+
+    @property
+    def capturable(self) -> bool:  # type: ignore[override]
+        return self.is_cached
+
+    def outputs(self, batch: Batch) -> Tensor:
+        """The towers' outputs side by side, [B, D]."""
+        if self.is_cached:
+            return batch.regions[:, 0].index_select(0, batch.image)
+        return torch.cat([tower.run(batch) for tower in self.towers()], 1)
+
+    @cached_property
+    def _digest(self) -> str:
+        kind = f"{type(self).__name__} {getattr(self.spec.settings, 'pooling', '')}"
+        return model_digest(kind, self.model, self.config.to_dict(), self.unused)
+
+    def precompute(self, collator: Collator, lasting: bool) -> Collator:
+        if not self.is_cached:
+            return collator
+        self.model.eval()
+        return serve_outputs(self.towers(), collator, self._digest if lasting else None)
+
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for name, parameter in self.model.named_parameters() if "lora_" not in name)
 
@@ -59,12 +95,15 @@ class Pretrained(Backbone):
         """The tokenizer's ids plus one, since not every model pads with 0."""
         text_config = getattr(self.config, "text_config", self.config)
         limit = min(self.spec.settings.max_words, getattr(text_config, "max_position_embeddings", 512))
-        rows = torch.zeros(len(texts), max(limit, 3), dtype=torch.int64)
-        for start in range(0, len(texts), _AT_ONCE):
-            found = self.tokenizer(list(texts[start : start + _AT_ONCE]), truncation=True, max_length=rows.shape[1])
-            for row, ids in zip(rows.numpy()[start:], found["input_ids"], strict=False):
-                row[: max(len(ids), 1)] = [number + 1 for number in ids] or 1
-        return rows[:, : int(rows.any(0).sum())].contiguous()
+        rows = [
+            torch.tensor([number + 1 for number in ids] or [1])
+            for start in range(0, len(texts), _AT_ONCE)
+            for ids in self.token_ids(list(texts[start : start + _AT_ONCE]), max(limit, 3))
+        ]
+        return pad_sequence(rows, batch_first=True)
+
+    def token_ids(self, texts: list[str], limit: int) -> list[list[int]]:
+        return self.tokenizer(texts, truncation=True, max_length=limit)["input_ids"]
 
     def text(self, batch: Batch) -> dict[str, Tensor]:
         real = batch.words > 0
@@ -99,14 +138,19 @@ class Lxmert(Pretrained):
         super().__init__(spec)
         self.adapt, self.head = self.adapter(self.config.visual_feat_dim), self.published_head(2, dropout=0.0)
 
+    def towers(self) -> list[Tower]:
+        return [Tower(self.pooled)] if isinstance(self.adapt, nn.Identity) else []
+
     def forward(self, batch: Batch) -> Tensor:
-        output = self.model(
+        return self.head(self.outputs(batch) if self.is_cached else self.pooled(batch))
+
+    def pooled(self, batch: Batch) -> Tensor:
+        return self.model(
             **self.text(batch),
             visual_feats=self.adapt(batch.regions).index_select(0, batch.image),
             visual_pos=batch.boxes[batch.image],
             visual_attention_mask=region_mask(batch)[batch.image].float(),
-        )
-        return self.head(output.pooled_output)
+        ).pooled_output
 
 
 class VisualBert(Pretrained):
@@ -117,6 +161,7 @@ class VisualBert(Pretrained):
     defaults = {"classifier": {"paper": "linear"}}
 
     def __init__(self, spec: Spec) -> None:
+        self.unused = [] if spec.settings.pooling == "pooler" else ["pooler"]
         super().__init__(spec)
         self.adapt, self.head = self.adapter(self.config.visual_embedding_dim), self.published_head(1, dropout=0.1)
 
@@ -126,7 +171,13 @@ class VisualBert(Pretrained):
             return hub.load("AutoTokenizer", "google-bert/bert-base-uncased")
         return super().load_tokenizer()
 
+    def towers(self) -> list[Tower]:
+        return [Tower(self.pooled)] if isinstance(self.adapt, nn.Identity) else []
+
     def forward(self, batch: Batch) -> Tensor:
+        return self.head(self.outputs(batch) if self.is_cached else self.pooled(batch))
+
+    def pooled(self, batch: Batch) -> Tensor:
         mask = region_mask(batch)[batch.image].long()
         output = self.model(
             **self.text(batch),
@@ -135,9 +186,9 @@ class VisualBert(Pretrained):
             visual_token_type_ids=torch.ones_like(mask),
         )
         if self.spec.settings.pooling == "pooler":
-            return self.head(output.pooler_output)
+            return output.pooler_output
         last = (batch.words > 0).sum(1) - 2  # before [SEP]
-        return self.head(output.last_hidden_state[torch.arange(len(last), device=last.device), last])
+        return output.last_hidden_state[torch.arange(len(last), device=last.device), last]
 
 
 class Vilt(Pretrained):
@@ -164,7 +215,13 @@ class Vilt(Pretrained):
             canvas[3, :height, :width] = 1
         return canvases
 
+    def towers(self) -> list[Tower]:
+        return [Tower(self.pooled)]
+
     def forward(self, batch: Batch) -> Tensor:
+        return self.outputs(batch)
+
+    def pooled(self, batch: Batch) -> Tensor:
         # The model's own route shuffles the patches at random, even in evaluation, and embeds repeated images again.
         embeddings, patch = self.model.embeddings, self.config.patch_size
         positions = embeddings.position_embeddings[0]
@@ -186,7 +243,13 @@ class Vilt(Pretrained):
 
 
 class TextWithMCAN(Pretrained):
-    options = {"width": Backbone.options["width"], "layers": LAYERS}
+    options = {
+        "width": Backbone.options["width"],
+        "layers": LAYERS,
+        "vision_tower": VISION_TOWER,
+        "cache_outputs": None,
+    }
+    unused = ("pooler",)
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)

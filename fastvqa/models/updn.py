@@ -3,45 +3,100 @@
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.models.base import Backbone, Encoding, Spec
-from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, QuestionGRU, WeightNormLinear
+from fastvqa.data.collator import Collator
+from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
+from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, QuestionGRU, WeightNormLinear, film
+from fastvqa.models.standardise import Standardise, sample_batches
+from fastvqa.settings import Setting
 from fastvqa.utils.streams import side_by_side
+
+_SAMPLED = 4096  # questions whose pictures give the features' mean and deviation
+_SAMPLES_SEEN = 150_000  # in a run of the small preset, within its limits on the epochs
+_LARGE_BATCH_FROM = 1500  # training questions; fewer would leave too few steps
 
 
 class UpDn(Backbone):
-    options = WORD_OPTIONS | {"attention_dropout": ATTENTION_DROPOUT}
+    options = WORD_OPTIONS | {
+        "attention_dropout": ATTENTION_DROPOUT,
+        "gru_width": Setting(0, "width of the GRU, if less than --width; 0 for no less", small=128, earlier=0),
+        "attention_width": Setting(
+            0, "width of the attention, if less than --width; 0 for no less", small=64, earlier=0
+        ),
+        "standardise": Setting(
+            False, "give each channel of the features mean 0 and variance 1", small=True, earlier=False
+        ),
+        "feature_dropout": Setting(0.0, "dropout on the attended features", high=0.99, small=0.3, earlier=0.0),
+        "joint": Setting(
+            "product",
+            "the paper's product of question and image, or film, where the question scales and shifts the image",
+            choices=("product", "film"),
+            small="film",
+            earlier="product",
+        ),
+    }
+    # Chosen on val; docs/results.md has the trials.
+    defaults = {
+        name: {"small": value}
+        for name, value in {
+            "width": 512,
+            "classifier": "shallow",
+            "bias_classifier": "shallow",
+            "classifier_dropout": 0.3,
+            "optimiser": "adamw",
+            "weight_decay": 0.1,
+            "warmup": 0.1,
+            "schedule": "linear",
+        }.items()
+    }
     has_attention = True
     capturable = True
 
+    @classmethod
+    def defaults_for_size(cls, preset: str, training_questions: int) -> dict[str, int]:
+        if preset != "small" or training_questions < _LARGE_BATCH_FROM:
+            return {}
+        return {"epochs": min(max(round(_SAMPLES_SEEN / training_questions), 10), 30), "batch_size": 128}
+
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.width = self.question_width = width = spec.settings.width
-        self.dropout = spec.settings.attention_dropout
-        self.question = QuestionGRU(spec)
-        self.from_question = WeightNormLinear(width, width)
+        settings = spec.settings
+        self.width = width = settings.width
+        self.question_width = min(settings.gru_width or width, width)
+        attention_width = min(settings.attention_width or width, width)
+        self.dropout = settings.attention_dropout
+        self.question = QuestionGRU(spec, self.question_width)
+        self.from_question = WeightNormLinear(self.question_width, width)
         self.sees = spec.region_width > 0
         if self.sees:
-            self.key = WeightNormLinear(spec.region_width, width)
-            self.query = WeightNormLinear(width, width)
-            self.attention = WeightNormLinear(width, 1, bias=False)  # a bias would cancel in the softmax
+            self.standardise = Standardise(spec.region_width) if settings.standardise else nn.Identity()
+            self.key = WeightNormLinear(spec.region_width, attention_width)
+            self.query = WeightNormLinear(self.question_width, attention_width)
+            self.attention = WeightNormLinear(attention_width, 1, bias=False)  # a bias would cancel in the softmax
+            self.feature_dropout = nn.Dropout(settings.feature_dropout)
             self.from_image = WeightNormLinear(spec.region_width, width)
+            self.gate = WeightNormLinear(self.question_width, width) if settings.joint == "film" else None
+
+    def fit_inputs(self, collator: Collator) -> None:
+        if self.sees and isinstance(self.standardise, Standardise):
+            self.standardise.fit(batch.regions[region_mask(batch)] for batch in sample_batches(collator, _SAMPLED))
 
     def forward(self, batch: Batch) -> Encoding:
-        # The GRU is a chain of small launches, which leaves a GPU room for the keys. They are made once for each image.
-        jobs = [partial(self.question, batch.words), *([partial(self.key, batch.regions)] if self.sees else [])]
-        question, *keys = side_by_side(*jobs)
-        x = self.from_question(question).relu()
         if not self.sees:
-            return Encoding(x, question)
-        seen = self._attend(keys[0], batch.regions, question, batch)
-        return Encoding(x * self.from_image(seen).relu(), question)
+            question = self.question(batch.words)
+            return Encoding(self.from_question(question).relu(), question)
+        # The GRU is a chain of small launches, which leaves a GPU room for the keys. They are made once for each image.
+        regions = self.standardise(batch.regions)
+        question, keys = side_by_side(partial(self.question, batch.words), partial(self.key, regions))
+        x = self.from_question(question)
+        image = self.from_image(self.feature_dropout(self._attend(keys, regions, question, batch)))
+        return Encoding(film(image, self.gate(question), x) if self.gate else x.relu() * image.relu(), question)
 
     def region_weights(self, batch: Batch) -> Tensor:
-        keys = self.key(batch.regions)
+        keys = self.key(self.standardise(batch.regions))
         one_hot = torch.eye(keys.shape[1], dtype=keys.dtype, device=keys.device).expand(len(keys), -1, -1)
         return self._attend(keys, one_hot, self.question(batch.words), batch)
 

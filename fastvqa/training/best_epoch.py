@@ -1,5 +1,6 @@
-"""`--keep best`: the weights of the epoch that was most accurate on val."""
+"""`--keep best`: the weights of the last epoch that val cannot tell from its most accurate one."""
 
+import math
 from pathlib import Path
 
 from torch import nn
@@ -10,10 +11,10 @@ from fastvqa.utils.weights import copy_into, named_tensors
 
 
 class BestEpoch:
-    """Keeps them in a file that also holds their accuracy, so a run can stop at any moment and choose the same."""
+    """Keeps them in a file with the highest accuracy so far, so a run can stop at any moment and choose the same."""
 
-    def __init__(self, model: nn.Module, path: Path) -> None:
-        self.model, self.path = model, path
+    def __init__(self, model: nn.Module, path: Path, questions: int) -> None:
+        self.model, self.path, self.questions = model, path, questions
         self.accuracy = run_on_rank0(self._stored_accuracy)
 
     def _stored_accuracy(self) -> float:
@@ -23,8 +24,11 @@ class BestEpoch:
             return read_tensors(self.path)[1]["val_accuracy"]
 
     def offer(self, epoch: int, accuracy: float) -> None:
-        if accuracy >= self.accuracy:  # of equals the later one wins, since a small val ties often
-            self.accuracy, notes = accuracy, {"epoch": epoch, "val_accuracy": accuracy}
+        # The highest of many noisy accuracies is mostly luck, and would often keep an epoch from before the learning
+        # rate had fallen. So an earlier epoch must lead by more than the standard error of a difference.
+        if accuracy >= self.accuracy - math.sqrt(2 * self.accuracy * (1 - self.accuracy) / self.questions):
+            self.accuracy = max(self.accuracy, accuracy)
+            notes = {"epoch": epoch, "val_accuracy": self.accuracy}
             run_on_rank0(lambda: write_tensors(self.path, named_tensors(self.model, frozen=False), notes))
 
     def restore(self) -> int:

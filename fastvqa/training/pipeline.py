@@ -141,8 +141,8 @@ def _train(
     )
 
     # Only the fitting part of val may choose an epoch, since the rest tests the thresholds of risk.
-    best = BestEpoch(model, folder.best) if settings.keep == "best" else None
-    watched = load(fitting.sample(split_val(val)[0] if best else val, _WATCHED), reused=True)
+    watched = load(fitting.sample(split_val(val)[0] if settings.keep == "best" else val, _WATCHED), reused=True)
+    best = BestEpoch(model, folder.best, len(watched.questions)) if settings.keep == "best" else None
 
     def validate() -> float:
         score = accuracy(model, watched, vocabulary)

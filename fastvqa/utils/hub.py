@@ -30,6 +30,15 @@ def load(kind: str, name: str | Path, **options: Any) -> Any:
         ) from error
 
 
+def random_model(kind: str, config: Any) -> Any:
+    """A model of this shape in float32, for weights that come from elsewhere."""
+    import transformers
+
+    if kind.startswith("Auto"):
+        return getattr(transformers, kind).from_config(config, dtype=torch.float32, trust_remote_code=False)
+    return getattr(transformers, kind)(config).float()
+
+
 def load_model(kind: str, name: str | Path, part_of: Callable[[Any], Any], unused: Collection[str] = ()) -> Any:
     """A part of a model in float32, all of whose weights came from the checkpoint, but for its `unused` modules.
 

@@ -16,7 +16,7 @@ from fastvqa.plugins import resolve, used_settings
 from fastvqa.training.optimiser import Optimiser
 from tests.support import golden
 
-STEADY = {"attention_dropout": 0.0, "classifier_dropout": 0.0, "noise_std": 0.0}
+STEADY = {"attention_dropout": 0.0, "classifier_dropout": 0.0, "feature_dropout": 0.0, "noise_std": 0.0}
 END = torch.tensor(1.0)
 
 
@@ -72,7 +72,8 @@ def test_rmlvqa_matches_its_authors_code(backend, dtype, error):
     ids=str,
 )
 def test_the_step_is_that_of_plain_pytorch(given, backend):
-    model, batch = build(**given | ({"beta_from": 0.0} if "rmlvqa" in given.values() else {})), batch_of()
+    given = given | {"preset": "paper"} | ({"beta_from": 0.0} if "rmlvqa" in given.values() else {})
+    model, batch = build(**given), batch_of()
     plain, optimiser = Plain(model), Optimiser(model, 10, False)
     pairs = [pair for member in plain.members for pair in member.pairs]
     assert len(pairs) == len(list(model.parameters()))

@@ -12,7 +12,7 @@ from fastvqa.plugins import ROLES, used_settings
 
 COLOURS, SHAPES = ["red", "green", "blue"], ["ball", "cube"]
 SMALL = ["--width", "16", "--word-width", "8", "--epochs", "2", "--batch-size", "16", "--precision", "fp32"]
-STEADY = ["--attention-dropout", "0", "--classifier-dropout", "0", "--noise-std", "0"]
+STEADY = ["--attention-dropout", "0", "--classifier-dropout", "0", "--feature-dropout", "0", "--noise-std", "0"]
 
 
 def write_csv(path, rows):

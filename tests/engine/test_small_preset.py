@@ -1,0 +1,61 @@
+"""What the small preset adds to the papers' recipe."""
+
+import pytest
+import torch
+
+from fastvqa.data.folder import open_folder
+from fastvqa.methods.rmlvqa import RMLVQA
+from fastvqa.models.standardise import Standardise
+from fastvqa.plugins import resolve
+from fastvqa.training.best_epoch import BestEpoch
+from fastvqa.utils.files import read_tensors
+
+from . import tiny
+
+
+def test_features_are_standardised_by_the_real_regions_of_training(run, data):
+    dataset, saved = open_folder(data), read_tensors(run / "model.safetensors")[0]
+    rows = [dataset.store.rows[question.image] for question in dataset.split("train")]
+    regions = torch.cat([torch.tensor(features).float() for features, _ in dataset.store.read(rows)])
+    scale, shift = (saved[f"model.member0.backbone.standardise.{name}"] for name in ("scale", "shift"))
+    deviation, mean = torch.std_mean(regions * scale + shift, 0, correction=0)
+    torch.testing.assert_close([deviation, mean], [torch.ones(8), torch.zeros(8)], atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("others", [0.0, 1.0])
+def test_a_channel_that_never_moved_stays_small(others):
+    values = torch.cat([others * torch.randn(100, 6), torch.zeros(100, 1), torch.full((100, 1), 0.3)], 1)
+    layer = Standardise(8)
+    layer.fit(values.split(32))
+    assert layer(values)[:, 6:].abs().max() < 1e-3 and layer(values + 0.01).abs().max() < 50
+
+
+@pytest.mark.parametrize(("questions", "expected"), [(60, (30, 64)), (4000, (30, 128)), (12_792, (12, 128))])
+def test_the_schedule_follows_the_amount_of_data(questions, expected):
+    settings = resolve({}, questions)
+    assert (settings.epochs, settings.batch_size) == expected
+    assert resolve({"epochs": 7}, questions).epochs == 7 and resolve({"preset": "paper"}, questions).batch_size == 512
+
+
+@pytest.mark.parametrize(("choices", "answer", "alpha"), [({}, 0, 0.8), ({}, 1, 0.9), ({"alpha": 0.6}, 0, 0.6)])
+def test_alpha_rises_until_val_loses_by_it(choices, answer, alpha, monkeypatch):
+    method = RMLVQA(4, torch.ones(2, 2), resolve(choices, 0))
+    # The cosine head gives answer 1 about 0.61 and the bias head gives answer 0 nearly 1, so they tie at α = 0.82.
+    logits = {"cosine": torch.tensor([[0.45, 0.89]]), "bias": torch.tensor([[1.0, -1.0]])}
+    monkeypatch.setattr(method, "logits", lambda inputs: logits)
+    method.fit({}, torch.tensor([[answer]]), torch.ones(1, 1))
+    assert method.alpha.item() == pytest.approx(alpha)
+
+
+@pytest.mark.parametrize(("questions", "kept"), [(50, 3), (5000, 1)])
+def test_an_earlier_epoch_must_lead_by_more_than_noise(questions, kept, tmp_path):
+    for epoch, accuracy in enumerate([0.6, 0.56, 0.52, 0.48], 1):
+        best = BestEpoch(torch.nn.Linear(1, 1), tmp_path / "best", questions)
+        best.offer(epoch, accuracy)
+    assert best.restore() == kept
+
+
+def test_the_papers_model_is_still_offered(data, tmp_path):
+    tiny.train(data, tmp_path / "r", "--preset", "paper", "--min-answer-count", 1)
+    names = " ".join(read_tensors(tmp_path / "r/model.safetensors")[0])
+    assert "hidden.0.direction" in names and not any(word in names for word in ("standardise", "gate", "alpha"))
