@@ -183,3 +183,21 @@ def test_an_aligned_head_trains_and_loads_like_any_other(backend, rank):
     assert aligned.v.T.is_contiguous()
     torch.testing.assert_close(aligned.state_dict(), plain.state_dict())
     torch.testing.assert_close(aligned.softmax(z), plain(z).softmax(1))
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_a_small_loss_without_a_bias_has_second_derivatives(reduction):
+    target, inputs = torch.tensor([0, 8, -100]), heads([], 3, 4, 2, 9)[:3]
+
+    def gradient_norm(loss):
+        def call(*leaves):
+            gradients = torch.autograd.grad(loss(*leaves).square().sum(), leaves, create_graph=True)
+            return sum(gradient.square().sum() for gradient in gradients)
+
+        return call
+
+    oracle.assert_as_exact_as_torch(
+        gradient_norm(lambda *h: fk.lowrank_cross_entropy(*h, target, reduction=reduction)),
+        gradient_norm(lambda z, u, v: F.cross_entropy(z @ u @ v, target, reduction=reduction)),
+        inputs,
+    )

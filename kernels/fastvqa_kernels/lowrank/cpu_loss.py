@@ -18,7 +18,10 @@ def kept_width(rows: int, rank: int, classes: int) -> int:
 
 
 def _plain(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.float().contiguous()
+    """Contiguous and in float32. Asking is quicker than a conversion that does nothing."""
+    if tensor is None or (tensor.dtype == torch.float32 and tensor.is_contiguous()):
+        return tensor
+    return tensor.float().contiguous()
 
 
 def forward(
@@ -26,7 +29,7 @@ def forward(
     losses: Tensor, counts: Tensor, nll: Tensor, kept: Tensor | None,
 ) -> None:  # fmt: skip
     """Fills the last four. `kept` is None where no gradient is wanted."""
-    inputs = hidden.float(), _plain(v), _plain(bias), target, _plain(score), smoothing
+    inputs = _plain(hidden), _plain(v), _plain(bias), target, _plain(score), smoothing
     cpu.lowrank_loss.default(*inputs, losses, counts, nll, kept if hidden.shape[0] <= MOST_KEPT_ROWS else None)
 
 
@@ -35,7 +38,7 @@ def backward(
     score: Tensor | None, smoothing: float, kept: Tensor, d_hidden: Tensor, d_v: Tensor, d_bias: Tensor | None,
 ) -> None:  # fmt: skip
     """Fills the last three, for an upstream gradient of share·grad_output: one number, or one for each row."""
-    inputs, outputs = (grad_output.contiguous(), share, hidden.float(), _plain(v)), (d_hidden, d_v, d_bias)
+    inputs, outputs = (grad_output.contiguous(), share, _plain(hidden), _plain(v)), (d_hidden, d_v, d_bias)
     (rows, rank), classes = hidden.shape, v.shape[1]
     if rows <= MOST_KEPT_ROWS:
         gradients = [_plain(out) for out in outputs]  # the outputs themselves, where the kernel can write to them

@@ -11,7 +11,7 @@ from .._core.backends import implementation
 from .._core.registration import Gradients, Saved, differentiate, operator
 from ..cross_entropy import head, reference
 from ..cross_entropy.rows import LossArgs
-from . import routes
+from . import cpu_small, routes
 
 
 class LowRankArgs(NamedTuple):
@@ -99,6 +99,9 @@ def lowrank_loss(hidden: Tensor, v: Tensor, args: LowRankArgs) -> Tensor:
     """The loss on a fused back end. hidden [B, R] has the product's dtype."""
     (rows, rank), classes = hidden.shape, v.shape[1]
     if routes.loss_inside(args.backend, rows, rank, classes, args.target.shape[1], hidden.dtype):
+        if args.backend == "cpu" and cpu_small.suits(hidden, v, args.bias, args.score):
+            labels = args.target, args.score, args.smoothing, args.reduction
+            return cpu_small.SmallLoss.apply(hidden, v, args.bias, *labels)
         return _lowrank_loss(hidden, v, wants_gradient(hidden, v, args.bias), args)[0]
     if args.backend == "triton" and classes % 8 and not v.T.is_contiguous():
         # cuBLAS keeps its fast kernels for matrices whose rows are multiples of 16 bytes.

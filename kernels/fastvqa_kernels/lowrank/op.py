@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.arguments import as_number, check_shape, dense
+from .._core.arguments import as_number, check_shape, dense, wants_gradient
 from .._core.backends import choose
 from .._core.labels import check_options, flat_labels
 from .._core.products import linear, product_dtype, suits_onednn, without_autocast
@@ -31,23 +31,29 @@ def _heads(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: bool)
     return (z, u, v, bias) if ensemble else (z[None], u[None], v[None], None if bias is None else bias[None])
 
 
+def _product(z: Tensor, u: Tensor) -> Tensor:
+    if z.dim() == 2:
+        return linear(z, u.T) if suits_onednn(z, u.shape[1]) else torch.mm(z, u)
+    if suits_onednn(z, u.shape[2]) and suits_onednn(z[0], u.shape[2]):  # the first spares a small call the view
+        return torch.stack([linear(a, b.T) for a, b in zip(z, u, strict=True)])
+    return torch.bmm(z, u)
+
+
 def _hidden(z: Tensor, u: Tensor, v: Tensor) -> Tensor:
     """z @ u for one head or for each member, in the dtype of both products."""
+    if z.is_cpu and z.dtype == u.dtype == v.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+        return _product(z, u)  # the usual call, which at a small batch feels every line of Python
     dtype = product_dtype(z, u, v)
-    z, u = z.to(dtype), u.to(dtype)
     with without_autocast(z):
-        if z.dim() == 2:
-            return linear(z, u.T) if suits_onednn(z, u.shape[1]) else torch.mm(z, u)
-        if suits_onednn(z[0], u.shape[2]):
-            return torch.stack([linear(a, b.T) for a, b in zip(z, u, strict=True)])
-        return torch.bmm(z, u)
+        return _product(z.to(dtype), u.to(dtype))
 
 
 def _softmax(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
     backend = choose(z, u, v, bias)
     if backend == "reference":
         return reference.mean_softmax(reference.hidden(z, u, v), v, bias)
-    return softmax.lowrank_softmax(_hidden(z, u, v), v, bias, backend)
+    with torch.set_grad_enabled(wants_gradient(z, u, v, bias)):  # without it, the operator takes its short path
+        return softmax.lowrank_softmax(_hidden(z, u, v), v, bias, backend)
 
 
 def lowrank_softmax(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
