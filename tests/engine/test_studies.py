@@ -10,11 +10,11 @@ from . import tiny
 
 def test_another_alpha_gives_what_training_with_it_gives(data, tmp_path, capsys):
     tiny.train(data, tmp_path / "half", "--keep", "last")
-    expected = tiny.train(data, tmp_path / "one", "--keep", "last", "--alpha", 1)["splits"]
+    expected = tiny.train(data, tmp_path / "zero", "--keep", "last", "--alpha", 0)["splits"]
     before = tiny.snapshot(tmp_path / "half")
     results = tiny.printed_json(evaluate, capsys, tmp_path / "half", "--alpha", 1, 0)
     one, zero = (results[f"{tmp_path / 'half'} --alpha {alpha}"]["splits"] for alpha in (1, 0))
-    assert one == expected != zero and tiny.snapshot(tmp_path / "half") == before
+    assert zero == expected != one and tiny.snapshot(tmp_path / "half") == before
 
 
 def test_a_subset_of_members_gives_what_training_only_those_gives(data, tmp_path):
