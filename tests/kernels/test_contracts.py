@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import fastvqa_kernels as fk
 from fastvqa_kernels import check
@@ -110,8 +111,8 @@ def test_compiles_whole(backend, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("chunked", [False, True])
 def test_inductor_runs_every_operator(chunked, monkeypatch):
-    if chunked:
-        monkeypatch.setattr("fastvqa_kernels.cross_entropy.chunked.CHUNK_BYTES", 4000)
+    for module in ("chunked", "head") if chunked else ():
+        monkeypatch.setattr(f"fastvqa_kernels.cross_entropy.{module}.chunk_rows", lambda *_, **__: 7)
     cases = [(f, [t.requires_grad_() for t in inputs]) for f, inputs in check.cases("cpu", "cpu").values()]
     cases = cases[4:6] if chunked else cases
     leaves = list({id(tensor): tensor for _, inputs in cases for tensor in inputs}.values())
@@ -121,6 +122,20 @@ def test_inductor_runs_every_operator(chunked, monkeypatch):
 
     found, expected = (torch.autograd.grad(f(), leaves) for f in (torch.compile(total, fullgraph=True), total))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_opcheck_in_chunks(reduction, monkeypatch):
+    monkeypatch.setattr("fastvqa_kernels.cross_entropy.chunked.CHUNK_BYTES", 1)
+    x, v, bias = (torch.randn(shape, requires_grad=True) for shape in [(7, 3), (3, 5), (5,)])
+    with Recorder() as recorder:
+        fk.linear_cross_entropy(x, v.T, torch.arange(7) % 5, bias=bias, reduction=reduction).sum().backward()
+    assert [("early" if reduction == "mean" else "recompute") in arguments for _, arguments in recorder.calls] == [
+        True
+    ] * 2
+    for op, arguments in recorder.calls:
+        arguments = tree_map_only(torch.Tensor, torch.detach, arguments)
+        torch.library.opcheck(op, arguments, test_utils=["test_schema", "test_faketensor"])
 
 
 def test_seed_blend_and_nothing_else_changes_without_recompiling(fused):
