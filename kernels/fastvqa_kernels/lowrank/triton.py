@@ -9,7 +9,6 @@ from torch import Tensor
 from .._core.triton_blocks import dot, round_up, warps
 from .._core.triton_common import accumulate_softmax
 from .triton_tiles import (
-    LAUNCH,
     RANK_MULTIPLE,
     TILE,
     bias_size,
@@ -110,11 +109,9 @@ def softmax(
     (members, rows, _), classes, shape = hidden.shape, v.shape[2], sizes(hidden, v)
     spans, strides = count_spans(members, rows, classes), (v.stride(0), bias_size(v, bias))
     normalisers = hidden.new_empty(members, rows, spans, 2, dtype=torch.float32)
-    statistics_kernel[tiles(rows), spans, members](
-        hidden, v, bias, normalisers, None, None, *strides, **shape, **LAUNCH
-    )
+    statistics_kernel[tiles(rows), spans, members](hidden, v, bias, normalisers, None, None, *strides, **shape)
     answers_kernel[(tiles(rows) * tiles(classes),)](
-        hidden, v, bias, normalisers, out, index, *strides, members, k, SPANS=spans, **shape, **LAUNCH
+        hidden, v, bias, normalisers, out, index, *strides, members, k, SPANS=spans, **shape
     )
 
 

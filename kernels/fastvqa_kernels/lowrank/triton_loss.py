@@ -12,7 +12,6 @@ from .._core.labels import NO_LABEL
 from .._core.triton_blocks import dot
 from .._core.triton_common import checked_jit, launch_checked, require
 from .triton_tiles import (
-    LAUNCH,
     RANK_MULTIPLE,
     TILE,
     bias_size,
@@ -142,9 +141,7 @@ def forward(
     normalisers = losses.new_empty(rows, spans, 2)
     expected = None if kept is None else losses.new_empty(rows, spans, lanes)
     sums = losses.new_empty(spans, lanes + 1) if smoothing else None
-    statistics_kernel[tiles(rows), spans](
-        hidden, v, bias, normalisers, expected, sums, 0, bias_size(v, bias), **shape, **LAUNCH
-    )
+    statistics_kernel[tiles(rows), spans](hidden, v, bias, normalisers, expected, sums, 0, bias_size(v, bias), **shape)
     launch_checked(
         row_loss_kernel, (rows,), hidden, v, bias, target, score, normalisers, expected, sums, losses, counts, nll,
         kept, classes, target.shape[1], smoothing, RANK=rank, LANES=lanes, SPANS=spans, num_warps=4,
@@ -159,5 +156,5 @@ def backward(
     strides = grad_output.stride(0) if grad_output.dim() else 0, *v.stride(), *d_v.stride()
     gradient_kernel[(tiles(v.shape[1]),)](
         grad_output, share, hidden, v, bias, target, score, kept, d_hidden, d_v, d_bias, smoothing or None, *strides,
-        LABELS=target.shape[1], **sizes(hidden, v), **LAUNCH,
+        LABELS=target.shape[1], **sizes(hidden, v),
     )  # fmt: skip

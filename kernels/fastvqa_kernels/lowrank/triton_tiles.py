@@ -17,17 +17,18 @@ TILE = tl.constexpr(64)
 RANK_MULTIPLE = tl.constexpr(routes.RANK_MULTIPLE)
 PROGRAMS = 256  # enough to fill a large GPU twice
 MOST_SPANS = 64
-LAUNCH = warps(4)
 
 
 def sizes(hidden: Tensor, v: Tensor) -> dict[str, int | str]:
-    rank = v.shape[-2]
+    """A tile kernel's constants and launch options. Exact float32 needs the registers of twice as many threads."""
+    rank, exact = v.shape[-2], hidden.dtype == torch.float32 and precision(hidden.dtype) == "ieee"
     return {
         "rows": hidden.shape[-2],
         "classes": v.shape[-1],
         "RANK": rank,
         "LANES": max(1 << (rank - 1).bit_length(), 16),
         "PRECISION": precision(hidden.dtype),
+        **warps(8 if exact else 4),
     }
 
 
@@ -91,7 +92,7 @@ def operands(v: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor
     packed_v = v.new_empty(members * classes * padded_rank, dtype=dtype)
     packed_bias = None if bias is None else v.new_empty(members, tiles(classes) * TILE.value, dtype=torch.float32)
     pack_kernel[tiles(classes), tiles(rank), members](
-        v, bias, packed_v, packed_bias, *v.stride(), rank, padded_rank, classes, **LAUNCH
+        v, bias, packed_v, packed_bias, *v.stride(), rank, padded_rank, classes, **warps(4)
     )
     return packed_v.as_strided(v.shape, (classes * padded_rank, 1, padded_rank)), packed_bias
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._core.triton_blocks import warps
 from .._core.triton_common import checked_jit, launch_checked, require
 from ..cross_entropy.triton_rows import require_radians, shift
 
@@ -130,5 +131,6 @@ def unit_pair(
     rows = 2 * TILE // block
     if tiles := -(-x_rows // rows) - (-weight_rows // rows):
         unit_pair_kernel[(tiles,)](
-            x, grad_x, x_out, weight, grad_weight, weight_out, x_rows, weight_rows, width, ROWS=rows, BLOCK=block
-        )
+            x, grad_x, x_out, weight, grad_weight, weight_out, x_rows, weight_rows, width, ROWS=rows, BLOCK=block,
+            **warps(4),
+        )  # fmt: skip
