@@ -16,9 +16,7 @@ class Method(nn.Module, Configurable):
     `bias`, so that GLEN can factorise it.
     """
 
-    options: ClassVar[Options] = {
-        "classifier_dropout": Setting(0.5, "dropout in the classifier", high=0.99)
-    }
+    options: ClassVar[Options] = {"classifier_dropout": Setting(0.5, "dropout in the classifier", high=0.99)}
     # If set, the constructor also gets `question_width`, and `losses` the question's own encoding [B, question_width].
     reads_question = False
 

@@ -32,7 +32,14 @@ def assert_close_runs(first, second, error):
     ],
 )
 def test_two_processes_train_and_score_as_one(data, tmp_path, capsys, flags):
-    flags = [*flags.split(), *tiny.usable(tiny.STEADY, flags.split()), "--batch-size", "15", "--device", "cpu"]  # the last batch has one question
+    flags = [
+        *flags.split(),
+        *tiny.usable(tiny.STEADY, flags.split()),
+        "--batch-size",
+        "15",
+        "--device",
+        "cpu",
+    ]  # the last batch has one question
     python(*TORCHRUN, "fastvqa.train", "--data", data, "--out", tmp_path / "two", *tiny.SMALL, *flags)
     tiny.train(data, tmp_path / "one", *flags)
     assert_close_runs(tmp_path / "one", tmp_path / "two", 1e-5)

@@ -12,9 +12,7 @@ SCHEDULE = [0.5, 1.0, 0.25]
 
 def new_weights():
     return [
-        fk.Weight(
-            torch.randn(shape), 0.01 * (1 + i), 0.1 * (i % 2), torch.rand(()) + 1 if gain else None, group
-        )
+        fk.Weight(torch.randn(shape), 0.01 * (1 + i), 0.1 * (i % 2), torch.rand(()) + 1 if gain else None, group)
         for i, (shape, gain, group) in enumerate(zip(SHAPES, NORMALISED, CLIP_GROUPS, strict=True))
     ]
 

@@ -5,8 +5,6 @@ import torch
 
 import fastvqa_kernels as fk
 
-from . import oracle
-
 
 @pytest.fixture(params=["reference", "cpu"])
 def backend(request):
