@@ -4,6 +4,7 @@ The forward pass runs along the classes, and gets hidden's gradient on the way. 
 and makes the logits again for the gradients of v and the bias. No sum uses atomics, so results repeat bit for bit.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -154,7 +155,8 @@ def backward(
 ) -> None:  # fmt: skip
     """Fills the last three, for an upstream gradient of share·grad_output: one number, or one for each row."""
     strides = grad_output.stride(0) if grad_output.dim() else 0, *v.stride(), *d_v.stride()
+    stages = 1 if hidden.dtype == torch.float32 else 3  # float32 tiles leave no registers for loading ahead
     gradient_kernel[(tiles(v.shape[1]),)](
         grad_output, share, hidden, v, bias, target, score, kept, d_hidden, d_v, d_bias, smoothing or None, *strides,
-        LABELS=target.shape[1], **sizes(hidden, v),
+        LABELS=target.shape[1], **sizes(hidden, v), num_stages=stages,
     )  # fmt: skip
