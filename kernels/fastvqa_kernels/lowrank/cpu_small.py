@@ -51,8 +51,9 @@ class SmallLoss(torch.autograd.Function):
                 args = LossArgs(target, score, ctx.reduction, "reference", bias=bias, smoothing=ctx.smoothing)
                 return reference.head_loss(hidden, v.T, args)
 
-            _, pull_back = torch.func.vjp(plain, *((hidden, v) if bias is None else (hidden, v, bias)))[:2]
-            d_hidden, d_v, d_bias, *_ = *pull_back(grad_output), None
+            leaves = (hidden, v) if bias is None else (hidden, v, bias)
+            gradients = torch.func.vjp(plain, *leaves)[1](grad_output)
+            d_hidden, d_v, d_bias = gradients[0], gradients[1], None if bias is None else gradients[2]
         else:
             d_hidden, d_v = torch.empty_like(hidden), torch.empty_like(v)
             d_bias = None if bias is None else torch.empty_like(bias)
