@@ -16,6 +16,7 @@ from fastvqa.utils.files import read_tensors
 
 from . import tiny
 
+pytestmark = pytest.mark.slow  # every test is several whole runs
 RELEASED = Path(__file__).parent / "formats" / "1"
 CONSTANT = ["--schedule", "constant", "--warmup", 0, "--lr", 0.02]
 
