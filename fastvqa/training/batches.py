@@ -22,7 +22,10 @@ class Batches:
 
     def __init__(self, sampler: BatchSampler, dtype: torch.dtype, static: bool) -> None:
         self.sampler, self.collator, self.dtype = sampler, sampler.collator, dtype
-        self.most_images, self.most_words = sampler.largest_part() if static else (None, None)
+        self.most_images: int | None = None
+        self.most_words: int | None = None
+        if static:
+            self.most_images, self.most_words = sampler.largest_part()
         self._coming: deque[Indices] = deque()
 
     def queue(self, batches: Sequence[Indices]) -> None:

@@ -41,8 +41,8 @@ class _GradientsOnly(Optimiser):
         parameters = _flat(self.parameters)
         sum_gradients(parameters)
         for parameter in parameters:
-            unused = parameter.grad is None
-            parameter.grad = torch.zeros_like(parameter) if unused else parameter.grad / self.counters["scale"]
+            gradient = parameter.grad
+            parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient / self.counters["scale"]
         for member in self.parameters if self.settings.clip else ():
             nn.utils.clip_grad_norm_([p for p in member if p not in self.unclipped], self.settings.clip)
         self.result = _Result(loss.mean(), [p.grad for p in parameters if p.grad is not None])
