@@ -161,16 +161,13 @@ def _promise_table(results: list[Result]) -> None:
 
 
 def _shift_table(results: list[Result]) -> None:
-    rows = [
-        [
-            label,
-            _spread([run["accuracy"] for run in runs], True),
-            _spread([run["before"]["ece"] for run in runs]),
-            _spread([run["ece"] for run in runs]),
-        ]
-        for label, runs in _by_method(results)
-    ]
-    header = ["Method", "Accuracy", "ECE, calibrated on val", f"ECE, calibrated on {LABELLED} shifted questions"]
+    rows = []
+    for label, runs in _by_method(results):
+        stages = [run["before"] for run in runs], runs
+        errors = [", ".join(f"{run['ece']:.3f}" for run in stage) for stage in stages]
+        accuracies = [", ".join(f"{100 * run['accuracy']:.1f}" for run in stage) for stage in stages]
+        rows.append([label, *errors, *accuracies])
+    header = ["Method", "ECE of each seed, before", "After", "Accuracy before", "After"]
     replace_block(PAGE, "shift", table(header, rows))
 
 

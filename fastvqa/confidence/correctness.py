@@ -16,6 +16,7 @@ from fastvqa.metrics import Floats
 
 _LARGEST_LOG_ODDS = 1e4
 _LEAST_WEIGHT = 0.01  # keeps the probability rising strictly with the ranking
+_REVERSAL = 4.0  # the log of the odds against a model that errs most where it is surest
 _RANKING_SPREAD = 0.5  # the standard deviations of the Gaussian priors
 _SPREADS = np.array([1.0, 0.5, 3.0])
 
@@ -37,17 +38,24 @@ class CorrectnessModel:
         cls, log_odds: Floats, correct: Floats, fitting: NDArray[np.bool_], importance: Floats | None = None
     ) -> "CorrectnessModel":
         """`importance` weighs the questions in the second stage."""
-        inputs, heads = _squashed(log_odds), log_odds.shape[1]
-        ranking = np.full(heads, 1 / heads)
-        if heads > 1 and fitting.any():
-            prior_mean, spreads = np.r_[ranking, 0], np.r_[np.full(heads, _RANKING_SPREAD), _SPREADS[-1]]
-            with_intercept = np.c_[inputs[fitting], np.ones(fitting.sum())]
-            ranking = _logistic(with_intercept, correct[fitting], prior_mean, spreads, [_LEAST_WEIGHT] * heads)[:-1]
-            ranking /= ranking.sum()
+        inputs = _squashed(log_odds)
+        ranking = _fit_ranking(inputs[fitting], correct[fitting])
         ceiling = 1 - 0.5 / (len(correct) + 2)
         terms, prior_mean = _terms(inputs @ ranking), np.array([1.0, 0, 0])
-        weights = _logistic(terms, correct, prior_mean, _SPREADS, [_LEAST_WEIGHT, 0], ceiling, importance)
+        weights, _ = _logistic(terms, correct, prior_mean, _SPREADS, [_LEAST_WEIGHT, 0], ceiling, importance)
         return cls(ranking.tolist(), weights.tolist(), ceiling)
+
+
+def _fit_ranking(inputs: Floats, correct: Floats) -> Floats:
+    """The inputs' weights, of one sign and adding up to ±1. An inverted prior can turn a model's confidence around."""
+    heads = inputs.shape[1]
+    prior_mean, spreads = np.r_[np.full(heads, 1 / heads), 0], np.r_[np.full(heads, _RANKING_SPREAD), _SPREADS[-1]]
+    (rising, rising_loss), (falling, falling_loss) = (
+        _logistic(np.c_[sign * inputs, np.ones(len(inputs))], correct, prior_mean, spreads, [_LEAST_WEIGHT] * heads)
+        for sign in (1, -1)
+    )
+    ranking = -falling[:-1] if falling_loss + _REVERSAL < rising_loss else rising[:-1]
+    return ranking / np.abs(ranking).sum()
 
 
 def _squashed(log_odds: Floats) -> Floats:
@@ -67,8 +75,11 @@ def _logistic(
     least: Sequence[float],
     ceiling: float = 1,
     importance: Floats | None = None,
-) -> Floats:
-    """The likeliest weights of `ceiling · sigmoid(inputs @ weights)`. All but the intercept have a `least` value."""
+) -> tuple[Floats, float]:
+    """The likeliest weights of `ceiling · sigmoid(inputs @ weights)`, and their loss.
+
+    All but the intercept have a `least` value.
+    """
     from scipy.optimize import minimize  # slow to load, and answering does not need it
 
     importance = np.ones(len(correct)) if importance is None else importance
@@ -88,4 +99,5 @@ def _logistic(
 
     bounds = [(value / unit, None) for value, unit in zip(least, scale, strict=False)] + [(None, None)]
     start = np.r_[least, 0] / scale
-    return minimize(loss_and_gradient, start, jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-12).x * scale
+    solution = minimize(loss_and_gradient, start, jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-12)
+    return solution.x * scale, float(solution.fun)

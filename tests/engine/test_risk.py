@@ -117,3 +117,12 @@ def test_a_large_val_supports_a_risk_just_above_errors_that_no_confidence_forese
     random = np.random.default_rng(0)
     draws = [bound(random.random(8000), random.random(8000) > 0.085, risks=np.array([0.1])) for _ in range(10)]
     assert [draw.promise(0.1).coverage for draw in draws].count(1) >= 9
+
+
+def test_a_confidence_is_turned_around_only_on_clear_evidence():
+    random, fitting = np.random.default_rng(0), np.arange(200) < 50
+    log_odds = random.normal(size=(200, 1)) * 3
+    inverted = CorrectnessModel.fit(log_odds, 1.0 * (log_odds[:, 0] < -2), fitting)
+    assert inverted(np.array([[-5.0]])) > 0.8 > 0.1 > inverted(np.array([[5.0]]))
+    noise = [CorrectnessModel.fit(log_odds, 1.0 * (random.random(200) < 0.5), fitting).ranking for _ in range(30)]
+    assert noise.count([1]) >= 28 and CorrectnessModel.fit(log_odds, np.ones(200), fitting & False).ranking == [1]
