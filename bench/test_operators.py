@@ -97,7 +97,7 @@ def test_arcface(race):
     race("AngularMarginLoss", describe(size), ours, rivals, **head_floor(x, weight))
 
 
-@pytest.mark.parametrize("size", [(512, 3129), *on_gpu((32, 3129), (256, 100_000))], ids=str)
+@pytest.mark.parametrize("size", [(32, 3129), (512, 3129), *on_gpu((256, 100_000))], ids=str)
 def test_margin_logits(race, size):
     cosine = random(*size, scale=0.3, dtype=torch.float32).tanh().requires_grad_()
     margin = torch.rand(size, device=DEVICE)
