@@ -72,6 +72,7 @@ def probabilities(trained, data, rows=slice(None)):
 
 @pytest.mark.parametrize("method", ["rmlvqa", "glen"])
 @pytest.mark.parametrize("name", [*CONFIGS, "mcan", "pythia", OWN])
+@pytest.mark.slow
 def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, monkeypatch):
     folder = request.getfixturevalue(DATA.get(name, "data"))
     backbone, fitted, fit = save_backbone(name, tmp_path / "model"), [], TrainedModel.fit
@@ -89,6 +90,7 @@ def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, mo
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", [*CONFIGS, "mcan", "pythia"])
+@pytest.mark.slow
 def test_a_backbone_trains_in_half_precision(name, precision, request, tmp_path):
     folder = request.getfixturevalue(DATA.get(name, "data"))
     flags = *shallow(save_backbone(name, tmp_path / "model")), "--lr", 0.01, "--epochs", 4

@@ -199,6 +199,7 @@ def test_images_are_found_by_any_of_their_usual_names():
         ("vqa-v2-sample", {"train": 48061, "val": 8977, "test": 2962}),
     ],
 )
+@pytest.mark.slow
 def test_the_public_data_sets(folder, sizes):
     splits = discover(shared(f"data/{folder}"))
     assert {name: len(questions) for name, questions in splits.items()} == sizes

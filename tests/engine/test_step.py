@@ -183,6 +183,7 @@ def test_the_check_runs_the_replay_itself(monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["rmlvqa", "glen"])
+@pytest.mark.slow
 def test_the_compiled_step_has_no_break_and_never_recompiles(method):
     step, graphs = fastest_step(*build(method=method, warmup=0.3), FP32, True), []
 

@@ -81,6 +81,7 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", [*OPERATORS, "lowrank_predict"])
+@pytest.mark.slow
 def test_opcheck(fused, name):
     function, inputs = case(name)
     with Recorder() as forward:
@@ -102,6 +103,7 @@ def test_opcheck(fused, name):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.slow
 def test_compiles_whole(backend, name):
     function, inputs = case(name)
     compiled = torch.compile(function, fullgraph=True, backend="inductor" if inputs[0].is_cuda else "aot_eager")

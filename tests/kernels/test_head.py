@@ -38,6 +38,7 @@ def test_hard_labels_are_torchs_cross_entropy(backend):
 
 
 @pytest.mark.parametrize(("rows", "classes"), [(400, 7), (2, 50_021)])
+@pytest.mark.slow
 def test_half_precision_accumulates_well(fused, dtype, rows, classes):
     target, score = oracle.labels(rows, classes)
     oracle.assert_as_exact_as_torch(
