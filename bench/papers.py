@@ -1,0 +1,68 @@
+"""`python -m bench.papers STUDY...`: GLEN as published and the papers' backbones on VQA-Med, for docs/reproduce.md."""
+
+import argparse
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastvqa import api
+
+from .tables import DOCS, replace_block, table
+
+SEEDS = (1, 2)
+SHORT = {"batches": "grouped", "keep": "last"}  # so val chooses no epoch
+NARROW = SHORT | {"width": 128, "gru_width": 64, "attention_width": 32, "epochs": 6, "calibration": "none"}
+# β and the ratio are the paper's for Pythia, the nearest of its backbones to UpDn.
+PUBLISHED = {"loss": "bce", "kl_temperatures": [8, 100, 1000], "rank_ratio": 0.9, "average": "logits"}
+ENSEMBLES = {
+    "baseline": ("baseline", {"method": "baseline"}),
+    "ensemble": ("plain ensemble", {"method": "glen", "weighting": "none", "factorise": False}),
+    "glen": ("GLEN, our default", {"method": "glen"}),
+    "published": ("GLEN as published", {"method": "glen"} | PUBLISHED),
+}
+# A column's heading, its split and key in metrics.json, its scale and its digits.
+COLUMNS = [
+    ("Accuracy", "test", "accuracy", 100, 1),
+    ("Mean confidence", "test", "mean_confidence", 100, 1),
+    ("ECE", "test", "ece", 1, 3),
+    ("OC", "test", "oc", 1, 3),
+    ("AUC", "test", "auc", 100, 1),
+    ("Accuracy on val", "val", "accuracy", 100, 1),
+    ("ECE on val", "val", "ece", 1, 3),
+]
+BACKBONES = ("ban", "movie-mcan", "vilbert", "beit3")
+TINY = SHORT | {"method": "baseline", "width": 64, "layers": 1, "epochs": 4}
+
+
+def ensembles(data: Path, runs: Path) -> list[str]:
+    lines = []
+    for name, (label, choices) in ENSEMBLES.items():
+        seeds = api.train(data, runs / name, seeds=SEEDS, resume=True, **NARROW, **choices).metrics.values()
+        lines.append([label])
+        for _, split, key, scale, digits in COLUMNS:
+            values = [scale * seed["splits"][split][key] for seed in seeds]
+            lines[-1].append(f"{statistics.fmean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}")
+    return table(["", *(column[0] for column in COLUMNS)], lines)
+
+
+def backbones(data: Path, runs: Path) -> list[str]:
+    metrics = [api.train(data, runs / name, backbone=name, resume=True, **TINY).metrics for name in BACKBONES]
+    accuracies = [f"{100 * run['splits']['val']['accuracy']:.1f}" for run in metrics]
+    return table(["", *(f"`{name}`" for name in BACKBONES)], [["Accuracy on val", *accuracies]])
+
+
+STUDIES = {"ensembles": ensembles, "backbones": backbones}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("studies", nargs="+", choices=list(STUDIES))
+    parser.add_argument("--data", type=Path, default=Path("data/vqa-med"), help="VQA-Med 2019, prepared")
+    parser.add_argument("--runs", type=Path, default=Path("runs/papers"), help="finished runs there are not repeated")
+    options = parser.parse_args(arguments)
+    for study in options.studies:
+        replace_block(DOCS / "reproduce.md", study, STUDIES[study](options.data, options.runs))
+
+
+if __name__ == "__main__":
+    main()
