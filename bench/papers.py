@@ -9,7 +9,7 @@ from fastvqa import api
 
 from .tables import DOCS, replace_block, table
 
-SEEDS = (1, 2)
+SEEDS = (1, 2, 3)
 SHORT = {"batches": "grouped", "keep": "last"}  # so val chooses no epoch
 NARROW = SHORT | {"width": 128, "gru_width": 64, "attention_width": 32, "epochs": 6, "calibration": "none"}
 # β and the ratio are the paper's for Pythia, the nearest of its backbones to UpDn.
