@@ -111,7 +111,8 @@ def test_hiding_pixels_finds_the_cell_that_gives_the_answer(predictor, monkeypat
     picture = np.zeros((40, 40), np.uint8)
     picture[30:, 10:20] = 255
     attention = predictor.attention(COLOUR, picture)
-    assert attention.weights[13] == 1 and attention.boxes[13].tolist() == [0.25, 0.75, 0.5, 1]
+    assert attention.weights[13] == pytest.approx(1, abs=1e-4)  # the other cells get rounding noise
+    assert attention.boxes[13].tolist() == [0.25, 0.75, 0.5, 1]
 
 
 def test_the_map_is_drawn_from_the_boxes():
