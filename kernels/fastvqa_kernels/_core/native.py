@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 cpu = torch.ops.fastvqa_cpu
 
@@ -24,3 +25,8 @@ def load_cpu() -> None:
 @cache
 def load_cuda() -> ctypes.CDLL:
     return ctypes.CDLL(str(_path("_cuda", "nvcc 12.8 or later")))
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The C++ kernels read float32 and bfloat16, so float16 is widened."""
+    return tensor.float() if tensor.dtype == torch.float16 else tensor

@@ -2,10 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from .._core.native import cpu
+from .._core.native import cpu, readable
 from . import reference
 from .state import BETA1, BETA2, EPSILON, State
 
@@ -19,14 +18,10 @@ def adamax(
         cpu.adamax.default(*flat, grad_scale, step_size.item(), beta1, beta2, epsilon)
 
 
-def _readable(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype == torch.float16 else tensor
-
-
 def apply_factors(state: State, gradient: Tensor) -> None:
-    working, normalised = _readable(state.working), state.normalised_blocks
+    working, normalised = readable(state.working), state.normalised_blocks
     cpu.update_blocks.default(
-        state.master, state.mean, state.second, _readable(gradient), working, state.owner, state.factors,
+        state.master, state.mean, state.second, readable(gradient), working, state.owner, state.factors,
         state.block_sums[2], normalised, state.adamw, BETA1, BETA2, EPSILON,
     )  # fmt: skip
     state.sums[2] = reference.by_tensor(state, state.block_sums[2])
@@ -37,7 +32,7 @@ def apply_factors(state: State, gradient: Tensor) -> None:
 
 
 def step(state: State, gradient: Tensor, loss: Tensor) -> None:
-    gradient = _readable(gradient)
+    gradient = readable(gradient)
     cpu.block_dots.default(gradient, state.master, state.block_sums[:2], state.normalised_blocks)
     reference.choose_factors(state, loss)
     apply_factors(state, gradient)

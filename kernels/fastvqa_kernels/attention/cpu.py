@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from .._core.memory import empty
-from .._core.native import cpu
+from .._core.native import cpu, readable
 from .arguments import AttentionArgs
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    return (tensor.float() if tensor.dtype == torch.float16 else tensor).contiguous()
+    return readable(tensor).contiguous()
 
 
 def _inputs(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple:

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from .._core.native import cpu
+from .._core.native import cpu, readable
 from ..cross_entropy.cpu import KINDS
 
 
 def _readable(tensor: Tensor | None) -> Tensor | None:
-    return tensor.float() if tensor is not None and tensor.dtype == torch.float16 else tensor
+    return None if tensor is None else readable(tensor)
 
 
 @contextmanager
