@@ -47,6 +47,7 @@ class Optimiser:
         self.settings, self.steps, self.loss_scaling = model.settings, steps, loss_scaling
         self.groups = [_groups(member, model.settings) for member in model.members]
         self.parameters = [[p for group in groups for p in group["params"]] for groups in self.groups]
+        self.all_parameters = [p for of_member in self.parameters for p in of_member]
         self.unclipped = {p for member in model.members for p in member.method.unclipped_parameters()}
         device = model.counts.device
         self.schedule = lr_scales(model.settings, steps).to(device)
@@ -68,15 +69,14 @@ class Optimiser:
         return nullcontext()
 
     def zero_grad(self) -> None:
-        for parameters in self.parameters:
-            for parameter in parameters:
-                parameter.grad = None
+        for parameter in self.all_parameters:
+            parameter.grad = None
 
     def collect(self) -> None:
         """Takes the gradients of a backward pass. Here autograd has already added them up."""
 
     def update(self, loss: Tensor) -> None:
-        sum_gradients([parameter for parameters in self.parameters for parameter in parameters])
+        sum_gradients(self.all_parameters)
         self.apply(loss)
 
     @torch.no_grad()

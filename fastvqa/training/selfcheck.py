@@ -38,7 +38,7 @@ class _GradientsOnly(Optimiser):
     result: _Result
 
     def update(self, loss: Tensor) -> None:
-        parameters = _flat(self.parameters)
+        parameters = self.all_parameters
         sum_gradients(parameters)
         for parameter in parameters:
             gradient = parameter.grad
@@ -47,10 +47,6 @@ class _GradientsOnly(Optimiser):
             nn.utils.clip_grad_norm_([p for p in member if p not in self.unclipped], self.settings.clip)
         self.result = _Result(loss.mean(), [p.grad for p in parameters if p.grad is not None])
         self.zero_grad()
-
-
-def _flat(parameters: list[list[Tensor]]) -> list[Tensor]:
-    return [parameter for of_member in parameters for parameter in of_member]
 
 
 def _late_in_training(optimiser: Optimiser) -> None:
@@ -91,7 +87,7 @@ def _take_tuned_step(step: EagerStep, optimiser: TunedOptimiser, indices: Indice
 
     The second result is how far its update is from the plain optimiser's on that gradient.
     """
-    parameters = _flat(optimiser.parameters)
+    parameters = optimiser.all_parameters
     with _restoring([*parameters, *step.model.buffers(), *optimiser.state().values()]):
         _late_in_training(optimiser)
         step(indices, 0)
