@@ -20,8 +20,8 @@ Keywords are spelt with underscores, as in `batch_size`. A switch such as `--fre
 
 The last two columns give the default under each preset. A run gets `paper` from {PAPER_FROM:,} training questions, and
 `small` below that. A backbone's defaults override the general ones, a method's override both, and yours override them
-all. A setting that the chosen method and backbone do not have is refused. [Training](training.md) explains the flags
-that are not settings.
+all. A setting that the chosen method and backbone do not have is refused. [Training](training.md) gives those of UpDn's
+defaults that depend on the amount of data, and explains the flags that are not settings.
 """
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -43,6 +43,7 @@ class Backbone(nn.Module, Configurable):
     question_width = 0  # if set, `forward` returns an Encoding, so that methods such as RUBi can see the question
     auxiliary_outputs = 0  # if set, `forward` returns an Encoding with that many
     reads_pixels = False  # if set, `pixels` makes the batch's `regions` from the image files
+    has_fixed_pixels = False  # if set, `pixels` does nothing random, so training may keep its results in memory
     reads_boxes = False  # if set, features that come without boxes are refused
     has_attention = False  # if set, `region_weights` says where it looks; else that is found by hiding each region
     capturable = False  # whether a step uses every parameter and never waits for the device
@@ -53,7 +54,7 @@ class Backbone(nn.Module, Configurable):
         self.vocabulary_size = len(spec.words) + 2
 
     @classmethod
-    def defaults_for_size(cls, preset: str, training_questions: int) -> dict[str, int]:
+    def defaults_for_size(cls, preset: str, training_questions: int) -> dict[str, Any]:
         """Those of its defaults that depend on how much data there is."""
         return {}
 

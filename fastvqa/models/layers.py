@@ -108,6 +108,19 @@ class QuestionGRU(nn.Module):
         return fk.prefix_gru(words, self.embedding.weight, *parameters, capacity=self.capacity)
 
 
+class WordBag(nn.Embedding):
+    """The sum of a vector for each word, over the root of their number. The vectors start with deviation `scale`."""
+
+    def __init__(self, words: int, width: int, scale: float) -> None:
+        super().__init__(words, width, padding_idx=0)
+        with torch.no_grad():
+            self.weight.mul_(scale)[UNKNOWN_WORD] = 0
+
+    def forward(self, words: Tensor) -> Tensor:
+        total = super().forward(words).sum(1)
+        return total * (words > 0).sum(1, keepdim=True).to(total.dtype).rsqrt()
+
+
 @contextmanager
 def word_capacity(layers: Sequence[QuestionGRU], words: int | None) -> Iterator[None]:
     """Promises that no batch has more real words than this. A GPU then skips the padding, with static shapes."""

@@ -1,6 +1,7 @@
 """UpDn: bottom-up and top-down attention (Anderson et al. 2018)."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
-from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, QuestionGRU, WeightNormLinear, film
+from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, QuestionGRU, WeightNormLinear, WordBag, film
 from fastvqa.models.standardise import Standardise, sample_batches
 from fastvqa.settings import Setting
 from fastvqa.utils.streams import side_by_side
@@ -17,6 +18,8 @@ from fastvqa.utils.streams import side_by_side
 _SAMPLED = 4096  # questions whose pictures give the features' mean and deviation
 _SAMPLES_SEEN = 150_000  # in a run of the small preset, within its limits on the epochs
 _LARGE_BATCH_FROM = 1500  # training questions; fewer would leave too few steps
+_FEW_QUESTIONS = 5000  # with fewer, FiLM learns each picture's answers whatever is asked, and the GRU each wording
+_WORD_SCALE = 0.3  # of random word vectors beside a bag; small enough that training outweighs where they started
 
 
 class UpDn(Backbone):
@@ -29,11 +32,14 @@ class UpDn(Backbone):
         "standardise": Setting(
             False, "give each channel of the features mean 0 and variance 1", small=True, earlier=False
         ),
+        "word_bag": Setting(False, "add a bag of the question's words to the GRU's state", earlier=False),
+        "question_dropout": Setting(0.0, "dropout on the question's encoding", high=0.99, earlier=0.0),
         "feature_dropout": Setting(0.0, "dropout on the attended features", high=0.99, small=0.3, earlier=0.0),
         "joint": Setting(
             "product",
-            "the paper's product of question and image, or film, where the question scales and shifts the image",
-            choices=("product", "film"),
+            "the paper's product of question and image; film, where the question scales and shifts the image; or "
+            "gated, which is film with a scale that starts near 0 instead of 1",
+            choices=("product", "film", "gated"),
             small="film",
             earlier="product",
         ),
@@ -56,10 +62,13 @@ class UpDn(Backbone):
     capturable = True
 
     @classmethod
-    def defaults_for_size(cls, preset: str, training_questions: int) -> dict[str, int]:
-        if preset != "small" or training_questions < _LARGE_BATCH_FROM:
-            return {}
-        return {"epochs": min(max(round(_SAMPLES_SEEN / training_questions), 10), 30), "batch_size": 128}
+    def defaults_for_size(cls, preset: str, training_questions: int) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        if preset == "small" and training_questions < _FEW_QUESTIONS:
+            values |= {"joint": "gated", "word_bag": True, "question_dropout": 0.3}
+        if preset == "small" and training_questions >= _LARGE_BATCH_FROM:
+            values |= {"epochs": min(max(round(_SAMPLES_SEEN / training_questions), 10), 30), "batch_size": 128}
+        return values
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
@@ -69,6 +78,10 @@ class UpDn(Backbone):
         attention_width = min(settings.attention_width or width, width)
         self.dropout = settings.attention_dropout
         self.question = QuestionGRU(spec, self.question_width)
+        self.bag = WordBag(self.vocabulary_size, self.question_width, _WORD_SCALE) if settings.word_bag else None
+        if settings.word_bag and not settings.word_vectors:
+            self.question.embedding.weight.data *= _WORD_SCALE
+        self.question_dropout = nn.Dropout(settings.question_dropout)
         self.from_question = WeightNormLinear(self.question_width, width)
         self.sees = spec.region_width > 0
         if self.sees:
@@ -78,7 +91,7 @@ class UpDn(Backbone):
             self.attention = WeightNormLinear(attention_width, 1, bias=False)  # a bias would cancel in the softmax
             self.feature_dropout = nn.Dropout(settings.feature_dropout)
             self.from_image = WeightNormLinear(spec.region_width, width)
-            self.gate = WeightNormLinear(self.question_width, width) if settings.joint == "film" else None
+            self.gate = WeightNormLinear(self.question_width, width) if settings.joint != "product" else None
 
     def fit_inputs(self, collator: Collator) -> None:
         if self.sees and isinstance(self.standardise, Standardise):
@@ -86,19 +99,27 @@ class UpDn(Backbone):
 
     def forward(self, batch: Batch) -> Encoding:
         if not self.sees:
-            question = self.question(batch.words)
+            question = self._encode(batch.words)
             return Encoding(self.from_question(question).relu(), question)
         # The GRU is a chain of small launches, which leaves a GPU room for the keys. They are made once for each image.
         regions = self.standardise(batch.regions)
-        question, keys = side_by_side(partial(self.question, batch.words), partial(self.key, regions))
+        question, keys = side_by_side(partial(self._encode, batch.words), partial(self.key, regions))
         x = self.from_question(question)
         image = self.from_image(self.feature_dropout(self._attend(keys, regions, question, batch)))
-        return Encoding(film(image, self.gate(question), x) if self.gate else x.relu() * image.relu(), question)
+        if self.gate is None:
+            return Encoding(x.relu() * image.relu(), question)
+        if self.spec.settings.joint == "gated":
+            return Encoding(torch.addcmul(x, image, self.gate(question)).relu(), question)
+        return Encoding(film(image, self.gate(question), x), question)
 
     def region_weights(self, batch: Batch) -> Tensor:
         keys = self.key(self.standardise(batch.regions))
         one_hot = torch.eye(keys.shape[1], dtype=keys.dtype, device=keys.device).expand(len(keys), -1, -1)
-        return self._attend(keys, one_hot, self.question(batch.words), batch)
+        return self._attend(keys, one_hot, self._encode(batch.words), batch)
+
+    def _encode(self, words: Tensor) -> Tensor:
+        state = self.question(words)
+        return self.question_dropout(state + self.bag(words) if self.bag else state)
 
     def _attend(self, keys: Tensor, values: Tensor, question: Tensor, batch: Batch) -> Tensor:
         # w·(k ⊙ q) = k·(q ⊙ w), so the [B, K, width] product is never built.

@@ -66,7 +66,7 @@ def test_answers_outside_the_vocabulary_lower_the_confidence(tmp_path, method):
     wordings = {"What colour?": "red", "Which shape?": "ball", "How many?": "2", "Who made it?": "Ada"}
     rows = [(q, a if random.random() < 0.6 else f"rare {n} {a}") for n in range(250) for q, a in wordings.items()]
     data = prepared(tmp_path, {"train": rows[:600], "test": rows[600:]})
-    test = train(data, tmp_path / "r", method=method, epochs=4)["splits"]["test"]
+    test = train(data, tmp_path / "r", method=method, epochs=8)["splits"]["test"]
     assert test["accuracy"] == pytest.approx(0.6, abs=0.05) and test["ece"] < 0.1
     predictions, _ = answers(tmp_path / "r", data, top=5)
     assert (predictions.probabilities[:, 0] == predictions.confidence).all()

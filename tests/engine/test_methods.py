@@ -16,7 +16,7 @@ from fastvqa.plugins import resolve, used_settings
 from fastvqa.training.optimiser import Optimiser
 from tests.support import golden
 
-STEADY = {"attention_dropout": 0.0, "classifier_dropout": 0.0, "feature_dropout": 0.0, "noise_std": 0.0}
+STEADY = {f"{part}_dropout": 0.0 for part in ("attention", "classifier", "feature", "question")} | {"noise_std": 0.0}
 END = torch.tensor(1.0)
 
 

@@ -5,12 +5,15 @@ import torch
 
 from fastvqa.data.folder import open_folder
 from fastvqa.methods.rmlvqa import RMLVQA
+from fastvqa.models import Spec
+from fastvqa.models.layers import WordBag
 from fastvqa.models.standardise import Standardise
+from fastvqa.models.updn import UpDn
 from fastvqa.plugins import resolve
 from fastvqa.training.best_epoch import BestEpoch
 from fastvqa.utils.files import read_tensors
 
-from . import tiny
+from . import seeded, tiny
 
 
 def test_features_are_standardised_by_the_real_regions_of_training(run, data):
@@ -35,6 +38,43 @@ def test_the_schedule_follows_the_amount_of_data(questions, expected):
     settings = resolve({}, questions)
     assert (settings.epochs, settings.batch_size) == expected
     assert resolve({"epochs": 7}, questions).epochs == 7 and resolve({"preset": "paper"}, questions).batch_size == 512
+
+
+@pytest.mark.parametrize(
+    ("choices", "questions", "expected"),
+    [
+        ({}, 4999, ("gated", True, 0.3)),
+        ({}, 5000, ("film", False, 0)),
+        ({"joint": "film", "word_bag": False}, 60, ("film", False, 0.3)),
+        ({"preset": "paper"}, 60, ("product", False, 0)),
+    ],
+)
+def test_the_model_follows_the_amount_of_data(choices, questions, expected):
+    settings = resolve(choices, questions)
+    assert (settings.joint, settings.word_bag, settings.question_dropout) == expected
+
+
+def test_a_bag_ignores_order_padding_and_the_meaning_of_unknown_words():
+    bag = WordBag(6, 4, scale=0.3)
+    vectors = bag(torch.tensor([[2, 3, 4, 5], [5, 4, 3, 2], [2, 0, 0, 0], [2, 1, 1, 1]]))
+    whole = bag.weight[2:].sum(0) / 2
+    torch.testing.assert_close(vectors, torch.stack([whole, whole, bag.weight[2], bag.weight[2] / 2]))
+
+
+@torch.no_grad()
+def test_gated_is_film_with_a_scale_that_is_lower_by_one():
+    words = [f"word{index}" for index in range(10)]
+    gated, film = (UpDn(Spec(resolve({"joint": joint}, 60), words, 8)).eval() for joint in ("gated", "film"))
+    film.load_state_dict(gated.state_dict())
+    film.gate.bias -= 1
+    batch = seeded.region_batch(8)
+    torch.testing.assert_close(gated(batch).joint, film(batch).joint)
+
+
+def test_a_bag_leaves_given_word_vectors_as_they_are(tmp_path):
+    (tmp_path / "glove.txt").write_text("red 1 2\n")
+    settings = resolve({"word_bag": True, "word_width": 2, "word_vectors": tmp_path / "glove.txt"}, 60)
+    assert UpDn(Spec(settings, ["red"], 8)).question.embedding.weight[2].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(("choices", "answer", "alpha"), [({}, 0, 0.8), ({}, 1, 0.9), ({"alpha": 0.6}, 0, 0.6)])

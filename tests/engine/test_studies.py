@@ -18,7 +18,7 @@ def test_another_alpha_gives_what_training_with_it_gives(data, tmp_path, capsys)
 
 
 def test_a_subset_of_members_gives_what_training_only_those_gives(data, tmp_path):
-    flags = "--method", "glen", "--keep", "last", "--rank", 3, "--calibration", "temperature", *tiny.STEADY[:6]
+    flags = "--method", "glen", "--keep", "last", "--rank", 3, "--calibration", "temperature", *tiny.NO_DROPOUT
     whole = tiny.train(data, tmp_path / "three", *flags, "--radii", 0.01, 0.1, 1)
     expected = tiny.train(data, tmp_path / "two", *flags, "--radii", 0.01, 0.1)
     results = api.evaluate(tmp_path / "three", subset="all", split="test")

@@ -12,7 +12,10 @@ from fastvqa.plugins import ROLES, used_settings
 
 COLOURS, SHAPES = ["red", "green", "blue"], ["ball", "cube"]
 SMALL = ["--width", "16", "--word-width", "8", "--epochs", "2", "--batch-size", "16", "--precision", "fp32"]
-STEADY = ["--attention-dropout", "0", "--classifier-dropout", "0", "--feature-dropout", "0", "--noise-std", "0"]
+NO_DROPOUT = [
+    word for part in ("attention", "classifier", "feature", "question") for word in (f"--{part}-dropout", "0")
+]
+STEADY = [*NO_DROPOUT, "--noise-std", "0"]
 
 
 def write_csv(path, rows):
