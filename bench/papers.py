@@ -1,11 +1,17 @@
 """`python -m bench.papers STUDY...`: GLEN as published and the papers' backbones on VQA-Med, for docs/reproduce.md."""
 
 import argparse
+import random
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from fastvqa import api
+from fastvqa.data.opening import open_data
+from fastvqa.inference.trained import TrainedModel
+from fastvqa.run_folder import RunFolder
 
 from .tables import DOCS, replace_block, table
 
@@ -30,8 +36,10 @@ COLUMNS = [
     ("Accuracy on val", "val", "accuracy", 100, 1),
     ("ECE on val", "val", "ece", 1, 3),
 ]
-BACKBONES = ("ban", "movie-mcan", "vilbert", "beit3")
 TINY = SHORT | {"method": "baseline", "width": 64, "layers": 1, "epochs": 4}
+# BEiT-3 has no pretrained features to start from. It needs longer, and cannot learn an answer from a picture or two.
+FROM_PIXELS = TINY | {"layers": 2, "epochs": 30, "min_answer_count": 20}
+BACKBONES = {"ban": TINY, "movie-mcan": TINY, "vilbert": TINY, "beit3": FROM_PIXELS}
 
 
 def ensembles(data: Path, runs: Path) -> list[str]:
@@ -46,9 +54,18 @@ def ensembles(data: Path, runs: Path) -> list[str]:
 
 
 def backbones(data: Path, runs: Path) -> list[str]:
-    metrics = [api.train(data, runs / name, backbone=name, resume=True, **TINY).metrics for name in BACKBONES]
-    accuracies = [f"{100 * run['splits']['val']['accuracy']:.1f}" for run in metrics]
-    return table(["", *(f"`{name}`" for name in BACKBONES)], [["Accuracy on val", *accuracies]])
+    dataset = open_data(data)
+    val = dataset.split("val")
+    images = sorted({question.image for question in val})
+    other = dict(zip(images, random.Random(0).sample(images, len(images)), strict=True))
+    swapped = [question._replace(image=other[question.image]) for question in val]
+    lines = []
+    for name, choices in BACKBONES.items():
+        api.train(data, runs / name, backbone=name, resume=True, **choices)
+        trained = TrainedModel.load(RunFolder(runs / name), torch.device("cpu"))
+        outcomes = (trained.predict(questions, dataset.store).outcomes(questions) for questions in (val, swapped))
+        lines.append([f"`{name}`", *(f"{100 * each.score.mean():.1f}" for each in outcomes)])
+    return table(["", "Accuracy on val", "With the pictures shuffled"], lines)
 
 
 STUDIES = {"ensembles": ensembles, "backbones": backbones}

@@ -1,6 +1,6 @@
 """Where a batch's images come from: the store on disk, a copy on the device, or the image files."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
@@ -39,13 +39,13 @@ def feature_reader(
     store: FeatureStore | None,
     pixels: Pixels | None,  # of a backbone that reads the image files themselves
     device: torch.device,
-    reused: Iterable[str] = (),  # images that will be read many times; the reader then serves these alone
+    reused: Collection[str] = (),  # images that will be read many times; the reader then serves these alone
     dtype: torch.dtype = torch.float32,  # in which they will be asked for
 ) -> FeatureReader:
     if pixels:
         if store is None or store.entries[0].path is None:
             raise InputError("this backbone reads pixels, so it needs data prepared with --images")
-        return _from_files(store, pixels, device)
+        return _from_files(store, pixels, device, room=_RESIDENT_ON_CPU if reused else 0)
     if store is None:
         return ResidentFeatures(torch.empty(1, 0, 0, device=device))
     rows = np.unique([store.rows[key] for key in reused])
@@ -117,9 +117,18 @@ def resident(store: FeatureStore, rows: Indices, device: torch.device, dtype: to
     return features
 
 
-def _from_files(store: FeatureStore, pixels: Pixels, device: torch.device) -> FeatureReader:
+def _from_files(store: FeatureStore, pixels: Pixels, device: torch.device, room: int) -> FeatureReader:
+    """The first pictures, up to `room` bytes of pixels, are decoded only once."""
+    kept: dict[int, Tensor] = {}
+
+    def decode(row: int) -> Tensor:
+        image = pixels([store.picture(row)])
+        if (len(kept) + 1) * image.nbytes <= room:
+            kept[row] = image
+        return image
+
     def load(rows: Indices, dtype: torch.dtype, static: bool) -> Loaded:
-        images = torch.cat([pixels([store.picture(row)]) for row in rows])
+        images = torch.cat([kept[row] if row in kept else decode(row) for row in rows.tolist()])
         return _no_regions(to_device(images, device))
 
     return load

@@ -80,7 +80,8 @@ class BEiT3(CheckpointBackbone):
     options = {"image_size": Setting(480, "side of the square to which pictures are resized", _PATCH, 2048, small=64)}
     defaults = {"max_words": {"paper": 64}}
     published_sizes = {"width": 768, "layers": 12, "image_size": 480}
-    reads_pixels = True
+    model: _Encoder
+    reads_pixels = has_fixed_pixels = True
     unused = r"mask_token|encoder\.layer_norm"
     renames = (
         (r"^head\.0", "head.up"),
@@ -124,6 +125,13 @@ class BEiT3(CheckpointBackbone):
             )
         )
         self.initialise()
+
+    def reset_parameters(self) -> None:
+        """Positions start large enough to count. At BERT's 0.02, a patch's own values would drown them."""
+        super().reset_parameters()
+        nn.init.normal_(self.model.image_positions.weight)
+        for table in (self.model.words, self.model.text_positions):
+            nn.init.normal_(table.weight, std=table.embedding_dim**-0.5)
 
     def load_tokenizer(self) -> Tokenizer:
         settings = self.spec.settings

@@ -68,13 +68,16 @@ class CheckpointBackbone(Backbone):
             )
         tensors["model.words.weight"] = table[: self.tokenizer.size]
 
-    def initialise(self) -> None:
-        settings = self.spec.settings
+    def reset_parameters(self) -> None:
         for module in (*self.model.modules(), *self.head.modules()):
             if isinstance(module, nn.Linear | nn.Embedding):
                 nn.init.normal_(module.weight, std=0.02)
             if isinstance(module, nn.Linear):
                 nn.init.zeros_(module.bias)
+
+    def initialise(self) -> None:
+        settings = self.spec.settings
+        self.reset_parameters()
         if settings.weights and self.spec.saved is None:
             self.load_checkpoint(Path(settings.weights))
         freeze_or_adapt(self.model, settings.freeze, settings.lora)

@@ -109,7 +109,8 @@ def _train(
     precision = choose_precision(settings.precision, device)
 
     def load(questions: Sequence[Question], reused: bool = False, dtype: torch.dtype = torch.float32) -> Collator:
-        images = {question.image for question in questions} if reused else ()
+        may_keep = reused and (backbone.has_fixed_pixels or not backbone.reads_pixels)
+        images = {question.image for question in questions} if may_keep else ()
         reader = feature_reader(data.store, backbone.pixels if backbone.reads_pixels else None, device, images, dtype)
         collator = Collator(questions, vocabulary, backbone.tokenise, data.store, reader, device)
         return backbone.precompute(collator, lasting=data.path is not None)

@@ -7,7 +7,9 @@ import torch
 from PIL import Image
 
 from fastvqa import InputError, Predictor
+from fastvqa.data import sources
 from fastvqa.models import Spec, backbone_class
+from fastvqa.models.beit3 import BEiT3
 from fastvqa.models.movie_mcan import as_grids
 from fastvqa.plugins import resolve
 from fastvqa.utils.files import read_tensors
@@ -172,3 +174,20 @@ def test_a_backbone_learns_from_random_weights(name, precision, picture_data, tm
     tiny.train(picture_data, tmp_path / "r", *flags(choices))
     history = Predictor(tmp_path / "r", "cpu").trained.fitted.history
     assert history[-1]["loss"] < 0.9 * history[0]["loss"]
+
+
+def test_fixed_pixels_are_decoded_once_as_far_as_there_is_room(picture_data, tmp_path, monkeypatch):
+    def trained(name):
+        decoded.clear()
+        tiny.train(picture_data, tmp_path / name, "--backbone", "beit3", "--layers", 1, "--epochs", 3)
+        return len(decoded), read_tensors(tmp_path / name / "model.safetensors")[0]
+
+    decoded, pixels = [], BEiT3.pixels
+    monkeypatch.setattr(BEiT3, "pixels", lambda self, images: decoded.append(1) or pixels(self, images))
+    all_kept, first = trained("all")
+    monkeypatch.setattr(sources, "_RESIDENT_ON_CPU", 10 * 3 * 64 * 64 * 4)
+    ten_kept, second = trained("ten")
+    monkeypatch.setattr(BEiT3, "has_fixed_pixels", False)
+    none_kept, third = trained("none")
+    assert all_kept < ten_kept < none_kept
+    torch.testing.assert_close([first, second], [third, third], atol=0, rtol=0)
