@@ -56,8 +56,6 @@ def vary(trained: TrainedModel, variant: Variant) -> TrainedModel:
     settings = record.settings.replace(**variant)
     if "alpha" in variant:
         settings = settings.replace(raise_alpha=False)
-    if "alpha" in variant:
-        settings = settings.replace(raise_alpha=False)
     if "subset" in variant:
         model.members = [model.members[number - 1] for number in variant["subset"]]
         settings = settings.replace(members=len(model.members))
