@@ -71,10 +71,10 @@ class Calibration(nn.Module):
         )
         return torch.cat([z.gather(1, answer) - z.scatter(1, answer, -torch.inf).logsumexp(1, True) for z in scaled], 1)
 
-    def confidence(self, evidence: Floats, known: NDArray[np.bool_]) -> Floats:
+    def confidence(self, evidence: Floats, classes: NDArray[np.int64], known: NDArray[np.bool_]) -> Floats:
         if self.correctness is None:
             return evidence[:, 0]
-        return np.where(known, self.correctness.model(evidence), self.correctness.unknown)
+        return np.where(known, self.correctness.model(evidence, classes), self.correctness.unknown)
 
     def risk_score(self, confidence: Floats, uncalibrated: Floats, known: NDArray[np.bool_]) -> Floats:
         """What the thresholds of risk apply to: the confidence, but for two cases.

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 from scipy.special import expit
 
 from fastvqa.metrics import Floats
@@ -18,6 +19,7 @@ _LARGEST_LOG_ODDS = 1e4
 _LEAST_WEIGHT = 0.01  # keeps the probability rising strictly with the ranking
 _REVERSAL = 4.0  # the log of the odds against a model that errs most where it is surest
 _RANKING_SPREAD = 0.5  # the standard deviations of the Gaussian priors
+_OFFSET_SPREAD = 1.0
 _SPREADS = np.array([1.0, 0.5, 3.0])
 
 
@@ -28,34 +30,51 @@ class CorrectnessModel:
     ranking: Sequence[float]  # the weight of each input
     weights: Sequence[float]  # of the ranking, of its sinh, and the intercept
     ceiling: float  # the most that a val of this size can justify
+    offsets: Sequence[float] = ()  # what giving each class as the answer adds to the ranking; empty if nothing
 
-    def __call__(self, log_odds: Floats) -> Floats:
+    def __call__(self, log_odds: Floats, classes: NDArray[np.int64] | None = None) -> Floats:
         """The chance [N] that each answer is right, from its log-odds [N, H] against all others in each head."""
-        return self.ceiling * expit(_terms(_squashed(log_odds) @ self.ranking) @ self.weights)
+        offset = np.asarray(self.offsets)[classes] if self.offsets else 0
+        return self.ceiling * expit(_terms(_squashed(log_odds) @ self.ranking + offset) @ self.weights)
 
     @classmethod
     def fit(
-        cls, log_odds: Floats, correct: Floats, fitting: NDArray[np.bool_], importance: Floats | None = None
+        cls,
+        log_odds: Floats,
+        correct: Floats,
+        fitting: NDArray[np.bool_],
+        importance: Floats | None = None,
+        answers: sparse.csr_array | None = None,
     ) -> "CorrectnessModel":
-        """`importance` weighs the questions in the second stage."""
+        """`importance` weighs the questions in the second stage. With one-hot `answers`, each class gets an offset."""
         inputs = _squashed(log_odds)
-        ranking = _fit_ranking(inputs[fitting], correct[fitting])
+        answers = sparse.csr_array((len(correct), 0)) if answers is None else answers
+        ranking, offsets = _fit_ranking(inputs[fitting], answers[fitting], correct[fitting])
         ceiling = 1 - 0.5 / (len(correct) + 2)
-        terms, prior_mean = _terms(inputs @ ranking), np.array([1.0, 0, 0])
+        terms, prior_mean = _terms(inputs @ ranking + answers @ offsets), np.array([1.0, 0, 0])
         weights, _ = _logistic(terms, correct, prior_mean, _SPREADS, [_LEAST_WEIGHT, 0], ceiling, importance)
-        return cls(ranking.tolist(), weights.tolist(), ceiling)
+        return cls(ranking.tolist(), weights.tolist(), ceiling, offsets.tolist())
 
 
-def _fit_ranking(inputs: Floats, correct: Floats) -> Floats:
-    """The inputs' weights, of one sign and adding up to ±1. An inverted prior can turn a model's confidence around."""
-    heads = inputs.shape[1]
-    prior_mean, spreads = np.r_[np.full(heads, 1 / heads), 0], np.r_[np.full(heads, _RANKING_SPREAD), _SPREADS[-1]]
-    (rising, rising_loss), (falling, falling_loss) = (
-        _logistic(np.c_[sign * inputs, np.ones(len(inputs))], correct, prior_mean, spreads, [_LEAST_WEIGHT] * heads)
-        for sign in (1, -1)
-    )
-    ranking = -falling[:-1] if falling_loss + _REVERSAL < rising_loss else rising[:-1]
-    return ranking / np.abs(ranking).sum()
+def one_hot(classes: NDArray[np.int64], count: int) -> sparse.csr_array:
+    return sparse.eye_array(count, format="csr")[classes]
+
+
+def _fit_ranking(inputs: Floats, answers: sparse.csr_array, correct: Floats) -> tuple[Floats, Floats]:
+    """The inputs' weights, all of one sign, and the answers' offsets. An inverted prior can turn that sign around."""
+    heads, classes = inputs.shape[1], answers.shape[1]
+    prior_mean = np.r_[np.full(heads, 1 / heads), np.zeros(classes), 0]
+    spreads = np.r_[np.full(heads, _RANKING_SPREAD), np.full(classes, _OFFSET_SPREAD), _SPREADS[-1]]
+
+    def fit(sign: int) -> tuple[Floats, Floats, float]:
+        blocks = sign * inputs, answers, np.ones((len(inputs), 1))
+        columns = sparse.hstack([sparse.csr_array(block) for block in blocks], format="csr")
+        weights, loss = _logistic(columns, correct, prior_mean, spreads, [_LEAST_WEIGHT] * heads)
+        return sign * weights[:heads], weights[heads:-1], loss + (_REVERSAL if sign < 0 else 0)
+
+    ranking, offsets, _ = min(fit(1), fit(-1), key=lambda solution: solution[2])
+    size = np.abs(ranking).sum() + (_OFFSET_SPREAD if classes else 0)  # keeps the ranking's sinh finite
+    return ranking / size, offsets / size
 
 
 def _squashed(log_odds: Floats) -> Floats:
@@ -68,7 +87,7 @@ def _terms(ranking: Floats) -> Floats:
 
 
 def _logistic(
-    inputs: Floats,
+    inputs: Floats | sparse.csr_array,
     correct: Floats,
     prior_mean: Floats,
     spreads: Floats,
@@ -78,7 +97,7 @@ def _logistic(
 ) -> tuple[Floats, float]:
     """The likeliest weights of `ceiling · sigmoid(inputs @ weights)`, and their loss.
 
-    All but the intercept have a `least` value.
+    The first weights have a `least` value, and the others are free.
     """
     from scipy.optimize import minimize  # slow to load, and answering does not need it
 
@@ -86,7 +105,7 @@ def _logistic(
     right, wrong = importance @ correct, importance @ (1 - correct)
     target = np.where(correct > 0, (right + 1) / (right + 2), 1 / (wrong + 2))  # Platt's smoothing
     log_ceiling, log_slack = np.log(ceiling), np.log(max(1 - ceiling, 1e-300))
-    scale = 1 / np.sqrt(np.square(inputs).sum(0) / 4 + spreads**-2.0)  # about each weight's standard error
+    scale = 1 / np.sqrt((inputs * inputs).sum(0) / 4 + spreads**-2.0)  # about each weight's standard error
 
     def loss_and_gradient(steps: Floats) -> tuple[float, Floats]:
         weights = steps * scale
@@ -97,7 +116,8 @@ def _logistic(
         grad_logit = importance * (np.exp(log_right) - target) * np.exp(log_fall - log_wrong)
         return loss, (inputs.T @ grad_logit + offset / spreads) * scale
 
-    bounds = [(value / unit, None) for value, unit in zip(least, scale, strict=False)] + [(None, None)]
-    start = np.r_[least, 0] / scale
+    free = len(scale) - len(least)
+    bounds = [(value / unit, None) for value, unit in zip(least, scale, strict=False)] + [(None, None)] * free
+    start = np.r_[least, np.zeros(free)] / scale
     solution = minimize(loss_and_gradient, start, jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-12)
     return solution.x * scale, float(solution.fun)

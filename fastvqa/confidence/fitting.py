@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastvqa import metrics
 from fastvqa.confidence.calibration import Calibration, Correctness
-from fastvqa.confidence.correctness import CorrectnessModel
+from fastvqa.confidence.correctness import CorrectnessModel, one_hot
 from fastvqa.confidence.encoded import CHUNK_NUMBERS, EncodedQuestions
 from fastvqa.confidence.prior import model_prior
 from fastvqa.confidence.risk import DELTA, RiskBound, bound_risk
@@ -133,7 +134,12 @@ def _fit_distribution(calibration: Calibration, val: EncodedQuestions) -> None:
 
 
 def _fit_correctness(
-    val: EncodedQuestions, evidence: Floats, correct: Floats, siblings: Sequence[Question]
+    val: EncodedQuestions,
+    evidence: Floats,
+    classes: NDArray[np.int64],
+    correct: Floats,
+    siblings: Sequence[Question],
+    may_be_shifted: bool,
 ) -> Correctness:
     known, wrong, unanswerable = val.known, correct == 0, (val.target[:, 0] < 0).numpy()
     importance = np.ones(len(val))
@@ -141,7 +147,9 @@ def _fit_correctness(
         share = unanswerable_share(siblings, val.vocabulary, val.model.settings.min_answer_count)
         pooled = (share * len(siblings) + unanswerable.sum()) / (len(siblings) + len(val))
         importance = weights_for_share(unanswerable, pooled)
-    model = CorrectnessModel.fit(evidence[known], correct[known], fitting_rows(val.questions)[known], importance[known])
+    answers = one_hot(classes[known], len(val.vocabulary.answers)) if may_be_shifted else None
+    fitting = fitting_rows(val.questions)
+    model = CorrectnessModel.fit(evidence[known], correct[known], fitting[known], importance[known], answers)
     # Until val shows otherwise, an answer to words that were never seen is a blind guess.
     unknown = (correct[~known].sum() + 1 / len(val.vocabulary.answers)) / ((~known).sum() + 1)
     in_vocabulary = ((wrong & ~unanswerable).sum() + 1) / (wrong.sum() + 2)
@@ -149,10 +157,11 @@ def _fit_correctness(
 
 
 @torch.no_grad()
-def calibrate(val: EncodedQuestions, siblings: Sequence[Question] = ()) -> Calibrated:
+def calibrate(val: EncodedQuestions, siblings: Sequence[Question] = (), may_be_shifted: bool = False) -> Calibrated:
     """Fits the calibration that the model's settings name, and finds the prior that the model then acts on.
 
     `siblings` are the training questions if val was held out from among them, and so is known to be like them.
+    If val `may_be_shifted` from the training prior, the confidence also learns how far each answer can be trusted.
     """
     model, calibration = val.model, Calibration.for_model(val.model)
     _fit_methods(_fitting_part(val))
@@ -168,10 +177,10 @@ def calibrate(val: EncodedQuestions, siblings: Sequence[Question] = ()) -> Calib
         start += len(log_p)
     classes, evidence, uncalibrated = (torch.cat(column).cpu() for column in zip(*pieces, strict=True))
 
-    outcomes = val.outcomes(classes)
+    outcomes, inputs = val.outcomes(classes), (evidence.double().numpy(), classes.numpy())
     if calibration.kind == "correctness":
-        calibration.correctness = _fit_correctness(val, evidence.double().numpy(), outcomes.correct, siblings)
-    confidence = calibration.confidence(evidence.double().numpy(), val.known)
+        calibration.correctness = _fit_correctness(val, *inputs, outcomes.correct, siblings, may_be_shifted)
+    confidence = calibration.confidence(*inputs, val.known)
     risk_score = calibration.risk_score(confidence, uncalibrated.double().numpy(), val.known)
     outcomes = replace(outcomes, confidence=confidence, risk_score=risk_score)
     return Calibrated(calibration, model_prior(totals, model.counts), outcomes)

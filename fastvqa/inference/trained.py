@@ -93,6 +93,7 @@ class TrainedModel:
         factorise: bool = False,
         train: Sequence[Question] = (),
         held_out: bool = False,  # whether `val` was held out from among `train`
+        may_be_shifted: bool = False,  # whether `val` is any other than the run's own
         scratch: Path | None = None,
     ) -> "TrainedModel":
         """Completes `results` on `val`."""
@@ -109,7 +110,7 @@ class TrainedModel:
                     stack.enter_context(encode(model, vocabulary, questions, store, scratch)) if questions else None
                 )
                 results.rank, results.trials = fitting.choose_rank(encoded, probes)
-            calibration, prior, outcomes = fitting.calibrate(encoded, train if held_out else ())
+            calibration, prior, outcomes = fitting.calibrate(encoded, train if held_out else (), may_be_shifted)
         # If the testing pictures helped to choose among several ranks, the bound must hold for all of them at once.
         seen_val, ranks = results.rank_chosen_on or (None, 1)
         delta = DELTA / ranks if seen_val == results.val else DELTA
@@ -220,7 +221,7 @@ class TrainedModel:
         if (broken := np.flatnonzero(~np.isfinite(softmax[:, 0]) | np.isnan(evidence).any(1))).size:
             raise InputError(f"the model's output for question {questions[broken[0]].id} is not finite")
         known = knows_a_word(self.model, self.vocabulary, questions)
-        confidence = calibration.confidence(evidence, known)
+        confidence = calibration.confidence(evidence, raw_classes, known)
         if shift is not None and calibration.correctness:
             confidence = priors.carry_confidence(confidence, uncorrected, softmax[:, 0])
         return Predictions(

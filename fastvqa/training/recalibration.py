@@ -76,6 +76,7 @@ def refit(
     record = replace(record, settings=model.settings, given=record.given | choices)
     is_own_data = data.fingerprint == record.data_fingerprint
     train, own_val = data.train_and_val(record.settings.holdout) if is_own_data else ([], [])
+    is_own_val = list(val) == own_val
     return TrainedModel.fit(
         model,
         record,
@@ -85,7 +86,8 @@ def refit(
         evaluation.store_for(trained, data),
         factorise=rank is not None,
         train=train,
-        held_out="val" not in data.sizes and list(val) == own_val,
+        held_out="val" not in data.sizes and is_own_val,
+        may_be_shifted=not is_own_val,
         scratch=scratch,
     )
 

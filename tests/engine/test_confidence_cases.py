@@ -98,6 +98,20 @@ def test_twelve_right_answers_do_not_justify_certainty(tmp_path, method):
     assert not predictions.answered.any() and "12 questions cannot support" in predictions.note(0)
 
 
+@pytest.mark.parametrize("method", ["baseline", "rmlvqa"])
+def test_under_a_reversed_prior_the_confidence_learns_which_answer_to_trust(tmp_path, method):
+    home = yes_or_no(tmp_path / "home", {"train": 400}, yes=0.2, signal=0.8)
+    away = yes_or_no(tmp_path / "away", {"val": 200, "test": 500}, yes=0.9, signal=0.8)
+    train(home, tmp_path / "r", method=method, epochs=8)
+    assert not Predictor(tmp_path / "r", "cpu").trained.calibration.correctness.model.offsets
+    test = api.calibrate(tmp_path / "r", out=tmp_path / "new", data=away, device="cpu")["splits"]["test"]
+    predictions, outcomes = answers(tmp_path / "new", away)
+    said_yes = np.array(predictions.answers) == "yes"
+    gap = predictions.confidence - outcomes.correct
+    assert abs(gap[said_yes].mean()) < 0.15 and abs(gap[~said_yes].mean()) < 0.1  # the baseline seldom says yes
+    assert test["ece"] < 0.1
+
+
 def test_flipped_labels_support_no_low_risk(tmp_path, capsys):
     data = yes_or_no(tmp_path, {"train": 400, "val": 150, "test": 150}, yes=0.5, signal=3, flipped=0.25)
     bound = train(data, tmp_path / "r", method="baseline", epochs=4)["risk"]

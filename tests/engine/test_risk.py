@@ -5,7 +5,7 @@ import pytest
 
 from bench.risk import RISKS, WORLDS, World, draw_val, simulate
 from fastvqa import InputError
-from fastvqa.confidence.correctness import CorrectnessModel
+from fastvqa.confidence.correctness import CorrectnessModel, one_hot
 from fastvqa.confidence.risk import NEVER, bound_risk
 from fastvqa.confidence.split import FITTING_SHARE, fitting_rows, split_val
 from fastvqa.data.question import Question
@@ -126,3 +126,14 @@ def test_a_confidence_is_turned_around_only_on_clear_evidence():
     assert inverted(np.array([[-5.0]])) > 0.8 > 0.1 > inverted(np.array([[5.0]]))
     noise = [CorrectnessModel.fit(log_odds, 1.0 * (random.random(200) < 0.5), fitting).ranking for _ in range(30)]
     assert noise.count([1]) >= 28 and CorrectnessModel.fit(log_odds, np.ones(200), fitting & False).ranking == [1]
+
+
+def test_offsets_tell_answers_apart_that_the_log_odds_cannot():
+    random = np.random.default_rng(0)
+    log_odds, classes, fitting = random.normal(size=(400, 2)) * 3, random.integers(2, size=400), np.arange(400) < 50
+    correct = 1.0 * (random.random(400) < np.array([0.95, 0.05])[classes])
+    model = CorrectnessModel.fit(log_odds, correct, fitting, answers=one_hot(classes, 3))
+    right, wrong, unseen = model(np.zeros((3, 2)), np.arange(3))
+    assert right > 0.85 > unseen > 0.15 > wrong and model.offsets[2] == 0
+    relabelled = CorrectnessModel.fit(log_odds, np.where(fitting, correct, 1), fitting, answers=one_hot(classes, 3))
+    assert (relabelled.ranking, relabelled.offsets) == (model.ranking, model.offsets)
