@@ -21,7 +21,7 @@ from fastvqa.inference.trained import TrainedModel
 from fastvqa.run_folder import RunFolder
 from fastvqa.training.recalibration import refit
 
-from .tables import DOCS, replace_block, table
+from .tables import DOCS, over_seeds, replace_block, rounded, table
 
 RESULTS = Path(__file__).parent / "results" / "confidence.json"
 PAGE = DOCS / "confidence.md"
@@ -114,11 +114,6 @@ def shift(methods: Sequence[str], data_folder: Path, runs: Path) -> Iterator[Res
             )
 
 
-def _spread(values: Sequence[float], in_percent: bool = False) -> str:
-    scale, digits = (100, 1) if in_percent else (1, 3)
-    return f"{scale * statistics.mean(values):.{digits}f} ± {scale * statistics.stdev(values):.{digits}f}"
-
-
 def _by_method(results: list[Result]) -> Iterator[tuple[str, list[Result]]]:
     for method, label in METHODS.items():
         if runs := [run for run in results if run["method"] == method]:
@@ -129,12 +124,12 @@ def _default_tables(results: dict[str, list[Result]]) -> None:
     rows, ranks = [], []
     for study in (study for study in TEST_SPLITS if study in results):
         for label, runs in _by_method(results[study]):
-            shares = [_spread([run[name] for run in runs], True) for name in ("accuracy", "mean_confidence")]
+            shares = [over_seeds([run[name] for run in runs], 100, 1) for name in ("accuracy", "mean_confidence")]
             errors = [
-                _spread([run["uncalibrated_ece"] for run in runs]),
-                _spread([run["temperature"]["ece"] for run in runs]),
+                over_seeds([run["uncalibrated_ece"] for run in runs]),
+                over_seeds([run["temperature"]["ece"] for run in runs]),
             ]
-            rows.append([study, label, *shares, *errors, _spread([run["ece"] for run in runs])])
+            rows.append([study, label, *shares, *errors, over_seeds([run["ece"] for run in runs])])
             if runs[0]["dense"]:
                 changes = ", ".join(f"{100 * (run['accuracy'] - run['dense']['accuracy']):+.2f}" for run in runs)
                 ranks.append([study, ", ".join(str(run["rank"]) for run in runs), changes])
@@ -192,8 +187,7 @@ def main() -> None:
                     *(run for run in results.get(study, []) if run["method"] not in options.only),
                     *measured,
                 ]
-            rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 5))
-            RESULTS.write_text(json.dumps(rounded).replace("}, {", "},\n{") + "\n")
+            RESULTS.write_text(json.dumps(rounded(results)).replace("}, {", "},\n{") + "\n")
     _default_tables(results)
     for study, write in (("promises", _promise_table), ("shift", _shift_table)):
         if study in results:

@@ -2,7 +2,6 @@
 
 import argparse
 import random
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from fastvqa.data.opening import open_data
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.run_folder import RunFolder
 
-from .tables import DOCS, replace_block, table
+from .tables import DOCS, over_seeds, replace_block, table
 
 SEEDS = (1, 2, 3)
 SHORT = {"batches": "grouped", "keep": "last"}  # so val chooses no epoch
@@ -48,8 +47,7 @@ def ensembles(data: Path, runs: Path) -> list[str]:
         seeds = api.train(data, runs / name, seeds=SEEDS, resume=True, **NARROW, **choices).metrics.values()
         lines.append([label])
         for _, split, key, scale, digits in COLUMNS:
-            values = [scale * seed["splits"][split][key] for seed in seeds]
-            lines[-1].append(f"{statistics.fmean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}")
+            lines[-1].append(over_seeds([seed["splits"][split][key] for seed in seeds], scale, digits))
     return table(["", *(column[0] for column in COLUMNS)], lines)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fastvqa import api
 from fastvqa.report.comparison import Row
 
-from .tables import DOCS, replace_block, table
+from .tables import DOCS, plus_minus, replace_block, rounded, table
 
 RESULTS = Path(__file__).parent / "results" / "quality.json"
 SEEDS = (1, 2, 3)  # the defaults were chosen with seed 0
@@ -72,7 +72,7 @@ def score(study: str, runs: Path) -> list[dict[str, Any]]:
 
 
 def _spread(spread: Sequence[float] | None, scale: int, digits: int) -> str:
-    return "" if spread is None else f"{scale * spread[0]:.{digits}f} ± {scale * spread[1]:.{digits}f}"
+    return "" if spread is None else plus_minus(spread[0], spread[1], scale, digits)
 
 
 def write_table(study: str, entries: Sequence[dict[str, Any]]) -> None:
@@ -104,8 +104,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 train(study, training, options.data, options.runs)
         entries = score(study, options.runs)
         results = (json.loads(RESULTS.read_text()) if RESULTS.exists() else {}) | {study: entries}
-        rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 5))
-        RESULTS.write_text(json.dumps(rounded, sort_keys=True).replace('{"accuracy": {', '\n{"accuracy": {') + "\n")
+        text = json.dumps(rounded(results), sort_keys=True)
+        RESULTS.write_text(text.replace('{"accuracy": {', '\n{"accuracy": {') + "\n")
         write_table(study, entries)
 
 

@@ -3,6 +3,8 @@
 import argparse
 import json
 import re
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,19 @@ def replace_block(page: Path, name: str, lines: list[str]) -> None:
 
 def table(header: list[str], rows: list[list[str]]) -> list[str]:
     return ["| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows]]
+
+
+def plus_minus(mean: float, deviation: float, scale: int = 1, digits: int = 3) -> str:
+    return f"{scale * mean:.{digits}f} ± {scale * deviation:.{digits}f}"
+
+
+def over_seeds(values: Sequence[float], scale: int = 1, digits: int = 3) -> str:
+    return plus_minus(statistics.fmean(values), statistics.stdev(values), scale, digits)
+
+
+def rounded(results: Any) -> Any:
+    """With five decimals, which keeps the files of results short."""
+    return json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 5))
 
 
 def _ms(seconds: float | None) -> str:
