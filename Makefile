@@ -52,7 +52,7 @@ bench: install
 # The C++ kernels' tests at each SIMD level, on a copy built with the address and undefined-behaviour sanitisers.
 sanitize: install
 	rm -rf build/sanitize && mkdir -p build/sanitize
-	cp -r csrc fastvqa kernels tests setup.py pyproject.toml README.md LICENSE build/sanitize
+	cp -r csrc examples fastvqa kernels tests setup.py pyproject.toml README.md LICENSE build/sanitize
 	cd build/sanitize && rm -f kernels/*/*.so && \
 	CXXFLAGS='-g -fsanitize=address,undefined -fno-sanitize-recover=all' ../../$(VENV)/python setup.py -q build_ext --inplace && \
 	for level in $$(../../$(VENV)/python -c 'import fastvqa_kernels._core.native as n; n.load_cpu(); print(n.cpu.simd_levels())'); do \
