@@ -17,6 +17,7 @@ QUESTION_ONLY = "question-only"  # trains on the study's data as prepared with -
 TRAININGS: dict[str, tuple[str, dict[str, Any]]] = {
     "baseline": ("baseline", {"method": "baseline"}),
     "rmlvqa": ("RMLVQA", {"method": "rmlvqa"}),
+    "rmlvqa-long": ("RMLVQA, `--epochs 40`", {"method": "rmlvqa", "epochs": 40}),
     "glen": ("GLEN", {"method": "glen"}),
     "focal": ("focal", {"method": "focal"}),
     "adavqa": ("AdaVQA", {"method": "adavqa"}),
