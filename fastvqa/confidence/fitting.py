@@ -177,10 +177,11 @@ def calibrate(val: EncodedQuestions, siblings: Sequence[Question] = (), may_be_s
         start += len(log_p)
     classes, evidence, uncalibrated = (torch.cat(column).cpu() for column in zip(*pieces, strict=True))
 
-    outcomes, inputs = val.outcomes(classes), (evidence.double().numpy(), classes.numpy())
+    outcomes = val.outcomes(classes)
+    inputs, answers = evidence.double().numpy(), classes.numpy()
     if calibration.kind == "correctness":
-        calibration.correctness = _fit_correctness(val, *inputs, outcomes.correct, siblings, may_be_shifted)
-    confidence = calibration.confidence(*inputs, val.known)
+        calibration.correctness = _fit_correctness(val, inputs, answers, outcomes.correct, siblings, may_be_shifted)
+    confidence = calibration.confidence(inputs, answers, val.known)
     risk_score = calibration.risk_score(confidence, uncalibrated.double().numpy(), val.known)
     outcomes = replace(outcomes, confidence=confidence, risk_score=risk_score)
     return Calibrated(calibration, model_prior(totals, model.counts), outcomes)
