@@ -1,6 +1,7 @@
 """Fused operators for margin losses, low-rank heads and χ² reweighting. See docs/operators.md."""
 
 from ._core.backends import BackendError, backend, backend_for, forced_backend
+from ._core.comparison import gradient_errors
 from ._core.products import cpu_has_bf16, linear
 from .adamax.fused import FusedOptimiser, Weight
 from .adamax.op import adamax_step_
@@ -35,6 +36,7 @@ __all__ = [
     "chi2_project",
     "cpu_has_bf16",
     "forced_backend",
+    "gradient_errors",
     "kl_dro_loss",
     "linear",
     "linear_binary_cross_entropy",

@@ -5,7 +5,8 @@ forward mode `backends.choose` picks the reference, so those calls never arrive 
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from types import GenericAlias, SimpleNamespace
 from typing import Any, get_args, get_origin
@@ -13,9 +14,10 @@ from typing import Any, get_args, get_origin
 import torch
 from torch import Tensor
 
+from . import comparison
+from .comparison import Gradients
 from .torch_private import autocast_disabled, in_dispatch_mode, in_transform
 
-Gradients = Mapping[str, Tensor | None]  # by the name of the input; one that is left out gets none
 _library = torch.library.Library("fastvqa", "FRAGMENT")
 
 
@@ -158,12 +160,15 @@ def differentiate(
         if not [gradient for gradient in grad_results if gradient is not None]:
             gradients = {}
         elif torch.is_grad_enabled() or in_transform():  # the first means create_graph=True
-            gradients = _through_reference(op, reference, dict(zip(names, inputs, strict=True)), needs, grad_results)
+            gradients = _through_reference(op, reference, needs, dict(zip(names, inputs, strict=True)), grad_results)
         else:
             saved = Saved(needs=needs)
             vars(saved).update(zip(op.parameters, op.gather(inputs), strict=True))
             vars(saved).update(zip(output_names, tensors, strict=False))
             gradients = backward(saved, *grad_results)
+            if comparison.records:
+                expected = partial(_through_reference, op, reference, needs)
+                comparison.compare(op.name, gradients, expected, dict(zip(names, inputs, strict=True)), grad_results)
         return tuple([gradients.get(name) if name in needs else None for name in names])
 
     torch.library.register_autograd(op.op, any_backward, setup_context=setup_context, lib=_library)
@@ -175,8 +180,8 @@ def differentiate(
 def _through_reference(
     op: Operator,
     reference: Callable[..., Any] | None,
-    inputs: dict[str, Any],
     needs: set[str],
+    inputs: dict[str, Any],
     grad_results: Sequence[Tensor | None],
 ) -> Gradients:
     """The gradients as differentiable functions of the inputs and of `grad_results`."""
@@ -187,7 +192,7 @@ def _through_reference(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), autocast_disabled():
         # Views, so that an input that was computed from another, as with tied weights, is not counted twice.
-        leaves = {name: value.view_as(value) for name, value in inputs.items() if name in needs}
+        leaves = {name: value.view_as(value).requires_grad_() for name, value in inputs.items() if name in needs}
         results = reference(*op.gather(list((inputs | leaves).values())))
     pairs = zip((results,) if isinstance(results, Tensor) else results, grad_results, strict=True)
     used = [(result, grad.to(result.dtype)) for result, grad in pairs if grad is not None and result.requires_grad]
