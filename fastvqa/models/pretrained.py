@@ -38,7 +38,7 @@ class Pretrained(Backbone):
         super().__init__(spec)
         settings = spec.settings
         self.origin = spec.saved or settings.backbone
-        self.config = hub.load("AutoConfig", self.origin)
+        self.config = hub.load_config(self.origin)
         self.tokenizer = self.load_tokenizer()
         if spec.saved:  # the run holds every weight, so it opens without the hub
             self.model = self.part_of(hub.random_model(self.model_class, self.config)).train()
@@ -271,7 +271,7 @@ KINDS: dict[str, type[Backbone]] = {"lxmert": Lxmert, "visual_bert": VisualBert,
 
 
 def pretrained_class(origin: str | Path) -> type[Backbone]:
-    config = hub.load("AutoConfig", origin)
+    config = hub.load_config(origin)
     if not hasattr(getattr(config, "text_config", config), "vocab_size"):
         raise InputError(f"--backbone {origin} reads no text; a vision model goes to `prepare --encoder`")
     return KINDS.get(config.model_type, KINDS["text"])

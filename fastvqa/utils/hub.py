@@ -10,6 +10,7 @@ import torch
 from fastvqa.utils.errors import InputError
 
 _NAMED = 5  # tensors in a message
+_FETCH_KERNELS = ("mra", "rwkv", "yoso")  # model types that download a GPU kernel, whatever they are told
 
 
 def load(kind: str, name: str | Path, **options: Any) -> Any:
@@ -30,6 +31,15 @@ def load(kind: str, name: str | Path, **options: Any) -> Any:
         ) from error
 
 
+def load_config(name: str | Path) -> Any:
+    """A model's configuration, without its choice of attention and experts, which may name a kernel to download."""
+    config = load("AutoConfig", name, attn_implementation=None, experts_implementation=None)
+    if config.model_type in _FETCH_KERNELS or hasattr(config, "quantization_config"):
+        kind = config.model_type if config.model_type in _FETCH_KERNELS else "quantised"
+        raise InputError(f"{name} is refused, since transformers may download and run code for a {kind} model")
+    return config
+
+
 def random_model(kind: str, config: Any) -> Any:
     """A model of this shape in float32, for weights that come from elsewhere."""
     import transformers
@@ -44,7 +54,8 @@ def load_model(kind: str, name: str | Path, part_of: Callable[[Any], Any], unuse
 
     transformers itself fills whatever it cannot load with random numbers, and goes on.
     """
-    model, report = load(kind, name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True)
+    options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = load(kind, name, config=load_config(name), use_kernels=False, **options)
     part = part_of(model)
     needed = set(part.state_dict(keep_vars=True).values())
     unloaded = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}

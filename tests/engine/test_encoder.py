@@ -1,6 +1,8 @@
 """What is stored of a vision model's outputs, on small random models."""
 
 import hashlib
+import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from fastvqa import InputError
 from fastvqa.data.encoder import Encoder
+from fastvqa.utils import hub
 
 CPU = torch.device("cpu")
 SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
@@ -72,3 +75,24 @@ def test_weights_that_do_not_load_are_named(tmp_path):
     save_file(weights | {"layernorm.weight": torch.ones(3)}, path)
     with pytest.raises(InputError, match=r"layernorm\.weight, layernorm\.bias$"):
         Encoder(str(tmp_path), CPU)
+
+
+def test_a_model_brings_no_kernels_from_the_hub(encoder, tmp_path, monkeypatch):
+    def get_kernel(*arguments, **_):
+        fetched.append(arguments)
+        raise FileNotFoundError
+
+    fetched = []
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel_hub", get_kernel, raising=False)
+    assert not Encoder(str(encoder), CPU).model.use_kernels
+
+    folder = shutil.copytree(encoder, tmp_path / "asks")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": "kernels-community/any"}))
+    Encoder(str(folder), CPU)
+    hub.random_model("ViTModel", hub.load_config(folder))
+    assert not fetched
+
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    with pytest.raises(InputError, match="code for a quantised model"):
+        Encoder(str(folder), CPU)
