@@ -1,5 +1,6 @@
 """Where a batch's images come from: the store on disk, a copy on the device, or the image files."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
@@ -17,7 +18,9 @@ Indices = NDArray[np.int64]
 Pixels = Callable[[Sequence[Image]], Tensor]
 Loaded = tuple[Tensor, Tensor, Tensor]  # a batch's regions, boxes and count
 _RESIDENT_ON_CPU = 512 << 20  # bytes
-_LOADED_AT_ONCE = 128  # images
+_LOADED_AT_ONCE = 64 << 20  # bytes
+_READERS = min(8, os.cpu_count() or 1)  # threads that read one batch
+_READER_BYTES = 4 << 20  # the least that is worth a thread
 _CACHED = 4 << 20  # bytes that are gathered at once, so that they are still in the cache when they are cast
 
 
@@ -41,6 +44,7 @@ def feature_reader(
     device: torch.device,
     reused: Collection[str] = (),  # images that will be read many times; the reader then serves these alone
     dtype: torch.dtype = torch.float32,  # in which they will be asked for
+    reserve: int | None = None,  # bytes that must stay free on a GPU; by default, half of what is
 ) -> FeatureReader:
     if pixels:
         if store is None or store.entries[0].path is None:
@@ -49,7 +53,10 @@ def feature_reader(
     if store is None:
         return ResidentFeatures(torch.empty(1, 0, 0, device=device))
     rows = np.unique([store.rows[key] for key in reused])
-    room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _RESIDENT_ON_CPU
+    room = _RESIDENT_ON_CPU
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0]
+        room = free // 2 if reserve is None else free - reserve
     if 0 < 2 * len(rows) * store.counts.max() * store.width <= room:
         return resident(store, rows, device, torch.float16 if dtype == torch.float32 else dtype)
     return streamed(store, device)
@@ -60,20 +67,25 @@ def _no_regions(pixels: Tensor) -> Loaded:
 
 
 def streamed(store: FeatureStore, device: torch.device) -> FeatureReader:
+    """Threads share the reading, since one cannot keep up with a GPU. Half precision crosses the bus."""
+
     def load(rows: Indices, dtype: torch.dtype, static: bool) -> Loaded:
         counts = store.counts[rows]
-        most = (store.counts if static else counts).max()
-        on_gpu = device.type == "cuda"  # half precision crosses the bus, and widens on the other side
-        shape = len(rows), int(most), store.width
-        regions = torch.empty(shape, dtype=torch.float16, pin_memory=True) if on_gpu else _host_buffer(shape, dtype)
-        boxes = np.zeros((len(rows), most, 4), dtype=np.float32)
-        for slot, place, (features, corners) in zip(regions, boxes, store.read(rows.tolist()), strict=True):
-            slot[: len(features)] = torch.from_numpy(features)
-            place[: len(features)] = corners
-            if len(features) < most:
-                slot[len(features) :] = 0
-        small = (to_device(torch.from_numpy(array), device) for array in (boxes, counts))
-        return regions.to(device, non_blocking=True).to(dtype), next(small), next(small)
+        shape = len(rows), int((store.counts if static else counts).max()), store.width
+        on_gpu = device.type == "cuda"
+        half = torch.empty(shape, dtype=torch.half, pin_memory=True) if on_gpu else _host_buffer(shape, torch.half)
+        boxes = np.empty((*shape[:2], 4), dtype=np.float32)
+        readers = min(_READERS, half.nbytes // _READER_BYTES)
+        if readers > 1:
+            with ThreadPoolExecutor(readers) as threads:
+                list(threads.map(store.read_into, *(np.array_split(a, readers) for a in (rows, half.numpy(), boxes))))
+        else:
+            store.read_into(rows.tolist(), half.numpy(), boxes)
+        if on_gpu or dtype == torch.float16:
+            regions = half.to(device, non_blocking=True).to(dtype)
+        else:
+            regions = _host_buffer(shape, dtype).copy_(half)
+        return regions, to_device(torch.from_numpy(boxes), device), to_device(torch.from_numpy(counts), device)
 
     return load
 
@@ -103,17 +115,13 @@ class ResidentFeatures:
 
 
 def resident(store: FeatureStore, rows: Indices, device: torch.device, dtype: torch.dtype) -> ResidentFeatures:
-    """`rows` are sorted. Threads share the reading, since checksums take longer than the disk."""
+    """`rows` are sorted."""
     table = torch.empty(len(rows), store.counts.max(), store.width, dtype=dtype, device=device)
     features, read = ResidentFeatures(table, rows, store.counts[rows]), streamed(store, device)
-
-    def load(start: int) -> None:
-        slots = slice(start, start + _LOADED_AT_ONCE)
-        with torch.cuda.device_of(table):
-            features.regions[slots], features.boxes[slots], _ = read(rows[slots], torch.float16, True)
-
-    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as threads:
-        list(threads.map(load, range(0, len(rows), _LOADED_AT_ONCE)))
+    at_once = max(1, _LOADED_AT_ONCE // table[0].nbytes)
+    for start in range(0, len(rows), at_once):
+        slots = slice(start, start + at_once)
+        features.regions[slots], features.boxes[slots], _ = read(rows[slots], torch.float16, True)
     return features
 
 

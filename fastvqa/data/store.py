@@ -113,22 +113,31 @@ class FeatureStore:
         return store
 
     def read(self, rows: Sequence[int]) -> Iterator[tuple[NDArray[np.float16], NDArray[np.float32]]]:
-        """Each image's features and boxes. They last until the next is read."""
-        if self.folder is None:
-            yield from (self._arrays[row] for row in rows)
-            return
-        most = self.counts.max()
-        features, boxes = np.empty((most, self.width), dtype="<f2"), np.empty((most, 4), dtype="<f4")
-        with (self.folder / FEATURES).open("rb", 0) as first, (self.folder / BOXES).open("rb", 0) as second:
-            for row in rows:
-                pair = features[: self.counts[row]], boxes[: self.counts[row]]
-                for file, array in zip((first, second), pair, strict=True):
-                    file.seek(self._starts[row] * array.strides[0])
-                    file.readinto(array.data)
-                if not self._verified[row] and _crc32(*pair) != self.entries[row].crc32:
-                    raise InputError(f"{self.folder / FEATURES} is damaged at image {self.entries[row].key}")
-                self._verified[row] = True
-                yield pair
+        """Each image's features and boxes."""
+        for row in rows:
+            features = np.empty((1, self.counts[row], self.width), dtype="<f2")
+            boxes = np.empty((1, self.counts[row], 4), dtype="<f4")
+            self.read_into([row], features, boxes)
+            yield features[0], boxes[0]
+
+    def read_into(self, rows: Sequence[int], features: NDArray[np.float16], boxes: NDArray[np.float32]) -> None:
+        """Fills [rows, K, width] and [rows, K, 4], with zeros past each image's regions. It is thread-safe."""
+        with ExitStack() as stack:
+            paths = [self.folder / FEATURES, self.folder / BOXES] if self.folder else []
+            files = [stack.enter_context(path.open("rb", buffering=0)) for path in paths]
+            for row, *places in zip(rows, features, boxes, strict=True):
+                count = self.counts[row]
+                for index, place in enumerate(places):
+                    place[count:] = 0
+                    if files:
+                        files[index].seek(self._starts[row] * place.strides[0])
+                        files[index].readinto(place[:count].data)
+                    else:
+                        place[:count] = self._arrays[row][index]
+                if files and not self._verified[row]:
+                    if _crc32(*(place[:count] for place in places)) != self.entries[row].crc32:
+                        raise InputError(f"{paths[0]} is damaged at image {self.entries[row].key}")
+                    self._verified[row] = True
 
     def picture(self, row: int) -> Image:
         """As it was read when the data was prepared. Imported features have none."""

@@ -11,6 +11,8 @@ from torch import Tensor
 from fastvqa.data.batch import NO_LABEL, Batch
 from fastvqa.data.collator import FILLER
 from fastvqa.data.sources import Indices, ResidentFeatures, to_device
+from fastvqa.data.store import FeatureStore
+from fastvqa.methods.ensemble import VQAModel
 from fastvqa.training.sampler import BatchSampler
 
 
@@ -120,6 +122,19 @@ class DeviceBatches(Batches):
 
     def finish(self) -> None:
         self._cursor.add_(1)
+
+
+def step_memory(model: VQAModel, store: FeatureStore | None) -> int | None:
+    """A generous bound on the bytes that a GPU needs for a step and its check, or None for a backbone of unknown size.
+
+    Those are slow enough for streaming to keep up with them.
+    """
+    if store is None or not model.members[0].backbone.capturable:
+        return None
+    settings, weights = model.settings, sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    rows = -(-settings.batch_size // settings.accumulate)
+    activation = 4 * rows * int(store.counts.max()) * max(store.width, model.members[0].backbone.width)
+    return (1 << 30) + 8 * weights + (6 + 2 * settings.members) * activation
 
 
 def choose_batches(sampler: BatchSampler, dtype: torch.dtype, static: bool) -> Batches:

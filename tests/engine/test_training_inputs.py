@@ -3,15 +3,21 @@
 import json
 import os
 import stat
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from fastvqa import Predictor, api
-from fastvqa.data import images
+from fastvqa.data import images, sources
 from fastvqa.data.folder import open_folder
+from fastvqa.methods.ensemble import VQAModel
+from fastvqa.models import Spec
 from fastvqa.models.updn import UpDn
+from fastvqa.plugins import resolve
+from fastvqa.training.batches import step_memory
 from fastvqa.utils.errors import InputError
 
 from . import tiny
@@ -75,3 +81,22 @@ def test_a_model_from_format_1_reads_deep_scans_as_it_was_trained_to(picture_dat
     data = open_folder(same.path)
     assert predictor.trained.predict(data.split("test"), data.store).confidence[0] == pytest.approx(answer.confidence)
     assert (np.asarray(data.store.picture(0))[..., 0] == as_trained).all()
+
+
+def test_several_readers_give_the_batch_that_one_does(data, monkeypatch):
+    store, rows = open_folder(data).store, np.array([7, 3, 3, 20, 0])
+    alone = sources.streamed(store, torch.device("cpu"))(rows, torch.float32, False)
+    monkeypatch.setattr(sources, "_READERS", 3)
+    monkeypatch.setattr(sources, "_READER_BYTES", 1)
+    torch.testing.assert_close(sources.streamed(store, torch.device("cpu"))(rows, torch.float32, False), alone)
+    for regions, count, (features, _) in zip(alone[0], alone[2], store.read(rows), strict=True):
+        assert np.array_equal(regions[:count], features) and not regions[count:].any()
+
+
+@pytest.mark.parametrize("method", ["rmlvqa", "glen"])
+def test_vqa_cp_s_features_stay_on_a_card_of_24_gb(method):
+    settings, words = resolve({"method": method}, 438_000), [str(number) for number in range(14_000)]
+    model = VQAModel(Spec(settings, words, 2048), torch.ones(66, 2274))
+    reserve = step_memory(model, SimpleNamespace(counts=np.array([36]), width=2048))
+    weights, context = sum(parameter.nbytes for parameter in model.parameters()), 0.5 * 2**30
+    assert 2**31 < reserve < 24 * 2**30 - context - weights - 121_000 * 36 * 2048 * 2
