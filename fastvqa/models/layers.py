@@ -81,9 +81,13 @@ def bert_hidden_layer(width: int, hidden: int, dropout: float) -> nn.Sequential:
 
 
 def recurrent_states(network: nn.LSTM | nn.GRU, words: Tensor) -> Tensor:
-    """The state after each word. On a CPU it stays float32, since most have no half-precision LSTM in oneDNN."""
-    with torch.autocast("cpu", enabled=False):
-        return network(words)[0]
+    """The state after each word, in float32.
+
+    Under bfloat16 autocast cuDNN would compute in float16, where the unscaled gradients vanish. And on most processors
+    oneDNN has no LSTM in half precision.
+    """
+    with torch.autocast(words.device.type, enabled=False):
+        return network(words.float())[0]
 
 
 def mean_over_words(states: Tensor, words: Tensor) -> Tensor:

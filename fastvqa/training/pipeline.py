@@ -25,6 +25,7 @@ from fastvqa.models import Spec
 from fastvqa.plugins import ROLES, resolve
 from fastvqa.run_folder import Record, RunFolder
 from fastvqa.training import loop
+from fastvqa.training.batches import step_memory
 from fastvqa.training.best_epoch import BestEpoch
 from fastvqa.training.checkpoint import Checkpointer, Progress
 from fastvqa.training.choice import choose_step, describe
@@ -32,6 +33,7 @@ from fastvqa.training.finishing import finish
 from fastvqa.training.logs import tensorboard
 from fastvqa.training.more_epochs import extend
 from fastvqa.training.sampler import BatchSampler
+from fastvqa.training.selfcheck import plain_pytorch
 from fastvqa.training.warm_start import WarmStart, with_inherited
 from fastvqa.utils.console import log
 from fastvqa.utils.device import DTYPES, choose_precision
@@ -111,7 +113,8 @@ def _train(
     def load(questions: Sequence[Question], reused: bool = False, dtype: torch.dtype = torch.float32) -> Collator:
         may_keep = reused and (backbone.has_fixed_pixels or not backbone.reads_pixels)
         images = {question.image for question in questions} if may_keep else ()
-        reader = feature_reader(data.store, backbone.pixels if backbone.reads_pixels else None, device, images, dtype)
+        pixels = backbone.pixels if backbone.reads_pixels else None
+        reader = feature_reader(data.store, pixels, device, images, dtype, step_memory(model, data.store))
         collator = Collator(questions, vocabulary, backbone.tokenise, data.store, reader, device)
         return backbone.precompute(collator, lasting=data.path is not None)
 
@@ -133,7 +136,7 @@ def _train(
             member.backbone.fit_inputs(sampler.collator)
     step, backend = choose_step(model, sampler, DTYPES[precision], compiled)
     if backend != fk.backend_for(model.counts):  # kernels that failed the check must not evaluate either
-        rest_of_run.enter_context(fk.backend(backend))
+        rest_of_run.enter_context(plain_pytorch())
     log(
         f"{settings.method} on {settings.backbone}, preset {settings.preset}; back end {backend}, {precision}, "
         f"{describe(step)} step"

@@ -1,7 +1,12 @@
-"""Before training: does the step that will train do to this model what plain PyTorch does?"""
+"""Before training: does the step that will train do to this model what plain PyTorch does?
+
+Two things are compared. The whole step shows faults of a graph, a compiler, a library or the optimiser. But there a
+small term's gradient hides in the rounding of the others, and clipping hides a common factor. So each fused operator
+is also held to its reference, on the inputs that it gets in this step.
+"""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -13,23 +18,39 @@ from fastvqa.methods.ensemble import VQAModel
 from fastvqa.training.optimiser import Optimiser
 from fastvqa.training.step import EagerStep
 from fastvqa.training.tuned_optimiser import TunedOptimiser
-from fastvqa.utils.distributed import anyone, sum_gradients
+from fastvqa.utils.distributed import anyone, collect, sum_gradients
 from fastvqa.utils.errors import InputError
 
-# Relative errors. Rounding flips some ReLUs, which the gradient feels more than the loss.
-_FULL, _MIXED = {"loss": 1e-4, "gradient": 1e-2}, {"loss": 3e-2, "gradient": 0.3}
-_UPDATE = 1e-2
-_LOSS_SCALE = 256.0  # keeps float16 gradients from vanishing
+# The largest relative errors. Rounding flips some ReLUs, which the whole gradient feels more than the loss.
+_FULL = {"loss": 1e-4, "gradient": 1e-2, "operators": 1e-2, "update": 1e-2}
+_MIXED = {"loss": 3e-2, "gradient": 0.3, "operators": 0.1, "update": 1e-2}
+_FLOOR = 0.02  # of the whole gradient's norm: a tensor's error is relative to at least this
+_LOSS_SCALES = (65536.0, 4096.0, 256.0, 16.0, 1.0, 1 / 16)  # float16 takes the first that does not overflow
 _FEW_ROWS = 16  # for a backbone that may be too large for a whole batch in float32
 
 
 class Disagreement(Exception):
-    """The step and plain PyTorch gave different results."""
+    """The step does not give plain PyTorch's results."""
+
+
+@contextmanager
+def plain_pytorch() -> Iterator[None]:
+    """Neither our kernels nor cuDNN's."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        with fk.backend("reference"):
+            yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 class _Result(NamedTuple):
     loss: Tensor
     gradients: list[Tensor]  # clipped
+
+    @property
+    def is_finite(self) -> bool:
+        return bool((self.loss + nn.utils.get_total_norm(self.gradients)).isfinite())
 
 
 class _GradientsOnly(Optimiser):
@@ -49,10 +70,10 @@ class _GradientsOnly(Optimiser):
         self.zero_grad()
 
 
-def _late_in_training(optimiser: Optimiser) -> None:
+def _late_in_training(optimiser: Optimiser, loss_scale: float) -> None:
     """Terms that start half way, such as RMLVQA's instance margin, must be checked too."""
     optimiser.counters["step"].fill_(3 * optimiser.steps // 4)
-    optimiser.counters["scale"].fill_(_LOSS_SCALE)
+    optimiser.counters["scale"].fill_(loss_scale)
     optimiser.refresh()
 
 
@@ -66,9 +87,9 @@ def _restoring(tensors: Iterable[Tensor]) -> Iterator[None]:
             tensor.detach().copy_(value)
 
 
-def _gradients(step: EagerStep, indices: Indices, dtype: torch.dtype, compiled: bool) -> _Result:
+def _gradients(step: EagerStep, indices: Indices, dtype: torch.dtype, compiled: bool, loss_scale: float) -> _Result:
     optimiser = _GradientsOnly(step.model, step.optimiser.steps, loss_scaling=False)
-    _late_in_training(optimiser)
+    _late_in_training(optimiser, loss_scale)
     with _restoring(step.model.buffers()):
         EagerStep(step.model, optimiser, step.batches, dtype, compiled)(indices, 0)
     return optimiser.result
@@ -82,37 +103,43 @@ def _distance(first: Iterable[Tensor], second: Iterable[Tensor]) -> Tensor:
     return torch.stack([(a.detach().float() - b.detach()).norm() for a, b in zip(first, second, strict=True)])
 
 
-def _take_tuned_step(step: EagerStep, optimiser: TunedOptimiser, indices: Indices) -> tuple[_Result | None, float]:
-    """One real step, which is then undone. Its gradient shows in the first moment, and there is none if it overflowed.
+def _take_tuned_step(
+    step: EagerStep, optimiser: TunedOptimiser, indices: Indices, loss_scale: float
+) -> tuple[_Result, float]:
+    """One real step, which is then undone. Its gradient shows in the first moment.
 
     The second result is how far its update is from the plain optimiser's on that gradient.
     """
     parameters = optimiser.all_parameters
     with _restoring([*parameters, *step.model.buffers(), *optimiser.state().values()]):
-        _late_in_training(optimiser)
+        _late_in_training(optimiser, loss_scale)
         step(indices, 0)
         gradients = [optimiser.fused.moments[parameter][0] / (1 - 0.9) for parameter in parameters]
-        loss, skipped = optimiser.counters["loss_sum"].clone(), not optimiser.counters["updates"]
-        taken = optimiser.counters["updates"] + optimiser.counters["streak"] == 1
+        loss = optimiser.counters["loss_sum"].where(optimiser.counters["updates"] == 1, torch.nan)
         updated = [parameter.detach().clone() for parameter in parameters]
         cast = [w.parameter if w.gain is None else w.parameter * w.gain / w.parameter.norm() for w in optimiser.weights]
         cast_error = _relative(_distance(optimiser.fused.working, cast).norm(), nn.utils.get_total_norm(cast))
     optimiser.refresh()
-    if not taken:
-        raise Disagreement("on the first batch it did not reach the optimiser")
-    if skipped:
-        return None, 0.0
 
     plain, moved = Optimiser(step.model, optimiser.steps, loss_scaling=False), _distance(updated, parameters).norm()
-    with _restoring(parameters), fk.backend("reference"):
-        _late_in_training(plain)
+    with _restoring(parameters), plain_pytorch():
+        _late_in_training(plain, 1.0)
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient * _LOSS_SCALE
+            parameter.grad = gradient.clone()
         plain.apply(loss)
         rounding = 1e-4 * nn.utils.get_total_norm(updated)
         update_error = _relative(_distance(updated, parameters).norm(), moved + rounding)
     plain.zero_grad()
     return _Result(loss, gradients), max(update_error, cast_error)
+
+
+def _operator_errors(step: EagerStep, indices: Indices, loss_scale: float) -> dict[str, float]:
+    """From an eager pass with the step's own weights, shapes and precision, which so takes the same kernels."""
+    eager = EagerStep(step.model, step.optimiser, step.batches, step.dtype)
+    with eager.leaving_no_trace(), fk.gradient_errors() as errors:
+        _late_in_training(step.optimiser, loss_scale)
+        eager(indices, 0)
+    return errors
 
 
 @contextmanager
@@ -138,11 +165,16 @@ def _without_dropout(model: VQAModel) -> Iterator[None]:
     model.eval()
     for member in model.members:
         member.method.training = True
+    # cuDNN's recurrent layers have a gradient only in training mode.
+    recurrent = {layer: layer.dropout for layer in model.modules() if isinstance(layer, nn.RNNBase)}
+    for layer in recurrent:
+        layer.training, layer.dropout = True, 0.0
     try:
-        with torch.backends.cudnn.flags(enabled=False):  # cuDNN's recurrent layers have no gradient in eval mode
-            yield
+        yield
     finally:
         model.train()
+        for layer, dropout in recurrent.items():
+            layer.dropout = dropout
 
 
 @torch.no_grad()
@@ -151,39 +183,56 @@ def _evaluation_error(step: EagerStep, indices: Indices) -> float:
     model, batch = step.model, step.batches.collator.batch(indices[:_FEW_ROWS])
     with _without_dropout(model):
         features = model.encode(batch)
-        with fk.backend("reference"):
+        with plain_pytorch():
             expected = model.encode(batch)
     return _relative(_distance(features, expected).norm(), nn.utils.get_total_norm(expected))
 
 
-def check_step(step: EagerStep, indices: Indices) -> dict[str, float]:
-    """Returns the relative errors, or raises `Disagreement`. The model and the optimiser end as they were."""
+def _float32_limits(model: VQAModel) -> dict[str, float]:
+    """TF32 rounds as float16 does. cuDNN takes it by default."""
+    has_cudnn_layers = any(isinstance(layer, nn.RNNBase | nn.Conv1d | nn.Conv2d) for layer in model.modules())
+    uses_tf32 = torch.get_float32_matmul_precision() != "highest" or (model.counts.is_cuda and has_cudnn_layers)
+    return _MIXED if uses_tf32 else _FULL
+
+
+def _errors(step: EagerStep, indices: Indices) -> tuple[dict[str, float], dict[str, float]]:
+    """Those of the whole step, and those of each operator. Every process takes the same way through here."""
     optimiser, errors = step.optimiser, {}
-    if isinstance(optimiser, TunedOptimiser):
-        result, errors["update"] = _take_tuned_step(step, optimiser, indices)
-        with _same_dropout(step, indices), fk.backend("reference"):
-            expected = _gradients(step, indices, torch.float32, compiled=False)
-    else:  # its update is torch's own
-        with _without_dropout(step.model):
-            result = _gradients(step, indices[:_FEW_ROWS], step.dtype, step.compiled)
-            with fk.backend("reference"):
-                expected = _gradients(step, indices[:_FEW_ROWS], torch.float32, compiled=False)
+    is_tuned = isinstance(optimiser, TunedOptimiser)
+    indices = indices if is_tuned else indices[:_FEW_ROWS]
+    with _same_dropout(step, indices) if is_tuned else _without_dropout(step.model), plain_pytorch():
+        expected = _gradients(step, indices, torch.float32, compiled=False, loss_scale=1.0)
     if anyone(not expected.loss.isfinite())[0]:
         raise InputError("the first batch's loss is not finite, even in plain float32 PyTorch")
 
-    errors["evaluation"] = _evaluation_error(step, indices)
-    if result is not None and nn.utils.get_total_norm(result.gradients).isfinite():
-        # Each tensor is held to its own size, or a fault in one layer would hide behind the others.
-        sizes = torch.stack([gradient.norm() for gradient in expected.gradients])
-        floor = 0.25 * sizes.norm().clamp_min(1e-3)
-        errors["gradient"] = (_distance(result.gradients, expected.gradients) / sizes.clamp_min(floor)).max().item()
-        errors["loss"] = _relative((result.loss - expected.loss).abs(), expected.loss.abs().clamp_min(1))
-    elif step.dtype != torch.float16:  # there, loss scaling deals with an overflow
-        errors["gradient"] = float("nan")
+    with nullcontext() if is_tuned else _without_dropout(step.model):
+        for loss_scale in _LOSS_SCALES if step.dtype == torch.float16 else [1.0]:
+            if isinstance(optimiser, TunedOptimiser):
+                result, errors["update"] = _take_tuned_step(step, optimiser, indices, loss_scale)
+            else:  # its update is torch's own
+                result = _gradients(step, indices, step.dtype, step.compiled, loss_scale)
+            if not anyone(not result.is_finite)[0]:
+                break
+        by_operator = _operator_errors(step, indices, loss_scale)
 
-    float32 = _FULL if torch.get_float32_matmul_precision() == "highest" else _MIXED  # TF32 rounds as float16 does
-    limits = (float32 if step.dtype == torch.float32 else _MIXED) | {"update": _UPDATE, "evaluation": float32["loss"]}
-    wrong = [f"{error:.1e} in the {name}" for name, error in errors.items() if not error <= limits[name]]
-    if wrong:
-        raise Disagreement(f"on the first batch it differs from plain PyTorch by {' and '.join(wrong)}")
-    return errors
+    # Each tensor is held to its own size, or a fault in one layer would hide behind the others.
+    sizes = torch.stack([gradient.norm() for gradient in expected.gradients])
+    floor = _FLOOR * sizes.norm().clamp_min(1e-3)
+    errors["gradient"] = (_distance(result.gradients, expected.gradients) / sizes.clamp_min(floor)).max().item()
+    errors["loss"] = _relative((result.loss - expected.loss).abs(), expected.loss.abs().clamp_min(1))
+    errors["evaluation"] = _evaluation_error(step, indices)
+    return errors, by_operator
+
+
+def check_step(step: EagerStep, indices: Indices) -> dict[str, float]:
+    """Returns the relative errors, or raises `Disagreement` in every process. It leaves no trace in the run."""
+    errors, by_operator = _errors(step, indices)
+    float32 = _float32_limits(step.model)
+    limits = (float32 if step.dtype == torch.float32 else _MIXED) | {"evaluation": float32["loss"]}
+    wrong = [
+        f"{error:.1e} in the gradient of {name}" for name, error in by_operator.items() if error > limits["operators"]
+    ]
+    wrong += [f"{error:.1e} in the {name}" for name, error in errors.items() if not error <= limits[name]]
+    if wrong := next(filter(None, collect(wrong)), []):
+        raise Disagreement(f"on the first batch it differs from plain PyTorch by {' and '.join(wrong[:3])}")
+    return errors | {"operators": max(by_operator.values(), default=0.0)}

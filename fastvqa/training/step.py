@@ -134,7 +134,7 @@ class EagerStep:
             self._update(self._loss)
 
     @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
+    def leaving_no_trace(self) -> Iterator[None]:
         changing = [*self.optimiser.counters.values(), *self.model.buffers()]
         before = [tensor.clone() for tensor in changing]
         self.optimiser.counters["held"].fill_(1)
@@ -148,7 +148,7 @@ class EagerStep:
     def warm_up(self, indices: Indices) -> None:
         """Does what the first step would wait for, and leaves the model and the optimiser as they were."""
         if self.compiled:
-            with self._leaving_no_trace():
+            with self.leaving_no_trace():
                 self(indices, 0)
 
     def close(self) -> None:
@@ -165,7 +165,7 @@ class CapturedStep(EagerStep):
 
     def warm_up(self, indices: Indices) -> None:
         parts, stages = zip(*super()._stages(), strict=True)
-        with self._leaving_no_trace():
+        with self.leaving_no_trace():
             self._replays = list(zip(parts, capture(stages, lambda: self.batches.advance(indices)), strict=True))
 
     def close(self) -> None:

@@ -11,3 +11,8 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal: int, message: str = "stopped") -> None:
         super().__init__(message)
         self.signal = signal
+
+
+def one_line(error: Exception) -> str:
+    """A library's error, for quoting in a message. Compilers put the cause last."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-500:]}"

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastvqa.utils.errors import InputError, one_line
+
 _overlapping = False
 
 
@@ -72,8 +74,16 @@ def capture(stages: Sequence[Callable[[], None]], before: Callable[[], None]) ->
             torch.cuda.synchronize()
     before()
     pool = torch.cuda.graph_pool_handle()
-    for graph, stage in zip(graphs, stages, strict=True):
-        # NCCL's watchdog thread makes calls that the default mode would take for errors.
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"), overlapping(True):
-            stage()
+    try:
+        for graph, stage in zip(graphs, stages, strict=True):
+            # NCCL's watchdog thread makes calls that the default mode would take for errors.
+            recording = torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local")
+            with recording, overlapping(True):
+                stage()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # torch may leave the stream and the generator capturing, so no other step can follow
+        raise InputError(
+            f"the step cannot be captured in a CUDA graph ({one_line(error)}); --no-compile trains without one"
+        ) from error
     return [graph.replay for graph in graphs]

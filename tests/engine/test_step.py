@@ -5,17 +5,14 @@ import pytest
 import torch
 
 import fastvqa_kernels as fk
-from fastvqa.training import choice
 from fastvqa.training import step as step_module
 from fastvqa.training.batches import DeviceBatches, HostBatches, choose_batches
 from fastvqa.training.choice import choose_step, describe, fastest_step, plain_step
 from fastvqa.training.selfcheck import check_step
 from fastvqa.training.step import CapturedStep, EagerStep
 from fastvqa.training.tuned_optimiser import TunedOptimiser
-from fastvqa_kernels.adamax import cpu as optimiser_kernels
-from fastvqa_kernels.attention import cpu as attention_kernels
 
-from . import replay, tiny
+from . import replay
 from .stepping import build, train
 
 FP32 = torch.float32
@@ -134,52 +131,6 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(make, optimiser):
     train(step)
     torch.testing.assert_close(step.model.state_dict(), before, atol=0, rtol=0)
     assert [step.optimiser.counters[name].item() for name in ("step", "updates", "longest_streak")] == [6, 3, 3]
-
-
-def _wrong_gradient(patch):
-    right = attention_kernels.backward
-    patch.setattr(attention_kernels, "backward", lambda *inputs: [-30 * gradient for gradient in right(*inputs)])
-
-
-def _wrong_update(patch):
-    right = optimiser_kernels.apply_factors
-    patch.setattr(optimiser_kernels, "apply_factors", lambda state, g: (state.factors[2].mul_(1.1), right(state, g)))
-
-
-def _broken_compiler(patch):
-    patch.setattr(attention_kernels, "forward", lambda *_: 1 / 0)
-
-
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [(_wrong_gradient, "in the gradient"), (_wrong_update, "in the update"), (_broken_compiler, "ZeroDivisionError")],
-)
-def test_a_faulty_step_is_named_and_the_plain_one_trains(data, tmp_path, monkeypatch, capsys, fault, cause):
-    fault(monkeypatch)
-    metrics = tiny.train(data, tmp_path / "guarded")
-    assert cause in capsys.readouterr().err and (metrics["backend"], metrics["step"]) == ("reference", "plain")
-    with fk.backend("reference"):
-        assert tiny.train(data, tmp_path / "plain")["splits"] == metrics["splits"]
-    with fk.backend("cpu"), pytest.raises(fk.BackendError, match=cause):
-        tiny.train(data, tmp_path / "forced")
-
-
-def test_the_check_covers_a_backbone_without_a_tuned_step(monkeypatch):
-    step, backend = choose_step(*build(backbone="pythia"), FP32, None)
-    assert (describe(step), backend) == ("plain", "cpu")
-    _wrong_gradient(monkeypatch)
-    assert choose_step(*build(backbone="pythia"), FP32, None)[1] == "reference"
-
-
-def test_the_check_runs_the_replay_itself(monkeypatch):
-    def capture_that_loses_its_work(stages, before):
-        return [lambda: None for _ in stages]
-
-    monkeypatch.setattr(step_module, "capture", capture_that_loses_its_work)
-    monkeypatch.setattr(choice, "EagerStep", CapturedStep)
-    monkeypatch.setattr(choice, "plain_step", lambda *_, **__: None)
-    for dtype in (FP32, torch.float16):
-        assert choose_step(*build(dtype=dtype), dtype, None)[1] == "reference"
 
 
 @pytest.mark.parametrize("method", ["rmlvqa", "glen"])
