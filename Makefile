@@ -61,6 +61,6 @@ sanitize: install
 		../../$(VENV)/python -m pytest tests/kernels -q -m 'not slow' -k 'not (triton or reference or cuda or compiles)' || exit 1; \
 	done
 
-# For a GPU machine with no network: it installs nothing, and uses the Python that it finds.
+# For a GPU machine with no network: it installs nothing, and uses the Python that it finds. STAGES names some stages.
 gpu:
-	PYTHONPATH=.:kernels $(PYTHON) -m bench.gpu --out $(RESULTS)
+	PYTHONPATH=.:kernels $(PYTHON) -m bench.gpu --out $(RESULTS) $(STAGES)

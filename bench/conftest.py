@@ -1,11 +1,12 @@
 """The `race` fixture: times fastvqa and its rivals in turns, so that drift in the machine hits all alike."""
 
-import json
 import statistics
 from pathlib import Path
 
 import pytest
 import torch
+
+from fastvqa.utils.files import write_json
 
 from . import measure
 from .tables import summary_lines
@@ -22,6 +23,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[RESULTS] = []
+
+
+def save(config):
+    """After every race and in one piece, so that a crash or a time limit loses only the race in progress."""
+    if path := config.getoption("--results", None):
+        write_json(path, {"machine": measure.machine(), "results": config.stash[RESULTS]})
 
 
 @pytest.fixture(autouse=True)
@@ -72,16 +79,15 @@ def race(benchmark, request):
                 "limit": "products" if flops else "bandwidth",
                 "share_of_limit": limit / median["fastvqa"],
             }
-            if measure.DEVICE == "cuda":
-                row["on_device"] = {who: measure.on_device(job) for who, job in jobs.items()}
         else:
             peaks["fastvqa"] = benchmark.pedantic(lambda: measure.peak_bytes(ours), rounds=1)
             peaks |= {who: measure.peak_bytes(job) for who, job in rivals.items()}
-        benchmark.extra_info.update(row)
         request.config.stash[RESULTS].append(row)
-        if path := request.config.getoption("--results", None):  # after every race, so that a crash loses only one
-            results = {"machine": measure.machine(), "results": request.config.stash[RESULTS]}
-            path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+        save(request.config)  # before the profiler, which not every machine allows
+        if timed and measure.DEVICE == "cuda":
+            row["on_device"] = {who: measure.on_device(job) for who, job in jobs.items()}
+            save(request.config)
+        benchmark.extra_info.update(row)
         return row
 
     return run

@@ -1,98 +1,150 @@
-"""`make gpu`: builds, tests and benchmarks within ten minutes, whichever of them fail, and ends with the table.
+"""`make gpu`: checks, tests and times the GPU code within ten minutes, and leaves one file to send back.
 
-Without a GPU it rehearses the same stages on a few cases, and says so in its results.
+Without a GPU it rehearses the same stages on a few cases.
 """
 
 import argparse
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from .tables import summary_lines
+from .gpu_report import Report
 
-BUDGET = 570  # seconds
+BUDGET = 570  # seconds, which leaves some of the ten minutes for starting Python
+GRACE = 8  # the last seconds of a stage's time, between SIGINT and SIGKILL
+POLL = 0.5  # seconds between two looks at a running stage
+APART = "whole-run"  # runs only when it is named
+PYTEST = "-m pytest -p bench.live_failures --no-summary --tb=short --maxfail=50 --continue-on-collection-errors"
 
 
-def stages(gpu: bool, out: Path) -> dict[str, tuple[int, list[str]]]:
-    """Each stage's most seconds and its arguments to Python. None runs past the ten minutes."""
-    whole_run = [] if gpu else ["--questions", "300", "--images", "30", "--epochs", "1", "--preset", "small"]
-    tests = (
-        ["-k", "(triton or cuda or gpu) and not compile", "-n", "8"]
-        if gpu
-        else ["-k", "test_chi2 and cpu", "-m", "not slow"]
-    )
+class Stage(NamedTuple):
+    seconds: float  # its share of the budget
+    command: list[str]
+    skipped_because: str = ""
 
-    def benchmark(name: str) -> list[str]:
-        options = ["--benchmark-only", "--results", str(out / f"{name}.stage.json")]
-        return ["-m", "pytest", "-q", "--tb=short", f"bench/test_{name}.py", *options]
 
+def stages(gpu: bool, timings: Path) -> dict[str, Stage]:
+    """The most telling come first. Those that time something write to `timings`."""
+    python = [sys.executable, "-u"]
+    pytest, check = [*python, *PYTEST.split()], [*python, "-m", "fastvqa_kernels.check"]
+
+    def benchmarks(chosen: str, rehearsed: str) -> list[str]:
+        return [*pytest, "-v", "bench", "--benchmark-only", f"--results={timings}", "-k", chosen if gpu else rehearsed]
+
+    workers = min(8, os.cpu_count() or 1)
+    tests = ["(triton or cuda or gpu) and not compile", f"-n{workers}"] if gpu else ["test_chi2 and cpu", "-mnot slow"]
+    # Within one of torch's cached blocks, an access out of bounds would pass. Libraries probe by calls that fail.
+    sanitizer = "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
+    no_sanitizer = "" if shutil.which("compute-sanitizer") else "compute-sanitizer is not on the PATH"
+    small = [] if gpu else ["--questions", "300", "--images", "100", "--epochs", "1", "--preset", "small"]
     return {
-        "build": (120, ["setup.py", "-q", "build_ext", "--inplace"]),
-        "tests": (180, ["-m", "pytest", "-q", "--tb=short", "tests", *tests]),
-        "check": (60, ["-m", "fastvqa_kernels.check"]),
-        "step": (180, [*benchmark("step"), *([] if gpu else ["-k", "evaluation"])]),
-        "whole-run": (200, ["-m", "bench.whole_run", *whole_run]),
-        "operators": (BUDGET, [*benchmark("operators"), *([] if gpu else ["-k", "chi2_dro_loss"])]),
+        "check": Stage(80, check),  # Triton needs no build
+        "build": Stage(50, [*python, "setup.py", "-q", "build_ext", "--inplace"]),
+        "step": Stage(150, benchmarks("shuffled", "test_evaluation")),
+        "tests": Stage(130, [*pytest, "-q", "tests", "-k", *tests]),
+        "linear-loss": Stage(70, benchmarks("test_linear_loss", "test_linear_loss and 32")),
+        "sanitizer": Stage(50, [*sanitizer.split(), *check], no_sanitizer if gpu else "it needs a GPU"),
+        "other-timings": Stage(40, benchmarks("not (shuffled or test_linear_loss)", "chi2_dro_loss")),
+        APART: Stage(BUDGET, [*python, "-m", "bench.whole_run", f"--results={timings}", *small]),
     }
 
 
-def run_stage(arguments: list[str], limit: float) -> dict[str, Any]:
-    start, pipes = time.monotonic(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen([sys.executable, *arguments], text=True, start_new_session=True, **pipes) as process:
-        try:
-            output = process.communicate(timeout=limit)[0]
-            outcome = "failed" if process.returncode else "passed"
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)  # with the workers that it started
-            output, outcome = process.communicate()[0], "out of time"
-    return {"outcome": outcome, "seconds": round(time.monotonic() - start), "output": output.splitlines()[-150:]}
+def deadlines(chosen: dict[str, Stage], start: float) -> dict[str, float]:
+    """The stages divide the budget by their shares. What one leaves unused goes to the next."""
+    total, ends = sum(stage.seconds for stage in chosen.values()), {}
+    for name, stage in chosen.items():
+        ends[name] = start = start + BUDGET * stage.seconds / total
+    return ends
 
 
-def collect_timings(out: Path, gpu: bool) -> list[dict[str, Any]]:
-    """The rows that the stages timed. A GPU's go into gpu.json, where they replace earlier rows of the same jobs."""
-    rows, saved = [], out / "gpu.json"
-    for path in sorted(out.glob("*.stage.json"), reverse=True):
-        timings = json.loads(path.read_text())
-        path.unlink()
-        rows += timings["results"]
-        if gpu:
-            before = json.loads(saved.read_text()) if saved.exists() else timings
-            kept = before["results"] if before["machine"] == timings["machine"] else []
-            by_job = {(row["name"], row["size"], row["dtype"]): row for row in kept + timings["results"]}
-            merged = timings | {"results": list(by_job.values())}
-            saved.write_text(json.dumps(merged, indent=1, ensure_ascii=False) + "\n")
-    return rows
+def supervise(command: list[str], log: Path, deadline: float, look: Callable[[], None]) -> str:
+    """Runs a command and calls `look` now and then. It returns the outcome by the deadline, and leaves no process."""
+    with log.open("w") as file:
+        process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, start_new_session=True)
+
+    def ends_by(moment: float) -> bool:
+        while process.poll() is None and time.monotonic() < moment:
+            look()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(POLL)
+        return process.poll() is not None
+
+    def tell_its_group(number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, number)
+
+    try:
+        if not ends_by(deadline - GRACE):
+            return "out of time"
+        return f"failed with exit code {process.returncode}" if process.returncode else "passed"
+    except KeyboardInterrupt:
+        return "interrupted"
+    finally:
+        tell_its_group(signal.SIGINT)  # so that Python says where it was, and pytest what had passed
+        with suppress(KeyboardInterrupt):
+            ends_by(time.monotonic() + GRACE)
+        tell_its_group(signal.SIGKILL)
+        process.wait()
+
+
+def run_stage(name: str, stage: Stage, deadline: float, timings: Path, report: Report) -> str:
+    """Prints the stage's output as it comes, and keeps the report up to date in case this process is killed."""
+    start, log, shown = time.monotonic(), timings.with_name(f"{name}.log"), ""
+    print(f"\n== {name}: at most {deadline - start:.0f} s", flush=True)
+    timings.unlink(missing_ok=True)
+    log.touch()
+
+    def record(outcome: str = "unfinished") -> None:
+        nonlocal shown
+        output = log.read_text(errors="replace")
+        print(output[len(shown) :], end="", flush=True)
+        shown = output
+        state = {"outcome": outcome, "seconds": round(time.monotonic() - start), "output": output.splitlines()}
+        report.record(name, state, json.loads(timings.read_text()) if timings.exists() else {})
+
+    if stage.skipped_because:
+        outcome = f"skipped: {stage.skipped_because}"
+    else:
+        outcome = supervise(stage.command, log, deadline, record)
+    record(outcome)
+    print(f"== {name}: {outcome}", flush=True)
+    return outcome
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("bench/results"), help="the folder for the results")
-    parser.add_argument("stages", nargs="*", help="only these, with no limit but the ten minutes")
-    options, end, gpu = parser.parse_args(), time.monotonic() + BUDGET, torch.cuda.is_available()
-    options.out.mkdir(parents=True, exist_ok=True)
-    device = torch.cuda.get_device_name() if gpu else "no GPU: a rehearsal on the CPU"
-    results: dict[str, Any] = {"device": device, "torch": torch.__version__, "stages": {}}
-    print(device, flush=True)
-    known = stages(gpu, options.out)
-    if unknown := set(options.stages) - set(known):
-        parser.error(f"there is no stage {unknown.pop()}; choose from {', '.join(known)}")
-    for name in options.stages or known:
-        limit, arguments = known[name]
-        limit = max(1, min(BUDGET if options.stages else limit, end - time.monotonic()))
-        stage = results["stages"][name] = run_stage(arguments, limit)
-        (options.out / "stages.json").write_text(json.dumps(results, indent=1) + "\n")
-        print(f"{name}: {stage['outcome']} ({stage['seconds']} s)", flush=True)
-    print(f"each stage's output: {options.out / 'stages.json'}\n")
-    print(*results["stages"].get("whole-run", {}).get("output", [])[-3:], "", sep="\n")
-    print(*summary_lines(collect_timings(options.out, gpu)), sep="\n")
-    sys.exit(any(stage["outcome"] != "passed" for stage in results["stages"].values()))
+    parser.add_argument("--out", type=Path, default=Path("bench/results"), help="the folder for the file")
+    parser.add_argument("stages", nargs="*", help="only these, which share the ten minutes and add to the file")
+    options, start, gpu = parser.parse_args(), time.monotonic(), torch.cuda.is_available()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a stage has its own session, and hears none
+        signal.signal(number, signal.default_int_handler)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        timings, outcomes = Path(scratch, "timings.json"), []
+        known = stages(gpu, timings)
+        if unknown := set(options.stages) - set(known):
+            parser.error(f"there is no stage {unknown.pop()}; choose from {', '.join(known)}")
+        chosen = {name: known[name] for name in options.stages or known if options.stages or name != APART}
+        options.out.mkdir(parents=True, exist_ok=True)
+        report = Report(options.out / ("gpu.json" if gpu else "rehearsal.json"), add=bool(options.stages))
+        print(report.content["machine"]["device"] if gpu else "no GPU: a rehearsal on the CPU")
+        for name, deadline in deadlines(chosen, start).items():
+            outcomes.append(run_stage(name, chosen[name], deadline, timings, report))
+            if outcomes[-1] == "interrupted":
+                break
+    print("", *report.summary(), "", f"Everything is in {report.path}.", sep="\n")
+    sys.exit(0 if all(outcome.startswith(("passed", "skipped")) for outcome in outcomes) else 1)
 
 
 if __name__ == "__main__":

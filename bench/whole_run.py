@@ -15,19 +15,25 @@ import numpy as np
 
 from fastvqa.data.folder import write_folder
 from fastvqa.data.question import Question
-from fastvqa.data.store import Regions, StoreWriter
+from fastvqa.data.store import Regions, StoreWriter, as_stored
+from fastvqa.utils.files import write_json
 
 from . import paper_size
 
 VAL = 10_000  # questions, and as many for test
+DISTINCT = 64  # images, of which the others are copies
 
 
 def write_data(folder: Path, questions: int, images: int) -> None:
     random, texts = np.random.RandomState(0), paper_size.synthetic_texts()
-    features = random.rand(64, paper_size.REGIONS, paper_size.WIDTH).astype(np.float16)
+    features = random.rand(min(images, DISTINCT), paper_size.REGIONS, paper_size.WIDTH)
+    originals = [Regions(str(image), regions) for image, regions in enumerate(features)]
+    arrays = [as_stored(original, "synthetic features", None) for original in originals]
     with StoreWriter(folder) as store:
-        for image in range(images):
-            store.add(Regions(str(image), features[image % len(features)]), "synthetic features")
+        for original in originals:
+            store.add(original, "synthetic features")
+        for image in range(DISTINCT, images):  # checking each copy again would take longer than writing it
+            store.append(store.entries[str(image % DISTINCT)]._replace(key=str(image)), *arrays[image % DISTINCT])
 
     def question(number: int) -> Question:
         usual, other = str(number % paper_size.CLASSES), str(number * 7 % paper_size.CLASSES)
@@ -46,10 +52,13 @@ def write_data(folder: Path, questions: int, images: int) -> None:
 def timed_run(run: Path, flags: list[str]) -> dict[str, float]:
     """The seconds of each phase, from when the run prints its lines and writes its files."""
     start, command = time.time(), [sys.executable, "-m", "fastvqa.train", "--out", str(run), *flags]
+    lines = []
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        lines = [(time.time(), line) for line in process.stderr or ()]
+        for line in filter(str.strip, process.stderr or ()):
+            lines.append((time.time(), line))
+            print(f"{time.time() - start:6.1f} s  {line.rstrip()}", file=sys.stderr, flush=True)
     if process.returncode:
-        sys.exit("".join(line for _, line in lines[-30:]))
+        sys.exit(f"fastvqa.train ended with exit code {process.returncode}")
     read, ready, trained = (
         max(when for when, line in lines if words in line)
         for words in ("training questions,", "; back end", " samples")
@@ -70,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to fastvqa.train.", allow_abbrev=False)
     parser.add_argument("--questions", type=int, default=438_000)
     parser.add_argument("--images", type=int, default=121_000, help="each takes 147 kB of the temporary folder")
+    parser.add_argument("--results", type=Path, help="save the phases to this JSON file")
     options, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as name:
         data = Path(name, "synthetic")
@@ -79,8 +89,11 @@ def main() -> None:
         phases = timed_run(run, ["--preset", "paper", "--data", str(data), *flags])
         metrics = json.loads((run / "metrics.json").read_text())
     size = f"{options.questions:,} synthetic questions on {options.images:,} images"
+    step = "back end {backend}, {precision}, {step} step, {steps:,} steps".format(**metrics)
+    if options.results:
+        write_json(options.results, {"whole_run": {"description": f"{size}; {step}", "seconds": phases}})
     print(f"whole run, {size}: {sum(phases.values()):.1f} s")
-    print("back end {backend}, {precision}, {step} step, {steps:,} steps".format(**metrics))
+    print(step)
     print("; ".join(f"{phase} {seconds:.1f} s" for phase, seconds in phases.items()))
 
 

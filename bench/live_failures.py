@@ -1,0 +1,11 @@
+"""A pytest plugin that prints each failure at once. pytest itself waits for the end, which a time limit may cut off."""
+
+import pytest
+
+
+def pytest_runtest_logreport(report: pytest.TestReport | pytest.CollectReport) -> None:
+    if report.failed:
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n{report.capstderr}", flush=True)
+
+
+pytest_collectreport = pytest_runtest_logreport
