@@ -1,0 +1,268 @@
+"""A pretend CUDA device with real numbers, on which code fails where it would on a GPU for mixing devices.
+
+Every tensor lives on the CPU, and a mark on its storage says that it is on the device. The kernels are the C++
+ones, or Triton's in its far slower interpreter. A graph replays recorded calls, and autocast is the CPU's. Streams do
+nothing, so no race between them shows.
+"""
+
+import importlib
+import threading
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import GridExecutor
+
+from fastvqa_kernels._core import backends
+
+from .replay import Graph
+
+CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+PLACE = {"device": CUDA, "is_cuda": True, "is_cpu": False}
+MOVES = {"to", "cpu", "cuda", "type_as"}
+ACROSS_DEVICES = {"copy_", "fill_", "__set__", "view_as", "expand_as", "_has_compatible_shallow_copy_type"}
+WAITS = {"item", "tolist", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
+CUDNN_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+
+
+class DeviceFault(BaseException):
+    """Not an Exception, so that no fallback to a plainer step can hide it."""
+
+
+def _tensors(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _has(mark, tensor):
+    with torch._C.DisableTorchFunction():
+        return getattr(tensor.untyped_storage(), mark, False)
+
+
+def _mark(mark, value, state=True):
+    with torch._C.DisableTorchFunction():
+        for tensor in _tensors(value):
+            setattr(tensor.untyped_storage(), mark, state)
+    return value
+
+
+on_device, put_on_device = partial(_has, "on_device"), partial(_mark, "on_device")
+
+
+def _kind(value):
+    """The kind of device that an argument names, if it names one."""
+    if isinstance(value, Tensor):
+        return "cuda" if on_device(value) else "cpu"
+    return str(value).partition(":")[0] if isinstance(value, str | torch.device) else None
+
+
+def _for_the_cpu(value):
+    return CPU if not isinstance(value, Tensor) and _kind(value) == "cuda" else value
+
+
+class Placement(TorchFunctionMode):
+    """Marks each call's results, and refuses what CUDA refuses."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        if name == "__get__":
+            return self._attribute(func, args[0])
+        if name in ("device", "_parse_to") or name in ACROSS_DEVICES:
+            return func(*args, **kwargs)
+        if name in MOVES:
+            return self._move(func, name, args, kwargs)
+        if name in ("pin_memory", "is_pinned", "record_stream"):
+            return self._memory(name, args[0])
+
+        tensors, pinned = _tensors(args, kwargs), kwargs.pop("pin_memory", False)
+        ends_on_device = reads_device = any(map(on_device, tensors))
+        if kwargs.get("device") is not None:
+            ends_on_device, kwargs["device"] = _kind(kwargs["device"]) == "cuda", _for_the_cpu(kwargs["device"])
+        elif reads_device:
+            self._check(name, args, tensors)
+        if ends_on_device and (pinned or kwargs.get("generator") is not None):
+            raise DeviceFault(f"{name} on the device takes neither pin_memory nor a generator of the CPU")
+        with _device_autocast() if ends_on_device else nullcontext():
+            result = func(*args, **kwargs)
+        if name in ("as_tensor", "asarray") and ends_on_device != reads_device:
+            result = result.clone()
+        if pinned:
+            _mark("pinned", result)
+        return put_on_device(result) if ends_on_device else result
+
+    def _attribute(self, getter, tensor):
+        name = getattr(getter.__self__, "__name__", "")
+        if name in PLACE and on_device(tensor):
+            return PLACE[name]
+        return put_on_device(getter(tensor)) if name == "grad" and on_device(tensor) else getter(tensor)
+
+    def _move(self, func, name, args, kwargs):
+        tensor, *options = args
+        named = [name if name in ("cpu", "cuda") else None, *map(_kind, [*options, *kwargs.values()])]
+        there = next(filter(None, named), _kind(tensor)) == "cuda"
+        if name != "cuda":
+            result = func(*map(_for_the_cpu, args), **{key: _for_the_cpu(value) for key, value in kwargs.items()})
+        else:
+            result = tensor
+        if there != on_device(tensor):
+            self._wait(f"{name} between the host and the device")
+            result = result.clone() if result is tensor else result
+        return put_on_device(result, there)
+
+    def _memory(self, name, tensor):
+        if name == "is_pinned":
+            return _has("pinned", tensor)
+        if on_device(tensor) != (name == "record_stream"):
+            raise DeviceFault(f"{name} of a tensor on {_kind(tensor)}")
+        return _mark("pinned", tensor.clone()) if name == "pin_memory" else None
+
+    def _check(self, name, args, tensors):
+        """Of a call that reads the device."""
+        if name in ("numpy", "__array__"):
+            raise DeviceFault("NumPy cannot read a tensor on the device")
+        if name in WAITS:
+            self._wait(name)
+        if name in CUDNN_RECURRENT and torch.is_autocast_enabled("cuda"):
+            raise DeviceFault(f"under autocast, cuDNN runs {name} in float16, whichever precision was asked for")
+        if name in ("__getitem__", "__setitem__") and on_device(args[0]):
+            return  # indices and values may come from the host
+        in_place = name.endswith("_") and not name.endswith("__")
+        if any(tensor.dim() and not on_device(tensor) for tensor in tensors) or (
+            in_place and not on_device(tensors[0])
+        ):
+            raise DeviceFault(f"{name} mixes tensors on the host and on the device")
+
+    def _wait(self, what):
+        if self.device.capturing is threading.current_thread():
+            raise DeviceFault(f"{what} cannot be part of a graph")
+
+
+def _device_autocast():
+    enabled = torch.is_autocast_enabled("cuda")
+    if not (enabled or torch.is_autocast_enabled("cpu")):
+        return nullcontext()
+    return torch.autocast("cpu", torch.get_autocast_dtype("cuda"), enabled, cache_enabled=False)
+
+
+class Stream(torch.Stream):
+    """And an event, too."""
+
+    device = CUDA
+
+    def __new__(cls, device=None, priority=0):
+        return super().__new__(cls, CPU)
+
+    def wait_stream(self, stream): ...
+    def wait_event(self, event): ...
+    def synchronize(self): ...
+
+    def is_capturing(self):
+        return torch.cuda.is_current_stream_capturing()
+
+    def record_event(self):
+        return self
+
+
+class Current(nullcontext):
+    """Stands in for the contexts that choose a device or a stream."""
+
+    def __init__(self, choice):
+        super().__init__()
+
+
+class PretendDevice(ExitStack):
+    """Within its `with` block, torch finds one GPU, in this thread and in those that start there."""
+
+    def __init__(self, interpreted=False, free_bytes=80 << 30):
+        super().__init__()
+        self.interpreted, self.free_bytes = interpreted, free_bytes
+        self.capturing = None  # the thread that does
+        self.launches = 0
+
+    def __enter__(self):
+        stream = Stream()
+        answers = {
+            "is_available": True,
+            "device_count": 1,
+            "current_device": 0,
+            "get_device_capability": (9, 0),
+            "is_bf16_supported": True,
+            "current_stream": stream,
+        }
+        idle = "set_device", "manual_seed", "synchronize", "set_sync_debug_mode", "graph_pool_handle", "empty_cache"
+        cuda = {
+            name: lambda *_, answer=answer, **__: answer for name, answer in (answers | dict.fromkeys(idle)).items()
+        }
+        cuda |= dict.fromkeys(("device", "device_of", "stream"), Current)
+        cuda |= {"Stream": Stream, "CUDAGraph": Graph, "graph": self._capture}
+        cuda["mem_get_info"] = lambda device=None: (self.free_bytes, 80 << 30)
+        cuda["is_current_stream_capturing"] = lambda: self.capturing is threading.current_thread()
+        self.enter_context(mock.patch.multiple(torch.cuda, **cuda))
+        self.enter_context(mock.patch.object(torch.accelerator, "current_stream", cuda["current_stream"]))
+        self.enter_context(mock.patch.object(torch.nn.RNNBase, "flatten_parameters", lambda _: None))
+        self._wrap(threading.Thread, "run", self._in_a_thread)
+        self._wrap(BackwardCFunction, "apply", self._backward)
+        self._wrap(GridExecutor, "__call__", self._launch)
+        if not self.interpreted:
+            self._swap_the_kernels()
+        self.enter_context(Placement(self))
+        return self
+
+    def _swap_the_kernels(self):
+        """Each operator's C++ module takes the place of its Triton module."""
+
+        def import_module(name):
+            return importlib.import_module(name.replace(".triton", ".cpu"))
+
+        self.enter_context(mock.patch.object(backends, "importlib", SimpleNamespace(import_module=import_module)))
+        backends.implementation.cache_clear()
+        self.callback(backends.implementation.cache_clear)
+
+    def _wrap(self, owner, name, wrapper):
+        original = getattr(owner, name)
+        self.enter_context(mock.patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+    def _in_a_thread(self, run, thread):
+        with Placement(self):
+            run(thread)
+
+    def _backward(self, apply, context, *gradients):
+        """Autograd's own nodes run out of the mode's sight, so their results get their mark here."""
+        if not any(map(on_device, _tensors(context.saved_tensors))):
+            return apply(context, *gradients)
+        with Placement(self):
+            return apply(context, *put_on_device(gradients))
+
+    def _launch(self, launch, kernel, *args, **kwargs):
+        if torch._C._is_torch_function_mode_enabled() and not all(map(on_device, _tensors(args, kwargs))):
+            raise DeviceFault(f"{kernel.fn.__name__} is given a tensor on the host")
+        if isinstance(graph := _get_current_dispatch_mode(), Graph):  # a launch outside any operator
+            graph.calls.append((partial(launch, kernel), args, kwargs, None))
+        self.launches += 1
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            launch(kernel, *args, **kwargs)
+
+    @contextmanager
+    def _capture(self, graph, **options):
+        graph.replay = partial(_unwatched, graph.replay)
+        self.capturing = threading.current_thread()
+        try:
+            with graph:
+                yield
+        finally:
+            self.capturing = None
+
+
+def _unwatched(replay):
+    with torch._C.DisableTorchFunction():
+        replay()

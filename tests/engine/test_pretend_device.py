@@ -1,0 +1,208 @@
+"""Every command on a pretend GPU, beside the same command on the CPU."""
+
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import tqdm
+
+from fastvqa import calibrate, evaluate, predict
+
+from . import tiny
+from .test_backbones import save_backbone, shallow
+from .test_processes import assert_close_runs
+from .test_vision_language import save_model
+
+pytest.importorskip("triton")
+from .pretend_device import DeviceFault, PretendDevice
+
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter"),
+]
+CUDA = "--device", "cuda"
+METHODS = ["rmlvqa", "baseline", "glen --members 2 --rank 2"]
+
+
+@pytest.fixture(autouse=True)
+def no_network(monkeypatch):
+    """On a GPU, transformers would look on the hub for kernels to download and run."""
+
+    def refuse(*arguments, **options):
+        pytest.fail(f"a command reached for the network: {arguments}")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+
+
+def train_on_both(data, folder, flags, **device):
+    """Checks that the device trains as the CPU does, and returns its metrics."""
+    flags = [*flags, *tiny.usable(tiny.STEADY, flags)]
+    tiny.train(data, folder / "host", *flags)
+    with PretendDevice(**device):
+        metrics = tiny.train(data, folder / "device", *flags, *CUDA)
+    assert_close_runs(folder / "device", folder / "host", 1e-3)
+    assert metrics["backend"] == "triton"
+    return metrics
+
+
+@pytest.mark.parametrize("free_bytes", [80 << 30, 0], ids=["resident", "streamed"])
+@pytest.mark.parametrize("method", METHODS)
+def test_training_follows_the_cpu(data, tmp_path, method, free_bytes):
+    assert train_on_both(data, tmp_path, ["--method", *method.split()], free_bytes=free_bytes)["step"] == "captured"
+
+
+@pytest.mark.parametrize(
+    ("flags", "step"),
+    [("--no-compile", "tuned"), ("--method glen --member rmlvqa --members 2 --rank 2 --accumulate 2", "captured")],
+)
+def test_other_steps_follow_the_cpu(data, tmp_path, flags, step):
+    assert train_on_both(data, tmp_path, flags.split())["step"] == step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS[::2])
+def test_the_interpreted_kernels_are_given_only_the_devices_tensors(source, tmp_path, method):
+    for split in ("train", "val"):
+        lines = (source / f"{split}.csv").read_text().splitlines(keepends=True)
+        (tmp_path / f"{split}.csv").write_text("".join(lines[:3]))
+    tiny.prepare(tmp_path, "--features", source / "features", "--out", tmp_path / "data")
+    flags = "--method", *method.split(), "--epochs", 1, "--max-words", 1, "--no-compile"
+    with PretendDevice(interpreted=True) as device:
+        assert tiny.train(tmp_path / "data", tmp_path / "run", *flags, *CUDA)["step"] == "tuned"
+    assert device.launches
+
+
+@pytest.mark.parametrize(
+    ("backbone", "precision", "step"),
+    [("updn", "bf16", "captured"), ("updn", "fp16", "captured"), ("pythia", "bf16", "plain"), ("ban", "bf16", "plain")],
+)
+def test_half_precision_passes_the_first_batch_check(data, tmp_path, backbone, precision, step):
+    with PretendDevice():
+        metrics = tiny.train(
+            data, tmp_path / "r", "--backbone", backbone, "--precision", precision, "--epochs", 1, *CUDA
+        )
+    assert (metrics["backend"], metrics["precision"], metrics["step"]) == ("triton", precision, step)
+
+
+@pytest.mark.parametrize(("name", "flags"), [("bert", ""), ("vilt", "--lora 2"), ("siglip", "--freeze")])
+def test_a_pretrained_backbone_trains(picture_data, tmp_path, name, flags):
+    folder = (save_model if name == "siglip" else save_backbone)(name, tmp_path / "model")
+    with PretendDevice():
+        metrics = tiny.train(picture_data, tmp_path / "r", *shallow(folder), *flags.split(), "--epochs", 1, *CUDA)
+    assert metrics["backend"] == "triton" and metrics["steps"] and not metrics["skipped_steps"]
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(data, tmp_path, monkeypatch):
+    flags = *tiny.STEADY, *CUDA
+    with PretendDevice():
+        tiny.train(data, tmp_path / "whole", *flags)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="saved at step 1 "):
+            patch.setattr(tqdm.tqdm, "update", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+            tiny.train(data, tmp_path / "stopped", *flags)
+        tiny.train(data, tmp_path / "stopped", *flags, "--resume")
+    assert_close_runs(tmp_path / "stopped", tmp_path / "whole", 0)
+
+
+def test_pictures_are_prepared_as_on_the_cpu(source, pictures, encoder, picture_data, tmp_path):
+    with PretendDevice():
+        tiny.prepare(source, "--images", pictures, "--encoder", encoder, "--out", tmp_path / "data", *CUDA)
+    found, expected = (np.fromfile(data / "features.f16", np.float16) for data in (tmp_path / "data", picture_data))
+    np.testing.assert_allclose(found, expected, atol=0.05)  # the device's are computed in bfloat16
+
+
+def assert_close_figures(found, expected):
+    if isinstance(expected, dict | list):
+        assert len(found) == len(expected)
+        for key in expected if isinstance(expected, dict) else range(len(expected)):
+            assert_close_figures(found[key], expected[key])
+    else:
+        assert found == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS[::2])
+def test_a_run_is_evaluated_asked_and_calibrated_as_on_the_cpu(picture_data, pictures, tmp_path, capsys, method):
+    run = tmp_path / "run"
+    tiny.train(picture_data, run, "--method", *method.split())
+
+    def results(device):
+        out, flags = tmp_path / device, (run, "--device", device)
+        question = "--question", "Which shape?", "--image", pictures / "test0.png", "--attention", out / "looked.png"
+        predict.main([*map(str, flags), "--split", "test", "--out", str(out / "answers.json")])
+        return [
+            (out / "answers.json").read_text(),
+            tiny.printed_json(predict, capsys, *flags, *question),
+            tiny.printed_json(evaluate, capsys, *flags, "--prior", "uniform")["splits"],
+            tiny.printed_json(calibrate, capsys, *flags, "--out", out / "calibrated")["splits"],
+        ]
+
+    with PretendDevice():
+        found = results("cuda")
+    assert_close_figures(found, results("cpu"))
+
+
+def test_a_failed_capture_stops_the_run_and_names_the_way_out(data, tmp_path, monkeypatch):
+    def fail(*arguments, **options):
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+    with PretendDevice(), monkeypatch.context() as patch, pytest.raises(Exception, match="--no-compile"):
+        patch.setattr(torch.cuda, "graph", fail)
+        tiny.train(data, tmp_path / "run", *CUDA)
+
+
+def test_a_model_that_is_left_on_the_host_is_caught(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.nn.Embedding, "_apply", lambda module, *_: module)
+    with PretendDevice(), pytest.raises(DeviceFault, match="host and on the device"):
+        tiny.train(data, tmp_path / "run", *CUDA)
+
+
+class HostZerosInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient + torch.zeros(gradient.shape)
+
+
+def in_a_graph(work):
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        work()
+
+
+def in_a_thread(work):
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work).result()
+
+
+def under_autocast(work):
+    with torch.autocast("cuda", torch.bfloat16):
+        work()
+
+
+FAULTS = {
+    "sum": lambda x: x + torch.ones(2),
+    "index": lambda x: torch.ones(2)[x.long()],
+    "numpy": lambda x: x.detach().numpy(),
+    "pinning": lambda x: x.pin_memory(),
+    "generator": lambda x: torch.rand(2, device=x.device, generator=torch.Generator()),
+    "backward": lambda x: HostZerosInBackward.apply(x).sum().backward(),
+    "thread": lambda x: in_a_thread(lambda: x + torch.ones(2)),
+    "wait in a graph": lambda x: in_a_graph(lambda: x.sum().item()),
+    "copy in a graph": lambda x: in_a_graph(lambda: torch.ones(2).to(x.device)),
+    "recurrent layer": lambda x: under_autocast(lambda: torch.nn.LSTM(2, 2).to(x.device)(x)),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(name):
+    with PretendDevice():
+        x = torch.ones(2, 2, device="cuda", requires_grad=True)
+        with pytest.raises(DeviceFault):
+            FAULTS[name](x)
