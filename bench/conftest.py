@@ -1,6 +1,7 @@
 """The `race` fixture: times fastvqa and its rivals in turns, so that drift in the machine hits all alike."""
 
 import statistics
+import traceback
 from pathlib import Path
 
 import pytest
@@ -44,10 +45,17 @@ def race(benchmark, request):
         jobs = {"fastvqa": ours, **rivals}
         row = {"name": name, "size": size, "dtype": str(dtype).removeprefix("torch.")}
         benchmark.group = name
-        peaks = row["peak_bytes"] = {}
+        peaks, broken = row.setdefault("peak_bytes", {}), {}
         if timed:
             everyone = {**jobs, **(floors or {})}
-            first = {who: measure.seconds(job) for who, job in everyone.items()}  # compiles
+            first = {"fastvqa": measure.seconds(ours)}  # compiles
+            for who in list(everyone)[1:]:
+                try:
+                    first[who] = measure.seconds(everyone[who])
+                except Exception:  # the others are still worth timing
+                    broken[who] = traceback.format_exc()
+            jobs, everyone = ({who: some[who] for who in some if who in first} for some in (jobs, everyone))
+            assert len(jobs) > 1, "\n".join(broken.values())
             slow = first["fastvqa"] >= SLOW and measure.DEVICE == "cpu"
             if not slow:
                 peaks |= {who: measure.peak_bytes(job) for who, job in jobs.items()}
@@ -74,7 +82,7 @@ def race(benchmark, request):
             limit = flops / measure.product_rate(dtype) if flops else traffic / measure.bandwidth(traffic)
             row |= {
                 "seconds": {who: median[who] for who in jobs},
-                "floor_seconds": {who: median[who] for who in floors or {}},
+                "floor_seconds": {who: median[who] for who in median if who not in jobs},
                 "rounds": rounds,
                 "limit": "products" if flops else "bandwidth",
                 "share_of_limit": limit / median["fastvqa"],
@@ -88,6 +96,8 @@ def race(benchmark, request):
             row["on_device"] = {who: measure.on_device(job) for who, job in jobs.items()}
             save(request.config)
         benchmark.extra_info.update(row)
+        if broken:
+            pytest.fail("".join(f"the row lacks {who}: {trace}" for who, trace in broken.items()), pytrace=False)
         return row
 
     return run

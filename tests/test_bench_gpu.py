@@ -121,6 +121,16 @@ def test_the_summary_gives_each_target_its_figure():
 
 
 @pytest.mark.slow
+def test_a_rival_that_fails_costs_only_its_own_figure(tmp_path):
+    rivals = "{'eager': list, 'Liger': lambda: 1 / 0}"
+    (tmp_path / "test_race.py").write_text(f"def test_it(race): race('job', 'small', list, {rivals}, traffic=64)")
+    done = python(*gpu.PYTEST.split(), "-p", "bench.conftest", "--results=rows.json", check=False, cwd=tmp_path)
+    (row,) = json.loads((tmp_path / "rows.json").read_text())["results"]
+    assert list(row["seconds"]) == ["fastvqa", "eager"]
+    assert done.returncode == 1 and "the row lacks Liger" in done.stdout and "ZeroDivisionError" in done.stdout
+
+
+@pytest.mark.slow
 def test_the_whole_run_rehearses(tmp_path):
     printed = python("-m", "bench.gpu", "--out", tmp_path, gpu.APART, CUDA_VISIBLE_DEVICES="").stdout
     seconds = json.loads((tmp_path / "rehearsal.json").read_text())["whole_run"]["seconds"]
