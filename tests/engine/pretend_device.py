@@ -25,6 +25,7 @@ from fastvqa_kernels._core import backends
 from .replay import Graph
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+MEMORY = 80 << 30  # bytes
 PLACE = {"device": CUDA, "is_cuda": True, "is_cpu": False}
 MOVES = {"to", "cpu", "cuda", "type_as"}
 ACROSS_DEVICES = {"copy_", "fill_", "__set__", "view_as", "expand_as", "_has_compatible_shallow_copy_type"}
@@ -40,19 +41,16 @@ def _tensors(*values):
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
-def _has(mark, tensor):
+def on_device(tensor):
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), mark, False)
+        return getattr(tensor.untyped_storage(), "on_device", False)
 
 
-def _mark(mark, value, state=True):
+def put_on_device(value):
     with torch._C.DisableTorchFunction():
         for tensor in _tensors(value):
-            setattr(tensor.untyped_storage(), mark, state)
+            tensor.untyped_storage().on_device = True
     return value
-
-
-on_device, put_on_device = partial(_has, "on_device"), partial(_mark, "on_device")
 
 
 def _kind(value):
@@ -81,8 +79,10 @@ class Placement(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in MOVES:
             return self._move(func, name, args, kwargs)
-        if name in ("pin_memory", "is_pinned", "record_stream"):
-            return self._memory(name, args[0])
+        if name in ("pin_memory", "record_stream"):
+            if on_device(args[0]) != (name == "record_stream"):
+                raise DeviceFault(f"{name} of a tensor on {_kind(args[0])}")
+            return args[0].clone() if name == "pin_memory" else None
 
         tensors, pinned = _tensors(args, kwargs), kwargs.pop("pin_memory", False)
         ends_on_device = reads_device = any(map(on_device, tensors))
@@ -96,8 +96,6 @@ class Placement(TorchFunctionMode):
             result = func(*args, **kwargs)
         if name in ("as_tensor", "asarray") and ends_on_device != reads_device:
             result = result.clone()
-        if pinned:
-            _mark("pinned", result)
         return put_on_device(result) if ends_on_device else result
 
     def _attribute(self, getter, tensor):
@@ -110,21 +108,12 @@ class Placement(TorchFunctionMode):
         tensor, *options = args
         named = [name if name in ("cpu", "cuda") else None, *map(_kind, [*options, *kwargs.values()])]
         there = next(filter(None, named), _kind(tensor)) == "cuda"
-        if name != "cuda":
-            result = func(*map(_for_the_cpu, args), **{key: _for_the_cpu(value) for key, value in kwargs.items()})
-        else:
-            result = tensor
+        kwargs = {key: _for_the_cpu(value) for key, value in kwargs.items()}
+        result = tensor if name == "cuda" else func(*map(_for_the_cpu, args), **kwargs)
         if there != on_device(tensor):
             self._wait(f"{name} between the host and the device")
             result = result.clone() if result is tensor else result
-        return put_on_device(result, there)
-
-    def _memory(self, name, tensor):
-        if name == "is_pinned":
-            return _has("pinned", tensor)
-        if on_device(tensor) != (name == "record_stream"):
-            raise DeviceFault(f"{name} of a tensor on {_kind(tensor)}")
-        return _mark("pinned", tensor.clone()) if name == "pin_memory" else None
+        return put_on_device(result) if there else result
 
     def _check(self, name, args, tensors):
         """Of a call that reads the device."""
@@ -136,14 +125,12 @@ class Placement(TorchFunctionMode):
             raise DeviceFault(f"under autocast, cuDNN runs {name} in float16, whichever precision was asked for")
         if name in ("__getitem__", "__setitem__") and on_device(args[0]):
             return  # indices and values may come from the host
-        in_place = name.endswith("_") and not name.endswith("__")
-        if any(tensor.dim() and not on_device(tensor) for tensor in tensors) or (
-            in_place and not on_device(tensors[0])
-        ):
+        writes_to_host = name.endswith("_") and not name.endswith("__") and not on_device(tensors[0])
+        if writes_to_host or any(tensor.dim() and not on_device(tensor) for tensor in tensors):  # a scalar may cross
             raise DeviceFault(f"{name} mixes tensors on the host and on the device")
 
     def _wait(self, what):
-        if self.device.capturing is threading.current_thread():
+        if self.device.is_capturing():
             raise DeviceFault(f"{what} cannot be part of a graph")
 
 
@@ -183,33 +170,14 @@ class Current(nullcontext):
 class PretendDevice(ExitStack):
     """Within its `with` block, torch finds one GPU, in this thread and in those that start there."""
 
-    def __init__(self, interpreted=False, free_bytes=80 << 30):
+    def __init__(self, interpreted=False, free_bytes=MEMORY):
         super().__init__()
         self.interpreted, self.free_bytes = interpreted, free_bytes
-        self.capturing = None  # the thread that does
+        self._capturing_thread = None
         self.launches = 0
 
     def __enter__(self):
-        stream = Stream()
-        answers = {
-            "is_available": True,
-            "device_count": 1,
-            "current_device": 0,
-            "get_device_capability": (9, 0),
-            "is_bf16_supported": True,
-            "current_stream": stream,
-        }
-        idle = "set_device", "manual_seed", "synchronize", "set_sync_debug_mode", "graph_pool_handle", "empty_cache"
-        cuda = {
-            name: lambda *_, answer=answer, **__: answer for name, answer in (answers | dict.fromkeys(idle)).items()
-        }
-        cuda |= dict.fromkeys(("device", "device_of", "stream"), Current)
-        cuda |= {"Stream": Stream, "CUDAGraph": Graph, "graph": self._capture}
-        cuda["mem_get_info"] = lambda device=None: (self.free_bytes, 80 << 30)
-        cuda["is_current_stream_capturing"] = lambda: self.capturing is threading.current_thread()
-        self.enter_context(mock.patch.multiple(torch.cuda, **cuda))
-        self.enter_context(mock.patch.object(torch.accelerator, "current_stream", cuda["current_stream"]))
-        self.enter_context(mock.patch.object(torch.nn.RNNBase, "flatten_parameters", lambda _: None))
+        self._answer_for_the_driver()
         self._wrap(threading.Thread, "run", self._in_a_thread)
         self._wrap(BackwardCFunction, "apply", self._backward)
         self._wrap(GridExecutor, "__call__", self._launch)
@@ -217,6 +185,27 @@ class PretendDevice(ExitStack):
             self._swap_the_kernels()
         self.enter_context(Placement(self))
         return self
+
+    def _answer_for_the_driver(self):
+        idle = "set_device", "manual_seed", "synchronize", "set_sync_debug_mode", "graph_pool_handle", "empty_cache"
+        answers = dict.fromkeys(idle) | {
+            "is_available": True,
+            "device_count": 1,
+            "current_device": 0,
+            "get_device_capability": (9, 0),
+            "is_bf16_supported": True,
+            "mem_get_info": (self.free_bytes, MEMORY),
+            "current_stream": Stream(),
+        }
+        cuda = {name: _returning(answer) for name, answer in answers.items()}
+        cuda |= dict.fromkeys(("device", "device_of", "stream"), Current)
+        cuda |= {"Stream": Stream, "CUDAGraph": Graph, "graph": self._capture}
+        self.enter_context(mock.patch.multiple(torch.cuda, is_current_stream_capturing=self.is_capturing, **cuda))
+        self.enter_context(mock.patch.object(torch.accelerator, "current_stream", cuda["current_stream"]))
+        self.enter_context(mock.patch.object(torch.nn.RNNBase, "flatten_parameters", _returning(None)))
+
+    def is_capturing(self):
+        return self._capturing_thread is threading.current_thread()
 
     def _swap_the_kernels(self):
         """Each operator's C++ module takes the place of its Triton module."""
@@ -255,14 +244,18 @@ class PretendDevice(ExitStack):
     @contextmanager
     def _capture(self, graph, **options):
         graph.replay = partial(_unwatched, graph.replay)
-        self.capturing = threading.current_thread()
+        self._capturing_thread = threading.current_thread()
         try:
             with graph:
                 yield
         finally:
-            self.capturing = None
+            self._capturing_thread = None
 
 
 def _unwatched(replay):
     with torch._C.DisableTorchFunction():
         replay()
+
+
+def _returning(answer):
+    return lambda *arguments, **options: answer

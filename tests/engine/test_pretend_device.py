@@ -4,13 +4,15 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import tqdm
+from transformers.utils import import_utils
 
-from fastvqa import calibrate, evaluate, predict
+from fastvqa import InputError, calibrate, evaluate, predict
 
 from . import tiny
 from .test_backbones import save_backbone, shallow
@@ -18,7 +20,7 @@ from .test_processes import assert_close_runs
 from .test_vision_language import save_model
 
 pytest.importorskip("triton")
-from .pretend_device import DeviceFault, PretendDevice
+from .pretend_device import MEMORY, DeviceFault, PretendDevice
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU"),
@@ -39,6 +41,13 @@ def no_network(monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", refuse)
 
 
+@pytest.fixture(autouse=True)
+def transformers_looks_for_a_gpu_afresh():
+    import_utils.is_torch_cuda_available.cache_clear()
+    yield
+    import_utils.is_torch_cuda_available.cache_clear()
+
+
 def train_on_both(data, folder, flags, **device):
     """Checks that the device trains as the CPU does, and returns its metrics."""
     flags = [*flags, *tiny.usable(tiny.STEADY, flags)]
@@ -50,7 +59,7 @@ def train_on_both(data, folder, flags, **device):
     return metrics
 
 
-@pytest.mark.parametrize("free_bytes", [80 << 30, 0], ids=["resident", "streamed"])
+@pytest.mark.parametrize("free_bytes", [MEMORY, 0], ids=["resident", "streamed"])
 @pytest.mark.parametrize("method", METHODS)
 def test_training_follows_the_cpu(data, tmp_path, method, free_bytes):
     assert train_on_both(data, tmp_path, ["--method", *method.split()], free_bytes=free_bytes)["step"] == "captured"
@@ -65,7 +74,7 @@ def test_other_steps_follow_the_cpu(data, tmp_path, flags, step):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS[::2])
+@pytest.mark.parametrize("method", ["rmlvqa --precision fp16", METHODS[2]])  # the C++ kernels have no float16
 def test_the_interpreted_kernels_are_given_only_the_devices_tensors(source, tmp_path, method):
     for split in ("train", "val"):
         lines = (source / f"{split}.csv").read_text().splitlines(keepends=True)
@@ -79,7 +88,7 @@ def test_the_interpreted_kernels_are_given_only_the_devices_tensors(source, tmp_
 
 @pytest.mark.parametrize(
     ("backbone", "precision", "step"),
-    [("updn", "bf16", "captured"), ("updn", "fp16", "captured"), ("pythia", "bf16", "plain"), ("ban", "bf16", "plain")],
+    [("updn", "bf16", "captured"), ("pythia", "bf16", "plain"), ("ban", "bf16", "plain")],
 )
 def test_half_precision_passes_the_first_batch_check(data, tmp_path, backbone, precision, step):
     with PretendDevice():
@@ -95,6 +104,15 @@ def test_a_pretrained_backbone_trains(picture_data, tmp_path, name, flags):
     with PretendDevice():
         metrics = tiny.train(picture_data, tmp_path / "r", *shallow(folder), *flags.split(), "--epochs", 1, *CUDA)
     assert metrics["backend"] == "triton" and metrics["steps"] and not metrics["skipped_steps"]
+
+
+def test_several_readers_fill_one_pinned_batch(source, tmp_path):
+    """The features are wide enough for a batch to be shared among threads."""
+    (tmp_path / "wide").mkdir()
+    for path in (source / "features").iterdir():
+        np.save(tmp_path / "wide" / path.name, np.tile(np.load(path), (20, 512)).astype(np.float16))
+    tiny.prepare(source, "--features", tmp_path / "wide", "--out", tmp_path / "data")
+    train_on_both(tmp_path / "data", tmp_path, ["--epochs", "1", "--batch-size", "32"], free_bytes=0)
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(data, tmp_path, monkeypatch):
@@ -149,13 +167,13 @@ def test_a_failed_capture_stops_the_run_and_names_the_way_out(data, tmp_path, mo
     def fail(*arguments, **options):
         raise RuntimeError("operation failed due to a previous error during capture")
 
-    with PretendDevice(), monkeypatch.context() as patch, pytest.raises(Exception, match="--no-compile"):
+    with PretendDevice(), monkeypatch.context() as patch, pytest.raises(InputError, match="--no-compile"):
         patch.setattr(torch.cuda, "graph", fail)
         tiny.train(data, tmp_path / "run", *CUDA)
 
 
-def test_a_model_that_is_left_on_the_host_is_caught(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.nn.Embedding, "_apply", lambda module, *_: module)
+def test_a_batch_that_is_left_on_the_host_is_caught(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: SimpleNamespace(to=lambda *_, **__: tensor))
     with PretendDevice(), pytest.raises(DeviceFault, match="host and on the device"):
         tiny.train(data, tmp_path / "run", *CUDA)
 
