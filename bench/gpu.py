@@ -26,6 +26,7 @@ GRACE = 8  # the last seconds of a stage's time, between SIGINT and SIGKILL
 POLL = 0.5  # seconds between two looks at a running stage
 APART = "whole-run"  # runs only when it is named
 PYTEST = "-m pytest -p bench.live_failures --no-summary --tb=short --maxfail=50 --continue-on-collection-errors"
+GPU_TESTS = "(triton or cuda or gpu) and not (compile or builds or launcher or test_bench)"  # those need no GPU
 
 
 class Stage(NamedTuple):
@@ -43,7 +44,7 @@ def stages(gpu: bool, timings: Path) -> dict[str, Stage]:
         return [*pytest, "-v", "bench", "--benchmark-only", f"--results={timings}", "-k", chosen if gpu else rehearsed]
 
     workers = min(8, os.cpu_count() or 1)
-    tests = ["(triton or cuda or gpu) and not compile", f"-n{workers}"] if gpu else ["test_chi2 and cpu", "-mnot slow"]
+    tests = [GPU_TESTS, f"-n{workers}"] if gpu else ["test_chi2 and cpu", "-mnot slow"]
     # Within one of torch's cached blocks, an access out of bounds would pass. Libraries probe by calls that fail.
     sanitizer = "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
     no_sanitizer = "" if shutil.which("compute-sanitizer") else "compute-sanitizer is not on the PATH"

@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
-from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor
 
 from fastvqa_kernels._core import backends
@@ -38,7 +37,14 @@ class DeviceFault(BaseException):
 
 
 def _tensors(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    """Every call comes through here, so it avoids torch's slower tree_leaves."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += _tensors(*value)
+    return found
 
 
 def on_device(tensor):
@@ -84,7 +90,7 @@ class Placement(TorchFunctionMode):
                 raise DeviceFault(f"{name} of a tensor on {_kind(args[0])}")
             return args[0].clone() if name == "pin_memory" else None
 
-        tensors, pinned = _tensors(args, kwargs), kwargs.pop("pin_memory", False)
+        tensors, pinned = _tensors(*args, *kwargs.values()), kwargs.pop("pin_memory", False)
         ends_on_device = reads_device = any(map(on_device, tensors))
         if kwargs.get("device") is not None:
             ends_on_device, kwargs["device"] = _kind(kwargs["device"]) == "cuda", _for_the_cpu(kwargs["device"])
@@ -233,7 +239,7 @@ class PretendDevice(ExitStack):
             return apply(context, *put_on_device(gradients))
 
     def _launch(self, launch, kernel, *args, **kwargs):
-        if torch._C._is_torch_function_mode_enabled() and not all(map(on_device, _tensors(args, kwargs))):
+        if torch._C._is_torch_function_mode_enabled() and not all(map(on_device, _tensors(*args, *kwargs.values()))):
             raise DeviceFault(f"{kernel.fn.__name__} is given a tensor on the host")
         if isinstance(graph := _get_current_dispatch_mode(), Graph):  # a launch outside any operator
             graph.calls.append((partial(launch, kernel), args, kwargs, None))

@@ -12,6 +12,7 @@ import torch
 import tqdm
 from transformers.utils import import_utils
 
+import fastvqa_kernels as fk
 from fastvqa import InputError, calibrate, evaluate, predict
 
 from . import tiny
@@ -86,16 +87,11 @@ def test_the_interpreted_kernels_are_given_only_the_devices_tensors(source, tmp_
     assert device.launches
 
 
-@pytest.mark.parametrize(
-    ("backbone", "precision", "step"),
-    [("updn", "bf16", "captured"), ("pythia", "bf16", "plain"), ("ban", "bf16", "plain")],
-)
-def test_half_precision_passes_the_first_batch_check(data, tmp_path, backbone, precision, step):
+@pytest.mark.parametrize(("backbone", "step"), [("updn", "captured"), ("pythia", "plain")])
+def test_bfloat16_is_chosen_and_passes_the_first_batch_check(data, tmp_path, backbone, step):
     with PretendDevice():
-        metrics = tiny.train(
-            data, tmp_path / "r", "--backbone", backbone, "--precision", precision, "--epochs", 1, *CUDA
-        )
-    assert (metrics["backend"], metrics["precision"], metrics["step"]) == ("triton", precision, step)
+        metrics = tiny.train(data, tmp_path / "r", "--backbone", backbone, "--precision", "auto", "--epochs", 1, *CUDA)
+    assert (metrics["backend"], metrics["precision"], metrics["step"]) == ("triton", "bf16", step)
 
 
 @pytest.mark.parametrize(("name", "flags"), [("bert", ""), ("vilt", "--lora 2"), ("siglip", "--freeze")])
@@ -176,6 +172,12 @@ def test_a_batch_that_is_left_on_the_host_is_caught(data, tmp_path, monkeypatch)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: SimpleNamespace(to=lambda *_, **__: tensor))
     with PretendDevice(), pytest.raises(DeviceFault, match="host and on the device"):
         tiny.train(data, tmp_path / "run", *CUDA)
+
+
+def test_a_kernel_that_is_given_a_host_buffer_is_caught(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, *shape, dtype=None: torch.empty(*shape, dtype=dtype))
+    with PretendDevice(interpreted=True), pytest.raises(DeviceFault, match="is given a tensor on the host"):
+        fk.supcon_loss(torch.ones(2, 2, device="cuda", requires_grad=True), torch.arange(2, device="cuda"))
 
 
 class HostZerosInBackward(torch.autograd.Function):
