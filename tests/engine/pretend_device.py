@@ -5,11 +5,9 @@ ones, or Triton's in its far slower interpreter. A graph replays recorded calls,
 nothing, so no race between them shows.
 """
 
-import importlib
 import threading
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -188,7 +186,7 @@ class PretendDevice(ExitStack):
         self._wrap(BackwardCFunction, "apply", self._backward)
         self._wrap(GridExecutor, "__call__", self._launch)
         if not self.interpreted:
-            self._swap_the_kernels()
+            self._wrap(backends, "backend_for", _cpu_for_triton)
         self.enter_context(Placement(self))
         return self
 
@@ -212,16 +210,6 @@ class PretendDevice(ExitStack):
 
     def is_capturing(self):
         return self._capturing_thread is threading.current_thread()
-
-    def _swap_the_kernels(self):
-        """Each operator's C++ module takes the place of its Triton module."""
-
-        def import_module(name):
-            return importlib.import_module(name.replace(".triton", ".cpu"))
-
-        self.enter_context(mock.patch.object(backends, "importlib", SimpleNamespace(import_module=import_module)))
-        backends.implementation.cache_clear()
-        self.callback(backends.implementation.cache_clear)
 
     def _wrap(self, owner, name, wrapper):
         original = getattr(owner, name)
@@ -256,6 +244,12 @@ class PretendDevice(ExitStack):
                 yield
         finally:
             self._capturing_thread = None
+
+
+def _cpu_for_triton(backend_for, tensor):
+    """The operators' own choice. `fk.backend_for` still tells the engine "triton"."""
+    name = backend_for(tensor)
+    return "cpu" if name == "triton" else name
 
 
 def _unwatched(replay):
