@@ -20,7 +20,9 @@ X86 = {
 LEVELS = {"x86_64": X86, "aarch64": {"neon": []}, "arm64": {"neon": []}}
 FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-Wall"]
 OLDEST_TORCH = "-DTORCH_TARGET_VERSION=0x020b000000000000"
-GPUS = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in (80, 90, 100)]
+# Machine code serves the chips of its own major version. For any later one, the driver compiles the PTX.
+GPUS = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in (75, 80, 90, 100, 120)]
+GPUS.append("-gencode=arch=compute_75,code=compute_75")
 
 
 def run(command: list[str]) -> None:

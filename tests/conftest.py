@@ -8,7 +8,10 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
     if importlib.util.find_spec("triton"):
-        importlib.import_module("tests.interpreter").speed_up()
+        from tests import interpreter
+
+        interpreter.speed_up()
+        interpreter.add_checks()
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
     torch.set_num_threads(1)

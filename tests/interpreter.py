@@ -1,11 +1,32 @@
-"""Takes two costs out of Triton's interpreter that are most of its time and change no result."""
+"""Makes Triton's interpreter quicker, and has it check what a GPU would."""
 
 import dataclasses
 
 from triton.runtime import interpreter
 
+from tests import binder, races
+
+
+def add_checks():
+    """Every launch goes through the real binder, and is watched for races and for accesses out of bounds."""
+    run, launch = interpreter.InterpretedFunction.run, interpreter.GridExecutor.__call__
+    builder = interpreter.interpreter_builder
+
+    def run_bound(function, *arguments, grid, warmup, **options):
+        binder.bind(function, arguments, options)
+        run(function, *arguments, grid=grid, warmup=warmup, **options)
+
+    def launch_watched(executor, *arguments, **options):
+        builder.watch = races.Watch([*arguments, *options.values()])
+        launch(executor, *arguments, **options)
+        builder.watch.check_conflicts()
+
+    interpreter.InterpretedFunction.run, interpreter.GridExecutor.__call__ = run_bound, launch_watched
+    builder.__class__ = races.WatchingBuilder
+
 
 def speed_up():
+    """Takes out two costs that are most of the interpreter's time and change no result."""
     patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_once(function):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import fastvqa_kernels as fk
 from fastvqa.utils.errors import InputError, one_line
 
 _overlapping = False
@@ -60,7 +61,9 @@ def side_by_side(*jobs: partial[Any]) -> list[Any]:
 def capture(stages: Sequence[Callable[[], None]], before: Callable[[], None]) -> list[Callable[[], None]]:
     """A CUDA graph of each stage, to be replayed in this order. `before` readies their input for one pass."""
     stream, graphs = torch.cuda.Stream(priority=-1), [torch.cuda.CUDAGraph() for _ in stages]
-    # The first pass compiles and tunes. The second fails on a wait for the device, which would spoil a capture.
+    before()
+    fk.compile_ahead(lambda: [stage() for stage in stages])
+    # The first pass tunes. The second fails on a wait for the device, which would spoil a capture.
     for mode in ("default", "error"):
         before()
         stream.wait_stream(torch.cuda.current_stream())

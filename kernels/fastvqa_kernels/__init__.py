@@ -1,6 +1,6 @@
 """Fused operators for margin losses, low-rank heads and χ² reweighting. See docs/operators.md."""
 
-from ._core.backends import BackendError, backend, backend_for, forced_backend
+from ._core.backends import BackendError, backend, backend_for, compile_ahead, forced_backend
 from ._core.comparison import gradient_errors
 from ._core.products import cpu_has_bf16, linear
 from .adamax.fused import FusedOptimiser, Weight
@@ -34,6 +34,7 @@ __all__ = [
     "chi2_dro_loss",
     "chi2_dro_weights",
     "chi2_project",
+    "compile_ahead",
     "cpu_has_bf16",
     "forced_backend",
     "gradient_errors",

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+import fastvqa_kernels as fk
 from fastvqa.data.collator import Collator
 from fastvqa.data.question import Question
 from fastvqa.data.sources import feature_reader
@@ -11,7 +12,9 @@ from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.ensemble import VQAModel
 from fastvqa.models import Spec
 from fastvqa.plugins import resolve
+from fastvqa.training.choice import fastest_step
 from fastvqa.training.sampler import BatchSampler
+from tests.kernels.dry_run import dry_run
 
 SMALL = {"preset": "paper", "width": 24, "word_width": 8, "batch_size": 12, "epochs": 2, "min_answer_count": 1}
 
@@ -50,3 +53,32 @@ def train(step, epochs=1):
             step(indices, len(totals) - 1)
             totals.append(step.optimiser.counters["loss_sum"].item())
     return np.diff(totals)
+
+
+def traced_step(model, sampler, dtype, capability=90):
+    """What the second of an epoch's steps does on a GPU, which is what a graph holds."""
+    first, second, *_ = batches = sampler.epoch(0)
+    with dry_run(capability):
+        step = fastest_step(model, sampler, dtype, compiled=None)
+        step.batches.queue(batches)
+        step(first, 0)
+    with dry_run(capability) as trace:
+        step(second, 1)
+    return trace
+
+
+@torch.no_grad()
+def traced_evaluation(model, sampler, sizes, ranks=(), capability=90):
+    """What a GPU does to answer batches of these sizes, and then the last one with heads of each of these ranks."""
+    model.eval()
+    heads = model.heads()
+    with dry_run(capability) as trace:
+        for size in sizes:
+            features = model.encode(sampler.collator.batch(np.arange(size)))
+            model.log_probabilities(features)
+        for rank in ranks:
+            model.install([fk.LowRankHead(*head.weight.shape[::-1], rank) for head in heads])
+            model.log_probabilities(features)
+    model.install(heads)
+    model.train()
+    return trace

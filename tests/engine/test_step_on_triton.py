@@ -16,7 +16,7 @@ from fastvqa.utils.files import read_tensors
 from tests.kernels.dry_run import dry_run
 
 from . import tiny
-from .stepping import build
+from .stepping import build, traced_step
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
@@ -56,18 +56,6 @@ def test_a_run_follows_the_reference_and_resumes_to_the_same_weights(data, tmp_p
         tiny.train(data, tmp_path / "stopped", *flags)
     tiny.train(data, tmp_path / "stopped", *flags, "--resume")
     torch.testing.assert_close(weights_and_losses(tmp_path / "stopped"), (weights, losses), rtol=0, atol=0)
-
-
-def traced_step(model, sampler, dtype):
-    """What the second of an epoch's steps does, which is what a graph holds."""
-    first, second, *_ = batches = sampler.epoch(0)
-    with dry_run():
-        step = fastest_step(model, sampler, dtype, compiled=None)
-        step.batches.queue(batches)
-        step(first, 0)
-    with dry_run() as trace:
-        step(second, 1)
-    return trace
 
 
 def test_a_paper_size_step_has_at_most_130_launches():

@@ -5,14 +5,13 @@
     assert len(trace.operations) <= 8 and not trace.host, trace
 
 The code takes CPU tensors and the Triton back end. Triton kernels and matrix products do not run, and leave zeros.
-gpu_compiler.py compiles `trace.launches`.
+launcher.py compiles and launches `trace.launches`.
 
 A library call counts as the launches that its CUDA kernel usually makes. Not seen: a reduction that cuBLAS adds to a
 product, casts that only CUDA's autocast makes, and `.to(device)` of a tensor that was made before the dry run.
 """
 
 import importlib
-import pkgutil
 import sys
 import traceback
 from contextlib import ExitStack, contextmanager
@@ -44,12 +43,23 @@ class Pointer(NamedTuple):
     shape: tuple[int, ...]
     misalignment: int  # bytes past a multiple of 16
 
+    def stand_in(self):
+        return torch.empty(16, dtype=self.dtype)[self.misalignment // self.dtype.itemsize].expand(self.shape)
+
 
 class Launch(NamedTuple):
     module: str
     kernel: str
+    grid: tuple
     arguments: tuple
     options: dict
+
+    def restore(self):
+        """The kernel, its arguments and its options."""
+        arguments, options = tree_map_only(
+            Pointer, Pointer.stand_in, (self.arguments, self.options), is_leaf=lambda value: isinstance(value, Pointer)
+        )
+        return getattr(importlib.import_module(self.module), self.kernel), arguments, options
 
 
 @dataclass(repr=False)
@@ -84,7 +94,10 @@ def _synchronises(func, args):
 
 
 def _is_aligned(matrix):
-    return matrix.data_ptr() % 16 == 0 and max(matrix.stride()[-2:]) * matrix.element_size() % 16 == 0
+    """cuBLAS's rule for its fastest kernels: a matrix's address, its stride and its contiguous side."""
+    sizes, strides = matrix.shape[-2:], matrix.stride()[-2:]
+    lengths = [] if 1 in sizes else [max(strides), sizes[strides.index(min(strides))]]  # a vector takes other kernels
+    return matrix.data_ptr() % 16 == 0 and all(length * matrix.element_size() % 16 == 0 for length in lengths)
 
 
 def _zero_product(func, args, kwargs):
@@ -136,14 +149,13 @@ def _pointer(tensor):
 
 
 def _recorder(trace):
-    def record(kernel, *arguments, grid, warmup, **options):
-        function = kernel
-        while hasattr(function, "fn"):
-            function = function.fn
+    def record(kernel, grid, *arguments, **options):
+        function = kernel.function.base_fn if kernel.configs else kernel.function.fn
         name = next(name for name, value in vars(sys.modules[function.__module__]).items() if value is kernel)
-        trace.launches.append(
-            Launch(function.__module__, name, *tree_map_only(torch.Tensor, _pointer, (arguments, options)))
-        )
+        if callable(grid):
+            grid = grid(options | kernel.configs[0].kwargs if kernel.configs else options)
+        described = tree_map_only(torch.Tensor, _pointer, (arguments, options))
+        trace.launches.append(Launch(function.__module__, name, grid, *described))
         trace.operations.append(f"{name} at {_caller()}")
 
     return record
@@ -163,22 +175,16 @@ def _fused_dropout(x, p=0.5, training=True, inplace=False):
     return torch.native_dropout(x, p, True)[0] if training and p > 0 else x
 
 
-def _triton_modules():
-    names = [module.name for module in pkgutil.walk_packages(fk.__path__, "fastvqa_kernels.")]
-    return [importlib.import_module(name) for name in names if "triton" in name]
-
-
 @contextmanager
-def dry_run():
-    from triton.runtime import autotuner, interpreter, jit
+def dry_run(capability=90):
+    from fastvqa_kernels._core.triton_launch import Kernel
 
     trace, modes = Trace(), torch._C._len_torch_dispatch_stack
-    kernels = autotuner.Autotuner, autotuner.Heuristics, jit.JITFunction, interpreter.InterpretedFunction
     host_calls = [(torch, "tensor"), (torch, "as_tensor")]
     host_calls += [(torch.Tensor, name) for name in ("new_tensor", "tolist", "numpy", "cpu", "pin_memory")]
     patches = [
-        *[(kind, "run", _recorder(trace)) for kind in kernels],
-        *[(module, "INTERPRETED", False) for module in _triton_modules() if hasattr(module, "INTERPRETED")],
+        (Kernel, "_launch", _recorder(trace)),
+        (backends, "capability", lambda device: divmod(capability, 10)),
         *[(owner, name, _noting_the_host(trace, name, getattr(owner, name))) for owner, name in host_calls],
         (backends, "why_unavailable", lambda *_: None),
         (torch.nn.functional, "dropout", _fused_dropout),

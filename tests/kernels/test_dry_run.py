@@ -1,4 +1,4 @@
-"""The tools that count and compile launches must themselves see what they look for."""
+"""The tool that counts launches must itself see what it looks for."""
 
 import numpy as np
 import pytest
@@ -8,10 +8,8 @@ import torch.nn.functional as F
 import fastvqa_kernels as fk
 
 from .dry_run import dry_run
-from .gpu_compiler import compile_launches, too_large
 
-triton = pytest.importorskip("triton")
-tl = triton.language
+pytest.importorskip("triton")
 
 
 def names(labels):
@@ -54,24 +52,11 @@ def test_it_sees_the_host(function):
     assert trace.host
 
 
-@triton.autotune([triton.Config({"BLOCK": block}) for block in (1024, 2048)], key=[])
-@triton.jit
-def total_kernel(x, out, length, BLOCK: tl.constexpr):
-    total = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, length, BLOCK):
-        i = start + tl.arange(0, BLOCK)
-        total += tl.load(x + i, i < length, other=0.0)
-    tl.store(out, tl.sum(total, 0))
-
-
-@pytest.mark.slow
-def test_it_compiles_each_config_with_the_real_alignment():
-    x = torch.ones(4097)
+def test_an_aligned_stride_is_not_enough_for_a_product():
+    x, weight, out = torch.ones(8, 8), torch.ones(8, 8), torch.ones(8, 8)
     with dry_run() as trace:
-        for view in (x[:-1], x[1:], x[:-1]):
-            total_kernel[(1,)](view, x, 4096)
-    builds = compile_launches(trace.launches, 80)
-    assert [build.loops for build in builds] == [[{16: 2}], [{16: 4}], [{4: 8}], [{4: 16}]]
-    assert [bool(build.narrow_loops) for build in builds] == [False, False, True, True]
-    large = [build._replace(shared=100 * 1024) for build in builds[:3]]
-    assert [build.launch for build in too_large([*large, builds[3]], 80)] == [0]
+        torch.mm(x, weight.T, out=out)
+        assert not trace.unaligned
+        torch.mm(x, weight[:7].T, out=out[:, :7])
+        torch.mm(out[:, :7], weight[:7])
+    assert names(trace.unaligned) == ["mm", "mm"]

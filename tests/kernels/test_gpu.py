@@ -5,12 +5,15 @@ import torch
 
 import fastvqa_kernels as fk
 from fastvqa_kernels import check
+from fastvqa_kernels._core.backends import why_unavailable
 from tests.support import python
 
 from . import oracle
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-CASES = [(backend, name) for backend in ("triton", "cuda") for name in check.cases(backend, "cpu")]
+NO_CUDA_LIBRARY = why_unavailable("cuda", "cuda")  # it is built only where there is nvcc
+NEEDS = {"triton": [], "cuda": [pytest.mark.skipif(bool(NO_CUDA_LIBRARY), reason=f"cuda: {NO_CUDA_LIBRARY}")]}
+CASES = [pytest.param(backend, name, marks=NEEDS[backend]) for backend in NEEDS for name in check.cases(backend, "cpu")]
 
 
 def value_and_gradients(function, inputs):

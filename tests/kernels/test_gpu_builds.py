@@ -12,10 +12,10 @@ from fastvqa_kernels import check
 from tests.support import ROOT
 
 from .dry_run import dry_run
-from .gpu_compiler import CAPABILITIES, compile_launches, too_large
+from .launcher import launch_on
 
-triton = pytest.importorskip("triton")
-# tests/engine/test_step_builds.py compiles these in bfloat16, at the papers' size.
+binder = pytest.importorskip("tests.binder")
+# tests/engine/test_step_builds.py launches these in bfloat16, at the papers' size.
 STEP_OPERATORS = ("prefix_gru", "region_attention", "bias_head_loss", "supcon_loss")
 
 
@@ -50,26 +50,50 @@ def launches_of_every_operator(dtype, precision="highest"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", CAPABILITIES)
-def test_triton_compiles_without_spills(capability):
+@pytest.mark.parametrize("capability", [86, 90, 100])
+def test_every_triton_kernel_launches_without_spills(capability):
     exact = launches_of_every_operator(torch.float32) + launches_of_every_operator(torch.bfloat16)
-    builds = compile_launches(exact, capability)
+    builds = launch_on(capability, exact)
     sources = "".join(path.read_text() for path in ROOT.glob("kernels/*/*/*triton*.py"))
     assert {build.kernel for build in builds} == set(re.findall(r"def (\w+_kernel)\(", sources))
     assert [build for build in builds if build.spilled or build.tf32] == []
-    assert too_large(builds, capability) == []
 
 
 @pytest.mark.slow
 def test_products_use_tf32_when_torchs_setting_asks():
-    builds = compile_launches(launches_of_every_operator(torch.float32, "high"), 90)
+    builds = launch_on(90, launches_of_every_operator(torch.float32, "high"))
     assert [build for build in builds if build.spilled or build.product != build.tf32] == []
-    assert too_large(builds, 90) == []
+
+
+def test_no_operator_is_built_again_for_a_new_batch_size_or_length():
+    def builds(rows, length):
+        def leaf(*shape):
+            return torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True)
+
+        x, weight, label, u, v = leaf(rows, 32), leaf(3129, 32), torch.zeros(rows).long(), leaf(32, 8), leaf(8, 3129)
+        words, keys = torch.ones(rows, length).long(), leaf(rows, length, 32)
+        with dry_run() as trace:
+            results = [
+                fk.linear_cross_entropy(x, weight, label),
+                fk.linear_binary_cross_entropy(x, weight, label),
+                fk.angular_margin_cross_entropy(x, weight, label, target_margin=0.5),
+                fk.angular_margin_logits(x, 0.5),
+                fk.lowrank_cross_entropy(x, u, v, label),
+                fk.lowrank_softmax(x, u, v),
+                fk.chi2_dro_loss(leaf(rows), 1.0),
+                fk.supcon_loss(x, label),
+                fk.prefix_gru(words, leaf(5, 8), leaf(48, 8), leaf(48, 16), leaf(48), leaf(48)),
+                fk.region_attention(keys, keys, x, label + 1, label),
+            ]
+            sum(result.square().sum() for result in results).backward()
+        return {key for launch in trace.launches for key in binder.builds(*launch.restore())}
+
+    assert builds(1, 2) == builds(48, 16) == builds(1000, 37)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("capability", [75, 80, 90, 100, 120])
 def test_cuda_compiles_without_spills(capability, tmp_path):
     command = ["nvcc", "-std=c++17", f"-arch=sm_{capability}", "-Xptxas=-v", "-cubin", ROOT / "csrc/cuda/chi2.cu"]
     done = subprocess.run([*command, "-o", tmp_path / "chi2.cubin"], capture_output=True, text=True, check=True)

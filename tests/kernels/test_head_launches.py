@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map
 import fastvqa_kernels as fk
 
 from .dry_run import Pointer, dry_run
-from .gpu_compiler import compile_launches
+from .launcher import launch_on
 
 pytest.importorskip("triton")
 LOSSES = ["linear", "linear, every option", "binary", "arcface", "arcface, learned scale", "rmlvqa"]
@@ -63,11 +63,11 @@ def test_a_new_size_changes_no_compile_time_constant(name):
 def test_logits_are_loaded_16_bytes_at_a_time_without_spills():
     traces = [trace_of(name, 34, classes) for name in LOSSES for classes in (3129, 50_257)]
     launches = [launch for trace in traces for launch in trace.launches]
-    builds = compile_launches(launches, 90)
-    assert len({build.launch for build in builds}) == len(builds), "an autotuned kernel"
+    builds = launch_on(90, launches)
+    assert not any(launch.restore()[0].configs for launch in launches), "an autotuned kernel"
     assert [build for build in builds if build.spilled] == []
     # Narrow loads remain for the labels and for vectors with one entry for each class, whose length is odd.
     row_kernels = [build for build in builds if build.kernel.endswith("loss_kernel")]
     assert len({build.kernel for build in row_kernels}) == 3 and all(16 in build.loads for build in row_kernels)
-    plain = compile_launches(trace_of("linear", 34, 50_257).launches[:1], 90)[0]
+    plain = launch_on(90, trace_of("linear", 34, 50_257).launches[:1])[0]
     assert sum(set(loop) == {16} for loop in plain.loops) == 2, "both passes over a long row"

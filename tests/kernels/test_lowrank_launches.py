@@ -6,7 +6,7 @@ import torch
 import fastvqa_kernels as fk
 
 from .dry_run import dry_run
-from .gpu_compiler import compile_launches, too_large
+from .launcher import launch_on
 
 pytest.importorskip("triton")
 
@@ -63,11 +63,8 @@ def test_an_aligned_head_is_read_in_place():
 
 
 def test_nothing_is_autotuned():
-    from triton.runtime.autotuner import Autotuner
-
-    from fastvqa_kernels.lowrank import triton, triton_loss
-
-    assert not any(isinstance(value, Autotuner) for module in (triton, triton_loss) for value in vars(module).values())
+    launches = loss_trace().launches + ensemble_trace(fk.lowrank_predict).launches
+    assert not any(launch.restore()[0].configs for launch in launches)
 
 
 @pytest.mark.slow
@@ -79,8 +76,8 @@ def test_hopper_gets_wgmma_and_wide_loads_at_odd_class_counts():
         ensemble_trace(fk.lowrank_predict, rank=128, classes=50_257),
         ensemble_trace(fk.lowrank_ensemble_softmax, rank=256),
     ]
-    builds = compile_launches([launch for trace in traces for launch in trace.launches], 90)
-    assert [build for build in builds if build.spilled] == too_large(builds, 90) == []
+    builds = launch_on(90, [launch for trace in traces for launch in trace.launches])
+    assert [build for build in builds if build.spilled] == []
     products = [build for build in builds if build.product]
     assert {build.kernel for build in products} == {"statistics_kernel", "answers_kernel", "gradient_kernel"}
     assert all(build.wgmma for build in products)

@@ -4,7 +4,7 @@ import importlib
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
@@ -74,6 +74,29 @@ def choose(*tensors: Tensor | None, has_cuda: bool = False) -> str:
 def fused_on_cpu(tensor: Tensor) -> bool:
     """For the backbone's operators, which have a C++ kernel and elsewhere leave fusion to torch.compile."""
     return tensor.device.type == "cpu" and backend_for(tensor) == "cpu"
+
+
+@compile_time
+def capability(device: torch.device) -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+
+def triton_multiplies(device: torch.device) -> bool:
+    """Whether a product belongs inside a Triton kernel. Before sm_80, as on a T4, only cuBLAS uses the tensor cores."""
+    found = capability(device)
+    return found is None or found >= (8, 0)
+
+
+def compile_ahead(run: Callable[[], object]) -> None:
+    """Compiles, side by side, the Triton kernels that `run` launches. Without Triton, `run` is not called.
+
+    The rest of `run` takes place as usual, but those kernels are skipped and their outputs are zero. So discard what
+    it computes.
+    """
+    if why_unavailable("triton", "cuda") is None:
+        from . import triton_launch
+
+        triton_launch.compile_ahead(run)
 
 
 @cache

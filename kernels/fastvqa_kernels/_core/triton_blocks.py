@@ -1,21 +1,16 @@
-"""What the Triton kernels that work on tiles share: the product, launch options and a check of indices."""
+"""What the Triton kernels that work on tiles share: the product and a check of indices."""
 
 import torch
 import triton
 import triton.language as tl
 
-from .triton_common import INTERPRETED, most_registers, require
+from .triton_common import INTERPRETED, require
 
 _WIDEN = tl.constexpr(INTERPRETED)
 
 
 def round_up(size: int, multiple: int) -> int:
     return (size + multiple - 1) // multiple * multiple
-
-
-def warps(count: int) -> dict[str, int]:
-    """The options of a launch that is not tuned."""
-    return {"num_warps": count, "maxnreg": most_registers(count)}
 
 
 def precision(dtype: torch.dtype) -> str:

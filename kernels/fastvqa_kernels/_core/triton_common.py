@@ -1,32 +1,10 @@
-"""What the Triton kernels share: autotuning, assertions, the running softmax, trigonometry and noise."""
-
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+"""What the Triton kernels share: assertions, the running softmax, trigonometry and noise."""
 
 import triton
 import triton.language as tl
-from triton.runtime.errors import InterpreterError
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _COMPILED = tl.constexpr(not INTERPRETED)
-
-
-def most_registers(warps: int) -> int:
-    # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor.
-    return min(255, 2048 // warps)
-
-
-def config(warps: int, stages: int = 3, **blocks: int) -> Any:
-    return triton.Config(blocks, num_warps=warps, num_stages=stages, maxnreg=most_registers(warps))
-
-
-def autotune(configs: list[Any], key: Sequence[str], restore: Sequence[str] = ()) -> Callable[[Any], Any]:
-    """`restore` names what a kernel overwrites, which each trial run must find as it was."""
-    return triton.autotune(configs[:1] if INTERPRETED else configs, key=list(key), restore_value=list(restore))
-
-
-checked_jit = partial(triton.jit, debug=True)  # for a kernel that calls `require`: without debug, Triton drops it
 
 if INTERPRETED:  # the interpreter drops device asserts in any case
 
@@ -39,16 +17,6 @@ else:
     @triton.jit
     def require(condition: tl.tensor, MESSAGE: tl.constexpr) -> None:
         tl.device_assert(condition, MESSAGE)
-
-
-def launch_checked(kernel: Any, grid: Any, *arguments: Any, **options: Any) -> None:
-    """Launches a `checked_jit` kernel without the overflow checks that debug would add to its integer arithmetic."""
-    if "num_warps" in options:
-        options["maxnreg"] = most_registers(options["num_warps"])
-    try:
-        kernel[grid](*arguments, sanitize_overflow=False, **options)
-    except InterpreterError as error:
-        raise RuntimeError(str(error)) from error
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._core.triton_launch import kernel
 from . import state as constants
 from .state import State
 
@@ -15,10 +16,10 @@ GROW_AFTER = tl.constexpr(constants.GROW_AFTER)
 INFINITY = tl.constexpr(float("inf"))
 
 
-@triton.jit
+@kernel(aligned=["size"])
 def adamax_kernel(
     parameter: tl.tensor, gradient: tl.tensor, average: tl.tensor, peak: tl.tensor, factor: tl.tensor,
-    step_size: tl.tensor, size: int, beta1: float, beta2: float, epsilon: float,
+    step_size: tl.tensor, size: tl.int64, beta1: float, beta2: float, epsilon: float,
 ) -> None:  # fmt: skip
     grad_scale = tl.load(factor).to(tl.float32)
     if tl.abs(grad_scale) < INFINITY:
@@ -56,7 +57,7 @@ def _sum_of_tensor(by_block: tl.tensor, first_block: tl.tensor, tensor: tl.tenso
     return tl.sum(total, 0)
 
 
-@triton.jit(do_not_specialize=["normalised_blocks"])
+@kernel()
 def block_dots_kernel(gradient: tl.tensor, master: tl.tensor, block_sums: tl.tensor, normalised_blocks: int) -> None:
     block = tl.program_id(0).to(tl.int64)
     at = block * BLOCK + tl.arange(0, BLOCK)
@@ -65,7 +66,7 @@ def block_dots_kernel(gradient: tl.tensor, master: tl.tensor, block_sums: tl.ten
     tl.store(block_sums + tl.num_programs(0) + block, tl.sum(g * v, 0))
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@kernel()
 def tensor_dots_kernel(block_sums: tl.tensor, first_block: tl.tensor, sums: tl.tensor, blocks: int) -> None:
     tensor, row = tl.program_id(0), tl.program_id(1)
     tl.store(sums + row * tl.num_programs(0) + tensor, _sum_of_tensor(block_sums + row * blocks, first_block, tensor))
@@ -91,7 +92,7 @@ def _advance_counters(
         tl.store(scale, tl.minimum(tl.maximum(loss_scale, LOWEST_SCALE), HIGHEST_SCALE))
 
 
-@triton.jit(do_not_specialize=["tensors", "losses", "steps", "clip_groups"])
+@kernel()
 def factors_kernel(
     sums: tl.tensor, gains: tl.tensor, settings: tl.tensor, factors: tl.tensor, loss: tl.tensor, counters: tl.tensor,
     scale: tl.tensor, loss_sum: tl.tensor, progress: tl.tensor, schedule: tl.tensor, tensors: int, losses: int,
@@ -151,7 +152,7 @@ def _rounded(value: tl.tensor, like: tl.tensor) -> tl.tensor:
     return value
 
 
-@triton.jit(do_not_specialize=["tensors", "normalised_blocks", "working_blocks"])
+@kernel()
 def update_blocks_kernel(
     gradient: tl.tensor, master: tl.tensor, mean: tl.tensor, second: tl.tensor, working: tl.tensor, owner: tl.tensor,
     factors: tl.tensor, block_sums: tl.tensor, tensors: int, normalised_blocks: int, working_blocks: int,
@@ -175,7 +176,7 @@ def update_blocks_kernel(
         tl.store(working + at, _rounded(v, working))
 
 
-@triton.jit(do_not_specialize=["tensors", "blocks"])
+@kernel()
 def normalise_kernel(
     master: tl.tensor, working: tl.tensor, owner: tl.tensor, first_block: tl.tensor, block_sums: tl.tensor,
     gains: tl.tensor, sums: tl.tensor, tensors: int, blocks: int,

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.triton_blocks import require_in_range, warps
-from .._core.triton_common import accumulate_softmax, checked_jit, launch_checked, random_bits
+from .._core.triton_blocks import require_in_range
+from .._core.triton_common import accumulate_softmax, random_bits
+from .._core.triton_launch import kernel, warps
 from .arguments import DROPOUT_STEPS, AttentionArgs
 
 REGIONS = tl.constexpr(4)  # in a tile
@@ -45,7 +46,7 @@ def _my_image(image: tl.tensor, count: tl.tensor, U: int, K: int) -> tuple:
     return u, tl.minimum(tl.maximum(tl.load(count + u), 0), K).to(tl.int32)
 
 
-@checked_jit
+@kernel(checked=True)
 def attention_kernel(
     keys: tl.tensor, values: tl.tensor, query: tl.tensor, count: tl.tensor, image: tl.tensor, seed: tl.tensor,
     logits: tl.tensor, weights: tl.tensor, out: tl.tensor, B: int, U: int, K: int, dropout: float,
@@ -94,7 +95,7 @@ def _first_question(image: tl.tensor, u: tl.tensor, lowest: tl.tensor, B: int, S
     return first
 
 
-@triton.jit
+@kernel()
 def attention_by_question_kernel(
     grad_output: tl.tensor, keys: tl.tensor, values: tl.tensor, count: tl.tensor, image: tl.tensor, seed: tl.tensor,
     weights: tl.tensor, d_weights: tl.tensor, d_logits: tl.tensor, d_query: tl.tensor, heads: tl.tensor,
@@ -137,7 +138,7 @@ def attention_by_question_kernel(
         tl.store(d_query + b * H + h, total, h < H)
 
 
-@triton.jit
+@kernel()
 def attention_by_image_kernel(
     by_region: tl.tensor, by_column: tl.tensor, keys: tl.tensor, count: tl.tensor, seed: tl.tensor, heads: tl.tensor,
     links: tl.tensor, out: tl.tensor, B: int, K: int, dropout: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
@@ -174,8 +175,8 @@ def forward(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) ->
     (U, K, D), B = values.shape, len(query)
     logits, weights = (query.new_empty(B, K, dtype=torch.float32) for _ in range(2))
     out = values.new_empty(B, D)
-    launch_checked(
-        attention_kernel, (B + 1,), keys.contiguous(), values.contiguous(), query.contiguous(), args.counts,
+    attention_kernel[(B + 1,)](
+        keys.contiguous(), values.contiguous(), query.contiguous(), args.counts,
         args.image, args.seed, logits, weights, out, B, U, K, args.dropout, **_tiles(keys, values),
     )  # fmt: skip
     return out, weights

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .._core.arguments import dense
 from .._core.labels import NO_LABEL
-from .._core.triton_blocks import require_in_range, round_up, warps
-from .._core.triton_common import accumulate_softmax, checked_jit, launch_checked
+from .._core.triton_blocks import require_in_range, round_up
+from .._core.triton_common import accumulate_softmax
+from .._core.triton_launch import kernel, warps
 from .arguments import RULED_OUT, BiasHeadArgs, Workspace
 
 CLASS_MULTIPLE = tl.constexpr(16)
@@ -21,7 +22,7 @@ ROWS = tl.constexpr(256)  # in a tile of the gradient
 _RULED_OUT, _NO_LABEL = tl.constexpr(RULED_OUT), tl.constexpr(NO_LABEL)
 
 
-@checked_jit
+@kernel(aligned=["CP", "M"], checked=True)
 def bias_head_pad_kernel(
     weight: tl.tensor, bias: tl.tensor, possible: tl.tensor, target: tl.tensor, group: tl.tensor, padded: tl.tensor,
     terms: tl.tensor, B: int, K: int, C: int, CP: int, M: int, G: int,
@@ -60,7 +61,7 @@ def _logits(product: tl.tensor, terms: tl.tensor, flags: tl.tensor, column: tl.t
     return z, tl.where(is_possible, z, _RULED_OUT), is_possible
 
 
-@triton.jit
+@kernel(aligned=["CP"])
 def bias_head_kernel(
     product: tl.tensor, terms: tl.tensor, target: tl.tensor, score: tl.tensor, group: tl.tensor, losses: tl.tensor,
     margins: tl.tensor, normalisers: tl.tensor, tempered_labels: tl.tensor, K: int, C: int, CP: int, G: int,
@@ -94,12 +95,12 @@ def bias_head_kernel(
     tl.store(tempered_labels + row * K + k, tempered, k < K)
 
 
-@triton.jit
+@kernel(aligned=["CP"], unaligned=["grad_losses", "grad_margins"])
 def bias_head_backward_kernel(
-    product: tl.tensor, terms: tl.tensor, target: tl.tensor, score: tl.tensor, group: tl.tensor,
-    normalisers: tl.tensor, tempered_labels: tl.tensor, grad_losses: tl.tensor, grad_margins: tl.tensor,
-    grad_logits: tl.tensor, d_bias: tl.tensor, loss_stride: int, margin_row_stride: int, margin_stride: int, B: int,
-    K: int, C: int, CP: int, G: int, coldness: float,
+    product: tl.tensor, terms: tl.tensor, target: tl.tensor, score: tl.tensor, group: tl.tensor, normalisers: tl.tensor,
+    tempered_labels: tl.tensor, grad_losses: tl.tensor, grad_margins: tl.tensor, grad_logits: tl.tensor,
+    d_bias: tl.tensor, loss_stride: tl.int64, margin_row_stride: tl.int64, margin_stride: tl.int64, B: int, K: int,
+    C: int, CP: int, G: int, coldness: float,
 ) -> None:  # fmt: skip
     """One program for a few classes of every row, so that it also has their bias's whole gradient."""
     column = tl.program_id(0) * CLASS_MULTIPLE + tl.arange(0, CLASS_MULTIPLE)
@@ -170,8 +171,8 @@ def forward(x: Tensor, args: BiasHeadArgs) -> tuple[Tensor, Tensor, Workspace]:
     losses, margins = floats.new_empty(B), floats.new_empty(B, K)
 
     programs = max(triton.cdiv(padded.numel(), 8 * BLOCK.value), (1 + G) * triton.cdiv(CP, BLOCK.value))
-    launch_checked(
-        bias_head_pad_kernel, (programs,), args.weight.contiguous() if copies else None, dense(args.bias),
+    bias_head_pad_kernel[(programs,)](
+        args.weight.contiguous() if copies else None, dense(args.bias),
         args.possible.contiguous(), args.target, args.group, padded if copies else None, terms,
         B, K, C, CP, x.shape[1], G, **warps(8),
     )  # fmt: skip

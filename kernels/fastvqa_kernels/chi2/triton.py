@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.triton_common import checked_jit, launch_checked, require
+from .._core.triton_common import require
+from .._core.triton_launch import kernel, warps
 
-BLOCK = 2048
-LONG_FROM = 16 * BLOCK  # entries; one program sweeps a shorter row sooner than several can agree on a cut
+BLOCK = 1024
+LONG_FROM = 32 * BLOCK  # entries; one program sweeps a shorter row sooner than several can agree on a cut
 PROGRAMS = 256  # enough to fill a large GPU twice
 MOST_PARTS = tl.constexpr(128)
 # A long row's workspace, in float64: two counters, and three tables with a record of four numbers for each part.
@@ -94,10 +95,11 @@ def _radius(radii: tl.tensor, offset: tl.tensor, fixed_radius: float) -> tl.tens
     return radius
 
 
-@checked_jit
+@kernel(unaligned=["points", "mask", "radii"], checked=True)
 def chi2_kernel(
     points: tl.tensor, mask: tl.tensor, radii: tl.tensor, weights: tl.tensor, values: tl.tensor, gains: tl.tensor,
-    size: int, mask_stride: int, radius_stride: int, fixed_radius: float, PROJECT: tl.constexpr, BLOCK: tl.constexpr,
+    size: int, mask_stride: tl.int64, radius_stride: tl.int64, fixed_radius: float, PROJECT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     points += row * size
@@ -118,11 +120,11 @@ def _column(table: tl.tensor, field: tl.constexpr, live: tl.tensor, other: float
     return tl.load(table + field * MOST_PARTS + tl.arange(0, MOST_PARTS), live, other=other, volatile=True)
 
 
-@checked_jit
+@kernel(aligned=["part_size"], checked=True)
 def chi2_long_kernel(
     points: tl.tensor, mask: tl.tensor, radii: tl.tensor, weights: tl.tensor, values: tl.tensor, gains: tl.tensor,
-    size: int, mask_stride: int, radius_stride: int, fixed_radius: float, workspace: tl.tensor, counters: tl.tensor,
-    part_size: int, PROJECT: tl.constexpr, BLOCK: tl.constexpr,
+    size: int, mask_stride: tl.int64, radius_stride: tl.int64, fixed_radius: float, workspace: tl.tensor,
+    counters: tl.tensor, part_size: int, PROJECT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Solves a row in sweeps over its parts: the largest entry, moments until none is dropped, then the weights.
 
@@ -182,13 +184,12 @@ def solve(
         mask = mask.contiguous()
     strides = 0 if mask is None else mask.stride(0), 0 if radius is None else radius.stride(0)
     inputs = points.contiguous(), mask, radius, weights, value, gain, size, *strides, fixed_radius
-    block = min(max(1 << (size - 1).bit_length(), 256), BLOCK)
-    options = {"PROJECT": project, "BLOCK": block, "num_warps": block // 256}
+    options = {"PROJECT": project, "BLOCK": BLOCK, **warps(8)}
     if size < LONG_FROM or 2 * rows > PROGRAMS:
-        launch_checked(chi2_kernel, (rows,), *inputs, **options)
+        chi2_kernel[(rows,)](*inputs, **options)
         return
-    blocks = -(-size // block)
-    part_size = block * -(-blocks // min(PROGRAMS // rows, MOST_PARTS.value))
+    blocks = -(-size // BLOCK)
+    part_size = BLOCK * -(-blocks // min(PROGRAMS // rows, MOST_PARTS.value))
     workspace = gain.new_zeros(rows, WORKSPACE.value)
     grid = -(-size // part_size), rows
-    launch_checked(chi2_long_kernel, grid, *inputs, workspace, workspace.view(torch.int32), part_size, **options)
+    chi2_long_kernel[grid](*inputs, workspace, workspace.view(torch.int32), part_size, **options)

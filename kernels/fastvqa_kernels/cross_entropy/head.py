@@ -7,6 +7,9 @@ upstream gradient scales the narrow side of each, so the [B, C] buffer is only r
 - "keep": the product fits one chunk, and is kept for the backward pass.
 - "early": it does not, and the loss is one number, so the forward pass takes the gradients chunk by chunk.
 - "recompute": it does not, and each row has its own upstream gradient, so the backward pass repeats the product.
+
+cuBLAS keeps its fast kernels for matrices whose rows are whole multiples of 16 bytes, and a stride that is one does
+not suffice. So on a GPU all three products take a weight with a few more classes, whose gradient the kernels make 0.
 """
 
 from typing import Any, NamedTuple
@@ -32,22 +35,39 @@ class Kept(NamedTuple):
     partials: Tensor  # as in RowResults
     share: Maybe  # for a mean: one over its divisor
     grad_logits: Maybe  # under "keep": [B, C or more]
+    padded: Maybe  # under "keep": the padded weight, if it needs padding
     d_x: Maybe  # under "early": the summed loss's gradients
     d_weight: Maybe
     d_bias: Maybe
 
 
-def _is_transposed(weight: Tensor) -> bool:
+def _padding(weight: Tensor, backend: str) -> int:
+    """How many classes the products add to the weight."""
+    classes = weight.shape[0]
+    room = implementation("cross_entropy", backend).row_length(classes) - classes  # a CPU's rows have none
+    return room and min(-classes % (16 // weight.element_size()), classes)
+
+
+def _padded(weight: Tensor, backend: str) -> Tensor:
+    """The added classes repeat the first ones, which takes one launch where zeros would take two."""
+    padding = _padding(weight, backend)
+    return torch.cat([weight, weight[:padding]]) if padding else weight
+
+
+def _is_transposed(weight: Tensor, backend: str) -> bool:
     """Such a weight gets its gradient in the same layout, which spares autograd a copy."""
     row_stride, column_stride = weight.stride()
-    return row_stride == 1 and column_stride != 1
+    return row_stride == 1 and column_stride != 1 and not _padding(weight, backend)
 
 
-def _new_gradients(x: Tensor, weight: Tensor, needs: Needs, dtype: torch.dtype) -> tuple[Maybe, Maybe, Maybe]:
+def _new_gradients(
+    x: Tensor, weight: Tensor, needs: Needs, dtype: torch.dtype, backend: str
+) -> tuple[Maybe, Maybe, Maybe]:
     """For x in its own dtype, and for the weight and the bias in `dtype`."""
     d_weight = None
     if needs.weight:
-        d_weight = empty(x, weight.shape[::-1], dtype).T if _is_transposed(weight) else empty(x, weight.shape, dtype)
+        transposed = _is_transposed(weight, backend)
+        d_weight = empty(x, weight.shape[::-1], dtype).T if transposed else empty(x, weight.shape, dtype)
     d_bias = x.new_empty(weight.shape[0], dtype=dtype) if needs.bias else None
     return x.new_empty(x.shape) if needs.x else None, d_weight, d_bias
 
@@ -57,43 +77,47 @@ def _in_chunks(
 ) -> tuple[RowResults, Maybe, Maybe, Maybe]:
     """Each row's results, and the gradients of x (unscaled), of the weight and of the bias (both in float32)."""
     kernels, (classes, width) = implementation("cross_entropy", args.backend), weight.shape
-    results = RowResults.empty(args.target)
-    d_x, d_weight, d_bias = _new_gradients(x, weight, needs, torch.float32)
+    results, padded = RowResults.empty(args.target), _padded(weight, args.backend)
+    d_x, d_weight, d_bias = _new_gradients(x, padded, needs, torch.float32, args.backend)
     # Each chunk makes a pass over d_weight, so a chunk may be as large as the weight.
     for part in chunks(x.shape[0], classes * x.element_size(), at_least=width):
-        product, first = kernels.product(x[part], weight), part.start == 0
+        product, first = kernels.product(x[part], padded), part.start == 0
         kernels.row_losses(product, classes, part.start, any(needs), results, args)
+        product = product[:, : len(padded)]
         if d_x is not None:
-            add_product(d_x[part], product[:, :classes], weight, overwrite=True)
+            add_product(d_x[part], product, padded, overwrite=True)
         if d_weight is not None and scaled.x is not None:
-            add_product(d_weight, product[:, :classes].T, scaled.x[part], overwrite=first)
+            add_product(d_weight, product.T, scaled.x[part], overwrite=first)
         if d_bias is not None and scaled.ones is not None:
-            add_product(d_bias[None], scaled.ones[:, part], product[:, :classes], overwrite=first)
+            add_product(d_bias[None], scaled.ones[:, part], product, overwrite=first)
         del product  # before the next chunk is made
-    return results, d_x, d_weight, d_bias
+    return results, d_x, None if d_weight is None else d_weight[:classes], None if d_bias is None else d_bias[:classes]
 
 
 def _fake_loss(x: Tensor, weight: Tensor, plan: str, asked: list[bool], args: LossArgs) -> tuple[Maybe, ...]:
     losses, _, partials = RowResults.empty(args.target)
     row_length = implementation("cross_entropy", args.backend).row_length(weight.shape[0])
+    padding, needs = _padding(weight, args.backend), Needs(*(plan == "early" and need for need in asked))
     return (
         losses if args.reduction == "none" else losses.new_empty(()),
         partials,
         losses.new_empty(()) if args.reduction == "mean" else None,
         x.new_empty(x.shape[0], row_length) if plan == "keep" else None,
-        *_new_gradients(x, weight, Needs(*(plan == "early" and need for need in asked)), torch.float32),
+        weight.new_empty(weight.shape[0] + padding, weight.shape[1]) if plan == "keep" and padding else None,
+        *_new_gradients(x, weight, needs, torch.float32, args.backend),
     )
 
 
 @operator(_fake_loss)
 def _head_loss(
     x: Tensor, weight: Tensor, plan: str, asked: list[bool], args: LossArgs
-) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe]:
+) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:
     """The loss, and then the fields of `Kept`. `asked` has the fields of `Needs`."""
     kernels = implementation("cross_entropy", args.backend)
-    share = grad_logits = d_x = d_weight = d_bias = None
+    share = grad_logits = padded = d_x = d_weight = d_bias = None
     if plan == "keep":
-        results, grad_logits = RowResults.empty(args.target), kernels.product(x, weight)
+        padded = _padded(weight, args.backend) if _padding(weight, args.backend) else None
+        results, grad_logits = RowResults.empty(args.target), kernels.product(x, weight if padded is None else padded)
         kernels.row_losses(grad_logits, weight.shape[0], 0, True, results, args)
     else:
         needs = Needs(*asked) if plan == "early" else Needs(*asked)._replace(x=False, weight=False, bias=False)
@@ -103,14 +127,15 @@ def _head_loss(
         loss, share = kernels.mean(results.losses, results.counts)
     else:
         loss = results.losses.sum() if args.reduction == "sum" else results.losses
-    return loss, results.partials, share, grad_logits, d_x, d_weight, d_bias
+    return loss, results.partials, share, grad_logits, padded, d_x, d_weight, d_bias
 
 
 def _fake_gradients(
-    grad_output: Tensor, x: Tensor, weight: Tensor, tensors: list[Any], plan: str, asked: list[bool], *_: Any
+    grad_output: Tensor, x: Tensor, weight: Tensor, tensors: list[Any], plan: str, asked: list[bool], args: LossArgs
 ) -> tuple[Maybe, ...]:
     needs, partials = Needs(*asked), Kept(*tensors).partials
-    return *_new_gradients(x, weight, needs, x.dtype), torch.empty_like(partials) if needs.partials else None
+    gradients = _new_gradients(x, weight, needs, x.dtype, args.backend)
+    return *gradients, torch.empty_like(partials) if needs.partials else None
 
 
 @operator(_fake_gradients)
@@ -123,7 +148,7 @@ def _head_loss_backward(
 
     if plan == "early":
         factor = (grad_output if share is None else grad_output * share).view(1)  # 0-d, it would be rounded first
-        d_x, d_weight, d_bias = _new_gradients(x, weight, needs, x.dtype)
+        d_x, d_weight, d_bias = _new_gradients(x, weight, needs, x.dtype, args.backend)
         for summed, out in ((kept.d_x, d_x), (kept.d_weight, d_weight), (kept.d_bias, d_bias)):
             if summed is not None and out is not None:
                 torch.mul(summed, factor, out=out)
@@ -139,19 +164,22 @@ def _head_loss_backward(
             scaled.partials,
         )
 
-    padded, d_weight = kept.grad_logits, None
-    assert padded is not None
-    grad_logits = padded if padded.shape[1] == classes else padded[:, :classes]
-    d_x = matmul(grad_logits, weight) if needs.x else None
+    product, d_weight = kept.grad_logits, None
+    padded = kept.padded if _padding(weight, args.backend) else weight
+    assert product is not None and padded is not None
+    grad_logits = product if product.shape[1] == len(padded) else product[:, : len(padded)]
+    d_x = matmul(grad_logits, padded) if needs.x else None
     scaled = kernels.scale_rows(grad_output, share, x, d_x, kept.partials, needs)
-    if needs.weight:
-        d_weight = matmul(scaled.x.T, grad_logits).T if _is_transposed(weight) else matmul(grad_logits.T, scaled.x)
-    return d_x, d_weight, torch.mm(scaled.ones, padded)[0, :classes] if needs.bias else None, scaled.partials
+    if needs.weight and _is_transposed(weight, args.backend):
+        d_weight = matmul(scaled.x.T, grad_logits).T
+    elif needs.weight:
+        d_weight = matmul(grad_logits.T, scaled.x)[:classes]
+    return d_x, d_weight, torch.mm(scaled.ones, product)[0, :classes] if needs.bias else None, scaled.partials
 
 
 def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
     args, needs = saved.args, saved.needs
-    kept = [saved.partials, saved.share, saved.grad_logits, saved.d_x, saved.d_weight, saved.d_bias]
+    kept = [saved.partials, saved.share, saved.grad_logits, saved.padded, saved.d_x, saved.d_weight, saved.d_bias]
     d_x, d_weight, d_bias, partials = _head_loss_backward(
         grad_output, saved.x, saved.weight, kept, saved.plan, saved.asked, args
     )

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.triton_common import launch_checked
+from .._core.triton_launch import kernel, warps
 from .rows import LossArgs, Needs, RowResults, ScaledRows
 from .triton_rows import binary_loss_kernel, margin_loss_kernel, softmax_loss_kernel
 
@@ -29,10 +29,10 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 def _tile(classes: int, light: bool) -> dict[str, int]:
     """Each thread takes 8 classes, which is 16 bytes, or 16 classes if the kernel is light on registers."""
     if classes <= 1024:
-        return {"BLOCK": 1024, "num_warps": 4}
+        return {"BLOCK": 1024, **warps(4)}
     if not light:
-        return {"BLOCK": ONE_TILE, "num_warps": 16}
-    return {"BLOCK": ONE_TILE, "num_warps": 8} if classes <= ONE_TILE else {"BLOCK": 2 * ONE_TILE, "num_warps": 16}
+        return {"BLOCK": ONE_TILE, **warps(16)}
+    return {"BLOCK": ONE_TILE, **warps(8)} if classes <= ONE_TILE else {"BLOCK": 2 * ONE_TILE, **warps(16)}
 
 
 def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, out: RowResults, args: LossArgs) -> None:
@@ -45,11 +45,9 @@ def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, ou
     options = {"GRADIENT": gradient, "LABELS": max(1 << (labels - 1).bit_length(), 2), **tile}
     long = classes > tile["BLOCK"]
     if args.kind == "binary":
-        launch_checked(binary_loss_kernel, (rows,), *common, bias=args.bias, **options)
+        binary_loss_kernel[(rows,)](*common, bias=args.bias, **options)
     elif args.kind == "softmax":
-        launch_checked(
-            softmax_loss_kernel,
-            (rows,),
+        softmax_loss_kernel[(rows,)](
             *common,
             bias=args.bias,
             class_weight=args.class_weight,
@@ -62,9 +60,7 @@ def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, ou
         )
     else:
         shifts_every_class = args.class_margin is not None or args.seed is not None or args.fixed_class_margin != 0
-        launch_checked(
-            margin_loss_kernel,
-            (rows,),
+        margin_loss_kernel[(rows,)](
             *common,
             class_margin=args.class_margin,
             fixed_class_margin=args.fixed_class_margin,
@@ -86,10 +82,10 @@ def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, ou
         )
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel()
 def mean_kernel(
-    losses: tl.tensor, counts: tl.tensor, loss: tl.tensor, share: tl.tensor, rows: int, loss_stride: int,
-    count_stride: int, BLOCK: tl.constexpr,
+    losses: tl.tensor, counts: tl.tensor, loss: tl.tensor, share: tl.tensor, rows: int, loss_stride: tl.int64,
+    count_stride: tl.int64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     total, count = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, rows, BLOCK):
@@ -118,10 +114,10 @@ def _scale_row(
         tl.store(out + i, tl.load(source + i * step, i < size).to(tl.float32) * factor, i < size)
 
 
-@triton.jit(do_not_specialize=["grad_stride", "partials_width"])
+@kernel(aligned=["x_row", "width"], unaligned=["grad_output"])
 def scale_rows_kernel(
     grad_output: tl.tensor, share: tl.tensor, x: tl.tensor, d_x: tl.tensor, partials: tl.tensor, scaled_x: tl.tensor,
-    scaled_ones: tl.tensor, scaled_partials: tl.tensor, grad_stride: int, x_row: int, X_COLUMN: tl.constexpr,
+    scaled_ones: tl.tensor, scaled_partials: tl.tensor, grad_stride: tl.int64, x_row: tl.int64, X_COLUMN: tl.constexpr,
     width: int, partials_width: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)

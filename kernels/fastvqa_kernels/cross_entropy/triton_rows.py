@@ -8,11 +8,11 @@ worked out apart, as short vectors, and stored last. Loads and stores are masked
 import triton
 import triton.language as tl
 
-from .._core.triton_common import accumulate_softmax, checked_jit, normal, require, sincos
+from .._core.triton_common import accumulate_softmax, normal, require, sincos
+from .._core.triton_launch import kernel
 from . import rows
 
 MOST_MARGIN = tl.constexpr(rows.MOST_MARGIN)
-VARYING = ["first_row", "width", "ignore_index"]  # not worth a build of their own
 
 
 @triton.jit
@@ -98,11 +98,11 @@ def _softmax_gradient(
     return gradient
 
 
-@checked_jit(do_not_specialize=VARYING)
+@kernel(aligned=["classes", "stride"], checked=True)
 def softmax_loss_kernel(
     product: tl.tensor, target: tl.tensor, score: tl.tensor, losses: tl.tensor, counts: tl.tensor, partials: tl.tensor,
-    first_row: int, classes: int, stride: int, width: int, ignore_index: int,
-    bias: tl.tensor, class_weight: tl.tensor, smoothing: float, softcap: float, z_loss: float,
+    first_row: int, classes: int, stride: int, width: int, ignore_index: tl.int64,
+    bias: tl.tensor, class_weight: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
     WEIGHTED_MEAN: tl.constexpr, GRADIENT: tl.constexpr, LONG: tl.constexpr, LABELS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     product += tl.program_id(0).to(tl.int64) * stride
@@ -166,10 +166,10 @@ def _sigmoid(z: tl.tensor) -> tuple:
     return tl.where(z > 0, 1.0, e) / (1 + e), s * series
 
 
-@checked_jit(do_not_specialize=VARYING)
+@kernel(aligned=["classes", "stride"], checked=True)
 def binary_loss_kernel(
     product: tl.tensor, target: tl.tensor, score: tl.tensor, losses: tl.tensor, counts: tl.tensor, partials: tl.tensor,
-    first_row: int, classes: int, stride: int, width: int, ignore_index: int,
+    first_row: int, classes: int, stride: int, width: int, ignore_index: tl.int64,
     bias: tl.tensor, GRADIENT: tl.constexpr, LABELS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     product += tl.program_id(0).to(tl.int64) * stride
@@ -267,10 +267,10 @@ def _margin_logits(
     return tl.where(shown, scale * value, -float("inf")), scale * d_cosine, value, center
 
 
-@checked_jit(do_not_specialize=[*VARYING, "groups"])
+@kernel(aligned=["classes", "stride"], checked=True)
 def margin_loss_kernel(
     product: tl.tensor, target: tl.tensor, score: tl.tensor, losses: tl.tensor, counts: tl.tensor, partials: tl.tensor,
-    first_row: int, classes: int, stride: int, width: int, ignore_index: int,
+    first_row: int, classes: int, stride: int, width: int, ignore_index: tl.int64,
     class_margin: tl.tensor, fixed_class_margin: float, group: tl.tensor, groups: int, seed: tl.tensor,
     noise_std: float, target_margin: tl.tensor, fixed_target_margin: float, blend: tl.tensor, fixed_blend: float,
     scale: tl.tensor, fixed_scale: float,
@@ -336,6 +336,9 @@ def margin_loss_kernel(
                 _store_at_center(product, column, column < extent, d_tile * by_tile, nearest, CENTERS)
                 if scale is not None:
                     d_scale += tl.sum(d_tile * shifted, 0)
+        if CENTERS > 1:  # the tiles stop at the last class, before the row's padding
+            padding = classes * CENTERS + tl.arange(0, 16)
+            tl.store(product + padding, tl.zeros([16], tl.float32), padding < stride)
         tl.debug_barrier()
         _store_at_center(product, label, leading, d_label * s * by_cosine, label_center, CENTERS)
     _store_partials(partials, row, width, k, d_scale, nll, d_label * s * by_margin * share)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .._core.arguments import as_index, check_shape
-from .._core.backends import choose, implementation
+from .._core.backends import choose, implementation, triton_multiplies
 from .._core.products import product_dtype
 from .._core.registration import Gradients, Saved, differentiate, operator
 from . import reference
@@ -73,5 +73,7 @@ def prefix_gru(
         raise ValueError(f"capacity must be at least 0, got {capacity}")
     capacity = words.numel() if capacity is None else min(capacity, words.numel())
     backend = choose(*parameters, words)
+    if backend == "triton" and not triton_multiplies(words.device):
+        backend = "reference"
     args = GRUArgs(*parameters, capacity, product_dtype(embedding, weight_ih, weight_hh), backend)
     return reference.last_state(words, args) if backend == "reference" else _prefix_gru(words, args)[0]

@@ -9,15 +9,15 @@ Widths are padded with zeros, H to HP and E to EP, so that no product needs a ma
 The first three blocks of d_gates face weight_ih, whose padded copy is in that order, and the last three face weight_hh.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.triton_blocks import dot, precision, round_up, warps
-from .._core.triton_common import autotune, config, launch_checked
+from .._core.triton_blocks import dot, precision, round_up
+from .._core.triton_launch import Kernel, config, kernel, warps
 from . import triton_packing as packing
 from .arguments import GRUArgs, Workspace
 
@@ -51,7 +51,7 @@ def _tile(HP: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr) -> tuple:
     return first, (first + tl.arange(0, BM)).to(tl.int64)[:, None], unit[None, :]
 
 
-@triton.jit(do_not_specialize=["t", "tuning_key"])
+@kernel()
 def gru_forward_kernel(
     from_word: tl.tensor, weight_hh: tl.tensor, bias_ih: tl.tensor, bias_hh: tl.tensor, start: tl.tensor,
     order: tl.tensor, history: tl.tensor, out: tl.tensor, state: tl.tensor, next_state: tl.tensor, t: int,
@@ -97,7 +97,7 @@ def gru_forward_kernel(
     tl.store(out + question.to(tl.int64) * H + unit, h, live & ~goes_on & (unit < H))
 
 
-@triton.jit(do_not_specialize=["t", "tuning_key"])
+@kernel()
 def gru_backward_kernel(
     grad_output: tl.tensor, weight_hh: tl.tensor, start: tl.tensor, order: tl.tensor, history: tl.tensor,
     d_gates: tl.tensor, carry: tl.tensor, next_carry: tl.tensor, t: int, tuning_key: int, H: tl.constexpr,
@@ -134,8 +134,8 @@ def gru_backward_kernel(
     tl.store(d_gates + 3 * HP, d_n * r, live)
 
 
-tuned_forward = autotune(FORWARD_CONFIGS, key=["tuning_key", "HP"])(gru_forward_kernel)
-tuned_backward = autotune(BACKWARD_CONFIGS, key=["tuning_key", "HP"])(gru_backward_kernel)
+tuned_forward = gru_forward_kernel.tuned(FORWARD_CONFIGS, key=["tuning_key", "HP"])
+tuned_backward = gru_backward_kernel.tuned(BACKWARD_CONFIGS, key=["tuning_key", "HP"])
 
 
 class Layout(NamedTuple):
@@ -157,8 +157,8 @@ class Layout(NamedTuple):
 
     @property
     def plan_sizes(self) -> list[int]:
-        """Of tokens, order and start, which is stored up to a power of two."""
-        return [self.room, round_up(self.B, 4), 2 * (self.T + 2)]
+        """Of tokens, order and start, each of which begins on 16 bytes."""
+        return [self.room, round_up(self.B, 4), self.T + 2]
 
     def weights(self, padded: Tensor, args: GRUArgs) -> tuple[Tensor, Tensor]:
         """weight_ih and weight_hh as the products read them."""
@@ -177,7 +177,9 @@ def new_workspace(words: Tensor, args: GRUArgs) -> Workspace:
     )
 
 
-def _run_positions(tuned: Any, positions: range, layout: Layout, dtype: torch.dtype, *tensors: Tensor) -> None:
+def _run_positions(
+    untuned: Kernel, tuned: Kernel, positions: range, layout: Layout, dtype: torch.dtype, *tensors: Tensor
+) -> None:
     """One launch for each position. Each reads one float32 [B, HP] buffer and writes the other."""
     buffers = tensors[0].new_empty(2, layout.B, layout.HP, dtype=torch.float32).unbind()
     constants = {"H": layout.H, "EP": layout.EP, "HP": layout.HP, "PRECISION": precision(dtype)}
@@ -190,7 +192,7 @@ def _run_positions(tuned: Any, positions: range, layout: Layout, dtype: torch.dt
         arguments = *tensors, buffers[t % 2], buffers[1 - t % 2], t, likely_rows
         if dtype == torch.float32 or t == positions[0]:  # the first launch has no product, so it cannot be the trial
             tile = FLOAT32_CONFIG if dtype == torch.float32 else tuned.configs[0]
-            tuned.fn[grid](*arguments, **constants, **tile.all_kwargs())
+            untuned[grid](*arguments, **constants, **tile.all_kwargs())
         else:
             tuned[grid](*arguments, **constants)
 
@@ -205,18 +207,14 @@ def forward(words: Tensor, args: GRUArgs, out: Tensor, workspace: Workspace) -> 
     tokens, order, start = plan.split(layout.plan_sizes)
     weight_ih, weight_hh = layout.weights(padded, args)
 
-    positions = triton.next_power_of_2(T + 2)
-    launch_checked(
-        packing.gru_sort_kernel, (1,), words, start, order, tokens, B, T, len(args.embedding), args.capacity,
-        BLOCK=max(2048 // positions, 1), POSITIONS=positions, **warps(8),
-    )  # fmt: skip
+    packing.gru_sort_kernel[(1,)](words, start, order, tokens, B, T, len(args.embedding), args.capacity, **warps(8))
     packing.gru_pad_kernel[_row_programs(room, 3 * HP, B)](
         args.embedding.contiguous(), args.weight_ih.contiguous(), args.weight_hh.contiguous() if pads_hh else None,
         start, tokens, history, weight_ih, weight_hh if pads_hh else None, out, B, T, room, E, H, EP, HP, **warps(8),
     )  # fmt: skip
     from_word = history[:, 5 * HP :] @ weight_ih.T
     tensors = from_word, weight_hh, args.bias_ih.contiguous(), args.bias_hh.contiguous(), start, order, history, out
-    _run_positions(tuned_forward, range(T), layout, args.dtype, *tensors)
+    _run_positions(gru_forward_kernel, tuned_forward, range(T), layout, args.dtype, *tensors)
 
 
 def backward(grad_output: Tensor, words: Tensor, args: GRUArgs, workspace: Workspace) -> tuple[Tensor, ...]:
@@ -231,7 +229,7 @@ def backward(grad_output: Tensor, words: Tensor, args: GRUArgs, workspace: Works
         d_gates, d_embedding, start, T, room, vocabulary, E, HP, **warps(8)
     )
     tensors = grad_output.contiguous(), weight_hh, start, order, history, d_gates
-    _run_positions(tuned_backward, range(T - 1, -1, -1), layout, args.dtype, *tensors)
+    _run_positions(gru_backward_kernel, tuned_backward, range(T - 1, -1, -1), layout, args.dtype, *tensors)
 
     by_input = d_gates.T @ history[:, 5 * HP :]
     by_state = torch.mm(d_gates[:, HP:].T, history[:, :HP], out=None if pads_hh else d_weight_hh)

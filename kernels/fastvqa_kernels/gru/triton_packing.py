@@ -4,46 +4,61 @@ import triton
 import triton.language as tl
 
 from .._core.triton_blocks import dot
-from .._core.triton_common import checked_jit, require
+from .._core.triton_common import require
+from .._core.triton_launch import kernel
 
 ROWS = tl.constexpr(16)  # that one program copies
 OWNERS = tl.constexpr(64)  # the side of a tile of the embedding's gradient
+QUESTIONS, POSITIONS = tl.constexpr(128), tl.constexpr(16)  # in a tile of words
 
 
 @triton.jit
-def _load_words(words: tl.tensor, question: tl.tensor, B: int, T: int, POSITIONS: tl.constexpr) -> tuple:
-    """These questions' words, and their lengths, which are −1 past the batch."""
-    t, question = tl.arange(0, POSITIONS)[None, :], question[:, None]
-    word = tl.load(words + question.to(tl.int64) * T + t, (question < B) & (t < T), other=0)
-    return word, tl.min(tl.where(question < B, tl.where(word == 0, t, T), -1), 1)[:, None]
+def _lengths(words: tl.tensor, question: tl.tensor, B: int, T: int, vocabulary: int) -> tl.tensor:
+    """These questions' lengths, as a column. They are −1 past the batch."""
+    length = tl.where(question < B, T, -1)
+    for first in range(0, T, POSITIONS):
+        t, row = first + tl.arange(0, POSITIONS)[None, :], question[:, None].to(tl.int64)
+        word = tl.load(words + row * T + t, (row < B) & (t < T), other=0)
+        require((word >= 0) & (word < vocabulary), "a word is out of range")
+        length = tl.minimum(length, tl.min(tl.where(word == 0, t, T), 1))
+    return length[:, None]
 
 
-@checked_jit
+@kernel(checked=True)
 def gru_sort_kernel(
-    words: tl.tensor, start: tl.tensor, order: tl.tensor, tokens: tl.tensor, B: int, T: int,
-    vocabulary: int, capacity: int, BLOCK: tl.constexpr, POSITIONS: tl.constexpr,
+    words: tl.tensor, start: tl.tensor, order: tl.tensor, tokens: tl.tensor, B: int, T: int, vocabulary: int,
+    capacity: int,
 ) -> None:  # fmt: skip
     """A stable counting sort by length, in one program. Even a bad batch gets a plan that stays in bounds."""
-    t = tl.arange(0, POSITIONS)
-    longer = tl.zeros([POSITIONS], tl.int32)  # how many questions have more than t words
-    for first in range(0, B, BLOCK):
-        _, length = _load_words(words, first + tl.arange(0, BLOCK), B, T, POSITIONS)
-        longer += tl.sum((length > t[None, :]).to(tl.int32), 0)
-    offset = tl.cumsum(longer, 0) - longer
-    tl.store(start + t, tl.minimum(offset, capacity))
-    require(tl.sum(longer, 0) <= capacity, "the batch has more words than capacity")
+    total = 0
+    for first_t in range(0, T + 2, POSITIONS):
+        t = first_t + tl.arange(0, POSITIONS)
+        longer = tl.zeros([POSITIONS], tl.int32)  # how many questions have more than t words
+        for first in range(0, B, QUESTIONS):
+            length = _lengths(words, first + tl.arange(0, QUESTIONS), B, T, vocabulary)
+            longer += tl.sum((length > t[None, :]).to(tl.int32), 0)
+        tl.store(start + t, tl.minimum(total + tl.cumsum(longer, 0) - longer, capacity), t < T + 2)
+        total += tl.sum(longer, 0)
 
-    next_rank = longer  # for a question of t words
-    for first in range(0, B, BLOCK):
-        question = first + tl.arange(0, BLOCK)
-        word, length = _load_words(words, question, B, T, POSITIONS)
-        ends = (length == t[None, :]).to(tl.int32)
-        rank = tl.sum(ends * (next_rank[None, :] + tl.cumsum(ends, 0) - 1), 1)
-        next_rank += tl.sum(ends, 0)
-        tl.store(order + rank, question, question < B)
-        known, row = (word >= 0) & (word < vocabulary), offset[None, :] + rank[:, None]
-        tl.store(tokens + row, tl.where(known, word, 0), (length > t[None, :]) & (row < capacity))
-        require(known, "a word is out of range")
+        next_rank = longer  # for a question of t words
+        for first in range(0, B, QUESTIONS):
+            question = first + tl.arange(0, QUESTIONS)
+            ends = (_lengths(words, question, B, T, vocabulary) == t[None, :]).to(tl.int32)
+            rank = tl.sum(ends * (next_rank[None, :] + tl.cumsum(ends, 0) - 1), 1)
+            tl.store(order + rank, question, tl.max(ends, 1) > 0)
+            next_rank += tl.sum(ends, 0)
+    require(total <= capacity, "the batch has more words than capacity")
+    tl.debug_barrier()
+
+    for first_t in range(0, T, POSITIONS):
+        position = first_t + tl.arange(0, POSITIONS)[None, :]
+        here = tl.load(start + position, position < T, other=0)
+        after = tl.load(start + position + 1, position < T, other=0)
+        for first in range(0, B, QUESTIONS):
+            i = first + tl.arange(0, QUESTIONS)[:, None]
+            row, live = tl.load(order + i, i < B, other=0).to(tl.int64), i < after - here
+            word = tl.load(words + row * T + position, live, other=0)
+            tl.store(tokens + here + i, tl.where((word >= 0) & (word < vocabulary), word, 0), live)
 
 
 @triton.jit
@@ -70,7 +85,7 @@ def _my_rows() -> tl.tensor:
     return (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
 
 
-@triton.jit
+@kernel()
 def gru_pad_kernel(
     embedding: tl.tensor, weight_ih: tl.tensor, weight_hh: tl.tensor, start: tl.tensor, tokens: tl.tensor,
     history: tl.tensor, padded_ih: tl.tensor, padded_hh: tl.tensor, out: tl.tensor, B: int, T: int, room: int,
@@ -91,7 +106,7 @@ def gru_pad_kernel(
         _copy_rows(padded_hh + row * HP, written, HP, weight_hh + (gate * H + unit) * H, read, H, 0.0)
 
 
-@triton.jit
+@kernel()
 def gru_clear_kernel(
     d_gates: tl.tensor, d_embedding: tl.tensor, start: tl.tensor, T: int, room: int, vocabulary: int, E: tl.constexpr,
     HP: tl.constexpr,
@@ -101,7 +116,7 @@ def gru_clear_kernel(
     _zero_rows(d_embedding + row * E, row < vocabulary, E)
 
 
-@triton.jit
+@kernel()
 def gru_unpad_kernel(
     by_input: tl.tensor, by_state: tl.tensor, d_weight_ih: tl.tensor, d_weight_hh: tl.tensor, d_bias_ih: tl.tensor,
     d_bias_hh: tl.tensor, E: tl.constexpr, H: tl.constexpr, EP: tl.constexpr, HP: tl.constexpr,
@@ -117,7 +132,7 @@ def gru_unpad_kernel(
         _copy_rows(d_weight_hh + row * H, live, H, by_state + (gate * HP + unit) * HP, live, H, 0.0)
 
 
-@triton.jit
+@kernel()
 def gru_embedding_kernel(
     d_input: tl.tensor, tokens: tl.tensor, start: tl.tensor, d_embedding: tl.tensor, T: int, room: int,
     vocabulary: int, E: tl.constexpr, EP: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,

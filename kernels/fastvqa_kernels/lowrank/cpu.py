@@ -11,6 +11,9 @@ def operands(v: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor
     return v.to(dtype), None if bias is None else bias.float().contiguous()
 
 
+library_operands = operands
+
+
 def softmax(hidden: Tensor, v: Tensor, bias: Tensor | None, out: Tensor, index: Tensor | None = None) -> None:
     cpu.lowrank_answers.default(hidden.float(), v.float().contiguous(), bias, out, index)
 

@@ -97,15 +97,9 @@ differentiate(
 
 def lowrank_loss(hidden: Tensor, v: Tensor, args: LowRankArgs) -> Tensor:
     """The loss on a fused back end. hidden [B, R] has the product's dtype."""
-    (rows, rank), classes = hidden.shape, v.shape[1]
-    if routes.loss_inside(args.backend, rows, rank, classes, args.target.shape[1], hidden.dtype):
+    if routes.loss_inside(args.backend, hidden, v.shape[1], args.target.shape[1]):
         if args.backend == "cpu" and cpu_small.suits(hidden, v, args.bias, args.score):
             labels = args.target, args.score, args.smoothing, args.reduction
             return cpu_small.SmallLoss.apply(hidden, v, args.bias, *labels)
         return _lowrank_loss(hidden, v, wants_gradient(hidden, v, args.bias), args)[0]
-    if args.backend == "triton" and classes % 8 and not v.T.is_contiguous():
-        # cuBLAS keeps its fast kernels for matrices whose rows are multiples of 16 bytes.
-        weight = v.T.to(hidden.dtype, memory_format=torch.contiguous_format, copy=True)
-    else:
-        weight = v.to(hidden.dtype).T
-    return head.head_loss(hidden, weight, args.for_head())
+    return head.head_loss(hidden, v.to(hidden.dtype).T, args.for_head())

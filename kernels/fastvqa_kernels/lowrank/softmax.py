@@ -35,13 +35,13 @@ def _new_mean(hidden: Tensor, v: Tensor, *_: Any) -> Tensor:
 
 @operator(_new_mean)
 def lowrank_softmax(hidden: Tensor, v: Tensor, bias: Tensor | None, backend: str) -> Tensor:
-    kernels, out, (_, rows, rank) = implementation("lowrank", backend), _new_mean(hidden, v), hidden.shape
-    v, bias = kernels.operands(v, bias, hidden.dtype)
-    if rows and routes.softmax_inside(backend, rank, v.shape[2], v.dtype):
-        kernels.softmax(hidden.contiguous(), v, bias, out)
+    kernels, out = implementation("lowrank", backend), _new_mean(hidden, v)
+    if hidden.shape[1] and routes.softmax_inside(backend, hidden, v.shape[2]):
+        kernels.softmax(hidden.contiguous(), *kernels.operands(v, bias, hidden.dtype), out)
     else:
+        operands = kernels.library_operands(v, bias, hidden.dtype)
         for part in _row_chunks(hidden, v, _logit_buffers(v, backend)):
-            kernels.softmax_by_library(hidden[:, part], v, bias, out[part])
+            kernels.softmax_by_library(hidden[:, part], *operands, out[part])
     return out
 
 
@@ -83,13 +83,13 @@ def _new_top(hidden: Tensor, v: Tensor, bias: Tensor | None, k: int, *_: Any) ->
 
 @operator(_new_top)
 def lowrank_predict(hidden: Tensor, v: Tensor, bias: Tensor | None, k: int, backend: str) -> tuple[Tensor, Tensor]:
-    kernels, (_, rows, rank) = implementation("lowrank", backend), hidden.shape
-    v, bias = kernels.operands(v, bias, hidden.dtype)
-    if rows and k <= MOST_K_INSIDE and routes.softmax_inside(backend, rank, v.shape[2], v.dtype):
-        return kernels.top(hidden.contiguous(), v, bias, k)
+    kernels = implementation("lowrank", backend)
+    if hidden.shape[1] and k <= MOST_K_INSIDE and routes.softmax_inside(backend, hidden, v.shape[2]):
+        return kernels.top(hidden.contiguous(), *kernels.operands(v, bias, hidden.dtype), k)
     probability, index = _new_top(hidden, v, bias, k)
+    operands = kernels.library_operands(v, bias, hidden.dtype)
     for part in _row_chunks(hidden, v, 7 + _logit_buffers(v, backend)):
         mean = _new_mean(hidden[:, part], v)
-        kernels.softmax_by_library(hidden[:, part], v, bias, mean)
+        kernels.softmax_by_library(hidden[:, part], *operands, mean)
         torch.topk(mean, k, out=(probability[part], index[part]))
     return probability, index

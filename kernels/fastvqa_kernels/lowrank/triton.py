@@ -6,13 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.triton_blocks import dot, round_up, warps
+from .._core.triton_blocks import dot, round_up
 from .._core.triton_common import accumulate_softmax
+from .._core.triton_launch import kernel, warps
 from .triton_tiles import (
-    RANK_MULTIPLE,
     TILE,
     bias_size,
     count_spans,
+    library_operands,
     load_bias,
     load_hidden,
     load_v,
@@ -22,15 +23,30 @@ from .triton_tiles import (
     tiles,
 )
 
-__all__ = ["operands", "softmax", "softmax_by_library", "top"]
+__all__ = ["library_operands", "operands", "softmax", "softmax_by_library", "top"]
 ROW_BLOCK = tl.constexpr(2048)
+SPANS = tl.constexpr(16)  # that are joined at a time
 
 
 @triton.jit
+def _join_spans(normalisers: tl.tensor, row: tl.tensor, live: tl.tensor, spans: int) -> tuple:
+    """Each row's largest logit and its sum of exponentials, from those of its spans."""
+    top, total = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
+    for first in range(0, spans, SPANS):
+        span = first + tl.arange(0, SPANS)[None, :]
+        at, real = normalisers + 2 * (row[:, None] * spans + span), live[:, None] & (span < spans)
+        tops, totals = tl.load(at, real, other=-float("inf")), tl.load(at + 1, real, other=0.0)
+        new_top = tl.maximum(top, tl.max(tops, 1))
+        origin = tl.where(new_top == -float("inf"), 0.0, new_top)
+        top, total = new_top, total * tl.exp(top - origin) + tl.sum(totals * tl.exp(tops - origin[:, None]), 1)
+    return top, total
+
+
+@kernel(aligned=["member_stride", "bias_size", "classes"])
 def answers_kernel(
     hidden: tl.tensor, v: tl.tensor, bias: tl.tensor, normalisers: tl.tensor, out: tl.tensor, index: tl.tensor,
-    member_stride: int, bias_size: int, members: int, k: int, rows: int, classes: int,
-    RANK: tl.constexpr, LANES: tl.constexpr, PRECISION: tl.constexpr, SPANS: tl.constexpr,
+    member_stride: tl.int64, bias_size: int, members: int, spans: int, k: int, rows: int, classes: int,
+    RANK: tl.constexpr, LANES: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes a tile of the mean probability, or with `index` only the tile's k largest."""
     class_tiles = tl.cdiv(classes, TILE)
@@ -39,10 +55,8 @@ def answers_kernel(
     column = tile * TILE + tl.arange(0, TILE)
     mean, member = tl.zeros([TILE, TILE], tl.float32), tl.zeros([], tl.int64)
     for _member in range(members):
-        at = (member * rows + row[:, None, None]) * SPANS + tl.arange(0, SPANS)[None, :, None]
-        tops, totals = tl.split(tl.load(normalisers + 2 * at + tl.arange(0, 2), row[:, None, None] < rows, other=1.0))
-        top = tl.max(tops, 1)
-        share = 1 / (members * tl.sum(totals * tl.exp(tops - top[:, None]), 1))
+        top, total = _join_spans(normalisers, member * rows + row, row < rows, spans)
+        share = 1 / (members * total)
         h = load_hidden(hidden + member * rows * RANK, row, rows, RANK, LANES)
         v_tile = load_v(v + member * member_stride, column, classes, RANK, LANES)
         z = dot(h, tl.trans(v_tile), None, PRECISION) + load_bias(bias, member, column, bias_size)[None, :]
@@ -70,7 +84,7 @@ def _row_logits(
     return tl.where(column < classes, z + load_bias(bias, member, column, bias_size), -float("inf"))
 
 
-@triton.jit
+@kernel(aligned=["bias_size", "classes", "stride"])
 def mean_softmax_kernel(
     logits: tl.tensor, bias: tl.tensor, out: tl.tensor, members: int, bias_size: int, classes: int, stride: int,
     MEMBERS: tl.constexpr,
@@ -103,15 +117,22 @@ def mean_softmax_kernel(
         tl.store(out + tl.program_id(0).to(tl.int64) * classes + column, mean, column < classes)
 
 
+def _padded(hidden: Tensor, v: Tensor) -> Tensor:
+    """hidden at v's padded rank. Its rows then start on 16 bytes, and eight ranks share a build."""
+    padding = v.shape[1] - hidden.shape[2]
+    return F.pad(hidden, (0, padding)) if padding else hidden
+
+
 def softmax(
     hidden: Tensor, v: Tensor, bias: Tensor | None, out: Tensor, index: Tensor | None = None, k: int = 0
 ) -> None:
+    hidden = _padded(hidden, v)
     (members, rows, _), classes, shape = hidden.shape, v.shape[2], sizes(hidden, v)
     spans, strides = count_spans(members, rows, classes), (v.stride(0), bias_size(v, bias))
     normalisers = hidden.new_empty(members, rows, spans, 2, dtype=torch.float32)
     statistics_kernel[tiles(rows), spans, members](hidden, v, bias, normalisers, None, None, *strides, **shape)
     answers_kernel[(tiles(rows) * tiles(classes),)](
-        hidden, v, bias, normalisers, out, index, *strides, members, k, SPANS=spans, **shape
+        hidden, v, bias, normalisers, out, index, *strides, members, spans, k, **shape
     )
 
 
@@ -124,12 +145,10 @@ def top(hidden: Tensor, v: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor,
 
 
 def softmax_by_library(hidden: Tensor, v: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    """cuBLAS keeps its fast kernels for matrices whose rows are multiples of 16 bytes."""
-    (members, rows, rank), classes = hidden.shape, v.shape[2]
-    if padding := -rank % RANK_MULTIPLE.value:
-        hidden = F.pad(hidden, (0, padding))[:, :, :rank]
-    stride = round_up(classes, 16)
+    """v is what `library_operands` gave."""
+    (members, rows, _), classes, columns = hidden.shape, out.shape[1], v.shape[2]
+    stride = round_up(columns, 16)
     logits = hidden.new_empty(members, rows, stride)
-    torch.bmm(hidden, v, out=logits[:, :, :classes])
+    torch.bmm(_padded(hidden, v), v, out=logits[:, :, :columns])
     lanes = 1 << (members - 1).bit_length()
-    mean_softmax_kernel[(rows,)](logits, bias, out, members, bias_size(v, bias), classes, stride, lanes, **warps(8))
+    mean_softmax_kernel[(rows,)](logits, bias, out, members, bias_size(out, bias), classes, stride, lanes, **warps(8))

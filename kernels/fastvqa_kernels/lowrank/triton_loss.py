@@ -5,14 +5,15 @@ and makes the logits again for the gradients of v and the bias. No sum uses atom
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from .._core.labels import NO_LABEL
 from .._core.triton_blocks import dot
-from .._core.triton_common import checked_jit, launch_checked, require
+from .._core.triton_common import require
+from .._core.triton_launch import kernel, warps
 from .triton_tiles import (
+    MOST_SPANS,
     RANK_MULTIPLE,
     TILE,
     bias_size,
@@ -28,29 +29,31 @@ from .triton_tiles import (
 # What a row keeps for the backward pass: its largest logit, Σ score over the sum of exponentials, Σ score, and from
 # GRADIENT on the gradient of its hidden.
 TOP, FACTOR, MASS, GRADIENT = (tl.constexpr(place) for place in (0, 1, 2, 4))
-_NO_LABEL = tl.constexpr(NO_LABEL)
+_NO_LABEL, _MOST_SPANS = tl.constexpr(NO_LABEL), tl.constexpr(MOST_SPANS)
 
 
 def kept_width(rows: int, rank: int, classes: int) -> int:
     return GRADIENT.value + rank
 
 
-@checked_jit
+@kernel(checked=True)
 def row_loss_kernel(
     hidden: tl.tensor, v: tl.tensor, bias: tl.tensor, target: tl.tensor, score: tl.tensor, normalisers: tl.tensor,
     expected: tl.tensor, sums: tl.tensor, losses: tl.tensor, counts: tl.tensor, nll: tl.tensor, kept: tl.tensor,
-    classes: int, labels: int, smoothing: float, RANK: tl.constexpr, LANES: tl.constexpr, SPANS: tl.constexpr,
+    classes: int, labels: int, spans: int, smoothing: float, RANK: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Joins a row's spans into its loss and, before any scaling, the gradient of its hidden."""
-    row, span, r = tl.program_id(0).to(tl.int64), tl.arange(0, SPANS), tl.arange(0, LANES)
-    tops = tl.load(normalisers + 2 * (row * SPANS + span))
+    row, span, r = tl.program_id(0).to(tl.int64), tl.arange(0, _MOST_SPANS), tl.arange(0, LANES)
+    real = span < spans
+    tops = tl.load(normalisers + 2 * (row * spans + span), real, other=-float("inf"))
     top = tl.max(tops, 0)
     decay = tl.exp(tops - top)
-    total = tl.sum(tl.load(normalisers + 2 * (row * SPANS + span) + 1) * decay, 0)
+    total = tl.sum(tl.load(normalisers + 2 * (row * spans + span) + 1, real, other=0.0) * decay, 0)
     h = tl.load(hidden + row * RANK + r, r < RANK, other=0.0).to(tl.float32)
     if sums is not None:
-        mean_v = tl.sum(tl.load(sums + span[:, None] * (LANES + 1) + r[None, :]), 0) / classes
-        mean_logit = tl.sum(h * mean_v, 0) + tl.sum(tl.load(sums + span * (LANES + 1) + LANES), 0) / classes
+        mean_v = tl.sum(tl.load(sums + span[:, None] * (LANES + 1) + r[None, :], real[:, None], other=0.0), 0) / classes
+        mean_bias = tl.sum(tl.load(sums + span * (LANES + 1) + LANES, real, other=0.0), 0) / classes
+        mean_logit = tl.sum(h * mean_v, 0) + mean_bias
 
     loss, count, mass, labelled_v = 0.0, 0.0, 0.0, tl.zeros([LANES], tl.float32)
     for k in range(labels):
@@ -77,7 +80,8 @@ def row_loss_kernel(
     tl.store(counts + row, count)
 
     if expected is not None:
-        weighted_v = tl.load(expected + (row * SPANS + span[:, None]) * LANES + r[None, :]) * decay[:, None]
+        expected += (row * spans + span[:, None]) * LANES + r[None, :]
+        weighted_v = tl.load(expected, real[:, None], other=0.0) * decay[:, None]
         kept += row * (GRADIENT + RANK)
         tl.store(kept + TOP, top)
         tl.store(kept + FACTOR, mass / total)
@@ -86,12 +90,15 @@ def row_loss_kernel(
         tl.store(kept + GRADIENT + r, tl.sum(weighted_v, 0) * (mass / total) - labelled_v, r < RANK)
 
 
-@triton.jit
+@kernel(
+    aligned=["v_rank_stride", "v_class_stride", "d_rank_stride", "d_class_stride", "classes"], unaligned=["grad_output"]
+)
 def gradient_kernel(
     grad_output: tl.tensor, share: tl.tensor, hidden: tl.tensor, v: tl.tensor, bias: tl.tensor, target: tl.tensor,
-    score: tl.tensor, kept: tl.tensor, d_hidden: tl.tensor, d_v: tl.tensor, d_bias: tl.tensor, smoothing: float,
-    grad_stride: int, v_rank_stride: int, v_class_stride: int, d_rank_stride: int, d_class_stride: int,
-    rows: int, classes: int, RANK: tl.constexpr, LANES: tl.constexpr, PRECISION: tl.constexpr, LABELS: tl.constexpr,
+    score: tl.tensor, kept: tl.tensor, d_hidden: tl.tensor, d_v: tl.tensor, d_bias: tl.tensor, smoothing: tl.tensor,
+    grad_stride: tl.int64, v_rank_stride: tl.int64, v_class_stride: tl.int64, d_rank_stride: tl.int64,
+    d_class_stride: tl.int64, rows: int, classes: int, RANK: tl.constexpr, LANES: tl.constexpr, PRECISION: tl.constexpr,
+    LABELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradients of a tile of classes, summed over all rows. v is read once, so it need not be packed."""
     scale, r = 1.0 if share is None else tl.load(share), tl.arange(0, LANES)[None, :]
@@ -143,9 +150,9 @@ def forward(
     expected = None if kept is None else losses.new_empty(rows, spans, lanes)
     sums = losses.new_empty(spans, lanes + 1) if smoothing else None
     statistics_kernel[tiles(rows), spans](hidden, v, bias, normalisers, expected, sums, 0, bias_size(v, bias), **shape)
-    launch_checked(
-        row_loss_kernel, (rows,), hidden, v, bias, target, score, normalisers, expected, sums, losses, counts, nll,
-        kept, classes, target.shape[1], smoothing, RANK=rank, LANES=lanes, SPANS=spans, num_warps=4,
+    row_loss_kernel[(rows,)](
+        hidden, v, bias, target, score, normalisers, expected, sums, losses, counts, nll,
+        kept, classes, target.shape[1], spans, smoothing, RANK=rank, LANES=lanes, **warps(4),
     )  # fmt: skip
 
 

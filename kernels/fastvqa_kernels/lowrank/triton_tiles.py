@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .._core.arguments import dense
-from .._core.triton_blocks import dot, precision, round_up, warps
+from .._core.triton_blocks import dot, precision, round_up
+from .._core.triton_launch import kernel, warps
 from . import routes
 
 TILE = tl.constexpr(64)
@@ -21,7 +22,7 @@ MOST_SPANS = 64
 
 def sizes(hidden: Tensor, v: Tensor) -> dict[str, int | str]:
     """A tile kernel's constants and launch options. Exact float32 needs the registers of twice as many threads."""
-    rank, exact = v.shape[-2], hidden.dtype == torch.float32 and precision(hidden.dtype) == "ieee"
+    rank, exact = hidden.shape[-1], hidden.dtype == torch.float32 and precision(hidden.dtype) == "ieee"
     return {
         "rows": hidden.shape[-2],
         "classes": v.shape[-1],
@@ -62,45 +63,57 @@ def bias_size(v: Tensor, bias: Tensor | None) -> int:
     return (v if bias is None else bias).shape[-1]
 
 
-@triton.jit
+@kernel()
 def pack_kernel(
-    v: tl.tensor, bias: tl.tensor, packed_v: tl.tensor, packed_bias: tl.tensor, member_stride: int, rank_stride: int,
-    class_stride: int, rank: int, padded_rank: int, classes: int,
+    v: tl.tensor, bias: tl.tensor, packed_v: tl.tensor, packed_bias: tl.tensor, member_stride: tl.int64,
+    rank_stride: tl.int64, class_stride: tl.int64, rank: int, classes: int,
 ) -> None:  # fmt: skip
     column, member = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), tl.program_id(2).to(tl.int64)
+    place, padded_rank = member * tl.num_programs(0) * TILE + column, tl.cdiv(rank, RANK_MULTIPLE) * RANK_MULTIPLE
     if bias is not None:
-        at = member * tl.num_programs(0) * TILE + column
-        tl.store(packed_bias + at, load_bias(bias, member, column, classes), tl.program_id(1) == 0)
+        tl.store(packed_bias + place, load_bias(bias, member, column, classes), tl.program_id(1) == 0)
     c, r = column[:, None], (tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE))[None, :]
     values = tl.load(
         v + member * member_stride + r * rank_stride + c * class_stride, (c < classes) & (r < rank), other=0.0
     )
-    tl.store(
-        packed_v + (member * classes + c) * padded_rank + r, values.to(tl.float32), (c < classes) & (r < padded_rank)
+    tl.store(packed_v + place[:, None] * padded_rank + r, values.to(tl.float32), r < padded_rank)
+
+
+def _packed(v: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """v [E, R, C] as a view of [E, padded C, padded R] whose padding is 0, and the bias padded with −inf."""
+    members, rank, classes = v.shape
+    padded_classes = tiles(classes) * TILE.value
+    packed_v = v.new_empty(members, padded_classes, round_up(rank, RANK_MULTIPLE.value), dtype=dtype)
+    packed_bias = None if bias is None else v.new_empty(members, padded_classes, dtype=torch.float32)
+    pack_kernel[tiles(classes), tiles(rank), members](
+        v, dense(bias), packed_v, packed_bias, *v.stride(), rank, classes, **warps(4)
     )
+    return packed_v.mT, packed_bias
+
+
+def _is_packed(v: Tensor, dtype: torch.dtype) -> bool:
+    return v.dtype == dtype and v.shape[1] % RANK_MULTIPLE.value == 0 and v.mT.is_contiguous()
 
 
 def operands(v: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """v [E, R, C] and the bias as the kernels read them, in one launch, or in none if v is laid out so already.
-
-    v comes in this dtype, as a view of [E, C, padded R] whose padding is 0. The bias may be padded with −inf.
-    """
-    (members, rank, classes), bias = v.shape, dense(bias)
-    padded_rank = round_up(rank, RANK_MULTIPLE.value)
-    if v.dtype == dtype and rank == padded_rank and v.mT.is_contiguous():
-        return v, bias
-    packed_v = v.new_empty(members * classes * padded_rank, dtype=dtype)
-    packed_bias = None if bias is None else v.new_empty(members, tiles(classes) * TILE.value, dtype=torch.float32)
-    pack_kernel[tiles(classes), tiles(rank), members](
-        v, bias, packed_v, packed_bias, *v.stride(), rank, padded_rank, classes, **warps(4)
-    )
-    return packed_v.as_strided(v.shape, (classes * padded_rank, 1, padded_rank)), packed_bias
+    """v [E, padded R, C] in this dtype and the bias, as the kernels read them: one launch, or none if v is ready."""
+    if _is_packed(v, dtype):
+        return v, dense(bias)
+    packed_v, packed_bias = _packed(v, bias, dtype)
+    return packed_v[:, :, : v.shape[2]], packed_bias
 
 
-@triton.jit
+def library_operands(v: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """The same for cuBLAS, whose fast kernels want the classes padded too."""
+    if _is_packed(v, dtype) and v.shape[2] * dtype.itemsize % 16 == 0:
+        return v, dense(bias)
+    return _packed(v, bias, dtype)
+
+
+@kernel(aligned=["member_stride", "bias_size", "classes"])
 def statistics_kernel(
     hidden: tl.tensor, v: tl.tensor, bias: tl.tensor, normalisers: tl.tensor, expected: tl.tensor, sums: tl.tensor,
-    member_stride: int, bias_size: int, rows: int, classes: int,
+    member_stride: tl.int64, bias_size: int, rows: int, classes: int,
     RANK: tl.constexpr, LANES: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """For a tile of rows and a span of the classes: the largest logit, and the sum of exponentials.

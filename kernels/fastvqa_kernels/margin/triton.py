@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.triton_blocks import warps
-from .._core.triton_common import checked_jit, launch_checked, require
+from .._core.triton_common import require
+from .._core.triton_launch import kernel, warps
 from ..cross_entropy.triton_rows import require_radians, shift
 
 TILE = 1024  # elements for each program of four warps: 16 bytes of half precision for each thread
@@ -44,10 +44,10 @@ def _margin_tile(
             tl.store(d_margin + at, gradient * by_margin, live)
 
 
-@checked_jit(do_not_specialize=["size", "classes", "width"])
+@kernel(checked=True)
 def margin_logits_kernel(
     cosine: tl.tensor, margin: tl.tensor, target: tl.tensor, grad_output: tl.tensor, out: tl.tensor,
-    d_margin: tl.tensor, size: int, classes: int, width: int, scale: float,
+    d_margin: tl.tensor, size: tl.int64, classes: int, width: int, scale: float,
     KIND: tl.constexpr, MARGIN_AXES: tl.constexpr, GRAD_AXES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tiles run across the rows, and all but the last need no mask, so loads are wide at any number of classes."""
@@ -69,9 +69,7 @@ def margin_logits(
     d_margin: Tensor | None, kind: str, scale: float,
 ) -> None:  # fmt: skip
     if size := cosine.numel():
-        launch_checked(
-            margin_logits_kernel,
-            (-(-size // TILE),),
+        margin_logits_kernel[(-(-size // TILE),)](
             *(cosine, margin, target, grad_output, out, d_margin),
             size=size,
             classes=cosine.shape[1],
@@ -110,7 +108,7 @@ def _unit_rows(
         tl.store(out + at, value, live)
 
 
-@triton.jit(do_not_specialize=["x_rows", "weight_rows"])
+@kernel(aligned=["width"])
 def unit_pair_kernel(
     x: tl.tensor, grad_x: tl.tensor, x_out: tl.tensor, weight: tl.tensor, grad_weight: tl.tensor,
     weight_out: tl.tensor, x_rows: int, weight_rows: int, width: int, ROWS: tl.constexpr, BLOCK: tl.constexpr,

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.triton_blocks import round_up, warps
+from .._core.triton_blocks import round_up
+from .._core.triton_launch import kernel, warps
 
 ROWS = tl.constexpr(8)  # of one program
 BLOCK = tl.constexpr(512)
@@ -21,10 +22,10 @@ def _columns(start: int) -> tl.tensor:
     return (start + tl.arange(0, BLOCK))[None, :]
 
 
-@triton.jit
+@kernel(aligned=["M", "MP"], unaligned=["grad_output", "label"])
 def supcon_unit_kernel(
     x: tl.tensor, d_unit: tl.tensor, grad_output: tl.tensor, label: tl.tensor, out: tl.tensor,
-    padded_label: tl.tensor, label_stride: int, B: int, M: int, MP: int,
+    padded_label: tl.tensor, label_stride: tl.int64, B: int, M: int, MP: int,
 ) -> None:  # fmt: skip
     """Writes x's rows at length 1 and the labels, both padded. Given `d_unit`, it writes x's gradient instead."""
     row = _my_rows()
@@ -60,7 +61,7 @@ def _load_pairs(cosine: tl.tensor, label: tl.tensor, row: tl.tensor, start: int,
     return value.to(tl.float32), both & (mine == other), both & (mine != other)
 
 
-@triton.jit
+@kernel(aligned=["BP"])
 def supcon_sums_kernel(cosine: tl.tensor, label: tl.tensor, sums: tl.tensor, BP: int) -> None:
     """For each row: Σ exp(cosine) over different labels, Σ cosine over the same label, and how many have the same."""
     row, apart = _my_rows(), tl.zeros([ROWS, BLOCK], tl.float32)
@@ -75,7 +76,7 @@ def supcon_sums_kernel(cosine: tl.tensor, label: tl.tensor, sums: tl.tensor, BP:
     tl.store(sums + 2 * BP + row, tl.sum(count, 1)[:, None])
 
 
-@triton.jit
+@kernel(aligned=["BP"])
 def supcon_pairs_kernel(cosine: tl.tensor, label: tl.tensor, sums: tl.tensor, loss: tl.tensor, B: int, BP: int) -> None:
     """Turns the cosines into `pairs`. Every program adds up the rows' sums for itself, in the same order."""
     apart, together, count = 0.0, 0.0, 0.0
