@@ -12,7 +12,7 @@ from fastvqa.data.opening import open_data
 from fastvqa.inference import evaluation
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.predictions import read_predictions
+from fastvqa.ingest.prediction_files import read_predictions
 from fastvqa.report.comparison import ScoredRun
 from fastvqa.report.comparison_page import write_comparison
 from fastvqa.run_folder import RunFolder

@@ -12,20 +12,20 @@ import torch
 from numpy.typing import NDArray
 
 from fastvqa.data.store import MAX_REGIONS, MAX_WIDTH, Regions
+from fastvqa.utils.damage import refusing
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.pickles import load_plain
 
 MAX_FILE_BYTES = 9 * MAX_REGIONS * MAX_WIDTH  # float64, with room for the boxes
+PAST_THE_LIMIT = f"is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}"
 _FEATURES = ("features", "x", "feat", "feats", "image_features", "arr_0")
 _BOXES = ("boxes", "bbox", "image_bb")
 _SIZES = (("image_width", "image_height"), ("image_w", "image_h"), ("img_w", "img_h"))
 
 
 def read_array(path: Path) -> NDArray[Any]:
-    try:
+    with refusing(path, ValueError, EOFError, problem="is not a whole .npy array of numbers"):
         return np.lib.format.open_memmap(path, "r")  # which refuses pickled objects
-    except (ValueError, EOFError) as error:
-        raise InputError(f"{path} is not a whole .npy array of numbers: {error}") from error
 
 
 def read_regions(path: Path, key: str) -> Regions:
@@ -40,8 +40,7 @@ def read_regions(path: Path, key: str) -> Regions:
         fields = {"features": read_array(path)}
     if info.is_file():
         _check_size(info)
-        with info.open("rb") as file:
-            notes = load_plain(file, str(info))
+        notes = load_plain(info.read_bytes(), str(info))
         fields = (notes if isinstance(notes, dict) else {}) | fields
     return regions_of(fields, key, str(path))
 
@@ -49,22 +48,17 @@ def read_regions(path: Path, key: str) -> Regions:
 def _check_size(path: Path) -> None:
     size = path.stat().st_size
     if path.suffix.lower() != ".npy" and zipfile.is_zipfile(path):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                size = sum(entry.file_size for entry in archive.infolist())
-        except zipfile.BadZipFile as error:
-            raise InputError(f"{path} is cut off or damaged: {error}") from error
+        with refusing(path, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            size = sum(entry.file_size for entry in archive.infolist())
     if size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}")
+        raise InputError(f"{path} {PAST_THE_LIMIT}")
 
 
 def _npz_fields(path: Path) -> dict[str, Any]:
     names = (*_FEATURES, *_BOXES, *(name for pair in _SIZES for name in pair))
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            return {name: arrays[name] if name in names or len(arrays) == 1 else None for name in arrays}
-    except Exception as error:  # whatever zip, zlib or NumPy make of a damaged file
-        raise InputError(f"{path} is not a whole .npz file of numbers: {error}") from error
+    with refusing(path, Exception, problem="is not a whole .npz file of numbers"), path.open("rb") as file:
+        arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
+        return {name: arrays[name] if name in names or len(arrays) == 1 else None for name in arrays}
 
 
 def _torch_fields(path: Path) -> dict[str, Any]:
@@ -80,7 +74,7 @@ def _torch_fields(path: Path) -> dict[str, Any]:
 def _numbers(value: Any, where: str) -> NDArray[Any]:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
         if value.numel() > MAX_REGIONS * MAX_WIDTH:  # an expanded tensor is small on disk
-            raise InputError(f"{where}: {tuple(value.shape)} is past the limit of {MAX_REGIONS} × {MAX_WIDTH}")
+            raise InputError(f"{where}: {tuple(value.shape)} {PAST_THE_LIMIT}")
         value = value.detach().cpu().float().numpy()
     if isinstance(value, list) and len(value) <= MAX_REGIONS and all(_is_box(row) for row in value):
         value = np.array(value)
@@ -101,13 +95,11 @@ def regions_of(fields: Mapping[str, Any], key: str, where: str) -> Regions:
         raise InputError(f"{where} has {names}, and the features must be named one of {', '.join(_FEATURES)}")
     features, boxes = fields[name], next((fields[name] for name in _BOXES if fields.get(name) is not None), None)
     sides = next(([fields[w], fields[h]] for w, h in _SIZES if fields.get(w) is not None and h in fields), None)
-    try:
+    with refusing(where, ValueError, TypeError, OverflowError, RuntimeError, problem="is damaged"):
         if isinstance(features, str | bytes) and boxes is not None:  # ViLBERT's LMDB keeps the cells of a TSV row
             boxes = np.frombuffer(base64.b64decode(boxes), "<f4").reshape(-1, 4)
             features = np.frombuffer(base64.b64decode(features), "<f4").reshape(len(boxes), -1)
         width, height = (int(side.item() if hasattr(side, "item") else side) for side in sides or (0, 0))
-    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
-        raise InputError(f"{where}: the record is damaged ({error})") from error
     size = (width, height) if width > 0 and height > 0 else None
     boxes = None if boxes is None else _numbers(boxes, where)
     if size and boxes is not None and boxes.shape[-1:] == (4,) and boxes.size and boxes.max() <= 1:
@@ -121,7 +113,7 @@ def as_regions(
     """`array` is [width], [regions, width], [h, w, width] or [width, h, w], perhaps in a batch of one."""
     shape = array.shape
     if array.size > MAX_REGIONS * MAX_WIDTH:
-        raise InputError(f"{where}: {shape} is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}")
+        raise InputError(f"{where}: {shape} {PAST_THE_LIMIT}")
     while array.ndim > 2 and len(array) == 1:
         array = array[0]
     if boxes is not None and boxes.ndim == 3 and len(boxes) == 1:

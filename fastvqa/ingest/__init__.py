@@ -1,1 +1,1 @@
-"""From users' files to a prepared folder."""
+"""From users' files to a prepared folder: `documents`, `question_files`, `splits`, `preparation`, in that order."""

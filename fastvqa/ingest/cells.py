@@ -7,7 +7,7 @@ import re
 import sys
 import unicodedata
 import warnings
-from functools import lru_cache
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ _ITEM = re.compile(
 _LIST = re.compile(r"(?:array\()?\[(.*)\](?:,\s*dtype=[^()]*)?\)?", re.S)
 
 
-class Number(str):
+class WrittenNumber(str):
     """A number with a fraction, as it was written: an answer of 1.50 must not become 1.5."""
 
 
@@ -34,11 +34,6 @@ class Annotator(str):
     """One entry of a VQA-style list of answers, which is what marks the official scoring rule."""
 
     __slots__ = ()
-
-
-@lru_cache(maxsize=1 << 18)
-def annotator(answer: str) -> Annotator:
-    return Annotator(answer)
 
 
 def as_text(value: Any, name: str, limit: int = MAX_ANSWER_LENGTH) -> str:
@@ -59,29 +54,24 @@ def as_text(value: Any, name: str, limit: int = MAX_ANSWER_LENGTH) -> str:
     return sys.intern(text)
 
 
-def whole_number(text: str) -> int | None:
-    """The number, where reading the text as one loses nothing: 7 and 7.0, but not 007."""
-    match = _WHOLE.fullmatch(text)
-    return int(match[1]) if match else None
-
-
 def as_id(value: Any) -> int | str:
     """In the type that it came in. Empty if there is none."""
     text = as_text(value, "the id")
-    number = None if type(value) is str else whole_number(text)
-    return text if number is None else number
+    return text if type(value) is str else id_key(text)
 
 
 def id_key(identifier: int | str) -> int | str:
-    """What 7, "7" and "7.0" have in common, so that a table's ids meet a JSON file's."""
-    number = whole_number(identifier) if isinstance(identifier, str) else None
-    return identifier if number is None else number
+    """What 7, "7" and "7.0", but not "007", have in common, so that a table's ids meet a JSON file's."""
+    match = isinstance(identifier, str) and _WHOLE.fullmatch(identifier)
+    return int(match[1]) if match else identifier
 
 
 def as_list(value: Any) -> list[Any] | None:
     """The items of a list, or of a list written as text, and None for anything else. Nothing in it is run."""
-    if isinstance(value, list | tuple | np.ndarray):
-        return np.atleast_1d(value).tolist() if isinstance(value, np.ndarray) else list(value)
+    if isinstance(value, np.ndarray):
+        return np.atleast_1d(value).tolist()
+    if isinstance(value, list | tuple):
+        return list(value)
     if not isinstance(value, str) or "[" not in value or not (match := _LIST.fullmatch(value.strip())):
         return None
     inside, items, at = match[1].strip(), [], 0
@@ -99,10 +89,8 @@ def _item(string: str | None, record: str | None, atom: str | None) -> Any:
     if string and "\\" not in string:
         return string[1:-1]
     source = string or record or ""
-    try:
-        return json.loads(source, parse_float=Number)
-    except (ValueError, RecursionError):
-        pass
+    with suppress(ValueError, RecursionError):
+        return json.loads(source, parse_float=WrittenNumber)
     try:
         with warnings.catch_warnings(action="ignore"):  # about escapes that Python does not know
             return ast.literal_eval(source)
@@ -114,13 +102,12 @@ def as_answers(value: Any, separator: str | None, is_plural: bool) -> tuple[tupl
     """The references, and their form: `annotators` as in VQA, `alternatives`, or `plain`."""
     if isinstance(value, dict):
         if not isinstance(value.get("answer"), list):
-            return _scored(value), "alternatives"
+            return _answers_scored_one(value), "alternatives"
         value = [{"answer": answer} for answer in value["answer"]]  # Hugging Face turns records into columns
     items = as_list(value)
     if items is None:
-        if isinstance(value, str) and re.match(
-            r"""\s*\[(\s*['"{]|.*\]\s*$)""" if is_plural else r"""\s*\[['"{]""", value
-        ):
+        looks_like_a_list = r"""\s*\[(\s*['"{]|.*\]\s*$)""" if is_plural else r"""\s*\[['"{]"""
+        if isinstance(value, str) and re.match(looks_like_a_list, value):
             raise BadRowError(f'answers must be a list such as ["red", "dark red"], got {shown(value)}')
         items = [value]
     form = "annotators" if items and all(isinstance(item, Annotator | dict) for item in items) else "plain"
@@ -133,12 +120,9 @@ def as_answers(value: Any, separator: str | None, is_plural: bool) -> tuple[tupl
     return tuple(text for text in texts if (text or form == "annotators") and text != "<copy>"), form
 
 
-def _scored(scores: dict[Any, Any]) -> tuple[str, ...]:
+def _answers_scored_one(scores: dict[Any, Any]) -> tuple[str, ...]:
     """PathVQA gives {answer: 1}."""
-    if len(scores) > MAX_ANSWERS or any(str(score) not in ("1", "1.0") for score in map(_scalar, scores.values())):
+    ones = (isinstance(score, str | int | float) and str(score) in ("1", "1.0") for score in scores.values())
+    if len(scores) > MAX_ANSWERS or not all(ones):
         raise BadRowError(f"answers with scores other than 1 cannot be read, got {shown(scores)}; list each reference")
     return tuple(filter(None, (as_text(answer, "an answer") for answer in scores)))
-
-
-def _scalar(value: Any) -> Any:
-    return value if isinstance(value, str | int | float) else None

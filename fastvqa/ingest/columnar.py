@@ -5,36 +5,33 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fastvqa.ingest.reading import MAX_BYTES, Reading, Record, check_size
-from fastvqa.utils.errors import InputError
+from fastvqa.ingest.reading import MAX_BYTES, Fields, check_size
+from fastvqa.ingest.roles import Roles
+from fastvqa.utils.damage import refusing
 
 SIGNATURES = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # the last begins an Arrow stream
 _BATCH_ROWS = 256
 
 
-def rows(path: Path, start: bytes, reading: Reading) -> Iterator[Record]:
+def rows(path: Path, start: bytes, roles: Roles) -> Iterator[Fields]:
     import pyarrow as pa
 
-    try:
-        for batch in _parquet_batches(path, reading) if start.startswith(b"PAR1") else _arrow_batches(path, start):
+    with refusing(path, pa.ArrowException, OSError, ValueError):
+        for batch in _parquet_batches(path, roles) if start.startswith(b"PAR1") else _arrow_batches(path, start):
             classes = _class_names(batch.schema)
             for row in batch.to_pylist():
                 for column, names in classes.items():
                     row[column] = names.get(row.get(column))
                 yield row
-    except InputError:
-        raise
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{path} is cut off or damaged: {error}") from error
 
 
-def _parquet_batches(path: Path, reading: Reading) -> Iterator[Any]:
+def _parquet_batches(path: Path, roles: Roles) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     with pq.ParquetFile(path) as file:
         names, metadata = file.schema_arrow.names, file.metadata
-        columns = reading.roles.columns(names)
+        columns = roles.columns(names)
         if "question" in columns and "answer" in columns:  # a flat table, whose other columns may be large
             names = [name for name in names if any(name in candidates for candidates in columns.values())]
         unread = [name for name in file.schema_arrow.names if name not in names]

@@ -1,137 +1,69 @@
-"""Finds the splits of a data set from its folder, its one file, or the files that the user names."""
+"""Finds the files of each split in a data set's folder."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from fastvqa.ingest.layouts import QuestionFile, Row, read_file
 from fastvqa.ingest.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES
-from fastvqa.ingest.reading import NoQuestionsError, Reading, counted, listed
-from fastvqa.ingest.split_names import check_split_name, split_in_name, split_order, usual_split
-from fastvqa.ingest.splits import Splits, checked, divide, join, under_one_rule
+from fastvqa.ingest.question_files import QuestionFile
+from fastvqa.ingest.reading import NoQuestionsError, counted, listed
+from fastvqa.ingest.split_names import in_split_order, split_in_name, usual_split
 from fastvqa.utils.errors import InputError
 
 _TABLE = re.compile(r"\.(json|jsonl|ndjson|csv|tsv|xlsx|xlsm|xls|parquet|arrow)(\.gz)?$|\.gzip$", re.I)
 _MAYBE_TABLE = re.compile(r"\.(txt|pkl|pickle)(\.gz)?$|imdb.*\.npy$", re.I)
 _SHARD = re.compile(r"[-_]?(\d+)-of-(\d+)(?:-[0-9a-f]{8,})?|^(?:part[-_]?)?\d+(?=\.)|[-_](?:part|shard)[-_]?\d+")
 _OWN_TEST = re.compile(r"test([-_](?!q|an)[a-z0-9]+)?")  # test_ood, but not test_questions or test_annotations
-Groups = dict[str | None, list[QuestionFile]]  # the files of each split; under None, those that divide themselves
+SplitFiles = dict[str | None, list[QuestionFile]]  # under None, the files that divide themselves
+ReadFile = Callable[[Path, bool], QuestionFile]  # `read_file`, with its options
 
 
-def read_splits(source: Path | None, named: Mapping[str, Sequence[Path]], reading: Reading) -> Splits:
-    """The splits of `source`, with those in `named` put in their place or added."""
-    groups: Groups = {}
-    if source is not None:
-        taken = {path.resolve() for paths in named.values() for path in paths}
-        groups = _discover(source, named, taken, reading)
-    groups |= {name: [read_file(path, reading, is_named=True) for path in paths] for name, paths in named.items()}
-    reading.check_chosen_columns()
-    splits: dict[str, list[Row]] = {}
-    for group, files in groups.items():
-        for file in files:
-            if group == "train" and len(file.unknown_splits) > 1:
-                raise InputError(
-                    f"{file.path} has a split column with the values {listed(file.unknown_splits, 5)}. Write them as "
-                    "train, val and test, or train on all rows with --column split="
-                )
-        rows = join(files, reading)
-        if group and _stays_whole(group, {row.split for row in rows}, group in named):
-            parts = {group: rows}
-        else:
-            parts = divide(rows, group, reading)
-        for name, part in parts.items():
-            if name != group and group is not None and (name in groups or name in splits):
-                row = next(row for row in part if row.split)
-                raise InputError(
-                    f"{row.where}: its split is {name!r}, but the file is {group}'s and {name} has another; "
-                    "--column split= ignores the column"
-                )
-            if group is not None or name not in named:
-                splits[name] = checked(part, reading)
-    reading.settle(usable=bool(splits) and all(splits.values()))
-    if "eval" in splits and "eval" not in named and "test" in splits and "val" not in splits:
-        splits["val"] = splits.pop("eval")  # without a test beside it, it may be the test, and is only scored
-    splits = {name: splits[name] for name in sorted(splits, key=split_order)}
-    _describe(splits, groups, reading)
-    return under_one_rule(splits, reading)
-
-
-def _stays_whole(group: str, labels: set[str], is_chosen: bool) -> bool:
-    """Whether a file's column only repeats its name, as `test` does in test_ood.csv, or --split overrules it."""
-    labels = labels - {""}
-    same = {*group.replace("-", "_").split("_"), group} | ({"val"} if group == "eval" else set())
-    return len(labels) < 2 and (is_chosen or labels <= same)
-
-
-def _describe(splits: dict[str, list[Row]], groups: Groups, reading: Reading) -> None:
-    files, lines = [file for group in groups.values() for file in group], []
-    for name, rows in splits.items():
-        check_split_name(name)
-        holders = [group for group in groups.values() if any(file.path == rows[0].path for file in group)]
-        lines.append(f"{name}: {listed((file.path.name for file in groups.get(name, holders[0])), 4)}")
-    by_columns: dict[str, list[str]] = {}
-    for file in files:
-        by_columns.setdefault(file.describe(), []).append(file.path.name)
-    lines += [f"columns of {listed(names, 4)}: {columns}" for columns, names in by_columns.items()]
-    reading.notes[:0] = lines
-    train = splits.get("train")
-    if train and not train[0].question.answers:
-        file = next(file for file in files if file.path == train[0].path)
-        if file.unused or "answer" in file.roles or len(splits) > 1:
-            raise InputError(
-                f"{file.path} has no answers to train on: {reading.advice('answer')}, or give the file of answers as "
-                "well. For questions that are only to be answered, use --split test FILE"
-            )
-
-
-def _discover(source: Path, skip: Collection[str], taken: set[Path], reading: Reading) -> Groups:
+def discover(source: Path, given: Mapping[str, Sequence[Path]], read: ReadFile) -> tuple[SplitFiles, list[str]]:
+    """Without the splits and files `given` by --split, and with a note on the files that were not used."""
     if not source.exists():
         raise InputError(f"{source} does not exist")
     if source.is_file():
-        return {None: [read_file(source, reading)]}
+        return {None: [read(source, False)]}, []
     everything = _files_in(source)
-    named = _by_split(everything, source)
-    if not named:  # Hugging Face and others keep them one or two folders down
+    if not _by_split(everything, source):  # Hugging Face and others keep them one or two folders down
         everything += [path for folder in _split_folders(source) for path in _files_in(folder)]
-        named = _by_split(everything, source)
-    reasons: dict[Path, str] = {}
-    groups: Groups = {}
-    if named:
-        for name, paths in named.items():
-            if name not in skip:
-                groups |= _read_split(name, [p for p in paths if p.resolve() not in taken], source, reasons, reading)
-    else:
-        tables = [path for path in everything if _TABLE.search(path.name) and path.resolve() not in taken]
-        if len({_SHARD.sub("", path.name) for path in tables}) == 1:
-            _check_shards(tables)
-            groups[None] = [read_file(path, reading) for path in tables]
-    if not groups and not any(name in skip for name in named):
-        if reasons:
-            raise InputError(next(iter(reasons.values())))
+    named = _by_split(everything, source)
+    taken = {path.resolve() for paths in given.values() for path in paths}
+    free = dict.fromkeys(path for path in everything if path.resolve() not in taken)
+    refusals: dict[Path, NoQuestionsError] = {}
+    found: SplitFiles = {}
+    for name, paths in named.items():
+        if name not in given:
+            files, refused = _with_questions([path for path in paths if path in free], read)
+            found |= _as_splits(name, [_beside_its_pictures(file, source) for file in files], source)
+            refusals |= refused
+    tables = [path for path in free if _TABLE.search(path.name)]
+    if not named and len({_SHARD.sub("", path.name) for path in tables}) == 1:
+        _check_shards(tables)
+        found[None] = [read(path, False) for path in tables]
+    if not found and given.keys().isdisjoint(named):
+        if refusals:
+            raise next(iter(refusals.values()))
         raise InputError(
             f"no file in {source} is named for train, val or test"
             + (f" (it has {listed(path.name for path in everything)})" if everything else "")
             + "; give one file as SOURCE, or name them with --split NAME FILE"
         )
-    used = {file.path.resolve() for files in groups.values() for file in files} | taken
-    unused = [path for path in everything if path.resolve() not in used]
-    if names := _unused_names(unused, source, reasons):
-        reading.notes.append(f"not used: {listed(names, 100)}")
-    return groups
+    used = {file.path.resolve() for files in found.values() for file in files}
+    return found, _note_on_unused([path for path in free if path.resolve() not in used], source, refusals)
 
 
-def _unused_names(paths: Sequence[Path], source: Path, reasons: Collection[Path]) -> list[str]:
-    """Without the pictures, or the arrays of features, that may lie beside the questions."""
-    suffixes = Counter(path.suffix.lower() for path in paths)
-    many = {
-        suffix for suffix in (*IMAGE_SUFFIXES, *ARRAY_SUFFIXES) if suffix in IMAGE_SUFFIXES or suffixes[suffix] > 10
-    }
-    return [
-        f"{path.relative_to(source)}{' (no questions found)' if path in reasons else ''}"
+def _note_on_unused(paths: Sequence[Path], source: Path, refused: Collection[Path]) -> list[str]:
+    """Without the pictures, or the many arrays of features, that may lie beside the questions."""
+    counts = Counter(path.suffix.lower() for path in paths)
+    left_out = {*IMAGE_SUFFIXES, *(suffix for suffix in ARRAY_SUFFIXES if counts[suffix] > 10)}
+    names = [
+        f"{path.relative_to(source)}{' (no questions found)' if path in refused else ''}"
         for path in paths
-        if path.suffix.lower() not in many
+        if path.suffix.lower() not in left_out
     ]
+    return [f"not used: {listed(names, 100)}"] if names else []
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -152,31 +84,34 @@ def _by_split(paths: Sequence[Path], source: Path) -> dict[str, list[Path]]:
         is_table = _TABLE.search(path.name) or (_MAYBE_TABLE.search(path.name) and split_in_name(path.name))
         if is_table and (name := by_folder or split_in_name(path.name)):
             named.setdefault(name, []).append(path)
-    return dict(sorted(named.items(), key=lambda pair: split_order(pair[0])))
+    return in_split_order(named)
 
 
-def _read_split(name: str, paths: list[Path], source: Path, reasons: dict[Path, str], reading: Reading) -> Groups:
+def _with_questions(paths: list[Path], read: ReadFile) -> tuple[list[QuestionFile], dict[Path, NoQuestionsError]]:
     """A file is known to hold questions by its content. One that lies beside such a file may hold anything."""
-    files, refusals = [], []
+    files, refusals = [], {}
     for path in paths:
         try:
-            files.append(_beside_its_pictures(read_file(path, reading, is_named=True), source))
+            files.append(read(path, True))
         except NoQuestionsError as error:
-            reasons[path] = str(error)
-            refusals += [error] if error.is_table or _TABLE.search(path.name) else []
-    if refusals and not files:
-        raise refusals[0]
-    if any(file.path in reading.headerless for file in files):  # --header says which copy is meant
-        files = [file for file in files if file.path in reading.headerless]
+            refusals[path] = error.with_traceback(None)  # which would keep the file's content in memory
+    for path, refusal in refusals.items():
+        if not files and (refusal.is_table or _TABLE.search(path.name)):
+            raise refusal
+    return [file for file in files if file.headerless] or files, refusals  # --header says which copy is meant
+
+
+def _as_splits(name: str, files: list[QuestionFile], source: Path) -> SplitFiles:
+    """Files that are all named for one split: its shards, its questions and their answers, or several tests."""
     _check_shards([file.path for file in files])
-    wholes: dict[str, list[QuestionFile]] = {}
+    by_name: dict[str, list[QuestionFile]] = {}
     for file in files:
-        wholes.setdefault(_SHARD.sub("", file.path.name.lower()), []).append(file)
-    stems = {whole: whole.partition(".")[0] for whole in wholes}
+        by_name.setdefault(_SHARD.sub("", file.path.name.lower()), []).append(file)
+    stems = {shared: shared.partition(".")[0] for shared in by_name}
     are_own_tests = all(_OWN_TEST.fullmatch(stem) for stem in stems.values()) and all(f.has_text for f in files)
     if are_own_tests and len(set(stems.values())) == len(stems) > 1:
-        return {stems[whole]: shards for whole, shards in wholes.items()}
-    if len(wholes) > 1 and sorted(shards[0].has_answers for shards in wholes.values()) != [False, True]:
+        return {stems[shared]: shards for shared, shards in by_name.items()}
+    if len(by_name) > 1 and sorted(shards[0].has_answers for shards in by_name.values()) != [False, True]:
         names = listed(file.path.name for file in files)
         raise InputError(
             f"{source} has {counted(len(files), 'file')} for {name} ({names}); choose with --split {name} FILE"
@@ -202,8 +137,6 @@ def _beside_its_pictures(file: QuestionFile, source: Path) -> QuestionFile:
     folder = file.path.parent
     if folder != source and file.rows and (image := file.rows[0].question.image) and (folder / image[:200]).is_file():
         prefix = folder.relative_to(source).as_posix()
-        file.rows = [
-            r._replace(question=r.question._replace(image=f"{prefix}/{r.question.image}")) if r.question.image else r
-            for r in file.rows
-        ]
+        rows = [r.with_question(image=f"{prefix}/{r.question.image}") if r.question.image else r for r in file.rows]
+        return file._replace(rows=rows)
     return file

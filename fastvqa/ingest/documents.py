@@ -8,27 +8,26 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-from fastvqa.ingest import columnar, tables
-from fastvqa.ingest.cells import Annotator, Number, annotator
-from fastvqa.ingest.nesting import Flattener, Repeated
-from fastvqa.ingest.reading import NoQuestionsError, Reading, Records, check_size
+from fastvqa.ingest import columnar, spreadsheets
+from fastvqa.ingest.cells import Annotator, WrittenNumber
+from fastvqa.ingest.nesting import Flattener, RepeatedKey
+from fastvqa.ingest.options import ReadOptions
+from fastvqa.ingest.reading import Document, NoQuestionsError, check_size
+from fastvqa.ingest.roles import Roles
+from fastvqa.utils.damage import refusing
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.pickles import load_plain
 
+GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 # Dropped while parsing, so that GQA's and CLEVR's questions fit in memory.
 _BULKY = ("groups", "types", "semantic", "semanticStr", "entailed", "equivalent", "fullAnswer", "program")
 _ANNOTATOR_KEYS = {"answer", "answer_id", "answer_confidence", "raw_answer"}
 _SPACE = re.compile(r"\s*")
-
-
-class Document(NamedTuple):
-    records: Records
-    typed: bool  # whether 7 and "7" differ in it
-    picture_names: dict[str, str]  # by id, from a table of pictures; filled as the records are read
+_annotator = lru_cache(maxsize=1 << 18)(Annotator)  # one object for each answer, to save memory
 
 
 def open_binary(path: Path) -> IO[bytes]:
@@ -40,63 +39,48 @@ def open_binary(path: Path) -> IO[bytes]:
     return gzip.open(path) if packed else path.open("rb")  # type: ignore[return-value]
 
 
-@contextmanager
-def unpacking(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is cut off or damaged: {error}") from error
-
-
 def read_bytes(path: Path) -> bytes:
     content = io.BytesIO()
     check_size(path, path.stat().st_size)
-    with unpacking(path), open_binary(path) as file:
+    with refusing(path, *GZIP_ERRORS), open_binary(path) as file:
         while piece := file.read(1 << 24):
             content.write(piece)
             check_size(path, content.tell())
     return content.getvalue()
 
 
-def open_document(path: Path, reading: Reading) -> Document:
-    flattener = Flattener(path, reading)
-    with unpacking(path), open_binary(path) as file:
+def open_document(path: Path, options: ReadOptions, roles: Roles) -> Document:
+    with refusing(path, *GZIP_ERRORS), open_binary(path) as file:
         start = file.read(8)
     if start.startswith(columnar.SIGNATURES):
-        return Document(flattener.records(columnar.rows(path, start, reading)), True, flattener.picture_names)
+        return Flattener(path, roles).document(columnar.rows(path, start, roles))
     content = read_bytes(path)
     if start.startswith(b"PK\x03\x04"):
-        return Document(tables.workbook_records(content, path, reading), False, {})
+        return spreadsheets.open_workbook(content, path, roles, options.headers)
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path} is an old .xls workbook, or has a password; save it as .xlsx or as CSV")
     if re.match(rb"\x93NUMPY|\x80[\x02-\x05]", start):
         try:
-            values = [load_plain(io.BytesIO(content), str(path))]
+            return Flattener(path, roles).document([load_plain(content, str(path))])
         except InputError as error:
             raise NoQuestionsError(str(error), is_table=True) from error
-        return Document(flattener.records(values), True, flattener.picture_names)
-    text = decode(content, path, reading.options.encoding)
+    text = decode(content, path, options.encoding)
     del content
     if path.suffix.lower() not in (".json", ".jsonl") and not re.match(r'\s*(\{\s*["}]|\[\s*[]["{]|[{[]\s*$)', text):
-        return Document(tables.text_records(text, path, reading), False, {})
-    dropped = {key for key in _BULKY if not reading.roles.columns([key])}
-    values = list(json_values(text, path, frozenset(dropped)))
-    return Document(flattener.records(values, consume=True), True, flattener.picture_names)
+        return spreadsheets.open_text(text, path, roles, options.headers)
+    dropped = frozenset(key for key in _BULKY if not roles.columns([key]))
+    return Flattener(path, roles, consume=True).document(list(json_values(text, path, dropped)))
 
 
 def decode(content: bytes, path: Path, code_page: str | None = None) -> str:
     """`code_page` is for a file that is not Unicode, so that one flag serves a folder that has both kinds."""
-    encoding = json.detect_encoding(content[:4])  # UTF-8, -16 or -32, with or without a byte-order mark
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        failure = error
-    if code_page and not content.startswith(codecs.BOM_UTF8):
+    unicode = json.detect_encoding(content[:4])  # UTF-8, -16 or -32, with or without a byte-order mark
+    for encoding in [unicode, code_page] if code_page and not content.startswith(codecs.BOM_UTF8) else [unicode]:
         try:
-            return content.decode(code_page)
+            return content.decode(encoding)
         except UnicodeDecodeError as error:
-            failure = error
-    line = content.count(b"\n", 0, failure.start) + 1
+            fault = error.start
+    line = content.count(b"\n", 0, fault) + 1
     raise InputError(
         f"{path}, line {line}: the text is not {code_page or 'UTF-8'}. Save it as UTF-8, or name its code page with "
         "--encoding: cp1252 is Excel's in western Europe and the Americas"
@@ -109,12 +93,12 @@ def json_values(text: str, path: Path, dropped: frozenset[str] = frozenset()) ->
     def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | Annotator:
         record = dict(pairs)
         if len(record) < len(pairs):
-            return Repeated.of(pairs)
-        if type(record.get("answer")) in (str, int, Number) and record.keys() <= _ANNOTATOR_KEYS:
-            return annotator(str(record["answer"]))
+            return RepeatedKey(pairs)
+        if type(record.get("answer")) in (str, int, WrittenNumber) and record.keys() <= _ANNOTATOR_KEYS:
+            return _annotator(str(record["answer"]))
         return record if dropped.isdisjoint(record) else {sys.intern(k): v for k, v in pairs if k not in dropped}
 
-    decoder = json.JSONDecoder(object_pairs_hook=as_object, parse_float=Number, parse_constant=lambda _: None)
+    decoder = json.JSONDecoder(object_pairs_hook=as_object, parse_float=WrittenNumber, parse_constant=lambda _: None)
     at = 0
     try:
         while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]

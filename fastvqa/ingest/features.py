@@ -1,7 +1,6 @@
 """Region features that other tools made: bottom-up and LXMERT TSV files, HDF5, LMDB, and folders of arrays."""
 
 import base64
-import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -12,10 +11,11 @@ import h5py
 import numpy as np
 from tqdm import tqdm
 
-from fastvqa.data.arrays import MAX_FILE_BYTES, as_regions, read_regions, regions_of
+from fastvqa.data.arrays import MAX_FILE_BYTES, PAST_THE_LIMIT, as_regions, read_regions, regions_of
 from fastvqa.data.store import MAX_REGIONS, MAX_WIDTH, Regions
-from fastvqa.ingest.documents import decode, json_values, open_binary, read_bytes, unpacking
+from fastvqa.ingest.documents import GZIP_ERRORS, decode, json_values, open_binary, read_bytes
 from fastvqa.ingest.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, files_under
+from fastvqa.utils.damage import refusing
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.pickles import load_plain
 
@@ -58,7 +58,7 @@ def list_features(paths: Sequence[Path], stack: ExitStack) -> list[LazyFeatures]
 def _kind(path: Path) -> str:
     if path.is_dir():
         return "lmdb" if (path / "data.mdb").is_file() else "folder"
-    with unpacking(path), open_binary(path) as file:
+    with refusing(path, *GZIP_ERRORS), open_binary(path) as file:
         start = file.read(200)
     if start.startswith(b"\x93NUMPY") or path.suffix.lower() in ARRAY_SUFFIXES:
         raise InputError(f"{path} is one image's array; give --features the folder that holds such files")
@@ -77,33 +77,30 @@ def _folder(folder: Path) -> list[LazyFeatures]:
     return [LazyFeatures(name, str(folder / name), partial(read_regions, folder / name, name)) for name in names]
 
 
-def _lmdb(path: Path, stack: ExitStack) -> list[LazyFeatures]:
+def _lmdb(path: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
     """MMF's and ViLBERT's: a pickled dict for each image, and the list of their keys under `keys`."""
     import lmdb
 
     def read(key: bytes, name: str, where: str) -> Regions:
-        try:
+        with refusing(where, lmdb.Error):
             content = transaction.get(key) or b""
-        except lmdb.Error as error:
-            raise InputError(f"{where} is damaged: {error}") from error
         if len(content) > MAX_FILE_BYTES:
-            raise InputError(f"{where} is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}")
-        fields = load_plain(io.BytesIO(content), where)
+            raise InputError(f"{where} {PAST_THE_LIMIT}")
+        fields = load_plain(content, where)
         return regions_of(fields if isinstance(fields, dict) else {"features": fields}, name, where)
 
-    try:
+    with refusing(path, lmdb.Error):
         database = stack.enter_context(lmdb.open(str(path), subdir=path.is_dir(), readonly=True, lock=False))
         # Reading a mapped page that the file lacks would kill the process.
         size = (path / "data.mdb" if path.is_dir() else path).stat().st_size
         if size < (database.info()["last_pgno"] + 1) * database.stat()["psize"]:
             raise InputError(f"{path} is cut off")
         transaction = stack.enter_context(database.begin(buffers=True))
-        keys = [bytes(key) for key in transaction.cursor().iternext(values=False)]
-    except lmdb.Error as error:
-        raise InputError(f"{path} is cut off or damaged: {error}") from error
-    names = ((key, key.decode("utf-8", "replace")) for key in keys if key != b"keys")
-    places = ((key, name, f"{path} (image {name})") for key, name in names)
-    return [LazyFeatures(name, where, partial(read, key, name, where)) for key, name, where in places]
+        keys = [bytes(key) for key in transaction.cursor().iternext(values=False) if key != b"keys"]
+    for key in keys:
+        name = key.decode("utf-8", "replace")
+        where = f"{path} (image {name})"
+        yield LazyFeatures(name, where, partial(read, key, name, where))
 
 
 def _tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
@@ -115,7 +112,7 @@ def _tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
 
     start = 0
     lines = iter(partial(file.readline, _LONGEST_ROW), b"")
-    with unpacking(path):
+    with refusing(path, *GZIP_ERRORS):
         for number, line in enumerate(tqdm(lines, f"listing {path.name}", unit=" rows", delay=2), 1):
             if len(line) == _LONGEST_ROW:
                 raise InputError(f"{path}, row {number} is past the limit of {_LONGEST_ROW:,} bytes")
@@ -129,20 +126,18 @@ def _tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
 def _tsv_row(cells: list[bytes], name: str, where: str) -> Regions:
     if len(cells) not in _TSV_LAYOUTS:
         raise InputError(f"{where}: {len(cells)} cells, where bottom-up has 6 and LXMERT 10; is the file cut off?")
-    try:
+    with refusing(where, ValueError):
         width, height, count = (int(cells[place]) for place in _TSV_LAYOUTS[len(cells)])
         # Writers run under Python 3 leave b'…' around the base64.
         packed = (cell[2:-1] if cell.startswith(b"b'") else cell for cell in cells[-2:])
         boxes, features = (np.frombuffer(base64.b64decode(cell, validate=True), "<f4") for cell in packed)
         return Regions(name, features.reshape(count, -1), boxes.reshape(count, 4), (width, height))
-    except ValueError as error:
-        raise InputError(f"{where}: the row is cut off or damaged ({error})") from error
 
 
 def _row_index(path: Path) -> dict[str, int]:
     content = read_bytes(path)
     if content.startswith((b"\x80", b"(", b"}")):
-        index = load_plain(io.BytesIO(content), str(path))
+        index = load_plain(content, str(path))
     else:
         index = next(json_values(decode(content, path), path), None)
     if not isinstance(index, dict) or not all(type(row) is int for row in index.values()):
@@ -151,28 +146,23 @@ def _row_index(path: Path) -> dict[str, int]:
 
 
 def _hdf5(path: Path, index: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
-    try:
+    with refusing(path, OSError):
         file = stack.enter_context(h5py.File(path, "r"))
-    except OSError as error:
-        raise InputError(f"{path} is cut off or damaged: {error}") from error
     features, boxes, spans = (_dataset(file, name, path) for name in ("image_features", "image_bb", "pos_boxes"))
     if features is None or features.ndim != (3 if spans is None else 2):
         raise InputError(f"{path} needs image_features [images, regions, width], or [regions, width] with pos_boxes")
     if features.shape[-1] > MAX_WIDTH or (spans is None and features.shape[1] > MAX_REGIONS):
-        raise InputError(f"{path}: {features.shape} is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}")
+        raise InputError(f"{path}: {features.shape} {PAST_THE_LIMIT}")
     rows = len(features if spans is None else spans)
 
     def read(name: str, row: int, where: str) -> Regions:
-        try:
-            part = row if spans is None else slice(*map(int, spans[row]))
-            if isinstance(part, slice) and not 0 <= part.start < part.stop <= min(
-                len(features), part.start + MAX_REGIONS
-            ):
-                raise ValueError(f"pos_boxes gives regions {part.start} to {part.stop} of {len(features)}")
-            arrays = features[part], None if boxes is None else boxes[part]
-        except (OSError, ValueError, IndexError, TypeError) as error:
-            raise InputError(f"{where}: cannot be read ({error})") from error
-        return as_regions(name, *arrays, None, where)
+        part: int | slice = row
+        with refusing(where, OSError, ValueError, IndexError, TypeError, problem="cannot be read"):
+            if spans is not None:
+                part = slice(*map(int, spans[row]))
+                if not 0 <= part.start < part.stop <= min(len(features), part.start + MAX_REGIONS):
+                    raise ValueError(f"pos_boxes gives regions {part.start} to {part.stop} of {len(features)}")
+            return as_regions(name, features[part], None if boxes is None else boxes[part], None, where)
 
     for name, row in sorted(_row_index(index).items(), key=lambda pair: pair[1]):
         if not 0 <= row < rows:

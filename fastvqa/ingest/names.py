@@ -91,13 +91,10 @@ class FilenameIndex:
             dropped += 1
             offers = {name: self._find(p._replace(folders=p.folders[dropped:])) for name, p in parsed.items()}
         matches = {name: texts[0] for name, texts in offers.items() if len(texts) == 1}
-        exact = {text for name, text in matches.items() if parsed[name].suffix and _same_suffix(name, text)}
         # a.png may have been saved again as a.jpg, but not if a.jpg is another question's picture.
-        matches = {
-            name: text
-            for name, text in matches.items()
-            if text not in exact or not parsed[name].suffix or _same_suffix(name, text)
-        }
+        resaved = {name for name, text in matches.items() if parsed[name].suffix not in ("", _Name.of(text).suffix)}
+        taken = {text for name, text in matches.items() if parsed[name].suffix and name not in resaved}
+        matches = {name: text for name, text in matches.items() if not (name in resaved and text in taken)}
         causes = {name: self._cause(texts) for name, texts in offers.items() if name not in matches}
         return matches, causes, "/".join(shared[:dropped]) if matches else ""
 
@@ -106,9 +103,9 @@ class FilenameIndex:
         folder = folders[0]
         if len(folders) == 1 and folder in self._neighbours:
             return True
-        ours = {next(filter(None, map(split_in_name, root[:-3:-1])), None) for root in self._roots} - {None}
-        ours |= {split_in_name(folders[0]) for folders, _ in self._by_ending if folders} - {None}
-        return bool(ours) and split_in_name(folder) not in (None, *ours)
+        own_splits = {next(filter(None, map(split_in_name, root[:-3:-1])), None) for root in self._roots} - {None}
+        own_splits |= {split_in_name(folders[0]) for folders, _ in self._by_ending if folders} - {None}
+        return bool(own_splits) and split_in_name(folder) not in (None, *own_splits)
 
     def _cause(self, offers: list[str]) -> str:
         if len(offers) < 2:
@@ -116,10 +113,6 @@ class FilenameIndex:
         if offers[0] == offers[1]:
             return f"comes twice in {self.source}"
         return f"could be {offers[0]} or {offers[1]} in {self.source}; name it with its folder and suffix"
-
-
-def _same_suffix(name: str, other: str) -> bool:
-    return _Name.of(name).suffix == _Name.of(other).suffix
 
 
 def files_under(folder: Path, suffixes: Collection[str]) -> list[str]:

@@ -4,79 +4,75 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from fastvqa.ingest.cells import Annotator
-from fastvqa.ingest.reading import BadRowError, Reading, Record, Records, check_size, shown
-from fastvqa.ingest.roles import KEY, PARENT, SECTION, Columns
+from fastvqa.ingest.reading import BadRowError, Document, Fields, check_size, shown
+from fastvqa.ingest.roles import KEY, PARENT, SECTION, Columns, Roles
 from fastvqa.ingest.split_names import usual_split
 from fastvqa.utils.errors import InputError
 
 _DEEPEST = 8
-_LOOKED_AT = 200  # values, to tell whether something holds questions
+_MOST_SEARCHED = 200  # values, to tell whether something holds questions
 _SPEAKERS = {"human": "question", "user": "question", "gpt": "answer", "assistant": "answer", "system": "system"}
 _WRAPPERS = ("questions", "annotations", "answers", "data", "predictions", "results")
 _Nested = list | tuple | dict | np.ndarray
-_Flat = Iterator[Record | BadRowError]
+_Flat = Iterator[Fields | BadRowError]
 
 
-class Repeated(dict[str, Any]):
+class RepeatedKey(dict[str, Any]):
     """A JSON object in which `key` came twice."""
 
-    key: str
-
-    @classmethod
-    def of(cls, pairs: list[tuple[str, Any]]) -> Self:
-        repeated = cls(pairs)
-        repeated.key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        return repeated
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.key = Counter(key for key, _ in pairs).most_common(1)[0][0]
 
 
 class Flattener:
-    def __init__(self, path: Path, reading: Reading) -> None:
-        self.path, self.roles = path, reading.roles
-        self.picture_names: dict[str, str] = {}
-        self._consume, self._visited = False, 0
+    """One walk through one file's values. With `consume`, each item of a list is freed once it is read."""
 
-    def records(self, values: Iterable[Any], consume: bool = False) -> Records:
-        """With `consume`, each item of a list is freed once it is read."""
-        self._consume = consume
-        for number, record in enumerate(self._items(values, {}, 0), 1):
-            yield f"record {number}", record
+    def __init__(self, path: Path, roles: Roles, consume: bool = False) -> None:
+        self.path, self.roles, self._consume = path, roles, consume
+        self._picture_names: dict[str, str] = {}
+        self._visited = 0
 
-    def _items(self, items: Iterable[Any], inherited: Record, depth: int) -> _Flat:
+    def document(self, values: Iterable[Any]) -> Document:
+        records = ((f"record {number}", record) for number, record in enumerate(self._items(values, {}, 0), 1))
+        return Document(records, typed=True, picture_names=self._picture_names)
+
+    def _items(self, items: Iterable[Any], inherited: Fields, depth: int) -> _Flat:
         for index, item in enumerate(items):
             if self._consume and isinstance(items, list):
                 items[index] = None
             if index or not (isinstance(item, dict) and item.keys() >= {"dataset_name", "create_time"}):  # MMF's title
                 yield from self._flatten(item, inherited, depth + 1)
 
-    def _flatten(self, node: Any, inherited: Record, depth: int) -> _Flat:
+    def _flatten(self, node: Any, inherited: Fields, depth: int) -> _Flat:
         self._visited += 1
         check_size(self.path, 0, self._visited // 2)  # a pickle can hold one list many times over
         if depth > _DEEPEST:
             raise InputError(f"{self.path} is nested too deeply")
         if isinstance(node, Annotator):
             node = {"answer": str(node)}
-        if isinstance(node, list | tuple | np.ndarray):
-            yield from self._items(
-                np.atleast_1d(node).tolist() if isinstance(node, np.ndarray) else node, inherited, depth
-            )
+        if isinstance(node, np.ndarray):
+            node = np.atleast_1d(node).tolist()
+        if isinstance(node, list | tuple):
+            yield from self._items(node, inherited, depth)
         elif not isinstance(node, dict):
             yield BadRowError(f"expected an object with named fields, got {shown(node)}")
         elif not self._is_record(node):
             yield from self._parent(node, inherited, depth)
-        elif isinstance(node, Repeated):
+        elif isinstance(node, RepeatedKey):
             yield BadRowError(f"the key {node.key!r} comes twice")
         else:
             yield inherited | node if inherited else node
 
-    def _columns(self, node: Record) -> Columns:
+    def _columns(self, node: Fields) -> Columns:
         return self.roles.columns(node) if len(node) < 1000 else {}
 
-    def _is_record(self, node: Record) -> bool:
+    def _is_record(self, node: Fields) -> bool:
         """Whether it is plainly one question or one question's answers, whatever else it holds."""
         columns = self._columns(node)
         if "question" in columns and columns["question"][0] != "text":  # a picture's `text` may be its caption
@@ -85,7 +81,7 @@ class Flattener:
 
     def _holds_records(self, value: Any) -> bool:
         queue = deque([value])
-        for _ in range(_LOOKED_AT):
+        for _ in range(_MOST_SEARCHED):
             if not queue:
                 break
             node = queue.popleft()
@@ -98,8 +94,8 @@ class Flattener:
                 queue.extend(node[:20])
         return False
 
-    def _parent(self, node: Record, inherited: Record, depth: int) -> _Flat:
-        if isinstance(node, Repeated):
+    def _parent(self, node: Fields, inherited: Fields, depth: int) -> _Flat:
+        if isinstance(node, RepeatedKey):
             raise InputError(f"{self.path}: the id or key {node.key!r} comes twice")
         columns = self._columns(node)
         if rows := self._side_by_side(node, columns):
@@ -110,7 +106,7 @@ class Flattener:
             yield from self._childless(node, columns, inherited, depth)
             return
         self._note_pictures(node, children)
-        fields = inherited | self._heritage(node, columns, children)
+        fields = inherited | self._passed_down(node, columns, children)
         is_keyed = not any(key in _WRAPPERS for key in children) and all(isinstance(v, _Nested) for v in node.values())
         for key in list(children):
             child = children.pop(key)
@@ -121,13 +117,13 @@ class Flattener:
             if isinstance(key, str) and len(key) < 20 and usual_split(key):
                 meaning = {SECTION: key}
             elif is_keyed and (len(node) > 1 or not str(key).replace("_", "").isalpha()):
-                meaning = {KEY if isinstance(child, dict) and self._is_flat(child) else PARENT: key}
+                meaning = {KEY if self._is_one_question(child) else PARENT: key}
             yield from self._flatten(child, fields | meaning, depth + 1)
 
-    def _is_flat(self, node: Record) -> bool:
-        return self._is_record(node) or self.roles.answer in self._columns(node)
+    def _is_one_question(self, node: Any) -> bool:
+        return isinstance(node, dict) and (self._is_record(node) or self.roles.answer in self._columns(node))
 
-    def _side_by_side(self, node: Record, columns: Columns) -> list[Record]:
+    def _side_by_side(self, node: Fields, columns: Columns) -> list[Fields]:
         """Rows from columns: {"question": [...], "answer": [...]}, and the forms that pandas writes."""
         if isinstance(node.get("columns"), list) and isinstance(node.get("data"), list):
             names = node["columns"]
@@ -144,10 +140,10 @@ class Flattener:
         answers = columns.get(self.roles.answer, [""])[0]
         if isinstance(node.get(answers), _Nested) and answers not in beside:
             raise InputError(f"{self.path}: {len(column):,} questions stand beside {len(node[answers]):,} answers")
-        shared = self._heritage(node, columns, beside)
+        shared = self._passed_down(node, columns, beside)
         return [shared | {name: node[name][place] for name in node if name in beside} for place in places]
 
-    def _childless(self, node: Record, columns: Columns, inherited: Record, depth: int) -> _Flat:
+    def _childless(self, node: Fields, columns: Columns, inherited: Fields, depth: int) -> _Flat:
         lists = [value for value in node.values() if isinstance(value, list)]
         if "question" in columns and isinstance(node[columns["question"][0]], list):
             return  # a picture with no questions
@@ -161,8 +157,8 @@ class Flattener:
         elif not lists or any(lists):  # else a picture with no questions
             yield inherited | node
 
-    def _heritage(self, node: Record, columns: Columns, children: Iterable[str]) -> Record:
-        """A parent's id is not its questions' own, but may be their picture's."""
+    def _passed_down(self, node: Fields, columns: Columns, children: Iterable[str]) -> Fields:
+        """The fields that a parent's questions inherit. Its id is not their own, but may be their picture's."""
         withheld = {*children, *columns.get("id", ()), *columns.get("question", ())}
         fields = {
             key: v
@@ -173,7 +169,7 @@ class Flattener:
             fields[PARENT] = node[columns["id"][0]]
         return fields
 
-    def _note_pictures(self, node: Record, children: dict[str, Any]) -> None:
+    def _note_pictures(self, node: Fields, children: dict[str, Any]) -> None:
         """COCO's `images` is a table of ids and file names."""
         table = node.get("images")
         if "images" in children or not isinstance(table, list):
@@ -181,9 +177,9 @@ class Flattener:
         for row in table:
             if isinstance(row, dict) and (name := row.get("file_name", row.get("filename"))) and isinstance(name, str):
                 identifier = row.get("id", row.get("image_id"))
-                if isinstance(identifier, int | str) and self.picture_names.setdefault(str(identifier), name) != name:
+                if isinstance(identifier, int | str) and self._picture_names.setdefault(str(identifier), name) != name:
                     raise InputError(f"{self.path}: the table of images has two files for the id {identifier}")
-        if self.picture_names:
+        if self._picture_names:
             del node["images"]
 
 
@@ -191,21 +187,21 @@ def _places(column: Any) -> Collection[Any]:
     return column.keys() if isinstance(column, dict) else range(len(column))
 
 
-def _speaker(turn: Record) -> str | None:
+def _speaker(turn: Fields) -> str | None:
     name = turn.get("from", turn.get("role"))
     return _SPEAKERS.get(name) if isinstance(name, str) else None
 
 
-def _said(turn: Record) -> Any:
+def _said(turn: Fields) -> Any:
     content = turn.get("value", turn.get("content"))
     if isinstance(content, list):
         content = " ".join(p["text"] for p in content if isinstance(p, dict) and isinstance(p.get("text"), str))
     return content.replace("<image>", "") if isinstance(content, str) else content
 
 
-def _turns(conversation: Iterable[Any], fields: Record, identifier: Any) -> _Flat:
+def _turns(conversation: Iterable[Any], fields: Fields, identifier: Any) -> _Flat:
     """A record for each question of a conversation, as LLaVA writes one. Those after the first are ID-2, ID-3, ..."""
-    records: list[Record] = []
+    records: list[Fields] = []
     for turn in conversation:
         speaker = _speaker(turn) if isinstance(turn, dict) else None
         if speaker == "question":

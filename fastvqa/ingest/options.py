@@ -2,11 +2,10 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
-from fastvqa.ingest.roles import ROLES, column_name
+from fastvqa.ingest.roles import COLUMN_ROLES, column_name
 from fastvqa.utils.errors import InputError
 
 MATCHINGS = ("exact", "vqa")
@@ -31,19 +30,17 @@ class ReadOptions:
         except LookupError:
             raise InputError(f"--encoding {self.encoding} is not known; cp1252, cp1251 and gbk are examples") from None
 
-    @classmethod
-    def from_flags(cls, flags: argparse.Namespace) -> Self:
-        return cls(**{field.name: getattr(flags, field.name) for field in fields(cls)})
-
     @cached_property
     def chosen_columns(self) -> dict[str, list[str]]:
-        column = self.column
-        pairs = [f"{role}={name}" for role, name in column.items()] if isinstance(column, Mapping) else _listed(column)
+        if isinstance(self.column, Mapping):
+            pairs = [f"{role}={name}" for role, name in self.column.items()]
+        else:
+            pairs = _one_or_many(self.column)
         chosen: dict[str, list[str]] = {}
         for pair in pairs:
             role, equals, name = pair.partition("=")
-            if not equals or _role(role) not in ROLES:
-                raise InputError(f"--column takes ROLE=NAME, got {pair!r}; the roles are {', '.join(ROLES)}")
+            if not equals or _role(role) not in COLUMN_ROLES:
+                raise InputError(f"--column takes ROLE=NAME, got {pair!r}; the roles are {', '.join(COLUMN_ROLES)}")
             chosen.setdefault(_role(role), []).append(name)
         return chosen
 
@@ -51,7 +48,7 @@ class ReadOptions:
     def headers(self) -> dict[int, list[str]]:
         """The names for a table without a header, by its number of columns."""
         headers: dict[int, list[str]] = {}
-        for header in _listed(self.header):
+        for header in _one_or_many(self.header):
             names = [name.strip() for name in header.split(",")]
             if len(names) < 2 or len(names) in headers:
                 raise InputError(
@@ -62,8 +59,8 @@ class ReadOptions:
         return headers
 
 
-def _listed(value: str | Sequence[str]) -> Sequence[str]:
-    return [value] if isinstance(value, str) else value
+def _one_or_many(value: str | Sequence[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
 
 
 def _role(name: str) -> str:
@@ -78,7 +75,7 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="ROLE=NAME",
-        help=f"the column that has a role; ROLE= gives it to none. The roles are {', '.join(ROLES)}",
+        help=f"the column that has a role; ROLE= gives it to none. The roles are {', '.join(COLUMN_ROLES)}",
     )
     flags.add_argument(
         "--header",

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,15 @@ from typing import Any
 from tqdm import tqdm
 
 from fastvqa.data.folder import MANIFEST, cut_by_image, write_folder
-from fastvqa.data.question import words_of
+from fastvqa.data.question import Question, words_of
 from fastvqa.data.question_types import OTHER, frequent_openings, type_of
 from fastvqa.data.store import BOXES, FEATURES, INDEX, PICTURES, FeatureStore, StoreWriter
-from fastvqa.ingest.discovery import read_splits
 from fastvqa.ingest.image_sources import ImageSource, Imported, Pictures, Reused
 from fastvqa.ingest.names import one_spelling
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.reading import Reading
-from fastvqa.ingest.split_names import check_split_name, split_name, split_order
-from fastvqa.ingest.splits import Splits
+from fastvqa.ingest.reading import column_advice, skip_or_refuse
+from fastvqa.ingest.split_names import check_split_name, in_split_order, split_name
+from fastvqa.ingest.splits import Splits, read_splits
 from fastvqa.ingest.summary import Summary, summarise
 from fastvqa.utils.console import log
 from fastvqa.utils.device import choose_device
@@ -44,15 +42,10 @@ def prepare(
     grid: int | None = None,
     features_name: str | None = None,
     device: str | None = None,
-    column: str | Sequence[str] | Mapping[str, str] = (),
-    header: str | Sequence[str] = (),
-    answer_separator: str | None = None,
-    matching: str | None = None,
-    encoding: str | None = None,
-    skip_bad_rows: bool = False,
+    **reading: Any,
 ) -> Summary:
     """`python -m fastvqa.prepare`, with its flags as keywords. The result also serves as the path of the folder."""
-    reading = Reading(ReadOptions(column, header, answer_separator, matching, encoding, skip_bad_rows))
+    options = ReadOptions(**reading)
     named, feature_paths = _named_splits(split or {}), _paths(features)
     encodes = not feature_paths and not no_images
     if source is None and not named:
@@ -62,25 +55,31 @@ def prepare(
     if ((encoder or grid is not None) and not encodes) or (features_name and not feature_paths):
         raise InputError("--encoder and --grid go with --images, and --features-name with --features")
     with _draft(Path(out)) as draft, ExitStack() as stack:
-        if encodes:
-            reading.keep_picture = partial(_keep_picture, draft / PICTURES)
-        splits = read_splits(None if source is None else Path(source), named, reading)
+        pictures = draft / PICTURES if encodes else None
+        splits, notes, columns = read_splits(None if source is None else Path(source), named, options, pictures)
+        embedded = {q.image: draft / PICTURES / q.image for rows in splits.values() for q in rows if q.named_image}
         image_source: ImageSource | None = None
         if feature_paths:
             image_source = _features(feature_paths, features_name, stack)
-        elif encodes and images is None and not reading.embedded:
+        elif encodes and images is None and not embedded:
             raise InputError("the questions' files hold no pictures, so give --images, --features or --no-images")
         elif encodes:
-            embedded = {key: draft / PICTURES / key for key in reading.embedded}
             folder, name = None if images is None else Path(images), None if encoder is None else str(encoder)
             image_source = Pictures(folder, embedded, name, grid, choose_device(device))
-        splits = _with_image_keys(splits, image_source, reading)
-        splits, openings = with_types(_with_val(splits, val_from, reading) if val_from else splits)
+        matches = None
+        if image_source:
+            matches, matching_notes = _match_images(splits, image_source, columns, options.skip_bad_rows)
+            notes += matching_notes
+        splits = _with_image_keys(splits, matches)
+        if val_from:
+            splits = _with_val(splits, val_from)
+            notes.append(f"val: half the images of {val_from}")
+        splits, openings = with_types(splits)
         keys = sorted({q.image for questions in splits.values() for q in questions}) if image_source else []
         identity = _extract(draft, image_source, keys)
         write_folder(draft, splits, openings, identity)
         store = FeatureStore.open(draft) if image_source else None
-        return summarise(Path(out), splits, store, identity, reading.notes)
+        return summarise(Path(out), splits, store, identity, notes)
 
 
 def _paths(paths: AnyPath | Sequence[AnyPath] | None) -> list[Path]:
@@ -107,85 +106,67 @@ def _features(paths: list[Path], name: str | None, stack: ExitStack) -> ImageSou
     return Reused(paths[0])
 
 
-def _keep_picture(folder: Path, key: str, content: bytes) -> None:
-    folder.mkdir(exist_ok=True)
-    (folder / key).write_bytes(content)
-
-
-def _with_val(splits: Splits, name: str, reading: Reading) -> Splits:
+def _with_val(splits: Splits, name: str) -> Splits:
     if "val" in splits or name not in splits:
         raise InputError(f"--val-from needs a split {name!r} and no val, and the splits are {', '.join(splits)}")
     val, rest = cut_by_image(splits[name], 0.5)
     if not rest:
         raise InputError(f"--val-from {name} needs at least two images there")
-    reading.notes.append(f"val: half the images of {name}")
-    splits = splits | {"val": val, name: rest}
-    return {name: splits[name] for name in sorted(splits, key=split_order)}
+    return in_split_order(splits | {"val": val, name: rest})
 
 
-def _with_image_keys(splits: Splits, source: ImageSource | None, reading: Reading) -> Splits:
-    """Each question with the key of its image in the store, and with a name to cut by that no source changes."""
-    cut_keys = one_spelling({q.image for questions in splits.values() for q in questions})
-    keys = {name: name for name in cut_keys}
-    if source:
-        keys = _match(splits, source, reading)
-        first: dict[str, str] = {}  # two spellings of one image must not fall on both sides of a cut
-        cut_keys = {name: first.setdefault(keys[name], cut) for name, cut in cut_keys.items() if name in keys}
-    keyed: Splits = {}
-    for split, questions in splits.items():
-        keyed[split] = []
-        for q in questions:
-            if (key := keys.get(q.image)) is None:
-                continue
-            if source or cut_keys[q.image] != key:
-                cut_key = "" if cut_keys[q.image] == key else cut_keys[q.image]
-                q = q._replace(image=key, named_image=q.named_image or q.image, cut_key=cut_key)
-            keyed[split].append(q)
-    reading.settle(usable=all(keyed.values()))
-    return keyed
-
-
-def _match(splits: Splits, source: ImageSource, reading: Reading) -> dict[str, str]:
-    """A picture that came inside a file is looked for elsewhere under the name that came with it."""
+def _match_images(
+    splits: Splits, source: ImageSource, columns: list[str], skip: bool
+) -> tuple[dict[str, str], list[str]]:
+    """Each image's key in `source`, and notes. One from inside a file is looked for under the name it had there."""
     names = {q.image: q.named_image or q.image for questions in splits.values() for q in questions if q.image}
+    advice = column_advice(columns, "image")
     if not names:
-        raise InputError(f"there is no image: {reading.advice('image')}. For questions alone, use --no-images")
+        raise InputError(f"there is no image: {advice}. For questions alone, use --no-images")
     keys = {image: image for image in names if image in source.keys}
     names = {image: name for image, name in names.items() if image not in keys}
     matches, causes, dropped = source.index.match(set(names.values()))
-    if dropped:
-        reading.notes.append(f"images: every name begins with {dropped}/, which was left out to find them")
+    notes = [f"images: every name begins with {dropped}/, which was left out to find them"] if dropped else []
     owners: dict[str, str] = {}
     for image, name in names.items():
         if image != name and name in matches and owners.setdefault(name, image) != image:
             causes[name] = "is the name of several different pictures; leave out --features to encode them"
     keys |= {image: matches[name] for image, name in names.items() if name not in causes}
     share = f"{len(causes):,} of {len(set(names.values())):,} images are missing or unclear"
-    for split, questions in splits.items():
-        for q in questions:
-            if q.image not in keys:
-                name = names.get(q.image, "")
-                cause = (
-                    f"image {name} {causes[name]} ({share})" if name else "there is no image, though others have one"
-                )
-                reading.reject(f"split {split}, id {q.id}", cause)
-    if names and not keys:
-        try:
-            reading.settle(usable=False)
-        except InputError as error:
-            raise InputError(
-                f"{error}. If the wrong column was taken for the image, {reading.advice('image')}"
-            ) from None
-    return keys
+    faults = {image: f"image {name} {causes[name]} ({share})" for image, name in names.items() if name in causes}
+    faults[""] = "there is no image, though others have one"
+    bad_rows = [f"split {s}, id {q.id}: {faults[q.image]}" for s in splits for q in splits[s] if q.image in faults]
+    any_left = all(any(q.image in keys for q in questions) for questions in splits.values())
+    try:
+        return keys, notes + skip_or_refuse(bad_rows, skip, any_left)
+    except InputError as error:
+        if keys:
+            raise
+        raise InputError(f"{error}. If the wrong column was taken for the image, {advice}") from None
+
+
+def _with_image_keys(splits: Splits, matches: dict[str, str] | None) -> Splits:
+    """Each question with the key of its image in the store, and with a name to cut by that no source changes."""
+    cut_keys = one_spelling({q.image for questions in splits.values() for q in questions})
+    keys = matches or {name: name for name in cut_keys}
+    first: dict[str, str] = {}  # two spellings of one image must not fall on both sides of a cut
+    cut_keys = {name: first.setdefault(keys[name], cut) for name, cut in cut_keys.items() if name in keys}
+
+    def keyed(q: Question) -> Question:
+        key = keys[q.image]
+        cut_key = "" if cut_keys[q.image] == key else cut_keys[q.image]
+        return q._replace(image=key, named_image=q.named_image or q.image, cut_key=cut_key) if matches or cut_key else q
+
+    return {split: [keyed(q) for q in questions if q.image in keys] for split, questions in splits.items()}
 
 
 def with_types(splits: Splits) -> tuple[Splits, list[str]]:
     """Gives a type to each question that has none, and returns the opening words by which that was done."""
     train = splits.get("train") or next(iter(splits.values()))
-    named = {q.type for q in train} - {"", OTHER}
+    types, sample = {q.type for q in train} - {"", OTHER}, train[:2000]
     # VQA's types are themselves opening words, and then they are the rule for untyped questions too.
-    opens = sum(" ".join(words_of(q.text)).startswith(q.type) for q in train[:2000] if q.type in named)
-    openings = sorted(named) if 2 * opens > len(train[:2000]) else frequent_openings(q.text for q in train)
+    opens = sum(" ".join(words_of(q.text)).startswith(q.type) for q in sample if q.type in types)
+    openings = sorted(types) if 2 * opens > len(sample) else frequent_openings(q.text for q in train)
     rule = set(openings)
     typed = {
         name: [q if q.type else q._replace(type=type_of(q.text, rule)) for q in questions]

@@ -1,17 +1,14 @@
-"""One reading of a set of files, and the account of it that the user is given."""
+"""What every stage of reading shares: records, bad rows, limits, and the wording of messages."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.roles import QUESTION_NAMES, Roles
 from fastvqa.utils.errors import InputError
 
 MAX_BYTES = 2 << 30
 MAX_RECORDS = 20_000_000
-_SHOWN = 3  # bad rows
+_BAD_ROWS_SHOWN = 3
 
 
 class BadRowError(InputError):
@@ -26,49 +23,31 @@ class NoQuestionsError(InputError):
         self.is_table = is_table
 
 
-Record = dict[str, Any]
-Records = Iterable[tuple[str, Record | BadRowError]]  # each with its place in the file
+Fields = dict[str, Any]  # one flat record, by the names of its columns
+# Each with its place in the file. Text in place of a record is a note for the user, on something that was passed over.
+Records = Iterable[tuple[str, Fields | BadRowError | str]]
 
 
-class Reading:
-    def __init__(self, options: ReadOptions | None = None, names: Mapping[str, str] = QUESTION_NAMES) -> None:
-        self.options = options or ReadOptions()
-        self.roles = Roles(names, self.options.chosen_columns)
-        self.notes: list[str] = []
-        self.columns: dict[str, None] = {}  # all that were seen, in order
-        self.keep_picture: Callable[[str, bytes], None] = lambda key, content: None
-        self.embedded: set[str] = set()  # the keys of pictures that came inside a file
-        self.headerless: set[Path] = set()  # the files to which --header gave their names
-        self._bad: list[str] = []
-        self._bad_count = 0
+class Document(NamedTuple):
+    records: Records
+    typed: bool  # whether 7 and "7" differ in it
+    headerless: bool = False  # whether --header named its columns
+    picture_names: Mapping[str, str] = {}  # by id, from a table of pictures; whole once the records have been read
 
-    def reject(self, where: str, cause: object) -> None:
-        self._bad_count += 1
-        if len(self._bad) < _SHOWN:
-            self._bad.append(f"{where}: {cause}")
 
-    def settle(self, usable: bool = True) -> None:
-        """Refuses all bad rows so far at once, or notes that they were skipped. `usable` is whether any row is left."""
-        count, bad = self._bad_count, self._bad
-        self._bad, self._bad_count = [], 0
-        if not count:
-            return
-        if usable and self.options.skip_bad_rows:
-            self.notes.append(f"skipped: {counted(count, 'bad row')}" + "".join(f"\n  {row}" for row in bad))
-            return
-        advice = f"; --skip-bad-rows leaves {'it' if count == 1 else 'them'} out" if usable else ""
-        raise InputError("\n".join([*bad, f"{counted(count, 'row')} in all cannot be used{advice}"]))
+def skip_or_refuse(bad_rows: Sequence[str], skip: bool, any_left: bool) -> list[str]:
+    """The note that the rows were skipped, or else an error that counts them all."""
+    if not bad_rows:
+        return []
+    count, first = len(bad_rows), bad_rows[:_BAD_ROWS_SHOWN]
+    if skip and any_left:
+        return ["\n  ".join([f"skipped: {counted(count, 'bad row')}", *first])]
+    remedy = f"; --skip-bad-rows leaves {'it' if count == 1 else 'them'} out" if any_left else ""
+    raise InputError("\n".join([*first, f"{counted(count, 'row')} in all cannot be used{remedy}"]))
 
-    def advice(self, role: str) -> str:
-        return f"the columns are {listed(self.columns)}; name the right one with --column {role}=NAME"
 
-    def check_chosen_columns(self, *others: "Reading") -> None:
-        """A `--column` that no file has is a slip, and the usual names must not stand in for it."""
-        seen = [name for reading in (self, *others) for name in reading.columns]
-        for role, names in self.roles.chosen.items():
-            if any(names) and not any(self.roles.is_chosen(role, name) for name in seen):
-                name = self.options.chosen_columns[role][0]
-                raise InputError(f"--column {role}={name}: no file has that column; they have {listed(seen)}")
+def column_advice(columns: Iterable[str], role: str) -> str:
+    return f"the columns are {listed(columns)}; name the right one with --column {role}=NAME"
 
 
 def counted(count: int, noun: str) -> str:

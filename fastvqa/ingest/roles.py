@@ -2,8 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
+
+from fastvqa.ingest.reading import Fields, listed
+from fastvqa.utils.errors import InputError
 
 # What a file says by its shape and not in a column: the key of a record, the picture or the split that it lies under.
 KEY, PARENT, SECTION = "(key)", "(parent)", "(section)"
@@ -31,7 +35,7 @@ PREDICTION_NAMES = {
     "logprob": "logprob logprobs log_prob log_probs log_probability token_logprobs",
     "abstained": "abstained",
 }
-ROLES = list(QUESTION_NAMES | PREDICTION_NAMES)
+COLUMN_ROLES = list(QUESTION_NAMES | PREDICTION_NAMES)
 
 Columns = dict[str, list[str]]  # for each role that a record has, the columns that could take it, the likeliest first
 
@@ -43,34 +47,44 @@ def column_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).lower()
 
 
-def _squeezed(name: object) -> str:
+def _column_key(name: object) -> str:
     return column_name(str(name)).replace("_", "")
+
+
+def value_of(role: str, record: Fields, columns: Columns) -> Any:
+    return record[columns[role][0]] if role in columns else None
 
 
 class Roles:
     """One table of names, under the user's `--column` choices."""
 
     def __init__(self, usual: Mapping[str, str], chosen: Mapping[str, Sequence[str]]) -> None:
-        self.chosen = {role: [_squeezed(name) for name in names] for role, names in chosen.items() if role in usual}
-        taken = {name for names in self.chosen.values() for name in names}
+        self._chosen = {role: names for role, names in chosen.items() if role in usual}
+        taken = {_column_key(name) for names in self._chosen.values() for name in names}
         self._usual = {
-            role: [name for name in map(_squeezed, names.split()) if name not in taken]
+            role: [name for name in map(_column_key, names.split()) if name not in taken]
             for role, names in usual.items()
-            if "" not in self.chosen.get(role, ())
+            if all(map(_column_key, self._chosen.get(role, ())))  # ROLE= gives the role to no column
         }
-        self.answer = "answer" if "answer" in usual else "prediction"
+        self.answer = "answer" if "answer" in usual else "prediction"  # the role of what answers a question
         self._columns = lru_cache(maxsize=1 << 10)(self._find)
 
     def columns(self, names: Iterable[str]) -> Columns:
         return self._columns(tuple(names))
 
     def is_chosen(self, role: str, name: str) -> bool:
-        return _squeezed(name) in self.chosen.get(role, ())
+        return _column_key(name) in map(_column_key, self._chosen.get(role, ()))
+
+    def check_chosen(self, columns: Collection[str]) -> None:
+        """A `--column` that no file has is a slip, and the usual names must not stand in for it."""
+        for role, names in self._chosen.items():
+            if any(map(_column_key, names)) and not any(self.is_chosen(role, column) for column in columns):
+                raise InputError(f"--column {role}={names[0]}: no file has that column; they have {listed(columns)}")
 
     def _find(self, names: tuple[str, ...]) -> Columns:
-        present = {_squeezed(name): name for name in names}
+        present = {_column_key(name): name for name in names}
         columns = {
-            role: [present[name] for name in self.chosen.get(role, ()) if name in present]
+            role: [present[name] for name in map(_column_key, self._chosen.get(role, ())) if name in present]
             or [present[name] for name in usual if name in present]
             for role, usual in self._usual.items()
         }

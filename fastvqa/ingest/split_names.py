@@ -2,10 +2,13 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from functools import lru_cache
+from typing import TypeVar
 
 from fastvqa.utils.errors import InputError
 
+T = TypeVar("T")
 _WORD = r"(train|val|dev|eval|test[-_ ]?dev|test)(?:ing|idation|idate|id|uation)?(?:[-_ ]?(?:set|split|data|df))?"
 _USUAL = {"dev": "val", "testdev": "test_dev"}
 
@@ -42,5 +45,5 @@ def check_split_name(name: str) -> None:
         raise InputError(f"a split's name must be up to 40 letters from a to z, digits, - and _, got {name[:60]!r}")
 
 
-def split_order(name: str) -> tuple[bool, bool, str]:
-    return name != "train", name != "val", name
+def in_split_order(splits: Mapping[str, T]) -> dict[str, T]:
+    return {name: splits[name] for name in sorted(splits, key=lambda name: (name != "train", name != "val", name))}

@@ -1,190 +1,263 @@
 """From the questions of some files to whole splits: joined to their answers, divided, checked, and given one rule."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from fastvqa.data.answers import CROWD
 from fastvqa.data.question import Question
 from fastvqa.ingest.cells import id_key
-from fastvqa.ingest.layouts import QuestionFile, Row, read_file
+from fastvqa.ingest.discovery import SplitFiles, discover
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.reading import Reading, listed
+from fastvqa.ingest.question_files import QuestionFile, QuestionRow, read_file
+from fastvqa.ingest.reading import column_advice, listed, skip_or_refuse
+from fastvqa.ingest.roles import QUESTION_NAMES, Roles
+from fastvqa.ingest.split_names import check_split_name, in_split_order
 from fastvqa.utils.errors import InputError
 
 Splits = dict[str, list[Question]]
+SplitRows = dict[str, list[QuestionRow]]
+Sifted = tuple[list[QuestionRow], list[str]]  # the good rows, and the place and cause of each bad one
 _VQA_REFERENCES = 10
 
 
-def join(files: Sequence[QuestionFile], reading: Reading) -> list[Row]:
+def read_splits(
+    source: Path | None, given: Mapping[str, Sequence[Path]], options: ReadOptions, pictures: Path | None = None
+) -> tuple[Splits, list[str], list[str]]:
+    """The splits of `source` and those `given` by --split, the account of their reading, and their files' columns."""
+    read = partial(read_file, options=options, pictures=pictures)
+    found, unused = ({}, []) if source is None else discover(source, given, read)
+    found |= {name: [read(path, True) for path in paths] for name, paths in given.items()}
+    files = [file for group in found.values() for file in group]
+    columns = _columns_of(files)
+    Roles(QUESTION_NAMES, options.chosen_columns).check_chosen(columns)
+    splits, unplaced = _split_rows(found, given, columns)
+    bad_rows = [bad for file in files for bad in file.bad_rows] + unplaced
+    skipped = skip_or_refuse(bad_rows, options.skip_bad_rows, bool(splits) and all(splits.values()))
+    _check_splits(splits, files)
+    questions, rule = under_one_rule(splits, options.matching)
+    notes = [note for file in files for note in file.notes]
+    return questions, _describe(splits, found) + notes + unused + skipped + rule, columns
+
+
+def read_questions(paths: Sequence[Path], options: ReadOptions | None = None) -> list[Question]:
+    """The questions of some files, split after split."""
+    splits, _, _ = read_splits(None, {"questions": paths}, options or ReadOptions())
+    return [question for questions in splits.values() for question in questions]
+
+
+def _split_rows(found: SplitFiles, given: Collection[str], columns: list[str]) -> tuple[SplitRows, list[str]]:
+    for file in found.get("train", ()):
+        if len(file.unknown_splits) > 1:
+            raise InputError(
+                f"{file.path} has a split column with the values {listed(file.unknown_splits, 5)}. Write them as "
+                "train, val and test, or train on all rows with --column split="
+            )
+    splits: SplitRows = {}
+    bad_rows = []
+    for owner, files in found.items():
+        rows, unjoined = join(files)
+        parts, undivided = divide(rows, owner)
+        bad_rows += unjoined + undivided
+        if owner and _is_whole(owner, rows, owner in given):
+            parts = {owner: rows}
+        for name, part in parts.items():
+            if owner not in (None, name) and (name in found or name in splits):
+                raise InputError(
+                    f"{part[0].where}: its split is {name!r}, but the file is {owner}'s and {name} has another; "
+                    "--column split= ignores the column"
+                )
+            if owner or name not in given:
+                splits[name], unusable = usable(part, columns)
+                bad_rows += unusable
+    if "eval" in splits and "eval" not in given and "test" in splits and "val" not in splits:
+        splits["val"] = splits.pop("eval")  # without a test beside it, it may be the test, and is only scored
+    return in_split_order(splits), bad_rows
+
+
+def join(files: Sequence[QuestionFile]) -> Sifted:
     """Shards follow each other. Questions without answers take them, by id, from the records that have them."""
-    rows = [row for file in files for row in file.rows]
     asking = [file for file in files if file.has_text and not file.has_answers]
+    answering = [file for file in files if file.has_answers or not file.has_text]
     if asking and any(file.has_answers for file in files):
-        answering = [file for file in files if all(file is not other for other in asking)]
-        rows = _answered(
-            _numbered(asking, reading), _numbered(answering, reading), _has_ids(asking), _has_ids(answering), reading
-        )
-    elif _has_ids(files) and _is_two_lists(rows):
-        asked, answered = [row for row in rows if row.question.text], [row for row in rows if not row.question.text]
-        rows = _answered(asked, answered, True, True, reading)
+        asked, answered, both = _numbered(asking), _numbered(answering), f"{asking[0].path} and {answering[0].path}"
+        if _has_ids(asking) != _has_ids(answering):
+            raise InputError(f"only one of {both} has ids; {column_advice(_columns_of(files), 'id')}")
+        if not _has_ids(asking) and asked[-1].question.id != answered[-1].question.id:
+            raise InputError(f"{both} have no ids, and differ in their number of rows")
+        rows, bad_rows = _answered(asked, answered)
+    elif _is_two_lists(rows := _numbered(files)) and _has_ids(files):
+        rows, bad_rows = _answered([r for r in rows if r.question.text], [r for r in rows if not r.question.text])
     elif len({file.has_text for file in files if file.rows}) > 1:
         names = listed(file.path for file in files)
         raise InputError(f"of {names}, one must hold the questions and the other their answers")
     else:
-        rows = _numbered(files, reading)
+        rows, bad_rows = _with_ids(rows)
     pictures = {key: name for file in files for key, name in file.picture_names.items()}
-    return _with_file_names(rows, pictures, reading) if pictures else rows
+    rows, unlisted = _with_file_names(rows, pictures) if pictures else (rows, [])
+    return rows, bad_rows + unlisted
+
+
+def _columns_of(files: Sequence[QuestionFile]) -> list[str]:
+    return [name for file in files for name in file.columns]
 
 
 def _has_ids(files: Sequence[QuestionFile]) -> bool:
     return any(row.question.id != "" for file in files for row in file.rows)
 
 
-def _is_two_lists(rows: Sequence[Row]) -> bool:
+def _is_two_lists(rows: Sequence[QuestionRow]) -> bool:
     """Whether one file has a list of questions and another of their answers."""
-    kinds = set()
-    for row in rows:
-        if row.question.text and row.question.answers:
-            return False
-        kinds.add((bool(row.question.text), bool(row.question.answers)))
-    return kinds >= {(True, False), (False, True)}
+    kinds = {(bool(row.question.text), bool(row.question.answers)) for row in rows}
+    return kinds - {(False, False)} == {(True, False), (False, True)}
 
 
-def _numbered(files: Sequence[QuestionFile], reading: Reading) -> list[Row]:
+def _numbered(files: Sequence[QuestionFile]) -> list[QuestionRow]:
     """Without ids, a row's id is its number from 0."""
     rows, before, has_ids = [], 0, _has_ids(files)
     for file in files:
-        for row in file.rows:
-            if not has_ids:
-                rows.append(row._replace(question=row.question._replace(id=before + row.position)))
-            elif row.question.id == "":
-                reading.reject(row.where, "some records have an id and others have none")
-            else:
-                rows.append(row)
-        before += file.records
+        rows += file.rows if has_ids else [row.with_question(id=before + row.position) for row in file.rows]
+        before += len(file.rows) + len(file.bad_rows)
     return rows
 
 
-def _answered(
-    asked: list[Row], answered: list[Row], asked_ids: bool, answered_ids: bool, reading: Reading
-) -> list[Row]:
-    if asked_ids != answered_ids:
-        raise InputError(f"only one of {asked[0].path} and {answered[0].path} has ids; {reading.advice('id')}")
-    if not asked_ids and asked[-1].question.id != answered[-1].question.id:
-        raise InputError(f"{asked[0].path} and {answered[0].path} have no ids, and differ in their number of rows")
-    by_id = {id_key(row.question.id): row for row in _distinct(answered, reading)}
-    rows = []
-    for row in _distinct(asked, reading):
-        question, other = row.question, by_id.pop(id_key(row.question.id), None)
-        if other is None:
-            reading.reject(f"{row.path}, {row.place}", f"the id {question.id} is not in {answered[0].path}")
-            continue
-        note = other.question
-        if question.image and note.image and question.image != note.image:
-            reading.reject(other.where, f"it is about image {note.image} here, and {question.image} as a question")
-        elif note.text and question.text != note.text:
-            reading.reject(other.where, f"the question is not the one in {row.path}")
-        else:
-            question = question._replace(
-                image=question.image or note.image,
-                answers=note.answers,
-                type=note.type or question.type,
-                answer_type=note.answer_type or question.answer_type,
-                consensus=note.consensus,
-            )
-            source = row if note.answers else other  # where a fault would lie
-            rows.append(source._replace(question=question, form=other.form, split=row.split or other.split))
-    for row in by_id.values():
-        reading.reject(f"{row.path}, {row.place}", f"the id {row.question.id} is not in {asked[0].path}")
-    return rows
+def _with_ids(rows: Sequence[QuestionRow]) -> Sifted:
+    bad_rows = [f"{row.where}: some records have an id and others have none" for row in rows if row.question.id == ""]
+    return [row for row in rows if row.question.id != ""], bad_rows
 
 
-def _distinct(rows: Sequence[Row], reading: Reading) -> list[Row]:
-    first: dict[int | str, Row] = {}
+def _by_id(rows: Sequence[QuestionRow]) -> tuple[dict[int | str, QuestionRow], list[str]]:
+    first: dict[int | str, QuestionRow] = {}
+    rows, bad_rows = _with_ids(rows)
     for row in rows:
         if (earlier := first.setdefault(id_key(row.question.id), row)) is not row:
             place = earlier.place if earlier.path == row.path else f"{earlier.path}, {earlier.place}"
             cause = f"the id {row.question.id} was already used in {place} (--column id= numbers the rows instead)"
-            reading.reject(f"{row.path}, {row.place}", cause)
-    return list(first.values())
+            bad_rows.append(f"{row.path}, {row.place}: {cause}")
+    return first, bad_rows
 
 
-def _with_file_names(rows: Sequence[Row], pictures: dict[str, str], reading: Reading) -> list[Row]:
-    file_names, kept = set(pictures.values()), []
-    for row in rows:
-        image = row.question.image
-        if image in pictures or image in file_names:
-            kept.append(row._replace(question=row.question._replace(image=pictures.get(image, image))))
+def _answered(asked: list[QuestionRow], answered: list[QuestionRow]) -> Sifted:
+    answers, bad_answers = _by_id(answered)
+    questions, bad_questions = _by_id(asked)
+    rows, bad_rows = [], bad_answers + bad_questions
+    for key, row in questions.items():
+        if (other := answers.pop(key, None)) is None:
+            bad_rows.append(f"{row.path}, {row.place}: the id {row.question.id} is not in {answered[0].path}")
+            continue
+        question, answer = row.question, other.question
+        if question.image and answer.image and question.image != answer.image:
+            bad_rows.append(f"{other.where}: it is about image {answer.image} here, and {question.image} as a question")
+        elif answer.text and question.text != answer.text:
+            bad_rows.append(f"{other.where}: the question is not the one in {row.path}")
         else:
-            reading.reject(row.where, f"the image id {image!r} is not in the table of images")
-    return kept
+            question = question._replace(
+                image=question.image or answer.image,
+                named_image=question.named_image or answer.named_image,
+                answers=answer.answers,
+                type=answer.type or question.type,
+                answer_type=answer.answer_type or question.answer_type,
+                consensus=answer.consensus,
+            )
+            source = row if answer.answers else other  # where a fault would lie
+            rows.append(source._replace(question=question, form=other.form, split=row.split or other.split))
+    bad_rows += [f"{r.path}, {r.place}: the id {r.question.id} is not in {asked[0].path}" for r in answers.values()]
+    return rows, bad_rows
 
 
-def divide(rows: Sequence[Row], default: str | None, reading: Reading) -> dict[str, list[Row]]:
+def _with_file_names(rows: Sequence[QuestionRow], pictures: dict[str, str]) -> Sifted:
+    names = {name: name for name in pictures.values()} | pictures
+    unlisted = [row for row in rows if row.question.image not in names]
+    bad_rows = [f"{row.where}: the image id {row.question.image!r} is not in the table of images" for row in unlisted]
+    return [row.with_question(image=names[row.question.image]) for row in rows if row.question.image in names], bad_rows
+
+
+def _is_whole(owner: str, rows: Sequence[QuestionRow], is_given: bool) -> bool:
+    """Whether a file's column only repeats its name, as `test` does in test_ood.csv, or --split overrules it."""
+    labels = {row.split for row in rows} - {""}
+    same = {*owner.replace("-", "_").split("_"), owner} | ({"val"} if owner == "eval" else set())
+    return len(labels) < 2 and (is_given or labels <= same)
+
+
+def divide(rows: Sequence[QuestionRow], default: str | None) -> tuple[SplitRows, list[str]]:
     """By each row's own split. Where no row has one and there is no `default`, it is all train."""
-    default = default or (None if any(row.split for row in rows) else "train")
-    splits: dict[str, list[Row]] = {}
+    default = default or ("" if any(row.split for row in rows) else "train")
+    splits: SplitRows = {}
     for row in rows:
-        if name := row.split or default:
-            splits.setdefault(name, []).append(row)
-        else:
-            reading.reject(row.where, "there is no split, though other records have one")
-    return splits
+        splits.setdefault(row.split or default, []).append(row)
+    bad_rows = [f"{row.where}: there is no split, though other records have one" for row in splits.pop("", [])]
+    return splits, bad_rows
 
 
-def checked(rows: Sequence[Row], reading: Reading, need_text: bool = True) -> list[Row]:
-    """One split's usable rows. Either all of them have answers, or none."""
-    answered, kept = any(row.question.answers for row in rows), []
+def usable(rows: Sequence[QuestionRow], columns: Sequence[str], need_text: bool = True) -> Sifted:
+    """One split's rows, each with an id of its own. Either all of them have answers, or none."""
     if need_text and rows and not any(row.question.text for row in rows):
-        advice = reading.advice("question")
+        advice = column_advice(columns, "question")
         raise InputError(f"{rows[0].where}: there is no question; give the file of questions as well, or {advice}")
-    for row in _distinct(rows, reading):
+    has_answers, kept = any(row.question.answers for row in rows), []
+    by_id, bad_rows = _by_id(rows)
+    for row in by_id.values():
         if need_text and not row.question.text:
-            reading.reject(row.where, "there is no question")
-        elif answered and not row.question.answers:
-            reading.reject(row.where, "there is no answer, though other records have one")
+            bad_rows.append(f"{row.where}: there is no question")
+        elif has_answers and not row.question.answers:
+            bad_rows.append(f"{row.where}: there is no answer, though other records have one")
         else:
             kept.append(row)
-    return kept
+    return kept, bad_rows
 
 
-def under_one_rule(splits: dict[str, list[Row]], reading: Reading) -> Splits:
+def _check_splits(splits: SplitRows, files: Sequence[QuestionFile]) -> None:
+    for name in splits:
+        check_split_name(name)
+    if (train := splits.get("train")) and not train[0].question.answers:
+        file = next(file for file in files if file.path == train[0].path)
+        if file.unused or "answer" in file.roles or len(splits) > 1:
+            raise InputError(
+                f"{file.path} has no answers to train on: {column_advice(_columns_of(files), 'answer')}, or give the "
+                "file of answers as well. For questions that are only to be answered, use --split test FILE"
+            )
+
+
+def _describe(splits: SplitRows, found: SplitFiles) -> list[str]:
+    """Which files became which split, and which columns took which role."""
+    lines = []
+    for name, rows in splits.items():
+        holder = next(group for group in found.values() if any(file.path == rows[0].path for file in group))
+        lines.append(f"{name}: {listed((file.path.name for file in found.get(name, holder)), 4)}")
+    by_columns: dict[str, list[str]] = {}
+    for file in (file for group in found.values() for file in group):
+        by_columns.setdefault(file.describe(), []).append(file.path.name)
+    return lines + [f"columns of {listed(names, 4)}: {columns}" for columns, names in by_columns.items()]
+
+
+def under_one_rule(splits: SplitRows, matching: str | None) -> tuple[Splits, list[str]]:
     """Chooses how answers are matched, and whether several references are votes or alternatives, and says so."""
     answered = [row for rows in splits.values() for row in rows if row.question.answers]
     several = [row for row in answered if len(row.question.answers) >= CROWD]
     counts = Counter(len(row.question.answers) for row in answered)
     annotators = any(row.form == "annotators" for row in answered)
     # Votes repeat themselves, or come in a fixed number. A list of right answers does neither.
-    votes = annotators or 2 * sum(len(set(r.question.answers)) < len(r.question.answers) for r in several) > len(
-        several
-    )
-    votes = votes or (len(counts) == 1 and all(row.form == "plain" for row in several))
-    if reading.options.matching:
-        official, reason = reading.options.matching == "vqa", "as --matching says"
+    repeating = sum(len(set(row.question.answers)) < len(row.question.answers) for row in several)
+    is_fixed = len(counts) == 1 and all(row.form == "plain" for row in several)
+    votes = annotators or 2 * repeating > len(several) or is_fixed
+    if matching:
+        official, reason = matching == "vqa", "as --matching says"
     elif annotators:
         official, reason = True, "since the answers are annotators' records"
     else:
         official = votes and 2 * counts[_VQA_REFERENCES] > len(answered)
         reason = "since questions have ten answers" if official else "the default for your own answers"
-    if answered:
-        ignored = "case, spacing, punctuation, articles and the spelling of numbers" if official else "case and spacing"
-        worth = "" if max(counts) == 1 else " Each of a question's answers is right in full."
-        worth = " Several answers are votes, and three make an answer right." if several and votes else worth
-        reading.notes.append(f"matching: {'vqa' if official else 'exact'}, {reason}; it ignores {ignored}.{worth}")
+    ignored = "case, spacing, punctuation, articles and the spelling of numbers" if official else "case and spacing"
+    note = f"matching: {'vqa' if official else 'exact'}, {reason}; it ignores {ignored}."
+    if several and votes:
+        note += " Several answers are votes, and three make an answer right."
+    elif any(count > 1 for count in counts):
+        note += " Each of a question's answers is right in full."
 
     def ruled(question: Question) -> Question:
         alternatives = not votes and len(question.answers) >= CROWD
         is_plain = not question.answers or not (official or alternatives)
         return question if is_plain else question._replace(official=official, alternatives=alternatives)
 
-    return {name: [ruled(row.question) for row in rows] for name, rows in splits.items()}
-
-
-def read_questions(paths: Sequence[Path], options: ReadOptions | None = None) -> list[Question]:
-    """The questions of some files, as one split."""
-    reading = Reading(options)
-    rows = checked(join([read_file(path, reading, is_named=True) for path in paths], reading), reading)
-    reading.settle(usable=bool(rows))
-    reading.check_chosen_columns()
-    return under_one_rule({"": rows}, reading)[""]
+    return {name: [ruled(row.question) for row in rows] for name, rows in splits.items()}, [note] if answered else []

@@ -1,14 +1,15 @@
 """Pickles of plain containers and NumPy arrays. Nothing that a pickle names is ever imported or called."""
 
+import io
 import math
 import pickle
 import re
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from fastvqa.utils.errors import InputError
+from fastvqa.utils.damage import refusing
 
 _EMPTY_ITEMS = 1 << 16  # that an array with an empty axis, such as [0, 2048], may span
 
@@ -69,11 +70,11 @@ class _PlainUnpickler(pickle.Unpickler):
         return lambda *arguments: stand_in(*arguments)  # a new function, since a pickle can set attributes on it
 
 
-def load_plain(file: IO[bytes], where: str) -> Any:
+def load_plain(content: bytes | memoryview, where: str) -> Any:
     """The value of a pickle, or of a .npy file of objects."""
-    try:
-        is_npy = file.read(6) == np.lib.format.MAGIC_PREFIX
-        file.seek(0)
+    file, is_npy = io.BytesIO(content), content[:6] == np.lib.format.MAGIC_PREFIX
+    # A damaged pickle can raise nearly anything.
+    with refusing(where, Exception, problem="is not a whole pickle of plain lists, dicts and arrays"):
         if is_npy:
             first = np.lib.format.read_magic(file) == (1, 0)
             header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
@@ -81,5 +82,3 @@ def load_plain(file: IO[bytes], where: str) -> Any:
                 raise pickle.UnpicklingError("it is an array of numbers")
         value = _PlainUnpickler(file, encoding="utf-8").load()
         return value.tolist() if is_npy else value
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise InputError(f"{where} is not a whole pickle of plain lists, dicts and arrays: {error}") from error

@@ -7,11 +7,10 @@ import pytest
 
 from fastvqa.data.question import Question
 from fastvqa.ingest import reading
-from fastvqa.ingest.discovery import read_splits
 from fastvqa.ingest.names import FilenameIndex
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.preparation import with_types
-from fastvqa.ingest.splits import read_questions
+from fastvqa.ingest.splits import read_questions, read_splits
 from fastvqa.utils.errors import InputError
 from tests.support import shared
 
@@ -31,7 +30,7 @@ def read(tmp_path, content, **options):
 
 
 def discover(source):
-    return read_splits(source, {}, reading.Reading())
+    return read_splits(source, {}, ReadOptions())[0]
 
 
 VARIANTS = {

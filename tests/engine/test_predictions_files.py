@@ -5,7 +5,7 @@ import pytest
 
 from fastvqa import evaluate
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.predictions import read_predictions
+from fastvqa.ingest.prediction_files import read_predictions
 from fastvqa.utils.errors import InputError
 
 from . import tiny

@@ -8,7 +8,7 @@ from fastvqa import api, metrics
 from fastvqa.data import answers
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.ingest.predictions import read_predictions
+from fastvqa.ingest.prediction_files import read_predictions
 from tests.support import shared, shared_golden
 
 

@@ -9,40 +9,40 @@ from fastvqa.data.answers import score_answer
 from fastvqa.data.question import Question
 from fastvqa.ingest.cells import as_id, as_list, as_text, id_key
 from fastvqa.ingest.documents import open_document
-from fastvqa.ingest.layouts import read_file
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.reading import BadRowError, Reading, Record, counted, shown
-from fastvqa.ingest.roles import PREDICTION_NAMES, Columns
-from fastvqa.ingest.splits import checked, divide, join, under_one_rule
+from fastvqa.ingest.question_files import QuestionFile, read_file
+from fastvqa.ingest.reading import BadRowError, Fields, column_advice, counted, shown, skip_or_refuse
+from fastvqa.ingest.roles import PREDICTION_NAMES, QUESTION_NAMES, Columns, Roles, value_of
+from fastvqa.ingest.splits import divide, join, under_one_rule, usable
 from fastvqa.utils.errors import InputError
 
 _LONGEST_PREDICTION = 100_000  # a language model may go on and on, and is then simply wrong
 _WHOLE = re.compile(r"(-?\d+)\.0+")
 
 
-class Predictions(NamedTuple):
+class MatchedPredictions(NamedTuple):
     questions: list[Question]  # those that have a prediction, in the annotations' order
     answers: list[str]
     confidences: list[float] | None
     notes: list[str]  # what the user should be told
 
 
-def read_predictions(path: Path, annotations: Path, options: ReadOptions | None = None) -> Predictions:
-    annotated, reading = Reading(options), Reading(options, PREDICTION_NAMES)
-    questions = _read_annotations(annotations, annotated)
-    by_id = _read_answers(path, questions, reading)
-    reading.check_chosen_columns(annotated)
-    annotated.check_chosen_columns(reading)
+def read_predictions(path: Path, annotations: Path, options: ReadOptions | None = None) -> MatchedPredictions:
+    options = options or ReadOptions()
+    file = read_file(annotations, True, options)
+    questions, notes = _annotated(file, options)
+    by_id, own_notes, columns = _read_answers(path, questions, options)
+    Roles(PREDICTION_NAMES | QUESTION_NAMES, options.chosen_columns).check_chosen(columns + file.columns)
     kept = [question for question in questions if id_key(question.id) in by_id]
     answers, confidences = (list(column) for column in zip(*(by_id[id_key(q.id)] for q in kept), strict=True))
     if None in confidences and any(value is not None for value in confidences):
         raise InputError(f"{path}: id {kept[confidences.index(None)].id} has no confidence, though others have one")
-    notes = annotated.notes + reading.notes
+    notes += own_notes
     if len(kept) < len(questions):
         notes.append(
             f"{path.name} answers {len(kept):,} of the {len(questions):,} annotated questions; only those are scored"
         )
-    if not kept[0].official and not (options and options.matching):
+    if not kept[0].official and not options.matching:
         gained = sum(
             score_answer(answer, q._replace(official=True))[0] > score_answer(answer, q)[0]
             for q, answer in zip(kept, answers, strict=True)
@@ -52,80 +52,80 @@ def read_predictions(path: Path, annotations: Path, options: ReadOptions | None 
                 f"{counted(gained, 'prediction')} would score higher under --matching vqa, "
                 "which also ignores punctuation, articles and the spelling of numbers"
             )
-    return Predictions(kept, answers, None if None in confidences else confidences, notes)
+    return MatchedPredictions(kept, answers, None if None in confidences else confidences, notes)
 
 
-def _read_annotations(path: Path, reading: Reading) -> list[Question]:
-    file = read_file(path, reading, is_named=True)
-    splits = divide(join([file], reading), "train", reading).values()
+def _annotated(file: QuestionFile, options: ReadOptions) -> tuple[list[Question], list[str]]:
+    """The questions of those of its splits that have answers, and the account of them."""
+    rows, unjoined = join([file])
+    splits = divide(rows, "train")[0].values()
     rows = [row for split in splits if any(row.question.answers for row in split) for row in split]
-    rows = checked(sorted(rows, key=lambda row: row.position), reading, need_text=False)
-    reading.settle(usable=bool(rows))
+    rows, unusable = usable(sorted(rows, key=lambda row: row.position), file.columns, need_text=False)
+    skipped = skip_or_refuse(file.bad_rows + unjoined + unusable, options.skip_bad_rows, bool(rows))
     if not rows:
-        raise InputError(
-            f"{path} has no answers; give the file of annotations, not that of questions, or {reading.advice('answer')}"
-        )
-    reading.notes.insert(0, f"columns of {path.name}: {file.describe()}")
-    return under_one_rule({"": rows}, reading)[""]
+        advice = f"give the file of annotations, not that of questions, or {column_advice(file.columns, 'answer')}"
+        raise InputError(f"{file.path} has no answers; {advice}")
+    questions, rule = under_one_rule({"": rows}, options.matching)
+    return questions[""], [f"columns of {file.path.name}: {file.describe()}", *file.notes, *skipped, *rule]
 
 
-def _read_answers(path: Path, questions: list[Question], reading: Reading) -> dict[int | str, tuple[str, Any]]:
+def _read_answers(
+    path: Path, questions: list[Question], options: ReadOptions
+) -> tuple[dict[int | str, tuple[str, Any]], list[str], list[str]]:
+    """Each id's answer and confidence, the account of the file, and its columns."""
     by_id = {id_key(question.id): question for question in questions}
     by_image = {question.image: question.id for question in questions}  # VizWiz names its questions by their images
+    roles = Roles(PREDICTION_NAMES, options.chosen_columns)
+    document = open_document(path, options, roles)
     answers: dict[int | str, tuple[str, Any]] = {}
-    document, abstentions = open_document(path, reading), 0
+    seen: Fields = {}
+    bad_rows, notes, abstentions = [], [], 0
     for place, record in document.records:
-        where = f"{path}, {place}"
+        if isinstance(record, str):
+            notes.append(record)
+            continue
         try:
             if isinstance(record, BadRowError):
                 raise record
-            columns = reading.roles.columns(record)
-            if not reading.columns.keys() >= record.keys():
-                reading.columns |= dict.fromkeys(record)
+            columns = roles.columns(record)
+            seen |= record
             if not answers:
-                roles = ", ".join(f"{role} = {names[0]}" for role, names in columns.items())
-            identifier = as_id(record[columns["id"][0]]) if "id" in columns else ""
+                used = ", ".join(f"{role} = {names[0]}" for role, names in columns.items())
+            identifier = as_id(value_of("id", record, columns))
             if identifier == "" and "image" in columns and len(by_image) == len(questions):
-                image = as_text(record[columns["image"][0]], "the image")
+                image = as_text(value_of("image", record, columns), "the image")
                 if image not in by_image:
                     raise BadRowError(f"the image {image} is not in the annotations")
                 identifier = by_image[image]
             if identifier == "":
-                raise BadRowError(f"there is no question_id; {reading.advice('id')}")
+                raise BadRowError(f"there is no question_id; {column_advice(seen, 'id')}")
             if (key := id_key(identifier)) not in by_id and not document.typed:
-                key = _unguarded(str(identifier))
+                key = _without_apostrophe(str(identifier))
             if key not in by_id:
                 raise BadRowError(f"the id {identifier} is not in the annotations")
             if key in answers:
                 raise BadRowError(f"the id {identifier} is answered twice")
-            where = f"{where} (id {identifier})"
-            if "abstained" in columns and as_text(record[columns["abstained"][0]], "abstained").lower() in (
-                "true",
-                "1",
-            ):
+            place += f" (id {identifier})"
+            if as_text(value_of("abstained", record, columns), "abstained").lower() in ("true", "1"):
                 abstentions += 1
-                continue
-            if "prediction" not in columns or record[columns["prediction"][0]] is None:
-                raise BadRowError(f"there is no answer; {reading.advice('prediction')}")
-            answers[key] = (
-                _answer(record[columns["prediction"][0]], by_id[key], document.typed),
-                _confidence(record, columns),
-            )
+            elif (answer := value_of("prediction", record, columns)) is None:
+                raise BadRowError(f"there is no answer; {column_advice(seen, 'prediction')}")
+            else:
+                answers[key] = _answer(answer, by_id[key], document.typed), _confidence(record, columns)
         except BadRowError as error:
-            reading.reject(where, error)
-    reading.settle(usable=bool(answers))
+            bad_rows.append(f"{path}, {place}: {error}")
+    notes += skip_or_refuse(bad_rows, options.skip_bad_rows, bool(answers))
     if not answers:
         raise InputError(f"{path} has no predictions" + (": it abstains on every question" if abstentions else ""))
     if abstentions:
-        reading.notes.append(f"{path.name} abstains on {counted(abstentions, 'question')}")
-    reading.notes.insert(0, f"columns of {path.name}: {roles}")
-    return answers
+        notes.append(f"{path.name} abstains on {counted(abstentions, 'question')}")
+    return answers, [f"columns of {path.name}: {used}", *notes], list(seen)
 
 
 def _answer(value: Any, question: Question, typed: bool) -> str:
     answer = as_text(value, "the answer", _LONGEST_PREDICTION)
     if not typed:
-        answer = _unguarded(answer)
+        answer = _without_apostrophe(answer)
     if answer in question.answers or (question.official and typed and type(value) is str):
         return answer
     # A column of numbers with one gap or fraction in it is written 2.0, on either side.
@@ -133,8 +133,8 @@ def _answer(value: Any, question: Question, typed: bool) -> str:
     return next((reference for reference in question.answers if _without_zeros(reference) == number), answer)
 
 
-def _unguarded(cell: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from taking it for a formula."""
+def _without_apostrophe(cell: str) -> str:
+    """A leading one keeps a spreadsheet from taking the cell for a formula."""
     return re.sub(r"^'(?=[-=+@＝＋－＠])", "", cell)
 
 
@@ -150,17 +150,17 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def _confidence(record: Record, columns: Columns) -> float | None:
+def _confidence(record: Fields, columns: Columns) -> float | None:
     """A log-probability may be a list, with one for each token."""
     if "confidence" in columns:
-        value = record[columns["confidence"][0]]
+        value = value_of("confidence", record, columns)
         if not 0 <= _number(value) <= 1:
             advice = "; for a log-probability, use --column logprob=NAME" if _number(value) < 0 else ""
             raise BadRowError(f"confidence must be a number from 0 to 1, got {shown(value)}{advice}")
         return _number(value)
     if "logprob" not in columns:
         return None
-    value = record[columns["logprob"][0]]
+    value = value_of("logprob", record, columns)
     terms = [_number(term) for term in as_list(value) or [value]]
     if not all(term <= 1e-6 for term in terms):  # rounding can leave one just above 0
         raise BadRowError(f"a log-probability must be a number of at most 0, or a list of them, got {shown(value)}")

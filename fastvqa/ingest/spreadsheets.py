@@ -6,34 +6,38 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from fastvqa.ingest.reading import BadRowError, NoQuestionsError, Reading, Records, check_size, counted, listed
-from fastvqa.ingest.roles import SECTION, column_name
+from fastvqa.ingest.reading import BadRowError, Document, Fields, NoQuestionsError, Records, check_size, counted, listed
+from fastvqa.ingest.roles import SECTION, Roles, column_name
 from fastvqa.ingest.split_names import usual_split
+from fastvqa.utils.damage import refusing
 from fastvqa.utils.errors import InputError
 
 _SEPARATORS = ("\t", "|", ";", ",")
 _TITLE_ROWS = 20
-Rows = Iterable[tuple[int, list[str]]]  # each with the number of its first line
+_NOT_A_WORKBOOK = "is not a whole .xlsx workbook (if it is a zip archive, unpack it)"
+CellRows = Iterable[tuple[int, list[str]]]  # each with the number of its first line
+Headers = dict[int, list[str]]  # from --header, by their number of columns
 
 
-def _header_score(cells: Sequence[str], reading: Reading) -> int:
+def _header_score(cells: Sequence[str], roles: Roles) -> int:
     """The number of roles that a row names, or 0 if it cannot be the header."""
-    columns = reading.roles.columns(cell[:200] for cell in cells)
-    answers = reading.roles.answer in columns and ("id" in columns or "image" in columns)
+    columns = roles.columns(cell[:200] for cell in cells)
+    answers = roles.answer in columns and ("id" in columns or "image" in columns)
     return len(columns) if "question" in columns or answers else 0
 
 
-def _no_header(where: object, cells: Sequence[str], reading: Reading) -> InputError:
+def _no_header(where: object, cells: Sequence[str], roles: Roles, headers: Headers) -> InputError:
     if not cells:
         return NoQuestionsError(f"{where} has no questions: it is empty")
-    needed = "question" if reading.roles.answer == "answer" else "prediction"
+    needed = "question" if roles.answer == "answer" else "prediction"
     message = f"{where} has no header that names the {needed}s; its first row has the cells {listed(map(repr, cells))}"
-    if reading.options.headers and len(cells) > 1:
+    if headers and len(cells) > 1:
         return InputError(f"{message}. No --header has {len(cells)} names; add one that has")
     return NoQuestionsError(
         f"{message}. If those are the columns' names, give their roles, as in --column {needed}=NAME. "
@@ -42,14 +46,17 @@ def _no_header(where: object, cells: Sequence[str], reading: Reading) -> InputEr
     )
 
 
-def _records(rows: Rows, names: list[str], path: Path, unit: str, reading: Reading) -> Records:
-    plain = [column_name(name) for name in names]
-    if len(set(filter(None, plain))) < sum(map(bool, plain)):
-        twice = next(name for name in plain if name and plain.count(name) > 1)
-        raise InputError(f"{path}: the header has two columns named {twice!r}")
-    width = max(index for index, name in enumerate(plain) if name) + 1
-    names, plain, repeats = [name.strip() for name in names[:width]], plain[:width], 0
-    lowered = {name.lower() for name in names}
+def _width(names: Sequence[str]) -> int:
+    """Without the nameless columns that a spreadsheet may leave at the end."""
+    return max(index for index, name in enumerate(names) if column_name(name)) + 1
+
+
+def _records(rows: CellRows, header: list[str], path: Path, unit: str, inherited: Fields) -> Records:
+    width, repeats = _width(header), 0
+    names, plain = [name.strip() for name in header[:width]], [column_name(name) for name in header[:width]]
+    if twice := [name for name, count in Counter(plain).items() if name and count > 1]:
+        raise InputError(f"{path}: the header has two columns named {twice[0]!r}")
+    lowered = {name.lower() for name in names}  # a quick first test for a repeated header
     for number, cells in rows:
         if not "".join(cells).strip():
             continue
@@ -61,46 +68,38 @@ def _records(rows: Rows, names: list[str], path: Path, unit: str, reading: Readi
                 raise InputError(f"{path}, {unit} {number}: a second header has the columns in another order")
             repeats += 1
         else:
-            yield f"{unit} {number}", dict(zip(names, chain(cells, [""] * (width - len(cells))), strict=False))
+            yield f"{unit} {number}", dict(zip_longest(names, cells[:width], fillvalue=""), **inherited)
     if repeats:
-        reading.notes.append(f"skipped: {counted(repeats, 'repeated header row')} in {path.name}")
+        yield "", f"skipped: {counted(repeats, 'repeated header row')} in {path.name}"
 
 
 def _is_header(cells: list[str], names: list[str]) -> bool:
     return sorted(column_name(cell[:200]) for cell in cells) == sorted(names)
 
 
-def text_records(text: str, path: Path, reading: Reading) -> Records:
+def open_text(text: str, path: Path, roles: Roles, headers: Headers) -> Document:
     """The header decides the separator."""
     csv.field_size_limit(2**31 - 1)
     check_size(path, 0, max(text.count("\n"), text.count("\r")))
     lines = io.StringIO(text, newline="").readlines()
     filled = list(islice((at for at, line in enumerate(lines) if line.strip(' \t\r\n,;|"')), _TITLE_ROWS))
-    rows = [(at, separator, _split(lines[at], separator)) for at in filled for separator in _SEPARATORS]
-    start, separator, names = max(rows, key=lambda row: _header_score(row[2], reading), default=(0, ",", []))
-    score = _header_score(names, reading)
+    if not filled:
+        raise _no_header(path, [], roles, headers)
+    rows = {(at, separator): _split(lines[at], separator) for at in filled for separator in _SEPARATORS}
+    start, separator = max(rows, key=lambda key: _header_score(rows[key], roles))
+    names = rows[start, separator]
+    score = _header_score(names, roles)
     # A cell that says "text" or "question" may be an answer, so alone it makes a header only at the top.
-    if score > 1 or (score and start == filled[0] and len(names) not in reading.options.headers):
-        start += 1
-    else:
-        # With no header to go by, the separator is one that divides every row.
-        by_separator = [[row for row in rows if row[1] == separator] for separator in _SEPARATORS]
-        dividing = [part for part in by_separator if part and min(map(_width, part)) > 1]
-        start, separator, cells = dividing[0][0] if dividing else max(rows[:4], key=_width, default=(0, ",", []))
-        names = _chosen_header(path, cells, reading)
-    width = max(index for index, name in enumerate(names) if name.strip()) + 1
-    return _records(_text_rows(lines, start, separator, width, path), names, path, "line", reading)
-
-
-def _width(row: tuple[int, str, list[str]]) -> int:
-    return len(row[2])
-
-
-def _chosen_header(path: Path, cells: list[str], reading: Reading) -> list[str]:
-    if len(cells) not in reading.options.headers:
-        raise _no_header(path, cells, reading)
-    reading.headerless.add(path)
-    return reading.options.headers[len(cells)]
+    has_header = score > 1 or (score == 1 and start == filled[0] and len(names) not in headers)
+    if not has_header:  # then the separator is one that divides every row
+        start = filled[0]
+        dividing = [mark for mark in _SEPARATORS if all(len(rows[at, mark]) > 1 for at in filled)]
+        separator = dividing[0] if dividing else max(_SEPARATORS, key=lambda mark: len(rows[start, mark]))
+        if len(rows[start, separator]) not in headers:
+            raise _no_header(path, rows[start, separator], roles, headers)
+        names = headers[len(rows[start, separator])]
+    body = _text_rows(lines, start + 1 if has_header else start, separator, _width(names), path)
+    return Document(_records(body, names, path, "line", {}), typed=False, headerless=not has_header)
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -110,7 +109,7 @@ def _split(line: str, separator: str) -> list[str]:
         return line.rstrip("\r\n").split(separator)
 
 
-def _text_rows(lines: list[str], at: int, separator: str, width: int, path: Path) -> Rows:
+def _text_rows(lines: list[str], at: int, separator: str, width: int, path: Path) -> CellRows:
     """Quotes mean what they mean in CSV, except on a line where they can only be text."""
 
     def bare(index: int) -> list[str]:
@@ -148,60 +147,54 @@ def _text_rows(lines: list[str], at: int, separator: str, width: int, path: Path
         at += 1
 
 
-def workbook_records(content: bytes, path: Path, reading: Reading) -> Records:
+def open_workbook(content: bytes, path: Path, roles: Roles, headers: Headers) -> Document:
     """Of several sheets with questions, each must be named for its split."""
-    sheets, refusals = [], []
+    sheets, refusals, headerless = [], {}, False
     for title, rows in _sheets(content, path):
-        filled = ((number, cells) for number, cells in rows if "".join(cells).strip())
-        first = list(islice(filled, _TITLE_ROWS))
-        best = max(range(len(first)), key=lambda index: _header_score(first[index][1], reading), default=0)
-        cells = first[0][1] if first else []
-        if first and _header_score(first[best][1], reading) > (best > 0):
-            sheets.append((title, first[best][1], chain(first[best + 1 :], filled)))
-        elif len(cells) in reading.options.headers:
-            sheets.append((title, _chosen_header(path, cells, reading), chain(first, filled)))
-        elif first:
-            refusals.append(_no_header(f"{path}, sheet {title!r}", cells, reading))
-            reading.notes.append(f"not used: sheet {title!r} of {path.name}")
+        if not (first := list(islice(rows, _TITLE_ROWS))):
+            continue
+        scores, cells = [_header_score(cells, roles) for _, cells in first], first[0][1]
+        best = scores.index(max(scores))
+        if scores[best] > 1 or scores[0]:
+            sheets.append((title, first[best][1], chain(first[best + 1 :], rows)))
+        elif len(cells) in headers:
+            sheets.append((title, headers[len(cells)], chain(first, rows)))
+            headerless = True
+        else:
+            refusals[title] = _no_header(f"{path}, sheet {title!r}", cells, roles, headers)
     if not sheets:
-        raise refusals[0] if refusals else _no_header(path, [], reading)
+        raise next(iter(refusals.values()), _no_header(path, [], roles, headers))
     if len(sheets) > 1 and not all(usual_split(title) for title, _, _ in sheets):
         titles = listed(repr(title) for title, _, _ in sheets)
         raise InputError(f"{path} has questions on the sheets {titles}; keep one, or name them train, val and test")
-    for title, names, rows in sheets:
-        for place, record in _records(rows, names, path, f"sheet {title!r}, row", reading):
-            yield place, record | {SECTION: title} if len(sheets) > 1 and isinstance(record, dict) else record
+    notes: Records = [("", f"not used: sheet {title!r} of {path.name}") for title in refusals]
+    records = (
+        _records(body, names, path, f"sheet {title!r}, row", {SECTION: title} if len(sheets) > 1 else {})
+        for title, names, body in sheets
+    )
+    return Document(chain(notes, *records), typed=False, headerless=headerless)
 
 
-def _sheets(content: bytes, path: Path) -> Iterator[tuple[str, Rows]]:
-    import openpyxl
+def _sheets(content: bytes, path: Path) -> list[tuple[str, CellRows]]:
+    import openpyxl  # which lets through whatever its zip and XML readers raise
 
-    def damaged(error: Exception) -> InputError:
-        return InputError(f"{path} is not a whole .xlsx workbook ({error}); if it is a zip archive, unpack it")
-
-    def rows(sheet: Any) -> Rows:
-        sheet.reset_dimensions()  # some programs write them wrongly, and rows would be lost
-        cells = 0
-        try:
-            for number, row in enumerate(sheet.iter_rows(), 1):
-                cells += len(row)
-                check_size(path, 8 * cells, number)
-                yield number, [_cell_text(cell) for cell in row]
-        except InputError:
-            raise
-        except Exception as error:  # openpyxl lets through whatever its zip and XML readers raise
-            raise damaged(error) from error
-
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            check_size(path, sum(entry.file_size for entry in archive.infolist()))
+    with refusing(path, Exception, problem=_NOT_A_WORKBOOK), zipfile.ZipFile(io.BytesIO(content)) as archive:
+        check_size(path, sum(entry.file_size for entry in archive.infolist()))
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions
-            workbook = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True, keep_links=False)
-    except InputError:
-        raise
-    except Exception as error:
-        raise damaged(error) from error
-    return ((sheet.title, rows(sheet)) for sheet in workbook.worksheets if sheet.sheet_state == "visible")
+            book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True, keep_links=False)
+    return [(sheet.title, _filled_rows(sheet, path)) for sheet in book.worksheets if sheet.sheet_state == "visible"]
+
+
+def _filled_rows(sheet: Any, path: Path) -> CellRows:
+    sheet.reset_dimensions()  # some programs write them wrongly, and rows would be lost
+    count = 0
+    with refusing(path, Exception, problem=_NOT_A_WORKBOOK):
+        for number, row in enumerate(sheet.iter_rows(), 1):
+            count += len(row)
+            check_size(path, 8 * count, number)
+            cells = [_cell_text(cell) for cell in row]
+            if "".join(cells).strip():
+                yield number, cells
 
 
 def _cell_text(cell: Any) -> str:
