@@ -4,7 +4,7 @@ OLDEST ?= build/oldest
 TESTS ?= -m 'not slow'
 VENV := .venv/bin
 
-.PHONY: install train test test-slow test-all test-oldest lint docs bench sanitize gpu
+.PHONY: install train test test-slow test-oldest-triton test-all test-oldest lint docs bench sanitize gpu
 
 install: .venv/installed
 
@@ -25,7 +25,16 @@ test: install
 test-slow: install
 	$(VENV)/pytest -n 2 -m slow
 
-test-all: test test-slow
+# The oldest Triton that we support, in front of the installed one. Its interpreter fails under NumPy 2.4.
+build/triton-3.6/installed: | install
+	$(VENV)/pip install --no-deps --upgrade --target $(@D) triton==3.6.0 'numpy<2.4'
+	touch $@
+
+test-oldest-triton: install build/triton-3.6/installed
+	PYTHONPATH=build/triton-3.6 $(VENV)/pytest -n 2 tests/kernels -m 'not slow' -k 'triton or interpreter or launch'
+	PYTHONPATH=build/triton-3.6 $(VENV)/pytest -n 2 tests/kernels -m slow -k 'test_launcher or (every_triton_kernel and 90)'
+
+test-all: test test-slow test-oldest-triton
 
 # The quick tests with every dependency at its declared minimum, on a copy that has an environment of its own.
 test-oldest:

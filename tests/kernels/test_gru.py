@@ -51,6 +51,12 @@ def test_any_size(backend, rows, length, vocabulary, width, hidden):
     assert_matches_torch(words, parameters(vocabulary, width, hidden))
 
 
+@pytest.mark.parametrize("fused", ["triton"], indirect=True)
+def test_lengths_on_both_sides_of_a_tile_of_positions(fused):
+    words = torch.randint(1, 5, (6, 18)) * (torch.arange(18) < torch.tensor([16, 0, 18, 15, 17, 16])[:, None])
+    assert_matches_torch(words, parameters(5, 2, 2))
+
+
 @pytest.mark.parametrize(("half", "hidden"), [(torch.bfloat16, 64), (torch.float16, 20)], ids=str)
 def test_half_precision_weights(backend, half, hidden):
     assert_matches_torch(torch.randint(6, (9, 4)), parameters(6, 10, hidden, half))

@@ -49,6 +49,15 @@ def test_at_most_ten_operations_and_nothing_on_the_host(name):
 
 
 @pytest.mark.parametrize("name", LOSSES)
+def test_the_products_of_chunks_are_aligned(name, monkeypatch):
+    monkeypatch.setattr("fastvqa_kernels.cross_entropy.chunked.CHUNK_BYTES", 1)
+    trace = trace_of(name, 150, 2274)
+    assert sum(launch.kernel.endswith("loss_kernel") for launch in trace.launches) >= 3
+    # The bias's gradient multiplies by a vector of ones, which needs no tensor cores.
+    assert [label for label in trace.unaligned if not label.startswith("mm [1, ")] == []
+
+
+@pytest.mark.parametrize("name", LOSSES)
 def test_a_new_size_changes_no_compile_time_constant(name):
     def constants(trace):
         forget_sizes = lambda value: value.dtype if isinstance(value, Pointer) else value  # noqa: E731

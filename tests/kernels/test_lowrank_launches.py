@@ -54,6 +54,15 @@ def test_the_ensemble_takes_few_operations(rank):
     assert len(trace.operations) == 4 and not trace.host and not trace.unaligned, trace
 
 
+def test_a_t4_multiplies_in_the_library():
+    z, u, v, bias = heads([], 32, 64, 3129, torch.float16)
+    with dry_run(capability=75) as trace:
+        fk.lowrank_cross_entropy(z, u, v, torch.zeros(32).long(), bias=bias).backward()
+        fk.lowrank_predict(z, u, v, bias)
+    kernels = [launch.kernel.removesuffix("_kernel") for launch in trace.launches]
+    assert kernels == ["softmax_loss", "mean", "scale_rows", "pack", "mean_softmax"] and not trace.unaligned
+
+
 def test_an_aligned_head_is_read_in_place():
     head, z = fk.LowRankHead(64, 3129, 64).align().bfloat16(), torch.zeros(8, 64, dtype=torch.bfloat16)
     with dry_run() as trace:
