@@ -103,4 +103,5 @@ def test_hopper_gets_wgmma_and_16_byte_loads():
     assert [build for build in products if not build.wgmma] == []
     assert [build for build in builds if 16 not in build.loads and build.kernel not in NO_WIDE_LOADS] == []
     assert [build for build in builds if len(build.narrow_loops) > SMALL_LOOPS.get(build.kernel, 0)] == []
-    assert [build for build in builds if any(min(loop) < 4 for loop in build.loops)] == []
+    narrowest = {build.kernel: min(loop) for build in builds for loop in build.loops if min(loop) < 4}
+    assert narrowest == {"chi2_kernel": 1}, "its mask has one byte for each question"
