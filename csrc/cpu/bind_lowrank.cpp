@@ -7,8 +7,6 @@
 namespace fastvqa {
 namespace {
 
-int64_t padded(int64_t n) { return (n + kernels().panel - 1) / kernels().panel * kernels().panel; }
-
 constexpr int64_t kMostKeptRows = 96;  // up to here, an answer's logits are made whole
 
 // The checked heads: an ensemble, or one head with no member axis.

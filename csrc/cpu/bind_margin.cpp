@@ -6,15 +6,6 @@
 namespace fastvqa {
 namespace {
 
-Kind checked_kind(int64_t kind, Kind first, Kind last) {
-  STD_TORCH_CHECK(kind >= first && kind <= last, "kind is out of range");
-  return Kind(kind);
-}
-
-void refuse_degrees(bool degrees) {
-  STD_TORCH_CHECK(!degrees, "a margin is above pi: margins are in radians, not degrees");
-}
-
 // The arguments that both losses have. The product holds the rows from `first_row` on, and all else the whole batch.
 class Head {
  public:
@@ -71,23 +62,21 @@ void linear_loss(Tensor product, Tensor target, Optional score, Tensor losses, T
 void margin_loss(Tensor product, Tensor target, Optional score, Tensor losses, Tensor counts, Tensor partials,
                  int64_t first_row, bool gradient, int64_t ignore_index, int64_t kind, int64_t centers, Optional table,
                  double fixed_margin, Optional group, int64_t seed, double noise_std, Optional target_margin,
-                 double fixed_target_margin, double blend, double scale, bool learns_scale) {
+                 double fixed_target_margin, double blend, double scale, bool learns_scale, Optional x,
+                 Optional weight) {
   Head head(product, target, score, losses, counts, partials, first_row, gradient, ignore_index,
             checked_kind(kind, kArc, kCos), centers);
-  const int64_t groups = table ? extent(*table, "table", 0) : 0;
-  STD_TORCH_CHECK(groups > 0 || !table, "table must have a row");
   bool degrees = false;
-  head.a.margins = {.table = pointer<float>(table, "table", {groups, head.a.classes}),
-                    .group = group ? indices(*group, "group", {head.batch}, 0, groups) : nullptr,
-                    .target = pointer<float>(target_margin, "target_margin", {head.batch, head.a.labels.width}),
-                    .fixed = float(fixed_margin),
-                    .fixed_target = float(fixed_target_margin),
-                    .blend = float(blend),
-                    .noise_std = float(noise_std),
-                    .scale = float(scale),
-                    .seed = uint64_t(seed),
-                    .learns_scale = learns_scale,
-                    .degrees = &degrees};
+  Margins& m = head.a.margins;
+  m = class_margins(table, fixed_margin, group, seed, noise_std, scale, learns_scale, head.batch, head.a.classes);
+  m.degrees = &degrees;
+  m.target = pointer<float>(target_margin, "target_margin", {head.batch, head.a.labels.width});
+  m.fixed_target = fixed_target_margin;
+  m.blend = blend;
+  STD_TORCH_CHECK(!x == !weight, "x and weight must be given together");
+  head.a.width = x ? extent(*x, "x", 1) : 0;
+  head.a.x = buffer(x, "x", {product.size(0), head.a.width});
+  head.a.weight = buffer(weight, "weight", {product.size(1), head.a.width});
   head.run_rows();
   refuse_degrees(degrees);
 }
@@ -151,7 +140,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
       "margin_loss(Tensor(a!) product, Tensor target, Tensor? score, Tensor(b!) losses, Tensor(c!) counts, "
       "Tensor(d!) partials, int first_row, bool gradient, int ignore_index, int kind, int centers, Tensor? table, "
       "float fixed_margin, Tensor? group, int seed, float noise_std, Tensor? target_margin, "
-      "float fixed_target_margin, float blend, float scale, bool learns_scale) -> ()");
+      "float fixed_target_margin, float blend, float scale, bool learns_scale, Tensor? x=None, "
+      "Tensor? weight=None) -> ()");
   m.def(
       "margin_logits(Tensor cosine, Tensor margin, Tensor? target, Tensor? upstream, Tensor(a!) out, "
       "Tensor(b!)? d_margin, int kind, float scale) -> ()");

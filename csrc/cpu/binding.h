@@ -74,6 +74,31 @@ inline Labels labels(const Tensor& target, const Tensor& score, const Tensor& nl
           width, float(smoothing), pointer<float>(nll, "nll", {rows, width})};
 }
 
+inline Kind checked_kind(int64_t kind, Kind first, Kind last) {
+  STD_TORCH_CHECK(kind >= first && kind <= last, "kind is out of range");
+  return Kind(kind);
+}
+
+inline void refuse_degrees(bool degrees) {
+  STD_TORCH_CHECK(!degrees, "a margin is above pi: margins are in radians, not degrees");
+}
+
+inline int64_t padded(int64_t n) { return (n + kernels().panel - 1) / kernels().panel * kernels().panel; }
+
+// The margins of every class. The labels' own are left at 0.
+inline Margins class_margins(const Optional& table, double fixed, const Optional& group, int64_t seed, double noise_std,
+                             double scale, bool learns_scale, int64_t rows, int64_t classes) {
+  const int64_t groups = table ? extent(*table, "table", 0) : 0;
+  STD_TORCH_CHECK(groups > 0 || !table, "table must have a row");
+  return {.table = pointer<float>(table, "table", {groups, classes}),
+          .group = group ? indices(*group, "group", {rows}, 0, groups) : nullptr,
+          .fixed = float(fixed),
+          .noise_std = float(noise_std),
+          .scale = float(scale),
+          .seed = uint64_t(seed),
+          .learns_scale = learns_scale};
+}
+
 // Runs body(begin, end) on torch's threads, where the items, of `cost` elements each, are worth it.
 template <class Body>
 void parallel(int64_t items, int64_t cost, const Body& body) {

@@ -11,14 +11,41 @@ namespace {
 constexpr float kRounder = 12582912.f;
 
 // Exactly 0 below −80, which keeps slow denormal numbers out of the products that follow.
+// Each step waits for the last, so several vectors go through the steps together.
+template <int N>
+INLINE void exp_each(Vec (&x)[N]) {
+  Vec rounded[N], r[N], p[N];
+  for (int i = 0; i < N; ++i) {
+    const Vec bounded = x[i] > 88.f ? splat(88.f) : x[i];
+    rounded[i] = bounded * 1.44269504f + kRounder;
+    const Vec k = rounded[i] - kRounder;
+    r[i] = bounded - k * 0.693145752f - k * 1.42860677e-6f;
+  }
+  for (int i = 0; i < N; ++i) p[i] = (r[i] * (1.f / 5040) + 1.f / 720) * r[i] + 1.f / 120;
+  for (int i = 0; i < N; ++i) p[i] = (p[i] * r[i] + 1.f / 24) * r[i] + 1.f / 6;
+  for (int i = 0; i < N; ++i) p[i] = (p[i] * r[i] + 0.5f) * r[i] + 1.f;
+  for (int i = 0; i < N; ++i)
+    x[i] = x[i] < -80.f ? Vec{} : (p[i] * r[i] + 1.f) * (Vec)(((Bits)rounded[i] + 127) << 23);
+}
+
 INLINE Vec exp(Vec x) {
-  const Vec bounded = x > 88.f ? splat(88.f) : x;
-  const Vec rounded = bounded * 1.44269504f + kRounder, k = rounded - kRounder;
-  const Vec r = bounded - k * 0.693145752f - k * 1.42860677e-6f;
-  Vec p = r * (1.f / 5040) + 1.f / 720;
-  p = ((((p * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f;
-  const Vec power = (Vec)(((Bits)rounded + 127) << 23);
-  return x < -80.f ? Vec{} : (p * r + 1.f) * power;
+  Vec one[] = {x};
+  exp_each(one);
+  return one[0];
+}
+
+// Calls use(c, n, exp(argument(c, n))) for each vector of a row, where n is as in `for_lanes`.
+template <class Argument, class Use>
+INLINE void for_exps(int64_t size, Argument argument, Use use) {
+  constexpr int kTogether = 4;
+  int64_t c = 0;
+  for (; c + kTogether * W <= size; c += kTogether * W) {
+    Vec x[kTogether];
+    for (int i = 0; i < kTogether; ++i) x[i] = argument(c + i * W, W);
+    exp_each(x);
+    for (int i = 0; i < kTogether; ++i) use(c + i * W, W, x[i]);
+  }
+  for_lanes(size - c, LANES(int64_t i, int n) { use(c + i, n, exp(argument(c + i, n))); });
 }
 
 // For positive normal x.
@@ -60,6 +87,16 @@ INLINE Vec precise_tanh(Vec x) {
 INLINE Vec log1p(Vec x) {
   const Vec s = x / (2.f + x), q = s * s;
   return s * ((((((q * (2.f / 13) + 2.f / 11) * q + 2.f / 9) * q + 2.f / 7) * q + 2.f / 5) * q + 2.f / 3) * q + 2.f);
+}
+
+// softplus(z) is max(z, 0) plus the remainder.
+struct Logistic {
+  Vec remainder, sigmoid;
+};
+
+INLINE Logistic logistic(Vec z) {
+  const Vec e = exp(-abs(z));
+  return {log1p(e), (z > 0.f ? splat(1) : e) / (1.f + e)};
 }
 
 template <class T>

@@ -21,12 +21,7 @@ INLINE float softmax_row(const HeadLoss a, const Labels& labels, int64_t at, flo
   for_lanes(a.classes, LANES(int64_t c, int n) {
     store(z + c, load(a.product, at + c, n) + (a.bias ? load(a.bias + c, n) : Vec{}));
   });
-  if (a.softcap > 0)
-    for (int64_t c = 0; c < a.classes; c += W) {
-      const Vec t = precise_tanh(load(z + c) * (1 / a.softcap));
-      store(z + c, a.softcap * t);
-      store(slope + c, (1.f - t) * (1.f + t));
-    }
+  if (a.softcap > 0) cap_logits(z, a.classes, a.softcap, slope);
   const float loss = cross_entropy(z, a.classes, labels, 0, a.gradient);
   if (a.gradient)
     for_lanes(a.classes, LANES(int64_t c, int n) {
@@ -46,10 +41,11 @@ INLINE float binary_row(const HeadLoss a, const Labels& labels, int64_t at, floa
   for (int64_t block = 0; block < a.classes; block += 1024) {  // short float32 sums keep long rows accurate
     Vec positive{}, remainder{};
     for_lanes(smaller(1024, a.classes - block), LANES(int64_t i, int n) {
-      const Vec z = logits(block + i, n), e = exp(-abs(z));
+      const Vec z = logits(block + i, n);
+      const Logistic l = logistic(z);
       positive += max(z, Vec{});
-      remainder += log1p(e);
-      store(d_z + block + i, (z > 0.f ? splat(1) : e) / (1.f + e));
+      remainder += l.remainder;
+      store(d_z + block + i, l.sigmoid);
     });
     loss += double(lane_sum(positive)) + lane_sum(remainder);
   }
@@ -60,15 +56,27 @@ INLINE float binary_row(const HeadLoss a, const Labels& labels, int64_t at, floa
   return loss;
 }
 
-// Each class's largest cosine, and which of its sub-centres has it.
-INLINE void nearest_centers(const HeadLoss a, int64_t at, float* cosine, float* center) {
-  for (int64_t c = 0; c < a.classes; ++c)
-    for (int64_t j = 0; j < a.centers; ++j) {
-      const float other = load(a.product, at + c * a.centers + j, 1)[0];
-      const bool nearer = j == 0 || other > cosine[c] || other != other;
-      cosine[c] = nearer ? other : cosine[c];
-      center[c] = nearer ? j : center[c];
+// A label's cosine in float32, and its nearest sub-centre. Near 1, a bfloat16 cosine has lost the angle.
+float exact_cosine(const HeadLoss& a, int64_t row, int64_t c, float* center) {
+  const Buffer x = a.x.from((row - a.first_row) * a.width);
+  float nearest = 0;
+  for (int64_t j = 0; j < a.centers; ++j) {
+    const Buffer weight = a.weight.from((c * a.centers + j) * a.width);
+    Vec xw{}, xx{}, ww{};
+    for_lanes(a.width, LANES(int64_t i, int n) {
+      const Vec left = load(x, i, n), right = load(weight, i, n);
+      xw += left * right;
+      xx += left * left;
+      ww += right * right;
+    });
+    const float lengths = __builtin_sqrtf(lane_sum(xx) * lane_sum(ww));  // rounding has moved them off 1
+    const float cosine = lengths == 0 ? 0 : lane_sum(xw) / lengths;
+    if (j == 0 || cosine > nearest || cosine != cosine) {
+      nearest = cosine;
+      if (a.centers > 1) center[c] = j;
     }
+  }
+  return nearest;
 }
 
 struct MarginScratch {
@@ -77,7 +85,7 @@ struct MarginScratch {
 
 INLINE float margin_row(const HeadLoss a, const Labels& labels, int64_t at, int64_t row, const MarginScratch s) {
   const Margins m = a.margins;
-  if (a.centers > 1) nearest_centers(a, at, s.cosine, s.center);
+  if (a.centers > 1) nearest_centers(a.product, at, a.classes, a.centers, s.cosine, s.center);
   const auto cosine = LANES(int64_t c, int n) {
     return a.centers > 1 ? load(s.cosine + c, n) : load(a.product, at + c, n);
   };
@@ -86,16 +94,9 @@ INLINE float margin_row(const HeadLoss a, const Labels& labels, int64_t at, int6
     store(s.slope + c, m.scale * shifted.d_cosine, n);
     if (m.learns_scale) store(s.shifted + c, shifted.logit, n);
   };
-  const float* table = m.table ? m.table + (m.group ? m.group[row] * a.classes : 0) : nullptr;
-  const RowRandom random(m.seed, row);
-  Vec widest{};
-  const auto class_margin = LANES(int64_t c, int n) {
-    const Vec margin = table ? load(table + c, n) : splat(m.fixed);
-    widest = max(abs(margin), widest);
-    return m.noise_std > 0 ? margin + m.noise_std * random.normal(c) : margin;
-  };
+  ClassMargins class_margin(m, row, row, a.classes);
 
-  if (table || m.fixed != 0 || m.noise_std > 0) {
+  if (shifts_every_class(m)) {
     // The margins get a loop of their own: two short dependency chains overlap better than one long one.
     for_lanes(a.classes, LANES(int64_t c, int n) { store(s.slope + c, class_margin(c, n)); });
     for_lanes(a.classes, LANES(int64_t c, int n) { keep(c, shift(cosine(c, n), load(s.slope + c), a.kind, 1), W); });
@@ -108,15 +109,16 @@ INLINE float margin_row(const HeadLoss a, const Labels& labels, int64_t at, int6
     const int64_t c = labels.target[k];
     if (c == kNoLabel) continue;
     const Vec aim = splat(m.target ? m.target[row * labels.width + k] : m.fixed_target);
-    widest = max(abs(aim), widest);
+    class_margin.widest = max(abs(aim), class_margin.widest);
     bool first = true;
     for (int64_t j = 0; first && j < k; ++j) first = labels.target[j] != c;
     if (!first) continue;  // a class's first label decides
-    const Shifted shifted = shift(cosine(c, 1), (1 - m.blend) * class_margin(c, 1) + m.blend * aim, a.kind, 1);
+    const Vec own = a.x.data ? splat(exact_cosine(a, row, c, s.center)) : cosine(c, 1);
+    const Shifted shifted = shift(own, (1 - m.blend) * class_margin(c, 1) + m.blend * aim, a.kind, 1);
     keep(c, shifted, 1);
     d_target_margin[k] = m.blend * m.scale * shifted.d_margin[0];
   }
-  check_radians(widest, m.degrees);
+  check_radians(class_margin.widest, m.degrees);
 
   const float loss = cross_entropy(s.z, a.classes, labels, 0, a.gradient);
   if (!a.gradient) return loss;

@@ -13,6 +13,10 @@ enum Kind : int64_t { kSoftmax, kBinary, kArc, kCos };
 struct Buffer {
   void* data;
   bool bf16;
+
+  __attribute__((always_inline)) Buffer from(int64_t at) const {
+    return {data ? static_cast<char*>(data) + at * (bf16 ? 2 : 4) : nullptr, bf16};
+  }
 };
 
 struct Labels {
@@ -45,7 +49,56 @@ struct HeadLoss {
   const float* bias;  // [C]
   float softcap;
   Margins margins;
+  Buffer x, weight;  // the factors of a bfloat16 product of cosines, [rows, M] and [C·centers, M]; otherwise absent
+  int64_t width;     // M
   float *losses, *counts, *partials;  // written; see RowResults in cross_entropy/rows.py
+};
+
+// The product x·weightᵀ + bias, to be made a tile at a time. Its columns are the weight's rows.
+struct TiledHead {
+  const float* x;     // [B, M]
+  Buffer weight;      // [columns, M], or [M, columns] if `transposed`
+  const float* bias;  // [columns]
+  int64_t rows, width, columns, tile;  // `tile` is the number of columns in one
+  bool transposed;
+  bool unit;   // whether the weight's rows are first brought to length 1
+  bool pairs;  // whether to multiply in bfloat16
+};
+
+// The classes of each row that are not among its labels. cross_entropy/unlabelled.py says what is summed over them.
+struct Unlabelled {
+  TiledHead head;
+  Kind kind;
+  int64_t centers, first_class, all_classes, noise_rows;
+  const int64_t* target;  // [B, K], counted over all classes
+  int64_t labels;         // K
+  const float* class_weight;  // [all_classes]
+  bool sums_logits;
+  float softcap;
+  Margins margins;
+  int64_t kept_tiles;
+  Buffer kept;       // [kept_tiles, B, tile]: each class's term of the total, differentiated by the product
+  float* kept_tops;  // [kept_tiles, B]: the top that those terms are relative to
+};
+
+struct RowSums {
+  float *top, *total, *logit_sum, *by_scale;  // [B]
+};
+
+struct TileGradients {
+  const float *top, *d_total, *d_logit_sum;  // [B]
+  float* d_x;                                // [B, M rounded up to whole panels], accumulated
+  Buffer d_weight;                           // laid out as the weight is
+  float* d_bias;
+};
+
+// The members' sum of factor·term, for terms that `sum_tiles` has kept.
+struct TiledMean {
+  const float *terms, *factors;  // [E, tiles, B, tile] and [E, tiles, B]
+  int64_t members, rows, classes, tile;
+  float* probability;  // [B, C], or [B, k] with `index`
+  int64_t* index;
+  int64_t k;
 };
 
 struct MarginLogits {
@@ -179,6 +232,10 @@ struct Kernels {
   void (*block_dots)(const Blocks&, int64_t, int64_t);
   void (*update_blocks)(const Blocks&, int64_t, int64_t);
   void (*scale_blocks)(const Blocks&, int64_t, int64_t);
+  // These work on every `parts`-th tile, from the tile `part` on.
+  void (*sum_tiles)(const Unlabelled&, const RowSums&, int64_t part, int64_t parts);
+  void (*tile_gradients)(const Unlabelled&, const TileGradients&, int64_t part, int64_t parts);
+  void (*mean_tiles)(const TiledMean&, int64_t part, int64_t parts);
 };
 
 // The widest build that this processor runs, or the one that FASTVQA_SIMD names.

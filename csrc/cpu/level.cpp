@@ -5,6 +5,7 @@
 #include "gru.h"
 #include "head_loss.h"
 #include "lowrank_few.h"
+#include "tile_kernels.h"
 
 #define QUOTE(name) #name
 #define NAME(name) QUOTE(name)
@@ -15,6 +16,7 @@ extern const Kernels LEVEL = {
     NAME(LEVEL), kPanel, head_loss, margin_logits, unit_rows,
     pack_panels, panel_logits, rank_gradients, lowrank_answers, lowrank_loss, softmax_sum,
     chi2_rows, attend, attend_backward, gru_cells, adamax,
-    block_dots,   update_blocks, scale_blocks};
+    block_dots, update_blocks, scale_blocks,
+    sum_tiles, tile_gradients, mean_tiles};
 
 }  // namespace fastvqa::levels

@@ -1,57 +1,13 @@
 // Low-rank heads. The second product runs here, on a block of rows whose logits stay in the cache.
 #pragma once
 
+#include "products.h"
 #include "softmax.h"
 
 namespace fastvqa {
 namespace {
 
-// A register tile is kTileRows × kPanel. AVX-512 and NEON have 32 vector registers, the others 16.
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kTileVectors = 4;
-#else
-constexpr int kTileVectors = 2;
-#endif
-constexpr int kTileRows = 6, kPanel = kTileVectors * W, kBlockRows = 8 * kTileRows;
-
-struct Strided {
-  const float* data;
-  int64_t row, depth;
-};
-
-// out[rows, kPanel] = start + left[rows, depth] · right[depth, kPanel]
-template <int Rows>
-INLINE void tile(Strided left, const float* right, int64_t right_stride, int64_t depth, const float* start,
-                 int64_t start_stride, float* out, int64_t out_stride) {
-  Vec sum[Rows][kTileVectors];
-#pragma GCC unroll 32
-  for (int i = 0; i < Rows * kTileVectors; ++i)
-    sum[i / kTileVectors][i % kTileVectors] = load(start + i / kTileVectors * start_stride + i % kTileVectors * W);
-  for (int64_t k = 0; k < depth; ++k) {
-#pragma GCC unroll 32
-    for (int i = 0; i < Rows * kTileVectors; ++i) {
-      const int r = i / kTileVectors, j = i % kTileVectors;
-      sum[r][j] += left.data[r * left.row + k * left.depth] * load(right + k * right_stride + j * W);
-    }
-  }
-#pragma GCC unroll 32
-  for (int i = 0; i < Rows * kTileVectors; ++i)
-    store(out + i / kTileVectors * out_stride + i % kTileVectors * W, sum[i / kTileVectors][i % kTileVectors]);
-}
-
-template <int Rows = kTileRows>
-void multiply(int64_t rows, Strided left, const float* right, int64_t right_stride, int64_t depth,
-              const float* start, int64_t start_stride, float* out, int64_t out_stride) {
-  for (; rows >= Rows; rows -= Rows) {
-    tile<Rows>(left, right, right_stride, depth, start, start_stride, out, out_stride);
-    if (rows == Rows) return;
-    left.data += Rows * left.row;
-    start += Rows * start_stride;
-    out += Rows * out_stride;
-  }
-  if constexpr (Rows > 1)
-    multiply<Rows == 6 ? 4 : Rows / 2>(rows, left, right, right_stride, depth, start, start_stride, out, out_stride);
-}
+constexpr int kBlockRows = 8 * kTileRows;
 
 // v's kPanel classes from c on, as [rank, kPanel]. Past the last class it is 0.
 INLINE void pack_panel(const LowRank& a, int64_t member, int64_t c, float* panel) {
@@ -89,27 +45,6 @@ float* block_logits(const LowRank& a, int64_t member, int64_t first, int64_t row
   return scratch;
 }
 
-// The k largest of p in falling order, the lower class first among equals.
-void select_top(const float* p, int64_t classes, int64_t k, float* value, int64_t* index) {
-  const auto insert = [&](int64_t c, int64_t place) {
-    for (; place > 0 && p[c] > value[place - 1]; --place) {
-      value[place] = value[place - 1];
-      index[place] = index[place - 1];
-    }
-    value[place] = p[c];
-    index[place] = c;
-  };
-  for (int64_t c = 0; c < k; ++c) insert(c, c);
-  for (int64_t block = k; block < classes; block += 8 * W) {
-    const int64_t size = smaller(8 * W, classes - block);
-    Vec top{};
-    for_lanes(size, LANES(int64_t i, int n) { top = max(load(p + block + i, n), top); });
-    if (lane_max(top) > value[k - 1])
-      for (int64_t c = block; c < block + size; ++c)
-        if (p[c] > value[k - 1]) insert(c, k - 1);
-  }
-}
-
 void lowrank_answers(const LowRank& a, const LowRankAnswers& out, int64_t begin, int64_t end) {
   const int64_t block = smaller(kBlockRows, end - begin);
   Scratch scratch(a.logits ? 0 : block * a.padded), hidden_mean(out.index ? block * a.classes : 0);
@@ -123,7 +58,7 @@ void lowrank_answers(const LowRank& a, const LowRankAnswers& out, int64_t begin,
     }
     for (int64_t r = 0; out.index && r < rows; ++r) {
       const int64_t at = (first + r) * out.k;
-      select_top(mean + r * a.classes, a.classes, out.k, out.probability + at, out.index + at);
+      select_top(mean + r * a.classes, 0, a.classes, 0, out.k, out.probability + at, out.index + at);
     }
   }
 }

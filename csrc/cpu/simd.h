@@ -16,6 +16,11 @@
 #endif
 
 #define INLINE __attribute__((always_inline)) inline
+#if defined(__clang__)
+#define OPAQUE __attribute__((noinline))
+#else
+#define OPAQUE __attribute__((noipa))
+#endif
 #define LANES(...) [&](__VA_ARGS__) __attribute__((always_inline))
 
 namespace fastvqa {
@@ -30,6 +35,7 @@ constexpr int W = 4;
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * W)));
+typedef float Quad __attribute__((vector_size(16)));
 typedef int32_t Ints __attribute__((vector_size(4 * W)));
 typedef uint32_t Bits __attribute__((vector_size(4 * W)));
 typedef uint16_t Halves __attribute__((vector_size(2 * W)));
@@ -69,10 +75,17 @@ INLINE float lane_sum(Vec x) {
   return total;
 }
 
+// Combines the lanes four at a time, which takes fewer steps in a row than one at a time does.
+template <class Combine>
+INLINE float fold(Vec x, Combine combine) {
+  Quad parts[W / 4];
+  __builtin_memcpy(parts, &x, sizeof x);
+  for (int i = 1; i < W / 4; ++i) parts[0] = combine(parts[0], parts[i]);
+  return combine(combine(parts[0][0], parts[0][2]), combine(parts[0][1], parts[0][3]));
+}
+
 INLINE float lane_max(Vec x) {
-  float top = x[0];
-  for (int i = 1; i < W; ++i) top = x[i] > top ? x[i] : top;
-  return top;
+  return fold(x, [](auto a, auto b) { return b > a ? b : a; });
 }
 
 // Calls body(i, n) for each vector of a row; n is the constant W except in the last call.
@@ -106,10 +119,15 @@ INLINE Vec load(Buffer from, int64_t at, int n) {
 #endif
 }
 
+// The nearest bfloat16, in the low half of each lane.
+INLINE Bits to_bf16(Vec x) {
+  const Bits bits = (Bits)x, nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return x == x ? nearest_even : Bits{} + 0x7fc0;
+}
+
 INLINE void store(Buffer to, int64_t at, Vec x, int n) {
   if (!to.bf16) return store(static_cast<float*>(to.data) + at, x, n);
-  const Bits bits = (Bits)x, nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  const Halves raw = __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7fc0, Halves);
+  const Halves raw = __builtin_convertvector(to_bf16(x), Halves);
   __builtin_memcpy(static_cast<uint16_t*>(to.data) + at, &raw, n * sizeof(uint16_t));
 }
 

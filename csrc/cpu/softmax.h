@@ -33,6 +33,15 @@ INLINE Softmax exponentiate(float* z, int64_t classes) {
   return {top, float(total)};
 }
 
+// Turns each z into cap·tanh(z / cap). Both rows have room for a whole last vector.
+INLINE void cap_logits(float* z, int64_t classes, float cap, float* slope) {
+  for (int64_t c = 0; c < classes; c += W) {
+    const Vec t = precise_tanh(load(z + c) * (1 / cap));
+    store(z + c, cap * t);
+    store(slope + c, (1.f - t) * (1.f + t));
+  }
+}
+
 // Writes share·softmax(z) to `out`, or adds it. Overwrites z.
 INLINE void emit_softmax(float* z, int64_t classes, float share, bool add, float* out) {
   const float factor = share / exponentiate(z, classes).total;
@@ -40,6 +49,29 @@ INLINE void emit_softmax(float* z, int64_t classes, float share, bool add, float
     const Vec p = load(z + c) * factor;
     store(out + c, add ? load(out + c, n) + p : p, n);
   });
+}
+
+// Merges p, which has the classes from `first` on, into a list of the k largest that holds `held` so far.
+// The list is in falling order, with the lower class first among equals.
+void select_top(const float* p, int64_t first, int64_t classes, int64_t held, int64_t k, float* value, int64_t* index) {
+  const auto insert = [&](int64_t c, int64_t place) {
+    for (; place > 0 && p[c] > value[place - 1]; --place) {
+      value[place] = value[place - 1];
+      index[place] = index[place - 1];
+    }
+    value[place] = p[c];
+    index[place] = first + c;
+  };
+  int64_t block = 0;
+  for (; held < k && block < classes; ++block) insert(block, held++);
+  for (; block < classes; block += 16 * W) {
+    const int64_t size = smaller(16 * W, classes - block);
+    Vec top{};
+    for_lanes(size, LANES(int64_t i, int n) { top = max(load(p + block + i, n), top); });
+    if (lane_max(top) > value[k - 1])
+      for (int64_t c = block; c < block + size; ++c)
+        if (p[c] > value[k - 1]) insert(c, k - 1);
+  }
 }
 
 INLINE float score_of(const Labels& labels, int64_t at) { return labels.score ? labels.score[at] : 1; }

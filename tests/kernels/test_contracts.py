@@ -113,8 +113,8 @@ def test_compiles_whole(backend, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("chunked", [False, True])
 def test_inductor_runs_every_operator(chunked, monkeypatch):
-    for module in ("chunked", "head") if chunked else ():
-        monkeypatch.setattr(f"fastvqa_kernels.cross_entropy.{module}.chunk_rows", lambda *_, **__: 7)
+    if chunked:
+        monkeypatch.setattr("fastvqa_kernels.cross_entropy.chunked.chunk_rows", lambda *_, **__: 7)
     cases = [(f, [t.requires_grad_() for t in inputs]) for f, inputs in check.cases("cpu", "cpu").values()]
     cases = cases[4:6] if chunked else cases
     leaves = list({id(tensor): tensor for _, inputs in cases for tensor in inputs}.values())
@@ -124,6 +124,19 @@ def test_inductor_runs_every_operator(chunked, monkeypatch):
 
     found, expected = (torch.autograd.grad(f(), leaves) for f in (torch.compile(total, fullgraph=True), total))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_large_head_goes_in_tiles_and_compiles_for_any_batch():
+    def loss(x, weight):
+        return fk.angular_margin_cross_entropy(x, weight, torch.arange(len(x)), target_margin=0.5)
+
+    compiled, weight = torch.compile(loss, fullgraph=True, dynamic=True), torch.randn(150_000, 8)
+    for x in (torch.randn(90, 8), torch.randn(101, 8)):
+        with Recorder() as recorder:
+            expected = oracle.results(loss, [x, weight])
+        assert [op.name() for op, _ in recorder.calls] == ["fastvqa::unlabelled", "fastvqa::unlabelled_backward"]
+        torch.testing.assert_close(oracle.results(compiled, [x, weight]), expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

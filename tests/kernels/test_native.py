@@ -23,12 +23,14 @@ LEVELS = native.cpu.simd_levels().split()
 @pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS[1:])
 def test_the_narrower_instruction_sets(level):
-    files = [f"tests/kernels/test_{name}.py" for name in ("margin", "head", "lowrank", "chi2", "step_operators")]
+    files = [
+        f"tests/kernels/test_{name}.py" for name in ("margin", "head", "lowrank", "tiles", "chi2", "step_operators")
+    ]
     assert (
         f"instruction set {level},"
         in python("-m", "fastvqa_kernels.check", FASTVQA_SIMD=level, TRITON_INTERPRET=None).stdout
     )
-    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu", *files, FASTVQA_SIMD=level)
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu and not opcheck", *files, FASTVQA_SIMD=level)
 
 
 @pytest.mark.slow
@@ -63,7 +65,10 @@ def large_cases():
     (target, score), image, words = oracle.labels(200, 600), torch.randint(50, (200,)), torch.randint(9, (200, 5))
     x, weight, values = torch.randn(200, 96), torch.randn(600, 96) / 10, torch.randn(50, 9, 70)
     u, v = torch.randn(96, 8) / 10, torch.randn(8, 600)
+    many = torch.randn(40_000, 96) / 10  # classes, which go in tiles
     return [
+        (lambda x, w: fk.angular_margin_cross_entropy(x, w, target, score), [x, many]),
+        (lambda z: fk.lowrank_predict(z, torch.eye(96), many.T, k=3)[0] + 0 * z[:, :3], [x]),
         (lambda x, w: fk.angular_margin_cross_entropy(x, w, target, score, noise_std=0.1, seed=1), [x, weight]),
         (lambda *h: fk.lowrank_cross_entropy(*h, target, score), [x, u, v]),
         (lambda *h: fk.lowrank_cross_entropy(*h, target[:90], score[:90]), [x[:90], u, v]),
@@ -125,6 +130,9 @@ def test_every_tensor_is_checked_before_use():
         for function, inputs in check.cases("cpu", "cpu").values():
             check.error(function, inputs, "cpu")
         fk.lowrank_softmax(torch.ones(2, 2), torch.ones(2, 130), torch.ones(130, 2), torch.ones(2))
+        x, weight = torch.ones(64, 2, requires_grad=True), torch.ones(200_000, 2, requires_grad=True)  # in tiles
+        fk.linear_cross_entropy(x, weight, torch.arange(64), bias=weight[:, 0]).backward()
+        fk.lowrank_predict(x, torch.ones(2, 2), weight.T)
         fk.adamax_step_(*([torch.ones(3)] for _ in range(4)), factor=torch.tensor(1.0), step_size=torch.tensor(1.0))
         weights = [fk.Weight(torch.ones(3000), 0.1, gain=torch.ones(())), fk.Weight(torch.ones(3), 0.1)]
         optimiser = fk.FusedOptimiser(weights, torch.ones(1))

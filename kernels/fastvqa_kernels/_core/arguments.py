@@ -53,5 +53,14 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in tensors if tensor is not None]
 
 
+def holds(condition: bool) -> bool:
+    """A condition on sizes that picks a route. An exported program has one route for all its sizes."""
+    if not torch.compiler.is_exporting():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which imports sympy
+
+    return statically_known_true(condition)
+
+
 def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .torch_private import compile_time
+
 cpu = torch.ops.fastvqa_cpu
 
 
@@ -20,6 +22,12 @@ def _path(name: str, needs: str) -> Path:
 @cache
 def load_cpu() -> None:
     torch.ops.load_library(str(_path("_cpu", "a C++ compiler")))
+
+
+@compile_time
+def simd_level() -> str:
+    """The instruction set that the loaded C++ kernels use."""
+    return cpu.simd_level()
 
 
 @cache

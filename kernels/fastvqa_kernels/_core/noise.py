@@ -20,19 +20,30 @@ def _mix(h: Tensor) -> Tensor:
     return h ^ (h >> 16)
 
 
-def random_bits(seed: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
-    """Two [rows, columns] tensors of 32 random bits."""
-    row, column = torch.arange(rows, device=seed.device)[:, None], torch.arange(columns, device=seed.device)
+def _grid(seed: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    return torch.arange(rows, device=seed.device)[:, None], torch.arange(columns, device=seed.device)
+
+
+def _bits_at(seed: Tensor, row: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
     first = _mix(_mix((seed & MASK) + 0x9E3779B9) ^ row)
     second = _mix(_mix((seed >> 32) + 0x3C6EF372) + first)
     bits = _mix(_times(column ^ first, 0x2C1B3C6D) + second)
     return bits, _mix(bits + first)
 
 
-def normal(seed: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    """Standard normal numbers, by the Box–Muller transform."""
-    a, b = ((bits >> 8).to(dtype) for bits in random_bits(seed, rows, columns))
+def random_bits(seed: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    """Two [rows, columns] tensors of 32 random bits."""
+    return _bits_at(seed, *_grid(seed, rows, columns))
+
+
+def normal_at(seed: Tensor, row: Tensor, column: Tensor, dtype: torch.dtype) -> Tensor:
+    """Standard normal numbers, by the Box–Muller transform, at places that broadcast."""
+    a, b = ((bits >> 8).to(dtype) for bits in _bits_at(seed, row, column))
     return (-2 * ((a + 1) / 2**24).log()).sqrt() * (b * (math.pi / 2**24)).cos()
+
+
+def normal(seed: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    return normal_at(seed, *_grid(seed, rows, columns), dtype)
 
 
 def draw_seed(device: torch.device) -> Tensor:

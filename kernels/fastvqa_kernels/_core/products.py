@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .arguments import holds
 from .backends import fused_on_cpu
 from .memory import HUGE_FROM, empty
 from .registration import Gradients, Saved, differentiate, operator
@@ -27,6 +28,12 @@ def _processor() -> dict[str, Any]:
 def cpu_has_bf16() -> bool:
     """Whether this processor multiplies bfloat16 in hardware."""
     return bool(_processor().get("avx512_bf16") or _processor().get("amx_bf16"))
+
+
+@compile_time
+def cpu_has_amx() -> bool:
+    """Whether this processor has matrix units for bfloat16, which only the library uses."""
+    return bool(_processor().get("amx_bf16"))
 
 
 @compile_time
@@ -64,7 +71,7 @@ def wide(*tensors: Tensor) -> list[Tensor]:
 
 def suits_onednn(a: Tensor, columns: int) -> bool:
     """On AMD processors MKL leaves AVX-512 unused, and is slow where the result's rows are no multiple of 32 bytes."""
-    large = a.is_cpu and a.dtype == torch.float32 and a.numel() * columns >= ONEDNN_FROM
+    large = a.is_cpu and a.dtype == torch.float32 and holds(a.numel() * columns >= ONEDNN_FROM)
     return large and onednn_is_faster() and (columns % 8 != 0 or _has_avx512())
 
 
@@ -119,7 +126,7 @@ differentiate(_product, _product_backward, lambda a, b, bias: F.linear(a, b.T, b
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, through the faster of the CPU libraries that torch ships, and onto huge pages if it is large."""
     plain = not torch.is_autocast_enabled("cpu") and weight.dtype == x.dtype
-    large = x.dtype == torch.float32 and 4 * math.prod(x.shape[:-1]) * weight.shape[0] >= HUGE_FROM
+    large = x.dtype == torch.float32 and holds(4 * math.prod(x.shape[:-1]) * weight.shape[0] >= HUGE_FROM)
     if plain and (large or suits_onednn(x, weight.shape[0])) and fused_on_cpu(x):
         return _product(x.reshape(-1, x.shape[-1]), weight.T, bias).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)

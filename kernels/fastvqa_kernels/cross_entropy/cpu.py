@@ -17,21 +17,21 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     return matmul(x, weight.T)
 
 
-def _float(tensor: Tensor | None) -> Tensor | None:
+def as_float(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float()
 
 
 def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, out: RowResults, args: LossArgs) -> None:
     """Fills `out` from `first_row` on. With `gradient`, each row of the product becomes its loss's gradient."""
-    common = product, args.target, _float(args.score), *out, first_row, gradient, args.ignore_index, KINDS[args.kind]
+    common = product, args.target, as_float(args.score), *out, first_row, gradient, args.ignore_index, KINDS[args.kind]
     if args.kind in ("softmax", "binary"):
-        class_weights = _float(args.class_weight), args.weighted_mean
-        cpu.linear_loss.default(*common, _float(args.bias), *class_weights, args.smoothing, args.softcap, args.z_loss)
+        class_weights = as_float(args.class_weight), args.weighted_mean
+        cpu.linear_loss.default(*common, as_float(args.bias), *class_weights, args.smoothing, args.softcap, args.z_loss)
         return
-    class_margins = _float(args.class_margin), args.fixed_class_margin, args.group
+    class_margins = as_float(args.class_margin), args.fixed_class_margin, args.group
     noise = 0 if args.seed is None else args.seed.item(), args.noise_std
     blend = args.fixed_blend if args.blend is None else args.blend.item()
-    target_margins = _float(args.target_margin), args.fixed_target_margin, blend
+    target_margins = as_float(args.target_margin), args.fixed_target_margin, blend
     scale = args.fixed_scale if args.scale is None else args.scale.item(), args.scale is not None
     cpu.margin_loss.default(*common, args.sub_centers, *class_margins, *noise, *target_margins, *scale)
 

@@ -1,4 +1,4 @@
-"""The loss of x @ weight.T as one operator pair.
+"""The loss of x @ weight.T as one operator pair, for a head on one device that is not worked in tiles.
 
 A library computes the product, a row kernel overwrites it with its gradient, and two more products follow. The
 upstream gradient scales the narrow side of each, so the [B, C] buffer is only read again. There are four plans:
@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.arguments import wants_gradient
+from .._core.arguments import holds, wants_gradient
 from .._core.backends import implementation
 from .._core.memory import empty
 from .._core.products import add_product, matmul
 from .._core.registration import Gradients, Saved, differentiate, operator
 from . import reference
-from .chunked import chunk_rows, chunks
-from .rows import LossArgs, Needs, RowResults, ScaledRows
+from .chunked import chunks, kept_rows
+from .rows import LossArgs, Needs, RowResults, ScaledRows, is_transposed
 
 Maybe = Tensor | None
 
@@ -55,9 +55,7 @@ def _padded(weight: Tensor, backend: str) -> Tensor:
 
 
 def _is_transposed(weight: Tensor, backend: str) -> bool:
-    """Such a weight gets its gradient in the same layout, which spares autograd a copy."""
-    row_stride, column_stride = weight.stride()
-    return row_stride == 1 and column_stride != 1 and not _padding(weight, backend)
+    return is_transposed(weight) and not _padding(weight, backend)
 
 
 def _new_gradients(
@@ -80,7 +78,7 @@ def _in_chunks(
     results, padded = RowResults.empty(args.target), _padded(weight, args.backend)
     d_x, d_weight, d_bias = _new_gradients(x, padded, needs, torch.float32, args.backend)
     # Each chunk makes a pass over d_weight, so a chunk may be as large as the weight.
-    for part in chunks(x.shape[0], classes * x.element_size(), at_least=width):
+    for part in list(chunks(x.shape[0], classes * x.element_size(), at_least=width)) or [slice(0, 0)]:
         product, first = kernels.product(x[part], padded), part.start == 0
         kernels.row_losses(product, classes, part.start, any(needs), results, args)
         product = product[:, : len(padded)]
@@ -177,12 +175,22 @@ def _head_loss_backward(
     return d_x, d_weight, torch.mm(scaled.ones, product)[0, :classes] if needs.bias else None, scaled.partials
 
 
+def _plan(x: Tensor, weight: Tensor, asked: list[bool], args: LossArgs) -> str:
+    if not any(asked):
+        return "value"
+    if holds(x.shape[0] <= kept_rows(weight, x.dtype)):
+        return "keep"
+    return "recompute" if args.reduction == "none" else "early"
+
+
 def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
-    args, needs = saved.args, saved.needs
+    x, weight, args, needs, plan = saved.x, saved.weight, saved.args, saved.needs, saved.plan
     kept = [saved.partials, saved.share, saved.grad_logits, saved.padded, saved.d_x, saved.d_weight, saved.d_bias]
-    d_x, d_weight, d_bias, partials = _head_loss_backward(
-        grad_output, saved.x, saved.weight, kept, saved.plan, saved.asked, args
-    )
+    asked = ["x" in needs, "weight" in needs, "bias" in needs, bool(needs & {"score", "target_margin", "scale"})]
+    if any(now and not before for now, before in zip(asked, saved.asked, strict=True)):  # exported without them
+        plan = _plan(x, weight, asked, args)
+        kept = list(_head_loss(x, weight, plan, asked, args)[1:])
+    d_x, d_weight, d_bias, partials = _head_loss_backward(grad_output, x, weight, kept, plan, asked, args)
     gradients, labels = {"x": d_x, "weight": d_weight, "bias": d_bias}, args.target.shape[1]
     if "scale" in needs:
         gradients["scale"] = partials[:, 0].sum()
@@ -205,10 +213,4 @@ def head_loss(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
     """The loss of x @ weight.T on a fused back end. The arguments are checked, and x and weight have one dtype."""
     partials = wants_gradient(args.score, args.target_margin, args.scale)
     asked = [wants_gradient(x), wants_gradient(weight), wants_gradient(args.bias), partials]
-    if not any(asked):
-        plan = "value"
-    elif x.shape[0] <= chunk_rows(weight.shape[0] * x.element_size(), at_least=weight.shape[1]):
-        plan = "keep"
-    else:
-        plan = "recompute" if args.reduction == "none" else "early"
-    return _head_loss(x, weight, plan, asked, args)[0]
+    return _head_loss(x, weight, _plan(x, weight, asked, args), asked, args)[0]

@@ -1,30 +1,44 @@
 """The losses of a linear layer, fused with it."""
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
 from .._core.arguments import as_number, check_constant, check_shape, dense
 from .._core.backends import choose
+from .._core.dtensors import is_dtensor, whole
 from .._core.labels import NO_LABEL, check_options, flat_labels
 from .._core.products import product_dtype
-from . import reference
-from .head import head_loss
+from . import head, reference, split
 from .rows import LossArgs
+
+Route = Callable[[Tensor, Tensor, LossArgs], Tensor]
 
 
 def flat_head(x: Tensor, weight: Tensor) -> Tensor:
-    """Checks x [..., M] against weight [C, M], and returns it as [B, M]."""
+    """Checks x [..., M] against weight [C, M], and returns all of it as a tensor [B, M]."""
     if not (x.dim() and x.is_floating_point()):
         check_shape("x", x, "...", "M")
     check_shape("weight", weight, "C", x.shape[-1])
     if weight.shape[0] == 0:
         raise ValueError("weight must have at least one class")
+    x = whole(x)
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def with_leading_axes(loss: Tensor, x: Tensor, reduction: str) -> Tensor:
     return loss.view(x.shape[:-1]) if reduction == "none" and x.dim() != 2 else loss
+
+
+def head_loss(x: Tensor, rows: Tensor, weight: Tensor, args: LossArgs, by_library: Route) -> Tensor:
+    """Picks the route for the caller's x, whose rows are `rows`. `by_library` serves a whole head that is not tiled."""
+    if is_dtensor(x) or is_dtensor(weight) or is_dtensor(args.bias):
+        from .sharded import sharded_loss  # which imports torch.distributed.tensor
+
+        return sharded_loss(x, rows, weight, args)
+    route = split.split_loss if split.suits(rows, weight, args) else by_library
+    return with_leading_axes(route(rows, weight, args), x, args.reduction)
 
 
 def _linear_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
@@ -33,7 +47,7 @@ def _linear_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
     dtype = product_dtype(rows, weight)
     if not rows.dtype == weight.dtype == dtype:
         rows, weight = rows.to(dtype), weight.to(dtype)
-    return head_loss(rows, weight, args)
+    return head.head_loss(rows, weight, args)
 
 
 def _check_softmax_options(label_smoothing: float, softcap: float | None, z_loss: float, reduction: str) -> None:
@@ -68,18 +82,18 @@ def linear_cross_entropy(
     check_constant("class_weight", class_weight)
     _check_softmax_options(label_smoothing, softcap, z_loss, reduction)
     args = LossArgs(
-        *flat_labels(x.shape[:-1], target, score),
+        *flat_labels(x.shape[:-1], whole(target), whole(score)),
         reduction=reduction,
         backend=choose(x, weight, bias, class_weight, target, score),
         ignore_index=ignore_index,
         bias=dense(bias),
-        class_weight=dense(class_weight),
+        class_weight=dense(whole(class_weight)),
         weighted_mean=class_weight is not None and target.dim() < x.dim(),
         smoothing=as_number("label_smoothing", label_smoothing),
         softcap=0.0 if softcap is None else as_number("softcap", softcap),
         z_loss=as_number("z_loss", z_loss),
     )
-    return with_leading_axes(_linear_loss(rows, weight, args), x, reduction)
+    return head_loss(x, rows, weight, args, _linear_loss)
 
 
 def linear_binary_cross_entropy(
@@ -100,13 +114,13 @@ def linear_binary_cross_entropy(
     check_shape("bias", bias, weight.shape[0])
     check_options(reduction)
     args = LossArgs(
-        *flat_labels(x.shape[:-1], target, score),
+        *flat_labels(x.shape[:-1], whole(target), whole(score)),
         reduction=reduction,
         backend=choose(x, weight, bias, target, score),
         kind="binary",
         bias=dense(bias),
     )
-    return with_leading_axes(_linear_loss(rows, weight, args), x, reduction)
+    return head_loss(x, rows, weight, args, _linear_loss)
 
 
 class LinearCrossEntropyLoss(nn.Module):
@@ -131,9 +145,19 @@ class LinearCrossEntropyLoss(nn.Module):
         self.softcap, self.z_loss = softcap, z_loss
 
     def forward(
-        self, x: Tensor, weight: Tensor, target: Tensor, score: Tensor | None = None, *, bias: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        score: Tensor | None = None,
+        *,
+        bias: Tensor | None = None,
+        num_items_in_batch: int | Tensor | None = None,
     ) -> Tensor:
-        return linear_cross_entropy(
+        """With `num_items_in_batch`, the mean divides by it: the labelled rows of all batches that are accumulated."""
+        if num_items_in_batch is not None and self.reduction != "mean":
+            raise ValueError(f"num_items_in_batch is the divisor of a mean, but reduction is {self.reduction!r}")
+        loss = linear_cross_entropy(
             x,
             weight,
             target,
@@ -144,8 +168,13 @@ class LinearCrossEntropyLoss(nn.Module):
             label_smoothing=self.label_smoothing,
             softcap=self.softcap,
             z_loss=self.z_loss,
-            reduction=self.reduction,
+            reduction=self.reduction if num_items_in_batch is None else "sum",
         )
+        if num_items_in_batch is None:
+            return loss
+        if isinstance(num_items_in_batch, Tensor):  # under DataParallel, Trainer gives it the shape [1, 1]
+            return loss / num_items_in_batch.to(loss.device).reshape(()).clamp(min=1)
+        return loss / max(num_items_in_batch, 1)
 
     def extra_repr(self) -> str:
         names = "ignore_index", "label_smoothing", "softcap", "z_loss", "reduction"

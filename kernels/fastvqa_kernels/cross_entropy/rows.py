@@ -8,6 +8,13 @@ from torch import Tensor
 from .._core.labels import NO_LABEL
 
 MOST_MARGIN = 3.1416  # π, rounded up. A larger margin can only be in degrees.
+ANGULAR = ("arc", "cos")  # the kinds of loss that have margins
+
+
+def is_transposed(weight: Tensor) -> bool:
+    """Such a weight gets its gradient in the same layout, which spares autograd a copy."""
+    row_stride, column_stride = weight.stride()
+    return row_stride == 1 and column_stride != 1
 
 
 class LossArgs(NamedTuple):

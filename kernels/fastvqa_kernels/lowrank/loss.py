@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.arguments import wants_gradient
 from .._core.backends import implementation
 from .._core.registration import Gradients, Saved, differentiate, operator
-from ..cross_entropy import head, reference
+from ..cross_entropy import head, reference, split
 from ..cross_entropy.rows import LossArgs
 from . import cpu_small, routes
 
@@ -78,9 +78,11 @@ def _lowrank_loss_backward(
 
 def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
     share, gradients = saved.share if saved.args.reduction == "mean" else None, dict[str, Any]()
-    if saved.keep:
+    if saved.needs & {"hidden", "v", "bias"}:
+        # Nothing is kept in a program that was exported without these gradients.
+        kept = saved.kept if saved.keep else _lowrank_loss(saved.hidden, saved.v, True, saved.args)[3]
         gradients["hidden"], gradients["v"], gradients["bias"] = _lowrank_loss_backward(
-            grad_output, share, saved.hidden, saved.v, saved.kept, saved.args
+            grad_output, share, saved.hidden, saved.v, kept, saved.args
         )
     if "score" in saved.needs:
         gradients["score"] = (grad_output if share is None else grad_output * share).unsqueeze(-1) * saved.nll
@@ -102,4 +104,6 @@ def lowrank_loss(hidden: Tensor, v: Tensor, args: LowRankArgs) -> Tensor:
             labels = args.target, args.score, args.smoothing, args.reduction
             return cpu_small.SmallLoss.apply(hidden, v, args.bias, *labels)
         return _lowrank_loss(hidden, v, wants_gradient(hidden, v, args.bias), args)[0]
+    if split.suits(hidden, v.T, args.for_head()):
+        return split.split_loss(hidden, v.T, args.for_head())
     return head.head_loss(hidden, v.to(hidden.dtype).T, args.for_head())

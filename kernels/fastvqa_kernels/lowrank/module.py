@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.arguments import check_shape
+from .._core.dtensors import like_forward
 from .._core.products import linear, wide
 from .op import lowrank_cross_entropy, lowrank_predict, lowrank_softmax
 
@@ -62,12 +63,15 @@ class LowRankHead(nn.Module):
     def forward(self, z: Tensor) -> Tensor:
         return linear(linear(z, self.u.T), self.v.T, self.bias)
 
+    @like_forward
     def softmax(self, z: Tensor) -> Tensor:
         return lowrank_softmax(z, self.u, self.v, self.bias)
 
+    @like_forward
     def predict(self, z: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
         return lowrank_predict(z, self.u, self.v, self.bias, k=k)
 
+    @like_forward
     def cross_entropy(
         self,
         z: Tensor,

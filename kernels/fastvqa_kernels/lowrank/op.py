@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core.arguments import as_number, check_shape, dense, wants_gradient
 from .._core.backends import choose
+from .._core.dtensors import is_dtensor, whole, whole_parameter
 from .._core.labels import check_options, flat_labels
 from .._core.products import linear, product_dtype, suits_onednn, without_autocast
 from ..cross_entropy.op import with_leading_axes
@@ -26,6 +27,8 @@ def _check_factors(members: tuple[int, ...], width: int, u: Tensor, v: Tensor, b
 
 
 def _heads(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: bool) -> Heads:
+    if is_dtensor(z) or is_dtensor(u) or is_dtensor(v) or is_dtensor(bias):
+        raise TypeError("of the low-rank functions only the loss takes a DTensor: pass its full_tensor()")
     check_shape("z", z, *(("E", "B", "M") if ensemble else ("B", "M")))
     _check_factors(z.shape[:-2], z.shape[-1], u, v, bias)
     return (z, u, v, bias) if ensemble else (z[None], u[None], v[None], None if bias is None else bias[None])
@@ -98,13 +101,17 @@ def lowrank_cross_entropy(
     _check_factors((), z.shape[-1], u, v, bias)
     check_options(reduction, label_smoothing)
     args = LowRankArgs(
-        *flat_labels(leading, target, score),
+        *flat_labels(leading, whole(target), whole(score)),
         reduction=reduction,
         backend=choose(z, u, v, bias, target, score),
         bias=dense(bias),
         smoothing=as_number("label_smoothing", label_smoothing),
     )
-    rows = z if z.dim() == 2 else z.reshape(math.prod(leading), z.shape[-1])
+    rows, u = whole(z) if z.dim() == 2 else whole(z).reshape(math.prod(leading), z.shape[-1]), whole_parameter(u)
+    if is_dtensor(z) or is_dtensor(v) or is_dtensor(bias):
+        from ..cross_entropy.sharded import sharded_loss  # which imports torch.distributed.tensor
+
+        return sharded_loss(z, _hidden(rows, u, v), v.T, args.for_head())
     if args.backend == "reference":
         loss = reference_loss(reference.hidden(rows, u, v), v.T, args.for_head())
     else:

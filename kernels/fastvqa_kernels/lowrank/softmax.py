@@ -1,7 +1,7 @@
 """The members' mean of softmax(hidden @ v + bias), and its largest entries, as operators.
 
-hidden is [E, B, R], contiguous and in the product's dtype. The product runs inside the kernel where the back end says
-that pays, and otherwise in the library, on chunks of rows.
+hidden is [E, B, R], contiguous and in the product's dtype. The product runs inside the kernel or the CPU's tiles
+where that pays, and otherwise in the library, on chunks of rows.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from .._core.memory import empty
 from .._core.products import matmul
 from .._core.registration import Gradients, Saved, differentiate, operator
 from ..cross_entropy.chunked import chunks
-from . import reference, routes
+from . import cpu_tiles, reference, routes
 
 MOST_K_INSIDE = 16
 
@@ -38,6 +38,8 @@ def lowrank_softmax(hidden: Tensor, v: Tensor, bias: Tensor | None, backend: str
     kernels, out = implementation("lowrank", backend), _new_mean(hidden, v)
     if hidden.shape[1] and routes.softmax_inside(backend, hidden, v.shape[2]):
         kernels.softmax(hidden.contiguous(), *kernels.operands(v, bias, hidden.dtype), out)
+    elif routes.softmax_in_tiles(backend, hidden, v.shape[2]):
+        cpu_tiles.softmax(hidden, v, bias, out)
     else:
         operands = kernels.library_operands(v, bias, hidden.dtype)
         for part in _row_chunks(hidden, v, _logit_buffers(v, backend)):
@@ -87,6 +89,9 @@ def lowrank_predict(hidden: Tensor, v: Tensor, bias: Tensor | None, k: int, back
     if hidden.shape[1] and k <= MOST_K_INSIDE and routes.softmax_inside(backend, hidden, v.shape[2]):
         return kernels.top(hidden.contiguous(), *kernels.operands(v, bias, hidden.dtype), k)
     probability, index = _new_top(hidden, v, bias, k)
+    if k <= MOST_K_INSIDE and routes.softmax_in_tiles(backend, hidden, v.shape[2]):
+        cpu_tiles.top(hidden, v, bias, probability, index)
+        return probability, index
     operands = kernels.library_operands(v, bias, hidden.dtype)
     for part in _row_chunks(hidden, v, 7 + _logit_buffers(v, backend)):
         mean = _new_mean(hidden[:, part], v)

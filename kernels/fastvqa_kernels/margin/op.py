@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from .._core.arguments import as_index, as_number, check_constant, check_shape, dense
 from .._core.backends import choose, implementation
+from .._core.dtensors import is_dtensor, like_forward, whole, whole_parameter
 from .._core.labels import check_options, flat_labels
 from .._core.memory import empty
 from .._core.noise import draw_seed
 from .._core.products import product_dtype
 from .._core.registration import Gradients, Saved, differentiate, operator
-from ..cross_entropy.head import head_loss
-from ..cross_entropy.op import flat_head, with_leading_axes
+from ..cross_entropy import head
+from ..cross_entropy.op import flat_head, head_loss
 from ..cross_entropy.rows import MOST_MARGIN, LossArgs
 from . import reference
 
@@ -117,7 +118,7 @@ def _split(value: float | Tensor, device: torch.device) -> tuple[Tensor | None, 
     """An argument that is a number or a tensor, as `LossArgs` holds it. A 0-d tensor may be on any device."""
     if not isinstance(value, Tensor):
         return None, float(value)
-    value = value if value.is_floating_point() else value.float()
+    value = whole_parameter(value if value.is_floating_point() else value.float())
     return value.to(device) if value.dim() == 0 else value, 0.0
 
 
@@ -125,7 +126,7 @@ def _split_scalar(name: str, value: float | Tensor, device: torch.device) -> tup
     if isinstance(value, Tensor) and value.dim():
         if value.numel() != 1:
             raise ValueError(f"{name} must be a number or a 0-d tensor, got shape {list(value.shape)}")
-        value = value.reshape(())
+        value = whole_parameter(value).reshape(())
     return _split(value, device)
 
 
@@ -190,8 +191,19 @@ def _margin_table(
 
 def _seed(seed: int | Tensor | None, device: torch.device) -> Tensor:
     if isinstance(seed, Tensor):
-        return as_index("seed", seed).to(device).reshape(())
+        return as_index("seed", whole(seed)).to(device).reshape(())
     return draw_seed(device) if seed is None else torch.full((), seed, dtype=torch.int64, device=device)
+
+
+def _margin_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
+    if args.backend == "reference":
+        return reference.margin_cross_entropy(rows, weight, args)
+    unit_x, unit_weight = _unit_pair(rows, weight, product_dtype(rows, weight), args.backend)
+    if not torch.compiler.is_exporting():  # an exported program may be asked for other gradients later
+        # Autograd would have both ask for a gradient if either did, and a frozen one would cost a product.
+        unit_x = unit_x if rows.requires_grad else unit_x.detach()
+        unit_weight = unit_weight if weight.requires_grad else unit_weight.detach()
+    return head.head_loss(unit_x, unit_weight, args)
 
 
 def angular_margin_cross_entropy(
@@ -227,11 +239,13 @@ def angular_margin_cross_entropy(
     if not noise_std >= 0:
         raise ValueError(f"noise_std must be at least 0, got {noise_std}")
 
-    labels, score = flat_labels(leading, target, score)
+    labels, score = flat_labels(leading, whole(target), whole(score))
     table, fixed_class_margin = _split(class_margin, device)
-    table, group = _margin_table(table, group, leading, weight.shape[0] // sub_centers)
+    table, group = _margin_table(table, whole(group), leading, weight.shape[0] // sub_centers)
     label_margin, fixed_target_margin = _split(0.0 if target_margin is None else target_margin, device)
     if label_margin is not None:
+        if label_margin.shape == (1,):  # FSDP2 takes no 0-d parameter
+            label_margin = label_margin[0]
         if label_margin.dim():
             check_shape("target_margin", label_margin, *target.shape)
         label_margin = label_margin.expand(target.shape).reshape(labels.shape).contiguous()
@@ -257,20 +271,13 @@ def angular_margin_cross_entropy(
         scale=learned_scale,
         fixed_scale=fixed_scale,
     )
-
-    if args.backend == "reference":
-        return with_leading_axes(reference.margin_cross_entropy(rows, weight, args), x, reduction)
-    unit_x, unit_weight = _unit_pair(rows, weight, product_dtype(x, weight), args.backend)
-    # Autograd would have both ask for a gradient if either did, and a frozen one would cost a product.
-    unit_x = unit_x if x.requires_grad else unit_x.detach()
-    unit_weight = unit_weight if weight.requires_grad else unit_weight.detach()
-    return with_leading_axes(head_loss(unit_x, unit_weight, args), x, reduction)
+    return head_loss(x, rows, weight, args, _margin_loss)
 
 
 class AngularMarginLoss(nn.Module):
     """ArcFace, with the margin in radians, or with kind="cos" CosFace.
 
-    Its `weight` [C·sub_centers, M] must be given to the optimiser. `margin` and `scale` may be 0-d parameters.
+    Its `weight` [C·sub_centers, M] must be given to the optimiser. `margin` and `scale` may be parameters of one value.
     """
 
     def __init__(
@@ -302,10 +309,13 @@ class AngularMarginLoss(nn.Module):
             reduction=reduction,
         )
 
+    @like_forward
     def logits(self, x: Tensor) -> Tensor:
         """Scaled cosines without the margin, [..., C], for prediction."""
-        cosine = nn.functional.linear(reference.unit_rows(x), reference.unit_rows(self.weight))
-        return self.scale * cosine.unflatten(-1, (-1, self.sub_centers)).amax(-1)
+        if is_dtensor(x):
+            raise TypeError("logits takes a tensor: pass x.to_local() for this process's rows, or x.full_tensor()")
+        cosine = nn.functional.linear(reference.unit_rows(x), reference.unit_rows(whole_parameter(self.weight)))
+        return whole_parameter(self.scale) * cosine.unflatten(-1, (-1, self.sub_centers)).amax(-1)
 
     def extra_repr(self) -> str:
         sizes = f"{self.weight.shape[1]}, {self.weight.shape[0] // self.sub_centers}"

@@ -5,14 +5,8 @@ from torch import Tensor
 
 from .._core.labels import assert_target
 from .._core.products import wide
-from ..cross_entropy.reference import assert_radians, head_loss, shift
+from ..cross_entropy.reference import assert_radians, head_loss, shift, unit_rows
 from ..cross_entropy.rows import LossArgs
-
-
-def unit_rows(x: Tensor) -> Tensor:
-    """x with each vector along its last axis scaled to length 1. A zero vector stays zero."""
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return x / torch.where(norm == 0, 1, norm)
 
 
 def margin_logits(cosine: Tensor, margin: Tensor, target: Tensor | None, kind: str, scale: float) -> Tensor:

@@ -1,0 +1,190 @@
+// Matrix products on operands that are in the cache.
+//
+// An operand is made of 32-bit words. A word is one float32 or, with `Pairs`, two bfloat16 that are neighbours along
+// the axis that is summed over. The sums are float32 either way.
+#pragma once
+
+#include "simd.h"
+
+namespace fastvqa {
+namespace {
+
+// A register tile is kTileRows × kPanel. AVX-512 and NEON have 32 vector registers, the others 16.
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kTileVectors = 4;
+#else
+constexpr int kTileVectors = 2;
+#endif
+constexpr int kTileRows = 6, kPanel = kTileVectors * W;
+
+struct Strided {
+  const float* data;
+  int64_t row, depth;
+};
+
+template <bool Pairs>
+INLINE Vec multiply_add(const float* left, Vec right, Vec sum) {
+  if constexpr (!Pairs) return sum + *left * right;
+  uint32_t word;
+  __builtin_memcpy(&word, left, sizeof word);
+  const Bits a = Bits{} + word, b = (Bits)right;
+#if defined(__AVX512F__)  // in assembly, so that one build serves processors with and without this instruction
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + (Vec)(a & 0xffff0000u) * (Vec)(b & 0xffff0000u) + (Vec)(a << 16) * (Vec)(b << 16);
+#endif
+}
+
+// out[rows, kPanel] = start + left[rows, depth] · right[depth, kPanel]
+template <bool Pairs, int Rows>
+INLINE void tile(Strided left, const float* right, int64_t right_stride, int64_t depth, const float* start,
+                 int64_t start_stride, float* out, int64_t out_stride) {
+  typedef float Unaligned __attribute__((vector_size(sizeof(Vec)), aligned(4), may_alias));  // `load` goes by the stack
+  Vec sum[Rows][kTileVectors];
+#pragma GCC unroll 32
+  for (int i = 0; i < Rows * kTileVectors; ++i) {
+    const int r = i / kTileVectors, j = i % kTileVectors;
+    sum[r][j] = *reinterpret_cast<const Unaligned*>(start + r * start_stride + j * W);
+  }
+  for (int64_t k = 0; k < depth; ++k) {
+#pragma GCC unroll 32
+    for (int i = 0; i < Rows * kTileVectors; ++i) {
+      const int r = i / kTileVectors, j = i % kTileVectors;
+      sum[r][j] = multiply_add<Pairs>(left.data + r * left.row + k * left.depth, load(right + k * right_stride + j * W),
+                                      sum[r][j]);
+    }
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < Rows * kTileVectors; ++i) {
+    const int r = i / kTileVectors, j = i % kTileVectors;
+    *reinterpret_cast<Unaligned*>(out + r * out_stride + j * W) = sum[r][j];
+  }
+}
+
+// Where GCC knows the strides, it rearranges the loop and spills the sums, which halves the rate.
+template <bool Pairs = false, int Rows = kTileRows>
+OPAQUE void multiply(int64_t rows, Strided left, const float* right, int64_t right_stride, int64_t depth,
+                     const float* start, int64_t start_stride, float* out, int64_t out_stride) {
+  for (; rows >= Rows; rows -= Rows) {
+    tile<Pairs, Rows>(left, right, right_stride, depth, start, start_stride, out, out_stride);
+    if (rows == Rows) return;
+    left.data += Rows * left.row;
+    start += Rows * start_stride;
+    out += Rows * out_stride;
+  }
+  if constexpr (Rows > 1)
+    multiply<Pairs, Rows == 6 ? 4 : Rows / 2>(rows, left, right, right_stride, depth, start, start_stride, out,
+                                              out_stride);
+}
+
+// Whole panels, and an odd number of cache lines, which spreads a column over all the sets of the cache.
+INLINE int64_t row_stride(int64_t columns) { return round_up(round_up(columns, kPanel), 32) + 16; }
+
+// A view of float32 values, or of words.
+struct Matrix {
+  float* data;
+  int64_t rows, columns, stride;
+
+  INLINE float* operator[](int64_t row) const { return data + row * stride; }
+};
+
+// Working memory for a matrix of up to this size, or for its panels.
+class MatrixScratch {
+ public:
+  MatrixScratch(int64_t rows, int64_t columns) : stride_(row_stride(columns)), data_(rows * stride_) {}
+  INLINE Matrix view(int64_t rows, int64_t columns) const { return {data_, rows, columns, stride_}; }
+  operator float*() const { return data_; }
+
+ private:
+  int64_t stride_;
+  Scratch data_;
+};
+
+void transpose(Matrix from, float* to, int64_t to_stride) {
+  const int64_t rows = from.rows / 4 * 4, columns = from.columns / 4 * 4;
+  for (int64_t r = 0; r < rows; r += 4)
+    for (int64_t c = 0; c < columns; c += 4) {
+      const auto row = LANES(int i) { return load_as<Quad>(from[r + i] + c, 4); };
+      const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
+      const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
+      const Quad a = low(row(0), row(2)), b = low(row(1), row(3)), d = high(row(0), row(2)), e = high(row(1), row(3));
+      const Quad out[] = {low(a, b), high(a, b), low(d, e), high(d, e)};
+      for (int i = 0; i < 4; ++i) __builtin_memcpy(to + (c + i) * to_stride + r, out + i, sizeof(Quad));
+    }
+  for (int64_t r = 0; r < from.rows; ++r)
+    for (int64_t c = r < rows ? columns : 0; c < from.columns; ++c) to[c * to_stride + r] = from[r][c];
+}
+
+// Lays float32 matrices out as operands, and multiplies those. The right operand is cut into panels of kPanel columns,
+// [panels, words, kPanel], with zeros past the last column.
+template <bool Pairs>
+struct Products {
+  static INLINE int64_t words(int64_t depth) { return Pairs ? (depth + 1) / 2 : depth; }
+
+  // m as words, for a sum along each row.
+  static Matrix along(Matrix m, const MatrixScratch& scratch) {
+    if (!Pairs) return m;
+    const Matrix out = scratch.view(m.rows, words(m.columns));
+    for (int64_t r = 0; r < m.rows; ++r)
+      for_lanes(m.columns, LANES(int64_t c, int n) { store(Buffer{out[r], true}, c, load(m[r] + c, n), W); });
+    return out;
+  }
+
+  // One vector of m's words, for a sum down each column.
+  static INLINE Vec down(Matrix m, int64_t word, int64_t c, int n) {
+    if (!Pairs) return load(m[word] + c, n);
+    const Vec odd = 2 * word + 1 < m.rows ? load(m[2 * word + 1] + c, n) : Vec{};
+    return (Vec)(to_bf16(load(m[2 * word] + c, n)) | to_bf16(odd) << 16);
+  }
+
+  static Strided left(Matrix m, const MatrixScratch& scratch) {
+    const Matrix out = along(m, scratch);
+    return {out.data, out.stride, 1};
+  }
+
+  static Strided left_transposed(Matrix m, const MatrixScratch& scratch) {
+    const Matrix out = Pairs ? scratch.view(words(m.rows), m.columns) : m;
+    for (int64_t k = 0; Pairs && k < out.rows; ++k)
+      for_lanes(m.columns, LANES(int64_t c, int n) { store(out[k] + c, down(m, k, c, n)); });
+    return {out.data, 1, out.stride};
+  }
+
+  static void right(Matrix m, float* panels) {
+    const int64_t depth = words(m.rows);
+    for (int64_t c = 0; c < m.columns; c += kPanel)
+      for (int64_t k = 0; k < depth; ++k) {
+        float* to = panels + c * depth + k * kPanel;
+        if (c + kPanel <= m.columns) {
+          for (int j = 0; j < kPanel; j += W) store(to + j, down(m, k, c + j, W));
+        } else {
+          for (int j = 0; j < kPanel; j += W) store(to + j, Vec{});
+          for_lanes(m.columns - c, LANES(int64_t j, int n) { store(to + j, down(m, k, c + j, n)); });
+        }
+      }
+  }
+
+  // `scratch` has room for kPanel of m's rows.
+  static void right_transposed(Matrix m, float* panels, const MatrixScratch& scratch) {
+    const int64_t depth = words(m.columns);
+    for (int64_t r = 0; r < m.rows; r += kPanel) {
+      if (r + kPanel > m.rows) __builtin_memset(panels + r * depth, 0, depth * kPanel * sizeof(float));
+      transpose(along({m[r], smaller(kPanel, m.rows - r), m.columns, m.stride}, scratch), panels + r * depth, kPanel);
+    }
+  }
+
+  // out = left · right, or with `add` out += that. out's rows have room for whole panels.
+  static void product(Strided left, const float* panels, int64_t depth, Matrix out, bool add) {
+    constexpr int64_t kDepth = kPanel > 16 ? 132 : 264;  // words of a panel that stay in the first-level cache
+    const float zeros[kPanel] = {};
+    depth = words(depth);
+    for (int64_t k = 0; k == 0 || k < depth; k += kDepth, add = true)
+      for (int64_t c = 0; c < out.columns; c += kPanel)
+        multiply<Pairs>(out.rows, {left.data + k * left.depth, left.row, left.depth}, panels + c * depth + k * kPanel,
+                        kPanel, smaller(kDepth, depth - k), add ? out.data + c : zeros, add ? out.stride : 0,
+                        out.data + c, out.stride);
+  }
+};
+
+}  // namespace
+}  // namespace fastvqa

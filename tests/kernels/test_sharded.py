@@ -1,0 +1,38 @@
+"""Heads that are sharded by class, on real processes over gloo. The checks themselves are in sharded_checks.py."""
+
+import importlib.util
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import python
+
+pytestmark = pytest.mark.slow
+EVERYWHERE = ["reference", "cpu", "own_batches", "sequences", "low_rank", "a_drawn_seed", "bytes", "fsdp"]
+TRITON = ["triton"] if importlib.util.find_spec("triton") else []
+CHECKS = {
+    2: [*EVERYWHERE, "a_second_derivative_is_refused", "compiling", *TRITON],
+    3: [*EVERYWHERE, *TRITON],
+    4: ["two_axes"],
+}
+
+
+@pytest.mark.parametrize("processes", CHECKS)
+def test_sharded_heads_give_one_process_its_results(processes, tmp_path):
+    def run(rank):
+        arguments = "-m", "tests.kernels.sharded_checks", tmp_path, rank, processes, *CHECKS[processes]
+        python(*arguments, OMP_NUM_THREADS="1", TRITON_INTERPRET="1")
+        return json.loads((tmp_path / f"{rank}.json").read_text())
+
+    with ThreadPoolExecutor(processes) as pool:
+        outcomes = list(pool.map(run, range(processes)))
+    failures = [text for outcome in outcomes for text in outcome.values() if text != "passed"]
+    assert not failures, "\n".join(failures)
+    assert all(list(outcome) == CHECKS[processes] for outcome in outcomes)
+
+
+def test_the_example_learns():
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
+    printed = python(*torchrun, "examples/sharded_arcface.py", CUDA_VISIBLE_DEVICES="").stdout
+    assert "501 of 1001" in printed and float(printed.split()[-1]) > 0.9
