@@ -15,10 +15,18 @@ from fastvqa_kernels._core.products import matmul, onednn_is_faster
 from . import baselines
 from .measure import DEVICE
 
-DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 HEADS = [(32, 1024, 3129), (512, 1024, 3129), (256, 256, 100_000)]
+MILLION = (256, 128, 1_000_000)
+SMALL_LANGUAGE_MODEL = (256, 768, 50_257)
 MEMORY = (4096, 256, 100_000)
 LANGUAGE_MODEL = (8192, 2304, 256_000)
+
+
+@pytest.fixture(params=["bfloat16"] if DEVICE == "cuda" else ["float32", "bfloat16"])
+def dtype(request):
+    if request.param == "bfloat16" and DEVICE == "cpu" and not fk.cpu_has_bf16():
+        pytest.skip("this processor has no bfloat16, and PyTorch's emulation of it is no fair rival")
+    return getattr(torch, request.param)
 
 
 def on_gpu(*sizes):
@@ -26,7 +34,7 @@ def on_gpu(*sizes):
     return list(sizes) if DEVICE == "cuda" else []
 
 
-def random(*shape, scale=1.0, gradient=False, dtype=DTYPE):
+def random(dtype, *shape, scale=1.0, gradient=False):
     return (torch.randn(shape, device=DEVICE) * scale).to(dtype).requires_grad_(gradient)
 
 
@@ -47,29 +55,32 @@ def contenders(ours, theirs, *inputs, grad_output=None, others=None):
     return make(ours, *inputs), {who: make(function, *inputs) for who, function in rivals.items()}
 
 
-def head(rows, width, classes):
-    return random(rows, width, gradient=True), random(classes, width, scale=width**-0.5, gradient=True)
+def head(dtype, rows, width, classes):
+    return random(dtype, rows, width, gradient=True), random(dtype, classes, width, scale=width**-0.5, gradient=True)
 
 
 def head_floor(x, weight):
-    x, weight, grad_logits = x.detach(), weight.detach(), random(len(x), len(weight))
+    limit = {"flops": 6 * len(x) * weight.numel(), "dtype": x.dtype}
+    if len(weight) >= MILLION[2]:  # the bare products would make the suite too long
+        return limit
+    x, weight, grad_logits = x.detach(), weight.detach(), random(x.dtype, len(x), len(weight))
 
     def products(multiply):
         return lambda: (multiply(x, weight.T), multiply(grad_logits, weight), multiply(grad_logits.T, x))
 
     floors = {"bare torch.mm": products(torch.mm)}
-    if DEVICE == "cpu" and onednn_is_faster():
+    if DEVICE == "cpu" and x.dtype == torch.float32 and onednn_is_faster():
         floors["bare oneDNN"] = products(matmul)
-    return {"floors": floors, "flops": 6 * len(x) * weight.numel(), "dtype": DTYPE}
+    return {"floors": floors, **limit}
 
 
 def describe(size):
     return "B={} M={} C={}".format(*size)
 
 
-def margin_inputs(rows, width, classes):
+def margin_inputs(dtype, rows, width, classes):
     score, table = torch.rand(rows, 3, device=DEVICE), torch.rand(65, classes, device=DEVICE)
-    return *head(rows, width, classes), labels(classes, rows, 3), score, table, labels(65, rows)
+    return *head(dtype, rows, width, classes), labels(classes, rows, 3), score, table, labels(65, rows)
 
 
 def margin_loss(x, weight, target, score, table, group):
@@ -77,29 +88,29 @@ def margin_loss(x, weight, target, score, table, group):
 
 
 @pytest.mark.parametrize("size", HEADS, ids=describe)
-def test_margin_loss(race, size):
-    inputs = margin_inputs(*size)
+def test_margin_loss(race, dtype, size):
+    inputs = margin_inputs(dtype, *size)
     jobs = contenders(margin_loss, baselines.margin_loss, *inputs)
     race("angular_margin_cross_entropy", describe(size), *jobs, **head_floor(*inputs[:2]))
 
 
-def test_arcface(race):
-    size = HEADS[1]
-    (x, weight), target = head(*size), labels(size[2], size[0])
-    module = fk.AngularMarginLoss(*size[1:]).to(DEVICE, DTYPE)
+@pytest.mark.parametrize("size", [*HEADS[1:], MILLION], ids=describe)
+def test_arcface(race, dtype, size):
+    (x, weight), target = head(dtype, *size), labels(size[2], size[0])
+    module = fk.AngularMarginLoss(*size[1:]).to(DEVICE, dtype)
     ours = job(lambda x, _: module(x, target), x, module.weight)
     _, rivals = contenders(None, baselines.arcface, x, weight, target)
-    if importlib.util.find_spec("pytorch_metric_learning"):
+    if size != MILLION and importlib.util.find_spec("pytorch_metric_learning"):
         from pytorch_metric_learning.losses import ArcFaceLoss
 
-        theirs = ArcFaceLoss(size[2], size[1]).to(DEVICE, DTYPE)
+        theirs = ArcFaceLoss(size[2], size[1]).to(DEVICE, dtype)
         rivals["pytorch-metric-learning"] = job(lambda x, _: theirs(x, target), x, theirs.W)
     race("AngularMarginLoss", describe(size), ours, rivals, **head_floor(x, weight))
 
 
 @pytest.mark.parametrize("size", [(32, 3129), (512, 3129), *on_gpu((256, 100_000))], ids=str)
 def test_margin_logits(race, size):
-    cosine = random(*size, scale=0.3, dtype=torch.float32).tanh().requires_grad_()
+    cosine = random(torch.float32, *size, scale=0.3).tanh().requires_grad_()
     margin = torch.rand(size, device=DEVICE)
     jobs = contenders(fk.angular_margin_logits, baselines.margin_logits, cosine, margin, grad_output=margin.clone())
     race("angular_margin_logits", "B={} C={}".format(*size), *jobs, traffic=7 * cosine.nbytes)
@@ -117,18 +128,18 @@ def other_linear_losses():
     return rivals
 
 
-@pytest.mark.parametrize("size", HEADS + on_gpu(LANGUAGE_MODEL), ids=describe)
-def test_linear_loss(race, size):
+@pytest.mark.parametrize("size", [*HEADS, SMALL_LANGUAGE_MODEL, MILLION, *on_gpu(LANGUAGE_MODEL)], ids=describe)
+def test_linear_loss(race, dtype, size):
     if size == LANGUAGE_MODEL and torch.cuda.mem_get_info()[1] < 39e9:
         pytest.skip("eager PyTorch needs a GPU of 40 GB here")
-    inputs = *head(*size), labels(size[2], size[0])
+    inputs = *head(dtype, *size), labels(size[2], size[0])
     jobs = contenders(fk.linear_cross_entropy, baselines.linear_loss, *inputs, others=other_linear_losses())
     race("linear_cross_entropy", describe(size), *jobs, **head_floor(*inputs[:2]))
 
 
-@pytest.mark.parametrize("size", HEADS[:2] + on_gpu(HEADS[2]), ids=describe)
-def test_binary_loss(race, size):
-    inputs = *head(*size), labels(size[2], size[0], 3), torch.rand(size[0], 3, device=DEVICE)
+@pytest.mark.parametrize("size", HEADS, ids=describe)
+def test_binary_loss(race, dtype, size):
+    inputs = *head(dtype, *size), labels(size[2], size[0], 3), torch.rand(size[0], 3, device=DEVICE)
     others = {"F.binary_cross_entropy_with_logits": baselines.dense_binary_loss}
     torch.testing.assert_close(
         fk.linear_binary_cross_entropy(*inputs), baselines.binary_loss(*inputs), rtol=1e-2, atol=0
@@ -138,9 +149,9 @@ def test_binary_loss(race, size):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_chunked_linear_loss(race, reduction):
+def test_chunked_linear_loss(race, dtype, reduction):
     size = (1536 if DEVICE == "cuda" else 768, 256, 100_000)
-    inputs = *head(*size), labels(size[2], size[0])
+    inputs = *head(dtype, *size), labels(size[2], size[0])
     ours, theirs = (partial(f, reduction=reduction) for f in (fk.linear_cross_entropy, baselines.linear_loss))
     jobs = contenders(lambda *a: ours(*a).float().sum(), lambda *a: theirs(*a).float().sum(), *inputs)
     race(
@@ -148,42 +159,42 @@ def test_chunked_linear_loss(race, reduction):
         describe(size),
         *jobs,
         flops=6 * size[0] * size[1] * size[2],
-        dtype=DTYPE,
+        dtype=dtype,
     )
 
 
 @pytest.mark.parametrize("name", ["linear_cross_entropy", "angular_margin_cross_entropy", "lowrank_cross_entropy"])
-def test_memory(race, name):
+def test_memory(race, dtype, name):
     if name == "linear_cross_entropy":
         ours, theirs, inputs = (
             fk.linear_cross_entropy,
             baselines.linear_loss,
-            (*head(*MEMORY), labels(MEMORY[2], MEMORY[0])),
+            (*head(dtype, *MEMORY), labels(MEMORY[2], MEMORY[0])),
         )
     elif name == "lowrank_cross_entropy":
-        ours, theirs, inputs = lowrank_loss, baselines.lowrank_loss, lowrank_inputs(*MEMORY, 64)
+        ours, theirs, inputs = lowrank_loss, baselines.lowrank_loss, lowrank_inputs(dtype, *MEMORY, 64)
     else:
-        theirs, inputs = baselines.arcface, (*head(*MEMORY), labels(MEMORY[2], MEMORY[0]))
+        theirs, inputs = baselines.arcface, (*head(dtype, *MEMORY), labels(MEMORY[2], MEMORY[0]))
         ours = partial(fk.angular_margin_cross_entropy, target_margin=0.5, scale=64.0)
     race(
         f"{name}, memory",
         describe(MEMORY),
         job(ours, *inputs),
         {"eager": job(theirs, *inputs)},
-        dtype=DTYPE,
+        dtype=dtype,
         timed=False,
     )
 
 
-def members(count, rows, width, classes, rank, gradient=False):
+def members(dtype, count, rows, width, classes, rank, gradient=False):
     shapes = (rows, width), (width, rank), (rank, classes), (classes,)
     scales = 1, width**-0.5, rank**-0.5, 1
-    return [random(*count, *shape, scale=s, gradient=gradient) for shape, s in zip(shapes, scales, strict=True)]
+    return [random(dtype, *count, *shape, scale=s, gradient=gradient) for shape, s in zip(shapes, scales, strict=True)]
 
 
 def lowrank_floor(z, u, v, _):
     flops = 2 * z.shape[-2] * (u.numel() + v.numel())
-    return {"floors": {"bare torch.matmul": lambda: z @ u @ v}, "flops": flops, "dtype": DTYPE}
+    return {"floors": {"bare torch.matmul": lambda: z @ u @ v}, "flops": flops, "dtype": z.dtype}
 
 
 ENSEMBLES = [(*HEADS[0], 64), (*HEADS[1], 64), (*HEADS[1], 256), (*HEADS[1], 700), (*HEADS[2], 64)]
@@ -194,38 +205,39 @@ def with_rank(size):
 
 
 @pytest.mark.parametrize("size", ENSEMBLES, ids=with_rank)
-def test_ensemble_softmax(race, size):
-    inputs = members([3], *size)
+def test_ensemble_softmax(race, dtype, size):
+    inputs = members(dtype, [3], *size)
     jobs = contenders(fk.lowrank_ensemble_softmax, baselines.ensemble_softmax, *inputs)
     race("lowrank_ensemble_softmax", f"E=3 {with_rank(size)}", *jobs, **lowrank_floor(*inputs))
 
 
-def test_lowrank_softmax(race):
-    inputs = members([], *ENSEMBLES[1])
-    jobs = contenders(fk.lowrank_softmax, baselines.lowrank_softmax, *inputs)
-    race("lowrank_softmax", with_rank(ENSEMBLES[1]), *jobs, **lowrank_floor(*inputs))
-
-
 @pytest.mark.parametrize("size", [ENSEMBLES[1], ENSEMBLES[4]], ids=with_rank)
-def test_lowrank_predict(race, size):
-    inputs = members([3], *size)
+def test_lowrank_softmax(race, dtype, size):
+    inputs = members(dtype, [], *size)
+    jobs = contenders(fk.lowrank_softmax, baselines.lowrank_softmax, *inputs)
+    race("lowrank_softmax", with_rank(size), *jobs, **lowrank_floor(*inputs))
+
+
+@pytest.mark.parametrize("size", [ENSEMBLES[1], ENSEMBLES[4], (64, *MILLION[1:], 64)], ids=with_rank)
+def test_lowrank_predict(race, dtype, size):
+    inputs = members(dtype, [3], *size)
     jobs = contenders(fk.lowrank_predict, baselines.lowrank_predict, *inputs)
     race("lowrank_predict", f"E=3 {with_rank(size)}", *jobs, **lowrank_floor(*inputs))
 
 
-def lowrank_inputs(*size):
-    return *members([], *size, gradient=True), labels(size[2], size[0])
+def lowrank_inputs(dtype, *size):
+    return *members(dtype, [], *size, gradient=True), labels(size[2], size[0])
 
 
 def lowrank_loss(z, u, v, bias, target):
     return fk.lowrank_cross_entropy(z, u, v, target, bias=bias)
 
 
-@pytest.mark.parametrize("size", [*ENSEMBLES[:3], ENSEMBLES[4]], ids=with_rank)
-def test_lowrank_loss(race, size):
+@pytest.mark.parametrize("size", [*ENSEMBLES[:3], ENSEMBLES[4], (*MILLION, 64)], ids=with_rank)
+def test_lowrank_loss(race, dtype, size):
     rows, width, classes, rank = size
-    jobs = contenders(lowrank_loss, baselines.lowrank_loss, *lowrank_inputs(*size))
-    race("lowrank_cross_entropy", with_rank(size), *jobs, flops=6 * rows * rank * (width + classes), dtype=DTYPE)
+    jobs = contenders(lowrank_loss, baselines.lowrank_loss, *lowrank_inputs(dtype, *size))
+    race("lowrank_cross_entropy", with_rank(size), *jobs, flops=6 * rows * rank * (width + classes), dtype=dtype)
 
 
 CHI2 = {

@@ -1,0 +1,34 @@
+"""`torchrun --standalone --nproc-per-node N -m bench.sharded`: one process's memory for an ArcFace head in N shards."""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import fastvqa_kernels as fk
+
+from .measure import DEVICE, peak_bytes
+
+ROWS, WIDTH, CLASSES = 256, 128, 1_000_000
+
+
+def main() -> None:
+    mesh = init_device_mesh(DEVICE, (int(os.environ["WORLD_SIZE"]),))
+    tensors = torch.randn(ROWS, WIDTH), torch.randn(CLASSES, WIDTH), torch.randint(CLASSES, (ROWS,))
+    x, weight, target = (distribute_tensor(tensor, mesh, [Shard(0)]) for tensor in tensors)
+    leaves = x.requires_grad_(), weight.requires_grad_()
+
+    def step() -> None:
+        torch.autograd.grad(fk.angular_margin_cross_entropy(x, weight, target, target_margin=0.5, scale=64.0), leaves)
+
+    step()
+    peak = peak_bytes(step)
+    if mesh.get_rank() == 0 and peak is not None:
+        print(f"{mesh.size()} processes: weight {weight.to_local().nbytes / 1e6:.0f} MB, a call {peak / 1e6:.0f} MB")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
