@@ -118,9 +118,11 @@ def test_every_tile_gives_the_same_result_however_often_it_is_tried(fused, monke
     expected = oracle.results(lambda *p: fk.prefix_gru(words, *p), inputs)
     for choice in (1, 2):
         for kernel, configs in ((gru.tuned_forward, gru.FORWARD_CONFIGS), (gru.tuned_backward, gru.BACKWARD_CONFIGS)):
-            monkeypatch.setattr(kernel, "configs", [configs[choice % len(configs)]] * 2)
-            monkeypatch.setattr(kernel, "cache", {})
-            monkeypatch.setitem(kernel.__dict__, "do_bench", lambda run, quantiles: (run(), [1.0] * 3)[1])
+            tuner = kernel.function
+            monkeypatch.setattr(tuner, "configs", [configs[choice % len(configs)]] * 2)
+            monkeypatch.setattr(tuner, "cache", {})
+            monkeypatch.setattr(tuner, "cache_results", False)
+            monkeypatch.setitem(tuner.__dict__, "do_bench", lambda run, quantiles: (run(), [1.0] * 3)[1])
         torch.testing.assert_close(oracle.results(lambda *p: fk.prefix_gru(words, *p), inputs), expected)
 
 
