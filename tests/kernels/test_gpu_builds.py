@@ -13,6 +13,7 @@ from tests.support import ROOT
 
 from .dry_run import dry_run
 from .launcher import launch_on
+from .test_sharded_launches import trace_of as sharded_trace
 
 binder = pytest.importorskip("tests.binder")
 # tests/engine/test_step_builds.py launches these in bfloat16, at the papers' size.
@@ -53,7 +54,7 @@ def launches_of_every_operator(dtype, precision="highest"):
 @pytest.mark.parametrize("capability", [86, 90, 100])
 def test_every_triton_kernel_launches_without_spills(capability):
     exact = launches_of_every_operator(torch.float32) + launches_of_every_operator(torch.bfloat16)
-    builds = launch_on(capability, exact)
+    builds = launch_on(capability, exact + sharded_trace("rmlvqa").launches)
     sources = "".join(path.read_text() for path in ROOT.glob("kernels/*/*/*triton*.py"))
     assert {build.kernel for build in builds} == set(re.findall(r"def (\w+_kernel)\(", sources))
     assert [build for build in builds if build.spilled or build.tf32] == []
