@@ -11,9 +11,10 @@ from torch import Tensor
 from .._core.memory import empty
 from .._core.native import cpu
 from ..cross_entropy import cpu_unlabelled as tiles
-from ..cross_entropy.chunked import even_slices
+from ..cross_entropy.chunked import chunk_rows, even_slices
 from ..cross_entropy.rows import LossArgs
 from ..cross_entropy.spans import Span, exp_below
+from .routes import FEWEST_TILED_ROWS
 
 ROWS = 66  # at a time, or the rank if that is more: each chunk of rows reads all of v
 
@@ -21,7 +22,8 @@ ROWS = 66  # at a time, or the rank if that is more: each chunk of rows reads al
 def _terms(hidden: Tensor, v: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For each chunk of rows, the exponentials [E, tiles, rows, tile], and the factors that make them a mean."""
     (members, rows, rank), classes = hidden.shape, v.shape[2]
-    span, tile, most = Span(0, classes, 1, hidden.dtype), tiles.tile_columns(rank), max(ROWS, rank)
+    span, tile = Span(0, classes, 1, hidden.dtype), tiles.tile_columns(rank)
+    most = min(max(ROWS, rank), chunk_rows(4 * members * classes, at_least=FEWEST_TILED_ROWS))
     count = -(-classes // tile)
     buffer = empty(hidden, members * count * min(rows, most) * tile, torch.float32)
     for part in even_slices(rows, most):
