@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fastvqa_kernels as fk
-from fastvqa_kernels._core import noise
+from fastvqa_kernels._core import noise, products
 from tests.support import golden
 
 from . import oracle
@@ -104,6 +104,24 @@ def test_poles_and_the_zero_vector_are_finite(backend, dtype, x):
     assert all(tensor.isfinite().all() for tensor in found)
     if x[0] == 1:
         assert found[0].item() == pytest.approx(0.02945, abs=1e-5)
+
+
+@pytest.mark.parametrize("centers", [1, 3])
+def test_a_cosine_near_1_keeps_its_angle_in_bfloat16(fused, monkeypatch, centers):
+    """bfloat16 has nothing between 0.996 and 1. The margin brings the label down among the other classes."""
+    monkeypatch.setattr(products, "cpu_has_bf16", lambda: True)
+    near, aside = F.normalize(torch.randn(6, 1, 256), dim=2), F.normalize(torch.randn(6, centers, 256), dim=2)
+    angles = torch.tensor([0.06] * (centers - 1) + [math.acos(0.999)])[:, None]
+    weight, target = (near * angles.cos() + aside * angles.sin()).flatten(0, 1), torch.arange(6)
+
+    def loss(x, weight):
+        return fk.angular_margin_cross_entropy(x, weight, target, target_margin=1.5, scale=64.0, sub_centers=centers)
+
+    found = oracle.results(torch.autocast(weight.device.type, torch.bfloat16)(loss), [near[:, 0], weight])
+    with fk.backend("reference"):
+        expected = oracle.results(loss, [near[:, 0].double(), weight.double()])
+    errors = [float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True)]
+    assert 0 < errors[0] < 0.01 and max(errors[1:]) < 0.1, errors
 
 
 def test_past_pi(backend):

@@ -71,6 +71,10 @@ def test_low_rank_predictions(backend):
     assert fk.lowrank_predict(torch.ones(1, 2), torch.ones(2, 2), torch.ones(2, 50), k=9)[1].tolist() == [[*range(9)]]
 
 
+def test_cpu_cosine_near_1_in_bf16(monkeypatch, in_bf16):
+    test_margin.test_a_cosine_near_1_keeps_its_angle_in_bfloat16(in_bf16, monkeypatch, 3)
+
+
 def test_cpu_low_rank_in_bf16(monkeypatch, in_bf16):
     monkeypatch.setattr(cpu_unlabelled, "TILE", 192)
     z, u, v, bias = test_lowrank.heads([2], 135, 9, 17, 401, torch.bfloat16)

@@ -1,5 +1,6 @@
 """The head loss on the C++ row kernel."""
 
+import torch
 from torch import Tensor
 
 from .._core.native import cpu
@@ -21,8 +22,10 @@ def as_float(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float()
 
 
-def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, out: RowResults, args: LossArgs) -> None:
-    """Fills `out` from `first_row` on. With `gradient`, each row of the product becomes its loss's gradient."""
+def row_losses(
+    product: Tensor, x: Tensor, weight: Tensor, first_row: int, gradient: bool, out: RowResults, args: LossArgs
+) -> None:
+    """Fills `out` from `first_row` on. With `gradient`, each row of x @ weight.T becomes its loss's gradient."""
     common = product, args.target, as_float(args.score), *out, first_row, gradient, args.ignore_index, KINDS[args.kind]
     if args.kind in ("softmax", "binary"):
         class_weights = as_float(args.class_weight), args.weighted_mean
@@ -33,7 +36,8 @@ def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, ou
     blend = args.fixed_blend if args.blend is None else args.blend.item()
     target_margins = as_float(args.target_margin), args.fixed_target_margin, blend
     scale = args.fixed_scale if args.scale is None else args.scale.item(), args.scale is not None
-    cpu.margin_loss.default(*common, args.sub_centers, *class_margins, *noise, *target_margins, *scale)
+    factors = () if x.dtype == torch.float32 else (x.contiguous(), weight.contiguous())  # for the labels' cosines
+    cpu.margin_loss.default(*common, args.sub_centers, *class_margins, *noise, *target_margins, *scale, *factors)
 
 
 def mean(losses: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

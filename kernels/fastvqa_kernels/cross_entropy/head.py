@@ -80,7 +80,7 @@ def _in_chunks(
     # Each chunk makes a pass over d_weight, so a chunk may be as large as the weight.
     for part in list(chunks(x.shape[0], classes * x.element_size(), at_least=width)) or [slice(0, 0)]:
         product, first = kernels.product(x[part], padded), part.start == 0
-        kernels.row_losses(product, classes, part.start, any(needs), results, args)
+        kernels.row_losses(product, x[part], weight, part.start, any(needs), results, args)
         product = product[:, : len(padded)]
         if d_x is not None:
             add_product(d_x[part], product, padded, overwrite=True)
@@ -116,7 +116,7 @@ def _head_loss(
     if plan == "keep":
         padded = _padded(weight, args.backend) if _padding(weight, args.backend) else None
         results, grad_logits = RowResults.empty(args.target), kernels.product(x, weight if padded is None else padded)
-        kernels.row_losses(grad_logits, weight.shape[0], 0, True, results, args)
+        kernels.row_losses(grad_logits, x, weight, 0, True, results, args)
     else:
         needs = Needs(*asked) if plan == "early" else Needs(*asked)._replace(x=False, weight=False, bias=False)
         unscaled = ScaledRows(x, x.new_ones(1, x.shape[0]) if needs.bias else None, None)

@@ -35,9 +35,11 @@ def _tile(classes: int, light: bool) -> dict[str, int]:
     return {"BLOCK": ONE_TILE, **warps(8)} if classes <= ONE_TILE else {"BLOCK": 2 * ONE_TILE, **warps(16)}
 
 
-def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, out: RowResults, args: LossArgs) -> None:
-    """Fills `out` from `first_row` on. With `gradient`, each row of the product becomes its loss's gradient."""
-    (rows, stride), classes, labels = product.shape, columns // args.sub_centers, args.target.shape[1]
+def row_losses(
+    product: Tensor, x: Tensor, weight: Tensor, first_row: int, gradient: bool, out: RowResults, args: LossArgs
+) -> None:
+    """Fills `out` from `first_row` on. With `gradient`, each row of x @ weight.T becomes its loss's gradient."""
+    (rows, stride), classes, labels = product.shape, weight.shape[0] // args.sub_centers, args.target.shape[1]
     if not rows:
         return
     common = product, args.target, args.score, *out, first_row, classes, stride, labels, args.ignore_index
@@ -74,6 +76,9 @@ def row_losses(product: Tensor, columns: int, first_row: int, gradient: bool, ou
             fixed_blend=args.fixed_blend,
             scale=args.scale,
             fixed_scale=args.fixed_scale,
+            x=x.contiguous(),
+            weight=weight.contiguous(),
+            features=x.shape[1],
             KIND=args.kind,
             CLASS_KIND=args.kind if shifts_every_class else "none",
             CENTERS=args.sub_centers,

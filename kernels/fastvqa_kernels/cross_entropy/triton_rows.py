@@ -61,7 +61,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _linear_logits(
+def linear_logits(
     product: tl.tensor, bias: tl.tensor, softcap: float, column: tl.tensor, classes: int, stride: int
 ) -> tuple:
     """The logits, which are −inf past the last class, and their slopes in the product."""
@@ -75,7 +75,7 @@ def _linear_logits(
 
 
 @triton.jit
-def _class_weights(class_weight: tl.tensor, column: tl.tensor, classes: int) -> tl.tensor:
+def class_weights(class_weight: tl.tensor, column: tl.tensor, classes: int) -> tl.tensor:
     weights = (column < classes).to(tl.float32)
     if class_weight is not None:
         weights = tl.load(class_weight + column, column < classes, other=0.0).to(tl.float32)
@@ -84,7 +84,7 @@ def _class_weights(class_weight: tl.tensor, column: tl.tensor, classes: int) -> 
 
 @triton.jit
 def _weighted_sums(z: tl.tensor, class_weight: tl.tensor, column: tl.tensor, classes: int) -> tuple:
-    weights = _class_weights(class_weight, column, classes)
+    weights = class_weights(class_weight, column, classes)
     return tl.sum(tl.where(column < classes, weights * z, 0.0), 0), tl.sum(weights, 0)
 
 
@@ -94,7 +94,7 @@ def _softmax_gradient(
 ) -> tl.tensor:
     gradient = tl.exp(z - top) * factor
     if floor is not None:
-        gradient -= floor * _class_weights(class_weight, column, classes)
+        gradient -= floor * class_weights(class_weight, column, classes)
     return gradient
 
 
@@ -107,16 +107,16 @@ def softmax_loss_kernel(
 ) -> None:  # fmt: skip
     product += tl.program_id(0).to(tl.int64) * stride
     row, k, lane = first_row + tl.program_id(0).to(tl.int64), tl.arange(0, LABELS), tl.arange(0, BLOCK)
-    z, slope = _linear_logits(product, bias, softcap, lane, classes, stride)
+    z, slope = linear_logits(product, bias, softcap, lane, classes, stride)
     label, labelled, scores, first, class_score = _labels(target, score, row, width, classes, ignore_index, k)
-    label_z, label_slope = _linear_logits(product, bias, softcap, label, classes, stride)
-    label_weight = tl.where(labelled, _class_weights(class_weight, label, classes), 0.0)
+    label_z, label_slope = linear_logits(product, bias, softcap, label, classes, stride)
+    label_weight = tl.where(labelled, class_weights(class_weight, label, classes), 0.0)
 
     top, total = accumulate_softmax(-float("inf"), 0.0, z, 0)
     z_sum, weight_sum = _weighted_sums(z, class_weight, lane, classes)  # which only smoothing reads
     if LONG:
         for start in range(BLOCK, stride, BLOCK):
-            tile, _tile_slope = _linear_logits(product, bias, softcap, start + lane, classes, stride)
+            tile, _tile_slope = linear_logits(product, bias, softcap, start + lane, classes, stride)
             top, total = accumulate_softmax(top, total, tile, 0)
             if smoothing is not None:
                 of_z, of_weights = _weighted_sums(tile, class_weight, start + lane, classes)
@@ -146,7 +146,7 @@ def softmax_loss_kernel(
         if LONG:
             for back in range(BLOCK, stride, BLOCK):  # backwards, so that what was read last is still cached
                 column = (stride - 1) // BLOCK * BLOCK + BLOCK - back + lane
-                tile, tile_slope = _linear_logits(product, bias, softcap, column, classes, stride)
+                tile, tile_slope = linear_logits(product, bias, softcap, column, classes, stride)
                 d_tile = _softmax_gradient(tile, top, factor, floor, class_weight, column, classes)
                 tl.store(product + column, d_tile * tile_slope, column < stride)
         d_z = _softmax_gradient(z, top, factor, floor, class_weight, lane, classes)
@@ -157,7 +157,7 @@ def softmax_loss_kernel(
 
 
 @triton.jit
-def _sigmoid(z: tl.tensor) -> tuple:
+def sigmoid(z: tl.tensor) -> tuple:
     """σ(z), and log(1 + exp(−|z|)) as the series of 2·atanh(s), which keeps the digits of a small one."""
     e = tl.exp(-tl.abs(z))
     s = e / (2 + e)
@@ -175,15 +175,15 @@ def binary_loss_kernel(
     product += tl.program_id(0).to(tl.int64) * stride
     row, k = first_row + tl.program_id(0).to(tl.int64), tl.arange(0, LABELS)
     label, labelled, scores, first, class_score = _labels(target, score, row, width, classes, ignore_index, k)
-    label_z, _label_slope = _linear_logits(product, bias, None, label, classes, stride)
+    label_z, _label_slope = linear_logits(product, bias, None, label, classes, stride)
     tl.debug_barrier()  # every thread has read the labels' logits
 
     # softplus(z) is max(z, 0) plus a remainder. They are summed apart, since the labels' terms cancel the first.
     positive, remainder = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, stride, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        z, _slope = _linear_logits(product, bias, None, column, classes, stride)
-        probability, logarithm = _sigmoid(z)
+        z, _slope = linear_logits(product, bias, None, column, classes, stride)
+        probability, logarithm = sigmoid(z)
         positive += tl.where(z > 0, z, 0.0)
         remainder += logarithm
         if GRADIENT:
@@ -193,7 +193,7 @@ def binary_loss_kernel(
     tl.store(counts + row, 1.0)
     _store_partials(partials, row, width, k, 0.0, nll, 0.0)
     if GRADIENT:
-        label_probability, _label_logarithm = _sigmoid(label_z)
+        label_probability, _label_logarithm = sigmoid(label_z)
         tl.debug_barrier()
         tl.store(product + label, label_probability - class_score, labelled & (first == k))
 
@@ -233,7 +233,32 @@ def _nearest_center(product: tl.tensor, column: tl.tensor, live: tl.tensor, CENT
 
 
 @triton.jit
-def _store_at_center(
+def _exact_nearest_center(
+    x: tl.tensor, weight: tl.tensor, features: int, label: tl.tensor, labelled: tl.tensor, CENTERS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """As `_nearest_center`, from the product's factors. Near 1, a half-precision cosine has lost the angle."""
+    cosine, center = tl.zeros(label.shape, tl.float32), tl.zeros_like(label)
+    for j in tl.static_range(CENTERS):
+        rows = weight + (label.to(tl.int64) * CENTERS + j)[:, None] * features
+        xw, xx, ww = tl.zeros_like(cosine), 0.0, tl.zeros_like(cosine)
+        for start in range(0, features, STEP):
+            i = start + tl.arange(0, STEP)
+            left = tl.load(x + i, i < features, other=0.0).to(tl.float32)
+            right = tl.load(rows + i[None, :], labelled[:, None] & (i < features)[None, :], other=0.0).to(tl.float32)
+            xw, xx, ww = (
+                xw + tl.sum(left[None, :] * right, 1),
+                xx + tl.sum(left * left, 0),
+                ww + tl.sum(right * right, 1),
+            )
+        other = xw / tl.sqrt_rn(tl.where(xx * ww == 0, 1.0, xx * ww))  # rounding has moved the lengths off 1
+        nearer = (other > cosine) | (other != other) | (j == 0)
+        cosine, center = tl.where(nearer, other, cosine), tl.where(nearer, j, center)
+    return cosine, center
+
+
+@triton.jit
+def store_at_center(
     product: tl.tensor, column: tl.tensor, live: tl.tensor, value: tl.tensor, center: tl.tensor, CENTERS: tl.constexpr
 ) -> None:
     for j in tl.static_range(CENTERS):
@@ -241,7 +266,7 @@ def _store_at_center(
 
 
 @triton.jit
-def _class_margins(
+def class_margins(
     table: tl.tensor, fixed_margin: float, seed: tl.tensor, noise_std: float, row: tl.tensor, column: tl.tensor,
     classes: int, CHECK: tl.constexpr, FAST: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -256,7 +281,7 @@ def _class_margins(
 
 
 @triton.jit
-def _margin_logits(
+def margin_logits(
     product: tl.tensor, margin: tl.tensor, scale: float, column: tl.tensor, classes: int, extent: int,
     KIND: tl.constexpr, CENTERS: tl.constexpr, FAST: tl.constexpr,
 ) -> tuple:  # fmt: skip
@@ -267,13 +292,13 @@ def _margin_logits(
     return tl.where(shown, scale * value, -float("inf")), scale * d_cosine, value, center
 
 
-@kernel(aligned=["classes", "stride"], checked=True)
+@kernel(aligned=["classes", "stride", "features"], checked=True)
 def margin_loss_kernel(
     product: tl.tensor, target: tl.tensor, score: tl.tensor, losses: tl.tensor, counts: tl.tensor, partials: tl.tensor,
     first_row: int, classes: int, stride: int, width: int, ignore_index: tl.int64,
     class_margin: tl.tensor, fixed_class_margin: float, group: tl.tensor, groups: int, seed: tl.tensor,
     noise_std: float, target_margin: tl.tensor, fixed_target_margin: float, blend: tl.tensor, fixed_blend: float,
-    scale: tl.tensor, fixed_scale: float,
+    scale: tl.tensor, fixed_scale: float, x: tl.tensor, weight: tl.tensor, features: int,
     KIND: tl.constexpr, CLASS_KIND: tl.constexpr, CENTERS: tl.constexpr, GRADIENT: tl.constexpr, LONG: tl.constexpr,
     LABELS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -295,8 +320,13 @@ def margin_loss_kernel(
     if target_margin is not None:
         require_radians(tl.load(target_margin + row * width + k, labelled, other=0.0).to(tl.float32))
         aim = tl.load(target_margin + row * width + first, labelled, other=0.0).to(tl.float32)
-    label_margin = _class_margins(class_margin, fixed_class_margin, seed, noise_std, row, label, classes, False, FAST)
-    label_cosine, label_center = _nearest_center(product, label, labelled, CENTERS)
+    label_margin = class_margins(class_margin, fixed_class_margin, seed, noise_std, row, label, classes, False, FAST)
+    if FAST:
+        x += tl.program_id(0).to(tl.int64) * features
+        STEP: tl.constexpr = (BLOCK + LABELS - 1) // LABELS
+        label_cosine, label_center = _exact_nearest_center(x, weight, features, label, labelled, CENTERS, STEP)
+    else:
+        label_cosine, label_center = _nearest_center(product, label, labelled, CENTERS)
     label_value, by_cosine, by_margin = shift(label_cosine, (1 - share) * label_margin + share * aim, KIND, False)
     top, total = accumulate_softmax(-float("inf"), 0.0, tl.where(leading, s * label_value, -float("inf")), 0)
     tl.debug_barrier()
@@ -304,14 +334,14 @@ def margin_loss_kernel(
         tl.store(product + label * CENTERS + j, tl.full([LABELS], -float("inf"), tl.float32), leading)
     tl.debug_barrier()
 
-    margin = _class_margins(class_margin, fixed_class_margin, seed, noise_std, row, lane, classes, True, FAST)
-    z, slope, value, center = _margin_logits(product, margin, s, lane, classes, extent, CLASS_KIND, CENTERS, FAST)
+    margin = class_margins(class_margin, fixed_class_margin, seed, noise_std, row, lane, classes, True, FAST)
+    z, slope, value, center = margin_logits(product, margin, s, lane, classes, extent, CLASS_KIND, CENTERS, FAST)
     top, total = accumulate_softmax(top, total, z, 0)
     if LONG:
         for start in range(BLOCK, extent, BLOCK):
             column = start + lane
-            m = _class_margins(class_margin, fixed_class_margin, seed, noise_std, row, column, classes, True, FAST)
-            tile = _margin_logits(product, m, s, column, classes, extent, CLASS_KIND, CENTERS, FAST)[0]
+            m = class_margins(class_margin, fixed_class_margin, seed, noise_std, row, column, classes, True, FAST)
+            tile = margin_logits(product, m, s, column, classes, extent, CLASS_KIND, CENTERS, FAST)[0]
             top, total = accumulate_softmax(top, total, tile, 0)
     nll = tl.where(labelled, top - s * label_value + tl.log(total), 0.0)
     tl.store(losses + row, _weighted(nll, scores))
@@ -322,23 +352,23 @@ def margin_loss_kernel(
     d_scale = tl.sum(d_label * label_value, 0)
     if GRADIENT:
         d_z = tl.exp(z - top) * factor
-        _store_at_center(product, lane, lane < extent, d_z * slope, center, CENTERS)
+        store_at_center(product, lane, lane < extent, d_z * slope, center, CENTERS)
         if scale is not None:
             d_scale += tl.sum(d_z * value, 0)
         if LONG:
             for back in range(BLOCK, extent, BLOCK):  # backwards, so that what was read last is still cached
                 column = (extent - 1) // BLOCK * BLOCK + BLOCK - back + lane
-                m = _class_margins(class_margin, fixed_class_margin, seed, noise_std, row, column, classes, False, FAST)
-                tile, by_tile, shifted, nearest = _margin_logits(
+                m = class_margins(class_margin, fixed_class_margin, seed, noise_std, row, column, classes, False, FAST)
+                tile, by_tile, shifted, nearest = margin_logits(
                     product, m, s, column, classes, extent, CLASS_KIND, CENTERS, FAST
                 )
                 d_tile = tl.exp(tile - top) * factor
-                _store_at_center(product, column, column < extent, d_tile * by_tile, nearest, CENTERS)
+                store_at_center(product, column, column < extent, d_tile * by_tile, nearest, CENTERS)
                 if scale is not None:
                     d_scale += tl.sum(d_tile * shifted, 0)
         if CENTERS > 1:  # the tiles stop at the last class, before the row's padding
             padding = classes * CENTERS + tl.arange(0, 16)
             tl.store(product + padding, tl.zeros([16], tl.float32), padding < stride)
         tl.debug_barrier()
-        _store_at_center(product, label, leading, d_label * s * by_cosine, label_center, CENTERS)
+        store_at_center(product, label, leading, d_label * s * by_cosine, label_center, CENTERS)
     _store_partials(partials, row, width, k, d_scale, nll, d_label * s * by_margin * share)

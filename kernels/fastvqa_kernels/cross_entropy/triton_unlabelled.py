@@ -16,7 +16,7 @@ from .chunked import chunks, kept_rows
 from .rows import ANGULAR, LossArgs
 from .spans import Span, Sums
 from .triton import row_length
-from .triton_rows import _class_margins, _class_weights, _linear_logits, _margin_logits, _sigmoid, _store_at_center
+from .triton_rows import class_margins, class_weights, linear_logits, margin_logits, sigmoid, store_at_center
 
 
 @triton.jit
@@ -55,23 +55,23 @@ def unlabelled_kernel(
         column = start + tl.arange(0, BLOCK)
         index = first_class + column
         if KIND == "softmax" or KIND == "binary":
-            z, slope = _linear_logits(product + at, bias, softcap, column, classes, stride)
+            z, slope = linear_logits(product + at, bias, softcap, column, classes, stride)
             value, center = z, tl.zeros_like(column)
         else:
-            margin = _class_margins(
+            margin = class_margins(
                 class_margin, fixed_class_margin, seed, noise_std, row % noise_rows, index, last_class, False, FAST
             )
-            z, slope, value, center = _margin_logits(
+            z, slope, value, center = margin_logits(
                 product + at, margin, s, column, classes, extent, KIND, CENTERS, FAST
             )
         shown = (column < classes) & ~_is_labelled(target + row * width, width, index)
-        weights = _class_weights(class_weight, index, last_class) if SUMS_LOGITS else 0.0
+        weights = class_weights(class_weight, index, last_class) if SUMS_LOGITS else 0.0
         if SUMS_LOGITS:
             logit_sum += tl.sum(tl.where(shown, weights * z, 0.0), 0)
         z = tl.where(shown, z, -float("inf"))
 
         if KIND == "binary":
-            term, remainder = _sigmoid(z)
+            term, remainder = sigmoid(z)
             total += tl.sum(tl.where(z > 0, z, 0.0) + remainder, 0)
         else:
             old_top = top
@@ -83,7 +83,7 @@ def unlabelled_kernel(
                 by_scale = by_scale * tl.exp(old_top - origin) + tl.sum(term * value, 0)
         if upstream is not None:
             d_z = d_total * term + d_logit_sum * weights
-            _store_at_center(gradient + at, column, column < extent, tl.where(shown, d_z * slope, 0.0), center, CENTERS)
+            store_at_center(gradient + at, column, column < extent, tl.where(shown, d_z * slope, 0.0), center, CENTERS)
 
     if upstream is None:
         tl.store(out + row, top)
