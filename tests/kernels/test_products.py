@@ -1,4 +1,4 @@
-"""The routes of a float32 product on a CPU. Each is forced here, whatever the processor."""
+"""The routes of a product. Each is forced here, whatever the processor."""
 
 import re
 from pathlib import Path
@@ -11,6 +11,7 @@ import fastvqa_kernels as fk
 from fastvqa_kernels._core import memory, products
 
 from . import oracle
+from .dry_run import dry_run
 
 AMD, AMD_AVX512, INTEL = ("AMD EPYC", False), ("AMD EPYC", True), ("Intel Xeon", True)
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -55,6 +56,23 @@ def test_the_fused_heads_through_onednn(monkeypatch, chunk_bytes):
         [torch.randn(2, 50, 9), torch.randn(2, 9, 130) / 3, torch.randn(2, 130, 37) / 11],
     )
     assert len(calls) >= 12  # both products of both members, and their gradients
+
+
+@pytest.mark.parametrize("fused", ["triton"], indirect=True)
+def test_linear_with_padded_outputs(fused):
+    inputs = [torch.randn(3, 5, 16), torch.randn(131, 16), torch.randn(131)]
+    oracle.assert_as_exact_as_torch(fk.linear, F.linear, inputs)
+    assert fk.linear(*inputs[:2]).is_contiguous()
+
+
+def test_linear_meets_the_alignment_of_cublas(dtype):
+    def unaligned(linear):
+        x, weight, bias = (torch.ones(size, dtype=dtype, requires_grad=True) for size in [(8, 16), (131, 16), 131])
+        with dry_run() as trace:
+            linear(x, weight, bias).square().sum().backward()
+        return len(trace.unaligned)
+
+    assert (unaligned(F.linear), unaligned(fk.linear)) == (3, 0)
 
 
 def is_advised(tensor):

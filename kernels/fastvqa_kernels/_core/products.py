@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .arguments import holds
-from .backends import fused_on_cpu
+from .backends import forced_backend, fused_on_cpu
 from .memory import HUGE_FROM, empty
 from .registration import Gradients, Saved, differentiate, operator
 from .torch_private import compile_time, onednn_linear
 
 ONEDNN_FROM = 1 << 23  # multiply-adds; below this, oneDNN's cost per call outweighs its rate
+PADDED_FROM = 128  # outputs; on a GPU, a narrower product is too small to repay the copies that align it
 
 
 @cache
@@ -123,8 +124,21 @@ def _product_backward(saved: Saved, grad_output: Tensor) -> Gradients:
 differentiate(_product, _product_backward, lambda a, b, bias: F.linear(a, b.T, bias))
 
 
+def _aligned_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """cuBLAS keeps its fast kernels for rows of whole multiples of 16 bytes, so the products get a few more outputs."""
+    outputs = weight.shape[0]
+    padding = -outputs % (16 // product_dtype(x, weight).itemsize)
+    is_layer = weight.dim() == 2 and (bias is None or bias.shape == (outputs,))
+    if is_layer and holds(outputs >= PADDED_FROM) and holds(padding > 0):
+        bias = None if bias is None else F.pad(bias, (0, padding))
+        return F.linear(x, F.pad(weight, (0, 0, 0, padding)), bias)[..., :outputs].contiguous()
+    return F.linear(x, weight, bias)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear, through the faster of the CPU libraries that torch ships, and onto huge pages if it is large."""
+    """F.linear. On a CPU it takes the faster of torch's libraries, and huge pages. On a GPU it aligns the outputs."""
+    if forced_backend() == "triton" or (x.is_cuda and not forced_backend()):
+        return _aligned_linear(x, weight, bias)
     plain = not torch.is_autocast_enabled("cpu") and weight.dtype == x.dtype
     large = x.dtype == torch.float32 and holds(4 * math.prod(x.shape[:-1]) * weight.shape[0] >= HUGE_FROM)
     if plain and (large or suits_onednn(x, weight.shape[0])) and fused_on_cpu(x):
