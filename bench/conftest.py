@@ -15,6 +15,7 @@ from .tables import summary_lines
 RESULTS = pytest.StashKey[list]()
 SECONDS_PER_RACE = 2.5
 SECONDS_PER_TURN = 0.03  # a short job repeats for this long, so that what ran before it does not decide its time
+SECONDS_ALONE = 0.2  # for the figure that stands in the file until the race is over
 SLOW = 0.25  # seconds; such a job gets the fewest rounds, and its memory is measured in the first of them
 
 
@@ -32,6 +33,10 @@ def save(config):
         write_json(path, {"machine": measure.machine(), "results": config.stash[RESULTS]})
 
 
+def repeats_in(budget, seconds):
+    return max(1, min(200, int(budget / seconds)))
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
@@ -44,11 +49,15 @@ def race(benchmark, request):
         """`floors` are parts of the work that nobody can skip. `flops` or `traffic` in bytes sets the limit."""
         jobs = {"fastvqa": ours, **rivals}
         row = {"name": name, "size": size, "dtype": str(dtype).removeprefix("torch.")}
-        benchmark.group = name
+        benchmark.group, results = name, request.config.stash[RESULTS]
         peaks, broken = row.setdefault("peak_bytes", {}), {}
         if timed:
             everyone = {**jobs, **(floors or {})}
             first = {"fastvqa": measure.seconds(ours)}  # compiles
+            if measure.DEVICE == "cuda":  # a rival may compile until the time limit, or leave the device unusable
+                row["seconds"] = {"fastvqa": measure.seconds(ours, repeats_in(SECONDS_ALONE, measure.seconds(ours)))}
+                results.append(row)
+                save(request.config)
             for who in list(everyone)[1:]:
                 try:
                     first[who] = measure.seconds(everyone[who])
@@ -60,7 +69,7 @@ def race(benchmark, request):
             if not slow:
                 peaks |= {who: measure.peak_bytes(job) for who, job in jobs.items()}
                 first = {who: measure.seconds(job) for who, job in everyone.items()}
-            repeats = {who: max(1, min(200, int(SECONDS_PER_TURN / seconds))) for who, seconds in first.items()}
+            repeats = {who: repeats_in(SECONDS_PER_TURN, seconds) for who, seconds in first.items()}
             rounds = max(3, min(41, int(SECONDS_PER_RACE / sum(first[who] * repeats[who] for who in first))))
             times = {who: [] for who in first}
 
@@ -90,7 +99,8 @@ def race(benchmark, request):
         else:
             peaks["fastvqa"] = benchmark.pedantic(lambda: measure.peak_bytes(ours), rounds=1)
             peaks |= {who: measure.peak_bytes(job) for who, job in rivals.items()}
-        request.config.stash[RESULTS].append(row)
+        if row not in results:
+            results.append(row)
         save(request.config)  # before the profiler, which not every machine allows
         if timed and measure.DEVICE == "cuda":
             row["on_device"] = {who: measure.on_device(job) for who, job in jobs.items()}

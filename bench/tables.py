@@ -57,6 +57,11 @@ def _best_rival(values: dict[str, Any]) -> Any:
     return min(value for who, value in values.items() if who != "fastvqa")
 
 
+def _raced(row: Row) -> bool:
+    """A race that was cut short leaves only our own time."""
+    return len(row.get("seconds", {})) > 1
+
+
 def speedup(row: Row) -> float:
     return _best_rival(row["seconds"]) / row["seconds"]["fastvqa"]
 
@@ -74,10 +79,9 @@ def summary_lines(rows: list[Row]) -> list[str]:
         line = [row["name"], f"{row['size']} {row['dtype']}".removesuffix(" float32")]
         line += [_ms(seconds.get(who)) for who in ("fastvqa", "eager", "compiled")]
         line.append(", ".join(f"{who} {_ms(s)}" for who, s in (others | row.get("floor_seconds", {})).items()))
-        line += [f"{speedup(row):.2f}×", f"{row['share_of_limit']:.0%} {row['limit']}"] if seconds else ["", ""]
-        line.append(
-            "" if peaks["fastvqa"] is None else f"{peaks['fastvqa'] / 1e6:.0f} / {_best_rival(peaks) / 1e6:.0f}"
-        )
+        line += [f"{speedup(row):.2f}×", f"{row['share_of_limit']:.0%} {row['limit']}"] if _raced(row) else ["", ""]
+        has_peaks = len(peaks) > 1 and peaks["fastvqa"] is not None
+        line.append(f"{peaks['fastvqa'] / 1e6:.0f} / {_best_rival(peaks) / 1e6:.0f}" if has_peaks else "")
         cells.append(line + [_on_device(row)] * on_gpu)
     return table([*header, "Peak MB, ours / best"] + ["Device ms (launches)"] * on_gpu, cells)
 
@@ -86,7 +90,7 @@ def headline_lines(rows: list[Row]) -> list[str]:
     cells = []
     for description, name, size in HEADLINES:
         row = next((row for row in rows if row["name"] == name and row["size"].startswith(size)), None)
-        if row is not None:
+        if row is not None and _raced(row):
             times = [_ms(row["seconds"]["fastvqa"]), _ms(_best_rival(row["seconds"]))]
             limit = f"{row['share_of_limit']:.0%} {row['limit']}"
             cells.append([description, row["size"], *times, f"{speedup(row):.2f}×", limit])
@@ -96,7 +100,7 @@ def headline_lines(rows: list[Row]) -> list[str]:
 def plot(rows: list[Row], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    timed = [row for row in reversed(rows) if "seconds" in row]
+    timed = [row for row in reversed(rows) if _raced(row)]
     figure = Figure(figsize=(9, 1 + 0.22 * len(timed)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{row['name']}, {row['size']} {row['dtype']}".removesuffix(" float32") for row in timed]

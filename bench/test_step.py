@@ -3,6 +3,7 @@
 Our step also gathers its batch from resident features. The rivals are handed theirs ready-made.
 """
 
+from functools import cache
 from itertools import count
 
 import pytest
@@ -41,6 +42,12 @@ def forward_flops(model, batch):
     return 2 * len(model.members) * keys, 2 * len(model.members) * rest
 
 
+def in_a_graph(job):
+    """It is captured at its first call, within the race, so that a failure costs only its own figure."""
+    captured = cache(lambda: capture([job], lambda: None)[0])
+    return lambda: captured()()
+
+
 def plain_steps(model, batch):
     def step_of(plain):
         def job():
@@ -53,9 +60,8 @@ def plain_steps(model, batch):
     rivals = {"eager": step_of(Plain(model)), "compiled": step_of(Plain(model, compiled=True))}
     if DEVICE == "cuda":
         for name in list(rivals):
-            job = step_of(Plain(model, compiled=name == "compiled", capturable=True))
-            (replay,) = capture([job], lambda: None)
-            rivals[f"{name} in a graph"] = lambda replay=replay, owner_of_the_weights=job: replay()
+            plain = Plain(model, compiled=name == "compiled", capturable=True)
+            rivals[f"{name} in a graph"] = in_a_graph(step_of(plain))
     return rivals
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bench import gpu, gpu_report
+from bench import gpu, gpu_report, tables
 
 from .support import python
 
@@ -128,6 +128,20 @@ def test_a_rival_that_fails_costs_only_its_own_figure(tmp_path):
     (row,) = json.loads((tmp_path / "rows.json").read_text())["results"]
     assert list(row["seconds"]) == ["fastvqa", "eager"]
     assert done.returncode == 1 and "the row lacks Liger" in done.stdout and "ZeroDivisionError" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_rival_that_ends_the_process_leaves_our_own_time_on_a_gpu(tmp_path):
+    (tmp_path / "test_race.py").write_text(
+        "import os, bench.measure as measure\n"
+        "machine = measure.machine()\n"
+        "measure.DEVICE, measure._wait, measure.machine = 'cuda', list, lambda: machine\n"
+        "def test_it(race): race('job', 'small', list, {'eager': lambda: os._exit(7)}, traffic=64)"
+    )
+    done = python(*gpu.PYTEST.split(), "-p", "bench.conftest", "--results=rows.json", check=False, cwd=tmp_path)
+    (row,) = json.loads((tmp_path / "rows.json").read_text())["results"]
+    assert done.returncode == 7 and list(row["seconds"]) == ["fastvqa"]
+    assert tables.summary_lines([row])[-1].startswith("| job | small | ")
 
 
 @pytest.mark.slow
