@@ -76,15 +76,25 @@ def test_a_t4_leaves_only_the_products_to_the_library(method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["baseline", "adavqa", "rmlvqa", "glen"])  # focal's head is a plain linear layer
-def test_every_product_of_a_step_is_aligned(method):
-    assert not traces(method)[0].unaligned
+@pytest.mark.parametrize("method", METHODS)
+def test_every_product_of_a_step_and_of_the_evaluation_is_aligned(method):
+    step, evaluation = traces(method)
+    assert not step.unaligned
+    assert method == "glen" or not evaluation.unaligned  # its search tries ranks that are no multiple of 16 bytes
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "most"), [("baseline", 24), ("rmlvqa", 33), ("glen", 30)])
 def test_a_run_takes_few_builds(method, most):
     assert len(distinct_builds(*traces(method))) <= most
+
+
+@pytest.mark.slow
+def test_the_check_and_the_report_add_two_builds():
+    from .count_builds import builds_of_a_run  # which needs Triton
+
+    builds = builds_of_a_run("--method", "baseline", "--epochs", "1")
+    assert len(builds) == 18 and builds.total() <= 26, builds
 
 
 @pytest.mark.parametrize("method", ["baseline", "rmlvqa", "glen"])

@@ -90,8 +90,8 @@ def triton_multiplies(device: torch.device) -> bool:
 def compile_ahead(run: Callable[[], object]) -> None:
     """Compiles, side by side, the Triton kernels that `run` launches. Without Triton, `run` is not called.
 
-    The rest of `run` takes place as usual, but those kernels are skipped and their outputs are zero. So discard what
-    it computes.
+    The rest of `run` takes place as usual, but those kernels are skipped: their results are zero, and their gradients
+    are uninitialised memory. So discard what it computes, and let no optimiser apply it.
     """
     if why_unavailable("triton", "cuda") is None:
         from . import triton_launch

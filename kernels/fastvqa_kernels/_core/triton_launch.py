@@ -89,7 +89,10 @@ def kernel(
 
 
 class _ZeroedAllocations(TorchFunctionMode):
-    """What a skipped kernel leaves unwritten reads as 0, which is in range for any index or probability."""
+    """What a skipped kernel leaves unwritten reads as 0, which is in range for any index or probability.
+
+    A backward pass runs outside this mode, as `backward` is itself one of the functions that it wraps.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
