@@ -34,21 +34,27 @@ def snapshot(optimiser):
     return [tensor.detach().clone() for tensor in (*optimiser.working, *moments)]
 
 
-@pytest.mark.parametrize(("rule", "clip"), [("adamax", 0.25), ("adamw", 20.0), ("adamw", 0.0)])
-def test_it_steps_as_torch_does(backend, dtype, rule, clip):
+@pytest.mark.parametrize(
+    ("rule", "clip", "betas"),
+    [("adamax", 0.25, (0.9, 0.999)), ("adamw", 20.0, (0.8, 0.98)), ("adamw", 0.0, (0.0, 0.5))],
+)
+def test_it_steps_as_torch_does(backend, dtype, rule, clip, betas, monkeypatch):
+    monkeypatch.setattr("fastvqa_kernels.adamax.reference._BLOCKS_AT_ONCE", 3)
     weights = new_weights()
     twins = [
         w._replace(parameter=w.parameter.double().requires_grad_(), gain=w.gain and w.gain.double().requires_grad_())
         for w in weights
     ]
-    ours = fk.FusedOptimiser(weights, torch.tensor(SCHEDULE), rule=rule, dtype=dtype, clip=clip, loss_scaling=True)
+    ours = fk.FusedOptimiser(
+        weights, torch.tensor(SCHEDULE), rule=rule, betas=betas, dtype=dtype, clip=clip, loss_scaling=True
+    )
     ours.counters["scale"].fill_(64)
     groups = [
         {"params": [tensor], "lr": w.lr, "weight_decay": w.weight_decay * (rule == "adamw" and tensor is w.parameter)}
         for w in twins
         for tensor in tensors_of(w)
     ]
-    theirs = (torch.optim.Adamax if rule == "adamax" else torch.optim.AdamW)(groups)
+    theirs = (torch.optim.Adamax if rule == "adamax" else torch.optim.AdamW)(groups, betas=betas)
     schedule = torch.optim.lr_scheduler.LambdaLR(theirs, lambda step: SCHEDULE[min(step, 2)])
     for _ in range(4):
         gradients = random_gradients(ours)
@@ -103,6 +109,15 @@ def test_a_refresh_gives_the_bits_that_a_step_left(backend, dtype):
     optimiser.refresh()
     torch.testing.assert_close(snapshot(optimiser), before, rtol=0, atol=0)
     assert optimiser.progress.item() == progress
+
+
+def test_gradients_can_add_up_in_the_flat_buffer(backend):
+    optimiser = fk.FusedOptimiser(new_weights(), torch.ones(1))
+    gradients = random_gradients(optimiser)
+    for weight, place, gradient in zip(optimiser.working, optimiser.gradients, gradients, strict=True):
+        weight.grad = place
+        (weight * gradient).sum().backward()
+    assert torch.equal(optimiser.gradient.clone(), optimiser.flatten(gradients))
 
 
 def test_bad_arguments_are_named():

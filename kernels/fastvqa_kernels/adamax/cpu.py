@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._core.native import cpu, readable
 from . import reference
-from .state import BETA1, BETA2, EPSILON, State
+from .state import EPSILON, State
 
 
 def adamax(
@@ -22,7 +22,7 @@ def apply_factors(state: State, gradient: Tensor) -> None:
     working, normalised = readable(state.working), state.normalised_blocks
     cpu.update_blocks.default(
         state.master, state.mean, state.second, readable(gradient), working, state.owner, state.factors,
-        state.block_sums[2], normalised, state.adamw, BETA1, BETA2, EPSILON,
+        state.block_sums[2], normalised, state.adamw, *state.betas, EPSILON,
     )  # fmt: skip
     state.sums[2] = reference.by_tensor(state, state.block_sums[2])
     stretch = (state.gains[0] / state.sums[2].sqrt())[state.owner[:normalised]]

@@ -26,6 +26,7 @@ class FusedOptimiser:
 
     The model computes with `working`, and `step` takes their gradients. The parameters keep their shapes and stay
     current, but move into one buffer. After writing to them or to the counters, call `refresh`.
+    `gradients` are each working weight's place in the flat `gradient`: as `.grad`, they spare the copy of `flatten`.
     """
 
     def __init__(
@@ -34,34 +35,37 @@ class FusedOptimiser:
         schedule: Tensor,  # [steps]: multiplies the learning rates; past its end, the last entry holds
         *,
         rule: str = "adamax",
+        betas: tuple[float, float] = (0.9, 0.999),
         dtype: torch.dtype = torch.float32,  # of the working weights
         clip: float = 0.0,
         loss_scaling: bool = False,
     ) -> None:
-        _check(weights, schedule, rule, dtype, clip)
+        _check(weights, schedule, rule, betas, dtype, clip)
+        self.betas = float(betas[0]), float(betas[1])
         self.backend = choose(*(weight.parameter for weight in weights))
         self._order = sorted(range(len(weights)), key=lambda index: weights[index].gain is None)
         in_order = [weights[index] for index in self._order]
-        self._state = state = _allocate(in_order, schedule, dtype, float(clip), rule == "adamw", loss_scaling)
+        self._state = state = _allocate(in_order, schedule, dtype, float(clip), rule, self.betas, loss_scaling)
         self.counters = dict(zip(COUNTERS, state.counters, strict=True))
         self.counters |= {"scale": state.scale, "loss_sum": state.loss_sum}
         self.progress = state.progress
         self.moments: dict[Tensor, tuple[Tensor, Tensor]] = {}  # of each parameter and gain
 
-        working, zeros = {}, state.working.new_zeros(BLOCK)
+        self.gradient = torch.zeros_like(state.master, dtype=dtype).view(-1)
+        working, gradients, zeros = {}, {}, state.working.new_zeros(BLOCK)
         self._padding = [zeros[: -weight.parameter.numel() % BLOCK] for weight in in_order]
         for index, (weight, block) in enumerate(zip(in_order, state.first_block.tolist(), strict=False)):
             computed_with = state.working if block < len(state.working) else state.master
-            master, mean, second, view = (
+            master, mean, second, view, gradients[weight.parameter] = (
                 buffer[block:].view(-1)[: weight.parameter.numel()].view_as(weight.parameter)
-                for buffer in (state.master, state.mean, state.second, computed_with)
+                for buffer in (state.master, state.mean, state.second, computed_with, self.gradient.view(-1, BLOCK))
             )
             self._adopt(weight.parameter, master, mean, second)
             if weight.gain is not None:
                 self._adopt(weight.gain, *(row[index].view_as(weight.gain) for row in state.gains))
             working[weight.parameter] = nn.Parameter(view)
         self.working = [working[weight.parameter] for weight in weights]
-        self._gradient = torch.empty_like(state.master, dtype=dtype).view(-1)
+        self.gradients = [gradients[weight.parameter] for weight in weights]
         self.refresh()
 
     def _adopt(self, parameter: Tensor, master: Tensor, mean: Tensor, second: Tensor) -> None:
@@ -75,7 +79,7 @@ class FusedOptimiser:
         pieces = []
         for index, padding in zip(self._order, self._padding, strict=True):
             pieces += [gradients[index].reshape(-1), padding]
-        return torch.cat(pieces, out=self._gradient)
+        return torch.cat(pieces, out=self.gradient)
 
     @torch.no_grad()
     def step(self, gradient: Tensor, loss: Tensor) -> None:
@@ -84,7 +88,7 @@ class FusedOptimiser:
         The mean of `loss` is added to `counters["loss_sum"]`. While `counters["held"]` is not 0, steps are skipped.
         """
         state = self._state
-        if gradient.shape != self._gradient.shape or gradient.dtype not in (self._gradient.dtype, torch.float32):
+        if gradient.shape != self.gradient.shape or gradient.dtype not in (self.gradient.dtype, torch.float32):
             raise ValueError("gradient must be what flatten gave, or a sum of those in float32")
         if gradient.device != state.master.device or loss.device != state.master.device:
             raise ValueError(f"gradient and loss must be on {state.master.device}")
@@ -97,10 +101,14 @@ class FusedOptimiser:
         state = self._state
         state.progress.copy_(self.counters["step"].double() / len(state.schedule))
         state.factors.zero_()
-        implementation("adamax", self.backend).apply_factors(state, self._gradient.view(-1, BLOCK))
+        implementation("adamax", self.backend).apply_factors(state, self.gradient.view(-1, BLOCK))
 
 
-def _check(weights: Sequence[Weight], schedule: Tensor, rule: str, dtype: torch.dtype, clip: float) -> None:
+def _check(
+    weights: Sequence[Weight], schedule: Tensor, rule: str, betas: tuple[float, float], dtype: torch.dtype, clip: float
+) -> None:
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"betas must be two numbers of at least 0 and below 1, got {betas}")
     if rule not in ("adamax", "adamw"):
         raise ValueError(f"rule must be 'adamax' or 'adamw', got {rule!r}")
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -120,8 +128,15 @@ def _check(weights: Sequence[Weight], schedule: Tensor, rule: str, dtype: torch.
 
 
 def _allocate(
-    weights: Sequence[Weight], schedule: Tensor, dtype: torch.dtype, clip: float, adamw: bool, loss_scaling: bool
+    weights: Sequence[Weight],
+    schedule: Tensor,
+    dtype: torch.dtype,
+    clip: float,
+    rule: str,
+    betas: tuple[float, float],
+    loss_scaling: bool,
 ) -> State:
+    adamw = rule == "adamw"
     sizes = [-(-weight.parameter.numel() // BLOCK) for weight in weights]
     blocks, normalised = sum(sizes), sum(size for size, w in zip(sizes, weights, strict=True) if w.gain is not None)
     groups = list(dict.fromkeys(weight.clip_group for weight in weights if weight.clip_group is not None))
@@ -151,5 +166,6 @@ def _allocate(
             clip_groups=len(groups),
             clip=clip,
             adamw=adamw,
+            betas=betas,
             loss_scaling=loss_scaling,
         )

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from .state import BETA1, BETA2, EPSILON, GROW_AFTER, HIGHEST_SCALE, LOWEST_SCALE, State
+from .state import EPSILON, GROW_AFTER, HIGHEST_SCALE, LOWEST_SCALE, State
+
+_BLOCKS_AT_ONCE = 4096
 
 
 def adamax(
@@ -18,14 +20,15 @@ def adamax(
 
 def _update(
     value: Tensor, mean: Tensor, second: Tensor, gradient: Tensor, step_size: Tensor, kept: Tensor | float,
-    correction: Tensor, proceed: Tensor, adamw: bool,
+    correction: Tensor, proceed: Tensor, state: State,
 ) -> None:  # fmt: skip
-    mean.copy_(torch.where(proceed, BETA1 * mean + (1 - BETA1) * gradient, mean))
-    if adamw:
-        second.copy_(torch.where(proceed, BETA2 * second + (1 - BETA2) * gradient**2, second))
+    beta1, beta2 = state.betas
+    mean.copy_(torch.where(proceed, beta1 * mean + (1 - beta1) * gradient, mean))
+    if state.adamw:
+        second.copy_(torch.where(proceed, beta2 * second + (1 - beta2) * gradient**2, second))
     else:
-        second.copy_(torch.where(proceed, torch.maximum(BETA2 * second, gradient.abs() + EPSILON), second))
-    divisor = second.sqrt() * correction + EPSILON if adamw else second
+        second.copy_(torch.where(proceed, torch.maximum(beta2 * second, gradient.abs() + EPSILON), second))
+    divisor = second.sqrt() * correction + EPSILON if state.adamw else second
     value.copy_(torch.where(proceed, kept * value - step_size * mean / divisor, value))
 
 
@@ -51,9 +54,9 @@ def choose_factors(state: State, loss: Tensor) -> None:
         norm = ((clip_group[:, None] == clip_group) * squares).sum(1).sqrt() * grad_scale
         grad_scale = grad_scale * torch.where(clip_group < 0, 1, (state.clip / (norm + 1e-6)).clamp_max(1)).float()
     lr, taken = lr * state.schedule.take(step.clamp_max(len(state.schedule) - 1)), updates.double() + 1
-    step_size, correction = lr / (1 - BETA1**taken), (1 - BETA2**taken).rsqrt()
+    step_size, correction = lr / (1 - state.betas[0] ** taken), (1 - state.betas[1] ** taken).rsqrt()
     gain, gain_mean, gain_second = state.gains
-    _update(gain, gain_mean, gain_second, grad_scale * grad_gain, step_size, 1, correction, proceed, state.adamw)
+    _update(gain, gain_mean, gain_second, grad_scale * grad_gain, step_size, 1, correction, proceed, state)
     factors = grad_scale * stretch, -grad_scale * stretch * along, step_size, 1 - lr * weight_decay, correction, proceed
     for row, factor in zip(state.factors, factors, strict=True):
         row.copy_(factor)
@@ -69,18 +72,28 @@ def choose_factors(state: State, loss: Tensor) -> None:
         state.scale.mul_(torch.where(proceed, torch.where(grow, 2.0, 1.0), 0.5)).clamp_(LOWEST_SCALE, HIGHEST_SCALE)
 
 
+def _pieces(blocks: int) -> list[slice]:
+    """So that a large model's temporaries stay small."""
+    return [slice(start, min(start + _BLOCKS_AT_ONCE, blocks)) for start in range(0, blocks, _BLOCKS_AT_ONCE)]
+
+
 def apply_factors(state: State, gradient: Tensor) -> None:
     """Updates the weights, if the factors say so, and writes the working weights."""
-    of_gradient, of_value, step_size, kept, correction, proceed = state.factors[:, state.owner, None]
-    gradient = of_gradient * gradient + of_value * state.master
-    _update(state.master, state.mean, state.second, gradient, step_size, kept, correction, proceed > 0, state.adamw)
-    state.sums[2] = by_tensor(state, state.master.square().sum(1))
+    for rows in _pieces(len(state.master)):
+        of_gradient, of_value, step_size, kept, correction, proceed = state.factors[:, state.owner[rows], None]
+        value, mean, second = state.master[rows], state.mean[rows], state.second[rows]
+        whole_gradient = of_gradient * gradient[rows] + of_value * value
+        _update(value, mean, second, whole_gradient, step_size, kept, correction, proceed > 0, state)
+        state.block_sums[2, rows] = value.square().sum(1)
+    state.sums[2] = by_tensor(state, state.block_sums[2])
     stretch = torch.where(state.options[2] > 0, state.gains[0] / state.sums[2].sqrt(), 1)
-    state.working.copy_((state.master * stretch[state.owner, None])[: len(state.working)])
+    for rows in _pieces(len(state.working)):
+        state.working[rows] = state.master[rows] * stretch[state.owner[rows], None]
 
 
 def step(state: State, gradient: Tensor, loss: Tensor) -> None:
-    state.block_sums[0] = gradient.float().square().sum(1)
-    state.block_sums[1] = (gradient * state.master).sum(1)
+    for rows in _pieces(len(state.master)):
+        state.block_sums[0, rows] = gradient[rows].float().square().sum(1)
+        state.block_sums[1, rows] = (gradient[rows] * state.master[rows]).sum(1)
     choose_factors(state, loss)
     apply_factors(state, gradient)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 BLOCK = 2048  # elements
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+EPSILON = 1e-8
 FIRST_SCALE, LOWEST_SCALE, HIGHEST_SCALE, GROW_AFTER = 2.0**16, 2.0**-8, 2.0**24, 2000
 COUNTERS = ("step", "updates", "streak", "longest_streak", "bad_losses", "clean", "held")
 
@@ -42,4 +42,5 @@ class State(NamedTuple):
     clip_groups: int
     clip: float  # 0 for none
     adamw: bool
+    betas: tuple[float, float]
     loss_scaling: bool

@@ -10,7 +10,7 @@ from . import state as constants
 from .state import State
 
 BLOCK = tl.constexpr(constants.BLOCK)
-BETA1, BETA2, EPSILON = tl.constexpr(constants.BETA1), tl.constexpr(constants.BETA2), tl.constexpr(constants.EPSILON)
+EPSILON = tl.constexpr(constants.EPSILON)
 LOWEST_SCALE, HIGHEST_SCALE = tl.constexpr(constants.LOWEST_SCALE), tl.constexpr(constants.HIGHEST_SCALE)
 GROW_AFTER = tl.constexpr(constants.GROW_AFTER)
 INFINITY = tl.constexpr(float("inf"))
@@ -36,7 +36,7 @@ def adamax_kernel(
 @triton.jit
 def _updated(
     value: tl.tensor, mean: tl.tensor, second: tl.tensor, gradient: tl.tensor, step_size: tl.tensor,
-    correction: tl.tensor, ADAMW: tl.constexpr,
+    correction: tl.tensor, ADAMW: tl.constexpr, BETA1: tl.constexpr, BETA2: tl.constexpr,
 ) -> tuple:  # fmt: skip
     mean = mean * BETA1 + gradient * (1 - BETA1)
     if ADAMW:
@@ -96,7 +96,8 @@ def _advance_counters(
 def factors_kernel(
     sums: tl.tensor, gains: tl.tensor, settings: tl.tensor, factors: tl.tensor, loss: tl.tensor, counters: tl.tensor,
     scale: tl.tensor, loss_sum: tl.tensor, progress: tl.tensor, schedule: tl.tensor, tensors: int, losses: int,
-    steps: int, clip_groups: int, clip: float, ADAMW: tl.constexpr, LOSS_SCALING: tl.constexpr, N: tl.constexpr,
+    steps: int, clip_groups: int, clip: float, ADAMW: tl.constexpr, BETA1: tl.constexpr, BETA2: tl.constexpr,
+    LOSS_SCALING: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """reference.choose_factors, in one program."""
     i = tl.arange(0, N)
@@ -124,7 +125,9 @@ def factors_kernel(
     step_size = lr / (1 - tl.exp(taken * tl.log(tl.full([], BETA1, tl.float64)))).to(tl.float32)
     correction = tl.rsqrt((1 - tl.exp(taken * tl.log(tl.full([], BETA2, tl.float64)))).to(tl.float32))
     mean, second = tl.load(gains + tensors + i, live, other=0.0), tl.load(gains + 2 * tensors + i, live, other=0.0)
-    gain, mean, second = _updated(gain, mean, second, grad_scale * grad_gain, step_size, correction, ADAMW)
+    gain, mean, second = _updated(
+        gain, mean, second, grad_scale * grad_gain, step_size, correction, ADAMW, BETA1, BETA2
+    )
     total_loss = tl.load(loss_sum) + tl.where(proceed, mean_loss, 0.0).to(tl.float64)
 
     _advance_counters(counters, scale, proceed, finite_loss, LOSS_SCALING)
@@ -156,7 +159,7 @@ def _rounded(value: tl.tensor, like: tl.tensor) -> tl.tensor:
 def update_blocks_kernel(
     gradient: tl.tensor, master: tl.tensor, mean: tl.tensor, second: tl.tensor, working: tl.tensor, owner: tl.tensor,
     factors: tl.tensor, block_sums: tl.tensor, tensors: int, normalised_blocks: int, working_blocks: int,
-    ADAMW: tl.constexpr,
+    ADAMW: tl.constexpr, BETA1: tl.constexpr, BETA2: tl.constexpr,
 ) -> None:  # fmt: skip
     block = tl.program_id(0).to(tl.int64)
     at = block * BLOCK + tl.arange(0, BLOCK)
@@ -166,7 +169,7 @@ def update_blocks_kernel(
         g = tl.load(factors) * tl.load(gradient + at).to(tl.float32) + tl.load(factors + tensors) * v
         step_size, correction = tl.load(factors + 2 * tensors), tl.load(factors + 4 * tensors)
         v *= tl.load(factors + 3 * tensors)
-        v, m, s = _updated(v, tl.load(mean + at), tl.load(second + at), g, step_size, correction, ADAMW)
+        v, m, s = _updated(v, tl.load(mean + at), tl.load(second + at), g, step_size, correction, ADAMW, BETA1, BETA2)
         tl.store(master + at, v)
         tl.store(mean + at, m)
         tl.store(second + at, s)
@@ -199,12 +202,16 @@ def adamax(
         )
 
 
+def _rule(state: State) -> dict[str, float]:
+    return {"ADAMW": state.adamw, "BETA1": state.betas[0], "BETA2": state.betas[1]}
+
+
 def apply_factors(state: State, gradient: Tensor) -> None:
     blocks, tensors = len(state.master), state.gains.shape[1]
     with torch.cuda.device_of(gradient):
         update_blocks_kernel[(blocks,)](
             gradient, state.master, state.mean, state.second, state.working, state.owner, state.factors,
-            state.block_sums, tensors, state.normalised_blocks, len(state.working), ADAMW=state.adamw, num_warps=8,
+            state.block_sums, tensors, state.normalised_blocks, len(state.working), **_rule(state), num_warps=8,
         )  # fmt: skip
         if state.normalised_blocks:
             normalise_kernel[(state.normalised_blocks,)](
@@ -222,6 +229,6 @@ def step(state: State, gradient: Tensor, loss: Tensor) -> None:
             state.sums, state.gains, state.options, state.factors, loss, state.counters, state.scale, state.loss_sum,
             state.progress, state.schedule, tensors, len(loss), len(state.schedule),
             state.clip_groups if state.clip else 0, state.clip,
-            ADAMW=state.adamw, LOSS_SCALING=state.loss_scaling, N=triton.next_power_of_2(max(tensors, 32)),
+            **_rule(state), LOSS_SCALING=state.loss_scaling, N=triton.next_power_of_2(max(tensors, 32)),
         )  # fmt: skip
     apply_factors(state, gradient)

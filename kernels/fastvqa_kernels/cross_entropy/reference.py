@@ -90,14 +90,17 @@ def margin_logits(
     cosine: Tensor, column: Tensor, target: Tensor, args: LossArgs, noise_rows: int | None = None
 ) -> Tensor:
     """The logits of these cosines, whose classes are `column`."""
-    margin = class_margin = class_margins(cosine, column, args, noise_rows)
+    margin = class_margins(cosine, column, args, noise_rows)
     target_margin = cosine.new_full(target.shape, args.fixed_target_margin)
     if args.target_margin is not None:
         target_margin = args.target_margin.to(cosine.dtype).masked_fill(target == NO_LABEL, 0)
     blend = args.fixed_blend if args.blend is None else args.blend.to(cosine.dtype)
-    for k in reversed(range(target.shape[1])):  # a class's first label decides
-        blended = (1 - blend) * class_margin + blend * target_margin[:, k, None]
-        margin = torch.where(target[:, k, None] == column, blended, margin)
+    label = torch.full_like(cosine, -1, dtype=torch.int64)
+    for k in reversed(range(target.shape[1])):  # a class's first label decides; autograd keeps nothing of this loop
+        label = torch.where(target[:, k, None] == column, k, label)
+    if target.shape[1]:
+        blended = (1 - blend) * margin + blend * target_margin.gather(1, label.clamp_min(0))
+        margin = torch.where(label >= 0, blended, margin)
     return (args.fixed_scale if args.scale is None else args.scale) * shift(cosine, margin, args.kind)
 
 
