@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fastvqa import Predictor
-from fastvqa.data.opening import open_data
 from fastvqa.inference.predictor import Answer
 from fastvqa.ingest.names import IMAGE_SUFFIXES, files_under
+from fastvqa.run.opening import open_data
 
 PICTURES, QUESTIONS = 32, 256
 

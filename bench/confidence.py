@@ -12,14 +12,15 @@ import numpy as np
 import torch
 
 from fastvqa import api, metrics
-from fastvqa.data.folder import MANIFEST, VQADataset, cut_by_image, write_folder
-from fastvqa.data.opening import open_data
+from fastvqa.confidence.calibration import Origin
+from fastvqa.data.folder import MANIFEST, VQADataset, write_folder
+from fastvqa.data.identity import cut_by_cluster
 from fastvqa.data.question import Question
 from fastvqa.data.store import BOXES, FEATURES, INDEX
-from fastvqa.inference.evaluation import named_split
 from fastvqa.inference.trained import TrainedModel
-from fastvqa.run_folder import RunFolder
-from fastvqa.training.recalibration import refit
+from fastvqa.pipeline.opened import OpenedRun
+from fastvqa.run.opening import open_data
+from fastvqa.run.run_folder import RunFolder
 
 from .tables import DOCS, over_seeds, replace_block, rounded, table
 
@@ -50,6 +51,12 @@ def load(run: RunFolder, dense: bool = False) -> TrainedModel:
     return TrainedModel.load(run, torch.device("cpu"), dense=dense)
 
 
+def refit(trained: TrainedModel, data: VQADataset, calibration: str) -> TrainedModel:
+    trained.model.settings.calibration = calibration
+    OpenedRun(trained, data).fit("val")
+    return trained
+
+
 def defaults(study: str, methods: Sequence[str], data_folder: Path, runs: Path) -> Iterator[Result]:
     """Each method's default confidence beside temperature scaling, and GLEN beside its unfactorised self."""
     path = None if study == "synthetic" else data_folder / study
@@ -59,11 +66,10 @@ def defaults(study: str, methods: Sequence[str], data_folder: Path, runs: Path) 
         for seed in SEEDS:
             run = finished_run(runs / study / method / f"seed-{seed}", path, method=method, seed=seed)
             trained = load(run)
-            val = named_split(trained.record, data, "val")
             result = {"method": method, "seed": seed, "rank": trained.fitted.rank} | score(trained, test, data)
-            result["temperature"] = score(refit(trained, data, val, "temperature"), test, data)
+            result["temperature"] = score(refit(trained, data, "temperature"), test, data)
             result["dense"] = (
-                score(refit(load(run, dense=True), data, val, "none"), test, data) if trained.fitted.rank else None
+                score(refit(load(run, dense=True), data, "none"), test, data) if trained.fitted.rank else None
             )
             yield result
 
@@ -71,8 +77,8 @@ def defaults(study: str, methods: Sequence[str], data_folder: Path, runs: Path) 
 def resplit(source: Path, seed: int, folder: Path) -> None:
     """All of the data's questions, cut by image into 60% train, 20% val and 20% test."""
     data = open_data(source)
-    test, rest = cut_by_image([q for name in data.answered for q in data.split(name)], 0.2, f"test {seed}")
-    val, train = cut_by_image(rest, 0.25, f"val {seed}")
+    test, rest = cut_by_cluster([q for name in data.answered for q in data.split(name)], 0.2, f"test {seed}")
+    val, train = cut_by_cluster(rest, 0.25, f"val {seed}")
     folder.mkdir(parents=True, exist_ok=True)
     for name in (FEATURES, BOXES, INDEX):
         (folder / name).unlink(missing_ok=True)
@@ -109,9 +115,8 @@ def shift(methods: Sequence[str], data_folder: Path, runs: Path) -> Iterator[Res
             test = [data.split("test")[row] for row in np.random.default_rng(seed).permutation(data.sizes["test"])]
             labelled, rest = test[:LABELLED], test[LABELLED:]
             before = score(trained, rest, data)
-            yield {"method": method, "seed": seed, "before": before} | score(
-                refit(trained, data, labelled, "correctness"), rest, data
-            )
+            trained.fit(labelled, data.store, Origin(may_be_shifted=True))
+            yield {"method": method, "seed": seed, "before": before} | score(trained, rest, data)
 
 
 def _by_method(results: list[Result]) -> Iterator[tuple[str, list[Result]]]:

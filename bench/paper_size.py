@@ -13,7 +13,7 @@ from fastvqa.data.sources import ResidentFeatures
 from fastvqa.data.store import Entry, FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest.splits import read_questions
-from fastvqa.methods.ensemble import VQAModel
+from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 from fastvqa.plugins import resolve
 from fastvqa.training.sampler import BatchSampler
@@ -56,5 +56,5 @@ def build(
     regions = torch.randn(len(images), REGIONS, WIDTH, device=device, dtype=dtype).relu_()
     counts = (torch.rand(TYPES + 1, CLASSES) < 0.005) * 1000.0
     model = VQAModel(Spec(settings, vocabulary.words, WIDTH), counts).to(device)
-    reader, tokenise = ResidentFeatures(regions, images, store.counts), model.members[0].backbone.tokenise
+    reader, tokenise = ResidentFeatures(regions, images, store.counts), model.backbone.tokenise
     return model, BatchSampler(Collator(asked, vocabulary, tokenise, store, reader, device), settings)

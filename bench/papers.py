@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from fastvqa import api
-from fastvqa.data.opening import open_data
 from fastvqa.inference.trained import TrainedModel
-from fastvqa.run_folder import RunFolder
+from fastvqa.run.opening import open_data
+from fastvqa.run.run_folder import RunFolder
 
 from .tables import DOCS, over_seeds, replace_block, table
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from fastvqa.data.batch import Batch
-from fastvqa.methods.ensemble import Member, VQAModel
+from fastvqa.methods.model import Member, VQAModel
 from fastvqa.models.layers import WeightNormLinear
 from fastvqa.settings import Settings
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from fastvqa.plugins import built_in_classes
-from fastvqa.settings import ENSEMBLE, GENERAL, PAPER_FROM, Setting, ensemble_defaults, flag
+from fastvqa.settings import GENERAL, PAPER_FROM, Setting, Situation, flag
 
 PAGE = Path(__file__).with_name("settings.md")
 PRESETS = ("paper", "small")
+TYPICAL = 5000  # training questions
 INTRODUCTION = f"""\
 # All settings
 
@@ -19,9 +20,10 @@ Each setting is a flag of `python -m fastvqa.train`, a key of its `--config` fil
 Keywords are spelt with underscores, as in `batch_size`. A switch such as `--freeze` is turned off by `--no-freeze`.
 
 The last two columns give the default under each preset. A run gets `paper` from {PAPER_FROM:,} training questions, and
-`small` below that. A backbone's defaults override the general ones, a method's override both, and yours override them
-all. A setting that the chosen method and backbone do not have is refused. [Training](training.md) gives those of UpDn's
-defaults that depend on the amount of data, and explains the flags that are not settings.
+`small` below that. Each of these overrides those before it: the preset, the backbone, the method, the source of
+`--init-from`, your config file, and your flags. A setting that the chosen method and backbone do not have is refused.
+Some of UpDn's defaults depend on the amount of data, and are shown for {TYPICAL:,} questions. [Training](training.md)
+gives the others, and explains the flags that are not settings.
 """
 
 
@@ -62,23 +64,16 @@ def changed_defaults(defaults: Mapping[str, Mapping[str, Any]], options: Mapping
 
 def page() -> str:
     general = table(GENERAL, {preset: {"preset": preset} for preset in PRESETS})
-    ensemble = table(ENSEMBLE, dict.fromkeys(PRESETS, ensemble_defaults({})))
     parts = [INTRODUCTION, "## Every run\n", general]
     for kind in ("method", "backbone"):
         parts.append(f"## {kind.capitalize()}s\n")
         for chooser, plugin in built_in_classes().items():
             if chooser.startswith(f"--{kind}"):
-                options, defaults = (
-                    plugin.all_options(),
-                    {preset: plugin.all_defaults(preset, {}) for preset in PRESETS},
-                )
+                options = {name: setting for name, setting in plugin.all_options().items() if not setting.retired}
+                defaults = {preset: plugin.defaults_in(Situation(preset, TYPICAL, {})) for preset in PRESETS}
                 parts += [f"### `{chooser}`\n", table(options, defaults), changed_defaults(defaults, options)]
         if kind == "method":
-            parts += [
-                "### `--method glen`\n",
-                ensemble,
-                "It also has the settings and the defaults of its `--member`.\n",
-            ]
+            parts.append("It also has the settings and the defaults of its `--member`.\n")
     return "\n".join(filter(None, parts))
 
 

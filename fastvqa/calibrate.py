@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastvqa import api
+from fastvqa.flags import run_parser
 from fastvqa.ingest.options import add_reading_flags
-from fastvqa.plugins import ROLES
-from fastvqa.report.confidence import print_confidence
-from fastvqa.report.tables import describe, print_line
+from fastvqa.report import figures
 from fastvqa.settings import GENERAL
-from fastvqa.utils.console import log, run_command
+from fastvqa.utils.console import log, run_command, show
 
 
 def parser() -> argparse.ArgumentParser:
-    flags = argparse.ArgumentParser("python -m fastvqa.calibrate", description=__doc__, allow_abbrev=False)
+    flags = run_parser("calibrate", __doc__)
     flags.add_argument("--out", type=Path, required=True, help="the new run's folder, or the calibrator's JSON file")
     flags.add_argument("--json", action="store_true", help="print JSON, with figures as fractions")
     run = flags.add_argument_group("a run")
@@ -27,9 +26,6 @@ def parser() -> argparse.ArgumentParser:
         "--calibration", metavar="KIND", help=f"{', '.join(kinds)}; by default, the first or the one chosen"
     )
     run.add_argument("--rank", type=int, metavar="N", help="GLEN's rank; 0 chooses it afresh. By default, it stays")
-    run.add_argument("--device", help="cpu, cuda or cuda:N; by default, a GPU if there is one")
-    for role in ROLES:
-        run.add_argument(f"--{role}", metavar="MODULE:CLASS", help=f"allow the run's own {role} class to be imported")
     other = flags.add_argument_group("any model's answers")
     other.add_argument(
         "--predictions", type=Path, metavar="FILE", help="question_id, answer, and confidence or logprob"
@@ -44,12 +40,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     as_json = options.pop("json")
     metrics = api.calibrate(**options)
     if as_json:
-        print(json.dumps(metrics, indent=1))
+        show(json.dumps(metrics, indent=1))
     elif options["run"]:
-        print_line(f"{options['out']}: {describe(metrics)}")
-        print_confidence(metrics["risk"], metrics["splits"])
+        show(f"{options['out']}: {figures.describe(metrics)}")
+        show(figures.confidence_text(metrics["risk"], metrics["splits"]))
     else:
-        print_confidence(metrics["risk"], {options["predictions"].name: metrics})
+        show(figures.confidence_text(metrics["risk"], {options["predictions"].name: metrics}))
     log(f"\nwritten: {options['out']}")
 
 

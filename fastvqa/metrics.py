@@ -15,7 +15,7 @@ Thresholds = dict[str, float | None]  # None never answers
 RISKS = (0.01, 0.05, 0.1, 0.2)
 COSTS = (1, 10, 100)
 BINS = 15
-_ROUNDING = 1e-12  # a risk that equals its limit on paper must not miss it by the rounding of a sum
+_ROUNDING = 1e-12  # a figure that equals its limit on paper must not miss it by rounding
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def best_threshold(confidence: Floats, score: Floats, cost: float) -> float | No
 
 def effective_reliability(confidence: Floats, score: Floats, cost: float, threshold: float | None) -> float:
     """Φ: an answer earns its score or, if that is 0, loses `cost`; abstaining earns nothing."""
-    return 0.0 if threshold is None else float(np.mean(_rewards(score, cost) * (confidence >= threshold)))
+    return 0.0 if threshold is None else float(np.mean(_rewards(score, cost) * (confidence >= threshold - _ROUNDING)))
 
 
 def mean_by(names: Sequence[str], values: Floats) -> dict[str, float]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fastvqa.methods import METHODS, method_class
+from fastvqa.methods.glen import GLEN
 from fastvqa.models import Backbone, backbone_class, built_in_backbones
-from fastvqa.models.pretrained import VISION_TOWER
 from fastvqa.settings import (
     ENSEMBLE,
     ENSEMBLE_METHOD,
@@ -16,12 +16,12 @@ from fastvqa.settings import (
     Configurable,
     Setting,
     Settings,
+    Situation,
     check_together,
     checked,
-    ensemble_defaults,
     flag,
     is_import_path,
-    superseded,
+    layered,
 )
 from fastvqa.utils.errors import InputError
 
@@ -31,55 +31,55 @@ _SHARED = GENERAL | ENSEMBLE
 
 def built_in_classes() -> dict[str, type[Configurable]]:
     """By the flag that chooses each."""
-    methods = {f"--method {name}": method for name, method in METHODS.items()}
+    methods = {f"--method {name}": method for name, method in (METHODS | {ENSEMBLE_METHOD: GLEN}).items()}
     backbones = {f"--backbone {name}": backbone for name, backbone in built_in_backbones().items()}
     return {**backbones, **methods}
 
 
-def _names(choices: Mapping[str, Any]) -> Settings:
+def class_names(values: Mapping[str, Any]) -> Settings:
     """Just the backbone, the method and the member."""
-    names = checked({role: choices.get(role, _SHARED[role].default) for role in ROLES}, _SHARED)
+    names = checked({role: values.get(role, _SHARED[role].default) for role in ROLES}, _SHARED)
     for role in ("method", "member"):
         if not is_import_path(names[role]):
             names[role] = names[role].lower()
     return Settings(**names)
 
 
-def _backbone(choices: Mapping[str, Any], saved: Path | None = None) -> type[Backbone]:
-    return backbone_class(_names(choices).backbone, saved, choices.get("vision_tower", True))
+def _classes(values: Mapping[str, Any], saved: Path | None) -> list[Any]:
+    """The backbone, the method of each member and, for an ensemble, GLEN. `saved` may hold the run's backbone."""
+    names = class_names(values)
+    backbone = backbone_class(names.backbone, saved, values.get("vision_tower", True))
+    return [backbone, method_class(names.member_method), *([GLEN] if names.is_ensemble else [])]
 
 
-def _options(*classes: type[Configurable]) -> dict[str, Setting]:
-    options = dict(_SHARED)
+def known_settings(values: Mapping[str, Any]) -> dict[str, Setting]:
+    """Those of every built-in class, and of the user's own classes among `values`, which are imported."""
+    names = class_names(values)
+    classes = [*built_in_classes().values(), method_class(names.member_method)]
+    if is_import_path(names.backbone):
+        classes.append(backbone_class(names.backbone))
+    return GENERAL | {name: setting for plugin in classes for name, setting in plugin.all_options().items()}
+
+
+def flag_settings(values: Mapping[str, Any]) -> dict[str, Setting]:
+    """Those of `known_settings` that a user may choose."""
+    return {name: setting for name, setting in known_settings(values).items() if not setting.retired}
+
+
+def used_settings(values: Mapping[str, Any], saved: Path | None = None) -> dict[str, Setting]:
+    """Those that a run with this method and backbone takes."""
+    used, classes = dict(GENERAL), _classes(values, saved)
     for plugin in classes:
         for name, setting in plugin.all_options().items():
-            if options.setdefault(name, setting) != setting:
+            if (_SHARED | used).get(name, setting) != setting:
                 raise InputError(
                     f"{plugin.__name__} declares {flag(name)}, which the run already has; "
                     "choose another name, or set its value in `defaults`"
                 )
-    return options
-
-
-def known_settings(choices: Mapping[str, Any]) -> dict[str, Setting]:
-    """Those of every built-in class, and of the user's own classes among `choices`, which are imported."""
-    names, classes = _names(choices), list(built_in_classes().values())
-    if is_import_path(names.backbone):
-        classes.append(backbone_class(names.backbone))
-    if is_import_path(names.member_method):
-        classes.append(method_class(names.member_method))
-    return _SHARED | {name: setting for plugin in classes for name, setting in plugin.all_options().items()}
-
-
-def used_settings(choices: Mapping[str, Any], saved: Path | None = None) -> dict[str, Setting]:
-    """Those that a run with this method and backbone takes. `saved` is where its backbone may have been saved."""
-    names = _names(choices)
-    backbone = _backbone(choices, saved)
-    unused = set() if names.is_ensemble else set(ENSEMBLE)
-    if backbone.pretrained_parameters is Backbone.pretrained_parameters:
-        unused.add("pretrained_lr")
-    options = _options(backbone, method_class(names.member_method))
-    return {name: setting for name, setting in options.items() if name not in unused}
+            used[name] = setting
+    if classes[0].pretrained_parameters is Backbone.pretrained_parameters:
+        del used["pretrained_lr"]
+    return used
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -90,66 +90,60 @@ def read_config(path: Path) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in table.items()}
 
 
-def checked_choices(choices: Mapping[str, Any], config: Path | None = None) -> dict[str, Any]:
-    """The user's choices over those of their config file, each in its setting's type."""
+def checked_choices(flags: Mapping[str, Any], config: Path | None = None) -> dict[str, Any]:
+    """The user's flags over their config file, each in its setting's type."""
     from_file = read_config(config) if config else {}
-    merged = from_file | dict(choices)
-    names = _names(merged)
-    known = known_settings(merged)
-    method_class(names.member_method)  # refuses an unknown name
+    merged = from_file | dict(flags)
+    names, known = class_names(merged), flag_settings(merged)
     try:
         from_file = checked(from_file, known)
     except InputError as error:
         raise InputError(f"{config}: {error}") from error
-    flags = checked(choices, known)
-    kept = {name: value for name, value in from_file.items() if name not in superseded(flags)}
-    return kept | flags | {role: getattr(names, role) for role in ROLES if role in merged}
+    return layered(from_file, checked(flags, known)) | {role: getattr(names, role) for role in ROLES if role in merged}
 
 
-def resolve(choices: Mapping[str, Any], training_questions: int) -> Settings:
-    """The user's choices, over the defaults of the method, then of the backbone, then of the preset."""
+def resolve(
+    choices: Mapping[str, Any], training_questions: int, source: Settings | None = None, saved: Path | None = None
+) -> Settings:
+    """Every setting of a new run. Each of these overrides those before it: the preset, the backbone, the method, the
+    `source` run of --init-from, and the user's `choices`.
+    """
     choices = checked_choices(choices)
-    names, used = _names(choices), used_settings(choices)
-    _refuse_unused([name for name in choices if name not in used], names)
-    preset = choices.get("preset", "paper" if training_questions >= PAPER_FROM else "small")
+    given = layered(_inherited(source, choices, saved), choices) if source else choices
+    used = used_settings(given, saved)
+    _refuse_unused([name for name in choices if name not in used], class_names(given))
+    preset = given.get("preset", "paper" if training_questions >= PAPER_FROM else "small")
+
     values = {name: setting.default_under(preset) for name, setting in (_SHARED | used).items()}
-    for plugin in (_backbone(choices), method_class(names.member_method)):
-        defaults = checked(plugin.all_defaults(preset, choices), known_settings(choices) | used)
-        values |= {name: value for name, value in defaults.items() if name in used}
-    values |= _backbone(choices).defaults_for_size(preset, training_questions)
-    if names.is_ensemble:
-        values |= ensemble_defaults(choices)
-    settings = Settings(**values | {"preset": preset} | checked(choices, used))
+    for plugin in _classes(given, saved):
+        defaults = plugin.defaults_in(Situation(preset, training_questions, given))
+        values |= {
+            name: value for name, value in checked(defaults, known_settings(given) | used).items() if name in used
+        }
+    settings = Settings(**values | {"preset": preset} | checked(given, used))
     if settings.optimiser == "adamax" and choices.get("weight_decay"):
         raise InputError("--weight-decay does not apply to --optimiser adamax; choose --optimiser adamw")
     check_together(settings)
     return settings
 
 
+def _inherited(source: Settings, choices: Mapping[str, Any], saved: Path | None) -> dict[str, Any]:
+    """The source's settings for the model. Those for training are the new run's own."""
+    if choices.get("backbone", source.backbone) != source.backbone:
+        raise InputError(f"--init-from is a run of {source.backbone}, so --backbone cannot be {choices['backbone']}")
+    merged = vars(source) | dict(choices)
+    names = used_settings(merged, saved).keys() - GENERAL.keys()
+    if class_names(merged).member_method != source.member_method:
+        names &= used_settings(merged | {"member": "baseline", "method": ENSEMBLE_METHOD}, saved).keys()
+    if not source.is_ensemble:
+        names -= ENSEMBLE.keys()
+    return {name: value for name, value in vars(source).items() if name in names | {"backbone", "method", "preset"}}
+
+
 def _refuse_unused(unused: Collection[str], names: Settings) -> None:
     complaints = []
     for name in unused:
         users = [chooser for chooser, plugin in built_in_classes().items() if name in plugin.all_options()]
-        if name in ENSEMBLE:
-            users = [f"--method {ENSEMBLE_METHOD}"]
-        if name == "pretrained_lr":
-            users = ["a pretrained --backbone"]
-        complaints.append(f"{flag(name)} applies only to {', '.join(users)}")
+        complaints.append(f"{flag(name)} applies only to {', '.join(users) or 'a pretrained --backbone'}")
     if complaints:
         raise InputError(f"{'; '.join(complaints)}. This run is {names.member_method} on {names.backbone}")
-
-
-def restore(stored: Mapping[str, Any], saved: Path) -> Settings:
-    """The settings of a stored run. One that the run lacks gets the value from before that setting existed."""
-    used = _SHARED | used_settings({"vision_tower": VISION_TOWER.earlier, **stored}, saved)
-    values = checked(stored, known_settings(stored) | used)
-    earlier = {name: setting.default if setting.earlier is None else setting.earlier for name, setting in used.items()}
-    return Settings(**earlier | values)
-
-
-def unnamed_classes(stored: Mapping[str, Any], named: Collection[str | None]) -> list[str]:
-    """The flags that the user must still give before a stored run may import its classes."""
-    names = _names(stored)
-    roles = ("backbone", "member" if names.is_ensemble else "method")
-    paths = {role: getattr(names, role) for role in roles}
-    return [f"{flag(role)} {path}" for role, path in paths.items() if is_import_path(path) and path not in named]

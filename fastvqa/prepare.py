@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from fastvqa import api
 from fastvqa.data import encoder
 from fastvqa.data.question import Question
 from fastvqa.ingest.options import add_reading_flags
-from fastvqa.ingest.preparation import prepare
-from fastvqa.ingest.summary import Summary
-from fastvqa.report.tables import percent
-from fastvqa.utils.console import print_table, printable, run_command
+from fastvqa.pipeline.summary import Summary
+from fastvqa.report.figures import percent
+from fastvqa.utils.console import Table, run_command, show
 from fastvqa.utils.errors import InputError
 
 
@@ -67,15 +67,13 @@ def _sample(split: str, question: Question) -> list[str]:
 
 
 def print_summary(summary: Summary) -> None:
-    print(printable("\n".join(summary.read)), end="\n\n")
-    print_table(["split", "id", "image", "question", "answers"], [_sample(*pair) for pair in summary.samples], labels=5)
-    print()
+    samples = Table(["split", "id", "image", "question", "answers"], [_sample(*pair) for pair in summary.samples], 5)
     rows = []
     for name, split in summary.splits.items():
         share = "" if split.answerable is None else percent(split.answerable)
         rows.append([name, f"{split.questions:,}", f"{split.images:,}", share if split.answered else "no answers"])
-    print_table(["split", "questions", "images", "answerable %"], rows)
-    print(printable("\n".join(summary.notes)))
+    sizes = Table(["split", "questions", "images", "answerable %"], rows)
+    show("\n".join([*summary.read, "", str(samples), "", str(sizes), *summary.notes]))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -84,7 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if len(split) < len(options.split):
         raise InputError("--split may be given once for each name; list all its files after the name")
     options.split = split
-    print_summary(prepare(**vars(options)))
+    print_summary(api.prepare(**vars(options)))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,8 @@ class Setting:
     high: float = math.inf
     choices: tuple[str, ...] = ()
     small: Any = None  # the default under the `small` preset, where that differs
-    earlier: Any = None  # the value in runs that were stored before the setting existed; if None, the default
+    earlier: Any = None  # for your own: the value in runs that were stored before it existed; if None, the default
+    retired: bool = False  # if set, only a stored run can have another value than the default
 
     def default_under(self, preset: str) -> Any:
         return self.small if preset == "small" and self.small is not None else self.default
@@ -66,12 +67,21 @@ class Setting:
 Options = dict[str, Setting | None]
 
 
+class Situation(NamedTuple):
+    """What a default may depend on."""
+
+    preset: str
+    training_questions: int
+    choices: Mapping[str, Any]
+
+
 class Configurable:
     """A method or a backbone. A subclass adds to both tables of its parents."""
 
     # Its own settings. None takes away one that a parent has.
     options: ClassVar[Options] = {}
-    # Its defaults for any setting: a value, or one for each preset, as in {"lr": {"paper": 1e-4, "small": 1e-3}}.
+    # Its defaults for any setting: a value; one for each preset, as in {"lr": {"paper": 1e-4, "small": 1e-3}}; or a
+    # function of the `Situation`, which gives None where it has no value.
     defaults: ClassVar[Mapping[str, Any]] = {}
 
     @classmethod
@@ -79,13 +89,12 @@ class Configurable:
         return {name: setting for name, setting in cls._inherited("options").items() if setting}
 
     @classmethod
-    def all_defaults(cls, preset: str, choices: Mapping[str, Any]) -> dict[str, Any]:
-        """Override this for a default that depends on the user's other `choices`."""
-        return {
-            name: value[preset] if isinstance(value, dict) else value
-            for name, value in cls._inherited("defaults").items()
-            if not isinstance(value, dict) or preset in value
-        }
+    def defaults_in(cls, situation: Situation) -> dict[str, Any]:
+        values = {}
+        for name, default in cls._inherited("defaults").items():
+            value = default(situation) if callable(default) else default
+            values[name] = value.get(situation.preset) if isinstance(value, dict) else value
+        return {name: value for name, value in values.items() if value is not None}
 
     @classmethod
     def _inherited(cls, table: str) -> dict[str, Any]:
@@ -109,11 +118,6 @@ class Settings(SimpleNamespace):
     def member_method(self) -> str:
         return self.member if self.is_ensemble else self.method
 
-    @property
-    def import_paths(self) -> list[str]:
-        """The user's own classes that the run needs."""
-        return [name for name in (self.backbone, self.member_method) if is_import_path(name)]
-
 
 GENERAL = {
     "method": Setting("rmlvqa", "baseline, focal, adavqa, rmlvqa, glen, or your own as module:Class"),
@@ -129,9 +133,9 @@ GENERAL = {
     ),
     "holdout": Setting(0.1, "share of training images that become val when the data has none", 0.001, 0.5),
     "min_answer_count": Setting(9, "training questions that an answer needs to become a class", 1, small=1),
-    "init_from": Setting("", "a finished run from whose weights this one starts", earlier=""),
+    "init_from": Setting("", "a finished run from whose weights this one starts"),
     "epochs": Setting(30, "passes over the training questions", 1, 100_000),
-    "keep": Setting("last", "which epoch becomes the model", choices=("best", "last"), small="best", earlier="last"),
+    "keep": Setting("last", "which epoch becomes the model", choices=("best", "last"), small="best"),
     "batch_size": Setting(512, "questions per optimiser step, over all processes", 1, 65_536, small=64),
     "accumulate": Setting(1, "parts in which a batch is computed, to save memory", 1, 65_536),
     "batches": Setting(
@@ -145,14 +149,14 @@ GENERAL = {
     "lr": Setting(2e-3, "learning rate"),
     "pretrained_lr": Setting(2e-5, "learning rate of a backbone's pretrained weights"),
     "weight_decay": Setting(0.01, "decay of weight matrices; Adamax has none"),
-    "adam_beta2": Setting(ADAM_BETA2, "β₂ of any optimiser but Adamax", high=0.99999, earlier=ADAM_BETA2),
+    "adam_beta2": Setting(ADAM_BETA2, "β₂ of any optimiser but Adamax", high=0.99999),
     "warmup": Setting(0.0, "share of the steps over which the learning rate rises", high=1),
-    "warmup_from": Setting(0.0, "share of the learning rate at which warm-up starts", high=1, earlier=0.0),
+    "warmup_from": Setting(0.0, "share of the learning rate at which warm-up starts", high=1),
     "schedule": Setting(
         "constant", "the learning rate after warm-up", choices=("constant", "linear", "cosine", "steps")
     ),
-    "decay_at": Setting((), "shares of training at which --schedule steps lowers the rate", high=1, earlier=()),
-    "decay_by": Setting(0.1, "what --schedule steps multiplies the rate by each time", high=1, earlier=0.1),
+    "decay_at": Setting((), "shares of training at which --schedule steps lowers the rate", high=1),
+    "decay_by": Setting(0.1, "what --schedule steps multiplies the rate by each time", high=1),
     "clip": Setting(0.25, "largest gradient norm of each member; 0 turns clipping off"),
     "precision": Setting(
         "auto",
@@ -170,16 +174,11 @@ ENSEMBLE = {
     ),
     "radii": Setting((), "the χ² radius of each member"),
     "kl_temperatures": Setting((), "β of each member under --weighting kl", 1e-6),
-    "kl_gradient": Setting(True, "let the gradient flow through the weights of --weighting kl", earlier=False),
+    "kl_gradient": Setting(True, "let the gradient flow through the weights of --weighting kl", retired=True),
     "factorise": Setting(False, "replace the last layers by low-rank ones"),
     "rank": Setting(0, "a fixed rank; 0 chooses it on val"),
-    "rank_ratio": Setting(0.0, "fixes the rank by the share of the last layer's weights to keep", high=1, earlier=0.0),
-    "average": Setting(
-        "probabilities",
-        "what is averaged over the members",
-        choices=("probabilities", "logits"),
-        earlier="probabilities",
-    ),
+    "rank_ratio": Setting(0.0, "fixes the rank by the share of the last layer's weights to keep", high=1),
+    "average": Setting("probabilities", "what is averaged over the members", choices=("probabilities", "logits")),
 }
 _STRENGTHS = {"radii": "chi2", "kl_temperatures": "kl"}  # and the weighting to which each belongs
 
@@ -201,36 +200,24 @@ def checked(values: Mapping[str, Any], declared: Mapping[str, Setting]) -> dict[
     return {name: declared[name].checked(name, value) for name, value in values.items()}
 
 
-def ensemble_defaults(choices: Mapping[str, Any]) -> dict[str, Any]:
-    """GLEN's defaults, which depend on what the user chose."""
-    weighting = choices.get("weighting", "kl" if choices.get("kl_temperatures") else "chi2")
-    members = choices.get("members") or len(choices.get("radii") or choices.get("kl_temperatures") or range(3))
-    values = {"members": members, "weighting": weighting, "factorise": True}
-
-    def spread(low: float, middle: float, high: float) -> tuple[float, ...]:
-        positions = np.linspace(0, 2, members) if members > 1 else np.ones(1)
-        logarithms = np.interp(positions, (0, 1, 2), np.log([low, middle, high]))
-        return tuple(float(f"{value:.3g}") for value in np.exp(logarithms))
-
-    if weighting == "chi2":
-        values["radii"] = spread(0.001, 0.01, 0.1)
-    elif weighting == "kl":
-        values["kl_temperatures"] = spread(8, 100, 1000)
-    return values
-
-
-def superseded(flags: Mapping[str, Any]) -> set[str]:
-    """The settings of a config file that `flags` leave without a use. So one file serves a method and its baselines."""
-    names: set[str] = set()
-    if flags.get("method", ENSEMBLE_METHOD).lower() != ENSEMBLE_METHOD:
-        names |= ENSEMBLE.keys()
-    if "weighting" in flags:
-        names |= {name for name, weighting in _STRENGTHS.items() if weighting != flags["weighting"]}
-    if flags.get("factorise") is False or flags.keys() & {"rank", "rank_ratio"}:
-        names |= {"rank", "rank_ratio"}
-    if flags.get("schedule", "steps") != "steps":
-        names.add("decay_at")
-    return names
+def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """`upper` over `lower`, less what it leaves without a use. So one config file serves a method and its baselines."""
+    void: set[str] = set()
+    if upper.get("method", ENSEMBLE_METHOD).lower() != ENSEMBLE_METHOD:
+        void |= ENSEMBLE.keys()
+    for name, weighting in _STRENGTHS.items():
+        count = len(lower.get(name, ()))
+        if upper.get("weighting", weighting) != weighting or upper.get("members", count) != count:
+            void.add(name)
+        if upper.get(name):
+            void |= {"members", "weighting", *_STRENGTHS}
+    if upper.get("factorise") is False or upper.keys() & {"rank", "rank_ratio"}:
+        void |= {"rank", "rank_ratio", "factorise"}
+    if upper.get("schedule", "steps") != "steps":
+        void.add("decay_at")
+    if "alpha" in upper:
+        void.add("raise_alpha")
+    return {name: value for name, value in lower.items() if name not in void} | dict(upper)
 
 
 def check_together(settings: Settings) -> None:

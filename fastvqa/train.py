@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fastvqa import api
-from fastvqa.plugins import ROLES, known_settings, read_config
-from fastvqa.report.tables import print_runs
-from fastvqa.run_folder import RunFolder
+from fastvqa.flags import DEVICE_HELP
+from fastvqa.plugins import ROLES, flag_settings, read_config
+from fastvqa.report import figures
+from fastvqa.run.run_folder import RunFolder
 from fastvqa.settings import ENSEMBLE, GENERAL, Setting, flag
-from fastvqa.utils.console import is_first, log, run_command
+from fastvqa.utils.console import log, run_command, show
 from fastvqa.utils.errors import InputError
 
 
@@ -21,8 +22,12 @@ def parser(settings: Mapping[str, Setting]) -> argparse.ArgumentParser:
     flags.add_argument("--config", type=Path, metavar="FILE.toml", help="settings, which flags override")
     flags.add_argument("--seeds", type=int, nargs="+", metavar="N", help="one run for each, in RUN/seed-N")
     flags.add_argument("--resume", action="store_true", help="go on from the run's checkpoint, if it has one")
-    flags.add_argument("--device", help="cpu, cuda or cuda:N; by default, a GPU if there is one")
-    flags.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default, on for UpDn on a GPU")
+    flags.add_argument("--device", help=DEVICE_HELP)
+    flags.add_argument(
+        "--compile",
+        action=argparse.BooleanOptionalAction,
+        help="use torch.compile, which is off by default; --no-compile also turns the CUDA graph off",
+    )
     flags.add_argument("--save-every", type=float, default=300, metavar="SECONDS", help="checkpoints within an epoch")
     general = flags.add_argument_group("settings", "Defaults depend on the preset, the method and the backbone.")
     ensemble = flags.add_argument_group("settings of an ensemble")
@@ -57,15 +62,10 @@ def _named_classes(arguments: Sequence[str] | None) -> dict[str, Any]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    settings = known_settings(_named_classes(arguments))
+    settings = flag_settings(_named_classes(arguments))
     options = vars(parser(settings).parse_args(arguments))
     results = api.train(**options)
-    if not is_first():
-        return
-    if options["seeds"]:
-        print(results.table())
-    else:
-        print_runs({str(results.folders[0]): results.metrics})
+    show(results.table() if options["seeds"] else figures.run_text(results.folders[0], results.metrics))
     log("\nreport: " + ", ".join(str(RunFolder(folder).report) for folder in results.folders))
 
 

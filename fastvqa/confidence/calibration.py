@@ -1,98 +1,106 @@
 """What turns a model's outputs into its confidence: the correctness model, or one of the papers' own choices."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fastvqa.confidence.correctness import CorrectnessModel
-from fastvqa.confidence.risk import NEVER
+from fastvqa.confidence.correctness import CorrectnessModel, one_hot
+from fastvqa.confidence.encoded import EncodedQuestions
+from fastvqa.confidence.prior import carry_confidence
 from fastvqa.confidence.selector import Selector
-from fastvqa.confidence.split import FITTING_SHARE
-from fastvqa.methods.ensemble import Outputs, VQAModel
-from fastvqa.methods.temperature import Labelled, labelled_rows
-from fastvqa.metrics import Floats
+from fastvqa.confidence.split import FITTING_SHARE, fitting_rows
+from fastvqa.confidence.unanswerable import importance_weights
+from fastvqa.data.question import Question
+from fastvqa.methods.model import Outputs, VQAModel
+from fastvqa.methods.temperature import Labelled, fit_temperature, fit_temperature_in_chunks, labelled_rows
+from fastvqa.utils.errors import InputError
 
 
-@dataclass(frozen=True)
-class Correctness:
-    """What the default calibration holds apart from tensors. The fields are keys of the stored format."""
+class Origin(NamedTuple):
+    """How val stands to the training questions."""
 
-    model: CorrectnessModel
-    unknown: float  # the confidence for a question of which no word is known
-    in_vocabulary: float  # the share of wrong answers for which another of the model's answers was right
+    held_out_of: Sequence[Question] = ()  # the training questions, if val was cut from among them and so is like them
+    may_be_shifted: bool = False  # whether it is any other than the run's own val
 
 
 class Calibration(nn.Module):
-    """`rescale` gives the distribution over the answers, and `evidence` then `confidence` the trust in the best."""
+    """`--calibration none`, and what the others share. They all give float64 confidences."""
 
+    fitting_share = FITTING_SHARE
+    can_overfit = False  # whether it has so many weights that only other questions than its own say anything about it
     scale: Tensor
     shift: Tensor
-    head_temperatures: Tensor
 
-    def __init__(self, kind: str, classes: int, width: int, heads: int = 1) -> None:
+    def __init__(self, model: VQAModel) -> None:
         super().__init__()
-        self.kind = kind
-        self.register_buffer("scale", torch.ones(classes if kind == "vector" else 1))
-        self.register_buffer("shift", torch.zeros(classes if kind == "vector" else 1))
-        self.register_buffer("head_temperatures", torch.ones(heads), persistent=kind == "correctness")
-        self.selector = Selector(classes, width) if kind == "selector" else None
-        self.correctness: Correctness | None = None
+        self.register_buffer("scale", torch.ones(1))
+        self.register_buffer("shift", torch.zeros(1))
 
-    @classmethod
-    def for_model(cls, model: VQAModel) -> "Calibration":
-        width, heads = sum(member.backbone.width for member in model.members), len(model.members[0].method.heads)
-        return cls(model.settings.calibration, model.counts.shape[1], width, heads).to(model.counts.device)
+    def fit(self, val: EncodedQuestions, origin: Origin) -> None:
+        """Whatever changes an answer, or the order of the risk scores, sees the fitting part of val alone."""
 
-    @property
-    def can_overfit(self) -> bool:
-        """Whether it has so many weights that only other questions than its own say anything about it."""
-        return self.kind in ("vector", "selector")
+    def notes(self) -> dict[str, Any] | None:
+        """What it stores besides its tensors."""
+        return None
 
-    @property
-    def fitting_share(self) -> float:
-        return 0.5 if self.can_overfit else FITTING_SHARE
+    def restore(self, notes: Any) -> None:
+        """Takes back its `notes`."""
 
     def rescale(self, log_p: Tensor) -> Tensor:
-        return log_p if self.kind == "none" else (log_p * self.scale + self.shift).log_softmax(-1)
+        """The distribution over the answers, as log-probabilities."""
+        return (log_p * self.scale + self.shift).log_softmax(-1)
 
-    def evidence(self, outputs: Outputs, log_p: Tensor) -> Tensor:
-        """[B, H]: the log-odds of the answer in each head or, for the papers' kinds, their confidence itself."""
-        if self.selector is not None:
-            return self.selector(log_p, torch.cat(list(outputs.features), 1))[:, None]
-        if self.kind != "correctness":
-            return log_p.amax(1, keepdim=True).exp().clamp_max(1)
-        answer = outputs.log_p.argmax(1, keepdim=True)
-        scaled = (
-            logits / temperature for logits, temperature in zip(outputs.heads, self.head_temperatures, strict=True)
-        )
-        return torch.cat([z.gather(1, answer) - z.scatter(1, answer, -torch.inf).logsumexp(1, True) for z in scaled], 1)
+    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor) -> Tensor:
+        """In the best answer of `log_p`, which is rescaled and may have been corrected towards another prior."""
+        return log_p.amax(1).double().exp().clamp_max(1)
 
-    def confidence(self, evidence: Floats, classes: NDArray[np.int64], known: NDArray[np.bool_]) -> Floats:
-        if self.correctness is None:
-            return evidence[:, 0]
-        return np.where(known, self.correctness.model(evidence, classes), self.correctness.unknown)
+    def risk_score(self, confidence: Tensor, uncalibrated: Tensor) -> Tensor:
+        """What the thresholds of risk apply to."""
+        return confidence
 
-    def risk_score(self, confidence: Floats, uncalibrated: Floats, known: NDArray[np.bool_]) -> Floats:
-        """What the thresholds of risk apply to: the confidence, but for two cases.
+    def corrected(self, confidence: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        """The confidence once prior correction has moved the largest probability from `before` to `after`."""
+        return confidence
 
-        Plain temperature scaling is fitted on all of val and changes the order of the confidences, so no picture could
-        test a threshold on them. Its thresholds apply to the largest probability before scaling.
-        """
-        return np.where(known, uncalibrated if self.kind == "temperature" else confidence, NEVER)
+    def probabilities(self, top: Tensor, confidence: Tensor) -> Tensor:
+        """The chances [B, k] of the best answers, from their softmax."""
+        return top
 
-    def probabilities(self, top: Floats, confidence: Floats) -> Floats:
-        """The chances [N, k] of the best answers, from their softmax. Some chance may lie outside the vocabulary."""
-        if self.correctness is None:
-            return top
-        others = top[:, 1:] / np.maximum(1 - top[:, :1], top[:, 1:].sum(1, keepdims=True)).clip(1e-300)
-        others *= self.correctness.in_vocabulary * (1 - confidence[:, None])
-        return np.c_[confidence, np.minimum(others, confidence[:, None])]
 
-    def fit_vector(self, chunks: Callable[[], Iterable[Labelled]]) -> None:
+class TemperatureScaling(Calibration):
+    def fit(self, val: EncodedQuestions, origin: Origin) -> None:
+        self.scale.fill_(1 / fit_temperature_in_chunks(val.log_probabilities()))
+
+    def risk_score(self, confidence: Tensor, uncalibrated: Tensor) -> Tensor:
+        """All of val fits the temperature, which changes the order. So only the order before it can be tested."""
+        return uncalibrated
+
+
+class _ManyWeights(Calibration):
+    fitting_share, can_overfit = 0.5, True
+
+    def fit_temperature(self, val: EncodedQuestions) -> EncodedQuestions:
+        """Returns the part of val on which that was done."""
+        fitting = val.fitting_part(self.fitting_share)
+        if len(fitting) == len(val):
+            raise InputError(f"--calibration {val.model.settings.calibration} needs more images in val")
+        self.scale.fill_(1 / fit_temperature_in_chunks(fitting.log_probabilities()))
+        return fitting
+
+
+class VectorScaling(_ManyWeights):
+    def __init__(self, model: VQAModel) -> None:
+        super().__init__(model)
+        self.scale, self.shift = torch.ones(model.counts.shape[1]), torch.zeros(model.counts.shape[1])
+
+    def fit(self, val: EncodedQuestions, origin: Origin) -> None:
+        self.fit_classes(self.fit_temperature(val).log_probabilities())
+
+    def fit_classes(self, chunks: Callable[[], Iterable[Labelled]]) -> None:
         """Starts from the temperature's fit. A Gaussian prior keeps the many classes that val barely shows near it."""
         count = sum(len(labelled_rows(*chunk)[0]) for chunk in chunks())
         if not count:
@@ -114,3 +122,91 @@ class Calibration(nn.Module):
         solver.step(objective)
         self.scale *= 1 + 0.2 * change.detach()[0]
         self.shift += change.detach()[1]
+
+
+class SelectorCalibration(_ManyWeights):
+    def __init__(self, model: VQAModel) -> None:
+        super().__init__(model)
+        self.selector = Selector(model.counts.shape[1], len(model.members) * model.backbone.width)
+
+    def fit(self, val: EncodedQuestions, origin: Origin) -> None:
+        fitting = self.fit_temperature(val)
+        scores = torch.from_numpy(fitting.outcomes(fitting.best_answers()[1]).score).to(self.scale)
+        log_probabilities = fitting.log_probabilities()
+
+        def chunks() -> Iterable[tuple[Tensor, Tensor, Tensor]]:
+            for (log_p, _, _), chunk in zip(log_probabilities(), fitting.chunks(), strict=True):
+                yield self.rescale(log_p), torch.cat(chunk.features, 1), scores[chunk.rows]
+
+        self.selector.fit(chunks)
+
+    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor) -> Tensor:
+        return self.selector(log_p, torch.cat(list(outputs.features), 1)).double()
+
+
+class Correctness(Calibration):
+    """The chance that the answer is right, which leaves room for answers outside the vocabulary."""
+
+    head_temperatures: Tensor
+    logistic: CorrectnessModel
+    unknown: float  # the confidence for a question of which no word is known
+    in_vocabulary: float  # the share of wrong answers for which another of the model's answers was right
+
+    def __init__(self, model: VQAModel) -> None:
+        super().__init__(model)
+        self.register_buffer("head_temperatures", torch.ones(len(model.members[0].method.heads)))
+
+    def fit(self, val: EncodedQuestions, origin: Origin) -> None:
+        """Under a shift from the training prior, it also learns how far each answer can be trusted."""
+        self.scale.fill_(1 / fit_temperature_in_chunks(val.log_probabilities()))
+        sample = val.fitting_part().sample()
+        for temperature, logits in zip(self.head_temperatures, val.model.outputs(sample.features).heads, strict=True):
+            temperature.fill_(fit_temperature(logits, sample.target, sample.score))
+
+        log_odds, classes = (t.cpu() for t in val.columns(lambda c: self._evidence(val.model.outputs(c.features))))
+        correct, known = val.outcomes(classes).correct, val.known.cpu().numpy()
+        unanswerable, answer_count = (val.target[:, 0] < 0).cpu().numpy(), len(val.vocabulary.answers)
+        least_count = val.model.settings.min_answer_count
+        importance = importance_weights(unanswerable, origin.held_out_of, val.vocabulary, least_count)
+        answers = one_hot(classes.numpy()[known], answer_count) if origin.may_be_shifted else None
+        fitting = fitting_rows(val.questions)[known]
+        self.logistic = CorrectnessModel.fit(log_odds[known], correct[known], fitting, importance[known], answers)
+        # Until val shows otherwise, an answer to words that were never seen is a blind guess.
+        self.unknown = float((correct[~known].sum() + 1 / answer_count) / ((~known).sum() + 1))
+        self.in_vocabulary = float((np.sum((correct == 0) & ~unanswerable) + 1) / (np.sum(correct == 0) + 2))
+
+    def notes(self) -> dict[str, Any]:
+        return {"model": asdict(self.logistic), "unknown": self.unknown, "in_vocabulary": self.in_vocabulary}
+
+    def restore(self, notes: Any) -> None:
+        self.logistic = CorrectnessModel(**notes["model"])
+        self.unknown, self.in_vocabulary = notes["unknown"], notes["in_vocabulary"]
+
+    def _evidence(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        """The log-odds [B, H] of the model's answer against all others in each head, and that answer."""
+        answer = outputs.log_p.argmax(1, keepdim=True)
+        scaled = (
+            logits / temperature for logits, temperature in zip(outputs.heads, self.head_temperatures, strict=True)
+        )
+        log_odds = [z.gather(1, answer) - z.scatter(1, answer, -torch.inf).logsumexp(1, True) for z in scaled]
+        return torch.cat(log_odds, 1).double(), answer[:, 0]
+
+    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor) -> Tensor:
+        return torch.where(known, self.logistic(*self._evidence(outputs)), self.unknown)
+
+    def corrected(self, confidence: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        return carry_confidence(confidence, before, after)
+
+    def probabilities(self, top: Tensor, confidence: Tensor) -> Tensor:
+        best, others = confidence[:, None], top[:, 1:]
+        shares = others / torch.maximum(1 - top[:, :1], others.sum(1, keepdim=True)).clamp_min(1e-300)
+        return torch.cat([best, torch.minimum(shares * self.in_vocabulary * (1 - best), best)], 1)
+
+
+CALIBRATIONS: dict[str, type[Calibration]] = {
+    "correctness": Correctness,
+    "temperature": TemperatureScaling,
+    "none": Calibration,
+    "vector": VectorScaling,
+    "selector": SelectorCalibration,
+}

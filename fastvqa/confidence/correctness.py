@@ -1,6 +1,6 @@
 """A small logistic model of whether an answer is right.
 
-It has two stages. The first weighs its inputs into one ranking, and is fitted on the fitting pictures alone, so that
+It has two stages. The first weighs its inputs into one ranking, and is fitted on the fitting clusters alone, so that
 the others can test thresholds. The second turns that ranking into a probability. It never changes the order, and so
 may be fitted on all of val.
 """
@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.special import expit
+from torch import Tensor
 
 from fastvqa.metrics import Floats
 
@@ -32,26 +33,30 @@ class CorrectnessModel:
     ceiling: float  # the most that a val of this size can justify
     offsets: Sequence[float] = ()  # what giving each class as the answer adds to the ranking; empty if nothing
 
-    def __call__(self, log_odds: Floats, classes: NDArray[np.int64] | None = None) -> Floats:
+    def __call__(self, log_odds: Tensor, classes: Tensor | None = None) -> Tensor:
         """The chance [N] that each answer is right, from its log-odds [N, H] against all others in each head."""
-        offset = np.asarray(self.offsets)[classes] if self.offsets else 0
-        return self.ceiling * expit(_terms(_squashed(log_odds) @ self.ranking + offset) @ self.weights)
+        offset = log_odds.new_tensor(self.offsets)[classes] if self.offsets else 0
+        ranking = _squashed(log_odds) @ log_odds.new_tensor(self.ranking) + offset
+        return self.ceiling * (_terms(ranking) @ log_odds.new_tensor(self.weights)).sigmoid()
 
     @classmethod
     def fit(
         cls,
-        log_odds: Floats,
+        log_odds: Tensor,
         correct: Floats,
         fitting: NDArray[np.bool_],
         importance: Floats | None = None,
         answers: sparse.csr_array | None = None,
     ) -> "CorrectnessModel":
         """`importance` weighs the questions in the second stage. With one-hot `answers`, each class gets an offset."""
-        inputs = _squashed(log_odds)
+        inputs = _squashed(log_odds).numpy()
         answers = sparse.csr_array((len(correct), 0)) if answers is None else answers
         ranking, offsets = _fit_ranking(inputs[fitting], answers[fitting], correct[fitting])
         ceiling = 1 - 0.5 / (len(correct) + 2)
-        terms, prior_mean = _terms(inputs @ ranking + answers @ offsets), np.array([1.0, 0, 0])
+        terms, prior_mean = (
+            _terms(torch.from_numpy(inputs @ ranking + answers @ offsets)).numpy(),
+            np.array([1.0, 0, 0]),
+        )
         weights, _ = _logistic(terms, correct, prior_mean, _SPREADS, [_LEAST_WEIGHT, 0], ceiling, importance)
         return cls(ranking.tolist(), weights.tolist(), ceiling, offsets.tolist())
 
@@ -77,13 +82,13 @@ def _fit_ranking(inputs: Floats, answers: sparse.csr_array, correct: Floats) -> 
     return ranking / size, offsets / size
 
 
-def _squashed(log_odds: Floats) -> Floats:
-    return np.arcsinh(log_odds.clip(-_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS))
+def _squashed(log_odds: Tensor) -> Tensor:
+    return log_odds.clamp(-_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS).asinh()
 
 
-def _terms(ranking: Floats) -> Floats:
+def _terms(ranking: Tensor) -> Tensor:
     """The sinh undoes the asinh, so that a softmax that is already calibrated can stay as it is."""
-    return np.c_[ranking, np.sinh(ranking), np.ones(len(ranking))]
+    return torch.stack([ranking, ranking.sinh(), torch.ones_like(ranking)], 1)
 
 
 def _logistic(

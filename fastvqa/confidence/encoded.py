@@ -1,31 +1,31 @@
 """Questions that the backbone has encoded once, to be passed over many times in bounded memory."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from tempfile import SpooledTemporaryFile
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from fastvqa.confidence.split import lottery
-from fastvqa.data.question import Question, words_of
-from fastvqa.data.store import FeatureStore
+from fastvqa.confidence.split import FITTING_SHARE, fitting_rows
+from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.methods.ensemble import VQAModel
-from fastvqa.methods.running import one_pass_collator, over_questions
+from fastvqa.methods.model import VQAModel
+from fastvqa.methods.temperature import Labelled
 from fastvqa.metrics import Outcomes
-from fastvqa.utils.errors import InputError
 
 CHUNK_NUMBERS = 1 << 21  # in one chunk's logits, or in one member's features
-_SPOOLED_BYTES = 128 << 20  # of features in memory; more go to a temporary file
+_CACHED_CHUNKS = 16  # of log-probabilities; more are computed afresh in each pass
+_SAMPLE_CHUNKS = 4  # behind the temperatures of a method and its heads
+
+
+def chunk_size(model: VQAModel) -> int:
+    return max(16, CHUNK_NUMBERS // max(model.counts.shape[1], model.backbone.width))
 
 
 class Chunk(NamedTuple):
+    rows: slice
     features: list[Tensor]  # [n, M] from each member
     target: Tensor  # [n, A]
     score: Tensor  # [n, A]
@@ -33,66 +33,56 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class EncodedQuestions:
-    """The questions stand in the order of their pictures' lottery, so the fitting ones come first."""
+    """The fitting questions come first. Every tensor that leaves here is on the model's device."""
 
     model: VQAModel
     vocabulary: Vocabulary
     questions: Sequence[Question]
     target: Tensor
     score: Tensor
-    known: NDArray[np.bool_]  # whether the model knows any word of each
-    file: IO[bytes]  # float32 features [N, members, M]
+    known: Tensor  # whether the model knows any word of each
+    file: Any  # of float32 features [N, members, M]
 
     def __len__(self) -> int:
         return len(self.questions)
 
-    def first(self, count: int) -> "EncodedQuestions":
-        questions, target, score = self.questions[:count], self.target[:count], self.score[:count]
-        return replace(self, questions=questions, target=target, score=score, known=self.known[:count])
+    def fitting_part(self, share: float = FITTING_SHARE) -> "EncodedQuestions":
+        rows = slice(int(fitting_rows(self.questions, share).sum()))
+        columns: Any = {name: getattr(self, name)[rows] for name in ("questions", "target", "score", "known")}
+        return replace(self, **columns)
 
     def chunks(self, size: int | None = None) -> Iterator[Chunk]:
-        size, device = size or _chunk_size(self.model), self.model.counts.device
-        shape = len(self.model.members), self.model.members[0].backbone.width
+        size, shape = size or chunk_size(self.model), (len(self.model.members), self.model.backbone.width)
         for start in range(0, len(self), size):
             rows = slice(start, start + size)
             features = np.empty((len(self.target[rows]), *shape), dtype=np.float32)
             self.file.seek(start * features[0].nbytes)
-            self.file.readinto(features.data)  # type: ignore[attr-defined]
-            members = [x.contiguous() for x in torch.from_numpy(features).to(device).unbind(1)]
-            yield Chunk(members, self.target[rows].to(device), self.score[rows].to(device))
+            self.file.readinto(features.data)
+            members = [x.contiguous() for x in torch.from_numpy(features).to(self.model.device).unbind(1)]
+            yield Chunk(rows, members, self.target[rows], self.score[rows])
+
+    def sample(self) -> Chunk:
+        """As many questions as fitting one number needs."""
+        return next(self.chunks(max(256, _SAMPLE_CHUNKS * CHUNK_NUMBERS // max(len(self.vocabulary.answers), 256))))
+
+    def columns(self, compute: Callable[[Chunk], Sequence[Tensor]]) -> list[Tensor]:
+        """The tensors that `compute` gives for each chunk, joined."""
+        return [torch.cat(column) for column in zip(*map(compute, self.chunks()), strict=True)]
+
+    def best_answers(self) -> list[Tensor]:
+        """Each question's largest log-probability, and its class."""
+        return self.columns(lambda chunk: self.model.log_probabilities(chunk.features).max(1))
+
+    def log_probabilities(self) -> Callable[[], Iterable[Labelled]]:
+        """Passes over the log-probabilities and labels, which are kept between passes if they are few."""
+
+        @torch.no_grad()
+        def chunks() -> Iterable[Labelled]:
+            for chunk in self.chunks():
+                yield self.model.log_probabilities(chunk.features), chunk.target, chunk.score
+
+        is_large = len(self) * len(self.vocabulary.answers) > _CACHED_CHUNKS * CHUNK_NUMBERS
+        return chunks if is_large else list(chunks()).__iter__
 
     def outcomes(self, classes: Tensor) -> Outcomes:
         return Outcomes.of(self.questions, [self.vocabulary.answers[index] for index in classes.tolist()], None)
-
-
-def _chunk_size(model: VQAModel) -> int:
-    return max(16, CHUNK_NUMBERS // max(model.counts.shape[1], model.members[0].backbone.width))
-
-
-def knows_a_word(model: VQAModel, vocabulary: Vocabulary, questions: Sequence[Question]) -> NDArray[np.bool_]:
-    """Whether any word that the model reads of each question occurred in its training questions."""
-    words, limit = set(vocabulary.words), getattr(model.settings, "max_words", None)
-    return np.array([not words.isdisjoint(words_of(q.text)[:limit]) for q in questions])
-
-
-@contextmanager
-def encode(
-    model: VQAModel,
-    vocabulary: Vocabulary,
-    questions: Sequence[Question],
-    store: FeatureStore | None,
-    scratch: Path | None = None,
-) -> Iterator[EncodedQuestions]:
-    """`scratch` is the folder for the temporary file, which has no name and so cannot be left behind."""
-    questions = [questions[row] for row in np.argsort(lottery(questions), kind="stable")]
-    size = max(1024, _chunk_size(model))
-    with SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(scratch) if scratch else None) as file:
-        for start in range(0, len(questions), size):
-            collator = one_pass_collator(model, vocabulary, questions[start : start + size], store)
-            (features,) = over_questions(model, collator, lambda _, x: [torch.stack(x, 1).float()], shared=False)
-            if not features.isfinite().all():
-                raise InputError("training diverged: the model's output on val is not finite. Try a lower --lr")
-            file.write(features.numpy().data)
-        target, score = vocabulary.targets(questions)
-        known = knows_a_word(model, vocabulary, questions)
-        yield EncodedQuestions(model, vocabulary, questions, target, score, known, file)

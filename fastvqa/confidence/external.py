@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
-from scipy.special import logit
 
 from fastvqa import metrics
 from fastvqa.confidence.correctness import CorrectnessModel
-from fastvqa.confidence.fitting import choose_thresholds
-from fastvqa.confidence.risk import Promise, RiskBound
-from fastvqa.confidence.split import fingerprint, fitting_rows
+from fastvqa.confidence.risk import Promise, RiskBound, choose_thresholds
+from fastvqa.confidence.split import fitting_rows
+from fastvqa.data.identity import checksum
 from fastvqa.metrics import Floats, Outcomes, Thresholds
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, reading, write_json
@@ -29,21 +29,21 @@ class Calibrator:
     model: CorrectnessModel
     risk: RiskBound
     thresholds: Thresholds  # for Φ, by cost
-    val: int  # `fingerprint` of the questions on which it was fitted
+    val: int  # `checksum` of the questions on which it was fitted
 
     @classmethod
     def fit(cls, outcomes: Outcomes) -> "Calibrator":
         fitting = fitting_rows(outcomes.questions, _FITTING_SHARE)
         model = CorrectnessModel.fit(_log_odds(_raw_confidence(outcomes)), outcomes.correct, fitting)
         thresholds, risk = choose_thresholds(_calibrated(model, outcomes), _FITTING_SHARE)
-        return cls(model, risk, thresholds, _fingerprint(outcomes))
+        return cls(model, risk, thresholds, _checksum(outcomes))
 
     def confidence(self, raw: ArrayLike) -> Floats:
         """The chance that each answer is right, from the model's own confidences. For a log-probability, give exp."""
         raw = np.atleast_1d(np.asarray(raw, dtype=np.float64))
         if raw.ndim != 1 or not ((raw >= 0) & (raw <= 1)).all():
             raise InputError("confidences must be a list of numbers from 0 to 1")
-        return self.model(_log_odds(raw))
+        return self.model(_log_odds(raw)).numpy()
 
     def promise(self, risk: float) -> Promise:
         """Its `passes` says which of the calibrated confidences may be answered."""
@@ -54,7 +54,7 @@ class Calibrator:
         summary = metrics.summarise(
             _calibrated(self.model, outcomes), bins, self.thresholds, self.risk.thresholds(risk)
         )
-        return summary | {"fitted": _fingerprint(outcomes) == self.val, "risk": self.risk.summary(risk)}
+        return summary | {"fitted": _checksum(outcomes) == self.val, "risk": self.risk.summary(risk)}
 
     def save(self, path: Path) -> None:
         write_json(path, {"format": FORMAT} | asdict(self))
@@ -69,15 +69,15 @@ class Calibrator:
             if stored["format"] > FORMAT:
                 raise InputError(f"{path} has format {stored['format']}, and this fastvqa reads up to {FORMAT}")
             model, risk = CorrectnessModel(**stored["model"]), RiskBound(**stored["risk"])
-            if not np.isfinite(model(np.zeros((1, 1)))).all():
+            if not model(_log_odds(np.full(1, 0.5))).isfinite().all():
                 raise ValueError("its weights are not finite")
             risk.summary()  # damage shows here, where the file can be named
             return cls(model, risk, dict(stored["thresholds"]), stored["val"])
 
 
-def _fingerprint(outcomes: Outcomes) -> int:
+def _checksum(outcomes: Outcomes) -> int:
     """Annotations may hold neither pictures nor words, and then only their ids and answers tell them apart."""
-    return fingerprint([q._replace(text=f"{q.id} {q.text} {q.answers}") for q in outcomes.questions])
+    return checksum([q._replace(text=f"{q.id} {q.text} {q.answers}") for q in outcomes.questions])
 
 
 def _raw_confidence(outcomes: Outcomes) -> Floats:
@@ -86,10 +86,10 @@ def _raw_confidence(outcomes: Outcomes) -> Floats:
     return outcomes.confidence
 
 
-def _log_odds(confidence: Floats) -> Floats:
-    return logit(confidence.clip(1e-300, 1 - 1e-16))[:, None]
+def _log_odds(confidence: Floats) -> torch.Tensor:
+    return torch.from_numpy(confidence.clip(1e-300, 1 - 1e-16)).logit()[:, None]
 
 
 def _calibrated(model: CorrectnessModel, outcomes: Outcomes) -> Outcomes:
-    confidence = model(_log_odds(_raw_confidence(outcomes)))
+    confidence = model(_log_odds(_raw_confidence(outcomes))).numpy()
     return replace(outcomes, confidence=confidence, risk_score=confidence, uncalibrated=outcomes)

@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
-
-from fastvqa.metrics import Floats
 
 PRIORS = ("train", "uniform", "estimate")
 _SMOOTHING = 10.0  # questions' worth of training frequencies in the model's own prior
@@ -33,15 +30,15 @@ def uniform_prior(old: Tensor) -> Tensor:
     return (old > 0) / (old > 0).sum(1, keepdim=True).clamp_min(1)
 
 
-def carry_confidence(confidence: Floats, before: Floats, after: Floats) -> Floats:
+def carry_confidence(confidence: Tensor, before: Tensor, after: Tensor) -> Tensor:
     """An estimate of the confidence once a correction has moved the largest probability from `before` to `after`.
 
     No label says how often corrected answers are right. So where calibration lowered the probability, it is lowered by
     the same factor, and where calibration shrank the doubt, that shrinks by the same factor.
     """
     lowered = after * confidence / before
-    raised = 1 - (1 - after) * (1 - confidence) / np.maximum(1 - before, 1e-12)
-    return np.where(confidence <= before, lowered, raised).clip(0, 1)
+    raised = 1 - (1 - after) * (1 - confidence) / (1 - before).clamp_min(1e-12)
+    return torch.where(confidence <= before, lowered, raised).clip(0, 1)
 
 
 def estimate_prior(probabilities: Sequence[Tensor], old: Tensor) -> Tensor:

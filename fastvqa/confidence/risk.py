@@ -14,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtr
 
-from fastvqa.metrics import Floats, Thresholds
+from fastvqa.confidence.split import fitting_rows
+from fastvqa.data.identity import cluster_numbers
+from fastvqa.metrics import COSTS, Floats, Outcomes, Thresholds, best_threshold
 from fastvqa.utils.errors import InputError
 
 DELTA = 0.1  # the chance that a promise is broken
@@ -122,6 +124,17 @@ class RiskBound:
 
 def _two_digits(count: float) -> int:
     return math.ceil(float(f"{count:.2g}"))
+
+
+def choose_thresholds(
+    outcomes: Outcomes, fitting_share: float, can_overfit: bool = False, delta: float = DELTA
+) -> tuple[Thresholds, RiskBound]:
+    """Φ's threshold for each cost, and the promises of risk."""
+    assert outcomes.confidence is not None and outcomes.risk_score is not None
+    fitting, clusters = fitting_rows(outcomes.questions, fitting_share), cluster_numbers(outcomes.questions)
+    rows = ~fitting if can_overfit else slice(None)
+    phi = {str(cost): best_threshold(outcomes.confidence[rows], outcomes.score[rows], cost) for cost in COSTS}
+    return phi, bound_risk(outcomes.risk_score, outcomes.score, clusters, fitting, 1 - fitting_share, delta)
 
 
 def bound_risk(

@@ -12,8 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from fastvqa.data.store import MAX_REGIONS, MAX_WIDTH, Regions
-from fastvqa.utils.damage import refusing
-from fastvqa.utils.errors import InputError
+from fastvqa.utils.errors import InputError, refusing
 from fastvqa.utils.pickles import load_plain
 
 MAX_FILE_BYTES = 9 * MAX_REGIONS * MAX_WIDTH  # float64, with room for the boxes

@@ -42,11 +42,17 @@ class Collator:
             words = np.ascontiguousarray(words[:, : words.any(0).sum()])
         else:
             distinct = np.pad(distinct, (0, images - len(distinct)), "edge")
-        target, score = np.where(real, self.target.numpy()[rows], NO_LABEL), real * self.score.numpy()[rows]
-        small = [
-            to_device(torch.from_numpy(a), self.device) for a in (words, image, self.group.numpy()[rows], target, score)
-        ]
-        return Batch(*small[:2], *self.source(distinct, dtype, images is not None), *small[2:])  # type: ignore[call-arg]
+        regions, boxes, counts = self.source(distinct, dtype, images is not None)
+        return Batch(
+            words=to_device(words, self.device),
+            image=to_device(image, self.device),
+            regions=regions,
+            boxes=boxes,
+            counts=counts,
+            group=to_device(self.group.numpy()[rows], self.device),
+            target=to_device(np.where(real, self.target.numpy()[rows], NO_LABEL), self.device),
+            score=to_device(real * self.score.numpy()[rows], self.device),
+        )
 
     def by_image(self, size: int) -> list[Indices]:
         """All rows, in batches of about `size` that keep an image's questions together so that it is projected once."""

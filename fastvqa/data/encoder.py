@@ -56,8 +56,8 @@ class Encoder:
     @classmethod
     def matching(cls, identity: dict[str, str], device: torch.device) -> Self:
         """The encoder that made a run's features. In float32, an answer does not depend on the rest of its batch."""
-        encoder = cls(identity["name"], device, int(identity.get("grid", 0)), "fp32")
-        encoder.reading = {key: identity[key] for key in WHITE_POINT if key in identity}
+        encoder = cls(identity["name"], device, int(identity["grid"]), "fp32")
+        encoder.reading = {key: identity[key] for key in WHITE_POINT}
         if encoder.identity()["sha256"] != identity["sha256"]:
             raise InputError(f"the weights of {identity['name']} are no longer those that made the training features")
         return encoder
@@ -68,8 +68,7 @@ class Encoder:
         for name, tensor in self.model.state_dict().items():
             if "pooler" not in name:  # unused, and random when the checkpoint has none
                 digest.update(tensor.cpu().contiguous().numpy().tobytes())
-        layout = {"grid": str(self.grid)} if self.grid else {}
-        return {"kind": "model", "name": self.name, "sha256": digest.hexdigest()} | layout | self.reading
+        return {"kind": "model", "name": self.name, "sha256": digest.hexdigest(), "grid": str(self.grid)} | self.reading
 
     def __call__(self, pictures: Sequence[Picture], keys: Sequence[str]) -> Iterator[Regions]:
         """Takes any number of pictures. The next batch is decoded while the model works on this one."""

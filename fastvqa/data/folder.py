@@ -3,19 +3,20 @@
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fastvqa.data.identity import cut_by_cluster
 from fastvqa.data.images import picture_reader
 from fastvqa.data.question import Question
 from fastvqa.data.store import INDEX, FeatureStore
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import read_manifest, reading, write_json
+from fastvqa.utils.files import reading, write_json
 
-FORMAT = 2  # format 1 lacks the last two fields of a question, and their defaults are what it meant
+FORMAT = 3
 MANIFEST = "data.json"
 
 
@@ -43,21 +44,10 @@ class VQADataset:
         train = self.split("train")
         if "val" in self.sizes:
             return train, self.split("val")
-        val, train = cut_by_image(train, holdout)
+        val, train = cut_by_cluster(train, holdout)
         if not train:
             raise InputError(f"{self.name} has no val split, and too few training images to hold some out")
         return train, val
-
-
-def cut_by_image(questions: Sequence[Question], share: float, salt: str = "") -> tuple[list[Question], list[Question]]:
-    """The questions of about `share` of the images, at least one, and the rest. No seed or order changes the cut."""
-
-    def unit(question: Question) -> str:
-        return question.cut_key or question.image or f"question {question.id}"
-
-    units = sorted({unit(q) for q in questions}, key=lambda name: hashlib.sha256((salt + name).encode()).digest())
-    first = set(units[: max(1, round(share * len(units)))])
-    return [q for q in questions if unit(q) in first], [q for q in questions if unit(q) not in first]
 
 
 def _digest(path: Path) -> str:
@@ -93,18 +83,14 @@ def write_folder(
     write_json(folder / MANIFEST, manifest)
 
 
-def _question(row: list[Any]) -> Question:
-    identifier, image, text, answers, kind, answer_type, consensus, official, named, *rest = row
-    same = sys.intern  # most of these repeat thousands of times
-    answers, consensus = tuple(map(same, answers)), consensus and same(consensus)
-    return Question(
-        identifier, same(image), text, answers, same(kind), same(answer_type), consensus, official, same(named), *rest
-    )
+def _interned(cell: Any) -> Any:
+    """Most of the texts repeat thousands of times, and so are kept once."""
+    if type(cell) is list:
+        return tuple(map(sys.intern, cell))
+    return sys.intern(cell) if type(cell) is str else cell
 
 
-def open_folder(folder: Path) -> VQADataset:
-    manifest = read_manifest(folder / MANIFEST, "prepared data (see `python -m fastvqa.prepare`)", FORMAT)
-
+def read_folder(folder: Path, manifest: dict[str, Any], fingerprint: str) -> VQADataset:
     def verify(path: Path, digest: str) -> None:
         if _digest(path) != digest:
             raise InputError(f"{path} is damaged or was edited: its checksum is not that in {MANIFEST}")
@@ -112,7 +98,7 @@ def open_folder(folder: Path) -> VQADataset:
     @cache
     def load(name: str) -> list[Question]:
         with _split_file(folder, name).open("rb") as lines:
-            return [_question(json.loads(line)) for line in lines]
+            return [Question(*map(_interned, json.loads(line))) for line in lines]
 
     with reading(folder / MANIFEST):
         splits, encoder = manifest["splits"], manifest["encoder"]
@@ -123,7 +109,7 @@ def open_folder(folder: Path) -> VQADataset:
         return VQADataset(
             name=folder.resolve().name,
             path=str(folder.resolve()),
-            fingerprint=hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest(),
+            fingerprint=fingerprint,
             sizes={name: split["questions"] for name, split in splits.items()},
             answered=[name for name, split in splits.items() if split["answered"]],
             load=load,

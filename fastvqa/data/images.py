@@ -25,7 +25,7 @@ _DEEP_MODES = ("I", "F")
 
 def picture_reader(encoder: Mapping[str, str] | None) -> PictureReader:
     """Reads pictures as they were read for the data, or the run, that has this record of its encoder."""
-    return partial(open_image, white=(encoder or {}).get("white", "power of two"))  # format 1 has no such entry
+    return partial(open_image, white=(WHITE_POINT | dict(encoder or {}))["white"])
 
 
 def open_image(picture: Picture, white: str = WHITE_POINT["white"]) -> Image.Image:

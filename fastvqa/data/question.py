@@ -25,7 +25,9 @@ class Question(NamedTuple):
     official: bool = False  # whether the VQA challenge's normalisation applies
     named_image: str = ""  # as the question's own file wrote it, when `image` is a key of the store
     alternatives: bool = False  # whether each of `answers` is right in full, however many there are
-    cut_key: str = ""  # what a cut by image goes by, when that is not `image`: the same with any source of images
+    cluster: str = ""  # what it must stay together with, if that is not named by `image`; see identity.py
+    group: str = ""  # its patient, study or video
+    choices: tuple[str, ...] = ()  # the answers among which it is asked
 
 
 def words_of(text: str) -> list[str]:

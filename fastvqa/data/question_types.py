@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from fastvqa.data.question import words_of
+from fastvqa.data.question import Question, words_of
 
 OTHER = "none of the above"  # VQA's own name for it
 _LONGEST = 5
@@ -27,3 +27,18 @@ def type_of(text: str, openings: Collection[str]) -> str:
     words = words_of(text)
     candidates = (" ".join(words[:length]) for length in range(_LONGEST, 0, -1))
     return next((opening for opening in candidates if opening in openings), OTHER)
+
+
+def with_types(splits: dict[str, list[Question]]) -> tuple[dict[str, list[Question]], list[str]]:
+    """Gives a type to each question that has none, and returns the opening words by which that was done."""
+    train = splits.get("train") or next(iter(splits.values()))
+    types, sample = {q.type for q in train} - {"", OTHER}, train[:2000]
+    # VQA's types are themselves opening words, and then they are the rule for untyped questions too.
+    opens = sum(" ".join(words_of(q.text)).startswith(q.type) for q in sample if q.type in types)
+    openings = sorted(types) if 2 * opens > len(sample) else frequent_openings(q.text for q in train)
+    rule = set(openings)
+    typed = {
+        name: [q if q.type else q._replace(type=type_of(q.text, rule)) for q in questions]
+        for name, questions in splits.items()
+    }
+    return typed, openings

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -29,7 +29,8 @@ class FeatureReader(Protocol):
         """`static` asks for the same number of regions in every batch."""
 
 
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
@@ -62,10 +63,6 @@ def feature_reader(
     return streamed(store, device)
 
 
-def _no_regions(pixels: Tensor) -> Loaded:
-    return pixels, pixels.new_empty(len(pixels), 0, 4), pixels.new_zeros(len(pixels), dtype=torch.int64)
-
-
 def streamed(store: FeatureStore, device: torch.device) -> FeatureReader:
     """Threads share the reading, since one cannot keep up with a GPU. Half precision crosses the bus."""
 
@@ -85,7 +82,7 @@ def streamed(store: FeatureStore, device: torch.device) -> FeatureReader:
             regions = half.to(device, non_blocking=True).to(dtype)
         else:
             regions = _host_buffer(shape, dtype).copy_(half)
-        return regions, to_device(torch.from_numpy(boxes), device), to_device(torch.from_numpy(counts), device)
+        return regions, to_device(boxes, device), to_device(counts, device)
 
     return load
 
@@ -103,7 +100,7 @@ class ResidentFeatures:
 
     def __call__(self, rows: Indices, dtype: torch.dtype, static: bool) -> Loaded:
         slots = self.slots(rows)
-        index = to_device(torch.from_numpy(slots), self.regions.device)
+        index = to_device(slots, self.regions.device)
         used = self.regions.shape[1] if static else self._counts[slots].max()
         table, boxes = self.regions[:, :used], self.boxes[:, :used].index_select(0, index)
         if table.is_cuda or not used:
@@ -136,7 +133,7 @@ def _from_files(store: FeatureStore, pixels: Pixels, device: torch.device, room:
         return image
 
     def load(rows: Indices, dtype: torch.dtype, static: bool) -> Loaded:
-        images = torch.cat([kept[row] if row in kept else decode(row) for row in rows.tolist()])
-        return _no_regions(to_device(images, device))
+        images = to_device(torch.cat([kept[row] if row in kept else decode(row) for row in rows.tolist()]), device)
+        return images, images.new_empty(len(rows), 0, 4), images.new_zeros(len(rows), dtype=torch.int64)
 
     return load

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from fastvqa.data.identity import picture_identity
 from fastvqa.data.images import Picture, PictureReader, open_image
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import reading
@@ -39,7 +40,8 @@ class Entry(NamedTuple):
     width: int
     size: Sequence[int] | None
     path: str | None
-    crc32: int
+    crc32: int  # of the features and the boxes
+    identity: str = ""  # if empty, it is found when it is first needed
 
 
 def as_stored(image: Regions, where: str, width: int | None) -> tuple[NDArray[np.float16], NDArray[np.float32]]:
@@ -69,7 +71,7 @@ class FeatureStore:
 
     def __init__(
         self,
-        entries: Sequence[Entry],
+        entries: list[Entry],
         folder: Path | None = None,
         arrays: Sequence[Any] = (),
         read_picture: PictureReader = open_image,
@@ -86,25 +88,21 @@ class FeatureStore:
     @classmethod
     def in_memory(cls, images: Sequence[Regions], where: str, width: int | None = None) -> Self:
         arrays = [as_stored(image, where, width) for image in images]
-        entries = [Entry(i.key, *i.features.shape, i.size, i.path, 0) for i in images]  # type: ignore[call-arg]
+        entries = [Entry(i.key, len(i.features), i.features.shape[1], i.size, i.path, crc32=0) for i in images]
         return cls(entries, arrays=arrays)
 
     @classmethod
     def of_pictures(cls, pictures: Mapping[str, Picture], read_picture: PictureReader) -> Self:
         """With no features, for a backbone that reads pixels."""
-        entries = [Entry(key, 0, 0, None, "", 0) for key in pictures]
+        entries = [Entry(key, regions=0, width=0, size=None, path="", crc32=0) for key in pictures]
         return cls(entries, read_picture=read_picture, pictures=list(pictures.values()))
 
     @classmethod
     def open(cls, folder: Path, read_picture: PictureReader = open_image) -> Self:
         with reading(folder / INDEX), (folder / INDEX).open("rb") as lines:
-            entries, root = (Entry(**json.loads(line)) for line in lines), folder.resolve()
-            store = cls(
-                [e._replace(path=os.path.join(root, e.path)) if e.path else e for e in entries],
-                folder,
-                (),
-                read_picture,
-            )
+            stored, root = (Entry(**json.loads(line)) for line in lines), folder.resolve()
+            entries = [entry._replace(path=entry.path and os.path.join(root, entry.path)) for entry in stored]
+            store = cls(entries, folder, read_picture=read_picture)
         for name, each in ((FEATURES, 2 * store.width), (BOXES, _BOX_BYTES)):
             with reading(folder / name):
                 found, wanted = (folder / name).stat().st_size, each * store.counts.sum()
@@ -148,15 +146,13 @@ class FeatureStore:
         sample = range(0, len(self.entries), -(-len(self.entries) // 16))
         return any((boxes != _WHOLE).any() for _, boxes in self.read(sample))
 
-    def duplicates(self) -> dict[str, str]:
-        """For each image whose features are those of an earlier one, that one's key."""
-        first: dict[int, int] = {}
-        pairs = ((first.setdefault(entry.crc32, row), row) for row, entry in enumerate(self.entries))
-        return {
-            self.entries[row].key: self.entries[earlier].key
-            for earlier, row in pairs
-            if earlier != row and len({features.tobytes() for features, _ in self.read([earlier, row])}) == 1
-        }
+    def identity(self, key: str) -> str:
+        row = self.rows[key]
+        if not (entry := self.entries[row]).identity:
+            has_file = entry.path and os.path.isfile(entry.path)
+            identity = picture_identity(Path(str(entry.path)) if has_file else next(self.read([row]))[0])
+            self.entries[row] = entry._replace(identity=identity)
+        return self.entries[row].identity
 
 
 def _crc32(features: NDArray[Any], boxes: NDArray[Any]) -> int:
@@ -192,8 +188,9 @@ class StoreWriter(ExitStack):
 
     def add(self, image: Regions, where: str) -> None:
         features, boxes = as_stored(image, where, self.width)
+        identity = picture_identity(self.folder / image.path if image.path else features)
         entry = Entry(image.key, len(features), features.shape[1], image.size, image.path, _crc32(features, boxes))
-        self.append(entry, features, boxes)
+        self.append(entry._replace(identity=identity), features, boxes)
 
     def append(self, entry: Entry, features: NDArray[np.float16], boxes: NDArray[np.float32]) -> None:
         line = json.dumps(entry._asdict()).encode() + b"\n"

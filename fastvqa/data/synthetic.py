@@ -5,8 +5,6 @@ noise. A question asks for one attribute of one object. In training each type's 
 alone gives a good guess; `test_ood` reverses the skew and `test_balanced` removes it.
 """
 
-import hashlib
-
 import numpy as np
 
 from fastvqa.data.folder import VQADataset
@@ -82,7 +80,7 @@ def synthetic_data() -> VQADataset:
     return VQADataset(
         name=NAME,
         path=None,
-        fingerprint=hashlib.sha256(repr(splits).encode()).hexdigest(),
+        fingerprint=NAME,
         sizes={name: len(questions) for name, questions in splits.items()},
         answered=list(splits),
         load=splits.__getitem__,

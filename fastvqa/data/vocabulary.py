@@ -1,5 +1,6 @@
 """The words, answers and question types that a model knows. All come from the training questions alone."""
 
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,6 +59,9 @@ class Vocabulary:
             raise InputError(f"the train split has {len(types):,} question types, past the limit of {MAX_TYPES:,}")
         words = sorted({word for text in {q.text for q in questions} for word in words_of(text)})
         return cls(words, answers, types, openings, any(q.official for q in questions))
+
+    def checksum(self) -> int:
+        return zlib.crc32("\n".join([*self.words, *self.answers, *self.types]).encode())
 
     @cached_property
     def _classes(self) -> dict[str, int]:

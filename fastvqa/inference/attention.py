@@ -10,8 +10,8 @@ from PIL import Image, ImageStat
 from fastvqa.data.images import open_image
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.inference.batching import collator_for, over_questions
 from fastvqa.inference.trained import TrainedModel
-from fastvqa.methods.running import one_pass_collator, over_questions
 
 _SIDE = 4  # of the grid whose cells are hidden, for pixels and for regions that are too many to hide one by one
 _MOST_REGIONS = 64
@@ -35,7 +35,7 @@ def where_it_looked(trained: TrainedModel, question: Question, store: FeatureSto
     if (boxes == boxes[0]).all():
         return None
     if backbones[0].has_attention:
-        batch = one_pass_collator(trained.model.eval(), trained.vocabulary, [question], store).batch(np.arange(1))
+        batch = collator_for(trained.model.eval(), trained.vocabulary, [question], store).batch(np.arange(1))
         weights = torch.stack([backbone.region_weights(batch)[0] for backbone in backbones]).mean(0)
         return Attention(boxes, weights.float().cpu().numpy(), by_occlusion=False)
     part = np.arange(len(boxes))
@@ -64,10 +64,8 @@ def _hidden_pixels(picture: Image.Image) -> tuple[NDArray[np.float32], FeatureSt
 def _falls(trained: TrainedModel, question: Question, copies: FeatureStore) -> NDArray[np.float32]:
     """The first of `copies` is whole, and each other has one part hidden."""
     model, questions = trained.model, [question._replace(image=key) for key in copies.rows]
-    collator = one_pass_collator(model, trained.vocabulary, questions, copies)
-    (log_p,) = over_questions(
-        model, collator, lambda _, x: [trained.calibration.rescale(model.log_probabilities(x))], shared=False
-    )
+    collator = collator_for(model, trained.vocabulary, questions, copies)
+    (log_p,) = over_questions(model, collator, lambda _, __, x: [trained.scorer.log_probabilities(x)], shared=False)
     probability = log_p[:, log_p[0].argmax()].double().exp().numpy()
     falls = (probability[0] - probability[1:]).clip(min=0)
     return (falls / falls.sum() if falls.sum() > 1e-6 else 0 * falls).astype(np.float32)

@@ -1,32 +1,30 @@
 """What a trained model says to a list of questions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastvqa.confidence.risk import Promise
+from fastvqa.confidence.scorer import Scores
 from fastvqa.data.question import Question
-from fastvqa.metrics import Floats, Outcomes
+from fastvqa.metrics import Outcomes
 
 UNKNOWN_WORDS = "The model knows no word of this question."
 
 
-@dataclass(frozen=True)
 class Predictions:
-    """One row for each question, in their order. Rows on which the model abstains keep their best answer."""
+    """The `Scores` of some questions, in their order. Rows on which the model abstains keep their best answer."""
 
-    labels: Sequence[str]  # the answer that each class stands for
-    classes: NDArray[np.int64]  # [N, k] the best first
-    probabilities: Floats  # [N, k]
-    confidence: Floats  # [N] in the best answer
-    known: NDArray[np.bool_]  # [N] whether the model knows any word of the question
-    risk_score: Floats  # [N] what the thresholds of risk apply to
-    uncalibrated_classes: NDArray[np.int64]  # [N] the model's own answer
-    uncalibrated_confidence: Floats  # [N] and its probability
-    promise: Promise | None  # None if no risk was asked for
+    def __init__(self, labels: Sequence[str], scores: Scores, promise: Promise | None = None) -> None:
+        self.labels = labels  # the answer that each class stands for
+        self.promise = promise  # None if no risk was asked for
+        arrays = {name: column.cpu().numpy() for name, column in scores._asdict().items()}
+        self.classes, self.probabilities = arrays["classes"], arrays["probabilities"]
+        self.confidence, self.known, self.risk_score = arrays["confidence"], arrays["known"], arrays["risk_score"]
+        self._uncalibrated = arrays["uncalibrated_classes"], arrays["uncalibrated_confidence"]
 
     @cached_property
     def answers(self) -> list[str]:
@@ -53,8 +51,8 @@ class Predictions:
 
     def outcomes(self, questions: Sequence[Question]) -> Outcomes:
         """How the answers fare against those of `questions`."""
+        classes, confidence = self._uncalibrated
         scored = before = Outcomes.of(questions, self.answers, self.confidence)
-        if (self.uncalibrated_classes != self.classes[:, 0]).any():
-            before = Outcomes.of(questions, [self.labels[index] for index in self.uncalibrated_classes.tolist()], None)
-        before = replace(before, confidence=self.uncalibrated_confidence)
-        return replace(scored, risk_score=self.risk_score, uncalibrated=before)
+        if (classes != self.classes[:, 0]).any():
+            before = Outcomes.of(questions, [self.labels[index] for index in classes.tolist()], None)
+        return replace(scored, risk_score=self.risk_score, uncalibrated=replace(before, confidence=confidence))

@@ -19,7 +19,7 @@ from fastvqa.data.question import MAX_QUESTION_LENGTH, Question, words_of
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.inference.attention import Attention, where_it_looked
 from fastvqa.inference.trained import TrainedModel
-from fastvqa.run_folder import RunFolder
+from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.device import choose_device
 from fastvqa.utils.errors import InputError
 
@@ -47,7 +47,7 @@ class Predictor:
         method: str | None = None,
         member: str | None = None,
     ) -> None:
-        self.trained = TrainedModel.load(RunFolder(Path(run)), choose_device(device), backbone, method, member)
+        self.trained = TrainedModel.load(RunFolder(run, [backbone, method, member]), choose_device(device))
         self.read_picture = picture_reader(self.trained.record.encoder)  # as training read them
 
     def ask(
@@ -78,8 +78,6 @@ class Predictor:
             raise InputError("ask_many takes a list of questions; for one, use ask")
         if risk is not None:
             self.trained.promise(risk)  # refuses what cannot be promised, before any image is encoded
-        if top < 1:
-            raise InputError(f"top must be at least 1, got {top}")
         if not len(questions):
             return []
         predictions = self.trained.predict(*self._inputs(questions, images, features, boxes), top=top, risk=risk)
@@ -140,7 +138,7 @@ class Predictor:
         return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).digest()
 
     def _store(self, inputs: dict[str, list[Any]]) -> FeatureStore | None:
-        record, backbone = self.trained.record, self.trained.model.members[0].backbone
+        record, backbone = self.trained.record, self.trained.model.backbone
         pictures = {key: image for key, (image, _, _) in inputs.items() if image is not None}
         arrays = {key: (features, boxes) for key, (_, features, boxes) in inputs.items() if features is not None}
         if record.encoder is None:
@@ -167,7 +165,7 @@ class Predictor:
             regions = regions if boxes is None else regions._replace(boxes=boxes, size=(1, 1))
         else:
             raise InputError(f"features must be a NumPy array or a file's path, got {type(features).__name__}")
-        if regions.boxes is None and self.trained.model.members[0].backbone.reads_boxes:
+        if regions.boxes is None and self.trained.model.backbone.reads_boxes:
             raise InputError(f"{self.trained.record.settings.backbone} also needs the regions' boxes: give --boxes")
         return regions
 
@@ -179,4 +177,4 @@ class Predictor:
             raise InputError(
                 f"this model was trained on {record['name']}, which cannot be made here from an image; give --features"
             )
-        return Encoder.matching(record, self.trained.device)
+        return Encoder.matching(record, self.trained.model.device)

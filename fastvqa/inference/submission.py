@@ -1,8 +1,6 @@
 """A split's answers as a file: a challenge's JSON, or a table to read in a spreadsheet."""
 
-import csv
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +8,9 @@ from typing import Any
 from fastvqa.data.answers import score_answer
 from fastvqa.data.question import Question
 from fastvqa.inference.predictions import Predictions
-from fastvqa.utils.files import atomically, write_json
+from fastvqa.utils.files import as_csv, write_json, write_text
 
 FORMATS = ("vqa", "vizwiz", "gqa")
-_FORMULA = re.compile(r"(?!-?\d+(\.\d+)?\Z)\s*[-=+@＝＋－＠]|[\t\r]")
 
 
 def usual_format(questions: Sequence[Question]) -> str:
@@ -48,16 +45,14 @@ def write_table(path: Path, questions: Sequence[Question], predictions: Predicti
     header = ["question_id", "image", "question", "references", "answer", "confidence", "correct", "accuracy"]
     header += ["abstained"] if predictions.promise else []
     header += [f"{name}_{n}" for n in range(2, predictions.classes.shape[1] + 1) for name in ("answer", "probability")]
-    with atomically(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)  # so that ; or a tab in a text starts no cell anywhere
-        writer.writerow(header)
-        for row, q in enumerate(questions):
-            answered = bool(predictions.answered[row])
-            answer = predictions.answers[row] if answered else ""
-            references = json.dumps(q.answers, ensure_ascii=False) if len(q.answers) > 1 else "".join(q.answers)
-            accuracy, correct = score_answer(answer, q) if answered and q.answers else ("", "")
-            cells: list[Any] = [q.id, q.named_image or q.image, q.text, references, answer]
-            cells += [float(predictions.confidence[row]), correct, accuracy]
-            cells += [not answered] if predictions.promise else []
-            cells += [cell for pair in predictions.top(row)[1:] for cell in pair]
-            writer.writerow(f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in cells)
+    lines = [header]
+    for row, q in enumerate(questions):
+        answered = bool(predictions.answered[row])
+        answer = predictions.answers[row] if answered else ""
+        references = json.dumps(q.answers, ensure_ascii=False) if len(q.answers) > 1 else "".join(q.answers)
+        accuracy, correct = score_answer(answer, q) if answered and q.answers else ("", "")
+        cells: list[Any] = [q.id, q.named_image or q.image, q.text, references, answer]
+        cells += [float(predictions.confidence[row]), correct, accuracy]
+        cells += [not answered] if predictions.promise else []
+        lines.append(cells + [cell for pair in predictions.top(row)[1:] for cell in pair])
+    write_text(path, as_csv(lines), "utf-8-sig")

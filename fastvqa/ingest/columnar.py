@@ -7,7 +7,7 @@ from typing import Any
 
 from fastvqa.ingest.reading import MAX_BYTES, Fields, check_size
 from fastvqa.ingest.roles import Roles
-from fastvqa.utils.damage import refusing
+from fastvqa.utils.errors import refusing
 
 SIGNATURES = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # the last begins an Arrow stream
 _BATCH_ROWS = 256

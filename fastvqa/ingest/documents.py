@@ -18,8 +18,7 @@ from fastvqa.ingest.nesting import Flattener, RepeatedKey
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.reading import Document, NoQuestionsError, check_size
 from fastvqa.ingest.roles import Roles
-from fastvqa.utils.damage import refusing
-from fastvqa.utils.errors import InputError
+from fastvqa.utils.errors import InputError, refusing
 from fastvqa.utils.pickles import load_plain
 
 GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)

@@ -15,8 +15,7 @@ from fastvqa.data.arrays import MAX_FILE_BYTES, PAST_THE_LIMIT, as_regions, read
 from fastvqa.data.store import MAX_REGIONS, MAX_WIDTH, Regions
 from fastvqa.ingest.documents import GZIP_ERRORS, decode, json_values, open_binary, read_bytes
 from fastvqa.ingest.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, files_under
-from fastvqa.utils.damage import refusing
-from fastvqa.utils.errors import InputError
+from fastvqa.utils.errors import InputError, refusing
 from fastvqa.utils.pickles import load_plain
 
 _LMDB_SIGNATURE = (0xBEEFC0DE).to_bytes(4, "little")

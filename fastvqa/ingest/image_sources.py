@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from fastvqa.data.encoder import DEFAULT, GRID, Encoder
-from fastvqa.data.folder import MANIFEST, open_folder
+from fastvqa.data.folder import MANIFEST
 from fastvqa.data.store import PICTURES, StoreWriter
 from fastvqa.ingest.features import list_features
 from fastvqa.ingest.names import IMAGE_SUFFIXES, FilenameIndex, files_under
-from fastvqa.run_folder import RunFolder
+from fastvqa.run import migrations
+from fastvqa.run.opening import open_data
+from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, reading
 
@@ -91,7 +93,7 @@ def _encoder_record(folder: Path) -> dict[str, str] | None:
     for path in (RunFolder(folder).manifest, folder / MANIFEST):
         if path.is_file():
             with reading(path):
-                return read_json(path)["encoder"] or {"kind": "none"}
+                return migrations.data_manifest(read_json(path))["encoder"] or {"kind": "none"}
     return None
 
 
@@ -128,7 +130,7 @@ class Reused(ImageSource):
     """The features of a prepared folder, copied bit for bit."""
 
     def __init__(self, folder: Path) -> None:
-        data = open_folder(folder)
+        data = open_data(folder)
         if data.store is None or data.encoder is None:
             raise InputError(f"{folder} was prepared with --no-images, and has no features")
         self.store, self.encoder, self.inside = data.store, data.encoder, folder.resolve() / PICTURES
@@ -148,7 +150,7 @@ class Reused(ImageSource):
     def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
         rows = [self.store.rows[name] for name in names]
         for row, (features, boxes) in zip(rows, self.store.read(rows), strict=True):
-            entry = self.store.entries[row]
+            entry = self.store.entries[row]._replace(identity=self.store.identity(self.store.entries[row].key))
             if entry.key in self.keys:
                 (writer.folder / PICTURES).mkdir(exist_ok=True)
                 shutil.copyfile(self.inside / entry.key, writer.folder / PICTURES / entry.key)

@@ -15,8 +15,7 @@ from typing import Any
 from fastvqa.ingest.reading import BadRowError, Document, Fields, NoQuestionsError, Records, check_size, counted, listed
 from fastvqa.ingest.roles import SECTION, Roles, column_name
 from fastvqa.ingest.split_names import usual_split
-from fastvqa.utils.damage import refusing
-from fastvqa.utils.errors import InputError
+from fastvqa.utils.errors import InputError, refusing
 
 _SEPARATORS = ("\t", "|", ";", ",")
 _TITLE_ROWS = 20

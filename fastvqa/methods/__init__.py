@@ -2,8 +2,8 @@
 
 from fastvqa.data.batch import Batch
 from fastvqa.methods.adavqa import AdaVQA
-from fastvqa.methods.base import Method
 from fastvqa.methods.baseline import Baseline, Focal
+from fastvqa.methods.method import Method
 from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.settings import ENSEMBLE_METHOD, Setting, is_import_path
 from fastvqa.utils.errors import InputError

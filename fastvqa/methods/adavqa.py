@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.methods.base import Method
 from fastvqa.methods.heads import CosineHead, hidden_layer
+from fastvqa.methods.method import Method
 from fastvqa.settings import Setting, Settings
 
 SCALE = Setting(16.0, "the scale of the cosines", 1e-3, 1000)
@@ -25,7 +25,7 @@ def answer_prior(counts: Tensor) -> Tensor:
 class AdaVQA(Method):
     options = {
         "scale": SCALE,
-        "fusion": Setting(True, "a layer of twice the width before the cosine head", small=False, earlier=False),
+        "fusion": Setting(True, "a layer of twice the width before the cosine head", small=False),
     }
     defaults = {"scale": 32.0}
     margin: Tensor

@@ -4,8 +4,8 @@ from torch import Tensor
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.methods.base import Method
 from fastvqa.methods.heads import classifier
+from fastvqa.methods.method import Method
 from fastvqa.models.layers import CLASSIFIER
 from fastvqa.settings import Setting, Settings
 
@@ -13,9 +13,7 @@ from fastvqa.settings import Setting, Settings
 class Baseline(Method):
     options = {
         "classifier": CLASSIFIER,
-        "loss": Setting(
-            "ce", "cross-entropy, or binary cross-entropy of each class", choices=("ce", "bce"), earlier="ce"
-        ),
+        "loss": Setting("ce", "cross-entropy, or binary cross-entropy of each class", choices=("ce", "bce")),
     }
 
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:

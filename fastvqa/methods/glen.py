@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -11,10 +12,38 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import fastvqa_kernels as fk
+from fastvqa.settings import ENSEMBLE, Configurable, Situation
 from fastvqa.utils.errors import InputError
 
 TOLERANCE = 0.005  # the accuracy that a lower rank may cost
 _SMALLEST = 1e-35  # the fused softmax gives 0 below this
+
+
+def _weighting(situation: Situation) -> str:
+    return situation.choices.get("weighting", "kl" if situation.choices.get("kl_temperatures") else "chi2")
+
+
+def _members(situation: Situation) -> int:
+    choices = situation.choices
+    return choices.get("members") or len(choices.get("radii") or choices.get("kl_temperatures") or ()) or 3
+
+
+def _strengths(weighting: str, three: Sequence[float], situation: Situation) -> tuple[float, ...] | None:
+    """One for each member, spread geometrically through the `three` that three members get."""
+    positions = np.linspace(0, 2, _members(situation)) if _members(situation) > 1 else np.ones(1)
+    values = np.exp(np.interp(positions, (0, 1, 2), np.log(three)))
+    return tuple(float(f"{value:.3g}") for value in values) if _weighting(situation) == weighting else None
+
+
+class GLEN(Configurable):
+    options = dict(ENSEMBLE)
+    defaults = {
+        "members": _members,
+        "weighting": _weighting,
+        "radii": partial(_strengths, "chi2", (0.001, 0.01, 0.1)),
+        "kl_temperatures": partial(_strengths, "kl", (8, 100, 1000)),
+        "factorise": True,
+    }
 
 
 class Measurement(NamedTuple):
@@ -22,14 +51,9 @@ class Measurement(NamedTuple):
 
     scores: NDArray[np.float64]  # of the labelled questions
     ece: float
-    probe_answers: NDArray[Any]  # to questions that need no labels; may be empty
-
-
-class Pictures(NamedTuple):
-    """The number of the picture of each question that is measured."""
-
-    labelled: NDArray[np.int64]
-    probes: NDArray[np.int64]
+    clusters: NDArray[np.int64] | None = None  # the number of each one's cluster; None if they are independent
+    probe_answers: NDArray[Any] = np.zeros(0)  # to questions that need no labels
+    probe_clusters: NDArray[np.int64] | None = None
 
 
 class Trial(NamedTuple):
@@ -52,23 +76,22 @@ def rank_for_ratio(layers: Sequence[Any], ratio: float) -> int:
     return max(1, int(ratio * width * classes / (width + classes)))
 
 
-def _is_within_tolerance(losses: NDArray[np.float64], picture: NDArray[np.int64] | None) -> bool:
+def _is_within_tolerance(losses: NDArray[np.float64], clusters: NDArray[np.int64] | None) -> bool:
     """Whether the mean loss is within TOLERANCE with two standard errors to spare.
 
     The error counts one loss more than was seen, so that even without a loss it takes 400 questions to pass.
     """
-    by_picture = losses if picture is None else np.bincount(picture, weights=losses)
-    return bool(losses.sum() + 2 * np.sqrt(by_picture @ by_picture + 1) <= TOLERANCE * len(losses))
+    by_cluster = losses if clusters is None else np.bincount(clusters, weights=losses)
+    return bool(losses.sum() + 2 * np.sqrt(by_cluster @ by_cluster + 1) <= TOLERANCE * len(losses))
 
 
-def keeps_accuracy(lower: Measurement, full: Measurement, pictures: Pictures | None = None) -> bool:
+def keeps_accuracy(lower: Measurement, full: Measurement) -> bool:
     """Whether the labels show that the lower rank is as accurate, or the probes that it hardly changes an answer."""
     losses = full.scores - lower.scores
     changes = (full.probe_answers != lower.probe_answers).astype(np.float64)
-    labelled, probes = pictures or (None, None)
-    if _is_within_tolerance(losses, labelled):
+    if _is_within_tolerance(losses, full.clusters):
         return True
-    return bool(losses.mean() <= TOLERANCE) and _is_within_tolerance(changes, probes)
+    return bool(losses.mean() <= TOLERANCE) and _is_within_tolerance(changes, full.probe_clusters)
 
 
 def factorise(
@@ -76,12 +99,10 @@ def factorise(
     install: Callable[[list[fk.LowRankHead]], None],
     measure: Callable[[], Measurement],
     rank: int = 0,
-    pictures: Pictures | None = None,
 ) -> tuple[int, list[Trial]]:
     """Replaces linear `layers` at a fixed `rank`, or at the best calibrated one that is shown to keep the accuracy.
 
-    `install` puts one low-rank head in the place of each layer. Without `pictures`, the questions that `measure` asks
-    are taken to be independent. Returns the rank, and what each one tried gave.
+    `install` puts one low-rank head in the place of each layer. Returns the rank, and what each one tried gave.
     """
     weights = [(layer.u @ layer.v).T if isinstance(layer, fk.LowRankHead) else layer.weight for layer in layers]
     full = max(min(weight.shape) for weight in weights)
@@ -102,7 +123,7 @@ def factorise(
     if not rank:
         # From the top down, and no further than the first failure: below it, a rank could pass only by luck.
         lower = sorted(measured, reverse=True)[1:]
-        safe = [full, *takewhile(lambda r: keeps_accuracy(measured[r], measured[full], pictures), lower)]
+        safe = [full, *takewhile(lambda r: keeps_accuracy(measured[r], measured[full]), lower)]
         rank = min(safe, key=lambda r: (measured[r].ece, r))
     truncate(rank)
     return rank, [Trial(r, float(result.scores.mean()), result.ece) for r, result in measured.items()]

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -102,7 +101,7 @@ def glen_ensemble(
     def measure() -> glen.Measurement:
         best, classes = ensemble.mean_log_probabilities(features).max(1)
         correct = (classes == target).double().cpu().numpy()
-        return glen.Measurement(correct, metrics.ece(best.exp().double().cpu().numpy(), correct), np.zeros(0))
+        return glen.Measurement(correct, metrics.ece(best.exp().double().cpu().numpy(), correct))
 
     ensemble.rank, ensemble.trials = glen.factorise(list(ensemble.heads), install, measure, rank)
     if temperature:

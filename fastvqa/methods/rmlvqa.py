@@ -1,8 +1,7 @@
 """RMLVQA (Basu, Addepalli and Babu 2023): noisy angular margins, a bias head and a contrastive term."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods.adavqa import SCALE, answer_prior
-from fastvqa.methods.base import Method
 from fastvqa.methods.heads import CosineHead, classifier
+from fastvqa.methods.method import Method
 from fastvqa.methods.supcon import printed_supcon
 from fastvqa.methods.temperature import fit_temperature
 from fastvqa.settings import Setting, Settings
@@ -26,9 +25,7 @@ class RMLVQA(Method):
         "scale": SCALE,
         "noise_std": Setting(0.1, "standard deviation of the margin noise", high=10),
         "bias_head": Setting(True, "train the bias head and answer with it"),
-        "bias_classifier": Setting(
-            "mlp", "the bias head's layers, as for --classifier", choices=("mlp", "shallow"), earlier="mlp"
-        ),
+        "bias_classifier": Setting("mlp", "the bias head's layers, as for --classifier", choices=("mlp", "shallow")),
         "beta": Setting(0.9, "weight of the frequency margin; 1 turns the instance margin off", high=1),
         "beta_from": Setting(0.5, "share of training before the instance margin starts", high=1),
         "margin_gradient": Setting(True, "let the instance margin's gradient reach the bias head"),
@@ -38,23 +35,21 @@ class RMLVQA(Method):
             "SupCon as the authors' code, as equation 11, or off",
             choices=("code", "printed", "none"),
         ),
-        "clip_cosine_head": Setting(False, "count the cosine head in gradient clipping", small=True, earlier=True),
+        "clip_cosine_head": Setting(False, "count the cosine head in gradient clipping", small=True),
         "alpha": Setting(0.5, "weight of the cosine head in the answer", high=1),
         "raise_alpha": Setting(
-            False, "raise α as far as costs no accuracy on val; off if --alpha is given", small=True, earlier=False
+            False, "raise α as far as costs no accuracy on val; off if --alpha is given", small=True
         ),
         "inference": Setting(
             "code", "mix the heads as the authors' code or as equation 10", choices=("code", "printed")
         ),
     }
+    defaults = {"raise_alpha": lambda situation: False if "alpha" in situation.choices else None}
+    fitted_buffers = ("temperature", "alpha")
     margin: Tensor
     possible: Tensor
     temperature: Tensor
     alpha: Tensor
-
-    @classmethod
-    def all_defaults(cls, preset: str, choices: Mapping[str, Any]) -> dict[str, Any]:
-        return super().all_defaults(preset, choices) | ({"raise_alpha": False} if "alpha" in choices else {})
 
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
         super().__init__(width, counts, settings)

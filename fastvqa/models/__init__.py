@@ -3,16 +3,19 @@
 from pathlib import Path
 
 from fastvqa.data.batch import Batch
-from fastvqa.models import pretrained, vision_language
 from fastvqa.models.ban import BAN
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
 from fastvqa.models.beit3 import BEiT3
 from fastvqa.models.mcan import MCAN
 from fastvqa.models.movie_mcan import MoViEMCAN
+from fastvqa.models.pretrained import Lxmert, TextWithMCAN, Vilt, VisualBert
 from fastvqa.models.pythia import Pythia
 from fastvqa.models.updn import UpDn
 from fastvqa.models.vilbert import ViLBERT
+from fastvqa.models.vision_language import Blip, Idefics3, Siglip, VisionLanguage
 from fastvqa.settings import Setting, is_import_path
+from fastvqa.utils import hub
+from fastvqa.utils.errors import InputError
 from fastvqa.utils.imports import import_class
 
 __all__ = ["BACKBONES", "Backbone", "Batch", "Encoding", "Setting", "Spec", "backbone_class", "region_mask"]
@@ -26,12 +29,21 @@ BACKBONES: dict[str, type[Backbone]] = {
     "vilbert": ViLBERT,
     "beit3": BEiT3,
 }
-pretrained.KINDS.update(vision_language.KINDS)
+# By transformers' model_type. Any other model that reads text counts as "text".
+_KINDS: dict[str, type[Backbone]] = {
+    "lxmert": Lxmert,
+    "visual_bert": VisualBert,
+    "vilt": Vilt,
+    "text": TextWithMCAN,
+    "blip": Blip,
+    "siglip": Siglip,
+    "idefics3": Idefics3,
+}
 
 
 def built_in_backbones() -> dict[str, type[Backbone]]:
     """Those with a name of their own, and then the kinds of transformers model."""
-    return BACKBONES | {f"<{kind} model>": backbone for kind, backbone in pretrained.KINDS.items()}
+    return BACKBONES | {f"<{kind} model>": backbone for kind, backbone in _KINDS.items()}
 
 
 def backbone_class(name: str, saved: Path | None = None, vision_tower: bool = True) -> type[Backbone]:
@@ -40,5 +52,8 @@ def backbone_class(name: str, saved: Path | None = None, vision_tower: bool = Tr
         return BACKBONES[name]
     if is_import_path(name):
         return import_class(name, Backbone)
-    kind = pretrained.pretrained_class(saved if saved and saved.exists() else name)
-    return pretrained.TextWithMCAN if issubclass(kind, vision_language.VisionLanguage) and not vision_tower else kind
+    config = hub.load_config(saved if saved and saved.exists() else name)
+    if not hasattr(getattr(config, "text_config", config), "vocab_size"):
+        raise InputError(f"--backbone {name} reads no text; a vision model goes to `prepare --encoder`")
+    kind = _KINDS.get(config.model_type, TextWithMCAN)
+    return TextWithMCAN if issubclass(kind, VisionLanguage) and not vision_tower else kind

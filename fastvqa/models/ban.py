@@ -9,11 +9,10 @@ from fastvqa.models.layers import (
     LAYERS,
     WORD_OPTIONS,
     WeightNormLinear,
+    WordVectors,
     mean_over_words,
     recurrent_states,
-    word_vectors,
 )
-from fastvqa.utils.errors import InputError
 
 _ATTENTION_RANK, _DROPOUT, _KEY_DROPOUT = 3, 0.2, 0.5
 
@@ -40,14 +39,13 @@ class BAN(Backbone):
 
     options = WORD_OPTIONS | {"layers": LAYERS}
     defaults = {"width": {"paper": 1280}, "layers": {"paper": 8}, "batch_size": {"paper": 256}, "epochs": {"paper": 13}}
+    needs_images = True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        if not spec.region_width:
-            raise InputError("ban needs data with images")
         self.width = self.question_width = width = spec.settings.width
         glimpses, rank = spec.settings.layers, _ATTENTION_RANK * width
-        self.embedding = word_vectors(spec)
+        self.embedding = WordVectors(spec)
         self.gru = nn.GRU(spec.settings.word_width, width, batch_first=True)
         self.key, self.query = _projection(spec.region_width, rank), _projection(width, rank)
         self.key_dropout = nn.Dropout(_KEY_DROPOUT)

@@ -1,9 +1,10 @@
 """What the engine asks of a backbone."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
 from fastvqa.data.question import words_of
 from fastvqa.settings import Configurable, Options, Setting, Settings
+from fastvqa.utils.errors import InputError
 
 UNKNOWN_WORD = 1  # 0 pads, and the known words follow
 
@@ -44,19 +46,18 @@ class Backbone(nn.Module, Configurable):
     auxiliary_outputs = 0  # if set, `forward` returns an Encoding with that many
     reads_pixels = False  # if set, `pixels` makes the batch's `regions` from the image files
     has_fixed_pixels = False  # if set, `pixels` does nothing random, so training may keep its results in memory
+    needs_images = False  # if set, data without images is refused
     reads_boxes = False  # if set, features that come without boxes are refused
     has_attention = False  # if set, `region_weights` says where it looks; else that is found by hiding each region
     capturable = False  # whether a step uses every parameter and never waits for the device
+    unused: Sequence[str] = ()  # modules that nothing reads, and that a checkpoint may therefore lack
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
         self.vocabulary_size = len(spec.words) + 2
-
-    @classmethod
-    def defaults_for_size(cls, preset: str, training_questions: int) -> dict[str, Any]:
-        """Those of its defaults that depend on how much data there is."""
-        return {}
+        if self.needs_images and not spec.region_width:
+            raise InputError(f"{spec.settings.backbone} needs data with images")
 
     def forward(self, batch: Batch) -> Tensor | Encoding:  # [B, width]
         raise NotImplementedError(f"{type(self).__name__} must define forward(batch)")
@@ -65,11 +66,9 @@ class Backbone(nn.Module, Configurable):
         """[N, T] numbers below `vocabulary_size`, padded on the right with 0. No row is empty."""
         known = {word: index for index, word in enumerate(self.spec.words, UNKNOWN_WORD + 1)}
         limit = self.spec.settings.max_words
-        numbered = [[known.get(w, UNKNOWN_WORD) for w in words_of(text)[:limit]] or [UNKNOWN_WORD] for text in texts]
-        rows = np.zeros((len(texts), max(map(len, numbered), default=0)), dtype=np.int64)
-        for row, numbers in zip(rows, numbered, strict=True):
-            row[: len(numbers)] = numbers
-        return torch.from_numpy(rows)
+        return padded(
+            [[known.get(w, UNKNOWN_WORD) for w in words_of(text)[:limit]] or [UNKNOWN_WORD] for text in texts]
+        )
 
     def region_weights(self, batch: Batch) -> Tensor:  # [B, K], each row summing to 1 over the image's regions
         raise NotImplementedError(f"{type(self).__name__} has attention, and so must define region_weights(batch)")
@@ -88,8 +87,24 @@ class Backbone(nn.Module, Configurable):
         """Those that train at --pretrained-lr."""
         return iter(())
 
+    def frozen_digest(self) -> str:
+        """Of the weights that do not train; empty if all do."""
+        frozen = {name: weight for name, weight in self.named_parameters() if not weight.requires_grad}
+        digest = hashlib.sha256()
+        for name, weight in frozen.items():
+            if set(name.split(".")).isdisjoint(self.unused):  # those may be random
+                digest.update(name.encode() + weight.cpu().contiguous().numpy().data)
+        return digest.hexdigest() if frozen else ""
+
     def save(self, folder: Path) -> None:
         """Writes what the constructor needs besides the weights."""
+
+
+def padded(rows: Sequence[Sequence[int]]) -> Tensor:
+    table = np.zeros((len(rows), max(map(len, rows), default=0)), dtype=np.int64)
+    for place, row in zip(table, rows, strict=True):
+        place[: len(row)] = row
+    return torch.from_numpy(table)
 
 
 def region_mask(batch: Batch) -> Tensor:

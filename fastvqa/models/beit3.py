@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from fastvqa.data.batch import Batch
 from fastvqa.models.base import Spec
-from fastvqa.models.checkpoint import CheckpointBackbone
 from fastvqa.models.layers import attend, head_count
+from fastvqa.models.published import PublishedBackbone, published
 from fastvqa.models.tokenizers import SentencePieces, Tokenizer
 from fastvqa.settings import Setting
 from fastvqa.utils.errors import InputError
@@ -41,7 +41,7 @@ class _Expert(nn.Module):
         return x + keep[1] * self.down(self.hidden_norm(nn.functional.gelu(self.up(self.norm2(x)))))
 
 
-class _Layer(nn.Module):
+class _MultiwayLayer(nn.Module):
     def __init__(self, width: int, drop_path: float) -> None:
         super().__init__()
         self.heads, self.drop_path = head_count(width), nn.Dropout(drop_path)
@@ -62,7 +62,7 @@ class _Encoder(nn.Module):
         self.patches = nn.Conv2d(3, width, _PATCH, stride=_PATCH)
         self.class_token = nn.Parameter(torch.zeros(1, 1, width))
         self.image_positions = nn.Embedding(_FIRST_POSITION + 1 + side * side, width)
-        self.layers = nn.ModuleList(_Layer(width, rate) for rate in np.linspace(0, _DROP_PATH, layers).tolist())
+        self.layers = nn.ModuleList(_MultiwayLayer(width, rate) for rate in np.linspace(0, _DROP_PATH, layers).tolist())
 
     def forward(self, batch: Batch) -> Tensor:
         patches = self.patches(batch.regions).flatten(2).transpose(1, 2)
@@ -76,13 +76,17 @@ class _Encoder(nn.Module):
         return image[:, 0]
 
 
-class BEiT3(CheckpointBackbone):
+class BEiT3(PublishedBackbone):
     options = {"image_size": Setting(480, "side of the square to which pictures are resized", _PATCH, 2048, small=64)}
-    defaults = {"max_words": {"paper": 64}}
-    published_sizes = {"width": 768, "layers": 12, "image_size": 480}
+    defaults = {
+        "max_words": {"paper": 64},
+        "width": published(768),
+        "layers": published(12),
+        "image_size": published(480),
+    }
     model: _Encoder
     reads_pixels = has_fixed_pixels = True
-    unused = r"mask_token|encoder\.layer_norm"
+    unread = r"mask_token|encoder\.layer_norm"
     renames = (
         (r"^head\.0", "head.up"),
         (r"^head\.1", "head.hidden_norm"),

@@ -24,7 +24,6 @@ CLASSIFIER = Setting(
     "mlp is UpDn's two layers; shallow is dropout and its last layer; linear is one plain layer, after any hidden "
     "layer that the backbone was published with",
     choices=("mlp", "shallow", "linear"),
-    earlier="mlp",
 )
 TRANSFORMER_DEFAULTS = {
     "optimiser": "adamw",
@@ -87,7 +86,7 @@ def recurrent_states(network: nn.LSTM | nn.GRU, words: Tensor) -> Tensor:
     oneDNN has no LSTM in half precision.
     """
     with torch.autocast(words.device.type, enabled=False):
-        return network(words.float())[0]
+        return network(words)[0]
 
 
 def mean_over_words(states: Tensor, words: Tensor) -> Tensor:
@@ -103,7 +102,7 @@ class QuestionGRU(nn.Module):
 
     def __init__(self, spec: Spec, width: int) -> None:
         super().__init__()
-        self.embedding = word_vectors(spec)
+        self.embedding = WordVectors(spec)
         self.cell = nn.GRUCell(spec.settings.word_width, width)
 
     def forward(self, words: Tensor) -> Tensor:
@@ -137,19 +136,22 @@ def word_capacity(layers: Sequence[QuestionGRU], words: int | None) -> Iterator[
             layer.capacity = None
 
 
-def word_vectors(spec: Spec) -> nn.Embedding:
-    embedding = nn.Embedding(len(spec.words) + 2, spec.settings.word_width, padding_idx=0)
-    with torch.no_grad():
-        embedding.weight[UNKNOWN_WORD] = 0  # no training question has it, so a random vector would stay noise
-        if spec.settings.word_vectors and spec.saved is None:
-            embedding.weight.zero_()  # as in the authors' code, words that the file lacks start at zero
-            rows = {word: row for row, word in enumerate(spec.words, UNKNOWN_WORD + 1)}
-            _read_glove(Path(spec.settings.word_vectors), rows, embedding.weight)
-    return embedding
+class WordVectors(nn.Embedding):
+    """As in the authors' code, words that a file of vectors lacks start at zero."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(len(spec.words) + 2, spec.settings.word_width, padding_idx=0)
+        with torch.no_grad():
+            self.weight[UNKNOWN_WORD] = 0  # no training question has it, so a random vector would stay noise
+            if spec.settings.word_vectors:
+                self.weight.zero_()
 
 
-def _read_glove(path: Path, rows: dict[str, int], weight: Tensor) -> None:
-    width, wanted = weight.shape[1], len(rows)
+@torch.no_grad()
+def load_word_vectors(model: nn.Module, path: Path, words: Sequence[str]) -> None:
+    """Reads a GloVe text file into all the model's `WordVectors`."""
+    tables = [module.weight for module in model.modules() if isinstance(module, WordVectors)]
+    rows, width = {word: row for row, word in enumerate(words, UNKNOWN_WORD + 1)}, tables[0].shape[1]
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             word, _, rest = line.partition(" ")
@@ -161,6 +163,8 @@ def _read_glove(path: Path, rows: dict[str, int], weight: Tensor) -> None:
                 continue  # an entry of several words, as the 840B file has
             if len(vector) != width or not vector.isfinite().all():
                 raise InputError(f"{path}, line {number}: expected {width} finite numbers, as --word-width says")
-            weight[rows.pop(word)] = vector
-    if len(rows) == wanted:
+            row = rows.pop(word)
+            for table in tables:
+                table[row] = vector
+    if len(rows) == len(words):
         raise InputError(f"{path} has a vector for none of the training questions' words")

@@ -10,12 +10,11 @@ from fastvqa.models.layers import (
     LAYERS,
     TRANSFORMER_DEFAULTS,
     WORD_OPTIONS,
+    WordVectors,
     head_count,
     mean_over_words,
     recurrent_states,
-    word_vectors,
 )
-from fastvqa.utils.errors import InputError
 
 _DROPOUT = 0.1
 
@@ -38,8 +37,6 @@ class CoAttention(nn.Module):
 
     def __init__(self, spec: Spec, text_width: int) -> None:
         super().__init__()
-        if not spec.region_width:
-            raise InputError(f"{spec.settings.backbone} needs data with images")
         width, layers = spec.settings.width, range(spec.settings.layers)
         self.width = 2 * width
         self.from_text, self.from_regions = nn.Linear(text_width, width), nn.Linear(spec.region_width, width)
@@ -53,9 +50,8 @@ class CoAttention(nn.Module):
         text = self.from_text(states)
         for layer in self.encoders:
             text = layer(text, src_key_padding_mask=no_word)
-        regions = fk.linear(batch.regions, self.from_regions.weight, self.from_regions.bias).index_select(
-            0, batch.image
-        )
+        regions = fk.linear(batch.regions, self.from_regions.weight, self.from_regions.bias)
+        regions = regions.index_select(0, batch.image)
         for layer in self.decoders:
             regions = layer(regions, text, tgt_key_padding_mask=no_region, memory_key_padding_mask=no_word)
         return self.norm(self.pool_text(text, no_word) + self.pool_regions(regions, no_region))
@@ -64,10 +60,11 @@ class CoAttention(nn.Module):
 class MCAN(Backbone):
     options = WORD_OPTIONS | {"layers": LAYERS}
     defaults = TRANSFORMER_DEFAULTS
+    needs_images = True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.embedding = word_vectors(spec)
+        self.embedding = WordVectors(spec)
         self.lstm = nn.LSTM(spec.settings.word_width, spec.settings.width, batch_first=True)
         self.fusion = CoAttention(spec, spec.settings.width)
         self.width, self.question_width = self.fusion.width, spec.settings.width

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastvqa.data.batch import Batch
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
-from fastvqa.models.layers import LAYERS, TRANSFORMER_DEFAULTS, WORD_OPTIONS, recurrent_states, word_vectors
+from fastvqa.models.layers import LAYERS, TRANSFORMER_DEFAULTS, WORD_OPTIONS, WordVectors, recurrent_states
 from fastvqa.settings import Setting
 from fastvqa.utils.errors import InputError
 
@@ -18,7 +18,7 @@ _HEADS, _BOTTLENECKS, _DROPOUT = 8, 4, 0.1
 _FROZEN_NORMS = (1 + 1e-5) ** -1.5  # all that MMF's three batch norms in a block do, frozen at their initial values
 
 
-class _Pool(nn.Sequential):
+class _Glimpses(nn.Sequential):
     """[B, T, width] to [B, count, width]: `count` learned weighted means."""
 
     def __init__(self, width: int, count: int) -> None:
@@ -59,24 +59,22 @@ class MoViEMCAN(Backbone):
         "grid_size": Setting(0, "side of the square to which grids are padded; 0 if they are square already", high=64),
     }
     defaults = TRANSFORMER_DEFAULTS | {"classifier": "linear", "width": {"paper": 1024}, "max_words": {"paper": 14}}
-    reads_boxes = True
+    needs_images = reads_boxes = True
     auxiliary_outputs = 2
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         width, layers = spec.settings.width, spec.settings.layers
-        if not spec.region_width:
-            raise InputError("movie-mcan needs data with images")
         if width % _HEADS:
             raise InputError(f"movie-mcan needs a --width that is a multiple of {_HEADS}, got {width}")
         self.width, self.question_width = 2 * width, width
-        self.embedding = word_vectors(spec)
+        self.embedding = WordVectors(spec)
         self.lstm = nn.LSTM(spec.settings.word_width, width, batch_first=True)
         shape = width, _HEADS, 4 * width, _DROPOUT
         self.encoders = nn.ModuleList(nn.TransformerEncoderLayer(*shape, batch_first=True) for _ in range(layers))
         self.decoders = nn.ModuleList(nn.TransformerDecoderLayer(*shape, batch_first=True) for _ in range(layers))
         self.from_cells = nn.Linear(spec.region_width, width)
-        self.pool_text, self.pool_cells = _Pool(width, 2), _Pool(width, 1)
+        self.pool_text, self.pool_cells = _Glimpses(width, 2), _Glimpses(width, 1)
         self.bottlenecks = nn.ModuleList(
             _Bottleneck(width if k else spec.region_width, width) for k in range(min(layers, _BOTTLENECKS))
         )

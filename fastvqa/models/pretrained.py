@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
-from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
+from fastvqa.models.base import Backbone, Encoding, Spec, padded, region_mask
 from fastvqa.models.layers import CLASSIFIER, LAYERS, TRANSFORMER_DEFAULTS, bert_hidden_layer, mean_over_words
 from fastvqa.models.lora import LORA_OPTIONS, freeze_or_adapt
 from fastvqa.models.mcan import CoAttention
@@ -22,17 +22,14 @@ from fastvqa.utils import hub
 from fastvqa.utils.errors import InputError
 
 _AT_ONCE = 10_000  # questions tokenised
-CACHE_OUTPUTS = Setting(True, "with --freeze, compute each output once and keep it on disk", earlier=False)
-VISION_TOWER = Setting(
-    True, "let BLIP, SigLIP or SmolVLM see the pictures; else its text model goes under MCAN", earlier=False
-)
+CACHE_OUTPUTS = Setting(True, "with --freeze, compute each output once and keep it on disk")
+VISION_TOWER = Setting(True, "whether BLIP, SigLIP or SmolVLM sees the pictures itself", retired=True)
 
 
 class Pretrained(Backbone):
     options = LORA_OPTIONS | {"width": None, "cache_outputs": CACHE_OUTPUTS}  # the model has its own width
     defaults = TRANSFORMER_DEFAULTS
     model_class = "AutoModel"  # of transformers
-    unused: Sequence[str] = ()  # modules that a checkpoint may lack
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
@@ -80,7 +77,7 @@ class Pretrained(Backbone):
     @cached_property
     def _digest(self) -> str:
         kind = f"{type(self).__name__} {getattr(self.spec.settings, 'pooling', '')}"
-        return model_digest(kind, self.model, self.config.to_dict(), self.unused)
+        return model_digest(kind, self.frozen_digest(), self.config.to_dict())
 
     def precompute(self, collator: Collator, lasting: bool) -> Collator:
         if not self.is_cached:
@@ -95,12 +92,9 @@ class Pretrained(Backbone):
         """The tokenizer's ids plus one, since not every model pads with 0."""
         text_config = getattr(self.config, "text_config", self.config)
         limit = min(self.spec.settings.max_words, getattr(text_config, "max_position_embeddings", 512))
-        rows = [
-            torch.tensor([number + 1 for number in ids] or [1])
-            for start in range(0, len(texts), _AT_ONCE)
-            for ids in self.token_ids(list(texts[start : start + _AT_ONCE]), max(limit, 3))
-        ]
-        return pad_sequence(rows, batch_first=True)
+        starts = range(0, len(texts), _AT_ONCE)
+        chunks = (self.token_ids(list(texts[start : start + _AT_ONCE]), max(limit, 3)) for start in starts)
+        return padded([[number + 1 for number in ids] or [1] for chunk in chunks for ids in chunk])
 
     def token_ids(self, texts: list[str], limit: int) -> list[list[int]]:
         return self.tokenizer(texts, truncation=True, max_length=limit)["input_ids"]
@@ -114,10 +108,18 @@ class Pretrained(Backbone):
         self.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
+
+class _OnRegions(Pretrained):
+    """A model that reads the prepared regions, through `adapt`."""
+
+    options = {"classifier": CLASSIFIER}
+    defaults = {"classifier": {"paper": "linear"}}
+    needs_images = True
+    adapt: nn.Module
+    head: nn.Module
+
     def adapter(self, wanted: int) -> nn.Module:
         """A new layer that takes features of another width than the model was trained on."""
-        if not self.spec.region_width:
-            raise InputError(f"{self.spec.settings.backbone} needs data with images")
         return nn.Identity() if self.spec.region_width == wanted else nn.Linear(self.spec.region_width, wanted)
 
     def published_head(self, factor: int, dropout: float) -> nn.Module:
@@ -128,21 +130,22 @@ class Pretrained(Backbone):
         self.width = factor * width
         return bert_hidden_layer(width, self.width, dropout)
 
-
-class Lxmert(Pretrained):
-    options = {"classifier": CLASSIFIER}
-    defaults = {"classifier": {"paper": "linear"}}
-    reads_boxes = True
-
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(spec)
-        self.adapt, self.head = self.adapter(self.config.visual_feat_dim), self.published_head(2, dropout=0.0)
-
     def towers(self) -> list[Tower]:
         return [Tower(self.pooled)] if isinstance(self.adapt, nn.Identity) else []
 
     def forward(self, batch: Batch) -> Tensor:
         return self.head(self.outputs(batch) if self.is_cached else self.pooled(batch))
+
+    def pooled(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+
+class Lxmert(_OnRegions):
+    reads_boxes = True
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.adapt, self.head = self.adapter(self.config.visual_feat_dim), self.published_head(2, dropout=0.0)
 
     def pooled(self, batch: Batch) -> Tensor:
         return self.model(
@@ -153,12 +156,8 @@ class Lxmert(Pretrained):
         ).pooled_output
 
 
-class VisualBert(Pretrained):
-    options = {
-        "classifier": CLASSIFIER,
-        "pooling": Setting("last-word", "what the classifier reads", choices=("last-word", "pooler"), earlier="pooler"),
-    }
-    defaults = {"classifier": {"paper": "linear"}}
+class VisualBert(_OnRegions):
+    options = {"pooling": Setting("last-word", "what the classifier reads: last-word or pooler", retired=True)}
 
     def __init__(self, spec: Spec) -> None:
         self.unused = [] if spec.settings.pooling == "pooler" else ["pooler"]
@@ -170,12 +169,6 @@ class VisualBert(Pretrained):
         if not Path(self.origin).is_dir() and str(self.origin).startswith("uclanlp/visualbert"):
             return hub.load("AutoTokenizer", "google-bert/bert-base-uncased")
         return super().load_tokenizer()
-
-    def towers(self) -> list[Tower]:
-        return [Tower(self.pooled)] if isinstance(self.adapt, nn.Identity) else []
-
-    def forward(self, batch: Batch) -> Tensor:
-        return self.head(self.outputs(batch) if self.is_cached else self.pooled(batch))
 
     def pooled(self, batch: Batch) -> Tensor:
         mask = region_mask(batch)[batch.image].long()
@@ -192,7 +185,7 @@ class VisualBert(Pretrained):
 
 
 class Vilt(Pretrained):
-    options = {"keep_aspect": Setting(True, "keep a picture's shape, and not squeeze it into a square", earlier=False)}
+    options = {"keep_aspect": Setting(True, "whether a picture keeps its shape", retired=True)}
     reads_pixels = True
 
     def __init__(self, spec: Spec) -> None:
@@ -249,6 +242,7 @@ class TextWithMCAN(Pretrained):
         "vision_tower": VISION_TOWER,
         "cache_outputs": None,
     }
+    needs_images = True
     unused = ("pooler",)
 
     def __init__(self, spec: Spec) -> None:
@@ -264,14 +258,3 @@ class TextWithMCAN(Pretrained):
     def forward(self, batch: Batch) -> Encoding:
         states = self.model(**self.text(batch)).last_hidden_state
         return Encoding(self.fusion(states, batch), mean_over_words(states, batch.words))
-
-
-# By transformers' model_type. Any other model that reads text counts as "text".
-KINDS: dict[str, type[Backbone]] = {"lxmert": Lxmert, "visual_bert": VisualBert, "vilt": Vilt, "text": TextWithMCAN}
-
-
-def pretrained_class(origin: str | Path) -> type[Backbone]:
-    config = hub.load_config(origin)
-    if not hasattr(getattr(config, "text_config", config), "vocab_size"):
-        raise InputError(f"--backbone {origin} reads no text; a vision model goes to `prepare --encoder`")
-    return KINDS.get(config.model_type, KINDS["text"])

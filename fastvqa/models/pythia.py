@@ -11,11 +11,10 @@ from fastvqa.models.layers import (
     CLASSIFIER,
     WORD_OPTIONS,
     WeightNormLinear,
+    WordVectors,
     recurrent_states,
-    word_vectors,
 )
 from fastvqa.settings import Setting
-from fastvqa.utils.errors import InputError
 
 _GLIMPSES = 2
 
@@ -24,30 +23,23 @@ class Pythia(Backbone):
     options = WORD_OPTIONS | {
         "attention_dropout": ATTENTION_DROPOUT,
         "classifier": CLASSIFIER,
-        "joint_width": Setting(
-            5000, "width at which question and image meet; 0 for --width", high=16_384, small=0, earlier=0
-        ),
+        "joint_width": Setting(5000, "width at which question and image meet; 0 for --width", high=16_384, small=0),
     }
     defaults = {"classifier": {"paper": "linear"}, "attention_dropout": {"paper": 0.0}}
+    needs_images = True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        if not spec.region_width:
-            raise InputError("pythia needs data with images")
         width = spec.settings.width
         self.width = joint = spec.settings.joint_width or width
         self.question_width = _GLIMPSES * width
-        self.embedding = word_vectors(spec)
+        self.embedding = WordVectors(spec)
         self.lstm = nn.LSTM(spec.settings.word_width, width, batch_first=True)
         self.glimpses = nn.Sequential(nn.Linear(width, width // 2), nn.ReLU(), nn.Linear(width // 2, _GLIMPSES))
-        self.key, self.from_image = (
-            WeightNormLinear(spec.region_width, joint),
-            WeightNormLinear(spec.region_width, joint),
-        )
-        self.query, self.from_question = (
-            WeightNormLinear(_GLIMPSES * width, joint),
-            WeightNormLinear(_GLIMPSES * width, joint),
-        )
+        self.key = WeightNormLinear(spec.region_width, joint)
+        self.from_image = WeightNormLinear(spec.region_width, joint)
+        self.query = WeightNormLinear(self.question_width, joint)
+        self.from_question = WeightNormLinear(self.question_width, joint)
         self.attention = WeightNormLinear(joint, 1, bias=False)
         self.head = nn.Sequential()
         if spec.settings.classifier == "linear":

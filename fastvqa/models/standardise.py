@@ -38,7 +38,9 @@ class Standardise(nn.Module):
         self.shift.copy_(-mean * self.scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(self.shift, x, self.scale).to(x.dtype)
+        """x must come unrounded, since its mean may dwarf its spread. The result has autocast's dtype."""
+        device, standardised = x.device.type, torch.addcmul(self.shift, x, self.scale)
+        return standardised.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else standardised
 
 
 def sample_batches(collator: Collator, questions: int) -> Iterator[Batch]:

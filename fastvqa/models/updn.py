@@ -1,5 +1,6 @@
 """UpDn: bottom-up and top-down attention (Anderson et al. 2018)."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from fastvqa.data.collator import Collator
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
 from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, QuestionGRU, WeightNormLinear, WordBag, film
 from fastvqa.models.standardise import Standardise, sample_batches
-from fastvqa.settings import Setting
+from fastvqa.settings import Setting, Situation
 from fastvqa.utils.streams import side_by_side
 
 _SAMPLED = 4096  # questions whose pictures give the features' mean and deviation
@@ -22,53 +23,49 @@ _FEW_QUESTIONS = 5000  # with fewer, FiLM learns each picture's answers whatever
 _WORD_SCALE = 0.3  # of random word vectors beside a bag; small enough that training outweighs where they started
 
 
+def _with_few_questions(value: Any) -> Callable[[Situation], Any]:
+    return lambda situation: {"small": value} if situation.training_questions < _FEW_QUESTIONS else None
+
+
+def _epochs(situation: Situation) -> dict[str, int]:
+    return {"small": min(max(round(_SAMPLES_SEEN / max(situation.training_questions, 1)), 10), 30)}
+
+
 class UpDn(Backbone):
     options = WORD_OPTIONS | {
         "attention_dropout": ATTENTION_DROPOUT,
-        "gru_width": Setting(0, "width of the GRU, if less than --width; 0 for no less", small=128, earlier=0),
-        "attention_width": Setting(
-            0, "width of the attention, if less than --width; 0 for no less", small=64, earlier=0
-        ),
-        "standardise": Setting(
-            False, "give each channel of the features mean 0 and variance 1", small=True, earlier=False
-        ),
-        "word_bag": Setting(False, "add a bag of the question's words to the GRU's state", earlier=False),
-        "question_dropout": Setting(0.0, "dropout on the question's encoding", high=0.99, earlier=0.0),
-        "feature_dropout": Setting(0.0, "dropout on the attended features", high=0.99, small=0.3, earlier=0.0),
+        "gru_width": Setting(0, "width of the GRU, if less than --width; 0 for no less", small=128),
+        "attention_width": Setting(0, "width of the attention, if less than --width; 0 for no less", small=64),
+        "standardise": Setting(False, "give each channel of the features mean 0 and variance 1", small=True),
+        "word_bag": Setting(False, "add a bag of the question's words to the GRU's state"),
+        "question_dropout": Setting(0.0, "dropout on the question's encoding", high=0.99),
+        "feature_dropout": Setting(0.0, "dropout on the attended features", high=0.99, small=0.3),
         "joint": Setting(
             "product",
             "the paper's product of question and image; film, where the question scales and shifts the image; or "
             "gated, which is film with a scale that starts near 0 instead of 1",
             choices=("product", "film", "gated"),
             small="film",
-            earlier="product",
         ),
     }
     # Chosen on val; docs/results.md has the trials.
     defaults = {
-        name: {"small": value}
-        for name, value in {
-            "width": 512,
-            "classifier": "shallow",
-            "bias_classifier": "shallow",
-            "classifier_dropout": 0.3,
-            "optimiser": "adamw",
-            "weight_decay": 0.1,
-            "warmup": 0.1,
-            "schedule": "linear",
-        }.items()
+        "width": {"small": 512},
+        "classifier": {"small": "shallow"},
+        "bias_classifier": {"small": "shallow"},
+        "classifier_dropout": {"small": 0.3},
+        "optimiser": {"small": "adamw"},
+        "weight_decay": {"small": 0.1},
+        "warmup": {"small": 0.1},
+        "schedule": {"small": "linear"},
+        "joint": _with_few_questions("gated"),
+        "word_bag": _with_few_questions(True),
+        "question_dropout": _with_few_questions(0.3),
+        "batch_size": lambda situation: {"small": 128} if situation.training_questions >= _LARGE_BATCH_FROM else None,
+        "epochs": _epochs,
     }
     has_attention = True
     capturable = True
-
-    @classmethod
-    def defaults_for_size(cls, preset: str, training_questions: int) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        if preset == "small" and training_questions < _FEW_QUESTIONS:
-            values |= {"joint": "gated", "word_bag": True, "question_dropout": 0.3}
-        if preset == "small" and training_questions >= _LARGE_BATCH_FROM:
-            values |= {"epochs": min(max(round(_SAMPLES_SEEN / training_questions), 10), 30), "batch_size": 128}
-        return values
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)

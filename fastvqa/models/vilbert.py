@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from fastvqa.data.batch import Batch
 from fastvqa.models.base import Spec, region_mask
-from fastvqa.models.checkpoint import CheckpointBackbone
 from fastvqa.models.layers import attend, bert_hidden_layer
+from fastvqa.models.published import PublishedBackbone, published
 from fastvqa.models.tokenizers import Tokenizer, WordPieces
 from fastvqa.utils.errors import InputError
 
@@ -32,7 +32,7 @@ class _Layer(nn.Module):
         return self.norm2(x + self.dropout(self.down(nn.functional.gelu(self.up(x)))))
 
 
-class _Encoder(nn.Module):
+class _Streams(nn.Module):
     def __init__(self, tokens: int, region_width: int, width: int, layers: int) -> None:
         super().__init__()
         text = 3 * width // 4
@@ -63,11 +63,10 @@ class _Encoder(nn.Module):
         return self.text_pooler(text[:, 0]).relu() * self.image_pooler(image[:, 0]).relu()
 
 
-class ViLBERT(CheckpointBackbone):
-    defaults = {"max_words": {"paper": 128}}
-    published_sizes = {"width": 1024, "layers": 6}
-    reads_boxes = True
-    unused = r"q_dense|position_ids"
+class ViLBERT(PublishedBackbone):
+    defaults = {"max_words": {"paper": 128}, "width": published(1024), "layers": published(6)}
+    needs_images = reads_boxes = True
+    unread = r"q_dense|position_ids"
     renames = (
         (r"^(model|bert)\.classifier\.0\.dense", "head.1"),
         (r"^(model|bert)\.classifier\.0\.LayerNorm", "head.3"),
@@ -97,13 +96,11 @@ class ViLBERT(CheckpointBackbone):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.width = width = spec.settings.width
-        if not spec.region_width:
-            raise InputError("vilbert needs data with images")
         if width % 16:
             raise InputError(f"vilbert needs a --width that is a multiple of 16, got {width}")
         region_width = _REGION_WIDTH if spec.settings.weights else spec.region_width
         self.adapt = nn.Identity() if region_width == spec.region_width else nn.Linear(spec.region_width, region_width)
-        self.model = _Encoder(self.tokenizer.size, region_width, width, spec.settings.layers)
+        self.model = _Streams(self.tokenizer.size, region_width, width, spec.settings.layers)
         self.head = bert_hidden_layer(width, width, _DROPOUT)
         self.initialise()
 

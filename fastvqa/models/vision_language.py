@@ -159,6 +159,3 @@ class Idefics3(Generative):
         states = model.text_model(inputs_embeds=tokens, use_cache=False).last_hidden_state
         last = len(self.opening) + (batch.words > 0).sum(1) - 1
         return states[torch.arange(len(last), device=last.device), last]
-
-
-KINDS: dict[str, type[Backbone]] = {"blip": Blip, "siglip": Siglip, "idefics3": Idefics3}  # by model_type

@@ -40,10 +40,6 @@ def _legend(axes: Axes) -> None:
         text.set_parse_math(False)  # a user's name may hold dollar signs
 
 
-def curve(history: History, name: str, label: str) -> str:
-    return curves({"": [history]}, name, label)
-
-
 def curves(histories: Mapping[str, Sequence[History]], name: str, label: str) -> str:
     """The histories under one key share a colour."""
     axes = _axes("epoch", label)

@@ -3,16 +3,15 @@
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastvqa.confidence.split import picture_numbers
-from fastvqa.data.question import Question
+from fastvqa.data.identity import cluster_numbers
 from fastvqa.metrics import Floats, Outcomes
-from fastvqa.run_folder import Record
+from fastvqa.run.record import Record
 
 LEVEL, _RESAMPLES = 0.95, 4000
 
@@ -22,9 +21,8 @@ class ScoredRun:
     folder: Path
     record: Record
     metrics: dict[str, Any]  # the object of metrics.json
-    outcomes: dict[str, Outcomes]  # by split; empty if only the metrics are at hand
+    outcomes: dict[str, Outcomes] = field(default_factory=dict)  # by split; empty if only the metrics are at hand
     history: Sequence[dict[str, Any]] = ()
-    calibrated_on: int | None = None  # the fingerprint of the questions that fitted its confidence
     variant: str = ""  # the flags, each after a space, under which it answered otherwise than it was trained to
 
     @property
@@ -52,6 +50,10 @@ class Row:
     metrics: dict[str, Spread]  # fractions, by their path in a split's entry of metrics.json, as in "coverage/0.1"
     difference: Difference | None  # in accuracy, from the split's first row; None if their questions differ
 
+    @property
+    def split_label(self) -> str:
+        return f"{self.split} (fitted)" if self.fitted else self.split
+
 
 def group_by_seed(runs: Sequence[ScoredRun]) -> dict[str, list[ScoredRun]]:
     """Runs that differ only in seed, under a label that says how they differ from the others."""
@@ -71,10 +73,7 @@ def group_by_seed(runs: Sequence[ScoredRun]) -> dict[str, list[ScoredRun]]:
 
 
 def _differ_only_in_seed(one: ScoredRun, other: ScoredRun) -> bool:
-    def identity(run: ScoredRun) -> tuple[Any, ...]:
-        return run.record.settings.replace(seed=0), run.record.data_fingerprint, run.calibrated_on
-
-    return identity(one) == identity(other) and one.record.settings.seed != other.record.settings.seed
+    return one.record.recipe == other.record.recipe and one.record.settings.seed != other.record.settings.seed
 
 
 def _label(run: ScoredRun, runs: Sequence[ScoredRun]) -> str:
@@ -84,8 +83,8 @@ def _label(run: ScoredRun, runs: Sequence[ScoredRun]) -> str:
         value = getattr(record.settings, name)
         if name not in ("method", "seed") and any(getattr(r.record.settings, name, None) != value for r in runs):
             parts.append(f"{name} {' '.join(map(str, value)) if isinstance(value, tuple) else value}")
-    if any(other.record.data_fingerprint != record.data_fingerprint for other in runs):
-        parts.append(f"trained on {record.data_name}")
+    if any(other.record.data.fingerprint != record.data.fingerprint for other in runs):
+        parts.append(f"trained on {record.data.name}")
     return ", ".join(parts)
 
 
@@ -100,6 +99,11 @@ def compare(runs: Sequence[ScoredRun]) -> list[Row]:
             difference = None if group is first else _difference(first, group, split)
             rows.append(Row(split, label, seeds, entries[0]["fitted"], _spreads(entries), difference))
     return rows
+
+
+def rows_of(splits: dict[str, dict[str, Any]]) -> list[Row]:
+    """For the splits of one run, as metrics.json has them."""
+    return [Row(name, "", [], entry.get("fitted", False), _spreads([entry]), None) for name, entry in splits.items()]
 
 
 def _numbers(entry: dict[str, Any], prefix: str = "") -> dict[str, float]:
@@ -125,24 +129,21 @@ def _difference(first: Sequence[ScoredRun], other: Sequence[ScoredRun], split: s
     if not (first[0].outcomes and other[0].outcomes):
         return None
 
-    def key(question: Question) -> tuple[str, str, tuple[str, ...]]:
-        return str(question.id), question.text, question.answers
+    def scores(group: Sequence[ScoredRun]) -> dict[tuple[Any, ...], float]:
+        """Each question's mean score over the seeds, under its id, its words and its references."""
+        keys = [(str(q.id), q.text, q.answers) for q in group[0].outcomes[split].questions]
+        return dict(zip(keys, np.mean([run.outcomes[split].score for run in group], 0), strict=True))
 
-    def in_order(group: Sequence[ScoredRun]) -> tuple[list[Question], Floats]:
-        """The questions, in an order that does not depend on their file, and their mean score over the seeds."""
-        questions = group[0].outcomes[split].questions
-        order = sorted(range(len(questions)), key=lambda row: key(questions[row]))
-        return [questions[row] for row in order], np.mean([run.outcomes[split].score for run in group], 0)[order]
-
-    (questions, before), (other_questions, after) = in_order(first), in_order(other)
-    if list(map(key, questions)) != list(map(key, other_questions)):
+    before, after = scores(first), scores(other)
+    if before.keys() != after.keys():
         return None
-    return paired_bootstrap(after - before, picture_numbers(questions))
+    change = np.array([after[key] - score for key, score in before.items()])
+    return paired_bootstrap(change, cluster_numbers(first[0].outcomes[split].questions))
 
 
-def paired_bootstrap(change: Floats, picture: np.ndarray) -> Difference:
-    """The mean of each question's `change` in score. A picture's questions go together, so pictures are resampled."""
-    sums, sizes = np.bincount(picture, weights=change), np.bincount(picture)
+def paired_bootstrap(change: Floats, cluster: np.ndarray) -> Difference:
+    """The mean of each question's `change` in score. A cluster's questions go together, so clusters are resampled."""
+    sums, sizes = np.bincount(cluster, weights=change), np.bincount(cluster)
     random = np.random.default_rng(0)
     samples = (random.integers(len(sizes), size=len(sizes)) for _ in range(_RESAMPLES))
     means = [sums[sample].sum() / sizes[sample].sum() for sample in samples]

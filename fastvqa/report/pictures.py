@@ -7,15 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from fastvqa.data.question import Question
-from fastvqa.data.store import FeatureStore
-from fastvqa.inference.attention import Attention, where_it_looked
-from fastvqa.inference.trained import TrainedModel
-from fastvqa.utils.errors import InputError
+from fastvqa.inference.attention import Attention
 
 _THUMBNAIL = 224  # pixels a side
 _HEAT, _OUTLINE = (255, 140, 0), (255, 230, 80)
-_LARGE = 30_000_000  # parameters
 _STANDS_OUT = 1.25  # times the mean weight
 
 
@@ -25,7 +20,7 @@ class Thumbnails(NamedTuple):
     by_occlusion: bool = False
 
 
-def fitted(picture: Image.Image, side: int) -> Image.Image:
+def resized(picture: Image.Image, side: int) -> Image.Image:
     scale = side / max(picture.size)
     return picture.resize((max(1, round(scale * picture.width)), max(1, round(scale * picture.height))))
 
@@ -58,21 +53,8 @@ def _data_uri(picture: Image.Image) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
 
 
-def thumbnails(trained: TrainedModel, question: Question, store: FeatureStore | None) -> Thumbnails:
-    """Empty for imported features, and for a picture whose file has gone or changed since it was prepared."""
-    if store is None or not (entry := store.entries[store.rows[question.image]]).path:
-        return Thumbnails()
-    try:
-        picture = store.picture(store.rows[question.image])
-    except InputError:
-        return Thumbnails()
-    if entry.size and tuple(entry.size) != picture.size:
-        return Thumbnails()
-    picture, backbone = fitted(picture, _THUMBNAIL), trained.model.members[0].backbone
-    # Occlusion runs the model many times for each question, which for a large one could outlast its training.
-    size = sum(parameter.numel() for parameter in trained.model.parameters())
-    is_quick = backbone.has_attention or (not backbone.reads_pixels and size < _LARGE)
-    attention = where_it_looked(trained, question, store) if is_quick else None
+def thumbnails(picture: Image.Image, attention: Attention | None) -> Thumbnails:
+    picture = resized(picture, _THUMBNAIL)
     if attention is None:
         return Thumbnails(_data_uri(picture))
     return Thumbnails(_data_uri(picture), _data_uri(draw_attention(picture, attention)), attention.by_occlusion)

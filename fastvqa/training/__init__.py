@@ -1,1 +1,1 @@
-"""A training run: its loop, its steps and its optimiser."""
+"""The loop, the step and its batches."""

@@ -12,7 +12,8 @@ from fastvqa.data.batch import NO_LABEL, Batch
 from fastvqa.data.collator import FILLER
 from fastvqa.data.sources import Indices, ResidentFeatures, to_device
 from fastvqa.data.store import FeatureStore
-from fastvqa.methods.ensemble import VQAModel
+from fastvqa.methods.model import VQAModel
+from fastvqa.models.standardise import Standardise
 from fastvqa.training.sampler import BatchSampler
 
 
@@ -97,7 +98,7 @@ class DeviceBatches(Batches):
 
     def _fields(self, batches: Sequence[Indices]) -> list[Tensor]:
         """What `Collator.batch` gives for static shapes, each [steps, parts, ...], with slots in place of regions."""
-        rows = to_device(torch.from_numpy(self.sampler.padded(batches)), self.collator.device)
+        rows = to_device(self.sampler.padded(batches), self.collator.device)
         real = rows != FILLER
         rows = torch.where(real, rows, rows[..., :1].clamp_min(0))
         slots, order = self._slot[rows].sort(-1)
@@ -129,12 +130,17 @@ def step_memory(model: VQAModel, store: FeatureStore | None) -> int | None:
 
     Those are slow enough for streaming to keep up with them.
     """
-    if store is None or not model.members[0].backbone.capturable:
+    if store is None or not model.backbone.capturable:
         return None
     settings, weights = model.settings, sum(p.nbytes for p in model.parameters() if p.requires_grad)
     rows = -(-settings.batch_size // settings.accumulate)
-    activation = 4 * rows * int(store.counts.max()) * max(store.width, model.members[0].backbone.width)
+    activation = 4 * rows * int(store.counts.max()) * max(store.width, model.backbone.width)
     return (1 << 30) + 8 * weights + (6 + 2 * settings.members) * activation
+
+
+def input_dtype(model: VQAModel, dtype: torch.dtype) -> torch.dtype:
+    """Features are rounded to the run's `dtype` as they are read, unless the model first standardises them."""
+    return torch.float32 if any(isinstance(module, Standardise) for module in model.modules()) else dtype
 
 
 def choose_batches(sampler: BatchSampler, dtype: torch.dtype, static: bool) -> Batches:

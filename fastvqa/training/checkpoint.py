@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastvqa.run import migrations
 from fastvqa.training.step import EagerStep
 from fastvqa.utils.distributed import run_on_rank0
 from fastvqa.utils.files import read_tensors, reading, write_tensors
@@ -40,7 +41,8 @@ class Checkpointer(ThreadPoolExecutor):
         tensors, notes = read_tensors(self.path)
         copy_into(self._weights(), within("model", tensors), self.path)
         with reading(self.path):
-            self.step.optimiser.restore(within("optimiser", tensors))
+            optimiser = self.step.optimiser
+            optimiser.restore(migrations.optimiser_state(within("optimiser", tensors), optimiser.state()))
             return Progress(**notes)
 
     def save(self, progress: Progress, wait: bool) -> None:

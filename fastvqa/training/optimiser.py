@@ -1,18 +1,18 @@
-"""Clipping, the schedule, loss scaling and the skipping of bad steps, in plain PyTorch and all on the device."""
+"""The run's optimiser. `fk.FusedOptimiser` unscales, clips, skips and updates, all on the device."""
 
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastvqa.methods.ensemble import Member, VQAModel
+import fastvqa_kernels as fk
+from fastvqa.methods.model import VQAModel
+from fastvqa.models.layers import WeightNormLinear
 from fastvqa.settings import Settings
-from fastvqa.training.update_rules import Groups, Rule, build_rule
-from fastvqa.utils.distributed import sum_gradients
-from fastvqa.utils.weights import under, within
-
-_FIRST_SCALE, _GROW_AFTER = 2.0**16, 2000
+from fastvqa.utils.distributed import sum_over_processes, world_size
+from fastvqa.utils.errors import InputError
 
 
 def lr_scales(settings: Settings, steps: int) -> Tensor:
@@ -30,97 +30,166 @@ def lr_scales(settings: Settings, steps: int) -> Tensor:
     return lr_scale
 
 
-def _groups(member: Member, settings: Settings) -> Groups:
-    pretrained = set(member.backbone.pretrained_parameters())
-    groups: dict[tuple[float, float], list[Tensor]] = {}
-    for parameter in member.parameters():
-        if parameter.requires_grad:
-            lr = settings.pretrained_lr if parameter in pretrained else settings.lr
-            groups.setdefault((lr, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)
-    return [{"params": chosen, "lr": lr, "weight_decay": decay} for (lr, decay), chosen in groups.items()]
+def _weights(model: VQAModel) -> dict[str, fk.Weight]:
+    """Each trained parameter, under the name that its moments have in a checkpoint."""
+    settings, named = model.settings, dict[str, fk.Weight]()
+    for index, member in enumerate(model.members):
+        pretrained, unclipped = set(member.backbone.pretrained_parameters()), set(member.method.unclipped_parameters())
+        groups: dict[tuple[float, float], list[fk.Weight]] = {}
+        for p in member.parameters():
+            if p.requires_grad:
+                lr, decay = (
+                    settings.pretrained_lr if p in pretrained else settings.lr,
+                    settings.weight_decay * (p.ndim > 1),
+                )
+                weight = fk.Weight(p, lr, decay, clip_group=None if p in unclipped else index)
+                groups.setdefault((lr, decay), []).append(weight)
+        in_order = (weight for group in groups.values() for weight in group)
+        named |= {f"rule{index}.{number}": weight for number, weight in enumerate(in_order)}
+    return named
 
 
 class Optimiser:
-    """A step calls `zero_grad`, then `collect` after each backward pass, and then `update`."""
+    """A step calls `zero_grad`, then `collect` after each backward pass, and then `update`.
 
-    def __init__(self, model: VQAModel, steps: int, loss_scaling: bool) -> None:
-        self.settings, self.steps, self.loss_scaling = model.settings, steps, loss_scaling
-        self.groups = [_groups(member, model.settings) for member in model.members]
-        self.parameters = [[p for group in groups for p in group["params"]] for groups in self.groups]
-        self.all_parameters = [p for of_member in self.parameters for p in of_member]
-        self.unclipped = {p for member in model.members for p in member.method.unclipped_parameters()}
-        device = model.counts.device
-        self.schedule = lr_scales(model.settings, steps).to(device)
-        names = ("step", "updates", "streak", "longest_streak", "bad_losses", "clean", "held")
-        self.counters = {name: torch.zeros((), dtype=torch.int64, device=device) for name in names}
-        self.counters["scale"] = torch.tensor(_FIRST_SCALE if loss_scaling else 1.0, device=device)
-        self.counters["loss_sum"] = torch.zeros((), dtype=torch.float64, device=device)
+    The model computes with its own weights, whose gradients add up straight in the optimiser's buffer. A parameter that
+    a step does not use has the gradient 0.
+    """
 
-    @cached_property
-    def rules(self) -> list[Rule]:
-        return [build_rule(self.settings, groups) for groups in self.groups]
+    def __init__(self, model: VQAModel, steps: int, dtype: torch.dtype) -> None:
+        self.settings, self.steps, self.weights = model.settings, steps, _weights(model)
+        self.schedule, self.betas = lr_scales(model.settings, steps), (0.9, model.settings.adam_beta2)
+        options = {"clip": self.settings.clip, "loss_scaling": dtype == torch.float16}
+        self.fused = self._fused(model, dtype, options)
+        self.counters, self.progress, self.moments = self.fused.counters, self.fused.progress, self.fused.moments
 
-    @property
-    def progress(self) -> Tensor:
-        return self.counters["step"] / self.steps
+    def _fused(self, model: VQAModel, dtype: torch.dtype, options: dict[str, Any]) -> fk.FusedOptimiser:
+        weights = list(self.weights.values())
+        return fk.FusedOptimiser(weights, self.schedule, rule=self.settings.optimiser, betas=self.betas, **options)
 
-    def working_weights(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def working_weights(self) -> Iterator[None]:
         """Within it, the model holds the weights that a step computes with."""
-        return nullcontext()
+        yield
 
     def zero_grad(self) -> None:
-        for parameter in self.all_parameters:
-            parameter.grad = None
+        self._gradient = self.fused.gradient.zero_()
+        for weight, gradient in zip(self.weights.values(), self.fused.gradients, strict=True):
+            weight.parameter.grad = gradient
 
     def collect(self) -> None:
-        """Takes the gradients of a backward pass. Here autograd has already added them up."""
+        """Takes the gradients of a backward pass."""
 
     def update(self, loss: Tensor) -> None:
-        sum_gradients(self.all_parameters)
-        self.apply(loss)
+        sum_over_processes(self._gradient)
+        self.fused.step(self._gradient, loss)
 
-    @torch.no_grad()
-    def apply(self, loss: Tensor) -> None:
-        """Applies the gradients, unless they or the members' `loss` are not finite or the optimiser is `held`."""
-        counters, loss, clip = self.counters, loss.mean(), self.settings.clip
-        norms = [self._norm([p for p in parameters if p not in self.unclipped]) for parameters in self.parameters]
-        norm = torch.stack(norms) / counters["scale"]
-        good = (norm.sum() + self._norm(list(self.unclipped)) + loss).isfinite() & (counters["held"] == 0)
-        clipping = (clip / (norm + 1e-6)).clamp_max(1) if clip else torch.ones_like(norm)
-        lr_scale = self.schedule.take(counters["step"].clamp_max(self.steps - 1))
-        for rule, parameters, clipped in zip(self.rules, self.parameters, clipping, strict=True):
-            for parameter in self.unclipped.intersection(parameters):
-                if parameter.grad is not None:
-                    parameter.grad.div_(clipped)  # the rule scales all of a member's gradients alike
-            rule.update(torch.where(good, clipped / counters["scale"], torch.nan), lr_scale, counters["updates"])
-        self._count(good, loss)
-
-    def _norm(self, parameters: list[Tensor]) -> Tensor:
-        return torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-
-    def _count(self, good: Tensor, loss: Tensor) -> None:
-        counters = self.counters
-        counters["step"].add_(1)
-        counters["updates"].add_(good)
-        counters["loss_sum"].add_(torch.where(good, loss, 0))
-        counters["bad_losses"].add_(1).mul_(~loss.isfinite())
-        counters["streak"].add_(1).mul_(~good)
-        counters["longest_streak"].clamp_min_(counters["streak"])
-        if self.loss_scaling:
-            grow = counters["clean"].add_(1).mul_(good) % _GROW_AFTER == 0
-            counters["scale"].mul_(torch.where(good, torch.where(grow, 2.0, 1.0), 0.5)).clamp_(2.0**-8, 2.0**24)
-
-    def refresh(self) -> None:
-        """To be called after the model's weights or the counters were written from outside."""
+    def first_gradient(self, parameter: Tensor) -> Tensor:
+        """After exactly one update: the gradient that it applied, unscaled and clipped."""
+        return self.fused.moments[parameter][0] / (1 - self.fused.betas[0])
 
     def state(self) -> dict[str, Tensor]:
-        state = dict(self.counters)
-        for index, rule in enumerate(self.rules):
-            state |= under(f"rule{index}", rule.state())
-        return state
+        """Its own tensors, under the names that torch.optim gives them."""
+        names = ("mean", "peak") if self.settings.optimiser == "adamax" else ("exp_avg", "exp_avg_sq")
+        return self.counters | {
+            f"{key}.{name}": moment
+            for key, weight in self.weights.items()
+            for name, moment in zip(names, self.moments[weight.parameter], strict=True)
+        }
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        for name, counter in self.counters.items():
-            counter.copy_(state[name])
-        for index, rule in enumerate(self.rules):
-            rule.restore(within(f"rule{index}", state), int(state["updates"]))
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+        self.fused.refresh()
+
+
+class TunedOptimiser(Optimiser):
+    """The model computes with working weights, which are already normalised and in the run's precision."""
+
+    def _fused(self, model: VQAModel, dtype: torch.dtype, options: dict[str, Any]) -> fk.FusedOptimiser:
+        layers = [module for module in model.modules() if isinstance(module, WeightNormLinear)]
+        trained = [layer for layer in layers if layer.direction.requires_grad and layer.gain.requires_grad]
+        gain_of: dict[Tensor, nn.Parameter] = {layer.direction: layer.gain for layer in trained}
+        stand_ins: dict[Tensor, Tensor | None] = dict.fromkeys(gain_of.values())
+        weights = [
+            w._replace(gain=gain_of.get(w.parameter)) for w in self.weights.values() if w.parameter not in stand_ins
+        ]
+        rule = self.settings.optimiser
+        fused = fk.FusedOptimiser(weights, self.schedule, rule=rule, betas=self.betas, dtype=dtype, **options)
+        stand_ins |= {weight.parameter: working for weight, working in zip(weights, fused.working, strict=True)}
+        self.working_pairs = list(zip(weights, fused.working, strict=True))
+        self._places = [
+            (module, name, parameter, stand_ins[parameter])
+            for module in model.modules()
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+            if parameter in stand_ins
+        ]
+        return fused
+
+    @contextmanager
+    def working_weights(self) -> Iterator[None]:
+        for module, name, _, stand_in in self._places:
+            setattr(module, name, stand_in)
+        try:
+            yield
+        finally:
+            for module, name, parameter, _ in self._places:
+                setattr(module, name, parameter)
+
+    def zero_grad(self) -> None:
+        self._collected = False
+
+    def collect(self) -> None:
+        working = self.fused.working
+        if all(weight.grad is None for weight in working):
+            return
+        gradient = self.fused.flatten([torch.zeros_like(w) if w.grad is None else w.grad for w in working])
+        for weight in working:
+            weight.grad = None
+        if self._collected:
+            self._gradient.add_(gradient)
+        elif self.settings.accumulate > 1 or world_size() > 1:
+            self._gradient = gradient.to(torch.float32, copy=True)  # a sum in half precision depends on the cut
+        else:
+            self._gradient = gradient
+        self._collected = True
+
+
+class ApexOptimiser(Optimiser):
+    """The fused optimiser, with no momentum and no learning rate, leaves the clipped gradient for apex to apply.
+
+    apex cannot skip a step on the device, so each step waits for the decision.
+    """
+
+    def _fused(self, model: VQAModel, dtype: torch.dtype, options: dict[str, Any]) -> fk.FusedOptimiser:
+        weights = list(self.weights.values())
+        groups = [{"params": [w.parameter], "lr": w.lr, "weight_decay": w.weight_decay} for w in weights]
+        try:
+            from apex.optimizers import FusedAdam, FusedLAMB
+
+            if self.settings.optimiser == "apex-adam":
+                self.apex = FusedAdam(groups, betas=self.betas)
+            else:  # which would otherwise clip again, at 1
+                self.apex = FusedLAMB(groups, betas=self.betas, max_grad_norm=1e30)
+        except (ImportError, RuntimeError) as error:
+            raise InputError(
+                f"--optimiser {self.settings.optimiser} needs a GPU and NVIDIA's apex, built with its CUDA extensions "
+                f"from https://github.com/NVIDIA/apex; the `apex` on PyPI is another project ({error})"
+            ) from error
+        return fk.FusedOptimiser([w._replace(lr=0.0) for w in weights], self.schedule, betas=(0.0, 0.0), **options)
+
+    def __init__(self, model: VQAModel, steps: int, dtype: torch.dtype) -> None:
+        super().__init__(model, steps, dtype)
+        self.moments = {p: (torch.zeros_like(p), torch.zeros_like(p)) for p in self.fused.moments}
+        self.apex.state.update(
+            {p: {"exp_avg": mean, "exp_avg_sq": square} for p, (mean, square) in self.moments.items()}
+        )
+
+    def update(self, loss: Tensor) -> None:
+        step, updates = int(self.counters["step"]), int(self.counters["updates"])
+        super().update(loss)
+        if self.counters["updates"] > updates:
+            for weight, group in zip(self.weights.values(), self.apex.param_groups, strict=True):
+                weight.parameter.grad = self.fused.moments[weight.parameter][0]
+                group.update(lr=weight.lr * self.schedule[min(step, self.steps - 1)].item(), step=updates)
+            self.apex.step()

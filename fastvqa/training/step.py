@@ -10,13 +10,14 @@ from torch import Tensor
 
 from fastvqa.data.batch import Batch
 from fastvqa.data.sources import Indices
-from fastvqa.methods.ensemble import VQAModel, derive_seed
+from fastvqa.methods.model import VQAModel, derive_seed
 from fastvqa.models.layers import QuestionGRU, word_capacity
 from fastvqa.training.batches import Batches
 from fastvqa.training.optimiser import Optimiser
 from fastvqa.utils.device import autocast, reseed
 from fastvqa.utils.distributed import gather, rank
 from fastvqa.utils.streams import capture
+from fastvqa.utils.weights import named_tensors
 
 Stage = tuple[int, Callable[[], None]]  # the part of the batch whose random numbers it draws, and its work
 
@@ -33,7 +34,7 @@ class EagerStep:
         self, model: VQAModel, optimiser: Optimiser, batches: Batches, dtype: torch.dtype, compiled: bool = False
     ) -> None:
         self.model, self.optimiser, self.batches, self.dtype, self.compiled = model, optimiser, batches, dtype, compiled
-        self.device = model.counts.device
+        self.device = model.device
         self._sample_losses, self._batch_loss = model.sample_losses, model.batch_loss
         if compiled:  # with eager's random numbers, so that plain PyTorch can check it
             self._sample_losses = torch.compile(model.sample_losses, dynamic=False, options={"fallback_random": True})
@@ -57,8 +58,12 @@ class EagerStep:
             return [(0, self._whole_batch)]
         if self.model.loss_is_a_mean:
             return [(part, partial(self._add_to_mean, part)) for part in parts]
-        first_pass: list[Stage] = [(part, partial(self._look_at, part)) for part in parts]
-        return [*first_pass, (self._parts, self._weigh), *((part, partial(self._go_back, part)) for part in parts)]
+        first_pass: list[Stage] = [(part, partial(self._first_pass, part)) for part in parts]
+        return [
+            *first_pass,
+            (self._parts, self._weigh),
+            *((part, partial(self._backward_pass, part)) for part in parts),
+        ]
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -72,7 +77,7 @@ class EagerStep:
 
     def _forward(self, part: int) -> tuple[Batch, Tensor, list[Tensor]]:
         batch = self.batches.part(part)
-        if self.dtype == torch.float32:
+        if self.dtype == torch.float32:  # as in the first-batch check, whose batches may have been made for another
             batch = batch._replace(regions=batch.regions.float())
         return batch, *self._sample_losses(batch, self.optimiser.progress)
 
@@ -107,27 +112,29 @@ class EagerStep:
         if part == self._parts - 1:
             self._update(self._loss)
 
-    def _look_at(self, part: int) -> None:
+    def _first_pass(self, part: int) -> None:
         if part == 0:
-            self._seen: list[tuple[Batch, list[Tensor]]] = []
+            self._first_results: list[tuple[Batch, list[Tensor]]] = []
         with self.computing():  # with autograd on, so that it takes the kernels of the second pass
             batch, losses, features = self._forward(part)
         no_images = {name: getattr(batch, name)[:0].clone() for name in ("regions", "boxes", "counts")}
-        self._seen.append((batch._replace(**no_images), [t.detach().requires_grad_() for t in (losses, *features)]))
+        self._first_results.append(
+            (batch._replace(**no_images), [t.detach().requires_grad_() for t in (losses, *features)])
+        )
 
     def _weigh(self) -> None:
         self.optimiser.zero_grad()
-        batches, outputs = zip(*self._seen, strict=True)
+        batches, outputs = zip(*self._first_results, strict=True)
         losses, *features = zip(*outputs, strict=True)
         with self.computing():
             loss = self._batch_loss(torch.cat(losses, 1), [torch.cat(x) for x in features], _joined(batches))
         self._scaled_backward(loss)
         self._loss = loss.detach()
 
-    def _go_back(self, part: int) -> None:
+    def _backward_pass(self, part: int) -> None:
         with self.computing():
             _, losses, features = self._forward(part)
-        pairs = zip((losses, *features), self._seen[part][1], strict=True)
+        pairs = zip((losses, *features), self._first_results[part][1], strict=True)
         used = [(output, seen.grad) for output, seen in pairs if seen.grad is not None and output.requires_grad]
         self._backward([output for output, _ in used], [grad_output for _, grad_output in used])
         if part == self._parts - 1:
@@ -135,7 +142,9 @@ class EagerStep:
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        changing = [*self.optimiser.counters.values(), *self.model.buffers()]
+        stored = named_tensors(self.model, frozen=False).values()
+        buffers = [tensor for tensor in stored if not tensor.requires_grad and tensor is not self.model.counts]
+        changing = [*self.optimiser.counters.values(), *buffers]
         before = [tensor.clone() for tensor in changing]
         self.optimiser.counters["held"].fill_(1)
         try:
@@ -143,7 +152,7 @@ class EagerStep:
         finally:
             for tensor, value in zip(changing, before, strict=True):
                 tensor.copy_(value)
-            self.optimiser.refresh()
+            self.optimiser.fused.refresh()
 
     def warm_up(self, indices: Indices) -> None:
         """Does what the first step would wait for, and leaves the model and the optimiser as they were."""

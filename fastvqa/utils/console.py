@@ -5,13 +5,13 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import regex
+import rich.table
 import torch
 from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from fastvqa.utils.errors import InputError, Stopped
@@ -34,21 +34,27 @@ def log(text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
 
-def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
-    """The first `labels` columns hold names, and the others figures. No figure is cut to fit the terminal."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, name in enumerate(header):
-        table.add_column(Text(printable(name)), justify="left" if index < labels else "right")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console(width=10_000, color_system=None, force_jupyter=False)
-    with console.capture() as capture:
-        console.print(table)
-    return capture.get().removesuffix("\n")
+class Table(NamedTuple):
+    header: Sequence[str]
+    lines: Sequence[Sequence[str]]
+    labels: int = 1  # so many columns hold names, and the others figures
+
+    def __str__(self) -> str:
+        """No figure is cut to fit the terminal."""
+        table = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for index, name in enumerate(self.header):
+            table.add_column(Text(printable(name)), justify="left" if index < self.labels else "right")
+        for line in self.lines:
+            table.add_row(*(Text(printable(cell)) for cell in line))
+        console = Console(width=10_000, color_system=None, force_jupyter=False)
+        with console.capture() as capture:
+            console.print(table)
+        return capture.get().removesuffix("\n")
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> None:
-    print(format_table(header, rows, labels))
+def show(text: str) -> None:
+    if is_first():
+        print(printable(text))
 
 
 def _stop(number: int, frame: Any) -> NoReturn:

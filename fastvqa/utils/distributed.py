@@ -1,7 +1,7 @@
 """Several processes under torchrun. With one process, everything here does nothing."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -60,19 +60,6 @@ def sum_over_processes(tensor: Tensor) -> None:
         dist.all_reduce(tensor)
 
 
-def sum_gradients(parameters: Sequence[Tensor]) -> None:
-    """Every process has the whole batch's loss and its own rows' gradient. A parameter that none used keeps None."""
-    if world_size() == 1:
-        return
-    pending = []
-    for parameter, used in zip(parameters, anyone(*(p.grad is not None for p in parameters)), strict=True):
-        if used:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous()
-            pending.append(dist.all_reduce(parameter.grad, async_op=True))
-    for work in pending:
-        work.wait()
-
-
 def collect(value: T) -> list[T]:
     """Every process's value, in rank order."""
     if world_size() == 1:
@@ -91,10 +78,14 @@ def anyone(*flags: bool) -> list[bool]:
     return votes.bool().tolist()
 
 
-def run_on_rank0(action: Any) -> Any:
-    """Runs `action` in the first process and gives all of them its result, or its complaint."""
+def run_on_rank0(action: Callable[[], T]) -> T:
+    """Runs `action` in the first process and gives all of them its result, or its complaint.
+
+    It waits for all to arrive. So where every change to a folder is made here, they all see the same of it.
+    """
     if world_size() == 1:
         return action()
+    anyone(False)
     outcome: list[Any] = [None]
     if rank() == 0:
         try:

@@ -1,5 +1,8 @@
 """The exceptions whose messages are meant for the user."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """Something that the user can put right. Commands print the message without a traceback."""
@@ -16,3 +19,13 @@ class Stopped(KeyboardInterrupt):
 def one_line(error: Exception) -> str:
     """A library's error, for quoting in a message. Compilers put the cause last."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[-500:]}"
+
+
+@contextmanager
+def refusing(where: object, *errors: type[Exception], problem: str = "is cut off or damaged") -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except errors as error:
+        raise InputError(f"{where} {problem}: {error}") from error

@@ -1,9 +1,13 @@
 """Writing files so that a crash leaves the old one or the new one, and reading them back with damage named."""
 
+import csv
+import io
 import json
 import os
+import re
+import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,9 +22,11 @@ from fastvqa.utils.errors import InputError
 
 LOCK = ".lock"
 PARTIAL = ".partial"
+_DRAFT = ".draft"  # marks a folder that `built_aside` made, and so may clear
+_FORMULA = re.compile(r"(?!-?\d+(\.\d+)?\Z)\s*[-=+@＝＋－＠]|[\t\r]")
 
 
-def sync(path: Path) -> None:
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -32,15 +38,16 @@ def sync(path: Path) -> None:
 def atomically(path: Path) -> Iterator[Path]:
     """Yields a file to write, which takes the place of `path` only once it is whole."""
     draft = path.with_name(path.name + PARTIAL)
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         draft.unlink(missing_ok=True)
         draft.touch()
         mode = draft.stat().st_mode
         yield draft
         draft.chmod(mode)  # safetensors puts a private file in the draft's place
-        sync(draft)
+        _sync(draft)
         draft.replace(path)
-        sync(path.parent)
+        _sync(path.parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
@@ -57,9 +64,53 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def write_text(path: Path, text: str) -> None:
+@contextmanager
+def built_aside(out: Path, is_worth_keeping: Callable[[Path], bool] = lambda draft: False) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes `out` only once it is whole. An unfinished one may be kept for later."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} already exists; choose another --out")
+    out = out.resolve()
+    draft = out.with_name(out.name + PARTIAL)
+    draft.mkdir(parents=True, exist_ok=True)
+    leftovers = [path for path in draft.iterdir() if path.name not in (LOCK, _DRAFT)]
+    if leftovers and not (draft / _DRAFT).exists():
+        raise InputError(f"{draft} is in the way, and was not made by fastvqa; choose another --out")
+    with locked(draft):
+        (draft / _DRAFT).touch()
+        if not is_worth_keeping(draft):
+            remove(*leftovers)
+        try:
+            yield draft
+        except BaseException:
+            if not is_worth_keeping(draft):
+                remove(draft)
+            raise
+        for path in draft.rglob("*"):
+            _sync(path)
+        draft.rename(out)
+    remove(out / _DRAFT, out / LOCK)
+
+
+def remove(*paths: Path) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
     with atomically(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding=encoding, newline="")
+
+
+def as_csv(rows: Iterable[Iterable[Any]], line_end: str = "\r\n") -> str:
+    """Text stays text in a spreadsheet: none starts like a formula, and all is quoted, so that no ; starts a cell."""
+    table = io.StringIO()
+    writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC, lineterminator=line_end)
+    for row in rows:
+        writer.writerow(f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row)
+    return table.getvalue()
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -101,7 +152,8 @@ def read_manifest(path: Path, what: str, newest: int) -> dict[str, Any]:
 def _checksum(tensors: dict[str, Tensor], notes: str) -> int:
     total = zlib.crc32(notes.encode())
     for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
+        if tensors[name].numel():
+            total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
     return total
 
 
@@ -113,6 +165,11 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], notes: Any) -> None:
             save_file(tensors, draft, {"notes": text, "crc32": str(_checksum(tensors, text))})
         except SafetensorError as error:
             raise OSError(None, str(error)) from error
+
+
+def read_notes(path: Path) -> Any:
+    with reading(path), safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["notes"])
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:

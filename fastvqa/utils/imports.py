@@ -14,5 +14,5 @@ def import_class(path: str, base: type[T]) -> type[T]:
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"{path} cannot be imported: {error}") from error
     if not (isinstance(imported, type) and issubclass(imported, base)):
-        raise InputError(f"{path} must be a subclass of {base.__module__.removesuffix('.base')}.{base.__name__}")
+        raise InputError(f"{path} must be a subclass of {base.__module__.rpartition('.')[0]}.{base.__name__}")
     return imported

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastvqa.utils.damage import refusing
+from fastvqa.utils.errors import refusing
 
 _EMPTY_ITEMS = 1 << 16  # that an array with an empty axis, such as [0, 2048], may span
 

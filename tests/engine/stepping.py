@@ -9,7 +9,7 @@ from fastvqa.data.question import Question
 from fastvqa.data.sources import feature_reader
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.methods.ensemble import VQAModel
+from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 from fastvqa.plugins import resolve
 from fastvqa.training.choice import fastest_step
@@ -39,7 +39,7 @@ def build(resident=True, steady=False, dtype=torch.float32, questions=29, **give
     store, vocabulary = FeatureStore.in_memory(images, "test"), Vocabulary.build(asked, [], 1)
     model = VQAModel(Spec(settings, vocabulary.words, 10), vocabulary.counts(asked))
     reader = feature_reader(store, None, device, store.rows if resident else (), dtype)
-    collator = Collator(asked, vocabulary, model.members[0].backbone.tokenise, store, reader, device)
+    collator = Collator(asked, vocabulary, model.backbone.tokenise, store, reader, device)
     return model, BatchSampler(collator, settings)
 
 

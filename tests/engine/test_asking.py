@@ -14,10 +14,12 @@ from PIL import Image
 
 from fastvqa import Predictor, evaluate, predict
 from fastvqa.data.encoder import Encoder
-from fastvqa.data.folder import open_folder
 from fastvqa.inference.attention import Attention, where_it_looked
 from fastvqa.models.base import Encoding
-from fastvqa.report.pictures import draw_attention, thumbnails
+from fastvqa.pipeline import finishing
+from fastvqa.pipeline.opened import OpenedRun
+from fastvqa.report.pictures import draw_attention
+from fastvqa.run.opening import open_data
 from fastvqa.utils.errors import InputError
 
 from . import tiny
@@ -80,7 +82,7 @@ def test_many_questions_get_the_answers_of_one_at_a_time_and_each_picture_is_enc
 
 
 def test_the_attention_is_what_the_model_weighs_its_regions_by(predictor, picture_data):
-    data, backbone, seen = open_folder(picture_data), predictor.trained.model.members[0].backbone, []
+    data, backbone, seen = open_data(picture_data), predictor.trained.model.backbone, []
     question = data.split("test")[0]
     with backbone.from_image.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
         predictor.trained.predict([question], data.store)
@@ -92,7 +94,7 @@ def test_the_attention_is_what_the_model_weighs_its_regions_by(predictor, pictur
 
 def test_hiding_regions_finds_the_one_that_gives_the_answer(run, monkeypatch):
     predictor, features = Predictor(run, "cpu"), np.zeros((4, 8), np.float32)
-    backbone = predictor.trained.model.members[0].backbone
+    backbone = predictor.trained.model.backbone
     monkeypatch.setattr(backbone, "has_attention", False)
     backbone.attention.gain.data.zero_()  # so it takes the regions' mean, which is green only with the third
     features[:, [0, 3]], features[2, 1] = 0.5, 8
@@ -105,7 +107,7 @@ def test_hiding_regions_finds_the_one_that_gives_the_answer(run, monkeypatch):
 
 def test_hiding_pixels_finds_the_cell_that_gives_the_answer(predictor, monkeypatch):
     """The backbone becomes one that sees only whether the second cell of the last row is white."""
-    backbone = predictor.trained.model.members[0].backbone
+    backbone = predictor.trained.model.backbone
     joint = torch.randn(backbone.width, generator=torch.Generator().manual_seed(0))
     monkeypatch.setattr(backbone, "reads_pixels", True)
     monkeypatch.setattr(backbone, "pixels", lambda images: torch.tensor([[[images[0].getpixel((15, 35))[0] // 255]]]))
@@ -152,16 +154,16 @@ def test_the_report_shows_mistakes_beside_their_pictures_and_counts_the_overlap(
 
 
 def test_a_picture_that_has_gone_or_changed_is_left_out(predictor, picture_data, tmp_path):
-    data = open_folder(picture_data)
-    question = data.split("test")[0]
+    data = open_data(picture_data)
+    run, question = OpenedRun(predictor.trained, data), data.split("test")[0]
     row, path = data.store.rows[question.image], tmp_path / "a.png"
     shutil.copy(data.store.entries[row].path, path)
     data.store.entries[row] = data.store.entries[row]._replace(path=str(path))
-    assert thumbnails(predictor.trained, question, data.store).picture
+    assert finishing._pictures(run, question).picture
     Image.new("RGB", (5, 5)).save(path)
-    assert not thumbnails(predictor.trained, question, data.store).picture
+    assert not finishing._pictures(run, question).picture
     path.unlink()
-    assert not thumbnails(predictor.trained, question, data.store).picture
+    assert not finishing._pictures(run, question).picture
 
 
 def read_table(path):

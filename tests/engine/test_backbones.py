@@ -9,14 +9,14 @@ import transformers as tf
 from PIL import Image
 
 from fastvqa import InputError, Predictor, api, evaluate
-from fastvqa.data.folder import open_folder
+from fastvqa.inference.batching import collator_for, over_questions
 from fastvqa.inference.trained import TrainedModel
-from fastvqa.methods.ensemble import VQAModel
-from fastvqa.methods.running import one_pass_collator, over_questions
+from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec, region_mask
 from fastvqa.models.pretrained import VisualBert
 from fastvqa.plugins import resolve
-from fastvqa.run_folder import RunFolder
+from fastvqa.run.opening import open_data
+from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.files import read_tensors
 
 from . import seeded, tiny
@@ -66,7 +66,7 @@ def shallow(backbone):
 
 
 def probabilities(trained, data, rows=slice(None)):
-    collator = one_pass_collator(trained.model, trained.vocabulary, data.split("test")[rows], data.store)
+    collator = collator_for(trained.model, trained.vocabulary, data.split("test")[rows], data.store)
     return over_questions(trained.model, collator, lambda _, x: [trained.model.log_probabilities(x)])[0]
 
 
@@ -79,7 +79,7 @@ def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, mo
     monkeypatch.setattr(TrainedModel, "fit", lambda *args, **kwargs: fitted.append(fit(*args, **kwargs)) or fitted[0])
     figures = tiny.train(folder, tmp_path / "r", "--method", method, *shallow(backbone), "--epochs", 3, "--lr", 0.01)
     shutil.rmtree(tmp_path / "model", ignore_errors=True)
-    loaded, data = TrainedModel.load(RunFolder(tmp_path / "r"), torch.device("cpu"), OWN), open_folder(folder)
+    loaded, data = TrainedModel.load(RunFolder(tmp_path / "r"), torch.device("cpu"), OWN), open_data(folder)
     assert figures["skipped_steps"] == 0 and loaded.fitted.history[-1]["loss"] < loaded.fitted.history[0]["loss"]
     everything = probabilities(loaded, data)
     assert torch.equal(everything, probabilities(fitted[0], data))
@@ -104,9 +104,9 @@ def test_vilt_s_patches_are_the_model_s_own(picture_data, pictures, tmp_path):
     tiny.train(
         picture_data, tmp_path / "r", "--backbone", save_backbone("vilt", tmp_path / "m"), "--pretrained-lr", 0.01
     )
-    predictor, data = Predictor(tmp_path / "r", "cpu"), open_folder(picture_data)
-    trained, backbone = predictor.trained, predictor.trained.model.members[0].backbone
-    collator = one_pass_collator(trained.model, trained.vocabulary, data.split("test"), data.store)
+    predictor, data = Predictor(tmp_path / "r", "cpu"), open_data(picture_data)
+    trained, backbone = predictor.trained, predictor.trained.model.backbone
+    collator = collator_for(trained.model, trained.vocabulary, data.split("test"), data.store)
     batch = collator.batch(collator.by_image(4)[0])
     noise = Image.effect_noise((90, 90), 60).convert("RGB")
     images = [noise.crop((0, 0, *size)) for size in ((90, 60), (40, 40), (30, 90))]

@@ -11,12 +11,13 @@ import torch
 from scipy.special import expit, logit
 
 from fastvqa import Calibrator, InputError, Predictor, api, calibrate, evaluate
-from fastvqa.confidence import encoded, fitting, prior
+from fastvqa.confidence import encoded, prior
+from fastvqa.confidence.calibration import Origin
 from fastvqa.confidence.split import fitting_rows
-from fastvqa.data.folder import open_folder
+from fastvqa.inference import batching
 from fastvqa.inference.trained import TrainedModel
-from fastvqa.run_folder import RunFolder
-from fastvqa.training.recalibration import refit
+from fastvqa.run.opening import open_data
+from fastvqa.run.run_folder import RunFolder
 
 from . import tiny
 
@@ -28,8 +29,16 @@ def load(run, **options):
     return TrainedModel.load(RunFolder(run), torch.device("cpu"), **options)
 
 
+def refit(trained, data, val, kind, rank=None, scratch=None):
+    changes = {} if rank is None else {"rank": rank}
+    trained.model.settings = trained.model.settings.replace(calibration=kind, **changes)
+    train = None if rank is None else data.split("train")
+    trained.fit(val, data.store, Origin(may_be_shifted=list(val) != data.split("val")), train, scratch)
+    return trained
+
+
 def ask(trained, data, split="test", **options):
-    dataset = open_folder(data)
+    dataset = open_data(data)
     return trained.predict(dataset.split(split), dataset.store, **options)
 
 
@@ -45,14 +54,14 @@ def test_calibrating_again_changes_nothing_and_leaves_the_run(run, tmp_path, cap
     metrics = tiny.printed_json(calibrate, capsys, run, "--out", tmp_path / "new", "--device", "cpu")
     assert metrics == json.loads((run / "metrics.json").read_text()) and tiny.snapshot(run) == before
     for out in (run, tmp_path / "new"):
-        with pytest.raises(InputError, match="already holds a run"):
+        with pytest.raises(InputError, match="already exists"):
             api.calibrate(run, out=out)
 
 
 def test_a_rank_can_be_raised_as_well_as_lowered(glen_run, data, tmp_path):
     assert api.calibrate(glen_run, out=tmp_path / "kept", calibration="none", device="cpu")["rank"] == 2
     assert api.calibrate(tmp_path / "kept", out=tmp_path / "full", rank=5, device="cpu")["rank"] == 5
-    dense = refit(load(glen_run, dense=True), open_folder(data), open_folder(data).split("val"), "none")
+    dense = refit(load(glen_run, dense=True), open_data(data), open_data(data).split("val"), "none")
     full, low = (ask(load(tmp_path / name), data).confidence for name in ("full", "kept"))
     assert full == pytest.approx(ask(dense, data).confidence, abs=1e-3) and full != pytest.approx(low, abs=1e-2)
     with pytest.raises(InputError, match="above the last layer's full rank of 5"):
@@ -62,7 +71,7 @@ def test_a_rank_can_be_raised_as_well_as_lowered(glen_run, data, tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_testing_pictures_shape_no_answer_and_no_order(glen_run, data, kind):
-    dataset = open_folder(data)
+    dataset = open_data(data)
     val = dataset.split("val") + dataset.split("test")
     kept = fitting_rows(val, 0.5 if kind in ("vector", "selector") else 0.25)
     relabelled = [q if keep else q._replace(answers=("red",)) for q, keep in zip(val, kept, strict=True)]
@@ -74,16 +83,16 @@ def test_the_testing_pictures_shape_no_answer_and_no_order(glen_run, data, kind)
 
 @pytest.mark.parametrize("kind", ["correctness", "vector"])
 def test_val_in_many_chunks_on_disk_gives_the_same_fit(glen_run, data, kind, monkeypatch, tmp_path):
-    dataset = open_folder(data)
+    dataset = open_data(data)
     val = dataset.split("val") + dataset.split("test")
     whole = refit(load(glen_run), dataset, val, kind)
     monkeypatch.setattr(encoded, "CHUNK_NUMBERS", 1)
-    monkeypatch.setattr(encoded, "_SPOOLED_BYTES", 1)
-    monkeypatch.setattr(fitting, "_CACHED_CHUNKS", 0)
+    monkeypatch.setattr(batching, "_SPOOLED_BYTES", 1)
+    monkeypatch.setattr(encoded, "_CACHED_CHUNKS", 0)
     chunked = refit(load(glen_run), dataset, val[::-1], kind, scratch=tmp_path)
     assert chunked.fitted.risk.questions == len(val) and not list(tmp_path.iterdir())
     assert ask(chunked, data).confidence == pytest.approx(ask(whole, data).confidence, abs=5e-3)
-    torch.testing.assert_close(chunked.prior, whole.prior, atol=5e-3, rtol=0)
+    torch.testing.assert_close(chunked.scorer.prior, whole.scorer.prior, atol=5e-3, rtol=0)
 
 
 def fresh_data(source, folder, split, change=lambda row: row):
@@ -126,13 +135,13 @@ def test_a_corrected_prior_promises_nothing(run, data):
         api.evaluate(run, prior="estimate", risk=0.3)
     metrics = api.evaluate(run, prior="uniform").metrics
     assert metrics["risk"] is None and not {"at_risk", "phi"} & metrics["splits"]["test"].keys()
-    carried = prior.carry_confidence(np.array([0.6, 0.6, 0.9]), np.array([0.9, 0.9, 0.8]), np.array([0.9, 0.6, 0.6]))
-    assert carried == pytest.approx([0.6, 0.4, 0.8])
+    carried = prior.carry_confidence(*torch.tensor([[0.6, 0.6, 0.9], [0.9, 0.9, 0.8], [0.9, 0.6, 0.6]]))
+    assert carried.tolist() == pytest.approx([0.6, 0.4, 0.8])
 
 
 def test_a_split_under_a_risk_is_its_questions_one_by_one(run, data, source, capsys):
     predictor, risk = Predictor(run, "cpu"), 0.5
-    questions, predictions = open_folder(data).split("test"), ask(predictor.trained, data, risk=risk)
+    questions, predictions = open_data(data).split("test"), ask(predictor.trained, data, risk=risk)
     alone = [
         predictor.ask(q.text, features=source / "features" / f"{q.id.split('-')[0]}.npy", risk=risk) for q in questions
     ]
@@ -147,14 +156,23 @@ def test_a_split_under_a_risk_is_its_questions_one_by_one(run, data, source, cap
 @pytest.mark.parametrize("name", ["rmlvqa", "glen"])
 def test_a_run_of_format_1_promises_nothing_until_it_is_calibrated(name, tmp_path):
     old, data = shutil.copytree(FORMAT_1 / name, tmp_path / "old"), FORMAT_1 / "data"
-    with pytest.raises(InputError, match=r"python -m fastvqa\.calibrate .*old --out"):
+    with pytest.raises(InputError, match=r"python -m fastvqa\.calibrate RUN --out"):
         ask(load(old), data, risk=0.5)
     metrics = api.calibrate(old, out=tmp_path / "new", data=data, device="cpu")
     new = load(tmp_path / "new")
     assert metrics["calibration"] == {"rmlvqa": "correctness", "glen": "selector"}[name]  # the Selector was chosen
     assert ask(new, data, risk=0.5).answers == ask(load(old), data).answers
-    if name == "glen":  # all of its val chose the rank, which the bound must pay for
-        assert new.fitted.rank_chosen_on == [new.fitted.val, len(new.fitted.trials)]
+
+
+def test_the_bound_pays_for_a_rank_that_all_of_val_chose(tmp_path):
+    """With five ranks to choose from, each may break the promise a fifth as often, and so less can be promised."""
+    lowest = {}
+    for pays in (True, False):
+        trained, data = load(FORMAT_1 / "glen"), open_data(FORMAT_1 / "data")
+        assert trained.fitted.rank_chosen_on == (trained.fitted.val, 5)
+        trained.fitted.rank_chosen_on = trained.fitted.rank_chosen_on if pays else None
+        lowest[pays] = refit(trained, data, data.split("val"), "none").fitted.risk.lowest_risk
+    assert lowest[False] + 0.05 < lowest[True]
 
 
 def other_model(folder, name, count, column):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import fastvqa
 import fastvqa_kernels as fk
 from fastvqa import metrics
 from fastvqa.confidence import prior
-from fastvqa.confidence.calibration import Calibration
+from fastvqa.confidence.calibration import VectorScaling
 from fastvqa.confidence.selector import Selector
 from fastvqa.methods import glen
 from fastvqa.methods.temperature import fit_temperature, fit_temperature_in_chunks
@@ -45,10 +47,10 @@ def test_labels_without_a_mistake_leave_some_doubt(size):
 
 
 def test_vector_scaling_undoes_a_class_bias():
-    (log_p, target), calibration = overconfident(4000), Calibration("vector", 5, 1)
+    (log_p, target), calibration = overconfident(4000), VectorScaling(SimpleNamespace(counts=torch.ones(1, 5)))
     tilted, score = (log_p + torch.tensor([6.0, 0, 0, 0, 0])).log_softmax(1), torch.ones(4000, 1)
     calibration.scale.fill_(1 / fit_temperature(tilted, target, score))
-    calibration.fit_vector(lambda: zip(tilted.split(1500), target.split(1500), score.split(1500), strict=True))
+    calibration.fit_classes(lambda: zip(tilted.split(1500), target.split(1500), score.split(1500), strict=True))
     assert calibration.rescale(tilted).exp().mean(0).tolist() == pytest.approx([0.2] * 5, abs=0.03)
 
 
@@ -82,7 +84,7 @@ def test_the_rank_keeps_the_accuracy_and_was_not_lucky():
 
     def measure():
         rank = installed[-1][0].u.shape[1]
-        return glen.Measurement(scores[rank], rank / 10, np.zeros(0))
+        return glen.Measurement(scores[rank], rank / 10)
 
     rank, trials = glen.factorise([nn.Linear(4, 6)], installed.append, measure)
     assert rank == installed[-1][0].u.shape[1] == 3 and [trial.accuracy for trial in trials] == [0, 0.5, 0.498, 0.5]

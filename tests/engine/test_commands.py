@@ -5,14 +5,14 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fastvqa import InputError, Predictor, evaluate, predict, train
 from fastvqa.data import sources
-from fastvqa.data.folder import open_folder
 from fastvqa.data.synthetic import synthetic_data
-from fastvqa.models import pretrained
 from fastvqa.plugins import read_config, resolve
+from fastvqa.run.opening import open_data
 from fastvqa.utils.files import read_tensors
 from tests.support import ROOT, python
 
@@ -118,7 +118,7 @@ def test_the_batch_size_does_not_change_the_figures(run, tmp_path, capsys):
 def test_without_val_images_are_held_out_and_the_question_alone_is_enough(source, tmp_path):
     tiny.prepare("--split", "train", source / "train.csv", "--no-images", "--out", tmp_path / "d")
     assert tiny.train(tmp_path / "d", tmp_path / "r", "--epochs", 10, "--lr", 0.02)["splits"]["val"]["fitted"]
-    kept, val = open_folder(tmp_path / "d").train_and_val(0.1)
+    kept, val = open_data(tmp_path / "d").train_and_val(0.1)
     assert {q.image for q in kept}.isdisjoint(q.image for q in val)
     assert Predictor(tmp_path / "r").ask("which SHAPE").answer in tiny.SHAPES
 
@@ -236,9 +236,10 @@ def test_word_vectors_are_read(data, tmp_path):
 
 
 def test_the_papers_configs_resolve(monkeypatch):
-    def kind_by_name(name):  # so that no hub is needed
-        return next((k for key, k in pretrained.KINDS.items() if key.replace("_", "") in name), pretrained.TextWithMCAN)
+    def config_by_name(name):  # so that no hub is needed
+        kind = next((kind for kind in ("lxmert", "visual_bert", "vilt") if kind.replace("_", "") in name), "bert")
+        return transformers.AutoConfig.for_model(kind)
 
-    monkeypatch.setattr(pretrained, "pretrained_class", kind_by_name)
+    monkeypatch.setattr("fastvqa.utils.hub.load_config", config_by_name)
     found = [resolve(read_config(path), 0) for path in ROOT.glob("configs/*/*.toml")]
     assert len(set(map(repr, found))) == len(found) > 10 and {settings.preset for settings in found} == {"paper"}

@@ -12,7 +12,7 @@ import pytest
 
 from fastvqa import InputError, api, evaluate, train
 from fastvqa.report.comparison import compare, paired_bootstrap
-from fastvqa.report.formats import FORMATS
+from fastvqa.report.styles import STYLES
 from fastvqa.utils.files import read_tensors
 from tests.support import python
 
@@ -71,7 +71,7 @@ def test_the_interval_is_that_of_pictures_and_not_of_questions():
 def test_each_format_holds_the_figures_and_keeps_names_as_text(results):
     rows = [replace(results.rows[0], label="=a_b|50%"), results.rows[1]]
     mean, std = rows[0].metrics["accuracy"]
-    tables = {name: write(rows).splitlines() for name, write in FORMATS.items()}
+    tables = {name: write(rows).splitlines() for name, write in STYLES.items()}
     assert f"{100 * mean:.2f} ± {100 * std:.2f}" in tables["text"][2]
     assert tables["markdown"][2].startswith(rf"| test | =a\_b\|50% | 2 | {100 * mean:.2f} ± ")
     assert tables["latex"][4].startswith(rf"test & =a\_b\textbar{{}}50\% & 2 & {100 * mean:.2f} $\pm$ ")

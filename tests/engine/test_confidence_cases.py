@@ -11,10 +11,10 @@ from torch import nn
 import fastvqa
 from fastvqa import Predictor, api, metrics, predict
 from fastvqa.confidence.unanswerable import unanswerable_share
-from fastvqa.data.folder import open_folder
 from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods import glen
+from fastvqa.run.opening import open_data
 
 from ..support import shared
 from . import tiny
@@ -55,7 +55,7 @@ def train(data, out, **settings):
 
 
 def answers(run, data, **options):
-    dataset = open_folder(data)
+    dataset = open_data(data)
     predictions = Predictor(run, "cpu").trained.predict(dataset.split("test"), dataset.store, **options)
     return predictions, predictions.outcomes(dataset.split("test"))
 
@@ -103,7 +103,7 @@ def test_under_a_reversed_prior_the_confidence_learns_which_answer_to_trust(tmp_
     home = yes_or_no(tmp_path / "home", {"train": 400}, yes=0.2, signal=0.8)
     away = yes_or_no(tmp_path / "away", {"val": 200, "test": 500}, yes=0.9, signal=0.8)
     train(home, tmp_path / "r", method=method, epochs=8)
-    assert not Predictor(tmp_path / "r", "cpu").trained.calibration.correctness.model.offsets
+    assert not Predictor(tmp_path / "r", "cpu").trained.scorer.calibration.logistic.offsets
     test = api.calibrate(tmp_path / "r", out=tmp_path / "new", data=away, device="cpu")["splits"]["test"]
     predictions, outcomes = answers(tmp_path / "new", away)
     said_yes = np.array(predictions.answers) == "yes"
@@ -147,22 +147,24 @@ def test_glen_ensemble_fits_its_temperature_on_logits():
     assert fastvqa.glen_ensemble([model], "1", val).temperature.item() == pytest.approx(49.3, abs=0.02)
 
 
-def chosen_rank(questions, probes, changes, pictures=None):
+def chosen_rank(questions, probes, changes, probe_clusters=None):
     """Of three ranks, the lowest the best calibrated. `changes` counts the probes that each answers otherwise."""
     installed = []
 
     def measure():
         rank = installed[-1][0].u.shape[1]
-        return glen.Measurement(np.ones(questions), rank / 10, np.arange(probes) < changes.get(rank, 0))
+        return glen.Measurement(
+            np.ones(questions), rank / 10, None, np.arange(probes) < changes.get(rank, 0), probe_clusters
+        )
 
-    return glen.factorise([nn.Linear(3, 5)], installed.append, measure, pictures=pictures)[0]
+    return glen.factorise([nn.Linear(3, 5)], installed.append, measure)[0]
 
 
 def test_the_full_rank_stays_until_a_lower_one_is_shown_to_be_safe():
     assert chosen_rank(40, 0, {}) == chosen_rank(40, 300, {}) == 3
     assert chosen_rank(400, 0, {}) == chosen_rank(40, 4000, {1: 10}) == 1
     assert chosen_rank(40, 4000, {1: 30}) == 2 and chosen_rank(40, 4000, {2: 30}) == 3
-    assert chosen_rank(40, 4000, {1: 10}, glen.Pictures(np.arange(40), np.arange(4000) // 10)) == 2
+    assert chosen_rank(40, 4000, {1: 10}, np.arange(4000) // 10) == 2
 
 
 def vqa_rad(folder, images):
@@ -181,13 +183,14 @@ def vqa_rad(folder, images):
 
 @pytest.mark.slow
 def test_the_promise_on_vqa_rad_split_by_image(tmp_path):
-    data, errors = vqa_rad(tmp_path, 315), []
+    data, errors, coverages = vqa_rad(tmp_path, 315), [], []
     for seed in range(3):
         train(data, tmp_path / str(seed), method="baseline", seed=seed, epochs=4, holdout=0.3, width=32)
-        for risk in (0.05, 0.1, 0.3, 0.9):
+        for risk in (0.05, 0.1, 0.3, 0.6, 0.65, 0.7, 0.9):
             predictions, outcomes = answers(tmp_path / str(seed), data, risk=risk)
             assert (1 - outcomes.score[predictions.answered]).sum() <= risk * predictions.answered.sum()
-        assert predictions.answered.any()
+            coverages.append(predictions.answered.mean())
+        assert any(0.2 < coverage < 0.9 for coverage in coverages[-7:]), "no risk was answered selectively"
         errors.append(metrics.ece(predictions.confidence, outcomes.correct))
     assert np.mean(errors) < 0.1
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from fastvqa import InputError
 from fastvqa.data.encoder import Encoder
+from fastvqa.run import migrations
 from fastvqa.utils import hub
 
 CPU = torch.device("cpu")
@@ -58,7 +59,10 @@ def test_a_stored_run_keeps_its_grid(tmp_path):
     weights = tf.AutoModel.from_pretrained(tmp_path).state_dict()
     digest = hashlib.sha256(b"".join(t.numpy().tobytes() for name, t in weights.items() if "pooler" not in name))
     released = {"kind": "model", "name": str(tmp_path), "sha256": digest.hexdigest()}
-    records = [released, *(Encoder(str(tmp_path), CPU, grid).identity() for grid in (2, 3))]
+    records = [
+        migrations.data_manifest({"encoder": released})["encoder"],
+        *(Encoder(str(tmp_path), CPU, grid).identity() for grid in (2, 3)),
+    ]
     assert len({record["sha256"] for record in records}) == 3
     for record, shape in zip(records, [(36, 8), (4, 16), (9, 16)], strict=True):
         encoder = Encoder.matching(record, CPU)

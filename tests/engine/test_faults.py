@@ -12,9 +12,10 @@ import pytest
 import torch
 
 from fastvqa import InputError, evaluate
-from fastvqa.confidence import fitting
-from fastvqa.run_folder import RunFolder
-from fastvqa.training import finishing, loop
+from fastvqa.confidence import scorer
+from fastvqa.pipeline import finishing
+from fastvqa.run.run_folder import RunFolder
+from fastvqa.training import loop
 from fastvqa.training.step import EagerStep
 from fastvqa.utils.console import run_command
 from fastvqa.utils.errors import Stopped
@@ -50,7 +51,7 @@ def test_a_run_stopped_at_every_step_and_stage_ends_the_same(data, tmp_path, mon
     for _ in range(steps):
         with pytest.raises(Stopped, match="--resume goes on"):
             tiny.train(data, tmp_path / "r", *flags.split(), "--resume")
-    for module, stage in ((fitting, "model_prior"), (finishing, "write_report"), (finishing, "write_json")):
+    for module, stage in ((scorer, "model_prior"), (finishing, "write_report"), (finishing, "write_json")):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
             patch.setattr(module, stage, lambda *_: sys.exit())
             tiny.train(data, tmp_path / "r", *flags.split(), "--resume")
@@ -128,7 +129,7 @@ def test_a_finished_run_is_left_as_it_is(data, tmp_path):
 
 def test_default_folders_are_numbered(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert [RunFolder.default("glen", resume).path.name for resume in (True, False, True)] == [
+    assert [RunFolder.default_path("glen", resume).name for resume in (True, False, True)] == [
         "glen",
         "glen-2",
         "glen-2",

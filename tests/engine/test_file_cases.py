@@ -17,12 +17,12 @@ from PIL import Image
 from fastvqa.data import images
 from fastvqa.data.answers import score_answer, soft_targets
 from fastvqa.data.encoder import Encoder
-from fastvqa.data.folder import open_folder
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest import reading
 from fastvqa.ingest.names import FilenameIndex
-from fastvqa.ingest.preparation import prepare
 from fastvqa.ingest.splits import read_questions
+from fastvqa.pipeline.preparation import prepare
+from fastvqa.run.opening import open_data
 from fastvqa.utils.errors import InputError
 
 from . import tiny
@@ -43,7 +43,7 @@ def load(tmp_path, capsys):
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
         flags += () if {"--images", "--features", "--encoder"} & set(flags) else ("--no-images",)
         tiny.prepare(tmp_path / ("in" if isinstance(files, dict) else "in/all"), *flags, "--out", tmp_path / "out")
-        run.data, run.printed = open_folder(tmp_path / "out"), capsys.readouterr().out
+        run.data, run.printed = open_data(tmp_path / "out"), capsys.readouterr().out
         return {name: run.data.split(name) for name in run.data.sizes}
 
     (tmp_path / "in").mkdir()
@@ -250,7 +250,7 @@ def test_pictures_inside_parquet_work_as_a_folder_of_them_does(load, tmp_path, e
         write_parquet(tmp_path / f"in/{split}.parquet", records)
     splits = load({}, "--encoder", encoder)
     assert "test shares 1 of its 2 images" in load.printed
-    store = open_folder((tmp_path / "out").rename(tmp_path / "moved")).store
+    store = open_data((tmp_path / "out").rename(tmp_path / "moved")).store
     direct = next(iter(Encoder(str(encoder), torch.device("cpu"))([write(tmp_path / "2.png", png(2))], [""])))
     np.testing.assert_allclose(next(store.read([store.rows[splits["test"][0].image]]))[0], direct.features, atol=0.05)
     assert load({}, "--features", tmp_path / "moved") == splits
@@ -434,7 +434,7 @@ def test_the_hold_out_is_the_same_with_and_without_images(load, source):
 
 def test_prepared_features_serve_another_split_without_encoding(load, picture_data, monkeypatch):
     monkeypatch.delattr(Encoder, "__init__")
-    old = open_folder(picture_data)
+    old = open_data(picture_data)
     load({"train.csv": HEAD + "test3,a?,x\n", "test.csv": HEAD + "train0.png,b?,y\n"}, "--features", picture_data)
     assert load.data.encoder == old.encoder and list(load.data.store.rows) == ["test3.png", "train0.png"]
     assert load.data.store.entries == [old.store.entries[old.store.rows[key]] for key in load.data.store.rows]
@@ -443,7 +443,7 @@ def test_prepared_features_serve_another_split_without_encoding(load, picture_da
 
 def test_a_folder_of_format_1_lends_its_features(load):
     folder = Path(__file__).parent / "formats/1/data"
-    old = open_folder(folder)
+    old = open_data(folder)
     assert load(HEAD + f"{old.store.entries[1].key},a?,x\n", "--features", folder)
     assert load.data.store.entries == [old.store.entries[1]] and load.data.encoder == old.encoder
 

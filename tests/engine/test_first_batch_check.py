@@ -11,7 +11,7 @@ from fastvqa.models.layers import recurrent_states
 from fastvqa.training import choice
 from fastvqa.training import step as step_module
 from fastvqa.training.choice import choose_step, describe, fastest_step
-from fastvqa.training.selfcheck import Disagreement, check_step
+from fastvqa.training.first_batch import Disagreement, check_step
 from fastvqa.utils import streams
 from fastvqa.utils.errors import InputError
 from fastvqa_kernels.adamax import cpu as optimiser_kernels
@@ -130,7 +130,7 @@ def test_the_check_holds_cudnn_to_plain_pytorch():
             assert layer.training
             output[0].register_hook(torch.zeros_like)
 
-    model.members[0].backbone.lstm.register_forward_hook(faulty_under_cudnn)
+    model.backbone.lstm.register_forward_hook(faulty_under_cudnn)
     with pytest.raises(Disagreement, match="in the gradient"):
         check(fastest_step(model, sampler, FP32, None))
 
@@ -141,7 +141,7 @@ def test_recurrent_layers_leave_a_gpu_s_autocast(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
-    words = SimpleNamespace(device=torch.device("cuda"), float=lambda: None)
+    words = SimpleNamespace(device=torch.device("cuda"))
     with torch.autocast("cuda", torch.bfloat16):
         assert network(words)[0] and not recurrent_states(network, words)
 

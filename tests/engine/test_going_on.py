@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from fastvqa import InputError, api
-from fastvqa.data.folder import open_folder
+from fastvqa.inference.batching import collator_for
 from fastvqa.inference.trained import TrainedModel
-from fastvqa.methods.running import one_pass_collator
-from fastvqa.run_folder import RunFolder
+from fastvqa.run.opening import open_data
+from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.files import read_tensors
 
 from . import tiny
@@ -30,8 +30,8 @@ def load(run):
 
 
 def logits(run, data):
-    trained, dataset = load(run), open_folder(data)
-    collator = one_pass_collator(trained.model, trained.vocabulary, dataset.split("test"), dataset.store)
+    trained, dataset = load(run), open_data(data)
+    collator = collator_for(trained.model, trained.vocabulary, dataset.split("test"), dataset.store)
     member = trained.model.members[-1]
     with torch.no_grad():
         x = member.encode(collator.batch(collator.by_image(64)[0])).joint

@@ -1,12 +1,14 @@
 """`--keep best` and `--keep last`."""
 
+from itertools import compress
+
 import pytest
 import torch
 
-from fastvqa.confidence.split import split_val
-from fastvqa.data.folder import open_folder
+from fastvqa.confidence.split import fitting_rows
+from fastvqa.pipeline import training_run
 from fastvqa.plugins import resolve
-from fastvqa.training import pipeline
+from fastvqa.run.opening import open_data
 from fastvqa.utils.files import read_tensors
 
 from . import tiny
@@ -22,13 +24,13 @@ def script_val(monkeypatch, *accuracies):
     """Val gives these accuracies in turn, and None stops the run. Returns the questions that val is asked about."""
     remaining, asked = iter(accuracies), set()
 
-    def accuracy(model, collator, vocabulary):
+    def accuracy(training, collator):
         asked.update(collator.questions)
         if (value := next(remaining)) is None:
             raise KeyboardInterrupt
         return value
 
-    monkeypatch.setattr(pipeline, "accuracy", accuracy)
+    monkeypatch.setattr(training_run._Training, "_accuracy", accuracy)
     return asked
 
 
@@ -40,7 +42,8 @@ def test_the_best_epoch_is_kept_across_a_stop(data, tmp_path, monkeypatch):
     assert tiny.train(data, tmp_path / "five", *CONSTANT, "--epochs", 5, "--resume")["kept_epoch"] == 3
     torch.testing.assert_close(weights(tmp_path / "five"), weights(tmp_path / "three"), rtol=0, atol=0)
     # The other pictures test the thresholds of risk, which holds only if they chose nothing.
-    assert asked == set(split_val(open_folder(data).split("val"))[0])
+    val = open_data(data).split("val")
+    assert asked == set(compress(val, fitting_rows(val)))
 
 
 def test_the_paper_preset_keeps_the_last_epoch():

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from fastvqa.data.question import Question
+from fastvqa.data.question_types import with_types
 from fastvqa.ingest import reading
 from fastvqa.ingest.names import FilenameIndex
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.preparation import with_types
 from fastvqa.ingest.splits import read_questions, read_splits
 from fastvqa.utils.errors import InputError
 from tests.support import shared

@@ -5,9 +5,8 @@ import runpy
 
 import pytest
 
+from fastvqa import api
 from tests.support import ROOT
-
-from . import tiny
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -21,9 +20,9 @@ def test_the_manual_s_method_trains_on_the_manual_s_backbone(data, tmp_path, mon
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), re.S)
     (tmp_path / "from_the_manual.py").write_text("\n".join(block for block in blocks if "\nclass " in block))
     monkeypatch.syspath_prepend(tmp_path)
-    classes = "--method", "from_the_manual:Smoothed", "--backbone", "from_the_manual:MeanOfEverything"
-    metrics = tiny.train(data, tmp_path / "r", *classes, "--smoothing", 0.2, "--epochs", 15, "--lr", 0.05)
-    assert metrics["splits"]["test"]["accuracy"] > 0.8
+    classes = {"method": "from_the_manual:Smoothed", "backbone": "from_the_manual:MeanOfEverything"}
+    results = api.train(data, tmp_path / "r", **classes, smoothing=0.2, device="cpu")
+    assert results.runs[0].record.settings.epochs == 40 and results.metrics["splits"]["test"]["accuracy"] > 0.8
 
 
 def anchors(page):

@@ -8,13 +8,14 @@ from bench.plain import Plain, per_question
 from fastvqa.data.batch import Batch
 from fastvqa.methods import METHODS
 from fastvqa.methods.adavqa import answer_prior
-from fastvqa.methods.ensemble import VQAModel
+from fastvqa.methods.model import VQAModel
 from fastvqa.methods.supcon import printed_supcon
-from fastvqa.methods.weighting import LossWeighting
 from fastvqa.models import Spec
 from fastvqa.plugins import resolve, used_settings
 from fastvqa.training.optimiser import Optimiser
 from tests.support import golden
+
+from . import stepping
 
 STEADY = {f"{part}_dropout": 0.0 for part in ("attention", "classifier", "feature", "question")} | {"noise_std": 0.0}
 END = torch.tensor(1.0)
@@ -177,5 +178,7 @@ def test_the_prior_drops_rare_answers_and_flat_types():
 
 def test_kl_weights_by_hand():
     losses = torch.tensor([[0.0, 2 * math.log(3), 0]], requires_grad=True)
-    weighed = LossWeighting("kl", [2.0], kl_gradient=False)(losses, torch.tensor([True, True, False]))
+    model, _ = stepping.build(method="glen", kl_temperatures=[2.0])
+    model.settings.kl_gradient = False  # as in a run of format 1
+    weighed = model.weigh(losses, torch.tensor([True, True, False]))
     assert torch.autograd.grad(weighed, losses)[0].tolist() == [pytest.approx([0.25, 0.75, 0])]

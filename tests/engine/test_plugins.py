@@ -12,9 +12,9 @@ import torch
 from fastvqa import InputError, Predictor, evaluate, predict, train
 from fastvqa.methods import METHODS, Baseline, Setting
 from fastvqa.methods.rmlvqa import RMLVQA
-from fastvqa.plugins import resolve, used_settings
-from fastvqa.run_folder import RunFolder
-from fastvqa.settings import GENERAL
+from fastvqa.plugins import resolve
+from fastvqa.run import migrations
+from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.files import read_tensors
 
 from . import tiny
@@ -125,12 +125,21 @@ def test_a_stored_run_keeps_the_value_from_before_a_setting_existed(monkeypatch)
     assert RunFolder(RELEASED / "rmlvqa").read_record().settings.smoothing == 0 and resolve({}, 10).smoothing == 0.2
 
 
-@pytest.mark.parametrize("method", ["baseline", "focal", "adavqa", "rmlvqa", "glen"])
-@pytest.mark.parametrize("backbone", ["updn", "pythia", "mcan"])
-def test_every_setting_since_the_first_release_says_what_earlier_runs_had(method, backbone):
-    released = json.loads((RELEASED / "rmlvqa/run.json").read_text())["settings"]
-    used = GENERAL | used_settings({"method": method, "backbone": backbone})
-    assert not [name for name, setting in used.items() if name not in released and setting.earlier is None]
+def test_every_setting_since_the_first_release_has_the_value_that_earlier_runs_had(tmp_path):
+    """A new setting belongs in this table. If its default is not how stored runs behaved, it needs a migration."""
+    earlier = {
+        "init_from": "", "keep": "last", "adam_beta2": 0.999, "warmup_from": 0, "decay_at": (), "decay_by": 0.1,
+        "kl_gradient": False, "rank_ratio": 0, "average": "probabilities", "classifier": "mlp", "loss": "ce",
+        "fusion": False, "bias_classifier": "mlp", "clip_cosine_head": True, "raise_alpha": False, "joint_width": 0,
+        "gru_width": 0, "attention_width": 0, "standardise": False, "word_bag": False, "question_dropout": 0,
+        "feature_dropout": 0, "joint": "product",
+    }  # fmt: skip
+    released, added = json.loads((RELEASED / "rmlvqa/run.json").read_text())["settings"], {}
+    for method in ("baseline", "focal", "adavqa", "rmlvqa", "glen"):
+        for backbone in ("updn", "pythia", "mcan"):
+            settings = migrations.settings(released | {"method": method, "backbone": backbone}, tmp_path)
+            added |= {name: value for name, value in vars(settings).items() if name not in released}
+    assert added == earlier
 
 
 def test_a_released_run_that_was_given_an_unused_setting_resumes(tmp_path):

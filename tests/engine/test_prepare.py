@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 from fastvqa.data import images
-from fastvqa.data.folder import open_folder
 from fastvqa.data.store import StoreWriter
+from fastvqa.run.opening import open_data
 from fastvqa.utils.errors import InputError
 
 from . import published, tiny
@@ -28,7 +28,7 @@ def prepare(tmp_path):
 
     def run(*paths):
         tiny.prepare("--split", "train", questions, "--out", tmp_path / "out", "--features", *paths)
-        return open_folder(tmp_path / "out")
+        return open_data(tmp_path / "out")
 
     return run
 
@@ -255,7 +255,7 @@ def test_the_summary_and_val_from(source, tmp_path, capsys):
         "--out",
         tmp_path / "d",
     )
-    printed, data = capsys.readouterr().out, open_folder(tmp_path / "d")
+    printed, data = capsys.readouterr().out, open_data(tmp_path / "d")
     assert ["train", "61", "31", "100.00"] in [line.split() for line in printed.splitlines()] and "5 answers" in printed
     val, test = ({q.image for q in data.split(name)} for name in ("val", "test"))
     assert len(val) == len(test) == 7 and val.isdisjoint(test)
@@ -266,18 +266,18 @@ def test_a_damaged_data_folder_is_refused_by_name(data, tmp_path, name):
     path = shutil.copytree(data, tmp_path / "d") / name
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(InputError, match=f"{name} is damaged"):
-        open_folder(tmp_path / "d")
+        open_data(tmp_path / "d")
 
 
 def test_changed_features_are_noticed_when_read(data, tmp_path):
     path = shutil.copytree(data, tmp_path / "d") / "features.f16"
     path.write_bytes(b"\0\0" + path.read_bytes()[2:])
     with pytest.raises(InputError, match="damaged at image test0"):
-        list(open_folder(tmp_path / "d").store.read([0]))
+        list(open_data(tmp_path / "d").store.read([0]))
 
 
 def test_images_become_grids_with_boxes_sizes_and_paths(picture_data, pictures):
-    store = open_folder(picture_data).store
+    store = open_data(picture_data).store
     ((features, boxes),) = store.read([0])
     assert features.shape == (4, 16) and boxes[1].tolist() == [0.5, 0, 1, 0.5]
     assert store.entries[0].size == [30, 20] and Path(store.entries[0].path).parent == pictures

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from fastvqa.data.answers import score_answer
-from fastvqa.data.folder import open_folder
+from fastvqa.run.opening import open_data
 from tests.support import ROOT, shared
 
 from . import published, tiny
@@ -51,7 +51,7 @@ def test_a_stand_in_loads(name, tmp_path, monkeypatch, encoder):
     monkeypatch.chdir(tmp_path)
     words = commands()[name]
     tiny.prepare(*words, *([] if "--features" in words else ["--encoder", encoder]))
-    data = open_folder(tmp_path / "data" / name)
+    data = open_data(tmp_path / "data" / name)
     assert list(data.sizes) == list(splits)
     for split, origin in splits.items():
         for question, (number, text, answer) in zip(data.split(split), published.rows(origin), strict=True):
@@ -71,7 +71,7 @@ def test_vqa_med_is_the_same_from_its_text_files_and_its_tables(tmp_path, capsys
     assert "train: All_QA_Pairs_train.txt\n" in capsys.readouterr().out
     tiny.prepare(source, *flags, "--out", tmp_path / "tables")
     assert "train: traindf.csv\n" in capsys.readouterr().out
-    text, tables = open_folder(tmp_path / "text"), open_folder(tmp_path / "tables")
+    text, tables = open_data(tmp_path / "text"), open_data(tmp_path / "tables")
     assert text.sizes == tables.sizes == {"train": 12_792, "val": 2000, "test": 500}
     for split in text.sizes:  # the two copies list the questions in different orders, and have no ids
         ours, theirs = (Counter(q._replace(id=0) for q in data.split(split)) for data in (text, tables))

@@ -7,13 +7,13 @@ import transformers
 import fastvqa_kernels as fk
 from fastvqa import Predictor
 from fastvqa.data.batch import NO_LABEL
-from fastvqa.methods.ensemble import VQAModel
+from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
-from fastvqa.models.layers import word_vectors
-from fastvqa.plugins import checked_choices, resolve, restore
+from fastvqa.models.layers import WordVectors, load_word_vectors
+from fastvqa.plugins import checked_choices, resolve
+from fastvqa.run import migrations
 from fastvqa.training.choice import fastest_step, plain_step
-from fastvqa.training.optimiser import Optimiser, lr_scales
-from fastvqa.training.tuned_optimiser import TunedOptimiser
+from fastvqa.training.optimiser import Optimiser, TunedOptimiser, lr_scales
 
 from . import seeded, stepping, tiny
 
@@ -33,20 +33,23 @@ def test_a_schedule_in_steps_starts_above_zero_and_falls_where_told():
 def test_adam_s_beta2_reaches_the_optimiser():
     model, sampler = stepping.build(optimiser="adamw", adam_beta2=0.98)
     optimiser = fastest_step(model, sampler, torch.float32, None).optimiser
-    assert type(optimiser) is Optimiser and optimiser.rules[0].optimiser.defaults["betas"] == (0.9, 0.98)
+    assert type(optimiser) is TunedOptimiser and optimiser.fused.betas == (0.9, 0.98)
 
 
 def test_the_paper_preset_leaves_the_cosine_head_out_of_clipping():
     for preset in ("paper", "small"):
         model, _ = stepping.build(preset=preset)
         expected = {model.members[0].method.heads["cosine"].direction} if preset == "paper" else set()
-        assert Optimiser(model, 1, loss_scaling=False).unclipped == expected
+        weights = Optimiser(model, 1, torch.float32).weights.values()
+        assert {weight.parameter for weight in weights if weight.clip_group is None} == expected
 
 
 def test_words_without_a_vector_start_at_zero(tmp_path):
     (tmp_path / "glove.txt").write_text("cat 1 2\n")
     settings = resolve({"word_vectors": str(tmp_path / "glove.txt"), "word_width": 2}, 0)
-    assert word_vectors(Spec(settings, ["cat", "lynx"], 0)).weight[2:].tolist() == [[1, 2], [0, 0]]
+    table = WordVectors(Spec(settings, ["cat", "lynx"], 0))
+    load_word_vectors(table, tmp_path / "glove.txt", ["cat", "lynx"])
+    assert table.weight[2:].tolist() == [[1, 2], [0, 0]]
 
 
 def test_adavqa_has_its_fusion_layer_under_the_paper_preset():
@@ -58,7 +61,7 @@ def test_adavqa_has_its_fusion_layer_under_the_paper_preset():
 
 def test_stored_runs_go_on_as_they_were_trained(tmp_path):
     def stored(**choices):
-        return restore({"preset": "paper"} | choices, tmp_path / "absent")
+        return migrations.settings({"preset": "paper"} | choices, tmp_path / "absent")
 
     assert not stored(method="glen", weighting="kl").kl_gradient and not stored(method="adavqa").fusion
     assert stored(method="rmlvqa").clip_cosine_head

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 import torch
 
-from fastvqa.data.folder import open_folder
+from fastvqa.pipeline import finishing
 from fastvqa.plugins import read_config, used_settings
+from fastvqa.run.opening import open_data
 from fastvqa.settings import flag
-from fastvqa.training import finishing
 from tests.support import ROOT
 
 from . import checkpoints, published
@@ -146,7 +146,7 @@ def test_every_command_runs(encoder, tmp_path, monkeypatch, capsys):
         if arguments[-2:] == ["--table", "csv"]:
             tables.append(list(csv.DictReader(io.StringIO(capsys.readouterr().out))))
 
-    minival = open_folder(Path("data/minival"))
+    minival = open_data(Path("data/minival"))
     assert sorted(q.id for split in ("val", "test") for q in minival.split(split)) == list(MINIVAL)
     for table in tables[:6]:  # five rows for each backbone, in distribution and mixed
         for split in ("test", "90% test + 10% advqa"):

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 
 from bench.risk import RISKS, WORLDS, World, draw_val, simulate
 from fastvqa import InputError
 from fastvqa.confidence.correctness import CorrectnessModel, one_hot
 from fastvqa.confidence.risk import NEVER, bound_risk
-from fastvqa.confidence.split import FITTING_SHARE, fitting_rows, split_val
+from fastvqa.confidence.split import FITTING_SHARE, fitting_rows
 from fastvqa.data.question import Question
 
 
@@ -88,23 +89,28 @@ def test_the_advised_size_of_val_is_about_what_it_takes(sizes):
     assert enough >= 0.5 > too_few
 
 
+def split_val(questions):
+    rows = fitting_rows(questions)
+    return [[q for q, fits in zip(questions, rows, strict=True) if fits == side] for side in (True, False)]
+
+
 def test_a_picture_keeps_its_side_in_any_company():
     questions = [Question(index, f"{index // 3}.jpg", "why") for index in range(3000)]
     fitting, testing = split_val(questions)
     assert len(fitting) / 3000 == pytest.approx(FITTING_SHARE, abs=0.04)
     assert not {q.image for q in fitting} & {q.image for q in testing}
     assert set(split_val(questions[:500][::-1])[0]) == set(fitting) & set(questions[:500])
-    assert fitting_rows(questions, 0.5)[fitting_rows(questions)].all() and split_val(testing[:1]) == (testing[:1], [])
+    assert fitting_rows(questions, 0.5)[fitting_rows(questions)].all() and split_val(testing[:1]) == [testing[:1], []]
 
 
 def test_the_testing_pictures_cannot_change_the_order_of_the_confidences():
     random = np.random.default_rng(0)
-    log_odds, fitting = random.normal(size=(400, 2)) * 3, np.arange(400) < 100
-    first, second = ((log_odds[:, head] > 0).astype(float) for head in (0, 1))
+    log_odds, fitting = torch.tensor(random.normal(size=(400, 2)) * 3), np.arange(400) < 100
+    first, second = ((log_odds[:, head] > 0).double().numpy() for head in (0, 1))
     models = [
         CorrectnessModel.fit(log_odds, np.where(fitting, first, rest), fitting) for rest in (first, second, 1 - first)
     ]
-    assert len({tuple(model(log_odds).argsort()) for model in models}) == 1
+    assert len({tuple(model(log_odds).argsort().tolist()) for model in models}) == 1
     assert len({tuple(model.weights) for model in models}) == 3 and models[0].ranking[0] > 0.8
 
 
@@ -121,19 +127,23 @@ def test_a_large_val_supports_a_risk_just_above_errors_that_no_confidence_forese
 
 def test_a_confidence_is_turned_around_only_on_clear_evidence():
     random, fitting = np.random.default_rng(0), np.arange(200) < 50
-    log_odds = random.normal(size=(200, 1)) * 3
-    inverted = CorrectnessModel.fit(log_odds, 1.0 * (log_odds[:, 0] < -2), fitting)
-    assert inverted(np.array([[-5.0]])) > 0.8 > 0.1 > inverted(np.array([[5.0]]))
+    log_odds = torch.tensor(random.normal(size=(200, 1)) * 3)
+    inverted = CorrectnessModel.fit(log_odds, 1.0 * (log_odds[:, 0] < -2).numpy(), fitting)
+    assert inverted(torch.tensor([[-5.0]])) > 0.8 > 0.1 > inverted(torch.tensor([[5.0]]))
     noise = [CorrectnessModel.fit(log_odds, 1.0 * (random.random(200) < 0.5), fitting).ranking for _ in range(30)]
     assert noise.count([1]) >= 28 and CorrectnessModel.fit(log_odds, np.ones(200), fitting & False).ranking == [1]
 
 
 def test_offsets_tell_answers_apart_that_the_log_odds_cannot():
     random = np.random.default_rng(0)
-    log_odds, classes, fitting = random.normal(size=(400, 2)) * 3, random.integers(2, size=400), np.arange(400) < 50
+    log_odds, classes, fitting = (
+        torch.tensor(random.normal(size=(400, 2)) * 3),
+        random.integers(2, size=400),
+        np.arange(400) < 50,
+    )
     correct = 1.0 * (random.random(400) < np.array([0.95, 0.05])[classes])
     model = CorrectnessModel.fit(log_odds, correct, fitting, answers=one_hot(classes, 3))
-    right, wrong, unseen = model(np.zeros((3, 2)), np.arange(3))
+    right, wrong, unseen = model(torch.zeros(3, 2), torch.arange(3))
     assert right > 0.85 > unseen > 0.15 > wrong and model.offsets[2] == 0
     relabelled = CorrectnessModel.fit(log_odds, np.where(fitting, correct, 1), fitting, answers=one_hot(classes, 3))
     assert (relabelled.ranking, relabelled.offsets) == (model.ranking, model.offsets)

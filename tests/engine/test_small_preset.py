@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from fastvqa.data.folder import open_folder
 from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.models import Spec
-from fastvqa.models.layers import WordBag
+from fastvqa.models.layers import WordBag, load_word_vectors
 from fastvqa.models.standardise import Standardise
 from fastvqa.models.updn import UpDn
 from fastvqa.plugins import resolve
+from fastvqa.run.opening import open_data
 from fastvqa.training.best_epoch import BestEpoch
 from fastvqa.utils.files import read_tensors
 
@@ -17,7 +17,7 @@ from . import seeded, tiny
 
 
 def test_features_are_standardised_by_the_real_regions_of_training(run, data):
-    dataset, saved = open_folder(data), read_tensors(run / "model.safetensors")[0]
+    dataset, saved = open_data(data), read_tensors(run / "model.safetensors")[0]
     rows = [dataset.store.rows[question.image] for question in dataset.split("train")]
     regions = torch.cat([torch.tensor(features).float() for features, _ in dataset.store.read(rows)])
     scale, shift = (saved[f"model.member0.backbone.standardise.{name}"] for name in ("scale", "shift"))
@@ -74,7 +74,9 @@ def test_gated_is_film_with_a_scale_that_is_lower_by_one():
 def test_a_bag_leaves_given_word_vectors_as_they_are(tmp_path):
     (tmp_path / "glove.txt").write_text("red 1 2\n")
     settings = resolve({"word_bag": True, "word_width": 2, "word_vectors": tmp_path / "glove.txt"}, 60)
-    assert UpDn(Spec(settings, ["red"], 8)).question.embedding.weight[2].tolist() == [1, 2]
+    backbone = UpDn(Spec(settings, ["red"], 8))
+    load_word_vectors(backbone, tmp_path / "glove.txt", ["red"])
+    assert backbone.question.embedding.weight[2].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(("choices", "answer", "alpha"), [({}, 0, 0.8), ({}, 1, 0.9), ({"alpha": 0.6}, 0, 0.6)])

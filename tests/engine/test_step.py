@@ -8,9 +8,9 @@ import fastvqa_kernels as fk
 from fastvqa.training import step as step_module
 from fastvqa.training.batches import DeviceBatches, HostBatches, choose_batches
 from fastvqa.training.choice import choose_step, describe, fastest_step, plain_step
-from fastvqa.training.selfcheck import check_step
+from fastvqa.training.first_batch import check_step
+from fastvqa.training.optimiser import TunedOptimiser
 from fastvqa.training.step import CapturedStep, EagerStep
-from fastvqa.training.tuned_optimiser import TunedOptimiser
 
 from . import replay
 from .stepping import build, train

@@ -12,11 +12,12 @@ from PIL import Image
 
 from fastvqa import Predictor, api
 from fastvqa.data import images, sources
-from fastvqa.data.folder import open_folder
-from fastvqa.methods.ensemble import VQAModel
+from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 from fastvqa.models.updn import UpDn
 from fastvqa.plugins import resolve
+from fastvqa.run import migrations
+from fastvqa.run.opening import open_data
 from fastvqa.training.batches import step_memory
 from fastvqa.utils.errors import InputError
 
@@ -64,7 +65,7 @@ def test_a_model_from_format_1_reads_deep_scans_as_it_was_trained_to(picture_dat
     values[0, 0] = 2048
     tiny.train(picture_data, run, "--method", "baseline", "--epochs", 1)
     record = json.loads((run / "run.json").read_text())
-    del record["encoder"]["white"]  # which format 1 does not have
+    record["encoder"]["white"] = migrations.data_manifest({"encoder": {"kind": "model"}})["encoder"]["white"]
     (run / "run.json").write_text(json.dumps(record))
     (tmp_path / "scans").mkdir()
     Image.fromarray(values).save(scan := tmp_path / "scans/a.png")
@@ -78,13 +79,13 @@ def test_a_model_from_format_1_reads_deep_scans_as_it_was_trained_to(picture_dat
         api.evaluate(run, data=new, device="cpu")
     same = api.prepare(split={"test": table}, images=scan.parent, encoder=run, out=tmp_path / "same")
     api.evaluate(run, data=same, device="cpu")
-    data = open_folder(same.path)
+    data = open_data(same.path)
     assert predictor.trained.predict(data.split("test"), data.store).confidence[0] == pytest.approx(answer.confidence)
     assert (np.asarray(data.store.picture(0))[..., 0] == as_trained).all()
 
 
 def test_several_readers_give_the_batch_that_one_does(data, monkeypatch):
-    store, rows = open_folder(data).store, np.array([7, 3, 3, 20, 0])
+    store, rows = open_data(data).store, np.array([7, 3, 3, 20, 0])
     alone = sources.streamed(store, torch.device("cpu"))(rows, torch.float32, False)
     monkeypatch.setattr(sources, "_READERS", 3)
     monkeypatch.setattr(sources, "_READER_BYTES", 1)

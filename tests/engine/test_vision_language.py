@@ -11,11 +11,12 @@ from safetensors.torch import load_file, save_file
 
 from fastvqa import InputError, Predictor
 from fastvqa.data.batch import Batch
-from fastvqa.data.folder import open_folder
 from fastvqa.inference import attention
 from fastvqa.models import Spec, backbone_class, output_cache
 from fastvqa.models.pretrained import TextWithMCAN
-from fastvqa.plugins import resolve, restore
+from fastvqa.plugins import resolve
+from fastvqa.run import migrations
+from fastvqa.run.opening import open_data
 from fastvqa.utils.files import read_tensors
 
 from . import tiny
@@ -116,7 +117,7 @@ def test_a_frozen_model_runs_once(name, picture_data, pictures, tmp_path, comput
     assert not computed
     if name != "lxmert":
         shutil.rmtree(folder)
-        predictor, dataset = Predictor(tmp_path / "second", "cpu"), open_folder(data)
+        predictor, dataset = Predictor(tmp_path / "second", "cpu"), open_data(data)
         (file,) = output_cache.cache_folder().iterdir()
         before, answer = file.read_bytes(), predictor.ask("What colour is it?", pictures / "test0.png")
         assert computed and file.read_bytes() == before  # a service's questions are not kept
@@ -160,13 +161,16 @@ def test_every_adapter_trains(name, picture_data, tmp_path):
 
 def test_weights_that_do_not_load_are_refused(picture_data, tmp_path):
     folder = save_model("blip", tmp_path / "m")
-    with pytest.raises(InputError, match=r"does not fit BlipModel.* text_model\.embeddings\.word_embeddings\.weight"):
-        tiny.train(picture_data, tmp_path / "r", "--backbone", folder, "--no-vision-tower", "--freeze")
+    weights = load_file(folder / "model.safetensors")
+    lost = next(name for name in weights if name.startswith("text_encoder.embeddings.word"))
+    save_file({name: tensor for name, tensor in weights.items() if name != lost}, folder / "model.safetensors")
+    with pytest.raises(InputError, match=rf"does not fit BlipForQuestionAnswering.* {lost}"):
+        tiny.train(picture_data, tmp_path / "r", "--backbone", folder, "--freeze")
 
 
 def test_a_stored_run_keeps_the_text_tower(tmp_path):
     folder = save_model("siglip", tmp_path)
-    settings = restore({"backbone": str(folder), "width": 16}, folder)
+    settings = migrations.settings({"backbone": str(folder), "width": 16}, folder)
     assert backbone_class(settings.backbone, folder, settings.vision_tower) is TextWithMCAN
 
 

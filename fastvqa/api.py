@@ -1,0 +1,202 @@
+"""The commands as functions. Each takes its flags as keywords, and raises `fastvqa.InputError` on bad input."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from fastvqa import metrics
+from fastvqa.confidence.external import Calibrator
+from fastvqa.confidence.prior import PRIORS
+from fastvqa.inference.trained import TrainedModel
+from fastvqa.ingest.options import ReadOptions
+from fastvqa.ingest.prediction_files import read_predictions
+from fastvqa.pipeline.opened import OpenedRun
+from fastvqa.pipeline.preparation import prepare
+from fastvqa.pipeline.recalibration import recalibrate
+from fastvqa.pipeline.starting import train_run, train_seeds
+from fastvqa.pipeline.training_run import Machine
+from fastvqa.pipeline.variants import Subset, Variant, describe_variant, variants, vary
+from fastvqa.plugins import ROLES, checked_choices
+from fastvqa.report.comparison import Row, ScoredRun, compare
+from fastvqa.report.pages import write_comparison
+from fastvqa.report.styles import STYLES
+from fastvqa.run.run_folder import RunFolder
+from fastvqa.utils.console import log
+from fastvqa.utils.device import choose_device
+from fastvqa.utils.distributed import joined, run_on_rank0
+from fastvqa.utils.errors import InputError
+
+__all__ = ["Results", "calibrate", "evaluate", "prepare", "train"]
+
+StrPath = str | PathLike[str]
+
+
+class Results:
+    """One scored run or several. Printing it shows the table."""
+
+    def __init__(self, runs: Sequence[ScoredRun]) -> None:
+        self.runs, self.folders = list(runs), [run.folder for run in runs]
+        # What `evaluate --json` prints: the object of metrics.json, or one for each of several folders.
+        self.metrics = runs[0].metrics if len(runs) == 1 else {run.name: run.metrics for run in runs}
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """For each split, one row for each set of runs that differ only in seed."""
+        return compare(self.runs)
+
+    def table(self, style: str = "text") -> str:
+        if style not in STYLES:
+            raise InputError(f"a table is one of {', '.join(STYLES)}, and not {style!r}")
+        return STYLES[style](self.rows)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+
+def train(
+    data: StrPath | None = None,
+    out: StrPath | None = None,
+    *,
+    config: StrPath | None = None,
+    seeds: Sequence[int] | None = None,
+    resume: bool = False,
+    device: str | None = None,
+    compile: bool | None = None,
+    save_every: float = 300,
+    **settings: Any,
+) -> Results:
+    """Trains a model, calibrates it on val and scores it on every other split.
+
+    Every setting is a keyword, as in `method="glen", batch_size=32`. With `seeds`, `out` gets one run for each.
+    """
+    choices, machine = checked_choices(settings, _path(config)), Machine(choose_device(device), compile, save_every)
+    if seeds is not None and "seed" in settings:
+        raise InputError("give either --seed or --seeds")
+    with joined(machine.device):
+        path = out or run_on_rank0(lambda: RunFolder.default_path(choices.get("method"), resume))
+        folder = RunFolder(path, trusted=[choices.get(role) for role in ROLES])
+        if seeds is None:
+            return Results([train_run(folder, choices, _path(data), resume, machine)])
+        return Results(train_seeds(folder, seeds, choices, _path(data), resume, machine))
+
+
+def calibrate(
+    run: StrPath | None = None,
+    *,
+    out: StrPath,
+    data: StrPath | None = None,
+    split: str | None = None,
+    calibration: str | None = None,
+    rank: int | None = None,
+    predictions: StrPath | None = None,
+    annotations: StrPath | None = None,
+    device: str | None = None,
+    **others: Any,
+) -> dict[str, Any]:
+    """Fits a finished run afresh as the new run `out`, and returns the object of its metrics.json.
+
+    With `predictions` and `annotations` in the place of a run, it writes a calibrator for them to the file `out`,
+    and returns their entry as `evaluate` would. `others` are as for `evaluate`.
+    """
+    trusted, reading = _trusted_and_reading(others, is_for_runs=run is not None)
+    if predictions and annotations and all(value is None for value in (run, data, split, calibration, rank)):
+        if Path(out).exists():
+            raise InputError(f"{out} already exists; choose another --out")
+        outcomes = _read_outcomes(predictions, annotations, reading)
+        calibrator = Calibrator.fit(outcomes)
+        if not any(question.image for question in outcomes.questions):
+            log(f"{Path(annotations).name} names no images, so the promises assume that no two questions share one")
+        calibrator.save(Path(out))
+        return calibrator.summarise(outcomes)
+    if predictions or annotations or run is None:
+        raise InputError("give either a RUN folder, or --predictions and --annotations with no flag that is for runs")
+    options: dict[str, Any] = {"data_path": _path(data), "split": split, "calibration": calibration, "rank": rank}
+    return recalibrate(RunFolder(run, trusted), Path(out), choose_device(device), **options)
+
+
+def evaluate(
+    *runs: StrPath,
+    data: StrPath | None = None,
+    split: str | Sequence[str] = (),
+    prior: str = "train",
+    mixture: Sequence[str] | None = None,
+    alpha: float | Sequence[float] = (),
+    subset: str | Sequence[Subset] = (),
+    report: StrPath | None = None,
+    predictions: StrPath | None = None,
+    annotations: StrPath | None = None,
+    calibrator: StrPath | None = None,
+    risk: float | None = None,
+    bins: int = metrics.BINS,
+    device: str | None = None,
+    **others: Any,
+) -> Any:
+    """Scores runs, or folders of seeds, and returns their `Results`.
+
+    With `predictions` and `annotations` in the place of runs, it returns one split's entry of metrics.json. `others`
+    are `prepare`'s keywords for reading those files, or else `backbone`, `method` and `member`, which name the runs'
+    own classes.
+    """
+    if not 1 <= bins <= 10_000:
+        raise InputError("--bins must be from 1 to 10,000")
+    if prior not in PRIORS:
+        raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
+    trusted, reading = _trusted_and_reading(others, is_for_runs=bool(runs))
+    alphas, subsets, splits = _listed(alpha), _listed(subset), _listed(split)
+    is_for_runs = runs or data or splits or mixture or alphas or subsets or report or prior != "train"
+    if predictions and annotations and not is_for_runs:
+        if risk is not None and not calibrator:
+            raise InputError("--risk needs a --calibrator, which `python -m fastvqa.calibrate --predictions` writes")
+        fitted = Calibrator.load(calibrator) if calibrator else None
+        outcomes = _read_outcomes(predictions, annotations, reading)
+        return fitted.summarise(outcomes, bins, risk) if fitted else metrics.summarise(outcomes, bins)
+    if predictions or annotations or calibrator or not runs:
+        raise InputError("give either RUN folders, or --predictions and --annotations with no flag that is for runs")
+    if report and Path(report).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--report must name an .html file, got {report}")
+    torch_device = choose_device(device)
+
+    def score(folder: RunFolder, variant: Variant) -> ScoredRun:
+        run = OpenedRun(TrainedModel.load(folder, torch_device), _path(data))
+        if variant:
+            vary(run, variant)
+        if risk is not None:
+            run.trained.promise(risk, prior)  # refuses what cannot be promised, before any work
+        outcomes = run.outcomes(splits, prior, mixture)
+        summary, trained = run.metrics(outcomes, prior, bins, risk), run.trained
+        return ScoredRun(
+            folder.path, trained.record, summary, outcomes, trained.fitted.history, describe_variant(variant)
+        )
+
+    named = [RunFolder(path, trusted) for path in runs]
+    folders = {run.path.resolve(): run for folder in named for run in folder.seeds().values() or [folder]}.values()
+    with joined(torch_device):
+        jobs = [(run, variant) for run in folders for variant in variants(run.read_record().settings, alphas, subsets)]
+        results = Results([score(*job) for job in jobs])
+        if report:
+            run_on_rank0(lambda: write_comparison(Path(report), results.runs, results.rows))
+    return results
+
+
+def _path(path: StrPath | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else [value] if isinstance(value, str | int | float) else list(value)
+
+
+def _trusted_and_reading(keywords: dict[str, Any], is_for_runs: bool) -> tuple[list[str], ReadOptions]:
+    trusted = [path for role in ROLES for path in _listed(keywords.pop(role, None))]
+    reading = ReadOptions(**keywords)
+    if is_for_runs and any(keywords.values()):
+        raise InputError("the flags for reading files go with --predictions; a run's data was read by prepare")
+    return trusted, reading
+
+
+def _read_outcomes(predictions: StrPath, annotations: StrPath, options: ReadOptions) -> metrics.Outcomes:
+    questions, answers, confidences, notes = read_predictions(Path(predictions), Path(annotations), options)
+    log("\n".join(notes))
+    return metrics.Outcomes.of(questions, answers, confidences)

@@ -1,0 +1,115 @@
+"""When two pictures or two questions are the same, and which questions must stay together.
+
+A picture is the hash of its file's bytes, and imported features are the hash of their values. A question is its picture
+and its words, whatever their case and punctuation. None of these depends on a name, a machine or a precision.
+
+A cluster holds the questions that depend on each other, as those about one picture do. Every cut of the data, the bound
+on risk and the bootstrap go by cluster.
+"""
+
+import hashlib
+import zlib
+from collections.abc import Sequence
+from functools import cache
+from itertools import compress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastvqa.data.question import Question, words_of
+
+if TYPE_CHECKING:
+    from fastvqa.data.store import FeatureStore
+
+Numbers = NDArray[np.int64]
+_NOTHING = 0  # the identity of the picture, or of the group, of a question that has none
+
+
+def picture_identity(picture: Path | NDArray[Any]) -> str:
+    """Of a picture's file, or of imported features as they are stored."""
+    return hashlib.sha256(picture.read_bytes() if isinstance(picture, Path) else picture.data).hexdigest()[:24]
+
+
+class Identities(NamedTuple):
+    """A number for each question's picture, for its group and for itself. A run keeps those that it has seen."""
+
+    pictures: Numbers
+    groups: Numbers
+    questions: Numbers
+
+    @classmethod
+    def of(cls, questions: Sequence[Question], store: "FeatureStore | None") -> "Identities":
+        """Without a `store`, a picture is known only by its name."""
+        words = cache(lambda text: " ".join(words_of(text)))
+        pictures = [store.identity(q.image) if store else q.cluster or q.image for q in questions]
+        asked = [f"{picture} {words(q.text)}" for picture, q in zip(pictures, questions, strict=True)]
+        return cls(_numbers(pictures), _numbers([q.group for q in questions]), _numbers(asked))
+
+    def union(self, *others: "Identities") -> "Identities":
+        """Each number once."""
+        columns = zip(self, *others, strict=True)
+        return Identities(*(np.setdiff1d(np.concatenate(column), _NOTHING) for column in columns))
+
+
+def _numbers(texts: Sequence[str]) -> Numbers:
+    number = cache(lambda text: int.from_bytes(_digest(text)[:8], signed=True) if text else _NOTHING)
+    return np.array([number(text) for text in texts], dtype=np.int64)
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
+
+
+class Overlap(NamedTuple):
+    """What a split shares with train, and so what its accuracy may owe to memory."""
+
+    images: int  # of the split's images, those that are in train
+    of_images: int
+    questions: int
+    of_questions: int
+
+    @classmethod
+    def of(cls, split: Identities, train: Identities) -> "Overlap":
+        pictures, repeated = split.union().pictures, np.isin(split.questions, train.questions)
+        return cls(int(np.isin(pictures, train.pictures).sum()), len(pictures), int(repeated.sum()), len(repeated))
+
+    def __str__(self) -> str:
+        questions = f"{self.questions:,} of its {self.of_questions:,} questions"
+        return f"{self.images:,} of its {self.of_images:,} images and {questions}" if self.of_images else questions
+
+
+def checksum(questions: Sequence[Question]) -> int:
+    """Tells the split on which a confidence was fitted from the others."""
+    return zlib.crc32("\n".join(sorted(f"{q.image} {q.text}" for q in questions)).encode())
+
+
+def cluster_of(question: Question) -> str:
+    """A question that names no picture stands alone."""
+    return question.cluster or question.image or f"question {question.id}"
+
+
+def cluster_numbers(questions: Sequence[Question]) -> Numbers:
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(cluster_of(q), len(numbers)) for q in questions], dtype=np.int64)
+
+
+def hash_fractions(questions: Sequence[Question], salt: str) -> NDArray[np.float64]:
+    """A number in [0, 1) for each question, which its cluster and the `salt` alone decide."""
+    return np.array([int.from_bytes(_digest(salt + cluster_of(q))[:6]) / 2**48 for q in questions])
+
+
+def cut_by_cluster(
+    questions: Sequence[Question], share: float, salt: str = ""
+) -> tuple[list[Question], list[Question]]:
+    """The questions of about `share` of the clusters, at least one, and the rest. No seed or order changes the cut."""
+    fractions = hash_fractions(questions, salt)
+    distinct = np.unique(fractions)
+    first = fractions <= distinct[max(1, round(share * len(distinct))) - 1]
+    return list(compress(questions, first)), list(compress(questions, ~first))
+
+
+def sample(questions: Sequence[Question], most: int) -> list[Question]:
+    """Whole clusters, with about `most` questions in all."""
+    return cut_by_cluster(questions, min(1, most / len(questions)), "sample")[0]

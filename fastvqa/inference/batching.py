@@ -1,0 +1,92 @@
+"""Runs a model over questions, without gradients."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+
+import torch
+from torch import Tensor
+
+from fastvqa.confidence.encoded import EncodedQuestions, chunk_size
+from fastvqa.confidence.split import fitting_first
+from fastvqa.data.batch import Batch
+from fastvqa.data.collator import Collator
+from fastvqa.data.question import Question, words_of
+from fastvqa.data.sources import feature_reader
+from fastvqa.data.store import FeatureStore
+from fastvqa.data.vocabulary import Vocabulary
+from fastvqa.methods.model import VQAModel
+from fastvqa.utils.distributed import collect, rank, world_size
+from fastvqa.utils.errors import InputError
+
+Compute = Callable[[Tensor, Batch, list[Tensor]], Sequence[Tensor]]  # of rows, their batch and each member's features
+_SPOOLED_BYTES = 128 << 20  # of encoded questions in memory; more go to a temporary file
+
+
+def collator_for(
+    model: VQAModel,
+    vocabulary: Vocabulary,
+    questions: Sequence[Question],
+    store: FeatureStore | None,
+    kept_as: torch.dtype | None = None,
+    reserve: int | None = None,
+) -> Collator:
+    """For one pass or, with `kept_as`, for many: then the images stay in memory if they fit beside `reserve` bytes."""
+    backbone = model.backbone
+    may_keep = kept_as and (backbone.has_fixed_pixels or not backbone.reads_pixels)
+    reused, pixels = {q.image for q in questions if may_keep}, backbone.pixels if backbone.reads_pixels else None
+    reader = feature_reader(store, pixels, model.device, reused, kept_as or torch.float32, reserve)
+    collator = Collator(questions, vocabulary, backbone.tokenise, store, reader, model.device)
+    return backbone.precompute(collator, lasting=bool(store and store.folder))
+
+
+@torch.no_grad()
+def encoded_batches(model: VQAModel, collator: Collator, shared: bool) -> Iterator[tuple[Tensor, Batch, list[Tensor]]]:
+    """Rows, their batch and each member's features, in float32. If `shared`, processes take turns at the batches."""
+    model.eval()
+    batches = collator.by_image(-(-model.settings.batch_size // model.settings.accumulate))
+    for rows in batches[rank() :: world_size()] if shared else batches:
+        batch = collator.batch(rows)
+        yield torch.from_numpy(rows), batch, model.encode(batch)
+
+
+@torch.no_grad()
+def over_questions(model: VQAModel, collator: Collator, compute: Compute, shared: bool = True) -> list[Tensor]:
+    """The tensors that `compute` gives for each batch, joined in the order of the questions, on the CPU."""
+    pieces = [
+        (rows, *(tensor.cpu() for tensor in compute(rows, batch, features)))
+        for rows, batch, features in encoded_batches(model, collator, shared)
+    ]
+    if shared:
+        pieces = [piece for process_pieces in collect(pieces) for piece in process_pieces]
+    rows, *results = (torch.cat(column) for column in zip(*pieces, strict=True))
+    return [result[rows.argsort()] for result in results]
+
+
+def knows_a_word(model: VQAModel, vocabulary: Vocabulary, questions: Sequence[Question]) -> Tensor:
+    """Whether any word that the model reads of each question occurred in its training questions."""
+    words, limit = set(vocabulary.words), getattr(model.settings, "max_words", None)
+    return torch.tensor([not words.isdisjoint(words_of(q.text)[:limit]) for q in questions], device=model.device)
+
+
+@contextmanager
+def encode(
+    model: VQAModel,
+    vocabulary: Vocabulary,
+    questions: Sequence[Question],
+    store: FeatureStore | None,
+    scratch: Path | None = None,
+) -> Iterator[EncodedQuestions]:
+    """`scratch` is the folder for the temporary file, which has no name and so cannot be left behind."""
+    questions, size = fitting_first(questions), max(1024, chunk_size(model))
+    with SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(scratch) if scratch else None) as file:
+        for start in range(0, len(questions), size):
+            collator = collator_for(model, vocabulary, questions[start : start + size], store)
+            (features,) = over_questions(model, collator, lambda _, __, x: [torch.stack(x, 1).float()], shared=False)
+            if not features.isfinite().all():
+                raise InputError("training diverged: the model's output on val is not finite. Try a lower --lr")
+            file.write(features.numpy().data)
+        target, score = (labels.to(model.device) for labels in vocabulary.targets(questions))
+        known = knows_a_word(model, vocabulary, questions)
+        yield EncodedQuestions(model, vocabulary, questions, target, score, known, file)

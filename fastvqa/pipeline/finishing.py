@@ -1,0 +1,72 @@
+"""The last stage of a run: scoring its saved model, and writing the report and metrics.json."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+
+from fastvqa.data.folder import VQADataset
+from fastvqa.data.identity import Identities, Overlap
+from fastvqa.data.question import Question
+from fastvqa.inference.attention import where_it_looked
+from fastvqa.inference.trained import TrainedModel
+from fastvqa.metrics import Outcomes
+from fastvqa.pipeline.opened import OpenedRun
+from fastvqa.report.comparison import ScoredRun
+from fastvqa.report.pages import Mistake, SplitDetails, write_report
+from fastvqa.report.pictures import Thumbnails, thumbnails
+from fastvqa.run.run_folder import RunFolder
+from fastvqa.utils.distributed import run_on_rank0
+from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import write_json
+
+_MISTAKES = 15
+_LARGE = 30_000_000  # parameters
+
+
+def finish(folder: RunFolder, data: VQADataset, device: torch.device) -> None:
+    """The metrics come from the saved model, so they are the ones that `fastvqa.evaluate` gives."""
+    run = OpenedRun(TrainedModel.load(folder, device), data)
+    outcomes, fitted = run.outcomes(), run.trained.fitted
+    scored = ScoredRun(folder.path, run.trained.record, run.metrics(outcomes), outcomes, fitted.history)
+
+    def write() -> None:
+        seen = folder.read_seen()
+        details = {name: _details(run, split, seen) for name, split in outcomes.items()}
+        write_report(folder.report, scored, details, fitted.trials)
+        write_json(folder.metrics, scored.metrics)
+
+    run_on_rank0(write)
+
+
+def _details(run: OpenedRun, outcomes: Outcomes, seen: Identities | None) -> SplitDetails:
+    questions, vocabulary, counts = outcomes.questions, run.trained.vocabulary, run.trained.model.counts.cpu()
+    commonest = counts.argmax(1).where(counts.sum(1) > 0, counts.sum(0).argmax())
+    guesses = [vocabulary.answers[index] for index in commonest[vocabulary.groups(questions)].tolist()]
+
+    assert outcomes.confidence is not None
+    wrong, mistakes = np.flatnonzero(outcomes.score == 0), []
+    for row in wrong[np.argsort(-outcomes.confidence[wrong], kind="stable")[:_MISTAKES]]:
+        question = questions[row]
+        references = " · ".join(answer for answer, _ in Counter(question.answers).most_common(3))
+        pictures = _pictures(run, question)
+        mistakes.append(Mistake(question, outcomes.answers[row], references, outcomes.confidence[row], pictures))
+    overlap = seen and Overlap.of(Identities.of(questions, run.store), seen)
+    return SplitDetails(Outcomes.of(questions, guesses, None), mistakes, overlap)
+
+
+def _pictures(run: OpenedRun, question: Question) -> Thumbnails:
+    """Empty for imported features, and for a picture whose file has gone or changed since it was prepared."""
+    store, model = run.store, run.trained.model
+    if store is None or not (entry := store.entries[store.rows[question.image]]).path:
+        return Thumbnails()
+    try:
+        picture = store.picture(store.rows[question.image])
+    except InputError:
+        return Thumbnails()
+    if entry.size and tuple(entry.size) != picture.size:
+        return Thumbnails()
+    # Occlusion runs the model many times for each question, which for a large one could outlast its training.
+    is_small = sum(parameter.numel() for parameter in model.parameters()) < _LARGE
+    is_quick = model.backbone.has_attention or (is_small and not model.backbone.reads_pixels)
+    return thumbnails(picture, where_it_looked(run.trained, question, store) if is_quick else None)

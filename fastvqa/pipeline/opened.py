@@ -1,0 +1,138 @@
+"""A trained run together with a data set, which is checked once to suit it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fastvqa import metrics
+from fastvqa.confidence.calibration import Origin
+from fastvqa.data.folder import VQADataset
+from fastvqa.data.identity import checksum
+from fastvqa.data.images import is_deep
+from fastvqa.data.question import Question
+from fastvqa.data.store import FeatureStore
+from fastvqa.inference.trained import TrainedModel
+from fastvqa.metrics import Outcomes
+from fastvqa.run.opening import open_data
+from fastvqa.utils.errors import InputError
+
+
+class OpenedRun:
+    def __init__(self, trained: TrainedModel, data: VQADataset | Path | None = None) -> None:
+        """By default, the data is that on which the run was last calibrated."""
+        self.trained, record = trained, trained.record
+        if not isinstance(data, VQADataset):
+            data = open_data(data) if data else record.calibration_data.open()
+        self.data = data
+        self.is_own_data = data.fingerprint == record.data.fingerprint  # on which it was trained
+        self.holds_out = self.is_own_data and "val" not in data.sizes
+        self.store = self._checked_store()
+
+    def _checked_store(self) -> FeatureStore | None:
+        """The data's images, if they were made as those of training were. A question-only model needs none."""
+        record, backbone, data = self.trained.record, self.trained.model.backbone, self.data
+        ours, theirs = record.encoder, data.encoder
+        if ours is None:
+            return None
+        if theirs is None or data.store is None:
+            raise InputError(f"the model needs features from {ours['name']}, and {data.name} has no images")
+        if ours["kind"] == theirs["kind"] and ours.get("white") != theirs.get("white"):
+            _refuse_deep_pictures(data.store, data.name)
+        if backbone.reads_pixels:
+            return data.store
+        mark = "sha256" if "sha256" in ours else "name"  # a model is known by its weights, wherever they lie
+        if ours[mark] != theirs.get(mark):
+            other = "other weights of " if ours["name"] == theirs["name"] else ""
+            raise InputError(
+                f"the model needs features from {ours['name']}, and {data.name} has them from {other}{theirs['name']}"
+                + ("; `prepare --encoder RUN` encodes pictures as a run needs them" if "sha256" in ours else "")
+            )
+        if data.store.width != record.region_width:
+            raise InputError(
+                f"the model needs features of width {record.region_width}, and {data.name} has {data.store.width}"
+            )
+        if backbone.reads_boxes and not self.is_own_data:
+            check_boxes(record.settings.backbone, data)
+        return data.store
+
+    @cached_property
+    def _own_splits(self) -> dict[str, list[Question]]:
+        """`train` and `val` as they were in training; empty for other data."""
+        if not self.is_own_data:
+            return {}
+        return dict(zip(("train", "val"), self.data.train_and_val(self.trained.record.settings.holdout), strict=True))
+
+    def split(self, name: str) -> list[Question]:
+        return self._own_splits[name] if self.holds_out and name in ("train", "val") else self.data.split(name)
+
+    def answered_split(self, name: str) -> list[Question]:
+        if not (questions := self.split(name))[0].answers:
+            raise InputError(f"the {name} split of {self.data.name} has no answers to score against")
+        return questions
+
+    def fit(self, split: str, factorise: bool = False, scratch: Path | None = None) -> None:
+        """Fits the model's confidence and thresholds afresh, and with `factorise` its rank."""
+        is_own_val, train = self.is_own_data and split == "val", self._own_splits.get("train", [])
+        origin = Origin(held_out_of=train if is_own_val and self.holds_out else (), may_be_shifted=not is_own_val)
+        self.trained.fit(self.answered_split(split), self.store, origin, train if factorise else None, scratch)
+
+    def outcomes(
+        self, names: Sequence[str] = (), prior: str = "train", mixture: Sequence[str] | None = None
+    ) -> dict[str, Outcomes]:
+        """On the named splits or, by default, on all that have answers except train, with val first."""
+        data = self.data
+        others = ["val"] * ("val" in data.answered or self.holds_out)
+        others += [name for name in data.answered if name not in ("train", "val")]
+        splits = {name: self.answered_split(name) for name in [*(names or others or data.answered), *(mixture or ())]}
+        if not splits:
+            raise InputError(f"no split of {data.name} has answers; `python -m fastvqa.predict` answers such questions")
+        outcomes = {name: self.trained.predict(qs, self.store, prior=prior).outcomes(qs) for name, qs in splits.items()}
+        if mixture:
+            inside, outside = mixture
+            outcomes[f"90% {inside} + 10% {outside}"] = metrics.mixture(outcomes[inside], outcomes[outside])
+        return outcomes
+
+    def metrics(
+        self, outcomes: dict[str, Outcomes], prior: str = "train", bins: int = metrics.BINS, risk: float | None = None
+    ) -> dict[str, Any]:
+        """The object of metrics.json. Given a `risk`, it shows that promise in place of the usual ones."""
+        settings, fitted = self.trained.record.settings, self.trained.fitted
+        # Every threshold was chosen on uncorrected answers.
+        phi, bound = (fitted.thresholds, fitted.risk) if prior == "train" else (None, None)
+        splits = {
+            name: metrics.summarise(split, bins, phi, bound.thresholds(risk) if bound else None)
+            | {"fitted": checksum(split.questions) == fitted.val}
+            for name, split in outcomes.items()
+        }
+        ensemble = {"member": settings.member, "members": settings.members, "rank": fitted.rank}
+        return {
+            "method": settings.method,
+            "backbone": settings.backbone,
+            "seed": settings.seed,
+            **(ensemble if settings.is_ensemble else {}),
+            **fitted.training,
+            "data": self.data.name,
+            "synthetic": self.data.path is None,
+            "calibration": settings.calibration,
+            "prior": prior,
+            "transductive": prior == "estimate",
+            "risk": bound.summary(risk) if bound else None,
+            "splits": splits,
+        }
+
+
+def check_boxes(backbone: str, data: VQADataset) -> None:
+    if data.store and not data.store.has_boxes():
+        raise InputError(
+            f"{backbone} needs the regions' boxes, and the features of {data.name} have none; "
+            "prepare features that come with boxes, or use --images"
+        )
+
+
+def _refuse_deep_pictures(store: FeatureStore, name: str) -> None:
+    if deep := next((entry.key for entry in store.entries if entry.path and is_deep(entry.path)), None):
+        raise InputError(
+            f"{name} has pictures of more than 8 bits, such as {deep}, which were scaled otherwise than the model's "
+            "training pictures; `prepare --encoder RUN` reads them as the run did"
+        )

@@ -1,0 +1,151 @@
+"""Builds a data folder. It appears whole or not at all, and feature extraction goes on where it was stopped."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from fastvqa.data.folder import MANIFEST, write_folder
+from fastvqa.data.identity import cut_by_cluster
+from fastvqa.data.question_types import with_types
+from fastvqa.data.store import BOXES, FEATURES, INDEX, PICTURES, FeatureStore, StoreWriter
+from fastvqa.ingest.image_keys import match_images, with_image_keys
+from fastvqa.ingest.image_sources import ImageSource, Imported, Pictures, Reused
+from fastvqa.ingest.options import ReadOptions
+from fastvqa.ingest.split_names import check_split_name, in_split_order, split_name
+from fastvqa.ingest.splits import Splits, read_splits
+from fastvqa.pipeline.summary import Summary, summarise
+from fastvqa.utils.console import log
+from fastvqa.utils.device import choose_device
+from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import built_aside, read_json, remove, write_json
+
+AnyPath = str | PathLike[str]
+_ORIGIN = "origin.json"
+
+
+def prepare(
+    source: AnyPath | None = None,
+    *,
+    out: AnyPath,
+    split: Mapping[str, AnyPath | Sequence[AnyPath]] | None = None,
+    val_from: str | None = None,
+    images: AnyPath | None = None,
+    features: AnyPath | Sequence[AnyPath] | None = None,
+    no_images: bool = False,
+    encoder: AnyPath | None = None,
+    grid: int | None = None,
+    features_name: str | None = None,
+    device: str | None = None,
+    **reading: Any,
+) -> Summary:
+    """`python -m fastvqa.prepare`, with its flags as keywords. The result also serves as the path of the folder."""
+    options = ReadOptions(**reading)
+    named, feature_paths = _named_splits(split or {}), _paths(features)
+    encodes = not feature_paths and not no_images
+    if source is None and not named:
+        raise InputError("give a SOURCE folder or file, or --split NAME FILE")
+    if (images is not None) + bool(feature_paths) + no_images > 1:
+        raise InputError("give one of --images, --features and --no-images")
+    if ((encoder or grid is not None) and not encodes) or (features_name and not feature_paths):
+        raise InputError("--encoder and --grid go with --images, and --features-name with --features")
+    with _draft(Path(out)) as draft, ExitStack() as stack:
+        pictures = draft / PICTURES if encodes else None
+        splits, notes, columns = read_splits(None if source is None else Path(source), named, options, pictures)
+        embedded = {q.image: draft / PICTURES / q.image for rows in splits.values() for q in rows if q.named_image}
+        image_source: ImageSource | None = None
+        if feature_paths:
+            image_source = _features(feature_paths, features_name, stack)
+        elif encodes and images is None and not embedded:
+            raise InputError("the questions' files hold no pictures, so give --images, --features or --no-images")
+        elif encodes:
+            folder, name = None if images is None else Path(images), None if encoder is None else str(encoder)
+            image_source = Pictures(folder, embedded, name, grid, choose_device(device))
+        matches = None
+        if image_source:
+            matches, matching_notes = match_images(splits, image_source, columns, options.skip_bad_rows)
+            notes += matching_notes
+        splits = with_image_keys(splits, matches)
+        if val_from:
+            splits = _with_val(splits, val_from)
+            notes.append(f"val: half the images of {val_from}")
+        splits, openings = with_types(splits)
+        keys = sorted({q.image for questions in splits.values() for q in questions}) if image_source else []
+        identity = _extract(draft, image_source, keys)
+        write_folder(draft, splits, openings, identity)
+        store = FeatureStore.open(draft) if image_source else None
+        return summarise(Path(out), splits, store, identity, notes)
+
+
+def _paths(paths: AnyPath | Sequence[AnyPath] | None) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, str | PathLike) else [Path(path) for path in paths or ()]
+
+
+def _named_splits(split: Mapping[str, AnyPath | Sequence[AnyPath]]) -> dict[str, list[Path]]:
+    named: dict[str, list[Path]] = {}
+    for text, files in split.items():
+        # `dev` may stand beside a val of the user's own, so only val's own spellings are changed here.
+        name = "val" if text.lower() != "dev" and split_name(text) == "val" else text.lower()
+        check_split_name(name)
+        if name in named or not _paths(files):
+            raise InputError(f"--split {name} takes at least one file, and may be given once")
+        named[name] = _paths(files)
+    return named
+
+
+def _features(paths: list[Path], name: str | None, stack: ExitStack) -> ImageSource:
+    if not any((path / MANIFEST).is_file() for path in paths):
+        return Imported(paths, name, stack)
+    if len(paths) > 1 or name:
+        raise InputError("--features takes prepared data alone, and with the name that its features already have")
+    return Reused(paths[0])
+
+
+def _with_val(splits: Splits, name: str) -> Splits:
+    if "val" in splits or name not in splits:
+        raise InputError(f"--val-from needs a split {name!r} and no val, and the splits are {', '.join(splits)}")
+    val, rest = cut_by_cluster(splits[name], 0.5)
+    if not rest:
+        raise InputError(f"--val-from {name} needs at least two images there")
+    return in_split_order(splits | {"val": val, name: rest})
+
+
+def _holds_features(draft: Path) -> bool:
+    return (draft / INDEX).exists() and (draft / INDEX).stat().st_size > 0
+
+
+@contextmanager
+def _draft(out: Path) -> Iterator[Path]:
+    with built_aside(out, is_worth_keeping=_holds_features) as draft:
+        remove(*draft.glob("*.split.jsonl"))
+        try:
+            yield draft
+        except BaseException:
+            if _holds_features(draft):
+                log(f"the features made so far are kept in {draft}; the same command goes on from there")
+            raise
+    remove(out / _ORIGIN)
+
+
+def _extract(draft: Path, source: ImageSource | None, keys: list[str]) -> dict[str, str] | None:
+    """Fills the store, and returns the record of what made its features."""
+    embedded = {draft / PICTURES / key for key in keys if source and key in source.keys}
+    remove(*set(draft.glob(f"{PICTURES}/*")) - embedded)
+    store_files = [draft / name for name in (INDEX, FEATURES, BOXES)]
+    if source is None:
+        remove(*store_files)
+        return None
+    encoder, stamps = source.identity(), source.stamp(keys)
+    before = read_json(draft / _ORIGIN) if (draft / _ORIGIN).exists() else {}
+    with StoreWriter(draft) as writer:
+        done = list(writer.entries)
+    if before.get("encoder") != encoder or any(before["images"].get(key) != stamps.get(key) for key in done):
+        remove(*store_files)
+    write_json(draft / _ORIGIN, {"encoder": encoder, "images": stamps})
+    with StoreWriter(draft) as writer, tqdm(initial=len(writer.entries), total=len(keys), unit=" images") as bar:
+        for _ in source.write([key for key in keys if key not in writer.entries], writer):
+            bar.update()
+    return encoder

@@ -1,0 +1,92 @@
+"""Fits a finished run afresh, without training: another calibration, another rank, or other labelled questions."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastvqa.data.identity import Identities
+from fastvqa.inference.trained import TrainedModel
+from fastvqa.pipeline.finishing import finish
+from fastvqa.pipeline.opened import OpenedRun
+from fastvqa.run.record import DataSource
+from fastvqa.run.run_folder import RunFolder
+from fastvqa.settings import ENSEMBLE, ENSEMBLE_METHOD, GENERAL
+from fastvqa.utils.console import log
+from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import built_aside, read_json, read_tensors
+
+
+def recalibrate(
+    folder: RunFolder,
+    out: Path,
+    device: torch.device,
+    *,
+    data_path: Path | None = None,
+    split: str | None = None,
+    calibration: str | None = None,
+    rank: int | None = None,  # 0 chooses it afresh, and None keeps the run's
+) -> dict[str, Any]:
+    """Writes a new run to `out`, and returns its metrics. `folder` is only read."""
+    if seeds := list(folder.seeds().values()):
+        raise InputError(f"{folder.path} holds several seeds; calibrate each on its own, such as {seeds[0].path}")
+    with built_aside(out) as draft:
+        trained = TrainedModel.load(folder, device, dense=rank is not None)
+        run, seen, new = OpenedRun(trained, data_path), folder.read_seen(), RunFolder(draft, folder.trusted)
+        split = split or (_default_split(run) if data_path else trained.record.calibration_split)
+        _refuse_training_questions(run, split, seen)
+        record = replace(trained.record, calibration_data=DataSource.of(run.data), calibration_split=split)
+        # A calibration that the user never chose was the default of its day, and gives way to today's.
+        record = replace(record, settings=record.settings.replace(calibration=GENERAL["calibration"].default))
+        trained.record = record.with_choices(_choices(trained, calibration, rank))
+        trained.model.settings = trained.record.settings
+
+        log(f"calibrating on the {len(run.split(split)):,} questions of the {split} split of {run.data.name} data")
+        run.fit(split, factorise=rank is not None, scratch=draft)
+        if rank is None and folder.heads.exists():
+            trained.dense_heads = read_tensors(folder.heads)[0]
+        new.start(trained.record, trained.vocabulary, seen)
+        trained.save(new)
+        finish(new, run.data, device)
+        return read_json(new.metrics)
+
+
+def _choices(trained: TrainedModel, calibration: str | None, rank: int | None) -> dict[str, Any]:
+    settings, calibration = trained.record.settings, calibration or trained.record.given.get("calibration")
+    choices = {"calibration": GENERAL["calibration"].checked("calibration", calibration)} if calibration else {}
+    if rank is None:
+        return choices
+    if not settings.is_ensemble:
+        raise InputError(f"--rank applies only to --method {ENSEMBLE_METHOD}, and this run is {settings.method}")
+    kept = trained.fitted.rank  # set only if the heads as they were trained are lost
+    if kept and not 0 < rank <= kept and any(kept < min(len(h.u), h.v.shape[1]) for h in trained.model.heads()):
+        raise InputError(f"this run kept its last layers only at rank {kept}, so --rank must be from 1 to {kept}")
+    return choices | {"rank": ENSEMBLE["rank"].checked("rank", rank), "rank_ratio": 0.0, "factorise": True}
+
+
+def _default_split(run: OpenedRun) -> str:
+    """Val or, for other data that has none, its train split, which is what `prepare` calls a single table."""
+    answered = run.data.answered
+    if "val" in answered or run.is_own_data:
+        return "val"
+    if "train" in answered:
+        return "train"
+    if not answered:
+        raise InputError(f"no split of {run.data.name} has answers, and calibration needs them")
+    raise InputError(f"{run.data.name} has no val; say with --split which to calibrate on: {', '.join(answered)}")
+
+
+def _refuse_training_questions(run: OpenedRun, split: str, seen: Identities | None) -> None:
+    """A model is right about its training questions far more often than about new ones."""
+    if seen is None:
+        log("the run's training data is gone, so nothing checks that these questions are new to the model")
+    if seen is None or (run.is_own_data and split != "train"):
+        return
+    repeated = np.isin(Identities.of(run.answered_split(split), run.store).questions, seen.questions)
+    message = f"the model was trained on {repeated.sum():,} of the {len(repeated):,} questions in the {split} split"
+    if repeated.mean() > 0.5:
+        raise InputError(f"{message}, so they cannot show how often it is right; calibrate on new questions")
+    if repeated.any():
+        log(f"{message}; the confidence holds only where questions repeat training's as often")

@@ -1,0 +1,94 @@
+"""What `train` does with the folder that it is given: a new run, a resumed one, more epochs, or several seeds."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from fastvqa.data.folder import VQADataset
+from fastvqa.pipeline.more_epochs import train_further
+from fastvqa.pipeline.training_run import Machine, complete
+from fastvqa.plugins import resolve
+from fastvqa.report.comparison import ScoredRun
+from fastvqa.run.opening import open_data
+from fastvqa.run.record import DataSource, Record
+from fastvqa.run.run_folder import RunFolder
+from fastvqa.settings import GENERAL
+from fastvqa.utils.console import log
+from fastvqa.utils.distributed import run_on_rank0
+from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import LOCK, read_json
+
+
+def train_run(
+    folder: RunFolder, choices: Mapping[str, Any], data_path: Path | None, resume: bool, machine: Machine
+) -> ScoredRun:
+    if seeds := " ".join(map(str, folder.seeds())):
+        raise InputError(f"{folder.path} holds a run for each seed; to go on, give --resume --seeds {seeds}")
+    with ExitStack() as claim:
+        run_on_rank0(lambda: claim.enter_context(folder.claimed(resume)))
+        latest = folder.longer if folder.longer.has_progress else folder
+        before = latest.read_record() if latest.manifest.exists() else None
+        data = open_data(data_path) if data_path or not before else before.data.open()
+        if not (before and latest.has_progress):
+            complete(folder, _new_record(folder, (before.given if before else {}) | dict(choices), data), data, machine)
+        else:
+            record = before.resumed(choices, data, folder.path)
+            is_longer = record.settings.epochs > before.settings.epochs
+            if latest is not folder or (is_longer and (folder.model.exists() or folder.metrics.exists())):
+                train_further(folder, record, data, machine)
+            elif folder.is_finished:
+                log(f"{folder.path} is already finished")
+            else:
+                complete(folder, record, data, machine)
+        return ScoredRun(folder.path, folder.read_record(), read_json(folder.metrics))
+
+
+def _new_record(folder: RunFolder, choices: dict[str, Any], data: VQADataset) -> Record:
+    inherited, saved = None, None
+    if choices.get("init_from"):
+        source = folder.source(choices["init_from"], choices.get("seed", GENERAL["seed"].default))
+        inherited, saved = source.read_record().settings, source.backbone
+    settings, width = (
+        resolve(choices, len(data.split("train")), inherited, saved),
+        data.store.width if data.store else 0,
+    )
+    return Record(settings, choices, data.encoder, width, DataSource.of(data), DataSource.of(data))
+
+
+def train_seeds(
+    folder: RunFolder,
+    seeds: Sequence[int],
+    choices: Mapping[str, Any],
+    data_path: Path | None,
+    resume: bool,
+    machine: Machine,
+) -> list[ScoredRun]:
+    """Each seed's run has its own lock, so that several jobs can share the seeds."""
+    numbers = [GENERAL["seed"].checked("seeds", seed) for seed in seeds]
+    if not numbers or len(set(numbers)) < len(numbers):
+        raise InputError(f"--seeds needs one or more different numbers, got {numbers}")
+    shared, data_path = run_on_rank0(lambda: _shared_by_seeds(folder, choices, data_path, resume))
+    try:
+        return [train_run(folder.inner(f"seed-{n}"), shared | {"seed": n}, data_path, resume, machine) for n in numbers]
+    finally:
+        with suppress(OSError):
+            folder.path.rmdir()  # only if the first seed failed before it had anything to keep
+
+
+def _shared_by_seeds(
+    folder: RunFolder, choices: Mapping[str, Any], data_path: Path | None, resume: bool
+) -> tuple[dict[str, Any], Path | None]:
+    """The choices and the data of every seed. Seeds that have yet to start take them from one that has."""
+    runs, holds_others = folder.seeds().values(), {path.name for path in folder.path.glob("*")} - {LOCK}
+    if folder.path.is_file() or folder.manifest.exists() or (holds_others and not runs):
+        raise InputError(f"{folder.path} is in use for something other than --seeds; choose another --out")
+    if runs and not resume:
+        raise InputError(f"{folder.path} already holds runs; choose another --out, or add --resume")
+    choices = {name: value for name, value in choices.items() if name != "seed"}  # a config file may hold one
+    started = [run.longer if run.longer.has_progress else run for run in runs if run.has_progress]
+    if not started:
+        return choices, data_path
+    record = started[0].read_record()
+    data = open_data(data_path) if data_path else record.data.open()
+    return record.resumed(choices, data, folder.path).given | choices, Path(data.path) if data.path else None

@@ -1,0 +1,202 @@
+"""A training run from start to finish: build, check, train, fit on val, score, report."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import fastvqa_kernels as fk
+from fastvqa.confidence.split import fitting_rows
+from fastvqa.data.collator import Collator
+from fastvqa.data.folder import VQADataset
+from fastvqa.data.identity import Identities, sample
+from fastvqa.data.question import Question, count_cut
+from fastvqa.data.vocabulary import Vocabulary
+from fastvqa.inference.batching import collator_for, over_questions
+from fastvqa.inference.trained import FitResults, TrainedModel
+from fastvqa.methods.model import VQAModel
+from fastvqa.metrics import Outcomes
+from fastvqa.models import Spec
+from fastvqa.models.layers import load_word_vectors
+from fastvqa.pipeline.finishing import finish
+from fastvqa.pipeline.opened import OpenedRun, check_boxes
+from fastvqa.pipeline.warm_start import WarmStart
+from fastvqa.run.record import Record
+from fastvqa.run.run_folder import RunFolder
+from fastvqa.training import loop
+from fastvqa.training.batches import input_dtype, step_memory
+from fastvqa.training.best_epoch import BestEpoch
+from fastvqa.training.checkpoint import Checkpointer, Progress
+from fastvqa.training.choice import choose_step, describe
+from fastvqa.training.first_batch import plain_pytorch
+from fastvqa.training.logs import tensorboard
+from fastvqa.training.sampler import BatchSampler
+from fastvqa.training.step import EagerStep
+from fastvqa.utils.console import log
+from fastvqa.utils.device import DTYPES, choose_precision
+from fastvqa.utils.distributed import run_on_rank0, world_size
+from fastvqa.utils.errors import InputError
+
+_WATCHED = 5000  # val questions behind the accuracy curve
+
+
+class Machine(NamedTuple):
+    """What may differ each time that a run is resumed."""
+
+    device: torch.device
+    compiled: bool | None = None
+    save_every: float = 300
+
+
+def complete(folder: RunFolder, record: Record, data: VQADataset, machine: Machine) -> None:
+    """Does whatever `folder` still lacks."""
+    with ExitStack() as rest_of_run:
+        if not folder.model.exists():
+            if folder.metrics.exists() and not folder.checkpoint.exists():
+                raise InputError(
+                    f"{folder.model} is missing, and there is no {folder.checkpoint.name} to rebuild it from"
+                )
+            _Training(folder, record, data, machine).run(rest_of_run)
+        finish(folder, data, machine.device)
+
+
+class _Training:
+    """Takes a folder from nothing, or from its checkpoint, to its saved model."""
+
+    def __init__(self, folder: RunFolder, record: Record, data: VQADataset, machine: Machine) -> None:
+        self.folder, self.record, self.data, self.machine = folder, record, data, machine
+        self.settings, self.is_resumed = record.settings, folder.checkpoint.exists()
+        self.train, self.val = data.train_and_val(self.settings.holdout)
+        self.seen = Identities.of(self.train, data.store).union()
+        self.vocabulary, self.model = self._stored_model() if self.is_resumed else self._new_model()
+        self.model.to(machine.device)
+
+    def _build(self, vocabulary: Vocabulary, saved: Path | None) -> VQAModel:
+        spec = Spec(self.settings, vocabulary.words, self.record.region_width, saved)
+        return VQAModel(spec, vocabulary.counts(self.train), self.record.shares_frozen)
+
+    def _stored_model(self) -> tuple[Vocabulary, VQAModel]:
+        """Of the right shape for the checkpoint, and with the frozen weights that the checkpoint leaves out."""
+        vocabulary = self.folder.read_vocabulary()
+        model = self._build(vocabulary, self.folder.backbone if self.settings.init_from else None)
+        if self.record.frozen_digest and self.record.frozen_digest != model.backbone.frozen_digest():
+            name = getattr(self.settings, "weights", "") or self.settings.backbone
+            raise InputError(f"{self.folder.path} cannot be resumed: the frozen weights of {name} have changed")
+        self.seen = self.seen.union(self.folder.read_seen() or self.seen)
+        return vocabulary, model
+
+    def _new_model(self) -> tuple[Vocabulary, VQAModel]:
+        settings, data = self.settings, self.data
+        vocabulary = Vocabulary.build(self.train, data.openings, settings.min_answer_count)
+        start = WarmStart(self.folder.source(settings.init_from, settings.seed), data) if settings.init_from else None
+        if start:
+            self.seen = start.seen_with(self.seen, Identities.of(self.val, data.store))
+            vocabulary, self.record = start.extend(vocabulary), start.descendant(self.record)
+        model = self._build(vocabulary, start.folder.backbone if start else None)
+        if getattr(settings, "word_vectors", "") and (not start or "word_vectors" in self.record.given):
+            load_word_vectors(model, Path(settings.word_vectors), vocabulary.words)
+        if start:
+            start.copy_into(model)
+        else:
+            self.record = replace(self.record, frozen_digest=model.backbone.frozen_digest())
+        if settings.rank > (full := max(min(head.weight.shape) for head in model.heads())):
+            raise InputError(f"--rank {settings.rank} is above the last layer's full rank of {full}")
+        if model.backbone.reads_boxes:
+            check_boxes(settings.backbone, data)
+        return vocabulary, model
+
+    def run(self, rest_of_run: ExitStack) -> None:
+        self._describe_data()
+        results = self._train(rest_of_run)
+        self.model.zero_grad()
+
+        def fit_on_val() -> None:
+            trained = TrainedModel(self.record, self.vocabulary, self.model, results)
+            OpenedRun(trained, self.data).fit("val", self.settings.factorise, scratch=self.folder.path)
+            trained.save(self.folder)
+
+        run_on_rank0(fit_on_val)
+
+    def _describe_data(self) -> None:
+        held, most_words = "" if "val" in self.data.sizes else ", held out by image", self.settings.max_words
+        log(
+            f"{self.data.name} data: {len(self.train):,} training questions, {len(self.val):,} for val{held}, "
+            f"{len(self.vocabulary.answers):,} answers"
+        )
+        if cut := count_cut(self.train, most_words):
+            log(
+                f"{cut:,} of {len(self.train):,} training questions have more than {most_words} words, "
+                "and are cut short; --max-words keeps more"
+            )
+
+    def _collator(self, questions: Sequence[Question], dtype: torch.dtype) -> Collator:
+        store = self.data.store
+        return collator_for(self.model, self.vocabulary, questions, store, dtype, step_memory(self.model, store))
+
+    def _train(self, rest_of_run: ExitStack) -> FitResults:
+        model, settings = self.model, self.settings
+        precision = choose_precision(settings.precision, model.device)
+        sampler = BatchSampler(self._collator(self.train, input_dtype(model, DTYPES[precision])), settings)
+        if not settings.init_from:  # the source's weights go with the source's buffers
+            for member in model.members:
+                member.backbone.fit_inputs(sampler.collator)
+        step, backend = choose_step(model, sampler, DTYPES[precision], self.machine.compiled)
+        if backend != fk.backend_for(model.counts):  # kernels that failed the check must not evaluate either
+            rest_of_run.enter_context(plain_pytorch())
+        log(
+            f"{settings.method} on {settings.backbone}, preset {settings.preset}; back end {backend}, {precision}, "
+            f"{describe(step)} step{', compiled' * step.compiled}"
+            + (f", {world_size()} processes" if world_size() > 1 else "")
+        )
+        with closing(step):
+            progress, kept_epoch = self._epochs(step)
+        training = {
+            "backend": backend,
+            "precision": precision,
+            "step": describe(step),
+            "kept_epoch": kept_epoch,
+            "steps": progress.step,
+            "skipped_steps": progress.step - progress.updates,
+            "train_seconds": progress.seconds,
+        }
+        return FitResults(training, progress.history)
+
+    def _epochs(self, step: EagerStep) -> tuple[Progress, int]:
+        """Also returns the epoch whose weights the model is left with."""
+        folder, keeps_best = self.folder, self.settings.keep == "best"
+        # Only the fitting part of val may choose an epoch, since the rest tests the thresholds of risk.
+        val = list(compress(self.val, fitting_rows(self.val))) if keeps_best else self.val
+        watched = self._collator(sample(val, _WATCHED), torch.float32)
+        with Checkpointer(folder.checkpoint, step) as checkpointer:
+            progress = checkpointer.load() if self.is_resumed else Progress()
+            if self.is_resumed:
+                log(f"resuming at step {progress.step:,} of {step.optimiser.steps:,}")
+            run_on_rank0(self._start_folder)
+            best = BestEpoch(self.model, folder.best, len(watched.questions))
+
+            def validate() -> float:
+                accuracy = self._accuracy(watched)
+                if keeps_best:
+                    best.offer(len(progress.history) + 1, accuracy)
+                return accuracy
+
+            with tensorboard(folder.tensorboard, progress.history) as log_epoch:
+                loop.train(step, progress, checkpointer, self.machine.save_every, validate, log_epoch)
+        return progress, best.restore() if keeps_best else self.settings.epochs
+
+    def _start_folder(self) -> None:
+        if not self.is_resumed:
+            self.folder.best.unlink(missing_ok=True)
+        self.folder.start(self.record, self.vocabulary, self.seen)
+        if self.settings.init_from:  # so that resuming does not need the source
+            self.model.backbone.save(self.folder.backbone)
+
+    def _accuracy(self, collator: Collator) -> float:
+        model = self.model
+        (classes,) = over_questions(model, collator, lambda _, __, x: [model.log_probabilities(x).argmax(1)])
+        answers = [self.vocabulary.answers[index] for index in classes.tolist()]
+        return float(Outcomes.of(collator.questions, answers, None).score.mean())

@@ -1,0 +1,128 @@
+"""Every table of figures, for the terminal and for the pages. Each is a choice of columns from the same rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastvqa.metrics import COSTS, RISKS
+from fastvqa.report.comparison import LEVEL, Row, Spread, rows_of
+from fastvqa.utils.console import Table
+
+Metrics = dict[str, Any]  # as in metrics.json
+_ERRORS = {"ECE": "ece", "OC": "oc", "AUC": "auc"}
+
+
+def percent(value: float | None) -> str:
+    return "" if value is None else f"{100 * value:.2f}"
+
+
+def _cell(figure: Spread | None, path: str) -> str:
+    numbers = [number for number in figure or () if number is not None]
+    if path == "questions":
+        return "".join(f"{number:,.0f}" for number in numbers[:1])
+    is_fraction = path.removeprefix("uncalibrated/") in ("ece", "oc")
+    return " ± ".join(f"{number:.3f}" if is_fraction else percent(number) for number in numbers)
+
+
+def _figures(rows: Sequence[Row], paths: Mapping[str, str]) -> dict[str, list[str]]:
+    return {heading: [_cell(row.metrics.get(path), path) for row in rows] for heading, path in paths.items()}
+
+
+def _table(columns: Mapping[str, Sequence[str]], labels: int = 1) -> Table:
+    """Columns that nobody fills are left out."""
+    filled = {heading: column for heading, column in columns.items() if any(column)}
+    return Table(list(filled), list(zip(*filled.values(), strict=True)), labels)
+
+
+def _types(rows: Sequence[Row], kind: str) -> dict[str, str]:
+    prefix = f"by_{kind}_type/"
+    paths = sorted({path for row in rows for path in row.metrics if path.startswith(prefix)})
+    return {path.removeprefix(prefix): path for path in paths}
+
+
+def _few_answer_types(rows: Sequence[Row]) -> dict[str, str]:
+    types = _types(rows, "answer")
+    return {f"({name})": path for name, path in types.items() if 1 < len(types) <= 4}
+
+
+def summary(rows: Sequence[Row], label: str = "split") -> Table:
+    paths = {"questions": "questions", "accuracy": "accuracy"} | _few_answer_types(rows)
+    paths |= {"confidence": "mean_confidence"} | _ERRORS
+    paths |= {f"C@{risk:.0%}": f"coverage/{risk}" for risk in RISKS} | {f"Φ{cost}": f"phi/{cost}" for cost in COSTS}
+    return _table({label: [row.split_label for row in rows]} | _figures(rows, paths))
+
+
+def comparison(rows: Sequence[Row]) -> Table:
+    intervals = [[100 * number for number in row.difference or ()] for row in rows]
+    columns = {
+        "split": [row.split_label for row in rows],
+        "run": [row.label for row in rows],
+        "seeds": [str(len(row.seeds)) for row in rows],
+        **_figures(rows, {"accuracy": "accuracy"}),
+        f"difference [{LEVEL:.0%}]": ["{:+.2f} [{:+.2f}, {:+.2f}]".format(*ends) if ends else "" for ends in intervals],
+    }
+    answered = {f"answered at {risk:.0%}": f"at_risk/{risk}/coverage" for risk in (0.1, 0.2)}
+    return _table(columns | _figures(rows, _few_answer_types(rows) | _ERRORS | answered), labels=2)
+
+
+def by_type(rows: Sequence[Row], kind: str) -> Table:
+    """The accuracy on each type of answer or of question, with a column for each row."""
+    lines = [[name, *cells] for name, cells in _figures(rows, _types(rows, kind)).items()]
+    return Table([f"{kind} type", *(row.label or row.split_label for row in rows)], lines)
+
+
+def before_and_after(rows: Sequence[Row]) -> Table:
+    """Each split's confidence before calibration and after it."""
+    paths = {"accuracy": "accuracy"}
+    for name, path in {"confidence": "mean_confidence", "ECE": "ece", "AUC": "auc"}.items():
+        paths |= {f"{name} before": f"uncalibrated/{path}", f"{name} after": path}
+    return _table({"split": [row.split_label for row in rows]} | _figures(rows, paths))
+
+
+def promises(bound: Metrics, splits: dict[str, Metrics]) -> Table:
+    """What val promises at each risk, and what each split that was not fitted then shows."""
+    columns = [(name, key) for name, split in splits.items() if not split["fitted"] for key in ("coverage", "risk")]
+    lines = []
+    for risk, promise in bound["promises"].items():
+        shares = [promise["coverage"], *(splits[name]["at_risk"][risk][key] for name, key in columns)]
+        needed, is_promised = promise["questions_needed"], promise["threshold"] is not None
+        refusal = f"no: takes about {needed:,} questions" if needed else "no: the model errs too often"
+        cells = [percent(share) if is_promised else "" for share in shares]
+        lines.append([f"{100 * float(risk):g}%", "yes" if is_promised else refusal, *cells])
+    return Table(["risk", "promised", "coverage", *(f"{name} {key}" for name, key in columns)], lines, labels=2)
+
+
+def promise_note(bound: Metrics) -> str:
+    first, *others = bound["promises"].values()
+    if not others:
+        return first["explanation"]
+    if bound["lowest"] == 1:
+        return "Val supports no promise of risk."
+    return (
+        f"The lowest risk that val supports is {100 * bound['lowest']:g}%. Each promise is {bound['certainty']:.0%} "
+        "certain, and holds only for questions like val's: a shifted split has none."
+    )
+
+
+def describe(run: Metrics) -> str:
+    name = run["method"]
+    if "members" in run:
+        rank = f"rank {run['rank']}" if run["rank"] else "not factorised"
+        name += f" ({run['members']} × {run['member']}, {rank})"
+    prior = {"train": "", "uniform": ", uniform prior", "estimate": ", estimated prior (transductive)"}[run["prior"]]
+    return f"{name} on {run['data']} data, calibration {run['calibration']}{prior}"
+
+
+def run_text(name: object, run: Metrics, with_types: bool = False) -> str:
+    skipped = f" ({run['skipped_steps']:,} skipped as not finite)" if run["skipped_steps"] else ""
+    steps = f"{run['steps']:,} steps{skipped} in {run['train_seconds']:.1f} s on back end {run['backend']}"
+    return f"{name}: {describe(run)}\n  {steps}\n{splits_text(run['splits'], 'split', with_types)}"
+
+
+def splits_text(splits: dict[str, Metrics], label: str, with_types: bool) -> str:
+    rows = rows_of(splits)
+    tables = [summary(rows, label), *(by_type(rows, kind) for kind in ("answer", "question") if with_types)]
+    return "\n".join(f"\n{table}" for table in tables if table.lines)
+
+
+def confidence_text(bound: Metrics, splits: dict[str, Metrics]) -> str:
+    return f"\n{before_and_after(rows_of(splits))}\n\n{promises(bound, splits)}\n\n{promise_note(bound)}"

@@ -1,0 +1,1 @@
+"""What a run stores, and opening stored runs and data."""

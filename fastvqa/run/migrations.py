@@ -1,0 +1,83 @@
+"""Turns what any release stored into today's format, in memory. No other module knows of the earlier formats.
+
+The questions and the index of images need nothing: what they lack has a default that says what it meant.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastvqa.data.folder import VQADataset
+from fastvqa.data.identity import checksum
+from fastvqa.data.synthetic import NAME
+from fastvqa.plugins import known_settings, used_settings
+from fastvqa.settings import ENSEMBLE, Settings, checked
+from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import read_notes
+
+Stored = dict[str, Any]
+
+# How runs behaved before these built-in settings existed, where that is not their default under `paper`.
+_EARLIER = {
+    "cache_outputs": False,
+    "clip_cosine_head": True,
+    "fusion": False,
+    "joint_width": 0,
+    "keep_aspect": False,
+    "kl_gradient": False,
+    "pooling": "pooler",
+    "vision_tower": False,
+}
+
+
+def data_manifest(stored: Stored) -> Stored:
+    """Also serves run.json, whose record of the encoder is the data's."""
+    is_from_pictures = stored["encoder"] and stored["encoder"]["kind"] == "model"
+    return (
+        stored | {"encoder": {"grid": "0", "white": "power of two"} | stored["encoder"]} if is_from_pictures else stored
+    )
+
+
+def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None], VQADataset]) -> Stored:
+    if stored["format"] >= 3:
+        return stored
+    manifest = dict(data_manifest(stored))
+    data = {key: manifest.pop(f"data_{key}") for key in ("name", "path", "fingerprint")}
+    data["fingerprint"] = data["fingerprint"] if data["path"] else NAME
+    manifest |= {"data": data, "calibration_data": data}
+    fitted = read_notes(model)["fitted"] if model.exists() else {}
+    if other := fitted.get("recalibration"):  # whose data was known only by the checksum of that split
+        manifest |= {"calibration_split": other.pop("split"), "calibration_data": data | other}
+        if other["path"] != data["path"]:
+            manifest["calibration_data"]["fingerprint"] = ""
+            with suppress(InputError):
+                found = open_data(other["path"] and Path(other["path"]))
+                if checksum(found.split(manifest["calibration_split"])) == fitted["val"]:
+                    manifest["calibration_data"]["fingerprint"] = found.fingerprint
+    return manifest
+
+
+def settings(stored: Mapping[str, Any], saved: Path) -> Settings:
+    """One that the run lacks gets the value from before that setting existed."""
+    used, built_in = ENSEMBLE | used_settings(_EARLIER | dict(stored), saved), known_settings({})
+    values = {name: setting.default if setting.earlier is None else setting.earlier for name, setting in used.items()}
+    values |= {name: value for name, value in _EARLIER.items() if used.get(name) is built_in[name]}
+    return Settings(**values | checked(stored, known_settings(stored) | used))
+
+
+def model_notes(stored: Stored) -> Stored:
+    fitted = {name: value for name, value in stored["fitted"].items() if name not in ("frontier", "recalibration")}
+    if "frontier" in stored["fitted"]:  # format 1 tested no thresholds, and chose the rank on all of val
+        fitted["risk"] = None
+        if len(fitted["trials"]) > 2:  # a fixed rank was tried beside the full one alone
+            fitted["rank_chosen_on"] = fitted["val"], len(fitted["trials"])
+    return {"correctness": None} | stored | {"fitted": fitted}
+
+
+def optimiser_state(stored: dict[str, Tensor], wanted: Iterable[str]) -> dict[str, Tensor]:
+    """torch's AdamW, which once trained some backbones, kept no moments for a parameter that had no gradient."""
+    return {name: torch.zeros(()) for name in wanted if "exp_avg" in name} | stored

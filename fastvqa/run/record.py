@@ -1,0 +1,78 @@
+"""What run.json says. The fields are keys of the stored format."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from fastvqa.data.folder import VQADataset
+from fastvqa.run.opening import open_data
+from fastvqa.settings import Settings, flag
+from fastvqa.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class DataSource:
+    name: str
+    path: str | None  # None for the synthetic task
+    fingerprint: str
+
+    @classmethod
+    def of(cls, data: VQADataset) -> Self:
+        return cls(data.name, data.path, data.fingerprint)
+
+    def open(self) -> VQADataset:
+        """Refuses other data that has taken its place."""
+        if self.path and not Path(self.path).is_dir():
+            raise InputError(f"the run's data is no longer at {self.path}; give its new place with --data")
+        data = open_data(Path(self.path) if self.path else None)
+        if data.fingerprint != self.fingerprint:
+            raise InputError(f"the data in {self.path} has changed since the run used it; name the data with --data")
+        return data
+
+
+@dataclass(frozen=True)
+class Record:
+    settings: Settings
+    given: dict[str, Any]  # the settings that the user chose
+    encoder: dict[str, str] | None
+    region_width: int
+    data: DataSource  # on which it was trained
+    calibration_data: DataSource  # on which it was last calibrated and scored
+    calibration_split: str = "val"
+    earlier_epochs: Sequence[int] = ()  # the lengths that it had before it was given more
+    source_recipe: str = ""  # that of the run from whose weights it started
+    frozen_digest: str = ""  # of the weights that it loads by name and does not train
+    shares_frozen: bool = True  # whether its members have one frozen backbone between them
+
+    @property
+    def recipe(self) -> str:
+        """The same for two runs that differ only in their seed."""
+        settings, datas = vars(self.settings) | {"seed": 0}, (self.data.fingerprint, self.calibration_data.fingerprint)
+        past = self.calibration_split, self.earlier_epochs, self.source_recipe, self.frozen_digest
+        return hashlib.sha256(json.dumps([settings, datas, past], sort_keys=True).encode()).hexdigest()
+
+    def with_choices(self, choices: Mapping[str, Any]) -> Self:
+        return replace(self, settings=self.settings.replace(**choices), given=self.given | dict(choices))
+
+    def resumed(self, choices: Mapping[str, Any], data: VQADataset, folder: Path) -> Self:
+        """More epochs, and a new place for the same data, are the only changes that a run can take."""
+        changes = [
+            f"{flag(name)} was {getattr(self.settings, name, 'not a setting of this run')} and is now {value}"
+            for name, value in choices.items()
+            if value != getattr(self.settings, name, None) and not (name == "epochs" and value > self.settings.epochs)
+        ]
+        if data.fingerprint != self.data.fingerprint:
+            before, now = self.data.path or self.data.name, data.path or data.name
+            changes.append(
+                f"the data in {now} has changed" if before == now else f"--data was {before} and is now {now}"
+            )
+        if changes:
+            raise InputError(f"{folder} cannot be resumed: {'; '.join(changes)}")
+        record = replace(self, data=DataSource.of(data), calibration_data=DataSource.of(data))
+        if choices.get("epochs", 0) <= self.settings.epochs:
+            return record
+        record = replace(record, earlier_epochs=[*self.earlier_epochs, self.settings.epochs])
+        return record.with_choices({"epochs": choices["epochs"]})
