@@ -16,7 +16,7 @@ from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.pipeline.preparation import prepare
 from fastvqa.pipeline.recalibration import recalibrate
 from fastvqa.pipeline.starting import train_run, train_seeds
-from fastvqa.pipeline.training_run import Machine
+from fastvqa.pipeline.training_run import Execution
 from fastvqa.pipeline.variants import Subset, Variant, describe_variant, variants, vary
 from fastvqa.plugins import ROLES, checked_choices
 from fastvqa.report.comparison import Row, ScoredRun, compare
@@ -71,15 +71,15 @@ def train(
 
     Every setting is a keyword, as in `method="glen", batch_size=32`. With `seeds`, `out` gets one run for each.
     """
-    choices, machine = checked_choices(settings, _path(config)), Machine(choose_device(device), compile, save_every)
+    choices, execution = checked_choices(settings, _path(config)), Execution(choose_device(device), compile, save_every)
     if seeds is not None and "seed" in settings:
         raise InputError("give either --seed or --seeds")
-    with joined(machine.device):
+    with joined(execution.device):
         path = out or run_on_rank0(lambda: RunFolder.default_path(choices.get("method"), resume))
         folder = RunFolder(path, trusted=[choices.get(role) for role in ROLES])
         if seeds is None:
-            return Results([train_run(folder, choices, _path(data), resume, machine)])
-        return Results(train_seeds(folder, seeds, choices, _path(data), resume, machine))
+            return Results([train_run(folder, choices, _path(data), resume, execution)])
+        return Results(train_seeds(folder, seeds, choices, _path(data), resume, execution))
 
 
 def calibrate(

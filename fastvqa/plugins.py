@@ -132,7 +132,7 @@ def _inherited(source: Settings, choices: Mapping[str, Any], saved: Path | None)
     if choices.get("backbone", source.backbone) != source.backbone:
         raise InputError(f"--init-from is a run of {source.backbone}, so --backbone cannot be {choices['backbone']}")
     merged = vars(source) | dict(choices)
-    names = used_settings(merged, saved).keys() - GENERAL.keys()
+    names = used_settings(merged, saved).keys() - GENERAL.keys() - {"kl_gradient"}  # which shapes no weight
     if class_names(merged).member_method != source.member_method:
         names &= used_settings(merged | {"member": "baseline", "method": ENSEMBLE_METHOD}, saved).keys()
     if not source.is_ensemble:

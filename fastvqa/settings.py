@@ -202,22 +202,22 @@ def checked(values: Mapping[str, Any], declared: Mapping[str, Setting]) -> dict[
 
 def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
     """`upper` over `lower`, less what it leaves without a use. So one config file serves a method and its baselines."""
-    void: set[str] = set()
+    unused: set[str] = set()
     if upper.get("method", ENSEMBLE_METHOD).lower() != ENSEMBLE_METHOD:
-        void |= ENSEMBLE.keys()
+        unused |= ENSEMBLE.keys()
     for name, weighting in _STRENGTHS.items():
         count = len(lower.get(name, ()))
         if upper.get("weighting", weighting) != weighting or upper.get("members", count) != count:
-            void.add(name)
+            unused.add(name)
         if upper.get(name):
-            void |= {"members", "weighting", *_STRENGTHS}
+            unused |= {"members", "weighting", *_STRENGTHS}
     if upper.get("factorise") is False or upper.keys() & {"rank", "rank_ratio"}:
-        void |= {"rank", "rank_ratio", "factorise"}
+        unused |= {"rank", "rank_ratio", "factorise"}
     if upper.get("schedule", "steps") != "steps":
-        void.add("decay_at")
+        unused.add("decay_at")
     if "alpha" in upper:
-        void.add("raise_alpha")
-    return {name: value for name, value in lower.items() if name not in void} | dict(upper)
+        unused.add("raise_alpha")
+    return {name: value for name, value in lower.items() if name not in unused} | dict(upper)
 
 
 def check_together(settings: Settings) -> None:

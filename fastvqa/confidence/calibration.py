@@ -23,7 +23,8 @@ from fastvqa.utils.errors import InputError
 class Origin(NamedTuple):
     """How val stands to the training questions."""
 
-    held_out_of: Sequence[Question] = ()  # the training questions, if val was cut from among them and so is like them
+    train: Sequence[Question] = ()  # if they are at hand
+    is_held_out: bool = False  # whether it was cut from among them, and so is like them
     may_be_shifted: bool = False  # whether it is any other than the run's own val
 
 
@@ -167,7 +168,9 @@ class Correctness(Calibration):
         correct, known = val.outcomes(classes).correct, val.known.cpu().numpy()
         unanswerable, answer_count = (val.target[:, 0] < 0).cpu().numpy(), len(val.vocabulary.answers)
         least_count = val.model.settings.min_answer_count
-        importance = importance_weights(unanswerable, origin.held_out_of, val.vocabulary, least_count)
+        importance = importance_weights(
+            unanswerable, origin.train if origin.is_held_out else (), val.vocabulary, least_count
+        )
         answers = one_hot(classes.numpy()[known], answer_count) if origin.may_be_shifted else None
         fitting = fitting_rows(val.questions)[known]
         self.logistic = CorrectnessModel.fit(log_odds[known], correct[known], fitting, importance[known], answers)

@@ -33,24 +33,40 @@ def picture_identity(picture: Path | NDArray[Any]) -> str:
 
 
 class Identities(NamedTuple):
-    """A number for each question's picture, for its group and for itself. A run keeps those that it has seen."""
+    """Numbers that stand for each question's picture, its group and itself. A run keeps those that it has seen.
 
-    pictures: Numbers
-    groups: Numbers
-    questions: Numbers
+    A picture has a second number, from its features, which finds it in data whose files can no longer be hashed.
+    """
+
+    pictures: Numbers  # [N, 2]
+    groups: Numbers  # [N]
+    questions: Numbers  # [N, 2]
 
     @classmethod
     def of(cls, questions: Sequence[Question], store: "FeatureStore | None") -> "Identities":
         """Without a `store`, a picture is known only by its name."""
-        words = cache(lambda text: " ".join(words_of(text)))
-        pictures = [store.identity(q.image) if store else q.cluster or q.image for q in questions]
-        asked = [f"{picture} {words(q.text)}" for picture, q in zip(pictures, questions, strict=True)]
-        return cls(_numbers(pictures), _numbers([q.group for q in questions]), _numbers(asked))
+        marks, words = cache(store.marks if store else lambda name: (name, name)), cache(normal_words)
+        pictures = [marks(q.image if store else q.cluster or q.image) for q in questions]
+        asked = [f"{mark} {words(q.text)}" for pair, q in zip(pictures, questions, strict=True) for mark in pair]
+        picture_numbers = _numbers([mark for pair in pictures for mark in pair])
+        return cls(
+            picture_numbers.reshape(-1, 2), _numbers([q.group for q in questions]), _numbers(asked).reshape(-1, 2)
+        )
 
     def union(self, *others: "Identities") -> "Identities":
-        """Each number once."""
+        """Each number once, in flat arrays."""
         columns = zip(self, *others, strict=True)
-        return Identities(*(np.setdiff1d(np.concatenate(column), _NOTHING) for column in columns))
+        return Identities(*(np.setdiff1d(np.concatenate(column, axis=None), _NOTHING) for column in columns))
+
+    def repeat_a_question(self, seen: "Identities") -> NDArray[np.bool_]:
+        return np.asarray(np.isin(self.questions, seen.questions).any(1))
+
+    def repeat_a_picture(self, seen: "Identities") -> NDArray[np.bool_]:
+        return (np.isin(self.pictures, seen.pictures) & (self.pictures != _NOTHING)).any(1)
+
+
+def normal_words(text: str) -> str:
+    return " ".join(words_of(text))
 
 
 def _numbers(texts: Sequence[str]) -> Numbers:
@@ -72,8 +88,9 @@ class Overlap(NamedTuple):
 
     @classmethod
     def of(cls, split: Identities, train: Identities) -> "Overlap":
-        pictures, repeated = split.union().pictures, np.isin(split.questions, train.questions)
-        return cls(int(np.isin(pictures, train.pictures).sum()), len(pictures), int(repeated.sum()), len(repeated))
+        pictures, repeated = split.pictures[:, 0], split.repeat_a_question(train)
+        shared, distinct = np.unique(pictures[split.repeat_a_picture(train)]), np.setdiff1d(pictures, _NOTHING)
+        return cls(len(shared), len(distinct), int(repeated.sum()), len(repeated))
 
     def __str__(self) -> str:
         questions = f"{self.questions:,} of its {self.of_questions:,} questions"

@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     size: Sequence[int] | None
     path: str | None
     crc32: int  # of the features and the boxes
-    identity: str = ""  # if empty, it is found when it is first needed
+    identity: str = ""
 
 
 def as_stored(image: Regions, where: str, width: int | None) -> tuple[NDArray[np.float16], NDArray[np.float32]]:
@@ -88,7 +88,7 @@ class FeatureStore:
     @classmethod
     def in_memory(cls, images: Sequence[Regions], where: str, width: int | None = None) -> Self:
         arrays = [as_stored(image, where, width) for image in images]
-        entries = [Entry(i.key, len(i.features), i.features.shape[1], i.size, i.path, crc32=0) for i in images]
+        entries = [_entry(image, *pair) for image, pair in zip(images, arrays, strict=True)]
         return cls(entries, arrays=arrays)
 
     @classmethod
@@ -146,17 +146,21 @@ class FeatureStore:
         sample = range(0, len(self.entries), -(-len(self.entries) // 16))
         return any((boxes != _WHOLE).any() for _, boxes in self.read(sample))
 
-    def identity(self, key: str) -> str:
+    def marks(self, key: str) -> tuple[str, str]:
+        """An image's identity, and what its features say of it, which also stands in for an identity that is lost."""
         row = self.rows[key]
-        if not (entry := self.entries[row]).identity:
-            has_file = entry.path and os.path.isfile(entry.path)
-            identity = picture_identity(Path(str(entry.path)) if has_file else next(self.read([row]))[0])
-            self.entries[row] = entry._replace(identity=identity)
-        return self.entries[row].identity
+        if not (entry := self.entries[row]).identity and entry.path and os.path.isfile(entry.path):
+            self.entries[row] = entry = entry._replace(identity=picture_identity(Path(entry.path)))
+        by_features = f"{entry.regions} {entry.crc32}"
+        return entry.identity or by_features, by_features
 
 
 def _crc32(features: NDArray[Any], boxes: NDArray[Any]) -> int:
     return zlib.crc32(boxes.data, zlib.crc32(features.data))
+
+
+def _entry(image: Regions, features: NDArray[Any], boxes: NDArray[Any]) -> Entry:
+    return Entry(image.key, len(features), features.shape[1], image.size, image.path, _crc32(features, boxes))
 
 
 class StoreWriter(ExitStack):
@@ -189,8 +193,7 @@ class StoreWriter(ExitStack):
     def add(self, image: Regions, where: str) -> None:
         features, boxes = as_stored(image, where, self.width)
         identity = picture_identity(self.folder / image.path if image.path else features)
-        entry = Entry(image.key, len(features), features.shape[1], image.size, image.path, _crc32(features, boxes))
-        self.append(entry._replace(identity=identity), features, boxes)
+        self.append(_entry(image, features, boxes)._replace(identity=identity), features, boxes)
 
     def append(self, entry: Entry, features: NDArray[np.float16], boxes: NDArray[np.float32]) -> None:
         line = json.dumps(entry._asdict()).encode() + b"\n"

@@ -62,19 +62,20 @@ class TrainedModel:
         val: Sequence[Question],
         store: FeatureStore | None,
         origin: Origin,
-        factorise_beside: Sequence[Question] | None = None,
+        *,
+        factorise: bool = False,
         scratch: Path | None = None,
     ) -> None:
-        """Fits the confidence and the thresholds. Given the training questions, if any, it first chooses the rank."""
+        """Fits the confidence and the thresholds. With `factorise`, it first chooses the rank."""
         model, fitted = self.model, self.fitted
         reseed(model.settings.seed, model.device)
         self.scorer, fitted.val = Scorer(model), checksum(val)
         with encode(model, self.vocabulary, val, store, scratch) as encoded:
-            if factorise_beside is not None:
+            if factorise:
                 if not isinstance(model.heads()[0], fk.LowRankHead):
                     self.dense_heads = {name: t for name, t in named_tensors(self.scorer).items() if _HEADS in name}
                 is_fixed = model.settings.rank or model.settings.rank_ratio
-                probes = probe_questions(factorise_beside) if store and not is_fixed else []
+                probes = probe_questions(origin.train) if store and not is_fixed else []
                 with encode(model, self.vocabulary, probes, store, scratch) if probes else nullcontext() as asked:
                     fitted.rank, fitted.trials = choose_rank(encoded, asked)
             outcomes = Predictions(self.vocabulary.answers, self.scorer.fit(encoded, origin)).outcomes(

@@ -31,7 +31,7 @@ def finish(folder: RunFolder, data: VQADataset, device: torch.device) -> None:
     scored = ScoredRun(folder.path, run.trained.record, run.metrics(outcomes), outcomes, fitted.history)
 
     def write() -> None:
-        seen = folder.read_seen()
+        seen = folder.read_seen(data)
         details = {name: _details(run, split, seen) for name, split in outcomes.items()}
         write_report(folder.report, scored, details, fitted.trials)
         write_json(folder.metrics, scored.metrics)

@@ -6,23 +6,24 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fastvqa.data.folder import VQADataset
-from fastvqa.pipeline.training_run import Machine, complete
+from fastvqa.pipeline.training_run import Execution, complete
 from fastvqa.run.record import Record
 from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.console import log
 from fastvqa.utils.distributed import rank, run_on_rank0
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import atomically, built_aside, remove
+from fastvqa.utils.files import atomically, built_aside, read_tensors, remove
 
 
-def train_further(folder: RunFolder, record: Record, data: VQADataset, machine: Machine) -> None:
+def train_further(folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:
     longer = folder.longer
     run_on_rank0(lambda: _begin(folder, record))
     try:
-        complete(longer, record, data, machine)
+        complete(longer, record, data, execution)
     except BaseException:
-        if rank() == 0 and not longer.model.exists() and filecmp.cmp(longer.checkpoint, folder.checkpoint):
-            remove(longer.path)  # which has no work of its own to keep
+        is_a_copy = rank() == 0 and folder.checkpoint.exists() and filecmp.cmp(longer.checkpoint, folder.checkpoint)
+        if is_a_copy and not longer.model.exists():
+            remove(longer.path)
         raise
     run_on_rank0(lambda: _take_over(folder))
 
@@ -46,6 +47,7 @@ def _begin(folder: RunFolder, record: Record) -> None:
                 f"{folder.path} has no {folder.checkpoint.name} to go on from; "
                 f"`--init-from {folder.path}` starts a new run from its weights"
             )
+        read_tensors(folder.checkpoint)  # so that damage is found under its own name
         remove(longer.path)
         with built_aside(longer.path) as draft:
             _copy([folder.vocabulary, folder.seen, folder.backbone, folder.best, folder.checkpoint], draft)
@@ -61,6 +63,7 @@ def _take_over(folder: RunFolder) -> None:
         with built_aside(earlier) as draft:
             _copy((path for path in folder.parts() if path not in (folder.checkpoint, folder.best)), draft)
         log(f"the model that was finished before stays in {earlier}")
-    remove(folder.metrics, folder.longer.path.with_suffix(".done"))
+    spent = folder.path / "more-epochs.spent"  # a rename is at once, so a half-deleted folder is never resumed
+    remove(folder.metrics, spent)
     _copy(reversed(folder.longer.parts()), folder.path)
-    remove(folder.longer.path.rename(folder.longer.path.with_suffix(".done")))  # so that half of it is never resumed
+    remove(folder.longer.path.rename(spent))

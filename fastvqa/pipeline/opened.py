@@ -74,8 +74,8 @@ class OpenedRun:
     def fit(self, split: str, factorise: bool = False, scratch: Path | None = None) -> None:
         """Fits the model's confidence and thresholds afresh, and with `factorise` its rank."""
         is_own_val, train = self.is_own_data and split == "val", self._own_splits.get("train", [])
-        origin = Origin(held_out_of=train if is_own_val and self.holds_out else (), may_be_shifted=not is_own_val)
-        self.trained.fit(self.answered_split(split), self.store, origin, train if factorise else None, scratch)
+        origin = Origin(train, is_held_out=is_own_val and self.holds_out, may_be_shifted=not is_own_val)
+        self.trained.fit(self.answered_split(split), self.store, origin, factorise=factorise, scratch=scratch)
 
     def outcomes(
         self, names: Sequence[str] = (), prior: str = "train", mixture: Sequence[str] | None = None

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from fastvqa.data.identity import Identities
@@ -34,7 +33,8 @@ def recalibrate(
         raise InputError(f"{folder.path} holds several seeds; calibrate each on its own, such as {seeds[0].path}")
     with built_aside(out) as draft:
         trained = TrainedModel.load(folder, device, dense=rank is not None)
-        run, seen, new = OpenedRun(trained, data_path), folder.read_seen(), RunFolder(draft, folder.trusted)
+        run, new = OpenedRun(trained, data_path), RunFolder(draft, folder.trusted)
+        seen = folder.read_seen(run.data)
         split = split or (_default_split(run) if data_path else trained.record.calibration_split)
         _refuse_training_questions(run, split, seen)
         record = replace(trained.record, calibration_data=DataSource.of(run.data), calibration_split=split)
@@ -84,7 +84,7 @@ def _refuse_training_questions(run: OpenedRun, split: str, seen: Identities | No
         log("the run's training data is gone, so nothing checks that these questions are new to the model")
     if seen is None or (run.is_own_data and split != "train"):
         return
-    repeated = np.isin(Identities.of(run.answered_split(split), run.store).questions, seen.questions)
+    repeated = Identities.of(run.answered_split(split), run.store).repeat_a_question(seen)
     message = f"the model was trained on {repeated.sum():,} of the {len(repeated):,} questions in the {split} split"
     if repeated.mean() > 0.5:
         raise InputError(f"{message}, so they cannot show how often it is right; calibrate on new questions")

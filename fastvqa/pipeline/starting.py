@@ -7,7 +7,7 @@ from typing import Any
 
 from fastvqa.data.folder import VQADataset
 from fastvqa.pipeline.more_epochs import train_further
-from fastvqa.pipeline.training_run import Machine, complete
+from fastvqa.pipeline.training_run import Execution, complete
 from fastvqa.plugins import resolve
 from fastvqa.report.comparison import ScoredRun
 from fastvqa.run.opening import open_data
@@ -21,7 +21,7 @@ from fastvqa.utils.files import LOCK, read_json
 
 
 def train_run(
-    folder: RunFolder, choices: Mapping[str, Any], data_path: Path | None, resume: bool, machine: Machine
+    folder: RunFolder, choices: Mapping[str, Any], data_path: Path | None, resume: bool, execution: Execution
 ) -> ScoredRun:
     if seeds := " ".join(map(str, folder.seeds())):
         raise InputError(f"{folder.path} holds a run for each seed; to go on, give --resume --seeds {seeds}")
@@ -31,16 +31,18 @@ def train_run(
         before = latest.read_record() if latest.manifest.exists() else None
         data = open_data(data_path) if data_path or not before else before.data.open()
         if not (before and latest.has_progress):
-            complete(folder, _new_record(folder, (before.given if before else {}) | dict(choices), data), data, machine)
+            complete(
+                folder, _new_record(folder, (before.given if before else {}) | dict(choices), data), data, execution
+            )
         else:
             record = before.resumed(choices, data, folder.path)
             is_longer = record.settings.epochs > before.settings.epochs
             if latest is not folder or (is_longer and (folder.model.exists() or folder.metrics.exists())):
-                train_further(folder, record, data, machine)
+                train_further(folder, record, data, execution)
             elif folder.is_finished:
                 log(f"{folder.path} is already finished")
             else:
-                complete(folder, record, data, machine)
+                complete(folder, record, data, execution)
         return ScoredRun(folder.path, folder.read_record(), read_json(folder.metrics))
 
 
@@ -62,7 +64,7 @@ def train_seeds(
     choices: Mapping[str, Any],
     data_path: Path | None,
     resume: bool,
-    machine: Machine,
+    execution: Execution,
 ) -> list[ScoredRun]:
     """Each seed's run has its own lock, so that several jobs can share the seeds."""
     numbers = [GENERAL["seed"].checked("seeds", seed) for seed in seeds]
@@ -70,7 +72,9 @@ def train_seeds(
         raise InputError(f"--seeds needs one or more different numbers, got {numbers}")
     shared, data_path = run_on_rank0(lambda: _shared_by_seeds(folder, choices, data_path, resume))
     try:
-        return [train_run(folder.inner(f"seed-{n}"), shared | {"seed": n}, data_path, resume, machine) for n in numbers]
+        return [
+            train_run(folder.inner(f"seed-{n}"), shared | {"seed": n}, data_path, resume, execution) for n in numbers
+        ]
     finally:
         with suppress(OSError):
             folder.path.rmdir()  # only if the first seed failed before it had anything to keep

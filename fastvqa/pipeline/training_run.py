@@ -44,7 +44,7 @@ from fastvqa.utils.errors import InputError
 _WATCHED = 5000  # val questions behind the accuracy curve
 
 
-class Machine(NamedTuple):
+class Execution(NamedTuple):
     """What may differ each time that a run is resumed."""
 
     device: torch.device
@@ -52,7 +52,7 @@ class Machine(NamedTuple):
     save_every: float = 300
 
 
-def complete(folder: RunFolder, record: Record, data: VQADataset, machine: Machine) -> None:
+def complete(folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:
     """Does whatever `folder` still lacks."""
     with ExitStack() as rest_of_run:
         if not folder.model.exists():
@@ -60,20 +60,19 @@ def complete(folder: RunFolder, record: Record, data: VQADataset, machine: Machi
                 raise InputError(
                     f"{folder.model} is missing, and there is no {folder.checkpoint.name} to rebuild it from"
                 )
-            _Training(folder, record, data, machine).run(rest_of_run)
-        finish(folder, data, machine.device)
+            _Training(folder, record, data, execution).run(rest_of_run)
+        finish(folder, data, execution.device)
 
 
 class _Training:
     """Takes a folder from nothing, or from its checkpoint, to its saved model."""
 
-    def __init__(self, folder: RunFolder, record: Record, data: VQADataset, machine: Machine) -> None:
-        self.folder, self.record, self.data, self.machine = folder, record, data, machine
+    def __init__(self, folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:
+        self.folder, self.record, self.data, self.execution = folder, record, data, execution
         self.settings, self.is_resumed = record.settings, folder.checkpoint.exists()
         self.train, self.val = data.train_and_val(self.settings.holdout)
-        self.seen = Identities.of(self.train, data.store).union()
         self.vocabulary, self.model = self._stored_model() if self.is_resumed else self._new_model()
-        self.model.to(machine.device)
+        self.model.to(execution.device)
 
     def _build(self, vocabulary: Vocabulary, saved: Path | None) -> VQAModel:
         spec = Spec(self.settings, vocabulary.words, self.record.region_width, saved)
@@ -86,15 +85,15 @@ class _Training:
         if self.record.frozen_digest and self.record.frozen_digest != model.backbone.frozen_digest():
             name = getattr(self.settings, "weights", "") or self.settings.backbone
             raise InputError(f"{self.folder.path} cannot be resumed: the frozen weights of {name} have changed")
-        self.seen = self.seen.union(self.folder.read_seen() or self.seen)
+        self.seen = run_on_rank0(lambda: self.folder.read_seen(self.data))
         return vocabulary, model
 
     def _new_model(self) -> tuple[Vocabulary, VQAModel]:
         settings, data = self.settings, self.data
         vocabulary = Vocabulary.build(self.train, data.openings, settings.min_answer_count)
         start = WarmStart(self.folder.source(settings.init_from, settings.seed), data) if settings.init_from else None
+        self.seen = run_on_rank0(lambda: self._seen_after(start))
         if start:
-            self.seen = start.seen_with(self.seen, Identities.of(self.val, data.store))
             vocabulary, self.record = start.extend(vocabulary), start.descendant(self.record)
         model = self._build(vocabulary, start.folder.backbone if start else None)
         if getattr(settings, "word_vectors", "") and (not start or "word_vectors" in self.record.given):
@@ -108,6 +107,10 @@ class _Training:
         if model.backbone.reads_boxes:
             check_boxes(settings.backbone, data)
         return vocabulary, model
+
+    def _seen_after(self, start: WarmStart | None) -> Identities:
+        train = Identities.of(self.train, self.data.store).union()
+        return start.seen_with(train, Identities.of(self.val, self.data.store)) if start else train
 
     def run(self, rest_of_run: ExitStack) -> None:
         self._describe_data()
@@ -144,7 +147,7 @@ class _Training:
         if not settings.init_from:  # the source's weights go with the source's buffers
             for member in model.members:
                 member.backbone.fit_inputs(sampler.collator)
-        step, backend = choose_step(model, sampler, DTYPES[precision], self.machine.compiled)
+        step, backend = choose_step(model, sampler, DTYPES[precision], self.execution.compiled)
         if backend != fk.backend_for(model.counts):  # kernels that failed the check must not evaluate either
             rest_of_run.enter_context(plain_pytorch())
         log(
@@ -185,7 +188,7 @@ class _Training:
                 return accuracy
 
             with tensorboard(folder.tensorboard, progress.history) as log_epoch:
-                loop.train(step, progress, checkpointer, self.machine.save_every, validate, log_epoch)
+                loop.train(step, progress, checkpointer, self.execution.save_every, validate, log_epoch)
         return progress, best.restore() if keeps_best else self.settings.epochs
 
     def _start_folder(self) -> None:

@@ -59,8 +59,8 @@ def group_by_seed(runs: Sequence[ScoredRun]) -> dict[str, list[ScoredRun]]:
     """Runs that differ only in seed, under a label that says how they differ from the others."""
     groups: list[list[ScoredRun]] = []
     for run in runs:
-        group = next((group for group in groups if all(_differ_only_in_seed(run, other) for other in group)), None)
-        if group:
+        alike = (group for group in groups if all(run.record.differs_only_in_seed(other.record) for other in group))
+        if group := next(alike, None):
             group.append(run)
         else:
             groups.append([run])
@@ -70,10 +70,6 @@ def group_by_seed(runs: Sequence[ScoredRun]) -> dict[str, list[ScoredRun]]:
         label if repeats[label] == 1 else f"{label} ({group[0].folder})": group
         for label, group in zip(labels, groups, strict=True)
     }
-
-
-def _differ_only_in_seed(one: ScoredRun, other: ScoredRun) -> bool:
-    return one.record.recipe == other.record.recipe and one.record.settings.seed != other.record.settings.seed
 
 
 def _label(run: ScoredRun, runs: Sequence[ScoredRun]) -> str:

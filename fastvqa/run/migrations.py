@@ -1,23 +1,26 @@
-"""Turns what any release stored into today's format, in memory. No other module knows of the earlier formats.
+"""Turns what any release stored into today's format, in memory. No other module asks which format it was.
 
 The questions and the index of images need nothing: what they lack has a default that says what it meant.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fastvqa.data.folder import VQADataset
-from fastvqa.data.identity import checksum
+from fastvqa.data.identity import Identities, checksum
 from fastvqa.data.synthetic import NAME
 from fastvqa.plugins import known_settings, used_settings
 from fastvqa.settings import ENSEMBLE, Settings, checked
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_notes
+
+if TYPE_CHECKING:
+    from fastvqa.run.run_folder import RunFolder
 
 Stored = dict[str, Any]
 
@@ -48,7 +51,7 @@ def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None],
     manifest = dict(data_manifest(stored))
     data = {key: manifest.pop(f"data_{key}") for key in ("name", "path", "fingerprint")}
     data["fingerprint"] = data["fingerprint"] if data["path"] else NAME
-    manifest |= {"data": data, "calibration_data": data}
+    manifest |= {"data": data, "calibration_data": data, "source_recipe": None, "frozen_digest": None}
     fitted = read_notes(model)["fitted"] if model.exists() else {}
     if other := fitted.get("recalibration"):  # whose data was known only by the checksum of that split
         manifest |= {"calibration_split": other.pop("split"), "calibration_data": data | other}
@@ -76,6 +79,21 @@ def model_notes(stored: Stored) -> Stored:
         if len(fitted["trials"]) > 2:  # a fixed rank was tried beside the full one alone
             fitted["rank_chosen_on"] = fitted["val"], len(fitted["trials"])
     return {"correctness": None} | stored | {"fitted": fitted}
+
+
+def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] = ()) -> Identities | None:
+    """Earlier runs did not store what they were trained on, so it comes from their data, where that can be found."""
+    if folder.seen.exists():
+        return folder.read_seen(at_hand)
+    try:
+        record = folder.read_record()
+        data = at_hand if at_hand.fingerprint == record.data.fingerprint else record.data.open()
+    except InputError:
+        return None
+    own, settings = Identities.of(data.train_and_val(record.settings.holdout)[0], data.store), record.settings
+    source, line = folder.source(settings.init_from, settings.seed), [*descendants, folder.path.resolve()]
+    inherited = seen(source, at_hand, line) if settings.init_from and source.path.resolve() not in line else None
+    return own.union(inherited or own)
 
 
 def optimiser_state(stored: dict[str, Tensor], wanted: Iterable[str]) -> dict[str, Tensor]:

@@ -43,8 +43,8 @@ class Record:
     calibration_data: DataSource  # on which it was last calibrated and scored
     calibration_split: str = "val"
     earlier_epochs: Sequence[int] = ()  # the lengths that it had before it was given more
-    source_recipe: str = ""  # that of the run from whose weights it started
-    frozen_digest: str = ""  # of the weights that it loads by name and does not train
+    source_recipe: str | None = ""  # that of the run from whose weights it started; None if that is not known
+    frozen_digest: str | None = ""  # of the weights that it loads by name and does not train; likewise
     shares_frozen: bool = True  # whether its members have one frozen backbone between them
 
     @property
@@ -53,6 +53,12 @@ class Record:
         settings, datas = vars(self.settings) | {"seed": 0}, (self.data.fingerprint, self.calibration_data.fingerprint)
         past = self.calibration_split, self.earlier_epochs, self.source_recipe, self.frozen_digest
         return hashlib.sha256(json.dumps([settings, datas, past], sort_keys=True).encode()).hexdigest()
+
+    def differs_only_in_seed(self, other: Self) -> bool:
+        """What is not known of either run is taken to be alike."""
+        unknown: Any = {name: None for run in (self, other) for name, value in vars(run).items() if value is None}
+        is_alike = replace(self, **unknown).recipe == replace(other, **unknown).recipe
+        return is_alike and self.settings.seed != other.settings.seed
 
     def with_choices(self, choices: Mapping[str, Any]) -> Self:
         return replace(self, settings=self.settings.replace(**choices), given=self.given | dict(choices))

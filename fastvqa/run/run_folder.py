@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastvqa.data.folder import VQADataset
 from fastvqa.data.identity import Identities
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.plugins import class_names, used_settings
@@ -186,14 +187,8 @@ class RunFolder:
         with files.reading(self.model):
             return tensors, migrations.model_notes(notes)
 
-    def read_seen(self) -> Identities | None:
+    def read_seen(self, at_hand: VQADataset) -> Identities | None:
         """All that its weights were trained on, its sources' included. None if that can no longer be known."""
-        if self.seen.exists():
-            return Identities(**{name: tensor.numpy() for name, tensor in files.read_tensors(self.seen)[0].items()})
-        try:
-            record = self.read_record()
-            settings, data = record.settings, record.data.open()
-        except InputError:
-            return None
-        source = self.source(settings.init_from, settings.seed).read_seen() if settings.init_from else None
-        return Identities.of(data.train_and_val(settings.holdout)[0], data.store).union(*[source] if source else [])
+        if not self.seen.exists():
+            return migrations.seen(self, at_hand)
+        return Identities(**{name: tensor.numpy() for name, tensor in files.read_tensors(self.seen)[0].items()})

@@ -67,7 +67,7 @@ def shallow(backbone):
 
 def probabilities(trained, data, rows=slice(None)):
     collator = collator_for(trained.model, trained.vocabulary, data.split("test")[rows], data.store)
-    return over_questions(trained.model, collator, lambda _, x: [trained.model.log_probabilities(x)])[0]
+    return over_questions(trained.model, collator, lambda _, __, x: [trained.model.log_probabilities(x)])[0]
 
 
 @pytest.mark.parametrize("method", ["rmlvqa", "glen"])

@@ -32,8 +32,8 @@ def load(run, **options):
 def refit(trained, data, val, kind, rank=None, scratch=None):
     changes = {} if rank is None else {"rank": rank}
     trained.model.settings = trained.model.settings.replace(calibration=kind, **changes)
-    train = None if rank is None else data.split("train")
-    trained.fit(val, data.store, Origin(may_be_shifted=list(val) != data.split("val")), train, scratch)
+    origin = Origin(data.split("train"), may_be_shifted=list(val) != data.split("val"))
+    trained.fit(val, data.store, origin, factorise=rank is not None, scratch=scratch)
     return trained
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fastvqa import evaluate
+from fastvqa import InputError, api, evaluate
 
 from . import tiny
 
@@ -31,3 +31,13 @@ def test_a_finished_run_gives_its_figures(folder, run, capsys):
 def test_a_stopped_run_goes_on_to_the_same_end(folder, tmp_path):
     found = tiny.train(folder / "data", shutil.copytree(folder / "stopped", tmp_path / "r"), "--resume")
     assert_same_figures(found, json.loads((folder / "rmlvqa/metrics.json").read_text()), 1e-2)
+
+
+@pytest.mark.parametrize("folder", FORMATS[:2], ids=lambda path: path.name)
+def test_a_run_that_did_not_store_what_it_saw_still_refuses_its_training_questions(folder, tmp_path):
+    run = shutil.copytree(folder / "rmlvqa", tmp_path / "r")
+    record = json.loads((run / "run.json").read_text()) | {"data_path": "gone"}
+    record["settings"]["init_from"] = str(run)  # as when a run has been moved to its source's place
+    (run / "run.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="trained on 61 of the 61"):
+        api.calibrate(run, data=folder / "data", split="train", out=tmp_path / "new")
