@@ -76,10 +76,10 @@ def probabilities(trained, data, rows=slice(None)):
 def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, monkeypatch):
     folder = request.getfixturevalue(DATA.get(name, "data"))
     backbone, fitted, fit = save_backbone(name, tmp_path / "model"), [], TrainedModel.fit
-    monkeypatch.setattr(TrainedModel, "fit", lambda *args, **kwargs: fitted.append(fit(*args, **kwargs)) or fitted[0])
+    monkeypatch.setattr(TrainedModel, "fit", lambda self, *args, **kwargs: fitted.append(self) or fit(self, *args, **kwargs))
     figures = tiny.train(folder, tmp_path / "r", "--method", method, *shallow(backbone), "--epochs", 3, "--lr", 0.01)
     shutil.rmtree(tmp_path / "model", ignore_errors=True)
-    loaded, data = TrainedModel.load(RunFolder(tmp_path / "r"), torch.device("cpu"), OWN), open_data(folder)
+    loaded, data = TrainedModel.load(RunFolder(tmp_path / "r", [OWN]), torch.device("cpu")), open_data(folder)
     assert figures["skipped_steps"] == 0 and loaded.fitted.history[-1]["loss"] < loaded.fitted.history[0]["loss"]
     everything = probabilities(loaded, data)
     assert torch.equal(everything, probabilities(fitted[0], data))
