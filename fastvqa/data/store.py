@@ -146,11 +146,15 @@ class FeatureStore:
         sample = range(0, len(self.entries), -(-len(self.entries) // 16))
         return any((boxes != _WHOLE).any() for _, boxes in self.read(sample))
 
+    def identified(self, row: int) -> Entry:
+        """An entry, with the identity of its picture's file if it was stored without one and the file is there."""
+        if not (entry := self.entries[row]).identity and entry.path and os.path.isfile(entry.path):
+            self.entries[row] = entry._replace(identity=picture_identity(Path(entry.path)))
+        return self.entries[row]
+
     def marks(self, key: str) -> tuple[str, str]:
         """An image's identity, and what its features say of it, which also stands in for an identity that is lost."""
-        row = self.rows[key]
-        if not (entry := self.entries[row]).identity and entry.path and os.path.isfile(entry.path):
-            self.entries[row] = entry = entry._replace(identity=picture_identity(Path(entry.path)))
+        entry = self.identified(self.rows[key])
         by_features = f"{entry.regions} {entry.crc32}"
         return entry.identity or by_features, by_features
 

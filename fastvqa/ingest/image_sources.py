@@ -150,7 +150,7 @@ class Reused(ImageSource):
     def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
         rows = [self.store.rows[name] for name in names]
         for row, (features, boxes) in zip(rows, self.store.read(rows), strict=True):
-            entry = self.store.entries[row]._replace(identity=self.store.marks(self.store.entries[row].key)[0])
+            entry = self.store.identified(row)
             if entry.key in self.keys:
                 (writer.folder / PICTURES).mkdir(exist_ok=True)
                 shutil.copyfile(self.inside / entry.key, writer.folder / PICTURES / entry.key)

@@ -12,10 +12,17 @@ def hidden_layer(width: int, dropout: float) -> nn.Sequential:
     return nn.Sequential(WeightNormLinear(width, 2 * width), nn.ReLU(), nn.Dropout(dropout))
 
 
+class Linear(nn.Linear):
+    """nn.Linear through `fk.linear`, which aligns the product on a GPU whatever the number of answers."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fk.linear(x, self.weight, self.bias)
+
+
 def classifier(kind: str, width: int, classes: int, dropout: float) -> tuple[nn.Module, nn.Module]:
     """What comes before the last layer, and that layer. `kind` is a value of --classifier."""
     if kind == "linear":
-        return nn.Sequential(), nn.Linear(width, classes)
+        return nn.Sequential(), Linear(width, classes)
     if kind == "shallow":
         return nn.Dropout(dropout), WeightNormLinear(width, classes)
     return hidden_layer(width, dropout), WeightNormLinear(2 * width, classes)

@@ -111,8 +111,10 @@ class UpDn(Backbone):
 
     def region_weights(self, batch: Batch) -> Tensor:
         keys = self.key(self.standardise(batch.regions))
-        one_hot = torch.eye(keys.shape[1], dtype=keys.dtype, device=keys.device).expand(len(keys), -1, -1)
-        return self._attend(keys, one_hot, self._encode(batch.words), batch)
+        count = keys.shape[1]
+        # A kernel is built for each width of the values, so theirs is rounded up.
+        one_hot = torch.eye(count, -(-count // 128) * 128, dtype=keys.dtype, device=keys.device)
+        return self._attend(keys, one_hot.expand(len(keys), -1, -1), self._encode(batch.words), batch)[:, :count]
 
     def _encode(self, words: Tensor) -> Tensor:
         state = self.question(words)

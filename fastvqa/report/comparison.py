@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastvqa.data.identity import cluster_numbers
+from fastvqa.data.question import Question
 from fastvqa.metrics import Floats, Outcomes
 from fastvqa.run.record import Record
 
@@ -125,16 +126,19 @@ def _difference(first: Sequence[ScoredRun], other: Sequence[ScoredRun], split: s
     if not (first[0].outcomes and other[0].outcomes):
         return None
 
-    def scores(group: Sequence[ScoredRun]) -> dict[tuple[Any, ...], float]:
-        """Each question's mean score over the seeds, under its id, its words and its references."""
-        keys = [(str(q.id), q.text, q.answers) for q in group[0].outcomes[split].questions]
-        return dict(zip(keys, np.mean([run.outcomes[split].score for run in group], 0), strict=True))
+    def in_order(group: Sequence[ScoredRun]) -> tuple[list[Question], Floats]:
+        """The questions by their ids and words, and each one's mean score over the seeds."""
+        questions = group[0].outcomes[split].questions
+        order = sorted(range(len(questions)), key=lambda row: key(questions[row]))
+        return [questions[row] for row in order], np.mean([run.outcomes[split].score for run in group], 0)[order]
 
-    before, after = scores(first), scores(other)
-    if before.keys() != after.keys():
+    def key(question: Question) -> tuple[Any, ...]:
+        return str(question.id), question.text, question.answers
+
+    (questions, before), (others, after) = in_order(first), in_order(other)
+    if list(map(key, questions)) != list(map(key, others)):
         return None
-    change = np.array([after[key] - score for key, score in before.items()])
-    return paired_bootstrap(change, cluster_numbers(first[0].outcomes[split].questions))
+    return paired_bootstrap(after - before, cluster_numbers(questions))
 
 
 def paired_bootstrap(change: Floats, cluster: np.ndarray) -> Difference:

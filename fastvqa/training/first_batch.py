@@ -150,7 +150,7 @@ def _same_dropout(step: EagerStep, indices: Indices) -> Iterator[None]:
             hook = layer.register_forward_pre_hook(lambda layer, x: x[0].to(dtypes.setdefault(layer, x[0].dtype)))
             hooks.enter_context(hook)
         step.batches.advance(indices)
-        with step.leaving_no_trace(), step.computing(), torch.no_grad():
+        with step.leaving_no_trace(), step.computing():
             step.model.sample_losses(step.batches.part(0), step.optimiser.progress)
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(lambda layer, x, output: output.float()))

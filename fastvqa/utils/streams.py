@@ -62,7 +62,10 @@ def capture(stages: Sequence[Callable[[], None]], before: Callable[[], None]) ->
     """A CUDA graph of each stage, to be replayed in this order. `before` readies their input for one pass."""
     stream, graphs = torch.cuda.Stream(priority=-1), [torch.cuda.CUDAGraph() for _ in stages]
     before()
-    fk.compile_ahead(lambda: [stage() for stage in stages])
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # autograd ties a weight's gradient to the stream of its first use
+        fk.compile_ahead(lambda: [stage() for stage in stages])
+    torch.cuda.synchronize()
     # The first pass tunes. The second fails on a wait for the device, which would spoil a capture.
     for mode in ("default", "error"):
         before()

@@ -76,7 +76,9 @@ def probabilities(trained, data, rows=slice(None)):
 def test_a_backbone_trains_saves_and_reloads(name, method, request, tmp_path, monkeypatch):
     folder = request.getfixturevalue(DATA.get(name, "data"))
     backbone, fitted, fit = save_backbone(name, tmp_path / "model"), [], TrainedModel.fit
-    monkeypatch.setattr(TrainedModel, "fit", lambda self, *args, **kwargs: fitted.append(self) or fit(self, *args, **kwargs))
+    monkeypatch.setattr(
+        TrainedModel, "fit", lambda self, *args, **kwargs: fitted.append(self) or fit(self, *args, **kwargs)
+    )
     figures = tiny.train(folder, tmp_path / "r", "--method", method, *shallow(backbone), "--epochs", 3, "--lr", 0.01)
     shutil.rmtree(tmp_path / "model", ignore_errors=True)
     loaded, data = TrainedModel.load(RunFolder(tmp_path / "r", [OWN]), torch.device("cpu")), open_data(folder)

@@ -22,6 +22,7 @@ from fastvqa.ingest import reading
 from fastvqa.ingest.names import FilenameIndex
 from fastvqa.ingest.splits import read_questions
 from fastvqa.pipeline.preparation import prepare
+from fastvqa.run import migrations
 from fastvqa.run.opening import open_data
 from fastvqa.utils.errors import InputError
 
@@ -372,7 +373,8 @@ def test_a_deep_scan_does_not_jump_unless_its_model_was_trained_so():
         return images.picture_reader(record)(Image.fromarray(np.uint16([[1500, brightest]]))).getpixel((0, 0))[0]
 
     assert [grey(brightest, images.WHITE_POINT) for brightest in (2047, 2048)] == [187, 187]
-    assert [grey(brightest, {"kind": "model"}) for brightest in (2047, 2048)] == [187, 93]
+    of_format_1 = migrations.data_manifest({"encoder": {"kind": "model"}})["encoder"]
+    assert [grey(brightest, of_format_1) for brightest in (2047, 2048)] == [187, 93]
 
 
 def test_what_val_and_test_share_with_train_is_counted(load, tmp_path):
