@@ -73,9 +73,8 @@ def peak_bytes(job: Job) -> int | None:
     return max(_resident("VmHWM") - before, 0)
 
 
-@cache
 def product_rate(dtype: torch.dtype) -> float:
-    """FLOP/s of a large product, by the fastest library that torch ships."""
+    """FLOP/s of a large product, by the fastest library that torch ships. Each row measures it, as machines drift."""
     n = 8192 if DEVICE == "cuda" else 1536
     a = torch.randn(n, n, device=DEVICE).to(dtype)
     return 2 * n**3 / min(seconds(lambda: matmul(a, a.T), 10 if DEVICE == "cuda" else 1) for _ in range(12))

@@ -16,14 +16,14 @@ from ..cross_entropy.rows import LossArgs
 from ..cross_entropy.spans import Span, exp_below
 from .routes import FEWEST_TILED_ROWS
 
-ROWS = 66  # at a time, or the rank if that is more: each chunk of rows reads all of v
+ROWS = 198  # of all members at a time, or the rank for each if that is more: each chunk of rows reads all of v
 
 
 def _terms(hidden: Tensor, v: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For each chunk of rows, the exponentials [E, tiles, rows, tile], and the factors that make them a mean."""
     (members, rows, rank), classes = hidden.shape, v.shape[2]
     span, tile = Span(0, classes, 1, hidden.dtype), tiles.tile_columns(rank)
-    most = min(max(ROWS, rank), chunk_rows(4 * members * classes, at_least=FEWEST_TILED_ROWS))
+    most = min(max(ROWS // members, FEWEST_TILED_ROWS, rank), chunk_rows(4 * members * classes, at_least=FEWEST_TILED_ROWS))
     count = -(-classes // tile)
     buffer = empty(hidden, members * count * min(rows, most) * tile, torch.float32)
     for part in even_slices(rows, most):
