@@ -35,6 +35,18 @@ def _tile(classes: int, light: bool) -> dict[str, int]:
     return {"BLOCK": ONE_TILE, **warps(8)} if classes <= ONE_TILE else {"BLOCK": 2 * ONE_TILE, **warps(16)}
 
 
+def margin_arguments(args: LossArgs) -> dict[str, Tensor | float | None]:
+    """What turns any class's cosine into its logit."""
+    names = "class_margin", "fixed_class_margin", "group", "seed", "noise_std", "scale", "fixed_scale"
+    return {name: getattr(args, name) for name in names}
+
+
+def class_kind(args: LossArgs) -> str:
+    """The kind of margin that an unlabelled class gets, which may be "none"."""
+    shifted = args.class_margin is not None or args.seed is not None or args.fixed_class_margin != 0
+    return args.kind if shifted else "none"
+
+
 def row_losses(
     product: Tensor, x: Tensor, weight: Tensor, first_row: int, gradient: bool, out: RowResults, args: LossArgs
 ) -> None:
@@ -61,26 +73,19 @@ def row_losses(
             **options,
         )
     else:
-        shifts_every_class = args.class_margin is not None or args.seed is not None or args.fixed_class_margin != 0
         margin_loss_kernel[(rows,)](
             *common,
-            class_margin=args.class_margin,
-            fixed_class_margin=args.fixed_class_margin,
-            group=args.group,
+            **margin_arguments(args),
             groups=1 if args.class_margin is None else args.class_margin.shape[0],
-            seed=args.seed,
-            noise_std=args.noise_std,
             target_margin=args.target_margin,
             fixed_target_margin=args.fixed_target_margin,
             blend=args.blend,
             fixed_blend=args.fixed_blend,
-            scale=args.scale,
-            fixed_scale=args.fixed_scale,
             x=x.contiguous(),
             weight=weight.contiguous(),
             features=x.shape[1],
             KIND=args.kind,
-            CLASS_KIND=args.kind if shifts_every_class else "none",
+            CLASS_KIND=class_kind(args),
             CENTERS=args.sub_centers,
             LONG=long,
             **options,

@@ -15,7 +15,7 @@ from .._core.triton_launch import kernel, warps
 from .chunked import chunks, kept_rows
 from .rows import ANGULAR, LossArgs
 from .spans import Span, Sums
-from .triton import row_length
+from .triton import class_kind, margin_arguments, row_length
 from .triton_rows import class_margins, class_weights, linear_logits, margin_logits, sigmoid, store_at_center
 
 
@@ -119,7 +119,6 @@ def _row_chunks(x: Tensor, operand: Tensor) -> Iterator[slice]:
 
 
 def _launch(product: Tensor, part: slice, columns: int, span: Span, args: LossArgs, **buffers: Any) -> None:
-    shifts_every_class = args.class_margin is not None or args.seed is not None or args.fixed_class_margin != 0
     unlabelled_kernel[(product.shape[0],)](
         product,
         **buffers,
@@ -134,15 +133,9 @@ def _launch(product: Tensor, part: slice, columns: int, span: Span, args: LossAr
         bias=args.bias,
         class_weight=args.class_weight,
         softcap=args.softcap or None,
-        class_margin=args.class_margin,
-        fixed_class_margin=args.fixed_class_margin,
-        group=args.group,
-        seed=args.seed,
-        noise_std=args.noise_std,
+        **margin_arguments(args),
         noise_rows=span.noise_rows,
-        scale=args.scale,
-        fixed_scale=args.fixed_scale,
-        KIND=args.kind if shifts_every_class or args.kind not in ANGULAR else "none",
+        KIND=class_kind(args) if args.kind in ANGULAR else args.kind,
         CENTERS=args.sub_centers,
         SUMS_LOGITS=args.smoothing > 0,
         BLOCK=4096,

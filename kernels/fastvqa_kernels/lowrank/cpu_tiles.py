@@ -23,7 +23,8 @@ def _terms(hidden: Tensor, v: Tensor, bias: Tensor | None) -> Iterator[tuple[sli
     """For each chunk of rows, the exponentials [E, tiles, rows, tile], and the factors that make them a mean."""
     (members, rows, rank), classes = hidden.shape, v.shape[2]
     span, tile = Span(0, classes, 1, hidden.dtype), tiles.tile_columns(rank)
-    most = min(max(ROWS // members, FEWEST_TILED_ROWS, rank), chunk_rows(4 * members * classes, at_least=FEWEST_TILED_ROWS))
+    wanted = max(ROWS // members, FEWEST_TILED_ROWS, rank)
+    most = min(wanted, chunk_rows(4 * members * classes, at_least=FEWEST_TILED_ROWS))
     count = -(-classes // tile)
     buffer = empty(hidden, members * count * min(rows, most) * tile, torch.float32)
     for part in even_slices(rows, most):
