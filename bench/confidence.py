@@ -14,7 +14,7 @@ import torch
 from fastvqa import api, metrics
 from fastvqa.confidence.calibration import Origin
 from fastvqa.data.folder import MANIFEST, VQADataset, write_folder
-from fastvqa.data.identity import cut_by_cluster
+from fastvqa.data.identity import Identities, cut_by_cluster
 from fastvqa.data.question import Question
 from fastvqa.data.store import BOXES, FEATURES, INDEX
 from fastvqa.inference.trained import TrainedModel
@@ -51,9 +51,9 @@ def load(run: RunFolder, dense: bool = False) -> TrainedModel:
     return TrainedModel.load(run, torch.device("cpu"), dense=dense)
 
 
-def refit(trained: TrainedModel, data: VQADataset, calibration: str) -> TrainedModel:
+def refit(trained: TrainedModel, data: VQADataset, calibration: str, seen: Identities | None) -> TrainedModel:
     trained.model.settings.calibration = calibration
-    OpenedRun(trained, data).fit("val")
+    OpenedRun(trained, data).fit("val", seen)
     return trained
 
 
@@ -65,11 +65,11 @@ def defaults(study: str, methods: Sequence[str], data_folder: Path, runs: Path) 
     for method in methods:
         for seed in SEEDS:
             run = finished_run(runs / study / method / f"seed-{seed}", path, method=method, seed=seed)
-            trained = load(run)
+            trained, seen = load(run), run.read_seen(data)
             result = {"method": method, "seed": seed, "rank": trained.fitted.rank} | score(trained, test, data)
-            result["temperature"] = score(refit(trained, data, "temperature"), test, data)
+            result["temperature"] = score(refit(trained, data, "temperature", seen), test, data)
             result["dense"] = (
-                score(refit(load(run, dense=True), data, "none"), test, data) if trained.fitted.rank else None
+                score(refit(load(run, dense=True), data, "none", seen), test, data) if trained.fitted.rank else None
             )
             yield result
 

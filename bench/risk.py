@@ -1,5 +1,6 @@
-"""`python -m bench.risk`: how often the promise of `--risk` is broken, in a simulation whose true risks are known."""
+"""`python -m bench.risk`: how often the promise of `--risk` is broken, in simulations and in whole runs."""
 
+import argparse
 import itertools
 from typing import NamedTuple
 
@@ -9,11 +10,14 @@ from numpy.typing import NDArray
 from fastvqa.confidence.risk import bound_risk
 from fastvqa.confidence.split import FITTING_SHARE
 
+from . import leaks
 from .tables import DOCS, replace_block, table
 
 SIZES = (20, 50, 100, 200, 500, 1000, 2000, 5000)
 RISKS = np.array([0.05, 0.1, 0.2, 0.3])
 DRAWS = 500
+RUN_RISKS, RUN_DRAWS = np.array([0.2, 0.5, 0.6, 0.7]), 10
+PAGE = DOCS / "confidence.md"
 
 
 class World(NamedTuple):
@@ -53,8 +57,8 @@ def draw_val(world: World, size: int, random: np.random.Generator) -> tuple[NDAr
     loss = (luck < mean_loss).astype(float)
     if world.soft:  # three draws from the same luck, each worth a third
         loss = np.mean([(luck + shift) % 1 < mean_loss for shift in (0, 0.1, 0.2)], 0)
-    lottery = random.random(size)[picture]
-    return 1 - rank / 4, 1 - loss, picture, lottery <= max(FITTING_SHARE, lottery.min())
+    fractions = random.random(size)[picture]
+    return 1 - rank / 4, 1 - loss, picture, fractions <= max(FITTING_SHARE, fractions.min())
 
 
 def simulate(world: World, size: int, draws: int = DRAWS) -> tuple[NDArray, NDArray]:
@@ -68,15 +72,32 @@ def simulate(world: World, size: int, draws: int = DRAWS) -> tuple[NDArray, NDAr
     return (world.true_risk(coverage) > RISKS).mean(0), coverage.mean(0)
 
 
-def main() -> None:
+def simulations() -> None:
     results = {(world, size): simulate(world, size) for world, size in itertools.product(WORLDS, SIZES)}
     broken = [[world.label, *(f"{100 * results[world, size][0].max():.1f}" for size in SIZES)] for world in WORLDS]
     coverage = [["the true risks allow", *(f"{100 * WORLDS[0].allowed_coverage(risk):.1f}" for risk in RISKS)]]
     for world, size in itertools.product(WORLDS, (500, SIZES[-1])):
         coverage.append([f"{world.label}; val of {size:,}", *(f"{100 * c:.1f}" for c in results[world, size][1])])
-    page = DOCS / "confidence.md"
-    replace_block(page, "broken", table(["Questions in val", *(f"{size:,}" for size in SIZES)], broken))
-    replace_block(page, "coverage", table(["Risk", *(f"{risk:g}" for risk in RISKS)], coverage))
+    replace_block(PAGE, "broken", table(["Questions in val", *(f"{size:,}" for size in SIZES)], broken))
+    replace_block(PAGE, "coverage", table(["Risk", *(f"{risk:g}" for risk in RISKS)], coverage))
+
+
+def whole_runs() -> None:
+    rows = []
+    for kind in leaks.KINDS:
+        coverage, errors = np.stack([leaks.whole_run(kind, seed, RUN_RISKS) for seed in range(RUN_DRAWS)], 1)
+        pairs = zip((errors > RUN_RISKS).sum(0), coverage.mean(0), strict=True)
+        rows.append([kind.label, *(f"{broken} of {RUN_DRAWS}; {share:.0%}" for broken, share in pairs)])
+    replace_block(PAGE, "whole-runs", table(["Draws that broke it; answered", *(f"{r:g}" for r in RUN_RISKS)], rows))
+
+
+def main() -> None:
+    studies = {"simulations": simulations, "whole-runs": whole_runs}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=studies)
+    only = parser.parse_args().only
+    for study in [studies[only]] if only else studies.values():
+        study()
 
 
 if __name__ == "__main__":

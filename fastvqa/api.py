@@ -9,9 +9,11 @@ from typing import Any
 from fastvqa import metrics
 from fastvqa.confidence.external import Calibrator
 from fastvqa.confidence.prior import PRIORS
+from fastvqa.data.clusters import find_clusters
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.prediction_files import read_predictions
+from fastvqa.pipeline import finishing
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.pipeline.preparation import prepare
 from fastvqa.pipeline.recalibration import recalibrate
@@ -106,7 +108,7 @@ def calibrate(
             raise InputError(f"{out} already exists; choose another --out")
         outcomes = _read_outcomes(predictions, annotations, reading)
         calibrator = Calibrator.fit(outcomes)
-        if not any(question.image for question in outcomes.questions):
+        if not any(question.image or question.group for question in outcomes.questions):
             log(f"{Path(annotations).name} names no images, so the promises assume that no two questions share one")
         calibrator.save(Path(out))
         return calibrator.summarise(outcomes)
@@ -125,6 +127,7 @@ def evaluate(
     alpha: float | Sequence[float] = (),
     subset: str | Sequence[Subset] = (),
     report: StrPath | None = None,
+    embed_pictures: bool = False,
     predictions: StrPath | None = None,
     annotations: StrPath | None = None,
     calibrator: StrPath | None = None,
@@ -145,7 +148,7 @@ def evaluate(
         raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
     trusted, reading = _trusted_and_reading(others, is_for_runs=bool(runs))
     alphas, subsets, splits = _listed(alpha), _listed(subset), _listed(split)
-    is_for_runs = runs or data or splits or mixture or alphas or subsets or report or prior != "train"
+    is_for_runs = runs or data or splits or mixture or alphas or subsets or report or embed_pictures or prior != "train"
     if predictions and annotations and not is_for_runs:
         if risk is not None and not calibrator:
             raise InputError("--risk needs a --calibrator, which `python -m fastvqa.calibrate --predictions` writes")
@@ -161,21 +164,25 @@ def evaluate(
     def score(folder: RunFolder, variant: Variant) -> ScoredRun:
         run = OpenedRun(TrainedModel.load(folder, torch_device), _path(data))
         if variant:
-            vary(run, variant)
+            vary(run, variant, folder.read_seen(run.data))
         if risk is not None:
             run.trained.promise(risk, prior)  # refuses what cannot be promised, before any work
         outcomes = run.outcomes(splits, prior, mixture)
         summary, trained = run.metrics(outcomes, prior, bins, risk), run.trained
-        return ScoredRun(
-            folder.path, trained.record, summary, outcomes, trained.fitted.history, describe_variant(variant)
-        )
+        history = trained.fitted.history
+        scored = ScoredRun(folder.path, trained.record, summary, outcomes, history, describe_variant(variant))
+        if report and embed_pictures:
+            run_on_rank0(lambda: finishing.report(Path(report), run, scored, folder.read_seen(run.data), embed=True))
+        return scored
 
     named = [RunFolder(path, trusted) for path in runs]
     folders = {run.path.resolve(): run for folder in named for run in folder.seeds().values() or [folder]}.values()
     with joined(torch_device):
         jobs = [(run, variant) for run in folders for variant in variants(run.read_record().settings, alphas, subsets)]
+        if embed_pictures and not (report and len(jobs) == 1):
+            raise InputError("--embed-pictures writes one run's own report, so give it one RUN and --report")
         results = Results([score(*job) for job in jobs])
-        if report:
+        if report and not embed_pictures:
             run_on_rank0(lambda: write_comparison(Path(report), results.runs, results.rows))
     return results
 
@@ -199,4 +206,4 @@ def _trusted_and_reading(keywords: dict[str, Any], is_for_runs: bool) -> tuple[l
 def _read_outcomes(predictions: StrPath, annotations: StrPath, options: ReadOptions) -> metrics.Outcomes:
     questions, answers, confidences, notes = read_predictions(Path(predictions), Path(annotations), options)
     log("\n".join(notes))
-    return metrics.Outcomes.of(questions, answers, confidences)
+    return metrics.Outcomes.of(find_clusters(questions, None).applied(questions), answers, confidences)

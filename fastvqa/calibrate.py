@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if as_json:
         show(json.dumps(metrics, indent=1))
     elif options["run"]:
-        show(f"{options['out']}: {figures.describe(metrics)}")
+        show("\n".join([*figures.verdict(metrics), "", f"{options['out']}: {figures.describe(metrics)}"]))
         show(figures.confidence_text(metrics["risk"], metrics["splits"]))
     else:
         show(figures.confidence_text(metrics["risk"], {options["predictions"].name: metrics}))

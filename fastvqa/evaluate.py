@@ -32,6 +32,9 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("--bins", type=int, default=metrics.BINS, metavar="N", help="bins of the ECE")
     flags.add_argument("--table", choices=STYLES, help="print only the table that compares the runs, in this format")
     flags.add_argument("--report", type=Path, metavar="FILE.html", help="write one page that compares the runs")
+    flags.add_argument(
+        "--embed-pictures", action="store_true", help="make it one run's report, with copies of pictures"
+    )
     flags.add_argument("--json", action="store_true", help="print JSON, with figures as fractions")
     add_reading_flags(flags)
     return flags

@@ -1,7 +1,8 @@
 """Accuracy, calibration and selective prediction. Every figure is a fraction, computed in float64."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ class Outcomes:
     confidence: Floats | None
     risk_score: Floats | None = None  # what the thresholds of risk apply to
     uncalibrated: "Outcomes | None" = None  # the model's own answers and confidence
+    familiar: NDArray[np.bool_] | None = None  # whether the picture and the wording are like those of training
+    is_rare: NDArray[np.bool_] | None = None  # whether the right answer was rare in training
+    shuffled_score: Floats | None = None  # when each question is asked of another's picture
 
     @classmethod
     def of(cls, questions: Sequence[Question], answers: Sequence[str], confidence: ArrayLike | None) -> "Outcomes":
@@ -144,10 +148,7 @@ def _joined(parts: Sequence[tuple[Any, NDArray[np.int64]]]) -> Outcomes:
     return Outcomes(
         questions=[part.questions[row] for part, rows in parts for row in rows],
         answers=[part.answers[row] for part, rows in parts for row in rows],
-        score=column("score"),
-        correct=column("correct"),
-        confidence=column("confidence"),
-        risk_score=column("risk_score"),
+        **{field.name: column(field.name) for field in fields(Outcomes)[2:] if field.name != "uncalibrated"},
         uncalibrated=_joined(before) if all(part for part, _ in before) else None,
     )
 
@@ -188,9 +189,16 @@ def summarise(
     summary: dict[str, Any] = {
         "questions": len(score),
         "accuracy": float(score.mean()),
-        "by_answer_type": mean_by([q.answer_type for q in outcomes.questions], score),
-        "by_question_type": mean_by([q.type for q in outcomes.questions], score),
     }
+    for kind, field in (("answer", "answer_type"), ("question", "type")):
+        types = [getattr(question, field) for question in outcomes.questions]
+        summary[f"by_{kind}_type"] = mean_by(types, score)
+        summary[f"questions_by_{kind}_type"] = dict(Counter(filter(None, types)))
+    if outcomes.familiar is not None and outcomes.is_rare is not None:
+        shuffled, rare = outcomes.shuffled_score, score[outcomes.is_rare]
+        summary["unfamiliar"] = float(1 - outcomes.familiar.mean())
+        summary["accuracy_shuffled_pictures"] = None if shuffled is None else float(shuffled.mean())
+        summary["accuracy_rare"] = float(rare.mean()) if len(rare) else None
     if confidence is None:
         return summary
     summary |= _confidence_metrics(outcomes, bins)

@@ -51,6 +51,12 @@ def parser() -> argparse.ArgumentParser:
         help=f"keep N × N regions of a picture, or with 0 the encoder's own patches; by default {encoder.GRID}",
     )
     pictures.add_argument("--features-name", metavar="NAME", help="what made the features; a model accepts no others")
+    pictures.add_argument(
+        "--no-near-copies",
+        dest="near_copies",
+        action="store_false",
+        help="take pictures that are nearly the same for unrelated ones",
+    )
     pictures.add_argument("--device", help="where the encoder runs; by default, a GPU if there is one")
     add_reading_flags(flags)
     return flags

@@ -131,7 +131,7 @@ GENERAL = {
         "how confidence is fitted on val; correctness gives the chance of being right, and the rest are the papers'",
         choices=("correctness", "temperature", "none", "vector", "selector"),
     ),
-    "holdout": Setting(0.1, "share of training images that become val when the data has none", 0.001, 0.5),
+    "holdout": Setting(0.1, "share of training clusters that become val when the data has none", 0.001, 0.5),
     "min_answer_count": Setting(9, "training questions that an answer needs to become a class", 1, small=1),
     "init_from": Setting("", "a finished run from whose weights this one starts"),
     "epochs": Setting(30, "passes over the training questions", 1, 100_000),

@@ -1,6 +1,6 @@
 """What turns a model's outputs into its confidence: the correctness model, or one of the papers' own choices."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ class Origin(NamedTuple):
     train: Sequence[Question] = ()  # if they are at hand
     is_held_out: bool = False  # whether it was cut from among them, and so is like them
     may_be_shifted: bool = False  # whether it is any other than the run's own val
+    untested: Collection[str] = ()  # its clusters that training has seen
 
 
 class Calibration(nn.Module):
@@ -55,7 +56,7 @@ class Calibration(nn.Module):
         """The distribution over the answers, as log-probabilities."""
         return (log_p * self.scale + self.shift).log_softmax(-1)
 
-    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor) -> Tensor:
+    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor, familiar: Tensor) -> Tensor:
         """In the best answer of `log_p`, which is rescaled and may have been corrected towards another prior."""
         return log_p.amax(1).double().exp().clamp_max(1)
 
@@ -141,7 +142,7 @@ class SelectorCalibration(_ManyWeights):
 
         self.selector.fit(chunks)
 
-    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor) -> Tensor:
+    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor, familiar: Tensor) -> Tensor:
         return self.selector(log_p, torch.cat(list(outputs.features), 1)).double()
 
 
@@ -171,9 +172,10 @@ class Correctness(Calibration):
         importance = importance_weights(
             unanswerable, origin.train if origin.is_held_out else (), val.vocabulary, least_count
         )
-        answers = one_hot(classes.numpy()[known], answer_count) if origin.may_be_shifted else None
-        fitting = fitting_rows(val.questions)[known]
-        self.logistic = CorrectnessModel.fit(log_odds[known], correct[known], fitting, importance[known], answers)
+        rows = known & val.familiar.cpu().numpy()
+        answers = one_hot(classes.numpy()[rows], answer_count) if origin.may_be_shifted else None
+        fitting = fitting_rows(val.questions)[rows]
+        self.logistic = CorrectnessModel.fit(log_odds[rows], correct[rows], fitting, importance[rows], answers)
         # Until val shows otherwise, an answer to words that were never seen is a blind guess.
         self.unknown = float((correct[~known].sum() + 1 / answer_count) / ((~known).sum() + 1))
         self.in_vocabulary = float((np.sum((correct == 0) & ~unanswerable) + 1) / (np.sum(correct == 0) + 2))
@@ -194,8 +196,10 @@ class Correctness(Calibration):
         log_odds = [z.gather(1, answer) - z.scatter(1, answer, -torch.inf).logsumexp(1, True) for z in scaled]
         return torch.cat(log_odds, 1).double(), answer[:, 0]
 
-    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor) -> Tensor:
-        return torch.where(known, self.logistic(*self._evidence(outputs)), self.unknown)
+    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor, familiar: Tensor) -> Tensor:
+        """No label says how the model fares on what is unfamiliar, and so its answer there counts as a blind guess."""
+        chance = self.logistic(*self._evidence(outputs))
+        return torch.where(known, torch.where(familiar, chance, chance.clamp_max(1 / log_p.shape[1])), self.unknown)
 
     def corrected(self, confidence: Tensor, before: Tensor, after: Tensor) -> Tensor:
         return carry_confidence(confidence, before, after)

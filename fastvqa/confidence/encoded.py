@@ -41,6 +41,8 @@ class EncodedQuestions:
     target: Tensor
     score: Tensor
     known: Tensor  # whether the model knows any word of each
+    distances: Tensor  # [N, 2]: of each one's picture and wording from training's
+    familiar: Tensor  # whether both are within the limits, once those are set
     file: Any  # of float32 features [N, members, M]
 
     def __len__(self) -> int:
@@ -48,7 +50,8 @@ class EncodedQuestions:
 
     def fitting_part(self, share: float = FITTING_SHARE) -> "EncodedQuestions":
         rows = slice(int(fitting_rows(self.questions, share).sum()))
-        columns: Any = {name: getattr(self, name)[rows] for name in ("questions", "target", "score", "known")}
+        names = ("questions", "target", "score", "known", "distances", "familiar")
+        columns: Any = {name: getattr(self, name)[rows] for name in names}
         return replace(self, **columns)
 
     def chunks(self, size: int | None = None) -> Iterator[Chunk]:

@@ -7,7 +7,7 @@ import torch
 from fastvqa import metrics
 from fastvqa.confidence.encoded import EncodedQuestions
 from fastvqa.confidence.scorer import fit_methods
-from fastvqa.data.identity import cluster_numbers, sample
+from fastvqa.data.identity import cluster_numbers, sample, with_other_pictures
 from fastvqa.data.question import Question
 from fastvqa.methods import glen
 
@@ -19,10 +19,7 @@ def probe_questions(train: Sequence[Question]) -> list[Question]:
 
     That needs no labels. The questions as they stand would show too little, since the model has learnt them by heart.
     """
-    questions = sample(train, _PROBES) if train else []
-    images = list(dict.fromkeys(q.image for q in questions))
-    following = dict(zip(images, images[1:] + images[:1], strict=True))
-    return [q._replace(image=following[q.image], cluster="") for q in questions] if len(images) > 1 else []
+    return with_other_pictures(sample(train, _PROBES)) if train else []
 
 
 @torch.no_grad()

@@ -1,12 +1,12 @@
 """The promise of `--risk`: thresholds tested in a fixed order (Learn then Test, Angelopoulos et al. 2021).
 
 For each risk R, with probability at least 90% over the draw of val, the answers that pass R's threshold lose at most R
-of their VQA score on questions like val's. The fitting pictures propose the thresholds, and the others test them. A
-picture is one observation, however many questions it has.
+of their VQA score. The fitting pictures propose the thresholds, and the others test them. Here a "picture" stands for
+its whole cluster, and is one observation however many questions it has.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from scipy.special import bdtr
 
 from fastvqa.confidence.split import fitting_rows
-from fastvqa.data.identity import cluster_numbers
+from fastvqa.data.identity import cluster_numbers, cluster_of
 from fastvqa.metrics import COSTS, Floats, Outcomes, Thresholds, best_threshold
 from fastvqa.utils.errors import InputError
 
@@ -66,8 +66,8 @@ class RiskBound:
             return Promise(risk, None, 0.0, self._why_not(risk))
         _, threshold, coverage = supported[-1]
         explanation = (
-            f"With {1 - DELTA:.0%} certainty, the answers that pass err at most {100 * risk:g}% of the time on "
-            f"questions like val's; {coverage:.0%} of val's questions pass."
+            f"With {1 - DELTA:.0%} certainty, the answers that pass err at most {100 * risk:g}% of the time; "
+            f"{coverage:.0%} of val's questions pass."
         )
         return Promise(risk, threshold, coverage, explanation)
 
@@ -127,13 +127,18 @@ def _two_digits(count: float) -> int:
 
 
 def choose_thresholds(
-    outcomes: Outcomes, fitting_share: float, can_overfit: bool = False, delta: float = DELTA
+    outcomes: Outcomes,
+    fitting_share: float,
+    can_overfit: bool = False,
+    delta: float = DELTA,
+    untested: Collection[str] = (),
 ) -> tuple[Thresholds, RiskBound]:
-    """Φ's threshold for each cost, and the promises of risk."""
+    """Φ's threshold for each cost, and the promises of risk, which no cluster among the `untested` supports."""
     assert outcomes.confidence is not None and outcomes.risk_score is not None
     fitting, clusters = fitting_rows(outcomes.questions, fitting_share), cluster_numbers(outcomes.questions)
     rows = ~fitting if can_overfit else slice(None)
     phi = {str(cost): best_threshold(outcomes.confidence[rows], outcomes.score[rows], cost) for cost in COSTS}
+    fitting |= [cluster_of(question) in untested for question in outcomes.questions]
     return phi, bound_risk(outcomes.risk_score, outcomes.score, clusters, fitting, 1 - fitting_share, delta)
 
 

@@ -5,10 +5,11 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from fastvqa.data.clusters import Clusters, find_clusters
 from fastvqa.data.identity import cut_by_cluster
 from fastvqa.data.images import picture_reader
 from fastvqa.data.question import Question
@@ -31,22 +32,35 @@ class VQADataset:
     openings: list[str]  # the rule for question types
     store: FeatureStore | None
     encoder: dict[str, str] | None  # what made the features: its kind, its name and, for a model, a hash of its weights
+    has_clusters: bool = True  # whether the questions already name them
+
+    @cached_property
+    def clusters(self) -> Clusters:
+        """What is still to be joined."""
+        if self.has_clusters:
+            return Clusters({})
+        return find_clusters((q for name in self.sizes for q in self.load(name)), self.store)
 
     def split(self, name: str) -> list[Question]:
         if name not in self.sizes:
             raise InputError(f"{self.name} has no split {name!r}; it has {', '.join(self.sizes)}")
         return self.load(name)
 
-    def train_and_val(self, holdout: float) -> tuple[list[Question], list[Question]]:
+    def train_and_val(self, holdout: float, joined: bool = True) -> tuple[list[Question], list[Question]]:
+        """Unless `joined`, they have their clusters as stored."""
+        clusters = self.clusters if joined else Clusters({})
         for name in ("train", "val"):
             if name in self.sizes and name not in self.answered:
                 raise InputError(f"the {name} split of {self.name} has no answers")
-        train = self.split("train")
+        train = clusters.applied(self.split("train"))
         if "val" in self.sizes:
-            return train, self.split("val")
+            return train, clusters.applied(self.split("val"))
         val, train = cut_by_cluster(train, holdout)
         if not train:
-            raise InputError(f"{self.name} has no val split, and too few training images to hold some out")
+            raise InputError(
+                f"{self.name} has no val split, and too few training images to hold some out: its questions are all "
+                "about one picture, or about copies of it, or of one group"
+            )
         return train, val
 
 
@@ -77,6 +91,7 @@ def write_folder(
             for name, questions in splits.items()
         },
         "openings": openings,
+        "has_clusters": True,
         "encoder": encoder,
         "images_sha256": _digest(folder / INDEX) if encoder else None,
     }
@@ -116,4 +131,5 @@ def read_folder(folder: Path, manifest: dict[str, Any], fingerprint: str) -> VQA
             openings=manifest["openings"],
             store=FeatureStore.open(folder, picture_reader(encoder)) if encoder else None,
             encoder=encoder,
+            has_clusters=manifest["has_clusters"],
         )

@@ -3,11 +3,12 @@
 A picture is the hash of its file's bytes, and imported features are the hash of their values. A question is its picture
 and its words, whatever their case and punctuation. None of these depends on a name, a machine or a precision.
 
-A cluster holds the questions that depend on each other, as those about one picture do. Every cut of the data, the bound
+A cluster holds the questions that depend on each other, as clusters.py finds them. Every cut of the data, the bound
 on risk and the bootstrap go by cluster.
 """
 
 import hashlib
+import re
 import zlib
 from collections.abc import Sequence
 from functools import cache
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from fastvqa.data.store import FeatureStore
 
 Numbers = NDArray[np.int64]
+_COMMON = 5  # times that a wording is asked
 _NOTHING = 0  # the identity of the picture, or of the group, of a question that has none
 
 
@@ -45,8 +47,8 @@ class Identities(NamedTuple):
     @classmethod
     def of(cls, questions: Sequence[Question], store: "FeatureStore | None") -> "Identities":
         """Without a `store`, a picture is known only by its name."""
-        marks, words = cache(store.marks if store else lambda name: (name, name)), cache(normal_words)
-        pictures = [marks(q.image if store else q.cluster or q.image) for q in questions]
+        marks, words = cache(store.marks if store else lambda name: (_plain_name(name),) * 2), cache(_normal_words)
+        pictures = [marks(q.image) for q in questions]
         asked = [f"{mark} {words(q.text)}" for pair, q in zip(pictures, questions, strict=True) for mark in pair]
         picture_numbers = _numbers([mark for pair in pictures for mark in pair])
         return cls(
@@ -58,6 +60,14 @@ class Identities(NamedTuple):
         columns = zip(self, *others, strict=True)
         return Identities(*(np.setdiff1d(np.concatenate(column, axis=None), _NOTHING) for column in columns))
 
+    def learnt(self) -> "Identities":
+        """What a model that trains on these may know by heart. A wording that has no picture and is asked again and
+        again is no single question, and new questions will have it too.
+        """
+        _, wording, counts = np.unique(self.questions[:, 0], return_inverse=True, return_counts=True)
+        is_common = (self.pictures[:, 0] == _NOTHING) & (counts[wording] >= _COMMON)
+        return self._replace(questions=self.questions[~is_common]).union()
+
     def repeat_a_question(self, seen: "Identities") -> NDArray[np.bool_]:
         return np.asarray(np.isin(self.questions, seen.questions).any(1))
 
@@ -65,7 +75,11 @@ class Identities(NamedTuple):
         return (np.isin(self.pictures, seen.pictures) & (self.pictures != _NOTHING)).any(1)
 
 
-def normal_words(text: str) -> str:
+def _plain_name(name: str) -> str:
+    return re.sub(r"\.[a-z]{3,4}$", "", name.casefold().replace("\\", "/"))
+
+
+def _normal_words(text: str) -> str:
     return " ".join(words_of(text))
 
 
@@ -130,3 +144,11 @@ def cut_by_cluster(
 def sample(questions: Sequence[Question], most: int) -> list[Question]:
     """Whole clusters, with about `most` questions in all."""
     return cut_by_cluster(questions, min(1, most / len(questions)), "sample")[0]
+
+
+def with_other_pictures(questions: Sequence[Question]) -> list[Question]:
+    """Each asked of the picture of another, far from its own cluster. Empty if there is only one picture."""
+    place = dict(zip((q.image for q in questions), hash_fractions(questions, "shuffle"), strict=True))
+    images = sorted(place, key=lambda image: (place[image], image))
+    other = dict(zip(images, np.roll(np.array(images, dtype=object), len(images) // 2), strict=True))
+    return [q._replace(image=other[q.image], cluster="") for q in questions] if len(images) > 1 else []

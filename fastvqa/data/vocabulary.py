@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastvqa.data.answers import CROWD, identity, soft_targets
@@ -94,3 +95,10 @@ class Vocabulary:
             if (index := self._classes.get(identity(answer, self.official))) is not None:
                 counts[group, index] += count
         return torch.from_numpy(counts)
+
+    def have_rare_answers(self, questions: Sequence[Question], counts: Tensor) -> NDArray[np.bool_]:
+        """Whether each one's best answer was rarer in training than the mean answer of its type, or never occurred."""
+        group, best = self.groups(questions), self.targets(questions)[0][:, 0]
+        counts = torch.cat([counts[:-1], counts.sum(0, keepdim=True)])  # an unknown type is held to all of training
+        mean = counts.sum(1) / (counts > 0).sum(1).clamp_min(1)
+        return ((best == NO_LABEL) | (counts[group, best.clamp_min(0)] < mean[group])).numpy()

@@ -9,18 +9,22 @@ import torch
 from torch import Tensor
 
 from fastvqa.confidence.encoded import EncodedQuestions, chunk_size
+from fastvqa.confidence.familiarity import Familiarity, describe_pictures
 from fastvqa.confidence.split import fitting_first
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
+from fastvqa.data.identity import cluster_of, cut_by_cluster, sample
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.sources import feature_reader
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
+from fastvqa.utils.device import reseed
 from fastvqa.utils.distributed import collect, rank, world_size
 from fastvqa.utils.errors import InputError
 
 Compute = Callable[[Tensor, Batch, list[Tensor]], Sequence[Tensor]]  # of rows, their batch and each member's features
+_SUMMARISED = 8192  # training questions behind the summary of the pictures
 _SPOOLED_BYTES = 128 << 20  # of encoded questions in memory; more go to a temporary file
 
 
@@ -70,6 +74,34 @@ def knows_a_word(model: VQAModel, vocabulary: Vocabulary, questions: Sequence[Qu
     return torch.tensor([not words.isdisjoint(words_of(q.text)[:limit]) for q in questions], device=model.device)
 
 
+def distances_from(familiarity: Familiarity | None, questions: Sequence[Question]) -> Callable[..., Tensor]:
+    """For `over_questions`: how far a batch's pictures and wordings are from training's."""
+    if familiarity is None:
+        return lambda rows, batch, features: features[0].new_zeros(len(rows), 2)
+    wordings = familiarity.wording_distance([q.text for q in questions])
+    return lambda rows, batch, features: familiarity.distances(describe_pictures(batch, features), wordings[rows])
+
+
+def learn_familiarity(
+    model: VQAModel, vocabulary: Vocabulary, train: Sequence[Question], store: FeatureStore | None
+) -> Familiarity:
+    """Most of training's clusters make the summary, and the others show how far from it a familiar input may lie."""
+
+    def over(questions: Sequence[Question], compute: Callable[..., Tensor]) -> Tensor:
+        collator = collator_for(model, vocabulary, questions, store)
+        return over_questions(model, collator, lambda *batch: [compute(*batch)], shared=False)[0]
+
+    most = _SUMMARISED // 8 if model.backbone.reads_pixels else _SUMMARISED
+    apart, rest = cut_by_cluster(train, 0.2, "familiarity")
+    pictures = over(sample(rest or apart, most), lambda _, batch, features: describe_pictures(batch, features))
+    reseed(model.settings.seed, model.device)
+    familiarity = Familiarity.of(pictures.unique(dim=0), (q.text for q in rest or apart)).to(model.device)
+    apart = sample(apart, most // 4)
+    distances = over(apart, distances_from(familiarity, apart))
+    familiarity.finish(distances.to(model.device), len(set(map(cluster_of, apart))), (q.text for q in train))
+    return familiarity
+
+
 @contextmanager
 def encode(
     model: VQAModel,
@@ -77,16 +109,22 @@ def encode(
     questions: Sequence[Question],
     store: FeatureStore | None,
     scratch: Path | None = None,
+    familiarity: Familiarity | None = None,
 ) -> Iterator[EncodedQuestions]:
     """`scratch` is the folder for the temporary file, which has no name and so cannot be left behind."""
-    questions, size = fitting_first(questions), max(1024, chunk_size(model))
+
+    def encoded(part: Sequence[Question]) -> list[Tensor]:
+        collator, distances = collator_for(model, vocabulary, part, store), distances_from(familiarity, part)
+        return over_questions(model, collator, lambda *batch: [torch.stack(batch[2], 1), distances(*batch)], False)
+
+    questions, size, pieces = fitting_first(questions), max(1024, chunk_size(model)), []
     with SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(scratch) if scratch else None) as file:
         for start in range(0, len(questions), size):
-            collator = collator_for(model, vocabulary, questions[start : start + size], store)
-            (features,) = over_questions(model, collator, lambda _, __, x: [torch.stack(x, 1).float()], shared=False)
+            features, distances = encoded(questions[start : start + size])
             if not features.isfinite().all():
                 raise InputError("training diverged: the model's output on val is not finite. Try a lower --lr")
-            file.write(features.numpy().data)
+            file.write(features.float().numpy().data)
+            pieces.append(distances.to(model.device))
         target, score = (labels.to(model.device) for labels in vocabulary.targets(questions))
         known = knows_a_word(model, vocabulary, questions)
-        yield EncodedQuestions(model, vocabulary, questions, target, score, known, file)
+        yield EncodedQuestions(model, vocabulary, questions, target, score, known, torch.cat(pieces), known, file)

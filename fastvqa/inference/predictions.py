@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,8 @@ from fastvqa.confidence.scorer import Scores
 from fastvqa.data.question import Question
 from fastvqa.metrics import Outcomes
 
-UNKNOWN_WORDS = "The model knows no word of this question."
+_UNKNOWN_WORDS = "The model knows no word of this question."
+_UNFAMILIAR = ("The picture is unlike those that the model was trained on.", "The wording is unlike that of training.")
 
 
 class Predictions:
@@ -24,6 +26,7 @@ class Predictions:
         arrays = {name: column.cpu().numpy() for name, column in scores._asdict().items()}
         self.classes, self.probabilities = arrays["classes"], arrays["probabilities"]
         self.confidence, self.known, self.risk_score = arrays["confidence"], arrays["known"], arrays["risk_score"]
+        self._familiar_parts, self.familiar = arrays["familiar"], self.known & arrays["familiar"].all(1)
         self._uncalibrated = arrays["uncalibrated_classes"], arrays["uncalibrated_confidence"]
 
     @cached_property
@@ -42,7 +45,9 @@ class Predictions:
     def note(self, row: int) -> str:
         """Why the model abstains, or why its answer is a guess; else empty."""
         if not self.known[row]:
-            return UNKNOWN_WORDS
+            return _UNKNOWN_WORDS
+        if not self.familiar[row]:
+            return " ".join(compress(_UNFAMILIAR, ~self._familiar_parts[row]))
         if self.promise is None or self.answered[row]:
             return ""
         if self.promise.threshold is None:
@@ -55,4 +60,5 @@ class Predictions:
         scored = before = Outcomes.of(questions, self.answers, self.confidence)
         if (classes != self.classes[:, 0]).any():
             before = Outcomes.of(questions, [self.labels[index] for index in classes.tolist()], None)
-        return replace(scored, risk_score=self.risk_score, uncalibrated=replace(before, confidence=confidence))
+        before = replace(before, confidence=confidence)
+        return replace(scored, risk_score=self.risk_score, familiar=self.familiar, uncalibrated=before)

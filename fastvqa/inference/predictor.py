@@ -33,7 +33,8 @@ class Answer:
     confidence: float  # in the best answer
     abstained: bool
     top: list[tuple[str, float]]  # the best answers and their probabilities
-    note: str = ""  # why the model abstains, or that it knows no word of the question
+    note: str = ""  # why the model abstains, or why its answer is a guess
+    familiar: bool = True  # whether the picture and the wording are like those of training
 
 
 class Predictor:
@@ -88,6 +89,7 @@ class Predictor:
                 abstained=not answered,
                 top=predictions.top(row),
                 note=predictions.note(row),
+                familiar=bool(predictions.familiar[row]),
             )
             for row, answered in enumerate(predictions.answered.tolist())
         ]

@@ -32,6 +32,8 @@ def write_submission(
             entry = {"question_id": question.id, "answer": answer}
         if confidence:
             entry["confidence"] = float(predictions.confidence[row])
+        if confidence or top or predictions.promise:  # a challenge's server takes no further keys
+            entry["familiar"] = bool(predictions.familiar[row])
         if predictions.promise:
             entry["abstained"] = answer is None
         if top:
@@ -45,7 +47,7 @@ def write_table(path: Path, questions: Sequence[Question], predictions: Predicti
     header = ["question_id", "image", "question", "references", "answer", "confidence", "correct", "accuracy"]
     header += ["abstained"] if predictions.promise else []
     header += [f"{name}_{n}" for n in range(2, predictions.classes.shape[1] + 1) for name in ("answer", "probability")]
-    lines = [header]
+    lines: list[list[Any]] = [[*header, "familiar"]]
     for row, q in enumerate(questions):
         answered = bool(predictions.answered[row])
         answer = predictions.answers[row] if answered else ""
@@ -54,5 +56,6 @@ def write_table(path: Path, questions: Sequence[Question], predictions: Predicti
         cells: list[Any] = [q.id, q.named_image or q.image, q.text, references, answer]
         cells += [float(predictions.confidence[row]), correct, accuracy]
         cells += [not answered] if predictions.promise else []
-        lines.append(cells + [cell for pair in predictions.top(row)[1:] for cell in pair])
+        cells += [cell for pair in predictions.top(row)[1:] for cell in pair]
+        lines.append([*cells, bool(predictions.familiar[row])])
     write_text(path, as_csv(lines), "utf-8-sig")

@@ -12,26 +12,34 @@ from torch import Tensor
 import fastvqa_kernels as fk
 from fastvqa.confidence import prior as priors
 from fastvqa.confidence.calibration import Origin
+from fastvqa.confidence.familiarity import Familiarity
 from fastvqa.confidence.rank import choose_rank, probe_questions
 from fastvqa.confidence.risk import DELTA, Promise, RiskBound, choose_thresholds
 from fastvqa.confidence.scorer import Scorer, Scores
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
-from fastvqa.data.identity import checksum
+from fastvqa.data.identity import with_other_pictures
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.inference.batching import collator_for, encode, encoded_batches, knows_a_word, over_questions
+from fastvqa.inference.batching import (
+    collator_for,
+    distances_from,
+    encode,
+    encoded_batches,
+    knows_a_word,
+    over_questions,
+)
 from fastvqa.inference.predictions import Predictions
 from fastvqa.methods.model import VQAModel
-from fastvqa.metrics import Thresholds
+from fastvqa.metrics import Outcomes, Thresholds
 from fastvqa.models import Spec
 from fastvqa.run.record import Record
 from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.device import reseed
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_tensors, reading, write_tensors
-from fastvqa.utils.weights import copy_into, named_tensors
+from fastvqa.utils.weights import copy_into, named_tensors, within
 
 _HEADS = ".method.heads."  # in the names of the last layers' tensors
 
@@ -47,14 +55,22 @@ class FitResults:
     trials: Sequence[Sequence[float]] = ()  # rank, accuracy and ECE
     thresholds: Thresholds = field(default_factory=dict)  # for Φ, by cost
     risk: RiskBound | None = None  # None if no thresholds were tested
+    notes: Sequence[str] = ()  # what was left out of val, and whether it was too small
     # The `checksum` of a val whose testing part helped to choose the rank, and among how many ranks.
     rank_chosen_on: Sequence[int] | None = None
 
 
 class TrainedModel:
-    def __init__(self, record: Record, vocabulary: Vocabulary, model: VQAModel, fitted: FitResults) -> None:
+    def __init__(
+        self,
+        record: Record,
+        vocabulary: Vocabulary,
+        model: VQAModel,
+        fitted: FitResults,
+        familiarity: Familiarity | None = None,
+    ) -> None:
         self.record, self.vocabulary, self.model, self.fitted = record, vocabulary, model, fitted
-        self.scorer = Scorer(model)
+        self.scorer = Scorer(model, familiarity)
         self.dense_heads: dict[str, Tensor] = {}  # the last layers before factorising, for `save` to keep
 
     def fit(
@@ -69,8 +85,8 @@ class TrainedModel:
         """Fits the confidence and the thresholds. With `factorise`, it first chooses the rank."""
         model, fitted = self.model, self.fitted
         reseed(model.settings.seed, model.device)
-        self.scorer, fitted.val = Scorer(model), checksum(val)
-        with encode(model, self.vocabulary, val, store, scratch) as encoded:
+        self.scorer = Scorer(model, self.scorer.familiarity)
+        with encode(model, self.vocabulary, val, store, scratch, self.scorer.familiarity) as encoded:
             if factorise:
                 if not isinstance(model.heads()[0], fk.LowRankHead):
                     self.dense_heads = {name: t for name, t in named_tensors(self.scorer).items() if _HEADS in name}
@@ -85,7 +101,7 @@ class TrainedModel:
         chosen_on, ranks = fitted.rank_chosen_on or (None, 1)
         delta, calibration = DELTA / ranks if chosen_on == fitted.val else DELTA, self.scorer.calibration
         fitted.thresholds, fitted.risk = choose_thresholds(
-            outcomes, calibration.fitting_share, calibration.can_overfit, delta
+            outcomes, calibration.fitting_share, calibration.can_overfit, delta, origin.untested
         )
 
     def save(self, folder: RunFolder) -> None:
@@ -112,7 +128,8 @@ class TrainedModel:
             if fitted.rank:
                 shapes = [(head.weight.shape, head.bias is not None) for head in model.heads()]
                 model.install([fk.LowRankHead(m, c, min(fitted.rank, m, c), bias=bias) for (c, m), bias in shapes])
-            trained = cls(record, vocabulary, model, fitted)
+            summary = within("familiarity", tensors)
+            trained = cls(record, vocabulary, model, fitted, Familiarity(summary) if summary else None)
         copy_into(named_tensors(trained.scorer), tensors, folder.model)
         trained.scorer.calibration.restore(notes["correctness"])
         trained.scorer.to(device).eval()
@@ -146,15 +163,25 @@ class TrainedModel:
         promise = None if risk is None else self.promise(risk, prior)
         collator = collator_for(self.model, self.vocabulary, questions, store)
         known = knows_a_word(self.model, self.vocabulary, questions)
+        distances = distances_from(self.scorer.familiarity, questions)
         shift = None if prior == "train" else priors.log_ratio(self._new_prior(prior, collator), self.scorer.prior)
 
         def compute(rows: Tensor, batch: Batch, features: list[Tensor]) -> Scores:
-            return self.scorer(features, known[rows], None if shift is None else shift[batch.group], top)
+            own_shift = None if shift is None else shift[batch.group]
+            return self.scorer(features, known[rows], distances(rows, batch, features), own_shift, top)
 
         scores = Scores(*over_questions(self.model, collator, compute))
         if len(broken := (scores.confidence + scores.uncalibrated_confidence).isnan().nonzero()):
             raise InputError(f"the model's output for question {questions[int(broken[0])].id} is not finite")
         return Predictions(self.vocabulary.answers, scores, promise)
+
+    def outcomes(self, questions: Sequence[Question], store: FeatureStore | None, prior: str = "train") -> Outcomes:
+        """How it fares on answered questions, also with their pictures shuffled."""
+        outcomes = self.predict(questions, store, prior=prior).outcomes(questions)
+        shuffled = with_other_pictures(questions) if store else []
+        blind = Outcomes.of(questions, self.predict(shuffled, store, prior=prior).answers, None) if shuffled else None
+        is_rare = self.vocabulary.have_rare_answers(questions, self.model.counts.cpu())
+        return replace(outcomes, shuffled_score=blind.score if blind else None, is_rare=is_rare)
 
     @torch.no_grad()
     def _new_prior(self, prior: str, collator: Collator) -> Tensor:

@@ -93,7 +93,7 @@ def _encoder_record(folder: Path) -> dict[str, str] | None:
     for path in (RunFolder(folder).manifest, folder / MANIFEST):
         if path.is_file():
             with reading(path):
-                return migrations.data_manifest(read_json(path))["encoder"] or {"kind": "none"}
+                return migrations.encoder(read_json(path)["encoder"]) or {"kind": "none"}
     return None
 
 

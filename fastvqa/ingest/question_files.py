@@ -15,6 +15,7 @@ from fastvqa.ingest.reading import BadRowError, Fields, NoQuestionsError, listed
 from fastvqa.ingest.roles import QUESTION_NAMES, Columns, Roles, column_name, value_of
 from fastvqa.ingest.split_names import split_name, usual_split
 
+_NO_GROUP = ("null", "none", "nan", "n/a", "na", "-", "unknown")
 _PLURAL = ("answers", "direct_answers", "all_answers", "valid_answers")
 
 
@@ -132,6 +133,7 @@ def _question(record: Fields, columns: Columns, separator: str | None, pictures:
         answer_type=label("answer_type"),
         consensus=as_text(value_of("consensus", record, columns), "multiple_choice_answer") or None,
         named_image=named_image,
+        group="" if (group := label("group")) in _NO_GROUP else group,
     )
     return question, form
 

@@ -24,6 +24,7 @@ QUESTION_NAMES = {
     "consensus": "multiple_choice_answer",
     "question_type": "question_type",
     "answer_type": "answer_type",
+    "group": "patient patient_id subject_id video_id study_id group_id",
     "split": "split (section) subset set partition mode phrase_type",
 }
 PREDICTION_NAMES = {

@@ -159,6 +159,7 @@ def _answered(asked: list[QuestionRow], answered: list[QuestionRow]) -> Sifted:
                 type=answer.type or question.type,
                 answer_type=answer.answer_type or question.answer_type,
                 consensus=answer.consensus,
+                group=question.group or answer.group,
             )
             source = row if answer.answers else other  # where a fault would lie
             rows.append(source._replace(question=question, form=other.form, split=row.split or other.split))

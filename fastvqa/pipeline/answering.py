@@ -34,8 +34,8 @@ def answer_split(
         submission.write_submission(out, questions, predictions, layout, confidence, bool(top))
         form = f"in the {layout} format"
     log(f"{len(questions):,} answers to {run.data.name} data, {form}: {out}")
-    if unknown := (~predictions.known).sum():
-        log(f"the model knows no word of {unknown:,} of the questions")
+    if unfamiliar := (~predictions.familiar).sum():
+        log(f"{unfamiliar:,} of them are guesses, since the picture or the wording is unlike those of training")
     if predictions.promise:
         log(f"it abstains on {(~predictions.answered).sum():,} of them. {predictions.promise.explanation}")
 

@@ -1,6 +1,7 @@
 """The last stage of a run: scoring its saved model, and writing the report and metrics.json."""
 
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from fastvqa.metrics import Outcomes
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.report.comparison import ScoredRun
 from fastvqa.report.pages import Mistake, SplitDetails, write_report
-from fastvqa.report.pictures import Thumbnails, thumbnails
+from fastvqa.report.pictures import Shown, small_copy
 from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.distributed import run_on_rank0
 from fastvqa.utils.errors import InputError
@@ -27,19 +28,23 @@ _LARGE = 30_000_000  # parameters
 def finish(folder: RunFolder, data: VQADataset, device: torch.device) -> None:
     """The metrics come from the saved model, so they are the ones that `fastvqa.evaluate` gives."""
     run = OpenedRun(TrainedModel.load(folder, device), data)
-    outcomes, fitted = run.outcomes(), run.trained.fitted
-    scored = ScoredRun(folder.path, run.trained.record, run.metrics(outcomes), outcomes, fitted.history)
+    outcomes = run.outcomes()
+    scored = ScoredRun(folder.path, run.trained.record, run.metrics(outcomes), outcomes, run.trained.fitted.history)
 
     def write() -> None:
-        seen = folder.read_seen(data)
-        details = {name: _details(run, split, seen) for name, split in outcomes.items()}
-        write_report(folder.report, scored, details, fitted.trials)
+        report(folder.report, run, scored, folder.read_seen(data))
         write_json(folder.metrics, scored.metrics)
 
     run_on_rank0(write)
 
 
-def _details(run: OpenedRun, outcomes: Outcomes, seen: Identities | None) -> SplitDetails:
+def report(path: Path, run: OpenedRun, scored: ScoredRun, seen: Identities | None, embed: bool = False) -> None:
+    """The page links to the pictures, which may be patients', unless it is to `embed` small copies."""
+    details = {name: _details(run, split, seen, embed) for name, split in scored.outcomes.items()}
+    write_report(path, scored, details, run.trained.fitted.trials)
+
+
+def _details(run: OpenedRun, outcomes: Outcomes, seen: Identities | None, embed: bool) -> SplitDetails:
     questions, vocabulary, counts = outcomes.questions, run.trained.vocabulary, run.trained.model.counts.cpu()
     commonest = counts.argmax(1).where(counts.sum(1) > 0, counts.sum(0).argmax())
     guesses = [vocabulary.answers[index] for index in commonest[vocabulary.groups(questions)].tolist()]
@@ -49,24 +54,25 @@ def _details(run: OpenedRun, outcomes: Outcomes, seen: Identities | None) -> Spl
     for row in wrong[np.argsort(-outcomes.confidence[wrong], kind="stable")[:_MISTAKES]]:
         question = questions[row]
         references = " · ".join(answer for answer, _ in Counter(question.answers).most_common(3))
-        pictures = _pictures(run, question)
-        mistakes.append(Mistake(question, outcomes.answers[row], references, outcomes.confidence[row], pictures))
+        picture = _picture(run, question, embed)
+        mistakes.append(Mistake(question, outcomes.answers[row], references, outcomes.confidence[row], picture))
     overlap = seen and Overlap.of(Identities.of(questions, run.store), seen)
     return SplitDetails(Outcomes.of(questions, guesses, None), mistakes, overlap)
 
 
-def _pictures(run: OpenedRun, question: Question) -> Thumbnails:
-    """Empty for imported features, and for a picture whose file has gone or changed since it was prepared."""
+def _picture(run: OpenedRun, question: Question, embed: bool) -> Shown | None:
+    """None for imported features, and for a picture whose file has gone or changed since it was prepared."""
     store, model = run.store, run.trained.model
     if store is None or not (entry := store.entries[store.rows[question.image]]).path:
-        return Thumbnails()
+        return None
     try:
         picture = store.picture(store.rows[question.image])
     except InputError:
-        return Thumbnails()
+        return None
     if entry.size and tuple(entry.size) != picture.size:
-        return Thumbnails()
+        return None
     # Occlusion runs the model many times for each question, which for a large one could outlast its training.
     is_small = sum(parameter.numel() for parameter in model.parameters()) < _LARGE
     is_quick = model.backbone.has_attention or (is_small and not model.backbone.reads_pixels)
-    return thumbnails(picture, where_it_looked(run.trained, question, store) if is_quick else None)
+    address = small_copy(picture) if embed else Path(entry.path).as_uri()
+    return Shown(address, where_it_looked(run.trained, question, store) if is_quick else None)

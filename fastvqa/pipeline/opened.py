@@ -7,11 +7,13 @@ from typing import Any
 
 from fastvqa import metrics
 from fastvqa.confidence.calibration import Origin
+from fastvqa.confidence.screening import screen
 from fastvqa.data.folder import VQADataset
-from fastvqa.data.identity import checksum
+from fastvqa.data.identity import Identities, checksum
 from fastvqa.data.images import is_deep
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
+from fastvqa.inference.batching import learn_familiarity
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.metrics import Outcomes
 from fastvqa.run.opening import open_data
@@ -61,7 +63,7 @@ class OpenedRun:
         """`train` and `val` as they were in training; empty for other data."""
         if not self.is_own_data:
             return {}
-        return dict(zip(("train", "val"), self.data.train_and_val(self.trained.record.settings.holdout), strict=True))
+        return dict(zip(("train", "val"), self.trained.record.train_and_val(self.data), strict=True))
 
     def split(self, name: str) -> list[Question]:
         return self._own_splits[name] if self.holds_out and name in ("train", "val") else self.data.split(name)
@@ -71,11 +73,21 @@ class OpenedRun:
             raise InputError(f"the {name} split of {self.data.name} has no answers to score against")
         return questions
 
-    def fit(self, split: str, factorise: bool = False, scratch: Path | None = None) -> None:
-        """Fits the model's confidence and thresholds afresh, and with `factorise` its rank."""
-        is_own_val, train = self.is_own_data and split == "val", self._own_splits.get("train", [])
-        origin = Origin(train, is_held_out=is_own_val and self.holds_out, may_be_shifted=not is_own_val)
-        self.trained.fit(self.answered_split(split), self.store, origin, factorise=factorise, scratch=scratch)
+    def fit(self, split: str, seen: Identities | None, factorise: bool = False, scratch: Path | None = None) -> None:
+        """Fits the confidence, the thresholds and with `factorise` the rank, on what the weights have not `seen`."""
+        if self.is_own_data and split == "train":
+            raise InputError("the model was trained on that split, so it cannot show how often it is right")
+        trained, questions, joined = self.trained, self.answered_split(split), self.data.clusters.applied
+        is_own_val, train = self.is_own_data and split == "val", joined(self._own_splits.get("train", []))
+        val = screen(joined(questions), self.store, seen, train)
+        trained.fitted.val, trained.fitted.notes = checksum(questions), val.notes()
+        origin = Origin(train, is_own_val and self.holds_out, may_be_shifted=not is_own_val, untested=val.untested)
+        trained.fit(val.questions, self.store, origin, factorise=factorise, scratch=scratch)
+
+    def learn_familiarity(self) -> None:
+        """The data must be that on which it was trained."""
+        trained, train = self.trained, self.data.clusters.applied(self.split("train"))
+        trained.scorer.familiarity = learn_familiarity(trained.model, trained.vocabulary, train, self.store)
 
     def outcomes(
         self, names: Sequence[str] = (), prior: str = "train", mixture: Sequence[str] | None = None
@@ -87,7 +99,7 @@ class OpenedRun:
         splits = {name: self.answered_split(name) for name in [*(names or others or data.answered), *(mixture or ())]}
         if not splits:
             raise InputError(f"no split of {data.name} has answers; `python -m fastvqa.predict` answers such questions")
-        outcomes = {name: self.trained.predict(qs, self.store, prior=prior).outcomes(qs) for name, qs in splits.items()}
+        outcomes = {name: self.trained.outcomes(questions, self.store, prior) for name, questions in splits.items()}
         if mixture:
             inside, outside = mixture
             outcomes[f"90% {inside} + 10% {outside}"] = metrics.mixture(outcomes[inside], outcomes[outside])
@@ -115,6 +127,7 @@ class OpenedRun:
             "data": self.data.name,
             "synthetic": self.data.path is None,
             "calibration": settings.calibration,
+            "calibration_notes": list(fitted.notes),
             "prior": prior,
             "transductive": prior == "estimate",
             "risk": bound.summary(risk) if bound else None,

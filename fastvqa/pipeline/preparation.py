@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from fastvqa.data.clusters import describe_clusters, find_clusters
 from fastvqa.data.folder import MANIFEST, write_folder
 from fastvqa.data.identity import cut_by_cluster
 from fastvqa.data.question_types import with_types
@@ -39,6 +40,7 @@ def prepare(
     encoder: AnyPath | None = None,
     grid: int | None = None,
     features_name: str | None = None,
+    near_copies: bool = True,
     device: str | None = None,
     **reading: Any,
 ) -> Summary:
@@ -69,15 +71,21 @@ def prepare(
             matches, matching_notes = match_images(splits, image_source, columns, options.skip_bad_rows)
             notes += matching_notes
         splits = with_image_keys(splits, matches)
+        if val_from and ("val" in splits or val_from not in splits):
+            raise InputError(
+                f"--val-from needs a split {val_from!r} and no val, and the splits are {', '.join(splits)}"
+            )
+        everything = [q for questions in splits.values() for q in questions]
+        identity = _extract(draft, image_source, sorted({q.image for q in everything}) if image_source else [])
+        store = FeatureStore.open(draft) if image_source else None
+        clusters = find_clusters(everything, store, near_copies)
+        splits = {name: clusters.applied(questions) for name, questions in splits.items()}
         if val_from:
             splits = _with_val(splits, val_from)
             notes.append(f"val: half the images of {val_from}")
         splits, openings = with_types(splits)
-        keys = sorted({q.image for questions in splits.values() for q in questions}) if image_source else []
-        identity = _extract(draft, image_source, keys)
         write_folder(draft, splits, openings, identity)
-        store = FeatureStore.open(draft) if image_source else None
-        return summarise(Path(out), splits, store, identity, notes)
+        return summarise(Path(out), splits, store, identity, notes, describe_clusters(clusters, splits))
 
 
 def _paths(paths: AnyPath | Sequence[AnyPath] | None) -> list[Path]:
@@ -105,11 +113,9 @@ def _features(paths: list[Path], name: str | None, stack: ExitStack) -> ImageSou
 
 
 def _with_val(splits: Splits, name: str) -> Splits:
-    if "val" in splits or name not in splits:
-        raise InputError(f"--val-from needs a split {name!r} and no val, and the splits are {', '.join(splits)}")
     val, rest = cut_by_cluster(splits[name], 0.5)
     if not rest:
-        raise InputError(f"--val-from {name} needs at least two images there")
+        raise InputError(f"--val-from {name} needs at least two unrelated images there")
     return in_split_order(splits | {"val": val, name: rest})
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from fastvqa.data.identity import Identities
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.pipeline.finishing import finish
 from fastvqa.pipeline.opened import OpenedRun
@@ -36,7 +35,10 @@ def recalibrate(
         run, new = OpenedRun(trained, data_path), RunFolder(draft, folder.trusted)
         seen = folder.read_seen(run.data)
         split = split or (_default_split(run) if data_path else trained.record.calibration_split)
-        _refuse_training_questions(run, split, seen)
+        if seen is None:
+            log("the run's training data is gone, so nothing checks that these questions are new to the model")
+        if trained.scorer.familiarity is None:
+            _learn_familiarity(run)
         record = replace(trained.record, calibration_data=DataSource.of(run.data), calibration_split=split)
         # A calibration that the user never chose was the default of its day, and gives way to today's.
         record = replace(record, settings=record.settings.replace(calibration=GENERAL["calibration"].default))
@@ -44,7 +46,9 @@ def recalibrate(
         trained.model.settings = trained.record.settings
 
         log(f"calibrating on the {len(run.split(split)):,} questions of the {split} split of {run.data.name} data")
-        run.fit(split, factorise=rank is not None, scratch=draft)
+        run.fit(split, seen, factorise=rank is not None, scratch=draft)
+        for note in trained.fitted.notes:
+            log(note)
         if rank is None and folder.heads.exists():
             trained.dense_heads = read_tensors(folder.heads)[0]
         new.start(trained.record, trained.vocabulary, seen)
@@ -78,15 +82,9 @@ def _default_split(run: OpenedRun) -> str:
     raise InputError(f"{run.data.name} has no val; say with --split which to calibrate on: {', '.join(answered)}")
 
 
-def _refuse_training_questions(run: OpenedRun, split: str, seen: Identities | None) -> None:
-    """A model is right about its training questions far more often than about new ones."""
-    if seen is None:
-        log("the run's training data is gone, so nothing checks that these questions are new to the model")
-    if seen is None or (run.is_own_data and split != "train"):
-        return
-    repeated = Identities.of(run.answered_split(split), run.store).repeat_a_question(seen)
-    message = f"the model was trained on {repeated.sum():,} of the {len(repeated):,} questions in the {split} split"
-    if repeated.mean() > 0.5:
-        raise InputError(f"{message}, so they cannot show how often it is right; calibrate on new questions")
-    if repeated.any():
-        log(f"{message}; the confidence holds only where questions repeat training's as often")
+def _learn_familiarity(run: OpenedRun) -> None:
+    """For a run that has none yet."""
+    try:
+        (run if run.is_own_data else OpenedRun(run.trained, run.trained.record.data.open())).learn_familiarity()
+    except InputError as error:
+        log(f"nothing will tell unfamiliar inputs from familiar ones, since {error}")

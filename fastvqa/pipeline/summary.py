@@ -9,6 +9,7 @@ from fastvqa.data.identity import Identities, Overlap, cut_by_cluster
 from fastvqa.data.question import Question, count_cut
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import answer_spellings
+from fastvqa.ingest.names import one_spelling
 from fastvqa.ingest.reading import counted
 from fastvqa.ingest.splits import Splits
 from fastvqa.plugins import resolve
@@ -37,7 +38,12 @@ class Summary:
 
 
 def summarise(
-    path: Path, splits: Splits, store: FeatureStore | None, encoder: dict[str, str] | None, read: list[str]
+    path: Path,
+    splits: Splits,
+    store: FeatureStore | None,
+    encoder: dict[str, str] | None,
+    read: list[str],
+    on_clusters: list[str],
 ) -> Summary:
     """The vocabulary here is the one that training builds under its default settings."""
     notes: list[str] = []
@@ -51,7 +57,7 @@ def summarise(
         settings = resolve({}, len(train))
         if "val" not in splits:
             train = cut_by_cluster(train, settings.holdout)[1] or train
-            notes.append(f"There is no val, so training holds out {settings.holdout:.0%} of the training images.")
+            notes.append(f"There is no val, so training holds out {settings.holdout:.0%} of the training clusters.")
         answers = answer_spellings(train, settings.min_answer_count)
         classes = {identity(answer, official) for answer in answers}
         types = counted(len({q.type for q in train}), "question type")
@@ -62,7 +68,7 @@ def summarise(
             f"Questions cut short at that preset's {settings.max_words} words: {cut:,}."
             + (" Training keeps more with --max-words." if cut else "")
         )
-    notes += [f"{name} shares {overlap} with train." for name, overlap in shared.items()]
+    notes += [f"{name} shares {overlap} with train." for name, overlap in shared.items()] + on_clusters
     if store and encoder:
         fewest, most = store.counts.min(), store.counts.max()
         regions = f"{fewest}" if fewest == most else f"{fewest} to {most}"
@@ -78,7 +84,8 @@ def summarise(
             answerable = sum(any(identity(a, official) in classes for a in q.answers) for q in questions) / len(
                 questions
             )
-        images = len({q.image if store else q.cluster or q.image for q in questions} - {""})
+        names = {q.image for q in questions} - {""}
+        images = len(names if store else set(one_spelling(names).values()))
         rows[name] = SplitSummary(len(questions), images, answered, answerable, shared.get(name))
     return Summary(path, rows, _samples(splits), read, notes)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 import fastvqa_kernels as fk
+from fastvqa.confidence.screening import screen
 from fastvqa.confidence.split import fitting_rows
 from fastvqa.data.collator import Collator
 from fastvqa.data.folder import VQADataset
@@ -70,9 +71,10 @@ class _Training:
     def __init__(self, folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:
         self.folder, self.record, self.data, self.execution = folder, record, data, execution
         self.settings, self.is_resumed = record.settings, folder.checkpoint.exists()
-        self.train, self.val = data.train_and_val(self.settings.holdout)
+        self.train, self.val = record.train_and_val(data)
         self.vocabulary, self.model = self._stored_model() if self.is_resumed else self._new_model()
         self.model.to(execution.device)
+        self.screened = screen(self.val, data.store, self.seen, self.train)  # which refuses a val that is all seen
 
     def _build(self, vocabulary: Vocabulary, saved: Path | None) -> VQAModel:
         spec = Spec(self.settings, vocabulary.words, self.record.region_width, saved)
@@ -109,8 +111,11 @@ class _Training:
         return vocabulary, model
 
     def _seen_after(self, start: WarmStart | None) -> Identities:
-        train = Identities.of(self.train, self.data.store).union()
-        return start.seen_with(train, Identities.of(self.val, self.data.store)) if start else train
+        own = Identities.of(self.train, self.data.store).learnt()
+        inherited = start.folder.read_seen(self.data) if start else own
+        if start and inherited is None:
+            log(f"the training data of {start.folder.path} is gone, so nothing checks that val is new to its weights")
+        return own.union(inherited or own)
 
     def run(self, rest_of_run: ExitStack) -> None:
         self._describe_data()
@@ -119,17 +124,21 @@ class _Training:
 
         def fit_on_val() -> None:
             trained = TrainedModel(self.record, self.vocabulary, self.model, results)
-            OpenedRun(trained, self.data).fit("val", self.settings.factorise, scratch=self.folder.path)
+            run = OpenedRun(trained, self.data)
+            run.learn_familiarity()
+            run.fit("val", self.seen, self.settings.factorise, scratch=self.folder.path)
             trained.save(self.folder)
 
         run_on_rank0(fit_on_val)
 
     def _describe_data(self) -> None:
-        held, most_words = "" if "val" in self.data.sizes else ", held out by image", self.settings.max_words
+        held, most_words = "" if "val" in self.data.sizes else ", held out by cluster", self.settings.max_words
         log(
             f"{self.data.name} data: {len(self.train):,} training questions, {len(self.val):,} for val{held}, "
             f"{len(self.vocabulary.answers):,} answers"
         )
+        for note in self.screened.notes():
+            log(note)
         if cut := count_cut(self.train, most_words):
             log(
                 f"{cut:,} of {len(self.train):,} training questions have more than {most_words} words, "
@@ -172,7 +181,8 @@ class _Training:
         """Also returns the epoch whose weights the model is left with."""
         folder, keeps_best = self.folder, self.settings.keep == "best"
         # Only the fitting part of val may choose an epoch, since the rest tests the thresholds of risk.
-        val = list(compress(self.val, fitting_rows(self.val))) if keeps_best else self.val
+        val = self.screened.questions if self.record.joins_clusters else self.val
+        val = list(compress(val, fitting_rows(val))) if keeps_best else val
         watched = self._collator(sample(val, _WATCHED), torch.float32)
         with Checkpointer(folder.checkpoint, step) as checkpointer:
             progress = checkpointer.load() if self.is_resumed else Progress()

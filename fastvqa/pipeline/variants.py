@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
+from fastvqa.data.identity import Identities
 from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.settings import Settings
@@ -43,7 +44,7 @@ def _members(subset: Subset, count: int) -> list[tuple[int, ...]]:
     return [numbers]
 
 
-def vary(run: OpenedRun, variant: Variant) -> None:
+def vary(run: OpenedRun, variant: Variant, seen: Identities | None) -> None:
     """Changes the run's model, and fits its confidence and thresholds afresh on the same val."""
     trained, model = run.trained, run.trained.model
     record = trained.record.with_choices(variant)
@@ -56,7 +57,7 @@ def vary(run: OpenedRun, variant: Variant) -> None:
     for member in model.members:
         member.method.settings = record.settings
     holds_val = run.data.fingerprint == record.calibration_data.fingerprint
-    (run if holds_val else OpenedRun(trained)).fit(record.calibration_split)
+    (run if holds_val else OpenedRun(trained)).fit(record.calibration_split, seen)
 
 
 def describe_variant(variant: Variant) -> str:

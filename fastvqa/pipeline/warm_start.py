@@ -9,7 +9,6 @@ from torch import Tensor, nn
 import fastvqa_kernels as fk
 from fastvqa.data.answers import identity
 from fastvqa.data.folder import VQADataset
-from fastvqa.data.identity import Identities
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.methods.model import VQAModel
@@ -17,30 +16,15 @@ from fastvqa.models.layers import WeightNormLinear
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.run.record import Record
 from fastvqa.run.run_folder import RunFolder
-from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.weights import named_tensors
 
 
 class WarmStart:
     def __init__(self, folder: RunFolder, data: VQADataset) -> None:
-        self.folder, self.data = folder, data
-        self.source = TrainedModel.load(folder, torch.device("cpu"), dense=True)
+        self.folder, self.source = folder, TrainedModel.load(folder, torch.device("cpu"), dense=True)
         if OpenedRun(self.source, data).store is not data.store:  # which also refuses the features of another encoder
             raise InputError(f"{folder.path} was trained without images, and {data.name} has them")
-
-    def seen_with(self, train: Identities, val: Identities) -> Identities:
-        """What the new run's weights will have seen. Confidence that is fitted on any of it would not hold."""
-        if (learnt := self.folder.read_seen(self.data)) is None:
-            log(f"the training data of {self.folder.path} is gone, so nothing checks that val is new to its weights")
-            return train
-        by_picture = val.repeat_a_picture(learnt) & ~val.repeat_a_picture(train)
-        if count := (by_picture | (val.repeat_a_question(learnt) & ~val.repeat_a_question(train))).sum():
-            raise InputError(
-                f"{self.folder.path} was trained on {count:,} of the questions in this run's val, or on their "
-                "pictures, so confidence cannot be fitted there. Keep that run's split, or choose another val"
-            )
-        return train.union(learnt)
 
     def descendant(self, record: Record) -> Record:
         """Members can share a frozen backbone only if those that they start from had the same."""

@@ -1,5 +1,6 @@
 """Every table of figures, for the terminal and for the pages. Each is a choice of columns from the same rows."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from fastvqa.report.comparison import LEVEL, Row, Spread, rows_of
 from fastvqa.utils.console import Table
 
 Metrics = dict[str, Any]  # as in metrics.json
+_LOOKING = 0.25  # the share of its accuracy that a model which uses the pictures loses without them
 _ERRORS = {"ECE": "ece", "OC": "oc", "AUC": "auc"}
 
 
@@ -17,7 +19,7 @@ def percent(value: float | None) -> str:
 
 def _cell(figure: Spread | None, path: str) -> str:
     numbers = [number for number in figure or () if number is not None]
-    if path == "questions":
+    if path.startswith("questions"):
         return "".join(f"{number:,.0f}" for number in numbers[:1])
     is_fraction = path.removeprefix("uncalibrated/") in ("ece", "oc")
     return " ± ".join(f"{number:.3f}" if is_fraction else percent(number) for number in numbers)
@@ -65,8 +67,15 @@ def comparison(rows: Sequence[Row]) -> Table:
 
 
 def by_type(rows: Sequence[Row], kind: str) -> Table:
-    """The accuracy on each type of answer or of question, with a column for each row."""
-    lines = [[name, *cells] for name, cells in _figures(rows, _types(rows, kind)).items()]
+    """The accuracy on each type of answer or of question and how many there are, with a column for each row."""
+    types = _types(rows, kind)
+    accuracies, counts = (
+        _figures(rows, {name: start + path for name, path in types.items()}) for start in ("", "questions_")
+    )
+    lines = [
+        [name, *(cell and f"{cell} of {count}" for cell, count in zip(accuracies[name], counts[name], strict=True))]
+        for name in types
+    ]
     return Table([f"{kind} type", *(row.label or row.split_label for row in rows)], lines)
 
 
@@ -99,7 +108,7 @@ def promise_note(bound: Metrics) -> str:
         return "Val supports no promise of risk."
     return (
         f"The lowest risk that val supports is {100 * bound['lowest']:g}%. Each promise is {bound['certainty']:.0%} "
-        "certain, and holds only for questions like val's: a shifted split has none."
+        "certain. A split whose answers have other frequencies than val's has none."
     )
 
 
@@ -112,10 +121,37 @@ def describe(run: Metrics) -> str:
     return f"{name} on {run['data']} data, calibration {run['calibration']}{prior}"
 
 
+def verdict(run: Metrics) -> list[str]:
+    """Three sentences: how accurate it is, whether it uses the pictures, and what it can promise."""
+    name, split = min(run["splits"].items(), key=lambda pair: pair[1]["fitted"])
+    accuracy, shuffled, rare = split["accuracy"], split.get("accuracy_shuffled_pictures"), split.get("accuracy_rare")
+    on_rare = "" if rare is None else f", and {rare:.1%} on those with a rare answer"
+    first = f"On the {split['questions']:,} questions of {name}, the model's accuracy is {accuracy:.1%}{on_rare}."
+    if shuffled is None:
+        second = (
+            "It has no pictures to use."
+            if "accuracy_shuffled_pictures" in split
+            else "Its use of pictures is untested."
+        )
+    elif accuracy - shuffled > max(_LOOKING * accuracy, 2 * math.sqrt(accuracy * (1 - accuracy) / split["questions"])):
+        second = f"It uses the pictures: with them shuffled, that falls to {shuffled:.1%}."
+    else:
+        second = f"It mostly answers from the wording: with the pictures shuffled, it still scores {shuffled:.1%}."
+    promises = [(float(risk), promise) for risk, promise in (run["risk"] or {}).get("promises", {}).items()]
+    supported = [(risk, promise["coverage"]) for risk, promise in promises if promise["threshold"] is not None]
+    if supported:
+        risk, coverage = supported[0]
+        third = f"It can promise to err at most {100 * risk:g}% of the time, and then answers {coverage:.0%} of val."
+    else:
+        third = f"It can promise no risk of {100 * promises[-1][0]:g}% or less." if promises else "It promises no risk."
+    return [first, second, third]
+
+
 def run_text(name: object, run: Metrics, with_types: bool = False) -> str:
     skipped = f" ({run['skipped_steps']:,} skipped as not finite)" if run["skipped_steps"] else ""
     steps = f"{run['steps']:,} steps{skipped} in {run['train_seconds']:.1f} s on back end {run['backend']}"
-    return f"{name}: {describe(run)}\n  {steps}\n{splits_text(run['splits'], 'split', with_types)}"
+    opening = "\n".join([*verdict(run), *run.get("calibration_notes", ())])
+    return f"{opening}\n\n{name}: {describe(run)}\n  {steps}\n{splits_text(run['splits'], 'split', with_types)}"
 
 
 def splits_text(splits: dict[str, Metrics], label: str, with_types: bool) -> str:

@@ -12,7 +12,7 @@ from fastvqa.data.question import Question
 from fastvqa.metrics import Outcomes, mean_by
 from fastvqa.report import figures
 from fastvqa.report.comparison import Row, ScoredRun, group_by_seed, rows_of
-from fastvqa.report.pictures import Thumbnails
+from fastvqa.report.pictures import Shown
 from fastvqa.utils.console import Table
 from fastvqa.utils.files import write_text
 
@@ -22,7 +22,7 @@ class Mistake(NamedTuple):
     answer: str
     references: str
     confidence: float
-    thumbnails: Thumbnails
+    picture: Shown | None
 
 
 class SplitDetails(NamedTuple):
@@ -76,6 +76,7 @@ def write_report(
         "page.html",
         title=figures.describe(metrics),
         run=metrics,
+        verdict=figures.verdict(metrics),
         summary=figures.summary(rows),
         calibration=figures.before_and_after(rows),
         promises=metrics["risk"] and figures.promises(metrics["risk"], metrics["splits"]),

@@ -11,13 +11,30 @@ from fastvqa.inference.attention import Attention
 
 _THUMBNAIL = 224  # pixels a side
 _HEAT, _OUTLINE = (255, 140, 0), (255, 230, 80)
+_EVEN = 3  # times the even density is the least that is fully hot, so that attention that is nearly even looks so
 _STANDS_OUT = 1.25  # times the mean weight
 
 
-class Thumbnails(NamedTuple):
-    picture: str = ""  # each is a data URI, or empty
-    attention: str = ""
-    by_occlusion: bool = False
+class Shown(NamedTuple):
+    """A picture in a page."""
+
+    address: str  # of its file, or a small copy as a data URI
+    attention: Attention | None
+
+    @property
+    def boxes(self) -> list[tuple[list[float], float, bool]]:
+        """For the map over it: each box's corners, its heat from 0 to 1, and whether it stands out."""
+        if self.attention is None:
+            return []
+        boxes, weights = self.attention.boxes.clip(0, 1), self.attention.weights
+        density = weights / (boxes[:, 2:] - boxes[:, :2]).prod(1).clip(1e-4)
+        best = _standing_out(weights)
+        pairs = zip(boxes.tolist(), (density / max(density.max(), _EVEN)).tolist(), strict=True)
+        return [(box, heat, index == best) for index, (box, heat) in enumerate(pairs)]
+
+
+def _standing_out(weights: np.ndarray) -> int | None:
+    return int(weights.argmax()) if weights.max() > _STANDS_OUT * weights.mean() else None
 
 
 def resized(picture: Image.Image, side: int) -> Image.Image:
@@ -32,14 +49,13 @@ def draw_attention(picture: Image.Image, attention: Attention) -> Image.Image:
     density = np.zeros((height, width))
     for (left, top, right, bottom), weight in zip(boxes, attention.weights.tolist(), strict=True):
         density[top:bottom, left:right] += weight / max(1, (right - left) * (bottom - top))
-    # Against at least thrice the even density, so that attention that is nearly even looks so.
-    heat = density / max(density.max(), 3 / density.size)
+    heat = density / max(density.max(), _EVEN / density.size)
     grey = ImageOps.grayscale(picture).convert("RGB")
     mask = Image.fromarray((150 * heat).round().astype(np.uint8))
     drawn = Image.composite(Image.new("RGB", picture.size, _HEAT), grey, mask)
-    best = int(attention.weights.argmax())
-    left, top, right, bottom = boxes[best]
-    if attention.weights[best] > _STANDS_OUT * attention.weights.mean() and left < right and top < bottom:
+    best = _standing_out(attention.weights)
+    left, top, right, bottom = boxes[best or 0]
+    if best is not None and left < right and top < bottom:
         pen, line = ImageDraw.Draw(drawn), max(2, max(picture.size) // 200)
         pen.rectangle((left, top, right - 1, bottom - 1), outline=_OUTLINE, width=line)
         label, font = f"{attention.weights[best]:.0%}", ImageFont.load_default(7 * line)
@@ -47,14 +63,8 @@ def draw_attention(picture: Image.Image, attention: Attention) -> Image.Image:
     return drawn
 
 
-def _data_uri(picture: Image.Image) -> str:
+def small_copy(picture: Image.Image) -> str:
+    """As a data URI."""
     content = io.BytesIO()
-    picture.save(content, "JPEG", quality=85)
+    resized(picture, _THUMBNAIL).save(content, "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
-
-
-def thumbnails(picture: Image.Image, attention: Attention | None) -> Thumbnails:
-    picture = resized(picture, _THUMBNAIL)
-    if attention is None:
-        return Thumbnails(_data_uri(picture))
-    return Thumbnails(_data_uri(picture), _data_uri(draw_attention(picture, attention)), attention.by_occlusion)

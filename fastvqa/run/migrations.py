@@ -38,17 +38,17 @@ _EARLIER = {
 
 
 def data_manifest(stored: Stored) -> Stored:
-    """Also serves run.json, whose record of the encoder is the data's."""
-    is_from_pictures = stored["encoder"] and stored["encoder"]["kind"] == "model"
-    return (
-        stored | {"encoder": {"grid": "0", "white": "power of two"} | stored["encoder"]} if is_from_pictures else stored
-    )
+    return {"has_clusters": False} | stored | {"encoder": encoder(stored["encoder"])}
+
+
+def encoder(stored: Stored | None) -> Stored | None:
+    return {"grid": "0", "white": "power of two"} | stored if stored and stored["kind"] == "model" else stored
 
 
 def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None], VQADataset]) -> Stored:
     if stored["format"] >= 3:
         return stored
-    manifest = dict(data_manifest(stored))
+    manifest: Stored = stored | {"encoder": encoder(stored["encoder"]), "joins_clusters": False}
     data = {key: manifest.pop(f"data_{key}") for key in ("name", "path", "fingerprint")}
     data["fingerprint"] = data["fingerprint"] if data["path"] else NAME
     manifest |= {"data": data, "calibration_data": data, "source_recipe": None, "frozen_digest": None}
@@ -90,7 +90,7 @@ def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] =
         data = at_hand if at_hand.fingerprint == record.data.fingerprint else record.data.open()
     except InputError:
         return None
-    own, settings = Identities.of(data.train_and_val(record.settings.holdout)[0], data.store), record.settings
+    own, settings = Identities.of(record.train_and_val(data)[0], data.store).learnt(), record.settings
     source, line = folder.source(settings.init_from, settings.seed), [*descendants, folder.path.resolve()]
     inherited = seen(source, at_hand, line) if settings.init_from and source.path.resolve() not in line else None
     return own.union(inherited or own)

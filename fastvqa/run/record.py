@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fastvqa.data.folder import VQADataset
+from fastvqa.data.question import Question
 from fastvqa.run.opening import open_data
 from fastvqa.settings import Settings, flag
 from fastvqa.utils.errors import InputError
@@ -46,6 +47,10 @@ class Record:
     source_recipe: str | None = ""  # that of the run from whose weights it started; None if that is not known
     frozen_digest: str | None = ""  # of the weights that it loads by name and does not train; likewise
     shares_frozen: bool = True  # whether its members have one frozen backbone between them
+    joins_clusters: bool = True  # whether its val was cut by the clusters that the data has today
+
+    def train_and_val(self, data: VQADataset) -> tuple[list[Question], list[Question]]:
+        return data.train_and_val(self.settings.holdout, self.joins_clusters)
 
     @property
     def recipe(self) -> str:

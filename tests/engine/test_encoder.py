@@ -60,7 +60,7 @@ def test_a_stored_run_keeps_its_grid(tmp_path):
     digest = hashlib.sha256(b"".join(t.numpy().tobytes() for name, t in weights.items() if "pooler" not in name))
     released = {"kind": "model", "name": str(tmp_path), "sha256": digest.hexdigest()}
     records = [
-        migrations.data_manifest({"encoder": released})["encoder"],
+        migrations.encoder(released),
         *(Encoder(str(tmp_path), CPU, grid).identity() for grid in (2, 3)),
     ]
     assert len({record["sha256"] for record in records}) == 3

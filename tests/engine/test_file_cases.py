@@ -373,7 +373,7 @@ def test_a_deep_scan_does_not_jump_unless_its_model_was_trained_so():
         return images.picture_reader(record)(Image.fromarray(np.uint16([[1500, brightest]]))).getpixel((0, 0))[0]
 
     assert [grey(brightest, images.WHITE_POINT) for brightest in (2047, 2048)] == [187, 187]
-    of_format_1 = migrations.data_manifest({"encoder": {"kind": "model"}})["encoder"]
+    of_format_1 = migrations.encoder({"kind": "model"})
     assert [grey(brightest, of_format_1) for brightest in (2047, 2048)] == [187, 93]
 
 

@@ -65,7 +65,7 @@ def test_a_model_from_format_1_reads_deep_scans_as_it_was_trained_to(picture_dat
     values[0, 0] = 2048
     tiny.train(picture_data, run, "--method", "baseline", "--epochs", 1)
     record = json.loads((run / "run.json").read_text())
-    record["encoder"]["white"] = migrations.data_manifest({"encoder": {"kind": "model"}})["encoder"]["white"]
+    record["encoder"]["white"] = migrations.encoder({"kind": "model"})["white"]
     (run / "run.json").write_text(json.dumps(record))
     (tmp_path / "scans").mkdir()
     Image.fromarray(values).save(scan := tmp_path / "scans/a.png")

@@ -1,0 +1,38 @@
+"""`python -m bench.clusters`: the time and memory of finding clusters among synthetic features on disk."""
+
+import argparse
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from fastvqa.data.clusters import find_clusters
+from fastvqa.data.question import Question
+from fastvqa.data.store import FeatureStore, Regions, StoreWriter
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pictures", type=int, default=120_000)
+    count, random = parser.parse_args().pictures, np.random.default_rng(0)
+    regions = random.standard_normal((9, 1536), np.float32)  # the default encoder's shape
+    with tempfile.TemporaryDirectory() as folder:
+        with StoreWriter(Path(folder)) as writer:
+            picture = regions
+            for index in range(count):  # every hundredth is a near-copy of the one before
+                fresh = random.standard_normal(1536, np.float32)
+                picture = picture + 0.2 * fresh if index % 100 == 99 else regions + fresh
+                writer.add(Regions(str(index), picture), "synthetic")
+        store = FeatureStore.open(Path(folder))
+        questions, start = [Question(index, str(index), "why") for index in range(count)], time.perf_counter()
+        found = find_clusters(questions, store).near_copies
+    seconds, memory = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(
+        f"{count:,} pictures: {found:,} near-copies of {count // 100:,} planted, in {seconds:.0f} s and {memory:.1f} GB"
+    )
+
+
+if __name__ == "__main__":
+    main()

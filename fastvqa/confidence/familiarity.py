@@ -1,0 +1,120 @@
+"""Whether a picture and a wording are like those of training, which takes no labels to see.
+
+It keeps a summary of the training pictures, and hashes of the training words and of pairs of neighbouring words. It
+keeps no picture and no question.
+"""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d
+
+from fastvqa.data.batch import Batch
+from fastvqa.data.question import words_of
+
+_COMPONENTS = 128
+_GRID = 3
+_QUANTILE = 0.99  # of the distances of inputs that training has not seen, from which the limits start
+# A picture may be further by this factor, and a wording by this share. Both grow where those inputs are few.
+_PICTURE_MARGIN, _WORDING_MARGIN, _FEW = 1.25, 0.1, 8.0
+_NEAREST = 0.2  # features of another kind can also be too tame: nearer than this share of the nearest such input
+
+
+class Familiarity(nn.Module):
+    """A distance for each question's picture and for its wording, and the limits within which they are familiar."""
+
+    centre: Tensor  # [D]
+    scale: Tensor  # [D]
+    axes: Tensor  # [D, components]: training's principal ones
+    variances: Tensor  # [components + 1]: along each axis, and along any other
+    phrases: Tensor  # sorted
+    training_limits: Tensor  # [lowest and highest, picture and wording], from training's own questions
+    limits: Tensor  # the same, widened to take in val
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+
+    @classmethod
+    def of(cls, pictures: Tensor, texts: Iterable[str]) -> "Familiarity":
+        """`pictures` [N, D] describes distinct training pictures."""
+        pictures = pictures.double().cpu()
+        centre = pictures.mean(0)
+        deviation = (pictures - centre).square().mean(0).sqrt()
+        scale = 1 / deviation.clamp_min(0.1 * deviation.mean() + 1e-6)
+        standardised, width = (pictures - centre) * scale, pictures.shape[1]
+        # With few pictures, or few channels, half of the directions are left to show what is new.
+        count = min(_COMPONENTS, len(pictures) // 2, width // 2)
+        _, singular, axes = torch.svd_lowrank(standardised, min(count + 16, *standardised.shape), niter=4)
+        variances = singular[:count].square() / len(pictures)
+        rest = ((standardised.square().sum() / len(pictures) - variances.sum()) / max(width - count, 1)).clamp_min(1e-6)
+        tensors = {"centre": centre, "scale": scale, "axes": axes[:, :count].contiguous()}
+        tensors["variances"] = torch.cat([variances.clamp_min(rest), rest[None]])
+        tensors |= {name: torch.tensor([[0, 0], [torch.inf, torch.inf]]) for name in ("training_limits", "limits")}
+        return cls({name: tensor.float() for name, tensor in tensors.items()} | {"phrases": _hashed(texts)})
+
+    def picture_distance(self, pictures: Tensor) -> Tensor:
+        """[B]: the squared Mahalanobis distance under probabilistic PCA."""
+        standardised = (pictures - self.centre) * self.scale
+        along = (standardised @ self.axes).square()
+        outside = (standardised.square().sum(1) - along.sum(1)).clamp_min(0)
+        return (torch.cat([along, outside[:, None]], 1) / self.variances).sum(1)
+
+    def wording_distance(self, texts: Sequence[str]) -> Tensor:
+        """[B]: the share of each question's words, and pairs of words, that training never had."""
+        distinct = {text: _phrases(text) for text in set(texts)}
+        known, asked = self.phrases.cpu().numpy(), np.fromiter(set().union(*distinct.values()), np.int64)
+        new = set(asked[known[known.searchsorted(asked) % len(known)] != asked].tolist())
+        shares = {text: len(own & new) / len(own) for text, own in distinct.items()}
+        return torch.tensor([shares[text] for text in texts], device=self.limits.device)
+
+    def distances(self, pictures: Tensor, wordings: Tensor) -> Tensor:
+        return torch.stack([self.picture_distance(pictures), wordings], 1)
+
+    def forward(self, distances: Tensor) -> Tensor:
+        """[B, 2]: whether the picture is familiar, and whether the wording is."""
+        return (distances >= self.limits[0]) & (distances <= self.limits[1])
+
+    def finish(self, distances: Tensor, clusters: int, texts: Iterable[str]) -> None:
+        """Takes its limits from training questions that are not in the summary, and then knows all training `texts`."""
+        self.training_limits, self.phrases = _limits(distances, clusters), _hashed(texts).to(distances.device)
+
+    def take_in(self, val: Tensor, clusters: int) -> None:
+        """Sets `limits` to those of training, widened to those of these distances."""
+        own = _limits(val, clusters)
+        self.limits = torch.stack([own[0].minimum(self.training_limits[0]), own[1].maximum(self.training_limits[1])])
+
+
+def _limits(distances: Tensor, clusters: int) -> Tensor:
+    """From the distances [N, 2] of questions in that many clusters, none of which was in the summary."""
+    picture, wording = distances.quantile(_QUANTILE, 0, interpolation="higher")
+    doubt = 1 + _FEW / clusters
+    highest = torch.stack([picture * _PICTURE_MARGIN * doubt, wording + _WORDING_MARGIN * doubt])
+    return torch.stack([torch.stack([distances[:, 0].min() * _NEAREST / doubt, 0 * wording]), highest])
+
+
+def describe_pictures(batch: Batch, features: Sequence[Tensor]) -> Tensor:
+    """[B, D]: the mean of each question's regions. Pixels have none, and so their colour and contrast in each cell of a
+    grid stand beside what the model made of them.
+    """
+    if batch.regions.ndim == 3:
+        means = batch.regions.sum(1) / batch.counts[:, None].clamp_min(1)
+        return means[batch.image] if means.shape[1] else means.new_zeros(len(batch.image), 1)
+    pixels = batch.regions
+    contrast = [adaptive_avg_pool2d(pixels.diff(dim=axis).abs(), _GRID).add(1e-3).log() for axis in (2, 3)]
+    cells = torch.cat([adaptive_avg_pool2d(pixels, _GRID), *contrast], 1).flatten(1)
+    return torch.cat([cells[batch.image], features[0]], 1)
+
+
+def _hashed(texts: Iterable[str]) -> Tensor:
+    return torch.tensor(sorted({phrase for text in set(texts) for phrase in _phrases(text)}), dtype=torch.int64)
+
+
+def _phrases(text: str) -> set[int]:
+    words = words_of(text)
+    return {zlib.crc32(phrase.encode()) for phrase in (*words, *map(" ".join, pairwise(["", *words, ""])))}
