@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from fastvqa import Predictor, evaluate, predict
+from fastvqa import Predictor, api, evaluate, predict
 from fastvqa.data.encoder import Encoder
 from fastvqa.inference.attention import Attention, where_it_looked
 from fastvqa.models.base import Encoding
@@ -143,14 +143,15 @@ def test_predict_draws_where_the_model_looked(picture_run, pictures, tmp_path):
         run_predict(*arguments)
 
 
-def test_the_report_shows_mistakes_beside_their_pictures_and_counts_the_overlap(picture_run, run):
-    page = (picture_run / "report.html").read_text()
+def test_the_report_shows_mistakes_beside_their_pictures_and_counts_the_overlap(picture_run, run, tmp_path):
+    api.evaluate(picture_run, report=tmp_path / "copies.html", embed_pictures=True)
+    page = (tmp_path / "copies.html").read_text()
     cards = re.findall(r'<article class="mistake">(.*?)</article>', page, re.S)
     assert cards and "0 of its 14 images and 0 of its 27 questions" in page
     for card in cards:
-        contents = re.findall(r"data:image/jpeg;base64,([^\"]*)", card)
-        assert [Image.open(io.BytesIO(base64.b64decode(content))).size for content in contents] == [(224, 149)] * 2
-    assert "image/jpeg" not in (run / "report.html").read_text()
+        (content,) = re.findall(r"data:image/jpeg;base64,([^\"]*)", card)
+        assert Image.open(io.BytesIO(base64.b64decode(content))).size == (224, 149) and "<rect" in card
+    assert "<figure" not in "".join(re.findall(r"<article.*?</article>", (run / "report.html").read_text(), re.S))
 
 
 def test_a_picture_that_has_gone_or_changed_is_left_out(predictor, picture_data, tmp_path):
@@ -159,11 +160,11 @@ def test_a_picture_that_has_gone_or_changed_is_left_out(predictor, picture_data,
     row, path = data.store.rows[question.image], tmp_path / "a.png"
     shutil.copy(data.store.entries[row].path, path)
     data.store.entries[row] = data.store.entries[row]._replace(path=str(path))
-    assert finishing._pictures(run, question).picture
+    assert finishing._picture(run, question, embed=False)
     Image.new("RGB", (5, 5)).save(path)
-    assert not finishing._pictures(run, question).picture
+    assert not finishing._picture(run, question, embed=False)
     path.unlink()
-    assert not finishing._pictures(run, question).picture
+    assert not finishing._picture(run, question, embed=False)
 
 
 def read_table(path):

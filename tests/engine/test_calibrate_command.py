@@ -116,8 +116,8 @@ def test_fresh_labels_from_a_shifted_place_lower_the_confidence(run, source, dat
 
 def test_what_cannot_be_calibrated(run, source, tmp_path):
     for options, message in [
-        ({"split": "train"}, "trained on 61 of the 61"),
-        ({"data": fresh_data(source, tmp_path, "train")}, "trained on 61 of the 61"),
+        ({"split": "train"}, "was trained on that split"),
+        ({"data": fresh_data(source, tmp_path, "train")}, "on all 61 of the questions"),
         ({"split": "other"}, "no split 'other'"),
         ({"rank": 2}, "applies only to --method glen"),
         ({"calibration": "platt"}, "must be one of correctness"),

@@ -147,7 +147,8 @@ def test_a_submission_scores_as_the_run_did(run, source, tmp_path, capsys, layou
     arguments = [str(run), "--split", "test", "--out", str(tmp_path / "s.json"), "--format", layout]
     predict.main(arguments + ["--confidence"] * (layout == "vqa"))
     first = json.loads((tmp_path / "s.json").read_text())[0]
-    assert first[key] == ("test0" if layout == "vizwiz" else "test0-colour") and len(first) == 2 + (layout == "vqa")
+    assert first[key] == ("test0" if layout == "vizwiz" else "test0-colour")
+    assert list(first)[2:] == (["confidence", "familiar"] if layout == "vqa" else [])
     if layout == "vqa":
         found = tiny.printed_json(
             evaluate, capsys, "--predictions", tmp_path / "s.json", "--annotations", source / "test.csv"

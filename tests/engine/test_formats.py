@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 from fastvqa import InputError, api, evaluate
+from fastvqa.data.identity import Identities
+from fastvqa.run.opening import open_data
+from fastvqa.run.run_folder import RunFolder
 
 from . import tiny
 
@@ -39,5 +42,7 @@ def test_a_run_that_did_not_store_what_it_saw_still_refuses_its_training_questio
     record = json.loads((run / "run.json").read_text()) | {"data_path": "gone"}
     record["settings"]["init_from"] = str(run)  # as when a run has been moved to its source's place
     (run / "run.json").write_text(json.dumps(record))
-    with pytest.raises(InputError, match="trained on 61 of the 61"):
+    with pytest.raises(InputError, match="was trained on that split"):
         api.calibrate(run, data=folder / "data", split="train", out=tmp_path / "new")
+    seen, data = RunFolder(run).read_seen(open_data(folder / "data")), open_data(folder / "data")
+    assert Identities.of(data.split("train"), data.store).repeat_a_question(seen).all()

@@ -111,7 +111,8 @@ def test_a_frozen_model_runs_once(name, picture_data, pictures, tmp_path, comput
         tf.LxmertModel(tf.AutoConfig.from_pretrained(folder, visual_feat_dim=16)).save_pretrained(folder)
     flags = "--backbone", folder, "--freeze", "--method", "baseline", "--lr", 0.01
     tiny.train(data, tmp_path / "first", *flags)
-    assert sum(computed) == (2 + 58 if name == "siglip" else 61 + 25 + 27)  # wordings and pictures, or questions
+    # Wordings and pictures, or questions. Shuffling the pictures of val and of test makes one new pair in each.
+    assert sum(computed) == (2 + 58 if name == "siglip" else 61 + 25 + 27 + 2)
     computed.clear()
     tiny.train(data, tmp_path / "second", *flags, "--method", "glen", "--no-factorise", "--seed", 1)
     assert not computed
