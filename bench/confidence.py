@@ -14,8 +14,9 @@ import torch
 from fastvqa import api, metrics
 from fastvqa.confidence.calibration import Origin
 from fastvqa.data.folder import MANIFEST, VQADataset, write_folder
-from fastvqa.data.identity import Identities, cut_by_cluster
+from fastvqa.data.identity import cut_by_cluster
 from fastvqa.data.question import Question
+from fastvqa.data.seen import Seen
 from fastvqa.data.store import BOXES, FEATURES, INDEX
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.pipeline.opened import OpenedRun
@@ -51,7 +52,7 @@ def load(run: RunFolder, dense: bool = False) -> TrainedModel:
     return TrainedModel.load(run, torch.device("cpu"), dense=dense)
 
 
-def refit(trained: TrainedModel, data: VQADataset, calibration: str, seen: Identities | None) -> TrainedModel:
+def refit(trained: TrainedModel, data: VQADataset, calibration: str, seen: Seen | None) -> TrainedModel:
     trained.model.settings.calibration = calibration
     OpenedRun(trained, data).fit("val", seen)
     return trained
@@ -83,7 +84,7 @@ def resplit(source: Path, seed: int, folder: Path) -> None:
     for name in (FEATURES, BOXES, INDEX):
         (folder / name).unlink(missing_ok=True)
         (folder / name).symlink_to((source / name).resolve())
-    write_folder(folder, {"train": train, "val": val, "test": test}, data.openings, data.encoder)
+    write_folder(folder, {"train": train, "val": val, "test": test}, data.openings, data.encoder, data.clusters.near)
 
 
 def promises(data_folder: Path, runs: Path) -> Iterator[Result]:

@@ -41,6 +41,7 @@ KINDS = (
     Repeats("each picture under two names", 1500, 2, 0.0),
     Repeats("five similar pictures of each patient, with a `patient_id`", 600, 5, 0.3, has_column=True),
     Repeats("the same without the column", 600, 5, 0.3),
+    Repeats("the same, less alike: noise 0.5 for 0.3", 600, 5, 0.5),
 )
 
 

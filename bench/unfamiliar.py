@@ -14,8 +14,8 @@ from PIL import Image
 
 from fastvqa import Predictor, metrics
 from fastvqa.data.encoder import Encoder
-from fastvqa.data.identity import Identities
 from fastvqa.data.question import Question
+from fastvqa.data.seen import Seen
 from fastvqa.data.store import FeatureStore
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.pipeline.opened import OpenedRun
@@ -45,7 +45,7 @@ def seconds(job: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def without_the_guard(run: OpenedRun, seen: Identities | None, test: Sequence[Question]) -> str:
+def without_the_guard(run: OpenedRun, seen: Seen | None, test: Sequence[Question]) -> str:
     """The same run, calibrated as if everything were familiar."""
     trained, guard, figures, times = run.trained, run.trained.scorer.familiarity, [], {}
     for _ in range(9):

@@ -46,7 +46,7 @@ def write_data(folder: Path, questions: int, images: int) -> None:
     splits = {
         name: list(map(question, range(start, end))) for start, (name, end) in zip(starts, ends.items(), strict=False)
     }
-    write_folder(folder, splits, [], {"kind": "synthetic", "name": "synthetic"})
+    write_folder(folder, splits, [], {"kind": "synthetic", "name": "synthetic"}, near=False)
 
 
 def timed_run(run: Path, flags: list[str]) -> dict[str, float]:

@@ -5,6 +5,7 @@ keeps no picture and no question.
 """
 
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
@@ -18,7 +19,10 @@ from fastvqa.data.question import words_of
 
 _COMPONENTS = 128
 _GRID = 3
-_QUANTILE = 0.99  # of the distances of inputs that training has not seen, from which the limits start
+# The limits start from these quantiles of the distances of inputs that training has not seen. A few stray rows must not
+# move them, so a picture's lies at most _TAIL times as far past the 90th percentile as that is past the median.
+_PICTURE_QUANTILE, _TAIL, _WORDING_QUANTILE, _STRAYS = 0.99, 3.0, 0.98, 2
+_NEWEST = 0.9  # no wording with a larger share that is new is familiar
 # A picture may be further by this factor, and a wording by this share. Both grow where those inputs are few.
 _PICTURE_MARGIN, _WORDING_MARGIN, _FEW = 1.25, 0.1, 8.0
 _NEAREST = 0.2  # features of another kind can also be too tame: nearer than this share of the nearest such input
@@ -32,6 +36,7 @@ class Familiarity(nn.Module):
     axes: Tensor  # [D, components]: training's principal ones
     variances: Tensor  # [components + 1]: along each axis, and along any other
     phrases: Tensor  # sorted
+    rarities: Tensor  # [phrases + 1]: the inverse document frequency of each, and of any other
     training_limits: Tensor  # [lowest and highest, picture and wording], from training's own questions
     limits: Tensor  # the same, widened to take in val
 
@@ -56,7 +61,7 @@ class Familiarity(nn.Module):
         tensors = {"centre": centre, "scale": scale, "axes": axes[:, :count].contiguous()}
         tensors["variances"] = torch.cat([variances.clamp_min(rest), rest[None]])
         tensors |= {name: torch.tensor([[0, 0], [torch.inf, torch.inf]]) for name in ("training_limits", "limits")}
-        return cls({name: tensor.float() for name, tensor in tensors.items()} | {"phrases": _hashed(texts)})
+        return cls({name: tensor.float() for name, tensor in tensors.items()} | _hashed(texts))
 
     def picture_distance(self, pictures: Tensor) -> Tensor:
         """[B]: the squared Mahalanobis distance under probabilistic PCA."""
@@ -66,11 +71,16 @@ class Familiarity(nn.Module):
         return (torch.cat([along, outside[:, None]], 1) / self.variances).sum(1)
 
     def wording_distance(self, texts: Sequence[str]) -> Tensor:
-        """[B]: the share of each question's words, and pairs of words, that training never had."""
+        """[B]: the share of each question's words, and pairs of words, that training never had, by their rarity."""
         distinct = {text: _phrases(text) for text in set(texts)}
         known, asked = self.phrases.cpu().numpy(), np.fromiter(set().union(*distinct.values()), np.int64)
-        new = set(asked[known[known.searchsorted(asked) % len(known)] != asked].tolist())
-        shares = {text: len(own & new) / len(own) for text, own in distinct.items()}
+        places, rarities = known.searchsorted(asked) % len(known), self.rarities.cpu().numpy()
+        is_known = known[places] == asked
+        rarity = dict(zip(asked[is_known].tolist(), rarities[places[is_known]].tolist(), strict=True))
+        shares = {}
+        for text, own in distinct.items():
+            new = sum(phrase not in rarity for phrase in own) * float(rarities[-1])
+            shares[text] = new / (new + sum(rarity.get(phrase, 0) for phrase in own))
         return torch.tensor([shares[text] for text in texts], device=self.limits.device)
 
     def distances(self, pictures: Tensor, wordings: Tensor) -> Tensor:
@@ -82,7 +92,8 @@ class Familiarity(nn.Module):
 
     def finish(self, distances: Tensor, clusters: int, texts: Iterable[str]) -> None:
         """Takes its limits from training questions that are not in the summary, and then knows all training `texts`."""
-        self.training_limits, self.phrases = _limits(distances, clusters), _hashed(texts).to(distances.device)
+        self.training_limits = _limits(distances, clusters)
+        self.phrases, self.rarities = (tensor.to(distances.device) for tensor in _hashed(texts).values())
 
     def take_in(self, val: Tensor, clusters: int) -> None:
         """Sets `limits` to those of training, widened to those of these distances."""
@@ -92,10 +103,17 @@ class Familiarity(nn.Module):
 
 def _limits(distances: Tensor, clusters: int) -> Tensor:
     """From the distances [N, 2] of questions in that many clusters, none of which was in the summary."""
-    picture, wording = distances.quantile(_QUANTILE, 0, interpolation="higher")
+    pictures, wordings = distances.sort(0).values.unbind(1)
+
+    def at(ordered: Tensor, quantile: float, strays: int = 0) -> Tensor:
+        return ordered[max(len(ordered) // 2, min(int(quantile * len(ordered)), len(ordered) - 1 - strays))]
+
+    median, high = at(pictures, 0.5), at(pictures, 0.9)
+    picture = at(pictures, _PICTURE_QUANTILE).minimum(high + _TAIL * (high - median))
     doubt = 1 + _FEW / clusters
-    highest = torch.stack([picture * _PICTURE_MARGIN * doubt, wording + _WORDING_MARGIN * doubt])
-    return torch.stack([torch.stack([distances[:, 0].min() * _NEAREST / doubt, 0 * wording]), highest])
+    wording = (at(wordings, _WORDING_QUANTILE, _STRAYS) + _WORDING_MARGIN * doubt).clamp_max(_NEWEST)
+    lowest = torch.stack([pictures[0] * _NEAREST / doubt, 0 * wording])
+    return torch.stack([lowest, torch.stack([picture * _PICTURE_MARGIN * doubt, wording])])
 
 
 def describe_pictures(batch: Batch, features: Sequence[Tensor]) -> Tensor:
@@ -111,8 +129,13 @@ def describe_pictures(batch: Batch, features: Sequence[Tensor]) -> Tensor:
     return torch.cat([cells[batch.image], features[0]], 1)
 
 
-def _hashed(texts: Iterable[str]) -> Tensor:
-    return torch.tensor(sorted({phrase for text in set(texts) for phrase in _phrases(text)}), dtype=torch.int64)
+def _hashed(texts: Iterable[str]) -> dict[str, Tensor]:
+    """Words that every question has, such as a fixed instruction's, weigh next to nothing."""
+    distinct = set(texts)
+    counts = Counter(phrase for text in distinct for phrase in _phrases(text))
+    phrases = sorted(counts)
+    frequencies = torch.tensor([*(counts[phrase] for phrase in phrases), 0]) + 0.5
+    return {"phrases": torch.tensor(phrases, dtype=torch.int64), "rarities": ((len(distinct) + 1) / frequencies).log()}
 
 
 def _phrases(text: str) -> set[int]:

@@ -1,7 +1,7 @@
 """Joins into one cluster the questions about copies and near-copies of a picture, and those of one group."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,15 +16,17 @@ from fastvqa.data.store import FeatureStore
 
 class Clusters(NamedTuple):
     joined: Mapping[str, str]  # from a cluster's name to that of the larger one which it became part of
+    near: bool = False  # whether near-copies count as related
     copies: int = 0  # pictures that repeat another
     near_copies: int = 0
     groups: int = 0
+    lookalikes: int = 0  # near-copies that were left apart, since they are what the answers name
 
     def applied(self, questions: Sequence[Question]) -> list[Question]:
         return [q._replace(cluster=name) if (name := self.joined.get(cluster_of(q))) else q for q in questions]
 
 
-def find_clusters(questions: Iterable[Question], store: FeatureStore | None, near: bool = True) -> Clusters:
+def find_clusters(questions: Sequence[Question], store: FeatureStore | None, near: bool = True) -> Clusters:
     """A cluster is named after the first of its members in the alphabet, so one that joins nothing keeps its side."""
     members = sorted({(cluster_of(q), q.image if store else "", q.group) for q in questions})
     names = list(dict.fromkeys(name for name, _, _ in members))
@@ -38,17 +40,35 @@ def find_clusters(questions: Iterable[Question], store: FeatureStore | None, nea
         if store:
             original, _ = originals.setdefault(store.marks(image)[0], (number[name], store.rows[image]))
             links.append((number[name], original))
+    copies = len({image for _, image, _ in members}) - len(originals) if store else 0
+    certain = Clusters(_joined(names, links), copies=copies, groups=len(groups))
+    if not (store and near):
+        return certain
     distinct = sorted(originals.values(), key=lambda pair: pair[1])
-    pairs = near_copies(store, [row for _, row in distinct]) if store and near else []
+    pairs = near_copies(store, [row for _, row in distinct])
     links += [(distinct[one][0], distinct[other][0]) for one, other in pairs]
+    clusters = certain._replace(joined=_joined(names, links), near=True, near_copies=len(pairs))
+    if len(pairs) > len(distinct) / 2 and _are_classes(clusters.applied(questions)):
+        return certain._replace(lookalikes=len(pairs))
+    return clusters
 
+
+def _joined(names: Sequence[str], links: Sequence[tuple[int, int]]) -> dict[str, str]:
     ends = np.array(links, dtype=np.int64).reshape(-1, 2).T
     graph = sparse.coo_array((np.ones(len(links)), tuple(ends)), shape=(len(names), len(names)))
     leaders: dict[int, str] = {}
     components = zip(names, connected_components(graph, directed=False)[1].tolist(), strict=True)
-    joined = {name: leader for name, part in components if (leader := leaders.setdefault(part, name)) != name}
-    copies = len({image for _, image, _ in members}) - len(distinct) if store else 0
-    return Clusters(joined, copies, len(pairs), len(groups))
+    return {name: leader for name, part in components if (leader := leaders.setdefault(part, name)) != name}
+
+
+def _are_classes(questions: Sequence[Question]) -> bool:
+    """Whether most pictures have an answer that no other cluster has, as the photos of one product or sign do.
+
+    Nothing could then be said of a new cluster, so the task must be to know these ones again.
+    """
+    answered = [q for q in questions if q.answers]
+    homes = Counter(answer for answer, _ in {(q.answers[0], cluster_of(q)) for q in answered})
+    return len({q.image for q in answered if homes[q.answers[0]] == 1}) > 0.8 * len({q.image for q in answered})
 
 
 def describe_clusters(clusters: Clusters, splits: Mapping[str, Sequence[Question]]) -> list[str]:
@@ -60,7 +80,12 @@ def describe_clusters(clusters: Clusters, splits: Mapping[str, Sequence[Question
         f"Clusters, which our cuts keep whole: {len(total):,}, after joining {clusters.copies:,} copies, "
         f"{clusters.near_copies:,} near-copies and {clusters.groups:,} groups. Questions in the largest: {largest:,}."
     ]
-    if clusters.joined and largest > total.total() / 4:
+    if clusters.lookalikes:
+        notes.append(
+            f"{clusters.lookalikes:,} pictures look like others, and each such set has an answer of its own. So they "
+            "count as classes, and are not joined. If each set is one subject, name it with --column group=NAME."
+        )
+    elif clusters.near_copies > len(total) or (clusters.joined and largest > total.total() / 4):
         notes.append("If those are not really related, prepare again with --column group= or --no-near-copies.")
     for earlier in ("train", "val"):
         for name, split in sizes.items():

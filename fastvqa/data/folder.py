@@ -32,14 +32,15 @@ class VQADataset:
     openings: list[str]  # the rule for question types
     store: FeatureStore | None
     encoder: dict[str, str] | None  # what made the features: its kind, its name and, for a model, a hash of its weights
-    has_clusters: bool = True  # whether the questions already name them
+    # Whether near-copies are among the clusters that the questions name. None if they do not name them all.
+    near_copies: bool | None = False
 
     @cached_property
     def clusters(self) -> Clusters:
         """What is still to be joined."""
-        if self.has_clusters:
-            return Clusters({})
-        return find_clusters((q for name in self.sizes for q in self.load(name)), self.store)
+        if self.near_copies is not None:
+            return Clusters({}, self.near_copies)
+        return find_clusters([q for name in self.sizes for q in self.load(name)], self.store)
 
     def split(self, name: str) -> list[Question]:
         if name not in self.sizes:
@@ -74,7 +75,7 @@ def _split_file(folder: Path, name: str) -> Path:
 
 
 def write_folder(
-    folder: Path, splits: dict[str, list[Question]], openings: list[str], encoder: dict[str, str] | None
+    folder: Path, splits: dict[str, list[Question]], openings: list[str], encoder: dict[str, str] | None, near: bool
 ) -> None:
     """Adds the questions and the manifest to a folder that already holds the store, if there is one."""
     for name, questions in splits.items():
@@ -91,7 +92,7 @@ def write_folder(
             for name, questions in splits.items()
         },
         "openings": openings,
-        "has_clusters": True,
+        "near_copies": near,
         "encoder": encoder,
         "images_sha256": _digest(folder / INDEX) if encoder else None,
     }
@@ -131,5 +132,5 @@ def read_folder(folder: Path, manifest: dict[str, Any], fingerprint: str) -> VQA
             openings=manifest["openings"],
             store=FeatureStore.open(folder, picture_reader(encoder)) if encoder else None,
             encoder=encoder,
-            has_clusters=manifest["has_clusters"],
+            near_copies=manifest["near_copies"],
         )

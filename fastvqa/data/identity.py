@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from fastvqa.data.store import FeatureStore
 
 Numbers = NDArray[np.int64]
-_COMMON = 5  # times that a wording is asked
 _NOTHING = 0  # the identity of the picture, or of the group, of a question that has none
 
 
@@ -35,7 +34,7 @@ def picture_identity(picture: Path | NDArray[Any]) -> str:
 
 
 class Identities(NamedTuple):
-    """Numbers that stand for each question's picture, its group and itself. A run keeps those that it has seen.
+    """Numbers that stand for each question's picture, its group and itself.
 
     A picture has a second number, from its features, which finds it in data whose files can no longer be hashed.
     """
@@ -47,7 +46,7 @@ class Identities(NamedTuple):
     @classmethod
     def of(cls, questions: Sequence[Question], store: "FeatureStore | None") -> "Identities":
         """Without a `store`, a picture is known only by its name."""
-        marks, words = cache(store.marks if store else lambda name: (_plain_name(name),) * 2), cache(_normal_words)
+        marks, words = cache(store.marks if store else lambda name: (_plain_name(name),) * 2), cache(normal_words)
         pictures = [marks(q.image) for q in questions]
         asked = [f"{mark} {words(q.text)}" for pair, q in zip(pictures, questions, strict=True) for mark in pair]
         picture_numbers = _numbers([mark for pair in pictures for mark in pair])
@@ -60,14 +59,6 @@ class Identities(NamedTuple):
         columns = zip(self, *others, strict=True)
         return Identities(*(np.setdiff1d(np.concatenate(column, axis=None), _NOTHING) for column in columns))
 
-    def learnt(self) -> "Identities":
-        """What a model that trains on these may know by heart. A wording that has no picture and is asked again and
-        again is no single question, and new questions will have it too.
-        """
-        _, wording, counts = np.unique(self.questions[:, 0], return_inverse=True, return_counts=True)
-        is_common = (self.pictures[:, 0] == _NOTHING) & (counts[wording] >= _COMMON)
-        return self._replace(questions=self.questions[~is_common]).union()
-
     def repeat_a_question(self, seen: "Identities") -> NDArray[np.bool_]:
         return np.asarray(np.isin(self.questions, seen.questions).any(1))
 
@@ -75,11 +66,16 @@ class Identities(NamedTuple):
         return (np.isin(self.pictures, seen.pictures) & (self.pictures != _NOTHING)).any(1)
 
 
+def answered_wordings(questions: Sequence[Question]) -> Numbers:
+    """A number for each question's words and answers, whatever its picture."""
+    return _numbers(["|".join(map(normal_words, (q.text, *sorted(q.answers)))) for q in questions])
+
+
 def _plain_name(name: str) -> str:
     return re.sub(r"\.[a-z]{3,4}$", "", name.casefold().replace("\\", "/"))
 
 
-def _normal_words(text: str) -> str:
+def normal_words(text: str) -> str:
     return " ".join(words_of(text))
 
 

@@ -33,7 +33,7 @@ def write_submission(
         if confidence:
             entry["confidence"] = float(predictions.confidence[row])
         if confidence or top or predictions.promise:  # a challenge's server takes no further keys
-            entry["familiar"] = bool(predictions.familiar[row])
+            entry |= {"familiar": bool(predictions.familiar[row]), "note": predictions.note(row)}
         if predictions.promise:
             entry["abstained"] = answer is None
         if top:
@@ -47,7 +47,7 @@ def write_table(path: Path, questions: Sequence[Question], predictions: Predicti
     header = ["question_id", "image", "question", "references", "answer", "confidence", "correct", "accuracy"]
     header += ["abstained"] if predictions.promise else []
     header += [f"{name}_{n}" for n in range(2, predictions.classes.shape[1] + 1) for name in ("answer", "probability")]
-    lines: list[list[Any]] = [[*header, "familiar"]]
+    lines: list[list[Any]] = [[*header, "familiar", "note"]]
     for row, q in enumerate(questions):
         answered = bool(predictions.answered[row])
         answer = predictions.answers[row] if answered else ""
@@ -57,5 +57,5 @@ def write_table(path: Path, questions: Sequence[Question], predictions: Predicti
         cells += [float(predictions.confidence[row]), correct, accuracy]
         cells += [not answered] if predictions.promise else []
         cells += [cell for pair in predictions.top(row)[1:] for cell in pair]
-        lines.append([*cells, bool(predictions.familiar[row])])
+        lines.append([*cells, bool(predictions.familiar[row]), predictions.note(row)])
     write_text(path, as_csv(lines), "utf-8-sig")

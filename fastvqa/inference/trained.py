@@ -56,6 +56,8 @@ class FitResults:
     thresholds: Thresholds = field(default_factory=dict)  # for Φ, by cost
     risk: RiskBound | None = None  # None if no thresholds were tested
     notes: Sequence[str] = ()  # what was left out of val, and whether it was too small
+    # By the `checksum` of each split of val's data, how many of its questions are about what was trained on.
+    related: dict[str, int] = field(default_factory=dict)
     # The `checksum` of a val whose testing part helped to choose the rank, and among how many ranks.
     rank_chosen_on: Sequence[int] | None = None
 

@@ -1,6 +1,7 @@
 """From the records of one file to its questions."""
 
 import hashlib
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -113,6 +114,14 @@ def read_file(path: Path, is_one_split: bool, options: ReadOptions, pictures: Pa
     return _with_splits(file, labels, roles, is_one_split)
 
 
+def _group(value: Any) -> str:
+    """A record or a list names a group by all that it holds."""
+    is_nested = isinstance(value, dict | list | tuple)
+    text = (json.dumps(value, sort_keys=True, default=str) if value else "") if is_nested else value
+    group = fold(as_text(text, "the group (--column group= ignores it)", MAX_QUESTION_LENGTH))
+    return "" if group in _NO_GROUP else sys.intern(group)
+
+
 def _question(record: Fields, columns: Columns, separator: str | None, pictures: Path | None) -> tuple[Question, str]:
     def label(role: str) -> str:
         return sys.intern(fold(as_text(value_of(role, record, columns), role))) if role in columns else ""
@@ -133,7 +142,7 @@ def _question(record: Fields, columns: Columns, separator: str | None, pictures:
         answer_type=label("answer_type"),
         consensus=as_text(value_of("consensus", record, columns), "multiple_choice_answer") or None,
         named_image=named_image,
-        group="" if (group := label("group")) in _NO_GROUP else group,
+        group=_group(value_of("group", record, columns)),
     )
     return question, form
 

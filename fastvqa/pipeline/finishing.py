@@ -9,6 +9,7 @@ import torch
 from fastvqa.data.folder import VQADataset
 from fastvqa.data.identity import Identities, Overlap
 from fastvqa.data.question import Question
+from fastvqa.data.seen import Seen
 from fastvqa.inference.attention import where_it_looked
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.metrics import Outcomes
@@ -38,13 +39,13 @@ def finish(folder: RunFolder, data: VQADataset, device: torch.device) -> None:
     run_on_rank0(write)
 
 
-def report(path: Path, run: OpenedRun, scored: ScoredRun, seen: Identities | None, embed: bool = False) -> None:
+def report(path: Path, run: OpenedRun, scored: ScoredRun, seen: Seen | None, embed: bool = False) -> None:
     """The page links to the pictures, which may be patients', unless it is to `embed` small copies."""
     details = {name: _details(run, split, seen, embed) for name, split in scored.outcomes.items()}
     write_report(path, scored, details, run.trained.fitted.trials)
 
 
-def _details(run: OpenedRun, outcomes: Outcomes, seen: Identities | None, embed: bool) -> SplitDetails:
+def _details(run: OpenedRun, outcomes: Outcomes, seen: Seen | None, embed: bool) -> SplitDetails:
     questions, vocabulary, counts = outcomes.questions, run.trained.vocabulary, run.trained.model.counts.cpu()
     commonest = counts.argmax(1).where(counts.sum(1) > 0, counts.sum(0).argmax())
     guesses = [vocabulary.answers[index] for index in commonest[vocabulary.groups(questions)].tolist()]
@@ -56,7 +57,7 @@ def _details(run: OpenedRun, outcomes: Outcomes, seen: Identities | None, embed:
         references = " · ".join(answer for answer, _ in Counter(question.answers).most_common(3))
         picture = _picture(run, question, embed)
         mistakes.append(Mistake(question, outcomes.answers[row], references, outcomes.confidence[row], picture))
-    overlap = seen and Overlap.of(Identities.of(questions, run.store), seen)
+    overlap = seen and Overlap.of(Identities.of(questions, run.store), seen.identities)
     return SplitDetails(Outcomes.of(questions, guesses, None), mistakes, overlap)
 
 

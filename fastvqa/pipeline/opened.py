@@ -7,11 +7,12 @@ from typing import Any
 
 from fastvqa import metrics
 from fastvqa.confidence.calibration import Origin
-from fastvqa.confidence.screening import screen
+from fastvqa.confidence.screening import Screen
 from fastvqa.data.folder import VQADataset
-from fastvqa.data.identity import Identities, checksum
+from fastvqa.data.identity import checksum
 from fastvqa.data.images import is_deep
 from fastvqa.data.question import Question
+from fastvqa.data.seen import Seen
 from fastvqa.data.store import FeatureStore
 from fastvqa.inference.batching import learn_familiarity
 from fastvqa.inference.trained import TrainedModel
@@ -73,14 +74,20 @@ class OpenedRun:
             raise InputError(f"the {name} split of {self.data.name} has no answers to score against")
         return questions
 
-    def fit(self, split: str, seen: Identities | None, factorise: bool = False, scratch: Path | None = None) -> None:
+    def fit(self, split: str, seen: Seen | None, factorise: bool = False, scratch: Path | None = None) -> None:
         """Fits the confidence, the thresholds and with `factorise` the rank, on what the weights have not `seen`."""
         if self.is_own_data and split == "train":
             raise InputError("the model was trained on that split, so it cannot show how often it is right")
-        trained, questions, joined = self.trained, self.answered_split(split), self.data.clusters.applied
-        is_own_val, train = self.is_own_data and split == "val", joined(self._own_splits.get("train", []))
-        val = screen(joined(questions), self.store, seen, train)
+        trained, questions, data = self.trained, self.answered_split(split), self.data
+        is_own_val, train = (
+            self.is_own_data and split == "val",
+            data.clusters.applied(self._own_splits.get("train", [])),
+        )
+        screen = Screen(data, self.store, seen, self.is_own_data and not trained.record.settings.init_from)
+        val = screen.for_calibration(questions)
         trained.fitted.val, trained.fitted.notes = checksum(questions), val.notes()
+        scored = map(self.split, self._scored_splits())
+        trained.fitted.related = {str(checksum(questions)): screen.count_related(questions) for questions in scored}
         origin = Origin(train, is_own_val and self.holds_out, may_be_shifted=not is_own_val, untested=val.untested)
         trained.fit(val.questions, self.store, origin, factorise=factorise, scratch=scratch)
 
@@ -89,14 +96,17 @@ class OpenedRun:
         trained, train = self.trained, self.data.clusters.applied(self.split("train"))
         trained.scorer.familiarity = learn_familiarity(trained.model, trained.vocabulary, train, self.store)
 
+    def _scored_splits(self) -> list[str]:
+        answered = self.data.answered
+        others = ["val"] * ("val" in answered or self.holds_out)
+        return others + [name for name in answered if name not in ("train", "val")] or answered
+
     def outcomes(
         self, names: Sequence[str] = (), prior: str = "train", mixture: Sequence[str] | None = None
     ) -> dict[str, Outcomes]:
         """On the named splits or, by default, on all that have answers except train, with val first."""
         data = self.data
-        others = ["val"] * ("val" in data.answered or self.holds_out)
-        others += [name for name in data.answered if name not in ("train", "val")]
-        splits = {name: self.answered_split(name) for name in [*(names or others or data.answered), *(mixture or ())]}
+        splits = {name: self.answered_split(name) for name in [*(names or self._scored_splits()), *(mixture or ())]}
         if not splits:
             raise InputError(f"no split of {data.name} has answers; `python -m fastvqa.predict` answers such questions")
         outcomes = {name: self.trained.outcomes(questions, self.store, prior) for name, questions in splits.items()}
@@ -112,11 +122,11 @@ class OpenedRun:
         settings, fitted = self.trained.record.settings, self.trained.fitted
         # Every threshold was chosen on uncorrected answers.
         phi, bound = (fitted.thresholds, fitted.risk) if prior == "train" else (None, None)
-        splits = {
-            name: metrics.summarise(split, bins, phi, bound.thresholds(risk) if bound else None)
-            | {"fitted": checksum(split.questions) == fitted.val}
-            for name, split in outcomes.items()
-        }
+        splits = {}
+        for name, split in outcomes.items():
+            mark = checksum(split.questions)
+            splits[name] = metrics.summarise(split, bins, phi, bound.thresholds(risk) if bound else None)
+            splits[name] |= {"fitted": mark == fitted.val, "related_to_training": fitted.related.get(str(mark))}
         ensemble = {"member": settings.member, "members": settings.members, "rank": fitted.rank}
         return {
             "method": settings.method,

@@ -84,7 +84,7 @@ def prepare(
             splits = _with_val(splits, val_from)
             notes.append(f"val: half the images of {val_from}")
         splits, openings = with_types(splits)
-        write_folder(draft, splits, openings, identity)
+        write_folder(draft, splits, openings, identity, clusters.near)
         return summarise(Path(out), splits, store, identity, notes, describe_clusters(clusters, splits))
 
 

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import torch
 
 import fastvqa_kernels as fk
-from fastvqa.confidence.screening import screen
+from fastvqa.confidence.screening import Screen
 from fastvqa.confidence.split import fitting_rows
 from fastvqa.data.collator import Collator
 from fastvqa.data.folder import VQADataset
-from fastvqa.data.identity import Identities, sample
+from fastvqa.data.identity import sample
 from fastvqa.data.question import Question, count_cut
+from fastvqa.data.seen import Seen
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.inference.batching import collator_for, over_questions
 from fastvqa.inference.trained import FitResults, TrainedModel
@@ -74,7 +75,8 @@ class _Training:
         self.train, self.val = record.train_and_val(data)
         self.vocabulary, self.model = self._stored_model() if self.is_resumed else self._new_model()
         self.model.to(execution.device)
-        self.screened = screen(self.val, data.store, self.seen, self.train)  # which refuses a val that is all seen
+        screen = Screen(data, data.store, self.seen, is_all_seen=not self.settings.init_from)
+        self.screened = screen.for_calibration(self.val)  # which refuses a val that was all trained on
 
     def _build(self, vocabulary: Vocabulary, saved: Path | None) -> VQAModel:
         spec = Spec(self.settings, vocabulary.words, self.record.region_width, saved)
@@ -110,12 +112,11 @@ class _Training:
             check_boxes(settings.backbone, data)
         return vocabulary, model
 
-    def _seen_after(self, start: WarmStart | None) -> Identities:
-        own = Identities.of(self.train, self.data.store).learnt()
-        inherited = start.folder.read_seen(self.data) if start else own
+    def _seen_after(self, start: WarmStart | None) -> Seen:
+        inherited = start.folder.read_seen(self.data) if start else None
         if start and inherited is None:
             log(f"the training data of {start.folder.path} is gone, so nothing checks that val is new to its weights")
-        return own.union(inherited or own)
+        return Seen.of(self.train, self.data, inherited)
 
     def run(self, rest_of_run: ExitStack) -> None:
         self._describe_data()

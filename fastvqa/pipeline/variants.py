@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
-from fastvqa.data.identity import Identities
+from fastvqa.data.seen import Seen
 from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.settings import Settings
@@ -44,7 +44,7 @@ def _members(subset: Subset, count: int) -> list[tuple[int, ...]]:
     return [numbers]
 
 
-def vary(run: OpenedRun, variant: Variant, seen: Identities | None) -> None:
+def vary(run: OpenedRun, variant: Variant, seen: Seen | None) -> None:
     """Changes the run's model, and fits its confidence and thresholds afresh on the same val."""
     trained, model = run.trained, run.trained.model
     record = trained.record.with_choices(variant)

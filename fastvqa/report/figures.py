@@ -126,7 +126,11 @@ def verdict(run: Metrics) -> list[str]:
     name, split = min(run["splits"].items(), key=lambda pair: pair[1]["fitted"])
     accuracy, shuffled, rare = split["accuracy"], split.get("accuracy_shuffled_pictures"), split.get("accuracy_rare")
     on_rare = "" if rare is None else f", and {rare:.1%} on those with a rare answer"
-    first = f"On the {split['questions']:,} questions of {name}, the model's accuracy is {accuracy:.1%}{on_rare}."
+    related = split.get("related_to_training")
+    asked = f"the {split['questions']:,} questions of {name}" + (
+        f" ({related:,} about trained pictures)" if related else ""
+    )
+    first = f"On {asked}, the model's accuracy is {accuracy:.1%}{on_rare}."
     if shuffled is None:
         second = (
             "It has no pictures to use."
@@ -141,7 +145,10 @@ def verdict(run: Metrics) -> list[str]:
     supported = [(risk, promise["coverage"]) for risk, promise in promises if promise["threshold"] is not None]
     if supported:
         risk, coverage = supported[0]
-        third = f"It can promise to err at most {100 * risk:g}% of the time, and then answers {coverage:.0%} of val."
+        third = (
+            f"It can promise to err at most {100 * risk:g}% of the time, and then answers {coverage:.0%} of val; "
+            f"the lowest risk that it can promise is {100 * run['risk']['lowest']:g}%."
+        )
     else:
         third = f"It can promise no risk of {100 * promises[-1][0]:g}% or less." if promises else "It promises no risk."
     return [first, second, third]

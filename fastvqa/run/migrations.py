@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fastvqa.data.folder import VQADataset
-from fastvqa.data.identity import Identities, checksum
+from fastvqa.data.identity import checksum
+from fastvqa.data.seen import Seen
 from fastvqa.data.synthetic import NAME
 from fastvqa.plugins import known_settings, used_settings
 from fastvqa.settings import ENSEMBLE, Settings, checked
@@ -38,7 +39,7 @@ _EARLIER = {
 
 
 def data_manifest(stored: Stored) -> Stored:
-    return {"has_clusters": False} | stored | {"encoder": encoder(stored["encoder"])}
+    return {"near_copies": None} | stored | {"encoder": encoder(stored["encoder"])}
 
 
 def encoder(stored: Stored | None) -> Stored | None:
@@ -81,7 +82,7 @@ def model_notes(stored: Stored) -> Stored:
     return {"correctness": None} | stored | {"fitted": fitted}
 
 
-def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] = ()) -> Identities | None:
+def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] = ()) -> Seen | None:
     """Earlier runs did not store what they were trained on, so it comes from their data, where that can be found."""
     if folder.seen.exists():
         return folder.read_seen(at_hand)
@@ -90,10 +91,10 @@ def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] =
         data = at_hand if at_hand.fingerprint == record.data.fingerprint else record.data.open()
     except InputError:
         return None
-    own, settings = Identities.of(record.train_and_val(data)[0], data.store).learnt(), record.settings
+    settings = record.settings
     source, line = folder.source(settings.init_from, settings.seed), [*descendants, folder.path.resolve()]
     inherited = seen(source, at_hand, line) if settings.init_from and source.path.resolve() not in line else None
-    return own.union(inherited or own)
+    return Seen.of(record.train_and_val(data)[0], data, inherited)
 
 
 def optimiser_state(stored: dict[str, Tensor], wanted: Iterable[str]) -> dict[str, Tensor]:

@@ -8,11 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastvqa.data.folder import VQADataset
-from fastvqa.data.identity import Identities
+from fastvqa.data.seen import Seen
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.plugins import class_names, used_settings
 from fastvqa.run import migrations
@@ -138,11 +137,11 @@ class RunFolder:
         fields = asdict(record) | {"settings": vars(record.settings)}
         files.write_json(self.manifest, {"format": FORMAT} | fields)
 
-    def start(self, record: Record, vocabulary: Vocabulary, seen: Identities | None) -> None:
+    def start(self, record: Record, vocabulary: Vocabulary, seen: Seen | None) -> None:
         self.write_record(record)
         files.write_json(self.vocabulary, asdict(vocabulary))
         if seen:
-            files.write_tensors(self.seen, {name: torch.from_numpy(a) for name, a in seen._asdict().items()}, None)
+            files.write_tensors(self.seen, seen.tensors(), None)
 
     def read_record(self) -> Record:
         stored = files.read_manifest(self.manifest, "a run folder", FORMAT)
@@ -187,8 +186,8 @@ class RunFolder:
         with files.reading(self.model):
             return tensors, migrations.model_notes(notes)
 
-    def read_seen(self, at_hand: VQADataset) -> Identities | None:
+    def read_seen(self, at_hand: VQADataset) -> Seen | None:
         """All that its weights were trained on, its sources' included. None if that can no longer be known."""
         if not self.seen.exists():
             return migrations.seen(self, at_hand)
-        return Identities(**{name: tensor.numpy() for name, tensor in files.read_tensors(self.seen)[0].items()})
+        return Seen.from_tensors(files.read_tensors(self.seen)[0])

@@ -45,4 +45,4 @@ def test_a_run_that_did_not_store_what_it_saw_still_refuses_its_training_questio
     with pytest.raises(InputError, match="was trained on that split"):
         api.calibrate(run, data=folder / "data", split="train", out=tmp_path / "new")
     seen, data = RunFolder(run).read_seen(open_data(folder / "data")), open_data(folder / "data")
-    assert Identities.of(data.split("train"), data.store).repeat_a_question(seen).all()
+    assert Identities.of(data.split("train"), data.store).repeat_a_question(seen.identities).all()

@@ -118,5 +118,5 @@ def test_what_does_not_fit_is_refused(run, data, tmp_path, settings, message):
 def test_val_must_not_hold_pictures_that_the_source_learnt(run, source, tmp_path):
     splits = "--split", "train", source / "val.csv", "--split", "val", source / "train.csv"
     tiny.prepare(*splits, "--features", source / "features", "--out", tmp_path / "swapped")
-    with pytest.raises(InputError, match="was trained on 61 of the questions in this run's val"):
+    with pytest.raises(InputError, match="on all 61 of the questions"):
         api.train(tmp_path / "swapped", tmp_path / "r", init_from=run)

@@ -89,7 +89,7 @@ def test_data_that_was_stored_without_clusters_gets_them(tmp_path):
         for near in (True, False)
     )
     manifest = json.loads((old / "data.json").read_text())
-    del manifest["has_clusters"]
+    del manifest["near_copies"]
     (old / "data.json").write_text(json.dumps(manifest | {"format": 2}))
     assert (
         open_data(old).train_and_val(0.3)
