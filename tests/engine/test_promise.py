@@ -14,6 +14,7 @@ from fastvqa.data.identity import cluster_of
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.pipeline import finishing
+from fastvqa.report.figures import verdict
 from fastvqa.run.opening import open_data
 
 from ..support import shared
@@ -33,7 +34,8 @@ def no_report(monkeypatch):
 @pytest.mark.parametrize("kind", leaks.KINDS, ids=lambda kind: kind.label)
 def test_repeated_pictures_support_no_low_risk(kind):
     coverage, errors = leaks.whole_run(kind, 0, np.array([0.2, 0.7]))
-    assert coverage[0] == 0 and coverage[1] > 0.9 and 0.45 < errors[1] < 0.7
+    assert coverage[0] == 0
+    assert coverage[1] == 0 if kind.noise > 0.3 else coverage[1] > 0.9 and 0.45 < errors[1] < 0.7
 
 
 @pytest.mark.slow
@@ -196,13 +198,14 @@ def test_a_val_that_is_too_small_is_named_with_its_cure(toy, tmp_path, capsys):
     assert "Val is too small" in printed and "Label some hundred" in printed
 
 
-def test_questions_without_pictures_are_known_whatever_their_ids(tmp_path):
+@pytest.mark.parametrize("column", ["id", "image_id"])
+def test_questions_without_pictures_are_known_whatever_their_ids(tmp_path, column):
     def prepare(name, numbers, shift):
-        rows = [{"id": n + shift, "question": f"what is w{n}?", "answer": "ab"[n % 2]} for n in numbers]
+        rows = [{column: n + shift, "question": f"what is w{n}?", "answer": "ab"[n % 2]} for n in numbers]
         return api.prepare(tiny.write_csv(tmp_path / f"{name}.csv", rows), no_images=True, out=tmp_path / name)
 
     api.train(prepare("own", range(100), 0), tmp_path / "r", **SHORT)
-    metrics = api.calibrate(tmp_path / "r", data=prepare("shifted", range(160), 7), out=tmp_path / "new")
+    metrics = api.calibrate(tmp_path / "r", data=prepare("shifted", range(160), 700), out=tmp_path / "new")
     assert "90 of val's questions were trained on" in metrics["calibration_notes"][0]
 
 
@@ -227,3 +230,47 @@ def test_any_model_s_answers_are_counted_by_patient(tmp_path):
     }
     api.calibrate(**files, out=tmp_path / "c.json")
     assert json.loads((tmp_path / "c.json").read_text())["risk"]["pictures"] == 20
+
+
+def with_noise(rows, folder, noise):
+    """As when features are extracted again, or pictures are saved again."""
+    random = np.random.default_rng(0)
+    for row in rows:
+        features = np.load(folder / f"features/{row['image']}.npy")
+        np.save(folder / f"features/near-{row['image']}", features + noise * random.normal(size=features.shape))
+    return [row | {"image": f"near-{row['image']}", "patient": ""} for row in rows]
+
+
+def test_near_copies_of_trained_pictures_are_found_in_other_data(toy, tmp_path):
+    run, rows, prepare = toy
+    data = prepare("near", train=rows[700:750], val=with_noise(rows[:200], run.parent, 0.05) + rows[750:])
+    for name, metrics in (
+        ("calibrated", api.calibrate(run, data=data, out=tmp_path / "calibrated")),
+        ("started", api.train(data, tmp_path / "started", init_from=run, epochs=1, lr=0).metrics),
+    ):
+        assert_honest(metrics, tmp_path / name, 150, "how closely they resemble")
+        assert "val (200 about trained pictures)" in verdict(metrics)[0]
+
+
+def test_a_cluster_is_trained_on_if_any_split_has_a_trained_part_of_it(toy, tmp_path):
+    run, rows, prepare = toy
+    visits = [row | {"patient": f"other {number}"} for number, row in enumerate(rows[:100])]
+    later = [row | {"patient": f"other {number}"} for number, row in enumerate(rows[600:700])]
+    metrics = api.calibrate(run, data=prepare("visits", train=visits, val=later + rows[750:]), out=tmp_path / "r")
+    assert_honest(metrics, tmp_path / "r", 150, "100 of val's questions are about trained")
+
+
+@pytest.mark.parametrize(("answers", "clusters"), [(80, 400), (4, 80)])
+def test_pictures_that_look_alike_are_not_joined_if_they_are_what_the_answers_name(answers, clusters):
+    random = np.random.default_rng(0)
+    kinds = random.normal(size=(80, 1, 64))
+    pictures = [Regions(str(n), kinds[n % 80] + 0.2 * random.normal(size=(1, 64))) for n in range(400)]
+    questions = [Question(n, str(n), "what?", (f"kind {n % answers}",)) for n in range(400)]
+    found = find_clusters(questions, FeatureStore.in_memory(pictures, ""))
+    assert len(set(map(cluster_of, found.applied(questions)))) == clusters
+
+
+def test_a_patient_s_whole_record_names_a_group(tmp_path):
+    rows = [{"image": f"{n}.jpg", "question": "Why?", "answer": "so", "patient": {"id": n // 3}} for n in range(9)]
+    (tmp_path / "q.json").write_text(json.dumps(rows))
+    assert "and 3 groups" in " ".join(api.prepare(tmp_path / "q.json", no_images=True, out=tmp_path / "d").notes)

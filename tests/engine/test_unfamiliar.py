@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from fastvqa import InputError, Predictor, api, predict, train
+from fastvqa.confidence.familiarity import Familiarity
 from fastvqa.pipeline import finishing
 from fastvqa.report.figures import verdict
 
@@ -78,7 +80,9 @@ def test_features_of_another_kind_are_unfamiliar_in_every_output(tmp_path, capsy
     for name in ("a.csv", "a.json"):
         predict.main([str(run), "--data", str(other), "--split", "test", "--risk", "1", "--out", str(tmp_path / name)])
     with (tmp_path / "a.csv").open(encoding="utf-8-sig") as file:
-        assert {(row["familiar"], row["answer"]) for row in csv.DictReader(file)} == {("False", "")}
+        assert {(row["familiar"], row["answer"], row["note"][:11]) for row in csv.DictReader(file)} == {
+            ("False", "", "The picture")
+        }
     assert {(row["familiar"], row["answer"]) for row in json.loads((tmp_path / "a.json").read_text())} == {
         (False, None)
     }
@@ -92,6 +96,26 @@ def test_calibrating_on_a_new_kind_makes_it_familiar(sure_run, tmp_path):
     data = prepared(tmp_path, {"val": [("Is it cracked?", "yes", name) for name in features]}, features)
     assert api.evaluate(sure_run, data=data).metrics["splits"]["val"]["unfamiliar"] == 1
     assert api.calibrate(sure_run, data=data, out=tmp_path / "new")["splits"]["val"]["unfamiliar"] == 0
+
+
+@pytest.mark.parametrize("strays", [1, 2])
+def test_a_stray_row_does_not_widen_the_limits(strays):
+    guard = Familiarity.of(torch.randn(50, 8), [ASKED])
+    usual = torch.stack([torch.linspace(10, 20, 50), torch.zeros(50)], 1)
+    guard.finish(usual, 50, [ASKED])
+    guard.take_in(torch.cat([usual, torch.tensor([[900.0, 1]] * strays)]), 50)
+    assert guard(torch.tensor([[20, 0], [60, 0.3]])).tolist() == [[True, True], [False, False]]
+
+
+def test_a_fixed_instruction_does_not_hide_a_new_question():
+    instruction = (
+        " Look at the picture carefully and answer with a single word, without any explanation of your choice."
+    )
+    guard = Familiarity.of(
+        torch.randn(50, 8), [f"Is this {thing}?{instruction}" for thing in ("a ct", "an mri", "old")]
+    )
+    known, new = guard.wording_distance([f"Is this {thing}?{instruction}" for thing in ("a ct", "a banana")])
+    assert known == 0 and new > 0.3
 
 
 @pytest.mark.parametrize("version", ["1", "2"])
