@@ -11,10 +11,9 @@ from collections import Counter
 from contextlib import suppress
 from unittest import mock
 
-from fastvqa.training.selfcheck import Disagreement, check_step
-
 from fastvqa import train
 from fastvqa.training import choice
+from fastvqa.training.first_batch import Disagreement, check_step
 from tests import binder
 from tests.kernels.dry_run import dry_run
 

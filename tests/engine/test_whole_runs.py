@@ -268,9 +268,9 @@ def test_many_answers_in_many_types_take_under_two_gigabytes(tmp_path):
         (tmp_path / f"{name}.json").write_text(json.dumps([row | {"question": name + row["question"]} for row in part]))
     api.prepare(tmp_path, no_images=True, out=tmp_path / "data")
     script = (
-        "import resource, sys; from fastvqa import api\n"
+        "import sys; from fastvqa import api\n"
         "api.train(sys.argv[1], sys.argv[2], epochs=1, width=64, device='cpu')\n"
-        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"  # ru_maxrss would count pytest's own
     )
     done = python("-c", script, tmp_path / "data", tmp_path / "r")
     assert "49,750 answers" in done.stderr and int(done.stdout) * 1024 < 2e9
