@@ -90,11 +90,11 @@ def test_a_run_takes_few_builds(method, most):
 
 
 @pytest.mark.slow
-def test_the_check_and_the_report_add_two_builds():
+def test_the_check_and_the_report_add_one_build():
     from .count_builds import builds_of_a_run  # which needs Triton
 
     builds = builds_of_a_run("--method", "baseline", "--epochs", "1")
-    assert len(builds) == 18 and builds.total() <= 26, builds
+    assert len(builds) == 18 and builds.total() <= 25, builds
 
 
 @pytest.mark.parametrize("method", ["baseline", "rmlvqa", "glen"])
