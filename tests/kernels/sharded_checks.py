@@ -170,6 +170,9 @@ def check_sequences(mesh):
     )
     with pytest.raises(RuntimeError, match=r"target.* out of range"):  # on every process, so that none waits
         fk.linear_cross_entropy(x, head, tokens + 23)
+    own = weight.tensor_split([1, 3][: mesh.size() - 1])[mesh.get_rank()]
+    with pytest.raises(ValueError, match=r"torch\.chunk"):
+        fk.linear_cross_entropy(x, DTensor.from_local(own, mesh, [Shard(0)], shape=weight.shape, stride=(4, 1)), tokens)
 
 
 def check_low_rank(mesh):
@@ -190,6 +193,22 @@ def check_low_rank(mesh):
             assert_near(ours[name].grad, exact[name].grad, name)
     with pytest.raises(TypeError, match="DTensor"):
         fk.lowrank_softmax(**ours)
+
+
+def check_plain_parameters(mesh):
+    """Beside a sharded head, each process has one row. The copies of a parameter must not drift apart."""
+    torch.manual_seed(0)
+    x, target, own = torch.randn(mesh.size(), 6), torch.randint(11, (mesh.size(),)), [mesh.get_rank()]
+    margins = {"weight": torch.randn(11, 6), "target_margin": torch.tensor(0.3), "scale": torch.tensor(8.0)}
+    factors = {"u": torch.randn(6, 3), "v": torch.randn(3, 11)}
+    axes = {"weight": 0, "v": 1}
+    for function, tensors in ((fk.angular_margin_cross_entropy, margins), (fk.lowrank_cross_entropy, factors)):
+        exact = in_float64(tensors)
+        function(x.double(), target=target, **exact).backward()
+        ours = leaves(tensors, lambda name, t: distribute_tensor(t, mesh, [Shard(axes[name])]) if name in axes else t)
+        function(x[own], target=target[own], **ours).backward()
+        for name in tensors:
+            assert_near(ours[name].grad, exact[name].grad, name)
 
 
 def check_a_drawn_seed(mesh):

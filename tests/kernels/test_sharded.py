@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 EVERYWHERE = ["reference", "cpu", "own_batches", "sequences", "low_rank", "a_drawn_seed", "bytes", "fsdp"]
 TRITON = ["triton"] if importlib.util.find_spec("triton") else []
 CHECKS = {
-    2: [*EVERYWHERE, "a_second_derivative_is_refused", "compiling", *TRITON],
+    2: [*EVERYWHERE, "plain_parameters", "a_second_derivative_is_refused", "compiling", *TRITON],
     3: [*EVERYWHERE, *TRITON],
     4: ["two_axes"],
 }

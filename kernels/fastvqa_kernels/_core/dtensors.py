@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 Value = TypeVar("Value")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -27,6 +27,16 @@ def whole_parameter(value: Value) -> Value:
 
     tensor = cast(Any, value)
     return tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim)
+
+
+def beside_shards(parameter: Tensor, x: Tensor, *head: Tensor | None) -> Tensor:
+    """As `whole_parameter`. Between each process's own x and a sharded head, a plain tensor gets that mean too."""
+    mesh = next((cast(Any, tensor).device_mesh for tensor in head if is_dtensor(tensor)), None)
+    if mesh is not None and parameter.requires_grad and not (is_dtensor(x) or is_dtensor(parameter)):
+        from torch.distributed.tensor import DTensor
+
+        parameter = DTensor.from_local(parameter, mesh)
+    return whole_parameter(parameter)
 
 
 def like_forward(method: Method) -> Method:

@@ -39,7 +39,7 @@ def _gather(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(tensor[None].contiguous(), mesh, [Along(0)] * mesh.ndim).full_tensor()
 
 
-def _shard(all_rows: int, centers: int, mesh: DeviceMesh) -> split.Shard:
+def _shard(all_rows: int, own_rows: int, centers: int, mesh: DeviceMesh) -> split.Shard:
     """Each axis of the mesh cuts the rows further, as torch.chunk does."""
     spans, place = [(0, all_rows)], 0
     for axis in range(mesh.ndim):
@@ -48,16 +48,23 @@ def _shard(all_rows: int, centers: int, mesh: DeviceMesh) -> split.Shard:
             size = -((start - stop) // count)
             cut += [(min(start + i * size, stop), min(start + (i + 1) * size, stop)) for i in range(count)]
         spans, place = cut, place * count + mesh.get_local_rank(axis)
+    first_row, stop = spans[place]
+    if own_rows != stop - first_row:  # DTensor.from_local takes any sizes, and the labels would meet the wrong classes
+        raise ValueError(
+            f"weight must be sharded as torch.chunk cuts it: of its {all_rows} rows this process should hold "
+            f"{stop - first_row}, but holds {own_rows}"
+        )
     cut_classes = tuple(sorted({start // centers for start, _ in spans if start % centers}))
-    return split.Shard(all_rows, spans[place][0], cut_classes, partial(_share, mesh=mesh), partial(_gather, mesh=mesh))
+    return split.Shard(all_rows, first_row, cut_classes, partial(_share, mesh=mesh), partial(_gather, mesh=mesh))
 
 
 def _row_losses(x: Tensor, weight: Tensor, args: LossArgs, mesh: DeviceMesh, noise_rows: int) -> Tensor:
     """For a batch that is the same on every process."""
     bias = None if args.bias is None else _own_part(args.bias, mesh).contiguous()
     seed = None if args.seed is None else _gather(args.seed, mesh)[0]  # each may have drawn its own
-    shard = _shard(weight.shape[0], args.sub_centers, mesh)
-    return split.row_losses(x, _own_part(weight, mesh), args._replace(bias=bias, seed=seed), shard, noise_rows)
+    own = _own_part(weight, mesh)
+    shard = _shard(weight.shape[0], own.shape[0], args.sub_centers, mesh)
+    return split.row_losses(x, own, args._replace(bias=bias, seed=seed), shard, noise_rows)
 
 
 class _ScaleGradient(torch.autograd.Function):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.arguments import as_number, check_shape, dense, wants_gradient
 from .._core.backends import choose
-from .._core.dtensors import is_dtensor, whole, whole_parameter
+from .._core.dtensors import beside_shards, is_dtensor, whole, whole_parameter
 from .._core.labels import check_options, flat_labels
 from .._core.products import linear, product_dtype, suits_onednn, without_autocast
 from ..cross_entropy.op import with_leading_axes
@@ -107,11 +107,12 @@ def lowrank_cross_entropy(
         bias=dense(bias),
         smoothing=as_number("label_smoothing", label_smoothing),
     )
-    rows, u = whole(z) if z.dim() == 2 else whole(z).reshape(math.prod(leading), z.shape[-1]), whole_parameter(u)
+    rows = whole(z) if z.dim() == 2 else whole(z).reshape(math.prod(leading), z.shape[-1])
     if is_dtensor(z) or is_dtensor(v) or is_dtensor(bias):
         from ..cross_entropy.sharded import sharded_loss  # which imports torch.distributed.tensor
 
-        return sharded_loss(z, _hidden(rows, u, v), v.T, args.for_head())
+        return sharded_loss(z, _hidden(rows, beside_shards(u, z, v, bias), v), v.T, args.for_head())
+    u = whole_parameter(u)
     if args.backend == "reference":
         loss = reference_loss(reference.hidden(rows, u, v), v.T, args.for_head())
     else:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._core.arguments import as_index, as_number, check_constant, check_shape, dense
 from .._core.backends import choose, implementation
-from .._core.dtensors import is_dtensor, like_forward, whole, whole_parameter
+from .._core.dtensors import beside_shards, is_dtensor, like_forward, whole, whole_parameter
 from .._core.labels import check_options, flat_labels
 from .._core.memory import empty
 from .._core.noise import draw_seed
@@ -244,7 +244,9 @@ def angular_margin_cross_entropy(
     table, group = _margin_table(table, whole(group), leading, weight.shape[0] // sub_centers)
     label_margin, fixed_target_margin = _split(0.0 if target_margin is None else target_margin, device)
     if label_margin is not None:
-        if label_margin.shape == (1,):  # FSDP2 takes no 0-d parameter
+        if label_margin.dim() == 0:
+            label_margin = beside_shards(label_margin, x, weight)
+        elif label_margin.shape == (1,):  # FSDP2 takes no 0-d parameter
             label_margin = label_margin[0]
         if label_margin.dim():
             check_shape("target_margin", label_margin, *target.shape)
