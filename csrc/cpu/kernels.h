@@ -232,7 +232,7 @@ struct Kernels {
   void (*block_dots)(const Blocks&, int64_t, int64_t);
   void (*update_blocks)(const Blocks&, int64_t, int64_t);
   void (*scale_blocks)(const Blocks&, int64_t, int64_t);
-  // These work on every `parts`-th tile, from the tile `part` on.
+  // These work on one of `parts` shares of the tiles.
   void (*sum_tiles)(const Unlabelled&, const RowSums&, int64_t part, int64_t parts);
   void (*tile_gradients)(const Unlabelled&, const TileGradients&, int64_t part, int64_t parts);
   void (*mean_tiles)(const TiledMean&, int64_t part, int64_t parts);

@@ -22,6 +22,20 @@ struct Strided {
   int64_t row, depth;
 };
 
+// Rows of memory that are wanted next. A product asks for a few lines at a time, so that they arrive while it works.
+struct Lookahead {
+  static constexpr int64_t kBytes = 24 * 64;  // about as many lines as a core can wait for at once
+  const char* row = nullptr;
+  int64_t rows = 0, row_bytes = 0, stride = 0, done = 0;
+
+  INLINE void step() {
+    if (rows == 0) return;
+    for (const int64_t end = smaller(done + kBytes, row_bytes); done < end; done += 64)
+      __builtin_prefetch(row + done, 0, 2);
+    if (done >= row_bytes && --rows) row += stride, done = 0;
+  }
+};
+
 template <bool Pairs>
 INLINE Vec multiply_add(const float* left, Vec right, Vec sum) {
   if constexpr (!Pairs) return sum + *left * right;
@@ -65,8 +79,10 @@ INLINE void tile(Strided left, const float* right, int64_t right_stride, int64_t
 // Where GCC knows the strides, it rearranges the loop and spills the sums, which halves the rate.
 template <bool Pairs = false, int Rows = kTileRows>
 OPAQUE void multiply(int64_t rows, Strided left, const float* right, int64_t right_stride, int64_t depth,
-                     const float* start, int64_t start_stride, float* out, int64_t out_stride) {
+                     const float* start, int64_t start_stride, float* out, int64_t out_stride,
+                     Lookahead* ahead = nullptr) {
   for (; rows >= Rows; rows -= Rows) {
+    if (ahead) ahead->step();
     tile<Pairs, Rows>(left, right, right_stride, depth, start, start_stride, out, out_stride);
     if (rows == Rows) return;
     left.data += Rows * left.row;
@@ -174,7 +190,8 @@ struct Products {
   }
 
   // out = left · right, or with `add` out += that. out's rows have room for whole panels.
-  static void product(Strided left, const float* panels, int64_t depth, Matrix out, bool add) {
+  static void product(Strided left, const float* panels, int64_t depth, Matrix out, bool add,
+                      Lookahead* ahead = nullptr) {
     constexpr int64_t kDepth = kPanel > 16 ? 132 : 264;  // words of a panel that stay in the first-level cache
     const float zeros[kPanel] = {};
     depth = words(depth);
@@ -182,7 +199,7 @@ struct Products {
       for (int64_t c = 0; c < out.columns; c += kPanel)
         multiply<Pairs>(out.rows, {left.data + k * left.depth, left.row, left.depth}, panels + c * depth + k * kPanel,
                         kPanel, smaller(kDepth, depth - k), add ? out.data + c : zeros, add ? out.stride : 0,
-                        out.data + c, out.stride);
+                        out.data + c, out.stride, ahead);
   }
 };
 

@@ -135,6 +135,26 @@ class RowTerms {
   int64_t first_ = 0, classes_ = 0;
 };
 
+// A part's tiles: one run of the kept ones, and one of the others, which cost more. Parts that took turns would fault
+// on each fresh huge page together, and the system would then clear it once for each of them.
+class Share {
+ public:
+  Share(int64_t columns, int64_t tile, int64_t kept, int64_t part, int64_t parts) {
+    const int64_t tiles = (columns + tile - 1) / tile, cut = smaller(kept, tiles), mirrored = parts - 1 - part;
+    first_ = cut * part / parts;
+    gap_ = cut * (part + 1) / parts;
+    second_ = cut + (tiles - cut) * mirrored / parts;  // so that no part gets both odd tiles
+    end_ = cut + (tiles - cut) * (mirrored + 1) / parts;
+  }
+
+  int64_t first() const { return first_ == gap_ ? second_ : first_; }
+  int64_t after(int64_t t) const { return t + 1 == gap_ ? second_ : t + 1; }
+  int64_t end() const { return end_; }
+
+ private:
+  int64_t first_, gap_, second_, end_;
+};
+
 template <bool Pairs>
 void sum_tiles(const Unlabelled& a, const RowSums& out, int64_t part, int64_t parts) {
   const int64_t rows = a.head.rows;
@@ -143,8 +163,10 @@ void sum_tiles(const Unlabelled& a, const RowSums& out, int64_t part, int64_t pa
   const Scratch memory(rows * sizeof(Sums) / sizeof(float));
   Sums* running = new (static_cast<void*>(memory)) Sums[rows]{};
   for (int64_t row = 0; row < rows; ++row) out.top[row] = a.kind == kBinary ? 0 : -kInf;
-  for (int64_t t = part; t * a.head.tile < a.head.columns; t += parts) {
+  const Share share(a.head.columns, a.head.tile, a.kept_tiles, part, parts);
+  for (int64_t t = share.first(); t < share.end(); t = share.after(t)) {
     tile.load_weight(t, true, false);
+    tile.expect(share.after(t));
     terms.start_tile(tile.first, tile.columns);
     tile.for_blocks([&](int64_t first, Matrix block) {
       tile.logits(first, block);
@@ -171,7 +193,8 @@ void tile_gradients(const Unlabelled& a, const TileGradients& g, int64_t part, i
   const int64_t rows = a.head.rows;
   Tile<Pairs> tile(a.head);
   RowTerms terms(a);
-  for (int64_t t = part; t * a.head.tile < a.head.columns; t += parts) {
+  const Share share(a.head.columns, a.head.tile, a.kept_tiles, part, parts);
+  for (int64_t t = share.first(); t < share.end(); t = share.after(t)) {
     const bool kept = t < a.kept_tiles;
     tile.load_weight(t, !kept, g.d_x);
     terms.start_tile(tile.first, tile.columns);
@@ -198,8 +221,10 @@ void mean_tiles(const TiledMean& a, int64_t part, int64_t parts) {
   const FlushDenormals flush{};
   const int64_t tiles = (a.classes + a.tile - 1) / a.tile;
   const Scratch mean(a.tile);
-  for (int64_t t = part; t < tiles; t += parts) {
+  const Share share(a.classes, a.tile, 0, part, parts);
+  for (int64_t t = share.first(); t < share.end(); ++t) {
     const int64_t first = t * a.tile, classes = smaller(a.tile, a.classes - first);
+    const int64_t held = first - share.first() * a.tile;
     for (int64_t row = 0; row < a.rows; ++row) {
       float* out = a.index ? mean : a.probability + row * a.classes + first;
       for (int64_t e = 0; e < a.members; ++e) {
@@ -209,8 +234,7 @@ void mean_tiles(const TiledMean& a, int64_t part, int64_t parts) {
           store(out + c, factor * load(terms + c, n) + (e ? load(out + c, n) : Vec{}), n);
         });
       }
-      if (a.index)
-        select_top(out, first, classes, t / parts * a.tile, a.k, a.probability + row * a.k, a.index + row * a.k);
+      if (a.index) select_top(out, first, classes, held, a.k, a.probability + row * a.k, a.index + row * a.k);
     }
   }
 }

@@ -69,9 +69,19 @@ class Tile {
       body(row, logits_.view(smaller(kMostBlockRows, h_.rows - row), columns));
   }
 
+  // Has `logits` fetch this tile of the weight meanwhile. That counts where the rows are too few to dwarf its reading.
+  void expect(int64_t index) {
+    const int64_t start = index * h_.tile, count = smaller(h_.tile, h_.columns - start), size = h_.weight.bf16 ? 2 : 4;
+    ahead_ = {};
+    if (count <= 0 || h_.rows > kMostBlockRows) return;
+    const auto* from = static_cast<const char*>(h_.weight.from(h_.transposed ? start : start * h_.width).data);
+    ahead_ = h_.transposed ? Lookahead{from, h_.width, count * size, h_.columns * size}
+                           : Lookahead{from, 1, count * h_.width * size};
+  }
+
   // Without the bias.
-  void logits(int64_t row, Matrix block) const {
-    P::product(P::left(x_rows(row, block.rows), words_), by_class_, h_.width, block, false);
+  void logits(int64_t row, Matrix block) {
+    P::product(P::left(x_rows(row, block.rows), words_), by_class_, h_.width, block, false, &ahead_);
   }
 
   void add_d_x(int64_t row, Matrix gradient, float* d_x) const {
@@ -110,6 +120,7 @@ class Tile {
   }
 
   const TiledHead h_;
+  Lookahead ahead_;
   const FlushDenormals flush_{};
   const MatrixScratch weight_, by_class_, by_feature_, x_panels_, words_, logits_, d_weight_;
 };

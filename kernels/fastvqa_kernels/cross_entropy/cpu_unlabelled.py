@@ -31,7 +31,7 @@ def tiles_win(rows: int, width: int, columns: int, dtype: torch.dtype) -> bool:
 
 def fourth_product_pays(width: int) -> bool:
     """Whether making a logit again costs less than sending it through memory. The faster the products, the wider."""
-    return width <= (256 if simd_level() == "avx512" else 64)
+    return width <= (256 if simd_level() == "avx512" else 128)
 
 
 def tile_columns(width: int, centers: int = 1) -> int:
@@ -48,9 +48,10 @@ def new_kept(x: Tensor, weight: Tensor, dtype: torch.dtype, keep: bool, args: Lo
     rows, tile = x.shape[0], tile_columns(x.shape[1], args.sub_centers)
     tiles: Any = 0
     if keep and not (args.smoothing and args.softcap):  # together they need the cap's slope as well
-        # Not all of them, so that with the threads' working memory this stays below one buffer of logits.
-        all_tiles = weight.shape[0] // tile
-        tiles = torch.sym_min(all_tiles * 9 // 10, all_tiles * kept_rows(weight, dtype) // torch.sym_max(rows, 1))
+        # Not all of them, so that with the threads' working memory this stays below one buffer of logits. That memory
+        # grows with the width.
+        all_tiles, tenths = weight.shape[0] // tile, 9 if x.shape[1] <= 512 else 8
+        tiles = torch.sym_min(all_tiles * tenths // 10, all_tiles * kept_rows(weight, dtype) // torch.sym_max(rows, 1))
     return empty(x, (tiles, rows, tile), dtype), x.new_empty(tiles, rows)
 
 
