@@ -50,8 +50,10 @@ class Tile {
     first = index * h_.tile;
     columns = smaller(h_.tile, h_.columns - first);
     if (!for_logits && !for_d_x) return;
-    const Matrix w = stored_tile();
-    for (int64_t r = 0; r < w.rows; ++r) {
+    Matrix w = stored_tile();
+    const bool in_place = index == expected_ && !h_.unit && !h_.weight.bf16;  // it is in the cache already
+    if (in_place) w = {static_cast<float*>(stored_row(h_.weight, 0).data), w.rows, w.columns, stored_stride()};
+    for (int64_t r = 0; !in_place && r < w.rows; ++r) {
       const Buffer row = stored_row(h_.weight, r);
       h_.unit ? unit_row(row, {}, {w[r]}, w.columns) : copy(row, {w[r]}, w.columns);
     }
@@ -74,6 +76,7 @@ class Tile {
     const int64_t start = index * h_.tile, count = smaller(h_.tile, h_.columns - start), size = h_.weight.bf16 ? 2 : 4;
     ahead_ = {};
     if (count <= 0 || h_.rows > kMostBlockRows) return;
+    expected_ = index;
     const auto* from = static_cast<const char*>(h_.weight.from(h_.transposed ? start : start * h_.width).data);
     ahead_ = h_.transposed ? Lookahead{from, h_.width, count * size, h_.columns * size}
                            : Lookahead{from, 1, count * h_.width * size};
@@ -111,6 +114,8 @@ class Tile {
     return h_.transposed ? weight_.view(h_.width, columns) : weight_.view(columns, h_.width);
   }
 
+  INLINE int64_t stored_stride() const { return h_.transposed ? h_.columns : h_.width; }
+
   INLINE Buffer stored_row(Buffer weight, int64_t r) const {
     return weight.from(h_.transposed ? r * h_.columns + first : (first + r) * h_.width);
   }
@@ -120,6 +125,7 @@ class Tile {
   }
 
   const TiledHead h_;
+  int64_t expected_ = -1;
   Lookahead ahead_;
   const FlushDenormals flush_{};
   const MatrixScratch weight_, by_class_, by_feature_, x_panels_, words_, logits_, d_weight_;
