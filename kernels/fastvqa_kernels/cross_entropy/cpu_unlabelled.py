@@ -50,7 +50,7 @@ def new_kept(x: Tensor, weight: Tensor, dtype: torch.dtype, keep: bool, args: Lo
     if keep and not (args.smoothing and args.softcap):  # together they need the cap's slope as well
         # Not all of them, so that with the threads' working memory this stays below one buffer of logits. That memory
         # grows with the width.
-        all_tiles, tenths = weight.shape[0] // tile, 9 if x.shape[1] <= 512 else 8
+        all_tiles, tenths = weight.shape[0] // tile, 9 if x.shape[1] <= 512 else 7
         tiles = torch.sym_min(all_tiles * tenths // 10, all_tiles * kept_rows(weight, dtype) // torch.sym_max(rows, 1))
     return empty(x, (tiles, rows, tile), dtype), x.new_empty(tiles, rows)
 

@@ -17,6 +17,7 @@ from ..cross_entropy.spans import Span, exp_below
 from .routes import FEWEST_TILED_ROWS
 
 ROWS = 198  # of all members at a time, or the rank for each if that is more: each chunk of rows reads all of v
+FEWEST_ROWS = 24  # at a time, however large the buffer: below this, reading v costs more than fresh pages do
 
 
 def _terms(hidden: Tensor, v: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -24,7 +25,7 @@ def _terms(hidden: Tensor, v: Tensor, bias: Tensor | None) -> Iterator[tuple[sli
     (members, rows, rank), classes = hidden.shape, v.shape[2]
     span, tile = Span(0, classes, 1, hidden.dtype), tiles.tile_columns(rank)
     wanted = max(ROWS // members, FEWEST_TILED_ROWS, rank)
-    most = min(wanted, chunk_rows(4 * members * classes, at_least=FEWEST_TILED_ROWS))
+    most = min(wanted, chunk_rows(4 * members * classes, at_least=FEWEST_ROWS))
     count = -(-classes // tile)
     buffer = empty(hidden, members * count * min(rows, most) * tile, torch.float32)
     for part in even_slices(rows, most):
