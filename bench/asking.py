@@ -8,7 +8,6 @@ from pathlib import Path
 from fastvqa import Predictor
 from fastvqa.inference.predictor import Answer
 from fastvqa.ingest.names import IMAGE_SUFFIXES, files_under
-from fastvqa.run.opening import open_data
 
 PICTURES, QUESTIONS = 32, 256
 
@@ -27,7 +26,7 @@ def main() -> None:
     parser.add_argument("images", type=Path)
     options = parser.parse_args()
     predictor = Predictor(options.run)
-    train = open_data(None, predictor.trained.record.data_path).split("train")
+    train = predictor.trained.record.data.open().split("train")
     names = files_under(options.images, IMAGE_SUFFIXES)[:PICTURES]
     questions = [train[index % len(train)].text for index in range(QUESTIONS)]
     images = [options.images / names[index % len(names)] for index in range(QUESTIONS)]

@@ -74,7 +74,7 @@ def test_training_step(race, method, batches):
     rivals = plain_steps(model, per_question(batch))
     step = fastest_step(model, sampler, dtype, compiled=None)
     step.optimiser.counters["step"].fill_(sampler.steps)  # the instance margin is on
-    step.optimiser.refresh()
+    step.optimiser.fused.refresh()
     step.warm_up(epoch[0])
 
     def ours():
