@@ -1,43 +1,69 @@
-"""`python -m bench.asking RUN IMAGES`: `Predictor.ask_many` against `ask`, on 256 questions about 32 pictures."""
+"""`python -m bench.asking RUN IMAGES`: how long a user waits, from starting a command to asking many questions."""
 
 import argparse
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from fastvqa import Predictor
-from fastvqa.inference.predictor import Answer
 from fastvqa.ingest.names import IMAGE_SUFFIXES, files_under
 
-PICTURES, QUESTIONS = 32, 256
+PICTURES, QUESTIONS, STARTS = 32, 256, 3
+T = TypeVar("T")
 
 
-def timed(label: str, ask: Callable[[], list[Answer]]) -> tuple[list[Answer], float]:
-    start, cpu_start = time.perf_counter(), time.process_time()
-    answers = ask()
-    cpu_seconds = time.process_time() - cpu_start
-    print(f"{label}: {time.perf_counter() - start:.2f} s, and {cpu_seconds:.2f} s of CPU")
-    return answers, cpu_seconds
+def timed(job: Callable[[], T]) -> tuple[T, float]:
+    start = time.perf_counter()
+    result = job()
+    return result, time.perf_counter() - start
+
+
+def starting(run: Path, question: str, image: Path) -> None:
+    """The quickest of a few starts of each command, taken in turns."""
+    commands = {
+        "import torch": ["-c", "import torch"],
+        "train --help": ["-m", "fastvqa.train", "--help"],
+        "predict, one question": ["-m", "fastvqa.predict", str(run), "--image", str(image), "--question", question],
+    }
+
+    def seconds(arguments: list[str]) -> float:
+        return timed(lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True))[1]
+
+    rounds = [[seconds(arguments) for arguments in commands.values()] for _ in range(STARTS)]
+    best = [min(times) for times in zip(*rounds, strict=True)]
+    for name, taken in zip(commands, best, strict=True):
+        print(f"{name}: {taken:.2f} s, {taken / best[0]:.2f} times the import")
+
+
+def asking(run: Path, questions: list[str], images: list[Path], other: Path) -> None:
+    one, many = Predictor(run), Predictor(run)
+    for predictor in (one, many):
+        predictor.ask(questions[0], other)  # loads the encoder
+    together, seconds = timed(lambda: many.ask_many(questions, images))
+    singly = [timed(lambda pair=pair: one.ask(*pair)) for pair in zip(questions, images, strict=True)]
+    first, later = ([taken for _, taken in part] for part in (singly[:PICTURES], singly[PICTURES:]))
+    print(
+        f"ask: {1000 * sum(first) / len(first):.0f} ms for a new picture, {1000 * sum(later) / len(later):.1f} ms again"
+    )
+    print(f"{QUESTIONS} questions: {sum(first + later):.1f} s by ask, {seconds:.1f} s by ask_many")
+    pairs = [(a, b) for a, (b, _) in zip(together, singly, strict=True)]
+    difference = max(abs(a.confidence - b.confidence) for a, b in pairs)
+    print(f"{sum(a.answer == b.answer for a, b in pairs)} answers agree, and confidences within {difference:.1e}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="a run on data prepared with --images; its questions are asked")
-    parser.add_argument("images", type=Path)
+    parser.add_argument("images", type=Path, help=f"a folder of more than {PICTURES} pictures")
     options = parser.parse_args()
-    predictor = Predictor(options.run)
-    train = predictor.trained.record.data.open().split("train")
-    names = files_under(options.images, IMAGE_SUFFIXES)[:PICTURES]
+    train = Predictor(options.run).trained.record.data.open().split("train")
+    paths = [options.images / name for name in files_under(options.images, IMAGE_SUFFIXES)]
     questions = [train[index % len(train)].text for index in range(QUESTIONS)]
-    images = [options.images / names[index % len(names)] for index in range(QUESTIONS)]
-    predictor.ask(questions[0], images[0])  # loads the encoder
-    together, fast = timed("ask_many", lambda: predictor.ask_many(questions, images))
-    singly, slow = timed("ask", lambda: list(map(predictor.ask, questions, images)))
-    pairs = list(zip(together, singly, strict=True))
-    print(
-        f"{slow / fast:.1f} times less CPU; {sum(a.answer == b.answer for a, b in pairs)} of {QUESTIONS} answers agree"
-    )
-    print(f"confidences differ by at most {max(abs(a.confidence - b.confidence) for a, b in pairs):.1e}")
+    starting(options.run, questions[0], paths[0])
+    asking(options.run, questions, [paths[index % PICTURES] for index in range(QUESTIONS)], paths[PICTURES])
 
 
 if __name__ == "__main__":

@@ -1,8 +1,31 @@
 """Robust, calibrated visual question answering. The operators are in `fastvqa_kernels`."""
 
-from fastvqa.confidence.external import Calibrator
-from fastvqa.inference.predictor import Answer, Predictor
-from fastvqa.methods.outside import glen_ensemble
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from fastvqa.utils.errors import InputError
 
+if TYPE_CHECKING:
+    from fastvqa.confidence.external import Calibrator
+    from fastvqa.inference.predictor import Answer, Predictor
+    from fastvqa.methods.outside import glen_ensemble
+
 __all__ = ["Answer", "Calibrator", "InputError", "Predictor", "glen_ensemble"]
+
+# Imported at first use, since every command passes through this file.
+_HOMES = {
+    "Answer": "inference.predictor",
+    "Calibrator": "confidence.external",
+    "Predictor": "inference.predictor",
+    "glen_ensemble": "methods.outside",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastvqa' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fastvqa.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -5,11 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastvqa import api
 from fastvqa.flags import DEVICE_HELP
 from fastvqa.plugins import ROLES, flag_settings, read_config
-from fastvqa.report import figures
-from fastvqa.run.run_folder import RunFolder
 from fastvqa.settings import ENSEMBLE, GENERAL, Setting, flag
 from fastvqa.utils.console import log, run_command, show
 from fastvqa.utils.errors import InputError
@@ -64,6 +61,11 @@ def _named_classes(arguments: Sequence[str] | None) -> dict[str, Any]:
 def main(arguments: Sequence[str] | None = None) -> None:
     settings = flag_settings(_named_classes(arguments))
     options = vars(parser(settings).parse_args(arguments))
+    # After the flags, so that --help and a mistyped flag wait for none of these.
+    from fastvqa import api
+    from fastvqa.report import figures
+    from fastvqa.run.run_folder import RunFolder
+
     results = api.train(**options)
     show(results.table() if options["seeds"] else figures.run_text(results.folders[0], results.metrics))
     log("\nreport: " + ", ".join(str(RunFolder(folder).report) for folder in results.folders))

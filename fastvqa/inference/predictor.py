@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from fastvqa.data.arrays import as_regions, read_regions
 from fastvqa.data.encoder import Encoder
+from fastvqa.data.identity import picture_identity
 from fastvqa.data.images import Picture, picture_reader
 from fastvqa.data.question import MAX_QUESTION_LENGTH, Question, words_of
 from fastvqa.data.store import FeatureStore, Regions
@@ -25,6 +27,7 @@ from fastvqa.utils.errors import InputError
 
 Features = NDArray[Any] | str | PathLike[str]  # [regions, width] or a grid, or a .npy, .npz or .pth file
 Boxes = NDArray[Any]  # [regions, 4] as shares of the image's sides
+_REMEMBERED = 32  # pictures whose features are kept for follow-up questions
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Predictor:
     ) -> None:
         self.trained = TrainedModel.load(RunFolder(run, [backbone, method, member]), choose_device(device))
         self.read_picture = picture_reader(self.trained.record.encoder)  # as training read them
+        self._recent: dict[Hashable, Regions] = {}  # oldest first; replaced and never changed, so threads may share it
 
     def ask(
         self,
@@ -123,14 +127,14 @@ class Predictor:
                 raise InputError(f"there are {len(texts):,} questions and {len(column):,} {name}; give one for each")
         distinct = {id(value): value for column in lists for value in column}
         identities = {address: self._identity(value) for address, value in distinct.items()}
-        keys: dict[Hashable, str] = {}
+        keys: dict[tuple[Hashable, ...], str] = {}
         inputs: dict[str, list[Any]] = {}
         questions = []
         for row, (text, *values) in enumerate(zip(texts, *lists, strict=True)):
             key = keys.setdefault(tuple(identities[id(value)] for value in values), str(row))
             inputs.setdefault(key, values)
             questions.append(Question(row, key, text))
-        return questions, self._store(inputs)
+        return questions, self._store(inputs, {key: identity for (identity, _, _), key in keys.items()})
 
     def _identity(self, value: Any) -> Hashable:
         """The same for two copies of one picture or array."""
@@ -139,7 +143,7 @@ class Predictor:
         array = np.ascontiguousarray(value if isinstance(value, np.ndarray) else self.read_picture(value))
         return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).digest()
 
-    def _store(self, inputs: dict[str, list[Any]]) -> FeatureStore | None:
+    def _store(self, inputs: dict[str, list[Any]], identities: dict[str, Hashable]) -> FeatureStore | None:
         record, backbone = self.trained.record, self.trained.model.backbone
         pictures = {key: image for key, (image, _, _) in inputs.items() if image is not None}
         arrays = {key: (features, boxes) for key, (_, features, boxes) in inputs.items() if features is not None}
@@ -153,11 +157,25 @@ class Predictor:
             if arrays:
                 raise InputError(f"{record.settings.backbone} reads pixels, so give --image")
             return FeatureStore.of_pictures(pictures, self.read_picture)
-        images = list(self._encoder(list(pictures.values()), list(pictures))) if pictures else []
+        images = self._encoded(pictures, identities) if pictures else []
         images += [self._regions(key, features, boxes) for key, (features, boxes) in arrays.items()]
         paths = [os.fspath(features) for features, _ in arrays.values() if isinstance(features, str | PathLike)]
         where = paths[0] if len(inputs) == len(paths) == 1 else "features"
         return FeatureStore.in_memory(images, where, record.region_width)
+
+    def _encoded(self, pictures: dict[str, Picture], identities: dict[str, Hashable]) -> list[Regions]:
+        """Only those that are not among the recent ones go through the encoder."""
+        recent = self._recent
+        contents = {
+            key: _file_content(picture) if isinstance(picture, str | PathLike) else identities[key]
+            for key, picture in pictures.items()
+        }
+        new = [key for key in pictures if contents[key] not in recent]
+        encoded = dict(zip(new, self._encoder([pictures[key] for key in new], new), strict=True))
+        used = {content: encoded.get(key) or recent[content] for key, content in contents.items()}
+        older = [item for item in recent.items() if item[0] not in used]
+        self._recent = dict([*older, *used.items()][-_REMEMBERED:])
+        return [used[content]._replace(key=key) for key, content in contents.items()]
 
     def _regions(self, key: str, features: Features, boxes: Boxes | None) -> Regions:
         if isinstance(features, np.ndarray):
@@ -180,3 +198,11 @@ class Predictor:
                 f"this model was trained on {record['name']}, which cannot be made here from an image; give --features"
             )
         return Encoder.matching(record, self.trained.model.device)
+
+
+def _file_content(path: str | PathLike[str]) -> Hashable:
+    """A camera may write each picture to the same file. A pipe, or a file that cannot be read, equals no other."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            return picture_identity(Path(path))
+    return object()

@@ -44,10 +44,12 @@ def joined(device: torch.device) -> Iterator[None]:
 
 def gather(local: Tensor) -> Tensor:
     """Every process's rows in rank order. The gradient reaches this process's own rows alone."""
-    return local if world_size() == 1 else _gather(local)
+    if world_size() == 1:
+        return local
+    # As a decorator, this would make every command import the compiler.
+    return (torch.compiler.disable(_gather) if torch.compiler.is_compiling() else _gather)(local)
 
 
-@torch.compiler.disable
 def _gather(local: Tensor) -> Tensor:
     parts = [torch.empty_like(local, memory_format=torch.contiguous_format) for _ in range(world_size())]
     dist.all_gather(parts, local.detach().contiguous())

@@ -45,6 +45,33 @@ def predictor(picture_run):
     return Predictor(picture_run, "cpu")
 
 
+@pytest.fixture
+def encoded(monkeypatch):
+    """The size of each batch that goes through an encoder."""
+    sizes, outputs = [], Encoder.outputs
+    monkeypatch.setattr(Encoder, "outputs", lambda self, pixels: sizes.append(len(pixels)) or outputs(self, pixels))
+    return sizes
+
+
+def test_a_follow_up_question_encodes_nothing_unless_the_picture_has_changed(picture_run, pictures, encoded, tmp_path):
+    predictor, camera = Predictor(picture_run, "cpu"), shutil.copy(pictures / "test0.png", tmp_path / "camera.png")
+    first = predictor.ask(COLOUR, camera)
+    assert predictor.ask(COLOUR, camera) == first and predictor.attention(COLOUR, camera) and encoded == [1]
+    shutil.copy(pictures / "test1.png", camera)
+    assert predictor.ask(COLOUR, camera) != first and encoded == [1, 1]
+    array = np.array(Image.open(camera))
+    before = predictor.ask(COLOUR, array)
+    array[:] = 0
+    assert predictor.ask(COLOUR, array) != before
+
+
+def test_only_the_last_pictures_are_remembered(picture_run, encoded):
+    predictor, greys = Predictor(picture_run, "cpu"), [np.full((8, 8), level, np.uint8) for level in range(40)]
+    predictor.ask_many([COLOUR] * 40, greys)
+    predictor.ask_many([COLOUR] * 33, greys[7:])
+    assert sum(encoded) == 41
+
+
 def test_a_picture_in_any_form_gets_the_same_answer(predictor, pictures):
     path = pictures / "test0.png"
     answer = predictor.ask(COLOUR, path)
@@ -64,15 +91,14 @@ def test_what_is_no_picture_is_refused(predictor, picture):
 
 
 def test_many_questions_get_the_answers_of_one_at_a_time_and_each_picture_is_encoded_once(
-    predictor, pictures, monkeypatch
+    predictor, picture_run, pictures, encoded
 ):
     paths = [pictures / f"test{index % 5}.png" for index in range(20)]
     questions = [(COLOUR, "Which shape?")[index % 2] for index in range(20)]
     singly = [predictor.ask(question, path) for question, path in zip(questions, paths, strict=True)]
-    encoded, outputs = [], Encoder.outputs
-    monkeypatch.setattr(Encoder, "outputs", lambda self, pixels: encoded.append(len(pixels)) or outputs(self, pixels))
+    encoded.clear()
     for images in (paths, [io.BytesIO(path.read_bytes()) for path in paths]):
-        answers = predictor.ask_many(questions, images)
+        answers = Predictor(picture_run, "cpu").ask_many(questions, images)
         assert [a.answer for a in answers] == [a.answer for a in singly]
         assert [a.confidence for a in answers] == pytest.approx([a.confidence for a in singly], abs=1e-3)
     assert encoded == [5, 5]

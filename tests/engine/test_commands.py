@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -244,3 +246,20 @@ def test_the_papers_configs_resolve(monkeypatch):
     monkeypatch.setattr("fastvqa.utils.hub.load_config", config_by_name)
     found = [resolve(read_config(path), 0) for path in ROOT.glob("configs/*/*.toml")]
     assert len(set(map(repr, found))) == len(found) > 10 and {settings.preset for settings in found} == {"paper"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "shown", "unneeded"),
+    [
+        (["fastvqa"], "python -m fastvqa.predict\n    Answers one question", ["torch"]),
+        (["fastvqa.train", "--help"], "--method", ["torch._dynamo", "scipy.sparse", "transformers", "fastvqa.api"]),
+        (["fastvqa.predict", "--help"], "--question", ["torch._dynamo", "transformers", "fastvqa.training"]),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(command, shown, unneeded):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", *command], capture_output=True, text=True, check=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert shown in done.stdout and "fastvqa" in imported and imported.isdisjoint(unneeded)
