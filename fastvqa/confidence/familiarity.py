@@ -19,9 +19,8 @@ from fastvqa.data.question import words_of
 
 _COMPONENTS = 128
 _GRID = 3
-# The limits start from these quantiles of the distances of inputs that training has not seen. A few stray rows must not
-# move them, so a picture's lies at most _TAIL times as far past the 90th percentile as that is past the median.
-_PICTURE_QUANTILE, _TAIL, _WORDING_QUANTILE, _STRAYS = 0.99, 3.0, 0.98, 2
+# The limits start from this quantile of the distances of inputs that training has not seen, less a few strays.
+_QUANTILE, _STRAYS = 0.98, 2
 _NEWEST = 0.9  # no wording with a larger share that is new is familiar
 # A picture may be further by this factor, and a wording by this share. Both grow where those inputs are few.
 _PICTURE_MARGIN, _WORDING_MARGIN, _FEW = 1.25, 0.1, 8.0
@@ -103,15 +102,13 @@ class Familiarity(nn.Module):
 
 def _limits(distances: Tensor, clusters: int) -> Tensor:
     """From the distances [N, 2] of questions in that many clusters, none of which was in the summary."""
-    pictures, wordings = distances.sort(0).values.unbind(1)
+    pictures, wordings = distances[:, 0].unique(), distances[:, 1].sort().values
 
-    def at(ordered: Tensor, quantile: float, strays: int = 0) -> Tensor:
-        return ordered[max(len(ordered) // 2, min(int(quantile * len(ordered)), len(ordered) - 1 - strays))]
+    def high(ordered: Tensor) -> Tensor:
+        return ordered[max(len(ordered) // 2, min(int(_QUANTILE * len(ordered)), len(ordered) - 1 - _STRAYS))]
 
-    median, high = at(pictures, 0.5), at(pictures, 0.9)
-    picture = at(pictures, _PICTURE_QUANTILE).minimum(high + _TAIL * (high - median))
-    doubt = 1 + _FEW / clusters
-    wording = (at(wordings, _WORDING_QUANTILE, _STRAYS) + _WORDING_MARGIN * doubt).clamp_max(_NEWEST)
+    picture, doubt = high(pictures), 1 + _FEW / clusters
+    wording = (high(wordings) + _WORDING_MARGIN * doubt).clamp_max(_NEWEST)
     lowest = torch.stack([pictures[0] * _NEAREST / doubt, 0 * wording])
     return torch.stack([lowest, torch.stack([picture * _PICTURE_MARGIN * doubt, wording])])
 

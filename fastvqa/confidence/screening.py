@@ -17,6 +17,14 @@ from fastvqa.utils.errors import InputError
 
 _ENOUGH_QUESTIONS = 50  # to fit the confidence without those on trained pictures
 _ENOUGH_CLUSTERS = 30  # for even a flawless model to promise a risk of 0.1
+_BY_LIKENESS = (
+    "Some are related only by how closely they resemble trained pictures. Prepare with a group column if subjects "
+    "recur, or with --no-near-copies if they do not."
+)
+_NO_LIKENESS = (
+    "Pictures that look alike count as unrelated here. If val shows trained subjects again, its figures and its "
+    "promise hold for those subjects, and not for new ones."
+)
 
 
 class Screened(NamedTuple):
@@ -24,7 +32,7 @@ class Screened(NamedTuple):
     untested: set[str]  # those of their clusters that training has seen, which test no threshold
     repeated: int  # questions that were trained on, and are left out
     related: int  # new questions about a trained picture or group
-    doubts: Sequence[str] = ()  # what relates them that may be mistaken, and the cure
+    doubts: Sequence[str] = ()  # how pictures may have been wrongly related, or not, and the cure
 
     def notes(self) -> list[str]:
         notes = []
@@ -34,13 +42,13 @@ class Screened(NamedTuple):
             use = "Too few others exist, so they fit the confidence, which may be too high for new pictures"
             use = f"{use}; they test no risk" if self.untested else "They are left out of calibration"
             notes.append(f"{self.related:,} of val's questions are about trained pictures or groups. {use}.")
-            notes += self.doubts
-        if (clusters := len(set(map(cluster_of, self.questions)) - self.untested)) < _ENOUGH_CLUSTERS:
+        clusters = len(set(map(cluster_of, self.questions)) - self.untested)
+        if clusters < _ENOUGH_CLUSTERS and _BY_LIKENESS not in self.doubts:
             notes.append(
-                f"Val is too small for a sound confidence or a low risk: it has {clusters} new, unrelated pictures. "
+                f"Val is too small for a sound confidence or a low risk: its new, unrelated pictures number {clusters}. "
                 "Label some hundred that no run has trained on, as a val split or for `python -m fastvqa.calibrate`."
             )
-        return notes
+        return [*notes, *self.doubts]
 
 
 @dataclass
@@ -103,8 +111,7 @@ class Screen:
             rows = sorted(others)
             if alike := {others[row] for row in compress(rows, sketch.resembles(store, rows))}:
                 trained |= alike
-                doubts.append(
-                    "Some are related only by how closely they resemble trained pictures. Prepare with a group column "
-                    "if subjects recur, or with --no-near-copies if they do not."
-                )
+                doubts.append(_BY_LIKENESS)
+        elif store and data.path:
+            doubts.append(_NO_LIKENESS)
         return trained, doubts

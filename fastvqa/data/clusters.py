@@ -62,13 +62,13 @@ def _joined(names: Sequence[str], links: Sequence[tuple[int, int]]) -> dict[str,
 
 
 def _are_classes(questions: Sequence[Question]) -> bool:
-    """Whether most pictures have an answer that no other cluster has, as the photos of one product or sign do.
+    """Whether nearly all questions have an answer that no other cluster has, as the photos of one product or sign do.
 
     Nothing could then be said of a new cluster, so the task must be to know these ones again.
     """
     answered = [q for q in questions if q.answers]
     homes = Counter(answer for answer, _ in {(q.answers[0], cluster_of(q)) for q in answered})
-    return len({q.image for q in answered if homes[q.answers[0]] == 1}) > 0.8 * len({q.image for q in answered})
+    return sum(homes[q.answers[0]] == 1 for q in answered) > 0.95 * len(answered)
 
 
 def describe_clusters(clusters: Clusters, splits: Mapping[str, Sequence[Question]]) -> list[str]:

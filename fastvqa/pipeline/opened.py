@@ -122,11 +122,12 @@ class OpenedRun:
         settings, fitted = self.trained.record.settings, self.trained.fitted
         # Every threshold was chosen on uncorrected answers.
         phi, bound = (fitted.thresholds, fitted.risk) if prior == "train" else (None, None)
-        splits = {}
+        is_calibration_data = self.data.fingerprint == self.trained.record.calibration_data.fingerprint
+        splits, related = {}, fitted.related if is_calibration_data else {}
         for name, split in outcomes.items():
             mark = checksum(split.questions)
             splits[name] = metrics.summarise(split, bins, phi, bound.thresholds(risk) if bound else None)
-            splits[name] |= {"fitted": mark == fitted.val, "related_to_training": fitted.related.get(str(mark))}
+            splits[name] |= {"fitted": mark == fitted.val, "related_to_training": related.get(str(mark))}
         ensemble = {"member": settings.member, "members": settings.members, "rank": fitted.rank}
         return {
             "method": settings.method,

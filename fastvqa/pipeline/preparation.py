@@ -75,6 +75,8 @@ def prepare(
             raise InputError(
                 f"--val-from needs a split {val_from!r} and no val, and the splits are {', '.join(splits)}"
             )
+        if val_from and not splits[val_from][0].answers:
+            raise InputError(f"--val-from {val_from} needs answers, and that split has none")
         everything = [q for questions in splits.values() for q in questions]
         identity = _extract(draft, image_source, sorted({q.image for q in everything}) if image_source else [])
         store = FeatureStore.open(draft) if image_source else None

@@ -128,7 +128,7 @@ def verdict(run: Metrics) -> list[str]:
     on_rare = "" if rare is None else f", and {rare:.1%} on those with a rare answer"
     related = split.get("related_to_training")
     asked = f"the {split['questions']:,} questions of {name}" + (
-        f" ({related:,} about trained pictures)" if related else ""
+        f" ({related:,} related to training)" if related else ""
     )
     first = f"On {asked}, the model's accuracy is {accuracy:.1%}{on_rare}."
     if shuffled is None:

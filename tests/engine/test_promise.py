@@ -249,7 +249,7 @@ def test_near_copies_of_trained_pictures_are_found_in_other_data(toy, tmp_path):
         ("started", api.train(data, tmp_path / "started", init_from=run, epochs=1, lr=0).metrics),
     ):
         assert_honest(metrics, tmp_path / name, 150, "how closely they resemble")
-        assert "val (200 about trained pictures)" in verdict(metrics)[0]
+        assert "val (200 related to training)" in verdict(metrics)[0]
 
 
 def test_a_cluster_is_trained_on_if_any_split_has_a_trained_part_of_it(toy, tmp_path):
@@ -260,12 +260,12 @@ def test_a_cluster_is_trained_on_if_any_split_has_a_trained_part_of_it(toy, tmp_
     assert_honest(metrics, tmp_path / "r", 150, "100 of val's questions are about trained")
 
 
-@pytest.mark.parametrize(("answers", "clusters"), [(80, 400), (4, 80)])
+@pytest.mark.parametrize(("answers", "clusters"), [([80], 400), ([4], 80), ([80, 4], 80)])
 def test_pictures_that_look_alike_are_not_joined_if_they_are_what_the_answers_name(answers, clusters):
     random = np.random.default_rng(0)
     kinds = random.normal(size=(80, 1, 64))
     pictures = [Regions(str(n), kinds[n % 80] + 0.2 * random.normal(size=(1, 64))) for n in range(400)]
-    questions = [Question(n, str(n), "what?", (f"kind {n % answers}",)) for n in range(400)]
+    questions = [Question(n, str(n), "what?", (f"{n % count} of {count}",)) for n in range(400) for count in answers]
     found = find_clusters(questions, FeatureStore.in_memory(pictures, ""))
     assert len(set(map(cluster_of, found.applied(questions)))) == clusters
 
@@ -274,3 +274,21 @@ def test_a_patient_s_whole_record_names_a_group(tmp_path):
     rows = [{"image": f"{n}.jpg", "question": "Why?", "answer": "so", "patient": {"id": n // 3}} for n in range(9)]
     (tmp_path / "q.json").write_text(json.dumps(rows))
     assert "and 3 groups" in " ".join(api.prepare(tmp_path / "q.json", no_images=True, out=tmp_path / "d").notes)
+
+
+def test_a_run_says_when_likeness_was_not_looked_for(tmp_path):
+    table = tiny.write_csv(
+        tmp_path / "q.csv", leaks.write_source(tmp_path, leaks.Repeats("", 40, 1, 0.0), np.random.default_rng(0))
+    )
+    data = api.prepare(table, features=tmp_path / "features", near_copies=False, out=tmp_path / "d")
+    assert "and not for new ones" in api.train(data, tmp_path / "r", **SHORT).metrics["calibration_notes"][-1]
+
+
+def test_a_val_is_not_cut_from_a_split_without_answers(tmp_path):
+    rows = [{"image": f"{n}.jpg", "question": "Why?"} for n in range(4)]
+    (
+        tiny.write_csv(tmp_path / "train.csv", [row | {"answer": "so"} for row in rows]),
+        tiny.write_csv(tmp_path / "test.csv", rows),
+    )
+    with pytest.raises(InputError, match="--val-from test needs answers"):
+        api.prepare(tmp_path, no_images=True, val_from="test", out=tmp_path / "d")
