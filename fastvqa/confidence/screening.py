@@ -45,7 +45,7 @@ class Screened(NamedTuple):
         clusters = len(set(map(cluster_of, self.questions)) - self.untested)
         if clusters < _ENOUGH_CLUSTERS and _BY_LIKENESS not in self.doubts:
             notes.append(
-                f"Val is too small for a sound confidence or a low risk: its new, unrelated pictures number {clusters}. "
+                f"Val is too small for a sound confidence or a low risk: its unrelated pictures number {clusters}. "
                 "Label some hundred that no run has trained on, as a val split or for `python -m fastvqa.calibrate`."
             )
         return [*notes, *self.doubts]
