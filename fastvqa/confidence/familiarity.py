@@ -23,7 +23,7 @@ _GRID = 3
 _QUANTILE, _STRAYS = 0.98, 2
 _NEWEST = 0.9  # no wording with a larger share that is new is familiar
 # A picture may be further by this factor, and a wording by this share. Both grow where those inputs are few.
-_PICTURE_MARGIN, _WORDING_MARGIN, _FEW = 1.25, 0.1, 8.0
+_PICTURE_MARGIN, _WORDING_MARGIN, _FEW = 1.5, 0.1, 8.0
 _NEAREST = 0.2  # features of another kind can also be too tame: nearer than this share of the nearest such input
 
 
