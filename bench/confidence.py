@@ -78,7 +78,8 @@ def defaults(study: str, methods: Sequence[str], data_folder: Path, runs: Path) 
 def resplit(source: Path, seed: int, folder: Path) -> None:
     """All of the data's questions, cut by image into 60% train, 20% val and 20% test."""
     data = open_data(source)
-    test, rest = cut_by_cluster([q for name in data.answered for q in data.split(name)], 0.2, f"test {seed}")
+    questions = data.clusters.applied([q for name in data.answered for q in data.split(name)])
+    test, rest = cut_by_cluster(questions, 0.2, f"test {seed}")
     val, train = cut_by_cluster(rest, 0.25, f"val {seed}")
     folder.mkdir(parents=True, exist_ok=True)
     for name in (FEATURES, BOXES, INDEX):

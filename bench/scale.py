@@ -44,9 +44,13 @@ def write_table(folder: Path, images: int) -> None:
 
 
 def write_features(path: Path, images: int) -> None:
-    boxes, features = (base64.b64encode(np.random.rand(36, n).astype("<f4").tobytes()) for n in (4, 2048))
+    random = np.random.default_rng(0)
+
+    def values(width: int) -> bytes:
+        return base64.b64encode(random.random((36, width), np.float32).tobytes())
+
     with path.open("wb") as file:
-        file.writelines(b"%d\t640\t480\t36\t%s\t%s\n" % (image, boxes, features) for image in range(images))
+        file.writelines(b"%d\t640\t480\t36\t%s\t%s\n" % (image, values(4), values(2048)) for image in range(images))
 
 
 def report(label: str, *arguments: object) -> None:

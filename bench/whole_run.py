@@ -26,21 +26,28 @@ DISTINCT = 64  # images, of which the others are copies
 
 def write_data(folder: Path, questions: int, images: int) -> None:
     random, texts = np.random.RandomState(0), paper_size.synthetic_texts()
-    features = random.rand(min(images, DISTINCT), paper_size.REGIONS, paper_size.WIDTH)
+    held_out = min(VAL, questions // 10)
+    # Val and test have pictures of their own, since calibration leaves out copies of trained ones.
+    trained = images * questions // (questions + 2 * held_out)
+    features = random.rand(min(trained, DISTINCT), paper_size.REGIONS, paper_size.WIDTH)
     originals = [Regions(str(image), regions) for image, regions in enumerate(features)]
     arrays = [as_stored(original, "synthetic features", None) for original in originals]
     with StoreWriter(folder) as store:
         for original in originals:
             store.add(original, "synthetic features")
-        for image in range(DISTINCT, images):  # checking each copy again would take longer than writing it
+        for image in range(DISTINCT, trained):  # checking each copy again would take longer than writing it
             store.append(store.entries[str(image % DISTINCT)]._replace(key=str(image)), *arrays[image % DISTINCT])
+        for image in range(trained, images):
+            regions = arrays[image % len(arrays)][0].copy()
+            regions[0] = random.rand(paper_size.WIDTH)
+            store.add(Regions(str(image), regions), "synthetic features")
 
     def question(number: int) -> Question:
         usual, other = str(number % paper_size.CLASSES), str(number * 7 % paper_size.CLASSES)
         answers, kind = (usual,) * 7 + (other,) * 3, str(number % paper_size.TYPES)
-        return Question(number, str(number % images), texts[number % len(texts)], answers, kind, "other", usual, True)
+        image = number % trained if number < questions else trained + number % (images - trained)
+        return Question(number, str(image), texts[number % len(texts)], answers, kind, "other", usual, True)
 
-    held_out = min(VAL, questions // 10)
     ends = {"train": questions, "val": questions + held_out, "test": questions + 2 * held_out}
     starts = [0, *ends.values()]
     splits = {
