@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.prediction_files import read_predictions
 from fastvqa.pipeline import finishing
 from fastvqa.pipeline.opened import OpenedRun
-from fastvqa.pipeline.preparation import prepare
+from fastvqa.pipeline.preparation import StrPath, prepare
 from fastvqa.pipeline.recalibration import recalibrate
 from fastvqa.pipeline.starting import train_run, train_seeds
 from fastvqa.pipeline.training_run import Execution
@@ -31,8 +30,6 @@ from fastvqa.utils.distributed import joined, run_on_rank0
 from fastvqa.utils.errors import InputError
 
 __all__ = ["Results", "calibrate", "evaluate", "prepare", "train"]
-
-StrPath = str | PathLike[str]
 
 
 class Results:

@@ -53,10 +53,8 @@ class CorrectnessModel:
         answers = sparse.csr_array((len(correct), 0)) if answers is None else answers
         ranking, offsets = _fit_ranking(inputs[fitting], answers[fitting], correct[fitting])
         ceiling = 1 - 0.5 / (len(correct) + 2)
-        terms, prior_mean = (
-            _terms(torch.from_numpy(inputs @ ranking + answers @ offsets)).numpy(),
-            np.array([1.0, 0, 0]),
-        )
+        terms = _terms(torch.from_numpy(inputs @ ranking + answers @ offsets)).numpy()
+        prior_mean = np.array([1.0, 0, 0])
         weights, _ = _logistic(terms, correct, prior_mean, _SPREADS, [_LEAST_WEIGHT, 0], ceiling, importance)
         return cls(ranking.tolist(), weights.tolist(), ceiling, offsets.tolist())
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,9 +28,9 @@ Numbers = NDArray[np.int64]
 _NOTHING = 0  # the identity of the picture, or of the group, of a question that has none
 
 
-def picture_identity(picture: Path | NDArray[Any]) -> str:
-    """Of a picture's file, or of imported features as they are stored."""
-    return hashlib.sha256(picture.read_bytes() if isinstance(picture, Path) else picture.data).hexdigest()[:24]
+def picture_identity(picture: Path | bytes | memoryview) -> str:
+    """Of a picture's file or its bytes, or of imported features as they are stored."""
+    return hashlib.sha256(picture.read_bytes() if isinstance(picture, Path) else picture).hexdigest()[:24]
 
 
 class Identities(NamedTuple):

@@ -6,6 +6,7 @@ half of those tells the features' effective dimension, and so how close two unre
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -94,6 +95,7 @@ def _means(store: FeatureStore, rows: Sequence[int]) -> Tensor:
     return torch.stack([torch.from_numpy(features).float().mean(0) for features, _ in store.read(rows)])
 
 
+@cache
 def _random_projection(width: int) -> Tensor:
     return torch.from_numpy(np.linalg.qr(np.random.RandomState(0).randn(width, _WIDTH))[0]).float()
 

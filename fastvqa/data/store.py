@@ -196,7 +196,7 @@ class StoreWriter(ExitStack):
 
     def add(self, image: Regions, where: str) -> None:
         features, boxes = as_stored(image, where, self.width)
-        identity = picture_identity(self.folder / image.path if image.path else features)
+        identity = picture_identity(self.folder / image.path if image.path else features.data)
         self.append(_entry(image, features, boxes)._replace(identity=identity), features, boxes)
 
     def append(self, entry: Entry, features: NDArray[np.float16], boxes: NDArray[np.float32]) -> None:

@@ -1,1 +1,1 @@
-"""From users' files to a prepared folder: `documents`, `question_files`, `splits`, `preparation`, in that order."""
+"""From users' files to questions and images: `documents`, `question_files`, `splits`, `image_keys`, in that order."""

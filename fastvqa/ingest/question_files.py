@@ -1,6 +1,5 @@
 """From the records of one file to its questions."""
 
-import hashlib
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastvqa.data.answers import fold
+from fastvqa.data.identity import picture_identity
 from fastvqa.data.question import MAX_QUESTION_LENGTH, Question
 from fastvqa.ingest.cells import as_answers, as_id, as_text, id_key
 from fastvqa.ingest.documents import open_document
@@ -159,7 +159,7 @@ def _picture(values: list[Any], folder: Path | None) -> tuple[str, str]:
         if isinstance(picture, list):
             raise BadRowError(f"a question can have one image, and this has {len(picture)}")
         return as_text(picture, "the image's name"), ""
-    key = sys.intern(hashlib.sha256(content).hexdigest()[:24])
+    key = sys.intern(picture_identity(content))
     if folder and not ((folder / key).is_file() and (folder / key).read_bytes() == content):
         folder.mkdir(exist_ok=True)
         (folder / key).write_bytes(content)

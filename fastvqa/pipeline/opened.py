@@ -79,15 +79,15 @@ class OpenedRun:
         if self.is_own_data and split == "train":
             raise InputError("the model was trained on that split, so it cannot show how often it is right")
         trained, questions, data = self.trained, self.answered_split(split), self.data
-        is_own_val, train = (
-            self.is_own_data and split == "val",
-            data.clusters.applied(self._own_splits.get("train", [])),
-        )
+        is_own_val = self.is_own_data and split == "val"
+        train = data.clusters.applied(self._own_splits.get("train", []))
         screen = Screen(data, self.store, seen, self.is_own_data and not trained.record.settings.init_from)
         val = screen.for_calibration(questions)
         trained.fitted.val, trained.fitted.notes = checksum(questions), val.notes()
-        scored = map(self.split, self._scored_splits())
-        trained.fitted.related = {str(checksum(questions)): screen.count_related(questions) for questions in scored}
+        others = (self.split(name) for name in self._scored_splits() if name != split)
+        trained.fitted.related = {str(checksum(other)): screen.count_related(other) for other in others}
+        if split in self._scored_splits():
+            trained.fitted.related[str(trained.fitted.val)] = val.repeated + val.related
         origin = Origin(train, is_own_val and self.holds_out, may_be_shifted=not is_own_val, untested=val.untested)
         trained.fit(val.questions, self.store, origin, factorise=factorise, scratch=scratch)
 

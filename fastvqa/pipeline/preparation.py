@@ -24,20 +24,20 @@ from fastvqa.utils.device import choose_device
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import built_aside, read_json, remove, write_json
 
-AnyPath = str | PathLike[str]
+StrPath = str | PathLike[str]
 _ORIGIN = "origin.json"
 
 
 def prepare(
-    source: AnyPath | None = None,
+    source: StrPath | None = None,
     *,
-    out: AnyPath,
-    split: Mapping[str, AnyPath | Sequence[AnyPath]] | None = None,
+    out: StrPath,
+    split: Mapping[str, StrPath | Sequence[StrPath]] | None = None,
     val_from: str | None = None,
-    images: AnyPath | None = None,
-    features: AnyPath | Sequence[AnyPath] | None = None,
+    images: StrPath | None = None,
+    features: StrPath | Sequence[StrPath] | None = None,
     no_images: bool = False,
-    encoder: AnyPath | None = None,
+    encoder: StrPath | None = None,
     grid: int | None = None,
     features_name: str | None = None,
     near_copies: bool = True,
@@ -90,11 +90,11 @@ def prepare(
         return summarise(Path(out), splits, store, identity, notes, describe_clusters(clusters, splits))
 
 
-def _paths(paths: AnyPath | Sequence[AnyPath] | None) -> list[Path]:
+def _paths(paths: StrPath | Sequence[StrPath] | None) -> list[Path]:
     return [Path(paths)] if isinstance(paths, str | PathLike) else [Path(path) for path in paths or ()]
 
 
-def _named_splits(split: Mapping[str, AnyPath | Sequence[AnyPath]]) -> dict[str, list[Path]]:
+def _named_splits(split: Mapping[str, StrPath | Sequence[StrPath]]) -> dict[str, list[Path]]:
     named: dict[str, list[Path]] = {}
     for text, files in split.items():
         # `dev` may stand beside a val of the user's own, so only val's own spellings are changed here.

@@ -51,10 +51,8 @@ def _new_record(folder: RunFolder, choices: dict[str, Any], data: VQADataset) ->
     if choices.get("init_from"):
         source = folder.source(choices["init_from"], choices.get("seed", GENERAL["seed"].default))
         inherited, saved = source.read_record().settings, source.backbone
-    settings, width = (
-        resolve(choices, len(data.split("train")), inherited, saved),
-        data.store.width if data.store else 0,
-    )
+    settings = resolve(choices, len(data.split("train")), inherited, saved)
+    width = data.store.width if data.store else 0
     return Record(settings, choices, data.encoder, width, DataSource.of(data), DataSource.of(data))
 
 

@@ -38,10 +38,8 @@ def _weights(model: VQAModel) -> dict[str, fk.Weight]:
         groups: dict[tuple[float, float], list[fk.Weight]] = {}
         for p in member.parameters():
             if p.requires_grad:
-                lr, decay = (
-                    settings.pretrained_lr if p in pretrained else settings.lr,
-                    settings.weight_decay * (p.ndim > 1),
-                )
+                lr = settings.pretrained_lr if p in pretrained else settings.lr
+                decay = settings.weight_decay * (p.ndim > 1)
                 weight = fk.Weight(p, lr, decay, clip_group=None if p in unclipped else index)
                 groups.setdefault((lr, decay), []).append(weight)
         in_order = (weight for group in groups.values() for weight in group)
