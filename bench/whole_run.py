@@ -27,7 +27,7 @@ DISTINCT = 64  # images, of which the others are copies
 def write_data(folder: Path, questions: int, images: int) -> None:
     random, texts = np.random.RandomState(0), paper_size.synthetic_texts()
     held_out = min(VAL, questions // 10)
-    # Val and test have pictures of their own, since calibration leaves out copies of trained ones.
+    # Val and test share pictures that train lacks, since calibration leaves out copies of trained ones.
     trained = images * questions // (questions + 2 * held_out)
     features = random.rand(min(trained, DISTINCT), paper_size.REGIONS, paper_size.WIDTH)
     originals = [Regions(str(image), regions) for image, regions in enumerate(features)]

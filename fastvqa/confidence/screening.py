@@ -32,6 +32,7 @@ class Screened(NamedTuple):
     untested: set[str]  # those of their clusters that training has seen, which test no threshold
     repeated: int  # questions that were trained on, and are left out
     related: int  # new questions about a trained picture or group
+    offered: int  # clusters of new questions, related or not
     doubts: Sequence[str] = ()  # how pictures may have been wrongly related, or not, and the cure
 
     def notes(self) -> list[str]:
@@ -43,7 +44,8 @@ class Screened(NamedTuple):
             use = f"{use}; they test no risk" if self.untested else "They are left out of calibration"
             notes.append(f"{self.related:,} of val's questions are about trained pictures or groups. {use}.")
         clusters = len(set(map(cluster_of, self.questions)) - self.untested)
-        if clusters < _ENOUGH_CLUSTERS and _BY_LIKENESS not in self.doubts:
+        may_be_enough = _BY_LIKENESS in self.doubts and self.offered >= _ENOUGH_CLUSTERS
+        if clusters < _ENOUGH_CLUSTERS and not may_be_enough:
             notes.append(
                 f"Val is too small for a sound confidence or a low risk: its unrelated pictures number {clusters}. "
                 "Label some hundred that no run has trained on, as a val split or for `python -m fastvqa.calibrate`."
@@ -70,7 +72,7 @@ class Screen:
             )
         new = list(compress(val, ~repeated))
         unrelated = [q for q in new if cluster_of(q) not in trained]
-        counts = int(repeated.sum()), len(new) - len(unrelated)
+        counts = int(repeated.sum()), len(new) - len(unrelated), len(set(map(cluster_of, new)))
         if len(unrelated) >= min(_ENOUGH_QUESTIONS, len(new)):
             return Screened(unrelated, set(), *counts, doubts)
         return Screened(new, trained & set(map(cluster_of, new)), *counts, doubts)

@@ -17,6 +17,7 @@ from fastvqa.data.seen import Seen
 from fastvqa.data.synthetic import NAME
 from fastvqa.plugins import known_settings, used_settings
 from fastvqa.settings import ENSEMBLE, Settings, checked
+from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_notes
 
@@ -93,7 +94,9 @@ def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] =
         return None
     settings = record.settings
     source, line = folder.source(settings.init_from, settings.seed), [*descendants, folder.path.resolve()]
-    inherited = seen(source, at_hand, line) if settings.init_from and source.path.resolve() not in line else None
+    inherited = None
+    if settings.init_from and source.path.resolve() not in line and not (inherited := seen(source, at_hand, line)):
+        log(f"{source.path} or its training data is gone, so nothing checks that val is new to its weights")
     return Seen.of(record.train_and_val(data)[0], data, inherited)
 
 

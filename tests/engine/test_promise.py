@@ -292,3 +292,10 @@ def test_a_val_is_not_cut_from_a_split_without_answers(tmp_path):
     )
     with pytest.raises(InputError, match="--val-from test needs answers"):
         api.prepare(tmp_path, no_images=True, val_from="test", out=tmp_path / "d")
+
+
+def test_a_look_alike_does_not_hide_that_val_is_too_small(toy, tmp_path):
+    run, rows, prepare = toy
+    data = prepare("dozen", train=with_noise(rows[:1], run.parent, 0.05) + rows[800:811])
+    notes = " ".join(api.calibrate(run, data=data, out=tmp_path / "r")["calibration_notes"])
+    assert "how closely they resemble" in notes and "Val is too small" in notes
