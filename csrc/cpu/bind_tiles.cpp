@@ -1,7 +1,5 @@
 // Bindings of the kernels that work in tiles. The tiles are dealt out to parts, each with outputs of its own, so that
 // no sum depends on the threads' timing.
-#include <string_view>
-
 #include "binding.h"
 
 namespace fastvqa {
@@ -10,10 +8,7 @@ namespace {
 void check(const TiledHead& head) {
   STD_TORCH_CHECK(head.tile > 0, "a tile must have a column");
   STD_TORCH_CHECK(!(head.unit && head.transposed), "a weight that is normalised must not be transposed");
-#if defined(__x86_64__)
-  STD_TORCH_CHECK(!head.pairs || std::string_view(kernels().name) != "avx512" || __builtin_cpu_supports("avx512bf16"),
-                  "this processor does not multiply bfloat16");
-#endif
+  if (head.pairs) check_multiplies_bf16();
 }
 
 template <class Body>

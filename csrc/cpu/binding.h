@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <initializer_list>
 #include <optional>
+#include <string_view>
 #include <type_traits>
 
 #include "kernels.h"
@@ -81,6 +82,14 @@ inline Kind checked_kind(int64_t kind, Kind first, Kind last) {
 
 inline void refuse_degrees(bool degrees) {
   STD_TORCH_CHECK(!degrees, "a margin is above pi: margins are in radians, not degrees");
+}
+
+// The narrower builds spell the instruction out.
+inline void check_multiplies_bf16() {
+#if defined(__x86_64__)
+  STD_TORCH_CHECK(std::string_view(kernels().name) != "avx512" || __builtin_cpu_supports("avx512bf16"),
+                  "this processor does not multiply bfloat16");
+#endif
 }
 
 inline int64_t padded(int64_t n) { return (n + kernels().panel - 1) / kernels().panel * kernels().panel; }

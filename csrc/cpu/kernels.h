@@ -8,6 +8,9 @@ namespace fastvqa {
 constexpr int64_t kNoLabel = -100;
 constexpr float kMostMargin = 3.1416f;  // π, rounded up
 enum Kind : int64_t { kSoftmax, kBinary, kArc, kCos };
+// What 32 bits of a product's operand hold: one float32, two bfloat16 or four bytes. Bytes are summed in int32.
+enum Word : int64_t { kFloat, kPair, kBytes, kVnniBytes };
+enum Activation : int64_t { kIdentity, kGelu, kGeluTanh, kQuickGelu };
 
 // Contiguous float32 or bfloat16 values. `data` is null for an absent tensor.
 struct Buffer {
@@ -211,6 +214,39 @@ struct Blocks {
   float beta1, beta2, rest1, rest2, epsilon;  // rest = 1 − beta
 };
 
+constexpr int kRotated = 64;  // channels that one Hadamard matrix mixes; a row is padded with zeros to whole groups
+
+__attribute__((always_inline)) inline int64_t row_words(Word word, int64_t inputs) {
+  return (inputs + kRotated - 1) / kRotated * kRotated / (word == kFloat ? 1 : word == kPair ? 2 : 4);
+}
+
+// A linear layer's weight, as frozen.h lays it out.
+struct FrozenWeight {
+  Word word;
+  int64_t inputs, outputs;
+  float* panels;  // [panels, words, panel]
+  float* steps;   // [panels · panel]: what 1 stands for in each output's bytes
+  float* starts;  // [panels · panel]: the word that each output's sum starts from
+};
+
+struct FrozenLinear {
+  FrozenWeight weight;
+  Buffer x;  // [rows, inputs]
+  const float *gain, *shift;  // [inputs], of a layer norm that comes first; null without one
+  float epsilon;
+  const float* bias;  // [outputs]
+  Activation activation;
+  const float* residual;  // [rows, outputs], or null
+  Buffer out;
+  int64_t rows, row_blocks, column_blocks;
+};
+
+struct SelfAttention {
+  Buffer qkv, out;  // [N, T, 3, heads, width] and [N, T, heads, width]
+  int64_t tokens, heads, width;
+  bool pairs;  // multiply in bfloat16
+};
+
 // One build of the kernels. Each works on the range [begin, end) of its rows, or of the axis named.
 struct Kernels {
   const char* name;
@@ -236,6 +272,9 @@ struct Kernels {
   void (*sum_tiles)(const Unlabelled&, const RowSums&, int64_t part, int64_t parts);
   void (*tile_gradients)(const Unlabelled&, const TileGradients&, int64_t part, int64_t parts);
   void (*mean_tiles)(const TiledMean&, int64_t part, int64_t parts);
+  void (*pack_weight)(const FrozenWeight&, const float* weight, int64_t, int64_t);  // panels
+  void (*frozen_linear)(const FrozenLinear&, int64_t, int64_t);                     // blocks
+  void (*self_attention)(const SelfAttention&, int64_t, int64_t);                   // the sequences' heads
 };
 
 // The widest build that this processor runs, or the one that FASTVQA_SIMD names.

@@ -2,9 +2,11 @@
 #include "adamax.h"
 #include "attention.h"
 #include "chi2.h"
+#include "frozen.h"
 #include "gru.h"
 #include "head_loss.h"
 #include "lowrank_few.h"
+#include "self_attention.h"
 #include "tile_kernels.h"
 
 #define QUOTE(name) #name
@@ -17,6 +19,7 @@ extern const Kernels LEVEL = {
     pack_panels, panel_logits, rank_gradients, lowrank_answers, lowrank_loss, softmax_sum,
     chi2_rows, attend, attend_backward, gru_cells, adamax,
     block_dots, update_blocks, scale_blocks,
-    sum_tiles, tile_gradients, mean_tiles};
+    sum_tiles, tile_gradients, mean_tiles,
+    pack_weight, frozen_linear, self_attention};
 
 }  // namespace fastvqa::levels

@@ -1,7 +1,6 @@
 // Matrix products on operands that are in the cache.
 //
-// An operand is made of 32-bit words. A word is one float32 or, with `Pairs`, two bfloat16 that are neighbours along
-// the axis that is summed over. The sums are float32 either way.
+// An operand is made of 32-bit words, each of which holds neighbours along the axis that is summed over.
 #pragma once
 
 #include "simd.h"
@@ -16,6 +15,7 @@ constexpr int kTileVectors = 4;
 constexpr int kTileVectors = 2;
 #endif
 constexpr int kTileRows = 6, kPanel = kTileVectors * W;
+constexpr int64_t kDepth = kPanel > 16 ? 132 : 264;  // words of a panel that stay in the first-level cache
 
 struct Strided {
   const float* data;
@@ -36,12 +36,7 @@ struct Lookahead {
   }
 };
 
-template <bool Pairs>
-INLINE Vec multiply_add(const float* left, Vec right, Vec sum) {
-  if constexpr (!Pairs) return sum + *left * right;
-  uint32_t word;
-  __builtin_memcpy(&word, left, sizeof word);
-  const Bits a = Bits{} + word, b = (Bits)right;
+INLINE Vec add_pairs(Bits a, Bits b, Vec sum) {
 #if defined(__AVX512F__)  // in assembly, so that one build serves processors with and without this instruction
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
@@ -50,8 +45,36 @@ INLINE Vec multiply_add(const float* left, Vec right, Vec sum) {
 #endif
 }
 
+// a's bytes are unsigned, and b's signed. Without VNNI, two products are added in 16 bits, so each pair of b's bytes
+// must sum to 128 or less in magnitude.
+template <bool Vnni>
+INLINE Bits add_bytes(Bits a, Bits b, Bits sum) {
+#if defined(__AVX2__)
+  static const Bits ones = Bits{} + 0x10001u;
+  Bits pairs;
+  if constexpr (Vnni && W == 16)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else  // as one block, or the compiler starts so many of them that the sums leave their registers
+    asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(pairs)
+        : "v"(a), "v"(b), "m"(ones));
+#else
+  for (int bit = 0; bit < 32; bit += 8) sum += (a >> bit & 255) * (Bits)((Ints)(b << (24 - bit)) >> 24);
+#endif
+  return sum;
+}
+
+template <Word word>
+INLINE Vec multiply_add(const float* left, Vec right, Vec sum) {
+  if constexpr (word == kFloat) return sum + *left * right;
+  uint32_t bits;
+  __builtin_memcpy(&bits, left, sizeof bits);
+  if constexpr (word == kPair) return add_pairs(Bits{} + bits, (Bits)right, sum);
+  return (Vec)add_bytes<word == kVnniBytes>(Bits{} + bits, (Bits)right, (Bits)sum);
+}
+
 // out[rows, kPanel] = start + left[rows, depth] · right[depth, kPanel]
-template <bool Pairs, int Rows>
+template <Word word, int Rows>
 INLINE void tile(Strided left, const float* right, int64_t right_stride, int64_t depth, const float* start,
                  int64_t start_stride, float* out, int64_t out_stride) {
   typedef float Unaligned __attribute__((vector_size(sizeof(Vec)), aligned(4), may_alias));  // `load` goes by the stack
@@ -65,8 +88,8 @@ INLINE void tile(Strided left, const float* right, int64_t right_stride, int64_t
 #pragma GCC unroll 32
     for (int i = 0; i < Rows * kTileVectors; ++i) {
       const int r = i / kTileVectors, j = i % kTileVectors;
-      sum[r][j] = multiply_add<Pairs>(left.data + r * left.row + k * left.depth, load(right + k * right_stride + j * W),
-                                      sum[r][j]);
+      sum[r][j] = multiply_add<word>(left.data + r * left.row + k * left.depth, load(right + k * right_stride + j * W),
+                                     sum[r][j]);
     }
   }
 #pragma GCC unroll 32
@@ -77,21 +100,21 @@ INLINE void tile(Strided left, const float* right, int64_t right_stride, int64_t
 }
 
 // Where GCC knows the strides, it rearranges the loop and spills the sums, which halves the rate.
-template <bool Pairs = false, int Rows = kTileRows>
+template <Word word = kFloat, int Rows = kTileRows>
 OPAQUE void multiply(int64_t rows, Strided left, const float* right, int64_t right_stride, int64_t depth,
                      const float* start, int64_t start_stride, float* out, int64_t out_stride,
                      Lookahead* ahead = nullptr) {
   for (; rows >= Rows; rows -= Rows) {
     if (ahead) ahead->step();
-    tile<Pairs, Rows>(left, right, right_stride, depth, start, start_stride, out, out_stride);
+    tile<word, Rows>(left, right, right_stride, depth, start, start_stride, out, out_stride);
     if (rows == Rows) return;
     left.data += Rows * left.row;
     start += Rows * start_stride;
     out += Rows * out_stride;
   }
   if constexpr (Rows > 1)
-    multiply<Pairs, Rows == 6 ? 4 : Rows / 2>(rows, left, right, right_stride, depth, start, start_stride, out,
-                                              out_stride);
+    multiply<word, Rows == 6 ? 4 : Rows / 2>(rows, left, right, right_stride, depth, start, start_stride, out,
+                                             out_stride);
 }
 
 // Whole panels, and an odd number of cache lines, which spreads a column over all the sets of the cache.
@@ -136,6 +159,7 @@ void transpose(Matrix from, float* to, int64_t to_stride) {
 // [panels, words, kPanel], with zeros past the last column.
 template <bool Pairs>
 struct Products {
+  static constexpr Word kWord = Pairs ? kPair : kFloat;
   static INLINE int64_t words(int64_t depth) { return Pairs ? (depth + 1) / 2 : depth; }
 
   // m as words, for a sum along each row.
@@ -192,12 +216,11 @@ struct Products {
   // out = left · right, or with `add` out += that. out's rows have room for whole panels.
   static void product(Strided left, const float* panels, int64_t depth, Matrix out, bool add,
                       Lookahead* ahead = nullptr) {
-    constexpr int64_t kDepth = kPanel > 16 ? 132 : 264;  // words of a panel that stay in the first-level cache
     const float zeros[kPanel] = {};
     depth = words(depth);
     for (int64_t k = 0; k == 0 || k < depth; k += kDepth, add = true)
       for (int64_t c = 0; c < out.columns; c += kPanel)
-        multiply<Pairs>(out.rows, {left.data + k * left.depth, left.row, left.depth}, panels + c * depth + k * kPanel,
+        multiply<kWord>(out.rows, {left.data + k * left.depth, left.row, left.depth}, panels + c * depth + k * kPanel,
                         kPanel, smaller(kDepth, depth - k), add ? out.data + c : zeros, add ? out.stride : 0,
                         out.data + c, out.stride, ahead);
   }

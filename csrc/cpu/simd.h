@@ -47,6 +47,16 @@ INLINE int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step 
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
+template <int... I>
+struct Lanes {};
+#if defined(__AVX512F__)
+using AllLanes = Lanes<0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15>;
+#elif defined(__AVX2__)
+using AllLanes = Lanes<0, 1, 2, 3, 4, 5, 6, 7>;
+#else
+using AllLanes = Lanes<0, 1, 2, 3>;
+#endif
+
 INLINE Ints lane_index() {
   constexpr int32_t index[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   Ints lanes;
@@ -129,6 +139,18 @@ INLINE void store(Buffer to, int64_t at, Vec x, int n) {
   if (!to.bf16) return store(static_cast<float*>(to.data) + at, x, n);
   const Halves raw = __builtin_convertvector(to_bf16(x), Halves);
   __builtin_memcpy(static_cast<uint16_t*>(to.data) + at, &raw, n * sizeof(uint16_t));
+}
+
+// The low byte of each lane.
+INLINE void store_bytes(void* to, Bits x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC 12 would move them one at a time
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(W)));
+  const Bytes bytes = __builtin_convertvector(x, Bytes);
+#endif
+  __builtin_memcpy(to, &bytes, W);
 }
 
 // Working memory of one thread, with room for a whole last vector.

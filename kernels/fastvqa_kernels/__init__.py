@@ -10,6 +10,7 @@ from .bias_head.op import bias_head_loss
 from .chi2.kl import kl_dro_loss
 from .chi2.op import Chi2DROLoss, chi2_dro_loss, chi2_dro_weights, chi2_project
 from .cross_entropy.op import LinearCrossEntropyLoss, linear_binary_cross_entropy, linear_cross_entropy
+from .frozen.op import FrozenLinear, cpu_prefers_int8, self_attention
 from .gru.op import prefix_gru
 from .lowrank.module import LowRankHead, lowrank_factor
 from .lowrank.op import lowrank_cross_entropy, lowrank_ensemble_softmax, lowrank_predict, lowrank_softmax
@@ -21,6 +22,7 @@ __all__ = [
     "AngularMarginLoss",
     "BackendError",
     "Chi2DROLoss",
+    "FrozenLinear",
     "FusedOptimiser",
     "LinearCrossEntropyLoss",
     "LowRankHead",
@@ -36,6 +38,7 @@ __all__ = [
     "chi2_project",
     "compile_ahead",
     "cpu_has_bf16",
+    "cpu_prefers_int8",
     "forced_backend",
     "gradient_errors",
     "kl_dro_loss",
@@ -49,6 +52,7 @@ __all__ = [
     "lowrank_softmax",
     "prefix_gru",
     "region_attention",
+    "self_attention",
     "supcon_loss",
     "unit_rows",
 ]

@@ -90,6 +90,21 @@ def cases(name: str, device: str) -> dict[str, Case]:
     return found
 
 
+def frozen_cases() -> dict[str, Case]:
+    """The operators that have no gradient, and a kernel only for a CPU."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(2, 19, 96, generator=generator), torch.randn(40, 96, generator=generator)
+
+    def layer(dtype: torch.dtype) -> Callable[..., Tensor]:
+        return lambda x: fk.FrozenLinear(weight, dtype=dtype, activation="gelu")(x.detach(), torch.zeros(2, 19, 40))
+
+    return {
+        "FrozenLinear": (layer(torch.float32), [x]),
+        "FrozenLinear, int8": (layer(torch.int8), [x]),
+        "self_attention": (lambda x: fk.self_attention(x.detach(), 2), [x]),
+    }
+
+
 def _results(function: Callable[..., Tensor], inputs: list[Tensor], name: str) -> list[Tensor]:
     leaves = [tensor.clone().requires_grad_() for tensor in inputs]
     with fk.backend(name):
@@ -116,7 +131,7 @@ def main(arguments: list[str] | None = None) -> int:
             print(f"{name}: not usable here: {reason}")
             continue
         print(f"{name}: on {device}")
-        for operator, (function, inputs) in cases(name, device).items():
+        for operator, (function, inputs) in (cases(name, device) | (frozen_cases() if name == "cpu" else {})).items():
             try:
                 found = error(function, inputs, name)
                 passed, detail = found <= TOLERANCE, f"relative error {found:.1e}"

@@ -23,9 +23,8 @@ LEVELS = native.cpu.simd_levels().split()
 @pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS[1:])
 def test_the_narrower_instruction_sets(level):
-    files = [
-        f"tests/kernels/test_{name}.py" for name in ("margin", "head", "lowrank", "tiles", "chi2", "step_operators")
-    ]
+    names = "margin", "head", "lowrank", "tiles", "chi2", "step_operators", "frozen"
+    files = [f"tests/kernels/test_{name}.py" for name in names]
     assert (
         f"instruction set {level},"
         in python("-m", "fastvqa_kernels.check", FASTVQA_SIMD=level, TRITON_INTERPRET=None).stdout

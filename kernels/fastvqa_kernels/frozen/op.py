@@ -1,0 +1,110 @@
+"""A transformer's layers for inference: two `FrozenLinear` and `self_attention`, then two more, make a block."""
+
+import torch
+from torch import Tensor, nn
+
+from .._core.arguments import check_constant, check_shape
+from .._core.products import cpu_has_amx, without_autocast
+from .._core.registration import operator
+from . import cpu, reference
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
+
+
+@operator(lambda x, packed, bias, *options: x.new_empty(x.shape[0], bias.shape[0], dtype=options[-1]))
+def _frozen_linear(
+    x: Tensor,
+    packed: Tensor,
+    bias: Tensor,
+    norm: Tensor | None,
+    eps: float,
+    activation: str,
+    dtype: torch.dtype,
+    residual: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    return cpu.frozen_linear(x, packed, bias, norm, eps, activation, dtype, residual, out_dtype)
+
+
+@operator(lambda qkv, _: qkv.new_empty(*qkv.shape[:2], qkv.shape[2] // 3))
+def _self_attention(qkv: Tensor, heads: int) -> Tensor:
+    return cpu.self_attention(qkv, heads)
+
+
+class FrozenLinear:
+    """residual + activation(linear(norm(x))), from a copy of the weights that is packed once. It has no gradient.
+
+    `dtype` is that of the product. With torch.int8, each row of x and of the weight is rotated and rounded to 8 bits.
+    The result has the residual's dtype, or without one that of the product, which for int8 is bfloat16.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        dtype: torch.dtype = torch.float32,
+        norm: nn.LayerNorm | None = None,
+        activation: str = "identity",
+    ) -> None:
+        check_shape("weight", weight, "C", "M")
+        self.out_features, self.in_features = weight.shape
+        check_shape("bias", bias, self.out_features)
+        if not weight.numel():
+            raise ValueError(f"weight must not be empty, got shape {list(weight.shape)}")
+        if dtype not in _DTYPES:
+            raise TypeError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, got {dtype}")
+        if activation not in reference.ACTIVATIONS:
+            raise ValueError(f"activation must be one of {', '.join(reference.ACTIVATIONS)}, got {activation!r}")
+        if norm is not None and (not isinstance(norm, nn.LayerNorm) or norm.normalized_shape != (self.in_features,)):
+            raise ValueError(f"norm must be an nn.LayerNorm over {self.in_features} features, got {norm}")
+        self.dtype, self.activation, self.eps = dtype, activation, norm.eps if norm else 0.0
+        self._fused = cpu.suits(weight.new_empty(0, dtype=torch.float32), dtype)
+        self._bias = _filled(bias, 0, self.out_features, weight.device)
+        self._norm = None
+        if norm is not None:
+            parts = (norm.weight, 1), (norm.bias, 0)
+            self._norm = torch.stack([_filled(part, fill, self.in_features, weight.device) for part, fill in parts])
+        with without_autocast(weight):
+            self._weight = (cpu.pack if self._fused else reference.pack)(weight.detach(), dtype)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        check_shape("x", x, *x.shape[:-1], self.in_features)
+        shape = (*x.shape[:-1], self.out_features)
+        check_shape("residual", residual, *shape)
+        for name, tensor in (("x", x), ("residual", residual)):
+            check_constant(name, tensor)
+            if tensor is not None and tensor.device != self._weight.device:
+                raise ValueError(f"{name} is on {tensor.device}, and the layer was made on {self._weight.device}")
+        own_dtype = torch.bfloat16 if self.dtype == torch.int8 else self.dtype
+        out_dtype = own_dtype if residual is None else residual.dtype
+        layer = self._weight, self._bias, self._norm, self.eps, self.activation, self.dtype
+        if self._fused:
+            rows = None if residual is None else residual.reshape(-1, self.out_features)
+            inputs = x.float() if x.dtype == torch.float64 else x
+            return _frozen_linear(inputs.reshape(-1, self.in_features), *layer, rows, out_dtype).view(shape)
+        with without_autocast(x):
+            out = reference.frozen_linear(x, *layer)
+        return (out if residual is None else residual + out).to(out_dtype)
+
+
+def _filled(values: Tensor | None, fill: float, size: int, device: torch.device) -> Tensor:
+    out = torch.full((size,), fill, dtype=torch.float32, device=device)
+    return out if values is None else out.copy_(values.detach())
+
+
+def self_attention(qkv: Tensor, heads: int) -> Tensor:
+    """Attention with no mask and no gradient, from the queries, keys and values [N, T, 3·M] to [N, T, M]."""
+    check_shape("qkv", qkv, "N", "T", "3·M")
+    check_constant("qkv", qkv)
+    if heads < 1 or qkv.shape[2] % (3 * heads) or not qkv.shape[2]:
+        raise ValueError(f"qkv's width must be a positive multiple of 3 × heads, got {qkv.shape[2]} and {heads} heads")
+    if cpu.suits(qkv, qkv.dtype):
+        return _self_attention(qkv, heads)
+    with without_autocast(qkv):
+        return reference.self_attention(qkv, heads)
+
+
+def cpu_prefers_int8() -> bool:
+    """Whether `FrozenLinear` is faster in int8 on this processor than in any other dtype."""
+    return cpu.suits(torch.empty(0, device="cpu"), torch.int8) and not cpu_has_amx()
