@@ -25,6 +25,10 @@ _NO_LIKENESS = (
     "Pictures that look alike count as unrelated here. If val shows trained subjects again, its figures and its "
     "promise hold for those subjects, and not for new ones."
 )
+_OTHER_KEY = (
+    "Val's DICOM patients were hashed under another key than training's, so a patient who is in both is not known "
+    "as such. If any may be, prepare val again with a copy of training's patients.key."
+)
 
 
 class Screened(NamedTuple):
@@ -108,6 +112,8 @@ class Screen:
             doubts.append(
                 "Some share only a group's name with training. If they are other subjects, rename the groups."
             )
+        if self.seen.hashed_patients_otherwise(questions):
+            doubts.append(_OTHER_KEY)
         if store and sketch and data.clusters.near and len(sketch.centre) == store.width:
             others = {store.rows[q.image]: cluster_of(q) for q in questions if cluster_of(q) not in trained}
             rows = sorted(others)

@@ -49,9 +49,9 @@ class Identities(NamedTuple):
         marks, words = cache(store.marks if store else lambda name: (_plain_name(name),) * 2), cache(normal_words)
         pictures = [marks(q.image) for q in questions]
         asked = [f"{mark} {words(q.text)}" for pair, q in zip(pictures, questions, strict=True) for mark in pair]
-        picture_numbers = _numbers([mark for pair in pictures for mark in pair])
+        picture_numbers = numbers_for([mark for pair in pictures for mark in pair])
         return cls(
-            picture_numbers.reshape(-1, 2), _numbers([q.group for q in questions]), _numbers(asked).reshape(-1, 2)
+            picture_numbers.reshape(-1, 2), numbers_for([q.group for q in questions]), numbers_for(asked).reshape(-1, 2)
         )
 
     def union(self, *others: "Identities") -> "Identities":
@@ -68,7 +68,7 @@ class Identities(NamedTuple):
 
 def answered_wordings(questions: Sequence[Question]) -> Numbers:
     """A number for each question's words and answers, whatever its picture."""
-    return _numbers(["|".join(map(normal_words, (q.text, *sorted(q.answers)))) for q in questions])
+    return numbers_for(["|".join(map(normal_words, (q.text, *sorted(q.answers)))) for q in questions])
 
 
 def _plain_name(name: str) -> str:
@@ -79,7 +79,7 @@ def normal_words(text: str) -> str:
     return " ".join(words_of(text))
 
 
-def _numbers(texts: Sequence[str]) -> Numbers:
+def numbers_for(texts: Sequence[str]) -> Numbers:
     number = cache(lambda text: int.from_bytes(_digest(text)[:8], signed=True) if text else _NOTHING)
     return np.array([number(text) for text in texts], dtype=np.int64)
 

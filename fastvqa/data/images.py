@@ -1,26 +1,50 @@
-"""Files, arrays and PIL images as RGB pictures, the right way up."""
+"""Files, arrays and PIL images as RGB pictures, as their owners see them."""
 
+import struct
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from os import PathLike
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
+from fastvqa.data import dicom
 from fastvqa.utils.errors import InputError
 
 Picture = str | PathLike[str] | IO[bytes] | Image.Image | NDArray[Any]
 PictureReader = Callable[[Picture], Image.Image]
+Encoded = TypeVar("Encoded")
 
 MAX_PIXELS = 170_000_000  # just below the size at which Pillow itself refuses
 # Goes into the record of what made a folder's features: how pictures of more than 8 bits were brought down to 8.
-WHITE_POINT = {"white": "brightest"}
+# Stored runs may have "brightest" or "power of two", neither of which looks at a TIFF's tags.
+WHITE_POINT = {"white": "tagged"}
 # Pillow would hand some other formats to outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 _DEEP_MODES = ("I", "F")
+_AT_ONCE = 1024  # pictures given to an encoder; a multiple of its batch size
+_NO_DATA_TAG = 42113  # GDAL's
+_TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadablePictureError(InputError):
+    """`picture` is the very object that was given, by which a caller finds it among many."""
+
+    def __init__(self, message: str, picture: Picture | None = None) -> None:
+        super().__init__(message)
+        self.picture = picture
 
 
 def picture_reader(encoder: Mapping[str, str] | None) -> PictureReader:
@@ -37,11 +61,35 @@ def open_image(picture: Picture, white: str = WHITE_POINT["white"]) -> Image.Ima
             return _as_rgb(picture, white)
         if not isinstance(picture, str | PathLike) and not hasattr(picture, "read"):
             raise ValueError("give a path, a file opened for bytes, a PIL image or a NumPy array")
+        if dicom.is_dicom(picture):
+            return Image.fromarray(dicom.shown_pixels(picture, _check_size)).convert("RGB")
         with _open(picture) as opened:
             return _as_rgb(opened, white)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # decoders meet a damaged file with errors of every kind
         name = picture if isinstance(picture, str | PathLike) else f"this {type(picture).__name__}"
-        raise InputError(f"{name} cannot be read as an image: {error}") from error
+        raise UnreadablePictureError(f"{name} cannot be read as an image: {error}", picture) from error
+
+
+def encode_readable(
+    encode: Callable[[list[Picture], list[str]], Iterable[Encoded]],
+    pictures: Mapping[str, Picture],
+    keys: Sequence[str],
+    causes: dict[str, str],
+) -> Iterator[Encoded]:
+    """Encodes the pictures of `keys`. One that cannot be read goes into `causes`, and the others go on without it."""
+    for start in range(0, len(keys), _AT_ONCE):
+        waiting = list(keys[start : start + _AT_ONCE])
+        while waiting:
+            try:
+                for encoded in encode([pictures[key] for key in waiting], list(waiting)):
+                    del waiting[0]
+                    yield encoded
+            except UnreadablePictureError as error:
+                key = next(key for key in waiting if pictures[key] is error.picture)
+                causes[key] = str(error)
+                waiting.remove(key)
 
 
 def is_deep(path: str) -> bool:
@@ -80,18 +128,44 @@ def _eight_bits(array: NDArray[Any], white: str) -> NDArray[np.uint8]:
         raise ValueError("it holds NaN or infinity")
     values -= min(values.min(), 0)
     brightest, is_float = float(values.max()), array.dtype.kind == "f"
-    if white == "brightest":
+    if white != "power of two":
         level = max(brightest, 1 if is_float else 255)
     else:
         level = 1 if is_float and brightest <= 1 else 2 ** max(8, int(brightest).bit_length()) - 1
     return (values * (255 / level)).round().clip(0, 255).astype(np.uint8)
 
 
+def _deep_grey(image: Image.Image, white: str) -> Image.Image:
+    """A pixel that holds no data is black, and has no say in the scale."""
+    values = np.asarray(image)
+    if white != WHITE_POINT["white"]:
+        return Image.fromarray(_eight_bits(values, white))
+    tags = getattr(image, "tag_v2", {})
+    has_data = np.isfinite(values)
+    with suppress(KeyError, ValueError), np.errstate(over="ignore"):
+        has_data &= values.astype(np.float32) != np.float32(tags[_NO_DATA_TAG])
+    if not np.isfinite(values).any():
+        raise ValueError("it holds only NaN or infinity")
+    grey = _eight_bits(np.where(has_data, values, 0), white)
+    white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0  # Pillow heeds that only up to 8 bits
+    return Image.fromarray((255 - grey if white_is_zero else grey) * has_data)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """`ImageOps.exif_transpose` also writes every other tag back, and fails on one that is malformed."""
+    with suppress(SyntaxError, struct.error):  # damaged EXIF, which viewers pass over
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
 def _as_rgb(image: Image.Image, white: str) -> Image.Image:
     _check_size(*image.size)
-    image = ImageOps.exif_transpose(image)
+    image.load()  # which turns a TIFF
+    turn = _turn(image)
     if image.mode.startswith(_DEEP_MODES):
-        image = Image.fromarray(_eight_bits(np.asarray(image), white))
+        image = _deep_grey(image, white)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info = {}  # or it would be turned again when it is read again
+    return image if turn is None else image.transpose(turn)

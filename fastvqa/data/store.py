@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from fastvqa.data.dicom import patient_group
 from fastvqa.data.identity import picture_identity
 from fastvqa.data.images import Picture, PictureReader, open_image
 from fastvqa.utils.errors import InputError
@@ -40,8 +41,10 @@ class Entry(NamedTuple):
     width: int
     size: Sequence[int] | None
     path: str | None
-    crc32: int  # of the features and the boxes
+    crc32: int  # of the features and the boxes; it finds damage, and is too short to tell images apart
     identity: str = ""
+    digest: str = ""  # the hash of its features
+    group: str = ""  # the patient that its file names
 
 
 def as_stored(image: Regions, where: str, width: int | None) -> tuple[NDArray[np.float16], NDArray[np.float32]]:
@@ -147,16 +150,20 @@ class FeatureStore:
         return any((boxes != _WHOLE).any() for _, boxes in self.read(sample))
 
     def identified(self, row: int) -> Entry:
-        """An entry, with the identity of its picture's file if it was stored without one and the file is there."""
-        if not (entry := self.entries[row]).identity and entry.path and os.path.isfile(entry.path):
-            self.entries[row] = entry._replace(identity=picture_identity(Path(entry.path)))
-        return self.entries[row]
+        """An entry with the hashes that it was stored without: its features', and its file's if that is there."""
+        entry = self.entries[row]
+        if not entry.digest:
+            features, _ = next(self.read([row]))
+            entry = entry._replace(digest=picture_identity(features.data))
+        if not entry.identity and entry.path and os.path.isfile(entry.path):
+            entry = entry._replace(identity=picture_identity(Path(entry.path)))
+        self.entries[row] = entry
+        return entry
 
     def marks(self, key: str) -> tuple[str, str]:
-        """An image's identity, and what its features say of it, which also stands in for an identity that is lost."""
+        """An image's identity, and the hash of its features, which also stands in for an identity that is lost."""
         entry = self.identified(self.rows[key])
-        by_features = f"{entry.regions} {entry.crc32}"
-        return entry.identity or by_features, by_features
+        return entry.identity or entry.digest, entry.digest
 
 
 def _crc32(features: NDArray[Any], boxes: NDArray[Any]) -> int:
@@ -196,8 +203,12 @@ class StoreWriter(ExitStack):
 
     def add(self, image: Regions, where: str) -> None:
         features, boxes = as_stored(image, where, self.width)
-        identity = picture_identity(self.folder / image.path if image.path else features.data)
-        self.append(_entry(image, features, boxes)._replace(identity=identity), features, boxes)
+        digest = picture_identity(features.data)
+        entry = _entry(image, features, boxes)._replace(identity=digest, digest=digest)
+        if image.path:
+            file = self.folder / image.path
+            entry = entry._replace(identity=picture_identity(file), group=patient_group(file))
+        self.append(entry, features, boxes)
 
     def append(self, entry: Entry, features: NDArray[np.float16], boxes: NDArray[np.float32]) -> None:
         line = json.dumps(entry._asdict()).encode() + b"\n"

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from fastvqa.data.arrays import as_regions, read_regions
 from fastvqa.data.encoder import Encoder
 from fastvqa.data.identity import picture_identity
-from fastvqa.data.images import Picture, picture_reader
+from fastvqa.data.images import Picture, UnreadablePictureError, picture_reader
 from fastvqa.data.question import MAX_QUESTION_LENGTH, Question, words_of
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.inference.attention import Attention, where_it_looked
@@ -66,7 +66,7 @@ class Predictor:
         top: int = 5,
     ) -> Answer:
         """`image` is a path, a file opened for bytes, a PIL image, or an array [H, W] or [H, W, 3] in RGB order."""
-        return self.ask_many([question], [image], features=[features], boxes=[boxes], risk=risk, top=top)[0]
+        return self._answers([question], [image], [features], [boxes], risk=risk, top=top)[0]
 
     def ask_many(
         self,
@@ -81,11 +81,20 @@ class Predictor:
         """Takes a list with an image for each question, or one image for all. Each distinct image is encoded once."""
         if isinstance(questions, str):
             raise InputError("ask_many takes a list of questions; for one, use ask")
+        try:
+            return self._answers(questions, images, features, boxes, risk=risk, top=top)
+        except UnreadablePictureError as error:
+            if not isinstance(images, list | tuple):
+                raise
+            index = next(index for index, image in enumerate(images) if image is error.picture)
+            raise InputError(f"images[{index}]: {error}") from error
+
+    def _answers(self, questions: Sequence[str], *columns: Any, risk: float | None, top: int) -> list[Answer]:
         if risk is not None:
             self.trained.promise(risk)  # refuses what cannot be promised, before any image is encoded
         if not len(questions):
             return []
-        predictions = self.trained.predict(*self._inputs(questions, images, features, boxes), top=top, risk=risk)
+        predictions = self.trained.predict(*self._inputs(questions, *columns), top=top, risk=risk)
         return [
             Answer(
                 answer=predictions.answers[row] if answered else None,

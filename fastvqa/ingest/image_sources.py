@@ -12,9 +12,10 @@ import torch
 
 from fastvqa.data.encoder import DEFAULT, GRID, Encoder
 from fastvqa.data.folder import MANIFEST
+from fastvqa.data.images import encode_readable
 from fastvqa.data.store import PICTURES, StoreWriter
 from fastvqa.ingest.features import list_features
-from fastvqa.ingest.names import IMAGE_SUFFIXES, FilenameIndex, files_under
+from fastvqa.ingest.names import ARRAY_SUFFIXES, FilenameIndex, files_under
 from fastvqa.run import migrations
 from fastvqa.run.opening import open_data
 from fastvqa.run.run_folder import RunFolder
@@ -25,6 +26,7 @@ from fastvqa.utils.files import read_json, reading
 class ImageSource:
     index: FilenameIndex
     keys: Collection[str] = ()  # of pictures that came inside a file of questions, which need no matching
+    unreadable: dict[str, str] = {}  # the images that `write` passed over, each with the cause
 
     def identity(self) -> dict[str, str]:
         """The record of what made the features."""
@@ -55,8 +57,8 @@ class Pictures(ImageSource):
         grid: int | None,
         device: torch.device,
     ) -> None:
-        self.keys = embedded
-        names = files_under(folder, IMAGE_SUFFIXES) if folder else []
+        self.keys, self.unreadable = embedded, {}
+        names = files_under(folder, ARRAY_SUFFIXES, others=True) if folder else []  # a picture may have any suffix
         self.paths = {name: folder / name for name in names if folder} | embedded
         self.index = FilenameIndex(
             names, str(folder or "the files of questions; give --images"), [folder] if folder else []
@@ -82,7 +84,7 @@ class Pictures(ImageSource):
         return {name: name if name in self.keys else _stamp(self.paths[name]) for name in names}
 
     def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
-        for regions in self.encoder([self.paths[name] for name in names], names):
+        for regions in encode_readable(self.encoder, self.paths, names, self.unreadable):
             inside = regions._replace(path=f"{PICTURES}/{regions.key}") if regions.key in self.keys else regions
             writer.add(inside, str(self.paths[regions.key]))
             yield

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from fastvqa.ingest.split_names import split_in_name
 from fastvqa.utils.errors import InputError
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
+_COMMON_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
+IMAGE_SUFFIXES = (*_COMMON_SUFFIXES, ".jfif", ".jpe", ".jp2", ".pbm", ".pnm", ".dcm", ".dicom")
 ARRAY_SUFFIXES = (".npy", ".npz", ".pth", ".pt")
 _SUFFIXES = re.compile(
     rf"(?P<stem>.*?)(?P<suffix>{'|'.join(map(re.escape, IMAGE_SUFFIXES))})?"
@@ -115,8 +116,8 @@ class FilenameIndex:
         return f"could be {offers[0]} or {offers[1]} in {self.source}; name it with its folder and suffix"
 
 
-def files_under(folder: Path, suffixes: Collection[str]) -> list[str]:
-    """Paths relative to `folder`. Links to folders are followed, each folder once."""
+def files_under(folder: Path, suffixes: Collection[str], others: bool = False) -> list[str]:
+    """Paths in `folder` with these suffixes, or all the `others`. Links to folders are followed, each folder once."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
     paths, visited = [], set()
@@ -126,7 +127,7 @@ def files_under(folder: Path, suffixes: Collection[str]) -> list[str]:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        chosen = (name for name in files if os.path.splitext(name)[1].lower() in suffixes and not name.startswith("."))
+        chosen = (n for n in files if (os.path.splitext(n)[1].lower() in suffixes) != others and not n.startswith("."))
         prefix = Path(parent).relative_to(folder)
         paths += [(prefix / name).as_posix() for name in chosen]
     return sorted(paths)

@@ -16,6 +16,7 @@ from fastvqa.data.store import BOXES, FEATURES, INDEX, PICTURES, FeatureStore, S
 from fastvqa.ingest.image_keys import match_images, with_image_keys
 from fastvqa.ingest.image_sources import ImageSource, Imported, Pictures, Reused
 from fastvqa.ingest.options import ReadOptions
+from fastvqa.ingest.reading import skip_or_refuse
 from fastvqa.ingest.split_names import check_split_name, in_split_order, split_name
 from fastvqa.ingest.splits import Splits, read_splits
 from fastvqa.pipeline.summary import Summary, summarise
@@ -77,9 +78,17 @@ def prepare(
             )
         if val_from and not splits[val_from][0].answers:
             raise InputError(f"--val-from {val_from} needs answers, and that split has none")
-        everything = [q for questions in splits.values() for q in questions]
-        identity = _extract(draft, image_source, sorted({q.image for q in everything}) if image_source else [])
+        keys = {q.image for questions in splits.values() for q in questions} if image_source else set()
+        identity = _extract(draft, image_source, sorted(keys))
+        if image_source and image_source.unreadable:
+            splits, skipped = _without_unreadable(splits, image_source.unreadable, options.skip_bad_rows)
+            remove(*(embedded[key] for key in image_source.unreadable if key in embedded))
+            notes += skipped
         store = FeatureStore.open(draft) if image_source else None
+        everything = [q for questions in splits.values() for q in questions]
+        if store and "group" not in options.chosen_columns and any(entry.group for entry in store.entries):
+            splits = _with_patients(splits, store)
+            everything += [q for questions in splits.values() for q in questions]  # a column's groups still join
         clusters = find_clusters(everything, store, near_copies)
         splits = {name: clusters.applied(questions) for name, questions in splits.items()}
         if val_from:
@@ -112,6 +121,21 @@ def _features(paths: list[Path], name: str | None, stack: ExitStack) -> ImageSou
     if len(paths) > 1 or name:
         raise InputError("--features takes prepared data alone, and with the name that its features already have")
     return Reused(paths[0])
+
+
+def _without_unreadable(splits: Splits, causes: dict[str, str], skip: bool) -> tuple[Splits, list[str]]:
+    """Also returns the note that counts their rows."""
+    bad_rows = [
+        f"split {name}, id {q.id}: {causes[q.image]}" for name in splits for q in splits[name] if q.image in causes
+    ]
+    kept = {name: [q for q in questions if q.image not in causes] for name, questions in splits.items()}
+    return kept, skip_or_refuse(bad_rows, skip, any_left=all(kept.values()))
+
+
+def _with_patients(splits: Splits, store: FeatureStore) -> Splits:
+    """The patient that a DICOM file names is the group of its questions."""
+    patients = {entry.key: entry.group for entry in store.entries}
+    return {name: [q._replace(group=patients[q.image] or q.group) for q in splits[name]] for name in splits}
 
 
 def _with_val(splits: Splits, name: str) -> Splits:

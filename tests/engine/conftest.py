@@ -55,3 +55,8 @@ def picture_data(source, pictures, encoder, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_output_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FASTVQA_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def own_patient_key(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))

@@ -447,7 +447,7 @@ def test_a_folder_of_format_1_lends_its_features(load):
     folder = Path(__file__).parent / "formats/1/data"
     old = open_data(folder)
     assert load(HEAD + f"{old.store.entries[1].key},a?,x\n", "--features", folder)
-    assert load.data.store.entries == [old.store.entries[1]] and load.data.encoder == old.encoder
+    assert load.data.store.entries == [old.store.identified(1)] and load.data.encoder == old.encoder
 
 
 @pytest.mark.parametrize("kind", ["parquet", "repeated parquet", "xlsx", "pickle", "repeated pickle", "lines"])
