@@ -26,6 +26,7 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("--top", type=int, metavar="N", help="how many answers to list: 5 for one question, else 1")
     one = flags.add_argument_group("one question")
     one.add_argument("--question", metavar="TEXT")
+    one.add_argument("--choices", nargs="+", metavar="TEXT", help="answer with one of these")
     one.add_argument("--image", type=Path, metavar="FILE")
     one.add_argument("--features", type=Path, metavar="FILE", help="one image's .npy, .npz or .pth file")
     one.add_argument("--boxes", type=Path, metavar="FILE.npy", help="[regions, 4] as shares of the sides, for LXMERT")
@@ -45,6 +46,7 @@ def parser() -> argparse.ArgumentParser:
 
 def _answer_question(predictor: Predictor, options: argparse.Namespace) -> None:
     inputs = {"features": options.features, "boxes": options.boxes and read_array(options.boxes)}
+    inputs["choices"] = options.choices
     image = None if options.attention and options.features else options.image  # then it is only to be drawn on
     top = 5 if options.top is None else options.top
     answer = predictor.ask(options.question, image, risk=options.risk, top=top, **inputs)
@@ -66,7 +68,8 @@ def _answer_question(predictor: Predictor, options: argparse.Namespace) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     flags = parser()
     options = flags.parse_args(arguments)
-    one = options.question is not None or any((options.image, options.features, options.attention, options.json))
+    of_one = options.choices, options.image, options.features, options.attention, options.json
+    one = options.question is not None or any(of_one)
     many = any((options.data, options.split, options.out, options.format, options.confidence, options.prior != "train"))
     if one == many or (options.question is None and not (options.split and options.out)):
         flags.error("give either --question with its image, or --split and --out, and no flag of the other group")

@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastvqa.confidence.choices import among, blind_guess, choice_counts, known_share, labelled_among
 from fastvqa.confidence.correctness import CorrectnessModel, one_hot
-from fastvqa.confidence.encoded import EncodedQuestions
+from fastvqa.confidence.encoded import Chunk, EncodedQuestions
 from fastvqa.confidence.prior import carry_confidence
 from fastvqa.confidence.selector import Selector
 from fastvqa.confidence.split import FITTING_SHARE, fitting_rows
 from fastvqa.confidence.unanswerable import importance_weights
 from fastvqa.data.question import Question
+from fastvqa.data.vocabulary import UNKNOWN_CHOICE
 from fastvqa.methods.model import Outputs, VQAModel
 from fastvqa.methods.temperature import Labelled, fit_temperature, fit_temperature_in_chunks, labelled_rows
 from fastvqa.utils.errors import InputError
@@ -56,8 +58,8 @@ class Calibration(nn.Module):
         """The distribution over the answers, as log-probabilities."""
         return (log_p * self.scale + self.shift).log_softmax(-1)
 
-    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor, familiar: Tensor) -> Tensor:
-        """In the best answer of `log_p`, which is rescaled and may have been corrected towards another prior."""
+    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor, familiar: Tensor, choices: Tensor) -> Tensor:
+        """In the best answer of `log_p`, which is rescaled, among the choices, and perhaps under another prior."""
         return log_p.amax(1).double().exp().clamp_max(1)
 
     def risk_score(self, confidence: Tensor, uncalibrated: Tensor) -> Tensor:
@@ -68,7 +70,7 @@ class Calibration(nn.Module):
         """The confidence once prior correction has moved the largest probability from `before` to `after`."""
         return confidence
 
-    def probabilities(self, top: Tensor, confidence: Tensor) -> Tensor:
+    def probabilities(self, top: Tensor, confidence: Tensor, choices: Tensor) -> Tensor:
         """The chances [B, k] of the best answers, from their softmax."""
         return top
 
@@ -100,7 +102,7 @@ class VectorScaling(_ManyWeights):
         self.scale, self.shift = torch.ones(model.counts.shape[1]), torch.zeros(model.counts.shape[1])
 
     def fit(self, val: EncodedQuestions, origin: Origin) -> None:
-        self.fit_classes(self.fit_temperature(val).log_probabilities())
+        self.fit_classes(self.fit_temperature(val).log_probabilities(among_choices=False))
 
     def fit_classes(self, chunks: Callable[[], Iterable[Labelled]]) -> None:
         """Starts from the temperature's fit. A Gaussian prior keeps the many classes that val barely shows near it."""
@@ -134,15 +136,15 @@ class SelectorCalibration(_ManyWeights):
     def fit(self, val: EncodedQuestions, origin: Origin) -> None:
         fitting = self.fit_temperature(val)
         scores = torch.from_numpy(fitting.outcomes(fitting.best_answers()[1]).score).to(self.scale)
-        log_probabilities = fitting.log_probabilities()
+        log_probabilities = fitting.log_probabilities(among_choices=False)
 
         def chunks() -> Iterable[tuple[Tensor, Tensor, Tensor]]:
             for (log_p, _, _), chunk in zip(log_probabilities(), fitting.chunks(), strict=True):
-                yield self.rescale(log_p), torch.cat(chunk.features, 1), scores[chunk.rows]
+                yield among(self.rescale(log_p), chunk.choices), torch.cat(chunk.features, 1), scores[chunk.rows]
 
         self.selector.fit(chunks)
 
-    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor, familiar: Tensor) -> Tensor:
+    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor, familiar: Tensor, choices: Tensor) -> Tensor:
         return self.selector(log_p, torch.cat(list(outputs.features), 1)).double()
 
 
@@ -163,22 +165,27 @@ class Correctness(Calibration):
         self.scale.fill_(1 / fit_temperature_in_chunks(val.log_probabilities()))
         sample = val.fitting_part().sample()
         for temperature, logits in zip(self.head_temperatures, val.model.outputs(sample.features).heads, strict=True):
-            temperature.fill_(fit_temperature(logits, sample.target, sample.score))
+            temperature.fill_(fit_temperature(*labelled_among(logits, sample.target, sample.score, sample.choices)))
 
-        log_odds, classes = (t.cpu() for t in val.columns(lambda c: self._evidence(val.model.outputs(c.features))))
-        correct, known = val.outcomes(classes).correct, val.known.cpu().numpy()
-        unanswerable, answer_count = (val.target[:, 0] < 0).cpu().numpy(), len(val.vocabulary.answers)
-        least_count = val.model.settings.min_answer_count
-        importance = importance_weights(
-            unanswerable, origin.train if origin.is_held_out else (), val.vocabulary, least_count
-        )
-        rows = known & val.familiar.cpu().numpy()
+        known = val.known.cpu().numpy()
+        rows, is_open = known & val.familiar.cpu().numpy(), (choice_counts(val.choices) == 0).cpu().numpy()
+        with_unknown = bool((known_share(val.choices).cpu().numpy()[rows] < 1).any())
+
+        def evidence(chunk: Chunk) -> tuple[Tensor, Tensor]:
+            return self._evidence(val.model.outputs(chunk.features), chunk.choices, with_unknown)
+
+        log_odds, classes = (column.cpu() for column in val.columns(evidence))
+        correct, answer_count = val.outcomes(classes).correct, len(val.vocabulary.answers)
+        unanswerable = (val.target[:, 0] < 0).cpu().numpy()
+        like_val = origin.train if origin.is_held_out and is_open.all() else ()  # a choice is never out of reach
+        importance = importance_weights(unanswerable, like_val, val.vocabulary, val.model.settings.min_answer_count)
         answers = one_hot(classes.numpy()[rows], answer_count) if origin.may_be_shifted else None
         fitting = fitting_rows(val.questions)[rows]
         self.logistic = CorrectnessModel.fit(log_odds[rows], correct[rows], fitting, importance[rows], answers)
         # Until val shows otherwise, an answer to words that were never seen is a blind guess.
-        self.unknown = float((correct[~known].sum() + 1 / answer_count) / ((~known).sum() + 1))
-        self.in_vocabulary = float((np.sum((correct == 0) & ~unanswerable) + 1) / (np.sum(correct == 0) + 2))
+        unknown, wrong = ~known & is_open, (correct == 0) & is_open
+        self.unknown = float((correct[unknown].sum() + 1 / answer_count) / (unknown.sum() + 1))
+        self.in_vocabulary = float((np.sum(wrong & ~unanswerable) + 1) / (wrong.sum() + 2))
 
     def notes(self) -> dict[str, Any]:
         return {"model": asdict(self.logistic), "unknown": self.unknown, "in_vocabulary": self.in_vocabulary}
@@ -187,27 +194,35 @@ class Correctness(Calibration):
         self.logistic = CorrectnessModel(**notes["model"])
         self.unknown, self.in_vocabulary = notes["unknown"], notes["in_vocabulary"]
 
-    def _evidence(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        """The log-odds [B, H] of the model's answer against all others in each head, and that answer."""
-        answer = outputs.log_p.argmax(1, keepdim=True)
-        scaled = (
-            logits / temperature for logits, temperature in zip(outputs.heads, self.head_temperatures, strict=True)
-        )
-        log_odds = [z.gather(1, answer) - z.scatter(1, answer, -torch.inf).logsumexp(1, True) for z in scaled]
-        return torch.cat(log_odds, 1).double(), answer[:, 0]
+    def _evidence(self, outputs: Outputs, choices: Tensor, with_unknown: bool) -> tuple[Tensor, Tensor]:
+        """The log-odds [B, H] of the model's answer against all others in each head, and that answer.
 
-    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor, familiar: Tensor) -> Tensor:
+        `with_unknown` adds two columns: how many of the choices the model knows, and whether it chose an unknown one.
+        """
+        answer = among(outputs.log_p, choices).argmax(1, keepdim=True)
+        pairs = zip(outputs.heads, self.head_temperatures, strict=True)
+        scaled = (among(logits / temperature, choices) for logits, temperature in pairs)
+        log_odds = [z.gather(1, answer) - z.scatter(1, answer, -torch.inf).logsumexp(1, True) for z in scaled]
+        if with_unknown:
+            is_unknown = torch.cat([torch.zeros_like(outputs.log_p, dtype=torch.bool), choices == UNKNOWN_CHOICE], 1)
+            log_odds += [known_share(choices).log()[:, None], is_unknown.gather(1, answer)]
+        return torch.cat([column.double() for column in log_odds], 1), answer[:, 0]
+
+    def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor, familiar: Tensor, choices: Tensor) -> Tensor:
         """No label says how the model fares on what is unfamiliar, and so its answer there counts as a blind guess."""
-        chance = self.logistic(*self._evidence(outputs))
-        return torch.where(known, torch.where(familiar, chance, chance.clamp_max(1 / log_p.shape[1])), self.unknown)
+        chance = self.logistic(*self._evidence(outputs, choices, len(self.logistic.ranking) > len(outputs.heads)))
+        guess = blind_guess(choices, outputs.log_p.shape[1])
+        without_words = torch.where(choice_counts(choices) > 0, guess, self.unknown)
+        return torch.where(known, torch.where(familiar, chance, chance.minimum(guess)), without_words)
 
     def corrected(self, confidence: Tensor, before: Tensor, after: Tensor) -> Tensor:
         return carry_confidence(confidence, before, after)
 
-    def probabilities(self, top: Tensor, confidence: Tensor) -> Tensor:
+    def probabilities(self, top: Tensor, confidence: Tensor, choices: Tensor) -> Tensor:
         best, others = confidence[:, None], top[:, 1:]
         shares = others / torch.maximum(1 - top[:, :1], others.sum(1, keepdim=True)).clamp_min(1e-300)
-        return torch.cat([best, torch.minimum(shares * self.in_vocabulary * (1 - best), best)], 1)
+        within_reach = torch.full_like(best, self.in_vocabulary).masked_fill(choice_counts(choices)[:, None] > 0, 1)
+        return torch.cat([best, torch.minimum(shares * within_reach * (1 - best), best)], 1)
 
 
 CALIBRATIONS: dict[str, type[Calibration]] = {

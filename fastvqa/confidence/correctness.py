@@ -35,7 +35,9 @@ class CorrectnessModel:
 
     def __call__(self, log_odds: Tensor, classes: Tensor | None = None) -> Tensor:
         """The chance [N] that each answer is right, from its log-odds [N, H] against all others in each head."""
-        offset = log_odds.new_tensor(self.offsets)[classes] if self.offsets else 0
+        offset: Tensor | int = 0
+        if self.offsets and classes is not None:  # the column of a choice lies past the classes, and has none
+            offset = log_odds.new_tensor([*self.offsets, 0])[classes.clamp_max(len(self.offsets))]
         ranking = _squashed(log_odds) @ log_odds.new_tensor(self.ranking) + offset
         return self.ceiling * (_terms(ranking) @ log_odds.new_tensor(self.weights)).sigmoid()
 
@@ -60,7 +62,8 @@ class CorrectnessModel:
 
 
 def one_hot(classes: NDArray[np.int64], count: int) -> sparse.csr_array:
-    return sparse.eye_array(count, format="csr")[classes]
+    """A row is empty where its class is past `count`."""
+    return sparse.eye_array(count + 1, count, format="csr")[classes.clip(max=count)]
 
 
 def _fit_ranking(inputs: Floats, answers: sparse.csr_array, correct: Floats) -> tuple[Floats, Floats]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastvqa.confidence.choices import among, labelled_among
 from fastvqa.confidence.split import FITTING_SHARE, fitting_rows
 from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import Vocabulary
@@ -29,6 +30,7 @@ class Chunk(NamedTuple):
     features: list[Tensor]  # [n, M] from each member
     target: Tensor  # [n, A]
     score: Tensor  # [n, A]
+    choices: Tensor  # [n, K]
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,10 @@ class EncodedQuestions:
     questions: Sequence[Question]
     target: Tensor
     score: Tensor
+    choices: Tensor
     known: Tensor  # whether the model knows any word of each
     distances: Tensor  # [N, 2]: of each one's picture and wording from training's
-    familiar: Tensor  # whether both are within the limits, once those are set
+    familiar: Tensor  # whether both are within the limits and val shows its form, once that is known
     file: Any  # of float32 features [N, members, M]
 
     def __len__(self) -> int:
@@ -50,7 +53,7 @@ class EncodedQuestions:
 
     def fitting_part(self, share: float = FITTING_SHARE) -> "EncodedQuestions":
         rows = slice(int(fitting_rows(self.questions, share).sum()))
-        names = ("questions", "target", "score", "known", "distances", "familiar")
+        names = ("questions", "target", "score", "choices", "known", "distances", "familiar")
         columns: Any = {name: getattr(self, name)[rows] for name in names}
         return replace(self, **columns)
 
@@ -62,7 +65,7 @@ class EncodedQuestions:
             self.file.seek(start * features[0].nbytes)
             self.file.readinto(features.data)
             members = [x.contiguous() for x in torch.from_numpy(features).to(self.model.device).unbind(1)]
-            yield Chunk(rows, members, self.target[rows], self.score[rows])
+            yield Chunk(rows, members, self.target[rows], self.score[rows], self.choices[rows])
 
     def sample(self) -> Chunk:
         """As many questions as fitting one number needs."""
@@ -73,19 +76,20 @@ class EncodedQuestions:
         return [torch.cat(column) for column in zip(*map(compute, self.chunks()), strict=True)]
 
     def best_answers(self) -> list[Tensor]:
-        """Each question's largest log-probability, and its class."""
-        return self.columns(lambda chunk: self.model.log_probabilities(chunk.features).max(1))
+        """Each question's largest log-probability among its choices, and the column of that answer."""
+        return self.columns(lambda chunk: among(self.model.log_probabilities(chunk.features), chunk.choices).max(1))
 
-    def log_probabilities(self) -> Callable[[], Iterable[Labelled]]:
+    def log_probabilities(self, among_choices: bool = True) -> Callable[[], Iterable[Labelled]]:
         """Passes over the log-probabilities and labels, which are kept between passes if they are few."""
 
         @torch.no_grad()
         def chunks() -> Iterable[Labelled]:
             for chunk in self.chunks():
-                yield self.model.log_probabilities(chunk.features), chunk.target, chunk.score
+                labelled = self.model.log_probabilities(chunk.features), chunk.target, chunk.score
+                yield labelled_among(*labelled, chunk.choices) if among_choices else labelled
 
         is_large = len(self) * len(self.vocabulary.answers) > _CACHED_CHUNKS * CHUNK_NUMBERS
         return chunks if is_large else list(chunks()).__iter__
 
-    def outcomes(self, classes: Tensor) -> Outcomes:
-        return Outcomes.of(self.questions, [self.vocabulary.answers[index] for index in classes.tolist()], None)
+    def outcomes(self, columns: Tensor) -> Outcomes:
+        return Outcomes.of(self.questions, self.vocabulary.answers_to(self.questions, columns), None)

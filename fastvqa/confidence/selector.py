@@ -17,16 +17,17 @@ class Selector(nn.Module):
 
     def __init__(self, classes: int, width: int) -> None:
         super().__init__()
-        self.top = min(_TOP, classes)
+        self.classes, self.top = classes, min(_TOP, classes)
         self.hidden = nn.Linear(classes + self.top + width, _WIDTH)
         self.out = nn.Linear(_WIDTH, 1)
         nn.init.zeros_(self.out.weight)
         nn.init.zeros_(self.out.bias)
 
     def forward(self, log_p: Tensor, features: Tensor) -> Tensor:
+        """`log_p` may have the columns of choices after those of the classes."""
         p = log_p.exp()
         best = p.topk(self.top).values
-        inputs = torch.cat([p, best, F.normalize(features, dim=1)], 1)
+        inputs = torch.cat([p[:, : self.classes], best, F.normalize(features, dim=1)], 1)
         return (best[:, 0].logit(1e-6) + self.out(self.hidden(inputs).relu())[:, 0]).sigmoid()
 
     @torch.enable_grad()

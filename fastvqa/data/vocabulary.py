@@ -1,5 +1,6 @@
 """The words, answers and question types that a model knows. All come from the training questions alone."""
 
+import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from fastvqa.utils.errors import InputError
 
 MAX_CLASSES = 100_000
 MAX_TYPES = 1000
+NO_CHOICE, UNKNOWN_CHOICE = -1, -2
 
 
 def answer_spellings(questions: Sequence[Question], min_count: int) -> list[str]:
@@ -79,6 +81,30 @@ class Vocabulary:
             if row:
                 target[index, : len(row)], scores[index, : len(row)] = zip(*row, strict=True)
         return torch.from_numpy(target), torch.from_numpy(scores)
+
+    def choices(self, questions: Sequence[Question]) -> Tensor:
+        """[N, K]: the class of each distinct choice, or UNKNOWN_CHOICE. NO_CHOICE pads."""
+        rows = [self._offered(q) if q.choices else [] for q in questions]
+        classes = np.full((len(rows), max(map(len, rows), default=0)), NO_CHOICE)
+        for index, row in enumerate(rows):
+            if row:
+                classes[index, : len(row)] = [self._classes.get(answer, UNKNOWN_CHOICE) for answer, _ in row]
+        return torch.from_numpy(classes)
+
+    def _offered(self, question: Question) -> list[tuple[str, str]]:
+        """Each choice's identity and text, shuffled by a hash: a file may always list the right one first."""
+        distinct = {identity(text, self.official): text for text in reversed(question.choices)}
+        return sorted(
+            distinct.items(), key=lambda pair: hashlib.sha256(ascii((question.text, pair[0])).encode()).digest()
+        )
+
+    def answer(self, question: Question, column: int) -> str:
+        """What a column of the scores stands for: a class or, after the classes, one of the question's `choices`."""
+        count = len(self.answers)
+        return self.answers[column] if column < count else self._offered(question)[column - count][1]
+
+    def answers_to(self, questions: Sequence[Question], columns: Tensor | NDArray[np.int64]) -> list[str]:
+        return [self.answer(q, column) for q, column in zip(questions, columns.tolist(), strict=True)]
 
     def groups(self, questions: Sequence[Question]) -> Tensor:
         """Each question's type. One past the last stands for a type that training never saw."""

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageStat
 
+from fastvqa.confidence.choices import among
 from fastvqa.data.images import open_image
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
@@ -66,6 +67,7 @@ def _falls(trained: TrainedModel, question: Question, copies: FeatureStore) -> N
     model, questions = trained.model, [question._replace(image=key) for key in copies.rows]
     collator = collator_for(model, trained.vocabulary, questions, copies)
     (log_p,) = over_questions(model, collator, lambda _, __, x: [trained.scorer.log_probabilities(x)], shared=False)
+    log_p = among(log_p, trained.vocabulary.choices(questions))
     probability = log_p[:, log_p[0].argmax()].double().exp().numpy()
     falls = (probability[0] - probability[1:]).clip(min=0)
     return (falls / falls.sum() if falls.sum() > 1e-6 else 0 * falls).astype(np.float32)

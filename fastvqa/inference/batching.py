@@ -126,5 +126,6 @@ def encode(
             file.write(features.float().numpy().data)
             pieces.append(distances.to(model.device))
         target, score = (labels.to(model.device) for labels in vocabulary.targets(questions))
-        known = knows_a_word(model, vocabulary, questions)
-        yield EncodedQuestions(model, vocabulary, questions, target, score, known, torch.cat(pieces), known, file)
+        known, choices = knows_a_word(model, vocabulary, questions), vocabulary.choices(questions).to(model.device)
+        distances = torch.cat(pieces)
+        yield EncodedQuestions(model, vocabulary, questions, target, score, choices, known, distances, known, file)

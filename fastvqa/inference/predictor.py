@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastvqa.data.answers import fold
 from fastvqa.data.arrays import as_regions, read_regions
 from fastvqa.data.encoder import Encoder
 from fastvqa.data.identity import picture_identity
 from fastvqa.data.images import Picture, UnreadablePictureError, picture_reader
-from fastvqa.data.question import MAX_QUESTION_LENGTH, Question, words_of
+from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS, MAX_QUESTION_LENGTH, Question, words_of
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.inference.attention import Attention, where_it_looked
 from fastvqa.inference.trained import TrainedModel
@@ -27,6 +28,7 @@ from fastvqa.utils.errors import InputError
 
 Features = NDArray[Any] | str | PathLike[str]  # [regions, width] or a grid, or a .npy, .npz or .pth file
 Boxes = NDArray[Any]  # [regions, 4] as shares of the image's sides
+Choices = Sequence[str]  # the answers among which a question is asked
 _REMEMBERED = 32  # pictures whose features are kept for follow-up questions
 
 
@@ -62,11 +64,12 @@ class Predictor:
         *,
         features: Features | None = None,
         boxes: Boxes | None = None,
+        choices: Choices | None = None,
         risk: float | None = None,
         top: int = 5,
     ) -> Answer:
         """`image` is a path, a file opened for bytes, a PIL image, or an array [H, W] or [H, W, 3] in RGB order."""
-        return self._answers([question], [image], [features], [boxes], risk=risk, top=top)[0]
+        return self._answers([question], [choices], [image], [features], [boxes], risk=risk, top=top)[0]
 
     def ask_many(
         self,
@@ -75,26 +78,32 @@ class Predictor:
         *,
         features: Features | Sequence[Features | None] | None = None,
         boxes: Boxes | Sequence[Boxes | None] | None = None,
+        choices: Choices | Sequence[Choices | None] | None = None,
         risk: float | None = None,
         top: int = 5,
     ) -> list[Answer]:
-        """Takes a list with an image for each question, or one image for all. Each distinct image is encoded once."""
+        """Takes a list with an image for each question, or one image for all, and likewise their `choices`.
+
+        Each distinct image is encoded once.
+        """
         if isinstance(questions, str):
             raise InputError("ask_many takes a list of questions; for one, use ask")
         try:
-            return self._answers(questions, images, features, boxes, risk=risk, top=top)
+            return self._answers(questions, choices, images, features, boxes, risk=risk, top=top)
         except UnreadablePictureError as error:
             if not isinstance(images, list | tuple):
                 raise
             index = next(index for index, image in enumerate(images) if image is error.picture)
             raise InputError(f"images[{index}]: {error}") from error
 
-    def _answers(self, questions: Sequence[str], *columns: Any, risk: float | None, top: int) -> list[Answer]:
+    def _answers(
+        self, questions: Sequence[str], choices: Any, *columns: Any, risk: float | None, top: int
+    ) -> list[Answer]:
         if risk is not None:
             self.trained.promise(risk)  # refuses what cannot be promised, before any image is encoded
         if not len(questions):
             return []
-        predictions = self.trained.predict(*self._inputs(questions, *columns), top=top, risk=risk)
+        predictions = self.trained.predict(*self._inputs(questions, choices, *columns), top=top, risk=risk)
         return [
             Answer(
                 answer=predictions.answers[row] if answered else None,
@@ -114,16 +123,17 @@ class Predictor:
         *,
         features: Features | None = None,
         boxes: Boxes | None = None,
+        choices: Choices | None = None,
     ) -> Attention:
         """Where the model looks to answer: boxes, and a weight for each."""
-        (asked,), store = self._inputs([question], [image], [features], [boxes])
+        (asked,), store = self._inputs([question], [choices], [image], [features], [boxes])
         if store is None:
             raise InputError("this model was trained with --no-images, and so looks nowhere")
         if (attention := where_it_looked(self.trained, asked, store)) is None:
             raise InputError("all regions have the same box, so there is no place to show; give --boxes")
         return attention
 
-    def _inputs(self, texts: Sequence[str], *columns: Any) -> tuple[list[Question], FeatureStore | None]:
+    def _inputs(self, texts: Sequence[str], choices: Any, *columns: Any) -> tuple[list[Question], FeatureStore | None]:
         for row, text in enumerate(texts):
             if not isinstance(text, str) or len(text) > MAX_QUESTION_LENGTH or not words_of(text):
                 which = f"; questions[{row}] has not" if len(texts) > 1 else ""
@@ -134,6 +144,7 @@ class Predictor:
         for name, column in zip(("images", "features", "boxes"), lists, strict=True):
             if len(column) != len(texts):
                 raise InputError(f"there are {len(texts):,} questions and {len(column):,} {name}; give one for each")
+        offered = _choices_of_each(choices, len(texts))
         distinct = {id(value): value for column in lists for value in column}
         identities = {address: self._identity(value) for address, value in distinct.items()}
         keys: dict[tuple[Hashable, ...], str] = {}
@@ -142,7 +153,7 @@ class Predictor:
         for row, (text, *values) in enumerate(zip(texts, *lists, strict=True)):
             key = keys.setdefault(tuple(identities[id(value)] for value in values), str(row))
             inputs.setdefault(key, values)
-            questions.append(Question(row, key, text))
+            questions.append(Question(row, key, text, choices=offered[row]))
         return questions, self._store(inputs, {key: identity for (identity, _, _), key in keys.items()})
 
     def _identity(self, value: Any) -> Hashable:
@@ -207,6 +218,30 @@ class Predictor:
                 f"this model was trained on {record['name']}, which cannot be made here from an image; give --features"
             )
         return Encoder.matching(record, self.trained.model.device)
+
+
+def _choices_of_each(choices: Any, count: int) -> list[tuple[str, ...]]:
+    """From a list of texts that all questions share, or a list of such lists with None for an open question."""
+    is_shared = not isinstance(choices, list | tuple) or all(isinstance(choice, str) for choice in choices)
+    if not is_shared and len(choices) != count:
+        raise InputError(f"there are {count:,} questions and {len(choices):,} lists of choices; give one for each")
+    for row, texts in enumerate([choices] if is_shared else choices):
+        if texts is not None and not _are_choices(texts):
+            which = f"; choices[{row}] is not" if count > 1 and not is_shared else ""
+            raise InputError(
+                f"choices must be a list of 2 to {MAX_ANSWERS} different texts, none empty or longer than "
+                f"{MAX_ANSWER_LENGTH:,} characters{which}"
+            )
+    return [tuple(texts or ()) for texts in ([choices] * count if is_shared else choices)]
+
+
+def _are_choices(texts: Any) -> bool:
+    return (
+        isinstance(texts, list | tuple)
+        and len(texts) <= MAX_ANSWERS
+        and all(isinstance(text, str) and len(text) <= MAX_ANSWER_LENGTH and fold(text) for text in texts)
+        and len(set(map(fold, texts))) > 1
+    )
 
 
 def _file_content(path: str | PathLike[str]) -> Hashable:

@@ -57,5 +57,6 @@ def write_table(path: Path, questions: Sequence[Question], predictions: Predicti
         cells += [float(predictions.confidence[row]), correct, accuracy]
         cells += [not answered] if predictions.promise else []
         cells += [cell for pair in predictions.top(row)[1:] for cell in pair]
+        cells += [""] * (len(header) - len(cells))  # it may have fewer choices than that
         lines.append([*cells, bool(predictions.familiar[row]), predictions.note(row)])
     write_text(path, as_csv(lines), "utf-8-sig")

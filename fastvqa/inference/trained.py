@@ -12,6 +12,7 @@ from torch import Tensor
 import fastvqa_kernels as fk
 from fastvqa.confidence import prior as priors
 from fastvqa.confidence.calibration import Origin
+from fastvqa.confidence.choices import OPEN
 from fastvqa.confidence.familiarity import Familiarity
 from fastvqa.confidence.rank import choose_rank, probe_questions
 from fastvqa.confidence.risk import DELTA, Promise, RiskBound, choose_thresholds
@@ -60,6 +61,7 @@ class FitResults:
     related: dict[str, int] = field(default_factory=dict)
     # The `checksum` of a val whose testing part helped to choose the rank, and among how many ranks.
     rank_chosen_on: Sequence[int] | None = None
+    forms: Sequence[int] = (OPEN,)  # those of val's questions, to which alone the confidence and the promise apply
 
 
 class TrainedModel:
@@ -72,7 +74,7 @@ class TrainedModel:
         familiarity: Familiarity | None = None,
     ) -> None:
         self.record, self.vocabulary, self.model, self.fitted = record, vocabulary, model, fitted
-        self.scorer = Scorer(model, familiarity)
+        self.scorer = Scorer(model, familiarity, fitted.forms)
         self.dense_heads: dict[str, Tensor] = {}  # the last layers before factorising, for `save` to keep
 
     def fit(
@@ -96,9 +98,8 @@ class TrainedModel:
                 probes = probe_questions(origin.train) if store and not is_fixed else []
                 with encode(model, self.vocabulary, probes, store, scratch) if probes else nullcontext() as asked:
                     fitted.rank, fitted.trials = choose_rank(encoded, asked)
-            outcomes = Predictions(self.vocabulary.answers, self.scorer.fit(encoded, origin)).outcomes(
-                encoded.questions
-            )
+            predictions = Predictions(self.vocabulary, encoded.questions, self.scorer.fit(encoded, origin))
+        outcomes, fitted.forms = predictions.outcomes(encoded.questions), self.scorer.forms
         # If the testing pictures helped to choose among several ranks, the bound must hold for all of them at once.
         chosen_on, ranks = fitted.rank_chosen_on or (None, 1)
         delta, calibration = DELTA / ranks if chosen_on == fitted.val else DELTA, self.scorer.calibration
@@ -165,17 +166,18 @@ class TrainedModel:
         promise = None if risk is None else self.promise(risk, prior)
         collator = collator_for(self.model, self.vocabulary, questions, store)
         known = knows_a_word(self.model, self.vocabulary, questions)
+        choices = self.vocabulary.choices(questions).to(self.model.device)
         distances = distances_from(self.scorer.familiarity, questions)
         shift = None if prior == "train" else priors.log_ratio(self._new_prior(prior, collator), self.scorer.prior)
 
         def compute(rows: Tensor, batch: Batch, features: list[Tensor]) -> Scores:
             own_shift = None if shift is None else shift[batch.group]
-            return self.scorer(features, known[rows], distances(rows, batch, features), own_shift, top)
+            return self.scorer(features, known[rows], distances(rows, batch, features), choices[rows], own_shift, top)
 
         scores = Scores(*over_questions(self.model, collator, compute))
         if len(broken := (scores.confidence + scores.uncalibrated_confidence).isnan().nonzero()):
             raise InputError(f"the model's output for question {questions[int(broken[0])].id} is not finite")
-        return Predictions(self.vocabulary.answers, scores, promise)
+        return Predictions(self.vocabulary, questions, scores, promise)
 
     def outcomes(self, questions: Sequence[Question], store: FeatureStore | None, prior: str = "train") -> Outcomes:
         """How it fares on answered questions, also with their pictures shuffled."""

@@ -36,6 +36,8 @@ def answer_split(
     log(f"{len(questions):,} answers to {run.data.name} data, {form}: {out}")
     if unfamiliar := (~predictions.familiar).sum():
         log(f"{unfamiliar:,} of them are guesses, since the picture or the wording is unlike those of training")
+    if unshown := (~predictions.shown).sum():
+        log(f"{unshown:,} of them have no promise, since their choices are unknown or are offered unlike val's")
     if predictions.promise:
         log(f"it abstains on {(~predictions.answered).sum():,} of them. {predictions.promise.explanation}")
 

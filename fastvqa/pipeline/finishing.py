@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fastvqa.confidence.choices import choice_counts
 from fastvqa.data.folder import VQADataset
 from fastvqa.data.identity import Identities, Overlap
 from fastvqa.data.question import Question
@@ -48,7 +49,12 @@ def report(path: Path, run: OpenedRun, scored: ScoredRun, seen: Seen | None, emb
 def _details(run: OpenedRun, outcomes: Outcomes, seen: Seen | None, embed: bool) -> SplitDetails:
     questions, vocabulary, counts = outcomes.questions, run.trained.vocabulary, run.trained.model.counts.cpu()
     commonest = counts.argmax(1).where(counts.sum(1) > 0, counts.sum(0).argmax())
-    guesses = [vocabulary.answers[index] for index in commonest[vocabulary.groups(questions)].tolist()]
+    groups, choices = vocabulary.groups(questions), vocabulary.choices(questions)
+    columns = commonest[groups]
+    if choices.shape[1]:  # then the guess is the commonest choice
+        offered = torch.where(choices >= 0, counts[groups[:, None], choices.clamp_min(0)], 0)
+        columns = torch.where(choice_counts(choices) > 0, len(vocabulary.answers) + offered.argmax(1), columns)
+    guesses = vocabulary.answers_to(questions, columns)
 
     assert outcomes.confidence is not None
     wrong, mistakes = np.flatnonzero(outcomes.score == 0), []

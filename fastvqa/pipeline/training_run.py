@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 import fastvqa_kernels as fk
+from fastvqa.confidence.choices import among
 from fastvqa.confidence.screening import Screen
 from fastvqa.confidence.split import fitting_rows
 from fastvqa.data.collator import Collator
@@ -210,7 +211,9 @@ class _Training:
             self.model.backbone.save(self.folder.backbone)
 
     def _accuracy(self, collator: Collator) -> float:
-        model = self.model
-        (classes,) = over_questions(model, collator, lambda _, __, x: [model.log_probabilities(x).argmax(1)])
-        answers = [self.vocabulary.answers[index] for index in classes.tolist()]
+        model, choices = self.model, self.vocabulary.choices(collator.questions).to(self.model.device)
+        (columns,) = over_questions(
+            model, collator, lambda rows, _, x: [among(model.log_probabilities(x), choices[rows]).argmax(1)]
+        )
+        answers = self.vocabulary.answers_to(collator.questions, columns)
         return float(Outcomes.of(collator.questions, answers, None).score.mean())
