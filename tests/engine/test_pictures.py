@@ -23,6 +23,7 @@ from fastvqa.pipeline import finishing
 from fastvqa.run.opening import open_data
 
 from . import tiny
+from .test_vision_language import save_model
 
 RAMP = np.arange(256, dtype=np.uint8).reshape(8, 32)
 NOISE = np.random.RandomState(0).randint(256, size=(40, 20, 30, 3), dtype=np.uint8)
@@ -147,8 +148,10 @@ def test_an_unreadable_picture_inside_a_file_is_a_bad_row(tmp_path, encoder):
     assert summary.splits["train"].questions == len(list((summary.path / "pictures").iterdir())) == 1
 
 
-def test_ask_many_names_an_unreadable_picture_by_its_index(picture_data, pictures, tmp_path):
-    tiny.train(picture_data, tmp_path / "r", "--method", "baseline", "--epochs", 1)
+@pytest.mark.parametrize("reads_pixels", [False, True])
+def test_ask_many_names_an_unreadable_picture_by_its_index(picture_data, pictures, tmp_path, reads_pixels):
+    backbone = ["--backbone", save_model("siglip", tmp_path / "m"), "--freeze"] if reads_pixels else []
+    tiny.train(picture_data, tmp_path / "r", "--method", "baseline", "--epochs", 1, *backbone)
     predictor, good, cut = Predictor(tmp_path / "r", "cpu"), pictures / "val0.png", tmp_path / "cut.png"
     cut.write_bytes(good.read_bytes()[:300])
     for bad in (cut, str(tmp_path / "absent.png"), io.BytesIO(b"no"), Image.open(cut), np.zeros((2, 2, 7)), b"bytes"):
