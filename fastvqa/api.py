@@ -11,11 +11,11 @@ from fastvqa.confidence.prior import PRIORS
 from fastvqa.data.clusters import find_clusters
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.prediction_files import read_predictions
 from fastvqa.pipeline import finishing
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.pipeline.preparation import StrPath, prepare
 from fastvqa.pipeline.recalibration import recalibrate
+from fastvqa.pipeline.scoring import read_predictions
 from fastvqa.pipeline.starting import train_run, train_seeds
 from fastvqa.pipeline.training_run import Execution
 from fastvqa.pipeline.variants import Subset, Variant, describe_variant, variants, vary
@@ -103,12 +103,12 @@ def calibrate(
     if predictions and annotations and all(value is None for value in (run, data, split, calibration, rank)):
         if Path(out).exists():
             raise InputError(f"{out} already exists; choose another --out")
-        outcomes = _read_outcomes(predictions, annotations, reading)
+        outcomes, counts = _read_outcomes(predictions, annotations, reading)
         calibrator = Calibrator.fit(outcomes)
         if not any(question.image or question.group for question in outcomes.questions):
             log(f"{Path(annotations).name} names no images, so the promises assume that no two questions share one")
         calibrator.save(Path(out))
-        return calibrator.summarise(outcomes)
+        return calibrator.summarise(outcomes) | counts
     if predictions or annotations or run is None:
         raise InputError("give either a RUN folder, or --predictions and --annotations with no flag that is for runs")
     options: dict[str, Any] = {"data_path": _path(data), "split": split, "calibration": calibration, "rank": rank}
@@ -150,8 +150,8 @@ def evaluate(
         if risk is not None and not calibrator:
             raise InputError("--risk needs a --calibrator, which `python -m fastvqa.calibrate --predictions` writes")
         fitted = Calibrator.load(calibrator) if calibrator else None
-        outcomes = _read_outcomes(predictions, annotations, reading)
-        return fitted.summarise(outcomes, bins, risk) if fitted else metrics.summarise(outcomes, bins)
+        outcomes, counts = _read_outcomes(predictions, annotations, reading)
+        return (fitted.summarise(outcomes, bins, risk) if fitted else metrics.summarise(outcomes, bins)) | counts
     if predictions or annotations or calibrator or not runs:
         raise InputError("give either RUN folders, or --predictions and --annotations with no flag that is for runs")
     if report and Path(report).suffix.lower() not in (".html", ".htm"):
@@ -200,7 +200,9 @@ def _trusted_and_reading(keywords: dict[str, Any], is_for_runs: bool) -> tuple[l
     return trusted, reading
 
 
-def _read_outcomes(predictions: StrPath, annotations: StrPath, options: ReadOptions) -> metrics.Outcomes:
-    questions, answers, confidences, notes = read_predictions(Path(predictions), Path(annotations), options)
+def _read_outcomes(
+    predictions: StrPath, annotations: StrPath, options: ReadOptions
+) -> tuple[metrics.Outcomes, dict[str, int]]:
+    questions, answers, confidences, notes, counts = read_predictions(Path(predictions), Path(annotations), options)
     log("\n".join(notes))
-    return metrics.Outcomes.of(find_clusters(questions, None).applied(questions), answers, confidences)
+    return metrics.Outcomes.of(find_clusters(questions, None).applied(questions), answers, confidences), counts

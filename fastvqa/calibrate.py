@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastvqa import api
-from fastvqa.flags import run_parser
-from fastvqa.ingest.options import add_reading_flags
+from fastvqa.flags import add_reading_flags, run_parser
 from fastvqa.report import figures
 from fastvqa.settings import GENERAL
 from fastvqa.utils.console import log, run_command, show

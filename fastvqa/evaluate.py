@@ -7,8 +7,7 @@ from pathlib import Path
 
 from fastvqa import api, metrics
 from fastvqa.confidence.prior import PRIORS
-from fastvqa.flags import run_parser
-from fastvqa.ingest.options import add_reading_flags
+from fastvqa.flags import add_reading_flags, run_parser
 from fastvqa.report import figures
 from fastvqa.report.styles import STYLES
 from fastvqa.utils.console import run_command, show
@@ -55,6 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _show_runs(results, with_promises=options["risk"] is not None)
     else:
         show(figures.splits_text({options["predictions"].name: results}, "predictions", with_types=True))
+        for fate in sorted(results.keys() & {"abstained", "missing"}):
+            show(f"{fate}: {results[fate]:,}")
         if options["calibrator"]:
             show(figures.confidence_text(results["risk"], {options["predictions"].name: results}))
 

@@ -1,7 +1,10 @@
-"""The flags that the commands on a finished run share."""
+"""The flags that several commands share."""
 
 import argparse
 
+from fastvqa.ingest.choices import NOTATIONS
+from fastvqa.ingest.options import OPTION_VALUES
+from fastvqa.ingest.roles import COLUMN_ROLES
 from fastvqa.plugins import ROLES
 
 DEVICE_HELP = "cpu, cuda or cuda:N; by default, a GPU if there is one"
@@ -18,3 +21,40 @@ def run_parser(command: str, description: str | None, several_runs: bool = False
             help=f"allow a run's own {role} class to be imported",
         )
     return flags
+
+
+def add_reading_flags(parser: argparse.ArgumentParser, with_predictions: bool = True) -> None:
+    flags = parser.add_argument_group("reading files")
+    flags.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="ROLE=NAME",
+        help=f"the column that has a role; ROLE= gives it to none, and choices takes NAME,NAME,... "
+        f"The roles are {', '.join(COLUMN_ROLES)}",
+    )
+    flags.add_argument(
+        "--header",
+        action="append",
+        default=[],
+        metavar="ROLE,ROLE,...",
+        help="the columns of tables that have no header, with _ for one to leave out; once for each number of columns",
+    )
+    flags.add_argument("--answer-separator", metavar="TEXT", help="what stands between several answers in one cell")
+    flags.add_argument(
+        "--matching",
+        choices=OPTION_VALUES["matching"],
+        help="exact ignores only case and spacing; vqa also punctuation, articles and number words; textvqa is "
+        "TextVQA's form of that. By default, vqa for annotators' records or ten answers to a question",
+    )
+    flags.add_argument(
+        "--references", choices=OPTION_VALUES["references"], help="what four or more answers to a question are"
+    )
+    flags.add_argument("--choice-answers", choices=NOTATIONS, help="how answers name a choice, if that is not plain")
+    flags.add_argument("--encoding", metavar="NAME", help="that of all text files, such as cp1252; by default, UTF-8")
+    flags.add_argument(
+        "--skip-bad-rows", action="store_true", help="leave out rows that cannot be used, and count them"
+    )
+    if with_predictions:
+        flags.add_argument("--choice-predictions", choices=NOTATIONS, help="how predictions name a choice")
+        flags.add_argument("--partial", action="store_true", help="score only the questions that have a prediction")

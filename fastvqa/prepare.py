@@ -8,7 +8,7 @@ from pathlib import Path
 from fastvqa import api
 from fastvqa.data import encoder
 from fastvqa.data.question import Question
-from fastvqa.ingest.options import add_reading_flags
+from fastvqa.flags import add_reading_flags
 from fastvqa.pipeline.summary import Summary
 from fastvqa.report.figures import percent
 from fastvqa.utils.console import Table, run_command, show
@@ -58,7 +58,7 @@ def parser() -> argparse.ArgumentParser:
         help="take pictures that are nearly the same for unrelated ones",
     )
     pictures.add_argument("--device", help="where the encoder runs; by default, a GPU if there is one")
-    add_reading_flags(flags)
+    add_reading_flags(flags, with_predictions=False)
     return flags
 
 

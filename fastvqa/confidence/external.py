@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from fastvqa import metrics
 from fastvqa.confidence.correctness import CorrectnessModel
@@ -34,7 +34,10 @@ class Calibrator:
     @classmethod
     def fit(cls, outcomes: Outcomes) -> "Calibrator":
         fitting = fitting_rows(outcomes.questions, _FITTING_SHARE)
-        model = CorrectnessModel.fit(_log_odds(_raw_confidence(outcomes)), outcomes.correct, fitting)
+        given = _is_given(outcomes)
+        model = CorrectnessModel.fit(
+            _log_odds(_raw_confidence(outcomes)[given]), outcomes.correct[given], fitting[given]
+        )
         thresholds, risk = choose_thresholds(_calibrated(model, outcomes), _FITTING_SHARE)
         return cls(model, risk, thresholds, _checksum(outcomes))
 
@@ -86,10 +89,15 @@ def _raw_confidence(outcomes: Outcomes) -> Floats:
     return outcomes.confidence
 
 
+def _is_given(outcomes: Outcomes) -> NDArray[np.bool_]:
+    """A missing answer is surely wrong, and says nothing of what the model's confidence is worth."""
+    return np.array([answer != "" for answer in outcomes.answers])
+
+
 def _log_odds(confidence: Floats) -> torch.Tensor:
     return torch.from_numpy(confidence.clip(1e-300, 1 - 1e-16)).logit()[:, None]
 
 
 def _calibrated(model: CorrectnessModel, outcomes: Outcomes) -> Outcomes:
-    confidence = model(_log_odds(_raw_confidence(outcomes))).numpy()
+    confidence = np.where(_is_given(outcomes), model(_log_odds(_raw_confidence(outcomes))).numpy(), 0)
     return replace(outcomes, confidence=confidence, risk_score=confidence, uncalibrated=outcomes)

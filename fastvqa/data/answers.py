@@ -52,10 +52,19 @@ def normalise(answer: str) -> str:
     return " ".join(_SPELLING.get(word, word) for word in text.lower().split() if word not in _ARTICLES)
 
 
+def normalise_textvqa(answer: str) -> str:
+    """TextVQA's scorer first drops commas and question marks, and sets 's apart."""
+    return normalise(answer.lower().replace(",", "").replace("?", "").replace("'s", " 's"))
+
+
 @lru_cache(maxsize=1 << 18)
 def fold(answer: str) -> str:
     """Ignores letter case, spacing and curly quotes alone, so that `B+` and `B-`, or `None` and `0`, stay apart."""
     return unicodedata.normalize("NFC", " ".join(answer.translate(_TYPOGRAPHY).split()).casefold())
+
+
+def _bare(answer: str) -> str:
+    return fold(answer).strip(f"{_MARKS}. ") or fold(answer)
 
 
 def identity(answer: str, official: bool) -> str:
@@ -71,15 +80,17 @@ def soft_targets(references: Sequence[str], official: bool, alternatives: bool =
 
 
 def vqa_accuracy(
-    prediction: str, references: Sequence[str], official: bool, alternatives: bool = False
+    prediction: str, references: Sequence[str], official: bool, alternatives: bool = False, textvqa: bool = False
 ) -> tuple[float, bool]:
-    """The VQA accuracy of one prediction, and whether it is a most frequent reference."""
+    """The VQA accuracy of one prediction, and whether it is a most frequent reference. An empty one is wrong."""
     is_crowd = len(references) >= CROWD and not alternatives
-    same: Callable[[str], str] = normalise if official else fold
-    if official and is_crowd and len({_tidy(answer) for answer in references}) == 1:
+    same: Callable[[str], str] = normalise_textvqa if textvqa else normalise if official else fold
+    if official and is_crowd and not textvqa and len({_tidy(answer) for answer in references}) == 1:
         same = _tidy  # the official scorer asks for the exact string when all annotators agree
+    if not is_crowd and not same(prediction):  # the option A is an article, but it is neither `the` nor `?`
+        same = _bare
     identities = list(map(same, references))
-    total, matches = len(identities), identities.count(same(prediction))
+    total, matches = len(identities), identities.count(same(prediction)) if prediction.strip() else 0
     if matches == 0:
         return 0.0, False
     most_frequent = alternatives or 2 * matches >= total or matches == max(Counter(identities).values())
@@ -92,7 +103,7 @@ def vqa_accuracy(
 
 def score_answer(prediction: str, question: Question) -> tuple[float, bool]:
     """`vqa_accuracy` under the question's own rule."""
-    return vqa_accuracy(prediction, question.answers, question.official, question.alternatives)
+    return vqa_accuracy(prediction, question.answers, question.official, question.alternatives, question.textvqa)
 
 
 def is_consensus(prediction: str, question: Question) -> bool:

@@ -78,9 +78,10 @@ def write_folder(
     folder: Path, splits: dict[str, list[Question]], openings: list[str], encoder: dict[str, str] | None, near: bool
 ) -> None:
     """Adds the questions and the manifest to a folder that already holds the store, if there is one."""
+    encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
     for name, questions in splits.items():
         with _split_file(folder, name).open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(question, ensure_ascii=False) + "\n" for question in questions)
+            file.writelines(encode(question) + "\n" for question in questions)
     manifest = {
         "format": FORMAT,
         "splits": {

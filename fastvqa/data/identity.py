@@ -124,7 +124,8 @@ def cluster_numbers(questions: Sequence[Question]) -> Numbers:
 
 def hash_fractions(questions: Sequence[Question], salt: str) -> NDArray[np.float64]:
     """A number in [0, 1) for each question, which its cluster and the `salt` alone decide."""
-    return np.array([int.from_bytes(_digest(salt + cluster_of(q))[:6]) / 2**48 for q in questions])
+    fraction = cache(lambda cluster: int.from_bytes(_digest(salt + cluster)[:6]) / 2**48)
+    return np.array([fraction(cluster_of(q)) for q in questions])
 
 
 def cut_by_cluster(

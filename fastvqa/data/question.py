@@ -1,5 +1,6 @@
 """The record that every layout is read into."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ MAX_ANSWERS = 100
 # Scripts written without spaces go by character; elsewhere a word keeps its combining marks.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|'s\b|[\w--[{_UNSPACED}]]+|\p{{S}}", regex.VERSION1)
+_ASCII_WORD = re.compile(r"\w+|'s\b|[$+<=>^`|~]", re.ASCII)  # the same rule, several times as quick
 
 
 class Question(NamedTuple):
@@ -28,9 +30,12 @@ class Question(NamedTuple):
     cluster: str = ""  # what it must stay together with, if that is not named by `image`; see identity.py
     group: str = ""  # its patient, study or video
     choices: tuple[str, ...] = ()  # the answers among which it is asked
+    textvqa: bool = False  # whether the normalisation is TextVQA's form of the official one
 
 
 def words_of(text: str) -> list[str]:
+    if text.isascii():
+        return _ASCII_WORD.findall(text.lower())
     return _WORD.findall(text.casefold().replace("’", "'"))
 
 

@@ -1,5 +1,6 @@
 """Question types from opening words, for data that names none and for questions asked later."""
 
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterable
 
@@ -22,11 +23,13 @@ def frequent_openings(texts: Iterable[str]) -> list[str]:
     return sorted(found)
 
 
-def type_of(text: str, openings: Collection[str]) -> str:
+def type_of(text: str, openings: Collection[str], longest: int = _LONGEST) -> str:
     """The longest of `openings` that starts the question."""
     words = words_of(text)
-    candidates = (" ".join(words[:length]) for length in range(_LONGEST, 0, -1))
-    return next((opening for opening in candidates if opening in openings), OTHER)
+    for length in range(min(longest, len(words)), 0, -1):
+        if (opening := " ".join(words[:length])) in openings:
+            return sys.intern(opening)
+    return OTHER
 
 
 def with_types(splits: dict[str, list[Question]]) -> tuple[dict[str, list[Question]], list[str]]:
@@ -36,9 +39,9 @@ def with_types(splits: dict[str, list[Question]]) -> tuple[dict[str, list[Questi
     # VQA's types are themselves opening words, and then they are the rule for untyped questions too.
     opens = sum(" ".join(words_of(q.text)).startswith(q.type) for q in sample if q.type in types)
     openings = sorted(types) if 2 * opens > len(sample) else frequent_openings(q.text for q in train)
-    rule = set(openings)
+    rule, longest = set(openings), min(_LONGEST, max((len(opening.split()) for opening in openings), default=0))
     typed = {
-        name: [q if q.type else q._replace(type=type_of(q.text, rule)) for q in questions]
+        name: [q if q.type else q._replace(type=type_of(q.text, rule, longest)) for q in questions]
         for name, questions in splits.items()
     }
     return typed, openings

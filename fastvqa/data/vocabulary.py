@@ -30,6 +30,8 @@ def answer_spellings(questions: Sequence[Question], min_count: int) -> list[str]
     for q in questions:
         if q.consensus is not None:
             leading[identity(q.consensus, official)] += 1
+        elif len(q.answers) == 1:
+            leading[identity(q.answers[0], official)] += 1
         elif q.answers:
             scores = soft_targets(q.answers, official)
             # One or two annotators' answers are all right, and so they all count.

@@ -1,13 +1,16 @@
 """What one value of a record means as text, as an id and as a list."""
 
 import ast
+import io
 import json
 import math
 import re
 import sys
+import tokenize
 import unicodedata
 import warnings
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,13 +20,6 @@ from fastvqa.ingest.reading import BadRowError, shown
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE = re.compile(r"(0|[1-9][0-9]{0,17})(\.0+)?")  # pandas writes 7.0 once a column has had a gap
-_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_ATOM = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|None|null|nan|[Tt]rue|[Ff]alse"
-# One item of a list as JSON, Python or NumPy writes it. NumPy puts no commas between items, and may wrap each.
-_ITEM = re.compile(
-    rf"""\s*(?:np\.\w+\()?(?:u?({_STRING})|(\{{(?:{_STRING}|[^{{}}'"])*+\}})|({_ATOM}))\)?(?:\s*,|\s+|$)""", re.S
-)
-_LIST = re.compile(r"(?:array\()?\[(.*)\](?:,\s*dtype=[^()]*)?\)?", re.S)
 
 
 class WrittenNumber(str):
@@ -66,58 +62,68 @@ def id_key(identifier: int | str) -> int | str:
     return int(match[1]) if match else identifier
 
 
-def as_list(value: Any) -> list[Any] | None:
-    """The items of a list, or of a list written as text, and None for anything else. Nothing in it is run."""
-    if isinstance(value, np.ndarray):
-        return np.atleast_1d(value).tolist()
-    if isinstance(value, list | tuple):
-        return list(value)
-    if not isinstance(value, str) or "[" not in value or not (match := _LIST.fullmatch(value.strip())):
+def as_list(value: Any, in_text: bool = False) -> list[Any] | None:
+    """The items of a list, and None for anything else. With `in_text`, JSON, Python or NumPy may have printed it."""
+    if not isinstance(value, str):
+        if isinstance(value, np.ndarray):
+            return np.atleast_1d(value).tolist()
+        return list(value) if isinstance(value, list | tuple) else None
+    if not in_text or "[" not in value or not (text := value.strip()).startswith(("[", "array([")):
         return None
-    inside, items, at = match[1].strip(), [], 0
-    while at < len(inside):
-        if not (item := _ITEM.match(inside, at)):
-            return None
-        items.append(_item(*item.groups()))
-        at = item.end()
-    return items
-
-
-def _item(string: str | None, record: str | None, atom: str | None) -> Any:
-    if atom:
-        return None if atom in ("None", "null", "nan") else atom.removesuffix(".")  # NumPy writes 2.0 as 2.
-    if string and "\\" not in string:
-        return string[1:-1]
-    source = string or record or ""
     with suppress(ValueError, RecursionError):
-        return json.loads(source, parse_float=WrittenNumber)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about escapes that Python does not know
-            return ast.literal_eval(source)
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
-        raise BadRowError(f"{shown(source)} is not an item of a list") from error
+        return list(json.loads(text, parse_float=WrittenNumber))
+    unreadable = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, tokenize.TokenError)
+    with suppress(*unreadable), warnings.catch_warnings(action="ignore"):  # about escapes that Python does not know
+        source = _with_commas(text)
+        return as_list(_literal(ast.parse(source, mode="eval").body, source))
+    return None
 
 
-def as_answers(value: Any, separator: str | None, is_plural: bool) -> tuple[tuple[str, ...], str]:
-    """The references, and their form: `annotators` as in VQA, `alternatives`, or `plain`."""
+def _with_commas(text: str) -> str:
+    """NumPy prints none between items, and Python would read 'a' 'b' as 'ab'."""
+    if not re.search(r"""['"\d.})en]\s+['"\d{nN-]""", text):
+        return text
+    tokens = [token.string for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.string.strip()]
+    pairs = pairwise(["[", *tokens])
+    return "".join(token if last in "[({,:=.-" or token in "])},:=.(" else f",{token}" for last, token in pairs)
+
+
+def _literal(node: ast.expr, source: str) -> Any:
+    """Nothing is run: array(...) and np.str_(...) stand for what they wrap."""
+    match node:
+        case ast.List(items):
+            return [_literal(item, source) for item in items]
+        case ast.Call(ast.Name("array") | ast.Attribute(ast.Name("np")), [wrapped]):
+            return _literal(wrapped, source)
+        case ast.Name("nan"):
+            return None
+        case ast.Constant(float()):
+            return str(ast.get_source_segment(source, node)).removesuffix(".")  # NumPy prints 2.0 as 2.
+    return ast.literal_eval(node)
+
+
+def as_answers(value: Any, separator: str | None, is_plural: bool, typed: bool) -> tuple[tuple[str, ...], bool]:
+    """The references, and whether they are annotators' records, as in VQA."""
+    if type(value) is str and not separator and "[" not in value:
+        return (text,) if (text := as_text(value, "an answer")) else (), False
     if isinstance(value, dict):
         if not isinstance(value.get("answer"), list):
-            return _answers_scored_one(value), "alternatives"
+            return _answers_scored_one(value), False
         value = [{"answer": answer} for answer in value["answer"]]  # Hugging Face turns records into columns
-    items = as_list(value)
-    if items is None:
-        looks_like_a_list = r"""\s*\[(\s*['"{]|.*\]\s*$)""" if is_plural else r"""\s*\[['"{]"""
-        if isinstance(value, str) and re.match(looks_like_a_list, value):
+    has_quoted_items = isinstance(value, str) and bool(re.match(r"""\s*\[\s*['"{]""", value))
+    in_text = not typed or (is_plural and has_quoted_items)  # else text is text, since the format has lists
+    if (items := as_list(value, in_text)) is None:
+        if in_text and (has_quoted_items or (is_plural and re.fullmatch(r"\s*\[.*\]\s*", str(value)))):
             raise BadRowError(f'answers must be a list such as ["red", "dark red"], got {shown(value)}')
         items = [value]
-    form = "annotators" if items and all(isinstance(item, Annotator | dict) for item in items) else "plain"
+    annotators = bool(items) and all(isinstance(item, Annotator | dict) for item in items)
     if separator and len(items) == 1 and isinstance(items[0], str) and separator in items[0]:
-        items, form = items[0].split(separator), "alternatives"
+        items, annotators = items[0].split(separator), False
     if len(items) > MAX_ANSWERS:
         raise BadRowError(f"{len(items):,} answers is past the limit of {MAX_ANSWERS}")
     texts = (as_text(item.get("answer", item) if isinstance(item, dict) else item, "an answer") for item in items)
     # <copy> is a marker of MMF's. An annotator's empty answer counts in VQA's accuracy.
-    return tuple(text for text in texts if (text or form == "annotators") and text != "<copy>"), form
+    return tuple(text for text in texts if (text or annotators) and text != "<copy>"), annotators
 
 
 def _answers_scored_one(scores: dict[Any, Any]) -> tuple[str, ...]:

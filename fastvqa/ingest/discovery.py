@@ -15,6 +15,7 @@ _TABLE = re.compile(r"\.(json|jsonl|ndjson|csv|tsv|xlsx|xlsm|xls|parquet|arrow)(
 _MAYBE_TABLE = re.compile(r"\.(txt|pkl|pickle)(\.gz)?$|imdb.*\.npy$", re.I)
 _SHARD = re.compile(r"[-_]?(\d+)-of-(\d+)(?:-[0-9a-f]{8,})?|^(?:part[-_]?)?\d+(?=\.)|[-_](?:part|shard)[-_]?\d+")
 _OWN_TEST = re.compile(r"test([-_](?!q|an)[a-z0-9]+)?")  # test_ood, but not test_questions or test_annotations
+_ALL_PICTURES = re.compile(r"(all[-_])?images\.json", re.I)  # a table of them for every split
 SplitFiles = dict[str | None, list[QuestionFile]]  # under None, the files that divide themselves
 ReadFile = Callable[[Path, bool], QuestionFile]  # `read_file`, with its options
 
@@ -33,10 +34,13 @@ def discover(source: Path, given: Mapping[str, Sequence[Path]], read: ReadFile) 
     free = dict.fromkeys(path for path in everything if path.resolve() not in taken)
     refusals: dict[Path, NoQuestionsError] = {}
     found: SplitFiles = {}
+    shared = [path for path in free if _ALL_PICTURES.fullmatch(path.name)]
     for name, paths in named.items():
         if name not in given:
-            files, refused = _with_questions([path for path in paths if path in free], read)
-            found |= _as_splits(name, [_beside_its_pictures(file, source) for file in files], source)
+            files, refused = _with_questions([path for path in (*paths, *shared) if path in free], read)
+            pictures = [file for file in files if file.picture_names and not file.roles]
+            asking = [_beside_its_pictures(file, source) for file in files if file.roles]
+            found |= {split: own + pictures for split, own in _as_splits(name, asking, source).items()}
             refusals |= refused
     tables = [path for path in free if _TABLE.search(path.name)]
     if not named and len({_SHARD.sub("", path.name) for path in tables}) == 1:
@@ -96,9 +100,10 @@ def _with_questions(paths: list[Path], read: ReadFile) -> tuple[list[QuestionFil
         except NoQuestionsError as error:
             refusals[path] = error.with_traceback(None)  # which would keep the file's content in memory
     for path, refusal in refusals.items():
-        if not files and (refusal.is_table or _TABLE.search(path.name)):
+        if not any(file.roles for file in files) and (refusal.is_table or _TABLE.search(path.name)):
             raise refusal
-    return [file for file in files if file.headerless] or files, refusals  # --header says which copy is meant
+    has_copy = any(file.headerless for file in files)  # --header says which copy is meant
+    return [file for file in files if file.headerless or not has_copy or not file.roles], refusals
 
 
 def _as_splits(name: str, files: list[QuestionFile], source: Path) -> SplitFiles:

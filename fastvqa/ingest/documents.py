@@ -1,6 +1,5 @@
 """Any file as flat records. Its kind is known by its content."""
 
-import codecs
 import gzip
 import io
 import json
@@ -12,11 +11,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
-from fastvqa.ingest import columnar, spreadsheets
+from fastvqa.ingest import columnar, spreadsheets, workbooks
 from fastvqa.ingest.cells import Annotator, WrittenNumber
-from fastvqa.ingest.nesting import Flattener, RepeatedKey
+from fastvqa.ingest.layouts import Layouts, RepeatedKey
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.reading import Document, NoQuestionsError, check_size
+from fastvqa.ingest.reading import Document, NoQuestionsError, check_size, shown
 from fastvqa.ingest.roles import Roles
 from fastvqa.utils.errors import InputError, refusing
 from fastvqa.utils.pickles import load_plain
@@ -52,38 +51,39 @@ def open_document(path: Path, options: ReadOptions, roles: Roles) -> Document:
     with refusing(path, *GZIP_ERRORS), open_binary(path) as file:
         start = file.read(8)
     if start.startswith(columnar.SIGNATURES):
-        return Flattener(path, roles).document(columnar.rows(path, start, roles))
+        return columnar.open_columnar(path, start, roles)
     content = read_bytes(path)
     if start.startswith(b"PK\x03\x04"):
-        return spreadsheets.open_workbook(content, path, roles, options.headers)
+        return workbooks.open_workbook(content, path, roles, options)
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path} is an old .xls workbook, or has a password; save it as .xlsx or as CSV")
     if re.match(rb"\x93NUMPY|\x80[\x02-\x05]", start):
         try:
-            return Flattener(path, roles).document([load_plain(content, str(path))])
+            return Layouts(path, roles).document([load_plain(content, str(path))])
         except InputError as error:
             raise NoQuestionsError(str(error), is_table=True) from error
     text = decode(content, path, options.encoding)
     del content
+    if re.match(r"\s*```", text):
+        raise InputError(f"{path} begins with Markdown's code fence; delete the lines that hold ```")
     if path.suffix.lower() not in (".json", ".jsonl") and not re.match(r'\s*(\{\s*["}]|\[\s*[]["{]|[{[]\s*$)', text):
-        return spreadsheets.open_text(text, path, roles, options.headers)
+        return spreadsheets.open_text(text, path, roles, options)
     dropped = frozenset(key for key in _BULKY if not roles.columns([key]))
-    return Flattener(path, roles, consume=True).document(list(json_values(text, path, dropped)))
+    return Layouts(path, roles).document(list(json_values(text, path, dropped)))
 
 
-def decode(content: bytes, path: Path, code_page: str | None = None) -> str:
-    """`code_page` is for a file that is not Unicode, so that one flag serves a folder that has both kinds."""
-    unicode = json.detect_encoding(content[:4])  # UTF-8, -16 or -32, with or without a byte-order mark
-    for encoding in [unicode, code_page] if code_page and not content.startswith(codecs.BOM_UTF8) else [unicode]:
-        try:
-            return content.decode(encoding)
-        except UnicodeDecodeError as error:
-            fault = error.start
-    line = content.count(b"\n", 0, fault) + 1
-    raise InputError(
-        f"{path}, line {line}: the text is not {code_page or 'UTF-8'}. Save it as UTF-8, or name its code page with "
-        "--encoding: cp1252 is Excel's in western Europe and the Americas"
-    )
+def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
+    """A byte-order mark overrules `encoding`."""
+    unicode = json.detect_encoding(content[:4])
+    encoding = encoding if encoding and unicode == "utf-8" else unicode
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: the text is not {encoding.upper()}. Save it as UTF-8, or name its code page with "
+            "--encoding: cp1252 is Excel's in western Europe and the Americas"
+        ) from error
 
 
 def json_values(text: str, path: Path, dropped: frozenset[str] = frozenset()) -> Iterator[Any]:
@@ -104,8 +104,9 @@ def json_values(text: str, path: Path, dropped: frozenset[str] = frozenset()) ->
             value, at = decoder.raw_decode(text, at)
             yield value
     except json.JSONDecodeError as error:
-        cut = not text.rstrip().endswith(("}", "]")) or error.pos >= len(text.rstrip()) or "Unterminated" in error.msg
-        cause = "the file is cut off" if cut else f"this is not valid JSON ({error.msg})"
+        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        cut |= "escape" in error.msg and '"' not in text[error.pos :]
+        cause = "the file is cut off" if cut else f"this is not valid JSON ({error.msg}: {shown(text[error.pos :])})"
         raise InputError(f"{path}, line {error.lineno}, column {error.colno}: {cause}") from error
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is nested too deeply, or has a number that is too long") from error

@@ -88,7 +88,7 @@ def _lmdb(path: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
         fields = load_plain(content, where)
         return regions_of(fields if isinstance(fields, dict) else {"features": fields}, name, where)
 
-    with refusing(path, lmdb.Error):
+    with refusing(path, lmdb.Error, problem="cannot be opened"):
         database = stack.enter_context(lmdb.open(str(path), subdir=path.is_dir(), readonly=True, lock=False))
         # Reading a mapped page that the file lacks would kill the process.
         size = (path / "data.mdb" if path.is_dir() else path).stat().st_size

@@ -31,6 +31,8 @@ class _Name(NamedTuple):
 
     @classmethod
     def of(cls, name: str) -> "_Name":
+        if name.isascii() and name.isdigit() and len(name) < 12:  # an id, by the million
+            return cls((), name, name, "", "")
         *folders, base = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
         stem, suffix = _SUFFIXES.fullmatch(base).groups("")  # type: ignore[union-attr]
         stem = re.sub(r"^(\d+)\.0$", r"\1", stem) if stem == base else stem  # as pandas writes an id

@@ -5,124 +5,181 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastvqa.data.answers import score_answer
+from fastvqa.data.answers import identity
+from fastvqa.data.identity import normal_words
 from fastvqa.data.question import Question
 from fastvqa.ingest.cells import as_id, as_list, as_text, id_key
+from fastvqa.ingest.choices import choice_named
 from fastvqa.ingest.documents import open_document
+from fastvqa.ingest.layouts import columns_of
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.question_files import QuestionFile, read_file
-from fastvqa.ingest.reading import BadRowError, Fields, column_advice, counted, shown, skip_or_refuse
-from fastvqa.ingest.roles import PREDICTION_NAMES, QUESTION_NAMES, Columns, Roles, value_of
-from fastvqa.ingest.splits import divide, join, under_one_rule, usable
+from fastvqa.ingest.question_files import QuestionFile, describe_roles, read_file
+from fastvqa.ingest.reading import BadRowError, Fields, Records, column_advice, listed, shown, skip_or_refuse
+from fastvqa.ingest.roles import PLAIN_PREDICTIONS, PREDICTION_NAMES, QUESTION_NAMES, Columns, Roles, value_of
+from fastvqa.ingest.splits import divide, join, under_one_rule, usable, with_choice_texts
 from fastvqa.utils.errors import InputError
 
 _LONGEST_PREDICTION = 100_000  # a language model may go on and on, and is then simply wrong
 _WHOLE = re.compile(r"(-?\d+)\.0+")
+_ID_LIKE = re.compile(r"(id|idx|key|\bno\.?|_no|num|number|#)$", re.I)
+_REFERENCES_AGREE = 0.9  # a column that agrees with the annotations this often may be a copy of them
+# Layouts whose first column is known to be the model's: LLaVA's, and those that `predict` writes.
+_KNOWN = (("text", "prompt", "answer_id"), ("answer", "familiar", "note"), ("answer", "references", "correct"))
 
 
-class MatchedPredictions(NamedTuple):
-    questions: list[Question]  # those that have a prediction, in the annotations' order
-    answers: list[str]
-    confidences: list[float] | None
-    notes: list[str]  # what the user should be told
+class PredictionFile(NamedTuple):
+    questions: list[Question]  # all those of the annotations
+    notation: str  # by which their answers named a choice
+    answers: dict[int | str, tuple[str, float | None]]  # by id, each with its confidence
+    abstained: set[int | str]
+    notes: list[str]
 
 
-def read_predictions(path: Path, annotations: Path, options: ReadOptions | None = None) -> MatchedPredictions:
-    options = options or ReadOptions()
+class _Reply(NamedTuple):
+    place: str
+    record: Fields
+    question: Question
+
+
+def read_prediction_file(path: Path, annotations: Path, options: ReadOptions) -> PredictionFile:
     file = read_file(annotations, True, options)
-    questions, notes = _annotated(file, options)
-    by_id, own_notes, columns = _read_answers(path, questions, options)
-    Roles(PREDICTION_NAMES | QUESTION_NAMES, options.chosen_columns).check_chosen(columns + file.columns)
-    kept = [question for question in questions if id_key(question.id) in by_id]
-    answers, confidences = (list(column) for column in zip(*(by_id[id_key(q.id)] for q in kept), strict=True))
-    if None in confidences and any(value is not None for value in confidences):
-        raise InputError(f"{path}: id {kept[confidences.index(None)].id} has no confidence, though others have one")
-    notes += own_notes
-    if len(kept) < len(questions):
-        notes.append(
-            f"{path.name} answers {len(kept):,} of the {len(questions):,} annotated questions; only those are scored"
-        )
-    if not kept[0].official and not options.matching:
-        gained = sum(
-            score_answer(answer, q._replace(official=True))[0] > score_answer(answer, q)[0]
-            for q, answer in zip(kept, answers, strict=True)
-        )
-        if gained:
-            notes.append(
-                f"{counted(gained, 'prediction')} would score higher under --matching vqa, "
-                "which also ignores punctuation, articles and the spelling of numbers"
-            )
-    return MatchedPredictions(kept, answers, None if None in confidences else confidences, notes)
+    questions, notation, notes = _annotated(file, options)
+    # `--column id=` numbers the annotations' rows, and the predictions must still say which is theirs.
+    chosen = {role: names for role, names in options.chosen_columns.items() if (role, names) != ("id", [""])}
+    roles = Roles(PREDICTION_NAMES, chosen)
+    document = open_document(path, options, roles)
+    records = [(place, _with_dotted(record)) for table in document.tables for place, record in table.records]
+    names = columns_of(records)
+    columns = roles.columns(names)
+    if "prediction" not in columns:
+        raise InputError(f"{path} has no predictions" + (f": {column_advice(names, 'prediction')}" if names else ""))
+    Roles(PREDICTION_NAMES | QUESTION_NAMES, chosen).check_chosen(names + file.columns)
+    id_like = [name for name in file.unused if _ID_LIKE.search(name)]
+    if id_like and "id" in columns and "question" not in columns and "id" not in (*file.roles, *options.chosen_columns):
+        raise InputError(f"{file.path}: give --column id={id_like[0]}, or --column id= to number its rows from 0")
+    replies, bad_rows = _paired(records, columns, questions, document.typed, names)
+    used = {role: own[:1] for role, own in columns.items()}
+    unused = [name for name in names if name and [name] not in used.values()]
+    if replies and "prediction" not in chosen and (rivals := _rivals(replies, columns, names, unused, notation)):
+        readings = f"the predictions could be in {columns['prediction'][0]} or in {listed(rivals)}"
+        raise InputError(f"{path}: {readings}; {column_advice(names, 'prediction')}")
+    answers, abstained, unreadable = _answers(replies, columns, document.typed)
+    skipped = skip_or_refuse([f"{path}, {bad}" for bad in bad_rows + unreadable], options.skip_bad_rows, bool(answers))
+    notes += [f"columns of {path.name}: {describe_roles(used, unused)}", *document.notes, *skipped]
+    return PredictionFile(questions, notation, answers, abstained, notes)
 
 
-def _annotated(file: QuestionFile, options: ReadOptions) -> tuple[list[Question], list[str]]:
-    """The questions of those of its splits that have answers, and the account of them."""
+def _annotated(file: QuestionFile, options: ReadOptions) -> tuple[list[Question], str, list[str]]:
+    """The questions of those of its splits that have answers, how those name a choice, and the account of them."""
     rows, unjoined = join([file])
-    splits = divide(rows, "train")[0].values()
-    rows = [row for split in splits if any(row.question.answers for row in split) for row in split]
+    rows, unchosen, notation = with_choice_texts(rows, options)
+    splits, undivided = divide(rows, "train")
+    rows = [row for split in splits.values() if any(row.question.answers for row in split) for row in split]
     rows, unusable = usable(sorted(rows, key=lambda row: row.position), file.columns, need_text=False)
-    skipped = skip_or_refuse(file.bad_rows + unjoined + unusable, options.skip_bad_rows, bool(rows))
+    bad_rows = file.bad_rows + unjoined + unchosen + undivided + unusable
+    skipped = skip_or_refuse(bad_rows, options.skip_bad_rows, bool(rows))
     if not rows:
         advice = f"give the file of annotations, not that of questions, or {column_advice(file.columns, 'answer')}"
         raise InputError(f"{file.path} has no answers; {advice}")
-    questions, rule = under_one_rule({"": rows}, options.matching)
-    return questions[""], [f"columns of {file.path.name}: {file.describe()}", *file.notes, *skipped, *rule]
+    questions, rule = under_one_rule({"": rows}, options)
+    rule += [f"choices: the answers name them as {notation}"] if notation else []
+    return questions[""], notation, [f"columns of {file.path.name}: {file.describe()}", *file.notes, *skipped, *rule]
 
 
-def _read_answers(
-    path: Path, questions: list[Question], options: ReadOptions
-) -> tuple[dict[int | str, tuple[str, Any]], list[str], list[str]]:
-    """Each id's answer and confidence, the account of the file, and its columns."""
-    by_id = {id_key(question.id): question for question in questions}
-    by_image = {question.image: question.id for question in questions}  # VizWiz names its questions by their images
-    roles = Roles(PREDICTION_NAMES, options.chosen_columns)
-    document = open_document(path, options, roles)
-    answers: dict[int | str, tuple[str, Any]] = {}
-    seen: Fields = {}
-    bad_rows, notes, abstentions = [], [], 0
-    for place, record in document.records:
-        if isinstance(record, str):
-            notes.append(record)
-            continue
+def _with_dotted(record: Fields | BadRowError) -> Fields | BadRowError:
+    """An object inside a record gives columns such as doc.question_id."""
+    if not isinstance(record, dict):
+        return record
+    inner = {name: value for name, value in record.items() if value and isinstance(value, dict)}
+    dotted = {f"{outer}.{name}": value for outer, fields in inner.items() for name, value in fields.items()}
+    return {name: value for name, value in record.items() if name not in inner} | dotted
+
+
+def _paired(
+    records: Records, columns: Columns, questions: list[Question], typed: bool, names: list[str]
+) -> tuple[list[_Reply], list[str]]:
+    """Each record with its question, by id or, as in VizWiz, by picture; and the records that have none."""
+    by_picture = "id" not in columns and "image" in columns and len({q.image for q in questions}) == len(questions)
+    role = "image" if by_picture else "id"
+    by_key = {q.image if by_picture else id_key(q.id): q for q in questions}
+    replies: dict[int | str, _Reply] = {}
+    bad_rows = []
+    for place, record in records:
         try:
             if isinstance(record, BadRowError):
                 raise record
-            columns = roles.columns(record)
-            seen |= record
-            if not answers:
-                used = ", ".join(f"{role} = {names[0]}" for role, names in columns.items())
-            identifier = as_id(value_of("id", record, columns))
-            if identifier == "" and "image" in columns and len(by_image) == len(questions):
-                image = as_text(value_of("image", record, columns), "the image")
-                if image not in by_image:
-                    raise BadRowError(f"the image {image} is not in the annotations")
-                identifier = by_image[image]
-            if identifier == "":
-                raise BadRowError(f"there is no question_id; {column_advice(seen, 'id')}")
-            if (key := id_key(identifier)) not in by_id and not document.typed:
-                key = _without_apostrophe(str(identifier))
-            if key not in by_id:
-                raise BadRowError(f"the id {identifier} is not in the annotations")
-            if key in answers:
-                raise BadRowError(f"the id {identifier} is answered twice")
-            place += f" (id {identifier})"
-            if as_text(value_of("abstained", record, columns), "abstained").lower() in ("true", "1"):
-                abstentions += 1
-            elif (answer := value_of("prediction", record, columns)) is None:
-                raise BadRowError(f"there is no answer; {column_advice(seen, 'prediction')}")
-            else:
-                answers[key] = _answer(answer, by_id[key], document.typed), _confidence(record, columns)
+            if (key := as_id(value_of(role, record, columns))) == "":
+                raise BadRowError(f"there is no question_id; {column_advice(names, 'id')}")
+            keys = (str(key), id_key(key), key if typed else _without_apostrophe(str(key)))
+            if (question := next((by_key[own] for own in keys if own in by_key), None)) is None:
+                raise BadRowError(f"the {role} {key} is not in the annotations")
+            if question.id in replies:
+                raise BadRowError(f"the id {question.id} is answered twice")
+            asked = as_text(value_of("question", record, columns), "the question", _LONGEST_PREDICTION)
+            # A prompt may add its instructions to the question.
+            if asked and question.text and f" {normal_words(question.text)} " not in f" {normal_words(asked)} ":
+                raise BadRowError(
+                    f"the {role} {key} asks {shown(asked)} here, and {shown(question.text)} in the annotations; "
+                    "name the ids with --column id=NAME, or ignore the wording with --column question="
+                )
+            replies[question.id] = _Reply(f"{place} (id {question.id})", record, question)
         except BadRowError as error:
-            bad_rows.append(f"{path}, {place}: {error}")
-    notes += skip_or_refuse(bad_rows, options.skip_bad_rows, bool(answers))
-    if not answers:
-        raise InputError(f"{path} has no predictions" + (": it abstains on every question" if abstentions else ""))
-    if abstentions:
-        notes.append(f"{path.name} abstains on {counted(abstentions, 'question')}")
-    return answers, [f"columns of {path.name}: {used}", *notes], list(seen)
+            bad_rows.append(f"{place}: {error}")
+    return list(replies.values()), bad_rows
+
+
+def _agreement(replies: list[_Reply], name: str, notation: str) -> float:
+    """The share of a column's cells that hold a reference of their question."""
+
+    def agrees(value: Any, question: Question) -> bool:
+        items = as_list(value, in_text=True) or [value]
+        texts = [_without_zeros(str(item).strip()) for item in (value, *items) if isinstance(item, str | int | float)]
+        texts += [choice_named(text, question.choices, notation) for text in texts if question.choices]
+        references = {identity(_without_zeros(answer), question.official) for answer in question.answers}
+        return any(text and identity(text, question.official) in references for text in texts)
+
+    cells = [agrees(record[name], question) for _, record, question in replies if name in record]
+    return sum(cells) / max(1, len(cells))
+
+
+def _rivals(replies: list[_Reply], columns: Columns, names: list[str], unused: list[str], notation: str) -> list[str]:
+    """The columns that could as well hold the predictions. A log has the references beside them, under any name."""
+    name, plain = columns["prediction"][0], Roles({"plain": PLAIN_PREDICTIONS}, {}).columns(names).get("plain", [])
+    if name in plain:
+        return [other for other in plain if any(r.record.get(other) != r.record.get(name) for r in replies)]
+    if any(name == layout[0] and set(layout) <= set(names) for layout in _KNOWN):
+        return []
+    rivals = [other for other in unused if _agreement(replies, other, notation) < 1]
+    if not rivals or _agreement(replies, name, notation) >= _REFERENCES_AGREE:
+        return rivals
+    if name.lower() != "answer" or rivals != unused:
+        return []
+    # It has the references' own name, and no other column holds them. Replies are texts that vary.
+    described = [own[0] for own in Roles(QUESTION_NAMES, {}).columns(rivals).values()]
+    texts = {r: {str(v) for _, record, _ in replies if isinstance(v := record.get(r), str | list)} for r in rivals}
+    return [r for r in rivals if r not in described and sum(math.isnan(_number(t[:100])) for t in texts[r]) > 1]
+
+
+def _answers(replies: list[_Reply], columns: Columns, typed: bool) -> tuple[dict[Any, Any], set[Any], list[str]]:
+    """The answer and the confidence by id, the ids of abstentions, and the bad rows."""
+    answers, abstained, bad_rows = {}, set(), []
+    name, *others = columns["prediction"]
+    for place, record, question in replies:
+        try:
+            if as_text(value_of("abstained", record, columns), "abstained").lower() in ("true", "1", "yes"):
+                abstained.add(question.id)
+            elif name not in record and (other := next((o for o in others if record.get(o) and o != "answer"), None)):
+                raise BadRowError(f"it has {other}, and the predictions are in {name}; use one column for them")
+            elif answer := _answer(record.get(name), question, typed):
+                answers[question.id] = answer, _confidence(record, columns)
+        except BadRowError as error:
+            bad_rows.append(f"{place}: {error}")
+    return answers, abstained, bad_rows
 
 
 def _answer(value: Any, question: Question, typed: bool) -> str:
+    while isinstance(value, list) and len(value) < 2:  # a harness lists its one reply
+        value = value[0] if value else None
     answer = as_text(value, "the answer", _LONGEST_PREDICTION)
     if not typed:
         answer = _without_apostrophe(answer)
@@ -161,7 +218,7 @@ def _confidence(record: Fields, columns: Columns) -> float | None:
     if "logprob" not in columns:
         return None
     value = value_of("logprob", record, columns)
-    terms = [_number(term) for term in as_list(value) or [value]]
+    terms = [_number(term) for term in as_list(value, in_text=True) or [value]]
     if not all(term <= 1e-6 for term in terms):  # rounding can leave one just above 0
         raise BadRowError(f"a log-probability must be a number of at most 0, or a list of them, got {shown(value)}")
     return min(1.0, math.exp(sum(terms)))

@@ -1,7 +1,7 @@
 """What every stage of reading shares: records, bad rows, limits, and the wording of messages."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fastvqa.utils.errors import InputError
@@ -24,15 +24,19 @@ class NoQuestionsError(InputError):
 
 
 Fields = dict[str, Any]  # one flat record, by the names of its columns
-# Each with its place in the file. Text in place of a record is a note for the user, on something that was passed over.
-Records = Iterable[tuple[str, Fields | BadRowError | str]]
+Records = Iterable[tuple[str, Fields | BadRowError]]  # each with its place in the file
+
+
+class RecordTable(NamedTuple):
+    columns: list[str]  # of all its records, so that each role is given once
+    records: Records
 
 
 class Document(NamedTuple):
-    records: Records
-    typed: bool  # whether 7 and "7" differ in it
+    tables: list[RecordTable]  # one, but for a workbook's sheets, or a list of questions beside one of answers
+    typed: bool  # whether the format has numbers and lists of its own
     headerless: bool = False  # whether --header named its columns
-    picture_names: Mapping[str, str] = {}  # by id, from a table of pictures; whole once the records have been read
+    notes: Sequence[str] = ()  # on what was passed over; whole once the records have been read
 
 
 def skip_or_refuse(bad_rows: Sequence[str], skip: bool, any_left: bool) -> list[str]:

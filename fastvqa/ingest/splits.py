@@ -1,6 +1,5 @@
 """From the questions of some files to whole splits: joined to their answers, divided, checked, and given one rule."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -8,10 +7,11 @@ from pathlib import Path
 from fastvqa.data.answers import CROWD
 from fastvqa.data.question import Question
 from fastvqa.ingest.cells import id_key
+from fastvqa.ingest.choices import choice_named, notation_of
 from fastvqa.ingest.discovery import SplitFiles, discover
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.question_files import QuestionFile, QuestionRow, read_file
-from fastvqa.ingest.reading import column_advice, listed, skip_or_refuse
+from fastvqa.ingest.reading import column_advice, listed, shown, skip_or_refuse
 from fastvqa.ingest.roles import QUESTION_NAMES, Roles
 from fastvqa.ingest.split_names import check_split_name, in_split_order
 from fastvqa.utils.errors import InputError
@@ -32,13 +32,13 @@ def read_splits(
     files = [file for group in found.values() for file in group]
     columns = _columns_of(files)
     Roles(QUESTION_NAMES, options.chosen_columns).check_chosen(columns)
-    splits, unplaced = _split_rows(found, given, columns)
+    splits, unplaced, notations = _split_rows(found, given, columns, options)
     bad_rows = [bad for file in files for bad in file.bad_rows] + unplaced
     skipped = skip_or_refuse(bad_rows, options.skip_bad_rows, bool(splits) and all(splits.values()))
     _check_splits(splits, files)
-    questions, rule = under_one_rule(splits, options.matching)
+    questions, rule = under_one_rule(splits, options)
     notes = [note for file in files for note in file.notes]
-    return questions, _describe(splits, found) + notes + unused + skipped + rule, columns
+    return questions, _describe(splits, found) + notes + unused + notations + skipped + rule, columns
 
 
 def read_questions(paths: Sequence[Path], options: ReadOptions | None = None) -> list[Question]:
@@ -47,7 +47,10 @@ def read_questions(paths: Sequence[Path], options: ReadOptions | None = None) ->
     return [question for questions in splits.values() for question in questions]
 
 
-def _split_rows(found: SplitFiles, given: Collection[str], columns: list[str]) -> tuple[SplitRows, list[str]]:
+def _split_rows(
+    found: SplitFiles, given: Collection[str], columns: list[str], options: ReadOptions
+) -> tuple[SplitRows, list[str], list[str]]:
+    """The rows of each split, the bad ones, and notes."""
     for file in found.get("train", ()):
         if len(file.unknown_splits) > 1:
             raise InputError(
@@ -55,11 +58,13 @@ def _split_rows(found: SplitFiles, given: Collection[str], columns: list[str]) -
                 "train, val and test, or train on all rows with --column split="
             )
     splits: SplitRows = {}
-    bad_rows = []
+    bad_rows, notes = [], []
     for owner, files in found.items():
         rows, unjoined = join(files)
+        rows, unchosen, notation = with_choice_texts(rows, options)
+        notes += [f"choices of {files[0].path.name}: the answers name them as {notation}"] if notation else []
         parts, undivided = divide(rows, owner)
-        bad_rows += unjoined + undivided
+        bad_rows += unjoined + unchosen + undivided
         if owner and _is_whole(owner, rows, owner in given):
             parts = {owner: rows}
         for name, part in parts.items():
@@ -73,11 +78,14 @@ def _split_rows(found: SplitFiles, given: Collection[str], columns: list[str]) -
                 bad_rows += unusable
     if "eval" in splits and "eval" not in given and "test" in splits and "val" not in splits:
         splits["val"] = splits.pop("eval")  # without a test beside it, it may be the test, and is only scored
-    return in_split_order(splits), bad_rows
+    return in_split_order(splits), bad_rows, notes
 
 
 def join(files: Sequence[QuestionFile]) -> Sifted:
     """Shards follow each other. Questions without answers take them, by id, from the records that have them."""
+    pictures = {key: name for file in files for key, name in file.picture_names.items()}
+    if not (files := [file for file in files if file.roles]):
+        raise InputError("there is a table of pictures, and no column of questions; give --column question=NAME")
     asking = [file for file in files if file.has_text and not file.has_answers]
     answering = [file for file in files if file.has_answers or not file.has_text]
     if asking and any(file.has_answers for file in files):
@@ -90,11 +98,9 @@ def join(files: Sequence[QuestionFile]) -> Sifted:
     elif _is_two_lists(rows := _numbered(files)) and _has_ids(files):
         rows, bad_rows = _answered([r for r in rows if r.question.text], [r for r in rows if not r.question.text])
     elif len({file.has_text for file in files if file.rows}) > 1:
-        names = listed(file.path for file in files)
-        raise InputError(f"of {names}, one must hold the questions and the other their answers")
+        raise InputError(f"of {listed(f.path for f in files)}, one must hold the questions and the other their answers")
     else:
         rows, bad_rows = _with_ids(rows)
-    pictures = {key: name for file in files for key, name in file.picture_names.items()}
     rows, unlisted = _with_file_names(rows, pictures) if pictures else (rows, [])
     return rows, bad_rows + unlisted
 
@@ -160,9 +166,10 @@ def _answered(asked: list[QuestionRow], answered: list[QuestionRow]) -> Sifted:
                 answer_type=answer.answer_type or question.answer_type,
                 consensus=answer.consensus,
                 group=question.group or answer.group,
+                choices=question.choices or answer.choices,
             )
             source = row if answer.answers else other  # where a fault would lie
-            rows.append(source._replace(question=question, form=other.form, split=row.split or other.split))
+            rows.append(source._replace(question=question, annotators=other.annotators, split=row.split or other.split))
     bad_rows += [f"{r.path}, {r.place}: the id {r.question.id} is not in {asked[0].path}" for r in answers.values()]
     return rows, bad_rows
 
@@ -172,6 +179,26 @@ def _with_file_names(rows: Sequence[QuestionRow], pictures: dict[str, str]) -> S
     unlisted = [row for row in rows if row.question.image not in names]
     bad_rows = [f"{row.where}: the image id {row.question.image!r} is not in the table of images" for row in unlisted]
     return [row.with_question(image=names[row.question.image]) for row in rows if row.question.image in names], bad_rows
+
+
+def with_choice_texts(rows: list[QuestionRow], options: ReadOptions) -> tuple[list[QuestionRow], list[str], str]:
+    """The rows with each answer as its choice's text, the bad ones, and the notation, if any answer names a choice."""
+    answers = [(answer, q.choices) for q, *_ in rows if q.choices for answer in q.answers]
+    if not answers:
+        return rows, [], ""
+    notation = options.choice_answers or notation_of(answers, rows[0].path, "--choice-answers")
+    kept, bad_rows = [], []
+    for row in rows:
+        question = row.question
+        texts = tuple(choice_named(answer, question.choices, notation) for answer in question.answers)
+        if not question.choices:
+            kept.append(row)
+        elif all(texts):
+            kept.append(row.with_question(answers=texts, consensus=None))
+        else:
+            answer = shown(question.answers[texts.index("")])
+            bad_rows.append(f"{row.where}: {answer} names no choice as {notation} (--column choices= ignores them)")
+    return kept, bad_rows, notation
 
 
 def _is_whole(owner: str, rows: Sequence[QuestionRow], is_given: bool) -> bool:
@@ -232,33 +259,46 @@ def _describe(splits: SplitRows, found: SplitFiles) -> list[str]:
     return lines + [f"columns of {listed(names, 4)}: {columns}" for columns, names in by_columns.items()]
 
 
-def under_one_rule(splits: SplitRows, matching: str | None) -> tuple[Splits, list[str]]:
+def under_one_rule(splits: SplitRows, options: ReadOptions) -> tuple[Splits, list[str]]:
     """Chooses how answers are matched, and whether several references are votes or alternatives, and says so."""
     answered = [row for rows in splits.values() for row in rows if row.question.answers]
-    several = [row for row in answered if len(row.question.answers) >= CROWD]
-    counts = Counter(len(row.question.answers) for row in answered)
-    annotators = any(row.form == "annotators" for row in answered)
-    # Votes repeat themselves, or come in a fixed number. A list of right answers does neither.
-    repeating = sum(len(set(row.question.answers)) < len(row.question.answers) for row in several)
-    is_fixed = len(counts) == 1 and all(row.form == "plain" for row in several)
-    votes = annotators or 2 * repeating > len(several) or is_fixed
-    if matching:
-        official, reason = matching == "vqa", "as --matching says"
-    elif annotators:
-        official, reason = True, "since the answers are annotators' records"
+    crowds = [row for row in answered if len(row.question.answers) >= CROWD]
+    references = options.references or _references(crowds)
+    if options.matching:
+        matching, reason = options.matching, "as --matching says"
+    elif any(row.annotators for row in answered):
+        matching, reason = "vqa", "since the answers are annotators' records"
+    elif references == "votes" and 2 * sum(len(r.question.answers) == _VQA_REFERENCES for r in crowds) > len(answered):
+        matching, reason = "vqa", "since questions have ten answers"
     else:
-        official = votes and 2 * counts[_VQA_REFERENCES] > len(answered)
-        reason = "since questions have ten answers" if official else "the default for your own answers"
+        matching, reason = "exact", "the default for your own answers"
+    official = matching != "exact"
     ignored = "case, spacing, punctuation, articles and the spelling of numbers" if official else "case and spacing"
-    note = f"matching: {'vqa' if official else 'exact'}, {reason}; it ignores {ignored}."
-    if several and votes:
-        note += " Several answers are votes, and three make an answer right."
-    elif any(count > 1 for count in counts):
-        note += " Each of a question's answers is right in full."
+    notes = [f"matching: {matching}, {reason}; it ignores {ignored}."] if answered else []
+    if any(len(row.question.answers) > 1 for row in answered):
+        meaning = "three make an answer right" if references == "votes" else "each is right in full"
+        notes.append(f"references: {references}, so {meaning}; --references chooses.")
 
     def ruled(question: Question) -> Question:
-        alternatives = not votes and len(question.answers) >= CROWD
-        is_plain = not question.answers or not (official or alternatives)
-        return question if is_plain else question._replace(official=official, alternatives=alternatives)
+        alternatives = references == "alternatives" and len(question.answers) >= CROWD
+        if "" in question.choices:
+            question = question._replace(choices=tuple(filter(None, question.choices)))
+        if not question.answers or not (official or alternatives):
+            return question
+        return question._replace(official=official, alternatives=alternatives, textvqa=matching == "textvqa")
 
-    return {name: [ruled(row.question) for row in rows] for name, rows in splits.items()}, [note] if answered else []
+    return {name: [ruled(row.question) for row in rows] for name, rows in splits.items()}, notes
+
+
+def _references(crowds: Sequence[QuestionRow]) -> str:
+    """Between the two readings lies a band of refusal, so that no one row can turn one into the other."""
+    answers = [(row.annotators, row.question.answers) for row in crowds]
+    votes = sum(marked or len(own) == _VQA_REFERENCES or len(own) - len(set(own)) > 1 for marked, own in answers)
+    if 4 * votes <= len(crowds):
+        return "alternatives"
+    if 4 * votes >= 3 * len(crowds):
+        return "votes"
+    raise InputError(
+        f"{crowds[0].path}: of {len(crowds):,} questions with several answers, {votes:,} look like annotators' votes "
+        "and the others like lists of right answers; say which with --references votes or --references alternatives"
+    )

@@ -1,5 +1,6 @@
 """Builds a data folder. It appears whole or not at all, and feature extraction goes on where it was stopped."""
 
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from os import PathLike
@@ -55,7 +56,7 @@ def prepare(
         raise InputError("give one of --images, --features and --no-images")
     if ((encoder or grid is not None) and not encodes) or (features_name and not feature_paths):
         raise InputError("--encoder and --grid go with --images, and --features-name with --features")
-    with _draft(Path(out)) as draft, ExitStack() as stack:
+    with _rare_collections(), _draft(Path(out)) as draft, ExitStack() as stack:
         pictures = draft / PICTURES if encodes else None
         splits, notes, columns = read_splits(None if source is None else Path(source), named, options, pictures)
         embedded = {q.image: draft / PICTURES / q.image for rows in splits.values() for q in rows if q.named_image}
@@ -147,6 +148,17 @@ def _with_val(splits: Splits, name: str) -> Splits:
 
 def _holds_features(draft: Path) -> bool:
     return (draft / INDEX).exists() and (draft / INDEX).stat().st_size > 0
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Python's garbage collector would go through millions of rows again and again, and find nothing."""
+    usual = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 @contextmanager

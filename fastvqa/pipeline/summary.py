@@ -1,5 +1,6 @@
 """What `prepare` tells the user about the folder that it made."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -62,7 +63,7 @@ def summarise(
         classes = {identity(answer, official) for answer in answers}
         types = counted(len({q.type for q in train}), "question type")
         notes.append(f"Vocabulary under the {settings.preset} preset: {counted(len(classes), 'answer')}, {types}.")
-        notes += _lists_among(answers)
+        notes += _lists_among(answers) + _choices_outside(splits, classes, official)
         cut = count_cut((q for questions in splits.values() for q in questions), settings.max_words)
         notes.append(
             f"Questions cut short at that preset's {settings.max_words} words: {cut:,}."
@@ -81,13 +82,22 @@ def summarise(
     for name, questions in splits.items():
         answered, answerable = bool(questions[0].answers), None
         if classes and answered:
-            answerable = sum(any(identity(a, official) in classes for a in q.answers) for q in questions) / len(
-                questions
-            )
+            references = Counter(q.answers for q in questions).items()
+            known = sum(count for own, count in references if any(identity(a, official) in classes for a in own))
+            answerable = known / len(questions)
         names = {q.image for q in questions} - {""}
         images = len(names if store else set(one_spelling(names).values()))
         rows[name] = SplitSummary(len(questions), images, answered, answerable, shared.get(name))
     return Summary(path, rows, _samples(splits), read, notes)
+
+
+def _choices_outside(splits: Splits, classes: set[str], official: bool) -> list[str]:
+    notes = []
+    for name, questions in splits.items():
+        if choices := [choice for q in questions for choice in q.choices]:
+            outside = sum(identity(choice, official) not in classes for choice in choices)
+            notes.append(f"{name}: {outside:,} of its {len(choices):,} choices lie outside the vocabulary.")
+    return notes
 
 
 def _lists_among(answers: list[str]) -> list[str]:

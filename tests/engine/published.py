@@ -114,6 +114,7 @@ def a_okvqa(root):
     for split in FIRST:
         records = [
             {"split": split, "image_id": n, "question_id": f"q{n}", "question": text, "choices": list(COLOURS)}
+            | {"difficult_direct_answer": False}
             | ({"direct_answers": [answer] * 10, "correct_choice_idx": 0} if split != "test" else {})
             for n, text, answer in rows(split)
         ]

@@ -302,7 +302,7 @@ def test_lines_without_a_header(load):
 
 
 def test_a_windows_code_page(load):
-    files = {"train.csv": (HEAD + "a,Où?,côté\n").encode("cp1252"), "test.csv": HEAD + "a,Où?,côté\n"}
+    files = {"train.csv": (HEAD + "a,Où?,côté\n").encode("cp1252"), "test.csv": f"\ufeff{HEAD}a,Où?,côté\n"}
     with pytest.raises(InputError, match=r"line 2: .*--encoding"):
         load(files)
     assert texts(load(files, "--encoding", "cp1252")) == {"train": ["Où?"], "test": ["Où?"]}
@@ -347,6 +347,10 @@ def test_test_rows_without_answers_are_only_predicted(load):
 @pytest.mark.parametrize("answers", [['"', "b", '"', "d"], ["a", '"', "c", "d"], ['"', '"', "c", '"']])
 def test_a_lone_quote_swallows_no_rows(load, separator, answers):
     table = f"question{separator}answer\n" + "".join(f"Why?{separator}{answer}\n" for answer in answers)
+    if separator == ",":  # a comma is often inside a quoted cell, so such a file has two readings
+        with pytest.raises(InputError, match="a quote is misplaced"):
+            load(table)
+        table = table.replace('"', '""""')
     assert [q.answers[0] for q in load(table)["train"]] == answers
 
 

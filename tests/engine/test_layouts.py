@@ -97,7 +97,7 @@ BROKEN = {
     "not a whole .xlsx workbook": b"PK\x03\x04",
     "old .xls workbook": b"\xd0\xcf\x11\xe0",
     "is cut off or damaged: Parquet": b"PAR1" + bytes(20),
-    "first record has frage, antwort.*--column question=NAME": '{"info": 1, "rows": [{"frage": "a", "antwort": "b"}]}',
+    "it has frage, antwort.*--column question=NAME": '{"info": 1, "rows": [{"frage": "a", "antwort": "b"}]}',
     "2 questions stand beside 1 answers": '{"question": ["a", "b"], "answer": ["c"]}',
     "scores other than 1": '[{"sent": "a", "label": {"b": 0.3}}]',
     "one image, and this has 2": '[{"question": "a", "images": ["b", "c"]}]',

@@ -5,7 +5,7 @@ import pytest
 
 from fastvqa import evaluate
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.prediction_files import read_predictions
+from fastvqa.pipeline.scoring import read_predictions
 from fastvqa.utils.errors import InputError
 
 from . import tiny
@@ -41,9 +41,9 @@ def test_predictions_must_match_the_annotations(read, rows, message):
 
 
 def test_predictions_for_a_part_are_scored_with_a_notice(read):
-    questions, answers, _, notes = read("question_id,answer\n3,x\n1,y\n")
+    questions, answers, _, notes, _ = read("question_id,answer\n3,x\n1,y\n", partial=True)
     assert ([q.id for q in questions], answers) == ([1, 3], ["y", "x"])
-    assert any("answers 2 of the 4 annotated questions" in note for note in notes)
+    assert any("no answer to 2 of the 4 questions, which are left out" in note for note in notes)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,8 @@ def test_the_formats_of_gqa_llava_and_others(read, predictions):
 
 def test_log_probabilities_become_confidences(read):
     records = [{"id": 0, "answer": "2", "logprob": -0.5}, {"id": 1, "answer": "no", "logprob": [-0.25, -1]}]
-    assert read(records).confidences == [math.exp(-0.5), math.exp(-1.25)]
-    assert read("id,answer,s\n0,2,-2\n", column="logprob=s").confidences == [math.exp(-2)]
+    assert read(records).confidences == [math.exp(-0.5), math.exp(-1.25), 0, 0]
+    assert read("id,answer,s\n0,2,-2\n", column="logprob=s", partial=True).confidences == [math.exp(-2)]
     with pytest.raises(InputError, match="at most 0"):
         read("id,answer,logprob\n0,2,0.4\n")
     with pytest.raises(InputError, match="no file has that column"):

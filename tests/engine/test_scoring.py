@@ -8,7 +8,7 @@ from fastvqa import api, metrics
 from fastvqa.data import answers
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.ingest.prediction_files import read_predictions
+from fastvqa.pipeline.scoring import read_predictions
 from tests.support import shared, shared_golden
 
 
@@ -103,3 +103,8 @@ def test_overconfidence_and_the_mixture():
     wrong = metrics.Outcomes.of(questions, ["b"] * 90, [0.6] * 90)
     mixed = metrics.summarise(metrics.mixture(right, wrong))
     assert (mixed["questions"], mixed["accuracy"], mixed["oc"]) == pytest.approx((100, 0.9, 0.6))
+
+
+@given(st.text(st.characters(max_codepoint=127)) | st.text("as' $_1"))
+def test_ascii_has_the_words_that_any_script_has(text):
+    assert words_of(text) == words_of(f"{text} é")[:-1]

@@ -1,0 +1,62 @@
+"""Multiple choice: a question's choices, and the one that an index, a letter or a text names."""
+
+import re
+from collections.abc import Sequence
+from string import ascii_uppercase
+from typing import Any
+
+from fastvqa.data.answers import fold
+from fastvqa.data.question import MAX_ANSWERS
+from fastvqa.ingest.cells import as_list, as_text, id_key
+from fastvqa.ingest.reading import BadRowError, shown
+from fastvqa.utils.errors import InputError
+
+NOTATIONS = ("text", "letter", "from-0", "from-1")
+_LETTER = re.compile(r"\(?([A-Za-z])(?:[.:)]+\s*(.*))?", re.S)  # B, (B), b. or B: crow
+
+
+def as_choices(cells: list[Any], separator: str | None) -> tuple[str, ...]:
+    """From one cell with a list, or a cell for each. An empty one keeps its place, since letters count it."""
+    items: list[Any] | None = cells
+    if len(cells) == 1 and isinstance(cells[0], dict):
+        is_lettered = "".join(sorted(map(str, cells[0]))).upper() == ascii_uppercase[: len(cells[0])]
+        items = [cells[0][letter] for letter in sorted(cells[0])] if is_lettered else None
+    elif len(cells) == 1 and (items := as_list(cells[0], in_text=True)) is None:
+        text = as_text(cells[0], "the choices")
+        items = text.split(separator) if separator else None if text else []
+    if items is None or len(items) > MAX_ANSWERS:
+        advice = "--answer-separator divides them, and --column choices= ignores them"
+        raise BadRowError(f"choices must be a list of up to {MAX_ANSWERS}, got {shown(cells[0])}; {advice}")
+    choices = [as_text(item, "a choice (--column choices= ignores them)") for item in items]
+    labels = [(letter, _LETTER.fullmatch(text)) for letter, text in zip(ascii_uppercase, choices, strict=False) if text]
+    if len(labels) > 1 and all(match and match[1].upper() == letter and match[2] for letter, match in labels):
+        choices = [match[2] if (match := _LETTER.fullmatch(text)) else text for text in choices]  # A: heron, B: crow
+    return tuple(choices) if any(choices) else ()
+
+
+def choice_named(answer: str, choices: Sequence[str], notation: str) -> str:
+    """Empty if it names none."""
+    if notation == "text":
+        return answer if answer in choices else next((c for c in choices if fold(c) == fold(answer)), "")
+    if notation == "letter":
+        match = _LETTER.fullmatch(answer)
+        choice = "".join(choices[ascii_uppercase.index(match[1].upper()) :][:1]) if match else ""
+        return choice if not (match and match[2]) or fold(match[2]).rstrip(".") == fold(choice).rstrip(".") else ""
+    number = id_key(answer)
+    at = number - (notation == "from-1") if isinstance(number, int) else -1
+    return choices[at] if 0 <= at < len(choices) else ""
+
+
+def notation_of(answers: Sequence[tuple[str, Sequence[str]]], where: object, flag: str, like: str = "") -> str:
+    """The one by which most of these answers name one of their choices. Numbers that could be either count `like`."""
+    readings = {notation: [choice_named(*pair, notation) for pair in answers] for notation in NOTATIONS}
+    fits = {notation: sum(map(bool, named)) for notation, named in readings.items()}
+    best = [notation for notation in NOTATIONS if fits[notation] == max(fits.values())]
+    if best == ["from-0", "from-1"] and like in best:
+        return like
+    if any(readings[notation] != readings[best[0]] for notation in best):
+        raise InputError(
+            f"{where}: an answer such as {shown(answers[0][0])} could name its choice as {' or '.join(best)}; "
+            f"say which with {flag}"
+        )
+    return best[0]

@@ -1,0 +1,347 @@
+"""Layouts of public sets and tools, with synthetic content: each is read rightly, or refused with the flag to give."""
+
+import base64
+import datetime
+import json
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from fastvqa import api
+from fastvqa.ingest.options import ReadOptions
+from fastvqa.ingest.splits import read_splits
+from fastvqa.utils.errors import InputError
+
+from .published import png, regions, write, write_lmdb, write_parquet
+
+GOLD = [
+    {"question_id": 1, "question": "Colour of the kite?", "answer": "red"},
+    {"question_id": 2, "question": "How many oars?", "answer": "2"},
+]
+BIRDS = [["heron", "crow", "wren"], ["crow", "wren", "heron"], ["wren", "heron", "crow"]]  # heron is right
+
+
+@pytest.fixture
+def score(tmp_path):
+    def run(predictions, annotations=GOLD, **options):
+        files = write(tmp_path / "p", predictions), write(tmp_path / "a", annotations)
+        return api.evaluate(predictions=files[0], annotations=files[1], **options)
+
+    return run
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content=None, **options):
+        source = tmp_path / "in" if content is None else write(tmp_path / "q", content)
+        return read_splits(source, {}, ReadOptions(**options), tmp_path / "pictures")[0]["train"]
+
+    return run
+
+
+def lines(records):
+    return "\n".join(map(json.dumps, records))
+
+
+def test_a_harness_s_log_is_scored_on_its_replies(score, capsys):
+    log = [{"doc_id": i, "doc": q, "target": q["answer"], "filtered_resps": ["red"]} for i, q in enumerate(GOLD)]
+    assert score(lines(log))["accuracy"] == 0.5
+    assert "prediction = filtered_resps; not used: doc_id, target, doc.answer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("references", ["answer", "Answer", "output", "text", "model_answer"])
+@pytest.mark.parametrize("reply", ["purple", None, 7])
+def test_replies_under_an_unknown_name_are_asked_for(score, references, reply):
+    log = [{"question_id": q["question_id"], references: q["answer"], "guess": reply} for q in GOLD]
+    with pytest.raises(InputError, match=f"could be in {references} or in guess.*--column prediction=NAME"):
+        score(log)
+    assert score(log, column="prediction=guess")["accuracy"] == 0
+
+
+def test_a_log_with_other_references_is_not_scored_on_them(score):
+    log = [GOLD[0] | {"guess": "purple"}, GOLD[1] | {"answer": "a pair", "guess": "nine"}]
+    with pytest.raises(InputError, match="could be in answer or in guess"):
+        score(log)
+    assert score([{"id": 1, "answer": "red", "model": "m"}, {"id": 2, "answer": "9", "model": "m"}])["accuracy"] == 0.5
+
+
+def test_wrong_predictions_never_score_whatever_the_names_and_the_nesting(score):
+    draw, scored = random.Random(0), 0
+    either = ["answer", "answers", "text", "output", "response", "model_answer", "direct_answer", "label", "gt", "note"]
+    gold = [{"question_id": i, "question": f"Thing {i}?", "answer": f"right {i}"} for i in range(3)]
+    for _ in range(400):
+        reference = draw.choice(either)
+        reply = draw.choice([name for name in [*either, "prediction", "pred", "filtered_resps"] if name != reference])
+        wrong = draw.choice([lambda i: "purple", lambda i: f"wrong {i}", lambda i: None, lambda i: [f"no {i}"]])
+        key, outer, wrapper = draw.choice(["id", "question_id"]), *draw.sample(["doc", "data", "results", "m"], 2)
+        rights = [{key: i, reference: f"right {i}"} for i in range(3)]
+        wrongs = [{key: i, reply: wrong(i)} for i in range(3)]
+        pairs = list(zip(rights, wrongs, strict=True))
+        records = draw.choice(
+            [
+                [a | b for a, b in pairs],
+                [b | a for a, b in pairs],
+                [a | {outer: b} for a, b in pairs],
+                [b | {outer: a} for a, b in pairs],
+                [a | {outer: [b]} for a, b in pairs],
+                [b | {outer: [a]} for a, b in pairs],
+                [{outer: a, wrapper: b} for a, b in pairs],
+                [{reply: b[reply], outer: {wrapper: [a]}} for a, b in pairs],
+                [a | b if i else a for i, (a, b) in enumerate(pairs)],
+            ]
+        )
+        files = [
+            records,
+            lines(records),
+            {wrapper: records},
+            dict(enumerate(records)),
+            {wrapper: dict(enumerate(records))},
+            {outer: rights, wrapper: wrongs},
+            {outer: {i: f"right {i}" for i in range(3)}, wrapper: {i: wrong(i) for i in range(3)}},
+            {key: [0, 1, 2], reference: [a[reference] for a in rights], reply: [b[reply] for b in wrongs]},
+        ]
+        file = draw.choice(files)
+        try:
+            accuracy = score(file, gold, partial=draw.random() < 0.5)["accuracy"]
+        except InputError:
+            continue
+        assert accuracy == 0, file
+        scored += 1
+    assert scored > 40
+
+
+@pytest.mark.parametrize("failed", [[], [{"prediction": None}], [{"prediction": " "}], [{"prediction": []}], [{}]])
+def test_a_failed_call_is_wrong_unless_partial(score, failed):
+    records = [{"id": 1, "prediction": "red", "confidence": 0.5}, *({"id": 2, "answer": "2"} | f for f in failed)]
+    whole, part = score(records), score(records, partial=True)
+    assert (whole["accuracy"], whole["questions"], whole["missing"]) == (0.5, 2, 1)
+    assert (part["accuracy"], part["questions"]) == (1, 1)
+
+
+def test_an_abstention_is_counted_as_one(score):
+    found = score("id,answer,abstained\n1,red,False\n2,2,True\n")
+    assert (found["questions"], found["abstained"], "missing" in found) == (1, 1, False)
+
+
+def test_a_missing_answer_never_passes_a_calibrator(score, tmp_path):
+    gold = [{"id": i, "answer": "a"} for i in range(400)]
+    records = [{"id": i, "answer": "a", "confidence": 0.5} for i in range(300)]
+    files = {"predictions": write(tmp_path / "p", records), "annotations": write(tmp_path / "a", gold)}
+    found = api.calibrate(**files, out=tmp_path / "c.json")
+    assert found["accuracy"] == 0.75 and found["at_risk"]["0.1"] == {"coverage": 0.75, "risk": 0}
+
+
+def test_rows_are_paired_by_their_index_and_their_wording(score):
+    gold = "index\tquestion\tanswer\n2\tHow many oars?\t2\n1\tColour of the kite?\tred\n"
+    assert score(lines(GOLD), gold)["accuracy"] == 1
+    assert score([q | {"question": q["question"] + " Be brief."} for q in GOLD], gold)["accuracy"] == 1
+    with pytest.raises(InputError, match=r"asks 'Colour of the kite\?' here, and 'How many oars\?'"):
+        score(GOLD, gold.replace("\n2", "\n3").replace("\n1", "\n2").replace("\n3", "\n1"))
+    with pytest.raises(InputError, match="--column id=uid"):
+        score({0: "red", 1: "2"}, "uid,question,answer\n1,a,2\n0,b,red\n")
+    assert score({0: "red", 1: "2"}, "uid,question,answer\n1,a,2\n0,b,red\n", column="id=")["accuracy"] == 0
+
+
+@pytest.mark.parametrize(
+    "predictions",
+    [
+        lines({"question_id": q["question_id"], "filtered_resps": [q["answer"]]} for q in GOLD),
+        [{"id": q["question_id"], "prediction": [[q["answer"]]]} for q in GOLD],
+        {"model": "m", "results": {"1": "red", "2": "2"}},
+        {"predictions": {"1": ["red"], "2": 2}},
+        {"1": {"answer": "red"}, "2": {"answer": "2"}},
+        {"model": "m", "results": [{"id": 1, "answer": "red"}, {"id": 2, "answer": "2"}]},
+    ],
+)
+def test_wrapped_predictions(score, predictions):
+    assert score(predictions)["accuracy"] == 1
+
+
+@pytest.mark.parametrize("column", ["label", "answer", "answers"])
+def test_text_in_a_format_that_has_lists_stays_text(score, column):
+    gold = [{"id": 1, "query": "Between which years?", column: "[1991, 1994]"}]
+    assert [score({1: answer}, gold)["accuracy"] for answer in ("[1991, 1994]", "1991")] == [1, 0]
+
+
+def test_no_one_row_decides_between_votes_and_alternatives(score, capsys):
+    def gold(*lists):
+        return [{"id": i, "answers": list(answers)} for i, answers in enumerate(lists)]
+
+    for more in ((), ["abcde"], ["abac"], ["aaaab"]):
+        assert score({0: "b"}, gold(*["abcd"] * 4, *more), partial=True)["accuracy"] == 1
+    assert score({0: "a", 1: "b"}, gold("a", "abac"))["accuracy"] == 1
+    assert "references: alternatives" in capsys.readouterr().err
+    with pytest.raises(InputError, match="--references votes"):
+        score({0: "b", 1: "b"}, gold("abcd", "aaaab"))
+    assert score({0: "b"}, gold("abcd"), references="votes")["accuracy"] == 0.25
+    assert score({0: "b"}, gold("aaaab"), references="alternatives")["accuracy"] == 1
+
+
+@pytest.mark.parametrize(("reply", "reference"), [("Zorvo", "zorvo"), ("Two.", "2"), ("Al's", "al 's"), ("a,b", "ab")])
+def test_textvqa_normalises_even_where_all_agree(score, reply, reference):
+    gold = {"data": [{"question_id": 1, "answers": [reference] * 10}]}
+    assert [score({1: reply}, gold, matching=rule)["accuracy"] for rule in ("vqa", "textvqa")] == [0, 1]
+
+
+@pytest.mark.parametrize("matching", ["exact", "vqa", "textvqa"])
+def test_nothing_is_not_the_option_a(score, matching):
+    scores = [score({1: reply}, [{"id": 1, "answer": "A"}], matching=matching) for reply in ("", "?", "the", "a")]
+    assert [found["accuracy"] for found in scores] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("train_images.json", {"images": [{"id": 2, "file_name": "p7.png"}, {"id": 9, "active": False}]}),
+        ("images.json", [{"image_id": 2, "filename": "p7.png"}]),
+        ("train_images.csv", "id,file_name\n2,p7.png\n"),
+    ],
+)
+def test_rsvqa_s_three_files(read, tmp_path, name, table):
+    stub = {"id": 0, "active": False}
+    asked = {"id": 1, "img_id": 2, "question": "Any road?", "answers_ids": [5], "active": True}
+    write(tmp_path / "in/train_questions.json", {"questions": [stub, asked]})
+    write(tmp_path / "in/train_answers.json", {"answers": [stub, {"id": 5, "question_id": 1, "answer": "yes"}]})
+    write(tmp_path / "in" / name, table)
+    assert [(q.id, q.image, q.answers) for q in read()] == [(1, "p7.png", ("yes",))]
+
+
+def test_a_role_has_one_column(read):
+    with pytest.raises(InputError, match=r"record 2.*there is no question"):
+        read([{"question": "a", "answer": "x"}, {"text": "a caption", "answer": "y"}])
+    with pytest.raises(InputError, match=r"record 2.*it has answer, and the answers are in answers"):
+        read([{"question": "a", "answers": ["x"]}, {"question": "b", "answer": "y"}])
+
+
+@pytest.mark.parametrize("answers", [[0, 2, 1], [1, 3, 2], "ACB", ["(a)", "C.", "B: heron"], ["Heron"] * 3])
+@pytest.mark.parametrize("layout", ["list", "printed list", "letters", "labelled", "named"])
+def test_an_answer_becomes_its_choice_s_text(read, layout, answers):
+    shape = {
+        "list": lambda birds: {"choices": birds},
+        "printed list": lambda birds: {"options": str(birds)},
+        "letters": lambda birds: dict(zip("ABCD", [*birds, None], strict=True)),
+        "labelled": lambda birds: {f"Choice {c}": f" {c}:{bird} " for c, bird in zip("ABC", birds, strict=True)},
+        "named": lambda birds: dict(zip("xyz", birds, strict=True)),
+    }[layout]
+    records = [{"question": "Which?", "answer": a} | shape(birds) for a, birds in zip(answers, BIRDS, strict=True)]
+    questions = read(records, column="choices=x,y,z" if layout == "named" else ())
+    assert [(q.answers, list(q.choices)) for q in questions] == [(("heron",), birds) for birds in BIRDS]
+
+
+def test_an_answer_that_could_name_two_choices_or_none_is_refused(read):
+    counting = [{"question": "How many?", "choices": ["2", "1"], "answer": "1"}, {"question": "Why?", "answer": "x"}]
+    with pytest.raises(InputError, match="text or from-0 or from-1; say which with --choice-answers"):
+        read(counting)
+    assert [q.answers for q in read(counting, choice_answers="from-1")] == [("2",), ("x",)]
+    with pytest.raises(InputError, match=r"line 3 .*'B' names no choice as letter"):
+        read("question,A,B,C,answer\nq,x,,z,C\nq,x,,z,B\n")
+
+
+@pytest.mark.parametrize("replies", [[0, 2, 0], "ACA", ["heron", "heron", "I see none"], ["A", "heron", "(A)"]])
+def test_predictions_name_a_choice_in_their_own_way(score, replies):
+    gold = [{"id": i, "choices": birds, "answer": birds.index("heron")} for i, birds in enumerate(BIRDS)]
+    assert score(dict(enumerate(replies)), gold)["accuracy"] == pytest.approx(2 / 3)
+
+
+def test_choices_outside_the_vocabulary_are_counted(tmp_path):
+    records = [{"question": "Which?", "choices": birds, "answer": "heron"} for birds in BIRDS]
+    summary = api.prepare(write(tmp_path / "q", records), out=tmp_path / "out", no_images=True)
+    assert "train: 6 of its 9 choices lie outside the vocabulary." in summary.notes
+
+
+def test_a_list_of_answer_types(read):
+    records = [GOLD[0] | {"answer_type": ["span", "Number"]}, GOLD[1] | {"answer_type": []}]
+    assert [q.answer_type for q in read({"data": records})] == ["number, span", ""]
+
+
+@pytest.mark.parametrize("options", [{"header": "id,answer,answer"}, {"header": "id,answer", "answer_separator": "|"}])
+@pytest.mark.parametrize("gold", ["p1|cyst|simple cyst\np2|fracture", "p2|fracture\np1|cyst|a|b|simple cyst\n"])
+def test_rows_that_end_in_any_number_of_references(score, gold, options):
+    assert score({"p1": "simple cyst", "p2": "fracture"}, gold, **options)["accuracy"] == 1
+
+
+@pytest.mark.parametrize("kind", ["text", "choices"])
+def test_label_studio_s_export(read, kind):
+    notes = [{"id": 9, "result": [{"from_name": "answer", "value": {kind: [a]}}]} for a in ("red", "pink", "no")]
+    notes[2]["was_cancelled"] = True
+    (question,) = read([{"id": 1, "data": {"image": "a.png", "question": "Colour?"}, "annotations": notes}])
+    assert question[:4] == (1, "a.png", "Colour?", ("red", "pink"))
+
+
+@pytest.mark.parametrize("prefix", ["", "data:image/png;base64,"])
+def test_a_picture_in_base64(read, tmp_path, prefix):
+    (question,) = read(f"index\timage\tquestion\tanswer\n0\t{prefix}{base64.b64encode(png(1)).decode()}\tWet?\tyes\n")
+    assert (tmp_path / "pictures" / question.image).read_bytes() == png(1)
+
+
+@pytest.mark.parametrize("part", [{"image": "a.png"}, {"url": "a.png"}, {"image_url": {"url": "a.png"}}])
+def test_a_chat_s_picture_is_kept(read, part):
+    turns = [("user", [part, {"text": "Wet?"}]), ("assistant", "yes"), ("user", "Day?"), ("assistant", "no")]
+    questions = read({"messages": [{"role": role, "content": content} for role, content in turns]})
+    assert [q[1:4] for q in questions] == [("a.png", "Wet?", ("yes",)), ("a.png", "Day?", ("no",))]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("```json\n[]\n```\n", "code fence"), (f"{json.dumps(GOLD)}\nDone.", "not valid JSON.*Done")]
+)
+def test_json_among_other_text_is_not_called_cut_off(read, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read(text)
+
+
+def test_an_lmdb_that_is_open_elsewhere(tmp_path):
+    path = write_lmdb(tmp_path / "f.lmdb", {"a": regions(0)})
+    questions = write(tmp_path / "q", "image,question,answer\na,Why?,x\n")
+    with pytest.importorskip("lmdb").open(str(path)):
+        try:
+            message = str(api.prepare(questions, features=path, out=tmp_path / "out").splits)
+        except InputError as error:
+            message = str(error)
+    assert "cannot be opened: The environment" in message or "questions=1" in message  # older versions allow it
+    assert "cut off" not in message
+
+
+def test_cells_as_the_sheet_shows_them(read, tmp_path):
+    cells = {
+        "10:30": (0.4375, "h:mm"),
+        "09:05:07": (datetime.time(9, 5, 7), "hh:mm:ss"),
+        "1:30 PM": (datetime.time(13, 30), "h:mm AM/PM"),
+        "26:00": (datetime.timedelta(hours=26), "[h]:mm"),
+        "2026-03-01 10:30": (datetime.datetime(2026, 3, 1, 10, 30), "yyyy-mm-dd hh:mm"),
+        "1,250.50": (1250.5, "#,##0.00"),
+        "$4.50": (4.5, '"$"#,##0.00'),
+        "4.50 €": (4.5, "#,##0.00\\ [$€-407]"),
+        "(3)": (-3, "0_);\\(0\\)"),
+        "-3": (-3, "0;[Red]0"),
+        "3 cm": (3, '0" cm"'),
+        "1.50E+03": (1500, "0.00E+00"),
+        "0.5": (0.5, "# ?/?"),
+        "yes": ("yes_x000D_\n", "General"),
+    }
+    workbook = pytest.importorskip("openpyxl").Workbook()
+    workbook.active.append(["image", "question", "answer"])
+    for row, (value, form) in enumerate(cells.values(), 2):
+        workbook.active.append(["a.png" if row == 2 else None, "Why?", value])
+        workbook.active.cell(row, 3).number_format = form
+    workbook.active.merge_cells("A2:A4")
+    workbook.save(tmp_path / "in")
+    assert [q.answers[0] for q in read()] == list(cells)
+    assert [q.image for q in read()[:4]] == ["a.png", "a.png", "a.png", ""]
+
+
+LABEL = {"_type": "ClassLabel", "names": ["cat", "dog"]}
+
+
+@pytest.mark.parametrize("feature", [{"_type": "List", "feature": LABEL}, [LABEL]])
+def test_parquet_s_lists_of_classes(read, tmp_path, feature):
+    features = {"huggingface": json.dumps({"info": {"features": {"answer": feature}}})}
+    write_parquet(tmp_path / "in", [{"question": "Which?", "answer": [1]}], features)
+    assert read()[0].answers == ("dog",)
+
+
+@pytest.mark.parametrize(("value", "kind"), [(0.1, pa.float32()), ([0.1], pa.list_(pa.float32())), (0.1, pa.float64())])
+def test_parquet_s_floats_have_their_own_digits(read, tmp_path, value, kind):
+    pq.write_table(pa.table({"question": ["How far?"], "answer": pa.array([value], kind)}), tmp_path / "in")
+    assert read()[0].answers == ("0.1",)
