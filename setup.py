@@ -14,7 +14,7 @@ from setuptools.errors import CompileError
 
 X86 = {
     "sse2": [],
-    "avx2": ["-mavx2", "-mfma"],
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
 }
 LEVELS = {"x86_64": X86, "aarch64": {"neon": []}, "arm64": {"neon": []}}

@@ -25,10 +25,11 @@ void adamax(const Adamax& arguments, int64_t begin, int64_t end) {
 void block_dots(const Blocks& arguments, int64_t begin, int64_t end) {
   const Blocks a = arguments;
   for (int64_t block = begin; block < end; ++block) {
+    const Buffer gradient = a.gradient[block];
     Vec gg{}, gv{};
     for_lanes(a.width, LANES(int64_t offset, int n) {
       const int64_t i = block * a.width + offset;
-      const Vec g = load(a.gradient, i, n);
+      const Vec g = load(gradient, offset, n);
       gg += g * g;
       if (block < a.normalised_blocks) gv += g * load(a.master + i, n);
     });
@@ -40,13 +41,14 @@ void block_dots(const Blocks& arguments, int64_t begin, int64_t end) {
 void update_blocks(const Blocks& arguments, int64_t begin, int64_t end) {
   const Blocks a = arguments;
   for (int64_t block = begin; block < end; ++block) {
+    const Buffer gradient = a.gradient[block];
     const float* factor = a.factors + a.owner[block];
     const float of_gradient = factor[0], of_value = factor[a.tensors], step_size = factor[2 * a.tensors];
     const float kept = factor[3 * a.tensors], correction = factor[4 * a.tensors];
     if (factor[5 * a.tensors] > 0)
       for_lanes(a.width, LANES(int64_t offset, int n) {
         const int64_t i = block * a.width + offset;
-        const Vec v = load(a.master + i, n), g = of_gradient * load(a.gradient, i, n) + of_value * v;
+        const Vec v = load(a.master + i, n), g = of_gradient * load(gradient, offset, n) + of_value * v;
         const Vec mean = flushed(a.beta1 * load(a.mean + i, n) + a.rest1 * g), decayed = a.beta2 * load(a.second + i, n);
         const Vec second = a.adamw ? flushed(decayed + a.rest2 * g * g) : max(decayed, max(g, -g) + a.epsilon);
         const Vec divisor = a.adamw ? sqrt(second) * correction + a.epsilon : second;

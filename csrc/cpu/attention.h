@@ -2,88 +2,91 @@
 // An image's questions are served together, while its keys and values are in the cache.
 #pragma once
 
+#include "dropout.h"
+#include "features.h"
+#include "products.h"
 #include "softmax.h"
 
 namespace fastvqa {
 namespace {
 
-// The dropout factors of one question and region: 0 or 1 / (1 − p).
-class Dropout {
- public:
-  Dropout(const Attention& a, int64_t question, int64_t region)
-      : random_(a.seed, question * a.regions + region),
-        threshold_(uint32_t(double(a.dropout) * 0x1p32)),
-        kept_(1 / (1 - a.dropout)) {}
-
-  INLINE Vec operator()(int64_t unit) const {
-    return threshold_ == 0 ? splat(1) : random_.bits(unit) >= threshold_ ? splat(kept_) : Vec{};
-  }
-
- private:
-  RowRandom random_;
-  uint32_t threshold_;
-  float kept_;
-};
-
 INLINE Vec relu(Vec x) { return x < 0.f ? Vec{} : x; }
 
-void attend(const Attention& arguments, int64_t begin, int64_t end) {
-  const Attention a = arguments;
-  Scratch logits(a.regions), pooled_scratch(a.width);
-  float* const pooled = pooled_scratch;
-  for (int64_t image = begin; image < end; ++image) {
-    const int64_t count = a.count[image], base = image * a.regions;
-    for (int64_t j = a.first[image]; j < a.first[image + 1]; ++j) {
-      const int64_t b = a.question[j];
-      const float* query = a.query + b * a.hidden;
-      float* weights = a.weights + b * a.regions;
-      for (int64_t k = 0; k < count; ++k) {
-        const Dropout dropout(a, b, k);
-        Vec sum{};
-        for_lanes(a.hidden, LANES(int64_t h, int n) {
-          sum += relu(load(a.keys, (base + k) * a.hidden + h, n)) * dropout(h) * load(query + h, n);
-        });
-        logits[k] = lane_sum(sum);
-      }
-      emit_softmax(logits, count, 1, false, weights);
-      for (int64_t k = count; k < a.regions; ++k) weights[k] = 0;
+// The values of an image's real regions.
+Matrix read_values(const Attention& a, int64_t image, const MatrixScratch& scratch) {
+  const Matrix values = scratch.view(a.count[image], a.width);
+  for (int64_t k = 0; k < values.rows; ++k) read_features(a.values, image * a.regions + k, 0, a.width, values[k]);
+  return values;
+}
 
-      for (int64_t d = 0; d < a.width; d += W) store(pooled + d, Vec{});
-      for (int64_t k = 0; k < count; ++k) {
-        const float weight = weights[k];
-        for_lanes(a.width, LANES(int64_t d, int n) {
-          add_to(pooled + d, weight * load(a.values, (base + k) * a.width + d, n));
-        });
-      }
-      for_lanes(a.width, LANES(int64_t d, int n) { store(a.pooled, b * a.width + d, load(pooled + d), n); });
+INLINE void attend_image(const Attention a, int64_t image, Matrix values, float* logits) {
+  constexpr int kTogether = 4;  // sums that do not wait for each other
+  for (int64_t j = a.first[image]; j < a.first[image + 1]; ++j) {
+    const int64_t b = a.question[j];
+    const float* query = a.query + b * a.hidden;
+    float* weights = a.weights + b * a.regions;
+    for (int64_t k = 0; k < values.rows; ++k) {
+      const Dropout dropout(a.dropout, a.seed, b * a.regions + k);
+      Vec sum{};
+      for_lanes(a.hidden, LANES(int64_t h, int n) {
+        sum += relu(load(a.keys, (image * a.regions + k) * a.hidden + h, n)) * dropout(h) * load(query + h, n);
+      });
+      logits[k] = lane_sum(sum);
     }
+    emit_softmax(logits, values.rows, 1, false, weights);
+    for (int64_t k = values.rows; k < a.regions; ++k) weights[k] = 0;
+
+    const auto pool = [&]<int N>(int64_t d, int n) __attribute__((always_inline)) {
+      Vec sum[N] = {};
+      for (int64_t k = 0; k < values.rows; ++k)
+        for (int i = 0; i < N; ++i) sum[i] += weights[k] * load(values[k] + d + i * W);
+      for (int i = 0; i < N; ++i) store(a.pooled, b * a.width + d + i * W, sum[i], n);
+    };
+    int64_t d = 0;
+    for (; d + kTogether * W <= a.width; d += kTogether * W) pool.template operator()<kTogether>(d, W);
+    for_lanes(a.width - d, LANES(int64_t i, int n) { pool.template operator()<1>(d + i, n); });
   }
+}
+
+void attend(const Attention& a, int64_t begin, int64_t end) {
+  const Scratch logits(a.regions);
+  const MatrixScratch values(a.regions, a.width);
+  for (int64_t image = begin; image < end; ++image) attend_image(a, image, read_values(a, image, values), logits);
+}
+
+// Of two rows that have zeros up to a whole vector.
+INLINE float dot(const float* left, const float* right, int64_t size) {
+  Vec sum[4] = {};
+  int64_t d = 0;
+  for (; d + 4 * W <= size; d += 4 * W)
+    for (int i = 0; i < 4; ++i) sum[i] += load(left + d + i * W) * load(right + d + i * W);
+  for (; d < size; d += W) sum[0] += load(left + d) * load(right + d);
+  return lane_sum(sum[0] + sum[1] + sum[2] + sum[3]);
 }
 
 void attend_backward(const Attention& arguments, int64_t begin, int64_t end) {
   const Attention a = arguments;
   const int64_t stride = round_up(a.hidden, W);
-  Scratch d_weights(a.regions), d_keys_scratch(a.regions * stride);
+  Scratch d_weights(a.regions), d_keys_scratch(a.regions * stride), upstream(a.width);
+  const MatrixScratch value_scratch(a.regions, a.width);
   float* const d_keys = d_keys_scratch;
   for (int64_t image = begin; image < end; ++image) {
     const int64_t count = a.count[image], base = image * a.regions;
+    const Matrix values = read_values(a, image, value_scratch);
     __builtin_memset(d_keys, 0, a.regions * stride * sizeof(float));
     for (int64_t j = a.first[image]; j < a.first[image + 1]; ++j) {
       const int64_t b = a.question[j];
       const float *query = a.query + b * a.hidden, *weights = a.weights + b * a.regions;
       float* d_query = a.d_query + b * a.hidden;
+      for_lanes(a.width, LANES(int64_t d, int n) { store(upstream + d, load(a.pooled, b * a.width + d, n)); });
       float expected = 0;
       for (int64_t k = 0; k < count; ++k) {
-        Vec sum{};
-        for_lanes(a.width, LANES(int64_t d, int n) {
-          sum += load(a.pooled, b * a.width + d, n) * load(a.values, (base + k) * a.width + d, n);
-        });
-        d_weights[k] = lane_sum(sum);
+        d_weights[k] = dot(upstream, values[k], a.width);
         expected += weights[k] * d_weights[k];
       }
       __builtin_memset(d_query, 0, a.hidden * sizeof(float));
       for (int64_t k = 0; k < count; ++k) {
-        const Dropout dropout(a, b, k);
+        const Dropout dropout(a.dropout, a.seed, b * a.regions + k);
         const float d_logit = weights[k] * (d_weights[k] - expected);
         for_lanes(a.hidden, LANES(int64_t h, int n) {
           const Vec key = load(a.keys, (base + k) * a.hidden + h, n);

@@ -55,8 +55,8 @@ int64_t prefix_tree(Tensor words, int64_t vocabulary, Tensor edges, Tensor level
   return slots.size();
 }
 
-void gru_cells(Tensor edges, Tensor from_word, Tensor from_state, Tensor state, Optional d_from_word,
-               Optional d_from_state, Optional d_state) {
+GruCells checked_cells(const Tensor& edges, const Tensor& from_word, const Tensor& from_state, const Tensor& state,
+                       const Optional& d_from_word, const Optional& d_from_state, const Optional& d_state) {
   const int64_t count = extent(edges, "edges", 0), words = extent(from_word, "from_word", 0);
   const int64_t parents = extent(from_state, "from_state", 0);
   const int64_t nodes = extent(state, "state", 0), hidden = extent(state, "state", 1);
@@ -66,16 +66,33 @@ void gru_cells(Tensor edges, Tensor from_word, Tensor from_state, Tensor state, 
   for (int64_t e = 0; e < count; ++e)
     STD_TORCH_CHECK(edge[3 * e] < std::min(parents, nodes) && edge[3 * e + 1] < words && edge[3 * e + 2] < nodes,
                     "an edge is out of range");
-  const GruCells a{edge,
-                   count,
-                   hidden,
-                   pointer<float>(from_word, "from_word", {words, 3 * hidden}),
-                   pointer<float>(from_state, "from_state", {parents, 3 * hidden}),
-                   pointer<float>(state, "state", {nodes, hidden}),
-                   pointer<float>(d_from_word, "d_from_word", {words, 3 * hidden}),
-                   pointer<float>(d_from_state, "d_from_state", {parents, 3 * hidden}),
-                   pointer<float>(d_state, "d_state", {nodes, hidden})};
-  run(kernels().gru_cells, a, hidden, 3 * count);
+  return {edge,
+          count,
+          hidden,
+          pointer<float>(from_word, "from_word", {words, 3 * hidden}),
+          pointer<float>(from_state, "from_state", {parents, 3 * hidden}),
+          pointer<float>(state, "state", {nodes, hidden}),
+          pointer<float>(d_from_word, "d_from_word", {words, 3 * hidden}),
+          pointer<float>(d_from_state, "d_from_state", {parents, 3 * hidden}),
+          pointer<float>(d_state, "d_state", {nodes, hidden})};
+}
+
+void gru_cells(Tensor edges, Tensor from_word, Tensor from_state, Tensor state, Optional d_from_word,
+               Optional d_from_state, Optional d_state) {
+  const GruCells a = checked_cells(edges, from_word, from_state, state, d_from_word, d_from_state, d_state);
+  run(kernels().gru_cells, a, a.hidden, 3 * a.count);
+}
+
+// `levels` is as `prefix_tree` writes it.
+void gru_levels(Tensor levels, Tensor weight, Tensor bias, Tensor edges, Tensor from_word, Tensor from_state,
+                Tensor state, Optional d_from_word, Optional d_from_state, Optional d_state) {
+  const GruCells a = checked_cells(edges, from_word, from_state, state, d_from_word, d_from_state, d_state);
+  const int64_t count = extent(levels, "levels", 0), parents = std::min(from_state.size(0), state.size(0));
+  const int64_t* starts = pointer<int64_t>(levels, "levels", {count, 2});
+  for (int64_t i = 0; i < 2 * count; ++i)
+    STD_TORCH_CHECK(starts[i] >= 0 && starts[i] <= (i % 2 ? parents : a.count), "a level is out of range");
+  kernels().gru_levels(a, {starts, count - 1, pointer<float>(weight, "weight", {3 * a.hidden, a.hidden}),
+                           pointer<float>(bias, "bias", {3 * a.hidden}), const_cast<float*>(a.from_state)});
 }
 
 }  // namespace
@@ -87,11 +104,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
   m.def(
       "gru_cells(Tensor edges, Tensor from_word, Tensor from_state, Tensor(a!) state, Tensor(b!)? d_from_word, "
       "Tensor(c!)? d_from_state, Tensor(d!)? d_state) -> ()");
+  m.def(
+      "gru_levels(Tensor levels, Tensor weight, Tensor bias, Tensor edges, Tensor from_word, Tensor(a!) from_state, "
+      "Tensor(b!) state, Tensor(c!)? d_from_word, Tensor(d!)? d_from_state, Tensor(e!)? d_state) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CPU, m) {
   m.impl("prefix_tree", TORCH_BOX(&prefix_tree));
   m.impl("gru_cells", TORCH_BOX(&gru_cells));
+  m.impl("gru_levels", TORCH_BOX(&gru_levels));
 }
 
 }  // namespace fastvqa

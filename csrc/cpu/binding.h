@@ -57,6 +57,15 @@ inline Buffer buffer(const Optional& t, const char* name, Shape shape) {
   return t ? buffer(*t, name, shape) : Buffer{};
 }
 
+// Rows of the last axis, in float32, bfloat16 or float16.
+inline Features features(const Tensor& t, const char* name, Shape shape, const Optional& scale, const Optional& shift) {
+  STD_TORCH_CHECK(scale.has_value() == shift.has_value(), "scale and shift come together");
+  const int64_t width = shape.end()[-1];
+  const bool half = t.scalar_type() == ScalarType::Half;
+  return {half ? Buffer{checked_data(t, name, shape), true} : buffer(t, name, shape), half, width,
+          pointer<float>(scale, "scale", {width}), pointer<float>(shift, "shift", {width})};
+}
+
 // An index tensor whose entries all lie in [low, high), or with `labels` are kNoLabel.
 inline const int64_t* indices(const Tensor& t, const char* name, Shape shape, int64_t low, int64_t high,
                               bool labels = false) {

@@ -19,6 +19,7 @@ std::vector<const Kernels*> supported() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
     found.push_back(&levels::avx512);
+  // Every processor with these two also has F16C, which older Clangs cannot ask for.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&levels::avx2);
   found.push_back(&levels::sse2);
   return found;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "functions.h"
+#include "products.h"
 
 namespace fastvqa {
 namespace {
@@ -32,6 +33,33 @@ void gru_cells(const GruCells& arguments, int64_t begin, int64_t end) {
       add_to(a.d_from_state + s + H, d_update, n);
       add_to(a.d_from_state + s + 2 * H, d_fresh * reset, n);
     });
+  }
+}
+
+// A narrow GRU on one thread. Its weight is packed once, where the library would pack it for each level.
+void gru_levels(const GruCells& all, const GruLevels& a) {
+  const bool backward = all.d_state;
+  const int64_t H = all.hidden, depth = backward ? 3 * H : H, columns = backward ? H : 3 * H;
+  constexpr int64_t kRows = 8 * kTileRows;
+  const MatrixScratch panels(depth, columns), product_scratch(kRows, columns);
+  const Matrix weight = {const_cast<float*>(a.weight), 3 * H, H, H};
+  backward ? Products<false>::right(weight, panels) : Products<false>::right_transposed(weight, panels, panels);
+  for (int64_t i = 0; i < a.count; ++i) {
+    const int64_t* start = a.starts + 2 * (backward ? a.count - 1 - i : i);
+    GruCells level = all;
+    level.edges += 3 * start[0], level.count = start[2] - start[0];
+    if (backward) gru_cells(level, 0, H);
+    for (int64_t first = start[1]; first < start[3]; first += kRows) {
+      const Matrix product = product_scratch.view(smaller(kRows, start[3] - first), columns);
+      const float* left = (backward ? all.d_from_state : all.state) + first * depth;
+      Products<false>::product({left, depth, 1}, panels, depth, product, false);
+      for (int64_t r = 0; r < product.rows; ++r) {
+        float* const out = (backward ? all.d_state : a.from_state) + (first + r) * columns;
+        const float* addend = backward ? out : a.bias;
+        for_lanes(columns, LANES(int64_t c, int n) { store(out + c, load(product[r] + c) + load(addend + c, n), n); });
+      }
+    }
+    if (!backward) gru_cells(level, 0, H);
   }
 }
 

@@ -174,8 +174,26 @@ struct Chi2 {
   double* gain;
 };
 
+// A matrix of features as they are stored. It stands for x·scale + shift, unless those are null.
+struct Features {
+  Buffer x;   // with `half`, float16 in the place of bfloat16
+  bool half;
+  int64_t stride;
+  const float *scale, *shift;  // [columns]
+};
+
+// out = left · right, or with `add` out += that. Each matrix is contiguous, or its transpose is.
+struct SparseProduct {
+  const float* left;  // [rows, depth]
+  Features right;     // [depth, columns]; if transposed, plain float32
+  float* out;         // [rows, columns]
+  bool left_transposed, right_transposed, out_transposed, add;
+  int64_t rows, depth, columns, row_blocks, column_blocks;
+};
+
 struct Attention {
-  Buffer keys, values;   // [U, K, H] before the ReLU; [U, K, D]
+  Buffer keys;           // [U, K, H] before the ReLU
+  Features values;       // [U·K, D]
   const float* query;    // [B, H]
   const int64_t* count;  // [U] real regions
   const int64_t *first, *question;  // image u's questions are question[first[u] .. first[u + 1])
@@ -188,12 +206,46 @@ struct Attention {
   float* d_query;
 };
 
+// The linear layer that makes the keys from the values.
+struct Projection {
+  Buffer weight;       // [H, D]
+  const float* bias;   // [H]
+  const bool* active;  // [B, H]: the units that each question reads
+};
+
+struct Dropped {
+  Buffer x, out;  // [rows, width]
+  int64_t width;
+  float dropout;
+  uint64_t seed;
+};
+
+struct BiasHead {
+  Buffer logits;         // [B, C]: the product, or in the backward pass its gradient, which is written
+  const float* bias;     // [C]
+  const bool* possible;  // [G, C]
+  const int64_t* group;  // [B]
+  Labels labels;         // whose `nll` is [B, K] of working memory
+  int64_t classes;
+  float temperature, ruled_out;
+  float *probability, *tempered;  // [B, C]
+  float *losses, *margins;        // [B] and [B, K]; in the backward pass their gradients, each of which may be null
+};
+
 struct GruCells {
   const int64_t* edges;  // [n, 3]: parent node, word, child node
   int64_t count, hidden;
   const float *from_word, *from_state;  // [words, 3H], [nodes, 3H]
   float* state;                         // [nodes, H]
   float *d_from_word, *d_from_state, *d_state;  // null in the forward pass
+};
+
+// Every level of the tree, with the hidden products between them.
+struct GruLevels {
+  const int64_t* starts;  // [count + 1, 2]: where each level's edges and parents start
+  int64_t count;
+  const float *weight, *bias;  // [3H, H] and [3H]
+  float* from_state;           // written in the forward pass
 };
 
 struct Adamax {
@@ -206,7 +258,8 @@ struct Adamax {
 struct Blocks {
   int64_t blocks, width, tensors, normalised_blocks, working_blocks;
   float *master, *mean, *second;  // [blocks, width]
-  Buffer gradient, working;
+  const Buffer* gradient;         // [blocks]: each block of it
+  Buffer working;
   const int64_t* owner;  // [blocks]
   const float* factors;  // [6, tensors] for the update, and [blocks] for the scaling
   float* sums;           // written: G·G and G·V [2, blocks] by the dots, and V·V [blocks] by the update
@@ -263,7 +316,13 @@ struct Kernels {
   void (*chi2)(const Chi2&, int64_t, int64_t);
   void (*attend)(const Attention&, int64_t, int64_t);           // images
   void (*attend_backward)(const Attention&, int64_t, int64_t);  // images
+  void (*project_and_attend)(const Attention&, const Projection&, int64_t, int64_t);  // images
+  void (*sparse_product)(const SparseProduct&, int64_t, int64_t);                     // blocks
+  void (*dropout)(const Dropped&, int64_t, int64_t);
+  void (*bias_head)(const BiasHead&, int64_t, int64_t);
+  void (*bias_head_backward)(const BiasHead&, int64_t, int64_t);
   void (*gru_cells)(const GruCells&, int64_t, int64_t);         // hidden units
+  void (*gru_levels)(const GruCells&, const GruLevels&);
   void (*adamax)(const Adamax&, int64_t, int64_t);              // elements
   void (*block_dots)(const Blocks&, int64_t, int64_t);
   void (*update_blocks)(const Blocks&, int64_t, int64_t);

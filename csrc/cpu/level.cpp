@@ -1,12 +1,14 @@
 // One build of every row kernel. setup.py compiles this file once per instruction set, named by LEVEL.
 #include "adamax.h"
-#include "attention.h"
+#include "bias_head.h"
 #include "chi2.h"
 #include "frozen.h"
 #include "gru.h"
 #include "head_loss.h"
 #include "lowrank_few.h"
+#include "projection.h"
 #include "self_attention.h"
+#include "sparse.h"
 #include "tile_kernels.h"
 
 #define QUOTE(name) #name
@@ -17,7 +19,8 @@ namespace fastvqa::levels {
 extern const Kernels LEVEL = {
     NAME(LEVEL), kPanel, head_loss, margin_logits, unit_rows,
     pack_panels, panel_logits, rank_gradients, lowrank_answers, lowrank_loss, softmax_sum,
-    chi2_rows, attend, attend_backward, gru_cells, adamax,
+    chi2_rows, attend, attend_backward, project_and_attend, sparse_product, dropout,
+    bias_head, bias_head_backward, gru_cells, gru_levels, adamax,
     block_dots, update_blocks, scale_blocks,
     sum_tiles, tile_gradients, mean_tiles,
     pack_weight, frozen_linear, self_attention};

@@ -6,10 +6,12 @@ from ._core.products import cpu_has_bf16, linear
 from .adamax.fused import FusedOptimiser, Weight
 from .adamax.op import adamax_step_
 from .attention.op import region_attention
+from .attention.projected import projected_attention
 from .bias_head.op import bias_head_loss
 from .chi2.kl import kl_dro_loss
 from .chi2.op import Chi2DROLoss, chi2_dro_loss, chi2_dro_weights, chi2_project
 from .cross_entropy.op import LinearCrossEntropyLoss, linear_binary_cross_entropy, linear_cross_entropy
+from .dropout.op import dropout
 from .frozen.op import FrozenLinear, cpu_prefers_int8, self_attention
 from .gru.op import prefix_gru
 from .lowrank.module import LowRankHead, lowrank_factor
@@ -39,6 +41,7 @@ __all__ = [
     "compile_ahead",
     "cpu_has_bf16",
     "cpu_prefers_int8",
+    "dropout",
     "forced_backend",
     "gradient_errors",
     "kl_dro_loss",
@@ -51,6 +54,7 @@ __all__ = [
     "lowrank_predict",
     "lowrank_softmax",
     "prefix_gru",
+    "projected_attention",
     "region_attention",
     "self_attention",
     "supcon_loss",

@@ -11,6 +11,7 @@ import fastvqa_kernels as fk
 
 from ._core import native
 from ._core.backends import NAMES, why_unavailable
+from .dropout.op import hashed
 from .lowrank.routes import FEWEST_RECOMPUTED_ROWS
 
 TOLERANCE = 1e-4
@@ -82,6 +83,18 @@ def cases(name: str, device: str) -> dict[str, Case]:
         ),
     }
     if name == "cpu":
+        values, scale, shift = random(3, 5, 70).half(), random(70), random(70)
+        found["projected_attention"] = (
+            lambda w, b, query, gain: fk.projected_attention(
+                values, w, b, query, gain, count, group[:4], scale=scale, shift=shift, dropout=0.2, seed=1
+            ),
+            [random(40, 70) / 20, random(40), random(4, 40), random(40) / 3],
+        )
+        found["dropout"] = (lambda x: hashed(x, 0.3, group[0]), [x])
+        found["linear, many zeros"] = (
+            lambda x, w: fk.linear((x - 1).relu(), w),
+            [random(256, 256), random(300, 256)],
+        )
         many = integers(131, FEWEST_RECOMPUTED_ROWS)  # enough rows for the product to run inside the kernel
         found["lowrank_cross_entropy, many rows"] = (
             lambda z, u, v, b: fk.lowrank_cross_entropy(z, u, v, many, bias=b),

@@ -188,6 +188,7 @@ def dry_run(capability=90):
         *[(owner, name, _noting_the_host(trace, name, getattr(owner, name))) for owner, name in host_calls],
         (backends, "why_unavailable", lambda *_: None),
         (torch.nn.functional, "dropout", _fused_dropout),
+        (importlib.import_module("fastvqa_kernels.dropout.op"), "_is_hashed", lambda x: False),
         (torch._C, "_len_torch_dispatch_stack", lambda: max(modes() - 1, 0)),  # operators take their eager path
     ]
     with ExitStack() as stack:

@@ -146,3 +146,16 @@ def test_adamax_step_takes_any_strides(backend):
             parameter.grad = gradient / 2
         optimiser.step()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_gradients_need_not_be_flattened(backend, dtype):
+    found = []
+    for is_flattened in (True, False):
+        torch.manual_seed(0)
+        optimiser = fk.FusedOptimiser(new_weights(), torch.ones(3), dtype=dtype, clip=0.25)
+        gradients = [gradient.t().contiguous().t() for gradient in random_gradients(optimiser)]
+        optimiser.step(optimiser.flatten(gradients) if is_flattened else gradients, torch.tensor(1.0))
+        found.append(snapshot(optimiser))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="one gradient for each"):
+        optimiser.step(gradients[::-1], torch.tensor(1.0))

@@ -51,6 +51,15 @@ def test_any_size(backend, rows, length, vocabulary, width, hidden):
     assert_matches_torch(words, parameters(vocabulary, width, hidden))
 
 
+@pytest.mark.parametrize("fused", ["cpu"], indirect=True)
+@pytest.mark.parametrize("in_one_call", [0, 10**9])
+@pytest.mark.parametrize("library", ["MKL", "oneDNN"])
+def test_both_routes_along_a_wide_tree(fused, dtype, in_one_call, library, monkeypatch):
+    monkeypatch.setattr("fastvqa_kernels.gru.cpu.IN_ONE_CALL", in_one_call)
+    monkeypatch.setattr("fastvqa_kernels.gru.cpu.suits_onednn", lambda *_: library == "oneDNN")
+    assert_matches_torch(torch.randint(12, (120, 5)), parameters(12, 7, 101, dtype))
+
+
 @pytest.mark.parametrize("fused", ["triton"], indirect=True)
 def test_lengths_on_both_sides_of_a_tile_of_positions(fused):
     words = torch.randint(1, 5, (6, 18)) * (torch.arange(18) < torch.tensor([16, 0, 18, 15, 17, 16])[:, None])

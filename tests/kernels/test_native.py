@@ -24,6 +24,7 @@ LEVELS = native.cpu.simd_levels().split()
 @pytest.mark.parametrize("level", LEVELS[1:])
 def test_the_narrower_instruction_sets(level):
     names = "margin", "head", "lowrank", "tiles", "chi2", "step_operators", "frozen"
+    names += "projected_attention", "sparse_product", "dropout", "bias_head", "gru"
     files = [f"tests/kernels/test_{name}.py" for name in names]
     assert (
         f"instruction set {level},"
@@ -75,6 +76,11 @@ def large_cases():
         (lambda x: fk.chi2_dro_weights(x, 2.0), [weight]),
         (lambda k, q: fk.region_attention(k, values, q, torch.full((50,), 9), image), [torch.randn(50, 9, 96) / 9, x]),
         (lambda *p: fk.prefix_gru(words, *p), [torch.randn(9, 4), *torch.nn.GRUCell(4, 150).parameters()]),
+        (
+            lambda w, q: fk.projected_attention(values, w, None, q, u[:, 0], torch.full((50,), 9), image),
+            [torch.randn(96, 70) / 9, x],
+        ),
+        (lambda x, w: fk.linear((x - 2).relu(), w), [torch.randn(300, 200), torch.randn(600, 200)]),
     ]
 
 
@@ -115,7 +121,8 @@ def test_every_tensor_is_checked_before_use():
     calls = {}
 
     def spied(op):
-        def call(*args):
+        def call(*args, **named):
+            args += tuple(named.get(rest.name, rest.default_value) for rest in op._schema.arguments[len(args) :])
             calls[str(op), tuple(a is None for a in args)] = op, args
             return op(*args)
 
@@ -126,13 +133,14 @@ def test_every_tensor_is_checked_before_use():
         for name in names:
             packet = getattr(native.cpu, name)
             patch.setattr(packet, "default", spied(packet.default))
-        for function, inputs in check.cases("cpu", "cpu").values():
+        for function, inputs in (check.cases("cpu", "cpu") | check.frozen_cases()).values():
             check.error(function, inputs, "cpu")
         fk.lowrank_softmax(torch.ones(2, 2), torch.ones(2, 130), torch.ones(130, 2), torch.ones(2))
         x, weight = torch.ones(64, 2, requires_grad=True), torch.ones(200_000, 2, requires_grad=True)  # in tiles
         fk.linear_cross_entropy(x, weight, torch.arange(64), bias=weight[:, 0]).backward()
         fk.lowrank_predict(x, torch.ones(2, 2), weight.T)
         fk.adamax_step_(*([torch.ones(3)] for _ in range(4)), factor=torch.tensor(1.0), step_size=torch.tensor(1.0))
+        fk.prefix_gru(torch.arange(1, 41).view(20, 2), torch.ones(41, 1), *torch.nn.GRUCell(1, 800).parameters())
         weights = [fk.Weight(torch.ones(3000), 0.1, gain=torch.ones(())), fk.Weight(torch.ones(3), 0.1)]
         optimiser = fk.FusedOptimiser(weights, torch.ones(1))
         optimiser.step(optimiser.flatten([torch.ones(3000), torch.ones(3)]), torch.ones(()))
@@ -141,6 +149,10 @@ def test_every_tensor_is_checked_before_use():
         for place, tensor in enumerate(args):
             if isinstance(tensor, torch.Tensor) and tensor.numel() > 1:
                 for spoilt in (tensor.to(torch.int8), tensor[None], tensor.repeat_interleave(2, -1)[..., ::2]):
+                    with pytest.raises(RuntimeError):
+                        op(*args[:place], spoilt, *args[place + 1 :])
+            if isinstance(tensor, list):
+                for spoilt in ([tensor[0].to(torch.int8)], [tensor[0][None]], [tensor[0][::2]], 2 * tensor):
                     with pytest.raises(RuntimeError):
                         op(*args[:place], spoilt, *args[place + 1 :])
 

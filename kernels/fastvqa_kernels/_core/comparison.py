@@ -36,8 +36,9 @@ def compare(
     reference: Reference,
     inputs: dict[str, Any],
     grad_results: Sequence[Tensor | None],
+    exact: Sequence[str] = (),  # inputs that the operator reads without rounding them
 ) -> None:
-    epsilon = _epsilon(list(inputs.values()))
+    epsilon = _epsilon([value for name, value in inputs.items() if name not in exact])
     generator = torch.Generator().manual_seed(0)
 
     def widened(value: Any) -> Any:
@@ -50,7 +51,7 @@ def compare(
         return widened(value) * (1 + noise.to(value.device))
 
     def expected_for(change: Callable[[Any], Any]) -> dict[str, Tensor]:
-        changed = {name: change(value) for name, value in inputs.items()}
+        changed = {name: widened(value) if name in exact else change(value) for name, value in inputs.items()}
         results = reference(changed, [change(gradient) for gradient in grad_results])
         return {name: gradient for name, gradient in results.items() if gradient is not None}
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 MASK = 0xFFFFFFFF  # int64 stands in for uint32
+DROPOUT_STEPS = 2**24
 
 
 def _times(h: Tensor, factor: int) -> Tensor:
@@ -48,3 +49,15 @@ def normal(seed: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
 
 def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**62, (), device=device)
+
+
+def checked_dropout(dropout: float) -> float:
+    """A multiple of 1 / DROPOUT_STEPS, which float32 holds exactly, so that back ends drop the same units."""
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+    return int(dropout * DROPOUT_STEPS) / DROPOUT_STEPS
+
+
+def kept(seed: Tensor, rows: int, columns: int, dropout: float) -> Tensor:
+    """[rows, columns], true at the units that dropout keeps."""
+    return random_bits(seed, rows, columns)[0] >= int(dropout * 2**32)

@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .arguments import holds
-from .backends import forced_backend, fused_on_cpu
+from .backends import forced_backend, fused_on_cpu, why_unavailable
 from .memory import HUGE_FROM, empty
-from .registration import Gradients, Saved, differentiate, operator
+from .native import cpu, simd_level
+from .registration import Gradients, Saved, differentiate, is_traced, operator
 from .torch_private import compile_time, onednn_linear
 
 ONEDNN_FROM = 1 << 23  # multiply-adds; below this, oneDNN's cost per call outweighs its rate
+SPARSE_FROM = 1 << 24  # multiply-adds; a smaller product is not worth a look at its zeros
 PADDED_FROM = 128  # outputs; on a GPU, a narrower product is too small to repay the copies that align it
 
 
@@ -76,12 +78,31 @@ def suits_onednn(a: Tensor, columns: int) -> bool:
     return large and onednn_is_faster() and (columns % 8 != 0 or _has_avx512())
 
 
+def _may_skip_zeros(a: Tensor, columns: int) -> bool:
+    return a.is_cpu and a.dtype == torch.float32 and holds(a.numel() * columns >= SPARSE_FROM)
+
+
+def _skip_zeros(out: Tensor, a: Tensor, b: Tensor) -> bool:
+    """out = a @ b, if either has enough zeros for our kernel to beat the library. Says whether it did."""
+    if not _may_skip_zeros(a, b.shape[1]) or is_traced(a) or why_unavailable("cpu", "cpu") or b.dtype != a.dtype:
+        return False
+    operands: list[Tensor | bool] = []
+    for matrix in (a, b):
+        if not (matrix.is_contiguous() or matrix.T.is_contiguous()):
+            return False
+        operands += [matrix, False] if matrix.is_contiguous() else [matrix.T, True]
+    # The kernel's costs were measured with AVX2. With other instruction sets it must promise a wider lead.
+    return cpu.sparse_product.default(*operands, out, 1.0 if simd_level() == "avx2" else 0.6)
+
+
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias for matrices, inside an operator."""
-    if suits_onednn(a, b.shape[1]) and (b.is_contiguous() or b.T.is_contiguous()):
-        bias = None if bias is None else bias.contiguous()
-        return onednn_linear(a, b.T, bias)
     out = empty(a, (a.shape[0], b.shape[1]))
+    if _skip_zeros(out, a, b):
+        return out if bias is None else out.add_(bias)
+    if suits_onednn(a, b.shape[1]) and (b.is_contiguous() or b.T.is_contiguous()):
+        del out  # oneDNN makes its own
+        return onednn_linear(a, b.T, None if bias is None else bias.contiguous())
     return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
 
 
@@ -136,11 +157,11 @@ def _aligned_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. On a CPU it takes the faster of torch's libraries, and huge pages. On a GPU it aligns the outputs."""
+    """F.linear. On a CPU it skips zeros or takes the faster library, and huge pages. On a GPU it aligns the outputs."""
     if forced_backend() == "triton" or (x.is_cuda and not forced_backend()):
         return _aligned_linear(x, weight, bias)
     plain = not torch.is_autocast_enabled("cpu") and weight.dtype == x.dtype
     large = x.dtype == torch.float32 and holds(4 * math.prod(x.shape[:-1]) * weight.shape[0] >= HUGE_FROM)
-    if plain and (large or suits_onednn(x, weight.shape[0])) and fused_on_cpu(x):
+    if plain and (large or _may_skip_zeros(x, weight.shape[0]) or suits_onednn(x, weight.shape[0])) and fused_on_cpu(x):
         return _product(x.reshape(-1, x.shape[-1]), weight.T, bias).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)

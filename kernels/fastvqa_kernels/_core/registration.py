@@ -124,13 +124,14 @@ def differentiate(
     *,
     outputs: Sequence[str] = ("_",),
     results: int = 1,
+    exact: Sequence[str] = (),
 ) -> None:
     """Gives an operator its derivatives.
 
     `outputs` names each output for `Saved`, with "_" for one that need not be saved. The first `results` of them are
     differentiable. `backward(saved, *grad_results)` gives the first derivative; of several results, an unused one has
     the gradient None. `reference` takes the operator's arguments and returns those results in plain PyTorch. It serves
-    where the gradient is itself differentiated, and without it that raises.
+    where the gradient is itself differentiated, and without it that raises. `exact` is for `comparison.compare`.
     """
     names = list(op.inputs)
     tensor_places = [i for i, annotation in enumerate(op.inputs.values()) if annotation in (Tensor, Tensor | None)]
@@ -168,7 +169,8 @@ def differentiate(
             gradients = backward(saved, *grad_results)
             if comparison.records:
                 expected = partial(_through_reference, op, reference, needs)
-                comparison.compare(op.name, gradients, expected, dict(zip(names, inputs, strict=True)), grad_results)
+                named = dict(zip(names, inputs, strict=True))
+                comparison.compare(op.name, gradients, expected, named, grad_results, exact)
         return tuple([gradients.get(name) if name in needs else None for name in names])
 
     torch.library.register_autograd(op.op, any_backward, setup_context=setup_context, lib=_library)

@@ -1,6 +1,7 @@
-"""The updates on the C++ kernels, which read float32 and bfloat16. The few numbers per tensor are left to PyTorch."""
+"""The updates on the C++ kernels, which read float32 and bfloat16."""
 
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -18,10 +19,15 @@ def adamax(
         cpu.adamax.default(*flat, grad_scale, step_size.item(), beta1, beta2, epsilon)
 
 
-def apply_factors(state: State, gradient: Tensor) -> None:
+def _pieces(gradient: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    """The gradient may also come as each tensor's own, which are read where they lie."""
+    return [readable(piece).ravel() for piece in ([gradient] if isinstance(gradient, Tensor) else gradient)]
+
+
+def apply_factors(state: State, gradient: Tensor | Sequence[Tensor]) -> None:
     working, normalised = readable(state.working), state.normalised_blocks
     cpu.update_blocks.default(
-        state.master, state.mean, state.second, readable(gradient), working, state.owner, state.factors,
+        state.master, state.mean, state.second, _pieces(gradient), working, state.owner, state.factors,
         state.block_sums[2], normalised, state.adamw, *state.betas, EPSILON,
     )  # fmt: skip
     state.sums[2] = reference.by_tensor(state, state.block_sums[2])
@@ -31,8 +37,14 @@ def apply_factors(state: State, gradient: Tensor) -> None:
         state.working.copy_(working)
 
 
-def step(state: State, gradient: Tensor, loss: Tensor) -> None:
-    gradient = readable(gradient)
-    cpu.block_dots.default(gradient, state.master, state.block_sums[:2], state.normalised_blocks)
-    reference.choose_factors(state, loss)
-    apply_factors(state, gradient)
+def step(state: State, gradient: Tensor | Sequence[Tensor], loss: Tensor) -> None:
+    pieces = _pieces(gradient)
+    cpu.block_dots.default(state.master, pieces, state.block_sums[:2], state.normalised_blocks)
+    cpu.choose_factors.default(
+        state.block_sums, state.owner, state.sums[2], state.options, state.schedule, loss.mean(), state.scale,
+        state.gains, state.factors, state.counters, state.loss_sum, state.progress, state.clip, state.adamw,
+        *state.betas, EPSILON,
+    )  # fmt: skip
+    if state.loss_scaling:
+        reference.update_scale(state, state.factors[5, 0] > 0)
+    apply_factors(state, pieces)

@@ -74,20 +74,28 @@ class FusedOptimiser:
 
     def flatten(self, gradients: Sequence[Tensor]) -> Tensor:
         """The gradients of `working` as one tensor, which lasts until the next call. Such tensors may be summed."""
-        if [gradient.shape for gradient in gradients] != [weight.shape for weight in self.working]:
-            raise ValueError("there must be one gradient for each working weight, in its shape")
         pieces = []
-        for index, padding in zip(self._order, self._padding, strict=True):
-            pieces += [gradients[index].reshape(-1), padding]
+        for gradient, padding in zip(self._in_order(gradients), self._padding, strict=True):
+            pieces += [gradient.reshape(-1), padding]
         return torch.cat(pieces, out=self.gradient)
 
-    @torch.no_grad()
-    def step(self, gradient: Tensor, loss: Tensor) -> None:
-        """Applies a flattened gradient of `counters["scale"]` times the loss, unless either is not finite.
+    def _in_order(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        if [gradient.shape for gradient in gradients] != [weight.shape for weight in self.working]:
+            raise ValueError("there must be one gradient for each working weight, in its shape")
+        return [gradients[index] for index in self._order]
 
+    @torch.no_grad()
+    def step(self, gradient: Tensor | Sequence[Tensor], loss: Tensor) -> None:
+        """Applies a gradient of `counters["scale"]` times the loss, unless either is not finite.
+
+        It is what `flatten` gives, or what that takes, which spares a CPU the copy.
         The mean of `loss` is added to `counters["loss_sum"]`. While `counters["held"]` is not 0, steps are skipped.
         """
         state = self._state
+        if not isinstance(gradient, Tensor):
+            if self.backend == "cpu":
+                return implementation("adamax", "cpu").step(state, self._in_order(gradient), loss.float())
+            gradient = self.flatten(gradient)
         if gradient.shape != self.gradient.shape or gradient.dtype not in (self.gradient.dtype, torch.float32):
             raise ValueError("gradient must be what flatten gave, or a sum of those in float32")
         if gradient.device != state.master.device or loss.device != state.master.device:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .state import EPSILON, GROW_AFTER, HIGHEST_SCALE, LOWEST_SCALE, State
+from .state import COUNTERS, EPSILON, GROW_AFTER, HIGHEST_SCALE, LOWEST_SCALE, State
 
 _BLOCKS_AT_ONCE = 4096
 
@@ -40,7 +40,7 @@ def by_tensor(state: State, by_block: Tensor) -> Tensor:
 
 def choose_factors(state: State, loss: Tensor) -> None:
     """From the blocks' sums: decides the step, updates the gains and advances the counters."""
-    step, updates, streak, longest_streak, bad_losses, clean, held = state.counters
+    step, updates, streak, longest_streak, bad_losses, _, held = state.counters
     lr, weight_decay, normalised, clip_group = state.options
     (gg, gv), vv, loss = by_tensor(state, state.block_sums[:2]), state.sums[2], loss.mean()
     stretch = torch.where(normalised > 0, state.gains[0] / vv.sqrt(), 1)
@@ -68,8 +68,12 @@ def choose_factors(state: State, loss: Tensor) -> None:
     state.loss_sum.add_(torch.where(proceed, loss, 0))
     state.progress.copy_(step.double() / len(state.schedule))
     if state.loss_scaling:
-        grow = clean.add_(1).mul_(proceed) % GROW_AFTER == 0
-        state.scale.mul_(torch.where(proceed, torch.where(grow, 2.0, 1.0), 0.5)).clamp_(LOWEST_SCALE, HIGHEST_SCALE)
+        update_scale(state, proceed)
+
+
+def update_scale(state: State, proceed: Tensor) -> None:
+    grow = state.counters[COUNTERS.index("clean")].add_(1).mul_(proceed) % GROW_AFTER == 0
+    state.scale.mul_(torch.where(proceed, torch.where(grow, 2.0, 1.0), 0.5)).clamp_(LOWEST_SCALE, HIGHEST_SCALE)
 
 
 def _pieces(blocks: int) -> list[slice]:

@@ -2,14 +2,33 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
-
-DROPOUT_STEPS = 2**24
 
 
 class AttentionArgs(NamedTuple):
     counts: Tensor  # [U]
     image: Tensor  # [B]
     seed: Tensor | None  # None without dropout
-    dropout: float  # a multiple of 1 / DROPOUT_STEPS, which float32 holds exactly, so back ends drop the same units
+    dropout: float  # from `noise.checked_dropout`
     backend: str
+
+
+class ProjectedArgs(NamedTuple):
+    """For keys that are made from the values. It ends with the fields of `AttentionArgs`."""
+
+    weight: Tensor  # [H, D]
+    bias: Tensor | None
+    active: Tensor  # [B, H]: where the query counts
+    scale: Tensor | None  # [D]
+    shift: Tensor | None
+    dtype: torch.dtype  # of the keys and the result
+    counts: Tensor
+    image: Tensor
+    seed: Tensor | None
+    dropout: float
+    backend: str
+
+    @property
+    def attention(self) -> AttentionArgs:
+        return AttentionArgs(self.counts, self.image, self.seed, self.dropout, self.backend)

@@ -1,38 +1,66 @@
-"""Region attention on the C++ kernel, which reads float32 and bfloat16."""
+"""Region attention on the C++ kernels."""
 
 import torch
 from torch import Tensor
 
 from .._core.memory import empty
 from .._core.native import cpu, readable
-from .arguments import AttentionArgs
+from .arguments import AttentionArgs, ProjectedArgs
+
+REGIONS_AT_ONCE = 1536  # whose keys' gradient is made and used while it is in the cache
 
 
 def _readable(tensor: Tensor) -> Tensor:
     return readable(tensor).contiguous()
 
 
-def _inputs(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple:
-    seed = 0 if args.seed is None else int(args.seed)
-    return keys, values, query.float().contiguous(), args.counts, args.image, args.dropout, seed
+def _float(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.float().contiguous()
+
+
+def _questions(query: Tensor, args: AttentionArgs | ProjectedArgs) -> tuple:
+    return _float(query), args.counts, args.image, args.dropout, 0 if args.seed is None else int(args.seed)
 
 
 def forward(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple[Tensor, Tensor]:
-    dtype, keys, values = values.dtype, _readable(keys), _readable(values)
-    pooled = values.new_empty(len(query), values.shape[2])
+    pooled = readable(values.new_empty(len(query), values.shape[2]))
     weights = query.new_empty(len(query), keys.shape[1], dtype=torch.float32)
-    cpu.attend.default(*_inputs(keys, values, query, args), weights, pooled, None, None)
-    return pooled.to(dtype), weights
+    cpu.attend.default(_readable(keys), values.contiguous(), None, None, *_questions(query, args), weights, pooled)
+    return pooled.to(values.dtype), weights
 
 
 def backward(
     grad_output: Tensor, keys: Tensor, values: Tensor, query: Tensor, weights: Tensor, need_values: bool,
     args: AttentionArgs,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    inputs = _inputs(_readable(keys), _readable(values), query, args)
-    d_keys, d_query = empty(inputs[0], keys.shape), weights.new_empty(query.shape)
-    cpu.attend.default(*inputs, weights, _readable(grad_output), d_keys, d_query)
+    inputs: tuple = _readable(keys), values.contiguous(), None, None, *_questions(query, args)
+    d_keys, d_query = empty(keys, keys.shape, inputs[0].dtype), weights.new_empty(query.shape)
+    cpu.attend.default(*inputs, weights, _readable(grad_output), d_keys=d_keys, d_query=d_query)
     d_values = weights.new_zeros(values.shape if need_values else 0)
     if need_values:
         d_values.index_add_(0, args.image, weights[:, :, None] * grad_output[:, None])
     return d_keys.to(keys.dtype), d_values.to(values.dtype), d_query.to(query.dtype)
+
+
+def project(values: Tensor, query: Tensor, args: ProjectedArgs, pooled: Tensor, weights: Tensor, keys: Tensor) -> None:
+    inputs = values.contiguous(), _float(args.scale), _float(args.shift), *_questions(query * args.active, args)
+    layer = args.weight.to(args.dtype).contiguous(), _float(args.bias), args.active.contiguous()
+    cpu.attend.default(keys, *inputs, weights, pooled, *layer)
+
+
+def project_backward(
+    grad_output: Tensor, values: Tensor, query: Tensor, weights: Tensor, keys: Tensor, args: ProjectedArgs
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the query, the weight and the bias, in float32."""
+    (images, regions, hidden), values = keys.shape, values.contiguous()
+    standardising, at_once = (_float(args.scale), _float(args.shift)), max(REGIONS_AT_ONCE // regions, 1)
+    inputs = keys, values, *standardising, *_questions(query * args.active, args), weights, _readable(grad_output)
+    room, d_query = weights.new_empty(min(at_once, images), regions, hidden), weights.new_empty(query.shape)
+    d_weight, d_bias = weights.new_zeros(args.weight.shape), weights.new_zeros(hidden)
+    for first in range(0, images, at_once):
+        block = values[first : first + at_once].flatten(0, 1)
+        d_keys = room[: images - first]
+        cpu.attend.default(*inputs, d_keys=d_keys, d_query=d_query, first_image=first)
+        cpu.add_key_gradient.default(d_keys.view(-1, hidden), block, *standardising, d_weight)
+        d_bias += d_keys.sum((0, 1))
+    return d_query.mul_(args.active), d_weight, d_bias

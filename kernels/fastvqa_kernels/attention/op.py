@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .._core.arguments import as_index, check_shape
 from .._core.backends import choose, implementation
-from .._core.noise import draw_seed
+from .._core.noise import checked_dropout, draw_seed
 from .._core.registration import Gradients, Saved, differentiate, operator
 from . import reference
-from .arguments import DROPOUT_STEPS, AttentionArgs
+from .arguments import AttentionArgs
 
 
 def _fake_result(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple[Tensor, Tensor]:
@@ -67,22 +67,25 @@ def region_attention(
     check_shape("keys", keys, "U", "K", "H")
     check_shape("values", values, *keys.shape[:2], "D")
     check_shape("query", query, "B", keys.shape[2])
-    count, image = as_index("count", count), as_index("image", image)
-    for name, index, length in (("count", count, keys.shape[0]), ("image", image, query.shape[0])):
-        if index.shape != (length,):
-            raise ValueError(f"{name} must have shape [{length}], got {list(index.shape)}")
     if 0 in (*keys.shape[1:], values.shape[2]) or (query.shape[0] and not keys.shape[0]):
         raise ValueError(f"keys and values must not be empty, got {list(keys.shape)} and {list(values.shape)}")
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+    args = checked_args(keys, values, query, count, image, dropout, seed)
+    if args.backend == "reference":
+        return reference.region_attention(keys, values, query, args)
+    return _attend(keys, values, query, args)[0]
+
+
+def checked_args(
+    keys: Tensor, values: Tensor, query: Tensor, count: Tensor, image: Tensor, dropout: float, seed: int | Tensor | None
+) -> AttentionArgs:
+    count, image, dropout = as_index("count", count), as_index("image", image), checked_dropout(dropout)
+    for name, index, length in (("count", count, values.shape[0]), ("image", image, query.shape[0])):
+        if index.shape != (length,):
+            raise ValueError(f"{name} must have shape [{length}], got {list(index.shape)}")
     if dropout == 0:
         seed = None
     elif isinstance(seed, Tensor):
-        seed = as_index("seed", seed).to(keys.device).reshape(())
+        seed = as_index("seed", seed).to(values.device).reshape(())
     else:
-        seed = draw_seed(keys.device) if seed is None else image.new_full((), seed)
-    backend = choose(keys, values, query, count, image)
-    args = AttentionArgs(count, image, seed, int(dropout * DROPOUT_STEPS) / DROPOUT_STEPS, backend)
-    if backend == "reference":
-        return reference.region_attention(keys, values, query, args)
-    return _attend(keys, values, query, args)[0]
+        seed = draw_seed(values.device) if seed is None else image.new_full((), seed)
+    return AttentionArgs(count, image, seed, dropout, choose(keys, values, query, count, image))

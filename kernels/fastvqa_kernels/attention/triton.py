@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._core.noise import DROPOUT_STEPS
 from .._core.triton_blocks import require_in_range
 from .._core.triton_common import accumulate_softmax, random_bits
 from .._core.triton_launch import kernel, warps
-from .arguments import DROPOUT_STEPS, AttentionArgs
+from .arguments import AttentionArgs
 
 REGIONS = tl.constexpr(4)  # in a tile
 QUESTIONS_PER_SCAN = 1024

@@ -1,0 +1,1 @@
+"""Dropout that is quick on a CPU."""

@@ -1,0 +1,38 @@
+"""Dropout. On a CPU torch draws its mask one number at a time, so ours is a hash of the unit's place."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._core.backends import backend_for
+from .._core.native import cpu, readable
+from .._core.noise import checked_dropout, draw_seed
+from .._core.registration import differentiate, operator
+from . import reference
+
+
+@operator(lambda x, seed, p: x.new_empty(x.shape))
+def _dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    rows = readable(x).contiguous()
+    out = rows.new_empty(rows.shape)
+    cpu.dropout.default(rows, p, int(seed), out)
+    return out.to(x.dtype)
+
+
+differentiate(_dropout, lambda saved, grad_output: {"x": _dropout(grad_output, saved.seed, saved.p)}, reference.dropout)
+
+
+def hashed(x: Tensor, p: float, seed: Tensor) -> Tensor:
+    drop = _dropout if backend_for(x) == "cpu" else reference.dropout
+    return drop(x.reshape(-1, x.shape[-1]), seed, checked_dropout(p)).view(x.shape)
+
+
+def _is_hashed(x: Tensor) -> bool:
+    return x.is_cpu
+
+
+def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """F.dropout. On a CPU it draws one seed from torch's generator, and every back end drops the same units."""
+    if not (training and 0 < p < 1 and x.numel() and x.dim() and _is_hashed(x)):
+        return F.dropout(x, p, training)
+    return hashed(x, p, draw_seed(torch.device("cpu")))
