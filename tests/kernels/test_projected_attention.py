@@ -38,7 +38,9 @@ def plain(x, weight, bias, query, gain, count, image, dropout=0.0):
     [((1, 1, 1, 1, 1), 0.0), ((7, 2, 9, 19, 33), 0.0), ((2, 5, 40, 5, 3), 0.75), ((3, 2, 2, 530, 1051), 0.2)],
     ids=str,
 )
-def test_any_size(backend, sizes, dropout, monkeypatch):
+@pytest.mark.parametrize("shared_from", [0, 99], ids=["one product", "by image"])
+def test_any_size(backend, sizes, dropout, shared_from, monkeypatch):
+    monkeypatch.setattr(cpu, "SHARED_FROM", shared_from)
     monkeypatch.setattr(cpu, "REGIONS_AT_ONCE", 80)
     values, inputs, indices = example(*sizes)
     oracle.assert_as_exact_as_torch(
@@ -70,13 +72,13 @@ def test_every_float16_is_read_exactly(backend):
 
 
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
-@pytest.mark.parametrize("width", [7, 64, 1101])
-def test_products_in_bfloat16(backend, width, monkeypatch):
+@pytest.mark.parametrize(("rows", "width"), [(5, 7), (5, 64), (5, 1101), (9, 64)])
+def test_products_in_bfloat16(backend, rows, width, monkeypatch):
     if native.simd_level() == "avx512" and not fk.cpu_has_bf16():
         pytest.skip("only the narrower instruction sets spell the product out")
     monkeypatch.setattr(products, "cpu_has_bf16", lambda: True)
     monkeypatch.setattr(projected, "cpu_has_amx", lambda: False)
-    values, inputs, indices = example(width=width)
+    values, inputs, indices = example(rows, width=width)
     values, inputs = values.bfloat16(), [tensor.bfloat16() for tensor in inputs]
     oracle.assert_as_exact_as_torch(
         lambda *tensors: fk.projected_attention(values, *tensors, *indices),

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from .._core.memory import empty
 from .._core.native import cpu, readable
+from .._core.products import matmul
 from .arguments import AttentionArgs, ProjectedArgs
 
+SHARED_FROM = 2  # questions to an image, which then read so many of its keys that one large product is faster
 REGIONS_AT_ONCE = 1536  # whose keys' gradient is made and used while it is in the cache
 
 
@@ -42,10 +44,20 @@ def backward(
     return d_keys.to(keys.dtype), d_values.to(values.dtype), d_query.to(query.dtype)
 
 
-def project(values: Tensor, query: Tensor, args: ProjectedArgs, pooled: Tensor, weights: Tensor, keys: Tensor) -> None:
-    inputs = values.contiguous(), _float(args.scale), _float(args.shift), *_questions(query * args.active, args)
-    layer = args.weight.to(args.dtype).contiguous(), _float(args.bias), args.active.contiguous()
-    cpu.attend.default(keys, *inputs, weights, pooled, *layer)
+def project(values: Tensor, query: Tensor, args: ProjectedArgs) -> tuple[Tensor, Tensor, Tensor]:
+    (images, regions, width), (rows, hidden), values = values.shape, query.shape, values.contiguous()
+    pooled, weights = query.new_empty(rows, width, dtype=args.dtype), query.new_empty(rows, regions, dtype=torch.float)
+    inputs = values, _float(args.scale), _float(args.shift), *_questions(query * args.active, args), weights, pooled
+    weight = args.weight.to(args.dtype).contiguous()
+    if rows >= SHARED_FROM * images and args.scale is None:
+        x = values if values.dtype == args.dtype else empty(values, values.shape, args.dtype).copy_(values)
+        bias = None if args.bias is None else args.bias.to(args.dtype)
+        keys = matmul(x.flatten(0, 1), weight.T, bias).view(images, regions, hidden)
+        cpu.attend.default(keys, *inputs)
+    else:
+        keys = empty(pooled, (images, regions, hidden))
+        cpu.attend.default(keys, *inputs, weight, _float(args.bias), args.active.contiguous())
+    return pooled, weights, keys
 
 
 def project_backward(

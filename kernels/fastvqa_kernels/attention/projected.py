@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .._core.arguments import check_shape, wants_gradient
 from .._core.backends import choose
-from .._core.memory import empty
 from .._core.products import cpu_has_amx, linear, product_dtype
 from .._core.registration import Gradients, Saved, differentiate, operator
 from . import cpu, reference
@@ -15,18 +14,16 @@ from .arguments import ProjectedArgs
 from .op import checked_args, region_attention
 
 
-def _new_outputs(values: Tensor, query: Tensor, args: ProjectedArgs) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_outputs(values: Tensor, query: Tensor, args: ProjectedArgs) -> tuple[Tensor, Tensor, Tensor]:
     (images, regions, width), (rows, hidden) = values.shape, query.shape
     pooled, weights = query.new_empty(rows, width, dtype=args.dtype), query.new_empty(rows, regions, dtype=torch.float)
-    return pooled, weights, empty(query, (images, regions, hidden), args.dtype)
+    return pooled, weights, pooled.new_empty(images, regions, hidden)
 
 
-@operator(_new_outputs)
+@operator(_fake_outputs)
 def _project_and_attend(values: Tensor, query: Tensor, args: ProjectedArgs) -> tuple[Tensor, Tensor, Tensor]:
-    """The result [B, D], the softmax's weights [B, K], and the keys, which are 0 where no question reads them."""
-    outputs = _new_outputs(values, query, args)
-    cpu.project(values, query, args, *outputs)
-    return outputs
+    """The result [B, D], the softmax's weights [B, K], and the keys, which may be 0 where no question reads them."""
+    return cpu.project(values, query, args)
 
 
 def _fake_gradients(grad_output: Tensor, values: Tensor, query: Tensor, weights: Tensor, *_: Any) -> tuple[Tensor, ...]:

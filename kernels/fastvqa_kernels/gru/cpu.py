@@ -98,7 +98,9 @@ def backward(grad_output: Tensor, words: Tensor, args: GRUArgs, workspace: Works
     embedding, dtype = args.embedding, args.dtype
     tree = _tree(words, len(embedding))
     filled = from_word[: len(tree.used)], from_state[: tree.parents], state[: tree.nodes]
-    d_from_word, d_from_state, d_state = (torch.zeros_like(tensor) for tensor in filled)
+    sizes = [tensor.numel() for tensor in filled]
+    zeros = empty(state, sum(sizes)).zero_().split(sizes)  # as one, they are large enough for huge pages
+    d_from_word, d_from_state, d_state = (part.view_as(tensor) for part, tensor in zip(zeros, filled, strict=True))
     d_state.index_add_(0, tree.last, grad_output.float())
     if not _all_levels(tree, args, *filled, d_from_word, d_from_state, d_state):
         weight_hh = args.weight_hh.to(dtype)
