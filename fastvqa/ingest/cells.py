@@ -34,7 +34,7 @@ class Annotator(str):
 
 def as_text(value: Any, name: str, limit: int = MAX_ANSWER_LENGTH) -> str:
     if isinstance(value, str):
-        text = str(value).strip()
+        text = value.strip()  # which is a plain str, whatever the subclass
     elif value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     elif isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):
@@ -81,7 +81,7 @@ def as_list(value: Any, in_text: bool = False) -> list[Any] | None:
 
 def _with_commas(text: str) -> str:
     """NumPy prints none between items, and Python would read 'a' 'b' as 'ab'."""
-    if not re.search(r"""['"\d.})en]\s+['"\d{nN-]""", text):
+    if not re.search(r"""['"\d.})en]\s+['"\d{nNTF-]""", text):
         return text
     tokens = [token.string for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.string.strip()]
     pairs = pairwise(["[", *tokens])

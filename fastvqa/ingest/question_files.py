@@ -166,6 +166,7 @@ def _question_reader(columns: Columns, typed: bool, options: ReadOptions, pictur
         if not answers and cell(stand_in):
             raise BadRowError(f"it has {stand_in}, and the answers are in {first['answer']}; use one column for them")
         image, named_image = _picture([*map(cell, image_columns)], pictures)
+        consensus = as_text(cell(first["consensus"]), "multiple_choice_answer") if "consensus" in columns else ""
         identifier = as_id(cell(first["id"]))
         question = Question(
             id=identifier if typed else id_key(identifier),
@@ -174,7 +175,7 @@ def _question_reader(columns: Columns, typed: bool, options: ReadOptions, pictur
             answers=answers,
             type=_label(cell(first["question_type"])) if "question_type" in columns else "",
             answer_type=_label(cell(first["answer_type"])) if "answer_type" in columns else "",
-            consensus=as_text(cell(first["consensus"]), "multiple_choice_answer") or None,
+            consensus=consensus or None,
             named_image=named_image,
             group=_group(cell(first["group"])) if "group" in columns else "",
             choices=as_choices([*map(cell, choice_columns)], separator) if choice_columns else (),

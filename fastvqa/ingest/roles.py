@@ -95,10 +95,12 @@ class Roles:
                 raise InputError(f"--column {role}={missing[0]}: no file has that column; they have {listed(columns)}")
 
     def _find(self, names: tuple[str, ...]) -> Columns:
-        present = {_column_key(name): name for name in reversed(names)}
+        present: dict[str, list[str]] = {}  # with each of its spellings
+        for name in names:
+            present.setdefault(_column_key(name), []).append(name)
         columns = {
-            role: [present[name] for name in map(_column_key, self._chosen.get(role, ())) if name in present]
-            or [present[name] for name in usual if name in present]
+            role: [name for key in map(_column_key, self._chosen.get(role, ())) for name in present.get(key, ())]
+            or [name for key in usual for name in present.get(key, ())]
             for role, usual in self._usual.items()
         }
         if "choices" in columns and "choices" not in self._chosen:
@@ -109,9 +111,9 @@ class Roles:
         return {role: candidates for role, candidates in columns.items() if candidates}
 
 
-def _choice_columns(present: dict[str, str]) -> list[str]:
+def _choice_columns(present: dict[str, list[str]]) -> list[str]:
     """A, B, C as in VLMEvalKit, `Choice A` as in PMC-VQA, or `option1`, `option2`."""
     labels = (ascii_lowercase, range(26), range(1, 27))
     series = (map(f"{word}{{}}".format, label) for word in ("choice", "option") for label in labels)
     runs = (list(takewhile(present.__contains__, keys)) for keys in (*series, ascii_lowercase))
-    return next(([present[key] for key in run] for run in runs if len(run) > 1), [])
+    return next(([present[key][0] for key in run] for run in runs if len(run) > 1), [])

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -125,7 +126,7 @@ def _has_bare_quotes(lines: list[str], separator: str, width: int) -> bool:
     if separator not in "\t|" or any(line.count(separator) != width - 1 for line in lines if line.strip()):
         return False
     cells = (cell.strip() for line in lines if '"' in line for cell in line.split(separator))
-    return any(cell.startswith('"') and (cell.count('"') % 2 or not cell.endswith('"')) for cell in cells)
+    return any(cell.startswith('"') and not re.fullmatch('"(?:[^"]|"")*+"', cell) for cell in cells)
 
 
 def _text_rows(lines: list[str], start: int, separator: str, width: int, path: Path) -> CellRows:

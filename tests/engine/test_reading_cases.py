@@ -245,6 +245,22 @@ def test_predictions_name_a_choice_in_their_own_way(score, replies):
     assert score(dict(enumerate(replies)), gold)["accuracy"] == pytest.approx(2 / 3)
 
 
+def test_a_okvqa_has_choices_only_where_they_are_asked_for(read):
+    record = {"question": "Which?", "choices": BIRDS[0], "correct_choice_idx": 0, "direct_answers": ["bird"]}
+    assert [(q.answers, q.choices) for q in read([record])] == [(("bird",), ())]
+    assert read([record], column="answer=correct_choice_idx")[0].answers == ("heron",)
+
+
+def test_tabs_with_no_quoting_keep_every_quote(read):
+    assert [q.answers[0] for q in read('question\tanswer\na\t"x" or "y"\nb\t"z"\n')] == ['"x" or "y"', '"z"']
+
+
+def test_a_prediction_in_another_column_is_not_passed_over(score):
+    for other in ("Prediction", "pred", "response"):
+        with pytest.raises(InputError, match=other):
+            score([{"id": 1, "prediction": "red"}, {"id": 2, other: "2"}])
+
+
 def test_choices_outside_the_vocabulary_are_counted(tmp_path):
     records = [{"question": "Which?", "choices": birds, "answer": "heron"} for birds in BIRDS]
     summary = api.prepare(write(tmp_path / "q", records), out=tmp_path / "out", no_images=True)
@@ -345,3 +361,9 @@ def test_parquet_s_lists_of_classes(read, tmp_path, feature):
 def test_parquet_s_floats_have_their_own_digits(read, tmp_path, value, kind):
     pq.write_table(pa.table({"question": ["How far?"], "answer": pa.array([value], kind)}), tmp_path / "in")
     assert read()[0].answers == ("0.1",)
+
+
+def test_conversations_in_parquet(read, tmp_path):
+    turns = [{"from": "human", "value": "Wet?"}, {"from": "gpt", "value": "yes"}]
+    write_parquet(tmp_path / "in", [{"image": {"bytes": png(1), "path": "a.png"}, "conversations": turns}])
+    assert [(q.named_image, q.text, q.answers) for q in read()] == [("a.png", "Wet?", ("yes",))]
