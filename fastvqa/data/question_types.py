@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable
+from functools import cache
 
 from fastvqa.data.question import Question, words_of
 
@@ -10,23 +11,29 @@ OTHER = "none of the above"  # VQA's own name for it
 _LONGEST = 5
 
 
-def frequent_openings(texts: Iterable[str]) -> list[str]:
+def _frequent_openings(starts: Iterable[str]) -> list[str]:
     """Openings of up to three words that each start at least 0.5% of the questions, and at least 20."""
-    left = [tuple(words_of(text)[:3]) for text in texts]
-    enough = max(20, len(left) // 200)
+    left = Counter(starts)
+    enough = max(20, left.total() // 200)
     found: list[str] = []
     for length in (3, 2, 1):  # a short opening counts only the questions that no longer one took
-        counts = Counter(words[:length] for words in left if len(words) >= length)
-        kept = {opening for opening, count in counts.items() if count >= enough}
-        found += map(" ".join, kept)
-        left = [words for words in left if words[:length] not in kept]
+        opening = {start: " ".join(start.split()[:length]) for start in left}
+        counts: Counter[str] = Counter()
+        for start, count in left.items():
+            counts[opening[start]] += count
+        kept = {words for words, count in counts.items() if count >= enough and len(words.split()) == length}
+        found += kept
+        left = Counter({start: count for start, count in left.items() if opening[start] not in kept})
     return sorted(found)
 
 
-def type_of(text: str, openings: Collection[str], longest: int = _LONGEST) -> str:
+def type_of(text: str, openings: Collection[str]) -> str:
     """The longest of `openings` that starts the question."""
-    words = words_of(text)
-    for length in range(min(longest, len(words)), 0, -1):
+    return _opening(words_of(text), openings)
+
+
+def _opening(words: list[str], openings: Collection[str]) -> str:
+    for length in range(min(_LONGEST, len(words)), 0, -1):
         if (opening := " ".join(words[:length])) in openings:
             return sys.intern(opening)
     return OTHER
@@ -34,14 +41,19 @@ def type_of(text: str, openings: Collection[str], longest: int = _LONGEST) -> st
 
 def with_types(splits: dict[str, list[Question]]) -> tuple[dict[str, list[Question]], list[str]]:
     """Gives a type to each question that has none, and returns the opening words by which that was done."""
-    train = splits.get("train") or next(iter(splits.values()))
-    types, sample = {q.type for q in train} - {"", OTHER}, train[:2000]
+    first = "train" if splits.get("train") else next(iter(splits))
+    types, sample = {q.type for q in splits[first]} - {"", OTHER}, splits[first][:2000]
     # VQA's types are themselves opening words, and then they are the rule for untyped questions too.
-    opens = sum(" ".join(words_of(q.text)).startswith(q.type) for q in sample if q.type in types)
-    openings = sorted(types) if 2 * opens > len(sample) else frequent_openings(q.text for q in train)
-    rule, longest = set(openings), min(_LONGEST, max((len(opening.split()) for opening in openings), default=0))
+    are_openings = 2 * sum(" ".join(words_of(q.text)).startswith(q.type) for q in sample if q.type in types) > len(
+        sample
+    )
+    length = _LONGEST if are_openings else 3
+    starts = {name: [" ".join(words_of(q.text)[:length]) for q in questions] for name, questions in splits.items()}
+    openings = sorted(types) if are_openings else _frequent_openings(starts[first])
+    rule = set(openings)
+    type_for = cache(lambda start: _opening(start.split(), rule))
     typed = {
-        name: [q if q.type else q._replace(type=type_of(q.text, rule, longest)) for q in questions]
-        for name, questions in splits.items()
+        name: [q if q.type else q._replace(type=type_for(start)) for q, start in zip(own, starts[name], strict=True)]
+        for name, own in splits.items()
     }
     return typed, openings

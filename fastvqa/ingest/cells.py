@@ -50,8 +50,10 @@ def as_text(value: Any, name: str, limit: int = MAX_ANSWER_LENGTH) -> str:
     return sys.intern(text)
 
 
-def as_id(value: Any) -> int | str:
-    """In the type that it came in. Empty if there is none."""
+def as_id(value: Any, typed: bool = True) -> int | str:
+    """In the type that it came in, or as a number if the format has no types. Empty if there is none."""
+    if not typed and isinstance(value, str) and (match := _WHOLE.fullmatch(value.strip())):
+        return int(match[1])
     text = as_text(value, "the id")
     return text if type(value) is str else id_key(text)
 

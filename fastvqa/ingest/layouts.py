@@ -78,8 +78,7 @@ class Layouts:
             if (items := as_list(node)) is None:
                 raise BadRowError(f"expected an object with named fields, got {shown(node)}")
             return ((item, {}) for item in items)
-        columns = self._columns(node)
-        is_record = self._is_record(node, columns)
+        columns, is_record = self._columns(node), self._is_record(node)
         if isinstance(node, RepeatedKey):
             if is_record:
                 raise BadRowError(f"the key {node.key!r} comes twice")
@@ -92,15 +91,14 @@ class Layouts:
         if node.keys() >= {"dataset_name", "create_time"} and not columns:  # MMF's title
             return []
         rows = _conversation(node, columns) or _label_studio(node) or self._side_by_side(node, columns)
-        if rows:
-            return [(row, {}) for row in rows]
-        return self._container(node, columns, depth)
+        return [(row, {}) for row in rows] or self._container(node, columns, depth)
 
-    def _columns(self, node: Fields) -> Columns:
-        return self.roles.columns(node) if len(node) < 1000 else {}
+    def _columns(self, node: Any) -> Columns:
+        return self.roles.columns(node) if isinstance(node, dict) and len(node) < 1000 else {}
 
-    def _is_record(self, node: Fields, columns: Columns) -> bool:
+    def _is_record(self, node: Any) -> bool:
         """Whether it is plainly one question or one question's answers, whatever else it holds."""
+        columns = self._columns(node)
         if "question" in columns and columns["question"][0] != "text":  # a picture's `text` may be its caption
             return not isinstance(node[columns["question"][0]], _Nested)
         return self.roles.answer in columns and "id" in columns and not isinstance(node[columns["id"][0]], _Nested)
@@ -112,7 +110,7 @@ class Layouts:
             if not isinstance(node, _Nested) or id(node) in seen or (isinstance(node, np.ndarray) and node.ndim != 1):
                 continue
             seen.add(id(node))
-            columns = self._columns(node) if isinstance(node, dict) else {}
+            columns = self._columns(node)
             if _speaker(node) or "question" in columns or columns.get(self.roles.answer, ["label"]) != ["label"]:
                 return True
             stack.extend(node.values() if isinstance(node, dict) else node)
@@ -120,13 +118,9 @@ class Layouts:
 
     def _side_by_side(self, node: Fields, columns: Columns) -> list[Fields]:
         """Rows from columns: {"question": [...], "answer": [...]}, and the forms that pandas writes."""
-        names, rows = node.get("columns"), node.get("data")
-        if (
-            isinstance(names, list)
-            and isinstance(rows, list)
-            and all(len(as_list(r) or ()) == len(names) for r in rows)
-        ):
-            return [dict(zip(map(str, names), row, strict=True)) for row in rows]
+        match node:
+            case {"columns": [*names], "data": [*rows]} if all(len(as_list(row) or ()) == len(names) for row in rows):
+                return [dict(zip(map(str, names), row, strict=True)) for row in rows]
         leading = columns.get("question") or (columns.get("id") if self.roles.answer in columns else None)
         column = node[leading[0]] if leading else None
         if not isinstance(column, list | dict) or any(isinstance(column[at], _Nested) for at in _places(column)):
@@ -151,9 +145,7 @@ class Layouts:
                 keys = [key for key in node if not _is_word(key) or self._holds_records(node[key])]
                 return ((node[key], self._meaning(key, node[key])) for key in keys)
         if self.roles.answer == "prediction":
-            if any(
-                isinstance(node[key], dict) and self._is_record(node[key], self._columns(node[key])) for key in holders
-            ):
+            if any(self._is_record(node[key]) for key in holders):
                 return None  # a log's record, with the question inside it
             holders = wrappers[:1] or holders
         elif "images" not in holders and _is_picture_table(node.get("images")):  # COCO's
@@ -168,8 +160,7 @@ class Layouts:
     def _meaning(self, key: Any, child: Any) -> Fields:
         if _is_split(key):
             return {SECTION: key}
-        columns = self._columns(child) if isinstance(child, dict) else {}
-        is_one_question = self._is_record(child, columns) or self.roles.answer in columns
+        is_one_question = self._is_record(child) or self.roles.answer in self._columns(child)
         return {KEY if is_one_question or self.roles.answer == "prediction" else PARENT: key}
 
     def _without_questions(self, node: Fields, columns: Columns, depth: int) -> _Parts | None:
@@ -191,9 +182,8 @@ class Layouts:
         fields = {key: value for key, value in node.items() if key not in withheld}
         apart = [key for key in fields if isinstance(fields[key], _Nested) and key not in columns.get("image", ())]
         if self.roles.answer == "prediction":  # any of them may hold the replies, and so they count as columns
-            return {
-                f"({key})" if key in (*apart, *columns.get("prediction", ())) else key: v for key, v in fields.items()
-            }
+            apart += columns.get("prediction", ())
+            return {f"({key})" if key in apart else key: value for key, value in fields.items()}
         if "id" in columns and "image" not in columns and columns["id"][0] not in children:
             fields[PARENT] = node[columns["id"][0]]
         return {key: value for key, value in fields.items() if key not in apart}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fastvqa.data.answers import fold
 from fastvqa.data.identity import picture_identity
 from fastvqa.data.question import MAX_QUESTION_LENGTH, Question
-from fastvqa.ingest.cells import as_answers, as_id, as_list, as_text, id_key
+from fastvqa.ingest.cells import as_answers, as_id, as_list, as_text
 from fastvqa.ingest.choices import as_choices
 from fastvqa.ingest.documents import open_document
 from fastvqa.ingest.options import ReadOptions
@@ -45,7 +45,7 @@ class QuestionRow(NamedTuple):
         return f"{self.path}, {self.place}" + ("" if self.question.id == "" else f" (id {self.question.id})")
 
     def with_question(self, **changes: Any) -> "QuestionRow":
-        return QuestionRow(self.question._replace(**changes), *self[1:])
+        return self._replace(question=self.question._replace(**changes))
 
 
 class QuestionFile(NamedTuple):
@@ -167,9 +167,8 @@ def _question_reader(columns: Columns, typed: bool, options: ReadOptions, pictur
             raise BadRowError(f"it has {stand_in}, and the answers are in {first['answer']}; use one column for them")
         image, named_image = _picture([*map(cell, image_columns)], pictures)
         consensus = as_text(cell(first["consensus"]), "multiple_choice_answer") if "consensus" in columns else ""
-        identifier = as_id(cell(first["id"]))
         question = Question(
-            id=identifier if typed else id_key(identifier),
+            id=as_id(cell(first["id"]), typed),
             image=image,
             text=as_text(cell(first["question"]), "the question", MAX_QUESTION_LENGTH),
             answers=answers,

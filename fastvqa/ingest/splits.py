@@ -100,7 +100,7 @@ def join(files: Sequence[QuestionFile]) -> Sifted:
     elif len({file.has_text for file in files if file.rows}) > 1:
         raise InputError(f"of {listed(f.path for f in files)}, one must hold the questions and the other their answers")
     else:
-        rows, bad_rows = _with_ids(rows)
+        bad_rows = []
     rows, unlisted = _with_file_names(rows, pictures) if pictures else (rows, [])
     return rows, bad_rows + unlisted
 
@@ -128,16 +128,13 @@ def _numbered(files: Sequence[QuestionFile]) -> list[QuestionRow]:
     return rows
 
 
-def _with_ids(rows: Sequence[QuestionRow]) -> Sifted:
-    bad_rows = [f"{row.where}: some records have an id and others have none" for row in rows if row.question.id == ""]
-    return [row for row in rows if row.question.id != ""], bad_rows
-
-
 def _by_id(rows: Sequence[QuestionRow]) -> tuple[dict[int | str, QuestionRow], list[str]]:
     first: dict[int | str, QuestionRow] = {}
-    rows, bad_rows = _with_ids(rows)
+    bad_rows = []
     for row in rows:
-        if (earlier := first.setdefault(id_key(row.question.id), row)) is not row:
+        if row.question.id == "":
+            bad_rows.append(f"{row.where}: some records have an id and others have none")
+        elif (earlier := first.setdefault(id_key(row.question.id), row)) is not row:
             place = earlier.place if earlier.path == row.path else f"{earlier.path}, {earlier.place}"
             cause = f"the id {row.question.id} was already used in {place} (--column id= numbers the rows instead)"
             bad_rows.append(f"{row.path}, {row.place}: {cause}")

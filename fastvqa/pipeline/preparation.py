@@ -1,7 +1,7 @@
 """Builds a data folder. It appears whole or not at all, and feature extraction goes on where it was stopped."""
 
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
@@ -56,10 +56,12 @@ def prepare(
         raise InputError("give one of --images, --features and --no-images")
     if ((encoder or grid is not None) and not encodes) or (features_name and not feature_paths):
         raise InputError("--encoder and --grid go with --images, and --features-name with --features")
-    with _rare_collections(), _draft(Path(out)) as draft, ExitStack() as stack:
+    with _collector_paused() as resume_collector, _draft(Path(out)) as draft, ExitStack() as stack:
         pictures = draft / PICTURES if encodes else None
         splits, notes, columns = read_splits(None if source is None else Path(source), named, options, pictures)
         embedded = {q.image: draft / PICTURES / q.image for rows in splits.values() for q in rows if q.named_image}
+        if not no_images:  # reading pictures does leave garbage
+            resume_collector()
         image_source: ImageSource | None = None
         if feature_paths:
             image_source = _features(feature_paths, features_name, stack)
@@ -151,14 +153,14 @@ def _holds_features(draft: Path) -> bool:
 
 
 @contextmanager
-def _rare_collections() -> Iterator[None]:
+def _collector_paused() -> Iterator[Callable[[], None]]:
     """Python's garbage collector would go through millions of rows again and again, and find nothing."""
-    usual = gc.get_threshold()
-    gc.set_threshold(1_000_000)
+    resume = gc.enable if gc.isenabled() else gc.disable
+    gc.disable()
     try:
-        yield
+        yield resume
     finally:
-        gc.set_threshold(*usual)
+        resume()
 
 
 @contextmanager
