@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastvqa import api
-from fastvqa.data import encoder
+from fastvqa.data import new_encoder
 from fastvqa.data.question import Question
+from fastvqa.data.shared_encoding import run_with_help
 from fastvqa.flags import add_reading_flags
 from fastvqa.pipeline.summary import Summary
 from fastvqa.report.figures import percent
@@ -42,13 +43,19 @@ def parser() -> argparse.ArgumentParser:
     pictures.add_argument(
         "--encoder",
         metavar="NAME",
-        help=f"a transformers vision model, or a run or prepared data to encode as; by default {encoder.DEFAULT}",
+        help=f"a transformers vision model, or a run or prepared data to encode as; by default {new_encoder.DEFAULT}",
     )
     pictures.add_argument(
         "--grid",
         type=int,
         metavar="N",
-        help=f"keep N × N regions of a picture, or with 0 the encoder's own patches; by default {encoder.GRID}",
+        help=f"keep N × N regions of a picture, or with 0 the encoder's own patches; by default {new_encoder.GRID}",
+    )
+    pictures.add_argument(
+        "--precision",
+        choices=new_encoder.PRECISIONS,
+        default="auto",
+        help="of the encoder's products; by default, the fastest whose features stay close to those of fp32",
     )
     pictures.add_argument("--features-name", metavar="NAME", help="what made the features; a model accepts no others")
     pictures.add_argument(
@@ -88,7 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if len(split) < len(options.split):
         raise InputError("--split may be given once for each name; list all its files after the name")
     options.split = split
-    print_summary(api.prepare(**vars(options)))
+    print_summary(run_with_help(lambda: api.prepare(**vars(options)), options.device))
 
 
 if __name__ == "__main__":

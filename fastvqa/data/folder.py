@@ -31,7 +31,7 @@ class VQADataset:
     load: Callable[[str], list[Question]]
     openings: list[str]  # the rule for question types
     store: FeatureStore | None
-    encoder: dict[str, str] | None  # what made the features: its kind, its name and, for a model, a hash of its weights
+    encoder: dict[str, Any] | None  # what made the features: its kind, its name and, for a model, a hash of its weights
     # Whether near-copies are among the clusters that the questions name. None if they do not name them all.
     near_copies: bool | None = False
 
@@ -75,7 +75,7 @@ def _split_file(folder: Path, name: str) -> Path:
 
 
 def write_folder(
-    folder: Path, splits: dict[str, list[Question]], openings: list[str], encoder: dict[str, str] | None, near: bool
+    folder: Path, splits: dict[str, list[Question]], openings: list[str], encoder: dict[str, Any] | None, near: bool
 ) -> None:
     """Adds the questions and the manifest to a folder that already holds the store, if there is one."""
     encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode

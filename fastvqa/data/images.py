@@ -19,6 +19,7 @@ Picture = str | PathLike[str] | IO[bytes] | Image.Image | NDArray[Any]
 PictureReader = Callable[[Picture], Image.Image]
 Encoded = TypeVar("Encoded")
 
+FULL_SIZE = "full size"
 MAX_PIXELS = 170_000_000  # just below the size at which Pillow itself refuses
 # Goes into the record of what made a folder's features: how pictures of more than 8 bits were brought down to 8.
 # Stored runs may have "brightest" or "power of two", neither of which looks at a TIFF's tags.
@@ -52,8 +53,11 @@ def picture_reader(encoder: Mapping[str, str] | None) -> PictureReader:
     return partial(open_image, white=(WHITE_POINT | dict(encoder or {}))["white"])
 
 
-def open_image(picture: Picture, white: str = WHITE_POINT["white"]) -> Image.Image:
-    """An array is [H, W] or [H, W, 1, 3 or 4], in RGB order. An open file is read from its start, and left open."""
+def open_image(picture: Picture, white: str = WHITE_POINT["white"], enough: int | None = None) -> Image.Image:
+    """An array is [H, W] or [H, W, 1, 3 or 4], in RGB order. An open file is read from its start, and left open.
+
+    A JPEG file may come smaller, down to sides of `enough` pixels, and then has its own size as `info[FULL_SIZE]`.
+    """
     try:
         if isinstance(picture, np.ndarray):
             return _as_rgb(_from_array(picture, white), white)
@@ -64,7 +68,12 @@ def open_image(picture: Picture, white: str = WHITE_POINT["white"]) -> Image.Ima
         if dicom.is_dicom(picture):
             return Image.fromarray(dicom.shown_pixels(picture, _check_size)).convert("RGB")
         with _open(picture) as opened:
-            return _as_rgb(opened, white)
+            _check_size(*(size := opened.size))
+            is_jpeg = enough and opened.draft(None, (enough, enough))
+            image = _as_rgb(opened, white)
+            if is_jpeg:
+                image.info[FULL_SIZE] = size if image.size == opened.size else size[::-1]  # if it was turned
+            return image
     except MemoryError:
         raise
     except Exception as error:  # decoders meet a damaged file with errors of every kind

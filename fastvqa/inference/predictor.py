@@ -217,7 +217,7 @@ class Predictor:
             raise InputError(
                 f"this model was trained on {record['name']}, which cannot be made here from an image; give --features"
             )
-        return Encoder.matching(record, self.trained.model.device)
+        return Encoder(record, self.trained.model.device)
 
 
 def _choices_of_each(choices: Any, count: int) -> list[tuple[str, ...]]:

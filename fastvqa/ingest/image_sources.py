@@ -4,15 +4,15 @@ import shutil
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fastvqa.data.encoder import DEFAULT, GRID, Encoder
+from fastvqa.data.encoder import Encoder
 from fastvqa.data.folder import MANIFEST
-from fastvqa.data.images import encode_readable
+from fastvqa.data.new_encoder import DEFAULT, GRID, new_encoder
+from fastvqa.data.shared_encoding import encode_together
 from fastvqa.data.store import PICTURES, StoreWriter
 from fastvqa.ingest.features import list_features
 from fastvqa.ingest.names import ARRAY_SUFFIXES, FilenameIndex, files_under
@@ -28,8 +28,8 @@ class ImageSource:
     keys: Collection[str] = ()  # of pictures that came inside a file of questions, which need no matching
     unreadable: dict[str, str] = {}  # the images that `write` passed over, each with the cause
 
-    def identity(self) -> dict[str, str]:
-        """The record of what made the features."""
+    def identity(self, names: Sequence[str]) -> dict[str, Any]:
+        """The record of what makes these images' features."""
         raise NotImplementedError
 
     def stamp(self, names: Sequence[str]) -> dict[str, Any]:
@@ -55,6 +55,7 @@ class Pictures(ImageSource):
         embedded: dict[str, Path],
         encoder: str | None,
         grid: int | None,
+        precision: str,
         device: torch.device,
     ) -> None:
         self.keys, self.unreadable = embedded, {}
@@ -63,34 +64,34 @@ class Pictures(ImageSource):
         self.index = FilenameIndex(
             names, str(folder or "the files of questions; give --images"), [folder] if folder else []
         )
-        self._choice = encoder or DEFAULT, grid, device
+        self._choice = encoder or DEFAULT, grid, precision, device
 
-    @cached_property
-    def encoder(self) -> Encoder:
-        """Loaded late, so that a missing picture is reported at once."""
-        name, grid, device = self._choice
+    def identity(self, names: Sequence[str]) -> dict[str, Any]:
+        """Loads the encoder, and so comes after a missing picture has been reported."""
+        name, grid, precision, device = self._choice
         record = _encoder_record(Path(name))
         if record is None:
-            return Encoder(name, device, GRID if grid is None else grid)
-        if record["kind"] != "model" or grid is not None:
-            raise InputError(f"--encoder {name} needs a run or data made from pictures, and takes no --grid")
-        return Encoder.matching(record, device)
-
-    def identity(self) -> dict[str, str]:
-        identity = self.encoder.identity()
-        return _encoder_record(Path(self._choice[0])) or identity
+            pictures = (self.paths[key] for key in names)
+            self.encoder = new_encoder(name, device, GRID if grid is None else grid, precision, pictures)
+        elif record["kind"] == "model" and grid is None and precision == "auto":
+            self.encoder = Encoder(record, device)
+        else:
+            raise InputError(
+                f"--encoder {name} needs a run or data made from pictures, and takes no --grid or --precision"
+            )
+        return self.encoder.record
 
     def stamp(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: name if name in self.keys else _stamp(self.paths[name]) for name in names}
 
     def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
-        for regions in encode_readable(self.encoder, self.paths, names, self.unreadable):
+        for regions in encode_together(self.encoder, self.paths, names, self.unreadable):
             inside = regions._replace(path=f"{PICTURES}/{regions.key}") if regions.key in self.keys else regions
             writer.add(inside, str(self.paths[regions.key]))
             yield
 
 
-def _encoder_record(folder: Path) -> dict[str, str] | None:
+def _encoder_record(folder: Path) -> dict[str, Any] | None:
     """What made the features of a run or of prepared data; None for a model's name or folder."""
     for path in (RunFolder(folder).manifest, folder / MANIFEST):
         if path.is_file():
@@ -106,7 +107,7 @@ class Imported(ImageSource):
         folders = [path for path in paths if path.is_dir()]
         self.index = FilenameIndex((image.name for image in images), ", ".join(map(str, paths)), folders, False)
 
-    def identity(self) -> dict[str, str]:
+    def identity(self, names: Sequence[str]) -> dict[str, Any]:
         return {"kind": "imported", "name": self.name}
 
     def stamp(self, names: Sequence[str]) -> dict[str, Any]:
@@ -143,7 +144,7 @@ class Reused(ImageSource):
         }
         self.index = FilenameIndex(self.store.rows, str(folder), sorted(roots))
 
-    def identity(self) -> dict[str, str]:
+    def identity(self, names: Sequence[str]) -> dict[str, Any]:
         return self.encoder
 
     def stamp(self, names: Sequence[str]) -> dict[str, Any]:

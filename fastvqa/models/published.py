@@ -1,12 +1,9 @@
 """What ViLBERT and BEiT-3 share: they can start from their publishers' checkpoint, which `--weights` names."""
 
-import argparse
-import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from fastvqa.models.base import Backbone, Spec, padded
@@ -15,6 +12,7 @@ from fastvqa.models.lora import LORA_OPTIONS, freeze_or_adapt
 from fastvqa.models.tokenizers import Tokenizer, Words
 from fastvqa.settings import Setting, Situation, flag
 from fastvqa.utils.errors import InputError
+from fastvqa.utils.weights import read_checkpoint
 
 _AT_ONCE = 10_000  # questions tokenised
 _SPARE_TOKENS = 16  # rows that a checkpoint's table of tokens may have beyond its tokenizer's
@@ -123,20 +121,3 @@ class PublishedBackbone(Backbone):
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save(folder)
-
-
-def read_checkpoint(path: Path) -> dict[str, Tensor]:
-    """The tensors of a file from `torch.save`, which may not run code."""
-    if not path.is_file():
-        raise InputError(f"--weights {path} is not a file")
-    try:
-        with torch.serialization.safe_globals([argparse.Namespace]):  # unilm saves its flags beside the weights
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(f"{path} is not a file of plain tensors; any other pickle could run code") from error
-    except Exception as error:  # a damaged pickle fails in many ways
-        raise InputError(f"{path} cannot be read as a PyTorch checkpoint: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} holds no named weights")
-    state = next((content[key] for key in ("model", "module") if isinstance(content.get(key), dict)), content)
-    return {str(key): value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}

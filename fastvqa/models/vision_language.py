@@ -15,6 +15,7 @@ from fastvqa.models.layers import WeightNormLinear, film
 from fastvqa.models.output_cache import Tower
 from fastvqa.models.pretrained import VISION_TOWER, Pretrained
 from fastvqa.models.standardise import Standardise, sample_batches
+from fastvqa.settings import Setting
 from fastvqa.utils import hub
 
 _SAMPLED_CACHED, _SAMPLED_COMPUTED = 4096, 256  # questions from which the outputs' mean and deviation are taken
@@ -54,11 +55,19 @@ class VisionLanguage(Pretrained):
         self.processor.save_pretrained(folder)
 
 
+def _tokens_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    """MultiheadAttention transposes its input. Unless that is contiguous, it reads a frozen weight once a token."""
+    return inputs[0].transpose(0, 1).contiguous().transpose(0, 1)
+
+
 class Siglip(VisionLanguage):
     """The question and the picture are encoded apart, and meet only in the new layers."""
 
+    options = {"lower_case": Setting(True, "whether the question is put in lower case", retired=True)}
+
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
+        self.model.vision_model.head.register_forward_pre_hook(_tokens_first)
         self.question_width = self.config.text_config.projection_size
         image_width = 2 * self.config.vision_config.hidden_size
         self.standardise = Standardise(self.question_width + image_width)
@@ -67,6 +76,10 @@ class Siglip(VisionLanguage):
 
     def part_of(self, model: Any) -> Any:
         return nn.ModuleDict({"text_model": model.text_model, "vision_model": model.vision_model})
+
+    def token_ids(self, texts: list[str], limit: int) -> list[list[int]]:
+        """SigLIP 2 was trained on lower case too, but its tokenizer leaves that to the caller."""
+        return super().token_ids([text.lower() for text in texts] if self.spec.settings.lower_case else texts, limit)
 
     def towers(self) -> list[Tower]:
         return [Tower(self.text_vector, reads_image=False), Tower(self.image_vector, reads_words=False)]

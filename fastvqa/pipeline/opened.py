@@ -11,6 +11,7 @@ from fastvqa.confidence.screening import Screen
 from fastvqa.data.folder import VQADataset
 from fastvqa.data.identity import checksum
 from fastvqa.data.images import is_deep
+from fastvqa.data.preprocessing import differences
 from fastvqa.data.question import Question
 from fastvqa.data.seen import Seen
 from fastvqa.data.store import FeatureStore
@@ -50,6 +51,11 @@ class OpenedRun:
             raise InputError(
                 f"the model needs features from {ours['name']}, and {data.name} has them from {other}{theirs['name']}"
                 + ("; `prepare --encoder RUN` encodes pictures as a run needs them" if "sha256" in ours else "")
+            )
+        if changed := differences(ours.get("preprocessing", {}), theirs.get("preprocessing", {})):
+            raise InputError(
+                f"the pictures of {data.name} and the model's differ in their preprocessing ({', '.join(changed)}); "
+                "`prepare --encoder RUN` encodes pictures as a run needs them"
             )
         if data.store.width != record.region_width:
             raise InputError(

@@ -41,6 +41,7 @@ def prepare(
     no_images: bool = False,
     encoder: StrPath | None = None,
     grid: int | None = None,
+    precision: str = "auto",
     features_name: str | None = None,
     near_copies: bool = True,
     device: str | None = None,
@@ -54,8 +55,8 @@ def prepare(
         raise InputError("give a SOURCE folder or file, or --split NAME FILE")
     if (images is not None) + bool(feature_paths) + no_images > 1:
         raise InputError("give one of --images, --features and --no-images")
-    if ((encoder or grid is not None) and not encodes) or (features_name and not feature_paths):
-        raise InputError("--encoder and --grid go with --images, and --features-name with --features")
+    if ((encoder or grid is not None or precision != "auto") and not encodes) or (features_name and not feature_paths):
+        raise InputError("--encoder, --grid and --precision go with --images, and --features-name with --features")
     with _collector_paused() as resume_collector, _draft(Path(out)) as draft, ExitStack() as stack:
         pictures = draft / PICTURES if encodes else None
         splits, notes, columns = read_splits(None if source is None else Path(source), named, options, pictures)
@@ -69,7 +70,7 @@ def prepare(
             raise InputError("the questions' files hold no pictures, so give --images, --features or --no-images")
         elif encodes:
             folder, name = None if images is None else Path(images), None if encoder is None else str(encoder)
-            image_source = Pictures(folder, embedded, name, grid, choose_device(device))
+            image_source = Pictures(folder, embedded, name, grid, precision, choose_device(device))
         matches = None
         if image_source:
             matches, matching_notes = match_images(splits, image_source, columns, options.skip_bad_rows)
@@ -176,7 +177,7 @@ def _draft(out: Path) -> Iterator[Path]:
     remove(out / _ORIGIN)
 
 
-def _extract(draft: Path, source: ImageSource | None, keys: list[str]) -> dict[str, str] | None:
+def _extract(draft: Path, source: ImageSource | None, keys: list[str]) -> dict[str, Any] | None:
     """Fills the store, and returns the record of what made its features."""
     embedded = {draft / PICTURES / key for key in keys if source and key in source.keys}
     remove(*set(draft.glob(f"{PICTURES}/*")) - embedded)
@@ -184,7 +185,7 @@ def _extract(draft: Path, source: ImageSource | None, keys: list[str]) -> dict[s
     if source is None:
         remove(*store_files)
         return None
-    encoder, stamps = source.identity(), source.stamp(keys)
+    encoder, stamps = source.identity(keys), source.stamp(keys)
     before = read_json(draft / _ORIGIN) if (draft / _ORIGIN).exists() else {}
     with StoreWriter(draft) as writer:
         done = list(writer.entries)

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastvqa.data.answers import identity
 from fastvqa.data.identity import Identities, Overlap, cut_by_cluster
@@ -42,7 +42,7 @@ def summarise(
     path: Path,
     splits: Splits,
     store: FeatureStore | None,
-    encoder: dict[str, str] | None,
+    encoder: dict[str, Any] | None,
     read: list[str],
     on_clusters: list[str],
 ) -> Summary:
@@ -74,8 +74,9 @@ def summarise(
         fewest, most = store.counts.min(), store.counts.max()
         regions = f"{fewest}" if fewest == most else f"{fewest} to {most}"
         boxes = "" if store.has_boxes() else ", without boxes"
+        precision = f", in {encoder['precision']}" if "precision" in encoder else ""
         notes.append(
-            f"Features ({encoder['name']}): {len(store.counts):,} images, "
+            f"Features ({encoder['name']}{precision}): {len(store.counts):,} images, "
             f"{regions} regions of width {store.width}{boxes}."
         )
     rows = {}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from PIL.Image import Resampling
 from torch import Tensor
 
 from fastvqa.data.folder import VQADataset
@@ -34,8 +35,19 @@ _EARLIER = {
     "joint_width": 0,
     "keep_aspect": False,
     "kl_gradient": False,
+    "lower_case": False,
     "pooling": "pooler",
     "vision_tower": False,
+}
+# Whatever precision made the stored features, new pictures were encoded in float32.
+_EARLIER_ENCODER: Stored = {
+    "grid": "0",
+    "precision": "fp32",
+    "preprocessing": {"resample": int(Resampling.BICUBIC)},
+    "reduced_decoding": False,
+    "revision": None,
+    "tuned": None,
+    "white": "power of two",
 }
 
 
@@ -44,7 +56,7 @@ def data_manifest(stored: Stored) -> Stored:
 
 
 def encoder(stored: Stored | None) -> Stored | None:
-    return {"grid": "0", "white": "power of two"} | stored if stored and stored["kind"] == "model" else stored
+    return _EARLIER_ENCODER | stored if stored and stored["kind"] == "model" else stored
 
 
 def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None], VQADataset]) -> Stored:

@@ -38,7 +38,7 @@ class DataSource:
 class Record:
     settings: Settings
     given: dict[str, Any]  # the settings that the user chose
-    encoder: dict[str, str] | None
+    encoder: dict[str, Any] | None
     region_width: int
     data: DataSource  # on which it was trained
     calibration_data: DataSource  # on which it was last calibrated and scored

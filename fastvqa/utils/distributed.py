@@ -71,6 +71,21 @@ def collect(value: T) -> list[T]:
     return values
 
 
+def from_first(value: Any) -> Any:
+    """The first process's value, in every process."""
+    values = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(values)
+    return values[0]
+
+
+def to_first(value: Any) -> list[Any]:
+    """Every process's value in rank order, which only the first one gets."""
+    values = [None] * world_size() if rank() == 0 else []
+    dist.gather_object(value, values or None)
+    return values
+
+
 def anyone(*flags: bool) -> list[bool]:
     """Whether each flag is set in any process."""
     if world_size() == 1:
@@ -80,7 +95,7 @@ def anyone(*flags: bool) -> list[bool]:
     return votes.bool().tolist()
 
 
-def run_on_rank0(action: Callable[[], T]) -> T:
+def run_on_rank0(action: Callable[[], T], others: Callable[[], object] = lambda: None) -> T:
     """Runs `action` in the first process and gives all of them its result, or its complaint.
 
     It waits for all to arrive. So where every change to a folder is made here, they all see the same of it.
@@ -88,13 +103,11 @@ def run_on_rank0(action: Callable[[], T]) -> T:
     if world_size() == 1:
         return action()
     anyone(False)
-    outcome: list[Any] = [None]
-    if rank() == 0:
-        try:
-            outcome = [action()]
-        except (InputError, OSError) as error:
-            outcome = [error]
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]
+    outcome: Any
+    try:
+        outcome = action() if rank() == 0 else others()
+    except (InputError, OSError) as error:
+        outcome = error
+    if isinstance(outcome := from_first(outcome), Exception):
+        raise outcome
+    return outcome

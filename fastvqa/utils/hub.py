@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from fastvqa.utils.errors import InputError
+from fastvqa.utils.errors import InputError, refusing
 
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")  # as transformers prefers them
 _NAMED = 5  # tensors in a message
 _FETCH_KERNELS = ("mra", "rwkv", "yoso")  # model types that download a GPU kernel, whatever they are told
 
@@ -31,13 +32,36 @@ def load(kind: str, name: str | Path, **options: Any) -> Any:
         ) from error
 
 
-def load_config(name: str | Path) -> Any:
+def load_config(name: str | Path, revision: str | None = None) -> Any:
     """A model's configuration, without its choice of attention and experts, which may name a kernel to download."""
-    config = load("AutoConfig", name, attn_implementation=None, experts_implementation=None)
+    config = load("AutoConfig", name, revision=revision, attn_implementation=None, experts_implementation=None)
     if config.model_type in _FETCH_KERNELS or hasattr(config, "quantization_config"):
         kind = config.model_type if config.model_type in _FETCH_KERNELS else "quantised"
         raise InputError(f"{name} is refused, since transformers may download and run code for a {kind} model")
     return config
+
+
+def current_revision(name: str) -> str | None:
+    """The commit that the hub serves under this name, or served last if it is out of reach. A folder has none."""
+    load_config(name)
+    return None if Path(name).is_dir() else file_of(name, "config.json").parent.name
+
+
+def file_of(name: str, file: str, revision: str | None = None) -> Path:
+    """One file of a model. A commit's file that is in the cache needs no network."""
+    if Path(name).is_dir():
+        return Path(name) / file
+    from huggingface_hub import hf_hub_download
+
+    with refusing(name, Exception, problem="is no folder, and cannot be had from the hub or its cache"):
+        return Path(hf_hub_download(name, file, revision=revision))
+
+
+def weights_file(name: str, revision: str | None) -> str | None:
+    """The one file from which a model was just loaded, unless it is in shards."""
+    folder = file_of(name, "config.json", revision).parent
+    found = (file for file in _WEIGHTS if (folder / file).is_file())
+    return None if (file := next(found, ".json")).endswith(".json") else file
 
 
 def random_model(kind: str, config: Any) -> Any:
@@ -49,13 +73,21 @@ def random_model(kind: str, config: Any) -> Any:
     return getattr(transformers, kind)(config).float()
 
 
-def load_model(kind: str, name: str | Path, part_of: Callable[[Any], Any], unused: Collection[str] = ()) -> Any:
+def load_model(
+    kind: str,
+    name: str | Path,
+    part_of: Callable[[Any], Any],
+    unused: Collection[str] = (),
+    revision: str | None = None,
+) -> Any:
     """A part of a model in float32, all of whose weights came from the checkpoint, but for its `unused` modules.
 
     transformers itself fills whatever it cannot load with random numbers, and goes on.
     """
     options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = load(kind, name, config=load_config(name), use_kernels=False, **options)
+    model, report = load(
+        kind, name, config=load_config(name, revision), revision=revision, use_kernels=False, **options
+    )
     part = part_of(model)
     needed = set(part.state_dict(keep_vars=True).values())
     unloaded = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}

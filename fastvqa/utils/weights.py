@@ -1,5 +1,7 @@
 """A module's tensors by name, each once, for saving and loading."""
 
+import argparse
+import pickle
 from pathlib import Path
 
 import torch
@@ -32,3 +34,20 @@ def copy_into(targets: dict[str, Tensor], saved: dict[str, Tensor], path: Path) 
         if shapes[0] != shapes[1]:
             raise InputError(f"{path} does not fit the model: {name} is {shapes[0]} there and {shapes[1]} here")
         targets[name].copy_(saved[name])
+
+
+def read_checkpoint(path: Path) -> dict[str, Tensor]:
+    """The tensors of a file from `torch.save`, which may not run code."""
+    if not path.is_file():
+        raise InputError(f"--weights {path} is not a file")
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):  # unilm saves its flags beside the weights
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{path} is not a file of plain tensors; any other pickle could run code") from error
+    except Exception as error:  # a damaged pickle fails in many ways
+        raise InputError(f"{path} cannot be read as a PyTorch checkpoint: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} holds no named weights")
+    state = next((content[key] for key in ("model", "module") if isinstance(content.get(key), dict)), content)
+    return {str(key): value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}

@@ -48,8 +48,8 @@ def predictor(picture_run):
 @pytest.fixture
 def encoded(monkeypatch):
     """The size of each batch that goes through an encoder."""
-    sizes, outputs = [], Encoder.outputs
-    monkeypatch.setattr(Encoder, "outputs", lambda self, pixels: sizes.append(len(pixels)) or outputs(self, pixels))
+    sizes, outputs = [], Encoder.features
+    monkeypatch.setattr(Encoder, "features", lambda self, pixels: sizes.append(len(pixels)) or outputs(self, pixels))
     return sizes
 
 

@@ -252,7 +252,7 @@ def test_pictures_inside_parquet_work_as_a_folder_of_them_does(load, tmp_path, e
     splits = load({}, "--encoder", encoder)
     assert "test shares 1 of its 2 images" in load.printed
     store = open_data((tmp_path / "out").rename(tmp_path / "moved")).store
-    direct = next(iter(Encoder(str(encoder), torch.device("cpu"))([write(tmp_path / "2.png", png(2))], [""])))
+    direct = next(iter(Encoder(load.data.encoder, torch.device("cpu"))([write(tmp_path / "2.png", png(2))], [""])))
     np.testing.assert_allclose(next(store.read([store.rows[splits["test"][0].image]]))[0], direct.features, atol=0.05)
     assert load({}, "--features", tmp_path / "moved") == splits
     for where in (store, load.data.store):

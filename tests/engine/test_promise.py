@@ -209,12 +209,12 @@ def test_questions_without_pictures_are_known_whatever_their_ids(tmp_path, colum
     assert "90 of val's questions were trained on" in metrics["calibration_notes"][0]
 
 
-def test_pictures_are_known_whatever_the_precision_of_their_features(source, pictures, encoder, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("fastvqa.data.encoder.choose_precision", lambda *_: "bf16")
-        own = api.prepare(source, images=pictures, encoder=encoder, out=tmp_path / "own")
+def test_pictures_are_known_whatever_the_precision_of_their_features(source, pictures, encoder, tmp_path):
+    own = api.prepare(source, images=pictures, encoder=encoder, precision="bf16", out=tmp_path / "own")
     api.train(own, tmp_path / "r", **SHORT)
-    again = api.prepare(source / "train.csv", images=pictures, encoder=tmp_path / "r", out=tmp_path / "again")
+    again = api.prepare(
+        source / "train.csv", images=pictures, encoder=encoder, precision="fp32", out=tmp_path / "again"
+    )
     first, second = (open_data(Path(data)).store.marks("train0.png") for data in (own, again))
     assert first[1] != second[1]
     with pytest.raises(InputError, match="on all 61 of the questions"):

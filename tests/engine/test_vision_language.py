@@ -1,5 +1,6 @@
 """BLIP, SigLIP and SmolVLM against transformers' own forward passes, and the cache of frozen outputs."""
 
+import json
 import shutil
 
 import numpy as np
@@ -173,6 +174,24 @@ def test_a_stored_run_keeps_the_text_tower(tmp_path):
     folder = save_model("siglip", tmp_path)
     settings = migrations.settings({"backbone": str(folder), "width": 16}, folder)
     assert backbone_class(settings.backbone, folder, settings.vision_tower) is TextWithMCAN
+
+
+def test_siglip_reads_lower_case_whatever_its_tokenizer_does(picture_data, tmp_path):
+    origin = save_model("siglip", tmp_path / "siglip")
+    tf.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}, do_lower_case=False).save_pretrained(
+        origin
+    )
+    tiny.train(picture_data, tmp_path / "r", "--backbone", origin, "--freeze")
+
+    def same_tokens():
+        words = Predictor(tmp_path / "r").trained.model.backbone.tokenise(["Which Shape?", "which shape?"])
+        return torch.equal(*words)
+
+    assert same_tokens()
+    record = json.loads((tmp_path / "r/run.json").read_text())
+    del record["settings"]["lower_case"]  # as in a run that was trained on the capitals
+    (tmp_path / "r/run.json").write_text(json.dumps(record))
+    assert not same_tokens()
 
 
 def test_a_question_cannot_hold_an_image_token(tmp_path):
