@@ -21,6 +21,7 @@ SLOW = 0.25  # seconds; such a job gets the fewest rounds, and its memory is mea
 
 def pytest_addoption(parser):
     parser.addoption("--results", type=Path, help="save the results to this JSON file, for python -m bench.tables")
+    parser.addoption("--checkout", type=Path, default=Path(__file__).parents[1], help="whose commands are timed")
 
 
 def pytest_configure(config):

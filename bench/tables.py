@@ -12,6 +12,7 @@ Row = dict[str, Any]
 DOCS = Path(__file__).parents[1] / "docs"
 # What the page opens with: a description, the job's name, and the start of its size.
 HEADLINES = [
+    ("Encoding pictures in int8, the default", "encoding with SigLIP base", "8 JPEG files, int8"),
     ("RMLVQA training step, shuffled batches", "rmlvqa step, shuffled", "B=512"),
     ("RMLVQA training step, batches grouped by image", "rmlvqa step, grouped", "B=512"),
     ("GLEN training step, three members", "glen step, shuffled", "B="),
@@ -94,7 +95,7 @@ def headline_lines(rows: list[Row]) -> list[str]:
             times = [_ms(row["seconds"]["fastvqa"]), _ms(_best_rival(row["seconds"]))]
             limit = f"{row['share_of_limit']:.0%} {row['limit']}"
             cells.append([description, row["size"], *times, f"{speedup(row):.2f}×", limit])
-    return table(["Job", "Size", "fastvqa ms", "Best PyTorch ms", "Speed-up", "Of limit"], cells)
+    return table(["Job", "Size", "fastvqa ms", "Best rival ms", "Speed-up", "Of limit"], cells)
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bench import test_encoder
 from bench import test_step as benchmarks
 
 
@@ -18,3 +19,21 @@ def test_the_step_and_the_evaluation_can_be_raced(monkeypatch):
     benchmarks.test_evaluation(race)
     ours, eager = results["rmlvqa evaluation"]
     assert ours.shape == eager.shape
+
+
+rivals, pictures = test_encoder.rivals, test_encoder.pictures
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_encoder():
+    with pytest.MonkeyPatch.context() as patch:
+        sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16, "num_hidden_layers": 1}
+        patch.setattr(test_encoder, "SIZES", sizes | {"image_size": 48})
+        yield
+
+
+@pytest.mark.slow
+def test_the_encoder_can_be_raced(rivals, pictures):
+    shapes = []
+    test_encoder.test_encoding(lambda _, size, ours, jobs, **__: shapes.append(ours().shape), rivals, pictures, "int8")
+    assert shapes == [(test_encoder.PICTURES, 9, 32)]

@@ -1,0 +1,60 @@
+"""Each command from start to end in a process of its own, on a small and a large synthetic input.
+
+The encoder is a tiny one, so that these show all that surrounds it; test_encoder.py times a real one.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from PIL import Image
+
+from .scale import write_table
+
+IMAGES = {"small": 200, "large": 10_000}  # with five questions each
+COMMANDS = {
+    "prepare": "questions.csv --images pictures --encoder encoder --out data",
+    "train": "--data data --preset small --epochs 2 --out run",
+    "evaluate": "run",
+    "calibrate": "run --out calibrated",
+    "predict, a split": "run --split train --out answers.csv",
+    "predict, one question": "run --image pictures/0.jpg --question w1",
+}
+
+
+@pytest.fixture(scope="module", params=IMAGES)
+def folder(request, tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp(request.param, numbered=False), np.random.RandomState(0)
+    write_table(folder, IMAGES[request.param])
+    (folder / "pictures").mkdir()
+    for number in range(IMAGES[request.param]):
+        Image.fromarray(random.randint(256, size=(48, 64, 3), dtype=np.uint8)).save(folder / f"pictures/{number}.jpg")
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64}
+    transformers.ViTModel(transformers.ViTConfig(image_size=48, **sizes)).save_pretrained(folder / "encoder")
+    transformers.ViTImageProcessor(size={"height": 48, "width": 48}).save_pretrained(folder / "encoder")
+    yield folder
+    shutil.rmtree(folder)
+
+
+def run(name, folder, checkout):
+    command = [sys.executable, "-m", f"fastvqa.{name.split(',')[0]}", *COMMANDS[name].split()]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout), str(checkout / "kernels")])}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_command(benchmark, request, folder, name):
+    checkout = request.config.getoption("--checkout", Path(__file__).parents[1]).resolve()
+    for earlier, output in {"prepare": "data", "train": "run"}.items():
+        if name == earlier:
+            break
+        if not (folder / output).exists():  # when this command is timed alone
+            run(earlier, folder, checkout)
+    benchmark.group = f"commands, {folder.name}"
+    benchmark.pedantic(run, (name, folder, checkout))
