@@ -30,7 +30,7 @@ class Encoder:
     """Averages the model's patches into `grid` × `grid` regions, each followed by the model's summary of the whole
     picture, where it makes one. A `grid` of 0 gives the patches themselves, and no summary.
 
-    docs/data.md lists the record's fields. What it lacks of the preprocessing and the hashes is filled in.
+    docs/encoders.md lists the record's fields. What it lacks of the preprocessing and the hashes is filled in.
     """
 
     def __init__(self, record: dict[str, Any], device: torch.device) -> None:

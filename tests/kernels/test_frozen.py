@@ -104,7 +104,7 @@ def test_a_row_depends_on_no_other(backend, dtype):
     out = layer(x)
     assert out[0, 0].count_nonzero() == 0 and out[0, 1].isnan().all() and not out[0, 2].isfinite().all()
     assert out[0, 3:].isfinite().all() and out[1].isfinite().all()
-    if backend == "cpu":
+    if fk.cpu_prefers_int8():  # so our kernels serve every dtype
         before = torch.get_num_threads()
         torch.set_num_threads(3)
         try:
