@@ -47,9 +47,14 @@ def predictor(picture_run):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The size of each batch that goes through an encoder."""
-    sizes, outputs = [], Encoder.features
-    monkeypatch.setattr(Encoder, "features", lambda self, pixels: sizes.append(len(pixels)) or outputs(self, pixels))
+    """The number of pictures in each call of an encoder that has any."""
+    sizes, call = [], Encoder.__call__
+
+    def counted(self, pictures, keys):
+        sizes.extend([len(pictures)] if pictures else [])
+        return call(self, pictures, keys)
+
+    monkeypatch.setattr(Encoder, "__call__", counted)
     return sizes
 
 
