@@ -158,6 +158,7 @@ GENERAL = {
     "decay_at": Setting((), "shares of training at which --schedule steps lowers the rate", high=1),
     "decay_by": Setting(0.1, "what --schedule steps multiplies the rate by each time", high=1),
     "clip": Setting(0.25, "largest gradient norm of each member; 0 turns clipping off"),
+    "hashed_dropout": Setting(True, "on a CPU, dropout takes its masks from a hash, and not from torch", retired=True),
     "precision": Setting(
         "auto",
         "the number format of training; auto is bf16 where native, fp16 on older GPUs, else fp32",

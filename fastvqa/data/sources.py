@@ -106,6 +106,8 @@ class ResidentFeatures:
         if table.is_cuda or not used:
             return table.index_select(0, index).to(dtype), boxes, self.counts[index]
         regions = _host_buffer((len(slots), *table.shape[1:]), dtype)
+        if dtype == table.dtype:
+            return torch.index_select(table, 0, index, out=regions), boxes, self.counts[index]
         for start in range(0, len(slots), step := max(1, _CACHED // table[0].nbytes)):
             regions[start : start + step] = table.index_select(0, index[start : start + step])
         return regions, boxes, self.counts[index]

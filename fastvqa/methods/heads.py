@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 
 import fastvqa_kernels as fk
-from fastvqa.models.layers import WeightNormLinear
+from fastvqa.models.layers import Dropout, WeightNormLinear
 
 
 def hidden_layer(width: int, dropout: float) -> nn.Sequential:
     """The first half of UpDn's classifier. It doubles the width."""
-    return nn.Sequential(WeightNormLinear(width, 2 * width), nn.ReLU(), nn.Dropout(dropout))
+    return nn.Sequential(WeightNormLinear(width, 2 * width), nn.ReLU(), Dropout(dropout))
 
 
 class Linear(nn.Linear):
@@ -24,7 +24,7 @@ def classifier(kind: str, width: int, classes: int, dropout: float) -> tuple[nn.
     if kind == "linear":
         return nn.Sequential(), Linear(width, classes)
     if kind == "shallow":
-        return nn.Dropout(dropout), WeightNormLinear(width, classes)
+        return Dropout(dropout), WeightNormLinear(width, classes)
     return hidden_layer(width, dropout), WeightNormLinear(2 * width, classes)
 
 

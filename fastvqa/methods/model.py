@@ -12,6 +12,7 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods import Method, glen, method_class
 from fastvqa.models import Backbone, Encoding, Spec, backbone_class
+from fastvqa.models.layers import Dropout
 from fastvqa.utils.distributed import gather
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.streams import side_by_side
@@ -43,6 +44,9 @@ class Member(nn.Module):
         self.auxiliary: Any = nn.ModuleList(
             method(self.backbone.width, counts, settings, **extra) for _ in range(self.backbone.auxiliary_outputs)
         )
+        for layer in self.modules():
+            if isinstance(layer, Dropout):
+                layer.is_hashed = settings.hashed_dropout
 
     def encode(self, batch: Batch) -> Encoding:
         output = self.backbone(batch)

@@ -57,6 +57,15 @@ class WeightNormLinear(nn.Module):
         return fk.linear(x, self.weight, self.bias)
 
 
+class Dropout(nn.Dropout):
+    """nn.Dropout through `fk.dropout`, which is quicker on a CPU."""
+
+    is_hashed = True  # a stored run goes on with the masks that it began with
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fk.dropout(x, self.p, self.training) if self.is_hashed else super().forward(x)
+
+
 def film(image: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """The question scales and shifts each of the image's units (FiLM, Perez et al. 2018)."""
     return torch.addcmul(image + shift, image, scale).relu()

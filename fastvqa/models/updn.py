@@ -11,7 +11,7 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
-from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, QuestionGRU, WeightNormLinear, WordBag, film
+from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, Dropout, QuestionGRU, WeightNormLinear, WordBag, film
 from fastvqa.models.standardise import Standardise, sample_batches
 from fastvqa.settings import Setting, Situation
 from fastvqa.utils.streams import side_by_side
@@ -78,7 +78,7 @@ class UpDn(Backbone):
         self.bag = WordBag(self.vocabulary_size, self.question_width, _WORD_SCALE) if settings.word_bag else None
         if settings.word_bag and not settings.word_vectors:
             self.question.embedding.weight.data *= _WORD_SCALE
-        self.question_dropout = nn.Dropout(settings.question_dropout)
+        self.question_dropout = Dropout(settings.question_dropout)
         self.from_question = WeightNormLinear(self.question_width, width)
         self.sees = spec.region_width > 0
         if self.sees:
@@ -86,7 +86,7 @@ class UpDn(Backbone):
             self.key = WeightNormLinear(spec.region_width, attention_width)
             self.query = WeightNormLinear(self.question_width, attention_width)
             self.attention = WeightNormLinear(attention_width, 1, bias=False)  # a bias would cancel in the softmax
-            self.feature_dropout = nn.Dropout(settings.feature_dropout)
+            self.feature_dropout = Dropout(settings.feature_dropout)
             self.from_image = WeightNormLinear(spec.region_width, width)
             self.gate = WeightNormLinear(self.question_width, width) if settings.joint != "product" else None
 
@@ -98,11 +98,8 @@ class UpDn(Backbone):
         if not self.sees:
             question = self._encode(batch.words)
             return Encoding(self.from_question(question).relu(), question)
-        # The GRU is a chain of small launches, which leaves a GPU room for the keys. They are made once for each image.
-        regions = self.standardise(batch.regions)
-        question, keys = side_by_side(partial(self._encode, batch.words), partial(self.key, regions))
-        x = self.from_question(question)
-        image = self.from_image(self.feature_dropout(self._attend(keys, regions, question, batch)))
+        question, attended = self._look_fused(batch) if fk.backend_for(batch.regions) == "cpu" else self._look(batch)
+        x, image = self.from_question(question), self.from_image(self.feature_dropout(attended))
         if self.gate is None:
             return Encoding(x.relu() * image.relu(), question)
         if self.spec.settings.joint == "gated":
@@ -119,6 +116,29 @@ class UpDn(Backbone):
     def _encode(self, words: Tensor) -> Tensor:
         state = self.question(words)
         return self.question_dropout(state + self.bag(words) if self.bag else state)
+
+    def _look(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The question's encoding, and the features that it attends to."""
+        # The GRU is a chain of small launches, which leaves a GPU room for the keys. They are made once for each image.
+        regions = self.standardise(batch.regions)
+        question, keys = side_by_side(partial(self._encode, batch.words), partial(self.key, regions))
+        return question, self._attend(keys, regions, question, batch)
+
+    def _look_fused(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The same on a CPU, where the question comes first and says which keys are needed."""
+        question = self._encode(batch.words)
+        return question, fk.projected_attention(
+            batch.regions,
+            self.key.weight,
+            self.key.bias,
+            self.query(question),
+            self.attention.weight.view(-1),
+            batch.counts,
+            batch.image,
+            scale=getattr(self.standardise, "scale", None),
+            shift=getattr(self.standardise, "shift", None),
+            dropout=self.dropout if self.training else 0.0,
+        )
 
     def _attend(self, keys: Tensor, values: Tensor, question: Tensor, batch: Batch) -> Tensor:
         # w·(k ⊙ q) = k·(q ⊙ w), so the [B, K, width] product is never built.

@@ -32,6 +32,7 @@ _EARLIER = {
     "cache_outputs": False,
     "clip_cosine_head": True,
     "fusion": False,
+    "hashed_dropout": False,
     "joint_width": 0,
     "keep_aspect": False,
     "kl_gradient": False,

@@ -8,12 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import fastvqa_kernels as fk
 from fastvqa.data.batch import NO_LABEL, Batch
 from fastvqa.data.collator import FILLER
 from fastvqa.data.sources import Indices, ResidentFeatures, to_device
 from fastvqa.data.store import FeatureStore
 from fastvqa.methods.model import VQAModel
 from fastvqa.models.standardise import Standardise
+from fastvqa.models.updn import UpDn
+from fastvqa.settings import is_import_path
 from fastvqa.training.sampler import BatchSampler
 
 
@@ -138,9 +141,17 @@ def step_memory(model: VQAModel, store: FeatureStore | None) -> int | None:
     return (1 << 30) + 8 * weights + (6 + 2 * settings.members) * activation
 
 
+def reads_float16(model: VQAModel) -> bool:
+    """Whether only `fk.projected_attention` sees the features. A CPU's kernel reads them as they are stored."""
+    is_built_in = type(model.backbone) is UpDn and not is_import_path(model.settings.member_method)
+    return is_built_in and fk.backend_for(model.counts) == "cpu"
+
+
 def input_dtype(model: VQAModel, dtype: torch.dtype) -> torch.dtype:
     """Features are rounded to the run's `dtype` as they are read, unless the model first standardises them."""
-    return torch.float32 if any(isinstance(module, Standardise) for module in model.modules()) else dtype
+    if any(isinstance(module, Standardise) for module in model.modules()):
+        dtype = torch.float32
+    return torch.float16 if dtype == torch.float32 and reads_float16(model) else dtype
 
 
 def choose_batches(sampler: BatchSampler, dtype: torch.dtype, static: bool) -> Batches:

@@ -141,16 +141,24 @@ class TunedOptimiser(Optimiser):
         working = self.fused.working
         if all(weight.grad is None for weight in working):
             return
-        gradient = self.fused.flatten([torch.zeros_like(w) if w.grad is None else w.grad for w in working])
+        self._gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in working]
         for weight in working:
             weight.grad = None
-        if self._collected:
-            self._gradient.add_(gradient)
-        elif self.settings.accumulate > 1 or world_size() > 1:
-            self._gradient = gradient.to(torch.float32, copy=True)  # a sum in half precision depends on the cut
-        else:
-            self._gradient = gradient
+        if self._is_summed:  # in float32, since a sum in half precision depends on the cut
+            gradient = self.fused.flatten(self._gradients)
+            self._gradient = self._gradient.add_(gradient) if self._collected else gradient.to(torch.float32, copy=True)
+            self._gradients = []
         self._collected = True
+
+    @property
+    def _is_summed(self) -> bool:
+        return self.settings.accumulate > 1 or world_size() > 1
+
+    def update(self, loss: Tensor) -> None:
+        if self._is_summed:
+            return super().update(loss)
+        self.fused.step(self._gradients, loss)
+        self._gradients = []
 
 
 class ApexOptimiser(Optimiser):

@@ -12,7 +12,7 @@ from fastvqa.data.batch import Batch
 from fastvqa.data.sources import Indices
 from fastvqa.methods.model import VQAModel, derive_seed
 from fastvqa.models.layers import QuestionGRU, word_capacity
-from fastvqa.training.batches import Batches
+from fastvqa.training.batches import Batches, reads_float16
 from fastvqa.training.optimiser import Optimiser
 from fastvqa.utils.device import autocast, reseed
 from fastvqa.utils.distributed import gather, rank
@@ -77,7 +77,8 @@ class EagerStep:
 
     def _forward(self, part: int) -> tuple[Batch, Tensor, list[Tensor]]:
         batch = self.batches.part(part)
-        if self.dtype == torch.float32:  # as in the first-batch check, whose batches may have been made for another
+        # The first-batch check's batches may have been made for another precision or back end.
+        if self.dtype == torch.float32 and not reads_float16(self.model):
             batch = batch._replace(regions=batch.regions.float())
         return batch, *self._sample_losses(batch, self.optimiser.progress)
 

@@ -1,6 +1,7 @@
 """The check that chooses the step: it must catch every planted fault, and pass every clean run."""
 
 import contextlib
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -8,18 +9,22 @@ import torch
 
 import fastvqa_kernels as fk
 from fastvqa.models.layers import recurrent_states
+from fastvqa.models.updn import UpDn
 from fastvqa.training import choice
 from fastvqa.training import step as step_module
 from fastvqa.training.choice import choose_step, describe, fastest_step
 from fastvqa.training.first_batch import Disagreement, check_step
 from fastvqa.utils import streams
 from fastvqa.utils.errors import InputError
+from fastvqa_kernels._core import native, products
 from fastvqa_kernels.adamax import cpu as optimiser_kernels
 from fastvqa_kernels.attention import cpu as attention_kernels
 from fastvqa_kernels.attention.op import _attend_backward
+from fastvqa_kernels.attention.projected import _project_and_attend_backward
 from fastvqa_kernels.bias_head.op import _bias_head_backward
 from fastvqa_kernels.chi2.op import _chi2_solve
 from fastvqa_kernels.cross_entropy.head import _head_loss_backward
+from fastvqa_kernels.dropout.op import _dropout
 from fastvqa_kernels.gru.op import _prefix_gru_backward
 from fastvqa_kernels.margin.op import _unit_pair_backward
 from fastvqa_kernels.supcon.op import _supcon_backward
@@ -32,7 +37,7 @@ DTYPES = [FP32, torch.bfloat16, torch.float16]
 # Each gradient that a fused operator gives in a step: the operator, its output, and a method that uses it.
 GRADIENTS = [
     *((_prefix_gru_backward, output, "rmlvqa") for output in range(5)),
-    *((_attend_backward, output, "rmlvqa") for output in (0, 2)),
+    *((_project_and_attend_backward, output, "rmlvqa") for output in range(3)),
     *((_bias_head_backward, output, "rmlvqa") for output in range(3)),
     *((_unit_pair_backward, output, "rmlvqa") for output in range(2)),
     *((_head_loss_backward, output, "rmlvqa") for output in (0, 1, 3)),
@@ -71,6 +76,37 @@ def test_a_zeroed_negated_or_doubled_gradient_is_caught_and_its_operator_named(m
                     check(step)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_so_is_a_fault_in_the_attention_that_a_gpu_takes(dtype, monkeypatch):
+    monkeypatch.setattr(UpDn, "_look_fused", UpDn._look)
+    monkeypatch.setattr("fastvqa.training.batches.UpDn", None)  # so that the features come in the run's precision
+    step = fastest_step(*build(dtype=dtype), dtype, None)
+    assert check(step)["operators"] < 0.02
+    for output, factor in itertools.product((0, 2), (0, -1, 2)):
+        with pytest.MonkeyPatch.context() as patch:
+            plant(patch, _attend_backward, output, factor)
+            with pytest.raises(Disagreement, match="gradient of attend: "):
+                check(step)
+
+
+def test_so_are_faults_in_dropout_and_in_the_product_that_skips_zeros(monkeypatch):
+    monkeypatch.setattr(products, "SPARSE_FROM", 1)
+    sparse_product, step = native.cpu.sparse_product.default, fastest_step(*build(), FP32, None)
+    monkeypatch.setattr(native.cpu.sparse_product, "default", lambda *inputs: sparse_product(*inputs[:-1], 1e9))
+    check(step)
+    with pytest.MonkeyPatch.context() as patch:
+        plant(patch, _dropout, None, 1.1)
+        with pytest.raises(Disagreement, match="gradient of dropout: "):
+            check(step)
+    monkeypatch.setattr(
+        native.cpu.sparse_product,
+        "default",
+        lambda *inputs: sparse_product(*inputs[:-1], 1e9) and inputs[-2].mul_(1.1) is not None,
+    )
+    with pytest.raises(Disagreement, match="gradient of "):
+        check(step)
+
+
 def test_a_gradient_that_is_never_finite_does_not_pass_for_an_overflow(monkeypatch):
     step = fastest_step(*build(dtype=torch.float16), torch.float16, None)
     plant(monkeypatch, _supcon_backward, None, torch.inf)
@@ -88,7 +124,7 @@ def test_gradients_that_cancel_to_nothing_raise_no_alarm(dtype):
 
 
 def _wrong_gradient(patch):
-    plant(patch, _attend_backward, 0, -1)
+    plant(patch, _project_and_attend_backward, 1, -1)
 
 
 def _wrong_update(patch):
@@ -97,7 +133,7 @@ def _wrong_update(patch):
 
 
 def _broken_compiler(patch):
-    patch.setattr(attention_kernels, "forward", lambda *_: 1 / 0)
+    patch.setattr(attention_kernels, "project", lambda *_: 1 / 0)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +153,7 @@ def test_a_faulty_step_is_named_and_the_plain_one_trains(data, tmp_path, monkeyp
 def test_the_check_covers_a_backbone_without_a_tuned_step(monkeypatch):
     step, backend = choose_step(*build(backbone="pythia", joint_width=0), FP32, None)
     assert (describe(step), backend) == ("plain", "cpu")
-    _wrong_gradient(monkeypatch)
+    plant(monkeypatch, _attend_backward, 0, -1)
     assert choose_step(*build(backbone="pythia", joint_width=0), FP32, None)[1] == "reference"
 
 
