@@ -53,7 +53,8 @@ def build(
     ]
     images = np.arange(-(-questions // per_image))
     store = FeatureStore([Entry(str(image), REGIONS, WIDTH, None, None, 0) for image in images])
-    regions = torch.randn(len(images), REGIONS, WIDTH, device=device, dtype=dtype).relu_()
+    stored = torch.float16 if dtype == torch.float32 else dtype  # as training keeps them
+    regions = torch.randn(len(images), REGIONS, WIDTH, device=device, dtype=stored).relu_()
     counts = (torch.rand(TYPES + 1, CLASSES) < 0.005) * 1000.0
     model = VQAModel(Spec(settings, vocabulary.words, WIDTH), counts).to(device)
     reader, tokenise = ResidentFeatures(regions, images, store.counts), model.backbone.tokenise

@@ -1,4 +1,4 @@
-"""UpDn with RMLVQA and GLEN in plain PyTorch: questions padded to 14 words, and one image for each question.
+"""UpDn with RMLVQA and GLEN in plain PyTorch: questions padded to 14 words or more, and one image for each question.
 
 It takes its weights from a fastvqa model, so that tests can compare the two and benchmarks can time them.
 """
@@ -20,7 +20,7 @@ WORDS = 14
 
 def per_question(batch: Batch) -> Batch:
     """The batch as an ordinary data loader gives it."""
-    words = F.pad(batch.words, (0, WORDS - batch.words.shape[1]))
+    words = F.pad(batch.words, (0, max(WORDS - batch.words.shape[1], 0)))
     return batch._replace(words=words, regions=batch.regions[batch.image], counts=batch.counts[batch.image])
 
 
@@ -30,15 +30,17 @@ class PlainMember(nn.Module):
         self.settings, self.pairs = settings, list[tuple[Tensor, Tensor]]()  # each parameter, and fastvqa's
         net, method = member.backbone, member.method
         self.embedding = nn.Embedding(*net.question.embedding.weight.shape, padding_idx=0)
-        self.gru = nn.GRU(settings.word_width, settings.width, batch_first=True)
+        self.gru = nn.GRU(settings.word_width, net.question_width, batch_first=True)
         self.pairs += zip(self.embedding.parameters(), net.question.embedding.parameters(), strict=True)
         self.pairs += zip(self.gru.parameters(), net.question.cell.parameters(), strict=True)
-        for name in ("key", "query", "attention", "from_question", "from_image"):
+        for name in ("key", "query", "attention", "from_question", "from_image", *["gate"] * (net.gate is not None)):
             setattr(self, name, self._linear(getattr(net, name)))
         self.dropout = nn.Dropout(settings.attention_dropout)
         last = method.heads["bias" if "bias" in method.heads else "classifier"]
-        layers = self._linear(method.hidden[0]), nn.ReLU(), nn.Dropout(settings.classifier_dropout), self._linear(last)
-        self.classifier = nn.Sequential(*layers)
+        hidden = [] if isinstance(method.hidden, nn.Dropout) else [self._linear(method.hidden[0]), nn.ReLU()]
+        self.classifier = nn.Sequential(*hidden, nn.Dropout(settings.classifier_dropout), self._linear(last))
+        for name, buffer in net.standardise.named_buffers():
+            self.register_buffer(name, buffer.clone())
         if settings.member_method == "rmlvqa":
             self.directions = nn.Parameter(torch.empty(method.heads["cosine"].direction.shape))
             self.register_buffer("margin", method.margin.clone())
@@ -62,11 +64,14 @@ class PlainMember(nn.Module):
         return states[torch.arange(len(words), device=words.device), (words > 0).sum(1) - 1]
 
     def fuse(self, question: Tensor, batch: Batch) -> Tensor:
-        joint = self.key(batch.regions).relu() * self.query(question).relu()[:, None]
+        s = self.settings
+        regions = torch.addcmul(self.shift, batch.regions, self.scale) if s.standardise else batch.regions
+        joint = self.key(regions).relu() * self.query(question).relu()[:, None]
         padding = torch.arange(joint.shape[1], device=joint.device) >= batch.counts[:, None]
         weights = self.attention(self.dropout(joint))[..., 0].masked_fill(padding, -torch.inf).softmax(1)
-        seen = torch.bmm(weights[:, None].to(batch.regions.dtype), batch.regions)[:, 0]
-        return self.from_question(question).relu() * self.from_image(seen).relu()
+        seen = torch.bmm(weights[:, None].to(regions.dtype), regions)[:, 0]
+        x, image = self.from_question(question), self.from_image(F.dropout(seen, s.feature_dropout, self.training))
+        return x.relu() * image.relu() if s.joint == "product" else (image * (1 + self.gate(question)) + x).relu()
 
     def losses(self, question: Tensor, batch: Batch) -> tuple[Tensor, Tensor | float]:
         """Per-sample losses and SupCon, as in the second half of training."""
@@ -100,7 +105,15 @@ class Plain:
         self.settings = model.settings
         self.members = [PlainMember(member, model.settings).to(model.counts.device) for member in model.members]
         parameters = [parameter for member in self.members for parameter in member.parameters()]
-        self.optimiser = torch.optim.Adamax(parameters, self.settings.lr, foreach=True, capturable=capturable)
+        self.optimiser: torch.optim.Optimizer
+        if self.settings.optimiser == "adamax":
+            self.optimiser = torch.optim.Adamax(parameters, self.settings.lr, foreach=True, capturable=capturable)
+        else:
+            groups = [
+                {"params": [p for p in parameters if p.ndim > 1], "weight_decay": self.settings.weight_decay},
+                {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+            ]
+            self.optimiser = torch.optim.AdamW(groups, self.settings.lr, fused=True, capturable=capturable)
         wrap = torch.compile if compiled else lambda function: function
         self._losses, self._probabilities = wrap(PlainMember.losses), wrap(PlainMember.probabilities)
 

@@ -16,6 +16,7 @@ HEADLINES = [
     ("RMLVQA training step, shuffled batches", "rmlvqa step, shuffled", "B=512"),
     ("RMLVQA training step, batches grouped by image", "rmlvqa step, grouped", "B=512"),
     ("GLEN training step, three members", "glen step, shuffled", "B="),
+    ("RMLVQA training step, `small` preset", "rmlvqa step, small preset", "B="),
     ("RMLVQA evaluation", "rmlvqa evaluation", "B=512"),
     ("Angular-margin loss", "angular_margin_cross_entropy", "B=512 M=1024 C=3129"),
     ("Linear cross-entropy", "linear_cross_entropy", "B=256 M=256 C=100000"),

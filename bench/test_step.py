@@ -1,4 +1,4 @@
-"""The whole step at the papers' size, beside plain PyTorch: forward, backward, clipping and Adamax.
+"""The whole step of each preset, beside plain PyTorch: forward, backward, clipping and the update.
 
 Our step also gathers its batch from resident features. The rivals are handed theirs ready-made.
 """
@@ -13,7 +13,7 @@ from fastvqa.training.choice import fastest_step
 from fastvqa.utils.device import DTYPES, autocast, choose_precision
 from fastvqa.utils.streams import capture
 
-from . import paper_size
+from . import paper_size, small_size
 from .measure import DEVICE
 from .plain import Plain, per_question
 
@@ -31,12 +31,12 @@ def build(method, batches, rows=BATCH):
 
 
 def forward_flops(model, batch):
-    """Of the products that no design can avoid: each distinct image and each distinct question prefix once."""
+    """Of the dense products, with each distinct image and each distinct question prefix once."""
     prefixes = {tuple(row[:end]) for row in batch.words.tolist() for end in range(1, len(row) + 1) if row[end - 1]}
     member = model.members[0]
     cell, key = member.backbone.question.cell, member.backbone.key.direction
     dense = sum(p.numel() for name, p in member.named_parameters() if name.endswith("direction")) - key.numel()
-    keys = batch.regions.shape[0] * paper_size.REGIONS * key.numel()
+    keys = batch.regions.shape[:2].numel() * key.numel()
     rest = len(batch.words) * dense
     rest += len(prefixes) * cell.weight_hh.numel() + len(batch.words.unique()) * cell.weight_ih.numel()
     return 2 * len(model.members) * keys, 2 * len(model.members) * rest
@@ -69,11 +69,21 @@ def plain_steps(model, batch):
 def test_training_step(race, method, batches):
     # On a CPU, three plain members at the full batch would take a third of the suite's ten minutes.
     model, sampler, size = build(method, batches, BATCH // 2 if method == "glen" and DEVICE == "cpu" else BATCH)
+    race_step(race, f"{method} step, {batches}", size, model, sampler)
+
+
+def test_small_preset_step(race):
+    origin, asked = small_size.questions()
+    model, sampler = small_size.build(asked, device, dtype)
+    race_step(race, "rmlvqa step, small preset", f"B={sampler.batch_size}, {origin} questions", model, sampler)
+
+
+def race_step(race, name, size, model, sampler):
     epoch, numbers = sampler.epoch(0), count()
     batch = sampler.collator.batch(epoch[0], dtype)
     rivals = plain_steps(model, per_question(batch))
     step = fastest_step(model, sampler, dtype, compiled=None)
-    step.optimiser.counters["step"].fill_(sampler.steps)  # the instance margin is on
+    step.optimiser.counters["step"].fill_(sampler.steps // 2 + 1)  # the instance margin is on
     step.optimiser.fused.refresh()
     step.warm_up(epoch[0])
 
@@ -84,7 +94,7 @@ def test_training_step(race, method, batches):
         step(epoch[number % len(epoch)], number)
 
     keys, rest = forward_flops(model, batch)
-    race(f"{method} step, {batches}", size, ours, rivals, flops=2 * keys + 3 * rest, dtype=dtype)
+    race(name, size, ours, rivals, flops=2 * keys + 3 * rest, dtype=dtype)
     assert step.optimiser.counters["updates"] > 0
 
 

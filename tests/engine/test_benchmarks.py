@@ -16,6 +16,7 @@ def test_the_step_and_the_evaluation_can_be_raced(monkeypatch):
         results[name] = ours(), rivals["eager"]()
 
     benchmarks.test_training_step(race, "rmlvqa", "shuffled")  # which asserts that the weights were updated
+    benchmarks.test_small_preset_step(race)
     benchmarks.test_evaluation(race)
     ours, eager = results["rmlvqa evaluation"]
     assert ours.shape == eager.shape

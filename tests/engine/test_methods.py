@@ -66,10 +66,19 @@ def test_rmlvqa_matches_its_authors_code(backend, dtype, error):
         torch.testing.assert_close(found, {name: given[name] for name in found}, atol=error, rtol=error)
 
 
+AS_SMALL = {"joint": "film", "standardise": True, "bias_classifier": "shallow", "optimiser": "adamw", "gru_width": 8}
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize(
     "given",
-    [{"method": "baseline"}, {"method": "rmlvqa"}, {"method": "glen"}, {"method": "glen", "member": "rmlvqa"}],
+    [
+        {"method": "baseline"},
+        {"method": "rmlvqa"},
+        {"method": "glen"},
+        {"method": "glen", "member": "rmlvqa"},
+        {"method": "rmlvqa"} | AS_SMALL,
+    ],
     ids=str,
 )
 def test_the_step_is_that_of_plain_pytorch(given, backend):

@@ -1,0 +1,43 @@
+"""The `small` preset's model and training data at VQA-Med's size. The features are synthetic."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fastvqa.data.question import Question
+from fastvqa.data.question_types import with_types
+from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.data.vocabulary import Vocabulary
+from fastvqa.inference.batching import collator_for
+from fastvqa.ingest.splits import read_questions
+from fastvqa.methods.model import VQAModel
+from fastvqa.models import Spec
+from fastvqa.plugins import resolve
+from fastvqa.training.batches import input_dtype
+from fastvqa.training.sampler import BatchSampler
+
+from .paper_size import synthetic_texts
+
+QUESTIONS, PER_IMAGE, CLASSES, REGIONS, WIDTH = 12_792, 4, 1549, 9, 1536
+VQA_MED = Path(__file__).parents[2] / "shared/data/vqa-med-2019/traindf.csv"
+
+
+def questions() -> tuple[str, list[Question]]:
+    """Real ones if they are at hand, and where they come from."""
+    if VQA_MED.exists():
+        return "VQA-Med", read_questions([VQA_MED])
+    texts = enumerate(synthetic_texts()[:QUESTIONS])
+    return "synthetic", [Question(row, str(row // PER_IMAGE), text, (str(row % CLASSES),), "") for row, text in texts]
+
+
+def build(asked: list[Question], device: torch.device, dtype: torch.dtype) -> tuple[VQAModel, BatchSampler]:
+    settings, random = resolve({"preset": "small"}, len(asked)), np.random.default_rng(0)
+    keys = sorted({question.image for question in asked})
+    images = [Regions(key, random.standard_normal((REGIONS, WIDTH), np.float32).astype(np.float16)) for key in keys]
+    splits, openings = with_types({"train": asked})
+    asked = splits["train"]
+    vocabulary = Vocabulary.build(asked, openings, 1)
+    model = VQAModel(Spec(settings, vocabulary.words, WIDTH), vocabulary.counts(asked)).to(device)
+    store = FeatureStore.in_memory(images, "synthetic features")
+    return model, BatchSampler(collator_for(model, vocabulary, asked, store, input_dtype(model, dtype)), settings)
