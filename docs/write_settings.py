@@ -63,7 +63,8 @@ def changed_defaults(defaults: Mapping[str, Mapping[str, Any]], options: Mapping
 
 
 def page() -> str:
-    general = table(GENERAL, {preset: {"preset": preset} for preset in PRESETS})
+    current = {name: setting for name, setting in GENERAL.items() if not setting.retired}
+    general = table(current, {preset: {"preset": preset} for preset in PRESETS})
     parts = [INTRODUCTION, "## Every run\n", general]
     for kind in ("method", "backbone"):
         parts.append(f"## {kind.capitalize()}s\n")
