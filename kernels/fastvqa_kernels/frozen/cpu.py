@@ -23,7 +23,7 @@ def suits(tensor: Tensor, dtype: torch.dtype) -> bool:
 
 def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
     packed = weight.new_empty(cpu.packed_size(*weight.shape, bits(dtype)), dtype=torch.float32)
-    cpu.pack_weight(weight.float().contiguous(), bits(dtype), packed)
+    cpu.pack_weight.default(weight.float().contiguous(), bits(dtype), packed)
     return packed
 
 
@@ -41,12 +41,12 @@ def frozen_linear(
     out = x.new_empty(len(x), len(bias), dtype=torch.bfloat16 if out_dtype == torch.bfloat16 else torch.float32)
     residual = None if residual is None else residual.float().contiguous()
     code = list(ACTIVATIONS).index(activation)
-    cpu.frozen_linear(readable(x).contiguous(), packed, bits(dtype), bias, norm, eps, code, residual, out)
+    cpu.frozen_linear.default(readable(x).contiguous(), packed, bits(dtype), bias, norm, eps, code, residual, out)
     return out.to(out_dtype)
 
 
 def self_attention(qkv: Tensor, heads: int) -> Tensor:
     parts = readable(qkv).contiguous().unflatten(2, (3, heads, -1))
     out = parts.new_empty(parts[:, :, 0].shape)
-    cpu.self_attention(parts, bits(qkv.dtype) == 16, out)
+    cpu.self_attention.default(parts, bits(qkv.dtype) == 16, out)
     return out.flatten(2).to(qkv.dtype)
