@@ -11,9 +11,9 @@ from .bias_head.op import bias_head_loss
 from .chi2.kl import kl_dro_loss
 from .chi2.op import Chi2DROLoss, chi2_dro_loss, chi2_dro_weights, chi2_project
 from .cross_entropy.op import LinearCrossEntropyLoss, linear_binary_cross_entropy, linear_cross_entropy
-from .dropout.op import dropout
 from .frozen.op import FrozenLinear, cpu_prefers_int8, self_attention
 from .gru.op import prefix_gru
+from .hashed_dropout.op import dropout
 from .lowrank.module import LowRankHead, lowrank_factor
 from .lowrank.op import lowrank_cross_entropy, lowrank_ensemble_softmax, lowrank_predict, lowrank_softmax
 from .margin.op import AngularMarginLoss, angular_margin_cross_entropy, angular_margin_logits

@@ -11,7 +11,7 @@ import fastvqa_kernels as fk
 
 from ._core import native
 from ._core.backends import NAMES, why_unavailable
-from .dropout.op import hashed
+from .hashed_dropout.op import hashed
 from .lowrank.routes import FEWEST_RECOMPUTED_ROWS
 
 TOLERANCE = 1e-4

@@ -101,7 +101,7 @@ def test_twelve_right_answers_do_not_justify_certainty(tmp_path, method):
 @pytest.mark.parametrize("method", ["baseline", "rmlvqa"])
 def test_under_a_reversed_prior_the_confidence_learns_which_answer_to_trust(tmp_path, method, monkeypatch):
     # Both answers must be given often enough to be measured, as they are under this seed with torch's masks.
-    monkeypatch.setattr("fastvqa_kernels.dropout.op._is_hashed", lambda x: False)
+    monkeypatch.setattr("fastvqa_kernels.hashed_dropout.op._is_hashed", lambda x: False)
     home = yes_or_no(tmp_path / "home", {"train": 400}, yes=0.2, signal=0.8)
     away = yes_or_no(tmp_path / "away", {"val": 200, "test": 500}, yes=0.9, signal=0.8)
     train(home, tmp_path / "r", method=method, epochs=8)

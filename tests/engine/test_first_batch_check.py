@@ -24,8 +24,8 @@ from fastvqa_kernels.attention.projected import _project_and_attend_backward
 from fastvqa_kernels.bias_head.op import _bias_head_backward
 from fastvqa_kernels.chi2.op import _chi2_solve
 from fastvqa_kernels.cross_entropy.head import _head_loss_backward
-from fastvqa_kernels.dropout.op import _dropout
 from fastvqa_kernels.gru.op import _prefix_gru_backward
+from fastvqa_kernels.hashed_dropout.op import _dropout
 from fastvqa_kernels.margin.op import _unit_pair_backward
 from fastvqa_kernels.supcon.op import _supcon_backward
 

@@ -11,7 +11,6 @@ A library call counts as the launches that its CUDA kernel usually makes. Not se
 product, casts that only CUDA's autocast makes, and `.to(device)` of a tensor that was made before the dry run.
 """
 
-import importlib
 import sys
 import traceback
 from contextlib import ExitStack, contextmanager
@@ -25,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fastvqa_kernels as fk
 from fastvqa_kernels._core import backends
+from fastvqa_kernels.hashed_dropout import op as hashed_dropout
 
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 NO_LAUNCH = ALLOCATIONS | {"_unsafe_view", "resize_", "set_", "record_stream", "is_same_size", "_local_scalar_dense"}
@@ -188,7 +188,7 @@ def dry_run(capability=90):
         *[(owner, name, _noting_the_host(trace, name, getattr(owner, name))) for owner, name in host_calls],
         (backends, "why_unavailable", lambda *_: None),
         (torch.nn.functional, "dropout", _fused_dropout),
-        (importlib.import_module("fastvqa_kernels.dropout.op"), "_is_hashed", lambda x: False),
+        (hashed_dropout, "_is_hashed", lambda x: False),
         (torch._C, "_len_torch_dispatch_stack", lambda: max(modes() - 1, 0)),  # operators take their eager path
     ]
     with ExitStack() as stack:
