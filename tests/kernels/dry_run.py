@@ -11,6 +11,7 @@ A library call counts as the launches that its CUDA kernel usually makes. Not se
 product, casts that only CUDA's autocast makes, and `.to(device)` of a tensor that was made before the dry run.
 """
 
+import importlib
 import sys
 import traceback
 from contextlib import ExitStack, contextmanager
