@@ -37,7 +37,8 @@ def as_choices(cells: list[Any], separator: str | None) -> tuple[str, ...]:
 def choice_named(answer: str, choices: Sequence[str], notation: str) -> str:
     """Empty if it names none."""
     if notation == "text":
-        return answer if answer in choices else next((c for c in choices if fold(c) == fold(answer)), "")
+        alike = (choice for choice in choices if id_key(fold(choice)) == id_key(fold(answer)))  # 5.0 is 5
+        return answer if answer in choices else next(alike, "")
     if notation == "letter":
         match = _LETTER.fullmatch(answer)
         choice = "".join(choices[ascii_uppercase.index(match[1].upper()) :][:1]) if match else ""
@@ -47,16 +48,19 @@ def choice_named(answer: str, choices: Sequence[str], notation: str) -> str:
     return choices[at] if 0 <= at < len(choices) else ""
 
 
-def notation_of(answers: Sequence[tuple[str, Sequence[str]]], where: object, flag: str, like: str = "") -> str:
-    """The one by which most of these answers name one of their choices. Numbers that could be either count `like`."""
+def notation_of(answers: Sequence[tuple[str, Sequence[str]]], where: object, flag: str) -> str:
+    """The one by which most of these answers name one of their choices, unless another has as good a claim."""
     readings = {notation: [choice_named(*pair, notation) for pair in answers] for notation in NOTATIONS}
     fits = {notation: sum(map(bool, named)) for notation, named in readings.items()}
-    best = [notation for notation in NOTATIONS if fits[notation] == max(fits.values())]
-    if best == ["from-0", "from-1"] and like in best:
-        return like
-    if any(readings[notation] != readings[best[0]] for notation in best):
-        raise InputError(
-            f"{where}: an answer such as {shown(answers[0][0])} could name its choice as {' or '.join(best)}; "
-            f"say which with {flag}"
-        )
-    return best[0]
+    best = max(NOTATIONS, key=fits.__getitem__)
+
+    def has_claim(notation: str) -> bool:
+        """A stray 0 or 4, as from a failed call, must not decide how all the other numbers count."""
+        overruled = [own for own, its in zip(readings[best], readings[notation], strict=True) if its and its != own]
+        return fits[notation] == fits[best] or ("" in overruled and 2 * sum(map(bool, overruled)) >= fits[best])
+
+    claims = list(filter(has_claim, NOTATIONS))
+    if any(readings[notation] != readings[best] for notation in claims):
+        named = f"could name its choice as {' or '.join(claims)}"
+        raise InputError(f"{where}: an answer such as {shown(answers[0][0])} {named}; say which with {flag}")
+    return best

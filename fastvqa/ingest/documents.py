@@ -1,5 +1,6 @@
 """Any file as flat records. Its kind is known by its content."""
 
+import codecs
 import gzip
 import io
 import json
@@ -76,6 +77,10 @@ def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
     """A byte-order mark overrules `encoding`."""
     unicode = json.detect_encoding(content[:4])
     encoding = encoding if encoding and unicode == "utf-8" else unicode
+    is_code_page = not codecs.lookup(encoding).name.startswith("utf")
+    if is_code_page and not content.isascii() and content.decode(errors="ignore").encode() == content:
+        remedy = "save all the files as UTF-8, and leave that flag out"
+        raise InputError(f"{path} is UTF-8, which --encoding {encoding} would garble; {remedy}")
     try:
         return content.decode(encoding)
     except UnicodeDecodeError as error:

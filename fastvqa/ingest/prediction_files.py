@@ -9,7 +9,7 @@ from fastvqa.data.answers import identity
 from fastvqa.data.identity import normal_words
 from fastvqa.data.question import Question
 from fastvqa.ingest.cells import as_id, as_list, as_text, id_key
-from fastvqa.ingest.choices import choice_named
+from fastvqa.ingest.choices import NOTATIONS, choice_named
 from fastvqa.ingest.documents import open_document
 from fastvqa.ingest.layouts import columns_of
 from fastvqa.ingest.options import ReadOptions
@@ -29,7 +29,6 @@ _KNOWN = (("text", "prompt", "answer_id"), ("answer", "familiar", "note"), ("ans
 
 class PredictionFile(NamedTuple):
     questions: list[Question]  # all those of the annotations
-    notation: str  # by which their answers named a choice
     answers: dict[int | str, tuple[str, float | None]]  # by id, each with its confidence
     abstained: set[int | str]
     notes: list[str]
@@ -43,7 +42,7 @@ class _Reply(NamedTuple):
 
 def read_prediction_file(path: Path, annotations: Path, options: ReadOptions) -> PredictionFile:
     file = read_file(annotations, True, options)
-    questions, notation, notes = _annotated(file, options)
+    questions, notes = _annotated(file, options)
     # `--column id=` numbers the annotations' rows, and the predictions must still say which is theirs.
     chosen = {role: names for role, names in options.chosen_columns.items() if (role, names) != ("id", [""])}
     roles = Roles(PREDICTION_NAMES, chosen)
@@ -55,22 +54,25 @@ def read_prediction_file(path: Path, annotations: Path, options: ReadOptions) ->
         raise InputError(f"{path} has no predictions" + (f": {column_advice(names, 'prediction')}" if names else ""))
     Roles(PREDICTION_NAMES | QUESTION_NAMES, chosen).check_chosen(names + file.columns)
     id_like = [name for name in file.unused if _ID_LIKE.search(name)]
-    if id_like and "id" in columns and "question" not in columns and "id" not in (*file.roles, *options.chosen_columns):
+    is_numbered = "id" not in (*file.roles, *options.chosen_columns)
+    if id_like and is_numbered and "id" in columns and "question" not in columns:
         raise InputError(f"{file.path}: give --column id={id_like[0]}, or --column id= to number its rows from 0")
-    replies, bad_rows = _paired(records, columns, questions, document.typed, names)
+    has_ids = "id" in columns and not (is_numbered and columns["id"] == ["index"])  # pandas' own count of rows
+    by_picture = not has_ids and "image" in columns and len({q.image for q in questions}) == len(questions)
+    replies, bad_rows = _paired(records, columns, questions, document.typed, names, by_picture)
     used = {role: own[:1] for role, own in columns.items()}
     unused = [name for name in names if name and [name] not in used.values()]
-    if replies and "prediction" not in chosen and (rivals := _rivals(replies, columns, names, unused, notation)):
+    if replies and "prediction" not in chosen and (rivals := _rivals(replies, columns, names, unused)):
         readings = f"the predictions could be in {columns['prediction'][0]} or in {listed(rivals)}"
         raise InputError(f"{path}: {readings}; {column_advice(names, 'prediction')}")
     answers, abstained, unreadable = _answers(replies, columns, document.typed)
     skipped = skip_or_refuse([f"{path}, {bad}" for bad in bad_rows + unreadable], options.skip_bad_rows, bool(answers))
     notes += [f"columns of {path.name}: {describe_roles(used, unused)}", *document.notes, *skipped]
-    return PredictionFile(questions, notation, answers, abstained, notes)
+    return PredictionFile(questions, answers, abstained, notes)
 
 
-def _annotated(file: QuestionFile, options: ReadOptions) -> tuple[list[Question], str, list[str]]:
-    """The questions of those of its splits that have answers, how those name a choice, and the account of them."""
+def _annotated(file: QuestionFile, options: ReadOptions) -> tuple[list[Question], list[str]]:
+    """The questions of those of its splits that have answers, and the account of them."""
     rows, unjoined = join([file])
     rows, unchosen, notation = with_choice_texts(rows, options)
     splits, undivided = divide(rows, "train")
@@ -83,7 +85,7 @@ def _annotated(file: QuestionFile, options: ReadOptions) -> tuple[list[Question]
         raise InputError(f"{file.path} has no answers; {advice}")
     questions, rule = under_one_rule({"": rows}, options)
     rule += [f"choices: the answers name them as {notation}"] if notation else []
-    return questions[""], notation, [f"columns of {file.path.name}: {file.describe()}", *file.notes, *skipped, *rule]
+    return questions[""], [f"columns of {file.path.name}: {file.describe()}", *file.notes, *skipped, *rule]
 
 
 def _with_dotted(record: Fields | BadRowError) -> Fields | BadRowError:
@@ -96,10 +98,9 @@ def _with_dotted(record: Fields | BadRowError) -> Fields | BadRowError:
 
 
 def _paired(
-    records: Records, columns: Columns, questions: list[Question], typed: bool, names: list[str]
+    records: Records, columns: Columns, questions: list[Question], typed: bool, names: list[str], by_picture: bool
 ) -> tuple[list[_Reply], list[str]]:
     """Each record with its question, by id or, as in VizWiz, by picture; and the records that have none."""
-    by_picture = "id" not in columns and "image" in columns and len({q.image for q in questions}) == len(questions)
     role = "image" if by_picture else "id"
     by_key = {q.image if by_picture else id_key(q.id): q for q in questions}
     replies: dict[int | str, _Reply] = {}
@@ -128,29 +129,31 @@ def _paired(
     return list(replies.values()), bad_rows
 
 
-def _agreement(replies: list[_Reply], name: str, notation: str) -> float:
-    """The share of a column's cells that hold a reference of their question."""
+def _agreement(replies: list[_Reply], name: str) -> float:
+    """The share of the records that hold a reference in this column, which may name choices in a way of its own."""
 
-    def agrees(value: Any, question: Question) -> bool:
+    def agrees(value: Any, question: Question, notation: str) -> bool:
         items = as_list(value, in_text=True) or [value]
         texts = [_without_zeros(str(item).strip()) for item in (value, *items) if isinstance(item, str | int | float)]
         texts += [choice_named(text, question.choices, notation) for text in texts if question.choices]
         references = {identity(_without_zeros(answer), question.official) for answer in question.answers}
         return any(text and identity(text, question.official) in references for text in texts)
 
-    cells = [agrees(record[name], question) for _, record, question in replies if name in record]
-    return sum(cells) / max(1, len(cells))
+    notations = NOTATIONS if any(reply.question.choices for reply in replies) else NOTATIONS[:1]
+    counts = (sum(agrees(r.record.get(name), r.question, notation) for r in replies) for notation in notations)
+    return max(counts) / max(1, len(replies))
 
 
-def _rivals(replies: list[_Reply], columns: Columns, names: list[str], unused: list[str], notation: str) -> list[str]:
+def _rivals(replies: list[_Reply], columns: Columns, names: list[str], unused: list[str]) -> list[str]:
     """The columns that could as well hold the predictions. A log has the references beside them, under any name."""
     name, plain = columns["prediction"][0], Roles({"plain": PLAIN_PREDICTIONS}, {}).columns(names).get("plain", [])
     if name in plain:
         return [other for other in plain if any(r.record.get(other) != r.record.get(name) for r in replies)]
     if any(name == layout[0] and set(layout) <= set(names) for layout in _KNOWN):
         return []
-    rivals = [other for other in unused if _agreement(replies, other, notation) < 1]
-    if not rivals or _agreement(replies, name, notation) >= _REFERENCES_AGREE:
+    rivals = [other for other in unused if _agreement(replies, other) < 1]
+    filled = [reply for reply in replies if str(reply.record.get(name)).strip() not in ("None", "nan", "", "[]")]
+    if not rivals or _agreement(filled, name) >= _REFERENCES_AGREE:
         return rivals
     if name.lower() != "answer" or rivals != unused:
         return []

@@ -37,6 +37,8 @@ def read_splits(
     skipped = skip_or_refuse(bad_rows, options.skip_bad_rows, bool(splits) and all(splits.values()))
     _check_splits(splits, files)
     questions, rule = under_one_rule(splits, options)
+    for own in questions.values():  # an empty choice holds its place only while a letter or a number may name one
+        own[:] = [q._replace(choices=tuple(filter(None, q.choices))) if "" in q.choices else q for q in own]
     notes = [note for file in files for note in file.notes]
     return questions, _describe(splits, found) + notes + unused + notations + skipped + rule, columns
 
@@ -278,8 +280,6 @@ def under_one_rule(splits: SplitRows, options: ReadOptions) -> tuple[Splits, lis
 
     def ruled(question: Question) -> Question:
         alternatives = references == "alternatives" and len(question.answers) >= CROWD
-        if "" in question.choices:
-            question = question._replace(choices=tuple(filter(None, question.choices)))
         if not question.answers or not (official or alternatives):
             return question
         return question._replace(official=official, alternatives=alternatives, textvqa=matching == "textvqa")

@@ -29,6 +29,7 @@ def open_workbook(content: bytes, path: Path, roles: Roles, options: ReadOptions
             continue
         scores, cells = [header_score(cells, roles) for _, cells in first], first[0][1]
         best = scores.index(max(scores))
+        best += scores[best] > 1 and scores[best + 1 : best + 2] == [scores[best]]  # a header merged over two rows
         if scores[best] > 1 or scores[0]:
             sheets.append((title, first[best][1], chain(first[best + 1 :], rows)))
         elif len(cells) in options.headers:

@@ -156,7 +156,7 @@ def _holds_features(draft: Path) -> bool:
 @contextmanager
 def _collector_paused() -> Iterator[Callable[[], None]]:
     """Python's garbage collector would go through millions of rows again and again, and find nothing."""
-    resume = gc.enable if gc.isenabled() else gc.disable
+    resume = gc.enable if gc.isenabled() else lambda: None  # whoever else paused it resumes it, perhaps before we end
     gc.disable()
     try:
         yield resume

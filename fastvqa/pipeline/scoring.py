@@ -22,7 +22,7 @@ class MatchedPredictions(NamedTuple):
 
 def read_predictions(path: Path, annotations: Path, options: ReadOptions | None = None) -> MatchedPredictions:
     options = options or ReadOptions()
-    questions, notation, by_id, abstained, notes = read_prediction_file(path, annotations, options)
+    questions, by_id, abstained, notes = read_prediction_file(path, annotations, options)
     if not (kept := [q for q in questions if q.id in by_id or not (options.partial or q.id in abstained)]):
         raise InputError(f"{path} has no predictions" + (": it abstains on every question" if abstained else ""))
     answers, confidences = (list(column) for column in zip(*(by_id.get(q.id, ("", 0.0)) for q in kept), strict=True))
@@ -30,7 +30,7 @@ def read_predictions(path: Path, annotations: Path, options: ReadOptions | None 
     if has_confidence and None in confidences:
         raise InputError(f"{path}: id {kept[confidences.index(None)].id} has no confidence, though others have one")
     if chosen := [(answer, q.choices) for q, answer in zip(kept, answers, strict=True) if answer and q.choices]:
-        notation = options.choice_predictions or notation_of(chosen, path, "--choice-predictions", notation)
+        notation = options.choice_predictions or notation_of(chosen, path, "--choice-predictions")
         answers = [choice_named(answer, q.choices, notation) or answer for q, answer in zip(kept, answers, strict=True)]
         others = sum(not choice_named(*pair, notation) for pair in chosen)
         notes.append(f"choices: the predictions name them as {notation}; {others:,} do not, and are matched as text")

@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+import gc
 import json
 import random
 
@@ -12,6 +13,7 @@ import pytest
 from fastvqa import api
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.splits import read_splits
+from fastvqa.pipeline.preparation import _collector_paused
 from fastvqa.utils.errors import InputError
 
 from .published import png, regions, write, write_lmdb, write_parquet
@@ -65,6 +67,27 @@ def test_a_log_with_other_references_is_not_scored_on_them(score):
     with pytest.raises(InputError, match="could be in answer or in guess"):
         score(log)
     assert score([{"id": 1, "answer": "red", "model": "m"}, {"id": 2, "answer": "9", "model": "m"}])["accuracy"] == 0.5
+
+
+@pytest.mark.parametrize("name", ["answer", "output"])
+@pytest.mark.parametrize(("right", "wrong"), [("ACB", "BAC"), ([1, 3, 2], [2, 1, 1]), (["heron"] * 3, ["wren"] * 3)])
+def test_a_log_s_references_are_known_in_any_notation(score, name, right, wrong):
+    gold = [{"id": i, "choices": birds, "answer": birds.index("heron")} for i, birds in enumerate(BIRDS)]
+    with pytest.raises(InputError, match=f"could be in {name} or in guess"):
+        score([{"id": i, name: right[i], "gold_text": "heron", "guess": wrong[i]} for i in range(3)], gold)
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        [{"id": 1, "output": "red", "guess": "blue"}, {"id": 2, "output": None, "guess": "9"}],
+        [{"id": 1, "output": "red", "guess": "red"}, {"id": 2, "output": "2"}],
+    ],
+    ids=["in the references", "in the replies"],
+)
+def test_gaps_do_not_hide_a_log_s_references(score, log):
+    with pytest.raises(InputError, match="could be in output or in guess"):
+        score(log)
 
 
 def test_wrong_predictions_never_score_whatever_the_names_and_the_nesting(score):
@@ -245,6 +268,48 @@ def test_predictions_name_a_choice_in_their_own_way(score, replies):
     assert score(dict(enumerate(replies)), gold)["accuracy"] == pytest.approx(2 / 3)
 
 
+@pytest.mark.parametrize("replies", [[1, 2, 1, 2, 1, 2], [1, 2, 1, 2, 1, 3, 0, 0]], ids=["no end", "failed calls"])
+def test_numbers_that_could_count_from_either_end_are_refused(score, replies):
+    gold = [{"id": i, "choices": BIRDS[0], "answer": i % 2} for i in range(len(replies))]
+    with pytest.raises(InputError, match="from-0 or from-1; say which with --choice-predictions"):
+        score(dict(enumerate(replies)), gold)
+    assert score(dict(enumerate(replies)), gold, choice_predictions="from-1")["accuracy"] > 0.6
+
+
+def test_a_predicted_letter_counts_an_empty_choice(score, read):
+    gold = "id,question,A,B,C,answer\n0,q,x,,z,C\n"
+    assert [score({0: letter}, gold)["accuracy"] for letter in "BC"] == [0, 1]
+    assert read(gold)[0].choices == ("x", "z")
+
+
+def test_a_choice_that_pandas_wrote_with_a_point(read):
+    assert read("question,A,B,answer\nq,7,9.0,9\n")[0].answers == ("9.0",)
+
+
+def test_a_count_of_rows_does_not_overrule_the_pictures(score):
+    gold = [{"image": f"{q['question_id']}.jpg", "question": "What?", "answer": q["answer"]} for q in GOLD]
+    assert score("index,image,answer\n0,2.jpg,2\n1,1.jpg,red\n", gold)["accuracy"] == 1
+
+
+@pytest.mark.parametrize("answer", ["café", "Ávila"])  # the second has a byte that cp1252 lacks
+def test_a_code_page_never_garbles_a_utf8_file(tmp_path, answer):
+    files = {"predictions": tmp_path / "p.csv", "annotations": tmp_path / "a.csv"}
+    files["predictions"].write_text(f"id,prediction\n1,{answer}\n", "cp1252")
+    files["annotations"].write_text(f"id,answer\n1,{answer}\n", "utf-8")
+    with pytest.raises(InputError, match=r"a\.csv is UTF-8, which --encoding cp1252 would garble"):
+        api.evaluate(**files, encoding="cp1252")
+    files["annotations"].write_text(f"id,answer\n1,{answer}\n", "utf-8-sig")
+    assert api.evaluate(**files, encoding="cp1252")["accuracy"] == 1
+
+
+def test_two_preparations_at_once_leave_the_collector_running():
+    first = _collector_paused()
+    first.__enter__()
+    with _collector_paused():
+        first.__exit__(None, None, None)
+    assert gc.isenabled()
+
+
 def test_a_okvqa_has_choices_only_where_they_are_asked_for(read):
     record = {"question": "Which?", "choices": BIRDS[0], "correct_choice_idx": 0, "direct_answers": ["bird"]}
     assert [(q.answers, q.choices) for q in read([record])] == [(("bird",), ())]
@@ -345,6 +410,16 @@ def test_cells_as_the_sheet_shows_them(read, tmp_path):
     workbook.save(tmp_path / "in")
     assert [q.answers[0] for q in read()] == list(cells)
     assert [q.image for q in read()[:4]] == ["a.png", "a.png", "a.png", ""]
+
+
+def test_a_header_that_is_merged_over_two_rows(read, tmp_path):
+    workbook = pytest.importorskip("openpyxl").Workbook()
+    for row in (["question", "answer", "Checked"], [None, None, "by"], ["Why?", "x", "me"]):
+        workbook.active.append(row)
+    for cells in ("A1:A2", "B1:B2"):
+        workbook.active.merge_cells(cells)
+    workbook.save(tmp_path / "in")
+    assert [(q.text, q.answers) for q in read()] == [("Why?", ("x",))]
 
 
 LABEL = {"_type": "ClassLabel", "names": ["cat", "dog"]}
