@@ -38,6 +38,7 @@ _TURNS = {  # by EXIF's orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = [_TURNS[orientation] for orientation in (5, 6, 7, 8)]
 
 
 class UnreadablePictureError(InputError):
@@ -72,7 +73,7 @@ def open_image(picture: Picture, white: str = WHITE_POINT["white"], enough: int 
             is_jpeg = enough and opened.draft(None, (enough, enough))
             image = _as_rgb(opened, white)
             if is_jpeg:
-                image.info[FULL_SIZE] = size if image.size == opened.size else size[::-1]  # if it was turned
+                image.info[FULL_SIZE] = size[::-1] if _turn(opened) in _SIDEWAYS else size
             return image
     except MemoryError:
         raise

@@ -47,12 +47,16 @@ def new_encoder(
     del plain  # so that two models are never in memory
 
     chosen = choose_precision(precision, device)
-    prefers_int8 = precision == "auto" and device.type == "cpu" and fk.cpu_prefers_int8()
-    for tried in (["int8"] * prefers_int8 + [chosen]) if tuned else []:
+    candidates = [chosen]
+    if precision == "auto":
+        prefers_int8 = device.type == "cpu" and fk.cpu_prefers_int8()
+        candidates = ["int8"] * prefers_int8 + [chosen] + ["fp32"] * (chosen != "fp32")
+    for tried in candidates if tuned else []:
         try:
             encoder = Encoder(record | {"precision": tried, "tuned": tuned}, device)
         except MissingWeightError as error:  # transformers knows more spellings than the publishers' own
             log(f"the fused encoder is not used: {error}")
+            tuned = None
             break
         distance = _distance(encoder.features(pixels), expected)
         if distance <= _TOLERANCE[tried]:
@@ -60,7 +64,8 @@ def new_encoder(
         del encoder
         log(f"the fused encoder is not used in {tried}, where its features are {distance:.1%} off transformers' own")
     if precision == "int8":
-        cause = f"is too coarse for {name} with --grid {grid}" if tuned else "needs a SigLIP, CLIP, DINOv2 or ViT"
+        unfit = "needs a SigLIP, CLIP, DINOv2 or ViT that the fused encoder can read"
+        cause = f"is too coarse for {name} with --grid {grid}" if tuned else unfit
         raise InputError(f"--precision int8 {cause}; leave it out")
     return Encoder(record | {"precision": chosen}, device)
 

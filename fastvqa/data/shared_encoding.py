@@ -24,11 +24,16 @@ def run_with_help(action: Callable[[], T], device: str | None) -> T:
 
     def lead() -> T:
         _helped.set(distributed.world_size() > 1)
+        # Any other error may come in mid-round, when the others are not listening. torchrun ends them with this one.
         try:
-            return action()
+            result = action()
+        except (InputError, OSError):
+            distributed.from_first(None)
+            raise
         finally:
             _helped.set(False)
-            distributed.from_first(None)
+        distributed.from_first(None)
+        return result
 
     with distributed.joined(torch.device("cpu")):  # only objects pass between them
         return distributed.run_on_rank0(lead, others=lambda: _serve(device))
@@ -64,7 +69,11 @@ def _serve(device: str | None) -> None:
             distributed.to_first(_own_share(encoder, wanted))
 
 
-def _own_share(encoder: Encoder, wanted: dict[str, Picture]) -> tuple[list[Regions], dict[str, str]]:
+def _own_share(encoder: Encoder, wanted: dict[str, Picture]) -> tuple[list[Regions], dict[str, str]] | Exception:
+    """A complaint is returned, since every process must reach the round's end."""
     first, last = (len(wanted) * (distributed.rank() + end) // distributed.world_size() for end in (0, 1))
     causes: dict[str, str] = {}
-    return list(encode_readable(encoder, wanted, list(wanted)[first:last], causes)), causes
+    try:
+        return list(encode_readable(encoder, wanted, list(wanted)[first:last], causes)), causes
+    except (InputError, OSError) as error:
+        return error

@@ -18,7 +18,7 @@ from fastvqa import InputError, Predictor, api
 from fastvqa.data import vit
 from fastvqa.data.encoder import Encoder
 from fastvqa.data.library_model import LibraryModel
-from fastvqa.data.new_encoder import new_encoder
+from fastvqa.data.new_encoder import _TOLERANCE, new_encoder
 from fastvqa.run import migrations
 from fastvqa.run.opening import open_data
 from fastvqa.utils import hub
@@ -101,14 +101,17 @@ def test_features_depend_on_neither_the_batch_nor_the_back_end(precision, tmp_pa
         assert distance(encoded(Encoder(record, CPU)), together) < (1e-5 if precision == "fp32" else 0.02)
 
 
-def test_auto_is_int8_only_where_that_is_fast_and_close(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("floating", ["fp32", "bf16"])
+def test_auto_is_the_fastest_precision_that_is_close(floating, tmp_path, monkeypatch, capsys):
     save("vit", tmp_path)
-    floating = "bf16" if fk.cpu_has_bf16() else "fp32"
+    monkeypatch.setattr(fk, "cpu_has_bf16", lambda: floating == "bf16")
     for is_faster, expected in [(False, floating), (True, "int8")]:
         monkeypatch.setattr(fk, "cpu_prefers_int8", lambda answer=is_faster: answer)
         assert new_encoder(str(tmp_path), CPU).record["precision"] == expected
-    monkeypatch.setattr("fastvqa.data.new_encoder._TOLERANCE", {"int8": 1e-4, floating: 0.05})
-    assert new_encoder(str(tmp_path), CPU).record["precision"] == floating
+    for too_coarse, expected in [("int8", floating), ("bf16", "fp32")]:
+        monkeypatch.setitem(_TOLERANCE, too_coarse, 1e-6)
+        record = new_encoder(str(tmp_path), CPU).record
+        assert record["precision"] == expected and record["tuned"]
     assert "not used in int8" in capsys.readouterr().err
     with pytest.raises(InputError, match="too coarse"):
         new_encoder(str(tmp_path), CPU, precision="int8")
@@ -124,6 +127,14 @@ def test_a_fault_in_the_fused_encoder_leaves_transformers_in_charge(tmp_path, mo
     encoder = new_encoder(str(tmp_path), CPU, 0, "fp32", [io.BytesIO(b"no picture"), *PICTURES])
     assert encoder.record["tuned"] is None and "off transformers' own" in capsys.readouterr().err
     assert distance(encoded(encoder), patches) < 1e-5
+
+
+def test_a_checkpoint_in_another_spelling_is_not_blamed_on_the_precision(tmp_path, monkeypatch):
+    save("vit", tmp_path)
+    monkeypatch.setitem(vit._NAMES["vit"], "last_norm", "another_name")
+    assert new_encoder(str(tmp_path), CPU).record["tuned"] is None
+    with pytest.raises(InputError, match="that the fused encoder can read"):
+        new_encoder(str(tmp_path), CPU, precision="int8")
 
 
 def test_a_checkpoint_from_torch_save_is_read_too(tmp_path):
@@ -143,6 +154,8 @@ def test_a_large_jpeg_is_decoded_smaller_and_keeps_its_size(tmp_path):
     reduced, size = encoder.decode(tmp_path / "large.jpg")
     whole, same_size = Encoder(encoder.record | {"reduced_decoding": False}, CPU).decode(tmp_path / "large.jpg")
     assert size == same_size == (500, 901) and 0 < np.abs(reduced - whole.astype(int)).mean() < 5
+    PICTURES[0].resize((800, 793)).save(tmp_path / "large.jpg", exif=exif)  # which is square once it is reduced
+    assert encoder.decode(tmp_path / "large.jpg")[1] == (793, 800)
 
 
 def test_a_stored_run_keeps_its_grid_and_its_filter(tmp_path):
@@ -242,6 +255,14 @@ def test_two_processes_prepare_the_same_folder_as_one(source, pictures, encoder,
     one, two = ({path.name: path.read_bytes() for path in Path(tmp_path, out).iterdir()} for out in ("one", "two"))
     assert one == two and printed.count("Features (") == 1
     assert "train9.png" not in open_data(tmp_path / "two").store.rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "error"), [(0, "RuntimeError"), (1, "OSError")])
+def test_a_failure_in_one_process_leaves_none_waiting(source, pictures, picture_data, tmp_path, rank, error):
+    flags = source, "--images", pictures, "--encoder", picture_data, "--device", "cpu", "--out", tmp_path / "data"
+    done = python(*TORCHRUN, "tests.engine.failing_encoder", rank, error, *flags, check=False)
+    assert done.returncode and "the encoder broke" in done.stderr and not (tmp_path / "data").exists()
 
 
 def test_weights_that_do_not_load_are_named(tmp_path):

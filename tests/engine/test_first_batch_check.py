@@ -65,7 +65,8 @@ def check(step):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("method", ["rmlvqa", "baseline", "glen"])
-def test_a_zeroed_negated_or_doubled_gradient_is_caught_and_its_operator_named(method, dtype):
+def test_a_zeroed_negated_or_doubled_gradient_is_caught_and_its_operator_named(method, dtype, monkeypatch):
+    monkeypatch.setattr("fastvqa_kernels.attention.projected.cpu_has_amx", lambda: False)  # the next test has its route
     step = fastest_step(*build(method=method, dtype=dtype), dtype, None)
     assert check(step)["operators"] < 0.02
     for operator, output in [(operator, output) for operator, output, user in GRADIENTS if user == method]:
