@@ -146,6 +146,16 @@ def test_gradient_errors_find_a_small_fault_beside_half_precision_values(monkeyp
     assert error() == pytest.approx(0.03, abs=1e-3)
 
 
+def test_gradient_errors_allow_for_rounding_where_all_regions_are_alike():
+    """The true gradients are 0. In some draws only a change in the values' last bit moves the reference's."""
+    for _ in range(20):
+        values, inputs, indices = example(rows=12, images=9, regions=7, hidden=24, width=10)
+        alike = values[:, :1].half().expand(values.shape)
+        with fk.gradient_errors() as errors:
+            oracle.results(lambda *t, v=alike, i=indices: fk.projected_attention(v, *t, *i), inputs)
+        assert max(errors.values()) < 0.02
+
+
 @pytest.mark.slow
 def test_opcheck():
     values, inputs, indices = example()

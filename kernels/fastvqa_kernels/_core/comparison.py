@@ -11,6 +11,7 @@ Gradients = Mapping[str, Tensor | None]  # by the name of the input; one that is
 Reference = Callable[[dict[str, Any], Sequence[Tensor | None]], Gradients]  # of the inputs and the results' gradients
 
 _ROUNDINGS = 4  # so many roundings of the inputs may move a gradient before anything counts as an error
+_FLOAT32 = torch.finfo(torch.float32).eps
 records: list[dict[str, float]] = []  # not thread-local, since a GPU's backward pass has a thread of its own
 
 
@@ -36,23 +37,23 @@ def compare(
     reference: Reference,
     inputs: dict[str, Any],
     grad_results: Sequence[Tensor | None],
-    exact: Sequence[str] = (),  # inputs that the operator reads without rounding them
+    exact: Sequence[str] = (),  # inputs that the operator reads in float32, whatever their dtype and its products'
 ) -> None:
     epsilon = _epsilon([value for name, value in inputs.items() if name not in exact])
     generator = torch.Generator().manual_seed(0)
 
-    def widened(value: Any) -> Any:
+    def widened(value: Any, _: float = 0) -> Any:
         return value.detach().to(torch.promote_types(value.dtype, torch.float32)) if _is_float(value) else value
 
-    def rounded(value: Any) -> Any:
+    def rounded(value: Any, step: float) -> Any:
         if not _is_float(value):
             return value
-        noise = torch.empty(value.shape).uniform_(-epsilon / 2, epsilon / 2, generator=generator)
+        noise = torch.empty(value.shape).uniform_(-step / 2, step / 2, generator=generator)
         return widened(value) * (1 + noise.to(value.device))
 
-    def expected_for(change: Callable[[Any], Any]) -> dict[str, Tensor]:
-        changed = {name: widened(value) if name in exact else change(value) for name, value in inputs.items()}
-        results = reference(changed, [change(gradient) for gradient in grad_results])
+    def expected_for(change: Callable[[Any, float], Any]) -> dict[str, Tensor]:
+        changed = {name: change(value, _FLOAT32 if name in exact else epsilon) for name, value in inputs.items()}
+        results = reference(changed, [change(gradient, epsilon) for gradient in grad_results])
         return {name: gradient for name, gradient in results.items() if gradient is not None}
 
     expected, moved = expected_for(widened), None
