@@ -80,7 +80,7 @@ def test_old_words_and_answers_keep_their_rows_and_their_logits(run, data, wider
 
 def test_a_warm_start_learns_the_new_and_goes_on_without_its_source(run, wider, tmp_path):
     source = shutil.copytree(run, tmp_path / "source")
-    api.train(wider, tmp_path / "r", init_from=source, epochs=1, keep="last", lr=0.02)
+    api.train(wider, tmp_path / "r", init_from=source, epochs=1, keep="last", lr=0.02, batch_size=8)
     shutil.rmtree(source)
     results = api.train(out=tmp_path / "r", resume=True, epochs=12)
     on_train = api.evaluate(tmp_path / "r", split="train").metrics["splits"]["train"]
