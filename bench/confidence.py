@@ -5,20 +5,25 @@ import json
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 
 from fastvqa import api, metrics
 from fastvqa.confidence.calibration import Origin
+from fastvqa.data import synthetic
 from fastvqa.data.folder import MANIFEST, VQADataset, write_folder
 from fastvqa.data.identity import cut_by_cluster
 from fastvqa.data.question import Question
 from fastvqa.data.seen import Seen
 from fastvqa.data.store import BOXES, FEATURES, INDEX
+from fastvqa.inference.batching import encode
 from fastvqa.inference.trained import TrainedModel
+from fastvqa.methods import glen
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.run.opening import open_data
 from fastvqa.run.run_folder import RunFolder
@@ -29,6 +34,7 @@ RESULTS = Path(__file__).parent / "results" / "confidence.json"
 PAGE = DOCS / "confidence.md"
 METHODS, SEEDS = {"baseline": "baseline", "rmlvqa": "RMLVQA", "glen": "GLEN"}, (1, 2, 3)
 TEST_SPLITS = {"synthetic": "test_id", "vqa-rad": "test", "vqa-med": "test"}
+SIZES, RANKS = (5000, 20_000), (16, 48, 96, 152, 192, 300)
 RISKS = (0.05, 0.1, 0.3, 0.5, 0.7)
 LABELLED = 200  # shifted questions to calibrate on
 
@@ -59,7 +65,7 @@ def refit(trained: TrainedModel, data: VQADataset, calibration: str, seen: Seen 
 
 
 def defaults(study: str, methods: Sequence[str], data_folder: Path, runs: Path) -> Iterator[Result]:
-    """Each method's default confidence beside temperature scaling, and GLEN beside its unfactorised self."""
+    """Each method's default confidence beside temperature scaling."""
     path = None if study == "synthetic" else data_folder / study
     data = open_data(path)
     test = data.split(TEST_SPLITS[study])
@@ -67,12 +73,45 @@ def defaults(study: str, methods: Sequence[str], data_folder: Path, runs: Path) 
         for seed in SEEDS:
             run = finished_run(runs / study / method / f"seed-{seed}", path, method=method, seed=seed)
             trained, seen = load(run), run.read_seen(data)
-            result = {"method": method, "seed": seed, "rank": trained.fitted.rank} | score(trained, test, data)
-            result["temperature"] = score(refit(trained, data, "temperature", seen), test, data)
-            result["dense"] = (
-                score(refit(load(run, dense=True), data, "none", seen), test, data) if trained.fitted.rank else None
-            )
-            yield result
+            result = {"method": method, "seed": seed} | score(trained, test, data)
+            yield result | {"temperature": score(refit(trained, data, "temperature", seen), test, data)}
+
+
+@torch.no_grad()
+def _trials(run: RunFolder) -> dict[str, Any]:
+    """GLEN's members at each rank on all of val, without calibration or memory."""
+    trained = load(run, dense=True)
+    model, opened = trained.model, OpenedRun(trained)
+    model.memory, (classes, width) = None, model.heads()[0].weight.shape
+    with encode(model, trained.vocabulary, opened.split("val"), opened.store) as val:
+
+        def measure() -> glen.Measurement:
+            log_p, columns = val.best_answers()
+            outcomes = val.outcomes(columns)
+            return glen.Measurement(outcomes.score, outcomes.correct, log_p.double().exp().numpy())
+
+        trials = glen.factorise(model.heads(), model.install, measure)[1]
+    chosen = load(run).fitted.rank
+    shown = [trial for trial in trials if trial.rank in (*RANKS, chosen, trials[-1].rank)]
+    return {"chosen": chosen, "share_of_a_rank": (classes + width) / (classes * width), "trials": shown}
+
+
+def ranks(data_folder: Path, runs: Path) -> Iterator[Result]:
+    for study in ("vqa-med", "vqa-rad"):
+        for seed in SEEDS:
+            run = finished_run(runs / study / "glen" / f"seed-{seed}", data_folder / study, method="glen", seed=seed)
+            yield {"study": study, "seed": seed} | _trials(run)
+
+
+def sizes(_: Path, runs: Path) -> Iterator[Result]:
+    """The baseline and GLEN before calibration, on synthetic tasks of more training questions."""
+    for size, method, seed in product(SIZES, ("baseline", "glen"), SEEDS):
+        with mock.patch.dict(synthetic.SPLITS, train=(size // synthetic.ASKED, synthetic.SPLITS["train"][1])):
+            run = finished_run(runs / f"synthetic-{size}" / method / f"seed-{seed}", None, method=method, seed=seed)
+        test = json.loads(run.metrics.read_text())["splits"]["test_id"]["uncalibrated"]
+        yield {"size": size, "method": method, "seed": seed} | {
+            k: test[k] for k in ("ece", "accuracy", "mean_confidence")
+        }
 
 
 def resplit(source: Path, seed: int, folder: Path) -> None:
@@ -128,7 +167,7 @@ def _by_method(results: list[Result]) -> Iterator[tuple[str, list[Result]]]:
 
 
 def _default_tables(results: dict[str, list[Result]]) -> None:
-    rows, ranks = [], []
+    rows = []
     for study in (study for study in TEST_SPLITS if study in results):
         for label, runs in _by_method(results[study]):
             shares = [over_seeds([run[name] for run in runs], 100, 1) for name in ("accuracy", "mean_confidence")]
@@ -137,14 +176,31 @@ def _default_tables(results: dict[str, list[Result]]) -> None:
                 over_seeds([run["temperature"]["ece"] for run in runs]),
             ]
             rows.append([study, label, *shares, *errors, over_seeds([run["ece"] for run in runs])])
-            if runs[0]["dense"]:
-                changes = ", ".join(f"{100 * (run['accuracy'] - run['dense']['accuracy']):+.2f}" for run in runs)
-                ranks.append([study, ", ".join(str(run["rank"]) for run in runs), changes])
     header = ["Data", "Method", "Accuracy", "Mean confidence", "ECE, uncalibrated", "ECE, temperature", "ECE, default"]
     replace_block(PAGE, "defaults", table(header, rows))
-    replace_block(
-        PAGE, "ranks", table(["Data", "Rank of each seed", "Points of accuracy gained by factorising"], ranks)
-    )
+
+
+def _rank_table(results: list[Result]) -> None:
+    rows = []
+    for study in dict.fromkeys(run["study"] for run in results):
+        runs = [run for run in results if run["study"] == study]
+        by_rank = [{rank: figures for rank, *figures in run["trials"]} for run in runs]
+        for rank in (rank for rank in by_rank[0] if all(rank in run for run in by_rank)):
+            accuracies, errors = zip(*(run[rank] for run in by_rank), strict=True)
+            is_full, chosen = rank == max(by_rank[0]), sum(run["chosen"] == rank for run in runs)
+            name = "dense" if is_full else f"{rank}" + f", the default in {chosen} of {len(runs)} runs" * bool(chosen)
+            size = 1 if is_full else rank * runs[0]["share_of_a_rank"]
+            rows.append([study, name, f"{size:.0%}", over_seeds(accuracies, 100, 1), over_seeds(errors)])
+    replace_block(PAGE, "ranks", table(["Data", "Rank", "Last layers' size", "Accuracy", "ECE"], rows))
+
+
+def _size_table(results: list[Result]) -> None:
+    rows = []
+    for size in SIZES:
+        for label, runs in _by_method([run for run in results if run["size"] == size]):
+            shares = [over_seeds([run[name] for run in runs], 100, 1) for name in ("accuracy", "mean_confidence")]
+            rows.append([f"{size:,}", label, *shares, over_seeds([run["ece"] for run in runs])])
+    replace_block(PAGE, "sizes", table(["Training questions", "Method", "Accuracy", "Mean confidence", "ECE"], rows))
 
 
 def _promise_table(results: list[Result]) -> None:
@@ -174,8 +230,9 @@ def _shift_table(results: list[Result]) -> None:
 
 
 def main() -> None:
+    whole = {"promises": promises, "ranks": ranks, "sizes": sizes}  # the studies that --only leaves alone
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="*", choices=[*TEST_SPLITS, "promises", "shift"])
+    parser.add_argument("studies", nargs="*", choices=[*TEST_SPLITS, *whole, "shift"])
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds prepared data under each set's name")
     parser.add_argument("--runs", type=Path, help="keeps the runs as SET/METHOD/seed-N, and reuses those it finds")
     parser.add_argument("--only", nargs="+", choices=METHODS, default=list(METHODS), help="keep the others' rows")
@@ -184,8 +241,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folders = options.data, options.runs or Path(temporary)
         for study in options.studies:
-            if study == "promises":
-                results[study] = list(promises(*folders))
+            if study in whole:
+                results[study] = list(whole[study](*folders))
             else:
                 measured = (
                     shift(options.only, *folders) if study == "shift" else defaults(study, options.only, *folders)
@@ -196,7 +253,8 @@ def main() -> None:
                 ]
             RESULTS.write_text(json.dumps(rounded(results)).replace("}, {", "},\n{") + "\n")
     _default_tables(results)
-    for study, write in (("promises", _promise_table), ("shift", _shift_table)):
+    writers = {"promises": _promise_table, "shift": _shift_table, "ranks": _rank_table, "sizes": _size_table}
+    for study, write in writers.items():
         if study in results:
             write(results[study])
 

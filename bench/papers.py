@@ -15,7 +15,7 @@ from fastvqa.run.run_folder import RunFolder
 from .tables import DOCS, over_seeds, replace_block, table
 
 SEEDS = (1, 2, 3)
-SHORT = {"batches": "grouped", "keep": "last"}  # so val chooses no epoch
+SHORT = {"batches": "grouped", "keep": "last", "memory": False}  # so val chooses nothing
 NARROW = SHORT | {"width": 128, "gru_width": 64, "attention_width": 32, "epochs": 6, "calibration": "none"}
 # β and the ratio are the paper's for Pythia, the nearest of its backbones to UpDn.
 PUBLISHED = {"loss": "bce", "kl_temperatures": [8, 100, 1000], "rank_ratio": 0.9, "average": "logits"}

@@ -123,6 +123,7 @@ def evaluate(
     mixture: Sequence[str] | None = None,
     alpha: float | Sequence[float] = (),
     subset: str | Sequence[Subset] = (),
+    memory: bool = True,
     report: StrPath | None = None,
     embed_pictures: bool = False,
     predictions: StrPath | None = None,
@@ -145,7 +146,8 @@ def evaluate(
         raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
     trusted, reading = _trusted_and_reading(others, is_for_runs=bool(runs))
     alphas, subsets, splits = _listed(alpha), _listed(subset), _listed(split)
-    is_for_runs = runs or data or splits or mixture or alphas or subsets or report or embed_pictures or prior != "train"
+    is_varied = alphas or subsets or not memory or prior != "train"
+    is_for_runs = runs or data or splits or mixture or is_varied or report or embed_pictures
     if predictions and annotations and not is_for_runs:
         if risk is not None and not calibrator:
             raise InputError("--risk needs a --calibrator, which `python -m fastvqa.calibrate --predictions` writes")
@@ -175,7 +177,11 @@ def evaluate(
     named = [RunFolder(path, trusted) for path in runs]
     folders = {run.path.resolve(): run for folder in named for run in folder.seeds().values() or [folder]}.values()
     with joined(torch_device):
-        jobs = [(run, variant) for run in folders for variant in variants(run.read_record().settings, alphas, subsets)]
+        jobs = [
+            (run, variant)
+            for run in folders
+            for variant in variants(run.read_record().settings, alphas, subsets, memory)
+        ]
         if embed_pictures and not (report and len(jobs) == 1):
             raise InputError("--embed-pictures writes one run's own report, so give it one RUN and --report")
         results = Results([score(*job) for job in jobs])

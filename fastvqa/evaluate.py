@@ -24,6 +24,7 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument(
         "--subset", nargs="+", default=(), metavar="1,3", help="score only these members, or all subsets"
     )
+    flags.add_argument("--no-memory", dest="memory", action="store_false", help="score the network alone")
     flags.add_argument("--predictions", type=Path, metavar="FILE", help="question_id, answer and optionally confidence")
     flags.add_argument("--annotations", type=Path, metavar="FILE", help="the answers to score the predictions against")
     flags.add_argument("--calibrator", type=Path, metavar="FILE", help="from fastvqa.calibrate, for the predictions")

@@ -118,6 +118,12 @@ def effective_reliability(confidence: Floats, score: Floats, cost: float, thresh
     return 0.0 if threshold is None else float(np.mean(_rewards(score, cost) * (confidence >= threshold - _ROUNDING)))
 
 
+def standard_errors(changes: Floats, clusters: NDArray[np.int64] | None = None) -> float:
+    """How many of them the sum of these paired changes in score lies above 0. One change more than was seen counts."""
+    by_cluster = changes if clusters is None else np.bincount(clusters, weights=changes)
+    return float(changes.sum() / np.sqrt(by_cluster @ by_cluster + 1))
+
+
 def mean_by(names: Sequence[str], values: Floats) -> dict[str, float]:
     groups: dict[str, list[float]] = {}
     for name, value in zip(names, values.tolist(), strict=True):

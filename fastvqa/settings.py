@@ -131,6 +131,7 @@ GENERAL = {
         "how confidence is fitted on val; correctness gives the chance of being right, and the rest are the papers'",
         choices=("correctness", "temperature", "none", "vector", "selector"),
     ),
+    "memory": Setting(False, "also recall the training questions that are most alike, if val gains by it", small=True),
     "holdout": Setting(0.1, "share of training clusters that become val when the data has none", 0.001, 0.5),
     "min_answer_count": Setting(9, "training questions that an answer needs to become a class", 1, small=1),
     "init_from": Setting("", "a finished run from whose weights this one starts"),
@@ -177,7 +178,7 @@ ENSEMBLE = {
     "kl_temperatures": Setting((), "β of each member under --weighting kl", 1e-6),
     "kl_gradient": Setting(True, "let the gradient flow through the weights of --weighting kl", retired=True),
     "factorise": Setting(False, "replace the last layers by low-rank ones"),
-    "rank": Setting(0, "a fixed rank; 0 chooses it on val"),
+    "rank": Setting(0, "a fixed rank; 0 halves the last layers if that is better on val"),
     "rank_ratio": Setting(0.0, "fixes the rank by the share of the last layer's weights to keep", high=1),
     "average": Setting("probabilities", "what is averaged over the members", choices=("probabilities", "logits")),
 }

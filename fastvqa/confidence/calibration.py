@@ -140,7 +140,11 @@ class SelectorCalibration(_ManyWeights):
 
         def chunks() -> Iterable[tuple[Tensor, Tensor, Tensor]]:
             for (log_p, _, _), chunk in zip(log_probabilities(), fitting.chunks(), strict=True):
-                yield among(self.rescale(log_p), chunk.choices), torch.cat(chunk.features, 1), scores[chunk.rows]
+                yield (
+                    among(self.rescale(log_p), chunk.choices),
+                    torch.cat(chunk.features[: len(val.model.members)], 1),
+                    scores[chunk.rows],
+                )
 
         self.selector.fit(chunks)
 
@@ -158,14 +162,15 @@ class Correctness(Calibration):
 
     def __init__(self, model: VQAModel) -> None:
         super().__init__(model)
-        self.register_buffer("head_temperatures", torch.ones(len(model.members[0].method.heads)))
+        self.register_buffer("head_temperatures", torch.ones(len(model.members[0].method.heads) + bool(model.memory)))
 
     def fit(self, val: EncodedQuestions, origin: Origin) -> None:
         """Under a shift from the training prior, it also learns how far each answer can be trusted."""
         self.scale.fill_(1 / fit_temperature_in_chunks(val.log_probabilities()))
         sample = val.fitting_part().sample()
-        for temperature, logits in zip(self.head_temperatures, val.model.outputs(sample.features).heads, strict=True):
-            temperature.fill_(fit_temperature(*labelled_among(logits, sample.target, sample.score, sample.choices)))
+        heads = val.model.outputs(sample.features).heads
+        labelled = (labelled_among(logits, sample.target, sample.score, sample.choices) for logits in heads)
+        self.head_temperatures = self.scale.new_tensor([fit_temperature(*head) for head in labelled])
 
         known = val.known.cpu().numpy()
         rows, is_open = known & val.familiar.cpu().numpy(), (choice_counts(val.choices) == 0).cpu().numpy()

@@ -27,7 +27,7 @@ def chunk_size(model: VQAModel) -> int:
 
 class Chunk(NamedTuple):
     rows: slice
-    features: list[Tensor]  # [n, M] from each member
+    features: list[Tensor]  # as `VQAModel.encode` gives them
     target: Tensor  # [n, A]
     score: Tensor  # [n, A]
     choices: Tensor  # [n, K]
@@ -46,7 +46,8 @@ class EncodedQuestions:
     known: Tensor  # whether the model knows any word of each
     distances: Tensor  # [N, 2]: of each one's picture and wording from training's
     familiar: Tensor  # whether both are within the limits and val shows its form, once that is known
-    file: Any  # of float32 features [N, members, M]
+    file: Any  # of float32 features, a question's side by side
+    widths: list[int]  # of those
 
     def __len__(self) -> int:
         return len(self.questions)
@@ -58,14 +59,14 @@ class EncodedQuestions:
         return replace(self, **columns)
 
     def chunks(self, size: int | None = None) -> Iterator[Chunk]:
-        size, shape = size or chunk_size(self.model), (len(self.model.members), self.model.backbone.width)
+        size = size or chunk_size(self.model)
         for start in range(0, len(self), size):
             rows = slice(start, start + size)
-            features = np.empty((len(self.target[rows]), *shape), dtype=np.float32)
+            features = np.empty((len(self.target[rows]), sum(self.widths)), dtype=np.float32)
             self.file.seek(start * features[0].nbytes)
             self.file.readinto(features.data)
-            members = [x.contiguous() for x in torch.from_numpy(features).to(self.model.device).unbind(1)]
-            yield Chunk(rows, members, self.target[rows], self.score[rows], self.choices[rows])
+            parts = [x.contiguous() for x in torch.from_numpy(features).to(self.model.device).split(self.widths, 1)]
+            yield Chunk(rows, parts, self.target[rows], self.score[rows], self.choices[rows])
 
     def sample(self) -> Chunk:
         """As many questions as fitting one number needs."""

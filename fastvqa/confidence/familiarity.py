@@ -11,14 +11,13 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d
+from torch import Tensor
 
-from fastvqa.data.batch import Batch
 from fastvqa.data.question import words_of
+from fastvqa.utils.axes import principal_axes
+from fastvqa.utils.weights import Buffers
 
 _COMPONENTS = 128
-_GRID = 3
 # The limits start from this quantile of the distances of inputs that training has not seen, less a few strays.
 _QUANTILE, _STRAYS = 0.98, 2
 _NEWEST = 0.9  # no wording with a larger share that is new is familiar
@@ -27,7 +26,7 @@ _PICTURE_MARGIN, _WORDING_MARGIN, _FEW = 1.5, 0.1, 8.0
 _NEAREST = 0.2  # features of another kind can also be too tame: nearer than this share of the nearest such input
 
 
-class Familiarity(nn.Module):
+class Familiarity(Buffers):
     """A distance for each question's picture and for its wording, and the limits within which they are familiar."""
 
     centre: Tensor  # [D]
@@ -39,25 +38,15 @@ class Familiarity(nn.Module):
     training_limits: Tensor  # [lowest and highest, picture and wording], from training's own questions
     limits: Tensor  # the same, widened to take in val
 
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        super().__init__()
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor)
-
     @classmethod
     def of(cls, pictures: Tensor, texts: Iterable[str]) -> "Familiarity":
         """`pictures` [N, D] describes distinct training pictures."""
-        pictures = pictures.double().cpu()
-        centre = pictures.mean(0)
-        deviation = (pictures - centre).square().mean(0).sqrt()
-        scale = 1 / deviation.clamp_min(0.1 * deviation.mean() + 1e-6)
-        standardised, width = (pictures - centre) * scale, pictures.shape[1]
+        width = pictures.shape[1]
         # With few pictures, or few channels, half of the directions are left to show what is new.
         count = min(_COMPONENTS, len(pictures) // 2, width // 2)
-        _, singular, axes = torch.svd_lowrank(standardised, min(count + 16, *standardised.shape), niter=4)
-        variances = singular[:count].square() / len(pictures)
-        rest = ((standardised.square().sum() / len(pictures) - variances.sum()) / max(width - count, 1)).clamp_min(1e-6)
-        tensors = {"centre": centre, "scale": scale, "axes": axes[:, :count].contiguous()}
+        centre, scale, axes, variances, total = principal_axes(pictures.double().cpu(), count)
+        rest = ((total - variances.sum()) / max(width - count, 1)).clamp_min(1e-6)
+        tensors = {"centre": centre, "scale": scale, "axes": axes}
         tensors["variances"] = torch.cat([variances.clamp_min(rest), rest[None]])
         tensors |= {name: torch.tensor([[0, 0], [torch.inf, torch.inf]]) for name in ("training_limits", "limits")}
         return cls({name: tensor.float() for name, tensor in tensors.items()} | _hashed(texts))
@@ -111,19 +100,6 @@ def _limits(distances: Tensor, clusters: int) -> Tensor:
     wording = (high(wordings) + _WORDING_MARGIN * doubt).clamp_max(_NEWEST)
     lowest = torch.stack([pictures[0] * _NEAREST / doubt, 0 * wording])
     return torch.stack([lowest, torch.stack([picture * _PICTURE_MARGIN * doubt, wording])])
-
-
-def describe_pictures(batch: Batch, features: Sequence[Tensor]) -> Tensor:
-    """[B, D]: the mean of each question's regions. Pixels have none, and so their colour and contrast in each cell of a
-    grid stand beside what the model made of them.
-    """
-    if batch.regions.ndim == 3:
-        means = batch.regions.sum(1) / batch.counts[:, None].clamp_min(1)
-        return means[batch.image] if means.shape[1] else means.new_zeros(len(batch.image), 1)
-    pixels = batch.regions
-    contrast = [adaptive_avg_pool2d(pixels.diff(dim=axis).abs(), _GRID).add(1e-3).log() for axis in (2, 3)]
-    cells = torch.cat([adaptive_avg_pool2d(pixels, _GRID), *contrast], 1).flatten(1)
-    return torch.cat([cells[batch.image], features[0]], 1)
 
 
 def _hashed(texts: Iterable[str]) -> dict[str, Tensor]:

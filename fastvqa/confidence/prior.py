@@ -7,6 +7,7 @@ from torch import Tensor
 
 PRIORS = ("train", "uniform", "estimate")
 _SMOOTHING = 10.0  # questions' worth of training frequencies in the model's own prior
+_RARE = 2.0  # training answers added to both priors, so that one which was hardly seen is not multiplied without bound
 _SHRINKAGE = 20.0  # questions' worth of the old prior in an estimate
 
 
@@ -21,9 +22,10 @@ def model_prior(totals: Tensor, counts: Tensor) -> Tensor:
     return total / total.sum(1, keepdim=True).clamp_min(1e-30)
 
 
-def log_ratio(new: Tensor, old: Tensor) -> Tensor:
+def log_ratio(new: Tensor, old: Tensor, counts: Tensor) -> Tensor:
     """What to add to log-probabilities. Answers and types that training never saw stay as they are."""
-    return torch.where(old > 0, new.clamp_min(1e-30).log() - old.clamp_min(1e-30).log(), 0)
+    floor = _RARE / counts.sum(1, keepdim=True).clamp_min(1)
+    return torch.where(old > 0, (new + floor).log() - (old + floor).log(), 0)
 
 
 def uniform_prior(old: Tensor) -> Tensor:

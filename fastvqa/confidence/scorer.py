@@ -11,9 +11,11 @@ from fastvqa.confidence.calibration import CALIBRATIONS, Origin
 from fastvqa.confidence.choices import FORMS, NONE_KNOWN, OPEN, among, blind_guess, forms_of, forms_shown, known_share
 from fastvqa.confidence.encoded import Chunk, EncodedQuestions
 from fastvqa.confidence.familiarity import Familiarity
+from fastvqa.confidence.memory_weight import weigh_memory
 from fastvqa.confidence.prior import model_prior
 from fastvqa.confidence.risk import NEVER
 from fastvqa.data.identity import cluster_of
+from fastvqa.methods.memory import Memory
 from fastvqa.methods.model import VQAModel
 
 
@@ -92,10 +94,12 @@ class Scorer(nn.Module):
         )
 
     @torch.no_grad()
-    def fit(self, val: EncodedQuestions, origin: Origin) -> Scores:
-        """Returns val's own scores."""
+    def fit(self, val: EncodedQuestions, origin: Origin, memory: Memory | None = None) -> Scores:
+        """Returns val's own scores. The model gets the `memory` if that helps it."""
         fitting = val.fitting_part()
         fit_methods(fitting)
+        if memory:
+            weigh_memory(memory, fitting)
         if self.familiarity:
             self.familiarity.take_in(fitting.distances, len(set(map(cluster_of, fitting.questions))))
         self.forms = forms_shown(fitting.choices)
@@ -115,5 +119,5 @@ class Scorer(nn.Module):
 def fit_methods(fitting: EncodedQuestions) -> None:
     """Fits what each method needs to give probabilities at all, such as RMLVQA's temperature."""
     sample = fitting.sample()
-    for member, x in zip(fitting.model.members, sample.features, strict=True):
+    for member, x in zip(fitting.model.members, sample.features, strict=False):
         member.method.fit(member.method.head_inputs(x), sample.target, sample.score)

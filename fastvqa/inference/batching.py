@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastvqa.confidence.encoded import EncodedQuestions, chunk_size
-from fastvqa.confidence.familiarity import Familiarity, describe_pictures
+from fastvqa.confidence.familiarity import Familiarity
 from fastvqa.confidence.split import fitting_first
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
@@ -18,12 +18,15 @@ from fastvqa.data.question import Question, words_of
 from fastvqa.data.sources import feature_reader
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
+from fastvqa.methods.memory import MOST_QUESTIONS, Memory
 from fastvqa.methods.model import VQAModel
+from fastvqa.models.pictures import describe_pictures
 from fastvqa.utils.device import reseed
 from fastvqa.utils.distributed import collect, rank, world_size
 from fastvqa.utils.errors import InputError
 
 Compute = Callable[[Tensor, Batch, list[Tensor]], Sequence[Tensor]]  # of rows, their batch and each member's features
+Encode = Callable[[Batch], list[Tensor]]  # in the place of `VQAModel.encode`
 _SUMMARISED = 8192  # training questions behind the summary of the pictures
 _SPOOLED_BYTES = 128 << 20  # of encoded questions in memory; more go to a temporary file
 
@@ -46,21 +49,25 @@ def collator_for(
 
 
 @torch.no_grad()
-def encoded_batches(model: VQAModel, collator: Collator, shared: bool) -> Iterator[tuple[Tensor, Batch, list[Tensor]]]:
+def encoded_batches(
+    model: VQAModel, collator: Collator, shared: bool, encode: Encode | None = None
+) -> Iterator[tuple[Tensor, Batch, list[Tensor]]]:
     """Rows, their batch and each member's features, in float32. If `shared`, processes take turns at the batches."""
     model.eval()
     batches = collator.by_image(-(-model.settings.batch_size // model.settings.accumulate))
     for rows in batches[rank() :: world_size()] if shared else batches:
         batch = collator.batch(rows)
-        yield torch.from_numpy(rows), batch, model.encode(batch)
+        yield torch.from_numpy(rows), batch, (encode or model.encode)(batch)
 
 
 @torch.no_grad()
-def over_questions(model: VQAModel, collator: Collator, compute: Compute, shared: bool = True) -> list[Tensor]:
+def over_questions(
+    model: VQAModel, collator: Collator, compute: Compute, shared: bool = True, encode: Encode | None = None
+) -> list[Tensor]:
     """The tensors that `compute` gives for each batch, joined in the order of the questions, on the CPU."""
     pieces = [
         (rows, *(tensor.cpu() for tensor in compute(rows, batch, features)))
-        for rows, batch, features in encoded_batches(model, collator, shared)
+        for rows, batch, features in encoded_batches(model, collator, shared, encode)
     ]
     if shared:
         pieces = [piece for process_pieces in collect(pieces) for piece in process_pieces]
@@ -102,6 +109,22 @@ def learn_familiarity(
     return familiarity
 
 
+def learn_memory(
+    model: VQAModel, vocabulary: Vocabulary, train: Sequence[Question], store: FeatureStore
+) -> Memory | None:
+    """None if training diverged, which `encode` reports."""
+    questions = sample(train, MOST_QUESTIONS)
+    collator, target = collator_for(model, vocabulary, questions, store), vocabulary.targets(questions)[0][:, 0]
+
+    asked, seen = over_questions(model, collator, lambda _, __, inputs: inputs, False, model.memory_inputs)
+    reseed(model.settings.seed, model.device)
+    rows = torch.randperm(len(questions))
+    rows = rows[target[rows] >= 0][:MOST_QUESTIONS]
+    if not len(rows) or not (asked.isfinite().all() and seen.isfinite().all()):
+        return None
+    return Memory.of(asked[rows], seen[rows], target[rows]).to(model.device)
+
+
 @contextmanager
 def encode(
     model: VQAModel,
@@ -115,7 +138,7 @@ def encode(
 
     def encoded(part: Sequence[Question]) -> list[Tensor]:
         collator, distances = collator_for(model, vocabulary, part, store), distances_from(familiarity, part)
-        return over_questions(model, collator, lambda *batch: [torch.stack(batch[2], 1), distances(*batch)], False)
+        return over_questions(model, collator, lambda *batch: [torch.cat(batch[2], 1), distances(*batch)], False)
 
     questions, size, pieces = fitting_first(questions), max(1024, chunk_size(model)), []
     with SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(scratch) if scratch else None) as file:
@@ -128,4 +151,6 @@ def encode(
         target, score = (labels.to(model.device) for labels in vocabulary.targets(questions))
         known, choices = knows_a_word(model, vocabulary, questions), vocabulary.choices(questions).to(model.device)
         distances = torch.cat(pieces)
-        yield EncodedQuestions(model, vocabulary, questions, target, score, choices, known, distances, known, file)
+        yield EncodedQuestions(
+            model, vocabulary, questions, target, score, choices, known, distances, known, file, model.feature_widths
+        )

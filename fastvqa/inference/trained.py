@@ -1,7 +1,6 @@
 """A finished model with its calibration: fitting it, saving it, loading it, and asking it questions."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from fastvqa.confidence import prior as priors
 from fastvqa.confidence.calibration import Origin
 from fastvqa.confidence.choices import OPEN
 from fastvqa.confidence.familiarity import Familiarity
-from fastvqa.confidence.rank import choose_rank, probe_questions
+from fastvqa.confidence.rank import choose_rank
 from fastvqa.confidence.risk import DELTA, Promise, RiskBound, choose_thresholds
 from fastvqa.confidence.scorer import Scorer, Scores
 from fastvqa.data.batch import Batch
@@ -32,6 +31,7 @@ from fastvqa.inference.batching import (
     over_questions,
 )
 from fastvqa.inference.predictions import Predictions
+from fastvqa.methods.memory import Memory
 from fastvqa.methods.model import VQAModel
 from fastvqa.metrics import Outcomes, Thresholds
 from fastvqa.models import Spec
@@ -91,14 +91,13 @@ class TrainedModel:
         reseed(model.settings.seed, model.device)
         self.scorer = Scorer(model, self.scorer.familiarity)
         with encode(model, self.vocabulary, val, store, scratch, self.scorer.familiarity) as encoded:
+            memory, model.memory = model.memory, None  # the rank and the methods are fitted to the network alone
             if factorise:
-                if not isinstance(model.heads()[0], fk.LowRankHead):
-                    self.dense_heads = {name: t for name, t in named_tensors(self.scorer).items() if _HEADS in name}
-                is_fixed = model.settings.rank or model.settings.rank_ratio
-                probes = probe_questions(origin.train) if store and not is_fixed else []
-                with encode(model, self.vocabulary, probes, store, scratch) if probes else nullcontext() as asked:
-                    fitted.rank, fitted.trials = choose_rank(encoded, asked)
-            predictions = Predictions(self.vocabulary, encoded.questions, self.scorer.fit(encoded, origin))
+                dense = {name: tensor for name, tensor in named_tensors(self.scorer).items() if _HEADS in name}
+                was_dense = not isinstance(model.heads()[0], fk.LowRankHead)
+                fitted.rank, fitted.trials = choose_rank(encoded)
+                self.dense_heads = dense if was_dense and fitted.rank else {}
+            predictions = Predictions(self.vocabulary, encoded.questions, self.scorer.fit(encoded, origin, memory))
         outcomes, fitted.forms = predictions.outcomes(encoded.questions), self.scorer.forms
         # If the testing pictures helped to choose among several ranks, the bound must hold for all of them at once.
         chosen_on, ranks = fitted.rank_chosen_on or (None, 1)
@@ -131,7 +130,8 @@ class TrainedModel:
             if fitted.rank:
                 shapes = [(head.weight.shape, head.bias is not None) for head in model.heads()]
                 model.install([fk.LowRankHead(m, c, min(fitted.rank, m, c), bias=bias) for (c, m), bias in shapes])
-            summary = within("familiarity", tensors)
+            summary, recalled = within("familiarity", tensors), within("model.memory", tensors)
+            model.memory = Memory(recalled) if recalled else None
             trained = cls(record, vocabulary, model, fitted, Familiarity(summary) if summary else None)
         copy_into(named_tensors(trained.scorer), tensors, folder.model)
         trained.scorer.calibration.restore(notes["correctness"])
@@ -168,7 +168,7 @@ class TrainedModel:
         known = knows_a_word(self.model, self.vocabulary, questions)
         choices = self.vocabulary.choices(questions).to(self.model.device)
         distances = distances_from(self.scorer.familiarity, questions)
-        shift = None if prior == "train" else priors.log_ratio(self._new_prior(prior, collator), self.scorer.prior)
+        shift = None if prior == "train" else self._log_ratio(prior, collator)
 
         def compute(rows: Tensor, batch: Batch, features: list[Tensor]) -> Scores:
             own_shift = None if shift is None else shift[batch.group]
@@ -188,10 +188,13 @@ class TrainedModel:
         return replace(outcomes, shuffled_score=blind.score if blind else None, is_rare=is_rare)
 
     @torch.no_grad()
-    def _new_prior(self, prior: str, collator: Collator) -> Tensor:
+    def _log_ratio(self, prior: str, collator: Collator) -> Tensor:
         old = self.scorer.prior
-        if prior == "uniform":
-            return priors.uniform_prior(old)
+        new = priors.uniform_prior(old) if prior == "uniform" else self._estimated_prior(collator)
+        return priors.log_ratio(new, old, self.model.counts)
+
+    def _estimated_prior(self, collator: Collator) -> Tensor:
+        old = self.scorer.prior
         seen = (old > 0).cpu()
         pieces: list[list[Tensor]] = [[torch.empty(0, int(columns.sum()))] for columns in seen]
         for _, batch, features in encoded_batches(self.model, collator, shared=False):

@@ -28,6 +28,7 @@ class AdaVQA(Method):
         "fusion": Setting(True, "a layer of twice the width before the cosine head", small=False),
     }
     defaults = {"scale": 32.0}
+    removes_prior = True
     margin: Tensor
 
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:

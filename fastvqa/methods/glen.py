@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import fastvqa_kernels as fk
+from fastvqa import metrics
 from fastvqa.settings import ENSEMBLE, Configurable, Situation
 from fastvqa.utils.errors import InputError
 
-TOLERANCE = 0.005  # the accuracy that a lower rank may cost
+_KEPT = 0.5  # the share of a last layer's weights that its factors hold by default
+_LOWEST_RANK = 64  # by default; a layer with so few answers that half its weights is less has no rank to spare
 _SMALLEST = 1e-35  # the fused softmax gives 0 below this
 
 
@@ -50,10 +51,9 @@ class Measurement(NamedTuple):
     """How the ensemble fares at one rank."""
 
     scores: NDArray[np.float64]  # of the labelled questions
-    ece: float
+    correct: NDArray[Any]
+    confidence: NDArray[np.float64]
     clusters: NDArray[np.int64] | None = None  # the number of each one's cluster; None if they are independent
-    probe_answers: NDArray[Any] = np.zeros(0)  # to questions that need no labels
-    probe_clusters: NDArray[np.int64] | None = None
 
 
 class Trial(NamedTuple):
@@ -70,41 +70,28 @@ def candidate_ranks(full: int) -> list[int]:
     return ranks
 
 
-def rank_for_ratio(layers: Sequence[Any], ratio: float) -> int:
+def rank_for_ratio(weights: Sequence[Tensor], ratio: float) -> int:
     """The highest rank whose factors hold at most `ratio` of the weights of the largest layer."""
-    classes, width = max((layer.weight.shape for layer in layers), key=math.prod)
+    classes, width = max((weight.shape for weight in weights), key=math.prod)
     return max(1, int(ratio * width * classes / (width + classes)))
 
 
-def _is_within_tolerance(losses: NDArray[np.float64], clusters: NDArray[np.int64] | None) -> bool:
-    """Whether the mean loss is within TOLERANCE with two standard errors to spare.
-
-    The error counts one loss more than was seen, so that even without a loss it takes 400 questions to pass.
-    """
-    by_cluster = losses if clusters is None else np.bincount(clusters, weights=losses)
-    return bool(losses.sum() + 2 * np.sqrt(by_cluster @ by_cluster + 1) <= TOLERANCE * len(losses))
-
-
-def keeps_accuracy(lower: Measurement, full: Measurement) -> bool:
-    """Whether the labels show that the lower rank is as accurate, or the probes that it hardly changes an answer."""
-    losses = full.scores - lower.scores
-    changes = (full.probe_answers != lower.probe_answers).astype(np.float64)
-    if _is_within_tolerance(losses, full.clusters):
-        return True
-    return bool(losses.mean() <= TOLERANCE) and _is_within_tolerance(changes, full.probe_clusters)
+def is_better(lower: Measurement, full: Measurement) -> bool:
+    """Whether the lower rank's mean confidence is nearer to the accuracy, which it is not shown to lower."""
+    lower_gap, full_gap = (abs(each.confidence.mean() - full.correct.mean()) for each in (lower, full))
+    return bool(lower_gap <= full_gap) and metrics.standard_errors(lower.scores - full.scores, full.clusters) > -2
 
 
 def factorise(
-    layers: Sequence[Any],
-    install: Callable[[list[fk.LowRankHead]], None],
-    measure: Callable[[], Measurement],
-    rank: int = 0,
-) -> tuple[int, list[Trial]]:
-    """Replaces linear `layers` at a fixed `rank`, or at the best calibrated one that is shown to keep the accuracy.
+    layers: Sequence[Any], install: Callable[[list[Any]], None], measure: Callable[[], Measurement], rank: int = 0
+) -> tuple[int | None, list[Trial]]:
+    """Replaces linear `layers` at a fixed `rank`, or by factors of half their size if those are better.
 
-    `install` puts one low-rank head in the place of each layer. Returns the rank, and what each one tried gave.
+    `install` puts one head in the place of each layer. Returns the rank, which is None if the layers stay as they are,
+    and what each of a range of ranks gave.
     """
-    weights = [(layer.u @ layer.v).T if isinstance(layer, fk.LowRankHead) else layer.weight for layer in layers]
+    was_dense = not isinstance(layers[0], fk.LowRankHead)
+    weights = [layer.weight if was_dense else (layer.u @ layer.v).T for layer in layers]
     full = max(min(weight.shape) for weight in weights)
     if rank > full:
         raise InputError(f"rank {rank} is above the last layer's full rank of {full}")
@@ -116,17 +103,16 @@ def factorise(
     def truncate(rank: int) -> None:
         install([fk.LowRankHead.from_factors(u[:, :rank], v[:rank], bias) for u, v, bias in factors])
 
-    measured = {}
-    for candidate in sorted({rank, full}) if rank else candidate_ranks(full):
+    half, measured = rank_for_ratio(weights, _KEPT), {}
+    for candidate in sorted({rank, full} if rank else {half, *candidate_ranks(full)}):
         truncate(candidate)
         measured[candidate] = measure()
-    if not rank:
-        # From the top down, and no further than the first failure: below it, a rank could pass only by luck.
-        lower = sorted(measured, reverse=True)[1:]
-        safe = [full, *takewhile(lambda r: keeps_accuracy(measured[r], measured[full]), lower)]
-        rank = min(safe, key=lambda r: (measured[r].ece, r))
-    truncate(rank)
-    return rank, [Trial(r, float(result.scores.mean()), result.ece) for r, result in measured.items()]
+    trials = [Trial(r, float(m.scores.mean()), metrics.ece(m.confidence, m.correct)) for r, m in measured.items()]
+    if rank or (half >= _LOWEST_RANK and is_better(measured[half], measured[full])):
+        truncate(rank or half)
+        return rank or half, trials
+    install(list(layers))
+    return None if was_dense else full, trials
 
 
 def log_mean(log_probabilities: Sequence[Tensor]) -> Tensor:

@@ -19,6 +19,7 @@ class Method(nn.Module, Configurable):
     options: ClassVar[Options] = {"classifier_dropout": Setting(0.5, "dropout in the classifier", high=0.99)}
     # If set, the constructor also gets `question_width`, and `losses` the question's own encoding [B, question_width].
     reads_question = False
+    removes_prior = False  # if set, the memory gets no credit for bringing the answers' prior back
     fitted_buffers: Sequence[str] = ()  # those that `fit` sets, which a run that starts from this one does not copy
 
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods import Method, glen, method_class
+from fastvqa.methods.memory import Memory
 from fastvqa.models import Backbone, Encoding, Spec, backbone_class
 from fastvqa.models.layers import Dropout
+from fastvqa.models.pictures import describe_pictures
 from fastvqa.utils.distributed import gather
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.streams import side_by_side
@@ -22,7 +24,7 @@ class Outputs(NamedTuple):
     """What a calibration may look at."""
 
     log_p: Tensor  # [B, C]
-    heads: list[Tensor]  # [B, C] for each of a member's heads: the members' mean logits, before any normalisation
+    heads: list[Tensor]  # [B, C] for each of a member's heads: the members' mean logits; then any memory's
     features: Sequence[Tensor]  # [B, M] from each member
 
 
@@ -64,6 +66,7 @@ class Member(nn.Module):
 
 
 class VQAModel(nn.Module):
+    member0: Member
     counts: Tensor
     strengths: Tensor  # the χ² radius or the KL temperature of each row of losses
 
@@ -72,6 +75,7 @@ class VQAModel(nn.Module):
         self.settings = settings = spec.settings
         self.register_buffer("counts", counts)
         self.members: list[Member] = []
+        self.memory: Memory | None = None  # which is made after training
         for index in range(settings.members):
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(derive_seed(settings.seed, index))
@@ -126,14 +130,35 @@ class VQAModel(nn.Module):
     def loss_is_a_mean(self) -> bool:
         return self.settings.weighting == "none" and type(self.members[0].method).batch_term is Method.batch_term
 
+    @property
+    def feature_widths(self) -> list[int]:
+        return [self.backbone.width] * len(self.members) + ([self.memory.key_width] if self.memory else [])
+
     def encode(self, batch: Batch) -> list[Tensor]:
-        return [member.encode(batch).joint for member in self.members]
+        """Each member's vector [B, M], and then the key of any memory."""
+        encodings = {member: member.encode(batch) for member in self.members}
+        features = [encoding.joint for encoding in encodings.values()]
+        if self.memory:
+            features.append(self.memory.key(*self.memory_inputs(batch, encodings.get(self.member0))))
+        return features
+
+    def memory_inputs(self, batch: Batch, encoding: Encoding | None = None) -> list[Tensor]:
+        """The question and its picture as the first member sees them, even if a subset of members leaves it out."""
+        encoding = encoding or self.member0.encode(batch)
+        return [self.member0.backbone.question_key(encoding), describe_pictures(batch, [encoding.joint])]
 
     def log_probabilities(self, features: Sequence[Tensor]) -> Tensor:
         """[B, C]: the log of the ensemble's probabilities."""
         return self.outputs(features).log_p
 
     def outputs(self, features: Sequence[Tensor]) -> Outputs:
+        outputs = self._network_outputs(features[: len(self.members)])
+        if self.memory is None:
+            return outputs
+        log_p = self.memory(outputs.log_p, features[-1])
+        return Outputs(log_p, [*outputs.heads, log_p], outputs.features)
+
+    def _network_outputs(self, features: Sequence[Tensor]) -> Outputs:
         methods, heads = [member.method for member in self.members], self.heads()
         inputs = [method.head_inputs(x) for method, x in zip(methods, features, strict=True)]
         is_one_softmax = _is_one_softmax(methods[0])

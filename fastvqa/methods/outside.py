@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 import fastvqa_kernels as fk
-from fastvqa import metrics
 from fastvqa.methods import glen
 from fastvqa.methods.temperature import fit_temperature
 from fastvqa.utils.errors import InputError
@@ -35,7 +34,8 @@ class LowRankEnsemble(nn.Module):
         super().__init__()
         self.bodies, self.layer = nn.ModuleList(), layer
         self.heads: Any = nn.ModuleList()
-        self.rank, self.trials = 0, list[glen.Trial]()
+        self.rank: int | None = None  # while the last layers are dense
+        self.trials = list[glen.Trial]()
         for classifier in classifiers:
             last = dict(classifier.named_modules()).get(layer)
             if not layer or not isinstance(last, nn.Linear):
@@ -61,6 +61,10 @@ class LowRankEnsemble(nn.Module):
         return features
 
     def mean_log_probabilities(self, features: Sequence[Tensor]) -> Tensor:
+        if not isinstance(self.heads[0], fk.LowRankHead):
+            return glen.log_mean(
+                [head(z).float().log_softmax(-1) for head, z in zip(self.heads, features, strict=True)]
+            )
         return glen.ensemble_log_softmax(list(self.heads), features)
 
     @torch.no_grad()
@@ -74,7 +78,7 @@ def glen_ensemble(
     layer: str,  # the name of the last nn.Linear, as in named_modules()
     val: Iterable[tuple[Any, Tensor]],  # batches of (inputs, labels); a dict of inputs is passed by keyword
     *,
-    rank: int = 0,  # 0 chooses it on `val`
+    rank: int = 0,  # 0 halves the layers if that is better on `val`
     temperature: bool = True,
 ) -> LowRankEnsemble:
     """Factorises each classifier's last layer, averages their probabilities and fits a temperature."""
@@ -95,13 +99,13 @@ def glen_ensemble(
     ):
         raise InputError("val's labels must be one class number for each input")
 
-    def install(heads: list[fk.LowRankHead]) -> None:
+    def install(heads: list[nn.Module]) -> None:
         ensemble.heads = nn.ModuleList(heads)
 
     def measure() -> glen.Measurement:
         best, classes = ensemble.mean_log_probabilities(features).max(1)
         correct = (classes == target).double().cpu().numpy()
-        return glen.Measurement(correct, metrics.ece(best.exp().double().cpu().numpy(), correct))
+        return glen.Measurement(correct, correct, best.exp().double().cpu().numpy())
 
     ensemble.rank, ensemble.trials = glen.factorise(list(ensemble.heads), install, measure, rank)
     if temperature:

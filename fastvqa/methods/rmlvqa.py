@@ -16,8 +16,10 @@ from fastvqa.methods.temperature import fit_temperature
 from fastvqa.settings import Setting, Settings
 from fastvqa.utils.distributed import gather
 
-_ALPHAS = (0.6, 0.7, 0.75, 0.8, 0.85, 0.9)  # to which val may raise α
-_FREE = 0.002  # the loss of accuracy on val that still counts as none
+_ALPHAS = [step / 40 for step in range(1, 37)]  # to which val may raise α
+# What that may cost on the fitting part of val: a share of its questions or, if more, a number that chance could take.
+_FREE_SHARE, _FREE_QUESTIONS = 0.01, 4
+_MOST_CHANGED = 0.15  # of its answers, which bounds the cost where val is tiny
 
 
 class RMLVQA(Method):
@@ -38,7 +40,7 @@ class RMLVQA(Method):
         "clip_cosine_head": Setting(False, "count the cosine head in gradient clipping", small=True),
         "alpha": Setting(0.5, "weight of the cosine head in the answer", high=1),
         "raise_alpha": Setting(
-            False, "raise α as far as costs no accuracy on val; off if --alpha is given", small=True
+            False, "raise α as far as costs little accuracy on val; off if --alpha is given", small=True
         ),
         "inference": Setting(
             "code", "mix the heads as the authors' code or as equation 10", choices=("code", "printed")
@@ -46,6 +48,7 @@ class RMLVQA(Method):
     }
     defaults = {"raise_alpha": lambda situation: False if "alpha" in situation.choices else None}
     fitted_buffers = ("temperature", "alpha")
+    removes_prior = True
     margin: Tensor
     possible: Tensor
     temperature: Tensor
@@ -130,14 +133,20 @@ class RMLVQA(Method):
     def fit(self, inputs: dict[str, Tensor], target: Tensor, score: Tensor) -> None:
         logits = self.logits(inputs)
 
-        def accuracy(alpha: float) -> float:
+        def answers(alpha: float) -> Tensor:
             self.alpha.fill_(alpha)
-            return (score * (target == self.log_scores(logits).argmax(1, keepdim=True))).sum(1).mean().item()
+            return self.log_scores(logits).argmax(1, keepdim=True)
+
+        def is_cheap(alpha: float) -> bool:
+            new = answers(alpha)
+            lost = (score * (target == plain)).sum() - (score * (target == new)).sum()
+            changed = (new != plain).float().mean()
+            return bool(lost <= max(_FREE_SHARE * len(new), _FREE_QUESTIONS) and changed <= _MOST_CHANGED)
 
         chosen = self.settings.alpha
         if self.settings.raise_alpha and self.settings.bias_head:
             # The cosine head is the one without the prior. Val has the prior, so it shows what more of that head costs.
-            floor = accuracy(chosen) - _FREE
-            chosen = max([chosen, *takewhile(lambda a: accuracy(a) >= floor, (a for a in _ALPHAS if a > chosen))])
+            plain = answers(chosen)
+            chosen = max([chosen, *takewhile(is_cheap, (alpha for alpha in _ALPHAS if alpha > chosen))])
         self.alpha.fill_(chosen)
         self.temperature.fill_(fit_temperature(self.log_scores(logits), target, score))

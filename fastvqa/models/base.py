@@ -87,6 +87,10 @@ class Backbone(nn.Module, Configurable):
         """Those that train at --pretrained-lr."""
         return iter(())
 
+    def question_key(self, encoding: Encoding) -> Tensor:
+        """What the memory knows a question by: a vector that is alike for questions that ask the same thing."""
+        return encoding.joint if encoding.question is None else encoding.question
+
     def frozen_digest(self) -> str:
         """Of the weights that do not train; empty if all do."""
         frozen = {name: weight for name, weight in self.named_parameters() if not weight.requires_grad}

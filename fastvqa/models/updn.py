@@ -106,6 +106,11 @@ class UpDn(Backbone):
             return Encoding(torch.addcmul(x, image, self.gate(question)).relu(), question)
         return Encoding(film(image, self.gate(question), x), question)
 
+    def question_key(self, encoding: Encoding) -> Tensor:
+        """The gate keeps of a question only what it wants from the picture."""
+        question = super().question_key(encoding)
+        return question if self.gate is None else self.gate(question)
+
     def region_weights(self, batch: Batch) -> Tensor:
         keys = self.key(self.standardise(batch.regions))
         count = keys.shape[1]

@@ -15,7 +15,7 @@ from fastvqa.data.preprocessing import differences
 from fastvqa.data.question import Question
 from fastvqa.data.seen import Seen
 from fastvqa.data.store import FeatureStore
-from fastvqa.inference.batching import learn_familiarity
+from fastvqa.inference.batching import learn_familiarity, learn_memory
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.metrics import Outcomes
 from fastvqa.run.opening import open_data
@@ -102,6 +102,12 @@ class OpenedRun:
         trained, train = self.trained, self.data.clusters.applied(self.split("train"))
         trained.scorer.familiarity = learn_familiarity(trained.model, trained.vocabulary, train, self.store)
 
+    def learn_memory(self) -> None:
+        """The data must be that on which it was trained. `fit` then weighs the memory."""
+        trained = self.trained
+        if self.store and trained.record.settings.memory:
+            trained.model.memory = learn_memory(trained.model, trained.vocabulary, self.split("train"), self.store)
+
     def _scored_splits(self) -> list[str]:
         answered = self.data.answered
         others = ["val"] * ("val" in answered or self.holds_out)
@@ -143,6 +149,7 @@ class OpenedRun:
             **fitted.training,
             "data": self.data.name,
             "synthetic": self.data.path is None,
+            "memory_weight": memory.weight.item() if (memory := self.trained.model.memory) else 0,
             "calibration": settings.calibration,
             "calibration_notes": list(fitted.notes),
             "prior": prior,

@@ -128,6 +128,7 @@ class _Training:
             trained = TrainedModel(self.record, self.vocabulary, self.model, results)
             run = OpenedRun(trained, self.data)
             run.learn_familiarity()
+            run.learn_memory()
             run.fit("val", self.seen, self.settings.factorise, scratch=self.folder.path)
             trained.save(self.folder)
 

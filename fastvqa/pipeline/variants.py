@@ -1,4 +1,4 @@
-"""A finished run answering in another way, without training: under another α, or with some of its members."""
+"""A finished run answering in another way, without training: under another α, with some members, or no memory."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -11,12 +11,12 @@ from fastvqa.settings import Settings
 from fastvqa.utils.errors import InputError
 
 Subset = str | Sequence[int]  # members numbered from 1, as in "1,3" or (1, 3); "all" stands for every subset
-Variant = dict[str, Any]  # may hold an `alpha` and a `subset`
+Variant = dict[str, Any]  # may hold an `alpha`, a `subset` and `memory`
 
 _MOST_FOR_ALL = 6  # members
 
 
-def variants(settings: Settings, alphas: Sequence[float], subsets: Sequence[Subset]) -> list[Variant]:
+def variants(settings: Settings, alphas: Sequence[float], subsets: Sequence[Subset], memory: bool) -> list[Variant]:
     """Every α with every subset. With neither, there is one variant, which changes nothing."""
     if alphas and not getattr(settings, "bias_head", False):
         raise InputError("--alpha applies only to a run of rmlvqa that has its bias head")
@@ -25,7 +25,7 @@ def variants(settings: Settings, alphas: Sequence[float], subsets: Sequence[Subs
     checked = [RMLVQA.all_options()["alpha"].checked("alpha", alpha) for alpha in alphas]
     members = [numbers for subset in subsets for numbers in _members(subset, settings.members)]
     return [
-        by_alpha | by_subset
+        by_alpha | by_subset | ({} if memory else {"memory": False})
         for by_alpha in [{"alpha": alpha} for alpha in dict.fromkeys(checked)] or [{}]
         for by_subset in [{"subset": numbers} for numbers in dict.fromkeys(members)] or [{}]
     ]
@@ -48,6 +48,8 @@ def vary(run: OpenedRun, variant: Variant, seen: Seen | None) -> None:
     """Changes the run's model, and fits its confidence and thresholds afresh on the same val."""
     trained, model = run.trained, run.trained.model
     record = trained.record.with_choices(variant)
+    if "memory" in variant:
+        model.memory = None
     if "alpha" in variant:
         record.settings.raise_alpha = False
     if "subset" in variant:
@@ -63,4 +65,5 @@ def vary(run: OpenedRun, variant: Variant, seen: Seen | None) -> None:
 def describe_variant(variant: Variant) -> str:
     """As flags, each after a space."""
     alpha = f" --alpha {variant['alpha']:g}" if "alpha" in variant else ""
-    return alpha + (f" --subset {','.join(map(str, variant['subset']))}" if "subset" in variant else "")
+    subset = f" --subset {','.join(map(str, variant['subset']))}" if "subset" in variant else ""
+    return alpha + subset + " --no-memory" * ("memory" in variant)

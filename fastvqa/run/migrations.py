@@ -37,6 +37,7 @@ _EARLIER = {
     "keep_aspect": False,
     "kl_gradient": False,
     "lower_case": False,
+    "memory": False,
     "pooling": "pooler",
     "vision_tower": False,
 }

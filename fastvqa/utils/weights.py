@@ -10,6 +10,15 @@ from torch import Tensor, nn
 from fastvqa.utils.errors import InputError
 
 
+class Buffers(nn.Module):
+    """A module whose shapes are known only from its tensors."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+
+
 def named_tensors(module: nn.Module, frozen: bool = True) -> dict[str, Tensor]:
     """Its parameters and lasting buffers. A tied tensor appears under its first name alone."""
     first: dict[Tensor, str] = {}

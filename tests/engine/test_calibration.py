@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import fastvqa
-import fastvqa_kernels as fk
 from fastvqa import metrics
 from fastvqa.confidence import prior
 from fastvqa.confidence.calibration import VectorScaling
@@ -73,21 +72,38 @@ def test_em_finds_a_shifted_prior():
 def test_unseen_answers_and_types_keep_their_probability():
     counts = torch.tensor([[3.0, 1, 0], [0, 0, 0]])
     old = prior.model_prior(torch.tensor([[1.0], [1 / 3]]).expand(2, 3), counts)
-    ratio = prior.log_ratio(prior.uniform_prior(old), old)
+    ratio = prior.log_ratio(prior.uniform_prior(old), old, counts)
     assert ratio[0, 0] < 0 < ratio[0, 1] and ratio[0, 2] == 0 and not ratio[1].any()
 
 
-def test_the_rank_keeps_the_accuracy_and_was_not_lucky():
-    full = np.arange(2000) % 2.0
-    scores = {1: 0 * full, 2: 1 - full, 3: np.r_[np.zeros(8), full[8:]], 4: full}  # rank 2 has the same mean by luck
-    installed = []
+def test_an_answer_that_was_hardly_seen_is_raised_less_than_its_frequency_says():
+    counts = torch.tensor([[999.0, 1]])
+    ratio = prior.log_ratio(torch.full((1, 2), 0.5), counts / 1000, counts).exp()
+    torch.testing.assert_close(ratio, torch.tensor([[502 / 1001, 502 / 3]]))
+
+
+def chosen_rank(lost, confidence, dense_confidence=0.7, classes=256):
+    """Half of 400 answers are right. Every lower rank loses `lost` of them, and has this mean confidence."""
+    installed, layer, right = [], nn.Linear(256, classes), np.arange(400) < 200
 
     def measure():
-        rank = installed[-1][0].u.shape[1]
-        return glen.Measurement(scores[rank], rank / 10)
+        is_full = installed[-1][0].u.shape[1] == min(256, classes)
+        correct = right if is_full else right & (np.arange(400) >= lost)
+        return glen.Measurement(
+            correct.astype(float), correct, np.full(400, dense_confidence if is_full else confidence)
+        )
 
-    rank, trials = glen.factorise([nn.Linear(4, 6)], installed.append, measure)
-    assert rank == installed[-1][0].u.shape[1] == 3 and [trial.accuracy for trial in trials] == [0, 0.5, 0.498, 0.5]
+    rank, trials = glen.factorise([layer], installed.append, measure)
+    assert (installed[-1][0].u.shape[1] == rank) if rank else installed[-1][0] is layer
+    assert trials[-1].accuracy == 0.5 and trials[-1].ece == pytest.approx(abs(dense_confidence - 0.5))
+    return rank
+
+
+def test_the_last_layers_are_halved_where_that_calibrates_them_and_keeps_the_accuracy():
+    assert chosen_rank(0, 0.6) == chosen_rank(4, 0.4) == 64
+    assert chosen_rank(5, 0.6) is None and chosen_rank(0, 0.2) is None
+    assert chosen_rank(0, 0.45, dense_confidence=0.49) is None
+    assert chosen_rank(0, 0.6, classes=200) is None  # too few answers
     assert glen.candidate_ranks(1) == [1] and glen.candidate_ranks(30)[-3:] == [20, 28, 30]
 
 
@@ -109,7 +125,7 @@ def test_outside_models_come_back_calibrated():
     val = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(log_p[:3000], target[:3000, 0]), 500)
     ensemble = fastvqa.glen_ensemble([model], "1", val)
     confidence, best = ensemble(log_p[3000:]).max(1)
-    assert isinstance(ensemble.heads[0], fk.LowRankHead) and len(ensemble.trials) == 5
+    assert ensemble.rank is None and ensemble.heads[0] is model[1] and len(ensemble.trials) == 5
     assert metrics.ece(confidence.numpy(), (best == target[3000:, 0]).numpy()) < 0.04
 
 

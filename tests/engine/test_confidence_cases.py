@@ -13,7 +13,6 @@ from fastvqa import Predictor, api, metrics, predict
 from fastvqa.confidence.unanswerable import unanswerable_share
 from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.methods import glen
 from fastvqa.run.opening import open_data
 
 from ..support import shared
@@ -147,26 +146,6 @@ def test_glen_ensemble_fits_its_temperature_on_logits():
     nn.init.eye_(model[1].weight)
     val = [(torch.tensor([[240.0, 0]]).expand(131, 2), torch.tensor([0] * 130 + [1]))]
     assert fastvqa.glen_ensemble([model], "1", val).temperature.item() == pytest.approx(49.3, abs=0.02)
-
-
-def chosen_rank(questions, probes, changes, probe_clusters=None):
-    """Of three ranks, the lowest the best calibrated. `changes` counts the probes that each answers otherwise."""
-    installed = []
-
-    def measure():
-        rank = installed[-1][0].u.shape[1]
-        return glen.Measurement(
-            np.ones(questions), rank / 10, None, np.arange(probes) < changes.get(rank, 0), probe_clusters
-        )
-
-    return glen.factorise([nn.Linear(3, 5)], installed.append, measure)[0]
-
-
-def test_the_full_rank_stays_until_a_lower_one_is_shown_to_be_safe():
-    assert chosen_rank(40, 0, {}) == chosen_rank(40, 300, {}) == 3
-    assert chosen_rank(400, 0, {}) == chosen_rank(40, 4000, {1: 10}) == 1
-    assert chosen_rank(40, 4000, {1: 30}) == 2 and chosen_rank(40, 4000, {2: 30}) == 3
-    assert chosen_rank(40, 4000, {1: 10}, np.arange(4000) // 10) == 2
 
 
 def vqa_rad(folder, images):

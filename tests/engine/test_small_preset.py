@@ -79,13 +79,25 @@ def test_a_bag_leaves_given_word_vectors_as_they_are(tmp_path):
     assert backbone.question.embedding.weight[2].tolist() == [1, 2]
 
 
-@pytest.mark.parametrize(("choices", "answer", "alpha"), [({}, 0, 0.8), ({}, 1, 0.9), ({"alpha": 0.6}, 0, 0.6)])
-def test_alpha_rises_until_val_loses_by_it(choices, answer, alpha, monkeypatch):
+@pytest.mark.parametrize(
+    ("choices", "questions", "changed", "answer", "alpha"),
+    [
+        ({}, 100, 5, 0, 0.8),
+        ({}, 100, 4, 0, 0.9),
+        ({}, 1000, 11, 0, 0.8),
+        ({}, 1000, 9, 0, 0.9),
+        ({}, 100, 14, 1, 0.9),
+        ({}, 10, 2, 1, 0.8),  # too many answers would change
+        ({"alpha": 0.6}, 100, 0, 0, 0.6),
+    ],
+)
+def test_alpha_rises_until_val_loses_by_it(choices, questions, changed, answer, alpha, monkeypatch):
     method = RMLVQA(4, torch.ones(2, 2), resolve(choices, 0))
     # The cosine head gives answer 1 about 0.61 and the bias head gives answer 0 nearly 1, so they tie at α = 0.82.
-    logits = {"cosine": torch.tensor([[0.45, 0.89]]), "bias": torch.tensor([[1.0, -1.0]])}
+    cosine = torch.tensor([[0.45, 0.89]] * changed + [[1.0, 0]] * (questions - changed))
+    logits = {"cosine": cosine, "bias": torch.tensor([[1.0, -1.0]]).expand(questions, 2)}
     monkeypatch.setattr(method, "logits", lambda inputs: logits)
-    method.fit({}, torch.tensor([[answer]]), torch.ones(1, 1))
+    method.fit({}, torch.full((questions, 1), answer), torch.ones(questions, 1))
     assert method.alpha.item() == pytest.approx(alpha)
 
 

@@ -1,0 +1,45 @@
+"""Choosing how much the memory counts, on the fitting part of val."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastvqa import metrics
+from fastvqa.confidence.encoded import EncodedQuestions
+from fastvqa.data.identity import cluster_numbers
+from fastvqa.methods.memory import Memory
+from fastvqa.methods.temperature import fit_temperature_in_chunks
+
+_WEIGHTS = (5, 10, 20, 40)
+
+
+def weigh_memory(memory: Memory, fitting: EncodedQuestions) -> None:
+    """Gives the model, which has none, this memory if it gains more than a standard error.
+
+    Accuracy is nearly flat in the weight, and so the largest is taken that is within a standard error of the best.
+    """
+    model, vocabulary, questions = fitting.model, fitting.vocabulary, fitting.questions
+    without, counts = fitting.outcomes(fitting.best_answers()[1]), model.counts.cpu()
+    commonest = np.array([vocabulary.answers[index] for index in counts.argmax(1)[vocabulary.groups(questions)]])
+    is_rare, clusters = vocabulary.have_rare_answers(questions, counts), cluster_numbers(questions)
+
+    def changes_at(weight: float) -> NDArray[np.float64]:
+        memory.weight.fill_(weight)
+        outcomes = fitting.outcomes(fitting.best_answers()[1])
+        changes = outcomes.score - without.score
+        # Val has the prior, and would reward a memory that merely brought it back.
+        return np.where(removes_prior & (outcomes.answers == commonest), changes.clip(max=0), changes)
+
+    def helps(changes: NDArray[np.float64]) -> bool:
+        return metrics.standard_errors(changes, clusters) > 1 and not (removes_prior and changes[is_rare].sum() < 0)
+
+    model.memory, removes_prior = memory, model.members[0].method.removes_prior
+    useful = {weight: changes for weight in _WEIGHTS if helps(changes := changes_at(weight))}
+    if not useful:
+        model.memory = None
+        return
+    best = max(useful.values(), key=np.sum)
+    memory.weight.fill_(
+        max(w for w, changes in useful.items() if metrics.standard_errors(changes - best, clusters) > -1)
+    )
+    memory.temperature.fill_(1)
+    memory.temperature.fill_(fit_temperature_in_chunks(fitting.log_probabilities()))

@@ -1,0 +1,124 @@
+"""The memory of training questions: what it recalls, when it is used, and its bounds."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fastvqa import Predictor, api
+from fastvqa.confidence import scorer
+from fastvqa.confidence.split import fitting_rows
+from fastvqa.methods import memory as module
+from fastvqa.methods.memory import Memory
+from fastvqa.methods.rmlvqa import RMLVQA
+from fastvqa.run.opening import open_data
+from fastvqa.utils.files import read_tensors
+from fastvqa.utils.weights import named_tensors
+
+from .test_confidence_cases import prepared, yes_or_no
+
+SHORT = {"epochs": 2, "width": 16, "word_width": 8, "device": "cpu"}
+
+
+def two_kinds(rows=40):
+    """Each picture is asked two things, whose answers have nothing to do with each other."""
+    questions = torch.eye(2).repeat_interleave(rows, 0) + 0.01 * torch.randn(2 * rows, 2)
+    return questions, torch.randn(rows, 12).repeat(2, 1), torch.cat([torch.arange(rows), rows + torch.arange(rows) % 3])
+
+
+def recalled(memory, questions, pictures, classes):
+    memory.weight.fill_(1)
+    return memory(torch.zeros(len(questions), classes), memory.key(questions, pictures))
+
+
+def test_its_scores_are_kernel_ridge_regression():
+    questions, pictures, target = two_kinds()
+    memory, new = Memory.of(questions, pictures, target), pictures + 0.3 * torch.randn_like(pictures)
+    known, asked = memory.key(questions, pictures).double(), memory.key(questions, new).double()
+    gram, near = ((-torch.cdist(keys, known).square()).exp() for keys in (known, asked))
+    expected = near @ torch.linalg.solve(gram + 0.1 * torch.eye(80), F.one_hot(target).double())
+    torch.testing.assert_close(recalled(memory, questions, new, 43), expected.log_softmax(1).float(), atol=1e-4, rtol=0)
+    assert (expected.argmax(1) == target).float().mean() > 0.95
+
+
+def test_each_kind_of_question_gets_a_regression_of_bounded_size(monkeypatch):
+    monkeypatch.setattr(module, "_MOST_OF_A_KIND", 50)
+    questions, pictures, target = two_kinds()
+    memory = Memory.of(questions, pictures, target)
+    assert sorted(tuple(kind.coefficients.shape) for kind in memory.kinds) == [(40, 3), (40, 40)]
+    scores = recalled(memory, questions, pictures, 43)
+    assert torch.equal(scores.argmax(1), target)
+    torch.testing.assert_close(recalled(Memory(named_tensors(memory)), questions[:1], pictures[:1], 43), scores[:1])
+    all_alike = Memory.of(torch.ones(80, 2), pictures, target)
+    assert [len(kind.keys) for kind in all_alike.kinds] == [50]
+
+
+@pytest.fixture(scope="module")
+def rare_answers(tmp_path_factory):
+    """120 answers with two training pictures each."""
+    random, features, splits = np.random.RandomState(0), {}, {}
+    looks = random.randn(120, 1, 32)
+    for split, each in {"train": 2, "val": 3, "test": 2}.items():
+        for number in range(120 * each):
+            features[f"{split}{number}"] = looks[number % 120] + 0.7 * random.randn(1, 32)
+            splits.setdefault(split, []).append(("What is it?", f"thing {number % 120}", f"{split}{number}"))
+    return prepared(tmp_path_factory.mktemp("rare"), splits, features)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "baseline", "calibration": "selector"},
+        {"method": "rmlvqa"},
+        {"method": "glen", "rank": 8},
+        {"method": "focal", "backbone": "mcan", "layers": 1},
+    ],
+    ids=lambda settings: settings["method"],
+)
+def test_it_learns_answers_that_have_two_examples(rare_answers, tmp_path, settings):
+    results = api.train(rare_answers, tmp_path / "r", **SHORT, **settings).metrics
+    alone = api.evaluate(tmp_path / "r", memory=False).metrics
+    assert results["memory_weight"] > 0 == alone["memory_weight"]
+    assert results["splits"]["test"]["accuracy"] > 0.8 > 0.3 > alone["splits"]["test"]["accuracy"]
+    assert api.evaluate(tmp_path / "r").metrics == results
+    again = api.calibrate(tmp_path / "r", out=tmp_path / "again")
+    assert again["splits"]["test"]["accuracy"] == results["splits"]["test"]["accuracy"]
+    if settings["method"] == "glen":  # whose first member makes the keys
+        assert api.evaluate(tmp_path / "r", subset="2,3").metrics["splits"]["test"]["accuracy"] > 0.8
+    if settings["method"] == "rmlvqa":
+        assert results["splits"]["test"]["ece"] < 0.1
+        api.train(rare_answers, tmp_path / "next", init_from=tmp_path / "r", **SHORT)
+
+
+def test_only_the_fitting_part_of_val_weighs_it(rare_answers, tmp_path, monkeypatch):
+    seen, weigh = [], scorer.weigh_memory
+    monkeypatch.setattr(scorer, "weigh_memory", lambda memory, part: seen.extend(part.questions) or weigh(memory, part))
+    api.train(rare_answers, tmp_path / "r", **SHORT)
+    assert seen and fitting_rows(seen).all() and not fitting_rows(open_data(rare_answers).split("val")).all()
+
+
+def test_a_run_that_does_not_use_it_stores_none(rare_answers, tmp_path):
+    def has_one(name, data, **settings):
+        api.train(data, tmp_path / name, **SHORT | settings)
+        return any("memory" in key for key in read_tensors(tmp_path / name / "model.safetensors")[0])
+
+    assert not has_one("off", rare_answers, memory=False)
+    assert not has_one("paper", rare_answers, preset="paper", min_answer_count=1)
+    assert not has_one("no use", yes_or_no(tmp_path / "noise", {"train": 200, "val": 200}, yes=0.1, signal=0), epochs=8)
+    record = json.loads((tmp_path / "no use/run.json").read_text())
+    assert record["settings"]["memory"]
+
+
+def test_under_rmlvqa_it_does_not_bring_the_prior_back(tmp_path, monkeypatch):
+    """The cosine head alone says yes far more often than val does, and the memory would put that right."""
+    data = yes_or_no(tmp_path, {"train": 400, "val": 400}, yes=0.1, signal=0)
+
+    def memory_after(name):
+        api.train(data, tmp_path / name, method="rmlvqa", alpha=1, **SHORT | {"epochs": 8, "keep": "last"})
+        return Predictor(tmp_path / name).trained.model.memory
+
+    assert memory_after("guarded") is None
+    monkeypatch.setattr(RMLVQA, "removes_prior", False)
+    assert memory_after("unguarded") is not None
