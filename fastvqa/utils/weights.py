@@ -48,7 +48,7 @@ def copy_into(targets: dict[str, Tensor], saved: dict[str, Tensor], path: Path) 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
     """The tensors of a file from `torch.save`, which may not run code."""
     if not path.is_file():
-        raise InputError(f"--weights {path} is not a file")
+        raise InputError(f"{path} is not a file of weights")
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):  # unilm saves its flags beside the weights
             content = torch.load(path, map_location="cpu", weights_only=True)
