@@ -16,12 +16,18 @@ _MOST_OF_A_KIND = 4096
 _QUESTION_WIDTH, _PICTURE_WIDTH = 64, 512  # of a key's two parts
 _WHITENED_FROM = 4096  # pictures, at most
 _SHARPNESS, _RIDGE = 2.0, 0.1
+# Rounding differs from batch to batch. Within these shares of their length, encodings and keys are of one question.
+_SAME_ENCODING, _SAME_KEY = 1e-3, 1e-2
 _LOWEST = -15.0  # log-probability, so that the network's doubt is no veto
 
 
 def _kernel(keys: Tensor, known: Tensor) -> Tensor:
     """Each key is two unit vectors, so this is 1 between equals."""
     return (keys @ known.T).sub_(2).mul_(_SHARPNESS).exp_()
+
+
+def _are_alike(rows: Tensor, tolerance: float) -> bool:
+    return bool((rows - rows[0]).norm(dim=1).max() <= tolerance * rows[0].norm())
 
 
 class _Kind(Buffers):
@@ -58,7 +64,9 @@ class Memory(Buffers):
     def of(cls, questions: Tensor, pictures: Tensor, target: Tensor) -> "Memory":
         """From the encodings [N, D] of training's questions and pictures, and each one's best answer."""
         distinct = pictures[:_WHITENED_FROM].unique(dim=0)
-        seen, centre = principal_axes(distinct, min(_PICTURE_WIDTH, *distinct.shape)), questions.mean(0)
+        seen = principal_axes(distinct, min(_PICTURE_WIDTH, *distinct.shape))
+        # If all ask the same, centring would leave nothing but the rounding.
+        centre = torch.zeros_like(questions[0]) if _are_alike(questions, _SAME_ENCODING) else questions.mean(0)
         tensors = {
             "question_centre": centre,
             "question_axes": torch.svd_lowrank(questions - centre, min(_QUESTION_WIDTH, *questions.shape))[2],
@@ -99,7 +107,8 @@ def _kinds(asked: Tensor) -> list[Tensor]:
     waiting, kinds = [torch.arange(len(asked))], []
     while waiting:
         rows = waiting.pop()
-        side = _two_means(asked[rows]) if len(rows) > _MOST_OF_A_KIND else torch.ones_like(rows, dtype=torch.bool)
+        is_whole = len(rows) <= _MOST_OF_A_KIND or _are_alike(asked[rows], _SAME_KEY)
+        side = torch.ones_like(rows, dtype=torch.bool) if is_whole else _two_means(asked[rows])
         if side.any() and not side.all():
             waiting += [rows[side], rows[~side]]
         else:  # of too many that ask just the same, some are left out

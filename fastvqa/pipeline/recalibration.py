@@ -46,7 +46,10 @@ def recalibrate(
         trained.model.settings = trained.record.settings
 
         log(f"calibrating on the {len(run.split(split)):,} questions of the {split} split of {run.data.name} data")
+        had_memory = trained.model.memory is not None
         run.fit(split, seen, factorise=rank is not None, scratch=draft)
+        if had_memory and trained.model.memory is None:
+            log("these questions do not show that the memory gains, so the new run answers without it")
         for note in trained.fitted.notes:
             log(note)
         if rank is None and folder.heads.exists():

@@ -55,6 +55,21 @@ def test_each_kind_of_question_gets_a_regression_of_bounded_size(monkeypatch):
     assert [len(kind.keys) for kind in all_alike.kinds] == [50]
 
 
+def test_rounding_does_not_tell_one_question_from_itself(monkeypatch):
+    """Its encoding differs in the last bits from one size of batch to another."""
+    monkeypatch.setattr(module, "_MOST_OF_A_KIND", 50)
+    question, pictures, target = torch.randn(8), torch.randn(80, 12), torch.arange(80)
+
+    def rounded():
+        return question * (1 + 1e-6 * torch.randn(80, 8))
+
+    memory = Memory.of(rounded(), pictures, target)
+    first, second = (recalled(memory, rounded(), pictures, 80) for _ in range(2))
+    torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
+    beside_another = Memory.of(torch.cat([rounded()[:70], torch.randn(8).expand(10, 8)]), pictures, target)
+    assert sorted(len(kind.keys) for kind in beside_another.kinds) == [10, 50]
+
+
 @pytest.fixture(scope="module")
 def rare_answers(tmp_path_factory):
     """120 answers with two training pictures each."""
@@ -90,6 +105,24 @@ def test_it_learns_answers_that_have_two_examples(rare_answers, tmp_path, settin
     if settings["method"] == "rmlvqa":
         assert results["splits"]["test"]["ece"] < 0.1
         api.train(rare_answers, tmp_path / "next", init_from=tmp_path / "r", **SHORT)
+
+
+def test_a_question_alone_gets_the_confidence_that_it_has_in_its_split(rare_answers, tmp_path):
+    api.train(rare_answers, tmp_path / "r", method="baseline", **SHORT)
+    predictor, data = Predictor(tmp_path / "r", "cpu"), open_data(rare_answers)
+    questions = data.split("test")
+    together = predictor.trained.predict(questions, data.store)
+    alone = [predictor.trained.predict([question], data.store).confidence[0] for question in questions[:20]]
+    assert predictor.trained.model.memory and alone == pytest.approx(together.confidence[:20], abs=1e-4)
+
+
+def test_calibrating_says_when_it_drops_the_memory(rare_answers, tmp_path, capsys):
+    api.train(rare_answers, tmp_path / "r", method="baseline", **SHORT)
+    features = {f"new{number}": np.random.RandomState(number).randn(1, 32) for number in range(20)}
+    other = prepared(tmp_path / "other", {"val": [("What is it?", "a dog", name) for name in features]}, features)
+    for name, data in {"kept": None, "dropped": other}.items():
+        weight = api.calibrate(tmp_path / "r", out=tmp_path / name, data=data, device="cpu")["memory_weight"]
+        assert ("answers without it" in capsys.readouterr().err) == (weight == 0) == (name == "dropped")
 
 
 def test_only_the_fitting_part_of_val_weighs_it(rare_answers, tmp_path, monkeypatch):

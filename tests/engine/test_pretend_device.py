@@ -17,6 +17,7 @@ from fastvqa import InputError, calibrate, evaluate, predict
 
 from . import tiny
 from .test_backbones import save_backbone, shallow
+from .test_memory import rare_answers  # noqa: F401
 from .test_processes import assert_close_runs
 from .test_vision_language import save_model
 
@@ -157,6 +158,15 @@ def test_a_run_is_evaluated_asked_and_calibrated_as_on_the_cpu(picture_data, pic
     with PretendDevice():
         found = results("cuda")
     assert_close_figures(found, results("cpu"))
+
+
+def test_the_memory_is_made_and_asked_as_on_the_cpu(rare_answers, tmp_path, capsys):  # noqa: F811
+    trained = train_on_both(rare_answers, tmp_path, ["--epochs", "1", "--batch-size", "120"])
+    with PretendDevice():
+        found = tiny.printed_json(evaluate, capsys, tmp_path / "device", "--prior", "estimate", *CUDA)
+    expected = tiny.printed_json(evaluate, capsys, tmp_path / "device", "--prior", "estimate", "--device", "cpu")
+    assert trained["memory_weight"] > 0 and trained["splits"]["test"]["accuracy"] > 0.8
+    assert_close_figures(found["splits"], expected["splits"])
 
 
 def test_a_failed_capture_stops_the_run_and_names_the_way_out(data, tmp_path, monkeypatch):
