@@ -97,12 +97,15 @@ def test_twelve_right_answers_do_not_justify_certainty(tmp_path, method):
     assert not predictions.answered.any() and "12 questions cannot support" in predictions.note(0)
 
 
+@pytest.fixture(scope="module")
+def away(tmp_path_factory):
+    """So many questions that val and test both show the answer which the model seldom gives."""
+    return yes_or_no(tmp_path_factory.mktemp("away"), {"val": 1000, "test": 2000}, yes=0.9, signal=0.8)
+
+
 @pytest.mark.parametrize("method", ["baseline", "rmlvqa"])
-def test_under_a_reversed_prior_the_confidence_learns_which_answer_to_trust(tmp_path, method, monkeypatch):
-    # Both answers must be given often enough to be measured, as they are under this seed with torch's masks.
-    monkeypatch.setattr("fastvqa_kernels.hashed_dropout.op._is_hashed", lambda x: False)
+def test_under_a_reversed_prior_the_confidence_learns_which_answer_to_trust(away, tmp_path, method):
     home = yes_or_no(tmp_path / "home", {"train": 400}, yes=0.2, signal=0.8)
-    away = yes_or_no(tmp_path / "away", {"val": 200, "test": 500}, yes=0.9, signal=0.8)
     train(home, tmp_path / "r", method=method, epochs=8)
     assert not Predictor(tmp_path / "r", "cpu").trained.scorer.calibration.logistic.offsets
     test = api.calibrate(tmp_path / "r", out=tmp_path / "new", data=away, device="cpu")["splits"]["test"]
