@@ -21,6 +21,7 @@ def cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
 class RUBi(Method):
     options = {"question_weight": Setting(1.0, "weight of the question-only loss"), "classifier_dropout": None}
     reads_question = True
+    removes_prior = True
 
     def __init__(self, width: int, counts: Tensor, settings: Settings, question_width: int) -> None:
         super().__init__(width, counts, settings)

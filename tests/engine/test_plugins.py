@@ -56,7 +56,9 @@ def test_a_user_s_method_trains_and_is_imported_only_when_named(data, tmp_path, 
     assert "examples.rubi" not in sys.modules
     assert tiny.printed_json(evaluate, capsys, run, *named, "--device", "cpu") == figures
     train.main(["--out", str(run), "--resume", *named])
-    assert Predictor(run, **{named[0][2:]: RUBI}).ask("Which shape?", features=np.ones((2, 8))).top
+    predictor = Predictor(run, **{named[0][2:]: RUBI})
+    assert predictor.ask("Which shape?", features=np.ones((2, 8))).top
+    assert predictor.trained.model.members[0].method.removes_prior  # so that no memory undoes it
 
 
 def test_the_question_s_encoding_reaches_the_method(data, tmp_path):
