@@ -16,6 +16,7 @@ def weigh_memory(memory: Memory, fitting: EncodedQuestions) -> None:
     """Gives the model, which has none, this memory if it gains more than a standard error.
 
     Accuracy is nearly flat in the weight, and so the largest is taken that is within a standard error of the best.
+    A weight that an earlier val chose stays unless this one shows that it loses.
     """
     model, vocabulary, questions = fitting.model, fitting.vocabulary, fitting.questions
     without, counts = fitting.outcomes(fitting.best_answers()[1]), model.counts.cpu()
@@ -29,11 +30,12 @@ def weigh_memory(memory: Memory, fitting: EncodedQuestions) -> None:
         # Val has the prior, and would reward a memory that merely brought it back.
         return np.where(removes_prior & (outcomes.answers == commonest), changes.clip(max=0), changes)
 
-    def helps(changes: NDArray[np.float64]) -> bool:
-        return metrics.standard_errors(changes, clusters) > 1 and not (removes_prior and changes[is_rare].sum() < 0)
+    def helps(weight: float, changes: NDArray[np.float64]) -> bool:
+        gains = metrics.standard_errors(changes, clusters) > (-1 if weight == earlier else 1)
+        return gains and not (removes_prior and changes[is_rare].sum() < 0)
 
-    model.memory, removes_prior = memory, model.members[0].method.removes_prior
-    useful = {weight: changes for weight in _WEIGHTS if helps(changes := changes_at(weight))}
+    model.memory, removes_prior, earlier = memory, model.members[0].method.removes_prior, memory.weight.item()
+    useful = {weight: changes for weight in _WEIGHTS if helps(weight, changes := changes_at(weight))}
     if not useful:
         model.memory = None
         return

@@ -99,7 +99,8 @@ class Memory(Buffers):
             assert isinstance(kind, _Kind)
             rows = (nearest == index).nonzero()
             scores[rows, kind.classes] = _kernel(keys[rows[:, 0]], kind.keys) @ kind.coefficients
-        return ((log_p.clamp_min(_LOWEST) + self.weight * scores) / self.temperature).log_softmax(-1)
+        floor = _LOWEST + 1e-4 * (log_p - _LOWEST)  # which keeps the order among unlikely choices
+        return ((log_p.maximum(floor) + self.weight * scores) / self.temperature).log_softmax(-1)
 
 
 def _kinds(asked: Tensor) -> list[Tensor]:

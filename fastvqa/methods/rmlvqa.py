@@ -19,7 +19,8 @@ from fastvqa.utils.distributed import gather
 _ALPHAS = [step / 40 for step in range(1, 37)]  # to which val may raise α
 # What that may cost on the fitting part of val: a share of its questions or, if more, a number that chance could take.
 _FREE_SHARE, _FREE_QUESTIONS = 0.01, 4
-_MOST_CHANGED = 0.15  # of its answers, which bounds the cost where val is tiny
+_MOST_CHANGED = 0.15  # of its answers, which bounds the cost where val is small
+_FEWEST = 30  # questions; fewer could miss a whole type of question, and so say nothing of the cost
 
 
 class RMLVQA(Method):
@@ -144,7 +145,7 @@ class RMLVQA(Method):
             return bool(lost <= max(_FREE_SHARE * len(new), _FREE_QUESTIONS) and changed <= _MOST_CHANGED)
 
         chosen = self.settings.alpha
-        if self.settings.raise_alpha and self.settings.bias_head:
+        if self.settings.raise_alpha and self.settings.bias_head and len(target) >= _FEWEST:
             # The cosine head is the one without the prior. Val has the prior, so it shows what more of that head costs.
             plain = answers(chosen)
             chosen = max([chosen, *takewhile(is_cheap, (alpha for alpha in _ALPHAS if alpha > chosen))])

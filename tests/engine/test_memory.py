@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from fastvqa import Predictor, api
 from fastvqa.confidence import scorer
+from fastvqa.confidence.calibration import Calibration
 from fastvqa.confidence.split import fitting_rows
 from fastvqa.methods import memory as module
 from fastvqa.methods.memory import Memory
@@ -116,13 +117,26 @@ def test_a_question_alone_gets_the_confidence_that_it_has_in_its_split(rare_answ
     assert predictor.trained.model.memory and alone == pytest.approx(together.confidence[:20], abs=1e-4)
 
 
-def test_calibrating_says_when_it_drops_the_memory(rare_answers, tmp_path, capsys):
+def test_calibrating_keeps_the_memory_unless_it_loses(rare_answers, tmp_path, capsys):
     api.train(rare_answers, tmp_path / "r", method="baseline", **SHORT)
-    features = {f"new{number}": np.random.RandomState(number).randn(1, 32) for number in range(20)}
-    other = prepared(tmp_path / "other", {"val": [("What is it?", "a dog", name) for name in features]}, features)
-    for name, data in {"kept": None, "dropped": other}.items():
+    features = {f"new{number}": 2 * np.random.RandomState(number).randn(1, 32) for number in range(80)}
+    network = Predictor(tmp_path / "r", "cpu")
+    network.trained.model.memory = None
+    network.trained.scorer.calibration = Calibration(network.trained.model)
+    labels = {"kept": lambda _: "a dog", "dropped": lambda array: network.ask("What is it?", features=array).answer}
+    for name, label in labels.items():
+        val = [("What is it?", label(array), key) for key, array in features.items()]
+        data = prepared(tmp_path / f"{name} data", {"val": val}, features)
         weight = api.calibrate(tmp_path / "r", out=tmp_path / name, data=data, device="cpu")["memory_weight"]
         assert ("answers without it" in capsys.readouterr().err) == (weight == 0) == (name == "dropped")
+
+
+def test_it_keeps_the_networks_order_among_unlikely_answers():
+    questions, pictures, target = two_kinds()
+    memory, log_p = Memory.of(questions, pictures, target), torch.zeros(1, 45)
+    log_p[0, 43:] = torch.tensor([-30, -20])
+    first, second = memory(log_p, memory.key(questions[:1], pictures[:1]))[0, 43:]
+    assert first < second < first + 0.01
 
 
 def test_only_the_fitting_part_of_val_weighs_it(rare_answers, tmp_path, monkeypatch):
