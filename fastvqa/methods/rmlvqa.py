@@ -141,8 +141,8 @@ class RMLVQA(Method):
         def is_cheap(alpha: float) -> bool:
             new = answers(alpha)
             lost = (score * (target == plain)).sum() - (score * (target == new)).sum()
-            changed = (new != plain).float().mean()
-            return bool(lost <= max(_FREE_SHARE * len(new), _FREE_QUESTIONS) and changed <= _MOST_CHANGED)
+            free, changed = max(_FREE_SHARE * len(new), _FREE_QUESTIONS), (new != plain).float().mean()
+            return bool(lost <= free and (changed <= _MOST_CHANGED or lost < -free))  # a shifted val gains by changes
 
         chosen = self.settings.alpha
         if self.settings.raise_alpha and self.settings.bias_head and len(target) >= _FEWEST:

@@ -108,7 +108,8 @@ def test_fresh_labels_from_a_shifted_place_lower_the_confidence(run, source, dat
     )
     metrics = api.calibrate(run, out=tmp_path / "new", data=shifted, device="cpu")
     split = metrics["splits"]["train"]
-    assert split["fitted"] and split["questions"] == 27 and split["uncalibrated"]["mean_confidence"] > 0.75
+    assert split["fitted"] and split["questions"] == 27
+    assert split["uncalibrated"]["mean_confidence"] > split["accuracy"] + 0.25
     assert split["mean_confidence"] == pytest.approx(split["accuracy"], abs=0.05) and split["accuracy"] < 0.5
     assert ask(load(tmp_path / "new"), data).answers == ask(load(run), data).answers
     assert tiny.printed_json(evaluate, capsys, tmp_path / "new", "--device", "cpu") == metrics

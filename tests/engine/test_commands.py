@@ -65,14 +65,14 @@ def test_a_run_learns_and_evaluate_repeats_its_figures(run, capsys):
         "--method adavqa --calibration none --precision fp16 --epochs 4",
         "--method rmlvqa --no-bias-head --accumulate 3",
         "--method glen --members 2 --rank 3",
-        "--method glen --member rmlvqa --weighting kl --calibration selector",
+        "--method glen --member rmlvqa --weighting kl --calibration selector --rank 4",
         "--method glen --weighting none --no-factorise",
     ],
 )
 def test_every_method_trains_and_takes_every_prior(data, tmp_path, capsys, flags):
     figures = tiny.train(data, tmp_path / "r", *flags.split())
     assert figures["skipped_steps"] < figures["steps"] and set(figures["splits"]["test"]["phi"]) == {"1", "10", "100"}
-    assert (figures.get("rank") is not None) == ("glen" in flags and "no-factorise" not in flags)
+    assert (figures.get("rank") is not None) == ("--rank" in flags)  # so few answers stay dense by default
     assert ("over rank" in (tmp_path / "r/report.html").read_text()) == bool(figures.get("rank"))
     for prior in ("uniform", "estimate"):
         corrected = tiny.printed_json(evaluate, capsys, tmp_path / "r", "--prior", prior)
@@ -81,7 +81,7 @@ def test_every_method_trains_and_takes_every_prior(data, tmp_path, capsys, flags
 
 
 def test_glen_predicts_through_the_fused_ensemble(data, tmp_path):
-    tiny.train(data, tmp_path / "r", "--method", "glen")
+    tiny.train(data, tmp_path / "r", "--method", "glen", "--rank", 4)
     predictor = Predictor(tmp_path / "r", "cpu")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         predictor.ask("Which shape?", features=np.ones((2, 8)))

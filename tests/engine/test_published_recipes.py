@@ -107,7 +107,7 @@ def test_the_published_recipe_trains_on_the_tuned_step_as_on_the_plain_one(accum
 
 def test_the_published_ensemble_has_the_rank_of_its_ratio_and_averages_logits(data, tmp_path):
     flags = "--method", "glen", "--loss", "bce", "--kl-temperatures", 8, 100, "--rank-ratio", 0.7, "--average", "logits"
-    assert tiny.train(data, tmp_path / "r", *flags)["rank"] == int(0.7 * 16 * 5 / (16 + 5)) == 2
+    assert tiny.train(data, tmp_path / "r", *flags, "--no-memory")["rank"] == int(0.7 * 16 * 5 / (16 + 5)) == 2
     model, features = Predictor(tmp_path / "r", "cpu").trained.model, list(torch.randn(2, 4, 16) * 20)
     first, second = (m.method.logits(m.method.head_inputs(x)) for m, x in zip(model.members, features, strict=True))
     expected = ((first["classifier"] + second["classifier"]) / 2).log_softmax(1)

@@ -87,7 +87,8 @@ def test_a_bag_leaves_given_word_vectors_as_they_are(tmp_path):
         ({}, 1000, 11, 0, 0.8),
         ({}, 1000, 9, 0, 0.9),
         ({}, 100, 14, 1, 0.9),
-        ({}, 30, 5, 1, 0.8),  # too many answers would change
+        ({}, 30, 5, 1, 0.9),
+        ({}, 30, 5, -100, 0.8),  # too many answers would change, with no gain
         ({}, 29, 0, 0, 0.5),  # too few questions to tell
         ({"alpha": 0.6}, 100, 0, 0, 0.6),
     ],
