@@ -145,7 +145,9 @@ class RMLVQA(Method):
             return bool(lost <= free and (changed <= _MOST_CHANGED or lost < -free))  # a shifted val gains by changes
 
         chosen = self.settings.alpha
-        if self.settings.raise_alpha and self.settings.bias_head and len(target) >= _FEWEST:
+        if self.settings.raise_alpha and len(target) < _FEWEST:
+            chosen = self.alpha.item()  # which an earlier val may have raised
+        elif self.settings.raise_alpha and self.settings.bias_head:
             # The cosine head is the one without the prior. Val has the prior, so it shows what more of that head costs.
             plain = answers(chosen)
             chosen = max([chosen, *takewhile(is_cheap, (alpha for alpha in _ALPHAS if alpha > chosen))])

@@ -49,7 +49,7 @@ def recalibrate(
         had_memory = trained.model.memory is not None
         run.fit(split, seen, factorise=rank is not None, scratch=draft)
         if had_memory and trained.model.memory is None:
-            log("the memory loses on these questions, so the new run answers without it")
+            log("these questions speak against the memory, so the new run answers without it")
         for note in trained.fitted.notes:
             log(note)
         if rank is None and folder.heads.exists():

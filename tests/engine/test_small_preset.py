@@ -101,6 +101,9 @@ def test_alpha_rises_until_val_loses_by_it(choices, questions, changed, answer, 
     monkeypatch.setattr(method, "logits", lambda inputs: logits)
     method.fit({}, torch.full((questions, 1), answer), torch.ones(questions, 1))
     assert method.alpha.item() == pytest.approx(alpha)
+    logits = {name: head[:5] for name, head in logits.items()}  # too few to choose it afresh
+    method.fit({}, torch.zeros(5, 1, dtype=torch.long), torch.ones(5, 1))
+    assert method.alpha.item() == pytest.approx(alpha)
 
 
 @pytest.mark.parametrize(("questions", "kept"), [(50, 3), (5000, 1)])
