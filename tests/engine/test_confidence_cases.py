@@ -103,10 +103,10 @@ def away(tmp_path_factory):
     return yes_or_no(tmp_path_factory.mktemp("away"), {"val": 1000, "test": 2000}, yes=0.9, signal=0.8)
 
 
-@pytest.mark.parametrize("method", ["baseline", "rmlvqa"])
-def test_under_a_reversed_prior_the_confidence_learns_which_answer_to_trust(away, tmp_path, method):
+@pytest.mark.parametrize(("method", "epochs"), [("baseline", 8), ("rmlvqa", 20)])  # sooner, RMLVQA hardly says no
+def test_under_a_reversed_prior_the_confidence_learns_which_answer_to_trust(away, tmp_path, method, epochs):
     home = yes_or_no(tmp_path / "home", {"train": 400}, yes=0.2, signal=0.8)
-    train(home, tmp_path / "r", method=method, epochs=8)
+    train(home, tmp_path / "r", method=method, epochs=epochs)
     assert not Predictor(tmp_path / "r", "cpu").trained.scorer.calibration.logistic.offsets
     test = api.calibrate(tmp_path / "r", out=tmp_path / "new", data=away, device="cpu")["splits"]["test"]
     predictions, outcomes = answers(tmp_path / "new", away)
