@@ -20,7 +20,7 @@ from fastvqa.utils.weights import named_tensors
 
 from .test_confidence_cases import prepared, yes_or_no
 
-SHORT = {"epochs": 2, "width": 16, "word_width": 8, "device": "cpu"}
+SHORT = {"epochs": 2, "width": 16, "word_width": 8, "precision": "fp32", "device": "cpu"}
 
 
 def two_kinds(rows=40):
