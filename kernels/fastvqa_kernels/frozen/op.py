@@ -1,34 +1,24 @@
 """A transformer's layers for inference: two `FrozenLinear` and `self_attention`, then two more, make a block."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from .._core.arguments import check_constant, check_shape
 from .._core.products import cpu_has_amx, without_autocast
-from .._core.registration import operator
+from .._core.registration import Operator
 from . import cpu, reference
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 
 
-@operator(lambda x, packed, bias, *options: x.new_empty(x.shape[0], bias.shape[0], dtype=options[-1]))
-def _frozen_linear(
-    x: Tensor,
-    packed: Tensor,
-    bias: Tensor,
-    norm: Tensor | None,
-    eps: float,
-    activation: str,
-    dtype: torch.dtype,
-    residual: Tensor | None,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    return cpu.frozen_linear(x, packed, bias, norm, eps, activation, dtype, residual, out_dtype)
+def _fake_linear(x: Tensor, packed: Tensor, bias: Tensor, *options: Any) -> Tensor:
+    return x.new_empty(x.shape[0], bias.shape[0], dtype=options[-1])
 
 
-@operator(lambda qkv, _: qkv.new_empty(*qkv.shape[:2], qkv.shape[2] // 3))
-def _self_attention(qkv: Tensor, heads: int) -> Tensor:
-    return cpu.self_attention(qkv, heads)
+_frozen_linear = Operator(cpu.frozen_linear, _fake_linear)
+_self_attention = Operator(cpu.self_attention, lambda qkv, _: qkv.new_empty(*qkv.shape[:2], qkv.shape[2] // 3))
 
 
 class FrozenLinear:
