@@ -180,7 +180,7 @@ def test_the_promise_on_vqa_rad_split_by_image(tmp_path):
 
 
 @pytest.mark.slow
-def test_glen_on_sixty_images_keeps_its_accuracy(tmp_path):
+def test_glen_on_sixty_images_stays_dense_and_keeps_its_accuracy(tmp_path):
     data = vqa_rad(tmp_path, 60)
     for seed in range(3):
         dense = train(data, tmp_path / f"d{seed}", method="glen", factorise=False, seed=seed, epochs=4)
