@@ -191,7 +191,7 @@ class Predictor:
             for key, picture in pictures.items()
         }
         new = [key for key in pictures if contents[key] not in recent]
-        encoded = dict(zip(new, self._encoder([pictures[key] for key in new], new), strict=True))
+        encoded = dict(zip(new, self.encoder([pictures[key] for key in new], new), strict=True))
         used = {content: encoded.get(key) or recent[content] for key, content in contents.items()}
         older = [item for item in recent.items() if item[0] not in used]
         self._recent = dict([*older, *used.items()][-_REMEMBERED:])
@@ -210,7 +210,7 @@ class Predictor:
         return regions
 
     @cached_property
-    def _encoder(self) -> Encoder:
+    def encoder(self) -> Encoder:
         record = self.trained.record.encoder
         assert record is not None
         if record["kind"] != "model":
