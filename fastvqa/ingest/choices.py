@@ -55,9 +55,13 @@ def notation_of(answers: Sequence[tuple[str, Sequence[str]]], where: object, fla
     best = max(NOTATIONS, key=fits.__getitem__)
 
     def has_claim(notation: str) -> bool:
-        """A stray 0 or 4, as from a failed call, must not decide how all the other numbers count."""
-        overruled = [own for own, its in zip(readings[best], readings[notation], strict=True) if its and its != own]
-        return fits[notation] == fits[best] or ("" in overruled and 2 * sum(map(bool, overruled)) >= fits[best])
+        """A failed call's 0 or 4, however often it comes, must not decide how all the other answers are read."""
+        pairs = zip(answers, readings[best], readings[notation], strict=True)
+        rivalled = [(answer, own, its) for (answer, _), own, its in pairs if own != its]
+        overruled = [own for _, own, its in rivalled if its]
+        is_close = {best, notation} == {"from-0", "from-1"} or 2 * sum(map(bool, overruled)) >= fits[best]
+        leads_without_zeros = sum(bool(its) - bool(own) for answer, own, its in rivalled if id_key(answer) != 0) > 0
+        return fits[notation] == fits[best] or ("" in overruled and is_close) or leads_without_zeros
 
     claims = list(filter(has_claim, NOTATIONS))
     if any(readings[notation] != readings[best] for notation in claims):

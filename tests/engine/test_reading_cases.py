@@ -276,6 +276,19 @@ def test_numbers_that_could_count_from_either_end_are_refused(score, replies):
     assert score(dict(enumerate(replies)), gold, choice_predictions="from-1")["accuracy"] > 0.6
 
 
+@pytest.mark.parametrize(
+    ("replies", "failed", "notation"),
+    [([1, 2, 3], 0, "from-1"), ([0, 1, 2], 3, "from-0"), ("ABC", 0, "letter"), (BIRDS[0], 0, "text")],
+)
+@pytest.mark.parametrize("failures", [4, 60])
+def test_failed_calls_never_decide_the_notation(score, replies, failed, notation, failures):
+    log = dict(enumerate([*replies, *[failed] * failures]))
+    gold = [{"id": i, "choices": BIRDS[0], "answer": BIRDS[0][i % 3]} for i in log]
+    with pytest.raises(InputError, match=f"{notation}.*; say which with --choice-predictions"):
+        score(log, gold)
+    assert score(log, gold, choice_predictions=notation)["accuracy"] == pytest.approx(3 / len(log))
+
+
 def test_a_predicted_letter_counts_an_empty_choice(score, read):
     gold = "id,question,A,B,C,answer\n0,q,x,,z,C\n"
     assert [score({0: letter}, gold)["accuracy"] for letter in "BC"] == [0, 1]
