@@ -36,7 +36,7 @@ def question_texts() -> tuple[str, list[str]]:
     """Real ones if the sample is at hand, and where they come from."""
     if not SAMPLE.exists():
         return "synthetic", synthetic_texts()
-    return "VQA v2", np.random.RandomState(0).permutation([q.text for q in read_questions([SAMPLE])]).tolist()
+    return "VQA v2", np.random.RandomState(0).permutation([q.text for q in read_questions([SAMPLE])[0]]).tolist()
 
 
 def build(

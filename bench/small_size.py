@@ -26,7 +26,7 @@ VQA_MED = Path(__file__).parents[2] / "shared/data/vqa-med-2019/traindf.csv"
 def questions() -> tuple[str, list[Question]]:
     """Real ones if they are at hand, and where they come from."""
     if VQA_MED.exists():
-        return "VQA-Med", read_questions([VQA_MED])
+        return "VQA-Med", read_questions([VQA_MED])[0]
     texts = enumerate(synthetic_texts()[:QUESTIONS])
     return "synthetic", [Question(row, str(row // PER_IMAGE), text, (str(row % CLASSES),), "") for row, text in texts]
 

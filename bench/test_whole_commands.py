@@ -23,6 +23,7 @@ COMMANDS = {
     "evaluate": "run",
     "calibrate": "run --out calibrated",
     "predict, a split": "run --split train --out answers.csv",
+    "predict, a file": "run --questions questions.csv --images pictures --out file-answers.csv",
     "predict, one question": "run --image pictures/0.jpg --question w1",
 }
 

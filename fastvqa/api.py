@@ -9,11 +9,13 @@ from fastvqa import metrics
 from fastvqa.confidence.external import Calibrator
 from fastvqa.confidence.prior import PRIORS
 from fastvqa.data.clusters import find_clusters
+from fastvqa.inference.predictor import Predictor
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.pipeline import finishing
+from fastvqa.pipeline.answering import Output, answer_file
 from fastvqa.pipeline.opened import OpenedRun
-from fastvqa.pipeline.preparation import StrPath, prepare
+from fastvqa.pipeline.preparation import StrPath, as_paths, prepare
 from fastvqa.pipeline.recalibration import recalibrate
 from fastvqa.pipeline.scoring import read_predictions
 from fastvqa.pipeline.starting import train_run, train_seeds
@@ -29,7 +31,7 @@ from fastvqa.utils.device import choose_device
 from fastvqa.utils.distributed import joined, run_on_rank0
 from fastvqa.utils.errors import InputError
 
-__all__ = ["Results", "calibrate", "evaluate", "prepare", "train"]
+__all__ = ["Results", "calibrate", "evaluate", "predict", "prepare", "train"]
 
 
 class Results:
@@ -142,8 +144,7 @@ def evaluate(
     """
     if not 1 <= bins <= 10_000:
         raise InputError("--bins must be from 1 to 10,000")
-    if prior not in PRIORS:
-        raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
+    _check_prior(prior)
     trusted, reading = _trusted_and_reading(others, is_for_runs=bool(runs))
     alphas, subsets, splits = _listed(alpha), _listed(subset), _listed(split)
     is_varied = alphas or subsets or not memory or prior != "train"
@@ -188,6 +189,50 @@ def evaluate(
         if report and not embed_pictures:
             run_on_rank0(lambda: write_comparison(Path(report), results.runs, results.rows))
     return results
+
+
+def predict(
+    run: StrPath,
+    *,
+    out: StrPath,
+    questions: StrPath | Sequence[StrPath] | None = None,
+    images: StrPath | None = None,
+    features: StrPath | Sequence[StrPath] | None = None,
+    split: str | None = None,
+    data: StrPath | None = None,
+    format: str | None = None,
+    confidence: bool = False,
+    prior: str = "train",
+    top: int | None = None,
+    risk: float | None = None,
+    device: str | None = None,
+    **others: Any,
+) -> list[dict[str, Any]]:
+    """Answers a file of `questions`, or a `split` of prepared data, and returns the rows that it writes to `out`.
+
+    `others` are `prepare`'s keywords for reading files, and `backbone`, `method` and `member`.
+    """
+    classes = {role: others.pop(role, None) for role in ROLES}
+    reading, output = ReadOptions(**others), Output(Path(out), format, confidence, prior, top, risk)
+    _check_prior(prior)
+    if (split or data) if questions else (not split or images or features or any(others.values())):
+        raise InputError("give either --questions with its images and flags for reading, or --split with its --data")
+    if images and features:
+        raise InputError("give either --images or --features")
+    predictor = Predictor(run, device, **classes)
+    if risk is not None:
+        predictor.trained.promise(risk, prior)  # refuses what cannot be promised, before any work
+    if predictor.trained.record.data.path is None:
+        log("this model was trained on synthetic data")
+    if not split:
+        return answer_file(predictor, as_paths(questions), _path(images), as_paths(features), reading, output)
+    opened = OpenedRun(predictor.trained, _path(data))
+    return output.write(opened.trained, opened.split(split), opened.store, {})
+
+
+def _check_prior(prior: str) -> None:
+    if prior not in PRIORS:
+        raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
 
 
 def _path(path: StrPath | None) -> Path | None:

@@ -1,4 +1,4 @@
-"""Answers one question, or a whole split as a table or as a file for the VQA, VizWiz or GQA challenge."""
+"""Answers one question, or a file or a split of them, as a table or for the VQA, VizWiz or GQA challenge."""
 
 import argparse
 import json
@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from fastvqa import api
 from fastvqa.confidence.prior import PRIORS
 from fastvqa.data.arrays import read_array
-from fastvqa.flags import run_parser
+from fastvqa.flags import add_reading_flags, run_parser
 from fastvqa.inference import submission
 from fastvqa.inference.predictor import Predictor
-from fastvqa.pipeline.answering import answer_split, write_attention
-from fastvqa.pipeline.opened import OpenedRun
+from fastvqa.pipeline.answering import write_attention
+from fastvqa.plugins import ROLES
 from fastvqa.utils.console import Table, log, run_command, show
 from fastvqa.utils.errors import InputError
+
+_OF_ONE = {"question", "choices", "image", "boxes", "attention", "json"}
+_OF_BOTH = {"run", "device", *ROLES, "risk", "top", "features"}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -24,28 +28,42 @@ def parser() -> argparse.ArgumentParser:
         "--risk", type=float, metavar="R", help="answer only where val shows that such answers err at most this often"
     )
     flags.add_argument("--top", type=int, metavar="N", help="how many answers to list: 5 for one question, else 1")
+    flags.add_argument(
+        "--features",
+        type=Path,
+        action="append",
+        metavar="PATH",
+        help="one image's .npy, .npz or .pth file; with --questions, what prepare takes, once for each path",
+    )
     one = flags.add_argument_group("one question")
     one.add_argument("--question", metavar="TEXT")
     one.add_argument("--choices", nargs="+", metavar="TEXT", help="answer with one of these")
     one.add_argument("--image", type=Path, metavar="FILE")
-    one.add_argument("--features", type=Path, metavar="FILE", help="one image's .npy, .npz or .pth file")
     one.add_argument("--boxes", type=Path, metavar="FILE.npy", help="[regions, 4] as shares of the sides, for LXMERT")
     one.add_argument("--attention", type=Path, metavar="FILE.png", help="draw where the model looked in --image")
     one.add_argument("--json", action="store_true")
-    many = flags.add_argument_group("a split")
+    many = flags.add_argument_group("many questions")
+    many.add_argument(
+        "--questions", type=Path, nargs="+", metavar="FILE", help="a file that prepare reads, or its shards"
+    )
+    many.add_argument("--images", type=Path, metavar="DIR", help="their pictures, unless the file holds them")
+    many.add_argument("--split", metavar="NAME", help="in the place of --questions, a split of --data")
     many.add_argument("--data", type=Path, help="prepared data; by default, the run's own")
-    many.add_argument("--split", metavar="NAME")
     many.add_argument("--out", type=Path, metavar="FILE", help="a table if it ends in .csv, and otherwise JSON")
     many.add_argument(
         "--format", choices=submission.FORMATS, help="of the JSON; by default vqa, or vizwiz for VizWiz's images"
     )
     many.add_argument("--confidence", action="store_true", help="add each answer's confidence to the JSON")
     many.add_argument("--prior", choices=PRIORS, default="train", help="correct answers towards this prior")
+    add_reading_flags(flags, with_predictions=False)
     return flags
 
 
 def _answer_question(predictor: Predictor, options: argparse.Namespace) -> None:
-    inputs = {"features": options.features, "boxes": options.boxes and read_array(options.boxes)}
+    inputs = {
+        "features": options.features and options.features[-1],
+        "boxes": options.boxes and read_array(options.boxes),
+    }
     inputs["choices"] = options.choices
     image = None if options.attention and options.features else options.image  # then it is only to be drawn on
     top = 5 if options.top is None else options.top
@@ -68,27 +86,17 @@ def _answer_question(predictor: Predictor, options: argparse.Namespace) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     flags = parser()
     options = flags.parse_args(arguments)
-    of_one = options.choices, options.image, options.features, options.attention, options.json
-    one = options.question is not None or any(of_one)
-    many = any((options.data, options.split, options.out, options.format, options.confidence, options.prior != "train"))
-    if one == many or (options.question is None and not (options.split and options.out)):
-        flags.error("give either --question with its image, or --split and --out, and no flag of the other group")
+    given = {name for name, value in vars(options).items() if value != flags.get_default(name)} - _OF_BOTH
+    if "out" in given and given.isdisjoint(_OF_ONE):
+        api.predict(**{name: value for name, value in vars(options).items() if name not in _OF_ONE})
+        return
+    if "question" not in given or given - _OF_ONE:
+        flags.error("give either --question with its image, or --out with --questions or --split; no flag of the other")
     if options.attention and not (options.image and options.attention.suffix.lower() == ".png"):
         flags.error("--attention takes a .png file to write, and needs --image to draw on")
-    if options.format and options.out.suffix.lower() == ".csv":
-        flags.error("--format is for JSON, and --out names a table")
-    if options.out and options.out.suffix.lower() in (".xlsx", ".xls", ".tsv", ".parquet"):
-        flags.error("--out writes .json or .csv")
-    for flag, path in (("--out", options.out), ("--attention", options.attention)):
-        if path and path.exists():
-            raise InputError(f"{path} already exists; choose another {flag}")
-    predictor = Predictor(options.run, options.device, options.backbone, options.method, options.member)
-    if many:
-        keywords = {name: getattr(options, name) for name in ("confidence", "prior", "top", "risk")}
-        run = OpenedRun(predictor.trained, options.data)
-        answer_split(run, options.split, options.out, layout=options.format, **keywords)
-    else:
-        _answer_question(predictor, options)
+    if options.attention and options.attention.exists():
+        raise InputError(f"{options.attention} already exists; choose another --attention")
+    _answer_question(Predictor(options.run, options.device, options.backbone, options.method, options.member), options)
 
 
 if __name__ == "__main__":

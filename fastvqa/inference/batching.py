@@ -7,12 +7,14 @@ from tempfile import SpooledTemporaryFile
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from fastvqa.confidence.encoded import EncodedQuestions, chunk_size
 from fastvqa.confidence.familiarity import Familiarity
 from fastvqa.confidence.split import fitting_first
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
+from fastvqa.data.folder import MANIFEST
 from fastvqa.data.identity import cluster_of, cut_by_cluster, sample
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.sources import feature_reader
@@ -45,7 +47,7 @@ def collator_for(
     reused, pixels = {q.image for q in questions if may_keep}, backbone.pixels if backbone.reads_pixels else None
     reader = feature_reader(store, pixels, model.device, reused, kept_as or torch.float32, reserve)
     collator = Collator(questions, vocabulary, backbone.tokenise, store, reader, model.device)
-    return backbone.precompute(collator, lasting=bool(store and store.folder))
+    return backbone.precompute(collator, lasting=bool(store and store.folder and (store.folder / MANIFEST).exists()))
 
 
 @torch.no_grad()
@@ -55,7 +57,9 @@ def encoded_batches(
     """Rows, their batch and each member's features, in float32. If `shared`, processes take turns at the batches."""
     model.eval()
     batches = collator.by_image(-(-model.settings.batch_size // model.settings.accumulate))
-    for rows in batches[rank() :: world_size()] if shared else batches:
+    own = batches[rank() :: world_size()] if shared else batches
+    hidden = True if rank() or len(own) < 2 else None  # None shows it on a terminal alone
+    for rows in tqdm(own, unit=" batches", delay=5, leave=False, disable=hidden):
         batch = collator.batch(rows)
         yield torch.from_numpy(rows), batch, (encode or model.encode)(batch)
 

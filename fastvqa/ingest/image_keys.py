@@ -1,5 +1,7 @@
 """From the name by which a question gives its image to that image's key in the store."""
 
+from collections.abc import Mapping
+
 from fastvqa.data.question import Question
 from fastvqa.ingest.image_sources import ImageSource
 from fastvqa.ingest.names import one_spelling
@@ -10,15 +12,18 @@ from fastvqa.utils.errors import InputError
 
 def match_images(
     splits: Splits, source: ImageSource, columns: list[str], skip: bool
-) -> tuple[dict[str, str], list[str]]:
-    """Each image's key in `source`, and notes. One from inside a file is looked for under the name it had there."""
+) -> tuple[dict[str, str], dict[str, str], list[str]]:
+    """Each image's key in `source`, why each other has none, and notes.
+
+    One from inside a file is looked for under the name that it had there.
+    """
     names = {q.image: q.named_image or q.image for questions in splits.values() for q in questions if q.image}
     advice = column_advice(columns, "image")
     if not names:
-        raise InputError(f"there is no image: {advice}. For questions alone, use --no-images")
+        raise InputError(f"there is no image: {advice}. For questions alone, prepare and train with --no-images")
     keys = {image: image for image in names if image in source.keys}
     names = {image: name for image, name in names.items() if image not in keys}
-    matches, causes, dropped = source.index.match(set(names.values()))
+    matches, causes, dropped = source.match(set(names.values()))
     notes = [f"images: every name begins with {dropped}/, which was left out to find them"] if dropped else []
     owners: dict[str, str] = {}
     for image, name in names.items():
@@ -28,14 +33,19 @@ def match_images(
     share = f"{len(causes):,} of {len(set(names.values())):,} images are missing or unclear"
     faults = {image: f"image {name} {causes[name]} ({share})" for image, name in names.items() if name in causes}
     faults[""] = "there is no image, though others have one"
-    bad_rows = [f"split {s}, id {q.id}: {faults[q.image]}" for s in splits for q in splits[s] if q.image in faults]
     any_left = all(any(q.image in keys for q in questions) for questions in splits.values())
     try:
-        return keys, notes + skip_or_refuse(bad_rows, skip, any_left)
+        return keys, faults, notes + skip_or_refuse(rows_about(splits, faults), skip, any_left)
     except InputError as error:
         if keys:
             raise
         raise InputError(f"{error}. If the wrong column was taken for the image, {advice}") from None
+
+
+def rows_about(splits: Splits, faults: Mapping[str, str]) -> list[str]:
+    """The place and the cause of each row whose image has a fault. A file that is not divided has the split ""."""
+    rows = ((f"split {name}, " if name else "", q) for name in splits for q in splits[name] if q.image in faults)
+    return [f"{split}id {q.id}: {faults[q.image]}" for split, q in rows]
 
 
 def with_image_keys(splits: Splits, matches: dict[str, str] | None) -> Splits:

@@ -3,7 +3,7 @@
 import shutil
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from fastvqa.data.encoder import Encoder
 from fastvqa.data.folder import MANIFEST
+from fastvqa.data.identity import picture_identity
 from fastvqa.data.new_encoder import DEFAULT, GRID, new_encoder
 from fastvqa.data.shared_encoding import encode_together
 from fastvqa.data.store import PICTURES, StoreWriter
@@ -27,6 +28,9 @@ class ImageSource:
     index: FilenameIndex
     keys: Collection[str] = ()  # of pictures that came inside a file of questions, which need no matching
     unreadable: dict[str, str] = {}  # the images that `write` passed over, each with the cause
+
+    def match(self, names: Collection[str]) -> tuple[dict[str, str], dict[str, str], str]:
+        return self.index.match(names)
 
     def identity(self, names: Sequence[str]) -> dict[str, Any]:
         """The record of what makes these images' features."""
@@ -53,10 +57,10 @@ class Pictures(ImageSource):
         self,
         folder: Path | None,
         embedded: dict[str, Path],
-        encoder: str | None,
-        grid: int | None,
-        precision: str,
         device: torch.device,
+        encoder: str | None = None,
+        grid: int | None = None,
+        precision: str = "auto",
     ) -> None:
         self.keys, self.unreadable = embedded, {}
         names = files_under(folder, ARRAY_SUFFIXES, others=True) if folder else []  # a picture may have any suffix
@@ -65,6 +69,12 @@ class Pictures(ImageSource):
             names, str(folder or "the files of questions; give --images"), [folder] if folder else []
         )
         self._choice = encoder or DEFAULT, grid, precision, device
+
+    def content(self, name: str) -> str:
+        """Its identity. A file that cannot be read equals no other, and is reported when it is encoded."""
+        with suppress(OSError):
+            return picture_identity(self.paths[name])
+        return f"unread {name}"
 
     def identity(self, names: Sequence[str]) -> dict[str, Any]:
         """Loads the encoder, and so comes after a missing picture has been reported."""

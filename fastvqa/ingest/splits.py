@@ -23,16 +23,23 @@ _VQA_REFERENCES = 10
 
 
 def read_splits(
-    source: Path | None, given: Mapping[str, Sequence[Path]], options: ReadOptions, pictures: Path | None = None
+    source: Path | None,
+    given: Mapping[str, Sequence[Path]],
+    options: ReadOptions,
+    pictures: Path | None = None,
+    to_answer: bool = False,
 ) -> tuple[Splits, list[str], list[str]]:
-    """The splits of `source` and those `given` by --split, the account of their reading, and their files' columns."""
+    """The splits of `source` and those `given` by --split, the account of their reading, and their files' columns.
+
+    Questions `to_answer` stay together whatever splits they name, and any of them may lack an answer.
+    """
     read = partial(read_file, options=options, pictures=pictures)
     found, unused = ({}, []) if source is None else discover(source, given, read)
     found |= {name: [read(path, True) for path in paths] for name, paths in given.items()}
     files = [file for group in found.values() for file in group]
     columns = _columns_of(files)
     Roles(QUESTION_NAMES, options.chosen_columns).check_chosen(columns)
-    splits, unplaced, notations = _split_rows(found, given, columns, options)
+    splits, unplaced, notations = _split_rows(found, given, columns, options, to_answer)
     bad_rows = [bad for file in files for bad in file.bad_rows] + unplaced
     skipped = skip_or_refuse(bad_rows, options.skip_bad_rows, bool(splits) and all(splits.values()))
     _check_splits(splits, files)
@@ -43,14 +50,16 @@ def read_splits(
     return questions, _describe(splits, found) + notes + unused + notations + skipped + rule, columns
 
 
-def read_questions(paths: Sequence[Path], options: ReadOptions | None = None) -> list[Question]:
-    """The questions of some files, split after split."""
-    splits, _, _ = read_splits(None, {"questions": paths}, options or ReadOptions())
-    return [question for questions in splits.values() for question in questions]
+def read_questions(
+    paths: Sequence[Path], options: ReadOptions | None = None, pictures: Path | None = None
+) -> tuple[list[Question], list[str], list[str]]:
+    """The questions of some files in their order, with the account and the columns."""
+    splits, notes, columns = read_splits(None, {"questions": paths}, options or ReadOptions(), pictures, to_answer=True)
+    return splits["questions"], notes, columns
 
 
 def _split_rows(
-    found: SplitFiles, given: Collection[str], columns: list[str], options: ReadOptions
+    found: SplitFiles, given: Collection[str], columns: list[str], options: ReadOptions, to_answer: bool
 ) -> tuple[SplitRows, list[str], list[str]]:
     """The rows of each split, the bad ones, and notes."""
     for file in found.get("train", ()):
@@ -67,7 +76,7 @@ def _split_rows(
         notes += [f"choices of {files[0].path.name}: the answers name them as {notation}"] if notation else []
         parts, undivided = divide(rows, owner)
         bad_rows += unjoined + unchosen + undivided
-        if owner and _is_whole(owner, rows, owner in given):
+        if owner and (to_answer or _is_whole(owner, rows, owner in given)):
             parts = {owner: rows}
         for name, part in parts.items():
             if owner not in (None, name) and (name in found or name in splits):
@@ -76,7 +85,7 @@ def _split_rows(
                     "--column split= ignores the column"
                 )
             if owner or name not in given:
-                splits[name], unusable = usable(part, columns)
+                splits[name], unusable = usable(part, columns, need_answers=not to_answer)
                 bad_rows += unusable
     if "eval" in splits and "eval" not in given and "test" in splits and "val" not in splits:
         splits["val"] = splits.pop("eval")  # without a test beside it, it may be the test, and is only scored
@@ -217,12 +226,14 @@ def divide(rows: Sequence[QuestionRow], default: str | None) -> tuple[SplitRows,
     return splits, bad_rows
 
 
-def usable(rows: Sequence[QuestionRow], columns: Sequence[str], need_text: bool = True) -> Sifted:
-    """One split's rows, each with an id of its own. Either all of them have answers, or none."""
+def usable(
+    rows: Sequence[QuestionRow], columns: Sequence[str], need_text: bool = True, need_answers: bool = True
+) -> Sifted:
+    """One split's rows, each with an id of its own. With `need_answers`, all of them have answers, or none."""
     if need_text and rows and not any(row.question.text for row in rows):
         advice = column_advice(columns, "question")
         raise InputError(f"{rows[0].where}: there is no question; give the file of questions as well, or {advice}")
-    has_answers, kept = any(row.question.answers for row in rows), []
+    has_answers, kept = need_answers and any(row.question.answers for row in rows), []
     by_id, bad_rows = _by_id(rows)
     for row in by_id.values():
         if need_text and not row.question.text:

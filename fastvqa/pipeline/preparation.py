@@ -14,7 +14,7 @@ from fastvqa.data.folder import MANIFEST, write_folder
 from fastvqa.data.identity import cut_by_cluster
 from fastvqa.data.question_types import with_types
 from fastvqa.data.store import BOXES, FEATURES, INDEX, PICTURES, FeatureStore, StoreWriter
-from fastvqa.ingest.image_keys import match_images, with_image_keys
+from fastvqa.ingest.image_keys import match_images, rows_about, with_image_keys
 from fastvqa.ingest.image_sources import ImageSource, Imported, Pictures, Reused
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.reading import skip_or_refuse
@@ -49,7 +49,7 @@ def prepare(
 ) -> Summary:
     """`python -m fastvqa.prepare`, with its flags as keywords. The result also serves as the path of the folder."""
     options = ReadOptions(**reading)
-    named, feature_paths = _named_splits(split or {}), _paths(features)
+    named, feature_paths = _named_splits(split or {}), as_paths(features)
     encodes = not feature_paths and not no_images
     if source is None and not named:
         raise InputError("give a SOURCE folder or file, or --split NAME FILE")
@@ -65,15 +65,15 @@ def prepare(
             resume_collector()
         image_source: ImageSource | None = None
         if feature_paths:
-            image_source = _features(feature_paths, features_name, stack)
+            image_source = feature_source(feature_paths, features_name, stack)
         elif encodes and images is None and not embedded:
             raise InputError("the questions' files hold no pictures, so give --images, --features or --no-images")
         elif encodes:
             folder, name = None if images is None else Path(images), None if encoder is None else str(encoder)
-            image_source = Pictures(folder, embedded, name, grid, precision, choose_device(device))
+            image_source = Pictures(folder, embedded, choose_device(device), name, grid, precision)
         matches = None
         if image_source:
-            matches, matching_notes = match_images(splits, image_source, columns, options.skip_bad_rows)
+            matches, _, matching_notes = match_images(splits, image_source, columns, options.skip_bad_rows)
             notes += matching_notes
         splits = with_image_keys(splits, matches)
         if val_from and ("val" in splits or val_from not in splits):
@@ -103,7 +103,7 @@ def prepare(
         return summarise(Path(out), splits, store, identity, notes, describe_clusters(clusters, splits))
 
 
-def _paths(paths: StrPath | Sequence[StrPath] | None) -> list[Path]:
+def as_paths(paths: StrPath | Sequence[StrPath] | None) -> list[Path]:
     return [Path(paths)] if isinstance(paths, str | PathLike) else [Path(path) for path in paths or ()]
 
 
@@ -113,13 +113,13 @@ def _named_splits(split: Mapping[str, StrPath | Sequence[StrPath]]) -> dict[str,
         # `dev` may stand beside a val of the user's own, so only val's own spellings are changed here.
         name = "val" if text.lower() != "dev" and split_name(text) == "val" else text.lower()
         check_split_name(name)
-        if name in named or not _paths(files):
+        if name in named or not as_paths(files):
             raise InputError(f"--split {name} takes at least one file, and may be given once")
-        named[name] = _paths(files)
+        named[name] = as_paths(files)
     return named
 
 
-def _features(paths: list[Path], name: str | None, stack: ExitStack) -> ImageSource:
+def feature_source(paths: list[Path], name: str | None, stack: ExitStack) -> ImageSource:
     if not any((path / MANIFEST).is_file() for path in paths):
         return Imported(paths, name, stack)
     if len(paths) > 1 or name:
@@ -129,11 +129,8 @@ def _features(paths: list[Path], name: str | None, stack: ExitStack) -> ImageSou
 
 def _without_unreadable(splits: Splits, causes: dict[str, str], skip: bool) -> tuple[Splits, list[str]]:
     """Also returns the note that counts their rows."""
-    bad_rows = [
-        f"split {name}, id {q.id}: {causes[q.image]}" for name in splits for q in splits[name] if q.image in causes
-    ]
     kept = {name: [q for q in questions if q.image not in causes] for name, questions in splits.items()}
-    return kept, skip_or_refuse(bad_rows, skip, any_left=all(kept.values()))
+    return kept, skip_or_refuse(rows_about(splits, causes), skip, any_left=all(kept.values()))
 
 
 def _with_patients(splits: Splits, store: FeatureStore) -> Splits:

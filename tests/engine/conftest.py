@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fastvqa import Predictor
+from fastvqa.data.encoder import Encoder
+
 from . import tiny
 
 
@@ -50,6 +53,31 @@ def picture_data(source, pictures, encoder, tmp_path_factory):
     out = tmp_path_factory.mktemp("data") / "pictures"
     tiny.prepare(source, "--images", pictures, "--encoder", encoder, "--out", out)
     return out
+
+
+@pytest.fixture(scope="session")
+def picture_run(picture_data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "pictures"
+    tiny.train(picture_data, out, "--method", "baseline")
+    return out
+
+
+@pytest.fixture(scope="module")
+def predictor(picture_run):
+    return Predictor(picture_run, "cpu")
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The number of pictures in each call of an encoder that has any."""
+    sizes, call = [], Encoder.__call__
+
+    def counted(self, pictures, keys):
+        sizes.extend([len(pictures)] if pictures else [])
+        return call(self, pictures, keys)
+
+    monkeypatch.setattr(Encoder, "__call__", counted)
+    return sizes
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,6 @@ import torch
 from PIL import Image
 
 from fastvqa import Predictor, api, evaluate, predict
-from fastvqa.data.encoder import Encoder
 from fastvqa.inference.attention import Attention, where_it_looked
 from fastvqa.models.base import Encoding
 from fastvqa.pipeline import finishing
@@ -31,31 +30,6 @@ CELLS = np.float32([[0, 0, 0.5, 0.5], [0.5, 0, 1, 0.5], [0, 0.5, 0.5, 1], [0.5, 
 
 def run_predict(*arguments):
     predict.main([*map(str, arguments), "--device", "cpu"])
-
-
-@pytest.fixture(scope="module")
-def picture_run(picture_data, tmp_path_factory):
-    out = tmp_path_factory.mktemp("runs") / "pictures"
-    tiny.train(picture_data, out, "--method", "baseline")
-    return out
-
-
-@pytest.fixture(scope="module")
-def predictor(picture_run):
-    return Predictor(picture_run, "cpu")
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    """The number of pictures in each call of an encoder that has any."""
-    sizes, call = [], Encoder.__call__
-
-    def counted(self, pictures, keys):
-        sizes.extend([len(pictures)] if pictures else [])
-        return call(self, pictures, keys)
-
-    monkeypatch.setattr(Encoder, "__call__", counted)
-    return sizes
 
 
 def test_a_follow_up_question_encodes_nothing_unless_the_picture_has_changed(picture_run, pictures, encoded, tmp_path):

@@ -26,7 +26,8 @@ def separated(separator):
 
 def read(tmp_path, content, **options):
     (tmp_path / "file").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_questions([tmp_path / "file"], ReadOptions(**options))
+    splits, _, _ = read_splits(None, {"questions": [tmp_path / "file"]}, ReadOptions(**options))
+    return [question for questions in splits.values() for question in questions]
 
 
 def discover(source):
@@ -139,7 +140,7 @@ def test_vqa_s_two_files_join_by_id_and_its_val_is_a_test_split(tmp_path):
     files[0].write_text(json.dumps({"annotations": notes}))
     files[1].write_text(json.dumps({"questions": asked}))
     wanted = [Question(i, "7", f"Is it {i}?", ("yes",) * 10, "is it", "yes/no", "yes", True) for i in (1, 2)]
-    assert discover(tmp_path) == {"test_val": wanted} and read_questions(files[::-1]) == wanted
+    assert discover(tmp_path) == {"test_val": wanted} and read_questions(files[::-1])[0] == wanted
     files[0].write_text(json.dumps(notes[:1]))
     with pytest.raises(InputError, match=r"questions.json, record 1: the id 1 is not in .*annotations.json"):
         read_questions(files)
