@@ -4,6 +4,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before there is a group, which it would hold
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -27,6 +28,7 @@ def main() -> None:
     peak = peak_bytes(step)
     if mesh.get_rank() == 0 and peak is not None:
         print(f"{mesh.size()} processes: weight {weight.to_local().nbytes / 1e6:.0f} MB, a call {peak / 1e6:.0f} MB")
+    mesh._pg_registry.clear()  # as in examples/sharded_arcface.py
     dist.destroy_process_group()
 
 

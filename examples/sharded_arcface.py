@@ -7,6 +7,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported after the mesh is made, as an optimiser would, it holds the process group
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -46,4 +47,8 @@ with torch.no_grad():
 if mesh.get_rank() == 0:
     print(f"this process holds {len(criterion.weight.to_local())} of {CLASSES} classes")
     print(f"accuracy on synthetic data: {accuracy:.3f}")
+
+# On a CPU, a process group that is still held when Python exits can abort the process.
+del embed
+mesh._pg_registry.clear()
 dist.destroy_process_group()

@@ -7,6 +7,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+CLEAN_EXIT = "-m", "tests.clean_exit"  # a module's name follows either of these
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr",
+    "127.0.0.1",
+    "--nproc-per-node",
+    2,
+    *CLEAN_EXIT,
+)
 
 
 def shared(name):

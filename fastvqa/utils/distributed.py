@@ -1,5 +1,6 @@
 """Several processes under torchrun. With one process, everything here does nothing."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,10 @@ def joined(device: torch.device) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield
         return
+    # Imported later, as the compiler does, this would keep the group in its default arguments. Gloo's threads end only
+    # with the group's last reference, and one that frees a tensor while Python exits aborts the process.
+    importlib.import_module("torch.distributed.nn")
+
     # Objects and flags go through gloo, so that passing them never waits for the GPU. The other processes wait
     # while the first fits calibration, which on a large val can outlast the default timeout.
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))

@@ -14,7 +14,7 @@ from fastvqa import InputError, api, evaluate, train
 from fastvqa.report.comparison import compare, paired_bootstrap
 from fastvqa.report.styles import STYLES
 from fastvqa.utils.files import read_tensors
-from tests.support import python
+from tests.support import TORCHRUN, python
 
 SMALL = {"width": 16, "word_width": 8, "epochs": 2, "batch_size": 16, "device": "cpu", "method": "baseline"}
 
@@ -115,9 +115,8 @@ def test_bad_seeds_leave_nothing(data, tmp_path, keywords):
 
 @pytest.mark.slow
 def test_two_processes_share_the_seeds_of_a_warm_start(seeds, data, tmp_path):
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
     flags = "--data", data, "--out", tmp_path / "r", "--init-from", seeds, "--epochs", 1, "--lr", 0, "--device", "cpu"
-    printed = python(*torchrun, "-m", "fastvqa.train", *flags, "--seeds", 2, 10).stdout
+    printed = python(*TORCHRUN, "fastvqa.train", *flags, "--seeds", 2, 10).stdout
     assert len(re.findall(r"test +baseline +2 ", printed)) == 1
     for name in ("seed-2", "seed-10"):
         assert accuracy(tmp_path / "r" / name) == accuracy(seeds / name)

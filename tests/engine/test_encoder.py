@@ -22,10 +22,9 @@ from fastvqa.data.new_encoder import _TOLERANCE, new_encoder
 from fastvqa.run import migrations
 from fastvqa.run.opening import open_data
 from fastvqa.utils import hub
-from tests.support import python
+from tests.support import TORCHRUN, python
 
 from . import tiny
-from .test_processes import TORCHRUN
 
 CPU = torch.device("cpu")
 SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}

@@ -7,12 +7,11 @@ import torch
 
 from fastvqa import evaluate
 from fastvqa.utils.files import read_tensors
-from tests.support import python
+from tests.support import TORCHRUN, python
 
 from . import tiny
 
 pytestmark = pytest.mark.slow
-TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "-m"
 
 
 def assert_close_runs(first, second, error):

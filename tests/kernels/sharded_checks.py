@@ -5,6 +5,7 @@ All processes draw the same cases. The expected values come from one process in 
 
 import copy
 import datetime
+import gc
 import itertools
 import json
 import random
@@ -15,8 +16,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before there is a group, which it would hold
 import torch.nn.functional as F
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -317,4 +319,8 @@ if __name__ == "__main__":
     except BaseException:  # the processes are now out of step, so the other checks cannot run
         outcomes[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    # As in examples/sharded_arcface.py. FSDP's units hold a group too, and so do the compiler's copies of a mesh.
+    gc.collect()
+    for mesh in [thing for thing in gc.get_objects() if type(thing) is DeviceMesh]:
+        mesh._pg_registry.clear()
     dist.destroy_process_group()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import python
+from tests.support import CLEAN_EXIT, TORCHRUN, python
 
 pytestmark = pytest.mark.slow
 EVERYWHERE = ["reference", "cpu", "own_batches", "sequences", "low_rank", "a_drawn_seed", "bytes", "fsdp"]
@@ -21,7 +21,7 @@ CHECKS = {
 @pytest.mark.parametrize("processes", CHECKS)
 def test_sharded_heads_give_one_process_its_results(processes, tmp_path):
     def run(rank):
-        arguments = "-m", "tests.kernels.sharded_checks", tmp_path, rank, processes, *CHECKS[processes]
+        arguments = *CLEAN_EXIT, "tests.kernels.sharded_checks", tmp_path, rank, processes, *CHECKS[processes]
         python(*arguments, OMP_NUM_THREADS="1", TRITON_INTERPRET="1")
         return json.loads((tmp_path / f"{rank}.json").read_text())
 
@@ -33,6 +33,5 @@ def test_sharded_heads_give_one_process_its_results(processes, tmp_path):
 
 
 def test_the_example_learns():
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
-    printed = python(*torchrun, "examples/sharded_arcface.py", CUDA_VISIBLE_DEVICES="").stdout
+    printed = python(*TORCHRUN, "examples.sharded_arcface", CUDA_VISIBLE_DEVICES="").stdout
     assert "501 of 1001" in printed and float(printed.split()[-1]) > 0.9
