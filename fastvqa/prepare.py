@@ -30,16 +30,16 @@ def parser() -> argparse.ArgumentParser:
     )
     flags.add_argument("--val-from", metavar="SPLIT", help="move the questions of half this split's images to val")
     pictures = flags.add_argument_group("images", "Pictures that are stored inside the files need none of these flags.")
-    images = pictures.add_mutually_exclusive_group()
-    images.add_argument("--images", type=Path, metavar="DIR", help="a folder of images, searched with its subfolders")
-    images.add_argument(
+    pictures.add_argument("--images", type=Path, metavar="DIR", help="a folder of images, searched with its subfolders")
+    pictures.add_argument(
         "--features",
         type=Path,
         nargs="+",
         metavar="PATH",
-        help="prepared data; or TSV files, HDF5 files with their indices, LMDB, or folders of .npy, .npz or .pth files",
+        help="prepared data, beside which only the --images that it lacks are encoded; or TSV files, HDF5 files with "
+        "their indices, LMDB, or folders of .npy, .npz or .pth files",
     )
-    images.add_argument("--no-images", action="store_true", help="for a model that sees the question alone")
+    pictures.add_argument("--no-images", action="store_true", help="for a model that sees the question alone")
     pictures.add_argument(
         "--encoder",
         metavar="NAME",

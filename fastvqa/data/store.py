@@ -45,6 +45,7 @@ class Entry(NamedTuple):
     identity: str = ""
     digest: str = ""  # the hash of its features
     group: str = ""  # the patient that its file names
+    hashed_later: bool = False  # than it was encoded, so that its file may have changed in between
 
 
 def as_stored(image: Regions, where: str, width: int | None) -> tuple[NDArray[np.float16], NDArray[np.float32]]:
@@ -156,7 +157,7 @@ class FeatureStore:
             features, _ = next(self.read([row]))
             entry = entry._replace(digest=picture_identity(features.data))
         if not entry.identity and entry.path and os.path.isfile(entry.path):
-            entry = entry._replace(identity=picture_identity(Path(entry.path)))
+            entry = entry._replace(identity=picture_identity(Path(entry.path)), hashed_later=True)
         self.entries[row] = entry
         return entry
 

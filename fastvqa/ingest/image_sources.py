@@ -1,5 +1,6 @@
 """Where a data folder's features come from: pictures and an encoder, other tools' files, or another data folder."""
 
+import heapq
 import shutil
 import zlib
 from collections.abc import Collection, Iterator, Sequence
@@ -8,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
+from fastvqa.data.dicom import patient_group
 from fastvqa.data.encoder import Encoder
 from fastvqa.data.folder import MANIFEST
 from fastvqa.data.identity import picture_identity
@@ -17,6 +20,7 @@ from fastvqa.data.shared_encoding import encode_together
 from fastvqa.data.store import PICTURES, StoreWriter
 from fastvqa.ingest.features import list_features
 from fastvqa.ingest.names import ARRAY_SUFFIXES, FilenameIndex, files_under
+from fastvqa.ingest.reading import listed
 from fastvqa.run import migrations
 from fastvqa.run.opening import open_data
 from fastvqa.run.run_folder import RunFolder
@@ -28,6 +32,7 @@ class ImageSource:
     index: FilenameIndex
     keys: Collection[str] = ()  # of pictures that came inside a file of questions, which need no matching
     unreadable: dict[str, str] = {}  # the images that `write` passed over, each with the cause
+    notes: list[str] = []  # for the account, once `identity` has been called
 
     def match(self, names: Collection[str]) -> tuple[dict[str, str], dict[str, str], str]:
         return self.index.match(names)
@@ -96,9 +101,11 @@ class Pictures(ImageSource):
 
     def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
         for regions in encode_together(self.encoder, self.paths, names, self.unreadable):
-            inside = regions._replace(path=f"{PICTURES}/{regions.key}") if regions.key in self.keys else regions
-            writer.add(inside, str(self.paths[regions.key]))
+            writer.add(regions._replace(path=self._stored_path(regions.key)), str(self.paths[regions.key]))
             yield
+
+    def _stored_path(self, name: str) -> str:
+        return f"{PICTURES}/{name}" if name in self.keys else str(self.paths[name].resolve())
 
 
 def _encoder_record(folder: Path) -> dict[str, Any] | None:
@@ -161,12 +168,104 @@ class Reused(ImageSource):
         return {name: self.store.entries[self.store.rows[name]].crc32 for name in names}
 
     def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
-        rows = [self.store.rows[name] for name in names]
-        for row, (features, boxes) in zip(rows, self.store.read(rows), strict=True):
-            entry = self.store.identified(row)
-            if entry.key in self.keys:
-                (writer.folder / PICTURES).mkdir(exist_ok=True)
-                shutil.copyfile(self.inside / entry.key, writer.folder / PICTURES / entry.key)
-                entry = entry._replace(path=f"{PICTURES}/{entry.key}")
-            writer.append(entry, features, boxes)
+        for name in names:
+            self.copy(name, writer)
             yield
+
+    def copy(self, name: str, writer: StoreWriter, **changes: Any) -> None:
+        """`changes` are to its entry."""
+        row = self.store.rows[name]
+        entry = self.store.identified(row)
+        if name in self.keys and "path" not in changes:
+            (writer.folder / PICTURES).mkdir(exist_ok=True)
+            shutil.copyfile(self.inside / name, writer.folder / PICTURES / name)
+            entry = entry._replace(path=f"{PICTURES}/{name}")
+        writer.append(entry._replace(**changes), *next(self.store.read([row])))
+
+
+class Extended(Pictures):
+    """Pictures, of which only those that a prepared folder lacks are encoded, and as its own were.
+
+    One whose file is given is looked for there by its content. Any other is looked for by its name.
+    """
+
+    def __init__(
+        self, old: Reused, folder: Path, embedded: dict[str, Path], device: torch.device, *choice: Any
+    ) -> None:
+        super().__init__(folder, embedded, device)
+        self.old, self.device, record = old, device, old.encoder
+        if record["kind"] != "model":
+            raise InputError(
+                f"{old.store.folder} holds {record['name']}, which cannot be made here from --images; "
+                "give --features the files of both the old images and the new"
+            )
+        _check_agreement(record, old.store.folder, *choice)
+        self.keys = {*embedded, *(set(old.keys) - self.paths.keys())}
+        self.had = {key: key for key in self.keys if key not in embedded}  # from a key here to that in `old`
+        self._namesakes: dict[str, str] = {}  # likewise, for the files that are given
+
+    def match(self, names: Collection[str]) -> tuple[dict[str, str], dict[str, str], str]:
+        (matches, causes, dropped), (known, old_causes, old_dropped) = self.index.match(names), self.old.match(names)
+        if matches and len(old_dropped) > len(dropped):  # a missing new/7.jpg is not the old 7.jpg
+            known, old_causes = {}, dict.fromkeys(names, self.old.index.absence)
+        self._namesakes = {matches[name]: key for name, key in known.items() if name in matches}
+        dropped, store = dropped if matches else old_dropped, self.old.store
+        for name in [name for name, cause in causes.items() if cause == self.index.absence]:
+            if key := known.get(name):  # old/1.jpg and new/1.jpg cannot both have the key 1.jpg
+                matches[name] = str(store.entries[store.rows[key]].path) if key in self.paths else key
+                self.had[matches[name]] = key
+                del causes[name]
+            else:
+                causes[name] += f", and {old_causes[name]}"
+        return matches, causes, dropped
+
+    def identity(self, names: Sequence[str]) -> dict[str, Any]:
+        entries, folder = self.old.store.entries, self.old.store.folder
+        trusted = {entry.key: entry.identity for entry in entries if entry.identity and not entry.hashed_later}
+        hashed = {identity: key for key, identity in trusted.items()}
+        given = [name for name in names if name in self.paths]
+        self.had |= {name: key for name in tqdm(given, "comparing", delay=2) if (key := hashed.get(self.content(name)))}
+        new, by_name = [name for name in given if name not in self.had], len(names) - len(given)
+        self.notes = [
+            f"images: {len(given) - len(new):,} taken from {folder} by their content and {by_name:,} by their name "
+            f"alone; {len(new):,} to encode"
+        ]
+        if again := [name for name in new if name in self._namesakes]:
+            is_sure = {self._namesakes[name] for name in again} <= trusted.keys()
+            why = "holds other pictures" if is_sure else "cannot tell whether it holds the same pictures"
+            self.notes += [f"images: encoded anew, since {folder} {why} under these names: {listed(again, 3)}"]
+        return self.old.encoder
+
+    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
+        own = super().stamp([name for name in names if name in self.paths])
+        return own | {name: self.old.stamp([self.had[name]]) for name in names if name not in own}
+
+    def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
+        """In the order of `names`, which are sorted, so that the folder is what encoding them all would make."""
+        new = [name for name in names if name not in self.had]
+        if new:
+            self.encoder = Encoder(self.old.encoder, self.device)
+        encoded = encode_together(self.encoder, self.paths, new, self.unreadable) if new else ()
+        copied = ((name, None) for name in names if name in self.had)
+        for name, regions in heapq.merge(copied, ((regions.key, regions) for regions in encoded)):
+            if regions:
+                writer.add(regions._replace(path=self._stored_path(name)), str(self.paths[name]))
+            elif name in self.paths:
+                path, group = self._stored_path(name), patient_group(self.paths[name])
+                self.old.copy(self.had[name], writer, key=name, path=path, group=group)
+            else:
+                self.old.copy(self.had[name], writer, key=name)
+            yield
+
+
+def _check_agreement(
+    record: dict[str, Any], data: Path | None, name: str | None, grid: int | None, precision: str
+) -> None:
+    """The command that made `data` may be given again, with --features added."""
+    is_named = name is None or record["name"] in (name, str(Path(name).resolve()))
+    is_same = is_named or _encoder_record(Path(str(name))) == record
+    if not is_same or str(grid) not in ("None", record["grid"]) or precision not in ("auto", record["precision"]):
+        raise InputError(
+            f"new pictures are encoded as those of {data} were, with --encoder {record['name']} "
+            f"--grid {record['grid']} --precision {record['precision']}; leave out either those flags or --features"
+        )

@@ -51,7 +51,7 @@ class FilenameIndex:
     """The names that a source offers. `roots` are the folders that they lie in, which a question may name too."""
 
     def __init__(self, names: Iterable[str], source: str, roots: Sequence[Path] = (), pictures: bool = True) -> None:
-        self.source = source
+        self.source, self.absence = source, f"is not in {source}"
         paths = {path for root in roots for path in (Path(os.path.abspath(root)), root.resolve())}
         self._roots = [tuple(part.casefold() for part in path.parts[1:]) for path in paths]
         # Features rightly lie beside the folder of pictures that the questions name.
@@ -112,7 +112,7 @@ class FilenameIndex:
 
     def _cause(self, offers: list[str]) -> str:
         if len(offers) < 2:
-            return f"is not in {self.source}"
+            return self.absence
         if offers[0] == offers[1]:
             return f"comes twice in {self.source}"
         return f"could be {offers[0]} or {offers[1]} in {self.source}; name it with its folder and suffix"

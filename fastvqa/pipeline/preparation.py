@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from fastvqa.data.identity import cut_by_cluster
 from fastvqa.data.question_types import with_types
 from fastvqa.data.store import BOXES, FEATURES, INDEX, PICTURES, FeatureStore, StoreWriter
 from fastvqa.ingest.image_keys import match_images, rows_about, with_image_keys
-from fastvqa.ingest.image_sources import ImageSource, Imported, Pictures, Reused
+from fastvqa.ingest.image_sources import Extended, ImageSource, Imported, Pictures, Reused
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.reading import skip_or_refuse
 from fastvqa.ingest.split_names import check_split_name, in_split_order, split_name
@@ -50,11 +50,13 @@ def prepare(
     """`python -m fastvqa.prepare`, with its flags as keywords. The result also serves as the path of the folder."""
     options = ReadOptions(**reading)
     named, feature_paths = _named_splits(split or {}), as_paths(features)
-    encodes = not feature_paths and not no_images
+    encodes = images is not None or not (feature_paths or no_images)
     if source is None and not named:
         raise InputError("give a SOURCE folder or file, or --split NAME FILE")
-    if (images is not None) + bool(feature_paths) + no_images > 1:
-        raise InputError("give one of --images, --features and --no-images")
+    if no_images and (images is not None or feature_paths):
+        raise InputError("--no-images cannot go with --images or --features")
+    if images is not None and feature_paths and not (feature_paths[0] / MANIFEST).is_file():
+        raise InputError(f"beside --images, --features takes prepared data, and {feature_paths[0]} has no {MANIFEST}")
     if ((encoder or grid is not None or precision != "auto") and not encodes) or (features_name and not feature_paths):
         raise InputError("--encoder, --grid and --precision go with --images, and --features-name with --features")
     with _collector_paused() as resume_collector, _draft(Path(out)) as draft, ExitStack() as stack:
@@ -64,13 +66,15 @@ def prepare(
         if not no_images:  # reading pictures does leave garbage
             resume_collector()
         image_source: ImageSource | None = None
+        choice = None if encoder is None else fspath(encoder), grid, precision
         if feature_paths:
             image_source = feature_source(feature_paths, features_name, stack)
+            if isinstance(image_source, Reused) and images is not None:
+                image_source = Extended(image_source, Path(images), embedded, choose_device(device), *choice)
         elif encodes and images is None and not embedded:
             raise InputError("the questions' files hold no pictures, so give --images, --features or --no-images")
         elif encodes:
-            folder, name = None if images is None else Path(images), None if encoder is None else str(encoder)
-            image_source = Pictures(folder, embedded, choose_device(device), name, grid, precision)
+            image_source = Pictures(None if images is None else Path(images), embedded, choose_device(device), *choice)
         matches = None
         if image_source:
             matches, _, matching_notes = match_images(splits, image_source, columns, options.skip_bad_rows)
@@ -84,6 +88,7 @@ def prepare(
             raise InputError(f"--val-from {val_from} needs answers, and that split has none")
         keys = {q.image for questions in splits.values() for q in questions} if image_source else set()
         identity = _extract(draft, image_source, sorted(keys))
+        notes += image_source.notes if image_source else []
         if image_source and image_source.unreadable:
             splits, skipped = _without_unreadable(splits, image_source.unreadable, options.skip_bad_rows)
             remove(*(embedded[key] for key in image_source.unreadable if key in embedded))
