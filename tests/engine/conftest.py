@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from fastvqa import Predictor
@@ -35,6 +36,7 @@ def encoder(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("vit")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    torch.manual_seed(0)  # `seeded` comes after this fixture, whose weights would depend on the test before
     transformers.ViTModel(transformers.ViTConfig(image_size=32, patch_size=16, **sizes)).save_pretrained(folder)
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
     return folder
