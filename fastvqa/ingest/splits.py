@@ -72,7 +72,7 @@ def _split_rows(
     bad_rows, notes = [], []
     for owner, files in found.items():
         rows, unjoined = join(files)
-        rows, unchosen, notation = with_choice_texts(rows, options)
+        rows, unchosen, notation = with_choice_texts(rows, options, need_answers=not to_answer)
         notes += [f"choices of {files[0].path.name}: the answers name them as {notation}"] if notation else []
         parts, undivided = divide(rows, owner)
         bad_rows += unjoined + unchosen + undivided
@@ -189,7 +189,9 @@ def _with_file_names(rows: Sequence[QuestionRow], pictures: dict[str, str]) -> S
     return [row.with_question(image=names[row.question.image]) for row in rows if row.question.image in names], bad_rows
 
 
-def with_choice_texts(rows: list[QuestionRow], options: ReadOptions) -> tuple[list[QuestionRow], list[str], str]:
+def with_choice_texts(
+    rows: list[QuestionRow], options: ReadOptions, need_answers: bool = True
+) -> tuple[list[QuestionRow], list[str], str]:
     """The rows with each answer as its choice's text, the bad ones, and the notation, if any answer names a choice."""
     answers = [(answer, q.choices) for q, *_ in rows if q.choices for answer in q.answers]
     if not answers:
@@ -201,8 +203,8 @@ def with_choice_texts(rows: list[QuestionRow], options: ReadOptions) -> tuple[li
         texts = tuple(choice_named(answer, question.choices, notation) for answer in question.answers)
         if not question.choices:
             kept.append(row)
-        elif all(texts):
-            kept.append(row.with_question(answers=texts, consensus=None))
+        elif all(texts) or not need_answers:  # a test set may hide its answers as -1 or ?
+            kept.append(row.with_question(answers=tuple(filter(None, texts)), consensus=None))
         else:
             answer = shown(question.answers[texts.index("")])
             bad_rows.append(f"{row.where}: {answer} names no choice as {notation} (--column choices= ignores them)")

@@ -50,6 +50,13 @@ def test_each_row_is_what_ask_gives_in_the_file_s_order(picture_run, predictor, 
     assert {path.name for path in tmp_path.iterdir()} == {"photos", "q.csv", "a.json"}
 
 
+def test_a_hidden_answer_costs_no_row(picture_run, pictures, tmp_path):
+    file = table(tmp_path, NAMES[:3], A=["red"] * 3, B=["blue"] * 3, answer=["?", "B", "-1"])
+    rows = api.predict(picture_run, questions=file, images=pictures, out=tmp_path / "a.csv")
+    assert [row["references"] for row in rows] == ["", "blue", ""]
+    assert all(row["answer"] in ("red", "blue") for row in rows)
+
+
 @pytest.mark.parametrize("prior", ["train", "estimate"])
 @pytest.mark.parametrize("prepared", [False, True])
 def test_a_file_on_imported_features_gets_its_split_s_table(run, source, data, tmp_path, prior, prepared):
