@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from fastvqa import api
 from fastvqa.confidence.prior import PRIORS
 from fastvqa.data.arrays import read_array
 from fastvqa.flags import add_reading_flags, run_parser
 from fastvqa.inference import submission
 from fastvqa.inference.predictor import Predictor
-from fastvqa.pipeline.answering import write_attention
 from fastvqa.plugins import ROLES
 from fastvqa.utils.console import Table, log, run_command, show
 from fastvqa.utils.errors import InputError
@@ -69,6 +67,8 @@ def _answer_question(predictor: Predictor, options: argparse.Namespace) -> None:
     top = 5 if options.top is None else options.top
     answer = predictor.ask(options.question, image, risk=options.risk, top=top, **inputs)
     if options.attention:
+        from fastvqa.pipeline.answering import write_attention
+
         attention = predictor.attention(options.question, image, **inputs)
         write_attention(predictor, options.image, attention, options.attention)
     synthetic = predictor.trained.record.data.path is None
@@ -88,6 +88,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = flags.parse_args(arguments)
     given = {name for name, value in vars(options).items() if value != flags.get_default(name)} - _OF_BOTH
     if "out" in given and given.isdisjoint(_OF_ONE):
+        from fastvqa import api  # here, since one question needs neither the readers nor training
+
         api.predict(**{name: value for name, value in vars(options).items() if name not in _OF_ONE})
         return
     if "question" not in given or given - _OF_ONE:

@@ -254,7 +254,7 @@ def test_the_papers_configs_resolve(monkeypatch):
     [
         (["fastvqa"], "python -m fastvqa.predict\n    Answers one question", ["torch"]),
         (["fastvqa.train", "--help"], "--method", ["torch._dynamo", "scipy.sparse", "transformers", "fastvqa.api"]),
-        (["fastvqa.predict", "--help"], "--question", ["torch._dynamo", "transformers", "fastvqa.training"]),
+        (["fastvqa.predict", "--help"], "--question", ["torch._dynamo", "transformers", "fastvqa.training", "h5py"]),
     ],
 )
 def test_a_command_imports_only_what_it_needs(command, shown, unneeded):
