@@ -4,7 +4,7 @@ import ast
 import sys
 from pathlib import Path
 
-COMMANDS = ("prepare", "train", "calibrate", "evaluate", "predict")
+COMMANDS = ("prepare", "train", "calibrate", "evaluate", "predict", "export")
 
 
 def main() -> None:

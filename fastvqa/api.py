@@ -14,6 +14,7 @@ from fastvqa.inference.trained import TrainedModel
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.pipeline import finishing
 from fastvqa.pipeline.answering import Output, answer_file
+from fastvqa.pipeline.exporting import export_run
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.pipeline.preparation import StrPath, as_paths, prepare
 from fastvqa.pipeline.recalibration import recalibrate
@@ -31,7 +32,7 @@ from fastvqa.utils.device import choose_device
 from fastvqa.utils.distributed import joined, run_on_rank0
 from fastvqa.utils.errors import InputError
 
-__all__ = ["Results", "calibrate", "evaluate", "predict", "prepare", "train"]
+__all__ = ["Results", "calibrate", "evaluate", "export", "predict", "prepare", "train"]
 
 
 class Results:
@@ -219,7 +220,7 @@ def predict(
         raise InputError("give either --questions with its images and flags for reading, or --split with its --data")
     if images and features:
         raise InputError("give either --images or --features")
-    predictor = Predictor(run, device, **classes)
+    predictor = Predictor(run, device, **classes, load_encoder=not (split or features))
     if risk is not None:
         predictor.trained.promise(risk, prior)  # refuses what cannot be promised, before any work
     if predictor.trained.record.data.path is None:
@@ -233,6 +234,20 @@ def predict(
 def _check_prior(prior: str) -> None:
     if prior not in PRIORS:
         raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
+
+
+def export(
+    run: StrPath,
+    *,
+    out: StrPath,
+    onnx: bool = False,
+    backbone: str | None = None,
+    method: str | None = None,
+    member: str | None = None,
+) -> Path:
+    """Writes a finished run as the folder `out`, which answers with no network and no data, and returns its path."""
+    export_run(RunFolder(run, [backbone, method, member]), Path(out), onnx)
+    return Path(out)
 
 
 def _path(path: StrPath | None) -> Path | None:

@@ -13,6 +13,11 @@ DEVICE_HELP = "cpu, cuda or cuda:N; by default, a GPU if there is one"
 def run_parser(command: str, description: str | None, several_runs: bool = False) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(f"python -m fastvqa.{command}", description=description, allow_abbrev=False)
     flags.add_argument("--device", help=DEVICE_HELP)
+    add_class_flags(flags, several_runs)
+    return flags
+
+
+def add_class_flags(flags: argparse.ArgumentParser, several_runs: bool = False) -> None:
     for role in ROLES:
         flags.add_argument(
             f"--{role}",
@@ -20,7 +25,6 @@ def run_parser(command: str, description: str | None, several_runs: bool = False
             metavar="MODULE:CLASS",
             help=f"allow a run's own {role} class to be imported",
         )
-    return flags
 
 
 def add_reading_flags(parser: argparse.ArgumentParser, with_predictions: bool = True) -> None:

@@ -98,7 +98,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         flags.error("--attention takes a .png file to write, and needs --image to draw on")
     if options.attention and options.attention.exists():
         raise InputError(f"{options.attention} already exists; choose another --attention")
-    _answer_question(Predictor(options.run, options.device, options.backbone, options.method, options.member), options)
+    classes = {role: getattr(options, role) for role in ROLES}
+    _answer_question(Predictor(options.run, options.device, **classes, load_encoder=not options.features), options)
 
 
 if __name__ == "__main__":

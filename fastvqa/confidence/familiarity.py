@@ -9,15 +9,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fastvqa.data.question import words_of
+from fastvqa.models.base import padded
 from fastvqa.utils.axes import principal_axes
 from fastvqa.utils.weights import Buffers
 
 _COMPONENTS = 128
+_NO_PHRASE = -1
 # The limits start from this quantile of the distances of inputs that training has not seen, less a few strays.
 _QUANTILE, _STRAYS = 0.98, 2
 _NEWEST = 0.9  # no wording with a larger share that is new is familiar
@@ -58,21 +59,15 @@ class Familiarity(Buffers):
         outside = (standardised.square().sum(1) - along.sum(1)).clamp_min(0)
         return (torch.cat([along, outside[:, None]], 1) / self.variances).sum(1)
 
-    def wording_distance(self, texts: Sequence[str]) -> Tensor:
-        """[B]: the share of each question's words, and pairs of words, that training never had, by their rarity."""
-        distinct = {text: _phrases(text) for text in set(texts)}
-        known, asked = self.phrases.cpu().numpy(), np.fromiter(set().union(*distinct.values()), np.int64)
-        places, rarities = known.searchsorted(asked) % len(known), self.rarities.cpu().numpy()
-        is_known = known[places] == asked
-        rarity = dict(zip(asked[is_known].tolist(), rarities[places[is_known]].tolist(), strict=True))
-        shares = {}
-        for text, own in distinct.items():
-            new = sum(phrase not in rarity for phrase in own) * float(rarities[-1])
-            shares[text] = new / (new + sum(rarity.get(phrase, 0) for phrase in own))
-        return torch.tensor([shares[text] for text in texts], device=self.limits.device)
+    def wording_distance(self, phrases: Tensor) -> Tensor:
+        """[B]: the share of each question's `phrases_of` that training never had, by their rarity."""
+        places = torch.searchsorted(self.phrases, phrases).clamp_max(len(self.phrases) - 1)
+        is_known = self.phrases[places] == phrases
+        new = (~is_known & (phrases != _NO_PHRASE)).sum(1) * self.rarities[-1].double()
+        return (new / (new + (self.rarities[places].double() * is_known).sum(1))).float()
 
-    def distances(self, pictures: Tensor, wordings: Tensor) -> Tensor:
-        return torch.stack([self.picture_distance(pictures), wordings], 1)
+    def distances(self, pictures: Tensor, phrases: Tensor) -> Tensor:
+        return torch.stack([self.picture_distance(pictures), self.wording_distance(phrases)], 1)
 
     def forward(self, distances: Tensor) -> Tensor:
         """[B, 2]: whether the picture is familiar, and whether the wording is."""
@@ -109,6 +104,12 @@ def _hashed(texts: Iterable[str]) -> dict[str, Tensor]:
     phrases = sorted(counts)
     frequencies = torch.tensor([*(counts[phrase] for phrase in phrases), 0]) + 0.5
     return {"phrases": torch.tensor(phrases, dtype=torch.int64), "rarities": ((len(distinct) + 1) / frequencies).log()}
+
+
+def phrases_of(texts: Sequence[str]) -> Tensor:
+    """[B, P]: the hashes of each question's distinct words, and pairs of words. -1 pads."""
+    distinct = {text: sorted(_phrases(text)) for text in set(texts)}
+    return padded([distinct[text] for text in texts], _NO_PHRASE)
 
 
 def _phrases(text: str) -> set[int]:

@@ -50,7 +50,9 @@ class Encoder:
         if "side" not in steps:
             steps = Preprocessing.of(hub.load("AutoImageProcessor", name, revision=revision), name)._asdict() | steps
         self.preprocessing = Preprocessing(**steps)
-        self.record = record | {mark: self.model.sha256, "preprocessing": steps}
+        # Down to twice the model's side, what a JPEG's decoder leaves out is finer than the resizing keeps.
+        self.draft_side = 2 * self.preprocessing.side if record["reduced_decoding"] else None
+        self.record: dict[str, Any] = record | {mark: self.model.sha256, "preprocessing": steps}
 
     def __call__(self, pictures: Sequence[Picture], keys: Sequence[str]) -> Iterator[Regions]:
         """Takes any number of pictures. The next batch is decoded while the model works on this one."""
@@ -70,17 +72,15 @@ class Encoder:
                 )
                 np.stack(squares, out=batch.numpy()[: len(squares)])
                 grids = self.features(batch.to(self.device, non_blocking=True))[: len(squares)].cpu().numpy()
-                cells = _cells(math.isqrt(grids.shape[1]))
+                boxes = cells(grids.shape[1])
                 for index, (grid, full_size) in enumerate(zip(grids, sizes, strict=True), start):
                     picture = pictures[index]
                     path = str(Path(picture).resolve()) if isinstance(picture, str | PathLike) else None
-                    yield Regions(keys[index], grid, cells * np.tile(full_size, 2), full_size, path)
+                    yield Regions(keys[index], grid, boxes * np.tile(full_size, 2), full_size, path)
 
     def decode(self, picture: Picture) -> tuple[NDArray[np.uint8], tuple[int, int]]:
         """The model's square of pixels, and the picture's own size."""
-        # Down to twice the model's side, what a JPEG's decoder leaves out is finer than the resizing keeps.
-        enough = 2 * self.preprocessing.side if self.record["reduced_decoding"] else None
-        image = open_image(picture, self.record["white"], enough)
+        image = open_image(picture, self.record["white"], self.draft_side)
         return self.preprocessing.resized(image), image.info.get(FULL_SIZE, image.size)
 
     @torch.no_grad()
@@ -92,11 +92,12 @@ class Encoder:
             return patches
         side = math.isqrt(patches.shape[1])
         square = patches.transpose(1, 2).unflatten(2, (side, side))
-        cells = nn.functional.adaptive_avg_pool2d(square, min(self.grid, side)).flatten(2).transpose(1, 2)
-        return cells if summary is None else torch.cat([cells, summary[:, None].expand_as(cells)], 2)
+        means = nn.functional.adaptive_avg_pool2d(square, min(self.grid, side)).flatten(2).transpose(1, 2)
+        return means if summary is None else torch.cat([means, summary[:, None].expand_as(means)], 2)
 
 
-def _cells(side: int) -> np.ndarray:
-    """The boxes of a grid's cells, as shares of the picture's sides."""
-    rows, columns = np.divmod(np.arange(side * side), side)
+def cells(count: int) -> np.ndarray:
+    """The boxes of a square grid's cells, as shares of the picture's sides."""
+    side = math.isqrt(count)
+    rows, columns = np.divmod(np.arange(count), side)
     return np.stack([columns, rows, columns + 1, rows + 1], 1) / side

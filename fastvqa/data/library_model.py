@@ -14,13 +14,14 @@ from fastvqa.utils.device import autocast
 from fastvqa.utils.errors import InputError
 
 
-def _vision_tower(model: Any) -> Any:
-    return getattr(model, "vision_model", model)  # CLIP and SigLIP have two towers
+def load_tower(name: str, revision: str | None) -> Any:
+    """The model or, of one that also reads text as CLIP and SigLIP do, its vision tower."""
+    return hub.load_model("AutoModel", name, lambda model: getattr(model, "vision_model", model), ["pooler"], revision)
 
 
 class LibraryModel:
     def __init__(self, name: str, revision: str | None, grid: int, dtype: torch.dtype, device: torch.device) -> None:
-        model = hub.load_model("AutoModel", name, _vision_tower, unused=["pooler"], revision=revision)
+        model = load_tower(name, revision)
         if "pixel_values" not in inspect.signature(model.forward).parameters:
             raise InputError(f"--encoder {name} is not a vision model")
         digest = hashlib.sha256(f"grid {grid}".encode() if grid else b"")

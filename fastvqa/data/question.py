@@ -1,6 +1,7 @@
 """The record that every layout is read into."""
 
 import re
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,9 +11,11 @@ MAX_QUESTION_LENGTH = 2000
 MAX_ANSWER_LENGTH = 1000
 MAX_ANSWERS = 100
 
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 # Scripts written without spaces go by character; elsewhere a word keeps its combining marks.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|'s\b|[\w--[{_UNSPACED}]]+|\p{{S}}", regex.VERSION1)
+_WORD_RULE = "{}{}*|'s(?!{})|{}+|{}"
+_CLASSES = _UNSPACED, r"\p{M}", r"\w", rf"[\w--{_UNSPACED}]", r"\p{S}"
+_WORD = regex.compile(_WORD_RULE.format(*_CLASSES), regex.VERSION1)
 _ASCII_WORD = re.compile(r"\w+|'s\b|[$+<=>^`|~]", re.ASCII)  # the same rule, several times as quick
 
 
@@ -37,6 +40,17 @@ def words_of(text: str) -> list[str]:
     if text.isascii():
         return _ASCII_WORD.findall(text.lower())
     return _WORD.findall(text.casefold().replace("’", "'"))
+
+
+def plain_word_pattern() -> str:
+    """The rule of `words_of` with each class spelt out as ranges, for the standard library's `re`."""
+    characters = "".join(map(chr, range(sys.maxunicode + 1)))
+
+    def ranges(members: str) -> str:
+        runs = regex.findall(f"{members}+", characters, regex.VERSION1)
+        return "[" + "".join(f"{re.escape(run[0])}-{re.escape(run[-1])}" for run in runs) + "]"
+
+    return _WORD_RULE.format(*map(ranges, _CLASSES))
 
 
 def count_cut(questions: Iterable[Question], max_words: int) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fastvqa.confidence.encoded import EncodedQuestions, chunk_size
-from fastvqa.confidence.familiarity import Familiarity
+from fastvqa.confidence.familiarity import Familiarity, phrases_of
 from fastvqa.confidence.split import fitting_first
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
@@ -89,8 +89,12 @@ def distances_from(familiarity: Familiarity | None, questions: Sequence[Question
     """For `over_questions`: how far a batch's pictures and wordings are from training's."""
     if familiarity is None:
         return lambda rows, batch, features: features[0].new_zeros(len(rows), 2)
-    wordings = familiarity.wording_distance([q.text for q in questions])
-    return lambda rows, batch, features: familiarity.distances(describe_pictures(batch, features), wordings[rows])
+
+    def distances(rows: Tensor, batch: Batch, features: list[Tensor]) -> Tensor:
+        phrases = phrases_of([questions[row].text for row in rows.tolist()]).to(batch.words.device)
+        return familiarity.distances(describe_pictures(batch, features), phrases)
+
+    return distances
 
 
 def learn_familiarity(

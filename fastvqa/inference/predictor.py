@@ -43,7 +43,11 @@ class Answer:
 
 
 class Predictor:
-    """A finished run. `backbone`, `method` and `member` repeat the import paths of your own classes, if it has any."""
+    """A finished run or an exported model, which several threads may ask at once.
+
+    `backbone`, `method` and `member` repeat the import paths of your own classes, if it has any. Without
+    `load_encoder`, the encoder waits for the first picture, and so is never needed by those who give features.
+    """
 
     def __init__(
         self,
@@ -52,10 +56,14 @@ class Predictor:
         backbone: str | None = None,
         method: str | None = None,
         member: str | None = None,
+        *,
+        load_encoder: bool = True,
     ) -> None:
         self.trained = TrainedModel.load(RunFolder(run, [backbone, method, member]), choose_device(device))
         self.read_picture = picture_reader(self.trained.record.encoder)  # as training read them
         self._recent: dict[Hashable, Regions] = {}  # oldest first; replaced and never changed, so threads may share it
+        if load_encoder and self.trained.needs_encoder:
+            self.encoder = open_encoder(self.trained)
 
     def ask(
         self,
@@ -211,13 +219,26 @@ class Predictor:
 
     @cached_property
     def encoder(self) -> Encoder:
-        record = self.trained.record.encoder
-        assert record is not None
-        if record["kind"] != "model":
-            raise InputError(
-                f"this model was trained on {record['name']}, which cannot be made here from an image; give --features"
-            )
-        return Encoder(record, self.trained.model.device)
+        return open_encoder(self.trained)
+
+
+def open_encoder(trained: TrainedModel, **changes: Any) -> Encoder:
+    """The one that made its training features, with these `changes` to its record."""
+    record = trained.record.encoder
+    assert record is not None
+    if record["kind"] != "model":
+        raise InputError(
+            f"this model was trained on {record['name']}, which cannot be made here from an image; give --features"
+        )
+    try:
+        return Encoder(record | changes, trained.model.device)
+    except InputError as error:
+        cure = (
+            "Copy the whole exported folder again."
+            if trained.record.is_exported
+            else "On a machine that has it, `python -m fastvqa.export RUN --out DIR` writes a folder that holds it."
+        )
+        raise InputError(f"this model's encoder cannot be had: {str(error).rstrip('.')}. {cure}") from error
 
 
 def _choices_of_each(choices: Any, count: int) -> list[tuple[str, ...]]:

@@ -138,6 +138,12 @@ class TrainedModel:
         trained.scorer.to(device).eval()
         return trained
 
+    @property
+    def needs_encoder(self) -> bool:
+        """Whether a picture reaches it through a pretrained encoder."""
+        encoder = self.record.encoder
+        return encoder is not None and encoder["kind"] == "model" and not self.model.backbone.reads_pixels
+
     def promise(self, risk: float, prior: str = "train") -> Promise:
         if prior != "train":
             raise InputError(

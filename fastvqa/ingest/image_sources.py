@@ -113,7 +113,8 @@ def _encoder_record(folder: Path) -> dict[str, Any] | None:
     for path in (RunFolder(folder).manifest, folder / MANIFEST):
         if path.is_file():
             with reading(path):
-                return migrations.encoder(read_json(path)["encoder"]) or {"kind": "none"}
+                manifest = read_json(path)
+                return RunFolder(folder).located(migrations.encoder(manifest["encoder"]), manifest) or {"kind": "none"}
     return None
 
 

@@ -127,6 +127,7 @@ def ensemble_log_softmax(heads: Sequence[fk.LowRankHead], inputs: Sequence[Tenso
     u, v = torch.stack([head.u for head in heads]), torch.stack([head.v for head in heads])
     biases: list[Tensor] = [head.bias for head in heads if head.bias is not None]
     mean = fk.lowrank_ensemble_softmax(torch.stack(list(inputs)), u, v, torch.stack(biases) if biases else None)
-    if mean.numel() and mean.amin() < _SMALLEST:  # a temperature can bring such answers back, so they must be exact
+    # A temperature can bring such answers back, so they must be exact. An exported graph cannot choose by its values.
+    if torch.compiler.is_exporting() or (mean.numel() and mean.amin() < _SMALLEST):
         return log_mean([head(z).float().log_softmax(-1) for head, z in zip(heads, inputs, strict=True)])
     return mean.log()

@@ -87,6 +87,11 @@ class Memory(Buffers):
     def key_width(self) -> int:
         return self.question_axes.shape[1] + self.picture_axes.shape[1]
 
+    @property
+    def questions(self) -> int:
+        """How many it holds."""
+        return sum(len(kind.get_buffer("keys")) for kind in self.kinds)
+
     def key(self, questions: Tensor, pictures: Tensor) -> Tensor:
         asked = F.normalize((questions - self.question_centre) @ self.question_axes)
         return torch.cat([asked, F.normalize((pictures - self.picture_centre) @ self.picture_axes)], 1)

@@ -104,8 +104,8 @@ class Backbone(nn.Module, Configurable):
         """Writes what the constructor needs besides the weights."""
 
 
-def padded(rows: Sequence[Sequence[int]]) -> Tensor:
-    table = np.zeros((len(rows), max(map(len, rows), default=0)), dtype=np.int64)
+def padded(rows: Sequence[Sequence[int]], padding: int = 0) -> Tensor:
+    table = np.full((len(rows), max(map(len, rows), default=0)), padding, dtype=np.int64)
     for place, row in zip(table, rows, strict=True):
         place[: len(row)] = row
     return torch.from_numpy(table)

@@ -181,7 +181,7 @@ class VisualBert(_OnRegions):
         if self.spec.settings.pooling == "pooler":
             return output.pooler_output
         last = (batch.words > 0).sum(1) - 2  # before [SEP]
-        return output.last_hidden_state[torch.arange(len(last), device=last.device), last]
+        return output.last_hidden_state[torch.arange(last.shape[0], device=last.device), last]
 
 
 class Vilt(Pretrained):

@@ -163,7 +163,7 @@ class Idefics3(Generative):
 
     def answer_state(self, batch: Batch) -> Tensor:
         model, question = self.model, self.text(batch)["input_ids"]
-        ids = torch.cat([question.new_tensor(self.opening).expand(len(question), -1), question], 1)
+        ids = torch.cat([question.new_tensor(self.opening).expand(question.shape[0], -1), question], 1)
         patches = model.connector(model.vision_model(pixel_values=batch.regions).last_hidden_state)
         tokens = model.text_model.get_input_embeddings()(ids)
         slots = [place for place, token in enumerate(self.opening) if token == self.config.image_token_id]
@@ -171,4 +171,4 @@ class Idefics3(Generative):
         # Attention is causal and the padding comes last, so it needs no mask.
         states = model.text_model(inputs_embeds=tokens, use_cache=False).last_hidden_state
         last = len(self.opening) + (batch.words > 0).sum(1) - 1
-        return states[torch.arange(len(last), device=last.device), last]
+        return states[torch.arange(last.shape[0], device=last.device), last]

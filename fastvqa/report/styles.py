@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from fastvqa.report.comparison import Row
 from fastvqa.report.figures import comparison
-from fastvqa.utils.console import printable
+from fastvqa.utils.console import Table, printable
 from fastvqa.utils.files import as_csv
 
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
@@ -19,22 +19,30 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
 }
 
 
-def _escaped(rows: Sequence[Row], escape: Callable[[str], str]) -> tuple[list[list[str]], str]:
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def _escaped(table: Table, escape: Callable[[str], str]) -> tuple[list[list[str]], str]:
     """The header and the lines, and each column's alignment as l or r."""
-    header, lines, labels = comparison(rows)
-    cells = [[escape(" ".join(printable(cell).split())) for cell in line] for line in (header, *lines)]
+    header, lines, labels = table
+    cells = [[escape(cell) for cell in line] for line in (header, *lines)]
     return cells, "l" * labels + "r" * (len(header) - labels)
 
 
-def _markdown(rows: Sequence[Row]) -> str:
-    (header, *lines), sides = _escaped(rows, lambda cell: re.sub(r"[\\|*_`<$~&]|(?<=\])\(", r"\\\g<0>", cell))
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\|*_`<$~&]|(?<=\])\(", r"\\\g<0>", _one_line(text))
+
+
+def markdown_table(table: Table) -> str:
+    (header, *lines), sides = _escaped(table, markdown_text)
     rule = ["---" if side == "l" else "---:" for side in sides]
     return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines))
 
 
 def _latex(rows: Sequence[Row]) -> str:
     """For the booktabs package."""
-    cells, sides = _escaped(rows, lambda cell: cell.translate(str.maketrans(_LATEX)))
+    cells, sides = _escaped(comparison(rows), lambda cell: _one_line(cell).translate(str.maketrans(_LATEX)))
     header, *lines = (" & ".join(line) + r" \\" for line in cells)
     start = r"\begin{tabular}{" + sides + "}"
     return "\n".join([start, r"\toprule", header, r"\midrule", *lines, r"\bottomrule", r"\end{tabular}"])
@@ -52,4 +60,9 @@ def _csv(rows: Sequence[Row]) -> str:
     return as_csv(lines, "\n").removesuffix("\n")
 
 
-STYLES = {"text": lambda rows: str(comparison(rows)), "markdown": _markdown, "csv": _csv, "latex": _latex}
+STYLES = {
+    "text": lambda rows: str(comparison(rows)),
+    "markdown": lambda rows: markdown_table(comparison(rows)),
+    "csv": _csv,
+    "latex": _latex,
+}

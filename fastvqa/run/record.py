@@ -17,7 +17,7 @@ from fastvqa.utils.errors import InputError
 @dataclass(frozen=True)
 class DataSource:
     name: str
-    path: str | None  # None for the synthetic task
+    path: str | None  # None for the synthetic task, and empty in an exported model
     fingerprint: str
 
     @classmethod
@@ -26,6 +26,8 @@ class DataSource:
 
     def open(self) -> VQADataset:
         """Refuses other data that has taken its place."""
+        if self.path == "":
+            raise InputError("an exported model does not know where its data is; name prepared data with --data")
         if self.path and not Path(self.path).is_dir():
             raise InputError(f"the run's data is no longer at {self.path}; give its new place with --data")
         data = open_data(Path(self.path) if self.path else None)
@@ -48,6 +50,7 @@ class Record:
     frozen_digest: str | None = ""  # of the weights that it loads by name and does not train; likewise
     shares_frozen: bool = True  # whether its members have one frozen backbone between them
     joins_clusters: bool = True  # whether its val was cut by the clusters that the data has today
+    is_exported: bool = False  # whether it only answers, and has left behind all that training further would take
 
     def train_and_val(self, data: VQADataset) -> tuple[list[Question], list[Question]]:
         return data.train_and_val(self.settings.holdout, self.joins_clusters)

@@ -41,6 +41,7 @@ class RunFolder:
         self.heads = path / "heads.safetensors"  # GLEN's last layers before factorising
         self.report = path / "report.html"
         self.metrics = path / "metrics.json"  # written last
+        self.encoder = path / "encoder"  # an exported model's own vision tower
 
     @staticmethod
     def default_path(method: str | None, resume: bool) -> Path:
@@ -158,8 +159,14 @@ class RunFolder:
             }
             given = {name: getattr(settings, name) for name in fields["given"] if name in used}
             fields |= {name: DataSource(**fields[name]) for name in ("data", "calibration_data")}
-            fields.update(settings=settings, given=given)
+            fields.update(settings=settings, given=given, encoder=self.located(fields["encoder"], fields))
             return Record(**fields)
+
+    def located(self, encoder: dict[str, Any] | None, manifest: dict[str, Any]) -> dict[str, Any] | None:
+        """The record of its encoder, which in an exported model leads to its own copy."""
+        if not (encoder and manifest.get("is_exported") and self.encoder.is_dir()):
+            return encoder
+        return encoder | {"name": str(self.encoder.resolve()), "revision": None}
 
     def _refuse_untrusted(self, settings: dict[str, Any]) -> None:
         names = class_names(settings)
@@ -188,6 +195,11 @@ class RunFolder:
 
     def read_seen(self, at_hand: VQADataset) -> Seen | None:
         """All that its weights were trained on, its sources' included. None if that can no longer be known."""
+        if self.read_record().is_exported:
+            raise InputError(
+                f"{self.path} is an exported model, which no longer knows what it was trained on; "
+                "use the run that it came from"
+            )
         if not self.seen.exists():
             return migrations.seen(self, at_hand)
         return Seen.from_tensors(files.read_tensors(self.seen)[0])

@@ -16,7 +16,7 @@ class Stopped(KeyboardInterrupt):
         self.signal = signal
 
 
-def one_line(error: Exception) -> str:
+def one_line(error: BaseException) -> str:
     """A library's error, for quoting in a message. Compilers put the cause last."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[-500:]}"
 

@@ -6,7 +6,7 @@ from PIL import Image
 from fastvqa import Predictor
 from fastvqa.data.encoder import Encoder
 
-from . import tiny
+from . import painted, tiny
 
 
 @pytest.fixture(scope="session")
@@ -80,6 +80,27 @@ def encoded(monkeypatch):
 
     monkeypatch.setattr(Encoder, "__call__", counted)
     return sizes
+
+
+@pytest.fixture(scope="session")
+def painted_source(tmp_path_factory):
+    return painted.write_source(tmp_path_factory.mktemp("painted"))
+
+
+@pytest.fixture(scope="session")
+def painted_data(painted_source, encoder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("data") / "painted"
+    flags = "--encoder", encoder, "--precision", "fp32", "--no-near-copies"
+    tiny.prepare(painted_source, "--images", painted_source / "images", *flags, "--out", out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def painted_run(painted_data, tmp_path_factory):
+    """A finished run that reads pictures and can promise a risk. Tests must not change it."""
+    out = tmp_path_factory.mktemp("runs") / "painted"
+    tiny.train(painted_data, out, "--epochs", 10, "--lr", 0.02, "--width", 32)
+    return out
 
 
 @pytest.fixture(autouse=True)

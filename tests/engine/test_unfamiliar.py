@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from fastvqa import InputError, Predictor, api, predict, train
-from fastvqa.confidence.familiarity import Familiarity
+from fastvqa.confidence.familiarity import Familiarity, phrases_of
 from fastvqa.pipeline import finishing
 from fastvqa.report.figures import verdict
 
@@ -114,7 +114,7 @@ def test_a_fixed_instruction_does_not_hide_a_new_question():
     guard = Familiarity.of(
         torch.randn(50, 8), [f"Is this {thing}?{instruction}" for thing in ("a ct", "an mri", "old")]
     )
-    known, new = guard.wording_distance([f"Is this {thing}?{instruction}" for thing in ("a ct", "a banana")])
+    known, new = guard.wording_distance(phrases_of([f"Is this a {thing}?{instruction}" for thing in ("ct", "banana")]))
     assert known == 0 and new > 0.3
 
 
