@@ -41,7 +41,7 @@ def starting(run: Path, question: str, image: Path) -> None:
 def asking(run: Path, questions: list[str], images: list[Path], other: Path) -> None:
     one, many = Predictor(run), Predictor(run)
     for predictor in (one, many):
-        predictor.ask(questions[0], other)  # loads the encoder
+        predictor.ask(questions[0], other)  # the first call is slower
     together, seconds = timed(lambda: many.ask_many(questions, images))
     singly = [timed(lambda pair=pair: one.ask(*pair)) for pair in zip(questions, images, strict=True)]
     first, later = ([taken for _, taken in part] for part in (singly[:PICTURES], singly[PICTURES:]))

@@ -25,6 +25,8 @@ COMMANDS = {
     "predict, a split": "run --split train --out answers.csv",
     "predict, a file": "run --questions questions.csv --images pictures --out file-answers.csv",
     "predict, one question": "run --image pictures/0.jpg --question w1",
+    "export": "run --out exported",
+    "export, with ONNX": "run --out exported-onnx --onnx",
 }
 
 

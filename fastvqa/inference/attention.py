@@ -7,11 +7,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageStat
 
-from fastvqa.confidence.choices import among
 from fastvqa.data.images import open_image
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
-from fastvqa.inference.batching import collator_for, over_questions
+from fastvqa.inference.batching import collator_for
 from fastvqa.inference.trained import TrainedModel
 
 _SIDE = 4  # of the grid whose cells are hidden, for pixels and for regions that are too many to hide one by one
@@ -64,10 +63,7 @@ def _hidden_pixels(picture: Image.Image) -> tuple[NDArray[np.float32], FeatureSt
 
 def _falls(trained: TrainedModel, question: Question, copies: FeatureStore) -> NDArray[np.float32]:
     """The first of `copies` is whole, and each other has one part hidden."""
-    model, questions = trained.model, [question._replace(image=key) for key in copies.rows]
-    collator = collator_for(model, trained.vocabulary, questions, copies)
-    (log_p,) = over_questions(model, collator, lambda _, __, x: [trained.scorer.log_probabilities(x)], shared=False)
-    log_p = among(log_p, trained.vocabulary.choices(questions))
+    log_p = trained.distribution([question._replace(image=key) for key in copies.rows], copies)
     probability = log_p[:, log_p[0].argmax()].double().exp().numpy()
     falls = (probability[0] - probability[1:]).clip(min=0)
     return (falls / falls.sum() if falls.sum() > 1e-6 else 0 * falls).astype(np.float32)

@@ -17,12 +17,13 @@ import fastvqa_kernels as fk
 from fastvqa.confidence.choices import OPEN
 from fastvqa.confidence.familiarity import phrases_of
 from fastvqa.data.batch import NO_LABEL, Batch
+from fastvqa.data.collator import Collator
 from fastvqa.data.encoder import cells
 from fastvqa.data.images import Picture
 from fastvqa.data.question import Question, plain_word_pattern
+from fastvqa.data.sources import feature_reader
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import NO_CHOICE
-from fastvqa.inference.batching import collator_for
 from fastvqa.inference.onnx_operators import OPSET, TRANSLATIONS, replace_recurrent_layers
 from fastvqa.inference.predictor import open_encoder
 from fastvqa.inference.trained import TrainedModel
@@ -58,14 +59,14 @@ class Graph(nn.Module):
             encoder and encoder.model, "model", None
         )  # so that torch knows any weights of transformers
         self.backbone = trained.model.backbone
-        trained.record.settings.cache_outputs = False
 
     def inputs(
         self, questions: Sequence[Question], store: FeatureStore | None, pictures: Mapping[str, Picture]
     ) -> dict[str, Tensor]:
         """What this model's graph takes, for questions about the images of `store`, which came from `pictures`."""
         trained, backbone, texts = self.trained, self.backbone, [q.text for q in questions]
-        collator = collator_for(trained.model, trained.vocabulary, questions, store)
+        reader = feature_reader(store, backbone.pixels if backbone.reads_pixels else None, trained.model.device)
+        collator = Collator(questions, trained.vocabulary, backbone.tokenise, store, reader, trained.model.device)
         batch = collator.batch(np.arange(len(questions)))
         inputs = {"words": Backbone.tokenise(backbone, texts), "phrases": phrases_of(texts)}
         if type(backbone).tokenise is not Backbone.tokenise:
@@ -88,6 +89,7 @@ class Graph(nn.Module):
         batch = Batch(
             inputs.get("tokens", words), inputs.get("image", first[:, 0]), *self._images(inputs), **unlabelled
         )
+        batch = self.backbone.precomputed(batch)
         features = self.scorer.model.encode(batch)
         distances = first.expand(-1, 2).float()
         if familiarity:

@@ -11,7 +11,7 @@ from torch import Tensor
 import fastvqa_kernels as fk
 from fastvqa.confidence import prior as priors
 from fastvqa.confidence.calibration import Origin
-from fastvqa.confidence.choices import OPEN
+from fastvqa.confidence.choices import OPEN, among
 from fastvqa.confidence.familiarity import Familiarity
 from fastvqa.confidence.rank import choose_rank
 from fastvqa.confidence.risk import DELTA, Promise, RiskBound, choose_thresholds
@@ -184,6 +184,12 @@ class TrainedModel:
         if len(broken := (scores.confidence + scores.uncalibrated_confidence).isnan().nonzero()):
             raise InputError(f"the model's output for question {questions[int(broken[0])].id} is not finite")
         return Predictions(self.vocabulary, questions, scores, promise)
+
+    def distribution(self, questions: Sequence[Question], store: FeatureStore | None) -> Tensor:
+        """The log-probabilities [N, C + K] by which it chooses its answers, in this process alone."""
+        collator = collator_for(self.model, self.vocabulary, questions, store)
+        (log_p,) = over_questions(self.model, collator, lambda *batch: [self.scorer.log_probabilities(batch[2])], False)
+        return among(log_p, self.vocabulary.choices(questions))
 
     def outcomes(self, questions: Sequence[Question], store: FeatureStore | None, prior: str = "train") -> Outcomes:
         """How it fares on answered questions, also with their pictures shuffled."""

@@ -102,8 +102,10 @@ class Memory(Buffers):
         nearest = (asked @ self.centres.T - self.centres.square().sum(1) / 2).argmax(1)
         for index, kind in enumerate(self.kinds):
             assert isinstance(kind, _Kind)
-            rows = (nearest == index).nonzero()
-            scores[rows, kind.classes] = _kernel(keys[rows[:, 0]], kind.keys) @ kind.coefficients
+            # The other rows read a row of zeros. ONNX could not write into rows, of which there may be none.
+            is_own = nearest == index
+            own = F.pad(_kernel(keys[is_own], kind.keys) @ kind.coefficients, (0, 0, 1, 0))
+            scores[:, kind.classes] += own[is_own.cumsum(0) * is_own]
         floor = _LOWEST + 1e-4 * (log_p - _LOWEST)  # which keeps the order among unlikely choices
         return ((log_p.maximum(floor) + self.weight * scores) / self.temperature).log_softmax(-1)
 

@@ -80,6 +80,10 @@ class Backbone(nn.Module, Configurable):
         """May make the collator serve work that is done only once. `lasting` inputs are those of prepared data."""
         return collator
 
+    def precomputed(self, batch: Batch) -> Batch:
+        """What `precompute`'s collator would serve in the place of this batch, for an exported graph."""
+        return batch
+
     def fit_inputs(self, collator: Collator) -> None:
         """Sees the training questions before the first step, to set buffers such as the mean of the features."""
 

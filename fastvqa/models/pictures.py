@@ -17,7 +17,7 @@ def describe_pictures(batch: Batch, features: Sequence[Tensor]) -> Tensor:
     """
     if batch.regions.ndim == 3:
         means = batch.regions.sum(1) / batch.counts[:, None].clamp_min(1)
-        return means[batch.image] if means.shape[1] else means.new_zeros(len(batch.image), 1)
+        return means[batch.image] if means.shape[1] else means.new_zeros(batch.image.shape[0], 1)
     pixels = batch.regions
     contrast = [adaptive_avg_pool2d(pixels.diff(dim=axis).abs(), _GRID).add(1e-3).log() for axis in (2, 3)]
     cells = torch.cat([adaptive_avg_pool2d(pixels, _GRID), *contrast], 1).flatten(1)

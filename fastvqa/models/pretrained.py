@@ -85,6 +85,13 @@ class Pretrained(Backbone):
         self.model.eval()
         return serve_outputs(self.towers(), collator, self._digest if lasting else None)
 
+    def precomputed(self, batch: Batch) -> Batch:
+        if not self.is_cached:
+            return batch
+        outputs = torch.cat([tower.run(batch) for tower in self.towers()], 1)[:, None]
+        rows = torch.arange(outputs.shape[0])
+        return batch._replace(image=rows, regions=outputs, counts=torch.ones_like(rows))
+
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for name, parameter in self.model.named_parameters() if "lora_" not in name)
 

@@ -28,13 +28,12 @@ def export_run(folder: RunFolder, out: Path, onnx: bool) -> None:
     """`folder` is only read."""
     if seeds := list(folder.seeds().values()):
         raise InputError(f"{folder.path} holds several seeds; export one of them, such as {seeds[0].path}")
+    folder.refuse_if_exported()
     if onnx and not all(map(find_spec, ("onnxruntime", "onnxscript"))):
         raise InputError("--onnx needs ONNX's libraries: in fastvqa's folder, run `pip install '.[onnx]'`")
     with built_aside(out) as draft:
         trained, new = TrainedModel.load(folder, torch.device("cpu")), RunFolder(draft, folder.trusted)
         record, metrics = trained.record, read_json(folder.metrics)
-        if record.is_exported:
-            raise InputError(f"{folder.path} is already an exported model; export the run that it came from")
         encoder = _save_encoder(trained, new.encoder) if trained.needs_encoder else record.encoder
         new.start(_exported(replace(record, encoder=encoder)), trained.vocabulary, seen=None)
         trained.save(new)

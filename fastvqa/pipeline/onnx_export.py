@@ -39,7 +39,9 @@ def add_onnx(exported: RunFolder, run: TrainedModel) -> None:
     encoder = open_encoder(run, precision="fp32") if run.needs_encoder else None
     synthetic, real = _synthetic_case(run, encoder), _val_case(run, encoder)
     cases = [synthetic, synthetic._replace(questions=synthetic.questions[:1]), *([real] if real else [])]
-    expected = [run.predict(case.questions, case.store, top=TOP) for case in cases]
+    expected = [
+        (run.predict(questions, store, top=TOP), run.distribution(questions, store)) for questions, store, _ in cases
+    ]
     del encoder
     settings, graph = run.record.settings, Graph(TrainedModel.load(exported, torch.device("cpu")))
     refusal = f"ONNX cannot take {settings.method} on {settings.backbone}, so export it without --onnx"
@@ -55,8 +57,8 @@ def add_onnx(exported: RunFolder, run: TrainedModel) -> None:
         raise
     except Exception as error:  # neither library has one class for all of its errors
         raise InputError(f"{refusal}: {one_line(error.__cause__ or error)}") from error
-    for outputs, predictions in zip(found, expected, strict=True):
-        if fault := _difference(predictions, *outputs):
+    for outputs, wanted in zip(found, expected, strict=True):
+        if fault := _difference(*wanted, *outputs):
             raise InputError(f"{refusal}: the graph {fault}")
     if real:
         log(f"the graph agrees with the run on {len(real.questions)} of val's questions, and on synthetic ones")
@@ -68,6 +70,7 @@ def add_onnx(exported: RunFolder, run: TrainedModel) -> None:
 
 def _difference(
     run: Predictions,
+    log_p: torch.Tensor,
     answers: np.ndarray,
     probabilities: np.ndarray,
     confidence: np.ndarray,
@@ -75,8 +78,7 @@ def _difference(
     risk_score: np.ndarray,
 ) -> str:
     """What is wrong with the graph's outputs; empty if nothing is. Either of two answers that tie may lead."""
-    tying = run.probabilities >= run.probabilities[:, :1] * (1 - TOLERANCE)
-    if not (tying & (run.classes == answers[:, :1])).any(1).all():
+    if not (log_p.amax(1) - log_p[np.arange(len(answers)), answers[:, 0]] <= TOLERANCE).all():
         return "gives other answers than the run"
     if (familiar != run.familiar).any():
         return "finds other inputs familiar than the run does"

@@ -25,6 +25,8 @@ def train_run(
 ) -> ScoredRun:
     if seeds := " ".join(map(str, folder.seeds())):
         raise InputError(f"{folder.path} holds a run for each seed; to go on, give --resume --seeds {seeds}")
+    if resume:
+        folder.refuse_if_exported()
     with ExitStack() as claim:
         run_on_rank0(lambda: claim.enter_context(folder.claimed(resume)))
         latest = folder.longer if folder.longer.has_progress else folder

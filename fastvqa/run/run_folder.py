@@ -193,13 +193,16 @@ class RunFolder:
         with files.reading(self.model):
             return tensors, migrations.model_notes(notes)
 
-    def read_seen(self, at_hand: VQADataset) -> Seen | None:
-        """All that its weights were trained on, its sources' included. None if that can no longer be known."""
-        if self.read_record().is_exported:
+    def refuse_if_exported(self) -> None:
+        if self.manifest.exists() and self.read_record().is_exported:
             raise InputError(
                 f"{self.path} is an exported model, which no longer knows what it was trained on; "
                 "use the run that it came from"
             )
+
+    def read_seen(self, at_hand: VQADataset) -> Seen | None:
+        """All that its weights were trained on, its sources' included. None if that can no longer be known."""
+        self.refuse_if_exported()
         if not self.seen.exists():
             return migrations.seen(self, at_hand)
         return Seen.from_tensors(files.read_tensors(self.seen)[0])

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from fastvqa import Predictor, api
+from fastvqa import InputError, Predictor, api
 from fastvqa.data.question import plain_word_pattern, words_of
 from tests.support import ROOT, python
 
@@ -97,6 +97,22 @@ def test_updn_goes_through_under_every_method(flags, data, tmp_path, capsys):
     assert check(tmp_path / "r", tmp_path / "e", capsys) == {"words", "phrases", "image", "regions", "boxes", "counts"}
 
 
+@pytest.mark.slow
+def test_a_memory_of_several_kinds_goes_through(data, tmp_path, capsys, monkeypatch):
+    """A batch may have no question of some kind."""
+
+    def keep(remembered, val):
+        val.model.memory = remembered
+        remembered.weight.fill_(3)
+
+    monkeypatch.setattr("fastvqa.confidence.scorer.weigh_memory", keep)
+    monkeypatch.setattr("fastvqa.methods.memory._MOST_OF_A_KIND", 40)
+    tiny.train(data, tmp_path / "r")
+    check(tmp_path / "r", tmp_path / "e", capsys)
+    assert len(Predictor(tmp_path / "e").trained.model.memory.kinds) == 2
+    assert "A memory of 61 training questions" in (tmp_path / "e/README.md").read_text()
+
+
 ON_WORDS, ON_TOKENS = (
     ["pythia", "ban", "mcan", OWN],
     ["vilbert", "beit3", "bert", "lxmert", "visualbert", "siglip", "idefics3"],
@@ -157,4 +173,11 @@ def test_a_planted_fault_is_caught(operator, wrong, fault, painted_run, tmp_path
 
     monkeypatch.setitem(TRANSLATIONS, next(key for key in TRANSLATIONS if operator in str(key)), wrong)
     with pytest.raises(InputError, match=f"the graph {fault}"):
+        api.export(painted_run, out=tmp_path / "e", onnx=True)
+
+
+@pytest.mark.slow
+def test_a_gru_with_its_gates_in_torch_s_order_is_caught(painted_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastvqa.inference.onnx_operators._GATES", {"GRU": [0, 1, 2]})
+    with pytest.raises(InputError, match=r"the graph (gives other answers|has a confidence)"):
         api.export(painted_run, out=tmp_path / "e", onnx=True)

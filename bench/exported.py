@@ -1,0 +1,106 @@
+"""`python -m bench.exported RUN EXPORT`: how closely the ONNX example follows a run, and how soon it starts."""
+
+import argparse
+import os
+import runpy
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastvqa import Predictor, metrics
+from fastvqa.inference.predictor import open_encoder
+from fastvqa.pipeline.opened import OpenedRun
+
+from .asking import timed
+
+EXAMPLE = Path(__file__).parents[1] / "examples/onnx_answer.py"
+RISKS, STARTS = (0.1, 0.2, 1.0), 5
+
+
+def _remembering_the_last(run: Callable[..., Any]) -> Callable[..., Any]:
+    """The risk is no input of the graph, which therefore need not run again for each."""
+    last: dict[bytes, Any] = {}
+
+    def remembering(names: None, inputs: dict[str, np.ndarray]) -> Any:
+        key = b"".join(array.tobytes() for array in inputs.values())
+        if key not in last:
+            last.clear()
+            last[key] = run(names, inputs)
+        return last[key]
+
+    return remembering
+
+
+def agreement(run: Path, export: Path, split: str) -> None:
+    own, wide, graph = Predictor(run), Predictor(run), runpy.run_path(str(EXAMPLE))["Model"](export)
+    wide.encoder = open_encoder(wide.trained, precision="fp32")
+    opened = OpenedRun(own.trained)
+    assert opened.store is not None
+    questions = opened.split(split)
+    paths = [opened.store.entries[opened.store.rows[q.image]].path for q in questions]
+    found = {name: {risk: [] for risk in RISKS} for name in ("the run", "the run in float32", "ONNX")}
+    graph.session.run = _remembering_the_last(graph.session.run)
+    for question, path in zip(questions, paths, strict=True):
+        for risk in RISKS:
+            for name, predictor in (("the run", own), ("the run in float32", wide)):
+                found[name][risk].append(vars(predictor.ask(question.text, path, risk=risk)))
+            found["ONNX"][risk].append(graph.ask(question.text, path, risk))
+    for name, by_risk in found.items():
+        pairs = [pair for risk in RISKS for pair in zip(by_risk[risk], found["ONNX"][risk], strict=True)]
+        differing = sum(a["answer"] != b["answer"] or a["familiar"] != b["familiar"] for a, b in pairs)
+        gap = max(abs(a["confidence"] - b["confidence"]) for a, b in pairs)
+        print(f"{name}: {differing} of {len(pairs):,} results differ from ONNX's, and confidences by up to {gap:.1e}")
+        for risk, rows in by_risk.items():
+            answered = np.array([row["answer"] is not None for row in rows])
+            confidence = np.array([row["confidence"] for row in rows])
+            outcomes = metrics.Outcomes.of(questions, [row["answer"] or "" for row in rows], confidence)
+            error, ece = 1 - outcomes.score[answered].mean(), metrics.ece(confidence, outcomes.correct)
+            print(
+                f"  at risk {risk}: answers {answered.mean():.1%}, errs {error:.1%}" + f", ECE {ece:.3f}" * (risk == 1)
+            )
+
+
+def starting(export: Path, image: Path, rival: list[Path] | None) -> None:
+    """The quickest of a few starts of each, taken in turns."""
+    question = "what plane is this?"
+    flags = "--image", image, "--question", question
+    commands = {
+        "the ONNX example": (EXAMPLE.parents[1], EXAMPLE, export, image, question),
+        "predict": (EXAMPLE.parents[1], "-m", "fastvqa.predict", export, *flags),
+    }
+    if rival:
+        commands["the rival's predict"] = rival[0], "-m", "fastvqa.predict", rival[1], *flags
+
+    def seconds(checkout: Path, *arguments: object) -> float:
+        command = [sys.executable, *map(str, arguments)]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout), str(checkout / "kernels")])}
+        return timed(lambda: subprocess.run(command, cwd=checkout, env=environment, check=True, capture_output=True))[1]
+
+    rounds = [[seconds(*command) for command in commands.values()] for _ in range(STARTS)]
+    for name, times in zip(commands, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {min(times):.2f} s, at most {max(times):.2f}")
+
+
+def main() -> None:
+    def path(text: str) -> Path:
+        return Path(text).resolve()
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=path, help="a run on data prepared with --images")
+    parser.add_argument("export", type=path, help="its export, with --onnx")
+    parser.add_argument("--split", help="compare their answers on this split")
+    parser.add_argument("--image", type=path, help="time the first answer about this picture")
+    parser.add_argument("--rival", type=path, nargs=2, metavar=("CHECKOUT", "RUN"), help="also time another release")
+    options = parser.parse_args()
+    if options.image:
+        starting(options.export, options.image, options.rival)
+    if options.split:
+        agreement(options.run, options.export, options.split)
+
+
+if __name__ == "__main__":
+    main()
