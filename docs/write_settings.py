@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fastvqa.models import Backbone
 from fastvqa.plugins import built_in_classes
 from fastvqa.settings import GENERAL, PAPER_FROM, Setting, Situation, flag
 
@@ -51,11 +52,12 @@ def table(settings: Mapping[str, Setting], defaults: Mapping[str, Mapping[str, A
 
 def changed_defaults(defaults: Mapping[str, Mapping[str, Any]], options: Mapping[str, Setting]) -> str:
     sentences = []
+    left_out = {*options, *Backbone.options}  # those in its table, and those that a backbone has given up
     for preset in PRESETS:
         changes = [
             f"`{flag(name)} {shown(value)}`"
             for name, value in defaults[preset].items()
-            if name not in options and (name not in GENERAL or value != GENERAL[name].default_under(preset))
+            if name not in left_out and (name not in GENERAL or value != GENERAL[name].default_under(preset))
         ]
         if changes:
             sentences.append(f"Under `{preset}` it defaults to {', '.join(changes)}.\n")
