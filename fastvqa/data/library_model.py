@@ -3,6 +3,8 @@
 import hashlib
 import inspect
 import math
+import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,20 @@ from fastvqa.utils.errors import InputError
 def load_tower(name: str, revision: str | None) -> Any:
     """The model or, of one that also reads text as CLIP and SigLIP do, its vision tower."""
     return hub.load_model("AutoModel", name, lambda model: getattr(model, "vision_model", model), ["pooler"], revision)
+
+
+def save_tower(name: str, revision: str | None, folder: Path) -> None:
+    """For `load_tower` to read. It holds the tower's weights alone."""
+    from transformers import MODEL_MAPPING
+
+    tower = load_tower(name, revision)
+    if type(tower.config) in MODEL_MAPPING:
+        tower.save_pretrained(folder)
+    else:  # transformers opens such a tower, as BLIP's is, only as a part of its whole model
+        tower.save_pretrained(folder, state_dict=tower.state_dict(prefix="vision_model."))
+        hub.load_config(name, revision).save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # which are written as private files
+        shutil.copymode(folder / "config.json", weights)
 
 
 class LibraryModel:

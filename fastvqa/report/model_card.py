@@ -5,36 +5,41 @@ from typing import Any
 
 import jinja2
 
+from fastvqa.plugins import ROLES
 from fastvqa.report import figures
 from fastvqa.report.comparison import rows_of
 from fastvqa.report.styles import markdown_table, markdown_text
+from fastvqa.run.record import LOCAL, Record
+from fastvqa.settings import is_import_path
 from fastvqa.utils.files import write_text
 
 _METRICS = {"accuracy": "Accuracy", "ece": "Expected calibration error"}
 
 
-def write_card(path: Path, metrics: figures.Metrics, facts: dict[str, Any]) -> None:
+def write_card(path: Path, name: str, metrics: figures.Metrics, record: Record, facts: dict[str, Any]) -> None:
     """`facts` are the template's other values."""
     from huggingface_hub import EvalResult, ModelCardData  # which is slow to import
 
     task, data = "visual-question-answering", metrics["data"]
     results = [
-        EvalResult(task, data, data, metric, round(split[metric], 4), metric_name=title, dataset_split=name)
-        for name, split in metrics["splits"].items()
+        EvalResult(task, data, data, metric, round(scores[metric], 4), metric_name=title, dataset_split=split)
+        for split, scores in metrics["splits"].items()
         for metric, title in _METRICS.items()
-        if not split["fitted"]
+        if not scores["fitted"]
     ]
+    tower = record.encoder["name"] if record.encoder and facts["has_tower"] else LOCAL
     header = ModelCardData(
-        base_model=facts["base_model"],
+        base_model=None if tower == LOCAL else tower,
         eval_results=results or None,
         library_name="fastvqa",
-        model_name=facts["name"],
+        model_name=name,
         pipeline_tag=task,
     )
-    bound = metrics.get("risk")
+    bound, classes = metrics.get("risk"), {role: getattr(record.settings, role) for role in ROLES}
     values = {
         "header": header.to_yaml(),
-        "description": figures.describe(metrics),
+        "description": figures.describe(metrics | {"data": record.data.name}),
+        "own_classes": {role: named for role, named in classes.items() if is_import_path(named)},
         "verdict": [*figures.verdict(metrics | {"risk": bound}), *metrics.get("calibration_notes", ())],
         "figures": markdown_table(figures.summary(rows_of(metrics["splits"]))),
         "promises": bound and markdown_table(figures.promises(bound, metrics["splits"])),
@@ -43,4 +48,4 @@ def write_card(path: Path, metrics: figures.Metrics, facts: dict[str, Any]) -> N
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["text"] = markdown_text
     template = environment.from_string(Path(__file__).with_suffix(".md").read_text(encoding="utf-8"))
-    write_text(path, template.render(metrics=metrics, **facts, **values))
+    write_text(path, template.render(name=name, record=record, encoder=record.encoder, **facts, **values))

@@ -13,6 +13,8 @@ from fastvqa.run.opening import open_data
 from fastvqa.settings import Settings, flag
 from fastvqa.utils.errors import InputError
 
+LOCAL = "(local)"  # stands in an exported model in the place of a path
+
 
 @dataclass(frozen=True)
 class DataSource:

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from fastvqa.utils.errors import InputError, refusing
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")  # as transformers prefers them
+_CONFIGS = ("config.json", "tokenizer_config.json")
 _NAMED = 5  # tensors in a message
 _FETCH_KERNELS = ("mra", "rwkv", "yoso")  # model types that download a GPU kernel, whatever they are told
 
@@ -55,6 +57,15 @@ def file_of(name: str, file: str, revision: str | None = None) -> Path:
 
     with refusing(name, Exception, problem="is no folder, and cannot be had from the hub or its cache"):
         return Path(hf_hub_download(name, file, revision=revision))
+
+
+def is_in_cache(name: str) -> bool:
+    """Whether a model or a tokenizer of this name came from the hub. Any other name may be that of a folder."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # of a name that the hub does not allow
+        return any(isinstance(try_to_load_from_cache(name, file), str) for file in _CONFIGS)
+    return False
 
 
 def weights_file(name: str, revision: str | None) -> str | None:

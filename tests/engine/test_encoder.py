@@ -35,6 +35,7 @@ CONFIGS = {
     "siglip": lambda: tf.SiglipConfig(**TOWERS),
     "clip": lambda: tf.CLIPConfig(**TOWERS),
     "dinov2": lambda: tf.Dinov2Config(**PATCHES | {"image_size": 80}),  # whose positions are stretched
+    "blip": lambda: tf.BlipConfig(**TOWERS),  # whose tower transformers cannot open by itself
     "swiglu": lambda: tf.Dinov2Config(**PATCHES, use_swiglu_ffn=True),
     "resnet": lambda: tf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1]),
     "mae": lambda: tf.ViTMAEConfig(**PATCHES),

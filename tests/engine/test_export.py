@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import chdir
+from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
@@ -10,7 +12,7 @@ from fastvqa import InputError, Predictor, api, export, predict
 from fastvqa.run.opening import open_data
 from tests.support import python
 
-from . import painted, test_encoder, tiny
+from . import checkpoints, painted, test_encoder, tiny
 from .test_backbones import OWN, save_backbone, shallow
 from .test_formats import FORMATS
 from .test_vision_language import save_model
@@ -69,13 +71,13 @@ def test_users_text_stays_text_in_the_card(source, tmp_path):
     assert r"\<img src=x>: [a]\(b)" in card.text and r"# \<b>" in card.text
 
 
-@pytest.mark.parametrize("name", [*test_encoder.TUNED, "swiglu", "resnet"])
+@pytest.mark.parametrize("name", [*test_encoder.TUNED, "swiglu", "resnet", "blip"])
 def test_only_an_export_opens_once_the_encoder_is_gone(name, source, pictures, tmp_path):
     test_encoder.save(name, tmp_path / "tower")
     data = api.prepare(source, images=pictures, encoder=tmp_path / "tower", out=tmp_path / "data").path
     tiny.train(data, run := tmp_path / "r", "--method", "baseline")
     wanted, out = answers(run, pictures), api.export(run, out=tmp_path / "e")
-    assert not files_that_hold(out, "text_model", tmp_path)
+    assert not files_that_hold(out, "text_model.", tmp_path)
     shutil.rmtree(tmp_path / "tower")
     with pytest.raises(InputError, match=r"encoder cannot be had: .*tower.* `python -m fastvqa\.export RUN"):
         Predictor(run)
@@ -96,12 +98,43 @@ def test_a_damaged_tower_is_refused_as_the_model_opens(exported, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "vilt", "siglip", "idefics3"])
 def test_a_pretrained_backbone_leaves_its_folder_behind(name, picture_data, pictures, tmp_path):
-    model = (save_backbone if name in ("bert", "vilt") else save_model)(name, tmp_path / "model")
-    tiny.train(picture_data, tmp_path / "r", *shallow(model), "--epochs", 1)
+    """Its folder is named as a model of the hub is, and from another working directory than the export's."""
+    model = (save_backbone if name in ("bert", "vilt") else save_model)(name, tmp_path / "secret/model")
+    with chdir(tmp_path):
+        tiny.train(picture_data, tmp_path / "r", *shallow("secret/model"), "--epochs", 1)
     wanted, out = answers(tmp_path / "r", pictures), api.export(tmp_path / "r", out=tmp_path / "e")
     shutil.rmtree(model)
-    assert not files_that_hold(out, tmp_path.parent) and (out / "encoder").exists() == (name == "bert")
+    assert not files_that_hold(out, "secret", tmp_path.parent) and (out / "encoder").exists() == (name == "bert")
     assert answers(out, pictures) == wanted
+
+
+def test_a_tokenizer_s_folder_is_left_out(picture_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    choices = checkpoints.write("vilbert", Path("secret"))
+    api.train(picture_data, "r", epochs=1, device="cpu", **choices)
+    assert not files_that_hold(api.export("r", out="e"), "secret", tmp_path.parent)
+
+
+def test_a_backbone_from_the_hub_keeps_its_name(data, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "cache/models--someone--model", "0" * 40
+    save_backbone("bert", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    tiny.train(data, tmp_path / "r", *shallow("someone/model"), "--epochs", 1)
+    assert "the backbone someone/model." in (api.export(tmp_path / "r", out=tmp_path / "e") / "README.md").read_text()
+
+
+def test_the_card_tells_the_data_of_training_from_that_of_calibration(run, data, source, tmp_path):
+    new = api.prepare(split={"val": source / "test.csv"}, features=data, out=tmp_path / "clinic")
+    api.calibrate(run, data=new, out=tmp_path / "r")
+    own, calibrated = (
+        (api.export(folder, out=tmp_path / f"e{n}") / "README.md").read_text()
+        for n, folder in enumerate((run, tmp_path / "r"))
+    )
+    assert f" on {data.name} data" in calibrated and "fitted anew on clinic" in calibrated
+    assert "fitted anew" not in own and "features of width 8" in own and "from whose weights" not in own
 
 
 def test_paths_among_the_settings_are_left_out(data, run, tmp_path, monkeypatch):
@@ -109,6 +142,7 @@ def test_paths_among_the_settings_are_left_out(data, run, tmp_path, monkeypatch)
     (tmp_path / "secret.txt").write_text("colour " + "1 " * 8)
     tiny.train(data, tmp_path / "r", "--init-from", run, "--width", 32, "--word-vectors", "secret.txt")
     assert not files_that_hold(api.export("r", out="e"), "secret", tmp_path.parent)
+    assert "the run from whose weights it started" in (tmp_path / "e/README.md").read_text()
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda path: path.name)
