@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -55,17 +55,19 @@ def _stamp(path: Path) -> list[Any]:
     return [str(path.resolve()), status.st_size, status.st_mtime_ns]
 
 
+class EncoderChoice(NamedTuple):
+    """As the user gave --encoder, --grid and --precision."""
+
+    name: str | None = None
+    grid: int | None = None
+    precision: str = "auto"
+
+
 class Pictures(ImageSource):
     """The files of `folder`, and those in `embedded`, which lie in the data folder being made."""
 
     def __init__(
-        self,
-        folder: Path | None,
-        embedded: dict[str, Path],
-        device: torch.device,
-        encoder: str | None = None,
-        grid: int | None = None,
-        precision: str = "auto",
+        self, folder: Path | None, embedded: dict[str, Path], device: torch.device, choice: EncoderChoice
     ) -> None:
         self.keys, self.unreadable = embedded, {}
         names = files_under(folder, ARRAY_SUFFIXES, others=True) if folder else []  # a picture may have any suffix
@@ -73,7 +75,7 @@ class Pictures(ImageSource):
         self.index = FilenameIndex(
             names, str(folder or "the files of questions; give --images"), [folder] if folder else []
         )
-        self._choice = encoder or DEFAULT, grid, precision, device
+        self.device, self.choice = device, choice
 
     def content(self, name: str) -> str:
         """Its identity. A file that cannot be read equals no other, and is reported when it is encoded."""
@@ -83,13 +85,13 @@ class Pictures(ImageSource):
 
     def identity(self, names: Sequence[str]) -> dict[str, Any]:
         """Loads the encoder, and so comes after a missing picture has been reported."""
-        name, grid, precision, device = self._choice
+        name, grid, precision = self.choice.name or DEFAULT, self.choice.grid, self.choice.precision
         record = _encoder_record(Path(name))
         if record is None:
             pictures = (self.paths[key] for key in names)
-            self.encoder = new_encoder(name, device, GRID if grid is None else grid, precision, pictures)
+            self.encoder = new_encoder(name, self.device, GRID if grid is None else grid, precision, pictures)
         elif record["kind"] == "model" and grid is None and precision == "auto":
-            self.encoder = Encoder(record, device)
+            self.encoder = Encoder(record, self.device)
         else:
             raise InputError(
                 f"--encoder {name} needs a run or data made from pictures, and takes no --grid or --precision"
@@ -191,18 +193,18 @@ class Extended(Pictures):
     """
 
     def __init__(
-        self, old: Reused, folder: Path, embedded: dict[str, Path], device: torch.device, *choice: Any
+        self, old: Reused, folder: Path | None, embedded: dict[str, Path], device: torch.device, choice: EncoderChoice
     ) -> None:
-        super().__init__(folder, embedded, device)
-        self.old, self.device, record = old, device, old.encoder
+        super().__init__(folder, embedded, device, choice)
+        self.old, record = old, old.encoder
         if record["kind"] != "model":
             raise InputError(
                 f"{old.store.folder} holds {record['name']}, which cannot be made here from --images; "
                 "give --features the files of both the old images and the new"
             )
-        _check_agreement(record, old.store.folder, *choice)
+        _check_agreement(record, old.store.folder, choice)
         self.keys = {*embedded, *(set(old.keys) - self.paths.keys())}
-        self.had = {key: key for key in self.keys if key not in embedded}  # from a key here to that in `old`
+        self.had = {key: key for key in self.keys if key in old.keys}  # from a key here to that in `old`
         self._namesakes: dict[str, str] = {}  # likewise, for the files that are given
 
     def match(self, names: Collection[str]) -> tuple[dict[str, str], dict[str, str], str]:
@@ -259,10 +261,9 @@ class Extended(Pictures):
             yield
 
 
-def _check_agreement(
-    record: dict[str, Any], data: Path | None, name: str | None, grid: int | None, precision: str
-) -> None:
+def _check_agreement(record: dict[str, Any], data: Path | None, choice: EncoderChoice) -> None:
     """The command that made `data` may be given again, with --features added."""
+    name, grid, precision = choice
     is_named = name is None or record["name"] in (name, str(Path(name).resolve()))
     is_same = is_named or _encoder_record(Path(str(name))) == record
     if not is_same or str(grid) not in ("None", record["grid"]) or precision not in ("auto", record["precision"]):

@@ -17,7 +17,7 @@ from fastvqa.inference.attention import Attention
 from fastvqa.inference.predictor import Predictor
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.ingest.image_keys import match_images, rows_about
-from fastvqa.ingest.image_sources import ImageSource, Pictures, Reused
+from fastvqa.ingest.image_sources import EncoderChoice, ImageSource, Pictures, Reused
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.splits import read_questions
 from fastvqa.pipeline.opened import OpenedRun
@@ -104,7 +104,10 @@ def answer_file(
         embedded = {q.image: scratch / PICTURES / q.image for q in questions if q.named_image}
         if not (images or features or embedded):
             raise InputError("the questions' files hold no pictures, so give --images or --features")
-        source = feature_source(features, None, stack) if features else Pictures(images, embedded, trained.model.device)
+        device = trained.model.device
+        source = (
+            feature_source(features, None, stack) if features else Pictures(images, embedded, device, EncoderChoice())
+        )
         keys, faults, notes = match_images({"": questions}, source, columns, skip)
         for note in notes:
             log(note)

@@ -15,7 +15,7 @@ from fastvqa.data.identity import cut_by_cluster
 from fastvqa.data.question_types import with_types
 from fastvqa.data.store import BOXES, FEATURES, INDEX, PICTURES, FeatureStore, StoreWriter
 from fastvqa.ingest.image_keys import match_images, rows_about, with_image_keys
-from fastvqa.ingest.image_sources import Extended, ImageSource, Imported, Pictures, Reused
+from fastvqa.ingest.image_sources import EncoderChoice, Extended, ImageSource, Imported, Pictures, Reused
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.reading import skip_or_refuse
 from fastvqa.ingest.split_names import check_split_name, in_split_order, split_name
@@ -55,26 +55,30 @@ def prepare(
         raise InputError("give a SOURCE folder or file, or --split NAME FILE")
     if no_images and (images is not None or feature_paths):
         raise InputError("--no-images cannot go with --images or --features")
-    if images is not None and feature_paths and not (feature_paths[0] / MANIFEST).is_file():
+    is_prepared = any((path / MANIFEST).is_file() for path in feature_paths)
+    if images is not None and feature_paths and not is_prepared:
         raise InputError(f"beside --images, --features takes prepared data, and {feature_paths[0]} has no {MANIFEST}")
     if ((encoder or grid is not None or precision != "auto") and not encodes) or (features_name and not feature_paths):
         raise InputError("--encoder, --grid and --precision go with --images, and --features-name with --features")
     with _collector_paused() as resume_collector, _draft(Path(out)) as draft, ExitStack() as stack:
-        pictures = draft / PICTURES if encodes else None
+        image_source = feature_source(feature_paths, features_name, stack) if is_prepared else None
+        may_extend = isinstance(image_source, Reused) and image_source.encoder["kind"] == "model"
+        pictures = draft / PICTURES if encodes or may_extend else None
         splits, notes, columns = read_splits(None if source is None else Path(source), named, options, pictures)
         embedded = {q.image: draft / PICTURES / q.image for rows in splits.values() for q in rows if q.named_image}
         if not no_images:  # reading pictures does leave garbage
             resume_collector()
-        image_source: ImageSource | None = None
-        choice = None if encoder is None else fspath(encoder), grid, precision
-        if feature_paths:
+        folder = None if images is None else Path(images)
+        choice = EncoderChoice(None if encoder is None else fspath(encoder), grid, precision)
+        if isinstance(image_source, Reused):
+            if folder or (may_extend and embedded.keys() - image_source.keys):
+                image_source = Extended(image_source, folder, embedded, choose_device(device), choice)
+        elif feature_paths:
             image_source = feature_source(feature_paths, features_name, stack)
-            if isinstance(image_source, Reused) and images is not None:
-                image_source = Extended(image_source, Path(images), embedded, choose_device(device), *choice)
-        elif encodes and images is None and not embedded:
+        elif encodes and not (folder or embedded):
             raise InputError("the questions' files hold no pictures, so give --images, --features or --no-images")
         elif encodes:
-            image_source = Pictures(None if images is None else Path(images), embedded, choose_device(device), *choice)
+            image_source = Pictures(folder, embedded, choose_device(device), choice)
         matches = None
         if image_source:
             matches, _, matching_notes = match_images(splits, image_source, columns, options.skip_bad_rows)

@@ -101,15 +101,18 @@ def test_a_name_never_takes_another_picture(prepare, encoder, tmp_path):
         prepare("never", ["b.png"], images=folders[1], features=old)
 
 
-def test_pictures_inside_a_file_are_known_by_their_content(encoder, encoded, tmp_path):
+def test_pictures_inside_a_file_are_known_by_their_content(prepare, encoder, encoded, tmp_path):
     def made(out, numbers, **options):
         inside = [{"bytes": saved(NOISE[n], "PNG").getvalue(), "path": "x.png"} for n in numbers]
         write_parquet(tmp_path / "q.parquet", [{"image": one, "question": "Wet?", "answer": "no"} for one in inside])
         return api.prepare(tmp_path / "q.parquet", out=tmp_path / out, **options)
 
     old = made("old", [0, 1], encoder=encoder)
-    new = made("new", [1, 2, 0], features=old, images=draw(tmp_path / "none"))
+    new = made("new", [1, 2, 0], features=old)
     assert encoded == [2, 1] and files_of(new) == files_of(made("fresh", [1, 2, 0], encoder=encoder))
+    assert files_of(made("same", [0, 1], features=new)) == files_of(old) and encoded == [2, 1, 3]
+    namesake = prepare("namesake", ["x.png"], images=draw(tmp_path / "photos", x=3), encoder=encoder)
+    assert features_of(made("other", [0], features=namesake)) == features_of(made("own", [0], encoder=encoder))
 
 
 def as_an_earlier_release_wrote_it(data, number):
