@@ -3,8 +3,8 @@
 import io
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import redirect_stderr
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from fastvqa.data.batch import NO_LABEL, Batch
 from fastvqa.data.collator import Collator
 from fastvqa.data.encoder import cells
 from fastvqa.data.images import Picture
+from fastvqa.data.library_model import LibraryModel
 from fastvqa.data.question import Question, plain_word_pattern
 from fastvqa.data.sources import feature_reader
 from fastvqa.data.store import FeatureStore
@@ -55,10 +56,9 @@ class Graph(nn.Module):
         with fk.backend("reference"):
             encoder = open_encoder(trained, precision="fp32") if trained.needs_encoder else None
         self.trained, self.scorer, self.encoder = trained, trained.scorer, encoder
-        self.tower = getattr(
-            encoder and encoder.model, "model", None
-        )  # so that torch knows any weights of transformers
         self.backbone = trained.model.backbone
+        # torch.onnx takes only the parameters of submodules, and the encoder is no module.
+        self.tower = encoder.model.model if encoder and isinstance(encoder.model, LibraryModel) else None
 
     def inputs(
         self, questions: Sequence[Question], store: FeatureStore | None, pictures: Mapping[str, Picture]
@@ -119,26 +119,17 @@ class Graph(nn.Module):
         """No axis of `example` that may have any length is shorter than 2, or torch would fix it."""
         replace_recurrent_layers(self)
         axes = {name: dict(enumerate(_AXES[name])) for name in example}
-        options: dict[str, Any] = {
-            "input_names": list(example),
-            "output_names": OUTPUTS,
-            "dynamic_shapes": {"inputs": axes},
-        }
-        logging.disable(
-            logging.ERROR
-        )  # torch reports each optional library that it lacks, and prints a graph that fails
-        try:
-            with fk.backend("reference"), warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-                program = torch.onnx.export(
-                    self.eval(),
-                    kwargs={"inputs": example},
-                    custom_translation_table=TRANSLATIONS,
-                    opset_version=OPSET,
-                    verbose=False,
-                    **options,
-                )
-        finally:
-            logging.disable(logging.NOTSET)
+        with fk.backend("reference"), _silence():
+            program = torch.onnx.export(
+                self.eval(),
+                kwargs={"inputs": example},
+                input_names=list(example),
+                output_names=OUTPUTS,
+                dynamic_shapes={"inputs": axes},
+                custom_translation_table=TRANSLATIONS,
+                opset_version=OPSET,
+                verbose=False,
+            )
         assert program is not None
         ClearMetadataAndDocStringPass()(program.model)  # each node says in which file of this machine it was made
         program.save(folder / GRAPH, external_data=True)
@@ -153,3 +144,15 @@ class Graph(nn.Module):
             settings |= {name: encoder.record["preprocessing"][name] for name in ("side", "resample")}
             settings["draft_side"] = encoder.draft_side
         return settings | {"thresholds": [[risk, threshold] for risk, threshold, _ in levels]}
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """torch.onnx reports each optional library that it lacks, and prints the whole of a graph that fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -63,9 +63,7 @@ def add_onnx(exported: RunFolder, run: TrainedModel) -> None:
     if real:
         log(f"the graph agrees with the run on {len(real.questions)} of val's questions, and on synthetic ones")
     else:
-        log(
-            "the graph agrees with the run on synthetic questions. With val and its pictures, real ones are checked too"
-        )
+        log("the graph agrees with the run on synthetic questions alone, since val or its pictures are not at hand")
 
 
 def _difference(
@@ -100,11 +98,13 @@ def _synthetic_case(run: TrainedModel, encoder: Encoder | None) -> _Case:
     random, vocabulary, width = np.random.RandomState(0), run.vocabulary, run.record.region_width
     texts = [" ".join(random.choice(vocabulary.words, count)) for count in (1, 7, 4, 20)] + ["qzx xzq"]
     choices = () if list(run.fitted.forms) == [OPEN] else (*vocabulary.answers[:2], "qzx")
-    questions = [Question(row, "01012"[row], text, choices=choices * (row == 1)) for row, text in enumerate(texts)]
+    images = "0", "1", "0", "1", "2"
+    questions = [
+        Question(row, images[row], text, choices=choices if row == 1 else ()) for row, text in enumerate(texts)
+    ]
     if encoder or run.model.backbone.reads_pixels:
-        return _case(
-            questions, {key: random.randint(256, size=(60, 80, 3), dtype=np.uint8) for key in _REGIONS}, encoder
-        )
+        noise: dict[str, Picture] = {key: random.randint(256, size=(60, 80, 3), dtype=np.uint8) for key in _REGIONS}
+        return _case(questions, noise, encoder)
     regions = [Regions(key, random.randn(count, width), cells(count), (1, 1)) for key, count in _REGIONS.items()]
     return _Case(questions, FeatureStore.in_memory(regions, "features") if width else None, {})
 

@@ -3,6 +3,8 @@
 import json
 import re
 import runpy
+import zlib
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -95,6 +97,52 @@ def check(run, out, capsys, **classes):
 def test_updn_goes_through_under_every_method(flags, data, tmp_path, capsys):
     tiny.train(data, tmp_path / "r", *flags.split())
     assert check(tmp_path / "r", tmp_path / "e", capsys) == {"words", "phrases", "image", "regions", "boxes", "counts"}
+
+
+def feed_by_the_manual(folder, texts, regions):
+    """For a model on imported features, from docs/exporting.md's tables alone."""
+    known, stored = (json.loads((folder / name).read_text()) for name in ("vocabulary.json", "onnx.json"))
+    numbers = {word: number for number, word in enumerate(known["words"], 2)}
+    rows = [re.findall(stored["word_pattern"], text.casefold()) for text in texts]
+    words = [[numbers.get(word, 1) for word in row[: stored["max_words"]]] for row in rows]
+    phrases = [{*row, *map(" ".join, pairwise(["", *row, ""]))} for row in rows]
+
+    def padded(arrays, value):
+        table = np.full((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), value, arrays[0].dtype)
+        for place, array in zip(table, arrays, strict=True):
+            place[: len(array)] = array
+        return table
+
+    return {
+        "words": padded([np.int64(row) for row in words], 0),
+        "phrases": padded([np.int64([zlib.crc32(phrase.encode()) for phrase in row]) for row in phrases], -1),
+        "image": np.arange(len(texts)),
+        "regions": padded(regions, 0),
+        "boxes": padded([np.zeros((len(own), 4), np.float32) for own in regions], 0),
+        "counts": np.int64([len(own) for own in regions]),
+    }
+
+
+@pytest.mark.slow
+def test_a_feed_by_the_manual_gives_the_answers_of_a_run_calibrated_under_a_shift(data, source, tmp_path):
+    """Such a run has an offset for each answer, and the paper's preset reads only 14 words."""
+    tiny.train(data, tmp_path / "first", "--preset", "paper", "--epochs", 6, "--lr", 0.02)
+    api.calibrate(tmp_path / "first", split="test", out=tmp_path / "r")
+    out, run = api.export(tmp_path / "r", out=tmp_path / "e", onnx=True), Predictor(tmp_path / "r")
+    assert any(run.trained.scorer.calibration.logistic.offsets)
+    texts = ["What colour is it?", "Which shape?", "Which shape?", "what " * 14 + "shape", "qzx " * 14 + "colour", "it"]
+    regions = [np.load(source / f"features/val{number}.npy") for number in range(len(texts))]
+    regions[1], regions[2] = regions[1][:1], 100 * regions[2]
+    session, wanted = onnxruntime.InferenceSession(out / "model.onnx"), run.ask_many(texts, features=regions)
+    assert wanted[0].familiar and not wanted[2].familiar
+    for rows in (slice(None), slice(1, 2), slice(3, 5)):
+        feed = feed_by_the_manual(out, texts[rows], regions[rows])
+        for answer, (classes, chances, confidence, familiar, _) in zip(
+            wanted[rows], zip(*session.run(None, feed), strict=True), strict=True
+        ):
+            assert [run.trained.vocabulary.answers[place] for place in classes] == [text for text, _ in answer.top]
+            assert chances == pytest.approx([chance for _, chance in answer.top], abs=1e-3)
+            assert confidence == pytest.approx(answer.confidence, abs=1e-3) and familiar == answer.familiar
 
 
 @pytest.mark.slow
