@@ -66,6 +66,10 @@ class Calibration(nn.Module):
         """What the thresholds of risk apply to."""
         return confidence
 
+    def by_answer(self, confidence: Tensor, classes: Tensor) -> Tensor:
+        """The confidence once it is known how far each answer can be trusted. The risk score does not see that."""
+        return confidence
+
     def corrected(self, confidence: Tensor, before: Tensor, after: Tensor) -> Tensor:
         """The confidence once prior correction has moved the largest probability from `before` to `after`."""
         return confidence
@@ -155,8 +159,10 @@ class SelectorCalibration(_ManyWeights):
 class Correctness(Calibration):
     """The chance that the answer is right, which leaves room for answers outside the vocabulary."""
 
+    _NOTED = "corrections", "unknown", "in_vocabulary"
     head_temperatures: Tensor
     logistic: CorrectnessModel
+    corrections: Sequence[float] = ()  # of each answer's log-odds; empty on the run's own val
     unknown: float  # the confidence for a question of which no word is known
     in_vocabulary: float  # the share of wrong answers for which another of the model's answers was right
 
@@ -187,17 +193,21 @@ class Correctness(Calibration):
         answers = one_hot(classes.numpy()[rows], answer_count) if origin.may_be_shifted else None
         fitting = fitting_rows(val.questions)[rows]
         self.logistic = CorrectnessModel.fit(log_odds[rows], correct[rows], fitting, importance[rows], answers)
+        if answers is not None:
+            self.corrections = self.logistic.fit_corrections(
+                self.logistic(log_odds, classes)[rows], correct[rows], answers
+            )
         # Until val shows otherwise, an answer to words that were never seen is a blind guess.
         unknown, wrong = ~known & is_open, (correct == 0) & is_open
         self.unknown = float((correct[unknown].sum() + 1 / answer_count) / (unknown.sum() + 1))
         self.in_vocabulary = float((np.sum(wrong & ~unanswerable) + 1) / (wrong.sum() + 2))
 
     def notes(self) -> dict[str, Any]:
-        return {"model": asdict(self.logistic), "unknown": self.unknown, "in_vocabulary": self.in_vocabulary}
+        return {"model": asdict(self.logistic)} | {name: getattr(self, name) for name in self._NOTED}
 
     def restore(self, notes: Any) -> None:
         self.logistic = CorrectnessModel(**notes["model"])
-        self.unknown, self.in_vocabulary = notes["unknown"], notes["in_vocabulary"]
+        self.corrections, self.unknown, self.in_vocabulary = (notes[name] for name in self._NOTED)
 
     def _evidence(self, outputs: Outputs, choices: Tensor, with_unknown: bool) -> tuple[Tensor, Tensor]:
         """The log-odds [B, H] of the model's answer against all others in each head, and that answer.
@@ -219,6 +229,9 @@ class Correctness(Calibration):
         guess = blind_guess(choices, outputs.log_p.shape[1])
         without_words = torch.where(choice_counts(choices) > 0, guess, self.unknown)
         return torch.where(known, torch.where(familiar, chance, chance.minimum(guess)), without_words)
+
+    def by_answer(self, confidence: Tensor, classes: Tensor) -> Tensor:
+        return self.logistic.with_corrections(confidence, classes, self.corrections) if self.corrections else confidence
 
     def corrected(self, confidence: Tensor, before: Tensor, after: Tensor) -> Tensor:
         return carry_confidence(confidence, before, after)

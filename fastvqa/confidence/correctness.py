@@ -16,11 +16,12 @@ from torch import Tensor
 
 from fastvqa.metrics import Floats
 
-_LARGEST_LOG_ODDS = 1e4
+_LARGEST_LOG_ODDS, _TINY = 1e4, 1e-12
 _LEAST_WEIGHT = 0.01  # keeps the probability rising strictly with the ranking
 _REVERSAL = 4.0  # the log of the odds against a model that errs most where it is surest
 _RANKING_SPREAD = 0.5  # the standard deviations of the Gaussian priors
 _OFFSET_SPREAD = 1.0
+_FIXED = 1e-6  # that of a weight which must stay as it is
 _SPREADS = np.array([1.0, 0.5, 3.0])
 
 
@@ -35,11 +36,23 @@ class CorrectnessModel:
 
     def __call__(self, log_odds: Tensor, classes: Tensor | None = None) -> Tensor:
         """The chance [N] that each answer is right, from its log-odds [N, H] against all others in each head."""
-        offset: Tensor | int = 0
-        if self.offsets and classes is not None:  # the column of a choice lies past the classes, and has none
-            offset = log_odds.new_tensor([*self.offsets, 0])[classes.clamp_max(len(self.offsets))]
+        offset = _of_each(self.offsets, classes) if self.offsets and classes is not None else 0
         ranking = _squashed(log_odds) @ log_odds.new_tensor(self.ranking) + offset
         return self.ceiling * (_terms(ranking) @ log_odds.new_tensor(self.weights)).sigmoid()
+
+    def fit_corrections(self, chance: Tensor, correct: Floats, answers: sparse.csr_array) -> list[float]:
+        """What each class lacks in log-odds, by all of val. The one curve follows the commoner answers alone."""
+        count, log_odds = answers.shape[1], self._log_odds(chance).numpy()[:, None]
+        columns = sparse.hstack([sparse.csr_array(log_odds), answers], format="csr")
+        prior_mean, spreads = np.r_[1, np.zeros(count)], np.r_[_FIXED, np.full(count, _OFFSET_SPREAD)]
+        return _logistic(columns, correct, prior_mean, spreads, [], self.ceiling)[0][1:].tolist()
+
+    def with_corrections(self, chance: Tensor, classes: Tensor, corrections: Sequence[float]) -> Tensor:
+        """This changes the order, and so no threshold of risk may apply to it."""
+        return self.ceiling * (self._log_odds(chance) + _of_each(corrections, classes)).sigmoid()
+
+    def _log_odds(self, chance: Tensor) -> Tensor:
+        return chance.clamp_min(_TINY).log() - (self.ceiling - chance).clamp_min(_TINY).log()
 
     @classmethod
     def fit(
@@ -64,6 +77,11 @@ class CorrectnessModel:
 def one_hot(classes: NDArray[np.int64], count: int) -> sparse.csr_array:
     """A row is empty where its class is past `count`."""
     return sparse.eye_array(count + 1, count, format="csr")[classes.clip(max=count)]
+
+
+def _of_each(values: Sequence[float], classes: Tensor) -> Tensor:
+    """The column of a choice lies past the classes, and gets 0."""
+    return classes.new_tensor([*values, 0], dtype=torch.float64)[classes.clamp_max(len(values))]
 
 
 def _fit_ranking(inputs: Floats, answers: sparse.csr_array, correct: Floats) -> tuple[Floats, Floats]:

@@ -72,6 +72,8 @@ class Scorer(nn.Module):
         # A val of choices never shows how often an open question's answer lies outside the vocabulary.
         is_judged = shown | (form != OPEN)
         confidence = calibration.confidence(outputs, log_p, known, is_familiar & is_judged, choices)
+        risk_score = torch.where(is_familiar & shown, calibration.risk_score(confidence, uncalibrated), NEVER)
+        confidence = torch.where(is_familiar & is_judged, calibration.by_answer(confidence, own.indices), confidence)
         if shift is not None:
             corrected = calibration.corrected(
                 confidence, among(rescaled, choices).amax(1).double().exp(), softmax[:, 0]
@@ -88,7 +90,7 @@ class Scorer(nn.Module):
             familiar=familiar,
             form=form,
             shown=shown,
-            risk_score=torch.where(is_familiar & shown, calibration.risk_score(confidence, uncalibrated), NEVER),
+            risk_score=risk_score,
             uncalibrated_classes=own.indices,
             uncalibrated_confidence=uncalibrated,
         )

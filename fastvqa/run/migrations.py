@@ -94,7 +94,8 @@ def model_notes(stored: Stored) -> Stored:
         fitted["risk"] = None
         if len(fitted["trials"]) > 2:  # a fixed rank was tried beside the full one alone
             fitted["rank_chosen_on"] = fitted["val"], len(fitted["trials"])
-    return {"correctness": None} | stored | {"fitted": fitted}
+    correctness = stored.get("correctness") and {"corrections": []} | stored["correctness"]
+    return stored | {"fitted": fitted, "correctness": correctness}
 
 
 def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] = ()) -> Seen | None:

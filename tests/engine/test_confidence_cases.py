@@ -100,13 +100,14 @@ def test_twelve_right_answers_do_not_justify_certainty(tmp_path, method):
 @pytest.fixture(scope="module")
 def away(tmp_path_factory):
     """So many questions that val and test both show the answer which the model seldom gives."""
-    return yes_or_no(tmp_path_factory.mktemp("away"), {"val": 1000, "test": 2000}, yes=0.9, signal=0.8)
+    return yes_or_no(tmp_path_factory.mktemp("away"), {"val": 4000, "test": 6000}, yes=0.9, signal=0.8)
 
 
-@pytest.mark.parametrize(("method", "epochs"), [("baseline", 8), ("rmlvqa", 20)])  # sooner, RMLVQA hardly says no
-def test_under_a_reversed_prior_the_confidence_learns_which_answer_to_trust(away, tmp_path, method, epochs):
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["baseline", "rmlvqa"])
+def test_under_a_reversed_prior_the_confidence_learns_which_answer_to_trust(away, tmp_path, method):
     home = yes_or_no(tmp_path / "home", {"train": 400}, yes=0.2, signal=0.8)
-    train(home, tmp_path / "r", method=method, epochs=epochs)
+    train(home, tmp_path / "r", method=method, epochs=8)
     assert not Predictor(tmp_path / "r", "cpu").trained.scorer.calibration.logistic.offsets
     test = api.calibrate(tmp_path / "r", out=tmp_path / "new", data=away, device="cpu")["splits"]["test"]
     predictions, outcomes = answers(tmp_path / "new", away)

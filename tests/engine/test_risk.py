@@ -134,6 +134,20 @@ def test_a_confidence_is_turned_around_only_on_clear_evidence():
     assert noise.count([1]) >= 28 and CorrectnessModel.fit(log_odds, np.ones(200), fitting & False).ranking == [1]
 
 
+def test_a_seldom_given_answer_gets_its_own_confidence():
+    """One answer in twenty is right half the time, though its log-odds lie where the other's would mean a tenth."""
+    random = np.random.default_rng(0)
+    classes = torch.tensor(random.random(4000) < 0.05).long()
+    log_odds = torch.tensor(random.normal(size=4000)) * (1 - 0.8 * classes) + 3 - 5 * classes
+    correct = 1.0 * (random.random(4000) < torch.where(classes > 0, 0.5, log_odds.sigmoid()).numpy())
+    answers, is_seldom = one_hot(classes.numpy(), 2), classes.numpy() > 0
+    model = CorrectnessModel.fit(log_odds[:, None], correct, np.arange(4000) < 100, answers=answers)
+    before = model(log_odds[:, None], classes)
+    after = model.with_corrections(before, classes, model.fit_corrections(before, correct, answers))
+    gaps = [abs((chance.numpy() - correct)[is_seldom].mean()) for chance in (before, after)]
+    assert gaps[0] > 0.05 and gaps[1] < 0.02
+
+
 def test_offsets_tell_answers_apart_that_the_log_odds_cannot():
     random = np.random.default_rng(0)
     log_odds, classes, fitting = (
