@@ -55,7 +55,8 @@ def encoded_batches(
     model: VQAModel, collator: Collator, shared: bool, encode: Encode | None = None
 ) -> Iterator[tuple[Tensor, Batch, list[Tensor]]]:
     """Rows, their batch and each member's features, in float32. If `shared`, processes take turns at the batches."""
-    model.eval()
+    if any(module.training for module in model.modules()):  # setting them all is a tenth of one question's time
+        model.eval()
     batches = collator.by_image(-(-model.settings.batch_size // model.settings.accumulate))
     own = batches[rank() :: world_size()] if shared else batches
     hidden = True if rank() or len(own) < 2 else None  # None shows it on a terminal alone
