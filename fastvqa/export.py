@@ -13,7 +13,7 @@ def parser() -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser("python -m fastvqa.export", description=__doc__, allow_abbrev=False)
     flags.add_argument("run", type=Path, metavar="RUN", help="a finished run, which is left as it is")
     flags.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new folder")
-    flags.add_argument("--onnx", action="store_true", help="also write model.onnx; this needs fastvqa[onnx]")
+    flags.add_argument("--onnx", action="store_true", help="also write model.onnx; this needs `pip install '.[onnx]'`")
     add_class_flags(flags)
     return flags
 

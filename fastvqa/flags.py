@@ -4,7 +4,7 @@ import argparse
 
 from fastvqa.ingest.choices import NOTATIONS
 from fastvqa.ingest.options import OPTION_VALUES
-from fastvqa.ingest.roles import COLUMN_ROLES
+from fastvqa.ingest.roles import COLUMN_ROLES, QUESTION_NAMES
 from fastvqa.plugins import ROLES
 
 DEVICE_HELP = "cpu, cuda or cuda:N; by default, a GPU if there is one"
@@ -35,7 +35,7 @@ def add_reading_flags(parser: argparse.ArgumentParser, with_predictions: bool = 
         default=[],
         metavar="ROLE=NAME",
         help=f"the column that has a role; ROLE= gives it to none, and choices takes NAME,NAME,... "
-        f"The roles are {', '.join(COLUMN_ROLES)}",
+        f"The roles are {', '.join(COLUMN_ROLES if with_predictions else QUESTION_NAMES)}",
     )
     flags.add_argument(
         "--header",

@@ -28,7 +28,7 @@ def parser() -> argparse.ArgumentParser:
         metavar=("NAME FILE", "FILE"),
         help="a split's one file, its questions and its annotations, or its shards",
     )
-    flags.add_argument("--val-from", metavar="SPLIT", help="move the questions of half this split's images to val")
+    flags.add_argument("--val-from", metavar="SPLIT", help="move the questions of half this split's clusters to val")
     pictures = flags.add_argument_group("images", "Pictures that are stored inside the files need none of these flags.")
     pictures.add_argument("--images", type=Path, metavar="DIR", help="a folder of images, searched with its subfolders")
     pictures.add_argument(

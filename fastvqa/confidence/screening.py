@@ -52,7 +52,7 @@ class Screened(NamedTuple):
         if clusters < _ENOUGH_CLUSTERS and not may_be_enough:
             notes.append(
                 f"Val is too small for a sound confidence or a low risk: its unrelated pictures number {clusters}. "
-                "Label some hundred that no run has trained on, as a val split or for `python -m fastvqa.calibrate`."
+                "Label a few hundred that no run has trained on, as a val split or for `python -m fastvqa.calibrate`."
             )
         return [*notes, *self.doubts]
 

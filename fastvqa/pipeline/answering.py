@@ -97,17 +97,18 @@ def answer_file(
     out.path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory(PARTIAL, "features-", out.path.parent)))
-        questions, notes, columns = read_questions(paths, options, None if features else scratch / PICTURES)
+        source = feature_source(features, None, stack) if features else None
+        # As in `prepare`, a picture inside the file is known by its content: prepared data may have a namesake.
+        by_content = source is None or (isinstance(source, Reused) and source.encoder["kind"] == "model")
+        questions, notes, columns = read_questions(paths, options, scratch / PICTURES if by_content else None)
         log("\n".join(notes))
         if trained.record.encoder is None:
             return out.write(trained, questions, None, {})
         embedded = {q.image: scratch / PICTURES / q.image for q in questions if q.named_image}
         if not (images or features or embedded):
             raise InputError("the questions' files hold no pictures, so give --images or --features")
-        device = trained.model.device
-        source = (
-            feature_source(features, None, stack) if features else Pictures(images, embedded, device, EncoderChoice())
-        )
+        if source is None or embedded.keys() - source.keys:
+            source = Pictures(images, embedded, trained.model.device, EncoderChoice())
         keys, faults, notes = match_images({"": questions}, source, columns, skip)
         for note in notes:
             log(note)

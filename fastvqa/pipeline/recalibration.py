@@ -30,6 +30,7 @@ def recalibrate(
     """Writes a new run to `out`, and returns its metrics. `folder` is only read."""
     if seeds := list(folder.seeds().values()):
         raise InputError(f"{folder.path} holds several seeds; calibrate each on its own, such as {seeds[0].path}")
+    folder.refuse_if_exported()
     with built_aside(out) as draft:
         trained = TrainedModel.load(folder, device, dense=rank is not None)
         run, new = OpenedRun(trained, data_path), RunFolder(draft, folder.trusted)

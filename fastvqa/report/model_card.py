@@ -38,6 +38,7 @@ def write_card(path: Path, name: str, metrics: figures.Metrics, record: Record, 
     bound, classes = metrics.get("risk"), {role: getattr(record.settings, role) for role in ROLES}
     values = {
         "header": header.to_yaml(),
+        "base_model": header.base_model,
         "description": figures.describe(metrics | {"data": record.data.name}),
         "own_classes": {role: named for role, named in classes.items() if is_import_path(named)},
         "verdict": [*figures.verdict(metrics | {"risk": bound}), *metrics.get("calibration_notes", ())],

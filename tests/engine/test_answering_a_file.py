@@ -167,3 +167,13 @@ def test_what_cannot_be_done_is_refused_before_any_encoding(
     with pytest.raises(SystemExit):
         run_predict(picture_run, "--question", COLOUR, "--images", pictures)
     assert not encoded and [path.name for path in tmp_path.iterdir()] == ["q.csv"]
+
+
+def test_a_picture_inside_the_file_is_not_taken_for_its_namesake(
+    picture_run, picture_data, predictor, pictures, tmp_path
+):
+    inside = {"bytes": (pictures / "test1.png").read_bytes(), "path": "test0.png"}
+    write_parquet(tmp_path / "q.parquet", [{"image": inside, "question": COLOUR}])
+    (row,) = api.predict(picture_run, questions=tmp_path / "q.parquet", features=picture_data, out=tmp_path / "a.csv")
+    own, namesake = (predictor.ask(COLOUR, pictures / name).confidence for name in ("test1.png", "test0.png"))
+    assert row["confidence"] == own != namesake

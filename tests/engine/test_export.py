@@ -167,10 +167,12 @@ def test_what_needs_the_training_data_is_refused(exported, painted_data, tmp_pat
         lambda: api.train(painted_data, tmp_path / "new", init_from=str(exported)),
         lambda: api.train(painted_data, exported, resume=True, epochs=99),
         lambda: api.export(exported, out=tmp_path / "new"),
-        lambda: api.evaluate(exported),
+        lambda: api.calibrate(exported, out=tmp_path / "new"),
     ):
-        with pytest.raises(InputError, match="an exported model"):
+        with pytest.raises(InputError, match="is an exported model"):
             job()
+    with pytest.raises(InputError, match="name prepared data with --data"):
+        api.evaluate(exported)
     assert not list(tmp_path.iterdir()) and tiny.snapshot(exported) == before
 
 

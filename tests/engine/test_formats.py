@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fastvqa import InputError, api, evaluate
+from fastvqa import InputError, Predictor, api, evaluate
 from fastvqa.data.identity import Identities
 from fastvqa.run.opening import open_data
 from fastvqa.run.run_folder import RunFolder
@@ -54,3 +54,13 @@ def test_a_stored_run_says_when_what_its_source_saw_is_lost(tmp_path, capsys):
     record["settings"]["init_from"] = str(tmp_path / "gone")
     (run / "run.json").write_text(json.dumps(record))
     assert RunFolder(run).read_seen(open_data(FORMATS[1] / "data")) and "nothing checks" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("folder", FORMATS[2:], ids=lambda path: path.name)
+def test_an_exported_model_gives_its_answers(folder):
+    """It has an encoder and a memory, and was calibrated on other questions than its own val."""
+    predictor = Predictor(folder / "exported/model", "cpu")
+    assert predictor.trained.model.memory and predictor.trained.scorer.calibration.corrections
+    for picture, question, answer, confidence in json.loads((folder / "exported/answers.json").read_text()):
+        found = predictor.ask(question, folder / "exported" / picture, risk=0.2)
+        assert found.answer == answer and found.confidence == pytest.approx(confidence, abs=1e-3)

@@ -195,7 +195,7 @@ def test_a_val_that_is_too_small_is_named_with_its_cure(toy, tmp_path, capsys):
         ["--data", str(prepare("twelve", train=rows[800:812])), "--init-from", str(run), "--out", str(tmp_path / "r")]
     )
     printed = capsys.readouterr().out
-    assert "Val is too small" in printed and "Label some hundred" in printed
+    assert "Val is too small" in printed and "Label a few hundred" in printed
 
 
 @pytest.mark.parametrize("column", ["id", "image_id"])
