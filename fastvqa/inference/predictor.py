@@ -22,6 +22,7 @@ from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS, MAX_QUESTION_L
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.inference.attention import Attention, where_it_looked
 from fastvqa.inference.trained import TrainedModel
+from fastvqa.models.layers import fold_weight_norms
 from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.device import choose_device
 from fastvqa.utils.errors import InputError
@@ -60,6 +61,7 @@ class Predictor:
         load_encoder: bool = True,
     ) -> None:
         self.trained = TrainedModel.load(RunFolder(run, [backbone, method, member]), choose_device(device))
+        fold_weight_norms(self.trained.model)
         self.read_picture = picture_reader(self.trained.record.encoder)  # as training read them
         self._recent: dict[Hashable, Regions] = {}  # oldest first; replaced and never changed, so threads may share it
         if load_encoder and self.trained.needs_encoder:

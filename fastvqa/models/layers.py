@@ -49,12 +49,21 @@ class WeightNormLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        if self.gain is None:  # within the tuned step, whose optimiser has normalised it
+        if self.gain is None:  # the tuned step's optimiser, or `fold_weight_norms`, has normalised it
             return self.direction
         return self.direction * (self.gain / self.direction.norm())
 
     def forward(self, x: Tensor) -> Tensor:
         return fk.linear(x, self.weight, self.bias)
+
+
+@torch.no_grad()
+def fold_weight_norms(model: nn.Module) -> None:
+    """For a model that will only answer, and so need not normalise its weights again for each question."""
+    for layer in model.modules():
+        if isinstance(layer, WeightNormLinear):
+            layer.direction.copy_(layer.weight)
+            layer.register_parameter("gain", None)
 
 
 class Dropout(nn.Dropout):

@@ -101,7 +101,7 @@ def test_hiding_regions_finds_the_one_that_gives_the_answer(run, monkeypatch):
     predictor, features = Predictor(run, "cpu"), np.zeros((4, 8), np.float32)
     backbone = predictor.trained.model.backbone
     monkeypatch.setattr(backbone, "has_attention", False)
-    backbone.attention.gain.data.zero_()  # so it takes the regions' mean, which is green only with the third
+    backbone.attention.direction.data.zero_()  # so it takes the regions' mean, which is green only with the third
     features[:, [0, 3]], features[2, 1] = 0.5, 8
     attention = predictor.attention(COLOUR, features=features, boxes=CELLS)
     assert predictor.ask(COLOUR, features=features).answer == "green"
