@@ -17,7 +17,7 @@ from fastvqa.inference.attention import Attention
 from fastvqa.inference.predictor import Predictor
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.ingest.image_keys import match_images, rows_about
-from fastvqa.ingest.image_sources import EncoderChoice, ImageSource, Pictures, Reused
+from fastvqa.ingest.image_sources import EncoderChoice, Extended, ImageSource, Pictures, Reused
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.splits import read_questions
 from fastvqa.pipeline.opened import OpenedRun
@@ -107,12 +107,14 @@ def answer_file(
         embedded = {q.image: scratch / PICTURES / q.image for q in questions if q.named_image}
         if not (images or features or embedded):
             raise InputError("the questions' files hold no pictures, so give --images or --features")
-        if source is None or embedded.keys() - source.keys:
+        if source is None:
             source = Pictures(images, embedded, trained.model.device, EncoderChoice())
+        elif isinstance(source, Reused) and by_content and embedded.keys() - source.keys:
+            source = Extended(source, None, embedded, trained.model.device, EncoderChoice())
         keys, faults, notes = match_images({"": questions}, source, columns, skip)
         for note in notes:
             log(note)
-        if isinstance(source, Pictures):  # a picture that has several names is encoded once
+        if isinstance(source, Pictures) and not features:  # a picture that has several names is encoded once
             originals: dict[str, str] = {}
             first = {key: originals.setdefault(source.content(key), key) for key in sorted(set(keys.values()))}
             keys = {image: first[key] for image, key in keys.items()}
@@ -135,6 +137,12 @@ def _store(
     trained, backbone = predictor.trained, predictor.trained.model.backbone
     if isinstance(source, Reused):
         return OpenedRun(trained, source.store.folder).store
+    if isinstance(source, Extended):
+        old = source.old.store
+        OpenedRun(trained, old.folder)  # refuses features that were not made as the model's were
+        source.identity(names)  # finds the pictures that the data has
+        for name, key in source.had.items():  # for a backbone that reads pixels
+            source.paths.setdefault(name, Path(str(old.entries[old.rows[key]].path)))
     if backbone.reads_pixels and not isinstance(source, Pictures):
         raise InputError(f"{trained.record.settings.backbone} reads pixels, so give --images")
     with StoreWriter(scratch) as writer:
@@ -162,6 +170,12 @@ def _encode(predictor: Predictor, source: Pictures, names: list[str], writer: St
             lambda some, _: map(predictor.read_picture, some), source.paths, names, source.unreadable
         )
         return
+    if isinstance(source, Extended):
+        for name in sorted(source.had.keys() & names):
+            source.old.copy(source.had[name], writer, key=name, path=None)
+            yield name
+        if not (names := [name for name in names if name not in source.had]):
+            return
     for regions in encode_readable(predictor.encoder, source.paths, names, source.unreadable):
         writer.add(regions._replace(path=None), regions.key)  # without its path, no DICOM patient is looked up
         yield regions

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from fastvqa import Predictor, api
 from fastvqa.data.encoder import Encoder
@@ -177,3 +178,32 @@ def test_a_picture_inside_the_file_is_not_taken_for_its_namesake(
     (row,) = api.predict(picture_run, questions=tmp_path / "q.parquet", features=picture_data, out=tmp_path / "a.csv")
     own, namesake = (predictor.ask(COLOUR, pictures / name).confidence for name in ("test1.png", "test0.png"))
     assert row["confidence"] == own != namesake
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_imported_features_are_found_by_the_name_of_a_picture_inside_the_file(
+    run, source, data, pictures, tmp_path, is_prepared
+):
+    inside = {"bytes": (pictures / "test0.png").read_bytes(), "path": "test0.png"}
+    write_parquet(tmp_path / "q.parquet", [{"image": inside, "question": COLOUR}])
+    features = data if is_prepared else source / "features"
+    (row,) = api.predict(run, questions=tmp_path / "q.parquet", features=features, out=tmp_path / "a.csv")
+    assert_as_asked(row, Predictor(run, "cpu").ask(COLOUR, features=next(source.glob("features/test0.*"))))
+
+
+@pytest.mark.parametrize("reads_pixels", [False, True])
+def test_prepared_data_gives_the_pictures_that_it_has_and_only_the_others_are_encoded(
+    picture_run, picture_data, pictures, encoded, tmp_path, reads_pixels
+):
+    run = picture_run
+    if reads_pixels:
+        run, backbone = tmp_path / "r", save_model("siglip", tmp_path / "m")
+        tiny.train(picture_data, run, "--method", "baseline", "--epochs", 1, "--backbone", backbone, "--freeze")
+    Image.open(pictures / "val0.png").rotate(180).save(tmp_path / "new.png")
+    files = [pictures / "test0.png", tmp_path / "new.png", pictures / "test1.png"]
+    cells = [{"bytes": None, "path": "test0.png"}, *({"bytes": f.read_bytes(), "path": f.name} for f in files[1:])]
+    write_parquet(tmp_path / "q.parquet", [{"image": cell, "question": COLOUR} for cell in cells])
+    rows = api.predict(run, questions=tmp_path / "q.parquet", features=picture_data, out=tmp_path / "a.csv")
+    assert sum(encoded) == (0 if reads_pixels else 1)
+    for row, answer in zip(rows, Predictor(run, "cpu").ask_many([COLOUR] * 3, files), strict=True):
+        assert_as_asked(row, answer)
