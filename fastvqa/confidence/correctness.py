@@ -36,7 +36,7 @@ class CorrectnessModel:
 
     def __call__(self, log_odds: Tensor, classes: Tensor | None = None) -> Tensor:
         """The chance [N] that each answer is right, from its log-odds [N, H] against all others in each head."""
-        offset = _of_each(self.offsets, classes) if self.offsets and classes is not None else 0
+        offset = _of_each(self.offsets, classes).to(log_odds) if self.offsets and classes is not None else 0
         ranking = _squashed(log_odds) @ log_odds.new_tensor(self.ranking) + offset
         return self.ceiling * (_terms(ranking) @ log_odds.new_tensor(self.weights)).sigmoid()
 
