@@ -1,5 +1,6 @@
 """The `race` fixture: times fastvqa and its rivals in turns, so that drift in the machine hits all alike."""
 
+import os
 import statistics
 import traceback
 from pathlib import Path
@@ -12,6 +13,7 @@ from fastvqa.utils.files import write_json
 from . import measure
 from .tables import summary_lines
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or a rival, ONNX Runtime, reports its use to its makers
 RESULTS = pytest.StashKey[list]()
 SECONDS_PER_RACE = 2.5
 SECONDS_PER_TURN = 0.03  # a short job repeats for this long, so that what ran before it does not decide its time

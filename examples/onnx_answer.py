@@ -6,14 +6,17 @@ python examples/onnx_answer.py exported/mine photo.jpg "What colour is the bus?"
 import argparse
 import json
 import math
+import os
 import re
 import zlib
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from PIL import Image, ImageOps
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports its use to its makers
+import onnxruntime
 
 
 class Model:

@@ -44,6 +44,7 @@ def export_run(folder: RunFolder, out: Path, onnx: bool) -> None:
         Predictor(draft, "cpu", *folder.trusted)  # which checks every tensor's checksum, and the encoder's hash
         write_card(draft / "README.md", out.resolve().name, metrics, record, _card_facts(trained) | {"onnx": onnx})
         if onnx:
+            os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports its use to its makers
             from fastvqa.pipeline.onnx_export import add_onnx  # whose libraries are an extra
 
             add_onnx(new, trained)

@@ -71,6 +71,16 @@ def test_the_example_imports_neither_torch_nor_fastvqa(exported, painted_source)
 
 
 @pytest.mark.slow
+def test_onnx_runtime_s_telemetry_stays_off(exported, run, painted_source, tmp_path):
+    """It would keep a device's id and its events in the user's cache."""
+    fresh = {"HOME": str(tmp_path / "home"), "XDG_CACHE_HOME": None, "ORT_DISABLE_TELEMETRY": None}
+    (tmp_path / "home").mkdir()
+    python("examples/onnx_answer.py", exported, painted_source / "images/test0.png", painted.QUESTIONS[0], **fresh)
+    python("-m", "fastvqa.export", run, "--out", tmp_path / "e", "--onnx", **fresh)
+    assert not list(tmp_path.glob("home/**/.onnxruntime"))
+
+
+@pytest.mark.slow
 def test_the_graph_names_no_file_of_this_machine(exported):
     graph = (exported / "model.onnx").read_bytes()
     assert b".py" not in graph and str(ROOT).encode() not in graph and str(exported.parent).encode() not in graph
