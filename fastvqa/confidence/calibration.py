@@ -159,7 +159,6 @@ class SelectorCalibration(_ManyWeights):
 class Correctness(Calibration):
     """The chance that the answer is right, which leaves room for answers outside the vocabulary."""
 
-    _NOTED = "corrections", "unknown", "in_vocabulary"
     head_temperatures: Tensor
     logistic: CorrectnessModel
     corrections: Sequence[float] = ()  # of each answer's log-odds; empty on the run's own val
@@ -203,11 +202,16 @@ class Correctness(Calibration):
         self.in_vocabulary = float((np.sum(wrong & ~unanswerable) + 1) / (wrong.sum() + 2))
 
     def notes(self) -> dict[str, Any]:
-        return {"model": asdict(self.logistic)} | {name: getattr(self, name) for name in self._NOTED}
+        return {
+            "model": asdict(self.logistic),
+            "corrections": self.corrections,
+            "unknown": self.unknown,
+            "in_vocabulary": self.in_vocabulary,
+        }
 
     def restore(self, notes: Any) -> None:
-        self.logistic = CorrectnessModel(**notes["model"])
-        self.corrections, self.unknown, self.in_vocabulary = (notes[name] for name in self._NOTED)
+        self.logistic, self.corrections = CorrectnessModel(**notes["model"]), notes["corrections"]
+        self.unknown, self.in_vocabulary = notes["unknown"], notes["in_vocabulary"]
 
     def _evidence(self, outputs: Outputs, choices: Tensor, with_unknown: bool) -> tuple[Tensor, Tensor]:
         """The log-odds [B, H] of the model's answer against all others in each head, and that answer.

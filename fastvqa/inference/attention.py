@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageStat
 
+from fastvqa.data.encoder import cells
 from fastvqa.data.images import open_image
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
@@ -52,8 +53,7 @@ def where_it_looked(trained: TrainedModel, question: Question, store: FeatureSto
 
 def _hidden_pixels(picture: Image.Image) -> tuple[NDArray[np.float32], FeatureStore]:
     picture.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
-    rows, columns = np.divmod(np.arange(_SIDE * _SIDE), _SIDE)
-    boxes = (np.stack([columns, rows, columns + 1, rows + 1], 1) / _SIDE).astype(np.float32)
+    boxes = cells(_SIDE * _SIDE).astype(np.float32)
     copies, colour = {"whole": picture}, tuple(round(value) for value in ImageStat.Stat(picture).mean)
     for index, box in enumerate((boxes * np.tile(picture.size, 2)).round().astype(int).tolist()):
         copies[str(index)] = picture.copy()

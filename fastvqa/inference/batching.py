@@ -123,8 +123,8 @@ def learn_memory(
 ) -> Memory | None:
     """None if training diverged, which `encode` reports."""
     questions = sample(train, MOST_QUESTIONS)
-    collator, target = collator_for(model, vocabulary, questions, store), vocabulary.targets(questions)[0][:, 0]
-
+    collator = collator_for(model, vocabulary, questions, store)
+    target = collator.target[:, 0]
     asked, seen = over_questions(model, collator, lambda _, __, inputs: inputs, False, model.memory_inputs)
     reseed(model.settings.seed, model.device)
     rows = torch.randperm(len(questions))

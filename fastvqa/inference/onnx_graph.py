@@ -14,7 +14,6 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
 import fastvqa_kernels as fk
-from fastvqa.confidence.choices import OPEN
 from fastvqa.confidence.familiarity import phrases_of
 from fastvqa.data.batch import NO_LABEL, Batch
 from fastvqa.data.collator import Collator
@@ -71,7 +70,7 @@ class Graph(nn.Module):
         inputs = {"words": Backbone.tokenise(backbone, texts), "phrases": phrases_of(texts)}
         if type(backbone).tokenise is not Backbone.tokenise:
             inputs["tokens"] = batch.words
-        if list(trained.fitted.forms) != [OPEN]:
+        if trained.fitted.had_choices:
             inputs["choices"] = nn.functional.pad(trained.vocabulary.choices(questions), (0, 1), value=NO_CHOICE)
         if store is None:
             return inputs

@@ -63,6 +63,11 @@ class FitResults:
     rank_chosen_on: Sequence[int] | None = None
     forms: Sequence[int] = (OPEN,)  # those of val's questions, to which alone the confidence and the promise apply
 
+    @property
+    def had_choices(self) -> bool:
+        """Whether val was anything but open questions."""
+        return list(self.forms) != [OPEN]
+
 
 class TrainedModel:
     def __init__(

@@ -33,6 +33,7 @@ class ImageSource:
     keys: Collection[str] = ()  # of pictures that came inside a file of questions, which need no matching
     unreadable: dict[str, str] = {}  # the images that `write` passed over, each with the cause
     notes: list[str] = []  # for the account, once `identity` has been called
+    is_extensible = False  # whether it is prepared data, beside which more pictures can be encoded
 
     def match(self, names: Collection[str]) -> tuple[dict[str, str], dict[str, str], str]:
         return self.index.match(names)
@@ -115,8 +116,7 @@ def _encoder_record(folder: Path) -> dict[str, Any] | None:
     for path in (RunFolder(folder).manifest, folder / MANIFEST):
         if path.is_file():
             with reading(path):
-                manifest = read_json(path)
-                return RunFolder(folder).located(migrations.encoder(manifest["encoder"]), manifest) or {"kind": "none"}
+                return RunFolder(folder).located(migrations.encoder(read_json(path)["encoder"])) or {"kind": "none"}
     return None
 
 
@@ -157,6 +157,7 @@ class Reused(ImageSource):
         if data.store is None or data.encoder is None:
             raise InputError(f"{folder} was prepared with --no-images, and has no features")
         self.store, self.encoder, self.inside = data.store, data.encoder, folder.resolve() / PICTURES
+        self.is_extensible = data.encoder["kind"] == "model"
         paths = {entry.key: entry.path for entry in self.store.entries if entry.path}
         self.keys = {key for key, path in paths.items() if Path(path).parent == self.inside}
         roots = {
@@ -197,7 +198,7 @@ class Extended(Pictures):
     ) -> None:
         super().__init__(folder, embedded, device, choice)
         self.old, record = old, old.encoder
-        if record["kind"] != "model":
+        if not old.is_extensible:
             raise InputError(
                 f"{old.store.folder} holds {record['name']}, which cannot be made here from --images; "
                 "give --features the files of both the old images and the new"

@@ -122,12 +122,13 @@ def log_mean(log_probabilities: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(log_probabilities)).logsumexp(0) - math.log(len(log_probabilities))
 
 
-def ensemble_log_softmax(heads: Sequence[fk.LowRankHead], inputs: Sequence[Tensor]) -> Tensor:
-    """The log of the members' mean probabilities [B, C], through the fused operator unless that would underflow."""
-    u, v = torch.stack([head.u for head in heads]), torch.stack([head.v for head in heads])
-    biases: list[Tensor] = [head.bias for head in heads if head.bias is not None]
-    mean = fk.lowrank_ensemble_softmax(torch.stack(list(inputs)), u, v, torch.stack(biases) if biases else None)
-    # A temperature can bring such answers back, so they must be exact. An exported graph cannot choose by its values.
-    if torch.compiler.is_exporting() or (mean.numel() and mean.amin() < _SMALLEST):
-        return log_mean([head(z).float().log_softmax(-1) for head, z in zip(heads, inputs, strict=True)])
-    return mean.log()
+def ensemble_log_softmax(heads: Sequence[Any], inputs: Sequence[Tensor]) -> Tensor:
+    """The log of the members' mean probabilities [B, C]. It is fused for low-rank heads, unless that underflows."""
+    # An exported graph cannot choose by its values.
+    if isinstance(heads[0], fk.LowRankHead) and not torch.compiler.is_exporting():
+        u, v = torch.stack([head.u for head in heads]), torch.stack([head.v for head in heads])
+        biases: list[Tensor] = [head.bias for head in heads if head.bias is not None]
+        mean = fk.lowrank_ensemble_softmax(torch.stack(list(inputs)), u, v, torch.stack(biases) if biases else None)
+        if not (mean.numel() and mean.amin() < _SMALLEST):  # a temperature can bring such answers back
+            return mean.log()
+    return log_mean([head(z).float().log_softmax(-1) for head, z in zip(heads, inputs, strict=True)])

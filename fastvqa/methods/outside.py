@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import fastvqa_kernels as fk
 from fastvqa.methods import glen
 from fastvqa.methods.temperature import fit_temperature
 from fastvqa.utils.errors import InputError
@@ -61,10 +60,6 @@ class LowRankEnsemble(nn.Module):
         return features
 
     def mean_log_probabilities(self, features: Sequence[Tensor]) -> Tensor:
-        if not isinstance(self.heads[0], fk.LowRankHead):
-            return glen.log_mean(
-                [head(z).float().log_softmax(-1) for head, z in zip(self.heads, features, strict=True)]
-            )
         return glen.ensemble_log_softmax(list(self.heads), features)
 
     @torch.no_grad()

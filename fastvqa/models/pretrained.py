@@ -72,6 +72,9 @@ class Pretrained(Backbone):
         """The towers' outputs side by side, [B, D]."""
         if self.is_cached:
             return batch.regions[:, 0].index_select(0, batch.image)
+        return self._run_towers(batch)
+
+    def _run_towers(self, batch: Batch) -> Tensor:
         return torch.cat([tower.run(batch) for tower in self.towers()], 1)
 
     @cached_property
@@ -88,7 +91,7 @@ class Pretrained(Backbone):
     def precomputed(self, batch: Batch) -> Batch:
         if not self.is_cached:
             return batch
-        outputs = torch.cat([tower.run(batch) for tower in self.towers()], 1)[:, None]
+        outputs = self._run_towers(batch)[:, None]
         rows = torch.arange(outputs.shape[0])
         return batch._replace(image=rows, regions=outputs, counts=torch.ones_like(rows))
 

@@ -99,7 +99,7 @@ def answer_file(
         scratch = Path(stack.enter_context(TemporaryDirectory(PARTIAL, "features-", out.path.parent)))
         source = feature_source(features, None, stack) if features else None
         # As in `prepare`, a picture inside the file is known by its content: prepared data may have a namesake.
-        by_content = source is None or (isinstance(source, Reused) and source.encoder["kind"] == "model")
+        by_content = source is None or source.is_extensible
         questions, notes, columns = read_questions(paths, options, scratch / PICTURES if by_content else None)
         log("\n".join(notes))
         if trained.record.encoder is None:

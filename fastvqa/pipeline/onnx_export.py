@@ -8,7 +8,6 @@ import numpy as np
 import onnxruntime
 import torch
 
-from fastvqa.confidence.choices import OPEN
 from fastvqa.data.encoder import Encoder, cells
 from fastvqa.data.identity import sample
 from fastvqa.data.images import Picture, open_image
@@ -97,7 +96,7 @@ def _synthetic_case(run: TrainedModel, encoder: Encoder | None) -> _Case:
     """Questions of one word and more, known and unknown, about noise."""
     random, vocabulary, width = np.random.RandomState(0), run.vocabulary, run.record.region_width
     texts = [" ".join(random.choice(vocabulary.words, count)) for count in (1, 7, 4, 20)] + ["qzx xzq"]
-    choices = () if list(run.fitted.forms) == [OPEN] else (*vocabulary.answers[:2], "qzx")
+    choices = (*vocabulary.answers[:2], "qzx") if run.fitted.had_choices else ()
     images = "0", "1", "0", "1", "2"
     questions = [
         Question(row, images[row], text, choices=choices if row == 1 else ()) for row, text in enumerate(texts)
@@ -114,7 +113,7 @@ def _val_case(run: TrainedModel, encoder: Encoder | None) -> _Case | None:
     with suppress(InputError):
         opened = OpenedRun(run)
         questions, store = sample(opened.split(run.record.calibration_split), _CHECKED)[:_CHECKED], opened.store
-        if list(run.fitted.forms) == [OPEN]:
+        if not run.fitted.had_choices:
             questions = [q._replace(choices=()) for q in questions]
         if store is None or not (encoder or run.model.backbone.reads_pixels):
             return _Case(questions, store, {})

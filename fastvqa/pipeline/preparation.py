@@ -62,7 +62,7 @@ def prepare(
         raise InputError("--encoder, --grid and --precision go with --images, and --features-name with --features")
     with _collector_paused() as resume_collector, _draft(Path(out)) as draft, ExitStack() as stack:
         image_source = feature_source(feature_paths, features_name, stack) if is_prepared else None
-        may_extend = isinstance(image_source, Reused) and image_source.encoder["kind"] == "model"
+        may_extend = image_source is not None and image_source.is_extensible
         pictures = draft / PICTURES if encodes or may_extend else None
         splits, notes, columns = read_splits(None if source is None else Path(source), named, options, pictures)
         embedded = {q.image: draft / PICTURES / q.image for rows in splits.values() for q in rows if q.named_image}

@@ -91,6 +91,10 @@ class RunFolder:
         return self.model.exists() and self.metrics.exists()
 
     @property
+    def is_exported(self) -> bool:
+        return self.manifest.exists() and self._read_manifest().get("is_exported", False)
+
+    @property
     def is_stopped(self) -> bool:
         """Whether it, or one of the seeds that it holds, was started and is not finished."""
         runs = [self, *self.seeds().values()]
@@ -144,8 +148,11 @@ class RunFolder:
         if seen:
             files.write_tensors(self.seen, seen.tensors(), None)
 
+    def _read_manifest(self) -> dict[str, Any]:
+        return files.read_manifest(self.manifest, "a run folder", FORMAT)
+
     def read_record(self) -> Record:
-        stored = files.read_manifest(self.manifest, "a run folder", FORMAT)
+        stored = self._read_manifest()
         with files.reading(self.manifest):
             fields = migrations.run_manifest(stored, self.model, open_data)
             del fields["format"]
@@ -159,12 +166,12 @@ class RunFolder:
             }
             given = {name: getattr(settings, name) for name in fields["given"] if name in used}
             fields |= {name: DataSource(**fields[name]) for name in ("data", "calibration_data")}
-            fields.update(settings=settings, given=given, encoder=self.located(fields["encoder"], fields))
+            fields.update(settings=settings, given=given, encoder=self.located(fields["encoder"]))
             return Record(**fields)
 
-    def located(self, encoder: dict[str, Any] | None, manifest: dict[str, Any]) -> dict[str, Any] | None:
+    def located(self, encoder: dict[str, Any] | None) -> dict[str, Any] | None:
         """The record of its encoder, which in an exported model leads to its own copy."""
-        if not (encoder and manifest.get("is_exported") and self.encoder.is_dir()):
+        if not (encoder and self.encoder.is_dir() and self.is_exported):
             return encoder
         return encoder | {"name": str(self.encoder.resolve()), "revision": None}
 
@@ -194,7 +201,7 @@ class RunFolder:
             return tensors, migrations.model_notes(notes)
 
     def refuse_if_exported(self) -> None:
-        if self.manifest.exists() and self.read_record().is_exported:
+        if self.is_exported:
             raise InputError(
                 f"{self.path} is an exported model, which no longer knows what it was trained on; "
                 "use the run that it came from"
