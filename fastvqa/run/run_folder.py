@@ -21,7 +21,7 @@ from fastvqa.settings import GENERAL, flag, is_import_path
 from fastvqa.utils import files
 from fastvqa.utils.errors import InputError
 
-FORMAT = 3
+FORMAT = 4
 
 
 class RunFolder:
