@@ -1,6 +1,8 @@
 """The commands as functions. Each takes its flags as keywords, and raises `fastvqa.InputError` on bad input."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,11 @@ from fastvqa.data.clusters import find_clusters
 from fastvqa.inference.predictor import Predictor
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.pipeline import finishing
+from fastvqa.pipeline import finishing, preparation
 from fastvqa.pipeline.answering import Output, answer_file
 from fastvqa.pipeline.exporting import export_run
 from fastvqa.pipeline.opened import OpenedRun
-from fastvqa.pipeline.preparation import StrPath, as_paths, prepare
+from fastvqa.pipeline.preparation import StrPath, as_paths
 from fastvqa.pipeline.recalibration import recalibrate
 from fastvqa.pipeline.scoring import read_predictions
 from fastvqa.pipeline.starting import train_run, train_seeds
@@ -24,15 +26,21 @@ from fastvqa.pipeline.training_run import Execution
 from fastvqa.pipeline.variants import Subset, Variant, describe_variant, variants, vary
 from fastvqa.plugins import ROLES, checked_choices
 from fastvqa.report.comparison import Row, ScoredRun, compare
-from fastvqa.report.pages import write_comparison
+from fastvqa.report.pages import is_report, write_comparison
 from fastvqa.report.styles import STYLES
 from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.console import log
 from fastvqa.utils.device import choose_device
 from fastvqa.utils.distributed import joined, run_on_rank0
 from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import new_file
+from fastvqa.utils.public import raises_input_errors
 
 __all__ = ["Results", "calibrate", "evaluate", "export", "predict", "prepare", "train"]
+
+_READING = [field.name for field in fields(ReadOptions)]
+
+prepare = raises_input_errors(_READING)(preparation.prepare)
 
 
 class Results:
@@ -57,6 +65,7 @@ class Results:
         return self.table()
 
 
+@raises_input_errors(None)  # its settings depend on the method and the backbone
 def train(
     data: StrPath | None = None,
     out: StrPath | None = None,
@@ -84,6 +93,7 @@ def train(
         return Results(train_seeds(folder, seeds, choices, _path(data), resume, execution))
 
 
+@raises_input_errors([*_READING, *ROLES])
 def calibrate(
     run: StrPath | None = None,
     *,
@@ -104,13 +114,12 @@ def calibrate(
     """
     trusted, reading = _trusted_and_reading(others, is_for_runs=run is not None)
     if predictions and annotations and all(value is None for value in (run, data, split, calibration, rank)):
-        if Path(out).exists():
-            raise InputError(f"{out} already exists; choose another --out")
-        outcomes, counts = _read_outcomes(predictions, annotations, reading)
-        calibrator = Calibrator.fit(outcomes)
+        with new_file(Path(out)) as draft:
+            outcomes, counts = _read_outcomes(predictions, annotations, reading)
+            calibrator = Calibrator.fit(outcomes)
+            calibrator.save(draft)
         if not any(question.image or question.group for question in outcomes.questions):
             log(f"{Path(annotations).name} names no images, so the promises assume that no two questions share one")
-        calibrator.save(Path(out))
         return calibrator.summarise(outcomes) | counts
     if predictions or annotations or run is None:
         raise InputError("give either a RUN folder, or --predictions and --annotations with no flag that is for runs")
@@ -118,6 +127,7 @@ def calibrate(
     return recalibrate(RunFolder(run, trusted), Path(out), choose_device(device), **options)
 
 
+@raises_input_errors([*_READING, *ROLES])
 def evaluate(
     *runs: StrPath,
     data: StrPath | None = None,
@@ -162,7 +172,7 @@ def evaluate(
         raise InputError(f"--report must name an .html file, got {report}")
     torch_device = choose_device(device)
 
-    def score(folder: RunFolder, variant: Variant) -> ScoredRun:
+    def score(folder: RunFolder, variant: Variant, draft: Path | None) -> ScoredRun:
         run = OpenedRun(TrainedModel.load(folder, torch_device), _path(data))
         if variant:
             vary(run, variant, folder.read_seen(run.data))
@@ -172,13 +182,13 @@ def evaluate(
         summary, trained = run.metrics(outcomes, prior, bins, risk), run.trained
         history = trained.fitted.history
         scored = ScoredRun(folder.path, trained.record, summary, outcomes, history, describe_variant(variant))
-        if report and embed_pictures:
-            run_on_rank0(lambda: finishing.report(Path(report), run, scored, folder.read_seen(run.data), embed=True))
+        if draft and embed_pictures:
+            run_on_rank0(lambda: finishing.report(draft, run, scored, folder.read_seen(run.data), embed=True))
         return scored
 
     named = [RunFolder(path, trusted) for path in runs]
     folders = {run.path.resolve(): run for folder in named for run in folder.seeds().values() or [folder]}.values()
-    with joined(torch_device):
+    with joined(torch_device), ExitStack() as stack:
         jobs = [
             (run, variant)
             for run in folders
@@ -186,12 +196,16 @@ def evaluate(
         ]
         if embed_pictures and not (report and len(jobs) == 1):
             raise InputError("--embed-pictures writes one run's own report, so give it one RUN and --report")
-        results = Results([score(*job) for job in jobs])
-        if report and not embed_pictures:
-            run_on_rank0(lambda: write_comparison(Path(report), results.runs, results.rows))
+        draft = None
+        if report:
+            draft = run_on_rank0(lambda: stack.enter_context(new_file(Path(report), "--report", is_report)))
+        results = Results([score(*job, draft) for job in jobs])
+        if draft and not embed_pictures:
+            run_on_rank0(lambda: write_comparison(draft, results.runs, results.rows))
     return results
 
 
+@raises_input_errors([*_READING, *ROLES])
 def predict(
     run: StrPath,
     *,
@@ -220,15 +234,18 @@ def predict(
         raise InputError("give either --questions with its images and flags for reading, or --split with its --data")
     if images and features:
         raise InputError("give either --images or --features")
-    predictor = Predictor(run, device, **classes, load_encoder=not (split or features))
-    if risk is not None:
-        predictor.trained.promise(risk, prior)  # refuses what cannot be promised, before any work
-    if predictor.trained.record.data.path is None:
-        log("this model was trained on synthetic data")
-    if not split:
-        return answer_file(predictor, as_paths(questions), _path(images), as_paths(features), reading, output)
-    opened = OpenedRun(predictor.trained, _path(data))
-    return output.write(opened.trained, opened.split(split), opened.store, {})
+    with new_file(output.path) as draft:
+        predictor = Predictor(run, device, **classes, load_encoder=not (split or features))
+        if risk is not None:
+            predictor.trained.promise(risk, prior)  # refuses what cannot be promised, before any work
+        if predictor.trained.record.data.path is None:
+            log("this model was trained on synthetic data")
+        if not split:
+            return answer_file(
+                predictor, as_paths(questions), _path(images), as_paths(features), reading, output, draft
+            )
+        opened = OpenedRun(predictor.trained, _path(data))
+        return output.write(draft, opened.trained, opened.split(split), opened.store, {})
 
 
 def _check_prior(prior: str) -> None:
@@ -236,6 +253,7 @@ def _check_prior(prior: str) -> None:
         raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
 
 
+@raises_input_errors()
 def export(
     run: StrPath,
     *,

@@ -25,7 +25,7 @@ from fastvqa.pipeline.preparation import feature_source
 from fastvqa.report.pictures import draw_attention, resized
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import PARTIAL, atomically
+from fastvqa.utils.files import new_file
 
 _DRAWN_SIDE = 768  # pixels
 
@@ -50,25 +50,24 @@ class Output:
             raise InputError("--out writes .json or .csv")
         if self.top is not None and self.top < 1:
             raise InputError(f"top must be at least 1, got {self.top}")
-        if self.path.exists():
-            raise InputError(f"{self.path} already exists; choose another --out")
 
     def write(
         self,
+        draft: Path,
         trained: TrainedModel,
         questions: Sequence[Question],
         store: FeatureStore | None,
         skipped: submission.Skipped,
     ) -> list[dict[str, Any]]:
-        """Answers all but the `skipped` questions, and returns the file's rows."""
+        """Answers all but the `skipped` questions into the file's `draft`, and returns its rows."""
         out, asked = self.path, [q for q in questions if q.id not in skipped]
         predictions = trained.predict(asked, store, prior=self.prior, top=self.top or 1, risk=self.risk)
         if out.suffix.lower() == ".csv":
-            rows, form = submission.write_table(out, questions, predictions, skipped), "as a table"
+            rows, form = submission.write_table(draft, questions, predictions, skipped), "as a table"
         else:
             layout = self.layout or submission.usual_format(asked)
             extras = self.confidence, bool(self.top)
-            rows = submission.write_submission(out, questions, predictions, skipped, layout, *extras)
+            rows = submission.write_submission(draft, questions, predictions, skipped, layout, *extras)
             form = f"in the {layout} format"
         log(f"{len(asked):,} answers, {form}: {out}")
         if unfamiliar := (~predictions.familiar).sum():
@@ -89,21 +88,21 @@ def answer_file(
     features: list[Path],
     options: ReadOptions,
     out: Output,
+    draft: Path,
 ) -> list[dict[str, Any]]:
-    """Features wait on disk beside the output, and not in a temporary folder that may be held in memory."""
+    """Features wait on disk beside the output's `draft`, and not in a temporary folder that may be held in memory."""
     trained, skip = predictor.trained, options.skip_bad_rows
     if trained.record.encoder is None and (images or features):
         raise InputError("this model was trained with --no-images, and takes the questions alone")
-    out.path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(TemporaryDirectory(PARTIAL, "features-", out.path.parent)))
+        scratch = Path(stack.enter_context(TemporaryDirectory(dir=draft.parent)))
         source = feature_source(features, None, stack) if features else None
         # As in `prepare`, a picture inside the file is known by its content: prepared data may have a namesake.
         by_content = source is None or source.is_extensible
         questions, notes, columns = read_questions(paths, options, scratch / PICTURES if by_content else None)
         log("\n".join(notes))
         if trained.record.encoder is None:
-            return out.write(trained, questions, None, {})
+            return out.write(draft, trained, questions, None, {})
         embedded = {q.image: scratch / PICTURES / q.image for q in questions if q.named_image}
         if not (images or features or embedded):
             raise InputError("the questions' files hold no pictures, so give --images or --features")
@@ -127,7 +126,7 @@ def answer_file(
             raise InputError(rows_about({"": questions}, faults)[0] + remedy)
         skipped = {q.id: faults[q.image] for q in questions if q.image in faults}
         keyed = [q._replace(image=keys.get(q.image, ""), named_image=q.named_image or q.image) for q in questions]
-        return out.write(trained, keyed, store, skipped)
+        return out.write(draft, trained, keyed, store, skipped)
 
 
 def _store(
@@ -183,7 +182,7 @@ def _encode(predictor: Predictor, source: Pictures, names: list[str], writer: St
 
 def write_attention(predictor: Predictor, picture: Path, attention: Attention, out: Path) -> None:
     drawn = draw_attention(resized(predictor.read_picture(picture), _DRAWN_SIDE), attention)
-    with atomically(out) as draft:
+    with new_file(out, "--attention") as draft:
         drawn.save(draft, "PNG")
     meaning = "how much hiding each part lowers the answer's probability"
     log(f"{out} shows {meaning if attention.by_occlusion else 'the attention over the regions'}")

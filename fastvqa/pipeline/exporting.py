@@ -1,6 +1,7 @@
 """Writes a finished run as a folder that needs nothing else, and that says nothing of the machine it came from."""
 
 import os
+import re
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,7 @@ from fastvqa.utils.files import built_aside, read_json, write_json
 
 _PATH_SETTINGS = ("init_from", "weights", "word_vectors")
 _MODEL_SETTINGS = ("backbone", "tokenizer")  # which may name either a model of the hub or a folder
+_START_OF_PATH = re.compile(r"~|(\.{0,2}|[A-Za-z]:)/")
 
 
 def export_run(folder: RunFolder, out: Path, onnx: bool) -> None:
@@ -31,7 +33,7 @@ def export_run(folder: RunFolder, out: Path, onnx: bool) -> None:
     folder.refuse_if_exported()
     if onnx and not all(map(find_spec, ("onnxruntime", "onnxscript"))):
         raise InputError("--onnx needs ONNX's libraries: in fastvqa's folder, run `pip install '.[onnx]'`")
-    with built_aside(out) as draft:
+    with built_aside(out, manifest=folder.manifest.name) as draft:
         trained, new = TrainedModel.load(folder, torch.device("cpu")), RunFolder(draft, folder.trusted)
         encoder = _save_encoder(trained, new.encoder) if trained.needs_encoder else trained.record.encoder
         record = _exported(replace(trained.record, encoder=encoder))
@@ -97,6 +99,9 @@ def _without_paths(value: Any) -> Any:
     """For texts that may be anything, such as the settings of a user's class. A bare word is never taken for a path."""
     if isinstance(value, dict):
         return {key: _without_paths(item) for key, item in value.items()}
-    if not isinstance(value, str) or "/" not in value.rstrip("/"):
+    if not isinstance(value, str):
         return value
-    return LOCAL if value.startswith(("/", "./", "../", "~")) or os.path.exists(value) else value
+    slashed = value.replace("\\", "/")  # the run may come from Windows
+    if "/" not in slashed.rstrip("/"):
+        return value
+    return LOCAL if _START_OF_PATH.match(slashed) or os.path.exists(value) else value

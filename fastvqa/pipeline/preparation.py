@@ -172,7 +172,7 @@ def _collector_paused() -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def _draft(out: Path) -> Iterator[Path]:
-    with built_aside(out, is_worth_keeping=_holds_features) as draft:
+    with built_aside(out, is_worth_keeping=_holds_features, manifest=MANIFEST) as draft:
         remove(*draft.glob("*.split.jsonl"))
         try:
             yield draft

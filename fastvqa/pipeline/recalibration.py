@@ -31,7 +31,7 @@ def recalibrate(
     if seeds := list(folder.seeds().values()):
         raise InputError(f"{folder.path} holds several seeds; calibrate each on its own, such as {seeds[0].path}")
     folder.refuse_if_exported()
-    with built_aside(out) as draft:
+    with built_aside(out, manifest=folder.manifest.name) as draft:
         trained = TrainedModel.load(folder, device, dense=rank is not None)
         run, new = OpenedRun(trained, data_path), RunFolder(draft, folder.trusted)
         seen = folder.read_seen(run.data)

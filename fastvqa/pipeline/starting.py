@@ -17,7 +17,7 @@ from fastvqa.settings import GENERAL
 from fastvqa.utils.console import log
 from fastvqa.utils.distributed import run_on_rank0
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import LOCK, read_json
+from fastvqa.utils.files import contents, read_json
 
 
 def train_run(
@@ -84,8 +84,8 @@ def _shared_by_seeds(
     folder: RunFolder, choices: Mapping[str, Any], data_path: Path | None, resume: bool
 ) -> tuple[dict[str, Any], Path | None]:
     """The choices and the data of every seed. Seeds that have yet to start take them from one that has."""
-    runs, holds_others = folder.seeds().values(), {path.name for path in folder.path.glob("*")} - {LOCK}
-    if folder.path.is_file() or folder.manifest.exists() or (holds_others and not runs):
+    runs = folder.seeds().values()
+    if folder.path.is_file() or folder.manifest.exists() or (contents(folder.path) and not runs):
         raise InputError(f"{folder.path} is in use for something other than --seeds; choose another --out")
     if runs and not resume:
         raise InputError(f"{folder.path} already holds runs; choose another --out, or add --resume")

@@ -1,5 +1,6 @@
 """The two HTML pages: a run's report, and a comparison of runs. Whatever goes into them is escaped."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,12 @@ from fastvqa.report.pictures import Shown
 from fastvqa.utils.console import Table
 from fastvqa.utils.files import write_text
 
+_REPORT_START = re.compile(
+    rb'\s*<!doctype html>.*<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:.*'
+    rb"<style>\s*body \{ font: 15px/1\.5 system-ui, sans-serif; color: #1c2430;",
+    re.DOTALL,
+)
+
 
 class Mistake(NamedTuple):
     question: Question
@@ -29,6 +36,12 @@ class SplitDetails(NamedTuple):
     guessing: Outcomes  # of always giving each type's commonest training answer
     mistakes: list[Mistake]
     overlap: Overlap | None  # with all that the model was trained on, if that is known
+
+
+def is_report(path: Path) -> bool:
+    """Whether the file is a page that fastvqa wrote, which is known by how layout.html begins."""
+    with path.open("rb") as file:
+        return _REPORT_START.match(file.read(4096)) is not None
 
 
 def _write(path: Path, template: str, **values: Any) -> None:

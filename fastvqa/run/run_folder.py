@@ -105,24 +105,27 @@ class RunFolder:
         """Holds the folder. A new run that fails before it has anything to keep leaves nothing behind."""
 
         def is_empty() -> bool:
-            return {path.name for path in self.path.iterdir()} <= {files.LOCK, self.manifest.name + files.PARTIAL}
+            return files.contents(self.path) <= {self.manifest.name + files.UNFINISHED}
 
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file")
         self.path.mkdir(parents=True, exist_ok=True)
         if not (is_empty() or self.manifest.exists()):
             raise InputError(f"{self.path} is not empty and has no {self.manifest.name}; choose another --out")
-        with files.locked(self.path):
-            if not (is_new := is_empty()) and not resume:
-                raise InputError(f"{self.path} already holds a run; choose another --out, or add --resume")
-            try:
-                yield
-            except BaseException:
-                if is_new and not self.has_progress:
-                    files.remove(*self.parts(), self.path / files.LOCK)
-                    with suppress(OSError):
-                        self.path.rmdir()
-                raise
+        try:
+            with files.locked(self.path):
+                if not (is_new := is_empty()) and not resume:
+                    raise InputError(f"{self.path} already holds a run; choose another --out, or add --resume")
+                try:
+                    yield
+                except BaseException:
+                    if is_new and not self.has_progress:
+                        files.remove(*self.parts())
+                    raise
+        except BaseException:
+            with suppress(OSError):  # unless it is empty, which it cannot be while it holds the lock
+                self.path.rmdir()
+            raise
 
     def parts(self) -> list[Path]:
         """All that belongs to the run, from the last that is written to the first."""

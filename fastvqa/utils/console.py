@@ -14,7 +14,7 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from fastvqa.utils.errors import InputError, Stopped
+from fastvqa.utils.errors import FileError, InputError, Stopped
 from fastvqa_kernels import BackendError
 
 _CONTROL = regex.compile(r"[[\p{Cc}\p{Cs}]--\n]", regex.VERSION1)
@@ -65,7 +65,7 @@ def _explain(error: Exception, memory_advice: str) -> str | None:
     if isinstance(error, InputError | BackendError):
         return str(error)
     if isinstance(error, OSError):
-        return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+        return str(FileError.of(error))
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
         return f"out of memory. {memory_advice}".strip()
     return None

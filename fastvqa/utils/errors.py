@@ -8,6 +8,18 @@ class InputError(ValueError):
     """Something that the user can put right. Commands print the message without a traceback."""
 
 
+class FileError(OSError, InputError):
+    """The system refused to read or write a file, as on a full disk."""
+
+    def __str__(self) -> str:
+        return f"{self.filename}: {self.strerror}" if self.filename and self.strerror else super().__str__()
+
+    @classmethod
+    def of(cls, error: OSError) -> "FileError":
+        """Returns `error` as one of these."""
+        return cls(error.errno, error.strerror, error.filename) if error.strerror else cls(str(error))
+
+
 class Stopped(KeyboardInterrupt):
     """A signal ended the work."""
 

@@ -145,11 +145,11 @@ def test_a_failed_write_keeps_the_last_checkpoint(stopped, data, tmp_path):
     before, limits = (stopped / "checkpoint.safetensors").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))  # the kernel fails it as on a full disk
     try:
-        with pytest.raises(OSError, match=r"too large.*checkpoint\.safetensors"):
+        with pytest.raises(OSError, match=r"checkpoint\.safetensors: File too large"):
             tiny.train(data, stopped, "--resume")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (stopped / "checkpoint.safetensors").read_bytes() == before and not list(stopped.glob("*.partial"))
+    assert (stopped / "checkpoint.safetensors").read_bytes() == before and not list(stopped.glob("*partial"))
     tiny.train(data, stopped, "--resume")
     tiny.train(data, tmp_path / "whole")
     assert_same_run(tmp_path / "whole", stopped)
