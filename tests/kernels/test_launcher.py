@@ -1,5 +1,6 @@
 """Launching, tuning and compiling ahead, on Triton's real launcher. It must catch each planted fault."""
 
+import os
 import threading
 from dataclasses import replace
 from unittest import mock
@@ -71,6 +72,30 @@ def planted_faults(driver):
 @pytest.mark.slow
 def test_the_launcher_catches_planted_faults(tmp_path):
     in_a_process_with_the_stub(planted_faults, tmp_path)
+
+
+def start_without_a_compiler(driver):
+    assert backends.why_unavailable("triton", "cuda") is None
+    backends.why_unavailable.cache_clear()
+    # As at first use in a slim container: Triton's own driver, with nothing built and no compiler to be found.
+    triton.knobs.cache.dir += "-empty"
+    os.environ.pop("CC", None)
+    os.environ["PATH"] = ""
+    if hasattr(triton.runtime.build, "_find_compiler"):  # which Triton 3.6 lacks
+        triton.runtime.build._find_compiler.cache_clear()
+    triton.runtime.driver.set_active(None)
+    with (
+        mock.patch.object(type(driver).__base__, "is_active", return_value=True),
+        pytest.warns(UserWarning, match="reference back end, not on triton.*Failed to find C compiler"),
+    ):
+        assert backends._decide("", "cuda", False) == "reference"
+    with pytest.raises(fk.BackendError, match="C compiler"):
+        backends._decide("triton", "cuda", False)
+
+
+@pytest.mark.slow
+def test_without_a_c_compiler_a_gpu_gets_the_reference(tmp_path):
+    in_a_process_with_the_stub(start_without_a_compiler, tmp_path)
 
 
 def quick_start(driver):

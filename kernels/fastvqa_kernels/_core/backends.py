@@ -117,10 +117,23 @@ def why_unavailable(name: str, device: str) -> str | None:
         if name == "triton":
             from .triton_common import INTERPRETED
 
-            usable = device == "cuda" or (device == "cpu" and INTERPRETED)
+            if device == "cuda" and not INTERPRETED:
+                return _start_triton_driver()
+            usable = device in ("cpu", "cuda") and INTERPRETED
             return None if usable else "it takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1"
     except (ImportError, OSError) as error:
         return str(error)
+    return None
+
+
+def _start_triton_driver() -> str | None:
+    """Starts Triton's driver, which a C compiler builds on first use. Returns why that fails, if it does."""
+    import triton
+
+    try:
+        triton.runtime.driver.active  # noqa: B018
+    except Exception as error:  # a missing compiler, Python header or libcuda each raises its own
+        return f"Triton cannot start its driver, which needs a C compiler and Python's headers: {error}"
     return None
 
 
