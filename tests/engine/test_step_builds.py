@@ -12,7 +12,7 @@ from .stepping import build, traced_evaluation, traced_step
 
 binder = pytest.importorskip("tests.binder")
 METHODS = ["baseline", "focal", "adavqa", "rmlvqa", "glen"]
-RANKS = [*range(1, 17), 20, 28, 36]  # as GLEN's search begins
+RANKS = [*range(1, 17), 20, 28, 36]  # low ones take other kernels
 T4 = 75
 
 # How many loops of a kernel may read narrow values, because they stream no features, logits or weights.
@@ -37,7 +37,7 @@ NO_WIDE_LOADS = {
 
 
 @cache
-def traces(method, on_t4=False):
+def traces(method, on_t4):
     """Of a step and of the evaluation. A T4 trains in float16, and every later chip launches the same."""
     dtype, capability = (torch.float16, T4) if on_t4 else (torch.bfloat16, 90)
     model, sampler = paper_size.build(paper_size.synthetic_texts(), 513, torch.device("cpu"), dtype, method=method)
@@ -76,17 +76,18 @@ def test_a_t4_leaves_only_the_products_to_the_library(method):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("on_t4", [False, True])
 @pytest.mark.parametrize("method", METHODS)
-def test_every_product_of_a_step_and_of_the_evaluation_is_aligned(method):
-    step, evaluation = traces(method)
+def test_every_product_of_a_step_and_of_the_evaluation_is_aligned(method, on_t4):
+    step, evaluation = traces(method, on_t4)
     assert not step.unaligned
-    assert method == "glen" or not evaluation.unaligned  # its search tries ranks that are no multiple of 16 bytes
+    assert method == "glen" or not evaluation.unaligned  # some of RANKS are no multiple of 16 bytes
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "most"), [("baseline", 24), ("rmlvqa", 33), ("glen", 30)])
 def test_a_run_takes_few_builds(method, most):
-    assert len(distinct_builds(*traces(method))) <= most
+    assert len(distinct_builds(*traces(method, False))) <= most
 
 
 @pytest.mark.slow
@@ -109,7 +110,7 @@ def test_nothing_is_built_again_for_a_new_batch_size_or_length(method):
 
 @pytest.mark.slow
 def test_hopper_gets_wgmma_and_16_byte_loads():
-    builds = launch_on(90, traces("rmlvqa")[0].launches)
+    builds = launch_on(90, traces("rmlvqa", False)[0].launches)
     products = [build for build in builds if build.product]
     assert {build.kernel for build in products} >= {"gru_forward_kernel", "gru_backward_kernel"}
     assert [build for build in products if not build.wgmma] == []

@@ -153,3 +153,17 @@ def test_launches(stored):
     with dry_run() as trace, torch.autocast("cpu", torch.bfloat16):
         torch.autograd.grad(fk.prefix_gru(words, *inputs, capacity=201), inputs, grad_output)
     assert len(trace.operations) <= 37 and not trace.host and not trace.unaligned, trace
+
+
+@pytest.mark.parametrize("fused", ["triton"], indirect=True)
+@pytest.mark.parametrize(("width", "hidden"), [(300, 16), (8, 19), (5, 3), (8, 8)])
+def test_a_t4_gets_aligned_products_and_the_same_results(fused, width, hidden, monkeypatch):
+    words = torch.randint(9, (7, 4))
+    with monkeypatch.context() as patch:
+        patch.setattr("fastvqa_kernels._core.backends.capability", lambda device: (7, 5))
+        assert_matches_torch(words, parameters(9, width, hidden))
+    inputs = [tensor.requires_grad_() for tensor in parameters(9, width, hidden)]
+    with dry_run(capability=75) as trace, torch.autocast(words.device.type, torch.float16):
+        fk.prefix_gru(words, *inputs).sum().backward()
+    assert any(name.startswith("mm") for name in trace.operations)
+    assert not trace.launches and not trace.unaligned, trace

@@ -1,5 +1,6 @@
 """A GRU's state after each sequence's last word."""
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.arguments import as_index, check_shape
@@ -10,6 +11,7 @@ from . import reference
 from .arguments import PARAMETERS, GRUArgs
 
 _WORKSPACE = ("workspace_0", "workspace_1", "workspace_2")
+_WIDTH_MULTIPLE = 8  # 16 bytes of half precision, which cuBLAS wants of a row for its fastest kernels
 
 
 def _new_outputs(words: Tensor, args: GRUArgs) -> tuple[Tensor, ...]:
@@ -44,6 +46,27 @@ def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
 differentiate(_prefix_gru, _backward, reference.last_state, outputs=("_", *_WORKSPACE))
 
 
+def _aligned(args: GRUArgs) -> GRUArgs:
+    """Pads both widths with zeros for cuBLAS. An added hidden unit stays at zero, so no other unit changes."""
+    hidden = args.weight_hh.shape[1]
+    more_inputs = -args.embedding.shape[1] % _WIDTH_MULTIPLE
+    more_hidden = -hidden % _WIDTH_MULTIPLE
+
+    def pad(tensor: Tensor, *padding: int) -> Tensor:
+        return F.pad(tensor, padding) if any(padding) else tensor
+
+    def pad_each_gate(tensor: Tensor, *padding: int) -> Tensor:
+        return pad(tensor.unflatten(0, (3, hidden)), *padding).flatten(0, 1)
+
+    return args._replace(
+        embedding=pad(args.embedding, 0, more_inputs),
+        weight_ih=pad_each_gate(args.weight_ih, 0, more_inputs, 0, more_hidden),
+        weight_hh=pad_each_gate(args.weight_hh, 0, more_hidden, 0, more_hidden),
+        bias_ih=pad_each_gate(args.bias_ih, 0, more_hidden),
+        bias_hh=pad_each_gate(args.bias_hh, 0, more_hidden),
+    )
+
+
 def prefix_gru(
     words: Tensor,  # [B, T]; a sequence ends at its first 0
     embedding: Tensor,  # [V, E]
@@ -73,7 +96,7 @@ def prefix_gru(
         raise ValueError(f"capacity must be at least 0, got {capacity}")
     capacity = words.numel() if capacity is None else min(capacity, words.numel())
     backend = choose(*parameters, words)
-    if backend == "triton" and not triton_multiplies(words.device):
-        backend = "reference"
     args = GRUArgs(*parameters, capacity, product_dtype(embedding, weight_ih, weight_hh), backend)
+    if backend == "triton" and not triton_multiplies(words.device):
+        return reference.last_state(words, _aligned(args))[:, : weight_hh.shape[1]].contiguous()
     return reference.last_state(words, args) if backend == "reference" else _prefix_gru(words, args)[0]
