@@ -35,12 +35,11 @@ from fastvqa.training.batches import input_dtype, step_memory
 from fastvqa.training.best_epoch import BestEpoch
 from fastvqa.training.checkpoint import Checkpointer, Progress
 from fastvqa.training.choice import choose_step, describe
-from fastvqa.training.first_batch import plain_pytorch
 from fastvqa.training.logs import tensorboard
 from fastvqa.training.sampler import BatchSampler
 from fastvqa.training.step import EagerStep
 from fastvqa.utils.console import log
-from fastvqa.utils.device import DTYPES, choose_precision
+from fastvqa.utils.device import DTYPES, choose_precision, plain_pytorch
 from fastvqa.utils.distributed import run_on_rank0, world_size
 from fastvqa.utils.errors import InputError
 

@@ -19,6 +19,7 @@ from fastvqa.data.sources import Indices
 from fastvqa.methods.model import VQAModel
 from fastvqa.training.optimiser import Optimiser, TunedOptimiser
 from fastvqa.training.step import EagerStep
+from fastvqa.utils.device import may_round_products, plain_pytorch, uses_cudnn
 from fastvqa.utils.distributed import anyone, collect, sum_over_processes
 from fastvqa.utils.errors import InputError
 
@@ -32,17 +33,6 @@ _FEW_ROWS = 16  # for a backbone that may be too large for a whole batch in floa
 
 class Disagreement(Exception):
     """The step does not give plain PyTorch's results."""
-
-
-@contextmanager
-def plain_pytorch() -> Iterator[None]:
-    """Neither our kernels nor cuDNN's."""
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        with fk.backend("reference"):
-            yield
-    finally:
-        torch.backends.cudnn.enabled = before
 
 
 class _Result(NamedTuple):
@@ -188,8 +178,7 @@ def _evaluation_error(step: EagerStep, indices: Indices) -> float:
 
 def _float32_limits(model: VQAModel) -> dict[str, float]:
     """TF32 rounds as float16 does. cuDNN takes it by default."""
-    has_cudnn_layers = any(isinstance(layer, nn.RNNBase | nn.Conv1d | nn.Conv2d) for layer in model.modules())
-    uses_tf32 = torch.get_float32_matmul_precision() != "highest" or (model.counts.is_cuda and has_cudnn_layers)
+    uses_tf32 = may_round_products(model.device) or uses_cudnn(model, model.device)
     return _MIXED if uses_tf32 else _FULL
 
 

@@ -1,15 +1,20 @@
 """The device and the precision of a run."""
 
 import os
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 import fastvqa_kernels as fk
 from fastvqa.utils.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_cudnn_lock = threading.Lock()
+_cudnn_settings: list[bool] = []  # what each open `plain_pytorch` found, in any thread; the first is the user's
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -38,6 +43,32 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     mixed = dtype != torch.float32
     # A CUDA graph cannot hold autocast's cache, and no weight is used twice in a step.
     return torch.autocast(device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
+
+
+@contextmanager
+def plain_pytorch() -> Iterator[None]:
+    """Uses neither our kernels nor cuDNN's. All threads share cuDNN's switch, so the last to leave restores it."""
+    with _cudnn_lock:
+        _cudnn_settings.append(torch.backends.cudnn.enabled)
+        torch.backends.cudnn.enabled = False
+    try:
+        with fk.backend("reference"):
+            yield
+    finally:
+        with _cudnn_lock:
+            torch.backends.cudnn.enabled = _cudnn_settings.pop()
+
+
+def may_round_products(device: torch.device) -> bool:
+    """Whether torch's settings let this device multiply float32 matrices in TF32 or bfloat16."""
+    library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return library.matmul.fp32_precision in ("tf32", "bf16")
+
+
+def uses_cudnn(model: nn.Module, device: torch.device) -> bool:
+    """Whether cuDNN runs any of the model's layers, which by default it does in TF32."""
+    has_layers = any(isinstance(layer, nn.RNNBase | nn.Conv1d | nn.Conv2d) for layer in model.modules())
+    return device.type == "cuda" and has_layers
 
 
 def reseed(seed: int, device: torch.device) -> None:

@@ -212,3 +212,14 @@ def test_one_of_several_processes_that_cannot_build_the_step_stops_at_once(monke
     monkeypatch.setattr(choice, "world_size", lambda: 2)
     with pytest.raises(InputError, match=r"process 0 cannot build the step.*ZeroDivisionError"):
         choose_step(*build(), FP32, None)
+
+
+@pytest.mark.parametrize("setting", [torch.backends.cuda.matmul, torch.backends], ids=["cuda", "every library"])
+def test_the_kernels_stay_in_use_after_tf32_is_allowed(setting):
+    before = setting.fp32_precision
+    setting.fp32_precision = "tf32"
+    try:
+        step, backend = choose_step(*build(), FP32, None)
+    finally:
+        setting.fp32_precision = before
+    assert (describe(step), backend) == ("tuned", "cpu")

@@ -12,6 +12,7 @@ Reference = Callable[[dict[str, Any], Sequence[Tensor | None]], Gradients]  # of
 
 _ROUNDINGS = 4  # so many roundings of the inputs may move a gradient before anything counts as an error
 _FLOAT32 = torch.finfo(torch.float32).eps
+_ROUNDS_AS = {"tf32": torch.float16, "bf16": torch.bfloat16}  # by torch's setting for products in float32
 records: list[dict[str, float]] = []  # not thread-local, since a GPU's backward pass has a thread of its own
 
 
@@ -75,8 +76,10 @@ def _is_float(value: Any) -> bool:
 
 
 def _epsilon(inputs: Sequence[Any]) -> float:
-    """That of the coarsest format in which the operator computes. TF32 rounds as float16 does."""
+    """That of the coarsest format in which the operator computes."""
     dtypes = [value.dtype for value in inputs if _is_float(value)]
     dtypes += [value for value in inputs if isinstance(value, torch.dtype)]
-    dtypes.append(torch.float32 if torch.get_float32_matmul_precision() == "highest" else torch.float16)
+    on_gpu = any(value.is_cuda for value in inputs if isinstance(value, Tensor))
+    library = torch.backends.cuda if on_gpu else torch.backends.mkldnn
+    dtypes.append(_ROUNDS_AS.get(library.matmul.fp32_precision, torch.float32))
     return max(torch.finfo(dtype).eps for dtype in dtypes)
