@@ -19,7 +19,7 @@ from fastvqa.data.preprocessing import Preprocessing
 from fastvqa.data.store import Regions
 from fastvqa.data.vit import Architecture, VisionTransformer
 from fastvqa.utils import hub
-from fastvqa.utils.device import DTYPES
+from fastvqa.utils.device import DTYPES, choose_precision
 from fastvqa.utils.errors import InputError
 
 _GPU_BATCH_SIZE = 32
@@ -36,7 +36,7 @@ class Encoder:
     def __init__(self, record: dict[str, Any], device: torch.device) -> None:
         name, revision, tuned = record["name"], record["revision"], record["tuned"]
         self.device, self.grid = device, int(record["grid"])
-        dtype = torch.int8 if record["precision"] == "int8" else DTYPES[record["precision"]]
+        dtype = _product_dtype(record["precision"], device)
         self.model: VisionTransformer | LibraryModel
         if tuned:  # with no need of transformers, which takes seconds to import
             path, side = hub.file_of(name, tuned["file"], revision), record["preprocessing"]["side"]
@@ -94,6 +94,21 @@ class Encoder:
         square = patches.transpose(1, 2).unflatten(2, (side, side))
         means = nn.functional.adaptive_avg_pool2d(square, min(self.grid, side)).flatten(2).transpose(1, 2)
         return means if summary is None else torch.cat([means, summary[:, None].expand_as(means)], 2)
+
+
+def _product_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Returns the dtype in which this device encodes for a recorded precision.
+
+    A GPU would only emulate int8, and an old one bfloat16. Each gives way to a dtype that is nearer to float32.
+    """
+    if device.type != "cuda":
+        return torch.int8 if precision == "int8" else DTYPES[precision]
+    native_half = choose_precision("auto", device)
+    if precision == "int8":
+        return DTYPES[native_half]
+    if precision == "bf16" and native_half != "bf16":
+        return torch.float32  # a model that was recorded in bfloat16 may overflow float16
+    return DTYPES[precision]
 
 
 def cells(count: int) -> np.ndarray:

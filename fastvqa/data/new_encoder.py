@@ -36,6 +36,9 @@ def new_encoder(
         raise InputError(f"--grid must be 0 or more, got {grid}")
     if precision not in PRECISIONS:
         raise InputError(f"--precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")
+    if precision == "int8" and device.type == "cuda":
+        log("int8 is for CPUs, so the GPU encodes as with --precision auto")
+        precision = "auto"
     name = str(Path(name).resolve()) if Path(name).is_dir() else name
     record: dict[str, Any] = {"kind": "model", "name": name, "revision": hub.current_revision(name), "grid": str(grid)}
     record |= WHITE_POINT | {"reduced_decoding": True, "preprocessing": {}, "precision": "fp32", "tuned": None}

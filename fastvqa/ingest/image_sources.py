@@ -203,7 +203,7 @@ class Extended(Pictures):
                 f"{old.store.folder} holds {record['name']}, which cannot be made here from --images; "
                 "give --features the files of both the old images and the new"
             )
-        _check_agreement(record, old.store.folder, choice)
+        _check_agreement(record, old.store.folder, choice, device)
         self.keys = {*embedded, *(set(old.keys) - self.paths.keys())}
         self.had = {key: key for key in self.keys if key in old.keys}  # from a key here to that in `old`
         self._namesakes: dict[str, str] = {}  # likewise, for the files that are given
@@ -262,12 +262,13 @@ class Extended(Pictures):
             yield
 
 
-def _check_agreement(record: dict[str, Any], data: Path | None, choice: EncoderChoice) -> None:
+def _check_agreement(record: dict[str, Any], data: Path | None, choice: EncoderChoice, device: torch.device) -> None:
     """The command that made `data` may be given again, with --features added."""
     name, grid, precision = choice
     is_named = name is None or record["name"] in (name, str(Path(name).resolve()))
     is_same = is_named or _encoder_record(Path(str(name))) == record
-    if not is_same or str(grid) not in ("None", record["grid"]) or precision not in ("auto", record["precision"]):
+    is_auto = precision == "auto" or (precision == "int8" and device.type == "cuda")
+    if not is_same or str(grid) not in ("None", record["grid"]) or not (is_auto or precision == record["precision"]):
         raise InputError(
             f"new pictures are encoded as those of {data} were, with --encoder {record['name']} "
             f"--grid {record['grid']} --precision {record['precision']}; leave out either those flags or --features"

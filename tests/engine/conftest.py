@@ -1,3 +1,5 @@
+import socket
+
 import numpy as np
 import pytest
 import torch
@@ -111,3 +113,23 @@ def own_output_cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def own_patient_key(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    """On a GPU, transformers would look on the hub for kernels to download and run."""
+
+    def refuse(*arguments, **options):
+        pytest.fail(f"a command reached for the network: {arguments}")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+
+
+@pytest.fixture
+def transformers_looks_for_a_gpu_afresh():
+    from transformers.utils import import_utils
+
+    import_utils.is_torch_cuda_available.cache_clear()
+    yield
+    import_utils.is_torch_cuda_available.cache_clear()

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -174,9 +175,10 @@ class Current(nullcontext):
 class PretendDevice(ExitStack):
     """Within its `with` block, torch finds one GPU, in this thread and in those that start there."""
 
-    def __init__(self, interpreted=False, free_bytes=MEMORY):
+    def __init__(self, interpreted=False, free_bytes=MEMORY, capability=(9, 0)):
         super().__init__()
         self.interpreted, self.free_bytes = interpreted, free_bytes
+        self.capability = capability
         self._capturing_thread = None
         self.launches = 0
 
@@ -196,8 +198,8 @@ class PretendDevice(ExitStack):
             "is_available": True,
             "device_count": 1,
             "current_device": 0,
-            "get_device_capability": (9, 0),
-            "is_bf16_supported": True,
+            "get_device_capability": self.capability,
+            "is_bf16_supported": self.capability >= (8, 0),
             "mem_get_info": (self.free_bytes, MEMORY),
             "current_stream": Stream(),
         }
@@ -244,6 +246,20 @@ class PretendDevice(ExitStack):
                 yield
         finally:
             self._capturing_thread = None
+
+
+def real_or_pretend_gpu():
+    """For a test that `make gpu` runs on the real one."""
+    return nullcontext() if torch.cuda.is_available() else PretendDevice()
+
+
+def assert_close_figures(found, expected):
+    if isinstance(expected, dict | list):
+        assert len(found) == len(expected)
+        for key in expected if isinstance(expected, dict) else range(len(expected)):
+            assert_close_figures(found[key], expected[key])
+    else:
+        assert found == pytest.approx(expected, abs=1e-3)
 
 
 def _cpu_for_triton(backend_for, tensor):

@@ -1,8 +1,7 @@
-"""Every command on a pretend GPU, beside the same command on the CPU."""
+"""Training on a pretend GPU, beside the same run on the CPU, and the faults that the pretence must catch."""
 
 import os
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -10,44 +9,24 @@ import numpy as np
 import pytest
 import torch
 import tqdm
-from transformers.utils import import_utils
 
 import fastvqa_kernels as fk
-from fastvqa import InputError, calibrate, evaluate, predict
+from fastvqa import InputError, evaluate
 
 from . import tiny
-from .test_backbones import save_backbone, shallow
 from .test_memory import rare_answers  # noqa: F401
 from .test_processes import assert_close_runs
-from .test_vision_language import save_model
 
 pytest.importorskip("triton")
-from .pretend_device import MEMORY, DeviceFault, PretendDevice
+from .pretend_device import MEMORY, DeviceFault, PretendDevice, assert_close_figures
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU"),
+    pytest.mark.usefixtures("no_network", "transformers_looks_for_a_gpu_afresh"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter"),
 ]
 CUDA = "--device", "cuda"
 METHODS = ["rmlvqa", "baseline", "glen --members 2 --rank 2"]
-
-
-@pytest.fixture(autouse=True)
-def no_network(monkeypatch):
-    """On a GPU, transformers would look on the hub for kernels to download and run."""
-
-    def refuse(*arguments, **options):
-        pytest.fail(f"a command reached for the network: {arguments}")
-
-    monkeypatch.setattr(socket, "getaddrinfo", refuse)
-    monkeypatch.setattr(socket.socket, "connect", refuse)
-
-
-@pytest.fixture(autouse=True)
-def transformers_looks_for_a_gpu_afresh():
-    import_utils.is_torch_cuda_available.cache_clear()
-    yield
-    import_utils.is_torch_cuda_available.cache_clear()
 
 
 def train_on_both(data, folder, flags, **device):
@@ -95,14 +74,6 @@ def test_bfloat16_is_chosen_and_passes_the_first_batch_check(data, tmp_path, bac
     assert (metrics["backend"], metrics["precision"], metrics["step"]) == ("triton", "bf16", step)
 
 
-@pytest.mark.parametrize(("name", "flags"), [("bert", ""), ("vilt", "--lora 2"), ("siglip", "--freeze")])
-def test_a_pretrained_backbone_trains(picture_data, tmp_path, name, flags):
-    folder = (save_model if name == "siglip" else save_backbone)(name, tmp_path / "model")
-    with PretendDevice():
-        metrics = tiny.train(picture_data, tmp_path / "r", *shallow(folder), *flags.split(), "--epochs", 1, *CUDA)
-    assert metrics["backend"] == "triton" and metrics["steps"] and not metrics["skipped_steps"]
-
-
 def test_several_readers_fill_one_pinned_batch(source, tmp_path):
     """The features are wide enough for a batch to be shared among threads."""
     (tmp_path / "wide").mkdir()
@@ -121,43 +92,6 @@ def test_a_stopped_run_resumes_to_the_same_weights(data, tmp_path, monkeypatch):
             tiny.train(data, tmp_path / "stopped", *flags)
         tiny.train(data, tmp_path / "stopped", *flags, "--resume")
     assert_close_runs(tmp_path / "stopped", tmp_path / "whole", 0)
-
-
-def test_pictures_are_prepared_as_on_the_cpu(source, pictures, encoder, picture_data, tmp_path):
-    with PretendDevice():
-        tiny.prepare(source, "--images", pictures, "--encoder", encoder, "--out", tmp_path / "data", *CUDA)
-    found, expected = (np.fromfile(data / "features.f16", np.float16) for data in (tmp_path / "data", picture_data))
-    np.testing.assert_allclose(found, expected, atol=0.05)  # the device's are computed in bfloat16
-
-
-def assert_close_figures(found, expected):
-    if isinstance(expected, dict | list):
-        assert len(found) == len(expected)
-        for key in expected if isinstance(expected, dict) else range(len(expected)):
-            assert_close_figures(found[key], expected[key])
-    else:
-        assert found == pytest.approx(expected, abs=1e-3)
-
-
-@pytest.mark.parametrize("method", METHODS[::2])
-def test_a_run_is_evaluated_asked_and_calibrated_as_on_the_cpu(picture_data, pictures, tmp_path, capsys, method):
-    run = tmp_path / "run"
-    tiny.train(picture_data, run, "--method", *method.split())
-
-    def results(device):
-        out, flags = tmp_path / device, (run, "--device", device)
-        question = "--question", "Which shape?", "--image", pictures / "test0.png", "--attention", out / "looked.png"
-        predict.main([*map(str, flags), "--split", "test", "--out", str(out / "answers.json")])
-        return [
-            (out / "answers.json").read_text(),
-            tiny.printed_json(predict, capsys, *flags, *question),
-            tiny.printed_json(evaluate, capsys, *flags, "--prior", "uniform")["splits"],
-            tiny.printed_json(calibrate, capsys, *flags, "--out", out / "calibrated")["splits"],
-        ]
-
-    with PretendDevice():
-        found = results("cuda")
-    assert_close_figures(found, results("cpu"))
 
 
 def test_the_memory_is_made_and_asked_as_on_the_cpu(rare_answers, tmp_path, capsys):  # noqa: F811
