@@ -37,7 +37,8 @@ def where_it_looked(trained: TrainedModel, question: Question, store: FeatureSto
         return None
     if backbones[0].has_attention:
         batch = collator_for(trained.model.eval(), trained.vocabulary, [question], store).batch(np.arange(1))
-        weights = torch.stack([backbone.region_weights(batch)[0] for backbone in backbones]).mean(0)
+        with trained.checked_kernels([question], store):
+            weights = torch.stack([backbone.region_weights(batch)[0] for backbone in backbones]).mean(0)
         return Attention(boxes, weights.float().cpu().numpy(), by_occlusion=False)
     part = np.arange(len(boxes))
     if len(boxes) > _MOST_REGIONS:

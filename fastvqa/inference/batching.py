@@ -50,6 +50,11 @@ def collator_for(
     return backbone.precompute(collator, lasting=bool(store and store.folder and (store.folder / MANIFEST).exists()))
 
 
+def evaluation_batch_size(model: VQAModel) -> int:
+    """Returns the number of questions in one pass of training, which are known to fit in memory."""
+    return -(-model.settings.batch_size // model.settings.accumulate)
+
+
 @torch.no_grad()
 def encoded_batches(
     model: VQAModel, collator: Collator, shared: bool, encode: Encode | None = None
@@ -57,7 +62,7 @@ def encoded_batches(
     """Rows, their batch and each member's features, in float32. If `shared`, processes take turns at the batches."""
     if any(module.training for module in model.modules()):  # setting them all is a tenth of one question's time
         model.eval()
-    batches = collator.by_image(-(-model.settings.batch_size // model.settings.accumulate))
+    batches = collator.by_image(evaluation_batch_size(model))
     own = batches[rank() :: world_size()] if shared else batches
     hidden = True if rank() or len(own) < 2 else None  # None shows it on a terminal alone
     for rows in tqdm(own, unit=" batches", delay=5, leave=False, disable=hidden):

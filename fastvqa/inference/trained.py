@@ -1,10 +1,12 @@
 """A finished model with its calibration: fitting it, saving it, loading it, and asking it questions."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,9 +29,11 @@ from fastvqa.inference.batching import (
     distances_from,
     encode,
     encoded_batches,
+    evaluation_batch_size,
     knows_a_word,
     over_questions,
 )
+from fastvqa.inference.kernel_check import KernelCheck
 from fastvqa.inference.predictions import Predictions
 from fastvqa.methods.memory import Memory
 from fastvqa.methods.model import VQAModel
@@ -81,6 +85,18 @@ class TrainedModel:
         self.record, self.vocabulary, self.model, self.fitted = record, vocabulary, model, fitted
         self.scorer = Scorer(model, familiarity, fitted.forms)
         self.dense_heads: dict[str, Tensor] = {}  # the last layers before factorising, for `save` to keep
+        self._kernel_check = KernelCheck(model)
+
+    def checked_kernels(
+        self, questions: Sequence[Question], store: FeatureStore | None
+    ) -> AbstractContextManager[None]:
+        """Returns the context in which to run the model on these questions: plain PyTorch if a GPU's kernels fail."""
+        first = questions[: evaluation_batch_size(self.model)]
+
+        def make_batch() -> Batch:
+            return collator_for(self.model, self.vocabulary, first, store).batch(np.arange(len(first)))
+
+        return self._kernel_check.context(len(first), make_batch)
 
     def fit(
         self,
@@ -95,14 +111,21 @@ class TrainedModel:
         model, fitted = self.model, self.fitted
         reseed(model.settings.seed, model.device)
         self.scorer = Scorer(model, self.scorer.familiarity)
-        with encode(model, self.vocabulary, val, store, scratch, self.scorer.familiarity) as encoded:
+        with (
+            self.checked_kernels(val, store),
+            encode(model, self.vocabulary, val, store, scratch, self.scorer.familiarity) as encoded,
+        ):
             memory, model.memory = model.memory, None  # the rank and the methods are fitted to the network alone
             if factorise:
                 dense = {name: tensor for name, tensor in named_tensors(self.scorer).items() if _HEADS in name}
                 was_dense = not isinstance(model.heads()[0], fk.LowRankHead)
-                fitted.rank, fitted.trials = choose_rank(encoded)
+                # The ranks would take several builds of Triton's kernels, none of which has been checked.
+                with fk.backend("reference") if fk.backend_for(model.counts) == "triton" else nullcontext():
+                    fitted.rank, fitted.trials = choose_rank(encoded)
+                self._kernel_check.forget_passes()
                 self.dense_heads = dense if was_dense and fitted.rank else {}
-            predictions = Predictions(self.vocabulary, encoded.questions, self.scorer.fit(encoded, origin, memory))
+            with self.checked_kernels(val, store):
+                predictions = Predictions(self.vocabulary, encoded.questions, self.scorer.fit(encoded, origin, memory))
         outcomes, fitted.forms = predictions.outcomes(encoded.questions), self.scorer.forms
         # If the testing pictures helped to choose among several ranks, the bound must hold for all of them at once.
         chosen_on, ranks = fitted.rank_chosen_on or (None, 1)
@@ -179,13 +202,14 @@ class TrainedModel:
         known = knows_a_word(self.model, self.vocabulary, questions)
         choices = self.vocabulary.choices(questions).to(self.model.device)
         distances = distances_from(self.scorer.familiarity, questions)
-        shift = None if prior == "train" else self._log_ratio(prior, collator)
 
         def compute(rows: Tensor, batch: Batch, features: list[Tensor]) -> Scores:
             own_shift = None if shift is None else shift[batch.group]
             return self.scorer(features, known[rows], distances(rows, batch, features), choices[rows], own_shift, top)
 
-        scores = Scores(*over_questions(self.model, collator, compute))
+        with self.checked_kernels(questions, store):
+            shift = None if prior == "train" else self._log_ratio(prior, collator)
+            scores = Scores(*over_questions(self.model, collator, compute))
         if len(broken := (scores.confidence + scores.uncalibrated_confidence).isnan().nonzero()):
             raise InputError(f"the model's output for question {questions[int(broken[0])].id} is not finite")
         return Predictions(self.vocabulary, questions, scores, promise)
@@ -193,7 +217,8 @@ class TrainedModel:
     def distribution(self, questions: Sequence[Question], store: FeatureStore | None) -> Tensor:
         """The log-probabilities [N, C + K] by which it chooses its answers, in this process alone."""
         collator = collator_for(self.model, self.vocabulary, questions, store)
-        (log_p,) = over_questions(self.model, collator, lambda *batch: [self.scorer.log_probabilities(batch[2])], False)
+        with self.checked_kernels(questions, store):
+            (log_p,) = over_questions(self.model, collator, lambda _, __, x: [self.scorer.log_probabilities(x)], False)
         return among(log_p, self.vocabulary.choices(questions))
 
     def outcomes(self, questions: Sequence[Question], store: FeatureStore | None, prior: str = "train") -> Outcomes:

@@ -100,7 +100,8 @@ class OpenedRun:
     def learn_familiarity(self) -> None:
         """The data must be that on which it was trained."""
         trained, train = self.trained, self.data.clusters.applied(self.split("train"))
-        trained.scorer.familiarity = learn_familiarity(trained.model, trained.vocabulary, train, self.store)
+        with trained.checked_kernels(train, self.store):
+            trained.scorer.familiarity = learn_familiarity(trained.model, trained.vocabulary, train, self.store)
 
     def learn_memory(self) -> None:
         """The data must be that on which it was trained. `fit` then weighs the memory."""
