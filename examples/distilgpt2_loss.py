@@ -5,6 +5,7 @@ python distilgpt2_loss.py TEXT_FILE [--model NAME] [--steps N]
 
 import argparse
 import copy
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import fastvqa_kernels as fk
 
+os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or transformers asks the hub to convert .bin weights
 BATCH, LENGTH = 4, 64
 criterion = fk.LinearCrossEntropyLoss()
 

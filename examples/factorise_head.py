@@ -3,6 +3,7 @@
 With no image files, it compares the heads on synthetic pictures.
 """
 
+import os
 import sys
 
 import torch
@@ -12,6 +13,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor  #
 
 import fastvqa_kernels as fk
 
+os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or transformers asks the hub to convert .bin weights
 name, *files = sys.argv[1:] or ["microsoft/resnet-50"]
 model = AutoModelForImageClassification.from_pretrained(name).eval().requires_grad_(False)
 torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """Loading from transformers, by hub name or local folder, without running code that comes with a model."""
 
 import importlib
+import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,8 @@ def load(kind: str, name: str | Path, **options: Any) -> Any:
     """`transformers.<kind>.from_pretrained(name)`."""
     import transformers
 
+    # Or, for a model with only .bin weights, a thread asks the hub to convert them and to open a pull request.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     module = transformers

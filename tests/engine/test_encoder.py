@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -296,3 +297,28 @@ def test_a_model_brings_no_kernels_from_the_hub(encoder, tmp_path, monkeypatch):
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
     with pytest.raises(InputError, match="code for a quantised model"):
         new_encoder(str(folder), CPU)
+
+
+def test_the_hub_is_not_asked_to_convert_weights(encoder, tmp_path, monkeypatch, no_network):
+    """The hub's cache holds a commit that has only .bin weights."""
+    from transformers import modeling_utils
+
+    commit, asked = "a" * 40, []
+    snapshot = tmp_path / "models--someone--vit" / "snapshots" / commit
+    absent = snapshot.parents[1] / ".no_exist" / commit
+    shutil.copytree(encoder, snapshot, ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(encoder / "model.safetensors"), snapshot / "pytorch_model.bin")
+    absent.mkdir(parents=True)
+    for name in ("model.safetensors", "model.safetensors.index.json", "adapter_config.json"):
+        (absent / name).touch()
+    # The hub's client stays offline, while the loader believes that it has just heard from the hub.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(modeling_utils, "is_offline_mode", lambda: False)
+    monkeypatch.setattr(modeling_utils, "has_file", lambda *_, **__: False)
+    monkeypatch.setattr(modeling_utils, "Thread", lambda **thread: SimpleNamespace(start=lambda: asked.append(thread)))
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    options = {"revision": commit, "cache_dir": tmp_path}
+    tf.AutoModel.from_pretrained("someone/vit", **options)
+    assert len(asked) == 1  # left to itself
+    hub.load("AutoModel", "someone/vit", **options)
+    assert len(asked) == 1
