@@ -26,7 +26,9 @@ GRACE = 8  # the last seconds of a stage's time, between SIGINT and SIGKILL
 POLL = 0.5  # seconds between two looks at a running stage
 APART = "whole-run"  # runs only when it is named
 PYTEST = "-m pytest -p bench.live_failures --no-summary --tb=short --maxfail=50 --continue-on-collection-errors"
-GPU_TESTS = "(triton or cuda or gpu) and not (compile or builds or launcher or test_bench)"  # those need no GPU
+# Those that are left out need no GPU, or have a stage of their own.
+GPU_TESTS = "(triton or cuda or gpu) and not (compile or builds or launcher or test_bench or test_commands_on_gpu)"
+COMMAND_TESTS = "tests/engine/test_commands_on_gpu.py"  # their models are built from configs, and need no network
 
 
 class Stage(NamedTuple):
@@ -45,18 +47,21 @@ def stages(gpu: bool, timings: Path) -> dict[str, Stage]:
 
     workers = min(8, os.cpu_count() or 1)
     tests = [GPU_TESTS, f"-n{workers}"] if gpu else ["test_chi2 and cpu", "-mnot slow"]
+    commands = [f"-n{workers}"] if gpu else ["-k", "prepared"]
     # Within one of torch's cached blocks, an access out of bounds would pass. Libraries probe by calls that fail.
     sanitizer = "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
     no_sanitizer = "" if shutil.which("compute-sanitizer") else "compute-sanitizer is not on the PATH"
     small = [] if gpu else ["--questions", "300", "--images", "100", "--epochs", "1", "--preset", "small"]
     return {
-        "check": Stage(80, check),  # Triton needs no build
+        "check": Stage(70, check),  # Triton needs no build
         "build": Stage(50, [*python, "setup.py", "-q", "build_ext", "--inplace"]),
-        "step": Stage(150, benchmarks("shuffled", "test_evaluation")),
-        "tests": Stage(130, [*pytest, "-q", "tests", "-k", *tests]),
-        "linear-loss": Stage(70, benchmarks("test_linear_loss", "test_linear_loss and 32")),
-        "sanitizer": Stage(50, [*sanitizer.split(), *check], no_sanitizer if gpu else "it needs a GPU"),
-        "other-timings": Stage(40, benchmarks("not (shuffled or test_linear_loss)", "chi2_dro_loss")),
+        "step": Stage(130, benchmarks("shuffled", "test_evaluation")),
+        "tests": Stage(110, [*pytest, "-q", "tests", "-k", *tests]),
+        "commands": Stage(60, [*pytest, "-q", COMMAND_TESTS, *commands]),
+        "encoder": Stage(30, benchmarks("test_encoding", "test_encoding and fp32")),
+        "linear-loss": Stage(60, benchmarks("test_linear_loss", "test_linear_loss and 32")),
+        "sanitizer": Stage(35, [*sanitizer.split(), *check], no_sanitizer if gpu else "it needs a GPU"),
+        "other-timings": Stage(25, benchmarks("not (shuffled or test_linear_loss or test_encoding)", "chi2_dro_loss")),
         APART: Stage(BUDGET, [*python, "-m", "bench.whole_run", f"--results={timings}", *small]),
     }
 

@@ -100,7 +100,7 @@ def flops(config):
     return 2 * config.num_hidden_layers * tokens * width * (4 * width + 2 * config.intermediate_size + 2 * tokens)
 
 
-@pytest.mark.parametrize("precision", ["bf16"] if DEVICE == "cuda" else ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["auto"] if DEVICE == "cuda" else ["fp32", "bf16", "int8"])
 def test_encoding(race, rivals, pictures, precision):
     if precision == "bf16" and DEVICE == "cpu" and not fk.cpu_has_bf16():
         pytest.skip("this processor has no bfloat16")
@@ -115,7 +115,7 @@ def test_encoding(race, rivals, pictures, precision):
     for who, rival in jobs.items():
         assert np.linalg.norm(rival() - expected) < 0.07 * np.linalg.norm(expected), who
     size = f"{PICTURES} JPEG files" + ", int8" * (precision == "int8")
-    dtype = DTYPES.get(precision, torch.float32)  # int8's limit is that of float32, which it may pass
+    dtype = DTYPES.get(ours.record["precision"], torch.float32)  # int8's limit is float32's, which it may pass
     race(
         "encoding with SigLIP base",
         size,

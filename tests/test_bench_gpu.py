@@ -149,3 +149,21 @@ def test_the_whole_run_rehearses(tmp_path):
     printed = python("-m", "bench.gpu", "--out", tmp_path, gpu.APART, CUDA_VISIBLE_DEVICES="").stdout
     seconds = json.loads((tmp_path / "rehearsal.json").read_text())["whole_run"]["seconds"]
     assert min(seconds.values()) > 0 and f"| 30 epochs | 30 s | {seconds['epochs']:.1f} s" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [
+        ("commands", ["test_images_are_prepared", "test_a_pretrained_backbone", "test_a_run_is_evaluated_asked"]),
+        ("encoder", ["test_encoding[auto]"]),
+    ],
+)
+def test_a_gpu_skips_none_of_the_commands_and_not_the_encoder(stage, expected, tmp_path):
+    """pytest plans the stage as if torch had found a GPU. The plan names each test that it would not skip."""
+    command = gpu.stages(True, tmp_path / "timings.json")[stage].command
+    arguments = [*command[command.index("pytest") + 1 :], "--setup-plan", "-n0"]
+    found_a_gpu = "import pytest, torch; torch.cuda.is_available = torch.cuda.is_bf16_supported = lambda **_: True"
+    plan = python("-c", f"{found_a_gpu}; raise SystemExit(pytest.main({arguments}))").stdout
+    planned = "".join(line for line in plan.splitlines() if "fixtures used" in line)
+    assert [name for name in expected if name not in planned] == []

@@ -1,6 +1,7 @@
 """The benchmarks reach into the engine, and so must follow it. Nothing here is timed."""
 
 import pytest
+import torch
 
 from bench import test_encoder
 from bench import test_step as benchmarks
@@ -38,3 +39,19 @@ def test_the_encoder_can_be_raced(rivals, pictures):
     shapes = []
     test_encoder.test_encoding(lambda _, size, ours, jobs, **__: shapes.append(ours().shape), rivals, pictures, "int8")
     assert shapes == [(test_encoder.PICTURES, 9, 32)]
+
+
+@pytest.mark.slow
+def test_the_encoder_can_be_raced_on_a_gpu_without_a_network(rivals, pictures, monkeypatch, no_network):
+    pytest.importorskip("triton")
+    from .pretend_device import real_or_pretend_gpu
+
+    def race(name, size, ours, jobs, dtype, **_):
+        raced.append((ours().shape, jobs["eager"]().shape, dtype.itemsize))
+
+    raced, device = [], torch.device("cuda", 0)
+    monkeypatch.setattr(test_encoder, "device", device)
+    with real_or_pretend_gpu():
+        eager = test_encoder.Encoder(rivals["eager"].record, device)
+        test_encoder.test_encoding(race, {"eager": eager}, pictures, "auto")
+    assert raced == [((test_encoder.PICTURES, 9, 32), (test_encoder.PICTURES, 9, 32), 2)]

@@ -189,14 +189,13 @@ def test_asking_with_choices(run, source, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
 @pytest.mark.parametrize("method", ["rmlvqa", "glen --members 2"])
-def test_other_methods_choose_on_a_pretend_gpu(chosen, tmp_path, method):
+def test_other_methods_choose_on_a_gpu(chosen, tmp_path, method):
     pytest.importorskip("triton")
-    from .pretend_device import PretendDevice
+    from .pretend_device import real_or_pretend_gpu
 
     flags = "--epochs", 2, "--batch-size", 100, "--lr", 0.03, "--width", 32, "--device", "cuda"
-    with PretendDevice():
+    with real_or_pretend_gpu():
         test = tiny.train(chosen.parent / "data", tmp_path / "r", "--method", *method.split(), *flags)["splits"]["test"]
     assert test["accuracy"] > 0.65 and test["ece"] < 0.1 and test["at_risk"]["0.3"]["coverage"] > 0.5
 
