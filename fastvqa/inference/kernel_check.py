@@ -69,8 +69,8 @@ def find_fault(model: VQAModel, batch: Batch) -> str | None:
         probabilities = _probabilities(model, expected_features)  # so that the backbone's rounding does not count twice
     except (MemoryError, torch.OutOfMemoryError):
         raise
-    except Exception as error:  # compilers, drivers and libraries each raise their own
-        return f"it cannot run here: {one_line(error)}"
+    except Exception as cause:  # compilers, drivers and libraries each raise their own
+        return f"it cannot run here: {one_line(cause)}"
 
     head_limit = _TF32_LIMIT if may_round_products(model.device) else _FLOAT32_LIMIT
     backbone_limit = _TF32_LIMIT if uses_cudnn(model, model.device) else head_limit

@@ -133,7 +133,7 @@ def _start_triton_driver() -> str | None:
     try:
         triton.runtime.driver.active  # noqa: B018
     except Exception as error:  # a missing compiler, Python header or libcuda each raises its own
-        return f"Triton cannot start its driver, which needs a C compiler and Python's headers: {error}"
+        return f"Triton cannot compile and start its driver: {error}"
     return None
 
 
