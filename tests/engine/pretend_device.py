@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from triton.runtime.interpreter import GridExecutor
 
-from fastvqa_kernels._core import backends
+from fastvqa_kernels._core import backends, native
 
 from .replay import Graph
 
@@ -188,6 +188,7 @@ class PretendDevice(ExitStack):
         self._wrap(BackwardCFunction, "apply", self._backward)
         self._wrap(GridExecutor, "__call__", self._launch)
         if not self.interpreted:
+            native.load_cpu()  # which only the choice of the cpu back end would do
             self._wrap(backends, "backend_for", _cpu_for_triton)
         self.enter_context(Placement(self))
         return self
