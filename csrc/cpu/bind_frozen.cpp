@@ -10,10 +10,7 @@ constexpr int64_t kMostByteInputs = 65536;  // a longer sum of bytes' products c
 Word word_for(int64_t bits) {
   STD_TORCH_CHECK(bits == 8 || bits == 16 || bits == 32, "bits must be 8, 16 or 32");
   if (bits == 16) check_multiplies_bf16();
-#if defined(__x86_64__)
-  if (bits == 8 && __builtin_cpu_supports("avx512vnni")) return kVnniBytes;
-#endif
-  return bits == 8 ? kBytes : bits == 16 ? kPair : kFloat;
+  return bits == 8 ? level().bytes : bits == 16 ? kPair : kFloat;
 }
 
 int64_t packed_size(int64_t outputs, int64_t inputs, int64_t bits) {

@@ -20,6 +20,8 @@ using torch::stable::Tensor;
 using Optional = std::optional<Tensor>;
 using Shape = std::initializer_list<int64_t>;
 
+inline const Kernels& kernels() { return *level().kernels; }
+
 inline int64_t extent(const Tensor& t, const char* name, int64_t axis) {
   STD_TORCH_CHECK(axis < t.dim(), name, " has too few dimensions");
   return t.size(axis);
@@ -93,13 +95,7 @@ inline void refuse_degrees(bool degrees) {
   STD_TORCH_CHECK(!degrees, "a margin is above pi: margins are in radians, not degrees");
 }
 
-// The narrower builds spell the instruction out.
-inline void check_multiplies_bf16() {
-#if defined(__x86_64__)
-  STD_TORCH_CHECK(std::string_view(kernels().name) != "avx512" || __builtin_cpu_supports("avx512bf16"),
-                  "this processor does not multiply bfloat16");
-#endif
-}
+inline void check_multiplies_bf16() { STD_TORCH_CHECK(level().pairs, "this processor does not multiply bfloat16"); }
 
 inline int64_t padded(int64_t n) { return (n + kernels().panel - 1) / kernels().panel * kernels().panel; }
 

@@ -14,7 +14,7 @@ INLINE bool is_bytes(Word word) { return word >= kBytes; }
 template <int Bit>
 INLINE Vec partner(Vec x) {
   return [&]<int... I>(Lanes<I...>) __attribute__((always_inline)) {
-    return __builtin_shufflevector(x, x, (I ^ Bit)...);
+    return Vec{x[I ^ Bit]...};
   }(AllLanes{});
 }
 
@@ -85,8 +85,9 @@ void pack_weight(const FrozenWeight& w, const float* weight, int64_t begin, int6
       for (int64_t i = 0; i < width; i += W) pairs = max(abs(load(row + i) + partner<1>(load(row + i))), pairs);
       const float step = step_for(lane_max(pairs) > top ? lane_max(pairs) : top);  // `add_bytes` says why pairs count
       to_bytes(row, width, step, 0, packed[r]);
-      int32_t start = 0;  // takes away the 128 that makes x's bytes unsigned
-      for (int64_t i = 0; i < width; ++i) start -= 128 * reinterpret_cast<const signed char*>(packed[r])[i];
+      int32_t start = 0;  // takes away the offset of x's bytes
+      for (int64_t i = 0; i < width; ++i)
+        start -= zero_byte(w.word) * reinterpret_cast<const signed char*>(packed[r])[i];
       __builtin_memcpy(w.starts + c, &start, sizeof start);
       w.steps[c] = step / kRotated;  // the two rotations multiply a product by this
     }
@@ -164,7 +165,7 @@ void prepare_rows(const FrozenLinear& a, int64_t first_row, Matrix x, float* ste
     read_row(a.x.from((first_row + r) * inputs), inputs, row);
     if (a.gain) layer_norm(a, row);
     if (is_bytes(word))
-      to_bytes(row, width, steps[r] = step_for(rotate(row, width)), 128, x[r]);
+      to_bytes(row, width, steps[r] = step_for(rotate(row, width)), zero_byte(word), x[r]);
     else
       to_words(word, row, width, x[r]);
   }
@@ -210,9 +211,12 @@ void frozen_blocks(const FrozenLinear& a, int64_t begin, int64_t end) {
 }
 
 void frozen_linear(const FrozenLinear& a, int64_t begin, int64_t end) {
-  constexpr decltype(&frozen_linear) by_word[] = {frozen_blocks<kFloat>, frozen_blocks<kPair>, frozen_blocks<kBytes>,
-                                                  frozen_blocks<kVnniBytes>};
-  by_word[a.weight.word](a, begin, end);
+  switch (a.weight.word) {
+    case kFloat: return frozen_blocks<kFloat>(a, begin, end);
+    case kPair: return frozen_blocks<kPair>(a, begin, end);
+    case kBytes: return frozen_blocks<kBytes>(a, begin, end);
+    default: return frozen_blocks<kFastBytes>(a, begin, end);
+  }
 }
 
 }  // namespace

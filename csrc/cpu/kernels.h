@@ -8,8 +8,9 @@ namespace fastvqa {
 constexpr int64_t kNoLabel = -100;
 constexpr float kMostMargin = 3.1416f;  // π, rounded up
 enum Kind : int64_t { kSoftmax, kBinary, kArc, kCos };
-// What 32 bits of a product's operand hold: one float32, two bfloat16 or four bytes. Bytes are summed in int32.
-enum Word : int64_t { kFloat, kPair, kBytes, kVnniBytes };
+// What 32 bits of a product's operand hold: one float32, two bfloat16 or four bytes. Bytes are summed in int32, by
+// plain instructions, by x86's VNNI or by ARM's sdot.
+enum Word : int64_t { kFloat, kPair, kBytes, kVnniBytes, kSdotBytes };
 enum Activation : int64_t { kIdentity, kGelu, kGeluTanh, kQuickGelu };
 
 // Contiguous float32 or bfloat16 values. `data` is null for an absent tensor.
@@ -336,7 +337,19 @@ struct Kernels {
   void (*self_attention)(const SelfAttention&, int64_t, int64_t);                   // the sequences' heads
 };
 
-// The widest build that this processor runs, or the one that FASTVQA_SIMD names.
-const Kernels& kernels();
+// A build that this processor runs, and the products that it may use there.
+struct Level {
+  const Kernels* kernels;
+  Word bytes = kBytes;
+  bool pairs = true;  // only the avx512 build needs an instruction for them; the others spell it out
+};
+
+constexpr int kMaxLevels = 3;
+
+// Writes this processor's levels, the widest first, and returns their number.
+int find_levels(Level* found);
+
+// The widest level, or the one that FASTVQA_SIMD names.
+const Level& level();
 
 }  // namespace fastvqa

@@ -5,6 +5,14 @@
 
 #include "simd.h"
 
+#if defined(__aarch64__)
+// Older Clangs cannot be told to assemble sdot for one function alone, so `add_bytes` spells out its encoding. This
+// gives it the number of each register.
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".set .Lnumber_v\\n, \\n\n"
+    ".endr");
+#endif
+
 namespace fastvqa {
 namespace {
 
@@ -45,22 +53,42 @@ INLINE Vec add_pairs(Bits a, Bits b, Vec sum) {
 #endif
 }
 
-// a's bytes are unsigned, and b's signed. Without VNNI, two products are added in 16 bits, so each pair of b's bytes
-// must sum to 128 or less in magnitude.
-template <bool Vnni>
-INLINE Bits add_bytes(Bits a, Bits b, Bits sum) {
+// The one instruction that this build has for bytes, on the processors that have it.
+#if defined(__aarch64__)
+constexpr Word kFastBytes = kSdotBytes;
+#elif defined(__AVX2__)
+constexpr Word kFastBytes = kVnniBytes;
+#else
+constexpr Word kFastBytes = kBytes;
+#endif
+
+// The byte that stands for 0 in a left operand. Only sdot reads those as signed. A right operand's always are.
+constexpr int zero_byte(Word word) { return word == kSdotBytes ? 0 : 128; }
+
+// Under kBytes two products are added in 16 bits, so each pair of b's bytes must sum to 128 or less in magnitude.
+// The instructions are in assembly, so that one build serves processors with and without them.
+template <Word word>
+INLINE Bits add_bytes(uint32_t left, Bits b, Bits sum) {
+  const Bits a = Bits{} + left;
 #if defined(__AVX2__)
   static const Bits ones = Bits{} + 0x10001u;
   Bits pairs;
-  if constexpr (Vnni && W == 16)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  else  // as one block, or the compiler starts so many of them that the sums leave their registers
+  if constexpr (word == kBytes)  // as one block, or the compiler starts so many that the sums leave their registers
     asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
         : "+v"(sum), "=&v"(pairs)
         : "v"(a), "v"(b), "m"(ones));
-#else
-  for (int bit = 0; bit < 32; bit += 8) sum += (a >> bit & 255) * (Bits)((Ints)(b << (24 - bit)) >> 24);
+  else if constexpr (W == 16)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else  // without the prefix, this would be AVX-512's encoding
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#elif defined(__aarch64__)
+  if constexpr (word == kSdotBytes) {  // sdot sum.4s, b.16b, left.4b[0], which needs no broadcast
+    asm(".inst 0x4f80e000 + .Lnumber_%0 + 32 * .Lnumber_%1 + 65536 * .Lnumber_%2" : "+w"(sum) : "w"(b), "w"(left));
+    return sum;
+  }
 #endif
+  for (int bit = 0; bit < 32; bit += 8) sum += (a >> bit & 255) * (Bits)((Ints)(b << (24 - bit)) >> 24);
   return sum;
 }
 
@@ -70,7 +98,7 @@ INLINE Vec multiply_add(const float* left, Vec right, Vec sum) {
   uint32_t bits;
   __builtin_memcpy(&bits, left, sizeof bits);
   if constexpr (word == kPair) return add_pairs(Bits{} + bits, (Bits)right, sum);
-  return (Vec)add_bytes<word == kVnniBytes>(Bits{} + bits, (Bits)right, (Bits)sum);
+  if constexpr (word >= kBytes) return (Vec)add_bytes<word>(bits, (Bits)right, (Bits)sum);
 }
 
 // out[rows, kPanel] = start + left[rows, depth] · right[depth, kPanel]

@@ -218,7 +218,7 @@ void tile_gradients(const Unlabelled& a, const TileGradients& g, int64_t part, i
 }
 
 void mean_tiles(const TiledMean& a, int64_t part, int64_t parts) {
-  const FlushDenormals flush{};
+  [[maybe_unused]] const FlushDenormals flush{};
   const int64_t tiles = (a.classes + a.tile - 1) / a.tile;
   const Scratch mean(a.tile);
   const Share share(a.classes, a.tile, 0, part, parts);

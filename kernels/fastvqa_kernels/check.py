@@ -15,6 +15,7 @@ from .hashed_dropout.op import hashed
 from .lowrank.routes import FEWEST_RECOMPUTED_ROWS
 
 TOLERANCE = 1e-4
+BFLOAT16_TOLERANCE = 0.05
 Case = tuple[Callable[..., Tensor], list[Tensor]]
 
 
@@ -106,16 +107,25 @@ def cases(name: str, device: str) -> dict[str, Case]:
 def frozen_cases() -> dict[str, Case]:
     """The operators that have no gradient, and a kernel only for a CPU."""
     generator = torch.Generator().manual_seed(0)
-    x, weight = torch.randn(2, 19, 96, generator=generator), torch.randn(40, 96, generator=generator)
+    x = torch.randn(2, 19, 96, generator=generator)
+    weight = torch.randn(40, 96, generator=generator)
 
-    def layer(dtype: torch.dtype) -> Callable[..., Tensor]:
-        return lambda x: fk.FrozenLinear(weight, dtype=dtype, activation="gelu")(x.detach(), torch.zeros(2, 19, 40))
+    def layer(x: Tensor, dtype: torch.dtype) -> Tensor:
+        return fk.FrozenLinear(weight, dtype=dtype, activation="gelu")(x.detach(), torch.zeros(2, 19, 40))
 
     return {
-        "FrozenLinear": (layer(torch.float32), [x]),
-        "FrozenLinear, int8": (layer(torch.int8), [x]),
+        "FrozenLinear": (lambda x: layer(x, x.dtype), [x]),
+        "FrozenLinear, int8": (lambda x: layer(x, torch.int8), [x]),
         "self_attention": (lambda x: fk.self_attention(x.detach(), 2), [x]),
     }
+
+
+def tiled_cases() -> dict[str, Case]:
+    """A head of so many classes that a CPU works on it in tiles."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(64, 400, generator=generator)
+    weight = torch.randn(24_200, 400, generator=generator) / 20
+    return {"linear_cross_entropy, tiles": (lambda x, w: fk.linear_cross_entropy(x, w, torch.arange(64)), [x, weight])}
 
 
 def _results(function: Callable[..., Tensor], inputs: list[Tensor], name: str) -> list[Tensor]:
@@ -129,32 +139,59 @@ def _results(function: Callable[..., Tensor], inputs: list[Tensor], name: str) -
 
 
 def error(function: Callable[..., Tensor], inputs: list[Tensor], name: str) -> float:
-    """The largest relative error among the result and its gradients."""
-    pairs = zip(_results(function, inputs, name), _results(function, inputs, "reference"), strict=True)
-    return float(torch.stack([(found - expected).norm() / expected.norm() for found, expected in pairs]).max())
+    """The largest relative error among the result and its gradients, against the reference in float32."""
+    found = _results(function, inputs, name)
+    expected = _results(function, [tensor.float() for tensor in inputs], "reference")
+    errors = [(ours - exact).norm() / exact.norm() for ours, exact in zip(found, expected, strict=True)]
+    return float(torch.stack(errors).max())
+
+
+def _passes(label: str, case: Case, name: str, dtype: torch.dtype) -> bool:
+    """Run one case on a back end, with its inputs in this dtype, and print the outcome."""
+    function, inputs = case
+    try:
+        found = error(function, [tensor.to(dtype) for tensor in inputs], name)
+        passed = found <= (TOLERANCE if dtype == torch.float32 else BFLOAT16_TOLERANCE)
+        detail = f"relative error {found:.1e}"
+    except Exception as fault:  # one broken kernel must not hide the others
+        passed = False
+        detail = f"{type(fault).__name__}: {fault}"
+    print(f"  {label:34}{str(dtype).removeprefix('torch.'):10}{'ok' if passed else 'MISMATCH':10}{detail}")
+    return passed
+
+
+def _backend_passes(name: str, device: str) -> bool:
+    """Run all of a back end's cases in float32, and in bfloat16 too where the device takes that."""
+    found = cases(name, device)
+    if name == "cpu":
+        found |= frozen_cases() | tiled_cases()
+    dtypes = [torch.float32]
+    if name == "cpu" or (device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)):
+        dtypes.append(torch.bfloat16)
+    outcomes = [_passes(label, case, name, dtype) for dtype in dtypes for label, case in found.items()]
+    if name == "cpu" and all(outcomes):
+        print(f"  instruction set {native.cpu.simd_level()}, of {native.cpu.simd_levels()}")
+        print(f"  int8 by {native.byte_instruction() or 'plain instructions'}")
+    return all(outcomes)
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Return 1 if a back end is wrong, or if one that this machine should use by default cannot run."""
     argparse.ArgumentParser(prog="python -m fastvqa_kernels.check", description=__doc__).parse_args(arguments)
-    failures = 0
+    has_gpu = torch.cuda.is_available()
+    defaults = ["cpu", "triton"] if has_gpu else ["cpu"]
+    failed = []
     print("reference: plain PyTorch, always usable")
     for name in NAMES[1:]:
-        device = "cuda" if name != "cpu" and torch.cuda.is_available() else "cpu"
-        if reason := why_unavailable(name, device):
-            print(f"{name}: not usable here: {reason}")
-            continue
-        print(f"{name}: on {device}")
-        for operator, (function, inputs) in (cases(name, device) | (frozen_cases() if name == "cpu" else {})).items():
-            try:
-                found = error(function, inputs, name)
-                passed, detail = found <= TOLERANCE, f"relative error {found:.1e}"
-            except Exception as fault:  # one broken kernel must not hide the others
-                passed, detail = False, f"{type(fault).__name__}: {fault}"
-            failures += not passed
-            print(f"  {operator:34}{'ok' if passed else 'MISMATCH':10}{detail}")
-        if name == "cpu" and not failures:
-            print(f"  instruction set {native.cpu.simd_level()}, of {native.cpu.simd_levels()}")
-    return 1 if failures else 0
+        device = "cuda" if name != "cpu" and has_gpu else "cpu"
+        reason = why_unavailable(name, device)
+        print(f"{name}: not usable here: {reason}" if reason else f"{name}: on {device}")
+        is_sound = name not in defaults if reason else _backend_passes(name, device)
+        if not is_sound:
+            failed.append(name)
+    if failed:
+        print(f"FAILED: {', '.join(failed)}")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

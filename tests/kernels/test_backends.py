@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 import fastvqa_kernels as fk
 from fastvqa_kernels import check
+from fastvqa_kernels._core import native
 from fastvqa_kernels._core.backends import implementation
 from tests.support import ROOT, python
 
@@ -38,6 +40,20 @@ def test_check_passes_and_can_fail(monkeypatch, capsys):
     assert "MISMATCH" in capsys.readouterr().out
 
 
+def test_check_sees_a_fault_that_only_bfloat16_has(monkeypatch, capsys):
+    native.load_cpu()
+    kernel = native.cpu.self_attention.default
+
+    def spoilt(qkv, pairs, out):
+        kernel(qkv, pairs, out)
+        out *= 1.1 if out.dtype == torch.bfloat16 else 1
+
+    monkeypatch.setattr(check, "NAMES", ("reference", "cpu"))
+    monkeypatch.setattr(native.cpu.self_attention, "default", spoilt)
+    assert check.main([]) == 1
+    assert re.findall(r"(\w+) +(\w+) +MISMATCH", capsys.readouterr().out) == [("self_attention", "bfloat16")]
+
+
 @pytest.mark.slow
 def test_without_triton_or_the_library_it_warns_once_and_imports_nothing_else(tmp_path):
     shutil.copytree(
@@ -53,4 +69,4 @@ print([name for name in ("transformers", "fastvqa", "torch._dynamo") if name in 
 """
     done = python("-W", "always", "-c", program, cwd=tmp_path, PYTHONPATH=str(tmp_path))
     assert done.stdout.splitlines() == ["[0.5, 0.5] reference"] * 2 + ["[]"]
-    assert done.stderr.count("install a C++ compiler") == 1
+    assert done.stderr.count("reinstall fastvqa with a C++ compiler") == 1

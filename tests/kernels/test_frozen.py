@@ -7,6 +7,7 @@ from scipy.linalg import hadamard
 from torch import nn
 
 import fastvqa_kernels as fk
+from fastvqa_kernels._core import products
 from fastvqa_kernels.frozen import reference
 
 from . import test_tiles
@@ -66,6 +67,14 @@ def test_attention_matches_float64(backend, dtype, shape):
     assert attention_error(dtype, *shape) < ERRORS[dtype]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_that_the_processor_lacks_is_multiplied_in_float32(backend, dtype, monkeypatch):
+    monkeypatch.setattr(products, "cpu_has_bf16", lambda: False)
+    assert linear_error(dtype, 13, 200, 131, "gelu") < ERRORS[torch.float32]
+    qkv = torch.randn(2, 50, 96).to(dtype)
+    assert torch.equal(fk.self_attention(qkv, 2), fk.self_attention(qkv.float(), 2).to(dtype))
+
+
 def test_products_in_bfloat16(backend, in_bf16):
     assert 1e-4 < max(linear_error(torch.bfloat16, *shape, "gelu") for shape in SHAPES) < ERRORS[torch.bfloat16]
     assert attention_error(torch.bfloat16, 2, 197, 3, 71) < ERRORS[torch.bfloat16]
@@ -104,7 +113,7 @@ def test_a_row_depends_on_no_other(backend, dtype):
     out = layer(x)
     assert out[0, 0].count_nonzero() == 0 and out[0, 1].isnan().all() and not out[0, 2].isfinite().all()
     assert out[0, 3:].isfinite().all() and out[1].isfinite().all()
-    if fk.cpu_prefers_int8():  # so our kernels serve every dtype
+    if backend == "cpu":
         before = torch.get_num_threads()
         torch.set_num_threads(3)
         try:

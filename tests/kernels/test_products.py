@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,3 +95,24 @@ def test_a_large_product_asks_for_huge_pages(monkeypatch):
     ours = fk.linear(x, weight, bias)
     assert is_advised(ours)
     assert ours[::97].allclose(F.linear(x[::97], weight, bias), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("system", "level", "bytes_by", "amx", "fused", "prefers_int8"),
+    [
+        ("linux", "avx2", "", False, "float32 bfloat16 int8", True),
+        ("linux", "avx512", "vnni", True, "float32 int8", False),
+        ("linux", "sse2", "", False, "", False),
+        ("linux", "neon", "sdot", False, "float32 bfloat16 int8", True),
+        ("linux", "neon", "", False, "float32 bfloat16", False),
+        ("darwin", "neon", "sdot", False, "int8", False),
+    ],
+)
+def test_which_products_are_our_own(monkeypatch, system, level, bytes_by, amx, fused, prefers_int8):
+    monkeypatch.setattr(products, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(products, "simd_level", lambda: level)
+    monkeypatch.setattr(products, "byte_instruction", lambda: bytes_by)
+    monkeypatch.setattr(products, "cpu_has_amx", lambda: amx)
+    names = "float32", "bfloat16", "int8"
+    assert [name for name in names if products.own_products_win(getattr(torch, name))] == fused.split()
+    assert fk.cpu_prefers_int8() == prefers_int8

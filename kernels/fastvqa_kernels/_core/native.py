@@ -1,6 +1,7 @@
 """Loads the libraries that setup.py builds from csrc/."""
 
 import ctypes
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -9,13 +10,16 @@ from torch import Tensor
 
 from .torch_private import compile_time
 
+FOLDER = Path(__file__).parents[1]
 cpu = torch.ops.fastvqa_cpu
 
 
 def _path(name: str, needs: str) -> Path:
-    path = Path(__file__).parents[1] / f"{name}.abi3.so"
+    path = FOLDER / f"{name}.abi3.so"
+    if sys.platform == "win32":
+        raise OSError("its library does not build on Windows; use WSL")
     if not path.exists():
-        raise OSError(f"its library was not built; install {needs}, then reinstall fastvqa")
+        raise OSError(f"its library was not built; reinstall fastvqa with {needs}, and without FASTVQA_NO_BUILD")
     return path
 
 
@@ -30,9 +34,15 @@ def simd_level() -> str:
     return cpu.simd_level()
 
 
+@compile_time
+def byte_instruction() -> str:
+    """The instruction with which the loaded C++ kernels multiply int8: "vnni", "sdot", or "" for plain ones."""
+    return cpu.byte_instruction()
+
+
 @cache
 def load_cuda() -> ctypes.CDLL:
-    return ctypes.CDLL(str(_path("_cuda", "nvcc 12.8 or later")))
+    return ctypes.CDLL(str(_path("_cuda", "nvcc on the PATH")))
 
 
 def readable(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Matrix products: their dtype, and the library that runs them."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, reduce
@@ -13,7 +14,7 @@ from torch import Tensor
 from .arguments import holds
 from .backends import forced_backend, fused_on_cpu, why_unavailable
 from .memory import HUGE_FROM, empty
-from .native import cpu, simd_level
+from .native import byte_instruction, cpu, simd_level
 from .registration import Gradients, Saved, differentiate, is_traced, operator
 from .torch_private import compile_time, onednn_linear
 
@@ -50,6 +51,27 @@ def _has_avx512() -> bool:
     return bool(_processor().get("avx512_f"))
 
 
+@compile_time
+def library_has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Whether torch multiplies this dtype on hardware that our kernels do not use: Intel's AMX, or Apple's."""
+    if dtype == torch.bfloat16 and cpu_has_amx():
+        return True
+    return sys.platform == "darwin" and dtype.is_floating_point
+
+
+def own_products_win(dtype: torch.dtype) -> bool:
+    """Whether the C++ product kernel is at least as fast as the library's in this dtype."""
+    if simd_level() == "neon" and dtype == torch.int8:
+        return byte_instruction() == "sdot"
+    return simd_level() in ("avx2", "avx512", "neon") and not library_has_matrix_unit(dtype)
+
+
+def native_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:
+    """This dtype, or float32 in the place of a half precision that the tensor's processor lacks."""
+    lacked = dtype == torch.float16 or (dtype == torch.bfloat16 and not cpu_has_bf16())
+    return torch.float32 if like.is_cpu and lacked else dtype
+
+
 def product_dtype(*tensors: Tensor) -> torch.dtype:
     """The dtype in which to multiply these: autocast's or their common one, if the hardware has it."""
     device = tensors[0].device.type
@@ -57,8 +79,8 @@ def product_dtype(*tensors: Tensor) -> torch.dtype:
         dtype = torch.get_autocast_dtype(device)
     else:
         dtype = reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
-    emulated = device == "cpu" and not (dtype == torch.bfloat16 and cpu_has_bf16())
-    return torch.float32 if emulated and fused_on_cpu(tensors[0]) else dtype
+    native = native_dtype(dtype, tensors[0])
+    return native if native != dtype and fused_on_cpu(tensors[0]) else dtype
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:

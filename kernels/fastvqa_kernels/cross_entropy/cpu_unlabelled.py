@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.arguments import holds
 from .._core.memory import empty
 from .._core.native import cpu, readable, simd_level
-from .._core.products import cpu_has_amx
+from .._core.products import own_products_win
 from .chunked import kept_rows
 from .cpu import KINDS, as_float
 from .rows import ANGULAR, LossArgs, is_transposed
@@ -24,9 +24,8 @@ def tiles_win(rows: int, width: int, columns: int, dtype: torch.dtype) -> bool:
     """Whether the head is large, and our products are as fast as the library's on this processor."""
     if columns < FEWEST_COLUMNS or width > MOST_WIDTH:
         return False
-    at_full_rate = simd_level() in ("avx2", "avx512") and not (dtype == torch.bfloat16 and cpu_has_amx())
     # Reading the weight costs about 32 rows, and a softmax about 64 features. This much work repays the Python.
-    return at_full_rate and holds((rows + 32) * (width + 64) * columns >= 1 << 30)
+    return own_products_win(dtype) and holds((rows + 32) * (width + 64) * columns >= 1 << 30)
 
 
 def fourth_product_pays(width: int) -> bool:

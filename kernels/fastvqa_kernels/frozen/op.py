@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .._core.arguments import check_constant, check_shape
-from .._core.products import cpu_has_amx, without_autocast
+from .._core.backends import fused_on_cpu
+from .._core.products import library_has_matrix_unit, native_dtype, own_products_win, without_autocast
 from .._core.registration import Operator
 from . import cpu, reference
 
@@ -49,14 +50,15 @@ class FrozenLinear:
         if norm is not None and (not isinstance(norm, nn.LayerNorm) or norm.normalized_shape != (self.in_features,)):
             raise ValueError(f"norm must be an nn.LayerNorm over {self.in_features} features, got {norm}")
         self.dtype, self.activation, self.eps = dtype, activation, norm.eps if norm else 0.0
-        self._fused = cpu.suits(weight.new_empty(0, dtype=torch.float32), dtype)
+        self._product_dtype = native_dtype(dtype, weight)
+        self._fused = cpu.suits(weight.new_empty(0, dtype=torch.float32), self._product_dtype)
         self._bias = _filled(bias, 0, self.out_features, weight.device)
         self._norm = None
         if norm is not None:
             parts = (norm.weight, 1), (norm.bias, 0)
             self._norm = torch.stack([_filled(part, fill, self.in_features, weight.device) for part, fill in parts])
         with without_autocast(weight):
-            self._weight = (cpu.pack if self._fused else reference.pack)(weight.detach(), dtype)
+            self._weight = (cpu.pack if self._fused else reference.pack)(weight.detach(), self._product_dtype)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         check_shape("x", x, *x.shape[:-1], self.in_features)
@@ -68,7 +70,7 @@ class FrozenLinear:
                 raise ValueError(f"{name} is on {tensor.device}, and the layer was made on {self._weight.device}")
         own_dtype = torch.bfloat16 if self.dtype == torch.int8 else self.dtype
         out_dtype = own_dtype if residual is None else residual.dtype
-        layer = self._weight, self._bias, self._norm, self.eps, self.activation, self.dtype
+        layer = self._weight, self._bias, self._norm, self.eps, self.activation, self._product_dtype
         if self._fused:
             rows = None if residual is None else residual.reshape(-1, self.out_features)
             inputs = x.float() if x.dtype == torch.float64 else x
@@ -89,12 +91,15 @@ def self_attention(qkv: Tensor, heads: int) -> Tensor:
     check_constant("qkv", qkv)
     if heads < 1 or qkv.shape[2] % (3 * heads) or not qkv.shape[2]:
         raise ValueError(f"qkv's width must be a positive multiple of 3 × heads, got {qkv.shape[2]} and {heads} heads")
-    if cpu.suits(qkv, qkv.dtype):
+    dtype = native_dtype(qkv.dtype, qkv)
+    if cpu.suits(qkv, dtype):
         return _self_attention(qkv, heads)
     with without_autocast(qkv):
-        return reference.self_attention(qkv, heads)
+        return reference.self_attention(qkv.to(dtype), heads).to(qkv.dtype)
 
 
 def cpu_prefers_int8() -> bool:
     """Whether `FrozenLinear` is faster in int8 on this processor than in any other dtype."""
-    return cpu.suits(torch.empty(0, device="cpu"), torch.int8) and not cpu_has_amx()
+    if not fused_on_cpu(torch.empty(0, device="cpu")) or library_has_matrix_unit(torch.bfloat16):
+        return False
+    return own_products_win(torch.int8)
