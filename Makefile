@@ -4,7 +4,7 @@ OLDEST ?= build/oldest
 TESTS ?= -m 'not slow'
 VENV := .venv/bin
 
-.PHONY: install train test test-slow test-oldest-triton test-all test-oldest lint docs bench sanitize gpu
+.PHONY: install train test test-slow test-oldest-triton test-emulated test-all test-oldest lint docs bench sanitize gpu
 
 install: .venv/installed
 
@@ -33,6 +33,11 @@ build/triton-3.6/installed: | install
 test-oldest-triton: install build/triton-3.6/installed
 	PYTHONPATH=build/triton-3.6 $(VENV)/pytest -n 2 tests/kernels -m 'not slow' -k 'triton or interpreter or launch'
 	PYTHONPATH=build/triton-3.6 $(VENV)/pytest -n 2 tests/kernels -m slow -k 'test_launcher or (every_triton_kernel and 90)'
+
+# The C++ kernels' tests as other processors would run them. PROCESSORS names some of tests/emulated/processors.py.
+test-emulated: install
+	CXX=clang++ $(VENV)/python -m tests.emulated.build
+	$(VENV)/python -m tests.emulated $(PROCESSORS)
 
 test-all: test test-slow test-oldest-triton
 
