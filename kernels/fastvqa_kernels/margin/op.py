@@ -1,6 +1,5 @@
-"""The angular-margin operators."""
+"""The angular-margin loss."""
 
-import math
 from typing import Any
 
 import torch
@@ -16,8 +15,9 @@ from .._core.products import product_dtype
 from .._core.registration import Gradients, Saved, differentiate, operator
 from ..cross_entropy import head
 from ..cross_entropy.op import flat_head, head_loss
-from ..cross_entropy.rows import MOST_MARGIN, LossArgs
+from ..cross_entropy.rows import LossArgs
 from . import reference
+from .arguments import check_kind, check_radians, split_number, split_scalar
 
 
 def _new_units(x: Tensor, weight: Tensor, dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
@@ -60,113 +60,6 @@ differentiate(
     outputs=("_", "_"),
     results=2,
 )
-
-
-@operator(lambda cosine, *_: cosine.new_empty(cosine.shape))
-def _margin_logits(
-    cosine: Tensor, margin: Tensor, target: Tensor | None, kind: str, scale: float, backend: str
-) -> Tensor:
-    out = empty(cosine, cosine.shape)
-    inputs = cosine.contiguous(), margin.contiguous(), target
-    implementation("margin", backend).margin_logits(*inputs, None, out, None, kind, scale)
-    return out
-
-
-def _new_gradients(cosine: Tensor, need_margin: bool, *_: Any) -> tuple[Tensor, Tensor]:
-    return empty(cosine, cosine.shape), empty(cosine, cosine.shape if need_margin else 0, torch.float32)
-
-
-@operator(_new_gradients)
-def _margin_logits_backward(
-    cosine: Tensor, need_margin: bool, grad_output: Tensor, margin: Tensor, target: Tensor | None, kind: str,
-    scale: float, backend: str,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    d_cosine, d_margin = _new_gradients(cosine, need_margin)
-    grad_output = grad_output[:1] if grad_output.stride(0) == 0 else grad_output
-    inputs = cosine.contiguous(), margin.contiguous(), target, grad_output.contiguous()
-    implementation("margin", backend).margin_logits(*inputs, d_cosine, d_margin if need_margin else None, kind, scale)
-    return d_cosine, d_margin
-
-
-def _logits_backward(saved: Saved, grad_output: Tensor) -> Gradients:
-    margin, need_margin = saved.margin, "margin" in saved.needs
-    d_cosine, d_margin = _margin_logits_backward(
-        saved.cosine, need_margin, grad_output, margin, saved.target, saved.kind, saved.scale, saved.backend
-    )
-    return {"cosine": d_cosine, "margin": d_margin.sum_to_size(margin.shape) if need_margin else None}
-
-
-differentiate(_margin_logits, _logits_backward, lambda *arguments: reference.margin_logits(*arguments[:-1]))
-
-
-def _check_kind(kind: str, sub_centers: int = 1) -> None:
-    if kind not in ("arc", "cos"):
-        raise ValueError(f"kind must be 'arc' or 'cos', got {kind!r}")
-    if not isinstance(sub_centers, int) or sub_centers < 1:
-        raise ValueError(f"sub_centers must be a whole number of at least 1, got {sub_centers!r}")
-
-
-def _check_radians(name: str, margin: float | Tensor | None) -> None:
-    """The kernels check a tensor's values, since reading them here would make the host wait for a GPU."""
-    if margin is not None and not isinstance(margin, Tensor) and abs(margin) > MOST_MARGIN:
-        raise ValueError(
-            f"{name} is in radians and at most π, got {margin}. If those are degrees, pass {math.radians(margin):.4f}."
-        )
-
-
-def _split(value: float | Tensor, device: torch.device) -> tuple[Tensor | None, float]:
-    """An argument that is a number or a tensor, as `LossArgs` holds it. A 0-d tensor may be on any device."""
-    if not isinstance(value, Tensor):
-        return None, float(value)
-    value = whole_parameter(value if value.is_floating_point() else value.float())
-    return value.to(device) if value.dim() == 0 else value, 0.0
-
-
-def _split_scalar(name: str, value: float | Tensor, device: torch.device) -> tuple[Tensor | None, float]:
-    if isinstance(value, Tensor) and value.dim():
-        if value.numel() != 1:
-            raise ValueError(f"{name} must be a number or a 0-d tensor, got shape {list(value.shape)}")
-        value = whole_parameter(value).reshape(())
-    return _split(value, device)
-
-
-def angular_margin_logits(
-    cosine: Tensor,  # [..., C]
-    margin: float | Tensor,  # broadcasts to cosine
-    *,
-    scale: float | Tensor = 16.0,
-    target: Tensor | None = None,  # [...] or [..., K]
-    kind: str = "arc",
-) -> Tensor:
-    """s·cos(θ + m) for "arc" and s·(cos θ − m) for "cos", at every class or at the labelled ones."""
-    shape = cosine.shape
-    _check_kind(kind)
-    _check_radians("margin", margin)
-    check_shape("cosine", cosine, *shape)
-    learned_scale, fixed_scale = _split_scalar("scale", scale, cosine.device)
-    if learned_scale is not None:
-        return learned_scale * angular_margin_logits(cosine, margin, scale=1.0, target=target, kind=kind)
-    angles, fixed = _split(margin, cosine.device)
-    if angles is None:
-        angles = cosine.new_full((), fixed, dtype=torch.promote_types(cosine.dtype, torch.float32))
-    sizes = zip(reversed(angles.shape), reversed(shape), strict=False)
-    if angles.dim() > cosine.dim() or any(size != 1 and size != full for size, full in sizes):
-        raise ValueError(f"margin must broadcast to cosine's shape {list(shape)}, got {list(angles.shape)}")
-    if angles.device != cosine.device:
-        raise ValueError(f"margin must be on {cosine.device}, got {angles.device}")
-    target = None if target is None else flat_labels(shape[:-1], target, None)[0]
-    if cosine.dim() > 2:
-        cosine = cosine.flatten(0, -2)
-        angles = angles.expand(shape).flatten(0, -2) if angles.dim() > 1 else angles
-    cosine, angles = torch.atleast_2d(cosine), torch.atleast_2d(angles)
-
-    backend = choose(cosine, target)
-    if backend == "reference":
-        logits = reference.margin_logits(cosine, angles, target, kind, fixed_scale)
-    else:
-        angles = angles.float() if angles.dtype == torch.float64 else angles
-        logits = _margin_logits(cosine, angles, target, kind, fixed_scale, backend)
-    return logits if len(shape) == 2 else logits.view(shape)
 
 
 def _margin_table(
@@ -230,9 +123,9 @@ def angular_margin_cross_entropy(
     """
     rows, device, leading = flat_head(x, weight), x.device, x.shape[:-1]
     check_options(reduction)
-    _check_kind(kind, sub_centers)
-    _check_radians("class_margin", class_margin)
-    _check_radians("target_margin", target_margin)
+    check_kind(kind, sub_centers)
+    check_radians("class_margin", class_margin)
+    check_radians("target_margin", target_margin)
     if weight.shape[0] % sub_centers:
         raise ValueError(f"weight must have sub_centers={sub_centers} rows for each class, got {weight.shape[0]} rows")
     noise_std = as_number("noise_std", noise_std)
@@ -240,9 +133,9 @@ def angular_margin_cross_entropy(
         raise ValueError(f"noise_std must be at least 0, got {noise_std}")
 
     labels, score = flat_labels(leading, whole(target), whole(score))
-    table, fixed_class_margin = _split(class_margin, device)
+    table, fixed_class_margin = split_number(class_margin, device)
     table, group = _margin_table(table, whole(group), leading, weight.shape[0] // sub_centers)
-    label_margin, fixed_target_margin = _split(0.0 if target_margin is None else target_margin, device)
+    label_margin, fixed_target_margin = split_number(0.0 if target_margin is None else target_margin, device)
     if label_margin is not None:
         if label_margin.dim() == 0:
             label_margin = beside_shards(label_margin, x, weight)
@@ -252,8 +145,8 @@ def angular_margin_cross_entropy(
             check_shape("target_margin", label_margin, *target.shape)
         label_margin = label_margin.expand(target.shape).reshape(labels.shape).contiguous()
     check_constant("blend", blend if isinstance(blend, Tensor) else None)
-    share, fixed_blend = _split_scalar("blend", 0.0 if target_margin is None else blend, device)
-    learned_scale, fixed_scale = _split_scalar("scale", scale, device)
+    share, fixed_blend = split_scalar("blend", 0.0 if target_margin is None else blend, device)
+    learned_scale, fixed_scale = split_scalar("scale", scale, device)
     args = LossArgs(
         labels,
         score,
@@ -293,8 +186,8 @@ class AngularMarginLoss(nn.Module):
         sub_centers: int = 1,
     ) -> None:
         super().__init__()
-        _check_kind(kind, sub_centers)
-        _check_radians("margin", margin)
+        check_kind(kind, sub_centers)
+        check_radians("margin", margin)
         self.margin, self.scale, self.kind, self.sub_centers = margin, scale, kind, sub_centers
         self.weight = nn.Parameter(nn.init.xavier_normal_(torch.empty(num_classes * sub_centers, in_features)))
 

@@ -1,0 +1,90 @@
+"""Margin logits from given cosines."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.arguments import check_shape
+from .._core.backends import choose, implementation
+from .._core.labels import flat_labels
+from .._core.memory import empty
+from .._core.registration import Gradients, Saved, differentiate, operator
+from . import reference
+from .arguments import check_kind, check_radians, split_number, split_scalar
+
+
+@operator(lambda cosine, *_: cosine.new_empty(cosine.shape))
+def _margin_logits(
+    cosine: Tensor, margin: Tensor, target: Tensor | None, kind: str, scale: float, backend: str
+) -> Tensor:
+    out = empty(cosine, cosine.shape)
+    inputs = cosine.contiguous(), margin.contiguous(), target
+    implementation("margin", backend).margin_logits(*inputs, None, out, None, kind, scale)
+    return out
+
+
+def _new_gradients(cosine: Tensor, need_margin: bool, *_: Any) -> tuple[Tensor, Tensor]:
+    return empty(cosine, cosine.shape), empty(cosine, cosine.shape if need_margin else 0, torch.float32)
+
+
+@operator(_new_gradients)
+def _margin_logits_backward(
+    cosine: Tensor, need_margin: bool, grad_output: Tensor, margin: Tensor, target: Tensor | None, kind: str,
+    scale: float, backend: str,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    d_cosine, d_margin = _new_gradients(cosine, need_margin)
+    grad_output = grad_output[:1] if grad_output.stride(0) == 0 else grad_output
+    inputs = cosine.contiguous(), margin.contiguous(), target, grad_output.contiguous()
+    implementation("margin", backend).margin_logits(*inputs, d_cosine, d_margin if need_margin else None, kind, scale)
+    return d_cosine, d_margin
+
+
+def _logits_backward(saved: Saved, grad_output: Tensor) -> Gradients:
+    margin, need_margin = saved.margin, "margin" in saved.needs
+    d_cosine, d_margin = _margin_logits_backward(
+        saved.cosine, need_margin, grad_output, margin, saved.target, saved.kind, saved.scale, saved.backend
+    )
+    return {"cosine": d_cosine, "margin": d_margin.sum_to_size(margin.shape) if need_margin else None}
+
+
+differentiate(_margin_logits, _logits_backward, lambda *arguments: reference.margin_logits(*arguments[:-1]))
+
+
+def angular_margin_logits(
+    cosine: Tensor,  # [..., C]
+    margin: float | Tensor,  # broadcasts to cosine
+    *,
+    scale: float | Tensor = 16.0,
+    target: Tensor | None = None,  # [...] or [..., K]
+    kind: str = "arc",
+) -> Tensor:
+    """s·cos(θ + m) for "arc" and s·(cos θ − m) for "cos", at every class or at the labelled ones."""
+    shape = cosine.shape
+    check_kind(kind)
+    check_radians("margin", margin)
+    check_shape("cosine", cosine, *shape)
+    learned_scale, fixed_scale = split_scalar("scale", scale, cosine.device)
+    if learned_scale is not None:
+        return learned_scale * angular_margin_logits(cosine, margin, scale=1.0, target=target, kind=kind)
+    angles, fixed = split_number(margin, cosine.device)
+    if angles is None:
+        angles = cosine.new_full((), fixed, dtype=torch.promote_types(cosine.dtype, torch.float32))
+    sizes = zip(reversed(angles.shape), reversed(shape), strict=False)
+    if angles.dim() > cosine.dim() or any(size != 1 and size != full for size, full in sizes):
+        raise ValueError(f"margin must broadcast to cosine's shape {list(shape)}, got {list(angles.shape)}")
+    if angles.device != cosine.device:
+        raise ValueError(f"margin must be on {cosine.device}, got {angles.device}")
+    target = None if target is None else flat_labels(shape[:-1], target, None)[0]
+    if cosine.dim() > 2:
+        cosine = cosine.flatten(0, -2)
+        angles = angles.expand(shape).flatten(0, -2) if angles.dim() > 1 else angles
+    cosine, angles = torch.atleast_2d(cosine), torch.atleast_2d(angles)
+
+    backend = choose(cosine, target)
+    if backend == "reference":
+        logits = reference.margin_logits(cosine, angles, target, kind, fixed_scale)
+    else:
+        angles = angles.float() if angles.dtype == torch.float64 else angles
+        logits = _margin_logits(cosine, angles, target, kind, fixed_scale, backend)
+    return logits if len(shape) == 2 else logits.view(shape)
