@@ -59,7 +59,7 @@ def row_losses(
     options = {"GRADIENT": gradient, "LABELS": max(1 << (labels - 1).bit_length(), 2), **tile}
     long = classes > tile["BLOCK"]
     if args.kind == "binary":
-        binary_loss_kernel[(rows,)](*common, bias=args.bias, **options)
+        binary_loss_kernel[(rows,)](*common, bias=args.bias, pos_weight=args.class_weight, **options)
     elif args.kind == "softmax":
         softmax_loss_kernel[(rows,)](
             *common,

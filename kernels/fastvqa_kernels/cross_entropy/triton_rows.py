@@ -170,7 +170,7 @@ def sigmoid(z: tl.tensor) -> tuple:
 def binary_loss_kernel(
     product: tl.tensor, target: tl.tensor, score: tl.tensor, losses: tl.tensor, counts: tl.tensor, partials: tl.tensor,
     first_row: int, classes: int, stride: int, width: int, ignore_index: tl.int64,
-    bias: tl.tensor, GRADIENT: tl.constexpr, LABELS: tl.constexpr, BLOCK: tl.constexpr,
+    bias: tl.tensor, pos_weight: tl.tensor, GRADIENT: tl.constexpr, LABELS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     product += tl.program_id(0).to(tl.int64) * stride
     row, k = first_row + tl.program_id(0).to(tl.int64), tl.arange(0, LABELS)
@@ -188,14 +188,22 @@ def binary_loss_kernel(
         remainder += logarithm
         if GRADIENT:
             tl.store(product + column, probability, column < stride)
-    nll = tl.where(labelled, -label_z, 0.0)
-    tl.store(losses + row, (tl.sum(positive, 0) + _weighted(nll, scores)) + tl.sum(remainder, 0))
+
+    # Each unit of a label's score adds pos_weight·softplus(−z) − softplus(z), in the same two parts.
+    label_weight = class_weights(pos_weight, label, classes)
+    label_probability, label_logarithm = sigmoid(label_z)
+    slope = tl.where(label_z > 0, 1.0, label_weight)
+    label_linear = tl.where(labelled & (slope != 0), -slope * label_z, 0.0)
+    label_remainder = tl.where(labelled, (label_weight - 1) * label_logarithm, 0.0)
+    linear = tl.sum(positive, 0) + _weighted(label_linear, scores)
+    tl.store(losses + row, linear + (tl.sum(remainder, 0) + tl.sum(scores * label_remainder, 0)))
     tl.store(counts + row, 1.0)
-    _store_partials(partials, row, width, k, 0.0, nll, 0.0)
+    _store_partials(partials, row, width, k, 0.0, label_linear + label_remainder, 0.0)
     if GRADIENT:
-        label_probability, _label_logarithm = sigmoid(label_z)
+        complement, _same_logarithm = sigmoid(-label_z)
+        d_label = (1 - class_score) * label_probability - label_weight * class_score * complement
         tl.debug_barrier()
-        tl.store(product + label, label_probability - class_score, labelled & (first == k))
+        tl.store(product + label, d_label, labelled & (first == k))
 
 
 @triton.jit
