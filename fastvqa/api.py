@@ -259,12 +259,14 @@ def export(
     *,
     out: StrPath,
     onnx: bool = False,
+    data: StrPath | None = None,
+    keep_rare_words: bool = False,
     backbone: str | None = None,
     method: str | None = None,
     member: str | None = None,
 ) -> Path:
     """Writes a finished run as the folder `out`, which answers with no network and no data, and returns its path."""
-    export_run(RunFolder(run, [backbone, method, member]), Path(out), onnx)
+    export_run(RunFolder(run, [backbone, method, member]), Path(out), onnx, _path(data), keep_rare_words)
     return Path(out)
 
 

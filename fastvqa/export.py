@@ -14,6 +14,9 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("run", type=Path, metavar="RUN", help="a finished run, which is left as it is")
     flags.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new folder")
     flags.add_argument("--onnx", action="store_true", help="also write model.onnx; this needs `pip install '.[onnx]'`")
+    earlier = flags.add_argument_group("for a run of an earlier release, or one that started from such a run")
+    earlier.add_argument("--data", type=Path, metavar="DIR", help="its training data, if that has moved")
+    earlier.add_argument("--keep-rare-words", action="store_true", help="keep the words that few groups used")
     add_class_flags(flags)
     return flags
 

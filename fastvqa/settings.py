@@ -131,9 +131,12 @@ GENERAL = {
         "how confidence is fitted on val; correctness gives the chance of being right, and the rest are the papers'",
         choices=("correctness", "temperature", "none", "vector", "selector"),
     ),
-    "memory": Setting(False, "also recall the training questions that are most alike, if val gains by it", small=True),
+    "memory": Setting(False, "add a retrieval head for rare answers, if val gains by it", small=True),
     "holdout": Setting(0.1, "share of training clusters that become val when the data has none", 0.001, 0.5),
     "min_answer_count": Setting(9, "training questions that an answer needs to become a class", 1, small=1),
+    "min_word_groups": Setting(
+        3, "groups that must use a word, word pair or question type for the model to keep it", 1
+    ),
     "init_from": Setting("", "a finished run from whose weights this one starts"),
     "epochs": Setting(30, "passes over the training questions", 1, 100_000),
     "keep": Setting("last", "which epoch becomes the model", choices=("best", "last"), small="best"),

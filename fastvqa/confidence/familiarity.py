@@ -1,24 +1,26 @@
 """Whether a picture and a wording are like those of training, which takes no labels to see.
 
-It keeps a summary of the training pictures, and hashes of the training words and of pairs of neighbouring words. It
-keeps no picture and no question.
+It keeps a summary of the training pictures, and hashes of the words and pairs of neighbouring words that several groups
+used. A hash hides nothing from whoever can guess the words, which is why the rarer ones are left out.
 """
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from fastvqa.data.question import words_of
+from fastvqa.data.common import common_parts
+from fastvqa.data.question import Question, words_of
 from fastvqa.models.base import padded
 from fastvqa.utils.axes import principal_axes
 from fastvqa.utils.weights import Buffers
 
 _COMPONENTS = 128
 _NO_PHRASE = -1
+_NO_HASH = 2**32  # stands in a table that would be empty
 # The limits start from this quantile of the distances of inputs that training has not seen, less a few strays.
 _QUANTILE, _STRAYS = 0.98, 2
 _NEWEST = 0.9  # no wording with a larger share that is new is familiar
@@ -40,8 +42,8 @@ class Familiarity(Buffers):
     limits: Tensor  # the same, widened to take in val
 
     @classmethod
-    def of(cls, pictures: Tensor, texts: Iterable[str]) -> "Familiarity":
-        """`pictures` [N, D] describes distinct training pictures."""
+    def of(cls, pictures: Tensor, questions: Sequence[Question], min_groups: int) -> "Familiarity":
+        """Summarises distinct training `pictures` [N, D], and the phrases that `min_groups` groups used."""
         width = pictures.shape[1]
         # With few pictures, or few channels, half of the directions are left to show what is new.
         count = min(_COMPONENTS, len(pictures) // 2, width // 2)
@@ -50,7 +52,7 @@ class Familiarity(Buffers):
         tensors = {"centre": centre, "scale": scale, "axes": axes}
         tensors["variances"] = torch.cat([variances.clamp_min(rest), rest[None]])
         tensors |= {name: torch.tensor([[0, 0], [torch.inf, torch.inf]]) for name in ("training_limits", "limits")}
-        return cls({name: tensor.float() for name, tensor in tensors.items()} | _hashed(texts))
+        return cls({name: tensor.float() for name, tensor in tensors.items()} | _hashed(questions, min_groups))
 
     def picture_distance(self, pictures: Tensor) -> Tensor:
         """[B]: the squared Mahalanobis distance under probabilistic PCA."""
@@ -73,10 +75,14 @@ class Familiarity(Buffers):
         """[B, 2]: whether the picture is familiar, and whether the wording is."""
         return (distances >= self.limits[0]) & (distances <= self.limits[1])
 
-    def finish(self, distances: Tensor, clusters: int, texts: Iterable[str]) -> None:
-        """Takes its limits from training questions that are not in the summary, and then knows all training `texts`."""
+    def finish(self, distances: Tensor, clusters: int, train: Sequence[Question], min_groups: int) -> None:
+        """Takes its limits from training questions that are not in the summary, and then the phrases of all `train`."""
         self.training_limits = _limits(distances, clusters)
-        self.phrases, self.rarities = (tensor.to(distances.device) for tensor in _hashed(texts).values())
+        self.phrases, self.rarities = (tensor.to(distances.device) for tensor in _hashed(train, min_groups).values())
+
+    def has_rare_phrases(self, train: Sequence[Question], min_groups: int) -> bool:
+        """Whether it holds a word or a pair of words that fewer than `min_groups` groups of `train` used."""
+        return not set(self.phrases.tolist()) <= {_NO_HASH, *common_parts(train, _phrases, min_groups)}
 
     def take_in(self, val: Tensor, clusters: int) -> None:
         """Sets `limits` to those of training, widened to those of these distances."""
@@ -97,11 +103,11 @@ def _limits(distances: Tensor, clusters: int) -> Tensor:
     return torch.stack([lowest, torch.stack([picture * _PICTURE_MARGIN * doubt, wording])])
 
 
-def _hashed(texts: Iterable[str]) -> dict[str, Tensor]:
-    """Words that every question has, such as a fixed instruction's, weigh next to nothing."""
-    distinct = set(texts)
+def _hashed(questions: Sequence[Question], min_groups: int) -> dict[str, Tensor]:
+    """Returns the common phrases and their rarities. Those of every question, as in an instruction, weigh nearly 0."""
+    distinct = {q.text for q in questions}
     counts = Counter(phrase for text in distinct for phrase in _phrases(text))
-    phrases = sorted(counts)
+    phrases = sorted(common_parts(questions, _phrases, min_groups)) or [_NO_HASH]
     frequencies = torch.tensor([*(counts[phrase] for phrase in phrases), 0]) + 0.5
     return {"phrases": torch.tensor(phrases, dtype=torch.int64), "rarities": ((len(distinct) + 1) / frequencies).log()}
 

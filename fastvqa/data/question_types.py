@@ -32,6 +32,12 @@ def type_of(text: str, openings: Collection[str]) -> str:
     return _opening(words_of(text), openings)
 
 
+def openings_of(text: str) -> list[str]:
+    """Returns the question's first word, its first two, and so on for as long as an opening can be."""
+    words = words_of(text)[:_LONGEST]
+    return [" ".join(words[: length + 1]) for length in range(len(words))]
+
+
 def _opening(words: list[str], openings: Collection[str]) -> str:
     for length in range(min(_LONGEST, len(words)), 0, -1):
         if (opening := " ".join(words[:length])) in openings:

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from fastvqa.data.answers import CROWD, identity, soft_targets
 from fastvqa.data.batch import NO_LABEL
+from fastvqa.data.common import common_parts
 from fastvqa.data.question import Question, words_of
-from fastvqa.data.question_types import type_of
+from fastvqa.data.question_types import openings_of, type_of
 from fastvqa.utils.errors import InputError
 
 MAX_CLASSES = 100_000
@@ -52,7 +53,10 @@ class Vocabulary:
     official: bool  # whether answers are the same after the VQA challenge's normalisation
 
     @classmethod
-    def build(cls, questions: Sequence[Question], openings: list[str], min_count: int) -> "Vocabulary":
+    def build(
+        cls, questions: Sequence[Question], openings: list[str], min_count: int, min_groups: int = 1
+    ) -> "Vocabulary":
+        """Keeps the answers of `min_count` questions, and the words, types and openings of `min_groups` groups."""
         answers = answer_spellings(questions, min_count)
         if len(answers) < 2:
             advice = f" that lead in {min_count} questions; lower --min-answer-count" if min_count > 1 else ""
@@ -62,7 +66,15 @@ class Vocabulary:
         types = sorted({q.type for q in questions})
         if len(types) > MAX_TYPES:
             raise InputError(f"the train split has {len(types):,} question types, past the limit of {MAX_TYPES:,}")
-        words = sorted({word for text in {q.text for q in questions} for word in words_of(text)})
+        words = sorted(common_parts(questions, words_of, min_groups))
+        if min_groups > 1:
+            if not words:
+                raise InputError(
+                    f"no word occurs in the training questions of {min_groups} groups of related images, so the "
+                    "model would know none. Add data, or give --min-word-groups 1 if every word may be shared"
+                )
+            types = sorted(common_parts(questions, lambda name: [name], min_groups, field="type"))
+            openings = sorted(common_parts(questions, openings_of, min_groups).intersection(openings))
         return cls(words, answers, types, openings, any(q.official for q in questions))
 
     def checksum(self) -> int:
@@ -109,7 +121,7 @@ class Vocabulary:
         return [self.answer(q, column) for q, column in zip(questions, columns.tolist(), strict=True)]
 
     def groups(self, questions: Sequence[Question]) -> Tensor:
-        """Each question's type. One past the last stands for a type that training never saw."""
+        """Each question's type. One past the last stands for a type that too few groups had in training."""
         known, openings = {name: index for index, name in enumerate(self.types)}, set(self.openings)
         names = (q.type if q.type in known else type_of(q.text, openings) for q in questions)
         return torch.tensor([known.get(name, len(known)) for name in names])

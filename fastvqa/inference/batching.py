@@ -20,7 +20,7 @@ from fastvqa.data.question import Question, words_of
 from fastvqa.data.sources import feature_reader
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.methods.memory import MOST_QUESTIONS, Memory
+from fastvqa.methods.memory import Memory
 from fastvqa.methods.model import VQAModel
 from fastvqa.models.pictures import describe_pictures
 from fastvqa.utils.device import reseed
@@ -30,6 +30,7 @@ from fastvqa.utils.errors import InputError
 Compute = Callable[[Tensor, Batch, list[Tensor]], Sequence[Tensor]]  # of rows, their batch and each member's features
 Encode = Callable[[Batch], list[Tensor]]  # in the place of `VQAModel.encode`
 _SUMMARISED = 8192  # training questions behind the summary of the pictures
+_SAMPLED_FOR_KEYS = 16_384  # training questions behind the axes of the memory's keys
 _SPOOLED_BYTES = 128 << 20  # of encoded questions in memory; more go to a temporary file
 
 
@@ -116,27 +117,39 @@ def learn_familiarity(
     apart, rest = cut_by_cluster(train, 0.2, "familiarity")
     pictures = over(sample(rest or apart, most), lambda _, batch, features: describe_pictures(batch, features))
     reseed(model.settings.seed, model.device)
-    familiarity = Familiarity.of(pictures.unique(dim=0), (q.text for q in rest or apart)).to(model.device)
+    min_groups = model.settings.min_word_groups
+    familiarity = Familiarity.of(pictures.unique(dim=0), rest or apart, min_groups).to(model.device)
     apart = sample(apart, most // 4)
     distances = over(apart, distances_from(familiarity, apart))
-    familiarity.finish(distances.to(model.device), len(set(map(cluster_of, apart))), (q.text for q in train))
+    familiarity.finish(distances.to(model.device), len(set(map(cluster_of, apart))), train, min_groups)
     return familiarity
 
 
 def learn_memory(
     model: VQAModel, vocabulary: Vocabulary, train: Sequence[Question], store: FeatureStore
 ) -> Memory | None:
-    """None if training diverged, which `encode` reports."""
-    questions = sample(train, MOST_QUESTIONS)
-    collator = collator_for(model, vocabulary, questions, store)
-    target = collator.target[:, 0]
+    """Fits a memory to all of `train`. Returns None if training diverged, which `encode` reports."""
+    sampled, rest = cut_by_cluster(train, min(1, _SAMPLED_FOR_KEYS / len(train)), "sample")
+    collator = collator_for(model, vocabulary, sampled, store)
     asked, seen = over_questions(model, collator, lambda _, __, inputs: inputs, False, model.memory_inputs)
-    reseed(model.settings.seed, model.device)
-    rows = torch.randperm(len(questions))
-    rows = rows[target[rows] >= 0][:MOST_QUESTIONS]
-    if not len(rows) or not (asked.isfinite().all() and seen.isfinite().all()):
+    if not (asked.isfinite().all() and seen.isfinite().all()):
         return None
-    return Memory.of(asked[rows], seen[rows], target[rows]).to(model.device)
+    reseed(model.settings.seed, model.device)
+    order = torch.randperm(len(sampled))
+    memory = Memory.unfitted(asked[order], seen[order])
+    keys = memory.key(asked, seen)
+    target = collator.target[:, 0]
+    memory.to(model.device)
+    if rest:  # of which only the keys are held, since they are far narrower than the encodings
+        collator = collator_for(model, vocabulary, rest, store)
+        (more,) = over_questions(model, collator, lambda _, __, x: [memory.key(*x)], False, model.memory_inputs)
+        keys = torch.cat([keys, more])
+        target = torch.cat([target, collator.target[:, 0]])
+    is_usable = (target >= 0) & keys.isfinite().all(1)
+    if not is_usable.any():
+        return None
+    memory.fit(keys[is_usable], target[is_usable])
+    return memory
 
 
 @contextmanager

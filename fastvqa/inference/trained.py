@@ -35,7 +35,7 @@ from fastvqa.inference.batching import (
 )
 from fastvqa.inference.kernel_check import KernelCheck
 from fastvqa.inference.predictions import Predictions
-from fastvqa.methods.memory import Memory
+from fastvqa.methods.memory import stored_memory
 from fastvqa.methods.model import VQAModel
 from fastvqa.metrics import Outcomes, Thresholds
 from fastvqa.models import Spec
@@ -159,7 +159,7 @@ class TrainedModel:
                 shapes = [(head.weight.shape, head.bias is not None) for head in model.heads()]
                 model.install([fk.LowRankHead(m, c, min(fitted.rank, m, c), bias=bias) for (c, m), bias in shapes])
             summary, recalled = within("familiarity", tensors), within("model.memory", tensors)
-            model.memory = Memory(recalled) if recalled else None
+            model.memory = stored_memory(recalled) if recalled else None
             trained = cls(record, vocabulary, model, fitted, Familiarity(summary) if summary else None)
         copy_into(named_tensors(trained.scorer), tensors, folder.model)
         trained.scorer.calibration.restore(notes["correctness"])

@@ -50,6 +50,7 @@ class Backbone(nn.Module, Configurable):
     reads_boxes = False  # if set, features that come without boxes are refused
     has_attention = False  # if set, `region_weights` says where it looks; else that is found by hiding each region
     capturable = False  # whether a step uses every parameter and never waits for the device
+    first_word_row = UNKNOWN_WORD + 1  # of `spec.words`, in any weight that has a row for each
     unused: Sequence[str] = ()  # modules that nothing reads, and that a checkpoint may therefore lack
 
     def __init__(self, spec: Spec) -> None:
@@ -90,6 +91,10 @@ class Backbone(nn.Module, Configurable):
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         """Those that train at --pretrained-lr."""
         return iter(())
+
+    def token_tables(self) -> list[nn.Embedding]:
+        """Returns the pretrained tables with a row for each token, whose number from `tokenise` is that row plus 1."""
+        return []
 
     def question_key(self, encoding: Encoding) -> Tensor:
         """What the memory knows a question by: a vector that is alike for questions that ask the same thing."""

@@ -160,7 +160,7 @@ class WordVectors(nn.Embedding):
     def __init__(self, spec: Spec) -> None:
         super().__init__(len(spec.words) + 2, spec.settings.word_width, padding_idx=0)
         with torch.no_grad():
-            self.weight[UNKNOWN_WORD] = 0  # no training question has it, so a random vector would stay noise
+            self.weight[UNKNOWN_WORD] = 0  # few training questions have it, so a random vector would stay noise
             if spec.settings.word_vectors:
                 self.weight.zero_()
 

@@ -98,6 +98,11 @@ class Pretrained(Backbone):
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for name, parameter in self.model.named_parameters() if "lora_" not in name)
 
+    def token_tables(self) -> list[nn.Embedding]:
+        size = getattr(self.config, "text_config", self.config).vocab_size
+        tables = (module for module in self.model.modules() if isinstance(module, nn.Embedding))
+        return [table for table in tables if table.num_embeddings == size]
+
     def tokenise(self, texts: Sequence[str]) -> Tensor:
         """The tokenizer's ids plus one, since not every model pads with 0."""
         text_config = getattr(self.config, "text_config", self.config)

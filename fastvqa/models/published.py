@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -37,6 +38,7 @@ class PublishedBackbone(Backbone):
     defaults = TRANSFORMER_DEFAULTS | {"classifier": "linear"}
     model: nn.Module  # with the table of tokens as `words`
     head: nn.Module
+    first_word_row = Words.unknown + 1
     renames: Sequence[tuple[str, str]]  # patterns that turn, in this order, a checkpoint's keys into ours
     unread: str  # a pattern for the keys that come out under `model.` and that nothing here reads
 
@@ -111,6 +113,9 @@ class PublishedBackbone(Backbone):
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         named = self.model.named_parameters() if self.spec.settings.weights else ()
         return (parameter for name, parameter in named if "lora_" not in name)
+
+    def token_tables(self) -> list[nn.Embedding]:
+        return [cast(nn.Embedding, self.model.words)] if self.spec.settings.weights else []
 
     def tokenise(self, texts: Sequence[str]) -> Tensor:
         """The tokenizer's ids plus one, since 0 pads."""

@@ -7,12 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fastvqa.data.library_model import save_tower
 from fastvqa.inference.predictor import Predictor, open_encoder
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.models import BACKBONES
+from fastvqa.pipeline.sharing import shareable
 from fastvqa.report.model_card import write_card
 from fastvqa.run.record import LOCAL, DataSource, Record
 from fastvqa.run.run_folder import RunFolder
@@ -26,22 +25,23 @@ _MODEL_SETTINGS = ("backbone", "tokenizer")  # which may name either a model of 
 _START_OF_PATH = re.compile(r"~|(\.{0,2}|[A-Za-z]:)/")
 
 
-def export_run(folder: RunFolder, out: Path, onnx: bool) -> None:
-    """`folder` is only read."""
+def export_run(folder: RunFolder, out: Path, onnx: bool, data: Path | None, keep_rare_words: bool) -> None:
+    """Writes the run of `folder`, which is only read, to `out`. The last two arguments are those of `shareable`."""
     if seeds := list(folder.seeds().values()):
         raise InputError(f"{folder.path} holds several seeds; export one of them, such as {seeds[0].path}")
     folder.refuse_if_exported()
     if onnx and not all(map(find_spec, ("onnxruntime", "onnxscript"))):
         raise InputError("--onnx needs ONNX's libraries: in fastvqa's folder, run `pip install '.[onnx]'`")
     with built_aside(out, manifest=folder.manifest.name) as draft:
-        trained, new = TrainedModel.load(folder, torch.device("cpu")), RunFolder(draft, folder.trusted)
+        trained, metrics = shareable(folder, data, keep_rare_words, scratch=draft)
+        new = RunFolder(draft, folder.trusted)
         encoder = _save_encoder(trained, new.encoder) if trained.needs_encoder else trained.record.encoder
         record = _exported(replace(trained.record, encoder=encoder))
         new.start(record, trained.vocabulary, seen=None)
         trained.save(new)
         for file in new.backbone.glob("*config.json"):
             write_json(file, _without_paths(read_json(file)))
-        metrics = read_json(folder.metrics) | {"backbone": record.settings.backbone}
+        metrics = metrics | {"backbone": record.settings.backbone}
         write_json(new.metrics, metrics)
         Predictor(draft, "cpu", *folder.trusted)  # which checks every tensor's checksum, and the encoder's hash
         write_card(draft / "README.md", out.resolve().name, metrics, record, _card_facts(trained) | {"onnx": onnx})
@@ -60,13 +60,12 @@ def _save_encoder(trained: TrainedModel, folder: Path) -> dict[str, Any]:
 
 
 def _card_facts(trained: TrainedModel) -> dict[str, Any]:
-    memory = trained.model.memory
     return {
         "has_tower": trained.needs_encoder,
         "reads_pixels": trained.model.backbone.reads_pixels,
         "vocabulary": trained.vocabulary,
         "has_familiarity": trained.scorer.familiarity is not None,
-        "remembered": memory.questions if memory else 0,
+        "has_memory": trained.model.memory is not None,
     }
 
 

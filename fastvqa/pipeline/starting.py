@@ -52,7 +52,10 @@ def _new_record(folder: RunFolder, choices: dict[str, Any], data: VQADataset) ->
     inherited, saved = None, None
     if choices.get("init_from"):
         source = folder.source(choices["init_from"], choices.get("seed", GENERAL["seed"].default))
-        inherited, saved = source.read_record().settings, source.backbone
+        record = source.read_record()
+        inherited, saved = record.settings, source.backbone
+        if "memory" in record.given:  # among the choices, so that it is passed on again
+            choices = {"memory": inherited.memory} | choices
     settings = resolve(choices, len(data.split("train")), inherited, saved)
     width = data.store.width if data.store else 0
     return Record(settings, choices, data.encoder, width, DataSource.of(data), DataSource.of(data))

@@ -36,6 +36,7 @@ from fastvqa.training.best_epoch import BestEpoch
 from fastvqa.training.checkpoint import Checkpointer, Progress
 from fastvqa.training.choice import choose_step, describe
 from fastvqa.training.logs import tensorboard
+from fastvqa.training.rare_tokens import freeze_rare_tokens
 from fastvqa.training.sampler import BatchSampler
 from fastvqa.training.step import EagerStep
 from fastvqa.utils.console import log
@@ -94,7 +95,7 @@ class _Training:
 
     def _new_model(self) -> tuple[Vocabulary, VQAModel]:
         settings, data = self.settings, self.data
-        vocabulary = Vocabulary.build(self.train, data.openings, settings.min_answer_count)
+        vocabulary = Vocabulary.build(self.train, data.openings, settings.min_answer_count, settings.min_word_groups)
         start = WarmStart(self.folder.source(settings.init_from, settings.seed), data) if settings.init_from else None
         self.seen = run_on_rank0(lambda: self._seen_after(start))
         if start:
@@ -158,6 +159,7 @@ class _Training:
         if not settings.init_from:  # the source's weights go with the source's buffers
             for member in model.members:
                 member.backbone.fit_inputs(sampler.collator)
+        freeze_rare_tokens(model, self.train, settings.min_word_groups)
         step, backend = choose_step(model, sampler, DTYPES[precision], self.execution.compiled)
         if backend != fk.backend_for(model.counts):  # kernels that failed the check must not evaluate either
             rest_of_run.enter_context(plain_pytorch())

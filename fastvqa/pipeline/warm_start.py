@@ -31,7 +31,15 @@ class WarmStart:
         members = self.source.model.members
         frozen = [{weight for weight in member.backbone.parameters() if not weight.requires_grad} for member in members]
         are_alike = len(members) == 1 or (bool(frozen[0]) and frozen[0] == frozen[-1])
-        return replace(record, source_recipe=self.source.record.recipe, shares_frozen=are_alike)
+        source = self.source.record
+        min_groups = record.settings.min_word_groups
+        was_laxer = source.has_unchecked_words or source.settings.min_word_groups < min_groups
+        return replace(
+            record,
+            source_recipe=source.recipe,
+            shares_frozen=are_alike,
+            has_unchecked_words=min_groups > 1 and was_laxer,
+        )
 
     def extend(self, vocabulary: Vocabulary) -> Vocabulary:
         """The source's words and answers in their rows, and then the new ones."""

@@ -38,6 +38,7 @@ _EARLIER = {
     "kl_gradient": False,
     "lower_case": False,
     "memory": False,
+    "min_word_groups": 1,
     "pooling": "pooler",
     "vision_tower": False,
 }
@@ -62,6 +63,8 @@ def encoder(stored: Stored | None) -> Stored | None:
 
 
 def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None], VQADataset]) -> Stored:
+    if stored["format"] < 4:
+        stored = stored | {"has_unchecked_words": True}
     if stored["format"] >= 3:
         return stored
     manifest: Stored = stored | {"encoder": encoder(stored["encoder"]), "joins_clusters": False}

@@ -52,6 +52,7 @@ class Record:
     frozen_digest: str | None = ""  # of the weights that it loads by name and does not train; likewise
     shares_frozen: bool = True  # whether its members have one frozen backbone between them
     joins_clusters: bool = True  # whether its val was cut by the clusters that the data has today
+    has_unchecked_words: bool = False  # whether it may know words of too few groups without having been told to
     is_exported: bool = False  # whether it only answers, and has left behind all that training further would take
 
     def train_and_val(self, data: VQADataset) -> tuple[list[Question], list[Question]]:

@@ -20,7 +20,7 @@ from fastvqa.data.vocabulary import NO_CHOICE, UNKNOWN_CHOICE
 from . import tiny
 
 KNOWN, WIDTH, QUESTION = 12, 16, "What is it?"
-SETTINGS = leaks.SETTINGS | {"width": 32, "epochs": 4}
+SETTINGS = leaks.SETTINGS | {"width": 32, "epochs": 4, "memory": False}  # a memory would fit a temperature too
 
 
 def task(count, seed, choices=3, classes=KNOWN):

@@ -60,7 +60,7 @@ def test_the_card_has_the_hub_s_format_and_the_run_s_figures(exported, painted_r
     assert results == {("test", name): round(metrics["splits"]["test"][name], 4) for name in ("accuracy", "ece")}
     assert card.data.pipeline_tag == "visual-question-answering" and card.data.base_model is None
     assert f"The lowest risk that val supports is {100 * metrics['risk']['lowest']:g}%" in card.text
-    assert ("A memory of" in card.text) == bool(metrics["memory_weight"])
+    assert ("retrieval head" in card.text) == bool(metrics["memory_weight"])
 
 
 def test_users_text_stays_text_in_the_card(source, tmp_path):

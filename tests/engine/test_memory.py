@@ -12,7 +12,7 @@ from fastvqa.confidence import scorer
 from fastvqa.confidence.calibration import Calibration
 from fastvqa.confidence.split import fitting_rows
 from fastvqa.methods import memory as module
-from fastvqa.methods.memory import Memory
+from fastvqa.methods.memory import Memory, stored_memory
 from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.run.opening import open_data
 from fastvqa.utils.files import read_tensors
@@ -34,41 +34,76 @@ def recalled(memory, questions, pictures, classes):
     return memory(torch.zeros(len(questions), classes), memory.key(questions, pictures))
 
 
-def test_its_scores_are_kernel_ridge_regression():
+def fitted(questions, pictures, target):
+    memory = Memory.unfitted(questions, pictures)
+    memory.fit(memory.key(questions, pictures), target)
+    return memory
+
+
+def test_its_scores_approximate_kernel_ridge_regression(monkeypatch):
+    monkeypatch.setattr(module, "_MIN_FEATURES", 8192)
     questions, pictures, target = two_kinds()
-    memory, new = Memory.of(questions, pictures, target), pictures + 0.3 * torch.randn_like(pictures)
+    memory, new = fitted(questions, pictures, target), pictures + 0.3 * torch.randn_like(pictures)
     known, asked = memory.key(questions, pictures).double(), memory.key(questions, new).double()
-    gram, near = ((-torch.cdist(keys, known).square()).exp() for keys in (known, asked))
+    gram, near = ((-module._SHARPNESS / 2 * torch.cdist(keys, known).square()).exp() for keys in (known, asked))
     expected = near @ torch.linalg.solve(gram + 0.1 * torch.eye(80), F.one_hot(target).double())
-    torch.testing.assert_close(recalled(memory, questions, new, 43), expected.log_softmax(1).float(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(recalled(memory, questions, new, 43), expected.log_softmax(1).float(), atol=0.1, rtol=0)
     assert (expected.argmax(1) == target).float().mean() > 0.95
 
 
-def test_each_kind_of_question_gets_a_regression_of_bounded_size(monkeypatch):
-    monkeypatch.setattr(module, "_MOST_OF_A_KIND", 50)
+@pytest.mark.parametrize("rows", [6, 30])
+def test_the_regression_is_the_same_whether_rows_or_features_are_fewer(rows):
+    x, answer = torch.randn(rows, 12), torch.arange(rows) % 4
+    expected = torch.linalg.solve(
+        x.T.double() @ x.double() + 0.1 * torch.eye(12), x.T.double() @ F.one_hot(answer).double()
+    )
+    torch.testing.assert_close(module._ridge_regression(x, answer, 4), expected.float(), atol=1e-4, rtol=0)
+
+
+def test_each_kind_of_question_gets_its_own_regression(monkeypatch):
+    monkeypatch.setattr(module, "_EQUATIONS", 50)
     questions, pictures, target = two_kinds()
-    memory = Memory.of(questions, pictures, target)
-    assert sorted(tuple(kind.coefficients.shape) for kind in memory.kinds) == [(40, 3), (40, 40)]
+    memory = fitted(questions, pictures, target)
+    assert sorted(len(kind.classes) for kind in memory.kinds) == [3, 40]
     scores = recalled(memory, questions, pictures, 43)
     assert torch.equal(scores.argmax(1), target)
-    torch.testing.assert_close(recalled(Memory(named_tensors(memory)), questions[:1], pictures[:1], 43), scores[:1])
-    all_alike = Memory.of(torch.ones(80, 2), pictures, target)
-    assert [len(kind.keys) for kind in all_alike.kinds] == [50]
+    torch.testing.assert_close(
+        recalled(stored_memory(named_tensors(memory)), questions[:1], pictures[:1], 43), scores[:1]
+    )
+
+
+@pytest.mark.parametrize(("room", "shares"), [(100, [30, 1, 10, 2]), (14, [5, 1, 5, 2]), (2, [1, 1, 1, 1])])
+def test_every_question_counts_and_the_commonest_answers_share_their_equations(room, shares, monkeypatch):
+    monkeypatch.setattr(module, "_EQUATIONS", room)
+    columns = torch.repeat_interleave(torch.tensor([30, 1, 10, 2]))[torch.randperm(43)]
+    equation, answer = module._equations(columns)
+    assert torch.equal(answer[equation], columns) and answer.bincount().tolist() == shares
+    assert equation.bincount(minlength=len(answer)).min() >= 1
+
+
+@pytest.mark.parametrize("common", [200, 6000])
+def test_rare_answers_are_recalled_among_any_number_of_common_ones(common, monkeypatch):
+    monkeypatch.setattr(module, "_EQUATIONS", 256)
+    monkeypatch.setattr(module, "_MAX_FEATURES", 1024)
+    looks, target = torch.randn(55, 32), torch.cat([torch.arange(50).repeat(2), 50 + torch.arange(common) % 5])
+    memory = fitted(torch.ones(len(target), 2), looks[target] + 0.4 * torch.randn(len(target), 32), target)
+    scores = recalled(memory, torch.ones(55, 2), looks + 0.4 * torch.randn(55, 32), 55)
+    assert torch.equal(scores.argmax(1), torch.arange(55))
 
 
 def test_rounding_does_not_tell_one_question_from_itself(monkeypatch):
     """Its encoding differs in the last bits from one size of batch to another."""
-    monkeypatch.setattr(module, "_MOST_OF_A_KIND", 50)
+    monkeypatch.setattr(module, "_EQUATIONS", 50)
     question, pictures, target = torch.randn(8), torch.randn(80, 12), torch.arange(80)
 
     def rounded():
         return question * (1 + 1e-6 * torch.randn(80, 8))
 
-    memory = Memory.of(rounded(), pictures, target)
+    memory = fitted(rounded(), pictures, target)
     first, second = (recalled(memory, rounded(), pictures, 80) for _ in range(2))
     torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
-    beside_another = Memory.of(torch.cat([rounded()[:70], torch.randn(8).expand(10, 8)]), pictures, target)
-    assert sorted(len(kind.keys) for kind in beside_another.kinds) == [10, 50]
+    beside_another = fitted(torch.cat([rounded()[:70], torch.randn(8).expand(10, 8)]), pictures, target)
+    assert sorted(len(kind.classes) for kind in beside_another.kinds) == [10, 70]
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +168,7 @@ def test_calibrating_keeps_the_memory_unless_it_loses(rare_answers, tmp_path, ca
 
 def test_it_keeps_the_networks_order_among_unlikely_answers():
     questions, pictures, target = two_kinds()
-    memory, log_p = Memory.of(questions, pictures, target), torch.zeros(1, 45)
+    memory, log_p = fitted(questions, pictures, target), torch.zeros(1, 45)
     log_p[0, 43:] = torch.tensor([-30, -20])
     first, second = memory(log_p, memory.key(questions[:1], pictures[:1]))[0, 43:]
     assert first < second < first + 0.01
