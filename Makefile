@@ -4,7 +4,7 @@ OLDEST ?= build/oldest
 TESTS ?= -m 'not slow'
 VENV := .venv/bin
 
-.PHONY: install train test test-slow test-oldest-triton test-emulated test-all test-oldest lint docs bench sanitize gpu
+.PHONY: install train test test-slow test-oldest-triton test-emulated test-all test-oldest lint docs bench sanitize wheel gpu
 
 install: .venv/installed
 
@@ -46,7 +46,8 @@ test-oldest:
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install pytest hypothesis pytorch-metric-learning $$($(OLDEST)/bin/python -c "import tomllib; \
 		p = tomllib.load(open('pyproject.toml', 'rb')); \
-		print(*(r.replace('>=', '==') for r in p['build-system']['requires'] + p['project']['dependencies']))")
+		needs = p['build-system']['requires'] + p['project']['dependencies'] + p['project']['optional-dependencies']['onnx']; \
+		print(*(r.replace('>=', '==') for r in needs))")
 	rm -rf $(OLDEST)/copy && mkdir $(OLDEST)/copy
 	git ls-files -z | xargs -0 tar cf - | tar xf - -C $(OLDEST)/copy
 	cd $(OLDEST)/copy && ../bin/python setup.py -q build_ext --inplace && ../bin/python -m pytest $(TESTS)
@@ -74,6 +75,16 @@ sanitize: install
 		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		../../$(VENV)/python -m pytest tests/kernels -q -m 'not slow' -k 'not (triton or reference or cuda or compiles)' || exit 1; \
 	done
+
+# This machine's wheel, in dist/. It is built from a source distribution, so nothing of an earlier build gets in.
+wheel: install
+	rm -rf build/wheel
+	FASTVQA_NO_BUILD=cuda $(VENV)/python -m build --no-isolation --outdir build/wheel
+ifeq ($(shell uname),Linux)
+	PATH="$(abspath $(VENV)):$$PATH" auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist build/wheel/*.whl
+else
+	mkdir -p dist && cp build/wheel/*.whl dist
+endif
 
 # For a GPU machine with no network: it installs nothing, and uses the Python that it finds. STAGES names some stages.
 gpu:
