@@ -15,6 +15,7 @@ from fastvqa.inference.trained import TrainedModel
 from fastvqa.methods.memory import MemoryOfRows
 from fastvqa.methods.model import VQAModel
 from fastvqa.pipeline.opened import OpenedRun
+from fastvqa.run.opening import open_data
 from fastvqa.run.record import DataSource, Record
 from fastvqa.run.run_folder import RunFolder
 from fastvqa.settings import GENERAL
@@ -63,10 +64,13 @@ def _set_min_groups(trained: TrainedModel, min_groups: int) -> None:
 def _with_training_data(trained: TrainedModel, place: Path | None, has_rows: bool) -> OpenedRun:
     """Opens the data on which it was trained, or refuses the export with the cure."""
     source = trained.record.data
-    if place and not (run := OpenedRun(trained, place)).is_own_data:
-        raise InputError(f"--data {place} is not the data on which the run was trained, which is {source.name}")
+    if place:
+        data = open_data(place)
+        if data.fingerprint != source.fingerprint:
+            raise InputError(f"--data {place} is not the data on which the run was trained, which is {source.name}")
+        return OpenedRun(trained, data)
     try:
-        return run if place else OpenedRun(trained, source.open())
+        return OpenedRun(trained, source.open())
     except InputError as error:
         fault = (
             "has a row for each training image" if has_rows else "may know words that only one patient's questions had"

@@ -1,6 +1,7 @@
 """Each test tries to get training data back out of an export. The data is synthetic, and its names are invented."""
 
 import json
+import shutil
 import zlib
 from itertools import pairwise
 
@@ -11,10 +12,12 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from fastvqa import InputError, Predictor, api
+from fastvqa.run.opening import open_data
 
 from . import tiny
 from .test_backbones import save_backbone, shallow
 from .test_export import files_that_hold
+from .test_formats import FORMATS, assert_same_figures
 
 SHORT = {"epochs": 2, "width": 16, "word_width": 8, "precision": "fp32", "device": "cpu"}
 ANSWERS, WIDTH = 50, 128
@@ -22,6 +25,7 @@ NAMES = [f"{first}{last}" for first in ("zeb", "qui", "vor", "xan") for last in 
 NAMED = [f"Does {name} {name}son have it?" for name in NAMES]
 OF_ONE_PATIENT = "Yorvik Plim: what is it?"
 RARE_PAIR = "It is what?"  # of common words
+EARLIER = FORMATS[2] / "with-rows"  # a run of format 3 on such data, with a memory of rows
 
 
 def write_source(folder):
@@ -174,3 +178,46 @@ def test_a_tuned_table_of_tokens_does_not_show_which_rare_ones_it_saw(source, tm
     tokens = json.loads((export / "backbone/tokenizer.json").read_text())["model"]["vocab"]
     changed = {token for token, row in tokens.items() if not torch.equal(published[row], tuned[row])}
     assert "colour" in changed and "shape" in tokens and "shape" not in changed
+
+
+def moved_from_its_data(run, to):
+    record = json.loads((run / "run.json").read_text())
+    for data in ("data", "calibration_data"):
+        record[data]["path"] = "gone"
+    (shutil.copytree(run, to) / "run.json").write_text(json.dumps(record))
+    return to
+
+
+def test_a_run_with_a_memory_of_rows_answers_as_before():
+    found = api.evaluate(EARLIER / "run", data=EARLIER / "data", device="cpu").metrics
+    assert_same_figures(found, json.loads((EARLIER / "run/metrics.json").read_text()), 1e-4)
+
+
+def test_exporting_an_earlier_run_takes_out_its_rows_and_words_and_tests_its_thresholds_again(tmp_path):
+    run, data = moved_from_its_data(EARLIER / "run", tmp_path / "r"), open_data(EARLIER / "data")
+    rows = sorted({data.store.rows[question.image] for question in data.split("train")})
+    features = torch.tensor(np.concatenate([regions for regions, _ in data.store.read(rows)])).float()
+    assert images_with_a_row(run, features) == len(features) == 100 and files_that_hold(run, *NAMES)
+
+    before, export = tiny.snapshot(run), api.export(run, out=tmp_path / "e", data=EARLIER / "data")
+    assert images_with_a_row(export, features) == 0 and tiny.snapshot(run) == before
+    assert_no_rare_wording(export)
+    old, new = (json.loads((folder / "metrics.json").read_text()) for folder in (run, export))
+    assert new["memory_weight"] and new["splits"]["test"]["accuracy"] > 0.8
+    assert new["risk"] != old["risk"]
+    found = api.evaluate(export, data=EARLIER / "data", device="cpu").metrics
+    assert_same_figures(found, new, 1e-6)
+    assert found["risk"] == new["risk"]
+
+
+def test_an_earlier_run_without_its_data_is_refused_with_the_cure(data, tmp_path):
+    with_rows = moved_from_its_data(EARLIER / "run", tmp_path / "rows")
+    without = moved_from_its_data(FORMATS[2] / "rmlvqa", tmp_path / "words")
+    for run, options, message in (
+        (with_rows, {"keep_rare_words": True}, "a row for each training image.* --data, or train again"),
+        (with_rows, {"data": data}, "not the data on which the run was trained"),
+        (without, {}, "may know words.* --data, or give --keep-rare-words"),
+    ):
+        with pytest.raises(InputError, match=message):
+            api.export(run, out=tmp_path / "e", **options)
+    assert "names included" in (api.export(without, out=tmp_path / "e", keep_rare_words=True) / "README.md").read_text()
