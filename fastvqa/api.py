@@ -17,6 +17,7 @@ from fastvqa.ingest.options import ReadOptions
 from fastvqa.pipeline import finishing, preparation
 from fastvqa.pipeline.answering import Output, answer_file
 from fastvqa.pipeline.exporting import export_run
+from fastvqa.pipeline.history import seen_by
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.pipeline.preparation import StrPath, as_paths
 from fastvqa.pipeline.recalibration import recalibrate
@@ -174,16 +175,17 @@ def evaluate(
 
     def score(folder: RunFolder, variant: Variant, draft: Path | None) -> ScoredRun:
         run = OpenedRun(TrainedModel.load(folder, torch_device), _path(data))
+        seen = None if folder.is_exported and not (variant or embed_pictures) else seen_by(folder, run.data)
         if variant:
-            vary(run, variant, folder.read_seen(run.data))
+            vary(run, variant, seen)
         if risk is not None:
             run.trained.promise(risk, prior)  # refuses what cannot be promised, before any work
         outcomes = run.outcomes(splits, prior, mixture)
-        summary, trained = run.metrics(outcomes, prior, bins, risk), run.trained
+        summary, trained = run.metrics(outcomes, seen, prior, bins, risk), run.trained
         history = trained.fitted.history
         scored = ScoredRun(folder.path, trained.record, summary, outcomes, history, describe_variant(variant))
         if draft and embed_pictures:
-            run_on_rank0(lambda: finishing.report(draft, run, scored, folder.read_seen(run.data), embed=True))
+            run_on_rank0(lambda: finishing.report(draft, run, scored, seen, embed=True))
         return scored
 
     named = [RunFolder(path, trusted) for path in runs]

@@ -66,6 +66,9 @@ def _show_runs(results: api.Results, with_promises: bool) -> None:
         show(figures.run_text(results.runs[0].name, results.metrics, with_types=True))
     else:
         show("".join(f"{run.name}: {figures.describe(run.metrics)}\n" for run in results.runs) + f"\n{results.table()}")
+        for run in results.runs:
+            for note in figures.overlap_notes(run.metrics):
+                show(f"{run.name}: {note}")
     for run in results.runs if with_promises else ():
         show(f"\n{run.name}:\n{figures.confidence_text(run.metrics['risk'], run.metrics['splits'])}")
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fastvqa.confidence.choices import among, blind_guess, choice_counts, known_share, labelled_among
@@ -15,10 +16,12 @@ from fastvqa.confidence.prior import carry_confidence
 from fastvqa.confidence.selector import Selector
 from fastvqa.confidence.split import FITTING_SHARE, fitting_rows
 from fastvqa.confidence.unanswerable import importance_weights
+from fastvqa.data.identity import cluster_of
 from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import UNKNOWN_CHOICE
 from fastvqa.methods.model import Outputs, VQAModel
 from fastvqa.methods.temperature import Labelled, fit_temperature, fit_temperature_in_chunks, labelled_rows
+from fastvqa.metrics import Floats
 from fastvqa.utils.errors import InputError
 
 
@@ -162,6 +165,7 @@ class Correctness(Calibration):
     head_temperatures: Tensor
     logistic: CorrectnessModel
     corrections: Sequence[float] = ()  # of each answer's log-odds; empty on the run's own val
+    discount = 1.0  # by which the confidence falls, if trained pictures helped to fit it
     unknown: float  # the confidence for a question of which no word is known
     in_vocabulary: float  # the share of wrong answers for which another of the model's answers was right
 
@@ -196,6 +200,12 @@ class Correctness(Calibration):
             self.corrections = self.logistic.fit_corrections(
                 self.logistic(log_odds, classes)[rows], correct[rows], answers
             )
+        self.discount = 1.0
+        if origin.untested:
+            is_new = rows & [cluster_of(question) not in origin.untested for question in val.questions]
+            confidence = self.by_answer(self.logistic(log_odds, classes), classes).numpy()
+            guess = blind_guess(val.choices, answer_count).mean().item()
+            self.discount = _discount(confidence, correct, is_new, guess)
         # Until val shows otherwise, an answer to words that were never seen is a blind guess.
         unknown, wrong = ~known & is_open, (correct == 0) & is_open
         self.unknown = float((correct[unknown].sum() + 1 / answer_count) / (unknown.sum() + 1))
@@ -205,6 +215,7 @@ class Correctness(Calibration):
         return {
             "model": asdict(self.logistic),
             "corrections": self.corrections,
+            "discount": self.discount,
             "unknown": self.unknown,
             "in_vocabulary": self.in_vocabulary,
         }
@@ -212,6 +223,7 @@ class Correctness(Calibration):
     def restore(self, notes: Any) -> None:
         self.logistic, self.corrections = CorrectnessModel(**notes["model"]), notes["corrections"]
         self.unknown, self.in_vocabulary = notes["unknown"], notes["in_vocabulary"]
+        self.discount = notes["discount"]
 
     def _evidence(self, outputs: Outputs, choices: Tensor, with_unknown: bool) -> tuple[Tensor, Tensor]:
         """The log-odds [B, H] of the model's answer against all others in each head, and that answer.
@@ -235,7 +247,9 @@ class Correctness(Calibration):
         return torch.where(known, torch.where(familiar, chance, chance.minimum(guess)), without_words)
 
     def by_answer(self, confidence: Tensor, classes: Tensor) -> Tensor:
-        return self.logistic.with_corrections(confidence, classes, self.corrections) if self.corrections else confidence
+        if self.corrections:
+            confidence = self.logistic.with_corrections(confidence, classes, self.corrections)
+        return self.discount * confidence
 
     def corrected(self, confidence: Tensor, before: Tensor, after: Tensor) -> Tensor:
         return carry_confidence(confidence, before, after)
@@ -245,6 +259,15 @@ class Correctness(Calibration):
         shares = others / torch.maximum(1 - top[:, :1], others.sum(1, keepdim=True)).clamp_min(1e-300)
         within_reach = torch.full_like(best, self.in_vocabulary).masked_fill(choice_counts(choices)[:, None] > 0, 1)
         return torch.cat([best, torch.minimum(shares * within_reach * (1 - best), best)], 1)
+
+
+def _discount(confidence: Floats, correct: Floats, is_new: NDArray[np.bool_], guess: float) -> float:
+    """Return the factor that brings the confidence on new pictures down to how often they were answered rightly.
+
+    One more question counts, at the mean confidence and as a blind `guess`. So with no new picture, that is all.
+    """
+    claimed = confidence[is_new].sum() + confidence.mean()
+    return min(1.0, float((correct[is_new].sum() + guess) / claimed))
 
 
 CALIBRATIONS: dict[str, type[Calibration]] = {

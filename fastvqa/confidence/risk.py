@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import bdtr
+from scipy.special import bdtr, betaincinv
 
 from fastvqa.confidence.split import fitting_rows
 from fastvqa.data.identity import cluster_numbers, cluster_of
@@ -28,6 +28,7 @@ _RISKS = np.r_[1:100, 100:1000:5] / 1000  # those tested; a risk between two get
 _STARTS = ((20, 100, 0.15), (70, 70, 0.55), (300, 100, 0.15), (1200, 100, 0.075), (math.inf, 100, 0.075))
 _LARGEST_BET = 0.9  # the share of the evidence that one wholly wrong picture may wipe out
 _FEWEST_ANSWERS = 20  # behind an observed risk that is quoted as advice
+_MOST_CONFIDENT = 0.1  # val must show the risk of so small a coverage before the model is blamed
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,16 @@ class RiskBound:
         sizes = [self._size(risk, seen, coverage) for seen, coverage in self.observed if seen < 0.95 * risk]
         return max(min(sizes), _two_digits(1.5 * self.questions)) if sizes else None
 
+    def needs_better_model(self, risk: float) -> bool:
+        """Whether val shows, with 90% certainty, that even the most confident answers err more often than `risk`."""
+        if not self.observed or self.questions < _FEWEST_ANSWERS / _MOST_CONFIDENT:
+            return False
+        errors, coverages = np.array(self.observed).T
+        observations = coverages * self.pictures
+        # Clopper and Pearson's lower bound, with each picture as one observation.
+        lowest = betaincinv(np.maximum(errors * observations, 1e-9), (1 - errors) * observations + 1, DELTA)
+        return bool((lowest > risk).all())
+
     def _size(self, risk: float, seen: float, coverage: float) -> int:
         # The best that val showed was partly luck, so one more error is allowed for, up to half of the room.
         seen += min((risk - seen) / 2, 1 / (coverage * self.questions))
@@ -96,9 +107,12 @@ class RiskBound:
             return f"{text} No risk under {_RISKS[0]:g} is ever promised."
         if needed := self.questions_needed(risk):
             return f"{text} That risk would take about {needed:,} labelled questions."
-        if self.observed:
-            text += f" Even its most confident answers erred {self.observed[0][0]:.0%} of the time."
-        more = f", and at least {self._fewest(risk):,} questions" if self._fewest(risk) > self.questions else ""
+        fewest = self._fewest(risk)
+        if not self.needs_better_model(risk):
+            more = f"; even a flawless one needs {fewest:,}" if fewest > self.questions else ""
+            return f"{text} Only more labelled questions can show whether this model meets that risk{more}."
+        more = f", and at least {fewest:,} questions" if fewest > self.questions else ""
+        text += f" Even its most confident answers erred {self.observed[0][0]:.0%} of the time."
         return f"{text} That risk would take a better model{more}."
 
     def thresholds(self, risk: float | None = None) -> Thresholds:
@@ -115,6 +129,7 @@ class RiskBound:
                 "threshold": promise.threshold,
                 "coverage": promise.coverage,
                 "questions_needed": self.questions_needed(promise.risk) if promise.threshold is None else None,
+                "needs_better_model": promise.threshold is None and self.needs_better_model(promise.risk),
                 "explanation": promise.explanation,
             }
             for promise in self._promises(risk)

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from fastvqa.data.identity import cluster_of
-from fastvqa.data.near_copies import near_copies
+from fastvqa.data.near_copies import Sketch, near_copies
 from fastvqa.data.question import Question
+from fastvqa.data.spanning_tree import components
 from fastvqa.data.store import FeatureStore
+from fastvqa.data.tight_groups import Labels, tight_links
 
 
 class Clusters(NamedTuple):
@@ -20,14 +20,29 @@ class Clusters(NamedTuple):
     copies: int = 0  # pictures that repeat another
     near_copies: int = 0
     groups: int = 0
-    lookalikes: int = 0  # near-copies that were left apart, since they are what the answers name
+    lookalikes: int = 0  # the near-copies again, if they are so many that their sets might as well be classes
 
     def applied(self, questions: Sequence[Question]) -> list[Question]:
         return [q._replace(cluster=name) if (name := self.joined.get(cluster_of(q))) else q for q in questions]
 
+    def notes(self) -> list[str]:
+        """Say so if sets of pictures were taken for subjects where that is in doubt."""
+        if not self.lookalikes:
+            return []
+        return [
+            f"{self.lookalikes:,} images look much like others, and such sets were taken for subjects, as the frames "
+            "of one clip are. Each stays on one side of a split, so the figures are for new subjects. If the sets are "
+            "the classes to be recognised, prepare again with --no-near-copies."
+        ]
 
-def find_clusters(questions: Sequence[Question], store: FeatureStore | None, near: bool = True) -> Clusters:
-    """A cluster is named after the first of its members in the alphabet, so one that joins nothing keeps its side."""
+
+def find_clusters(
+    questions: Sequence[Question], store: FeatureStore | None, near: bool = True, tight: bool = True
+) -> Clusters:
+    """Join copies and groups and, with `near`, near-copies. Without `tight`, search as runs of format 3 did.
+
+    A cluster is named after the first of its members in the alphabet, so one that joins nothing keeps its side.
+    """
     members = sorted({(cluster_of(q), q.image if store else "", q.group) for q in questions})
     names = list(dict.fromkeys(name for name, _, _ in members))
     number = {name: index for index, name in enumerate(names)}
@@ -44,28 +59,42 @@ def find_clusters(questions: Sequence[Question], store: FeatureStore | None, nea
     certain = Clusters(_joined(names, links), copies=copies, groups=len(groups))
     if not (store and near):
         return certain
-    distinct = sorted(originals.values(), key=lambda pair: pair[1])
-    pairs = near_copies(store, [row for _, row in distinct])
-    links += [(distinct[one][0], distinct[other][0]) for one, other in pairs]
-    clusters = certain._replace(joined=_joined(names, links), near=True, near_copies=len(pairs))
-    if len(pairs) > len(distinct) / 2 and _are_classes(clusters.applied(questions)):
-        return certain._replace(lookalikes=len(pairs))
-    return clusters
+
+    marks = sorted(originals, key=lambda mark: originals[mark][1])
+    points = Sketch.of(store, [originals[mark][1] for mark in marks]).points
+    pairs = tight_links(points, _labels(questions, store, marks)) if tight else np.empty((0, 2), np.int64)
+    pairs = np.concatenate([pairs, near_copies(points, components(len(points), pairs))])
+    links += [(originals[marks[one]][0], originals[marks[other]][0]) for one, other in pairs.tolist()]
+    set_sizes = np.bincount(components(len(points), pairs))
+    alike = len(points) - len(set_sizes)
+    clusters = certain._replace(joined=_joined(names, links), near=True, near_copies=alike)
+    if not tight and alike > len(points) / 2 and _are_classes(clusters.applied(questions)):
+        return certain
+    # Sets that a group column had joined already are in no doubt.
+    newly_joined = len(clusters.joined) - len(certain.joined)
+    is_much = newly_joined > len(points) / 10 or (newly_joined > 0 and set_sizes.max() > max(2, len(points) / 20))
+    return clusters._replace(lookalikes=alike if is_much else 0)
+
+
+def _labels(questions: Sequence[Question], store: FeatureStore, marks: Sequence[str]) -> Labels:
+    """For the picture of each of `marks`, its answer to each question."""
+    labels: dict[str, dict[str, str]] = {mark: {} for mark in marks}
+    of_image = {image: labels[store.marks(image)[0]] for image in {q.image for q in questions}}
+    for question in questions:
+        if question.answers:
+            of_image[question.image][question.text.casefold()] = (question.consensus or question.answers[0]).casefold()
+    return list(labels.values())
 
 
 def _joined(names: Sequence[str], links: Sequence[tuple[int, int]]) -> dict[str, str]:
-    ends = np.array(links, dtype=np.int64).reshape(-1, 2).T
-    graph = sparse.coo_array((np.ones(len(links)), tuple(ends)), shape=(len(names), len(names)))
+    parts = components(len(names), np.array(links, dtype=np.int64).reshape(-1, 2)).tolist()
     leaders: dict[int, str] = {}
-    components = zip(names, connected_components(graph, directed=False)[1].tolist(), strict=True)
-    return {name: leader for name, part in components if (leader := leaders.setdefault(part, name)) != name}
+    pairs = zip(names, parts, strict=True)
+    return {name: leader for name, part in pairs if (leader := leaders.setdefault(part, name)) != name}
 
 
 def _are_classes(questions: Sequence[Question]) -> bool:
-    """Whether nearly all questions have an answer that no other cluster has, as the photos of one product or sign do.
-
-    Nothing could then be said of a new cluster, so the task must be to know these ones again.
-    """
+    """Whether nearly all questions have an answer that no other cluster has, as the photos of one product do."""
     answered = [q for q in questions if q.answers]
     homes = Counter(answer for answer, _ in {(q.answers[0], cluster_of(q)) for q in answered})
     return sum(homes[q.answers[0]] == 1 for q in answered) > 0.95 * len(answered)
@@ -80,12 +109,8 @@ def describe_clusters(clusters: Clusters, splits: Mapping[str, Sequence[Question
         f"Clusters, which our cuts keep whole: {len(total):,}, after joining {clusters.copies:,} copies, "
         f"{clusters.near_copies:,} near-copies and {clusters.groups:,} groups. Questions in the largest: {largest:,}."
     ]
-    if clusters.lookalikes:
-        notes.append(
-            f"{clusters.lookalikes:,} pictures look like others, and each such set has an answer of its own. So they "
-            "count as classes, and are not joined. If each set is one subject, name it with --column group=NAME."
-        )
-    elif clusters.near_copies > len(total) or (clusters.joined and largest > total.total() / 4):
+    notes += clusters.notes()
+    if clusters.joined and not clusters.lookalikes and largest > total.total() / 4:
         notes.append("If those are not really related, prepare again with --column group= or --no-near-copies.")
     for earlier in ("train", "val"):
         for name, split in sizes.items():

@@ -2,10 +2,7 @@
 
 import hmac
 import os
-import secrets
-import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,11 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.utils.errors import InputError, refusing
+from fastvqa.data.keys import secret_key
 
 GROUP_PREFIX = "DICOM"  # no group from a column begins so, since those are in lower case
 _PLACEHOLDERS = {"", "0", "anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "n/a", "removed"}
-_KEY_BYTES = 32
 
 
 def is_dicom(file: Any) -> bool:
@@ -87,10 +83,7 @@ def _grey(stored: NDArray[Any], dataset: Any) -> NDArray[np.float64]:
 
 
 def patient_group(path: Path) -> str:
-    """`DICOM KEY PATIENT`, in hashes under the user's secret key. Empty for another file, or one that names nobody.
-
-    A plain hash would not do: identifiers are so few that all can be tried.
-    """
+    """`DICOM KEY PATIENT`, in hashes under the user's secret key. Empty for another file, or one that names nobody."""
     if not is_dicom(path):
         return ""
     import pydicom
@@ -98,7 +91,7 @@ def patient_group(path: Path) -> str:
     dataset = pydicom.dcmread(path, stop_before_pixels=True)
     for tag in ("PatientID", "PatientName", "StudyInstanceUID"):
         if (value := str(dataset.get(tag) or "").strip(" ^").casefold()) not in _PLACEHOLDERS:
-            key = _secret_key()
+            key = secret_key()
             of_key, of_patient = (hmac.digest(key, text.encode(), "sha256").hex() for text in ("", f"{tag} {value}"))
             return f"{GROUP_PREFIX} {of_key[:8]} {of_patient[:24]}"
     return ""
@@ -107,22 +100,3 @@ def patient_group(path: Path) -> str:
 def key_of(group: str) -> str:
     """What the groups that were hashed under one key have in common. Empty for a group that is no DICOM patient."""
     return group.rpartition(" ")[0] if group.startswith(GROUP_PREFIX) else ""
-
-
-def _secret_key() -> bytes:
-    """Made on first use. It outlasts any data, so that a run knows its patients in data that is prepared later."""
-    path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "fastvqa" / "patients.key"
-    with refusing(path, OSError, problem="cannot hold the key that hides patients; XDG_CONFIG_HOME moves it"):
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with (
-                tempfile.NamedTemporaryFile(dir=path.parent) as draft,
-                suppress(FileExistsError),
-            ):  # for its owner alone
-                draft.write(secrets.token_bytes(_KEY_BYTES))
-                draft.flush()
-                os.link(draft.name, path)
-        key = path.read_bytes()
-    if len(key) != _KEY_BYTES:
-        raise InputError(f"{path} is damaged; restore it, or delete it to have a new key made")
-    return key

@@ -5,20 +5,31 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from fastvqa.data.clusters import Clusters, find_clusters
-from fastvqa.data.identity import cut_by_cluster
+from fastvqa.data.identity import cluster_of, cut_by_cluster
 from fastvqa.data.images import picture_reader
 from fastvqa.data.question import Question
 from fastvqa.data.store import INDEX, FeatureStore
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import reading, write_json
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "data.json"
+UNNAMED_FEATURES = "imported features"  # the encoder's name where the user gave none
+ENOUGH_VAL = 50  # questions about new pictures, to fit a confidence
+
+
+class SplitRule(IntEnum):
+    """How a run divides data into train and val. A stored run keeps its rule, so that its val never changes."""
+
+    AS_STORED = 0  # by the clusters that the questions name
+    NEAR_COPIES = 1  # by those, and by copies and near-copies where the data names none
+    TIGHT_GROUPS = 2  # by all clusters; a val about trained pictures is made up from train
 
 
 @dataclass(frozen=True)
@@ -34,28 +45,49 @@ class VQADataset:
     encoder: dict[str, Any] | None  # what made the features: its kind, its name and, for a model, a hash of its weights
     # Whether near-copies are among the clusters that the questions name. None if they do not name them all.
     near_copies: bool | None = False
+    tight_groups: bool = True  # whether those near-copies include the tight groups
+    lookalikes: int = 0  # as `Clusters` counted them
 
     @cached_property
     def clusters(self) -> Clusters:
         """What is still to be joined."""
-        if self.near_copies is not None:
-            return Clusters({}, self.near_copies)
-        return find_clusters([q for name in self.sizes for q in self.load(name)], self.store)
+        if self.near_copies is None or (self.near_copies and not self.tight_groups):
+            return find_clusters(self._all_questions(), self.store)
+        return Clusters({}, self.near_copies, lookalikes=self.lookalikes)
+
+    def _all_questions(self) -> list[Question]:
+        return [question for name in self.sizes for question in self.load(name)]
+
+    def _clusters_under(self, rule: int) -> Clusters:
+        if rule == SplitRule.TIGHT_GROUPS:
+            return self.clusters
+        if rule == SplitRule.NEAR_COPIES and self.near_copies is None:
+            return find_clusters(self._all_questions(), self.store, tight=False)
+        return Clusters({})
 
     def split(self, name: str) -> list[Question]:
         if name not in self.sizes:
             raise InputError(f"{self.name} has no split {name!r}; it has {', '.join(self.sizes)}")
         return self.load(name)
 
-    def train_and_val(self, holdout: float, joined: bool = True) -> tuple[list[Question], list[Question]]:
-        """Unless `joined`, they have their clusters as stored."""
-        clusters = self.clusters if joined else Clusters({})
+    def train_and_val(
+        self, holdout: float, rule: int = SplitRule.TIGHT_GROUPS
+    ) -> tuple[list[Question], list[Question]]:
+        """Return the questions to train on, and those to calibrate on.
+
+        The fraction `holdout` of train's clusters goes to val if there is none, or if train overlaps nearly all of it.
+        """
+        clusters = self._clusters_under(rule)
         for name in ("train", "val"):
             if name in self.sizes and name not in self.answered:
                 raise InputError(f"the {name} split of {self.name} has no answers")
         train = clusters.applied(self.split("train"))
         if "val" in self.sizes:
-            return train, clusters.applied(self.split("val"))
+            val = clusters.applied(self.split("val"))
+            if rule < SplitRule.TIGHT_GROUPS or not _is_mostly_trained(val, train):
+                return train, val
+            held_out, rest = cut_by_cluster(train, holdout)
+            return (rest, val + held_out) if rest else (train, val)
         val, train = cut_by_cluster(train, holdout)
         if not train:
             raise InputError(
@@ -63,6 +95,13 @@ class VQADataset:
                 "about one picture, or about copies of it, or of one group"
             )
         return train, val
+
+
+def _is_mostly_trained(val: list[Question], train: list[Question]) -> bool:
+    """Whether train's clusters take most of val, and leave too little of it to fit a confidence."""
+    trained = {cluster_of(question) for question in train if question.image or question.cluster}
+    new = sum(cluster_of(question) not in trained for question in val)
+    return new < min(ENOUGH_VAL, len(val) / 2)
 
 
 def _digest(path: Path) -> str:
@@ -75,7 +114,12 @@ def _split_file(folder: Path, name: str) -> Path:
 
 
 def write_folder(
-    folder: Path, splits: dict[str, list[Question]], openings: list[str], encoder: dict[str, Any] | None, near: bool
+    folder: Path,
+    splits: dict[str, list[Question]],
+    openings: list[str],
+    encoder: dict[str, Any] | None,
+    near: bool,
+    lookalikes: int = 0,
 ) -> None:
     """Adds the questions and the manifest to a folder that already holds the store, if there is one."""
     encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
@@ -94,6 +138,8 @@ def write_folder(
         },
         "openings": openings,
         "near_copies": near,
+        "tight_groups": True,
+        "lookalikes": lookalikes,
         "encoder": encoder,
         "images_sha256": _digest(folder / INDEX) if encoder else None,
     }
@@ -134,4 +180,6 @@ def read_folder(folder: Path, manifest: dict[str, Any], fingerprint: str) -> VQA
             store=FeatureStore.open(folder, picture_reader(encoder)) if encoder else None,
             encoder=encoder,
             near_copies=manifest["near_copies"],
+            tight_groups=manifest["tight_groups"],
+            lookalikes=manifest["lookalikes"],
         )

@@ -10,6 +10,7 @@ on risk and the bootstrap go by cluster.
 import hashlib
 import re
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 from itertools import compress
@@ -71,6 +72,20 @@ def answered_wordings(questions: Sequence[Question]) -> Numbers:
     return numbers_for(["|".join(map(normal_words, (q.text, *sorted(q.answers)))) for q in questions])
 
 
+def cluster_contents(questions: Sequence[Question]) -> Numbers:
+    """A number for each question's cluster, from its words and answers alone. Equal clusters are counted off."""
+    wordings = defaultdict(list)
+    for question, wording in zip(questions, answered_wordings(questions).tolist(), strict=True):
+        wordings[cluster_of(question)].append(wording)
+    repeats: Counter[str] = Counter()
+    contents = {}
+    for cluster, own in wordings.items():
+        content = str(sorted(own))
+        repeats[content] += 1
+        contents[cluster] = f"{content} {repeats[content]}"
+    return numbers_for([contents[cluster_of(question)] for question in questions])
+
+
 def _plain_name(name: str) -> str:
     return re.sub(r"\.[a-z]{3,4}$", "", name.casefold().replace("\\", "/"))
 
@@ -107,9 +122,10 @@ class Overlap(NamedTuple):
         return f"{self.images:,} of its {self.of_images:,} images and {questions}" if self.of_images else questions
 
 
-def checksum(questions: Sequence[Question]) -> int:
-    """Tells the split on which a confidence was fitted from the others."""
-    return zlib.crc32("\n".join(sorted(f"{q.image} {q.text}" for q in questions)).encode())
+def checksum(questions: Sequence[Question], store: "FeatureStore | None" = None) -> int:
+    """Tell the split on which a confidence was fitted from the others. With a `store`, its names do not count."""
+    picture = cache(lambda name: store.marks(name)[1] if store else name)
+    return zlib.crc32("\n".join(sorted(f"{picture(q.image)} {q.text}" for q in questions)).encode())
 
 
 def cluster_of(question: Question) -> str:
@@ -122,9 +138,14 @@ def cluster_numbers(questions: Sequence[Question]) -> Numbers:
     return np.array([numbers.setdefault(cluster_of(q), len(numbers)) for q in questions], dtype=np.int64)
 
 
+def hash_fraction(cluster: str, salt: str) -> float:
+    """A number in [0, 1), which the cluster's name and the `salt` alone decide."""
+    return int.from_bytes(_digest(salt + cluster)[:6]) / 2**48
+
+
 def hash_fractions(questions: Sequence[Question], salt: str) -> NDArray[np.float64]:
-    """A number in [0, 1) for each question, which its cluster and the `salt` alone decide."""
-    fraction = cache(lambda cluster: int.from_bytes(_digest(salt + cluster)[:6]) / 2**48)
+    """The `hash_fraction` of each question's cluster."""
+    fraction = cache(lambda cluster: hash_fraction(cluster, salt))
     return np.array([fraction(cluster_of(q)) for q in questions])
 
 

@@ -143,7 +143,17 @@ class FeatureStore:
 
     def picture(self, row: int) -> Image:
         """As it was read when the data was prepared. Imported features have none."""
-        return self._read_picture(self._pictures[row] if self._pictures else str(self.entries[row].path))
+        return self._read_picture(self._pictures[row] if self._pictures else str(self.unchanged_file(row)))
+
+    def unchanged_file(self, row: int) -> Path:
+        """Return the path of a picture's file, and refuse it if it now holds another picture."""
+        entry = self.entries[row]
+        path = Path(str(entry.path))
+        if entry.identity and path.is_file() and picture_identity(path) != entry.identity:
+            raise InputError(
+                f"{path} has changed since {self.folder} was prepared; restore the file, or prepare the data again"
+            )
+        return path
 
     def has_boxes(self) -> bool:
         """Features that came without boxes are stored with the whole picture as each region's box."""

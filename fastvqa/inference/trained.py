@@ -149,7 +149,7 @@ class TrainedModel:
         with reading(folder.model):
             fitted, counts = FitResults(**notes["fitted"]), tensors["model.counts"]
             fitted = replace(fitted, risk=notes["fitted"]["risk"] and RiskBound(**notes["fitted"]["risk"]))
-        if dense and folder.heads.exists():
+        if dense and fitted.rank and folder.heads.exists():
             tensors = {name: t for name, t in tensors.items() if _HEADS not in name} | read_tensors(folder.heads)[0]
             fitted.rank, fitted.trials = None, ()
         with torch.random.fork_rng(devices=[]):

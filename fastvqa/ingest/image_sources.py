@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from fastvqa.data.dicom import patient_group
 from fastvqa.data.encoder import Encoder
-from fastvqa.data.folder import MANIFEST
+from fastvqa.data.folder import MANIFEST, UNNAMED_FEATURES
 from fastvqa.data.identity import picture_identity
 from fastvqa.data.new_encoder import DEFAULT, GRID, new_encoder
 from fastvqa.data.shared_encoding import encode_together
@@ -123,12 +123,15 @@ def _encoder_record(folder: Path) -> dict[str, Any] | None:
 class Imported(ImageSource):
     def __init__(self, paths: Sequence[Path], name: str | None, stack: ExitStack) -> None:
         images = list_features(paths, stack)
-        self.paths, self.name, self.images = paths, name or "imported features", {i.name: i for i in images}
+        self.paths, self.name, self.images = paths, name, {i.name: i for i in images}
         folders = [path for path in paths if path.is_dir()]
         self.index = FilenameIndex((image.name for image in images), ", ".join(map(str, paths)), folders, False)
 
     def identity(self, names: Sequence[str]) -> dict[str, Any]:
-        return {"kind": "imported", "name": self.name}
+        record: dict[str, Any] = {"kind": "imported", "name": self.name or UNNAMED_FEATURES}
+        if self.name == UNNAMED_FEATURES:  # the user says that they are of one kind with a run's unnamed ones
+            record["vouched"] = True
+        return record
 
     def stamp(self, names: Sequence[str]) -> dict[str, Any]:
         wholes = [file for path in self.paths for file in (path, path / "data.mdb") if file.is_file()]

@@ -140,8 +140,9 @@ def _store(
         old = source.old.store
         OpenedRun(trained, old.folder)  # refuses features that were not made as the model's were
         source.identity(names)  # finds the pictures that the data has
-        for name, key in source.had.items():  # for a backbone that reads pixels
-            source.paths.setdefault(name, Path(str(old.entries[old.rows[key]].path)))
+        for name, key in source.had.items():
+            if backbone.reads_pixels and name not in source.paths:
+                source.paths[name] = old.unchanged_file(old.rows[key])
     if backbone.reads_pixels and not isinstance(source, Pictures):
         raise InputError(f"{trained.record.settings.backbone} reads pixels, so give --images")
     with StoreWriter(scratch) as writer:

@@ -8,12 +8,13 @@ import torch
 
 from fastvqa.confidence.choices import choice_counts
 from fastvqa.data.folder import VQADataset
-from fastvqa.data.identity import Identities, Overlap
+from fastvqa.data.identity import Overlap
 from fastvqa.data.question import Question
 from fastvqa.data.seen import Seen
 from fastvqa.inference.attention import where_it_looked
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.metrics import Outcomes
+from fastvqa.pipeline.history import seen_by
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.report.comparison import ScoredRun
 from fastvqa.report.pages import Mistake, SplitDetails, write_report
@@ -31,10 +32,12 @@ def finish(folder: RunFolder, data: VQADataset, device: torch.device) -> None:
     """The metrics come from the saved model, so they are the ones that `fastvqa.evaluate` gives."""
     run = OpenedRun(TrainedModel.load(folder, device), data)
     outcomes = run.outcomes()
-    scored = ScoredRun(folder.path, run.trained.record, run.metrics(outcomes), outcomes, run.trained.fitted.history)
 
     def write() -> None:
-        report(folder.report, run, scored, folder.read_seen(data))
+        seen = seen_by(folder, data)
+        metrics = run.metrics(outcomes, seen)
+        scored = ScoredRun(folder.path, run.trained.record, metrics, outcomes, run.trained.fitted.history)
+        report(folder.report, run, scored, seen)
         write_json(folder.metrics, scored.metrics)
 
     run_on_rank0(write)
@@ -63,7 +66,7 @@ def _details(run: OpenedRun, outcomes: Outcomes, seen: Seen | None, embed: bool)
         references = " · ".join(answer for answer, _ in Counter(question.answers).most_common(3))
         picture = _picture(run, question, embed)
         mistakes.append(Mistake(question, outcomes.answers[row], references, outcomes.confidence[row], picture))
-    overlap = seen and Overlap.of(Identities.of(questions, run.store), seen.identities)
+    overlap = seen and Overlap.of(seen.trained.identify(questions, run.store), seen.trained.identities)
     return SplitDetails(Outcomes.of(questions, guesses, None), mistakes, overlap)
 
 

@@ -53,7 +53,7 @@ def _begin(folder: RunFolder, record: Record) -> None:
             _copy([folder.vocabulary, folder.seen, folder.backbone, folder.best, folder.checkpoint], draft)
             RunFolder(draft).write_record(record)
     elif longer.read_record().settings.epochs < record.settings.epochs:
-        remove(longer.metrics, longer.model)
+        remove(longer.metrics, longer.model, longer.heads)
 
 
 def _take_over(folder: RunFolder) -> None:
@@ -64,6 +64,7 @@ def _take_over(folder: RunFolder) -> None:
             _copy((path for path in folder.parts() if path not in (folder.checkpoint, folder.best)), draft)
         log(f"the model that was finished before stays in {earlier}")
     spent = folder.path / "more-epochs.spent"  # a rename is at once, so a half-deleted folder is never resumed
-    remove(folder.metrics, spent)
+    outdated = [old for old, new in zip(folder.parts(), folder.longer.parts(), strict=True) if not new.exists()]
+    remove(folder.metrics, spent, *outdated)
     _copy(reversed(folder.longer.parts()), folder.path)
     remove(folder.longer.path.rename(spent))

@@ -7,8 +7,10 @@ from typing import Any
 
 from fastvqa import metrics
 from fastvqa.confidence.calibration import Origin
+from fastvqa.confidence.familiarity import Familiarity
+from fastvqa.confidence.feature_kind import is_other_kind
 from fastvqa.confidence.screening import Screen
-from fastvqa.data.folder import VQADataset
+from fastvqa.data.folder import UNNAMED_FEATURES, VQADataset
 from fastvqa.data.identity import checksum
 from fastvqa.data.images import is_deep
 from fastvqa.data.preprocessing import differences
@@ -30,7 +32,7 @@ class OpenedRun:
             data = open_data(data) if data else record.calibration_data.open()
         self.data = data
         self.is_own_data = data.fingerprint == record.data.fingerprint  # on which it was trained
-        self.holds_out = self.is_own_data and "val" not in data.sizes
+        self.has_no_val = self.is_own_data and "val" not in data.sizes  # but for what training held out
         self.store = self._checked_store()
 
     def _checked_store(self) -> FeatureStore | None:
@@ -63,6 +65,10 @@ class OpenedRun:
             )
         if backbone.reads_boxes and not self.is_own_data:
             check_boxes(record.settings.backbone, data)
+        familiarity = self.trained.scorer.familiarity
+        is_known_by_width_alone = ours["name"] == UNNAMED_FEATURES and not (self.is_own_data or theirs.get("vouched"))
+        if is_known_by_width_alone and familiarity:
+            _refuse_other_kind(data.store, data.name, familiarity)
         return data.store
 
     @cached_property
@@ -73,29 +79,56 @@ class OpenedRun:
         return dict(zip(("train", "val"), self.trained.record.train_and_val(self.data), strict=True))
 
     def split(self, name: str) -> list[Question]:
-        return self._own_splits[name] if self.holds_out and name in ("train", "val") else self.data.split(name)
+        """Return a split's questions. The run's own train is without those that training held out."""
+        if (self.is_own_data and name == "train") or (self.has_no_val and name == "val"):
+            return self._own_splits[name]
+        return self.data.split(name)
 
     def answered_split(self, name: str) -> list[Question]:
         if not (questions := self.split(name))[0].answers:
             raise InputError(f"the {name} split of {self.data.name} has no answers to score against")
         return questions
 
-    def fit(self, split: str, seen: Seen | None, factorise: bool = False, scratch: Path | None = None) -> None:
-        """Fits the confidence, the thresholds and with `factorise` the rank, on what the weights have not `seen`."""
+    def fit(self, split: str, seen: Seen | None, factorise: bool = False, scratch: Path | None = None) -> Seen | None:
+        """Fits the confidence, the thresholds and with `factorise` the rank, on what the weights have not `seen`.
+
+        Returns what the run has then seen.
+        """
         if self.is_own_data and split == "train":
             raise InputError("the model was trained on that split, so it cannot show how often it is right")
         trained, questions, data = self.trained, self.answered_split(split), self.data
         is_own_val = self.is_own_data and split == "val"
         train = data.clusters.applied(self._own_splits.get("train", []))
-        screen = Screen(data, self.store, seen, self.is_own_data and not trained.record.settings.init_from)
-        val = screen.for_calibration(questions)
-        trained.fitted.val, trained.fitted.notes = checksum(questions), val.notes()
-        others = (self.split(name) for name in self._scored_splits() if name != split)
-        trained.fitted.related = {str(checksum(other)): screen.count_related(other) for other in others}
-        if split in self._scored_splits():
-            trained.fitted.related[str(trained.fitted.val)] = val.repeated + val.related
-        origin = Origin(train, is_own_val and self.holds_out, may_be_shifted=not is_own_val, untested=val.untested)
+        screen = self._screen(seen)
+        val = screen.for_calibration(self._own_splits["val"] if is_own_val else questions)
+        fitted = trained.fitted
+        fitted.val = checksum(questions, self.store)
+        fitted.notes = [*val.notes(), *data.clusters.notes()]
+        if is_own_val and not self.has_no_val and (added := len(self._own_splits["val"]) - len(questions)):
+            fitted.notes.append(
+                f"Train overlaps most of val, so {added:,} of its questions were held out to calibrate."
+            )
+        if fitted.rank_chosen_on and fitted.rank_chosen_on[0] == checksum(questions):
+            fitted.rank_chosen_on = fitted.val, fitted.rank_chosen_on[1]
+        scored = [self.split(name) for name in self._scored_splits()]
+        counts = {str(checksum(each)): screen.count_related(each) for each in scored}
+        fitted.related = {mark: count for mark, count in counts.items() if count is not None}
+        origin = Origin(train, is_own_val and self.has_no_val, may_be_shifted=not is_own_val, untested=val.untested)
         trained.fit(val.questions, self.store, origin, factorise=factorise, scratch=scratch)
+        return screen.seen_after(val)
+
+    def _screen(self, seen: Seen | None) -> Screen:
+        return Screen(self.data, self.store, seen, self.is_own_data and not self.trained.record.settings.init_from)
+
+    def _checksums(self, questions: Sequence[Question]) -> set[int]:
+        """Of the questions' content, and of their names, by which earlier runs know a split."""
+        return {checksum(questions, self.store), checksum(questions)}
+
+    def _count_related(self, questions: Sequence[Question], seen: Seen | None) -> int | None:
+        """Count the questions that overlap training. `fit` has counted those of the data that it was given."""
+        is_calibration_data = self.data.fingerprint == self.trained.record.calibration_data.fingerprint
+        counted = self.trained.fitted.related.get(str(checksum(questions))) if is_calibration_data else None
+        return self._screen(seen).count_related(questions) if counted is None else counted
 
     def learn_familiarity(self) -> None:
         """The data must be that on which it was trained."""
@@ -111,7 +144,7 @@ class OpenedRun:
 
     def _scored_splits(self) -> list[str]:
         answered = self.data.answered
-        others = ["val"] * ("val" in answered or self.holds_out)
+        others = ["val"] * ("val" in answered or self.has_no_val)
         return others + [name for name in answered if name not in ("train", "val")] or answered
 
     def outcomes(
@@ -129,18 +162,22 @@ class OpenedRun:
         return outcomes
 
     def metrics(
-        self, outcomes: dict[str, Outcomes], prior: str = "train", bins: int = metrics.BINS, risk: float | None = None
+        self,
+        outcomes: dict[str, Outcomes],
+        seen: Seen | None,
+        prior: str = "train",
+        bins: int = metrics.BINS,
+        risk: float | None = None,
     ) -> dict[str, Any]:
         """The object of metrics.json. Given a `risk`, it shows that promise in place of the usual ones."""
         settings, fitted = self.trained.record.settings, self.trained.fitted
         # Every threshold was chosen on uncorrected answers.
         phi, bound = (fitted.thresholds, fitted.risk) if prior == "train" else (None, None)
-        is_calibration_data = self.data.fingerprint == self.trained.record.calibration_data.fingerprint
-        splits, related = {}, fitted.related if is_calibration_data else {}
+        splits = {}
         for name, split in outcomes.items():
-            mark = checksum(split.questions)
             splits[name] = metrics.summarise(split, bins, phi, bound.thresholds(risk) if bound else None)
-            splits[name] |= {"fitted": mark == fitted.val, "related_to_training": related.get(str(mark))}
+            splits[name]["fitted"] = fitted.val in self._checksums(split.questions)
+            splits[name]["related_to_training"] = self._count_related(split.questions, seen)
         ensemble = {"member": settings.member, "members": settings.members, "rank": fitted.rank}
         return {
             "method": settings.method,
@@ -165,6 +202,15 @@ def check_boxes(backbone: str, data: VQADataset) -> None:
         raise InputError(
             f"{backbone} needs the regions' boxes, and the features of {data.name} have none; "
             "prepare features that come with boxes, or use --images"
+        )
+
+
+def _refuse_other_kind(store: FeatureStore, name: str, familiarity: Familiarity) -> None:
+    if is_other_kind(store, familiarity.centre.cpu(), 1 / familiarity.scale.cpu()):
+        raise InputError(
+            f"the features of {name} have the model's width, but their values show another kind of features; "
+            "extract them as the training features were. If they were, and only the images differ, prepare them with "
+            f"--features-name '{UNNAMED_FEATURES}'"
         )
 
 

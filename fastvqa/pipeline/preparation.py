@@ -108,7 +108,7 @@ def prepare(
             splits = _with_val(splits, val_from)
             notes.append(f"val: half the images of {val_from}")
         splits, openings = with_types(splits)
-        write_folder(draft, splits, openings, identity, clusters.near)
+        write_folder(draft, splits, openings, identity, clusters.near, clusters.lookalikes)
         return summarise(Path(out), splits, store, identity, notes, describe_clusters(clusters, splits))
 
 

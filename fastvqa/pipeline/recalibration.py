@@ -8,6 +8,7 @@ import torch
 
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.pipeline.finishing import finish
+from fastvqa.pipeline.history import seen_by
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.run.record import DataSource
 from fastvqa.run.run_folder import RunFolder
@@ -34,7 +35,7 @@ def recalibrate(
     with built_aside(out, manifest=folder.manifest.name) as draft:
         trained = TrainedModel.load(folder, device, dense=rank is not None)
         run, new = OpenedRun(trained, data_path), RunFolder(draft, folder.trusted)
-        seen = folder.read_seen(run.data)
+        seen = seen_by(folder, run.data)
         split = split or (_default_split(run) if data_path else trained.record.calibration_split)
         if seen is None:
             log("the run's training data is gone, so nothing checks that these questions are new to the model")
@@ -48,12 +49,12 @@ def recalibrate(
 
         log(f"calibrating on the {len(run.split(split)):,} questions of the {split} split of {run.data.name} data")
         had_memory = trained.model.memory is not None
-        run.fit(split, seen, factorise=rank is not None, scratch=draft)
+        seen = run.fit(split, seen, factorise=rank is not None, scratch=draft)
         if had_memory and trained.model.memory is None:
             log("these questions speak against the memory, so the new run answers without it")
         for note in trained.fitted.notes:
             log(note)
-        if rank is None and folder.heads.exists():
+        if rank is None and trained.fitted.rank and folder.heads.exists():
             trained.dense_heads = read_tensors(folder.heads)[0]
         new.start(trained.record, trained.vocabulary, seen)
         trained.save(new)

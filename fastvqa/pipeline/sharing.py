@@ -14,6 +14,7 @@ from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.methods.memory import MemoryOfRows
 from fastvqa.methods.model import VQAModel
+from fastvqa.pipeline.history import seen_by
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.run.opening import open_data
 from fastvqa.run.record import DataSource, Record
@@ -152,8 +153,8 @@ def _refit(training: OpenedRun, folder: RunFolder, scratch: Path) -> dict[str, A
         training.learn_memory()
     if earlier and (memory := trained.model.memory):
         memory.weight.copy_(earlier.weight)  # which then stays unless val shows that it loses
-    calibration.fit(record.calibration_split, folder.read_seen(calibration.data), scratch=scratch)
-    return calibration.metrics(calibration.outcomes())
+    seen = calibration.fit(record.calibration_split, seen_by(folder, calibration.data), scratch=scratch)
+    return calibration.metrics(calibration.outcomes(), seen)
 
 
 def _without_rare_types(metrics: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:

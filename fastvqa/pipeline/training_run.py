@@ -14,7 +14,7 @@ from fastvqa.confidence.choices import among
 from fastvqa.confidence.screening import Screen
 from fastvqa.confidence.split import fitting_rows
 from fastvqa.data.collator import Collator
-from fastvqa.data.folder import VQADataset
+from fastvqa.data.folder import SplitRule, VQADataset
 from fastvqa.data.identity import sample
 from fastvqa.data.question import Question, count_cut
 from fastvqa.data.seen import Seen
@@ -26,6 +26,7 @@ from fastvqa.metrics import Outcomes
 from fastvqa.models import Spec
 from fastvqa.models.layers import load_word_vectors
 from fastvqa.pipeline.finishing import finish
+from fastvqa.pipeline.history import seen_by
 from fastvqa.pipeline.opened import OpenedRun, check_boxes
 from fastvqa.pipeline.warm_start import WarmStart
 from fastvqa.run.record import Record
@@ -77,7 +78,8 @@ class _Training:
         self.vocabulary, self.model = self._stored_model() if self.is_resumed else self._new_model()
         self.model.to(execution.device)
         screen = Screen(data, data.store, self.seen, is_all_seen=not self.settings.init_from)
-        self.screened = screen.for_calibration(self.val)  # which refuses a val that was all trained on
+        self.screened = run_on_rank0(lambda: screen.for_calibration(self.val))  # refuses a val that was all trained on
+        self.seen = run_on_rank0(lambda: screen.seen_after(self.screened))
 
     def _build(self, vocabulary: Vocabulary, saved: Path | None) -> VQAModel:
         spec = Spec(self.settings, vocabulary.words, self.record.region_width, saved)
@@ -90,7 +92,7 @@ class _Training:
         if self.record.frozen_digest and self.record.frozen_digest != model.backbone.frozen_digest():
             name = getattr(self.settings, "weights", "") or self.settings.backbone
             raise InputError(f"{self.folder.path} cannot be resumed: the frozen weights of {name} have changed")
-        self.seen = run_on_rank0(lambda: self.folder.read_seen(self.data))
+        self.seen = run_on_rank0(lambda: seen_by(self.folder, self.data))
         return vocabulary, model
 
     def _new_model(self) -> tuple[Vocabulary, VQAModel]:
@@ -114,7 +116,7 @@ class _Training:
         return vocabulary, model
 
     def _seen_after(self, start: WarmStart | None) -> Seen:
-        inherited = start.folder.read_seen(self.data) if start else None
+        inherited = seen_by(start.folder, self.data) if start else None
         if start and inherited is None:
             log(f"the training data of {start.folder.path} is gone, so nothing checks that val is new to its weights")
         return Seen.of(self.train, self.data, inherited)
@@ -135,12 +137,13 @@ class _Training:
         run_on_rank0(fit_on_val)
 
     def _describe_data(self) -> None:
-        held, most_words = "" if "val" in self.data.sizes else ", held out by cluster", self.settings.max_words
+        held = "" if len(self.train) == self.data.sizes["train"] else ", held out by cluster"
+        most_words = self.settings.max_words
         log(
             f"{self.data.name} data: {len(self.train):,} training questions, {len(self.val):,} for val{held}, "
             f"{len(self.vocabulary.answers):,} answers"
         )
-        for note in self.screened.notes():
+        for note in [*self.screened.notes(), *self.data.clusters.notes()]:
             log(note)
         if cut := count_cut(self.train, most_words):
             log(
@@ -185,7 +188,7 @@ class _Training:
         """Also returns the epoch whose weights the model is left with."""
         folder, keeps_best = self.folder, self.settings.keep == "best"
         # Only the fitting part of val may choose an epoch, since the rest tests the thresholds of risk.
-        val = self.screened.questions if self.record.joins_clusters else self.val
+        val = self.val if self.record.split_rule == SplitRule.AS_STORED else self.screened.questions
         val = list(compress(val, fitting_rows(val))) if keeps_best else val
         watched = self._collator(sample(val, _WATCHED), torch.float32)
         with Checkpointer(folder.checkpoint, step) as checkpointer:

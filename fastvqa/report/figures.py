@@ -93,11 +93,32 @@ def promises(bound: Metrics, splits: dict[str, Metrics]) -> Table:
     lines = []
     for risk, promise in bound["promises"].items():
         shares = [promise["coverage"], *(splits[name]["at_risk"][risk][key] for name, key in columns)]
-        needed, is_promised = promise["questions_needed"], promise["threshold"] is not None
-        refusal = f"no: takes about {needed:,} questions" if needed else "no: the model errs too often"
+        is_promised = promise["threshold"] is not None
         cells = [percent(share) if is_promised else "" for share in shares]
-        lines.append([f"{100 * float(risk):g}%", "yes" if is_promised else refusal, *cells])
+        lines.append([f"{100 * float(risk):g}%", "yes" if is_promised else _refusal(promise), *cells])
     return Table(["risk", "promised", "coverage", *(f"{name} {key}" for name, key in columns)], lines, labels=2)
+
+
+def _refusal(promise: Metrics) -> str:
+    """Say in a few words why a risk is not promised."""
+    if needed := promise["questions_needed"]:
+        return f"no: takes about {needed:,} questions"
+    return "no: the model errs too often" if promise.get("needs_better_model") else "no: too few questions to tell"
+
+
+def overlap_notes(run: Metrics) -> list[str]:
+    """Return a sentence for each scored split that overlaps training, or that could not be checked."""
+    notes = []
+    for name, split in run["splits"].items():
+        related = split.get("related_to_training", 0)
+        if related is None:
+            notes.append(f"{name} was not checked for overlap: this model no longer knows what it was trained on.")
+        elif related:
+            notes.append(
+                f"{related:,} of the {split['questions']:,} questions of {name} were trained on, or are about trained "
+                "images or groups, so its figures do not hold for new images."
+            )
+    return notes
 
 
 def promise_note(bound: Metrics) -> str:
@@ -157,7 +178,7 @@ def verdict(run: Metrics) -> list[str]:
 def run_text(name: object, run: Metrics, with_types: bool = False) -> str:
     skipped = f" ({run['skipped_steps']:,} skipped as not finite)" if run["skipped_steps"] else ""
     steps = f"{run['steps']:,} steps{skipped} in {run['train_seconds']:.1f} s on back end {run['backend']}"
-    opening = "\n".join([*verdict(run), *run.get("calibration_notes", ())])
+    opening = "\n".join([*verdict(run), *overlap_notes(run), *run.get("calibration_notes", ())])
     return f"{opening}\n\n{name}: {describe(run)}\n  {steps}\n{splits_text(run['splits'], 'split', with_types)}"
 
 

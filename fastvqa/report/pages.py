@@ -90,6 +90,7 @@ def write_report(
         title=figures.describe(metrics),
         run=metrics,
         verdict=figures.verdict(metrics),
+        overlap_notes=figures.overlap_notes(metrics),
         summary=figures.summary(rows),
         calibration=figures.before_and_after(rows),
         promises=metrics["risk"] and figures.promises(metrics["risk"], metrics["splits"]),

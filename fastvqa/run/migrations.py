@@ -8,14 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from PIL.Image import Resampling
 from torch import Tensor
 
-from fastvqa.data.folder import VQADataset
-from fastvqa.data.identity import checksum
+from fastvqa.data.dicom import GROUP_PREFIX
+from fastvqa.data.folder import SplitRule, VQADataset
+from fastvqa.data.identity import checksum, numbers_for
+from fastvqa.data.keys import key_id, keyed
 from fastvqa.data.seen import Seen
+from fastvqa.data.spanning_tree import components
 from fastvqa.data.synthetic import NAME
+from fastvqa.data.tight_groups import tight_links
 from fastvqa.plugins import known_settings, used_settings
 from fastvqa.settings import ENSEMBLE, Settings, checked
 from fastvqa.utils.console import log
@@ -55,7 +60,9 @@ _EARLIER_ENCODER: Stored = {
 
 
 def data_manifest(stored: Stored) -> Stored:
-    return {"near_copies": None} | stored | {"encoder": encoder(stored["encoder"])}
+    return (
+        {"near_copies": None, "tight_groups": False, "lookalikes": 0} | stored | {"encoder": encoder(stored["encoder"])}
+    )
 
 
 def encoder(stored: Stored | None) -> Stored | None:
@@ -65,9 +72,12 @@ def encoder(stored: Stored | None) -> Stored | None:
 def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None], VQADataset]) -> Stored:
     if stored["format"] < 4:
         stored = stored | {"has_unchecked_words": True}
+    if "joins_clusters" in stored:
+        rule = SplitRule.NEAR_COPIES if stored["joins_clusters"] else SplitRule.AS_STORED
+        stored = {name: value for name, value in stored.items() if name != "joins_clusters"} | {"split_rule": rule}
     if stored["format"] >= 3:
         return stored
-    manifest: Stored = stored | {"encoder": encoder(stored["encoder"]), "joins_clusters": False}
+    manifest: Stored = stored | {"encoder": encoder(stored["encoder"]), "split_rule": SplitRule.AS_STORED}
     data = {key: manifest.pop(f"data_{key}") for key in ("name", "path", "fingerprint")}
     data["fingerprint"] = data["fingerprint"] if data["path"] else NAME
     manifest |= {"data": data, "calibration_data": data, "source_recipe": None, "frozen_digest": None}
@@ -97,8 +107,34 @@ def model_notes(stored: Stored) -> Stored:
         fitted["risk"] = None
         if len(fitted["trials"]) > 2:  # a fixed rank was tried beside the full one alone
             fitted["rank_chosen_on"] = fitted["val"], len(fitted["trials"])
-    correctness = stored.get("correctness") and {"corrections": []} | stored["correctness"]
+    correctness = stored.get("correctness") and {"corrections": [], "discount": 1.0} | stored["correctness"]
     return stored | {"fitted": fitted, "correctness": correctness}
+
+
+def seen_tensors(stored: dict[str, Tensor], has_images: bool) -> dict[str, Tensor]:
+    """Format 3 hashed names under no key, kept nothing of val, and did not say which pictures were of one group."""
+    if "keys" in stored:
+        return stored
+    arrays = {name: stored[name].numpy() for name in ("pictures", "groups", "questions")}
+    is_dicom = np.isin(numbers_for([GROUP_PREFIX]), arrays["groups"]).any()
+    names = ["groups"] * bool(len(arrays["groups"]))
+    if not has_images and len(arrays["pictures"]):
+        names += ["pictures", "questions"]
+    changed = {name: np.sort(keyed(arrays[name])) for name in names}
+    if is_dicom:  # its patients were keyed already, and cannot be told from any other groups
+        changed["groups"] = np.union1d(changed["groups"], arrays["groups"])
+    if names:
+        changed["keys"] = key_id()
+    if "points" in stored:
+        changed["point_groups"] = _point_groups(stored["points"])
+    return Seen().tensors() | stored | {name: torch.from_numpy(array) for name, array in changed.items()}
+
+
+def _point_groups(points: Tensor) -> np.ndarray:
+    """With no answers at hand, every tight set is a subject unless it holds most of the pictures."""
+    groups = components(len(points), tight_links(points, [{}] * len(points)))
+    is_majority = np.bincount(groups)[groups] > len(points) / 2
+    return np.where(is_majority, len(points) + np.arange(len(points)), groups)
 
 
 def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] = ()) -> Seen | None:
@@ -107,8 +143,9 @@ def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] =
         return folder.read_seen(at_hand)
     try:
         record = folder.read_record()
-        data = at_hand if at_hand.fingerprint == record.data.fingerprint else record.data.open()
     except InputError:
+        return None
+    if (data := record.data.find(at_hand)) is None:
         return None
     settings = record.settings
     source, line = folder.source(settings.init_from, settings.seed), [*descendants, folder.path.resolve()]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from fastvqa.data.folder import VQADataset
+from fastvqa.data.folder import SplitRule, VQADataset
 from fastvqa.data.question import Question
 from fastvqa.run.opening import open_data
 from fastvqa.settings import Settings, flag
@@ -37,6 +37,15 @@ class DataSource:
             raise InputError(f"the data in {self.path} has changed since the run used it; name the data with --data")
         return data
 
+    def find(self, at_hand: VQADataset) -> VQADataset | None:
+        """Return this data, which may be the data `at_hand`, or None if it is gone."""
+        if at_hand.fingerprint == self.fingerprint:
+            return at_hand
+        try:
+            return self.open()
+        except InputError:
+            return None
+
 
 @dataclass(frozen=True)
 class Record:
@@ -51,12 +60,12 @@ class Record:
     source_recipe: str | None = ""  # that of the run from whose weights it started; None if that is not known
     frozen_digest: str | None = ""  # of the weights that it loads by name and does not train; likewise
     shares_frozen: bool = True  # whether its members have one frozen backbone between them
-    joins_clusters: bool = True  # whether its val was cut by the clusters that the data has today
     has_unchecked_words: bool = False  # whether it may know words of too few groups without having been told to
+    split_rule: int = SplitRule.TIGHT_GROUPS.value  # by which its val was split off
     is_exported: bool = False  # whether it only answers, and has left behind all that training further would take
 
     def train_and_val(self, data: VQADataset) -> tuple[list[Question], list[Question]]:
-        return data.train_and_val(self.settings.holdout, self.joins_clusters)
+        return data.train_and_val(self.settings.holdout, self.split_rule)
 
     @property
     def recipe(self) -> str:

@@ -215,4 +215,5 @@ class RunFolder:
         self.refuse_if_exported()
         if not self.seen.exists():
             return migrations.seen(self, at_hand)
-        return Seen.from_tensors(files.read_tensors(self.seen)[0])
+        has_images = self._read_manifest()["encoder"] is not None
+        return Seen.from_tensors(migrations.seen_tensors(files.read_tensors(self.seen)[0], has_images))

@@ -128,7 +128,7 @@ def test_flipped_labels_support_no_low_risk(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert printed.startswith("no answer") and f"the lowest that it supports is {bound['lowest']:g}" in printed
     assert (
-        "That risk would take" in printed
+        "Only more labelled questions can show" in printed
         and "Risks that this run can promise" in (tmp_path / "r/report.html").read_text()
     )
 
@@ -181,10 +181,11 @@ def test_the_promise_on_vqa_rad_split_by_image(tmp_path):
 
 
 @pytest.mark.slow
-def test_glen_on_sixty_images_stays_dense_and_keeps_its_accuracy(tmp_path):
+def test_glen_on_sixty_images_stays_dense_and_loses_accuracy_only_at_a_low_rank(tmp_path):
     data = vqa_rad(tmp_path, 60)
-    for seed in range(3):
-        dense = train(data, tmp_path / f"d{seed}", method="glen", factorise=False, seed=seed, epochs=4)
-        factorised = api.calibrate(tmp_path / f"d{seed}", out=tmp_path / f"f{seed}", rank=0, device="cpu")
-        assert factorised["rank"] is None  # a layer so narrow has no rank to spare
-        assert factorised["splits"]["test"]["accuracy"] >= dense["splits"]["test"]["accuracy"] - 0.005
+    dense = train(data, tmp_path / "dense", method="glen", factorise=False, epochs=4)["splits"]["test"]
+    full = QUICK["width"]
+    runs = {r: api.calibrate(tmp_path / "dense", out=tmp_path / str(r), rank=r, device="cpu") for r in (0, 1, full)}
+    assert [run["rank"] for run in runs.values()] == [None, 1, full]  # a layer so narrow has no rank to spare
+    accuracy = {rank: run["splits"]["test"]["accuracy"] for rank, run in runs.items()}
+    assert accuracy[1] < accuracy[full] == pytest.approx(dense["accuracy"], abs=0.005)

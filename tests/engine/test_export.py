@@ -150,6 +150,8 @@ def test_paths_among_the_settings_are_left_out(data, run, tmp_path, monkeypatch)
 def test_a_stored_run_is_exported_with_its_figures(folder, name, tmp_path):
     out = api.export(folder / name, out=tmp_path / "e")
     found, wanted = (api.evaluate(run, data=folder / "data", device="cpu").metrics for run in (out, folder / name))
+    if int(folder.name) < 3:  # which counted no overlap, and an export has no fingerprints by which to count it
+        wanted["splits"] = {name: split | {"related_to_training": None} for name, split in wanted["splits"].items()}
     assert found == wanted
 
 
@@ -157,7 +159,7 @@ def test_it_scores_new_data_that_is_prepared_for_it(exported, painted_run, paint
     new = {"split": {"test": painted_source / "test.csv"}, "images": painted_source / "images"}
     data = api.prepare(**new, encoder=exported, out=tmp_path / "data").path
     found, wanted = (api.evaluate(run, data=data).metrics["splits"]["test"] for run in (exported, painted_run))
-    assert found == wanted
+    assert found == wanted | {"related_to_training": None}  # an export has no fingerprints of its training data
 
 
 def test_what_needs_the_training_data_is_refused(exported, painted_data, tmp_path):

@@ -45,7 +45,7 @@ def test_a_run_that_did_not_store_what_it_saw_still_refuses_its_training_questio
     with pytest.raises(InputError, match="was trained on that split"):
         api.calibrate(run, data=folder / "data", split="train", out=tmp_path / "new")
     seen, data = RunFolder(run).read_seen(open_data(folder / "data")), open_data(folder / "data")
-    assert Identities.of(data.split("train"), data.store).repeat_a_question(seen.identities).all()
+    assert Identities.of(data.split("train"), data.store).repeat_a_question(seen.trained.identities).all()
 
 
 def test_a_stored_run_says_when_what_its_source_saw_is_lost(tmp_path, capsys):

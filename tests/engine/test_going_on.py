@@ -10,6 +10,7 @@ import torch
 from fastvqa import InputError, api
 from fastvqa.inference.batching import collator_for
 from fastvqa.inference.trained import TrainedModel
+from fastvqa.methods import glen
 from fastvqa.run.opening import open_data
 from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.files import read_tensors
@@ -120,3 +121,18 @@ def test_val_must_not_hold_pictures_that_the_source_learnt(run, source, tmp_path
     tiny.prepare(*splits, "--features", source / "features", "--out", tmp_path / "swapped")
     with pytest.raises(InputError, match="on all 61 of the questions"):
         api.train(tmp_path / "swapped", tmp_path / "r", init_from=run)
+
+
+def test_more_epochs_that_end_dense_leave_no_heads_of_the_factorised_run(data, tmp_path, monkeypatch):
+    run = tmp_path / "r"
+    monkeypatch.setattr(glen, "_LOWEST_RANK", 1)
+    monkeypatch.setattr(glen, "is_better", lambda *_: True)
+    assert tiny.train(data, run, "--method", "glen", "--epochs", 1, *CONSTANT)["rank"]
+    monkeypatch.setattr(glen, "is_better", lambda *_: False)
+    assert api.train(out=run, resume=True, epochs=8).metrics["rank"] is None
+    assert not (run / "heads.safetensors").exists()
+    shutil.copy(run / "epochs-1/heads.safetensors", run)  # as format 3 left it
+    api.calibrate(run, rank=0, out=tmp_path / "new")
+    trained = weights(run)
+    heads = {name: tensor for name, tensor in weights(tmp_path / "new").items() if ".heads." in name}
+    torch.testing.assert_close(heads, {name: trained[name] for name in heads})

@@ -10,6 +10,7 @@ import pytest
 from bench import leaks
 from fastvqa import InputError, Predictor, api, train
 from fastvqa.data.clusters import find_clusters
+from fastvqa.data.folder import SplitRule
 from fastvqa.data.identity import cluster_of
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
@@ -35,7 +36,7 @@ def no_report(monkeypatch):
 def test_repeated_pictures_support_no_low_risk(kind):
     coverage, errors = leaks.whole_run(kind, 0, np.array([0.2, 0.7]))
     assert coverage[0] == 0
-    assert coverage[1] == 0 if kind.noise > 0.3 else coverage[1] > 0.9 and 0.45 < errors[1] < 0.7
+    assert coverage[1] > 0.9 and 0.45 < errors[1] < 0.7
 
 
 @pytest.mark.slow
@@ -96,7 +97,7 @@ def test_data_that_was_stored_without_clusters_gets_them(tmp_path):
     assert (
         open_data(old).train_and_val(0.3)
         == open_data(new).train_and_val(0.3)
-        != open_data(old).train_and_val(0.3, False)
+        != open_data(old).train_and_val(0.3, SplitRule.AS_STORED)
     )
 
 
@@ -261,13 +262,14 @@ def test_a_cluster_is_trained_on_if_any_split_has_a_trained_part_of_it(toy, tmp_
 
 
 @pytest.mark.parametrize(("answers", "clusters"), [([80], 400), ([4], 80), ([80, 4], 80)])
-def test_pictures_that_look_alike_are_not_joined_if_they_are_what_the_answers_name(answers, clusters):
+def test_only_the_search_of_format_3_leaves_apart_the_look_alikes_that_the_answers_name(answers, clusters):
     random = np.random.default_rng(0)
     kinds = random.normal(size=(80, 1, 64))
     pictures = [Regions(str(n), kinds[n % 80] + 0.2 * random.normal(size=(1, 64))) for n in range(400)]
     questions = [Question(n, str(n), "what?", (f"{n % count} of {count}",)) for n in range(400) for count in answers]
-    found = find_clusters(questions, FeatureStore.in_memory(pictures, ""))
-    assert len(set(map(cluster_of, found.applied(questions)))) == clusters
+    for tight, wanted in ((False, clusters), (True, 80)):
+        found = find_clusters(questions, FeatureStore.in_memory(pictures, ""), tight=tight)
+        assert len(set(map(cluster_of, found.applied(questions)))) == wanted
 
 
 def test_a_patient_s_whole_record_names_a_group(tmp_path):

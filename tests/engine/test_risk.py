@@ -10,6 +10,7 @@ from fastvqa.confidence.correctness import CorrectnessModel, one_hot
 from fastvqa.confidence.risk import NEVER, bound_risk
 from fastvqa.confidence.split import FITTING_SHARE, fitting_rows
 from fastvqa.data.question import Question
+from fastvqa.report.figures import promises
 
 
 def bound(confidence, score, picture=None, **options):
@@ -114,9 +115,20 @@ def test_the_testing_pictures_cannot_change_the_order_of_the_confidences():
     assert len({tuple(model.weights) for model in models}) == 3 and models[0].ranking[0] > 0.8
 
 
-def test_a_val_that_errs_just_at_the_risk_asks_for_a_better_model():
-    explanation = bound(np.ones(100), np.full(100, 0.9)).promise(0.1).explanation
-    assert explanation.endswith("erred 10% of the time. That risk would take a better model.")
+@pytest.mark.parametrize(
+    ("pictures", "questions", "score", "is_shown"),
+    [
+        (100, 100, 0.7, False),
+        (15, 60, 0.5, False),
+        (15, 300, 0.6, False),
+        (2000, 2000, 0.7, False),
+        (400, 400, 0.5, True),
+    ],
+)
+def test_a_better_model_is_asked_for_only_where_a_lower_bound_shows_it(pictures, questions, score, is_shown):
+    found = bound(np.ones(questions), np.full(questions, score), np.arange(questions) % pictures)
+    assert ("would take a better model" in found.promise(0.3).explanation) == is_shown
+    assert ("errs too often" in str(promises(found.summary(0.3), {}))) == is_shown
 
 
 def test_a_large_val_supports_a_risk_just_above_errors_that_no_confidence_foresees():

@@ -77,6 +77,10 @@ def test_features_of_another_kind_are_unfamiliar_in_every_output(tmp_path, capsy
 
     run, other = tmp_path / "run", data("test", 30, scale)
     api.train(data("train", 200, 1), run, epochs=1, **QUICK)
+    with pytest.raises(InputError, match="another kind of features"):
+        api.evaluate(run, data=other)
+    vouched = {"features": tmp_path / "test/features", "features_name": "imported features"}
+    other = api.prepare(split={"test": tmp_path / "test/test.csv"}, out=tmp_path / "vouched", **vouched).path
     assert api.evaluate(run, data=other).metrics["splits"]["test"]["unfamiliar"] == 1
     for name in ("a.csv", "a.json"):
         predict.main([str(run), "--data", str(other), "--split", "test", "--risk", "1", "--out", str(tmp_path / name)])
