@@ -74,3 +74,56 @@ def chi2_weights(losses: Tensor, radius: float, most_gain: float = 1e30) -> Tens
 
 def chi2_loss(losses: Tensor, radius: float) -> Tensor:
     return (chi2_weights(losses.detach(), radius) * losses).sum(1)
+
+
+def kl_loss(losses: Tensor, temperature: float) -> Tensor:
+    return ((losses / temperature).softmax(-1) * losses).sum(-1)
+
+
+def arcface_logits(cosine: Tensor, target: Tensor) -> Tensor:
+    """Only the labels' cosines are turned."""
+    column = target[:, None]
+    return 64 * cosine.scatter(1, column, torch.cos(cosine.gather(1, column).acos() + 0.5))
+
+
+def cosface_logits(cosine: Tensor) -> Tensor:
+    return 64 * (cosine - 0.35)
+
+
+def supcon_loss(x: Tensor, label: Tensor) -> Tensor:
+    unit = F.normalize(x)
+    cosine = unit @ unit.T
+    same = label[:, None] == label
+    return (cosine.exp() * ~same).sum().log() - (cosine * same).sum() / same.sum()
+
+
+def bias_head_loss(
+    x: Tensor, weight: Tensor, bias: Tensor, target: Tensor, score: Tensor, possible: Tensor, group: Tensor
+) -> tuple[Tensor, Tensor]:
+    logits = F.linear(x, weight, bias)
+    losses = -(logits.log_softmax(1).gather(1, target) * score).sum(1)
+    tempered = (torch.where(possible[group], logits, -1000) / 0.2).softmax(1)
+    return losses, 1 - tempered.gather(1, target)
+
+
+def last_state(words: Tensor, embedding: Tensor, gru: torch.nn.GRU) -> Tensor:
+    states, _ = gru(F.embedding(words, embedding))
+    return states[torch.arange(len(words)), (words > 0).sum(1) - 1]
+
+
+def region_attention(keys: Tensor, values: Tensor, query: Tensor, count: Tensor) -> Tensor:
+    """With one image for each question, and no dropout."""
+    logits = torch.bmm(keys.relu(), query[:, :, None])[:, :, 0]
+    padding = torch.arange(keys.shape[1]) >= count[:, None]
+    return torch.bmm(logits.masked_fill(padding, -torch.inf).softmax(1)[:, None], values)[:, 0]
+
+
+def projected_attention(
+    values: Tensor, weight: Tensor, bias: Tensor, query: Tensor, gain: Tensor, count: Tensor
+) -> Tensor:
+    return region_attention(F.linear(values, weight, bias), values, query.relu() * gain, count)
+
+
+def self_attention(qkv: Tensor, heads: int) -> Tensor:
+    query, key, value = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)

@@ -11,10 +11,11 @@ import torch
 from fastvqa.utils.files import write_json
 
 from . import measure
-from .tables import summary_lines
+from .tables import small_call_lines, summary_lines
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or a rival, ONNX Runtime, reports its use to its makers
 RESULTS = pytest.StashKey[list]()
+SMALL_CALLS = pytest.StashKey[list]()
 SECONDS_PER_RACE = 2.5
 SECONDS_PER_TURN = 0.03  # a short job repeats for this long, so that what ran before it does not decide its time
 SECONDS_ALONE = 0.2  # for the figure that stands in the file until the race is over
@@ -28,12 +29,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[RESULTS] = []
+    config.stash[SMALL_CALLS] = []
 
 
 def save(config):
     """After every race and in one piece, so that a crash or a time limit loses only the race in progress."""
     if path := config.getoption("--results", None):
-        write_json(path, {"machine": measure.machine(), "results": config.stash[RESULTS]})
+        timings = {"results": config.stash[RESULTS], "small_calls": config.stash[SMALL_CALLS]}
+        write_json(path, {"machine": measure.machine(), **timings})
 
 
 def repeats_in(budget, seconds):
@@ -120,4 +123,8 @@ def pytest_terminal_summary(terminalreporter, config):
     if config.stash[RESULTS]:
         terminalreporter.section(f"per call, on {measure.machine()['device']}")
         for line in summary_lines(config.stash[RESULTS]):
+            terminalreporter.write_line(line)
+    if config.stash[SMALL_CALLS]:
+        terminalreporter.section("small calls: our time over eager PyTorch's")
+        for line in small_call_lines(config.stash[SMALL_CALLS]):
             terminalreporter.write_line(line)

@@ -5,6 +5,7 @@ import gc
 import math
 import platform
 import re
+import statistics
 import time
 from collections.abc import Callable
 from functools import cache
@@ -31,6 +32,18 @@ def seconds(job: Job, repeats: int = 1) -> float:
         job()
     _wait()
     return (time.perf_counter() - start) / repeats
+
+
+def in_turns(*jobs: Job, budget: float = 0.3) -> list[float]:
+    """Return each short job's seconds, from turns of about half a millisecond that fill the budget.
+
+    Such a turn is rarely interrupted, so the lower quartile of the turns shows a job's own time on a busy machine too.
+    """
+    slowest = max(min(seconds(job) for _ in range(3)) for job in jobs)
+    repeats = math.ceil(5e-4 / slowest)
+    rounds = max(7, int(budget / (slowest * repeats * len(jobs))))
+    turns = [[seconds(job, repeats) for job in jobs] for _ in range(rounds)]
+    return [statistics.quantiles(of_job)[0] for of_job in zip(*turns, strict=True)]
 
 
 def on_device(job: Job, repeats: int = 8) -> tuple[float, float]:

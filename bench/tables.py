@@ -99,6 +99,20 @@ def headline_lines(rows: list[Row]) -> list[str]:
     return table(["Job", "Size", "fastvqa ms", "Best rival ms", "Speed-up", "Of limit"], cells)
 
 
+def small_call_lines(rows: list[Row]) -> list[str]:
+    """Return a line for each operator and its passes: the times of the smallest call, and the ratio at every size."""
+    cells = []
+    for name, passes in dict.fromkeys((row["name"], row["passes"]) for row in rows):
+        sweep = [row for row in rows if row["name"] == name and row["passes"] == passes]
+        ratios = [row["fastvqa"] / row["eager"] for row in sweep]
+        sizes = f"{sweep[0]['size']} to {sweep[-1]['size']}"
+        smallest = f"{sweep[0]['fastvqa'] * 1e6:.1f} / {sweep[0]['eager'] * 1e6:.1f}"
+        cells.append(
+            [name, passes, sizes, smallest, " ".join(f"{ratio:.2f}" for ratio in ratios), f"{max(ratios):.2f}"]
+        )
+    return table(["Call", "Passes", "Sizes", "Smallest µs, ours / eager", "Ours over eager, by size", "Worst"], cells)
+
+
 def plot(rows: list[Row], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
