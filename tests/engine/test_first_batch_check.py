@@ -91,6 +91,7 @@ def test_so_is_a_fault_in_the_attention_that_a_gpu_takes(dtype, monkeypatch):
 
 
 def test_so_are_faults_in_dropout_and_in_the_product_that_skips_zeros(monkeypatch):
+    monkeypatch.setattr(products, "PLAIN_BELOW", 1)
     monkeypatch.setattr(products, "SPARSE_FROM", 1)
     sparse_product, step = native.cpu.sparse_product.default, fastest_step(*build(), FP32, None)
     monkeypatch.setattr(native.cpu.sparse_product, "default", lambda *inputs: sparse_product(*inputs[:-1], 1e9))

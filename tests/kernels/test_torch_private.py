@@ -39,6 +39,12 @@ def test_in_transform():
     assert answers == [True, True, False, True]
 
 
+def test_in_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch_private.in_autocast()
+    assert not torch_private.in_autocast()
+
+
 def test_autocast_disabled():
     x = torch.ones(2, 2)
     with torch.autocast("cpu", torch.bfloat16):

@@ -12,14 +12,20 @@ def check_shape(name: str, tensor: Tensor | None, *shape: int | str) -> None:
         return
     if not tensor.is_floating_point():
         raise TypeError(f"{name} must be a floating-point tensor, got {tensor.dtype}")
-    fits = tensor.dim() == len(shape)
-    for size, expected in zip(tensor.shape, shape, strict=False):
-        fits = fits and (type(expected) is str or size == expected)
-    if not fits:
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
+    sizes = tensor.shape
+    if len(sizes) == len(shape):
+        for axis, expected in enumerate(shape):
+            if type(expected) is not str and sizes[axis] != expected:
+                break
+        else:
+            return
+    raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(sizes)}")
 
 
 def as_index(name: str, tensor: Tensor) -> Tensor:
+    """Return an integer tensor as contiguous int64."""
+    if tensor.dtype == torch.int64:
+        return tensor.contiguous()
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise TypeError(f"{name} must be an integer tensor, got {tensor.dtype}")
     return tensor.long().contiguous()
@@ -45,12 +51,17 @@ def as_number(name: str, value: float | Tensor) -> float:
 
 
 def check_constant(name: str, tensor: Tensor | None) -> None:
-    if tensor is not None and wants_gradient(tensor):
+    """Refuse a tensor that wants a gradient which it would not get."""
+    if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} is a constant and gets no gradient: detach it")
 
 
 def wants_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in tensors if tensor is not None]
+    """Whether autograd would record a call on these."""
+    for tensor in tensors:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def holds(condition: bool) -> bool:

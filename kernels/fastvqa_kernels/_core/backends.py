@@ -16,6 +16,10 @@ from . import native
 from .torch_private import compile_time, in_transform
 
 NAMES = ("reference", "cpu", "triton", "cuda")
+# Every call reads FASTVQA_BACKEND. os.environ finds that a name is absent by raising two exceptions, which takes a
+# third as long as a small F.linear, so we ask the dictionary behind it.
+_ENVIRONMENT = vars(os.environ)["_data"]
+_VARIABLE = os.environ.encodekey("FASTVQA_BACKEND")
 
 
 class BackendError(RuntimeError):
@@ -44,25 +48,30 @@ def backend(name: str) -> Iterator[None]:
 
 def forced_backend() -> str:
     """The back end that `backend` or FASTVQA_BACKEND forces, or "" if none is."""
-    return _forced.name or os.environ.get("FASTVQA_BACKEND", "")
+    return _forced.name or (os.environ["FASTVQA_BACKEND"] if _VARIABLE in _ENVIRONMENT else "")
+
+
+def device_type(tensor: Tensor) -> str:
+    """Return `tensor.device.type`, which on a CPU is quicker to find in this way."""
+    return "cpu" if tensor.is_cpu else tensor.device.type
 
 
 def backend_for(tensor: Tensor) -> str:
     """The back end that serves this tensor. Under torch.func and forward-mode autograd it is always the reference."""
     if in_transform():
         return "reference"
-    device = "cpu" if tensor.is_cpu else tensor.device.type  # the first is quicker, which a small call feels
-    return _choose(forced_backend(), device, tensor.dtype)
+    return _choose(forced_backend(), device_type(tensor), tensor.dtype)
 
 
 def choose(*tensors: Tensor | None, has_cuda: bool = False) -> str:
     """The back end for one call. The tensors must share a device."""
     deciding = tensors[0]
     assert deciding is not None
+    device = deciding.device
     for tensor in tensors[1:]:
         if tensor is not None:
-            if tensor.device != deciding.device:
-                raise ValueError(f"all tensors must be on one device, got {deciding.device} and {tensor.device}")
+            if tensor.device != device:
+                raise ValueError(f"all tensors must be on one device, got {device} and {tensor.device}")
             if tensor.dtype == torch.float64:
                 deciding = tensor
     name = backend_for(deciding)
@@ -73,7 +82,7 @@ def choose(*tensors: Tensor | None, has_cuda: bool = False) -> str:
 
 def fused_on_cpu(tensor: Tensor) -> bool:
     """For the backbone's operators, which have a C++ kernel and elsewhere leave fusion to torch.compile."""
-    return tensor.device.type == "cpu" and backend_for(tensor) == "cpu"
+    return tensor.is_cpu and backend_for(tensor) == "cpu"
 
 
 @compile_time

@@ -20,7 +20,8 @@ _libc = ctypes.CDLL(None) if _ADVICE else None
 
 def empty(like: Tensor, shape: Sequence[int] | int, dtype: torch.dtype | None = None) -> Tensor:
     """like.new_empty(shape), for use outside compiled code."""
-    out = like.new_empty(shape, dtype=dtype)
+    # A shape that is not passed by keyword doubles the time of this call, as of `view` and `reshape`.
+    out = like.new_empty(size=(shape,) if isinstance(shape, (int, torch.SymInt)) else shape, dtype=dtype)
     if _libc and type(out) is Tensor and out.is_cpu and not is_functional(out) and out.nbytes >= HUGE_FROM:
         skipped = -out.data_ptr() % mmap.PAGESIZE
         length = (out.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE

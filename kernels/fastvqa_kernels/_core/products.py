@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, reduce
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .arguments import holds
-from .backends import forced_backend, fused_on_cpu, why_unavailable
+from .backends import device_type, forced_backend, fused_on_cpu, why_unavailable
 from .memory import HUGE_FROM, empty
 from .native import byte_instruction, cpu, simd_level
 from .registration import Gradients, Saved, differentiate, is_traced, operator
 from .torch_private import compile_time, onednn_linear
 
+PLAIN_BELOW = 1 << 23  # multiply-adds; a smaller product goes straight to torch, since no other way repays its cost
 ONEDNN_FROM = 1 << 23  # multiply-adds; below this, oneDNN's cost per call outweighs its rate
 SPARSE_FROM = 1 << 24  # multiply-adds; a smaller product is not worth a look at its zeros
 PADDED_FROM = 128  # outputs; on a GPU, a narrower product is too small to repay the copies that align it
@@ -74,24 +75,28 @@ def native_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:
 
 def product_dtype(*tensors: Tensor) -> torch.dtype:
     """The dtype in which to multiply these: autocast's or their common one, if the hardware has it."""
-    device = tensors[0].device.type
+    first = tensors[0]
+    device = device_type(first)
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
     else:
-        dtype = reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
-    native = native_dtype(dtype, tensors[0])
-    return native if native != dtype and fused_on_cpu(tensors[0]) else dtype
+        dtype = first.dtype
+        for tensor in tensors:
+            if tensor.dtype != dtype:
+                dtype = torch.promote_types(dtype, tensor.dtype)
+    native = native_dtype(dtype, first)
+    return native if native != dtype and fused_on_cpu(first) else dtype
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
-    device = tensor.device.type
+    device = device_type(tensor)
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def wide(*tensors: Tensor) -> list[Tensor]:
     """The tensors in float32, or all in float64 if one is."""
     dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
-    return [tensor.to(dtype) for tensor in tensors]
+    return [tensor.to(dtype=dtype) for tensor in tensors]
 
 
 def suits_onednn(a: Tensor, columns: int) -> bool:
@@ -119,6 +124,8 @@ def _skip_zeros(out: Tensor, a: Tensor, b: Tensor) -> bool:
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias for matrices, inside an operator."""
+    if holds(a.numel() * b.shape[1] < PLAIN_BELOW):
+        return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
     out = empty(a, (a.shape[0], b.shape[1]))
     if _skip_zeros(out, a, b):
         return out if bias is None else out.add_(bias)
@@ -180,6 +187,8 @@ def _aligned_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear. On a CPU it skips zeros or takes the faster library, and huge pages. On a GPU it aligns the outputs."""
+    if x.is_cpu and holds(x.numel() * weight.shape[0] < PLAIN_BELOW) and forced_backend() != "triton":
+        return F.linear(x, weight, bias)
     if forced_backend() == "triton" or (x.is_cuda and not forced_backend()):
         return _aligned_linear(x, weight, bias)
     plain = not torch.is_autocast_enabled("cpu") and weight.dtype == x.dtype

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
+from operator import itemgetter
 from types import GenericAlias, SimpleNamespace
 from typing import Any, get_args, get_origin
 
@@ -15,21 +16,30 @@ import torch
 from torch import Tensor
 
 from . import comparison
+from .arguments import wants_gradient
 from .comparison import Gradients
-from .torch_private import autocast_disabled, in_dispatch_mode, in_transform
+from .torch_private import autocast_disabled, in_autocast, in_dispatch_mode, in_transform
 
 _library = torch.library.Library("fastvqa", "FRAGMENT")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_traced(first: Tensor) -> bool:
     """Whether something traces this call, and so must see it as one operator."""
     return (
         torch.compiler.is_compiling()
-        or type(first) not in (Tensor, torch.nn.Parameter)
+        or type(first) not in _PLAIN_TYPES
         or first.is_meta
         or in_dispatch_mode()
         or torch.jit.is_tracing()
     )
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Return a function that picks these places of a tuple. It spares each call a loop in Python."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 class Operator:
@@ -49,6 +59,8 @@ class Operator:
         if self.record is not None:
             self.inputs.popitem()
             self.inputs |= self.record.__annotations__
+        self.tensor_places = [i for i, kind in enumerate(self.inputs.values()) if kind in (Tensor, Tensor | None)]
+        self.tensors_of = _picker(self.tensor_places)
         self.with_autograd: Callable[..., Any] | None = None
 
         _library.define(self.name + _schema(self.inputs, signature), tags=(torch.Tag.pt2_compliant_tag,))
@@ -73,20 +85,23 @@ class Operator:
         return *inputs[:count], self.record(*inputs[count:])
 
     def run(self, arguments: Sequence[Any]) -> Any:
-        with autocast_disabled():
-            if not arguments[0].is_cuda:
+        """Call the function itself, without autocast and on the first tensor's device."""
+        if arguments[0].is_cuda:
+            with autocast_disabled(), torch.cuda.device(arguments[0].device):
                 return self.function(*arguments)
-            with torch.cuda.device(arguments[0].device):
+        if in_autocast():
+            with autocast_disabled():
                 return self.function(*arguments)
+        return self.function(*arguments)
 
     def __call__(self, *arguments: Any) -> Any:
         if in_transform():
             raise NotImplementedError(f"fastvqa::{self.name} does not run under torch.func or forward-mode autograd")
-        inputs = arguments if self.record is None else (*arguments[:-1], *arguments[-1])
+        inputs = arguments if self.record is None else arguments[:-1] + tuple(arguments[-1])
         if is_traced(arguments[0]):
             return self.op(*inputs)
         # A plain eager call goes around the dispatcher, which would double the cost of a small one.
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() and wants_gradient(*self.tensors_of(inputs))):
             return self.run(arguments)
         if self.with_autograd is not None:
             return self.with_autograd(*inputs)
@@ -134,17 +149,21 @@ def differentiate(
     where the gradient is itself differentiated, and without it that raises. `exact` is for `comparison.compare`.
     """
     names = list(op.inputs)
-    tensor_places = [i for i, annotation in enumerate(op.inputs.values()) if annotation in (Tensor, Tensor | None)]
+    constant_places = [i for i in range(len(names)) if i not in op.tensor_places]
     output_places = [i for i, name in enumerate(outputs) if name != "_"]
-    output_names = [outputs[i] for i in output_places]
+    constants_of = _picker(constant_places)
+    saved_outputs_of = _picker(output_places)
+    # The backward pass gets the saved outputs, the tensor inputs and the other inputs, in this order.
+    kept_names = [outputs[i] for i in output_places] + [names[i] for i in op.tensor_places + constant_places]
+    inputs_of = _picker([kept_names.index(name, len(output_places)) for name in names])
+    saved_names = [outputs[i] for i in output_places] + op.parameters
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         output = (output,) if isinstance(output, Tensor) else output
-        ctx.save_for_backward(*[output[i] for i in output_places], *[inputs[i] for i in tensor_places])
-        ctx.constants = list(inputs)
-        for i in tensor_places:
-            ctx.constants[i] = None
-        ctx.mark_non_differentiable(*[tensor for tensor in output[results:] if tensor is not None])
+        ctx.save_for_backward(*saved_outputs_of(output), *op.tensors_of(inputs))
+        ctx.constants = tuple(constants_of(inputs))
+        if len(output) > results:
+            ctx.mark_non_differentiable(*[tensor for tensor in output[results:] if tensor is not None])
         ctx.set_materialize_grads(False)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
@@ -153,19 +172,18 @@ def differentiate(
         return output
 
     def any_backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad_results, tensors, inputs = grad_outputs[:results], ctx.saved_tensors, list(ctx.constants)
-        for i, tensor in zip(tensor_places, tensors[len(output_places) :], strict=True):
-            inputs[i] = tensor
+        grad_results = grad_outputs[:results]
+        kept = ctx.saved_tensors + ctx.constants
+        inputs = inputs_of(kept)
         needs = set(compress(names, ctx.needs_input_grad))
         gradients: Gradients
-        if not [gradient for gradient in grad_results if gradient is not None]:
+        if grad_results[0] is None and all(gradient is None for gradient in grad_results):
             gradients = {}
         elif torch.is_grad_enabled() or in_transform():  # the first means create_graph=True
             gradients = _through_reference(op, reference, needs, dict(zip(names, inputs, strict=True)), grad_results)
         else:
             saved = Saved(needs=needs)
-            vars(saved).update(zip(op.parameters, op.gather(inputs), strict=True))
-            vars(saved).update(zip(output_names, tensors, strict=False))
+            vars(saved).update(zip(saved_names, (*kept[: len(output_places)], *op.gather(inputs)), strict=True))
             gradients = backward(saved, *grad_results)
             if comparison.records:
                 expected = partial(_through_reference, op, reference, needs)

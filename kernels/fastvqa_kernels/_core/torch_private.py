@@ -24,6 +24,11 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def in_autocast() -> bool:
+    """Whether autocast is on for any device. The public test asks about one, by a name that it must parse."""
+    return torch._C._is_any_autocast_enabled()
+
+
 def autocast_disabled() -> AbstractContextManager[Any]:
     """torch.autocast(enabled=False) serves one device and takes several microseconds, which a small call feels."""
     return torch._C._DisableAutocast()
