@@ -147,7 +147,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False)
     beta = 0 if overwrite else 1
     if total.dtype == a.dtype and not suits_onednn(a, b.shape[1]):
         total.addmm_(a, b, beta=beta)
-    elif total.is_cuda:  # cuBLAS adds a product of half-precision matrices to a float32 one
+    elif not total.is_cpu:  # cuBLAS adds a product of half-precision matrices to a float32 one
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
     elif overwrite:
         total.copy_(matmul(a, b))
