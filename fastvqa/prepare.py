@@ -62,7 +62,7 @@ def parser() -> argparse.ArgumentParser:
         "--no-near-copies",
         dest="near_copies",
         action="store_false",
-        help="take pictures that are nearly the same for unrelated ones",
+        help="take pictures that are nearly the same for unrelated ones, as when they show one class",
     )
     pictures.add_argument("--device", help="where the encoder runs; by default, a GPU if there is one")
     add_reading_flags(flags, with_predictions=False)

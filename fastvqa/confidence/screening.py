@@ -26,6 +26,7 @@ _NO_LIKENESS = (
     "Pictures that look alike count as unrelated here. If val shows trained subjects again, its figures and its "
     "promise hold for those subjects, and not for new ones."
 )
+_UNCHECKED = "The run's training data is gone, so nothing checks that these questions are new to the model."
 _OTHER_KEY = (
     "Val's patients or groups were hashed under another key than training's, so one that is in both is known only by "
     "its pictures. If any may be, use a copy of training's patients.key, and prepare DICOM files again."
@@ -116,7 +117,7 @@ class Screen:
     def _trained_clusters(self, questions: Sequence[Question]) -> tuple[set[str], list[str]]:
         """Return the questions' clusters that overlap training, and the doubts about that."""
         if self.seen is None:
-            return set(), []
+            return set(), [_UNCHECKED]
         trained = self.seen.trained
         by_picture, by_group = self._sharing(questions, trained)
         known = by_picture | by_group

@@ -37,8 +37,6 @@ def recalibrate(
         run, new = OpenedRun(trained, data_path), RunFolder(draft, folder.trusted)
         seen = seen_by(folder, run.data)
         split = split or (_default_split(run) if data_path else trained.record.calibration_split)
-        if seen is None:
-            log("the run's training data is gone, so nothing checks that these questions are new to the model")
         if trained.scorer.familiarity is None:
             _learn_familiarity(run)
         record = replace(trained.record, calibration_data=DataSource.of(run.data), calibration_split=split)
