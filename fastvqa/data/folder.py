@@ -124,7 +124,7 @@ def write_folder(
     """Adds the questions and the manifest to a folder that already holds the store, if there is one."""
     encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
     for name, questions in splits.items():
-        with _split_file(folder, name).open("w", encoding="utf-8") as file:
+        with _split_file(folder, name).open("w", encoding="utf-8", newline="\n") as file:
             file.writelines(encode(question) + "\n" for question in questions)
     manifest = {
         "format": FORMAT,

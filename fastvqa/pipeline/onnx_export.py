@@ -20,7 +20,7 @@ from fastvqa.inference.trained import TrainedModel
 from fastvqa.pipeline.opened import OpenedRun
 from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.console import log
-from fastvqa.utils.errors import InputError, one_line
+from fastvqa.utils.errors import FileError, InputError, one_line
 
 TOLERANCE = 1e-3  # of a confidence or a probability
 _CHECKED = 16  # questions of val
@@ -52,7 +52,10 @@ def add_onnx(exported: RunFolder, run: TrainedModel) -> None:
         options.log_severity_level = 4  # its errors are also raised
         session = onnxruntime.InferenceSession(exported.path / GRAPH, options)
         found = [session.run(None, feed) for feed in feeds]
-    except (OSError, MemoryError):
+    except OSError as error:
+        cause = error.strerror or f"its weights could not be written, as on a full disk ({error})"  # NumPy has no errno
+        raise FileError(error.errno, cause, str(exported.path / GRAPH)) from error
+    except MemoryError:
         raise
     except Exception as error:  # neither library has one class for all of its errors
         raise InputError(f"{refusal}: {one_line(error.__cause__ or error)}") from error

@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import pytest
 from fastvqa import InputError, api, predict
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.pipeline import exporting
+from fastvqa.training.logs import tensorboard
 from tests.support import environment, python
 
 from . import tiny
@@ -230,6 +232,18 @@ def test_a_full_disk_is_an_input_error_and_leaves_nothing(write, kind, tmp_path,
 def test_a_full_disk_is_an_input_error_where_work_is_kept(write, kind, tmp_path, capsys):
     for _ in refusals_at_each_file(lambda folder: write(kind, folder / "out"), tmp_path):
         shutil.rmtree(tmp_path / "full")
+
+
+def test_a_full_disk_under_the_training_log_prints_no_traceback(tmp_path, monkeypatch):
+    printed = []
+    monkeypatch.setattr(threading, "excepthook", printed.append)
+    earlier_threads = set(threading.enumerate())
+    epochs = [{"epoch": number, "loss": 1.0, "val_accuracy": None} for number in range(9)]
+    with pytest.raises(OSError, match="too large"), full_disk(100), tensorboard(tmp_path / "log", epochs):
+        pass
+    for thread in set(threading.enumerate()) - earlier_threads:
+        thread.join(5)
+    assert not printed
 
 
 def test_a_full_disk_is_an_input_error_in_a_tokenizer_s_files(picture_data, tmp_path, capsys):
