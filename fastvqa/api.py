@@ -34,7 +34,7 @@ from fastvqa.utils.console import log
 from fastvqa.utils.device import choose_device
 from fastvqa.utils.distributed import joined, run_on_rank0
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import new_file
+from fastvqa.utils.outputs import new_file
 from fastvqa.utils.public import raises_input_errors
 
 __all__ = ["Results", "calibrate", "evaluate", "export", "predict", "prepare", "train"]

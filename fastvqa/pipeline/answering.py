@@ -25,7 +25,7 @@ from fastvqa.pipeline.preparation import feature_source
 from fastvqa.report.pictures import draw_attention, resized
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import new_file
+from fastvqa.utils.outputs import new_file
 
 _DRAWN_SIDE = 768  # pixels
 

@@ -18,7 +18,8 @@ from fastvqa.run.run_folder import RunFolder
 from fastvqa.settings import is_import_path
 from fastvqa.utils import hub
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import built_aside, read_json, write_json
+from fastvqa.utils.files import read_json, write_json
+from fastvqa.utils.outputs import built_aside
 
 _PATH_SETTINGS = ("init_from", "weights", "word_vectors")
 _MODEL_SETTINGS = ("backbone", "tokenizer")  # which may name either a model of the hub or a folder

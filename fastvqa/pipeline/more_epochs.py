@@ -12,7 +12,8 @@ from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.console import log
 from fastvqa.utils.distributed import rank, run_on_rank0
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import atomically, built_aside, read_tensors, remove
+from fastvqa.utils.files import atomically, read_tensors, remove
+from fastvqa.utils.outputs import built_aside
 
 
 def train_further(folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:

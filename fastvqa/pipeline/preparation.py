@@ -24,7 +24,8 @@ from fastvqa.pipeline.summary import Summary, summarise
 from fastvqa.utils.console import log
 from fastvqa.utils.device import choose_device
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import built_aside, read_json, remove, write_json
+from fastvqa.utils.files import read_json, remove, write_json
+from fastvqa.utils.outputs import built_aside
 
 StrPath = str | PathLike[str]
 _ORIGIN = "origin.json"

@@ -15,7 +15,8 @@ from fastvqa.run.run_folder import RunFolder
 from fastvqa.settings import ENSEMBLE, ENSEMBLE_METHOD, GENERAL
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import built_aside, read_json, read_tensors
+from fastvqa.utils.files import read_json, read_tensors
+from fastvqa.utils.outputs import built_aside
 
 
 def recalibrate(

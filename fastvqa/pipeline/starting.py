@@ -17,7 +17,8 @@ from fastvqa.settings import GENERAL
 from fastvqa.utils.console import log
 from fastvqa.utils.distributed import run_on_rank0
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import contents, read_json
+from fastvqa.utils.files import read_json
+from fastvqa.utils.outputs import contents
 
 
 def train_run(

@@ -18,7 +18,7 @@ from fastvqa.run import migrations
 from fastvqa.run.opening import open_data
 from fastvqa.run.record import DataSource, Record
 from fastvqa.settings import GENERAL, flag, is_import_path
-from fastvqa.utils import files
+from fastvqa.utils import files, outputs
 from fastvqa.utils.errors import InputError
 
 FORMAT = 4
@@ -105,7 +105,7 @@ class RunFolder:
         """Holds the folder. A new run that fails before it has anything to keep leaves nothing behind."""
 
         def is_empty() -> bool:
-            return files.contents(self.path) <= {self.manifest.name + files.UNFINISHED}
+            return outputs.contents(self.path) <= {self.manifest.name + files.UNFINISHED}
 
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file")
@@ -113,7 +113,7 @@ class RunFolder:
         if not (is_empty() or self.manifest.exists()):
             raise InputError(f"{self.path} is not empty and has no {self.manifest.name}; choose another --out")
         try:
-            with files.locked(self.path):
+            with outputs.locked(self.path):
                 if not (is_new := is_empty()) and not resume:
                     raise InputError(f"{self.path} already holds a run; choose another --out, or add --resume")
                 try:

@@ -19,7 +19,8 @@ from fastvqa.training import loop
 from fastvqa.training.step import EagerStep
 from fastvqa.utils.console import run_command
 from fastvqa.utils.errors import Stopped
-from fastvqa.utils.files import locked, read_tensors
+from fastvqa.utils.files import read_tensors
+from fastvqa.utils.outputs import locked
 from tests.support import environment
 
 from . import tiny
