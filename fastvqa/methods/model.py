@@ -117,9 +117,9 @@ class VQAModel(nn.Module):
     def weigh(self, losses: Tensor, labelled: Tensor) -> Tensor:
         """Reduces each row of per-sample losses [E, B] to the one that its member trains on."""
         if self.settings.weighting != "kl":  # a ball of radius 0 gives the mean, in one launch
-            return fk.chi2_dro_loss(losses, self.strengths if self.settings.radii else 0.0, mask=labelled)
+            return fk.chi2_dro_loss(losses, self.strengths if self.settings.radii else 0.0, mask=labelled, dim=-1)
         if self.settings.kl_gradient:
-            return fk.kl_dro_loss(losses, self.strengths, mask=labelled)
+            return fk.kl_dro_loss(losses, self.strengths, mask=labelled, dim=-1)
         tilted = (losses.detach() / self.strengths[:, None]).masked_fill(~labelled, torch.finfo(losses.dtype).min)
         return (tilted.softmax(1) * losses).sum(1)
 

@@ -185,6 +185,15 @@ def test_the_prior_drops_rare_answers_and_flat_types():
     assert answer_prior(torch.tensor([[3.0, 1]])).tolist() == [[0.75, 0.25]]
 
 
+@pytest.mark.parametrize("weighting", [{"radii": [0.1, 1.0]}, {"kl_temperatures": [1.0, 2.0]}], ids=["chi2", "kl"])
+def test_members_train_on_a_batch_of_one_question(weighting):
+    model, _ = stepping.build(method="glen", **weighting)
+    losses = torch.tensor([[1.0], [3.0]], requires_grad=True)
+    weighed = model.weigh(losses, torch.tensor([True]))
+    assert weighed.tolist() == [1, 3]
+    assert torch.autograd.grad(weighed.sum(), losses)[0].tolist() == [[1], [1]]
+
+
 def test_kl_weights_by_hand():
     losses = torch.tensor([[0.0, 2 * math.log(3), 0]], requires_grad=True)
     model, _ = stepping.build(method="glen", kl_temperatures=[2.0])

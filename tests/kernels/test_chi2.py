@@ -59,15 +59,15 @@ def test_golden_values(chi2_backend):
 @example(300, "geometric", 1e4)
 def test_weights_are_feasible_and_optimal(chi2_backend, n, shape, radius):
     x = draw(n, shape)
-    assert_feasible(fk.chi2_dro_weights(x, radius), radius)
+    assert_feasible(fk.chi2_dro_weights(x, radius, dim=-1), radius)
     best = dual_bound(x, radius) if radius else x.double().mean(1)
-    torch.testing.assert_close(fk.chi2_dro_loss(x, radius).double(), best, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(fk.chi2_dro_loss(x, radius, dim=-1).double(), best, rtol=1e-5, atol=1e-5)
 
 
 @given(st.integers(1, 700), st.sampled_from(["normal", "ties"]), RADII, st.sampled_from([1e-3, 1.0]))
 def test_the_projection_is_feasible_and_nearest(chi2_backend, n, shape, radius, scale):
     point = draw(n, shape) * scale
-    w = fk.chi2_project(point, radius)
+    w = fk.chi2_project(point, radius, dim=-1)
     assert_feasible(w, radius)
     residual = point.double() - w  # no point of the ball lies further along it than w does
     furthest = dual_bound(residual, radius) if radius else residual.mean(1)
@@ -160,3 +160,35 @@ def test_the_weights_pass_through_vmap():
     losses = torch.rand(3, 20)
     mapped = torch.vmap(lambda row: fk.chi2_dro_weights(row, 2.0))(losses)
     torch.testing.assert_close(mapped, fk.chi2_dro_weights(losses, 2.0))
+
+
+def chi2_module(losses, radius, *, mask=None, dim=None):
+    return fk.Chi2DROLoss(radius, dim=dim)(losses, mask)
+
+
+REWEIGHTINGS = [fk.chi2_dro_loss, fk.chi2_dro_weights, fk.chi2_project, chi2_module, fk.kl_dro_loss]
+
+
+@pytest.mark.parametrize("function", REWEIGHTINGS)
+def test_a_column_is_refused_unless_its_axis_is_named(chi2_backend, function):
+    column = torch.tensor([[0.0], [1], [2]])
+    for x in (column, column[None]):
+        with pytest.raises(ValueError, match=r"1\], so each .*squeeze\(-1\), or dim=-1"):
+            function(x, 0.2)
+    torch.testing.assert_close(function(column, 0.2, dim=0).squeeze(), function(column[:, 0], 0.2))
+    alone = torch.stack([function(row, 0.2) for row in column])
+    torch.testing.assert_close(function(column, 0.2, dim=-1), alone)
+    torch.testing.assert_close(function(column[:1], 0.2), alone[:1])  # which can be read in only one way
+
+
+@pytest.mark.parametrize("function", [fk.chi2_dro_loss, fk.chi2_dro_weights, fk.chi2_project, fk.kl_dro_loss])
+@pytest.mark.parametrize("mask_axes", [1, 3])
+def test_the_samples_may_lie_along_any_axis(chi2_backend, function, mask_axes):
+    x = torch.randn(2, 3, 5)
+    strength = torch.rand(2, 3) + 0.1
+    mask = torch.rand(x.shape[-mask_axes:]) < 0.8
+    expected = function(x, strength, mask=mask)
+    found = function(x.movedim(-1, 0), strength, mask=mask.movedim(-1, 0), dim=0)
+    torch.testing.assert_close(found, expected.movedim(-1, 0) if expected.dim() == 3 else expected)
+    with pytest.raises(ValueError, match="dim must be an axis"):
+        function(x, 1.0, dim=3)

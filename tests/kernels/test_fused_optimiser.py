@@ -1,5 +1,8 @@
 """The fused optimiser against autograd's weight normalisation, clip_grad_norm_ and torch.optim, in float64."""
 
+import copy
+import io
+
 import pytest
 import torch
 
@@ -109,6 +112,55 @@ def test_a_refresh_gives_the_bits_that_a_step_left(backend, dtype):
     optimiser.refresh()
     torch.testing.assert_close(snapshot(optimiser), before, rtol=0, atol=0)
     assert optimiser.progress.item() == progress
+
+
+@pytest.mark.parametrize("rule", ["adamax", "adamw"])
+def test_a_saved_state_resumes_a_run_to_the_bit(backend, dtype, rule):
+    def made_of(weights):
+        return fk.FusedOptimiser(weights, torch.linspace(1, 0.1, 5), rule=rule, dtype=dtype, clip=1, loss_scaling=True)
+
+    first = made_of(new_weights())
+    for loss in (1.0, torch.inf, 2.0):  # the skipped step halves the scale
+        first.step(random_gradients(first), torch.tensor(loss))
+    file = io.BytesIO()
+    torch.save(first.state_dict(), file)
+    file.seek(0)
+    resumed = made_of([weight._replace(lr=1.0, weight_decay=0.5) for weight in new_weights()])
+    resumed.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
+    torch.testing.assert_close(snapshot(resumed), snapshot(first), rtol=0, atol=0)
+
+    gradients = random_gradients(first)
+    for optimiser in (first, resumed):
+        optimiser.step(gradients, torch.tensor(3.0))
+    torch.testing.assert_close(snapshot(resumed), snapshot(first), rtol=0, atol=0)
+    torch.testing.assert_close((resumed.counters, resumed.progress), (first.counters, first.progress), rtol=0, atol=0)
+
+
+def test_the_state_has_torchs_layout():
+    optimiser = fk.FusedOptimiser(new_weights()[:2], torch.ones(1), rule="adamw")
+    saved = optimiser.state_dict()
+    assert [group["params"] for group in saved["param_groups"]] == [[0], [1, 2]]
+    assert [group["lr"] for group in saved["param_groups"]] == pytest.approx([0.01, 0.02])
+    assert [saved["state"][index]["exp_avg_sq"].shape for index in range(3)] == [(7,), (50, 90), ()]
+
+
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
+    def state_of(weights, **options):
+        return fk.FusedOptimiser(weights, torch.ones(1), **options).state_dict()
+
+    optimiser = fk.FusedOptimiser(new_weights(), torch.ones(1))
+    before = copy.deepcopy(optimiser.state_dict())
+    broadcast = [*new_weights()[:-1], fk.Weight(torch.ones(1, 3), 0.1, gain=torch.ones(()))]
+    for state, message in [
+        (state_of(new_weights()[:-1]), "grouping"),
+        (state_of(broadcast), "parameter 7"),
+        (state_of(new_weights(), rule="adamw"), "exp_avg_sq"),
+        (state_of(new_weights(), loss_scaling=True), "loss_scaling"),
+        (torch.optim.Adamax([torch.ones(1)]).state_dict(), "not a FusedOptimiser's"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            optimiser.load_state_dict(state)
+    torch.testing.assert_close(optimiser.state_dict(), before, rtol=0, atol=0)
 
 
 def test_gradients_can_add_up_in_the_flat_buffer(backend):

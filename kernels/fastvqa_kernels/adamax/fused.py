@@ -1,8 +1,8 @@
 """An optimiser that owns the weights which the model computes with."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +42,7 @@ class FusedOptimiser:
     ) -> None:
         _check(weights, schedule, rule, betas, dtype, clip)
         self.betas = float(betas[0]), float(betas[1])
+        self._weights = list(weights)
         self.backend = choose(*(weight.parameter for weight in weights))
         self._order = sorted(range(len(weights)), key=lambda index: weights[index].gain is None)
         in_order = [weights[index] for index in self._order]
@@ -66,6 +67,7 @@ class FusedOptimiser:
             working[weight.parameter] = nn.Parameter(view)
         self.working = [working[weight.parameter] for weight in weights]
         self.gradients = [gradients[weight.parameter] for weight in weights]
+        self._shapes = [weight.shape for weight in self.working]
         self.refresh()
 
     def _adopt(self, parameter: Tensor, master: Tensor, mean: Tensor, second: Tensor) -> None:
@@ -80,7 +82,7 @@ class FusedOptimiser:
         return torch.cat(pieces, out=self.gradient)
 
     def _in_order(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        if [gradient.shape for gradient in gradients] != [weight.shape for weight in self.working]:
+        if [gradient.shape for gradient in gradients] != self._shapes:
             raise ValueError("there must be one gradient for each working weight, in its shape")
         return [gradients[index] for index in self._order]
 
@@ -110,6 +112,70 @@ class FusedOptimiser:
         state.progress.copy_(self.counters["step"].double() / len(state.schedule))
         state.factors.zero_()
         implementation("adamax", self.backend).apply_factors(state, self.gradient.view(-1, BLOCK))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that an exact resumption needs. As in torch, its tensors are the live ones and not copies.
+
+        "state" numbers the parameters, each gain after its weight, and "param_groups" has a group for each `Weight`.
+        Beside its moments each parameter has its own value, as "master", since the working weights follow from that.
+        """
+        second = "exp_avg_sq" if self._state.adamw else "exp_inf"
+        options = dict(zip(self._order, self._state.options.T.tolist(), strict=True))
+        state: dict[int, dict[str, Tensor]] = {}
+        groups = []
+        for index, weight in enumerate(self._weights):
+            first = len(state)
+            for tensor in (weight.parameter, weight.gain):
+                if tensor is not None:
+                    moments = self.moments[tensor]
+                    state[len(state)] = {"master": tensor.detach(), "exp_avg": moments[0], second: moments[1]}
+            lr, weight_decay = options[index][:2]
+            groups.append({"params": list(range(first, len(state))), "lr": lr, "weight_decay": weight_decay})
+        return {
+            "state": state,
+            "param_groups": groups,
+            "counters": dict(self.counters),
+            "loss_scaling": self._state.loss_scaling,
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy in what `state_dict` gave, from any device, and refresh the working weights.
+
+        The schedule, the betas, the clipping and the dtype stay as this optimiser was made.
+        """
+        own = self.state_dict()
+        _check_fits(state_dict, own)
+        for index, tensors in own["state"].items():
+            for name, tensor in tensors.items():
+                tensor.copy_(state_dict["state"][index][name])
+        for name, counter in self.counters.items():
+            counter.copy_(state_dict["counters"][name])
+        groups = [state_dict["param_groups"][index] for index in self._order]
+        self._state.options[:2] = torch.tensor([[group[name] for group in groups] for name in ("lr", "weight_decay")])
+        self.refresh()
+
+
+def _layout(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe, part by part, what two optimisers must have in common to share a state."""
+    layout = {
+        "loss_scaling": state_dict["loss_scaling"],
+        "the list of counters": sorted(state_dict["counters"]),
+        "the grouping of parameters and gains": [group["params"] for group in state_dict["param_groups"]],
+    }
+    for index, tensors in state_dict["state"].items():
+        layout[f"the state of parameter {index}"] = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    return layout
+
+
+def _check_fits(loaded: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """Refuse another kind of optimiser's state, before any of it is copied."""
+    if missing := own.keys() - loaded.keys():
+        raise ValueError(f"state_dict is not a FusedOptimiser's: it lacks {', '.join(sorted(missing))}")
+    found = _layout(loaded)
+    for part, expected in _layout(own).items():
+        if found.get(part) != expected:
+            raise ValueError(f"state_dict does not fit: {part} is {found.get(part)} there, and {expected} here")
 
 
 def _check(

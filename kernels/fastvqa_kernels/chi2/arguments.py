@@ -3,12 +3,30 @@
 import torch
 from torch import Tensor
 
+from .._core.arguments import holds
 
-def check_rows(name: str, x: Tensor, mask: Tensor | None) -> None:
-    if x.dim() == 0 or not x.is_floating_point():
-        raise ValueError(f"{name} must be a floating-point tensor of shape [..., N], got {x.dtype} {list(x.shape)}")
-    if mask is not None and (mask.dtype != torch.bool or mask.shape not in (x.shape, x.shape[-1:])):
-        raise ValueError(f"mask must be boolean with shape {list(x.shape)}, got {mask.dtype} {list(mask.shape)}")
+
+def checked_rows(name: str, x: Tensor, mask: Tensor | None, dim: int | None) -> tuple[Tensor, Tensor | None]:
+    """Return x and its mask with the samples along the last axis, where they are unless `dim` says otherwise."""
+    shape = x.shape
+    if not shape or not x.is_floating_point():
+        raise ValueError(f"{name} must be a floating-point tensor of shape [..., N], got {x.dtype} {list(shape)}")
+    if dim is None:
+        if holds(shape[-1] == 1) and x.numel() > 1:
+            raise ValueError(
+                f"{name} has shape {list(shape)}, so each entry would be weighed against itself alone. "
+                f"Pass {name}.squeeze(-1), or dim=-1 if each row really has one sample."
+            )
+        dim = -1
+    elif not -len(shape) <= dim < len(shape):
+        raise ValueError(f"dim must be an axis of {name}, whose shape is {list(shape)}, got {dim}")
+    if mask is not None and (mask.dtype != torch.bool or mask.shape not in (shape, (shape[dim],))):
+        raise ValueError(f"mask must be boolean with shape {list(shape)}, got {mask.dtype} {list(mask.shape)}")
+    if dim == -1:
+        return x, mask
+    if mask is not None and mask.dim() > 1:
+        mask = mask.movedim(dim, -1)
+    return x.movedim(dim, -1), mask
 
 
 def check_per_row(name: str, setting: Tensor, x: Tensor) -> None:

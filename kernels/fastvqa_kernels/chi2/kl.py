@@ -4,13 +4,16 @@ import torch
 from torch import Tensor
 
 from .._core.arguments import assert_all
-from .arguments import check_per_row, check_rows
+from .arguments import check_per_row, checked_rows
 
 
-def kl_dro_loss(losses: Tensor, temperature: float | Tensor, *, mask: Tensor | None = None) -> Tensor:
+def kl_dro_loss(
+    losses: Tensor, temperature: float | Tensor, *, mask: Tensor | None = None, dim: int | None = None
+) -> Tensor:
     """w·losses for w = softmax(losses / temperature), [...]. The gradient flows through w as well."""
-    check_rows("losses", losses, mask)
-    losses = losses.to(torch.promote_types(losses.dtype, torch.float32))
+    losses, mask = checked_rows("losses", losses, mask, dim)
+    if losses.dtype.itemsize < 4:
+        losses = losses.float()
     if isinstance(temperature, Tensor):
         check_per_row("temperature", temperature, losses)
         temperature = temperature.to(losses).unsqueeze(-1)

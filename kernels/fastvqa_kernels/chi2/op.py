@@ -10,13 +10,14 @@ from .._core.arguments import wants_gradient
 from .._core.backends import choose, implementation
 from .._core.registration import Gradients, Saved, differentiate, is_traced, operator
 from . import cpu, reference
-from .arguments import check_per_row, check_rows
+from .arguments import check_per_row, checked_rows
 from .radius import radius_on_device
 
 
 def _new_solution(points: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    weights = points.new_empty(points.shape, dtype=torch.float32)
-    return weights, weights.new_empty(points.shape[0]), weights.new_empty(points.shape[0], dtype=torch.float64)
+    rows, entries = points.shape
+    weights = points.new_empty(rows, entries, dtype=torch.float32)
+    return weights, weights.new_empty(rows), weights.new_empty(rows, dtype=torch.float64)
 
 
 @operator(_new_solution)
@@ -43,7 +44,7 @@ def _through_weights(weights: Tensor, gain: Tensor, d_weights: Tensor, project: 
 
 def _backward(saved: Saved, d_weights: Tensor | None, d_value: Tensor | None) -> Gradients:
     weights, gain, mask = saved.weights, saved.gain, saved.mask
-    d_points: Any = None if d_value is None else weights * d_value[:, None]
+    d_points: Any = None if d_value is None else weights * d_value.unsqueeze(1)
     d_slack: Any = 0
     if d_weights is not None:
         through_weights, d_slack = _through_weights(weights, gain, d_weights, saved.project)
@@ -68,9 +69,11 @@ def _reference(
 differentiate(_chi2_solve, _backward, _reference, outputs=("weights", "_", "gain"), results=2)
 
 
-def _solve(name: str, x: Tensor, radius: float | Tensor, mask: Tensor | None, project: bool, summed: bool) -> Tensor:
+def _solve(
+    name: str, x: Tensor, radius: float | Tensor, mask: Tensor | None, dim: int | None, project: bool, summed: bool
+) -> Tensor:
     """The weights or, if `summed`, their product with x. On a GPU, only views are made before the kernel."""
-    check_rows(name, x, mask)
+    x, mask = checked_rows(name, x, mask, dim)
     if isinstance(radius, Tensor):
         check_per_row("radius", radius, x)
         radii, fixed = radius.to(x.device).expand(x.shape[:-1]).reshape(-1), 0.0
@@ -90,35 +93,47 @@ def _solve(name: str, x: Tensor, radius: float | Tensor, mask: Tensor | None, pr
         result = cpu.weights(points, mask, radii, fixed, project)
     else:
         result = _chi2_solve(points, radii, mask, fixed, project, backend)[1 if summed else 0]
-    return result if axes == 2 else result.view(x.shape[:-1] if summed else x.shape)
+    if axes != 2:
+        result = result.view(size=x.shape[:-1] if summed else x.shape)
+    return result if summed or dim is None else result.movedim(-1, dim)
 
 
-def chi2_dro_weights(losses: Tensor, radius: float | Tensor, *, mask: Tensor | None = None) -> Tensor:
-    """The w in the ball that maximises w·losses."""
-    return _solve("losses", losses, radius, mask, project=False, summed=False)
+def chi2_dro_weights(
+    losses: Tensor, radius: float | Tensor, *, mask: Tensor | None = None, dim: int | None = None
+) -> Tensor:
+    """The w in the ball that maximises w·losses. `dim` is as for `chi2_dro_loss`."""
+    return _solve("losses", losses, radius, mask, dim, project=False, summed=False)
 
 
-def chi2_dro_loss(losses: Tensor, radius: float | Tensor, *, mask: Tensor | None = None) -> Tensor:
-    """The largest w·losses over the ball, [...]. Its gradient is w."""
-    return _solve("losses", losses, radius, mask, project=False, summed=True)
+def chi2_dro_loss(
+    losses: Tensor, radius: float | Tensor, *, mask: Tensor | None = None, dim: int | None = None
+) -> Tensor:
+    """The largest w·losses over the ball, [...]. Its gradient is w.
+
+    `dim` is the axis of the samples. Without it that is the last, and a column such as [B, 1] is refused.
+    """
+    return _solve("losses", losses, radius, mask, dim, project=False, summed=True)
 
 
-def chi2_project(point: Tensor, radius: float | Tensor, *, mask: Tensor | None = None) -> Tensor:
-    """The w in the ball that is nearest to point."""
-    return _solve("point", point, radius, mask, project=True, summed=False)
+def chi2_project(
+    point: Tensor, radius: float | Tensor, *, mask: Tensor | None = None, dim: int | None = None
+) -> Tensor:
+    """The w in the ball that is nearest to point. `dim` is as for `chi2_dro_loss`."""
+    return _solve("point", point, radius, mask, dim, project=True, summed=False)
 
 
 class Chi2DROLoss(nn.Module):
     """Replaces the mean of per-sample losses by their worst case within a χ² ball."""
 
-    def __init__(self, radius: float) -> None:
+    def __init__(self, radius: float, *, dim: int | None = None) -> None:
         super().__init__()
         if not radius >= 0:
             raise ValueError(f"radius must be at least 0, got {radius}")
         self.radius = radius
+        self.dim = dim
 
     def forward(self, losses: Tensor, mask: Tensor | None = None) -> Tensor:
-        return chi2_dro_loss(losses, self.radius, mask=mask)
+        return chi2_dro_loss(losses, self.radius, mask=mask, dim=self.dim)
 
     def extra_repr(self) -> str:
-        return f"radius={self.radius}"
+        return f"radius={self.radius}" + ("" if self.dim is None else f", dim={self.dim}")

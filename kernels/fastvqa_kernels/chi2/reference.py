@@ -32,4 +32,5 @@ def weights(points: Tensor, radius: Tensor, mask: Tensor | None, project: bool) 
     count = support.sum(1, keepdim=True).clamp(min=1).double()
     centred = (x - (x * support).sum(1, keepdim=True) / count) * support
     w = support / count + _gain(count, centred.square().sum(1, keepdim=True), n, radius, project) * centred
+    w = w.clamp(min=0)  # rounding may leave the last weight of the support just below
     return w.masked_fill(mask & broken, torch.nan)
