@@ -86,8 +86,14 @@ def arcface_logits(cosine: Tensor, target: Tensor) -> Tensor:
     return 64 * cosine.scatter(1, column, torch.cos(cosine.gather(1, column).acos() + 0.5))
 
 
-def cosface_logits(cosine: Tensor) -> Tensor:
-    return 64 * (cosine - 0.35)
+def cosface_logits(cosine: Tensor, target: Tensor) -> Tensor:
+    column = target[:, None]
+    return 64 * cosine.scatter(1, column, cosine.gather(1, column) - 0.35)
+
+
+def class_margin_logits(cosine: Tensor, margin: Tensor) -> Tensor:
+    """A cosine margin at every class, as in AdaVQA."""
+    return 16 * (cosine - margin)
 
 
 def supcon_loss(x: Tensor, label: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def seconds(job: Job, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def in_turns(*jobs: Job, budget: float = 0.3) -> list[float]:
+def in_turns(*jobs: Job, budget: float = 0.15) -> list[float]:
     """Return each short job's seconds, from turns of about half a millisecond that fill the budget.
 
     Such a turn is rarely interrupted, so the lower quartile of the turns shows a job's own time on a busy machine too.

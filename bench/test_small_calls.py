@@ -71,8 +71,15 @@ def arcface_logits(rows, classes):
 
 
 def cosface_logits(rows, classes):
-    ours = partial(fk.angular_margin_logits, margin=0.35, scale=64.0, kind="cos")
-    return same_arguments(ours, baselines.cosface_logits, cosines(rows, classes))
+    def ours(cosine, target):
+        return fk.angular_margin_logits(cosine, 0.35, scale=64.0, target=target, kind="cos")
+
+    return same_arguments(ours, baselines.cosface_logits, cosines(rows, classes), torch.randint(classes, (rows,)))
+
+
+def class_margin_logits(rows, classes):
+    ours = partial(fk.angular_margin_logits, kind="cos")
+    return same_arguments(ours, baselines.class_margin_logits, cosines(rows, classes), torch.rand(classes))
 
 
 def unit_rows(rows, width):
@@ -188,6 +195,7 @@ SWEEPS = {
     "angular_margin_logits": Sweep(margin_logits, ROWS),
     "angular_margin_logits, ArcFace": Sweep(arcface_logits, ROWS),
     "angular_margin_logits, CosFace": Sweep(cosface_logits, ROWS),
+    "angular_margin_logits, a cosine margin by class": Sweep(class_margin_logits, ROWS),
     "unit_rows": Sweep(unit_rows, ROWS),
     "dropout": Sweep(dropout, ROWS),
     "supcon_loss": Sweep(supcon, ROWS),

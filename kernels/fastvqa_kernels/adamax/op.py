@@ -23,7 +23,7 @@ def adamax_step_(
 ) -> None:
     """Updates the parameters and their two moments in place, as torch.optim.Adamax does."""
     for parameter, gradient, average, peak in zip(parameters, gradients, averages, peaks, strict=True):
-        if any(tensor.shape != parameter.shape for tensor in (gradient, average, peak)):
+        if not parameter.shape == gradient.shape == average.shape == peak.shape:
             raise ValueError(f"a parameter of shape {list(parameter.shape)} needs a gradient and moments of that shape")
         backend = choose(parameter, gradient, average, peak)
         if backend == "reference" or torch.compiler.is_compiling():  # the compiler fuses the reference itself

@@ -19,7 +19,7 @@ class ProjectedArgs(NamedTuple):
 
     weight: Tensor  # [H, D]
     bias: Tensor | None
-    active: Tensor  # [B, H]: where the query counts
+    active: Tensor  # [B, H]: where the query counts; it is 0 elsewhere
     scale: Tensor | None  # [D]
     shift: Tensor | None
     dtype: torch.dtype  # of the keys and the result

@@ -25,10 +25,11 @@ def _questions(query: Tensor, args: AttentionArgs | ProjectedArgs) -> tuple:
 
 
 def forward(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple[Tensor, Tensor]:
-    pooled = readable(values.new_empty(len(query), values.shape[2]))
-    weights = query.new_empty(len(query), keys.shape[1], dtype=torch.float32)
+    rows = query.shape[0]
+    pooled = readable(values.new_empty(rows, values.shape[2]))
+    weights = query.new_empty(rows, keys.shape[1], dtype=torch.float32)
     cpu.attend.default(_readable(keys), values.contiguous(), None, None, *_questions(query, args), weights, pooled)
-    return pooled.to(values.dtype), weights
+    return pooled.type_as(values), weights
 
 
 def backward(
@@ -36,22 +37,23 @@ def backward(
     args: AttentionArgs,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     inputs: tuple = _readable(keys), values.contiguous(), None, None, *_questions(query, args)
-    d_keys, d_query = empty(keys, keys.shape, inputs[0].dtype), weights.new_empty(query.shape)
-    cpu.attend.default(*inputs, weights, _readable(grad_output), d_keys=d_keys, d_query=d_query)
-    d_values = weights.new_zeros(values.shape if need_values else 0)
+    d_keys = empty(keys, keys.shape, inputs[0].dtype)
+    d_query = weights.new_empty(size=query.shape)
+    cpu.attend.default(*inputs, weights, _readable(grad_output), None, None, None, d_keys, d_query)
+    d_values = weights.new_zeros(size=values.shape if need_values else (0,))
     if need_values:
         d_values.index_add_(0, args.image, weights[:, :, None] * grad_output[:, None])
-    return d_keys.to(keys.dtype), d_values.to(values.dtype), d_query.to(query.dtype)
+    return d_keys.type_as(keys), d_values.type_as(values), d_query.type_as(query)
 
 
 def project(values: Tensor, query: Tensor, args: ProjectedArgs) -> tuple[Tensor, Tensor, Tensor]:
     (images, regions, width), (rows, hidden), values = values.shape, query.shape, values.contiguous()
     pooled, weights = query.new_empty(rows, width, dtype=args.dtype), query.new_empty(rows, regions, dtype=torch.float)
-    inputs = values, _float(args.scale), _float(args.shift), *_questions(query * args.active, args), weights, pooled
-    weight = args.weight.to(args.dtype).contiguous()
+    inputs = values, _float(args.scale), _float(args.shift), *_questions(query, args), weights, pooled
+    weight = args.weight.to(dtype=args.dtype).contiguous()
     if rows >= SHARED_FROM * images and args.scale is None:
         x = values if values.dtype == args.dtype else empty(values, values.shape, args.dtype).copy_(values)
-        bias = None if args.bias is None else args.bias.to(args.dtype)
+        bias = None if args.bias is None else args.bias.to(dtype=args.dtype)
         keys = matmul(x.flatten(0, 1), weight.T, bias).view(images, regions, hidden)
         cpu.attend.default(keys, *inputs)
     else:
@@ -66,13 +68,17 @@ def project_backward(
     """The gradients of the query, the weight and the bias, in float32."""
     (images, regions, hidden), values = keys.shape, values.contiguous()
     standardising, at_once = (_float(args.scale), _float(args.shift)), max(REGIONS_AT_ONCE // regions, 1)
-    inputs = keys, values, *standardising, *_questions(query * args.active, args), weights, _readable(grad_output)
-    room, d_query = weights.new_empty(min(at_once, images), regions, hidden), weights.new_empty(query.shape)
-    d_weight, d_bias = weights.new_zeros(args.weight.shape), weights.new_zeros(hidden)
+    inputs = keys, values, *standardising, *_questions(query, args), weights, _readable(grad_output)
+    d_keys = weights.new_empty(min(at_once, images), regions, hidden)
+    d_query = weights.new_empty(size=query.shape)
+    d_weight = weights.new_zeros(size=args.weight.shape)
+    d_bias = weights.new_zeros(hidden)
     for first in range(0, images, at_once):
-        block = values[first : first + at_once].flatten(0, 1)
-        d_keys = room[: images - first]
-        cpu.attend.default(*inputs, d_keys=d_keys, d_query=d_query, first_image=first)
-        cpu.add_key_gradient.default(d_keys.view(-1, hidden), block, *standardising, d_weight)
-        d_bias += d_keys.sum((0, 1))
+        block = values if images <= at_once else values[first : first + at_once]
+        if block.shape[0] < d_keys.shape[0]:
+            d_keys = d_keys[: block.shape[0]]
+        cpu.attend.default(*inputs, None, None, None, d_keys, d_query, first)
+        d_regions = d_keys.flatten(0, 1)
+        cpu.add_key_gradient.default(d_regions, block.flatten(0, 1), *standardising, d_weight)
+        d_bias += d_regions.sum(0)
     return d_query.mul_(args.active), d_weight, d_bias

@@ -65,9 +65,10 @@ def region_attention(
     What is dropped depends on the seed, the question's row, the region and the unit, and is the same on every back end.
     """
     check_shape("keys", keys, "U", "K", "H")
-    check_shape("values", values, *keys.shape[:2], "D")
-    check_shape("query", query, "B", keys.shape[2])
-    if 0 in (*keys.shape[1:], values.shape[2]) or (query.shape[0] and not keys.shape[0]):
+    images, regions, hidden = keys.shape
+    check_shape("values", values, images, regions, "D")
+    check_shape("query", query, "B", hidden)
+    if 0 in (regions, hidden, values.shape[2]) or (query.shape[0] and not images):
         raise ValueError(f"keys and values must not be empty, got {list(keys.shape)} and {list(values.shape)}")
     args = checked_args(keys, values, query, count, image, dropout, seed)
     if args.backend == "reference":

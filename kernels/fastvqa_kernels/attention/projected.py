@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.arguments import check_shape, wants_gradient
-from .._core.backends import choose
+from .._core.backends import choose, device_type
 from .._core.products import cpu_has_amx, linear, product_dtype
 from .._core.registration import Gradients, Saved, differentiate, operator
 from . import cpu, reference
@@ -71,24 +71,29 @@ def projected_attention(
     The result has autocast's dtype, or else the weight's. `values` may be in float16 whatever that is.
     """
     check_shape("values", values, "U", "K", "D")
-    check_shape("weight", weight, "H", values.shape[2])
-    check_shape("bias", bias, weight.shape[0])
-    check_shape("query", query, "B", weight.shape[0])
-    check_shape("gain", gain, weight.shape[0])
-    check_shape("scale", scale, values.shape[2])
-    check_shape("shift", shift, values.shape[2])
+    images, regions, width = values.shape
+    check_shape("weight", weight, "H", width)
+    hidden = weight.shape[0]
+    check_shape("bias", bias, hidden)
+    check_shape("query", query, "B", hidden)
+    check_shape("gain", gain, hidden)
     if (scale is None) != (shift is None):
         raise ValueError("scale and shift must be given together")
-    if 0 in (*weight.shape, values.shape[1]) or (query.shape[0] and not values.shape[0]):
+    if scale is not None:
+        check_shape("scale", scale, width)
+        check_shape("shift", shift, width)
+    if 0 in (hidden, width, regions) or (query.shape[0] and not images):
         raise ValueError(f"values and weight must not be empty, got {list(values.shape)} and {list(weight.shape)}")
-    device, scaled = values.device.type, query.relu() * gain
+    device = device_type(values)
+    positive = query.relu()
+    scaled = positive * gain
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     if choose(weight, values, bias, scaled, scale, shift) == "cpu" and not wants_gradient(values, scale, shift):
         products = product_dtype(weight)
         # An exported program may later be asked for the values' gradient.
         if not torch.compiler.is_exporting() and not (products == torch.bfloat16 and cpu_has_amx()):
             attention = checked_args(weight, values, scaled, count, image, dropout, seed)
-            args = ProjectedArgs(weight, bias, query > 0, scale, shift, products, *attention)
-            return _project_and_attend(values, scaled, args)[0].to(dtype)
+            args = ProjectedArgs(weight, bias, positive.bool(), scale, shift, products, *attention)
+            return _project_and_attend(values, scaled, args)[0].to(dtype=dtype)
     x = reference.standardised(values, scale, shift).to(dtype)
     return region_attention(linear(x, weight, bias), x, scaled, count, image, dropout=dropout, seed=seed)

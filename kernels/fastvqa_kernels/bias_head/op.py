@@ -44,7 +44,7 @@ def _bias_head_backward(
 def _backward(saved: Saved, grad_losses: Tensor | None, grad_margins: Tensor | None) -> Gradients:
     workspace = [getattr(saved, name) for name in _WORKSPACE]
     d_x, d_weight, d_bias = _bias_head_backward(saved.x, grad_losses, grad_margins, *workspace, saved.args)
-    return {"x": d_x, "weight": d_weight.to(saved.args.weight.dtype), "bias": d_bias}
+    return {"x": d_x, "weight": d_weight.type_as(saved.args.weight), "bias": d_bias}
 
 
 differentiate(_bias_head, _backward, reference.losses_and_margins, outputs=("_", "_", *_WORKSPACE), results=2)
@@ -81,10 +81,13 @@ def bias_head_loss(
         raise ValueError(f"temperature must be above 0, got {temperature}")
     labels, score = flat_labels(x.shape[:1], target, score)
     backend = choose(x, weight, bias, labels, score, possible, group)
-    score = torch.ones_like(labels, dtype=torch.float32) if score is None else score
+    if score is None:
+        score = torch.ones_like(labels, dtype=torch.float32)
+    elif backend != "reference":
+        score = score.float()
     args = BiasHeadArgs(weight, bias, labels, score, possible, group, temperature, backend)
     if backend == "reference":
         losses, margins = reference.losses_and_margins(x, args)
     else:
-        losses, margins = _bias_head(x.to(product_dtype(x, weight)), args._replace(score=score.float()))[:2]
+        losses, margins = _bias_head(x.to(dtype=product_dtype(x, weight)), args)[:2]
     return losses, margins if target.dim() == 2 else margins[:, 0]

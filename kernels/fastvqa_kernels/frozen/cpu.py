@@ -8,6 +8,8 @@ from .._core.native import cpu, readable
 from .._core.products import native_dtype, own_products_win
 from .reference import ACTIVATIONS
 
+_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
+
 
 def suits(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether our kernels serve a product in this dtype: where they are the faster, or where `cpu` is forced."""
@@ -33,16 +35,20 @@ def frozen_linear(
     residual: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    out = x.new_empty(len(x), len(bias), dtype=torch.bfloat16 if out_dtype == torch.bfloat16 else torch.float32)
+    written = torch.bfloat16 if out_dtype == torch.bfloat16 else torch.float32
+    out = x.new_empty(x.shape[0], bias.shape[0], dtype=written)
     residual = None if residual is None else residual.float().contiguous()
-    code = list(ACTIVATIONS).index(activation)
     bits = 8 * dtype.itemsize
-    cpu.frozen_linear.default(readable(x).contiguous(), packed, bits, bias, norm, eps, code, residual, out)
-    return out.to(out_dtype)
+    cpu.frozen_linear.default(
+        readable(x).contiguous(), packed, bits, bias, norm, eps, _CODES[activation], residual, out
+    )
+    return out if written == out_dtype else out.to(out_dtype)
 
 
 def self_attention(qkv: Tensor, heads: int) -> Tensor:
-    parts = readable(qkv).contiguous().unflatten(2, (3, heads, -1))
-    out = parts.new_empty(parts[:, :, 0].shape)
+    sequences, tokens, columns = qkv.shape
+    width = columns // (3 * heads)
+    parts = readable(qkv).contiguous().view(sequences, tokens, 3, heads, width)
+    out = parts.new_empty(sequences, tokens, heads, width)
     cpu.self_attention.default(parts, native_dtype(qkv.dtype, qkv) == torch.bfloat16, out)
-    return out.flatten(2).to(qkv.dtype)
+    return out.flatten(2).type_as(qkv)

@@ -51,6 +51,7 @@ class FrozenLinear:
             raise ValueError(f"norm must be an nn.LayerNorm over {self.in_features} features, got {norm}")
         self.dtype, self.activation, self.eps = dtype, activation, norm.eps if norm else 0.0
         self._product_dtype = native_dtype(dtype, weight)
+        self._out_dtype = torch.bfloat16 if dtype == torch.int8 else dtype
         self._fused = cpu.suits(weight.new_empty(0, dtype=torch.float32), self._product_dtype)
         self._bias = _filled(bias, 0, self.out_features, weight.device)
         self._norm = None
@@ -61,23 +62,33 @@ class FrozenLinear:
             self._weight = (cpu.pack if self._fused else reference.pack)(weight.detach(), self._product_dtype)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        check_shape("x", x, *x.shape[:-1], self.in_features)
-        shape = (*x.shape[:-1], self.out_features)
-        check_shape("residual", residual, *shape)
-        for name, tensor in (("x", x), ("residual", residual)):
-            check_constant(name, tensor)
-            if tensor is not None and tensor.device != self._weight.device:
-                raise ValueError(f"{name} is on {tensor.device}, and the layer was made on {self._weight.device}")
-        own_dtype = torch.bfloat16 if self.dtype == torch.int8 else self.dtype
-        out_dtype = own_dtype if residual is None else residual.dtype
+        leading = self._check("x", x, self.in_features)
+        out_dtype = self._out_dtype
+        if residual is not None:
+            check_shape("residual", residual, *leading, self.out_features)
+            self._check("residual", residual, self.out_features)
+            out_dtype = residual.dtype
         layer = self._weight, self._bias, self._norm, self.eps, self.activation, self._product_dtype
         if self._fused:
+            x = x.float() if x.dtype == torch.float64 else x
+            if len(leading) == 1:
+                return _frozen_linear(x, *layer, residual, out_dtype)
             rows = None if residual is None else residual.reshape(-1, self.out_features)
-            inputs = x.float() if x.dtype == torch.float64 else x
-            return _frozen_linear(inputs.reshape(-1, self.in_features), *layer, rows, out_dtype).view(shape)
+            out = _frozen_linear(x.reshape(-1, self.in_features), *layer, rows, out_dtype)
+            return out.view(*leading, self.out_features)
         with without_autocast(x):
             out = reference.frozen_linear(x, *layer)
         return (out if residual is None else residual + out).to(out_dtype)
+
+    def _check(self, name: str, tensor: Tensor, width: int) -> tuple[int, ...]:
+        """Check that a tensor has rows of this width, on the layer's device, and return its leading axes."""
+        *leading, last = tensor.shape or (None,)
+        if last != width or not tensor.is_floating_point():
+            check_shape(name, tensor, *leading, width)
+        check_constant(name, tensor)
+        if tensor.device != self._weight.device:
+            raise ValueError(f"{name} is on {tensor.device}, and the layer was made on {self._weight.device}")
+        return tuple(leading)
 
 
 def _filled(values: Tensor | None, fill: float, size: int, device: torch.device) -> Tensor:

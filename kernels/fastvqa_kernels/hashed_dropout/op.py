@@ -14,9 +14,9 @@ from . import reference
 @operator(lambda x, seed, p: x.new_empty(x.shape))
 def _dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
     rows = readable(x).contiguous()
-    out = rows.new_empty(rows.shape)
+    out = torch.empty_like(rows)
     cpu.dropout.default(rows, p, int(seed), out)
-    return out.to(x.dtype)
+    return out.type_as(x)
 
 
 differentiate(_dropout, lambda saved, grad_output: {"x": _dropout(grad_output, saved.seed, saved.p)}, reference.dropout)
@@ -24,7 +24,9 @@ differentiate(_dropout, lambda saved, grad_output: {"x": _dropout(grad_output, s
 
 def hashed(x: Tensor, p: float, seed: Tensor) -> Tensor:
     drop = _dropout if backend_for(x) == "cpu" else reference.dropout
-    return drop(x.reshape(-1, x.shape[-1]), seed, checked_dropout(p)).view(x.shape)
+    if x.dim() == 2:
+        return drop(x, seed, checked_dropout(p))
+    return drop(x.reshape(-1, x.shape[-1]), seed, checked_dropout(p)).view_as(x)
 
 
 def _is_hashed(x: Tensor) -> bool:
@@ -35,4 +37,4 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     """F.dropout. On a CPU it draws one seed from torch's generator, and every back end drops the same units."""
     if not (training and 0 < p < 1 and x.numel() and x.dim() and _is_hashed(x)):
         return F.dropout(x, p, training)
-    return hashed(x, p, draw_seed(torch.device("cpu")))
+    return hashed(x, p, draw_seed(x.device))

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.arguments import check_shape
 from .._core.backends import choose, implementation
 from .._core.labels import flat_labels
 from .._core.memory import empty
@@ -41,7 +40,10 @@ def _margin_logits_backward(
 
 
 def _logits_backward(saved: Saved, grad_output: Tensor) -> Gradients:
-    margin, need_margin = saved.margin, "margin" in saved.needs
+    margin = saved.margin
+    need_margin = "margin" in saved.needs
+    if saved.kind == "cos" and not need_margin:
+        return {"cosine": grad_output * saved.scale}
     d_cosine, d_margin = _margin_logits_backward(
         saved.cosine, need_margin, grad_output, margin, saved.target, saved.kind, saved.scale, saved.backend
     )
@@ -49,6 +51,21 @@ def _logits_backward(saved: Saved, grad_output: Tensor) -> Gradients:
 
 
 differentiate(_margin_logits, _logits_backward, lambda *arguments: reference.margin_logits(*arguments[:-1]))
+
+
+def _margin_rows(margin: Tensor, cosine: Tensor) -> Tensor:
+    """Return a margin that broadcasts to cosine as a matrix, which broadcasts to cosine's flattened rows."""
+    shape = cosine.shape
+    axes = margin.dim()
+    if margin.shape != shape[len(shape) - axes :]:
+        sizes = zip(reversed(margin.shape), reversed(shape), strict=False)
+        if axes > len(shape) or any(size != 1 and size != full for size, full in sizes):
+            raise ValueError(f"margin must broadcast to cosine's shape {list(shape)}, got {list(margin.shape)}")
+    if margin.device != cosine.device:
+        raise ValueError(f"margin must be on {cosine.device}, got {margin.device}")
+    if axes < 2:
+        return margin.view(1, margin.numel())
+    return margin.expand(shape).flatten(0, -2) if len(shape) > 2 else margin
 
 
 def angular_margin_logits(
@@ -63,23 +80,20 @@ def angular_margin_logits(
     shape = cosine.shape
     check_kind(kind)
     check_radians("margin", margin)
-    check_shape("cosine", cosine, *shape)
-    learned_scale, fixed_scale = split_scalar("scale", scale, cosine.device)
+    if not cosine.is_floating_point():
+        raise TypeError(f"cosine must be a floating-point tensor, got {cosine.dtype}")
+    device = cosine.device
+    learned_scale, fixed_scale = split_scalar("scale", scale, device)
     if learned_scale is not None:
         return learned_scale * angular_margin_logits(cosine, margin, scale=1.0, target=target, kind=kind)
-    angles, fixed = split_number(margin, cosine.device)
+    angles, fixed = split_number(margin, device)
     if angles is None:
-        angles = cosine.new_full((), fixed, dtype=torch.promote_types(cosine.dtype, torch.float32))
-    sizes = zip(reversed(angles.shape), reversed(shape), strict=False)
-    if angles.dim() > cosine.dim() or any(size != 1 and size != full for size, full in sizes):
-        raise ValueError(f"margin must broadcast to cosine's shape {list(shape)}, got {list(angles.shape)}")
-    if angles.device != cosine.device:
-        raise ValueError(f"margin must be on {cosine.device}, got {angles.device}")
+        angles = cosine.new_full((1, 1), fixed, dtype=torch.promote_types(cosine.dtype, torch.float32))
+    else:
+        angles = _margin_rows(angles, cosine)
     target = None if target is None else flat_labels(shape[:-1], target, None)[0]
-    if cosine.dim() > 2:
-        cosine = cosine.flatten(0, -2)
-        angles = angles.expand(shape).flatten(0, -2) if angles.dim() > 1 else angles
-    cosine, angles = torch.atleast_2d(cosine), torch.atleast_2d(angles)
+    if len(shape) != 2:
+        cosine = torch.atleast_2d(cosine).flatten(0, -2)
 
     backend = choose(cosine, target)
     if backend == "reference":
