@@ -1,7 +1,6 @@
 """Choosing how much the memory counts, on the fitting part of val."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastvqa import metrics
 from fastvqa.confidence.encoded import EncodedQuestions
@@ -18,24 +17,30 @@ def weigh_memory(memory: Memory, fitting: EncodedQuestions) -> None:
     Accuracy is nearly flat in the weight, and so the largest is taken that is within a standard error of the best.
     A weight that an earlier val chose stays unless this one shows that it loses.
     """
-    model, vocabulary, questions = fitting.model, fitting.vocabulary, fitting.questions
-    without, counts = fitting.outcomes(fitting.best_answers()[1]), model.counts.cpu()
+    model = fitting.model
+    vocabulary = fitting.vocabulary
+    questions = fitting.questions
+    counts = model.counts.cpu()
     commonest = np.array([vocabulary.answers[index] for index in counts.argmax(1)[vocabulary.groups(questions)]])
-    is_rare, clusters = vocabulary.have_rare_answers(questions, counts), cluster_numbers(questions)
+    is_rare = vocabulary.have_rare_answers(questions, counts)
+    clusters = cluster_numbers(questions)
+    without = fitting.outcomes(fitting.best_answers()[1])
+    earlier = memory.weight.item()
+    model.memory = memory
 
-    def changes_at(weight: float) -> NDArray[np.float64]:
+    useful = {}
+    for weight in _WEIGHTS:
         memory.weight.fill_(weight)
         outcomes = fitting.outcomes(fitting.best_answers()[1])
         changes = outcomes.score - without.score
-        # Val has the prior, and would reward a memory that merely brought it back.
-        return np.where(removes_prior & (outcomes.answers == commonest), changes.clip(max=0), changes)
-
-    def helps(weight: float, changes: NDArray[np.float64]) -> bool:
-        gains = metrics.standard_errors(changes, clusters) > (-1 if weight == earlier else 1)
-        return gains and not (removes_prior and changes[is_rare].sum() < 0)
-
-    model.memory, removes_prior, earlier = memory, model.members[0].method.removes_prior, memory.weight.item()
-    useful = {weight: changes for weight in _WEIGHTS if helps(weight, changes := changes_at(weight))}
+        helps = metrics.standard_errors(changes, clusters) > (-1 if weight == earlier else 1)
+        if model.members[0].method.removes_prior:
+            # Val has the prior, and would reward a memory that merely brought it back.
+            beyond_prior = np.where(outcomes.answers == commonest, changes.clip(max=0), changes)
+            helps &= metrics.standard_errors(beyond_prior, clusters) > (-1 if weight == earlier else 0)
+            helps &= bool(beyond_prior[is_rare].sum() >= 0)
+        if helps:
+            useful[weight] = changes
     if not useful:
         model.memory = None
         return

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import fastvqa_kernels as fk
 from fastvqa.utils.axes import principal_axes
 from fastvqa.utils.weights import Buffers, within
 
@@ -22,10 +23,11 @@ _PICTURE_WIDTH = 512  # and of its second
 _WHITENED_FROM = 4096  # images, at most
 _SHARPNESS = 1.0  # of the kernel exp(-sharpness * |a - b|² / 2)
 _RIDGE = 0.1
-_EQUATIONS = 4096  # of one regression, unless it has more answers than that
+_CAPACITY = 4096  # questions that one regression tells apart
 _MAX_KINDS = 8  # a kind is not split below an even share among so many, which bounds the time and the size
 _SMALLEST_SHARE = 0.01  # of a kind that a split may set apart, so that no centre stands for a few questions
-_CHUNK = 2048  # questions whose features are held at once
+_BLOCK = 512  # rows of a Gram matrix that are computed at once
+_CHUNK = 4096  # questions whose features are held at once
 # Rounding differs from batch to batch. Within these shares of their length, encodings and keys are of one question.
 _SAME_ENCODING = 1e-3
 _SAME_KEY = 1e-2
@@ -101,15 +103,27 @@ class Memory(Buffers):
         self.kinds.extend(self._regression(keys[nearest == index], target[nearest == index]) for index in used)
 
     def _regression(self, keys: Tensor, target: Tensor) -> _Kind:
-        """Returns the ridge regression from the mean features of each equation's questions to their answer."""
+        """Solves for the questions or for the features, whichever are fewer. Both give the same coefficients."""
         device = self.weight.device
-        classes, columns = target.unique(return_inverse=True)
-        equation, answer = _equations(columns)
-        x = self.weight.new_zeros(len(answer), 2 * self.directions.shape[1])
-        for some_keys, rows in zip(keys.split(_CHUNK), equation.split(_CHUNK), strict=True):
-            x.index_add_(0, rows.to(device), self.features(some_keys.to(device)))
-        x /= equation.bincount()[:, None].to(device)
-        coefficients = _ridge_regression(x, answer.to(device), len(classes))
+        width = 2 * self.directions.shape[1]
+        classes, columns, counts = target.unique(return_inverse=True, return_counts=True)
+        scale = _question_weights(counts).sqrt()[columns, None].to(device)
+        columns = columns.to(device)
+        size = min(len(keys), width)
+        gram = _RIDGE * torch.eye(size, device=device)
+        if len(keys) <= width:
+            x = self.features(keys.to(device)).mul_(scale)
+            y = x.new_zeros(len(x), len(classes)).scatter_(1, columns[:, None], scale)
+            _add_products(gram, x)
+            coefficients = fk.linear(x.T, torch.cholesky_solve(y, torch.linalg.cholesky(gram)).T)
+        else:
+            sums = gram.new_zeros(len(classes), width)
+            for start in range(0, len(keys), _CHUNK):
+                rows = slice(start, start + _CHUNK)
+                x = self.features(keys[rows].to(device)).mul_(scale[rows])
+                _add_products(gram, x.T.contiguous())
+                sums.index_add_(0, columns[rows], x * scale[rows])
+            coefficients = torch.cholesky_solve(sums.T, torch.linalg.cholesky(gram))
         return _Kind({"classes": classes.to(device), "coefficients": coefficients.half().contiguous()})
 
     @property
@@ -124,7 +138,7 @@ class Memory(Buffers):
     def features(self, keys: Tensor) -> Tensor:
         """Returns unit vectors whose inner products approximate the kernel between the keys."""
         angles = keys @ self.directions
-        return torch.cat([angles.cos(), angles.sin()], 1) / self.directions.shape[1] ** 0.5
+        return torch.cat([angles.cos(), angles.sin()], 1).mul_(self.directions.shape[1] ** -0.5)
 
     def forward(self, log_p: Tensor, keys: Tensor) -> Tensor:
         """Returns the network's log-probabilities [B, C], with what it recalls for these keys."""
@@ -168,30 +182,23 @@ def _random_directions(width: int, count: int) -> Tensor:
     return torch.cat(list(blocks), 1)[:, :count] * (width * _SHARPNESS) ** 0.5
 
 
-def _equations(columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the equation of each question, and the answer of each equation, from the questions' answers.
+def _question_weights(counts: Tensor) -> Tensor:
+    """Returns the weight of each question of each answer, given how many questions each answer has.
 
-    Each question has its own while there is room. After that, those of the commonest answers share theirs: the network
-    learns these answers well, and the rare ones keep all of their detail.
+    Past the capacity, the commonest answers give way, since the network learns those well. No answer then counts as
+    more than a limit of questions, which is the largest that the capacity allows, and at least 1.
     """
-    counts = columns.bincount()
     limits = range(1, int(counts.max()) + 1)
-    limit = max(1, bisect_right(limits, _EQUATIONS, key=lambda each: int(counts.clamp_max(each).sum())))
-    shares = counts.clamp_max(limit)
-    place = columns.argsort(stable=True).argsort()  # in which the questions of an answer follow each other
-    first = shares.cumsum(0) - shares
-    return first[columns] + place % shares[columns], torch.repeat_interleave(shares)
+    limit = bisect_right(limits, _CAPACITY, key=lambda each: int(counts.clamp_max(each).sum()))
+    return (max(limit, 1) / counts).clamp_max(1)
 
 
-def _ridge_regression(x: Tensor, answer: Tensor, answers: int) -> Tensor:
-    """Returns the coefficients [features, answers]. It solves for the rows or for the features, whichever are fewer."""
-    has_fewer_rows = len(x) <= x.shape[1]
-    gram = x @ x.T if has_fewer_rows else x.T @ x
-    gram.diagonal().add_(_RIDGE)
-    factor = torch.linalg.cholesky(gram)
-    if has_fewer_rows:
-        return x.T @ torch.cholesky_solve(F.one_hot(answer, answers).float(), factor)
-    return torch.cholesky_solve(x.new_zeros(answers, x.shape[1]).index_add_(0, answer, x).T, factor)
+def _add_products(gram: Tensor, x: Tensor) -> None:
+    """Adds x @ x.T to a symmetric matrix. It computes little more than half, as torch has no symmetric product."""
+    for start in range(0, len(x), _BLOCK):
+        end = start + _BLOCK
+        gram[start:end, :end] += fk.linear(x[start:end], x[:end])
+        gram[:start, start:end] = gram[start:end, :start].T
 
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
@@ -204,7 +211,7 @@ def _are_alike(rows: Tensor, tolerance: float) -> bool:
 
 def _kinds(asked: Tensor) -> list[Tensor]:
     """Returns the rows of each kind. 2-means splits the questions until each part is small, or asks one thing."""
-    largest = max(_EQUATIONS, len(asked) // _MAX_KINDS)
+    largest = max(_CAPACITY, len(asked) // _MAX_KINDS)
     waiting = [torch.arange(len(asked))]
     kinds = []
     while waiting:

@@ -51,17 +51,20 @@ def test_its_scores_approximate_kernel_ridge_regression(monkeypatch):
     assert (expected.argmax(1) == target).float().mean() > 0.95
 
 
-@pytest.mark.parametrize("rows", [6, 30])
-def test_the_regression_is_the_same_whether_rows_or_features_are_fewer(rows):
-    x, answer = torch.randn(rows, 12), torch.arange(rows) % 4
-    expected = torch.linalg.solve(
-        x.T.double() @ x.double() + 0.1 * torch.eye(12), x.T.double() @ F.one_hot(answer).double()
-    )
-    torch.testing.assert_close(module._ridge_regression(x, answer, 4), expected.float(), atol=1e-4, rtol=0)
+@pytest.mark.parametrize("features", [32, 256])
+def test_it_is_a_weighted_ridge_regression_whether_questions_or_features_are_fewer(features, monkeypatch):
+    for name, value in {"_MAX_FEATURES": features, "_CAPACITY": 40, "_BLOCK": 7, "_CHUNK": 30}.items():
+        monkeypatch.setattr(module, name, value)
+    questions, pictures, target = torch.ones(80, 2), torch.randn(80, 12), torch.arange(80).clamp_max(20)
+    memory = fitted(questions, pictures, target)
+    x = memory.features(memory.key(questions, pictures)).double()
+    weighted = x.T * torch.where(target == 20, 20 / 60, 1)
+    expected = torch.linalg.solve(weighted @ x + 0.1 * torch.eye(features), weighted @ F.one_hot(target).double())
+    torch.testing.assert_close(memory.kinds[0].coefficients.double(), expected, atol=1e-3, rtol=1e-3)
 
 
 def test_each_kind_of_question_gets_its_own_regression(monkeypatch):
-    monkeypatch.setattr(module, "_EQUATIONS", 50)
+    monkeypatch.setattr(module, "_CAPACITY", 50)
     questions, pictures, target = two_kinds()
     memory = fitted(questions, pictures, target)
     assert sorted(len(kind.classes) for kind in memory.kinds) == [3, 40]
@@ -72,18 +75,16 @@ def test_each_kind_of_question_gets_its_own_regression(monkeypatch):
     )
 
 
-@pytest.mark.parametrize(("room", "shares"), [(100, [30, 1, 10, 2]), (14, [5, 1, 5, 2]), (2, [1, 1, 1, 1])])
-def test_every_question_counts_and_the_commonest_answers_share_their_equations(room, shares, monkeypatch):
-    monkeypatch.setattr(module, "_EQUATIONS", room)
-    columns = torch.repeat_interleave(torch.tensor([30, 1, 10, 2]))[torch.randperm(43)]
-    equation, answer = module._equations(columns)
-    assert torch.equal(answer[equation], columns) and answer.bincount().tolist() == shares
-    assert equation.bincount(minlength=len(answer)).min() >= 1
+@pytest.mark.parametrize(("capacity", "totals"), [(100, [30, 1, 10, 2]), (14, [5, 1, 5, 2]), (2, [1, 1, 1, 1])])
+def test_the_commonest_answers_give_way(capacity, totals, monkeypatch):
+    monkeypatch.setattr(module, "_CAPACITY", capacity)
+    counts = torch.tensor([30, 1, 10, 2])
+    assert (module._question_weights(counts) * counts).tolist() == pytest.approx(totals)
 
 
 @pytest.mark.parametrize("common", [200, 6000])
 def test_rare_answers_are_recalled_among_any_number_of_common_ones(common, monkeypatch):
-    monkeypatch.setattr(module, "_EQUATIONS", 256)
+    monkeypatch.setattr(module, "_CAPACITY", 256)
     monkeypatch.setattr(module, "_MAX_FEATURES", 1024)
     looks, target = torch.randn(55, 32), torch.cat([torch.arange(50).repeat(2), 50 + torch.arange(common) % 5])
     memory = fitted(torch.ones(len(target), 2), looks[target] + 0.4 * torch.randn(len(target), 32), target)
@@ -93,7 +94,7 @@ def test_rare_answers_are_recalled_among_any_number_of_common_ones(common, monke
 
 def test_rounding_does_not_tell_one_question_from_itself(monkeypatch):
     """Its encoding differs in the last bits from one size of batch to another."""
-    monkeypatch.setattr(module, "_EQUATIONS", 50)
+    monkeypatch.setattr(module, "_CAPACITY", 50)
     question, pictures, target = torch.randn(8), torch.randn(80, 12), torch.arange(80)
 
     def rounded():
