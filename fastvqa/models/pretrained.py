@@ -99,7 +99,7 @@ class Pretrained(Backbone):
         return (parameter for name, parameter in self.model.named_parameters() if "lora_" not in name)
 
     def token_tables(self) -> list[nn.Embedding]:
-        size = getattr(self.config, "text_config", self.config).vocab_size
+        size = getattr(self.config.get_text_config(), "vocab_size", None)  # which a model of characters lacks
         tables = (module for module in self.model.modules() if isinstance(module, nn.Embedding))
         return [table for table in tables if table.num_embeddings == size]
 
