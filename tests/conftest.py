@@ -13,6 +13,7 @@ if not torch.cuda.is_available():
 
         interpreter.speed_up()
         interpreter.add_checks()
+        interpreter.round_to_nearest()
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
     torch.set_num_threads(1)

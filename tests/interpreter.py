@@ -2,6 +2,9 @@
 
 import dataclasses
 
+import numpy as np
+import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 from tests import binder, races
@@ -23,6 +26,20 @@ def add_checks():
 
     interpreter.InterpretedFunction.run, interpreter.GridExecutor.__call__ = run_bound, launch_watched
     builder.__class__ = races.WatchingBuilder
+
+
+def round_to_nearest():
+    """Casts to bfloat16 round as on a GPU. The interpreter would cut the low bits off, which doubles their error."""
+    builder = interpreter.interpreter_builder
+    cast = builder.cast_impl
+
+    def rounding_cast(source, to):
+        if (source.dtype.scalar, to.scalar) != (tl.float32, tl.bfloat16):
+            return cast(source, to)
+        rounded = torch.from_numpy(np.array(source.data, np.float32)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    builder.cast_impl = rounding_cast
 
 
 def speed_up():

@@ -80,3 +80,14 @@ def test_a_launch_that_the_binder_cannot_type_is_caught(size, factor, options, m
     annotated_kernel[(1,)](torch.zeros(1), 2**31 - 1, 1)
     with pytest.raises((TypeError, KeyError), match=message):
         annotated_kernel[(1,)](torch.zeros(1), size, factor, **options)
+
+
+@triton.jit
+def copy_kernel(x, out):
+    tl.store(out + tl.arange(0, 64), tl.load(x + tl.arange(0, 64)))
+
+
+def test_a_cast_to_bfloat16_rounds_to_nearest():
+    x, out = torch.randn(64), torch.zeros(64, dtype=torch.bfloat16)
+    copy_kernel[(1,)](x, out)
+    assert out.equal(x.bfloat16())
