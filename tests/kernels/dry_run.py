@@ -5,15 +5,18 @@
     assert len(trace.operations) <= 8 and not trace.host, trace
 
 The code takes CPU tensors and the Triton back end. Triton kernels and matrix products do not run, and leave zeros.
+Tensors on the meta device hold no memory, so they may have any size, and take the branches that CUDA tensors take.
 launcher.py compiles and launches `trace.launches`.
 
 A library call counts as the launches that its CUDA kernel usually makes. Not seen: a reduction that cuBLAS adds to a
-product, casts that only CUDA's autocast makes, and `.to(device)` of a tensor that was made before the dry run.
+product, casts that only CUDA's autocast makes, and `.to(device)` of a tensor that was made before the dry run. The
+bytes are those of tensors: they leave out the allocator's rounding, and the libraries' own workspaces.
 """
 
 import importlib
 import sys
 import traceback
+import weakref
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -69,6 +72,8 @@ class Trace:
     launches: list[Launch] = field(default_factory=list)  # those that are Triton's
     host: list[str] = field(default_factory=list)  # synchronisations, and copies from or to the host
     unaligned: list[str] = field(default_factory=list)  # products with rows that are no multiple of 16 bytes
+    products: list[int] = field(default_factory=list)  # the multiply-adds of each of the library's products
+    peak_bytes: int = 0  # the most that the tensors made in the run held at one time
 
     def __repr__(self):
         lines = [f"{number:4} {name}" for number, name in enumerate(self.operations, 1)]
@@ -113,6 +118,15 @@ class _Counter(TorchDispatchMode):
     def __init__(self, trace):
         super().__init__()
         self.trace = trace
+        self.held = {}  # the bytes of each storage that was made in the run and is still alive
+
+    def _count_bytes(self, inputs, results):
+        given = {id(tensor.untyped_storage()) for tensor in inputs}
+        for storage in (tensor.untyped_storage() for tensor in results):
+            if id(storage) not in given and id(storage) not in self.held:
+                self.held[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.held.pop, id(storage))
+        self.trace.peak_bytes = max(self.trace.peak_bytes, sum(self.held.values()))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name, kwargs, keys = func.overloadpacket.__name__, kwargs or {}, torch._C.DispatchKey
@@ -127,9 +141,11 @@ class _Counter(TorchDispatchMode):
 
         if name in PRODUCTS:
             result = _zero_product(func, args, kwargs)
+            self.trace.products.append(result.numel() * _tensors(args)[-1].shape[-2])
         else:
             result = None if name == "_assert_async" else func(*args, **kwargs)
-        if name in ALLOCATIONS:
+        self._count_bytes(_tensors((args, kwargs)), _tensors(result))
+        if name in ALLOCATIONS and not result.is_meta:
             result.untyped_storage().fill_(0)  # no kernel will write it, and 0 is a valid index
         tensors = _tensors(result) or _tensors(args)
         label = f"{name} {list(tensors[0].shape) if tensors else ''} at {_caller()}"
@@ -181,12 +197,14 @@ def dry_run(capability=90):
     from fastvqa_kernels._core.triton_launch import Kernel
 
     trace, modes = Trace(), torch._C._len_torch_dispatch_stack
+    is_autocast_enabled = torch.is_autocast_enabled  # which raises for the meta device
     host_calls = [(torch, "tensor"), (torch, "as_tensor")]
     host_calls += [(torch.Tensor, name) for name in ("new_tensor", "tolist", "numpy", "cpu", "pin_memory")]
     patches = [
         (Kernel, "_launch", _recorder(trace)),
         (backends, "capability", lambda device: divmod(capability, 10)),
         *[(owner, name, _noting_the_host(trace, name, getattr(owner, name))) for owner, name in host_calls],
+        (torch, "is_autocast_enabled", lambda *device: device != ("meta",) and is_autocast_enabled(*device)),
         (backends, "why_unavailable", lambda *_: None),
         (torch.nn.functional, "dropout", _fused_dropout),
         (hashed_dropout, "_is_hashed", lambda x: False),

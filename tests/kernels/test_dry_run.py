@@ -60,3 +60,14 @@ def test_an_aligned_stride_is_not_enough_for_a_product():
         torch.mm(x, weight[:7].T, out=out[:, :7])
         torch.mm(out[:, :7], weight[:7])
     assert names(trace.unaligned) == ["mm", "mm"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_it_counts_the_bytes_that_are_held_at_once_and_the_products(device):
+    x = torch.ones(10, 25, device=device)
+    with dry_run() as trace:
+        kept = (x + 1).T.mul_(2)  # 1,000 bytes; a view and a change in place add none
+        x.view(-1).add_(1)
+        for _ in range(3):
+            torch.mm(x, kept)  # 400 bytes, which are freed at once
+    assert trace.peak_bytes == 1400 and trace.products == [10 * 25 * 10] * 3
