@@ -13,6 +13,7 @@ from tests.support import ROOT
 
 from .dry_run import dry_run
 from .launcher import launch_on
+from .test_by_class_launches import launches_of_tiles
 from .test_sharded_launches import trace_of as sharded_trace
 
 binder = pytest.importorskip("tests.binder")
@@ -54,7 +55,8 @@ def launches_of_every_operator(dtype, precision="highest"):
 @pytest.mark.parametrize("capability", [86, 90, 100])
 def test_every_triton_kernel_launches_without_spills(capability):
     exact = launches_of_every_operator(torch.float32) + launches_of_every_operator(torch.bfloat16)
-    builds = launch_on(capability, exact + sharded_trace("rmlvqa").launches)
+    large = sharded_trace("rmlvqa").launches + launches_of_tiles(torch.bfloat16, capability)
+    builds = launch_on(capability, exact + large)
     sources = "".join(path.read_text() for path in ROOT.glob("kernels/*/*/*triton*.py"))
     assert {build.kernel for build in builds} == set(re.findall(r"def (\w+_kernel)\(", sources))
     assert [build for build in builds if build.spilled or build.tf32] == []

@@ -49,10 +49,11 @@ def test_at_most_ten_operations_and_nothing_on_the_host(name):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_the_products_of_chunks_are_aligned(name, monkeypatch):
+@pytest.mark.parametrize("classes", [2274, 131], ids=["by class", "by row"])
+def test_the_products_of_chunks_are_aligned(name, classes, monkeypatch):
     monkeypatch.setattr("fastvqa_kernels.cross_entropy.chunked.CHUNK_BYTES", 1)
-    trace = trace_of(name, 150, 2274)
-    assert sum(launch.kernel.endswith("loss_kernel") for launch in trace.launches) >= 3
+    trace = trace_of(name, 150, classes)
+    assert sum(launch.kernel.endswith(("loss_kernel", "unlabelled_kernel")) for launch in trace.launches) >= 3
     # The bias's gradient multiplies by a vector of ones, which needs no tensor cores.
     assert [label for label in trace.unaligned if not label.startswith("mm [1, ")] == []
 
@@ -70,7 +71,7 @@ def test_a_new_size_changes_no_compile_time_constant(name):
 
 @pytest.mark.slow
 def test_logits_are_loaded_16_bytes_at_a_time_without_spills():
-    traces = [trace_of(name, 34, classes) for name in LOSSES for classes in (3129, 50_257)]
+    traces = [trace_of(name, 34, classes) for name in LOSSES for classes in (3129, 12_345)]
     launches = [launch for trace in traces for launch in trace.launches]
     builds = launch_on(90, launches)
     assert not any(launch.restore()[0].configs for launch in launches), "an autotuned kernel"
@@ -78,5 +79,5 @@ def test_logits_are_loaded_16_bytes_at_a_time_without_spills():
     # Narrow loads remain for the labels and for vectors with one entry for each class, whose length is odd.
     row_kernels = [build for build in builds if build.kernel.endswith("loss_kernel")]
     assert len({build.kernel for build in row_kernels}) == 3 and all(16 in build.loads for build in row_kernels)
-    plain = launch_on(90, trace_of("linear", 34, 50_257).launches[:1])[0]
+    plain = launch_on(90, trace_of("linear", 34, 12_345).launches[:1])[0]
     assert sum(set(loop) == {16} for loop in plain.loops) == 2, "both passes over a long row"

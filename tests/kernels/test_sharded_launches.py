@@ -33,9 +33,9 @@ def trace_of(name, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_one_kernel_each_way_and_nothing_on_the_host(name):
+def test_one_pass_each_way_and_nothing_on_the_host(name):
     trace = trace_of(name)
-    assert [launch.kernel for launch in trace.launches] == ["unlabelled_kernel"] * 2
+    assert [launch.kernel for launch in trace.launches] == ["unlabelled_kernel", "merge_kernel", "unlabelled_kernel"]
     # A class that is cut takes three products with its few sub-centres, whose alignment does not matter.
     assert not trace.host and len(trace.unaligned) == (3 if name == "sub-centres" else 0), trace
     assert len(trace.operations) <= 430
@@ -45,5 +45,5 @@ def test_one_kernel_each_way_and_nothing_on_the_host(name):
 def test_every_form_launches_without_spills():
     traces = [*map(trace_of, FORMS), trace_of("rmlvqa", torch.float32)]
     builds = launch_on(90, [launch for trace in traces for launch in trace.launches])
-    assert len(builds) == 2 * len(traces) and [build for build in builds if build.spilled] == []
-    assert [set(loop) for build in builds[:2] for loop in build.loops if 16 in loop], "the logits' loads are wide"
+    assert len(builds) == 2 * len(traces) + 1 and [build for build in builds if build.spilled] == []
+    assert [set(loop) for build in builds[:3] for loop in build.loops if 16 in loop], "the logits' loads are wide"

@@ -1,4 +1,4 @@
-"""How a product that is too large to keep is cut into chunks of rows."""
+"""How a product that is too large to keep is cut into chunks of rows, or of classes."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 CHUNK_BYTES = 256_000_000
+FEWEST_CHUNK_CLASSES = 1024  # that a chunk is allowed; with fewer, its products and its programs would be mostly idle
 
 
 def chunk_rows(row_bytes: int, at_least: int = 1) -> int:
@@ -25,3 +26,16 @@ def even_slices(rows: int, most: int) -> Iterator[slice]:
 def chunks(rows: int, row_bytes: int, at_least: int = 1) -> Iterator[slice]:
     """Even slices of the rows, each within CHUNK_BYTES or of no more than `at_least` rows."""
     return even_slices(rows, chunk_rows(row_bytes, at_least))
+
+
+def class_chunks(x: Tensor, classes: int, multiple: int) -> list[slice]:
+    """At least one slice of a weight's rows. All but the last have the same length, a multiple of `multiple`.
+
+    A chunk's logits take half of CHUNK_BYTES at most, and so would its gradient in float32. Each chunk makes a pass
+    over x's gradient, so its logits may also be as large as x.
+    """
+    rows, width = x.shape
+    most = chunk_rows(2 * max(rows * x.element_size(), 4 * width, 1), at_least=max(width, FEWEST_CHUNK_CLASSES))
+    count = max(-(-classes // max(most // multiple * multiple, multiple)), 1)
+    length = max(-(-classes // (count * multiple)), 1) * multiple
+    return [slice(start, min(start + length, classes)) for start in range(0, max(classes, 1), length)]

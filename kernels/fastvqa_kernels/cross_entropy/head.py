@@ -8,6 +8,8 @@ upstream gradient scales the narrow side of each, so the [B, C] buffer is only r
 - "early": it does not, and the loss is one number, so the forward pass takes the gradients chunk by chunk.
 - "recompute": it does not, and each row has its own upstream gradient, so the backward pass repeats the product.
 
+The last two sum the weight's gradient in float32. On a GPU, by_class.py takes the heads for which that is too dear.
+
 cuBLAS keeps its fast kernels for matrices whose rows are whole multiples of 16 bytes, and a stride that is one does
 not suffice. So on a GPU all three products take a weight with a few more classes, whose gradient the kernels make 0.
 """
@@ -22,7 +24,7 @@ from .._core.backends import implementation
 from .._core.memory import empty
 from .._core.products import add_product, matmul
 from .._core.registration import Gradients, Saved, differentiate, operator
-from . import reference
+from . import by_class, reference
 from .chunked import chunks, kept_rows
 from .rows import LossArgs, Needs, RowResults, ScaledRows, is_transposed
 
@@ -184,21 +186,13 @@ def _plan(x: Tensor, weight: Tensor, asked: list[bool], args: LossArgs) -> str:
 
 
 def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
-    x, weight, args, needs, plan = saved.x, saved.weight, saved.args, saved.needs, saved.plan
+    x, weight, args, plan = saved.x, saved.weight, saved.args, saved.plan
     kept = [saved.partials, saved.share, saved.grad_logits, saved.padded, saved.d_x, saved.d_weight, saved.d_bias]
-    asked = ["x" in needs, "weight" in needs, "bias" in needs, bool(needs & {"score", "target_margin", "scale"})]
+    asked = by_class.asked_gradients(saved)
     if any(now and not before for now, before in zip(asked, saved.asked, strict=True)):  # exported without them
         plan = _plan(x, weight, asked, args)
         kept = list(_head_loss(x, weight, plan, asked, args)[1:])
-    d_x, d_weight, d_bias, partials = _head_loss_backward(grad_output, x, weight, kept, plan, asked, args)
-    gradients, labels = {"x": d_x, "weight": d_weight, "bias": d_bias}, args.target.shape[1]
-    if "scale" in needs:
-        gradients["scale"] = partials[:, 0].sum()
-    if "score" in needs:
-        gradients["score"] = partials[:, 1 : 1 + labels]
-    if "target_margin" in needs:
-        gradients["target_margin"] = partials[:, 1 + labels :]
-    return gradients
+    return by_class.named_gradients(saved, *_head_loss_backward(grad_output, x, weight, kept, plan, asked, args))
 
 
 differentiate(
@@ -213,4 +207,7 @@ def head_loss(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
     """The loss of x @ weight.T on a fused back end. The arguments are checked, and x and weight have one dtype."""
     partials = wants_gradient(args.score, args.target_margin, args.scale)
     asked = [wants_gradient(x), wants_gradient(weight), wants_gradient(args.bias), partials]
-    return _head_loss(x, weight, _plan(x, weight, asked, args), asked, args)[0]
+    plan = _plan(x, weight, asked, args)
+    if plan in ("early", "recompute") and by_class.chunks_suit(x, weight, args):
+        return by_class.chunked_loss(x, weight, args)
+    return _head_loss(x, weight, plan, asked, args)[0]

@@ -9,10 +9,15 @@ import triton.language as tl
 from torch import Tensor
 
 from .._core.triton_launch import kernel, warps
+from . import triton_spans
 from .rows import LossArgs, Needs, RowResults, ScaledRows
+from .triton_arguments import class_kind, label_lanes, margin_arguments, softmax_arguments, target_arguments
 from .triton_rows import binary_loss_kernel, margin_loss_kernel, softmax_loss_kernel
 
 ONE_TILE = 4096  # a row of up to this many classes is read once, and stays in registers
+# Fewer rows than this cannot fill a large GPU's multiprocessors, so several programs share each row that is long.
+FEW_ROWS = 128
+FEWEST_SHARED_CLASSES = 32_768  # a shorter row is done sooner than two more kernels are launched
 
 
 def row_length(columns: int) -> int:
@@ -35,18 +40,6 @@ def _tile(classes: int, light: bool) -> dict[str, int]:
     return {"BLOCK": ONE_TILE, **warps(8)} if classes <= ONE_TILE else {"BLOCK": 2 * ONE_TILE, **warps(16)}
 
 
-def margin_arguments(args: LossArgs) -> dict[str, Tensor | float | None]:
-    """What turns any class's cosine into its logit."""
-    names = "class_margin", "fixed_class_margin", "group", "seed", "noise_std", "scale", "fixed_scale"
-    return {name: getattr(args, name) for name in names}
-
-
-def class_kind(args: LossArgs) -> str:
-    """The kind of margin that an unlabelled class gets, which may be "none"."""
-    shifted = args.class_margin is not None or args.seed is not None or args.fixed_class_margin != 0
-    return args.kind if shifted else "none"
-
-
 def row_losses(
     product: Tensor, x: Tensor, weight: Tensor, first_row: int, gradient: bool, out: RowResults, args: LossArgs
 ) -> None:
@@ -54,39 +47,27 @@ def row_losses(
     (rows, stride), classes, labels = product.shape, weight.shape[0] // args.sub_centers, args.target.shape[1]
     if not rows:
         return
+    if rows < FEW_ROWS and classes >= FEWEST_SHARED_CLASSES:
+        triton_spans.row_losses(product, x, weight, first_row, gradient, out, args)
+        return
     common = product, args.target, args.score, *out, first_row, classes, stride, labels, args.ignore_index
     tile = _tile(classes, light=args.kind == "softmax" and args.class_weight is None and not args.softcap)
-    options = {"GRADIENT": gradient, "LABELS": max(1 << (labels - 1).bit_length(), 2), **tile}
+    options = {"GRADIENT": gradient, "LABELS": label_lanes(args), **tile}
     long = classes > tile["BLOCK"]
     if args.kind == "binary":
         binary_loss_kernel[(rows,)](*common, bias=args.bias, pos_weight=args.class_weight, **options)
     elif args.kind == "softmax":
-        softmax_loss_kernel[(rows,)](
-            *common,
-            bias=args.bias,
-            class_weight=args.class_weight,
-            smoothing=args.smoothing or None,
-            softcap=args.softcap or None,
-            z_loss=args.z_loss or None,
-            WEIGHTED_MEAN=args.weighted_mean,
-            LONG=long,
-            **options,
-        )
+        softmax_loss_kernel[(rows,)](*common, **softmax_arguments(args), LONG=long, **options)
     else:
         margin_loss_kernel[(rows,)](
             *common,
             **margin_arguments(args),
-            groups=1 if args.class_margin is None else args.class_margin.shape[0],
-            target_margin=args.target_margin,
-            fixed_target_margin=args.fixed_target_margin,
-            blend=args.blend,
-            fixed_blend=args.fixed_blend,
+            **target_arguments(args),
             x=x.contiguous(),
             weight=weight.contiguous(),
             features=x.shape[1],
             KIND=args.kind,
             CLASS_KIND=class_kind(args),
-            CENTERS=args.sub_centers,
             LONG=long,
             **options,
         )

@@ -16,7 +16,7 @@ MOST_MARGIN = tl.constexpr(rows.MOST_MARGIN)
 
 
 @triton.jit
-def _labels(
+def row_labels(
     target: tl.tensor, score: tl.tensor, row: tl.tensor, width: int, classes: int, ignore_index: int, k: tl.tensor
 ) -> tuple:
     """A row's labels and scores. A class may be labelled more than once: `first` is its first place in the row."""
@@ -37,13 +37,13 @@ def _labels(
 
 
 @triton.jit
-def _weighted(nll: tl.tensor, scores: tl.tensor) -> tl.tensor:
+def weighted_loss(nll: tl.tensor, scores: tl.tensor) -> tl.tensor:
     """A score of 0 silences its label, even at a masked class."""
     return tl.sum(tl.where((scores == 0) & (tl.abs(nll) == float("inf")), 0.0, scores * nll), 0)
 
 
 @triton.jit
-def _store_partials(
+def store_partials(
     partials: tl.tensor, row: tl.tensor, width: int, k: tl.tensor, d_scale: float, d_score: tl.tensor, d_margin: float
 ) -> None:
     partials += row * (1 + 2 * width)
@@ -61,17 +61,24 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def linear_logits(
-    product: tl.tensor, bias: tl.tensor, softcap: float, column: tl.tensor, classes: int, stride: int
-) -> tuple:
-    """The logits, which are −inf past the last class, and their slopes in the product."""
-    z, slope = tl.load(product + column, column < stride, other=0.0).to(tl.float32), 1.0
+def biased_logits(z: tl.tensor, bias: tl.tensor, softcap: float, column: tl.tensor, classes: int) -> tuple:
+    """The logits of these products, which are −inf past the last class, and their slopes in the product."""
+    slope = 1.0
     if bias is not None:
         z += tl.load(bias + column, column < classes, other=0.0).to(tl.float32)
     if softcap is not None:
         t = _tanh(z * (1 / softcap))
         z, slope = softcap * t, tl.where(column < classes, (1 - t) * (1 + t), 0.0)
     return tl.where(column < classes, z, -float("inf")), slope
+
+
+@triton.jit
+def linear_logits(
+    product: tl.tensor, bias: tl.tensor, softcap: float, column: tl.tensor, classes: int, stride: int
+) -> tuple:
+    """`biased_logits` of some columns of a row in memory."""
+    z = tl.load(product + column, column < stride, other=0.0).to(tl.float32)
+    return biased_logits(z, bias, softcap, column, classes)
 
 
 @triton.jit
@@ -98,6 +105,31 @@ def _softmax_gradient(
     return gradient
 
 
+@triton.jit
+def softmax_terms(
+    top: float, total: float, z_sum: float, weight_sum: float, label_z: tl.tensor, label_weight: tl.tensor,
+    labelled: tl.tensor, scores: tl.tensor, classes: int, smoothing: float, z_loss: float,
+) -> tuple:  # fmt: skip
+    """From a row's sums over all classes: its loss, each label's loss, the mass, and each label's own weight.
+
+    The logits' gradient is mass·softmax, less the smoothing's even part, less own weight·score at the labels.
+    """
+    log_total = tl.log(total)
+    hard_weight = label_weight if smoothing is None else (1 - smoothing) * label_weight
+    nll = hard_weight * (top - label_z + log_total)
+    mass = tl.sum(scores * hard_weight, 0)
+    if smoothing is not None:
+        nll += smoothing / classes * (weight_sum * top - z_sum + weight_sum * log_total)
+        mass += tl.sum(scores, 0) * smoothing / classes * weight_sum
+    nll = tl.where(labelled, nll, 0.0)
+    loss = weighted_loss(nll, scores)
+    if z_loss is not None:
+        logsumexp = tl.where(tl.max(labelled.to(tl.float32), 0) > 0, top + log_total, 0.0)
+        loss += z_loss * logsumexp * logsumexp
+        mass += 2 * z_loss * logsumexp
+    return loss, nll, mass, hard_weight
+
+
 @kernel(aligned=["classes", "stride"], checked=True)
 def softmax_loss_kernel(
     product: tl.tensor, target: tl.tensor, score: tl.tensor, losses: tl.tensor, counts: tl.tensor, partials: tl.tensor,
@@ -108,7 +140,7 @@ def softmax_loss_kernel(
     product += tl.program_id(0).to(tl.int64) * stride
     row, k, lane = first_row + tl.program_id(0).to(tl.int64), tl.arange(0, LABELS), tl.arange(0, BLOCK)
     z, slope = linear_logits(product, bias, softcap, lane, classes, stride)
-    label, labelled, scores, first, class_score = _labels(target, score, row, width, classes, ignore_index, k)
+    label, labelled, scores, first, class_score = row_labels(target, score, row, width, classes, ignore_index, k)
     label_z, label_slope = linear_logits(product, bias, softcap, label, classes, stride)
     label_weight = tl.where(labelled, class_weights(class_weight, label, classes), 0.0)
 
@@ -122,23 +154,13 @@ def softmax_loss_kernel(
                 of_z, of_weights = _weighted_sums(tile, class_weight, start + lane, classes)
                 z_sum, weight_sum = z_sum + of_z, weight_sum + of_weights
 
-    # The gradient is mass·softmax − floor·class_weight, less the labels' own part.
-    log_total, has_label = tl.log(total), tl.max(labelled.to(tl.float32), 0)
-    hard_weight = label_weight if smoothing is None else (1 - smoothing) * label_weight
-    nll, mass = hard_weight * (top - label_z + log_total), tl.sum(scores * hard_weight, 0)
+    loss, nll, mass, hard_weight = softmax_terms(
+        top, total, z_sum, weight_sum, label_z, label_weight, labelled, scores, classes, smoothing, z_loss
+    )
     floor = None if smoothing is None else tl.sum(scores, 0) * smoothing / classes
-    if smoothing is not None:
-        nll += smoothing / classes * (weight_sum * top - z_sum + weight_sum * log_total)
-        mass += floor * weight_sum
-    nll = tl.where(labelled, nll, 0.0)
-    loss = _weighted(nll, scores)
-    if z_loss is not None:
-        logsumexp = tl.where(has_label > 0, top + log_total, 0.0)
-        loss += z_loss * logsumexp * logsumexp
-        mass += 2 * z_loss * logsumexp
     tl.store(losses + row, loss)
-    tl.store(counts + row, tl.sum(label_weight, 0) if WEIGHTED_MEAN else has_label)
-    _store_partials(partials, row, width, k, 0.0, nll, 0.0)
+    tl.store(counts + row, tl.sum(label_weight, 0) if WEIGHTED_MEAN else tl.max(labelled.to(tl.float32), 0))
+    store_partials(partials, row, width, k, 0.0, nll, 0.0)
 
     if GRADIENT:
         factor = mass / total
@@ -166,6 +188,20 @@ def sigmoid(z: tl.tensor) -> tuple:
     return tl.where(z > 0, 1.0, e) / (1 + e), s * series
 
 
+@triton.jit
+def binary_terms(z: tl.tensor, pos_weight: tl.tensor, labelled: tl.tensor, class_score: tl.tensor) -> tuple:
+    """What a unit of each label's score adds to the loss, and the loss's gradient in the label's logit.
+
+    The first is pos_weight·softplus(−z) − softplus(z), and comes as a part that is linear in z and a remainder.
+    """
+    probability, logarithm = sigmoid(z)
+    complement, _same_logarithm = sigmoid(-z)
+    slope = tl.where(z > 0, 1.0, pos_weight)
+    linear = tl.where(labelled & (slope != 0), -slope * z, 0.0)
+    remainder = tl.where(labelled, (pos_weight - 1) * logarithm, 0.0)
+    return linear, remainder, (1 - class_score) * probability - pos_weight * class_score * complement
+
+
 @kernel(aligned=["classes", "stride"], checked=True)
 def binary_loss_kernel(
     product: tl.tensor, target: tl.tensor, score: tl.tensor, losses: tl.tensor, counts: tl.tensor, partials: tl.tensor,
@@ -174,7 +210,7 @@ def binary_loss_kernel(
 ) -> None:  # fmt: skip
     product += tl.program_id(0).to(tl.int64) * stride
     row, k = first_row + tl.program_id(0).to(tl.int64), tl.arange(0, LABELS)
-    label, labelled, scores, first, class_score = _labels(target, score, row, width, classes, ignore_index, k)
+    label, labelled, scores, first, class_score = row_labels(target, score, row, width, classes, ignore_index, k)
     label_z, _label_slope = linear_logits(product, bias, None, label, classes, stride)
     tl.debug_barrier()  # every thread has read the labels' logits
 
@@ -189,19 +225,13 @@ def binary_loss_kernel(
         if GRADIENT:
             tl.store(product + column, probability, column < stride)
 
-    # Each unit of a label's score adds pos_weight·softplus(−z) − softplus(z), in the same two parts.
     label_weight = class_weights(pos_weight, label, classes)
-    label_probability, label_logarithm = sigmoid(label_z)
-    slope = tl.where(label_z > 0, 1.0, label_weight)
-    label_linear = tl.where(labelled & (slope != 0), -slope * label_z, 0.0)
-    label_remainder = tl.where(labelled, (label_weight - 1) * label_logarithm, 0.0)
-    linear = tl.sum(positive, 0) + _weighted(label_linear, scores)
+    label_linear, label_remainder, d_label = binary_terms(label_z, label_weight, labelled, class_score)
+    linear = tl.sum(positive, 0) + weighted_loss(label_linear, scores)
     tl.store(losses + row, linear + (tl.sum(remainder, 0) + tl.sum(scores * label_remainder, 0)))
     tl.store(counts + row, 1.0)
-    _store_partials(partials, row, width, k, 0.0, label_linear + label_remainder, 0.0)
+    store_partials(partials, row, width, k, 0.0, label_linear + label_remainder, 0.0)
     if GRADIENT:
-        complement, _same_logarithm = sigmoid(-label_z)
-        d_label = (1 - class_score) * label_probability - label_weight * class_score * complement
         tl.debug_barrier()
         tl.store(product + label, d_label, labelled & (first == k))
 
@@ -241,24 +271,34 @@ def _nearest_center(product: tl.tensor, column: tl.tensor, live: tl.tensor, CENT
 
 
 @triton.jit
-def _exact_nearest_center(
+def exact_products(
+    x: tl.tensor, rows: tl.tensor, column_stride: int, features: int, live: tl.tensor, STEP: tl.constexpr
+) -> tuple:
+    """x·w, x·x and w·w in float32, for a row x and each row w of the weight that `rows` points at."""
+    xw = tl.zeros(live.shape, tl.float32)
+    xx = 0.0
+    ww = tl.zeros(live.shape, tl.float32)
+    for start in range(0, features, STEP):
+        i = start + tl.arange(0, STEP)
+        at = rows[:, None] + i[None, :].to(tl.int64) * column_stride
+        left = tl.load(x + i, i < features, other=0.0).to(tl.float32)
+        right = tl.load(at, live[:, None] & (i < features)[None, :], other=0.0).to(tl.float32)
+        xw += tl.sum(left[None, :] * right, 1)
+        xx += tl.sum(left * left, 0)
+        ww += tl.sum(right * right, 1)
+    return xw, xx, ww
+
+
+@triton.jit
+def exact_nearest_center(
     x: tl.tensor, weight: tl.tensor, features: int, label: tl.tensor, labelled: tl.tensor, CENTERS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """As `_nearest_center`, from the product's factors. Near 1, a half-precision cosine has lost the angle."""
     cosine, center = tl.zeros(label.shape, tl.float32), tl.zeros_like(label)
     for j in tl.static_range(CENTERS):
-        rows = weight + (label.to(tl.int64) * CENTERS + j)[:, None] * features
-        xw, xx, ww = tl.zeros_like(cosine), 0.0, tl.zeros_like(cosine)
-        for start in range(0, features, STEP):
-            i = start + tl.arange(0, STEP)
-            left = tl.load(x + i, i < features, other=0.0).to(tl.float32)
-            right = tl.load(rows + i[None, :], labelled[:, None] & (i < features)[None, :], other=0.0).to(tl.float32)
-            xw, xx, ww = (
-                xw + tl.sum(left[None, :] * right, 1),
-                xx + tl.sum(left * left, 0),
-                ww + tl.sum(right * right, 1),
-            )
+        rows = weight + (label.to(tl.int64) * CENTERS + j) * features
+        xw, xx, ww = exact_products(x, rows, 1, features, labelled, STEP)
         other = xw / tl.sqrt_rn(tl.where(xx * ww == 0, 1.0, xx * ww))  # rounding has moved the lengths off 1
         nearer = (other > cosine) | (other != other) | (j == 0)
         cosine, center = tl.where(nearer, other, cosine), tl.where(nearer, j, center)
@@ -285,6 +325,27 @@ def class_margins(
             require_radians(tl.max(tl.abs(margin), 0))
     if seed is not None:
         margin += noise_std * normal(tl.load(seed), row, column, FAST)
+    return margin
+
+
+@triton.jit
+def checked_group(group: tl.tensor, row: tl.tensor, groups: int) -> tl.tensor:
+    """The row's group, which is asserted to be in range, and is put there."""
+    index = tl.load(group + row)
+    require((index >= 0) & (index < groups), "group is out of range")
+    return tl.minimum(tl.maximum(index, 0), groups - 1)
+
+
+@triton.jit
+def target_margins(
+    table: tl.tensor, fixed_margin: float, row: tl.tensor, width: int, k: tl.tensor, first: tl.tensor,
+    labelled: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """The target margin of each of a row's labels. A class's first label decides."""
+    margin = tl.zeros(k.shape, tl.float32) + fixed_margin
+    if table is not None:
+        require_radians(tl.load(table + row * width + k, labelled, other=0.0).to(tl.float32))
+        margin = tl.load(table + row * width + first, labelled, other=0.0).to(tl.float32)
     return margin
 
 
@@ -317,22 +378,17 @@ def margin_loss_kernel(
     extent = stride if CENTERS == 1 else classes
     s = fixed_scale if scale is None else tl.load(scale).to(tl.float32)
     if group is not None:
-        index = tl.load(group + row)
-        require((index >= 0) & (index < groups), "group is out of range")
-        class_margin += tl.minimum(tl.maximum(index, 0), groups - 1) * classes
+        class_margin += checked_group(group, row, groups) * classes
 
     # The labelled classes have margins of their own. They enter the softmax here, and are hidden from the tiles.
-    label, labelled, scores, first, class_score = _labels(target, score, row, width, classes, ignore_index, k)
+    label, labelled, scores, first, class_score = row_labels(target, score, row, width, classes, ignore_index, k)
     leading, share = labelled & (first == k), fixed_blend if blend is None else tl.load(blend).to(tl.float32)
-    aim = tl.zeros([LABELS], tl.float32) + fixed_target_margin
-    if target_margin is not None:
-        require_radians(tl.load(target_margin + row * width + k, labelled, other=0.0).to(tl.float32))
-        aim = tl.load(target_margin + row * width + first, labelled, other=0.0).to(tl.float32)
+    aim = target_margins(target_margin, fixed_target_margin, row, width, k, first, labelled)
     label_margin = class_margins(class_margin, fixed_class_margin, seed, noise_std, row, label, classes, False, FAST)
     if FAST:
         x += tl.program_id(0).to(tl.int64) * features
         STEP: tl.constexpr = (BLOCK + LABELS - 1) // LABELS
-        label_cosine, label_center = _exact_nearest_center(x, weight, features, label, labelled, CENTERS, STEP)
+        label_cosine, label_center = exact_nearest_center(x, weight, features, label, labelled, CENTERS, STEP)
     else:
         label_cosine, label_center = _nearest_center(product, label, labelled, CENTERS)
     label_value, by_cosine, by_margin = shift(label_cosine, (1 - share) * label_margin + share * aim, KIND, False)
@@ -352,7 +408,7 @@ def margin_loss_kernel(
             tile = margin_logits(product, m, s, column, classes, extent, CLASS_KIND, CENTERS, FAST)[0]
             top, total = accumulate_softmax(top, total, tile, 0)
     nll = tl.where(labelled, top - s * label_value + tl.log(total), 0.0)
-    tl.store(losses + row, _weighted(nll, scores))
+    tl.store(losses + row, weighted_loss(nll, scores))
     tl.store(counts + row, tl.max(labelled.to(tl.float32), 0))
 
     factor = tl.sum(scores, 0) / total
@@ -379,4 +435,4 @@ def margin_loss_kernel(
             tl.store(product + padding, tl.zeros([16], tl.float32), padding < stride)
         tl.debug_barrier()
         store_at_center(product, label, leading, d_label * s * by_cosine, label_center, CENTERS)
-    _store_partials(partials, row, width, k, d_scale, nll, d_label * s * by_margin * share)
+    store_partials(partials, row, width, k, d_scale, nll, d_label * s * by_margin * share)

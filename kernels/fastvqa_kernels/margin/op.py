@@ -13,7 +13,7 @@ from .._core.memory import empty
 from .._core.noise import draw_seed
 from .._core.products import product_dtype
 from .._core.registration import Gradients, Saved, differentiate, operator
-from ..cross_entropy import head
+from ..cross_entropy import by_class, head
 from ..cross_entropy.op import flat_head, head_loss
 from ..cross_entropy.rows import LossArgs
 from . import reference
@@ -91,7 +91,10 @@ def _seed(seed: int | Tensor | None, device: torch.device) -> Tensor:
 def _margin_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
     if args.backend == "reference":
         return reference.margin_cross_entropy(rows, weight, args)
-    unit_x, unit_weight = _unit_pair(rows, weight, product_dtype(rows, weight), args.backend)
+    dtype = product_dtype(rows, weight)
+    if by_class.tiles_suit(rows, weight, dtype, args):
+        return by_class.tiled_loss(rows, weight, dtype, args)
+    unit_x, unit_weight = _unit_pair(rows, weight, dtype, args.backend)
     if not torch.compiler.is_exporting():  # an exported program may be asked for other gradients later
         # Autograd would have both ask for a gradient if either did, and a frozen one would cost a product.
         unit_x = unit_x if rows.requires_grad else unit_x.detach()
