@@ -55,7 +55,7 @@ def cpu_jobs() -> dict[str, list[str]]:
     jobs = {name: ["csrc/cpu/level.cpp", f"-DLEVEL={name}", *flags] for name, flags in levels.items()}
     for source in sorted(Path("csrc/cpu").glob("*.cpp")):
         if source.stem != "level":
-            jobs[source.stem] = [str(source), "-O1", OLDEST_TORCH, "-isystem", str(torch_folder() / "include")]
+            jobs[source.stem] = [str(source), "-O2", OLDEST_TORCH, "-isystem", str(torch_folder() / "include")]
     return jobs
 
 

@@ -105,6 +105,54 @@ def linear(rows, width, outputs):
     return same_arguments(fk.linear, F.linear, leaf(rows, width), *layer(width, outputs))
 
 
+def linear_loss(rows, width, classes):
+    inputs = leaf(rows, width), layer(width, classes)[0], torch.randint(classes, (rows,))
+    return same_arguments(fk.linear_cross_entropy, baselines.linear_loss, *inputs)
+
+
+def mixup_loss(rows, width, classes):
+    inputs = leaf(rows, width), layer(width, classes)[0], torch.rand(rows, classes).softmax(1)
+    return same_arguments(fk.linear_cross_entropy, baselines.linear_loss, *inputs)
+
+
+def binary_loss(rows, width, classes):
+    inputs = leaf(rows, width), layer(width, classes)[0], torch.randint(classes, (rows, 3)), torch.rand(rows, 3)
+    return same_arguments(fk.linear_binary_cross_entropy, baselines.dense_binary_loss, *inputs)
+
+
+def arcface_loss(rows, width, classes):
+    ours = partial(fk.angular_margin_cross_entropy, target_margin=0.5, scale=64.0)
+    inputs = leaf(rows, width), layer(width, classes)[0], torch.randint(classes, (rows,))
+    return same_arguments(ours, baselines.arcface, *inputs)
+
+
+def low_rank_head(members, rows, width, classes):
+    rank = min(width // 4, 64)
+    u = leaf(*members, width, rank, scale=width**-0.5)
+    return leaf(*members, rows, width), u, leaf(*members, rank, classes, scale=rank**-0.5), leaf(*members, classes)
+
+
+def low_rank_loss(rows, width, classes):
+    def ours(z, u, v, bias, target):
+        return fk.lowrank_cross_entropy(z, u, v, target, bias=bias)
+
+    inputs = *low_rank_head([], rows, width, classes), torch.randint(classes, (rows,))
+    return same_arguments(ours, baselines.lowrank_loss, *inputs)
+
+
+def low_rank_softmax(*size):
+    return same_arguments(fk.lowrank_softmax, baselines.lowrank_softmax, *low_rank_head([], *size))
+
+
+def ensemble_softmax(*size):
+    return same_arguments(fk.lowrank_ensemble_softmax, baselines.ensemble_softmax, *low_rank_head([3], *size))
+
+
+def low_rank_predict(*size):
+    heads = [tensor.detach() for tensor in low_rank_head([3], *size)]
+    return same_arguments(fk.lowrank_predict, baselines.lowrank_predict, *heads, agree=False)
+
+
 def bias_head(rows, width, classes):
     def ours(x, weight, bias, target, score, possible, group):
         return fk.bias_head_loss(x, weight, target, score, bias=bias, possible=possible, group=group, temperature=0.2)
@@ -188,6 +236,14 @@ HEADS = [(1, 16, 10), (4, 32, 10), (16, 64, 50), (1, 512, 1000), (32, 128, 100),
 SEQUENCES = [(1, 2, 16), (1, 8, 16), (4, 8, 32), (1, 36, 256), (16, 16, 64), (32, 16, 128), (32, 36, 256)]
 TENSORS = [(1, 10), (2, 1000), (8, 100), (32, 100), (8, 10_000), (4, 250_000)]
 SWEEPS = {
+    "linear_cross_entropy": Sweep(linear_loss, HEADS),
+    "linear_cross_entropy, probabilities": Sweep(mixup_loss, HEADS),
+    "linear_binary_cross_entropy": Sweep(binary_loss, HEADS),
+    "angular_margin_cross_entropy": Sweep(arcface_loss, HEADS),
+    "lowrank_cross_entropy": Sweep(low_rank_loss, HEADS),
+    "lowrank_softmax": Sweep(low_rank_softmax, HEADS),
+    "lowrank_ensemble_softmax": Sweep(ensemble_softmax, HEADS),
+    "lowrank_predict": Sweep(low_rank_predict, HEADS),
     "chi2_dro_loss": Sweep(chi2_loss, ROWS),
     "chi2_dro_weights": Sweep(chi2_weights, ROWS),
     "chi2_project": Sweep(chi2_project, ROWS),

@@ -1,158 +1,171 @@
-// Bindings of the low-rank heads.
-#include <memory>
-#include <vector>
-
-#include "binding.h"
+// Bindings of the low-rank heads' probabilities. Their loss is in bind_whole.cpp.
+#include "bind_layer.h"
+#include "bind_small.h"
 
 namespace fastvqa {
 namespace {
 
-constexpr int64_t kMostKeptRows = 96;  // up to here, an answer's logits are made whole
+constexpr int64_t kBlockRows = 48;                                // that one thread takes through all of a small head
+constexpr int64_t kMaxBlockWeights = 1 << 19;                     // of such a head, all of which each block reads
+constexpr int64_t kMaxChunkBytes = 32 << 20, kMinChunkRows = 48;  // of the logits of a larger one
+constexpr int64_t kMaxTop = 16;                                   // `select_top` keeps its list in order by insertion
 
 // The checked heads: an ensemble, or one head with no member axis.
 class Heads {
  public:
-  Heads(const Tensor& hidden, const Tensor& v, const Optional& bias, bool ensemble) {
-    const int64_t members = ensemble ? extent(hidden, "hidden", 0) : 1, rows = extent(hidden, "hidden", ensemble);
-    const int64_t rank = extent(v, "v", ensemble), classes = extent(v, "v", ensemble + 1);
+  Heads(const Tensor& z, const Tensor& u, const Tensor& v, const Optional& bias, bool pairs) {
+    if (pairs) check_multiplies_bf16();
+    const bool ensemble = z.dim() == 3;
+    members = ensemble ? z.size(0) : 1;
+    rows = extent(z, "z", ensemble);
+    classes = extent(v, "v", ensemble + 1);
+    const int64_t width = extent(z, "z", ensemble + 1), rank = extent(v, "v", ensemble);
     STD_TORCH_CHECK(members > 0 && rank > 0 && classes > 0, "v must not be empty");
-    a = {nullptr, nullptr, nullptr, nullptr, nullptr, members, rows, rank, classes, padded(classes)};
-    a.hidden = ensemble ? pointer<float>(hidden, "hidden", {members, rows, rank})
-                        : pointer<float>(hidden, "hidden", {rows, rank});
-    a.v = ensemble ? pointer<float>(v, "v", {members, rank, classes}) : pointer<float>(v, "v", {rank, classes});
-    a.bias = ensemble ? pointer<float>(bias, "bias", {members, classes}) : pointer<float>(bias, "bias", {classes});
+    const float* x = ensemble ? pointer<float>(z, "z", {members, rows, width}) : pointer<float>(z, "z", {rows, width});
+    const Buffer first = ensemble ? matrices(u, "u", {members, width, rank}) : matrices(u, "u", {width, rank});
+    const Buffer last = ensemble ? matrices(v, "v", {members, rank, classes}) : matrices(v, "v", {rank, classes});
+    first_ = {x, 0, width, rank, first, !is_transposed(u), pairs};
+    last_ = {nullptr, 0, rank, classes, last, !is_transposed(v), pairs};
+    bias_ = ensemble ? pointer<float>(bias, "bias", {members, classes}) : pointer<float>(bias, "bias", {classes});
   }
 
-  // For many rows: v in panels, from which each thread makes the logits of a block of rows at a time.
-  void pack() {
-    a.panels = allocate(a.members * a.rank * a.padded);
-    run(kernels().pack_panels, a, panels(), a.rank * kernels().panel);
+  // Fills `probability` [B, C], or with `index` the k largest of each row.
+  void answer(float* probability, int64_t* index, int64_t k) const {
+    const int64_t threads = rows < kBlockRows ? 1 : torch::stable::get_num_threads();
+    const int64_t weights = first_.width * first_.classes + std::max<int64_t>(last_.width, kBlockRows) * classes;
+    if (weights > kMaxBlockWeights || rows < threads * kBlockRows) {
+      const int64_t chunk = std::max(kMaxChunkBytes / (4 * classes), kMinChunkRows);
+      return answer_rows(0, rows, members == 1 && !index ? rows + 1 : chunk, false, probability, index, k);
+    }
+    for_each_part(threads, [&](int64_t part) {
+      answer_rows(cut(rows, 2, part, threads), cut(rows, 2, part + 1, threads), kBlockRows, true, probability, index,
+                  k);
+    });
   }
 
-  // For few rows: all the logits, in `kept` if there is one.
-  void make_logits(const Optional& kept = {}) {
-    if (kept) use_logits(*kept);
-    else a.logits = allocate(a.members * a.rows * a.padded);
-    run(kernels().panel_logits, a, panels(), (a.rank + a.rows) * kernels().panel);
-    for (int64_t row = 0; kept && row < a.rows; ++row)  // so that no part of an operator's output is left unwritten
-      std::fill(a.logits + row * a.padded + a.classes, a.logits + (row + 1) * a.padded, 0.f);
+  // From the gradient of the mean probability. `logits` [B, C] is working memory.
+  void differentiate(const float* upstream, float* logits, float* d_z, Buffer d_u, Buffer d_v, float* d_bias) const {
+    const int64_t width = first_.width, rank = last_.width;
+    const Floats hidden(rows * rank), d_hidden(rows * rank);
+    for (int64_t e = 0; e < members; ++e) {
+      const auto [first, last] = make_logits(e, 0, rows, hidden, logits, false);
+      run(kernels().softmax_gradient, SoftmaxGradient{logits, upstream, classes, 1.f / members}, rows, classes);
+      backward({.layer = last,
+                .gradient = logits,
+                .stride = classes,
+                .d_x = d_hidden,
+                .d_weight = d_v.from(e * rank * classes),
+                .d_bias = d_bias + e * classes});
+      backward({.layer = first,
+                .gradient = d_hidden,
+                .stride = rank,
+                .d_x = d_z + e * rows * width,
+                .d_weight = d_u.from(e * width * rank)});
+    }
   }
 
-  void use_logits(const Tensor& kept) {
-    const int64_t stride = extent(kept, "kept", 1);
-    STD_TORCH_CHECK(stride >= a.padded, "kept must have room for whole panels");
-    a.logits = pointer<float>(kept, "kept", {a.members * a.rows, stride});
-    a.padded = stride;
-  }
-
-  LowRank a;
+  int64_t members, rows, classes;
 
  private:
-  int64_t panels() const { return a.members * padded(a.classes) / kernels().panel; }
-
-  float* allocate(int64_t size) {  // from the start of a cache line
-    storage_.reset(new float[size + 16]);
-    return storage_.get() + -reinterpret_cast<uintptr_t>(storage_.get()) % 64 / sizeof(float);
+  // Takes at most `chunk` rows at a time. It shares their work among the threads, unless it runs `alone` on one.
+  void answer_rows(int64_t begin, int64_t end, int64_t chunk, bool alone, float* probability, int64_t* index,
+                   int64_t k) const {
+    const int64_t chunks = begin < end ? (end - begin + chunk - 1) / chunk : 0, most = std::min(chunk + 6, end - begin);
+    const Floats hidden(most * last_.width), own_mean(index ? most * classes : 0);
+    const Floats later_logits(members > 1 ? most * classes : 0);
+    for (int64_t i = 0; i < chunks; ++i) {
+      const int64_t row = begin + cut(end - begin, 6, i, chunks),
+                    count = begin + cut(end - begin, 6, i + 1, chunks) - row;
+      float* mean = index ? own_mean : probability + row * classes;
+      for (int64_t e = 0; e < members; ++e) {
+        float* logits = e ? later_logits : mean;
+        make_logits(e, row, count, hidden, logits, alone);
+        SoftmaxSum softmax{{logits}, nullptr, classes, 1.f / members, e > 0, mean};
+        if (index && e + 1 == members) softmax.top = {k, probability + row * k, index + row * k};
+        run(kernels().softmax_sum, softmax, count, classes);
+      }
+    }
   }
 
-  std::unique_ptr<float[]> storage_;
+  // Makes a member's logits for `count` rows from `row` on, and returns its two layers.
+  std::pair<Layer, Layer> make_logits(int64_t member, int64_t row, int64_t count, float* hidden, float* logits,
+                                      bool alone) const {
+    const Layer first = of_member(first_, member, first_.x + (member * rows + row) * first_.width, count);
+    const Layer last = of_member(last_, member, hidden, count);
+    const float* bias = bias_ ? bias_ + member * classes : nullptr;
+    forward({.layer = first, .out = hidden, .stride = last.width}, alone ? 1 : count_threads(first));
+    forward({.layer = last, .bias = bias, .out = logits, .stride = classes}, alone ? 1 : count_threads(last));
+    return {first, last};
+  }
+
+  static Layer of_member(Layer layer, int64_t member, const float* x, int64_t rows) {
+    layer.weight = layer.weight.from(member * layer.width * layer.classes);
+    layer.x = x;
+    layer.rows = rows;
+    return layer;
+  }
+
+  Layer first_, last_;
+  const float* bias_;
 };
 
-Labels checked_labels(const LowRank& a, const Tensor& target, const Optional& score, double smoothing, float* nll) {
-  const int64_t width = extent(target, "target", 1);
-  return {indices(target, "target", {a.rows, width}, 0, a.classes, true),
-          pointer<float>(score, "score", {a.rows, width}), width, float(smoothing), nll};
+void lowrank_answers(Tensor z, Tensor u, Tensor v, Optional bias, bool pairs, Tensor probability, Optional index) {
+  const Heads heads(z, u, v, bias, pairs);
+  const int64_t k = index ? extent(*index, "index", 1) : heads.classes;
+  STD_TORCH_CHECK(k >= 1 && k <= heads.classes, "k is out of range");
+  heads.answer(pointer<float>(probability, "probability", {heads.rows, k}),
+               pointer<int64_t>(index, "index", {heads.rows, k}), k);
 }
 
-// Each row's upstream gradient: share·grad_output, of which the second is one number or one for each row.
-std::vector<float> upstream(const Tensor& grad_output, const Optional& share, int64_t rows) {
-  const bool per_row = grad_output.dim() > 0;
-  const float* each = per_row ? pointer<float>(grad_output, "grad_output", {rows})
-                              : pointer<float>(grad_output, "grad_output", {});
-  const float factor = share ? *pointer<float>(share, "share", {}) : 1;
-  std::vector<float> result(rows);
-  for (int64_t row = 0; row < rows; ++row) result[row] = factor * each[per_row ? row : 0];
-  return result;
+void lowrank_answers_backward(Tensor z, Tensor u, Tensor v, Optional bias, bool pairs, Tensor upstream, Tensor logits,
+                              Tensor d_z, Tensor d_u, Tensor d_v, Tensor d_bias) {
+  const Heads heads(z, u, v, bias, pairs);
+  const bool ensemble = z.dim() == 3;
+  const int64_t members = heads.members, rows = heads.rows, classes = heads.classes, width = z.size(ensemble + 1);
+  heads.differentiate(
+      pointer<float>(upstream, "upstream", {rows, classes}), pointer<float>(logits, "logits", {rows, classes}),
+      ensemble ? pointer<float>(d_z, "d_z", {members, rows, width}) : pointer<float>(d_z, "d_z", {rows, width}),
+      gradient_of(u, d_u, "d_u"), gradient_of(v, d_v, "d_v"),
+      ensemble ? pointer<float>(d_bias, "d_bias", {members, classes}) : pointer<float>(d_bias, "d_bias", {classes}));
 }
 
-void lowrank_answers(Tensor hidden, Tensor v, Optional bias, Tensor probability, Optional index) {
-  Heads heads(hidden, v, bias, true);
-  const LowRank& a = heads.a;
-  a.rows <= kMostKeptRows ? heads.make_logits() : heads.pack();
-  const int64_t k = index ? extent(*index, "index", 1) : a.classes;
-  STD_TORCH_CHECK(k >= 1 && k <= a.classes, "k is out of range");
-  const LowRankAnswers out{pointer<float>(probability, "probability", {a.rows, k}),
-                           pointer<int64_t>(index, "index", {a.rows, k}), k};
-  parallel(a.rows, a.members * a.classes,
-           [&](int64_t begin, int64_t end) { kernels().lowrank_answers(a, out, begin, end); });
+bool are_small(const Tensor& z, const Tensor& u, const Tensor& v, const Optional& bias, int64_t max_work) {
+  if (z.dim() < 2 || !is_small(z.size(z.dim() - 2), u, v, max_work)) return false;
+  return is_plain(z) && is_plain(u) && is_plain(v) && is_plain(bias);
 }
 
-// With `kept`, that ends holding the gradient of each row's loss by its logits.
-void lowrank_loss(Tensor hidden, Tensor v, Optional bias, Tensor target, Optional score, double smoothing,
-                  Tensor losses, Tensor counts, Tensor nll, Optional kept) {
-  Heads heads(hidden, v, bias, false);
-  const LowRank& a = heads.a;
-  float* each_nll = pointer<float>(nll, "nll", {a.rows, extent(target, "target", 1)});
-  float *loss = pointer<float>(losses, "losses", {a.rows}), *count = pointer<float>(counts, "counts", {a.rows});
-  const Labels l = checked_labels(a, target, score, smoothing, each_nll);
-  kept || a.rows <= kMostKeptRows ? heads.make_logits(kept) : heads.pack();
-  parallel(a.rows, a.classes,
-           [&](int64_t begin, int64_t end) { kernels().lowrank_loss(a, l, loss, nullptr, begin, end); });
-  for (int64_t row = 0; row < a.rows; ++row)
-    count[row] = std::any_of(l.target + row * l.width, l.target + (row + 1) * l.width,
-                             [](int64_t label) { return label != kNoLabel; });
-}
-
-// Threads share the ranks, so no sum depends on their timing.
-void lowrank_kept_backward(Tensor grad_output, Optional share, Tensor hidden, Tensor v, Tensor kept, Tensor d_hidden,
-                           Tensor d_v, Optional d_bias) {
-  constexpr int64_t kRanks = 6;  // a whole number of the kernel's tiles
-  Heads heads(hidden, v, {}, false);
-  heads.use_logits(kept);
-  const LowRank& a = heads.a;
-  const std::vector<float> factors = upstream(grad_output, share, a.rows);
-  std::vector<float> scaled(a.rows * (a.rank + 1));
-  const RankGradients g{scaled.data(), pointer<float>(d_hidden, "d_hidden", {a.rows, a.rank}),
-                        pointer<float>(d_v, "d_v", {a.rank, a.classes}), pointer<float>(d_bias, "d_bias", {a.classes})};
-  std::fill_n(g.d_hidden, a.rows * a.rank, 0.f);
-  for (int64_t row = 0; row < a.rows; ++row) {
-    for (int64_t r = 0; r < a.rank; ++r) scaled[row * (a.rank + 1) + r] = factors[row] * a.hidden[row * a.rank + r];
-    scaled[row * (a.rank + 1) + a.rank] = factors[row];
-  }
-  parallel((a.rank + kRanks - 1) / kRanks, a.rows * a.classes, [&](int64_t begin, int64_t end) {
-    kernels().rank_gradients(a, g, begin * kRanks, std::min(end * kRanks, a.rank));
+Optional small_softmax(Tensor z, Tensor u, Tensor v, Optional bias, bool ensemble, int64_t max_work) {
+  if (z.dim() != 2 + ensemble || !are_small(z, u, v, bias, max_work)) return {};
+  return if_valid([&]() -> Optional {
+    z = widened(z);
+    bias = widened(bias);
+    const Heads heads(z, u, v, bias, false);
+    const Tensor mean = new_tensor({heads.rows, heads.classes});
+    heads.answer(floats(mean), nullptr, 0);
+    return mean;
   });
-  for (int64_t row = 0; row < a.rows; ++row)
-    for (int64_t r = 0; r < a.rank; ++r) g.d_hidden[row * a.rank + r] *= factors[row];
 }
 
-// Each of d_v's parts takes a fixed share of the rows, so the sum does not depend on thread timing.
-void lowrank_loss_backward(Tensor grad_output, Optional share, Tensor hidden, Tensor v, Optional bias, Tensor target,
-                           Optional score, double smoothing, Tensor v_t, Tensor d_hidden, Tensor d_v) {
-  Heads heads(hidden, v, bias, false);
-  heads.pack();
-  const LowRank& a = heads.a;
-  std::vector<float> losses(a.rows), nll(target.numel());
-  const std::vector<float> factors = upstream(grad_output, share, a.rows);
-  const Labels l = checked_labels(a, target, score, smoothing, nll.data());
-  const int64_t parts = extent(d_v, "d_v", 0), rank = padded(a.rank);
-  const LowRankGradient all{factors.data(), pointer<float>(v_t, "v_t", {a.classes, rank}), rank,
-                            pointer<float>(d_hidden, "d_hidden", {a.rows, rank}),
-                            pointer<float>(d_v, "d_v", {parts, a.rank + 1, a.padded})};
-  parallel(parts, a.rows * a.classes, [&](int64_t begin, int64_t end) {
-    for (int64_t part = begin; part < end; ++part) {
-      LowRankGradient g = all;
-      g.d_v += part * (a.rank + 1) * a.padded;
-      kernels().lowrank_loss(a, l, losses.data(), &g, a.rows * part / parts, a.rows * (part + 1) / parts);
-    }
+std::tuple<Optional, Optional> small_predict(Tensor z, Tensor u, Tensor v, Optional bias, int64_t k, int64_t max_work) {
+  if (k < 1 || k > kMaxTop || !are_small(z, u, v, bias, max_work)) return {};
+  return if_valid([&]() -> std::tuple<Optional, Optional> {
+    z = widened(z);
+    bias = widened(bias);
+    const Heads heads(z, u, v, bias, false);
+    if (k > heads.classes) return {};
+    const Tensor probability = new_tensor({heads.rows, k}),
+                 index = new_tensor({heads.rows, k}, aoti_torch_dtype_int64());
+    heads.answer(floats(probability), static_cast<int64_t*>(index.data_ptr()), k);
+    return {probability, index};
   });
 }
 
 void softmax_sum(Tensor logits, Optional bias, Tensor out, double share, bool add) {
   const int64_t rows = extent(logits, "logits", 0), classes = extent(logits, "logits", 1);
   STD_TORCH_CHECK(classes > 0, "there must be at least one class");
-  const SoftmaxSum a{buffer(logits, "logits", {rows, classes}), pointer<float>(bias, "bias", {classes}), classes,
-                     float(share), add, pointer<float>(out, "out", {rows, classes})};
+  const SoftmaxSum a{
+      buffer(logits, "logits", {rows, classes}),  pointer<float>(bias, "bias", {classes}), classes, float(share), add,
+      pointer<float>(out, "out", {rows, classes})};
   run(kernels().softmax_sum, a, rows, classes);
 }
 
@@ -160,26 +173,26 @@ void softmax_sum(Tensor logits, Optional bias, Tensor out, double share, bool ad
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
   m.def("padded(int n) -> int");
-  m.def("lowrank_answers(Tensor hidden, Tensor v, Tensor? bias, Tensor(a!) probability, Tensor(b!)? index) -> ()");
   m.def(
-      "lowrank_loss(Tensor hidden, Tensor v, Tensor? bias, Tensor target, Tensor? score, float smoothing, "
-      "Tensor(a!) losses, Tensor(b!) counts, Tensor(c!) nll, Tensor(d!)? kept) -> ()");
+      "lowrank_answers(Tensor z, Tensor u, Tensor v, Tensor? bias, bool pairs, Tensor(a!) probability, "
+      "Tensor(b!)? index) -> ()");
   m.def(
-      "lowrank_kept_backward(Tensor grad_output, Tensor? share, Tensor hidden, Tensor v, Tensor kept, "
-      "Tensor(a!) d_hidden, Tensor(b!) d_v, Tensor(c!)? d_bias) -> ()");
-  m.def(
-      "lowrank_loss_backward(Tensor grad_output, Tensor? share, Tensor hidden, Tensor v, Tensor? bias, Tensor target, "
-      "Tensor? score, float smoothing, Tensor v_t, Tensor(a!) d_hidden, Tensor(b!) d_v) -> ()");
+      "lowrank_answers_backward(Tensor z, Tensor u, Tensor v, Tensor? bias, bool pairs, Tensor upstream, "
+      "Tensor(a!) logits, Tensor(b!) d_z, Tensor(c!) d_u, Tensor(d!) d_v, Tensor(e!) d_bias) -> ()");
+  m.def("small_softmax(Tensor z, Tensor u, Tensor v, Tensor? bias, bool ensemble, int max_work) -> Tensor?");
+  m.def("small_predict(Tensor z, Tensor u, Tensor v, Tensor? bias, int k, int max_work) -> (Tensor?, Tensor?)");
   m.def("softmax_sum(Tensor logits, Tensor? bias, Tensor(a!) out, float share, bool add) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CompositeExplicitAutograd, m) { m.impl("padded", TORCH_BOX(&padded)); }
+STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CompositeExplicitAutograd, m) {
+  m.impl("padded", TORCH_BOX(&padded));
+  m.impl("small_softmax", TORCH_BOX(&small_softmax));
+  m.impl("small_predict", TORCH_BOX(&small_predict));
+}
 
 STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CPU, m) {
   m.impl("lowrank_answers", TORCH_BOX(&lowrank_answers));
-  m.impl("lowrank_loss", TORCH_BOX(&lowrank_loss));
-  m.impl("lowrank_kept_backward", TORCH_BOX(&lowrank_kept_backward));
-  m.impl("lowrank_loss_backward", TORCH_BOX(&lowrank_loss_backward));
+  m.impl("lowrank_answers_backward", TORCH_BOX(&lowrank_answers_backward));
   m.impl("softmax_sum", TORCH_BOX(&softmax_sum));
 }
 

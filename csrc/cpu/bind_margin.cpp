@@ -1,7 +1,5 @@
 // Bindings of the head loss, the margin logits and the row normalisation.
-#include <vector>
-
-#include "binding.h"
+#include "bind_head.h"
 
 namespace fastvqa {
 namespace {
@@ -16,18 +14,14 @@ class Head {
     STD_TORCH_CHECK(centers > 0 && columns > 0 && columns % centers == 0, "product must have whole classes");
     STD_TORCH_CHECK(first_row >= 0 && first_row <= batch - rows_, "product's rows must lie within the batch");
     const int64_t classes = columns / centers, *label = pointer<int64_t>(target, "target", {batch, width});
-    target_.assign(label, label + batch * width);
-    for (int64_t& c : target_) {
-      STD_TORCH_CHECK(c == ignore_index || (c >= 0 && c < classes), "target ", c,
-                      " is out of range: it must be from 0 to ", classes - 1);
-      if (c == ignore_index) c = kNoLabel;
-    }
+    target_ = checked_targets(label, batch * width, classes, ignore_index);
     a.product = buffer(product, "product", {rows_, columns});
     a.classes = classes;
     a.centers = centers;
     a.first_row = first_row;
     a.kind = kind;
-    a.gradient = gradient;
+    a.gradient = gradient ? a.product : Buffer{};
+    a.stride = columns;
     a.labels = {target_.data(), pointer<float>(score, "score", {batch, width}), width, 0, nullptr};
     a.losses = pointer<float>(losses, "losses", {batch});
     a.counts = pointer<float>(counts, "counts", {batch});
@@ -49,13 +43,7 @@ void linear_loss(Tensor product, Tensor target, Optional score, Tensor losses, T
                  Optional class_weight, bool weighted_mean, double smoothing, double softcap, double z_loss) {
   Head head(product, target, score, losses, counts, partials, first_row, gradient, ignore_index,
             checked_kind(kind, kSoftmax, kBinary), 1);
-  HeadLoss& a = head.a;
-  a.bias = pointer<float>(bias, "bias", {a.classes});
-  a.softcap = softcap;
-  a.weighted_mean = weighted_mean && class_weight;
-  a.labels.class_weight = pointer<float>(class_weight, "class_weight", {a.classes});
-  a.labels.smoothing = smoothing;
-  a.labels.z_loss = z_loss;
+  set_linear_options(head.a, bias, class_weight, weighted_mean, smoothing, softcap, z_loss);
   head.run_rows();
 }
 
@@ -67,12 +55,8 @@ void margin_loss(Tensor product, Tensor target, Optional score, Tensor losses, T
   Head head(product, target, score, losses, counts, partials, first_row, gradient, ignore_index,
             checked_kind(kind, kArc, kCos), centers);
   bool degrees = false;
-  Margins& m = head.a.margins;
-  m = class_margins(table, fixed_margin, group, seed, noise_std, scale, learns_scale, head.batch, head.a.classes);
-  m.degrees = &degrees;
-  m.target = pointer<float>(target_margin, "target_margin", {head.batch, head.a.labels.width});
-  m.fixed_target = fixed_target_margin;
-  m.blend = blend;
+  set_margin_options(head.a, head.batch, &degrees, table, fixed_margin, group, seed, noise_std, target_margin,
+                     fixed_target_margin, blend, scale, learns_scale);
   STD_TORCH_CHECK(!x == !weight, "x and weight must be given together");
   head.a.width = x ? extent(*x, "x", 1) : 0;
   head.a.x = buffer(x, "x", {product.size(0), head.a.width});
@@ -84,14 +68,8 @@ void margin_loss(Tensor product, Tensor target, Optional score, Tensor losses, T
 // Σ losses / Σ counts, and one over that divisor. A divisor of 0 counts as 1.
 void mean_loss(Tensor losses, Tensor counts, Tensor loss, Tensor share) {
   const int64_t rows = extent(losses, "losses", 0);
-  const float *row_loss = pointer<float>(losses, "losses", {rows}), *count = pointer<float>(counts, "counts", {rows});
-  double total = 0, divisor = 0;
-  for (int64_t row = 0; row < rows; ++row) {
-    total += row_loss[row];
-    divisor += count[row];
-  }
-  const double inverse = divisor == 0 ? 1 : 1 / divisor;
-  *pointer<float>(loss, "loss", {}) = total * inverse;
+  const double inverse = mean_share(pointer<float>(counts, "counts", {rows}), rows);
+  *pointer<float>(loss, "loss", {}) = sum(pointer<float>(losses, "losses", {rows}), rows) * inverse;
   *pointer<float>(share, "share", {}) = inverse;
 }
 
@@ -131,17 +109,13 @@ void unit_rows(Tensor x, Optional upstream, Tensor out) {
 
 }  // namespace
 
+#define ROW_LOSSES                                                                                      \
+  "(Tensor(a!) product, Tensor target, Tensor? score, Tensor(b!) losses, Tensor(c!) counts, "           \
+  "Tensor(d!) partials, int first_row, bool gradient, int ignore_index, int kind, "
+
 STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
-  m.def(
-      "linear_loss(Tensor(a!) product, Tensor target, Tensor? score, Tensor(b!) losses, Tensor(c!) counts, "
-      "Tensor(d!) partials, int first_row, bool gradient, int ignore_index, int kind, Tensor? bias, "
-      "Tensor? class_weight, bool weighted_mean, float smoothing, float softcap, float z_loss) -> ()");
-  m.def(
-      "margin_loss(Tensor(a!) product, Tensor target, Tensor? score, Tensor(b!) losses, Tensor(c!) counts, "
-      "Tensor(d!) partials, int first_row, bool gradient, int ignore_index, int kind, int centers, Tensor? table, "
-      "float fixed_margin, Tensor? group, int seed, float noise_std, Tensor? target_margin, "
-      "float fixed_target_margin, float blend, float scale, bool learns_scale, Tensor? x=None, "
-      "Tensor? weight=None) -> ()");
+  m.def("linear_loss" ROW_LOSSES LINEAR_OPTIONS ") -> ()");
+  m.def("margin_loss" ROW_LOSSES MARGIN_OPTIONS ", Tensor? x=None, Tensor? weight=None) -> ()");
   m.def(
       "margin_logits(Tensor cosine, Tensor margin, Tensor? target, Tensor? upstream, Tensor(a!) out, "
       "Tensor(b!)? d_margin, int kind, float scale) -> ()");

@@ -74,32 +74,6 @@ void unlabelled_tiles(Tensor x, Tensor weight, bool transposed, bool pairs, int6
   });
 }
 
-// `probability` is [B, C], or with `index` each part's k largest, [parts, B, k]. A part of fewer classes fills fewer.
-void mean_tiles(Tensor terms, Tensor factors, int64_t classes, int64_t parts, Tensor probability, Optional index) {
-  const int64_t members = extent(terms, "terms", 0), rows = extent(terms, "terms", 2), tile = extent(terms, "terms", 3);
-  const int64_t k = index ? extent(*index, "index", 2) : 1;
-  STD_TORCH_CHECK(members > 0 && tile > 0 && k > 0, "members, a tile's columns and k must be positive");
-  const int64_t tiles = (classes + tile - 1) / tile;
-  const TiledMean all{pointer<float>(terms, "terms", {members, tiles, rows, tile}),
-                      pointer<float>(factors, "factors", {members, tiles, rows}),
-                      members,
-                      rows,
-                      classes,
-                      tile,
-                      index ? pointer<float>(probability, "probability", {parts, rows, k})
-                            : pointer<float>(probability, "probability", {rows, classes}),
-                      pointer<int64_t>(index, "index", {parts, rows, k}),
-                      k};
-  for_parts(parts, rows * classes, [&](int64_t part) {
-    TiledMean a = all;
-    if (index) {
-      a.probability += part * rows * k;
-      a.index += part * rows * k;
-    }
-    kernels().mean_tiles(a, part, parts);
-  });
-}
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
@@ -109,14 +83,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
       "Tensor? class_weight, bool sums_logits, float softcap, int centers, Tensor? table, float fixed_margin, "
       "Tensor? group, int seed, float noise_std, int noise_rows, float scale, bool learns_scale, Tensor(c!)? sums, "
       "Tensor? upstream, Tensor(d!)? d_x, Tensor(e!)? d_weight, Tensor(f!)? d_bias) -> ()");
-  m.def(
-      "mean_tiles(Tensor terms, Tensor factors, int classes, int parts, Tensor(a!) probability, Tensor(b!)? index) "
-      "-> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CPU, m) {
   m.impl("unlabelled_tiles", TORCH_BOX(&unlabelled_tiles));
-  m.impl("mean_tiles", TORCH_BOX(&mean_tiles));
 }
 
 }  // namespace fastvqa

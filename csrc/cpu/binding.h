@@ -27,10 +27,19 @@ inline int64_t extent(const Tensor& t, const char* name, int64_t axis) {
   return t.size(axis);
 }
 
-inline void* checked_data(const Tensor& t, const char* name, Shape shape) {
-  STD_TORCH_CHECK(t.is_cpu() && t.is_contiguous(), name, " must be a contiguous CPU tensor");
+inline bool has_shape(const Tensor& t, Shape shape) {
   const auto sizes = t.sizes();
-  STD_TORCH_CHECK(std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end()), name, " has the wrong shape");
+  return std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end());
+}
+
+inline void check_shape(const Tensor& t, const char* name, Shape shape) {
+  STD_TORCH_CHECK(t.is_cpu(), name, " must be a CPU tensor");
+  STD_TORCH_CHECK(has_shape(t, shape), name, " has the wrong shape");
+}
+
+inline void* checked_data(const Tensor& t, const char* name, Shape shape) {
+  STD_TORCH_CHECK(t.is_contiguous(), name, " must be contiguous");
+  check_shape(t, name, shape);
   return t.data_ptr();
 }
 
@@ -49,10 +58,14 @@ T* pointer(const Optional& t, const char* name, Shape shape) {
   return t ? pointer<T>(*t, name, shape) : nullptr;
 }
 
+inline bool holds_bf16(const Tensor& t, const char* name) {
+  const ScalarType type = t.scalar_type();
+  STD_TORCH_CHECK(type == ScalarType::BFloat16 || type == ScalarType::Float, name, " must be float32 or bfloat16");
+  return type == ScalarType::BFloat16;
+}
+
 inline Buffer buffer(const Tensor& t, const char* name, Shape shape) {
-  const bool bf16 = t.scalar_type() == ScalarType::BFloat16;
-  STD_TORCH_CHECK(bf16 || t.scalar_type() == ScalarType::Float, name, " must be float32 or bfloat16");
-  return {checked_data(t, name, shape), bf16};
+  return {checked_data(t, name, shape), holds_bf16(t, name)};
 }
 
 inline Buffer buffer(const Optional& t, const char* name, Shape shape) {
@@ -118,7 +131,8 @@ template <class Body>
 void parallel(int64_t items, int64_t cost, const Body& body) {
   constexpr int64_t kElementsPerThread = 16384;
   const int64_t grain = kElementsPerThread / std::max<int64_t>(cost, 1) + 1;
-  if (items > 0) torch::stable::parallel_for(0, items, grain, body);
+  if (items > grain) torch::stable::parallel_for(0, items, grain, body);
+  else if (items > 0) body(0, items);
 }
 
 template <class Arguments>

@@ -25,14 +25,16 @@ Level choose() {
   const auto chosen = std::find_if(levels.begin(), levels.end(), [&](const Level& level) {
     return !forced || !*forced || std::string_view(forced) == level.kernels->name;
   });
-  STD_TORCH_CHECK(chosen != levels.end(), "FASTVQA_SIMD is '", forced, "', but this processor runs only: ",
-                  simd_levels());
+  STD_TORCH_CHECK(chosen != levels.end(), "FASTVQA_SIMD is '", forced,
+                  "', but this processor runs only: ", simd_levels());
   return *chosen;
 }
 
 std::string simd_level() { return kernels().name; }
 
-std::string byte_instruction() { return level().bytes == kVnniBytes ? "vnni" : level().bytes == kSdotBytes ? "sdot" : ""; }
+std::string byte_instruction() {
+  return level().bytes == kVnniBytes ? "vnni" : level().bytes == kSdotBytes ? "sdot" : "";
+}
 
 }  // namespace
 

@@ -14,7 +14,7 @@ INLINE bool is_bytes(Word word) { return word >= kBytes; }
 template <int Bit>
 INLINE Vec partner(Vec x) {
   return [&]<int... I>(Lanes<I...>) __attribute__((always_inline)) {
-    return Vec{x[I ^ Bit]...};
+    return shuffle<(I ^ Bit)...>(x, x);
   }(AllLanes{});
 }
 

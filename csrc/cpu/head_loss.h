@@ -18,14 +18,12 @@ INLINE Labels labels_of(const HeadLoss& a, int64_t row) {
 }
 
 INLINE float softmax_row(const HeadLoss a, const Labels& labels, int64_t at, float* z, float* slope) {
-  for_lanes(a.classes, LANES(int64_t c, int n) {
-    store(z + c, load(a.product, at + c, n) + (a.bias ? load(a.bias + c, n) : Vec{}));
-  });
+  read_logits(a.product.from(at), a.bias, a.classes, z);
   if (a.softcap > 0) cap_logits(z, a.classes, a.softcap, slope);
-  const float loss = cross_entropy(z, a.classes, labels, 0, a.gradient);
-  if (a.gradient)
+  const float loss = cross_entropy(z, a.classes, labels, 0, a.gradient.data, next_row(a.product, at + a.stride));
+  if (a.gradient.data)
     for_lanes(a.classes, LANES(int64_t c, int n) {
-      store(a.product, at + c, a.softcap > 0 ? load(z + c) * load(slope + c) : load(z + c), n);
+      store(a.gradient, at + c, a.softcap > 0 ? load(z + c) * load(slope + c) : load(z + c), n);
     });
   return loss;
 }
@@ -35,8 +33,17 @@ INLINE float binary_row(const HeadLoss a, const Labels& labels, int64_t at, floa
   const auto logits = LANES(int64_t c, int n) {
     return pad(load(a.product, at + c, n) + (a.bias ? load(a.bias + c, n) : Vec{}), n, -kInf);
   };
-  for (int64_t k = 0; k < labels.width; ++k)
-    labels.nll[k] = labels.target[k] == kNoLabel ? 0 : -logits(labels.target[k], 1)[0];
+  // What a positive counts for, beyond 1.
+  const auto surplus = LANES(int64_t c) { return labels.class_weight ? labels.class_weight[c] - 1 : 0; };
+  for (int64_t k = 0; k < labels.width; ++k) {
+    const int64_t c = labels.target[k];
+    if (c == kNoLabel) continue;
+    const Vec z = logits(c, 1);
+    labels.nll[k] = -z[0];
+    if (surplus(c) == 0) continue;
+    const float remainder = logistic(z).remainder[0];
+    labels.nll[k] = z[0] > 0 ? surplus(c) * remainder - z[0] : surplus(c) * remainder - (surplus(c) + 1) * z[0];
+  }
   double loss = weighted(labels, 0);
   for (int64_t block = 0; block < a.classes; block += 1024) {  // short float32 sums keep long rows accurate
     Vec positive{}, remainder{};
@@ -49,16 +56,16 @@ INLINE float binary_row(const HeadLoss a, const Labels& labels, int64_t at, floa
     });
     loss += double(lane_sum(positive)) + lane_sum(remainder);
   }
-  if (!a.gradient) return loss;
+  if (!a.gradient.data) return loss;
   for (int64_t k = 0; k < labels.width; ++k)
-    if (labels.target[k] != kNoLabel) d_z[labels.target[k]] -= score_of(labels, k);
-  for_lanes(a.classes, LANES(int64_t c, int n) { store(a.product, at + c, load(d_z + c), n); });
+    if (const int64_t c = labels.target[k]; c != kNoLabel)
+      d_z[c] -= score_of(labels, k) * (1 + (surplus(c) == 0 ? 0 : surplus(c) * logistic(-logits(c, 1)).sigmoid[0]));
+  for_lanes(a.classes, LANES(int64_t c, int n) { store(a.gradient, at + c, load(d_z + c), n); });
   return loss;
 }
 
 // A label's cosine in float32, and its nearest sub-centre. Near 1, a bfloat16 cosine has lost the angle.
-float exact_cosine(const HeadLoss& a, int64_t row, int64_t c, float* center) {
-  const Buffer x = a.x.from((row - a.first_row) * a.width);
+float exact_cosine(const HeadLoss& a, Buffer x, int64_t c, float* center) {
   float nearest = 0;
   for (int64_t j = 0; j < a.centers; ++j) {
     const Buffer weight = a.weight.from((c * a.centers + j) * a.width);
@@ -113,15 +120,15 @@ INLINE float margin_row(const HeadLoss a, const Labels& labels, int64_t at, int6
     bool first = true;
     for (int64_t j = 0; first && j < k; ++j) first = labels.target[j] != c;
     if (!first) continue;  // a class's first label decides
-    const Vec own = a.x.data ? splat(exact_cosine(a, row, c, s.center)) : cosine(c, 1);
+    const Vec own = a.x.data ? splat(exact_cosine(a, a.x.from(at / a.stride * a.width), c, s.center)) : cosine(c, 1);
     const Shifted shifted = shift(own, (1 - m.blend) * class_margin(c, 1) + m.blend * aim, a.kind, 1);
     keep(c, shifted, 1);
     d_target_margin[k] = m.blend * m.scale * shifted.d_margin[0];
   }
   check_radians(class_margin.widest, m.degrees);
 
-  const float loss = cross_entropy(s.z, a.classes, labels, 0, a.gradient);
-  if (!a.gradient) return loss;
+  const float loss = cross_entropy(s.z, a.classes, labels, 0, a.gradient.data, next_row(a.product, at + a.stride));
+  if (!a.gradient.data) return loss;
   for (int64_t k = 0; k < labels.width; ++k)
     if (labels.target[k] != kNoLabel) d_target_margin[k] *= s.z[labels.target[k]];
   if (m.learns_scale) {
@@ -130,11 +137,11 @@ INLINE float margin_row(const HeadLoss a, const Labels& labels, int64_t at, int6
     *d_scale = lane_sum(sum);
   }
   if (a.centers == 1)
-    for_lanes(a.classes, LANES(int64_t c, int n) { store(a.product, at + c, load(s.z + c) * load(s.slope + c), n); });
+    for_lanes(a.classes, LANES(int64_t c, int n) { store(a.gradient, at + c, load(s.z + c) * load(s.slope + c), n); });
   else
     for (int64_t c = 0; c < a.classes; ++c)
       for (int64_t j = 0; j < a.centers; ++j)
-        store(a.product, at + c * a.centers + j, splat(s.center[c] == j ? s.z[c] * s.slope[c] : 0), 1);
+        store(a.gradient, at + c * a.centers + j, splat(s.center[c] == j ? s.z[c] * s.slope[c] : 0), 1);
   return loss;
 }
 
@@ -151,7 +158,7 @@ void head_loss(const HeadLoss& a, int64_t begin, int64_t end) {
   Scratch z(a.classes), slope(a.classes), shifted(a.margins.learns_scale ? a.classes : 0);
   Scratch cosine(pooled), center(pooled);
   for (int64_t i = begin; i < end; ++i) {
-    const int64_t row = a.first_row + i, at = i * a.classes * a.centers;
+    const int64_t row = a.rows ? a.rows[i] : a.first_row + i, at = i * a.stride;
     const Labels labels = labels_of(a, row);
     for (int64_t k = -1; k < 2 * labels.width; ++k) labels.nll[k] = 0;  // all of the row's partials
     a.losses[row] = a.kind == kSoftmax  ? softmax_row(a, labels, at, z, slope)

@@ -29,7 +29,7 @@ struct Labels {
   int64_t width;          // K
   float smoothing;
   float* nll;  // [B, K], written: each label's loss before its score
-  const float* class_weight = nullptr;  // [C]
+  const float* class_weight = nullptr;  // [C]; for the binary loss, the weight of a positive
   float z_loss = 0;
 };
 
@@ -45,10 +45,12 @@ struct Margins {
 };
 
 struct HeadLoss {
-  Buffer product;  // some rows of [B, C·centers], overwritten with the loss's gradient when `gradient` is set
-  int64_t classes, centers, first_row;
+  Buffer product;   // some rows of [B, C·centers], `stride` apart
+  Buffer gradient;  // written unless absent: each row's loss differentiated by the product, which it may overwrite
+  int64_t stride, classes, centers, first_row;
+  const int64_t* rows;  // each row's number in the batch; null means that they follow from `first_row` on
   Kind kind;
-  bool gradient, weighted_mean;
+  bool weighted_mean;
   Labels labels;
   const float* bias;  // [C]
   float softcap;
@@ -96,15 +98,6 @@ struct TileGradients {
   float* d_bias;
 };
 
-// The members' sum of factor·term, for terms that `sum_tiles` has kept.
-struct TiledMean {
-  const float *terms, *factors;  // [E, tiles, B, tile] and [E, tiles, B]
-  int64_t members, rows, classes, tile;
-  float* probability;  // [B, C], or [B, k] with `index`
-  int64_t* index;
-  int64_t k;
-};
-
 struct MarginLogits {
   Buffer cosine, margin;
   int64_t classes, margin_row_stride;
@@ -127,32 +120,49 @@ struct UnitRows {
   Buffer out;
 };
 
-// Either `panels` or `logits` is null.
-struct LowRank {
-  const float *hidden, *v, *bias;  // [E, B, R], [E, R, C], [E, C]
-  float* panels;                   // [E, padded / panel, R, panel]: v, cut into column panels
-  float* logits;                   // [E, B, padded]
-  int64_t members, rows, rank, classes, padded;
+constexpr int64_t kBlockColumns = 64;  // of the right operand that layer.h keeps in the first-level cache
+
+struct Layer {
+  const float* x;  // [rows, width]
+  int64_t rows, width, classes;
+  Buffer weight;  // [classes, width], or [width, classes] if `transposed`
+  bool transposed;
+  bool pairs;  // whether to multiply in bfloat16
 };
 
-struct LowRankAnswers {
-  float* probability;  // [B, C], or [B, k] with `index`
-  int64_t* index;
+// out = x·weightᵀ + bias
+struct LayerForward {
+  Layer layer;
+  const float* bias;  // [classes], or null
+  float* out;         // [rows, stride]
+  int64_t stride;
+  float* inverse_norms;  // [classes], written. If it is not null, the weight's rows count as of length 1.
+};
+
+// Each result that is null is left out.
+struct LayerBackward {
+  Layer layer;
+  const float* gradient;  // [rows, stride], of `out`
+  int64_t stride;
+  const float* factors;                  // [rows], by which to multiply it; null means 1
+  const float *cosines, *inverse_norms;  // what the forward pass wrote, if it normalised the weight
+  float* d_x;                            // [rows, width]
+  Buffer d_weight;                       // laid out as the weight is
+  float* d_bias;
+};
+
+// total += the sum of the parts [count, size]
+struct Parts {
+  const float* parts;
+  int64_t count, size;
+  float* total;
+};
+
+// Each row's k largest probabilities and their classes, both [rows, k].
+struct Top {
   int64_t k;
-};
-
-struct LowRankGradient {
-  const float* upstream;  // [B]
-  const float* v_t;       // [C, padded_rank]
-  int64_t padded_rank;
-  float* d_hidden;  // [B, padded_rank]
-  float* d_v;       // [R + 1, padded], accumulated; the last row is the bias's gradient
-};
-
-struct RankGradients {
-  const float* scaled;  // [B, R + 1]: hidden and a column of ones, times each row's upstream gradient
-  float* d_hidden;      // [B, R], accumulated, before the upstream gradient
-  float *d_v, *d_bias;  // [R, C] and [C]
+  float* probability;
+  int64_t* index;
 };
 
 struct SoftmaxSum {
@@ -161,7 +171,16 @@ struct SoftmaxSum {
   int64_t classes;
   float share;
   bool add;
-  float* out;
+  float* out;  // which may be the logits themselves
+  Top top;     // of `out`, if k is not 0
+};
+
+// Turns rows of logits into their gradient, for the result share·softmax(logits).
+struct SoftmaxGradient {
+  float* logits;
+  const float* upstream;
+  int64_t classes;
+  float share;
 };
 
 struct Chi2 {
@@ -308,12 +327,11 @@ struct Kernels {
   void (*head_loss)(const HeadLoss&, int64_t, int64_t);
   void (*margin_logits)(const MarginLogits&, int64_t, int64_t);
   void (*unit_rows)(const UnitRows&, int64_t, int64_t);
-  void (*pack_panels)(const LowRank&, int64_t, int64_t);                           // panels
-  void (*panel_logits)(const LowRank&, int64_t, int64_t);                          // panels
-  void (*rank_gradients)(const LowRank&, const RankGradients&, int64_t, int64_t);  // ranks
-  void (*lowrank_answers)(const LowRank&, const LowRankAnswers&, int64_t, int64_t);
-  void (*lowrank_loss)(const LowRank&, const Labels&, float* losses, const LowRankGradient*, int64_t, int64_t);
+  void (*layer_forward)(const LayerForward&, int64_t, int64_t, int64_t, int64_t);    // rows, then classes
+  void (*layer_backward)(const LayerBackward&, int64_t, int64_t, int64_t, int64_t);  // classes, then inputs
+  void (*add_parts)(const Parts&, int64_t, int64_t);                                 // elements
   void (*softmax_sum)(const SoftmaxSum&, int64_t, int64_t);
+  void (*softmax_gradient)(const SoftmaxGradient&, int64_t, int64_t);
   void (*chi2)(const Chi2&, int64_t, int64_t);
   void (*attend)(const Attention&, int64_t, int64_t);           // images
   void (*attend_backward)(const Attention&, int64_t, int64_t);  // images
@@ -331,7 +349,6 @@ struct Kernels {
   // These work on one of `parts` shares of the tiles.
   void (*sum_tiles)(const Unlabelled&, const RowSums&, int64_t part, int64_t parts);
   void (*tile_gradients)(const Unlabelled&, const TileGradients&, int64_t part, int64_t parts);
-  void (*mean_tiles)(const TiledMean&, int64_t part, int64_t parts);
   void (*pack_weight)(const FrozenWeight&, const float* weight, int64_t, int64_t);  // panels
   void (*frozen_linear)(const FrozenLinear&, int64_t, int64_t);                     // blocks
   void (*self_attention)(const SelfAttention&, int64_t, int64_t);                   // the sequences' heads

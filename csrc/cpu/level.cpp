@@ -5,7 +5,7 @@
 #include "frozen.h"
 #include "gru.h"
 #include "head_loss.h"
-#include "lowrank_few.h"
+#include "layer.h"
 #include "projection.h"
 #include "self_attention.h"
 #include "sparse.h"
@@ -18,11 +18,11 @@ namespace fastvqa::levels {
 
 extern const Kernels LEVEL = {
     NAME(LEVEL), kPanel, head_loss, margin_logits, unit_rows,
-    pack_panels, panel_logits, rank_gradients, lowrank_answers, lowrank_loss, softmax_sum,
+    layer_forward, layer_backward, add_parts, softmax_sum, softmax_gradient,
     chi2_rows, attend, attend_backward, project_and_attend, sparse_product, dropout,
     bias_head, bias_head_backward, gru_cells, gru_levels, adamax,
     block_dots, update_blocks, scale_blocks,
-    sum_tiles, tile_gradients, mean_tiles,
+    sum_tiles, tile_gradients,
     pack_weight, frozen_linear, self_attention};
 
 }  // namespace fastvqa::levels

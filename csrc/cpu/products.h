@@ -25,6 +25,22 @@ constexpr int kTileVectors = 2;
 constexpr int kTileRows = 6, kPanel = kTileVectors * W;
 constexpr int64_t kDepth = kPanel > 16 ? 132 : 264;  // words of a panel that stay in the first-level cache
 
+// Tiny probabilities times a tiny upstream gradient are denormal numbers, on which some processors are very slow.
+class FlushDenormals {
+#if defined(__SSE2__)
+ public:
+  FlushDenormals() { _mm_setcsr(before_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(before_); }
+
+ private:
+  const unsigned before_ = _mm_getcsr();
+#endif
+};
+
+INLINE void copy(Buffer from, Buffer to, int64_t size) {
+  for_lanes(size, LANES(int64_t i, int n) { store(to, i, load(from, i, n), n); });
+}
+
 struct Strided {
   const float* data;
   int64_t row, depth;
@@ -32,15 +48,15 @@ struct Strided {
 
 // Rows of memory that are wanted next. A product asks for a few lines at a time, so that they arrive while it works.
 struct Lookahead {
-  static constexpr int64_t kBytes = 24 * 64;  // about as many lines as a core can wait for at once
   const char* row = nullptr;
   int64_t rows = 0, row_bytes = 0, stride = 0, done = 0;
+  int64_t bytes_per_step = 24 * 64;  // about as many lines as a core can wait for at once
 
   INLINE void step() {
-    if (rows == 0) return;
-    for (const int64_t end = smaller(done + kBytes, row_bytes); done < end; done += 64)
-      __builtin_prefetch(row + done, 0, 2);
-    if (done >= row_bytes && --rows) row += stride, done = 0;
+    for (int64_t left = bytes_per_step; rows > 0 && left > 0;) {
+      for (; done < row_bytes && left > 0; done += 64, left -= 64) __builtin_prefetch(row + done, 0, 2);
+      if (done >= row_bytes && --rows) row += stride, done = 0;
+    }
   }
 };
 
@@ -101,48 +117,52 @@ INLINE Vec multiply_add(const float* left, Vec right, Vec sum) {
   if constexpr (word >= kBytes) return (Vec)add_bytes<word>(bits, (Bits)right, (Bits)sum);
 }
 
-// out[rows, kPanel] = start + left[rows, depth] · right[depth, kPanel]
-template <Word word, int Rows>
+// out[Rows, Vectors · W] = start + left[Rows, depth] · right[depth, Vectors · W]
+// `start` comes last, which hides the wait for it, and spares the sums its rounding.
+template <Word word, int Rows, int Vectors>
 INLINE void tile(Strided left, const float* right, int64_t right_stride, int64_t depth, const float* start,
                  int64_t start_stride, float* out, int64_t out_stride) {
   typedef float Unaligned __attribute__((vector_size(sizeof(Vec)), aligned(4), may_alias));  // `load` goes by the stack
-  Vec sum[Rows][kTileVectors];
+  Vec sum[Rows][Vectors];
 #pragma GCC unroll 32
-  for (int i = 0; i < Rows * kTileVectors; ++i) {
-    const int r = i / kTileVectors, j = i % kTileVectors;
-    sum[r][j] = *reinterpret_cast<const Unaligned*>(start + r * start_stride + j * W);
+  for (int i = 0; i < Rows * Vectors; ++i) {
+    const int r = i / Vectors, j = i % Vectors;
+    sum[r][j] = Vec{};
+    if (j * W % 16 == 0) __builtin_prefetch(out + r * out_stride + j * W, 1);
   }
   for (int64_t k = 0; k < depth; ++k) {
 #pragma GCC unroll 32
-    for (int i = 0; i < Rows * kTileVectors; ++i) {
-      const int r = i / kTileVectors, j = i % kTileVectors;
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      const int r = i / Vectors, j = i % Vectors;
       sum[r][j] = multiply_add<word>(left.data + r * left.row + k * left.depth, load(right + k * right_stride + j * W),
                                      sum[r][j]);
     }
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < Rows * kTileVectors; ++i) {
-    const int r = i / kTileVectors, j = i % kTileVectors;
-    *reinterpret_cast<Unaligned*>(out + r * out_stride + j * W) = sum[r][j];
+  for (int i = 0; i < Rows * Vectors; ++i) {
+    const int r = i / Vectors, j = i % Vectors;
+    const Vec before = *reinterpret_cast<const Unaligned*>(start + r * start_stride + j * W);
+    *reinterpret_cast<Unaligned*>(out + r * out_stride + j * W) =
+        word >= kBytes ? (Vec)((Bits)before + (Bits)sum[r][j]) : before + sum[r][j];
   }
 }
 
 // Where GCC knows the strides, it rearranges the loop and spills the sums, which halves the rate.
-template <Word word = kFloat, int Rows = kTileRows>
+template <Word word = kFloat, int Rows = kTileRows, int Vectors = kTileVectors>
 OPAQUE void multiply(int64_t rows, Strided left, const float* right, int64_t right_stride, int64_t depth,
                      const float* start, int64_t start_stride, float* out, int64_t out_stride,
                      Lookahead* ahead = nullptr) {
   for (; rows >= Rows; rows -= Rows) {
     if (ahead) ahead->step();
-    tile<word, Rows>(left, right, right_stride, depth, start, start_stride, out, out_stride);
+    tile<word, Rows, Vectors>(left, right, right_stride, depth, start, start_stride, out, out_stride);
     if (rows == Rows) return;
     left.data += Rows * left.row;
     start += Rows * start_stride;
     out += Rows * out_stride;
   }
   if constexpr (Rows > 1)
-    multiply<word, Rows == 6 ? 4 : Rows / 2>(rows, left, right, right_stride, depth, start, start_stride, out,
-                                             out_stride);
+    multiply<word, Rows == 6 ? 4 : Rows / 2, Vectors>(rows, left, right, right_stride, depth, start, start_stride, out,
+                                                      out_stride);
 }
 
 // Whole panels, and an odd number of cache lines, which spreads a column over all the sets of the cache.
@@ -168,19 +188,56 @@ class MatrixScratch {
   Scratch data_;
 };
 
-void transpose(Matrix from, float* to, int64_t to_stride) {
-  const int64_t rows = from.rows / 4 * 4, columns = from.columns / 4 * 4;
-  for (int64_t r = 0; r < rows; r += 4)
-    for (int64_t c = 0; c < columns; c += 4) {
-      const auto row = LANES(int i) { return load_as<Quad>(from[r + i] + c, 4); };
-      const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
-      const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
-      const Quad a = low(row(0), row(2)), b = low(row(1), row(3)), d = high(row(0), row(2)), e = high(row(1), row(3));
-      const Quad out[] = {low(a, b), high(a, b), low(d, e), high(d, e)};
-      for (int i = 0; i < 4; ++i) __builtin_memcpy(to + (c + i) * to_stride + r, out + i, sizeof(Quad));
-    }
-  for (int64_t r = 0; r < from.rows; ++r)
-    for (int64_t c = r < rows ? columns : 0; c < from.columns; ++c) to[c * to_stride + r] = from[r][c];
+// Calls body(from, to), where the compiler knows each one's dtype.
+template <class Body>
+INLINE void with_dtypes(Buffer from, Buffer to, Body body) {
+  if (from.bf16) body(Buffer{from.data, true}, to);
+  else if (to.bf16) body(Buffer{from.data, false}, Buffer{to.data, true});
+  else body(Buffer{from.data, false}, Buffer{to.data, false});
+}
+
+void copy_rows(Buffer from, int64_t from_stride, int64_t rows, int64_t columns, Buffer to, int64_t to_stride) {
+  with_dtypes(from, to, LANES(Buffer from, Buffer to) {
+    for (int64_t r = 0; r < rows; ++r) copy(from.from(r * from_stride), to.from(r * to_stride), columns);
+  });
+}
+
+// Transposes W vectors, by swapping one bit at a time between the vectors' numbers and the lanes'.
+template <int Bit = 1>
+INLINE void transpose_vectors(Vec (&x)[W]) {
+  [&]<int... I>(Lanes<I...>) __attribute__((always_inline)) {
+#pragma GCC unroll 16
+    for (int i = 0; i < W; ++i)
+      if (!(i & Bit)) {
+        const Vec a = x[i], b = x[i + Bit];
+        x[i] = shuffle<(I & Bit ? W + I - Bit : I)...>(a, b);
+        x[i + Bit] = shuffle<(I & Bit ? W + I : I + Bit)...>(a, b);
+      }
+  }(AllLanes{});
+  if constexpr (2 * Bit < W) transpose_vectors<2 * Bit>(x);
+}
+
+// `from` has these rows and columns.
+void transpose(Buffer from, int64_t from_stride, int64_t rows, int64_t columns, Buffer to, int64_t to_stride) {
+  const int64_t whole_rows = rows / W * W, whole_columns = columns / W * W;
+  with_dtypes(from, to, LANES(Buffer from, Buffer to) {
+    for (int64_t r = 0; r < whole_rows; r += W)
+      for (int64_t c = 0; c < whole_columns; c += W) {
+        Vec x[W];
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i) x[i] = load(from, (r + i) * from_stride + c, W);
+        transpose_vectors(x);
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i) store(to, (c + i) * to_stride + r, x[i], W);
+      }
+    for (int64_t r = whole_columns < columns ? 0 : whole_rows; r < rows; ++r)
+      for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; ++c)
+        store_one(to, c * to_stride + r, load_one(from, r * from_stride + c));
+  });
+}
+
+INLINE void transpose(Matrix from, float* to, int64_t to_stride) {
+  transpose({from.data}, from.stride, from.rows, from.columns, {to}, to_stride);
 }
 
 // Lays float32 matrices out as operands, and multiplies those. The right operand is cut into panels of kPanel columns,

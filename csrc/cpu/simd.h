@@ -57,6 +57,16 @@ using AllLanes = Lanes<0, 1, 2, 3, 4, 5, 6, 7>;
 using AllLanes = Lanes<0, 1, 2, 3>;
 #endif
 
+// These lanes of a and b, where b's count from W on.
+template <int... I>
+INLINE Vec shuffle(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, I...);
+#else  // GCC has the other spelling only from version 12 on
+  return __builtin_shuffle(a, b, Ints{I...});
+#endif
+}
+
 INLINE Ints lane_index() {
   constexpr int32_t index[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   Ints lanes;
@@ -92,6 +102,10 @@ INLINE float fold(Vec x, Combine combine) {
   __builtin_memcpy(parts, &x, sizeof x);
   for (int i = 1; i < W / 4; ++i) parts[0] = combine(parts[0], parts[i]);
   return combine(combine(parts[0][0], parts[0][2]), combine(parts[0][1], parts[0][3]));
+}
+
+INLINE float quick_sum(Vec x) {
+  return fold(x, [](auto a, auto b) { return a + b; });
 }
 
 INLINE float lane_max(Vec x) {
@@ -141,6 +155,16 @@ INLINE void store(Buffer to, int64_t at, Vec x, int n) {
   __builtin_memcpy(static_cast<uint16_t*>(to.data) + at, &raw, n * sizeof(uint16_t));
 }
 
+INLINE float load_one(Buffer from, int64_t at) {
+  if (!from.bf16) return static_cast<const float*>(from.data)[at];
+  return __builtin_bit_cast(float, uint32_t(static_cast<const uint16_t*>(from.data)[at]) << 16);
+}
+
+INLINE void store_one(Buffer to, int64_t at, float x) {
+  if (to.bf16) static_cast<uint16_t*>(to.data)[at] = to_bf16(splat(x))[0];
+  else static_cast<float*>(to.data)[at] = x;
+}
+
 // The low byte of each lane.
 INLINE void store_bytes(void* to, Bits x) {
 #if defined(__AVX2__) && !defined(__AVX512F__)  // GCC 12 would move them one at a time
@@ -153,16 +177,22 @@ INLINE void store_bytes(void* to, Bits x) {
   __builtin_memcpy(to, &bytes, W);
 }
 
-// Working memory of one thread, with room for a whole last vector.
+// Working memory of one thread, with room for a whole last vector. A small call feels each allocation, so a little
+// stays on the stack.
 class Scratch {
  public:
   explicit Scratch(int64_t size)
-      : data_(static_cast<float*>(::operator new((size + W) * sizeof(float), std::align_val_t(64)))) {}
+      : data_(size > kOnStack ? static_cast<float*>(::operator new((size + W) * sizeof(float), std::align_val_t(64)))
+                              : own_) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { ::operator delete(data_, std::align_val_t(64)); }
+  ~Scratch() {
+    if (data_ != own_) ::operator delete(data_, std::align_val_t(64));
+  }
   operator float*() const { return data_; }
 
  private:
+  static constexpr int64_t kOnStack = 128;
+  alignas(64) float own_[kOnStack + W];
   float* data_;
 };
 

@@ -11,7 +11,8 @@ struct Softmax {
 };
 
 // Replaces z by exp(z − top). The row has room for a whole last vector, whose padding becomes 0.
-INLINE Softmax exponentiate(float* z, int64_t classes) {
+// The exponentials leave the memory idle, so it meanwhile fetches as many values from `next` on, unless that is null.
+INLINE Softmax exponentiate(float* z, int64_t classes, const float* next = nullptr) {
   const int64_t padded = round_up(classes, W);
   for (int64_t c = classes; c < padded; ++c) z[c] = -kInf;
   Vec even = splat(-kInf), odd = load(z + padded - W);
@@ -23,14 +24,33 @@ INLINE Softmax exponentiate(float* z, int64_t classes) {
   double total = 0;
   for (int64_t block = 0; block < padded; block += 1024) {  // short float32 sums keep long rows accurate
     Vec sum{};
-    for (int64_t c = block, end = smaller(block + 1024, padded); c < end; c += W) {
-      const Vec e = exp(load(z + c) - top);
-      store(z + c, e);
-      sum += e;
-    }
-    total += lane_sum(sum);
+    float* part = z + block;
+    for_exps(smaller(1024, padded - block), LANES(int64_t c, int) { return load(part + c) - top; },
+             LANES(int64_t c, int, Vec e) {
+               store(part + c, e);
+               sum += e;
+               if (next) __builtin_prefetch(next + block + c, 0, 2);
+             });
+    total += quick_sum(sum);
   }
   return {top, float(total)};
+}
+
+// z = product + bias
+INLINE void read_logits(Buffer product, const float* bias, int64_t classes, float* z) {
+  if (!bias && !product.bf16) {
+    store(z + classes / W * W, Vec{});
+    __builtin_memcpy(z, product.data, classes * sizeof(float));
+    return;
+  }
+  for_lanes(classes, LANES(int64_t c, int n) {
+    store(z + c, load(product, c, n) + (bias ? load(bias + c, n) : Vec{}));
+  });
+}
+
+// A row of float32 products for `exponentiate` to fetch. Past the last row, that does no harm.
+INLINE const float* next_row(Buffer product, int64_t at) {
+  return product.bf16 ? nullptr : static_cast<const float*>(product.data) + at;
 }
 
 // Turns each z into cap·tanh(z / cap). Both rows have room for a whole last vector.
@@ -43,27 +63,26 @@ INLINE void cap_logits(float* z, int64_t classes, float cap, float* slope) {
 }
 
 // Writes share·softmax(z) to `out`, or adds it. Overwrites z.
-INLINE void emit_softmax(float* z, int64_t classes, float share, bool add, float* out) {
-  const float factor = share / exponentiate(z, classes).total;
+INLINE void emit_softmax(float* z, int64_t classes, float share, bool add, float* out, const float* next = nullptr) {
+  const float factor = share / exponentiate(z, classes, next).total;
   for_lanes(classes, LANES(int64_t c, int n) {
     const Vec p = load(z + c) * factor;
     store(out + c, add ? load(out + c, n) + p : p, n);
   });
 }
 
-// Merges p, which has the classes from `first` on, into a list of the k largest that holds `held` so far.
-// The list is in falling order, with the lower class first among equals.
-void select_top(const float* p, int64_t first, int64_t classes, int64_t held, int64_t k, float* value, int64_t* index) {
+// Lists the k largest of p in falling order, with the lower class first among equals.
+void select_top(const float* p, int64_t classes, int64_t k, float* value, int64_t* index) {
   const auto insert = [&](int64_t c, int64_t place) {
     for (; place > 0 && p[c] > value[place - 1]; --place) {
       value[place] = value[place - 1];
       index[place] = index[place - 1];
     }
     value[place] = p[c];
-    index[place] = first + c;
+    index[place] = c;
   };
   int64_t block = 0;
-  for (; held < k && block < classes; ++block) insert(block, held++);
+  for (; block < k; ++block) insert(block, block);
   for (; block < classes; block += 16 * W) {
     const int64_t size = smaller(16 * W, classes - block);
     Vec top{};
@@ -115,9 +134,10 @@ __attribute__((noinline)) RowLoss label_losses(const Labels& labels, int64_t row
           scores * smoothing / classes};
 }
 
-// Returns the row's loss, and writes each label's. With `gradient`, z becomes upstream·∂loss/∂z.
+// Returns the row's loss, and writes each label's. With `gradient`, z becomes ∂loss/∂z.
+// `next` is for `exponentiate`.
 INLINE float cross_entropy(float* z, int64_t classes, const Labels& labels, int64_t row, bool gradient,
-                           float upstream = 1) {
+                           const float* next = nullptr) {
   const int64_t first = row * labels.width, last = first + labels.width, *target = labels.target;
   const float* class_weight = labels.smoothing > 0 ? labels.class_weight : nullptr;
   float mean_z = 0, mean_weight = 0;
@@ -132,11 +152,11 @@ INLINE float cross_entropy(float* z, int64_t classes, const Labels& labels, int6
     mean_weight = lane_sum(weight_sum) / classes;
   }
   for (int64_t at = first; at < last; ++at) labels.nll[at] = target[at] == kNoLabel ? 0 : z[target[at]];
-  const Softmax s = exponentiate(z, classes);
+  const Softmax s = exponentiate(z, classes, next);
   const RowLoss r = label_losses(labels, row, classes, s, mean_z, mean_weight);
   if (!gradient) return r.loss;
 
-  const float factor = upstream * r.mass / s.total, floor = upstream * r.floor;
+  const float factor = r.mass / s.total, floor = r.floor;
   if (class_weight)
     for_lanes(classes, LANES(int64_t c, int n) {
       store(z + c, load(z + c) * factor - floor * load(class_weight + c, n));
@@ -144,17 +164,33 @@ INLINE float cross_entropy(float* z, int64_t classes, const Labels& labels, int6
   else
     for (int64_t c = 0; c < classes; c += W) store(z + c, load(z + c) * factor - floor);
   for (int64_t at = first; at < last; ++at)
-    if (target[at] != kNoLabel) z[target[at]] -= upstream * hard_weight(labels, at) * score_of(labels, at);
+    if (target[at] != kNoLabel) z[target[at]] -= hard_weight(labels, at) * score_of(labels, at);
   return r.loss;
 }
 
 void softmax_sum(const SoftmaxSum& a, int64_t begin, int64_t end) {
   Scratch z(a.classes);
   for (int64_t row = begin; row < end; ++row) {
+    read_logits(a.logits.from(row * a.classes), a.bias, a.classes, z);
+    emit_softmax(z, a.classes, a.share, a.add, a.out + row * a.classes, next_row(a.logits, (row + 1) * a.classes));
+    if (const int64_t k = a.top.k)
+      select_top(a.out + row * a.classes, a.classes, k, a.top.probability + row * k, a.top.index + row * k);
+  }
+}
+
+void softmax_gradient(const SoftmaxGradient& a, int64_t begin, int64_t end) {
+  Scratch z(a.classes);
+  for (int64_t row = begin; row < end; ++row) {
+    float* logits = a.logits + row * a.classes;
+    const float* upstream = a.upstream + row * a.classes;
+    __builtin_memcpy(z, logits, a.classes * sizeof(float));
+    const float inverse = 1 / exponentiate(z, a.classes).total;
+    Vec sum{};
+    for_lanes(a.classes, LANES(int64_t c, int n) { sum += load(z + c) * load(upstream + c, n); });
+    const float mean = quick_sum(sum) * inverse, factor = a.share * inverse;
     for_lanes(a.classes, LANES(int64_t c, int n) {
-      store(z + c, load(a.logits, row * a.classes + c, n) + (a.bias ? load(a.bias + c, n) : Vec{}));
+      store(logits + c, load(z + c) * factor * (load(upstream + c, n) - mean), n);
     });
-    emit_softmax(z, a.classes, a.share, a.add, a.out + row * a.classes);
   }
 }
 

@@ -1,4 +1,4 @@
-// What happens to a tile of logits while it is in the cache: a running softmax, its gradient, or the probabilities.
+// What happens to a tile of logits while it is in the cache: a running softmax, or its gradient.
 #pragma once
 
 #include "softmax.h"
@@ -6,10 +6,6 @@
 
 namespace fastvqa {
 namespace {
-
-INLINE float quick_sum(Vec x) {
-  return fold(x, [](auto a, auto b) { return a + b; });
-}
 
 // What moves a sum of exponentials from one top to a higher one.
 INLINE float rescaling(float old_top, float top) { return old_top == top ? 1 : exp(splat(old_top - top))[0]; }
@@ -214,28 +210,6 @@ void tile_gradients(const Unlabelled& a, const TileGradients& g, int64_t part, i
       if (g.d_weight.data) tile.add_d_weight(first, block);
     });
     if (g.d_weight.data) tile.store_d_weight(g.d_weight);
-  }
-}
-
-void mean_tiles(const TiledMean& a, int64_t part, int64_t parts) {
-  [[maybe_unused]] const FlushDenormals flush{};
-  const int64_t tiles = (a.classes + a.tile - 1) / a.tile;
-  const Scratch mean(a.tile);
-  const Share share(a.classes, a.tile, 0, part, parts);
-  for (int64_t t = share.first(); t < share.end(); ++t) {
-    const int64_t first = t * a.tile, classes = smaller(a.tile, a.classes - first);
-    const int64_t held = first - share.first() * a.tile;
-    for (int64_t row = 0; row < a.rows; ++row) {
-      float* out = a.index ? mean : a.probability + row * a.classes + first;
-      for (int64_t e = 0; e < a.members; ++e) {
-        const int64_t at = (e * tiles + t) * a.rows + row;
-        const float factor = a.factors[at], *terms = a.terms + at * a.tile;
-        for_lanes(classes, LANES(int64_t c, int n) {
-          store(out + c, factor * load(terms + c, n) + (e ? load(out + c, n) : Vec{}), n);
-        });
-      }
-      if (a.index) select_top(out, first, classes, held, a.k, a.probability + row * a.k, a.index + row * a.k);
-    }
   }
 }
 

@@ -11,22 +11,6 @@ namespace {
 
 constexpr int64_t kMostBlockRows = 22 * kTileRows;
 
-// Tiny probabilities times a tiny upstream gradient are denormal numbers, on which some processors are very slow.
-class FlushDenormals {
-#if defined(__SSE2__)
- public:
-  FlushDenormals() { _mm_setcsr(before_ | 0x8040); }
-  ~FlushDenormals() { _mm_setcsr(before_); }
-
- private:
-  const unsigned before_ = _mm_getcsr();
-#endif
-};
-
-INLINE void copy(Buffer from, Buffer to, int64_t size) {
-  for_lanes(size, LANES(int64_t i, int n) { store(to, i, load(from, i, n), n); });
-}
-
 // The working memory of one thread. Memory that a kernel does not use is never touched.
 template <bool Pairs>
 class Tile {

@@ -17,7 +17,8 @@ from .hashed_dropout.op import dropout
 from .lowrank.module import LowRankHead, lowrank_factor
 from .lowrank.op import lowrank_cross_entropy, lowrank_ensemble_softmax, lowrank_predict, lowrank_softmax
 from .margin.logits import angular_margin_logits
-from .margin.op import AngularMarginLoss, angular_margin_cross_entropy
+from .margin.module import AngularMarginLoss
+from .margin.op import angular_margin_cross_entropy
 from .margin.reference import unit_rows
 from .supcon.op import supcon_loss
 

@@ -11,8 +11,9 @@ import fastvqa_kernels as fk
 
 from ._core import native
 from ._core.backends import NAMES, why_unavailable
+from .cross_entropy.rows import LossArgs
+from .cross_entropy.split import split_loss
 from .hashed_dropout.op import hashed
-from .lowrank.routes import FEWEST_RECOMPUTED_ROWS
 
 TOLERANCE = 1e-4
 BFLOAT16_TOLERANCE = 0.05
@@ -96,11 +97,6 @@ def cases(name: str, device: str) -> dict[str, Case]:
             lambda x, w: fk.linear((x - 1).relu(), w),
             [random(256, 256), random(300, 256)],
         )
-        many = integers(131, FEWEST_RECOMPUTED_ROWS)  # enough rows for the product to run inside the kernel
-        found["lowrank_cross_entropy, many rows"] = (
-            lambda z, u, v, b: fk.lowrank_cross_entropy(z, u, v, many, bias=b),
-            [random(FEWEST_RECOMPUTED_ROWS, 40), *(tensor[0] for tensor in heads[1:])],
-        )
     return found
 
 
@@ -121,11 +117,15 @@ def frozen_cases() -> dict[str, Case]:
 
 
 def tiled_cases() -> dict[str, Case]:
-    """A head of so many classes that a CPU works on it in tiles."""
+    """The tiles, in which a CPU works on heads far larger than a check can afford."""
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(64, 400, generator=generator)
-    weight = torch.randn(24_200, 400, generator=generator) / 20
-    return {"linear_cross_entropy, tiles": (lambda x, w: fk.linear_cross_entropy(x, w, torch.arange(64)), [x, weight])}
+    x = torch.randn(19, 40, generator=generator)
+    weight = torch.randn(1000, 40, generator=generator) / 6
+
+    def loss(x: Tensor, weight: Tensor) -> Tensor:
+        return split_loss(x, weight, LossArgs(torch.arange(19)[:, None], None, "mean", fk.backend_for(x)))
+
+    return {"linear_cross_entropy, tiles": (loss, [x, weight])}
 
 
 def _results(function: Callable[..., Tensor], inputs: list[Tensor], name: str) -> list[Tensor]:

@@ -9,7 +9,7 @@ from tests.support import python
 from .processors import PROCESSORS
 
 # Processors of one level differ only in their products, so the first of each emulated level runs the other tests.
-PRODUCTS = ["frozen", "tiles", "sparse_product", "projected_attention"]
+PRODUCTS = ["frozen", "tiles", "whole", "sparse_product", "projected_attention"]
 OTHERS = ["margin", "head", "head_options", "lowrank", "chi2", "step_operators", "attention", "dropout", "bias_head"]
 OTHERS += ["gru", "fused_optimiser", "contracts", "products"]
 RUN_ALL = ("zen4", "graviton2")

@@ -23,7 +23,7 @@ using fastvqa::Kernels;
 constexpr uint64_t kCode = 0x7000000000;  // where build.py links the program
 constexpr uint64_t kCodeSize = 16 << 20;  // the stack is as large, and lies above it
 constexpr uint64_t kReturn = kCode + kCodeSize / 2;
-constexpr uint64_t kChunk = 1 << 30;  // of this process's memory, which is mapped as the guest reaches it
+constexpr uint64_t kChunk = 1 << 30;         // of this process's memory, which is mapped as the guest reaches it
 constexpr uint64_t kHwcapAsimddp = 1 << 20;  // Linux's bit for sdot
 
 void require(bool holds, const char* what) {
@@ -73,7 +73,8 @@ class Guest {
     Elf64_Ehdr header;
     Elf64_Phdr segment;  // `ld -N` makes only one
     file.read((char*)&header, sizeof header).read((char*)&segment, sizeof segment);
-    require(file && file.seekg(segment.p_offset).read((char*)segment.p_vaddr, segment.p_filesz), "cannot read the program");
+    require(file && file.seekg(segment.p_offset).read((char*)segment.p_vaddr, segment.p_filesz),
+            "cannot read the program");
     find_levels = header.e_entry;
 
     require(!uc_open(UC_ARCH_ARM64, UC_MODE_ARM, &cpu_), "Unicorn lacks AArch64");
@@ -125,7 +126,9 @@ struct Forward {
   template <class... Parameter>
   using Kernel = void (*)(Parameter...);
   template <class... Parameter>
-  operator Kernel<Parameter...>() const { return call<Parameter...>; }
+  operator Kernel<Parameter...>() const {
+    return call<Parameter...>;
+  }
 };
 
 // The table's first two words are its name and its panel's width.

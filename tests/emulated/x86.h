@@ -19,7 +19,8 @@ namespace {
 // The processor's answers to csrc/cpu/processor.cpp.
 inline bool supports(const std::string& feature) {
   if (feature == "avx2" || feature == "fma") return true;
-  const bool is_foundation = feature == "avx512f" || feature == "avx512bw" || feature == "avx512dq" || feature == "avx512vl";
+  const bool is_foundation =
+      feature == "avx512f" || feature == "avx512bw" || feature == "avx512dq" || feature == "avx512vl";
   return has(is_foundation ? "avx512" : feature);
 }
 
@@ -108,8 +109,12 @@ Wide unmasked(Wide x) {
   return x;
 }
 
-inline Floats sqrt(Floats x) { return by_halves<Floats>([](auto h) { return _mm256_sqrt_ps((__m256)h); }, x); }
-inline Floats widen(__m256i x) { return by_halves<Floats>([](auto h) { return _mm256_cvtph_ps((__m128i)h); }, x); }
+inline Floats sqrt(Floats x) {
+  return by_halves<Floats>([](auto h) { return _mm256_sqrt_ps((__m256)h); }, x);
+}
+inline Floats widen(__m256i x) {
+  return by_halves<Floats>([](auto h) { return _mm256_cvtph_ps((__m128i)h); }, x);
+}
 
 }  // namespace
 }  // namespace emulated

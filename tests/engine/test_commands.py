@@ -85,7 +85,7 @@ def test_glen_predicts_through_the_fused_ensemble(data, tmp_path):
     predictor = Predictor(tmp_path / "r", "cpu")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         predictor.ask("Which shape?", features=np.ones((2, 8)))
-    assert {"fastvqa_cpu::softmax_sum", "fastvqa_cpu::lowrank_answers"} & {event.name for event in profile.events()}
+    assert "fastvqa_cpu::small_softmax" in {event.name for event in profile.events()}
 
 
 def test_the_test_split_has_no_influence(source, data, tmp_path):

@@ -23,6 +23,7 @@ from fastvqa_kernels.attention.op import _attend_backward
 from fastvqa_kernels.attention.projected import _project_and_attend_backward
 from fastvqa_kernels.bias_head.op import _bias_head_backward
 from fastvqa_kernels.chi2.op import _chi2_solve
+from fastvqa_kernels.cross_entropy.cpu_whole import _whole_loss, _whole_loss_backward
 from fastvqa_kernels.cross_entropy.head import _head_loss_backward
 from fastvqa_kernels.gru.op import _prefix_gru_backward
 from fastvqa_kernels.hashed_dropout.op import _dropout
@@ -39,11 +40,17 @@ GRADIENTS = [
     *((_prefix_gru_backward, output, "rmlvqa") for output in range(5)),
     *((_project_and_attend_backward, output, "rmlvqa") for output in range(3)),
     *((_bias_head_backward, output, "rmlvqa") for output in range(3)),
+    *((_whole_loss_backward, output, "rmlvqa") for output in (0, 2)),
+    (_whole_loss, 2, "rmlvqa"),  # whose partials hold the learned margin's gradient
+    *((_whole_loss_backward, output, "baseline") for output in (0, 2, 3)),
+    (_supcon_backward, None, "rmlvqa"),
+    (_chi2_solve, 0, "glen"),  # its weights are its gradient
+]
+# Those of the heads that a GPU's step takes instead, as a CPU's does on the library's products.
+LIBRARY_GRADIENTS = [
     *((_unit_pair_backward, output, "rmlvqa") for output in range(2)),
     *((_head_loss_backward, output, "rmlvqa") for output in (0, 1, 3)),
     *((_head_loss_backward, output, "baseline") for output in range(3)),
-    (_supcon_backward, None, "rmlvqa"),
-    (_chi2_solve, 0, "glen"),  # its weights are its gradient
 ]
 
 
@@ -66,10 +73,22 @@ def check(step):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("method", ["rmlvqa", "baseline", "glen"])
 def test_a_zeroed_negated_or_doubled_gradient_is_caught_and_its_operator_named(method, dtype, monkeypatch):
-    monkeypatch.setattr("fastvqa_kernels.attention.projected.cpu_has_amx", lambda: False)  # the next test has its route
+    monkeypatch.setattr("fastvqa_kernels.attention.projected.cpu_has_amx", lambda: False)  # a later test has its route
+    assert_faults_are_caught(GRADIENTS, method, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("method", ["rmlvqa", "baseline"])
+def test_so_is_one_in_the_heads_that_a_gpu_takes(method, dtype, monkeypatch):
+    monkeypatch.setattr("fastvqa_kernels.cross_entropy.cpu_whole.suits", lambda *_: False)
+    monkeypatch.setattr("fastvqa_kernels.cross_entropy.shortcut.operators_for", lambda *_: None)
+    assert_faults_are_caught(LIBRARY_GRADIENTS, method, dtype)
+
+
+def assert_faults_are_caught(gradients, method, dtype):
     step = fastest_step(*build(method=method, dtype=dtype), dtype, None)
     assert check(step)["operators"] < 0.02
-    for operator, output in [(operator, output) for operator, output, user in GRADIENTS if user == method]:
+    for operator, output in [(operator, output) for operator, output, user in gradients if user == method]:
         for factor in (0, -1, 2):
             with pytest.MonkeyPatch.context() as patch:
                 plant(patch, operator, output, factor)

@@ -13,7 +13,7 @@ from fastvqa.inference import kernel_check
 from fastvqa.utils.device import plain_pytorch
 from fastvqa.utils.files import read_tensors
 from fastvqa_kernels.gru.op import _prefix_gru
-from fastvqa_kernels.lowrank.softmax import lowrank_softmax
+from fastvqa_kernels.lowrank.cpu_whole import whole_softmax
 
 from . import tiny
 
@@ -32,8 +32,8 @@ def cannot_build(result):
 
 FAULTS = {
     "features": (_prefix_gru, lambda result: (1.2 * result[0], *result[1:])),
-    "probabilities": (lowrank_softmax, lambda result: (1.2 * result.log()).softmax(1)),
-    "inf": (lowrank_softmax, lambda result: result * torch.nan),
+    "probabilities": (whole_softmax, lambda result: (1.2 * result.log()).softmax(1)),
+    "inf": (whole_softmax, lambda result: result * torch.nan),
     "C compiler": (_prefix_gru, cannot_build),
 }
 
@@ -99,7 +99,7 @@ def test_sound_kernels_are_used_and_compared_once_for_each_size(glen_run, monkey
     compared, launched = [], []
     find_fault = kernel_check.find_fault
     monkeypatch.setattr(kernel_check, "find_fault", lambda m, batch: compared.append(batch) or find_fault(m, batch))
-    plant(monkeypatch, lowrank_softmax, lambda result: launched.append(len(result)) or result)
+    plant(monkeypatch, whole_softmax, lambda result: launched.append(len(result)) or result)
     with PretendDevice():
         predictor = Predictor(glen_run, "cuda")
         for count in (1, 1, 4, 7):

@@ -22,9 +22,12 @@ def forced(name):
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(autouse=True)
-def small_inputs_reach_the_lowrank_kernel(monkeypatch):
-    monkeypatch.setattr("fastvqa_kernels.lowrank.routes.FEWEST_RECOMPUTED_ROWS", 100)
+@pytest.fixture
+def not_whole(monkeypatch):
+    """Keeps small heads on a CPU from the route that runs whole in C++, so that they take a large head's."""
+    monkeypatch.setattr("fastvqa_kernels.cross_entropy.cpu_whole.suits", lambda *_: False)
+    monkeypatch.setattr("fastvqa_kernels.lowrank.cpu_whole.suits", lambda *_: False)
+    monkeypatch.setattr("fastvqa_kernels.cross_entropy.shortcut.operators_for", lambda *_: None)
 
 
 @pytest.fixture(params=["reference", "cpu", "triton"])

@@ -127,15 +127,16 @@ def test_inductor_runs_every_operator(chunked, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_large_head_goes_in_tiles_and_compiles_for_any_batch():
+@pytest.mark.parametrize(("rows", "route"), [(90, "whole_loss"), (290, "unlabelled")])
+def test_a_large_head_compiles_for_any_batch(rows, route):
     def loss(x, weight):
         return fk.angular_margin_cross_entropy(x, weight, torch.arange(len(x)), target_margin=0.5)
 
     compiled, weight = torch.compile(loss, fullgraph=True, dynamic=True), torch.randn(150_000, 8)
-    for x in (torch.randn(90, 8), torch.randn(101, 8)):
+    for x in (torch.randn(rows, 8), torch.randn(rows + 11, 8)):
         with Recorder() as recorder:
             expected = oracle.results(loss, [x, weight])
-        assert [op.name() for op, _ in recorder.calls] == ["fastvqa::unlabelled", "fastvqa::unlabelled_backward"]
+        assert [op.name() for op, _ in recorder.calls] == [f"fastvqa::{route}", f"fastvqa::{route}_backward"]
         torch.testing.assert_close(oracle.results(compiled, [x, weight]), expected, rtol=1e-4, atol=1e-5)
 
 

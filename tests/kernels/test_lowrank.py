@@ -115,15 +115,15 @@ def test_a_wrong_argument_is_named(name, call):
         call(*heads([], 3, 4, 2, 5))
 
 
-@pytest.mark.parametrize(("rows", "rank"), [(96, 16), (97, 16), (40, 130), (80, 130)])
+@pytest.mark.parametrize(("rows", "rank"), [(47, 16), (149, 16), (40, 130), (80, 130)])
 def test_every_route_of_a_wide_ensemble_on_the_cpu(rows, rank):
-    """The kernel with logits made whole and in blocks; the library with one product, and one for each member."""
+    """Rows whole and in blocks. On the library's route, one product and one for each member."""
     torch.manual_seed(rows)
     inputs = heads([3], rows, 8, rank, 5000)
     oracle.assert_as_exact_as_torch(fk.lowrank_ensemble_softmax, lambda *h: logits(*h).softmax(-1).mean(0), inputs)
 
 
-@pytest.mark.parametrize("rows", [96, 97, 100])  # logits kept by the kernel, kept by the library, and made again
+@pytest.mark.parametrize("rows", [3, 97, 600])  # as dot products, in one block of rows, and in several
 def test_every_route_of_a_wide_loss_on_the_cpu(rows):
     (target, score), inputs = oracle.labels(rows, 2100), heads([], rows, 8, 17, 2100)
 

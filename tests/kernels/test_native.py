@@ -12,6 +12,7 @@ import torch
 import fastvqa_kernels as fk
 from fastvqa_kernels import check
 from fastvqa_kernels._core import native
+from fastvqa_kernels.cross_entropy import cpu_whole
 from tests.support import ROOT, python
 
 from . import oracle
@@ -24,7 +25,7 @@ LEVELS = native.cpu.simd_levels().split()
 @pytest.mark.parametrize("level", LEVELS[1:])
 def test_the_narrower_instruction_sets(level):
     names = "margin", "head", "lowrank", "tiles", "chi2", "step_operators", "frozen"
-    names += "projected_attention", "sparse_product", "dropout", "bias_head", "gru"
+    names += "whole", "projected_attention", "sparse_product", "dropout", "bias_head", "gru"
     files = [f"tests/kernels/test_{name}.py" for name in names]
     assert (
         f"instruction set {level},"
@@ -129,16 +130,22 @@ def test_every_tensor_is_checked_before_use():
         return call
 
     names = re.findall(r'"(\w+)\(Tensor', "".join(path.read_text() for path in ROOT.glob("csrc/cpu/bind_*.cpp")))
+    names += ["linear_loss", "margin_loss", "whole_linear_loss", "whole_margin_loss"]  # whose schemas are joined
+    names = set(names) - {"small_loss", "small_softmax", "small_predict"}  # which decline, as test_shortcut.py shows
     with pytest.MonkeyPatch.context() as patch:
         for name in names:
             packet = getattr(native.cpu, name)
             patch.setattr(packet, "default", spied(packet.default))
         for function, inputs in (check.cases("cpu", "cpu") | check.frozen_cases()).values():
             check.error(function, inputs, "cpu")
-        fk.lowrank_softmax(torch.ones(2, 2), torch.ones(2, 130), torch.ones(130, 2), torch.ones(2))
+        fk.lowrank_predict(torch.ones(2, 2), torch.ones(2, 2), torch.ones(2, 20), torch.ones(20), k=17)
+        x, weight = torch.ones(3, 2, requires_grad=True), torch.ones(4, 2, requires_grad=True)
+        fk.linear_cross_entropy(x, weight, torch.arange(3)).backward()
+        patch.setattr(cpu_whole, "suits", lambda *_: False)
+        for function, inputs in check.cases("cpu", "cpu").values():
+            check.error(function, inputs, "cpu")
         x, weight = torch.ones(64, 2, requires_grad=True), torch.ones(200_000, 2, requires_grad=True)  # in tiles
         fk.linear_cross_entropy(x, weight, torch.arange(64), bias=weight[:, 0]).backward()
-        fk.lowrank_predict(x, torch.ones(2, 2), weight.T)
         fk.adamax_step_(*([torch.ones(3)] for _ in range(4)), factor=torch.tensor(1.0), step_size=torch.tensor(1.0))
         fk.prefix_gru(torch.arange(1, 41).view(20, 2), torch.ones(41, 1), *torch.nn.GRUCell(1, 800).parameters())
         weights = [fk.Weight(torch.ones(3000), 0.1, gain=torch.ones(())), fk.Weight(torch.ones(3), 0.1)]

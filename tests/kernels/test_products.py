@@ -40,7 +40,7 @@ def test_linear_goes_to_the_faster_library(monkeypatch, processor, rows, columns
 
 @needs_onednn
 @pytest.mark.parametrize("chunk_bytes", [10**9, 4000])
-def test_the_fused_heads_through_onednn(monkeypatch, chunk_bytes):
+def test_the_fused_heads_through_onednn(monkeypatch, not_whole, chunk_bytes):
     calls, (target, score) = pretend(monkeypatch, AMD_AVX512), oracle.labels(150, 37)
     monkeypatch.setattr(products, "PLAIN_BELOW", 1)
     monkeypatch.setattr(products, "ONEDNN_FROM", 1)

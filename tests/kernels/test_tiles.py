@@ -9,18 +9,25 @@ from fastvqa_kernels._core import native, products
 from fastvqa_kernels.cross_entropy import chunked, cpu_unlabelled, split
 from fastvqa_kernels.lowrank import routes
 
-from . import oracle, test_contracts, test_derivatives, test_head, test_head_options, test_lowrank, test_margin
+from . import (
+    oracle,
+    test_contracts,
+    test_derivatives,
+    test_head,
+    test_head_options,
+    test_lowrank,
+    test_margin,
+    test_targets,
+)
 from .conftest import forced
 
 LOSSES = ["angular_margin_cross_entropy", "linear_cross_entropy", "linear_binary_cross_entropy"]
 
 
 @pytest.fixture(autouse=True)
-def tiny_tiles(monkeypatch):
+def tiny_tiles(monkeypatch, not_whole):
     monkeypatch.setattr(split, "suits", lambda *_: True)
     monkeypatch.setattr(routes, "loss_inside", lambda *_: False)
-    monkeypatch.setattr(routes, "softmax_inside", lambda *_: False)
-    monkeypatch.setattr(routes, "softmax_in_tiles", lambda backend, *_: backend == "cpu")
     monkeypatch.setattr(cpu_unlabelled, "TILE", 3)
     monkeypatch.setattr(cpu_unlabelled, "count_parts", lambda _: 3)
 
@@ -40,6 +47,7 @@ test_linear_matches_float64 = test_head.test_matches_float64
 test_margin_matches_float64 = test_margin.test_loss_matches_float64
 test_options = test_head_options.test_options_mean_what_they_mean_in_torch
 test_soft_class_weights = test_head_options.test_soft_labels_with_class_weights_are_torchs_probabilities
+test_pos_weight = test_targets.test_pos_weight_is_torchs
 test_binary = test_head_options.test_binary_cross_entropy_is_torchs
 test_small_binary_losses = test_head_options.test_binary_cross_entropy_keeps_small_losses_and_masked_classes
 test_margin_module = test_head_options.test_margin_module_is_pytorch_metric_learnings
@@ -58,30 +66,12 @@ on_cpu = pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 
 @on_cpu
 def test_low_rank(backend, dtype):
-    test_lowrank.test_softmax_matches_float64(backend, dtype)
     test_lowrank.test_loss_matches_float64(backend, dtype)
-
-
-@on_cpu
-def test_low_rank_predictions(backend):
-    test_lowrank.test_predict_gives_the_likeliest_classes(backend)
-    test_lowrank.test_predict_keeps_nan_to_its_row_and_its_classes_in_range(backend)
     test_lowrank.test_an_aligned_head_trains_and_loads_like_any_other(backend, 5)
-    test_contracts.test_softmax_padding_lanes_and_masked_classes(backend, 2)
-    assert fk.lowrank_predict(torch.ones(1, 2), torch.ones(2, 2), torch.ones(2, 50), k=9)[1].tolist() == [[*range(9)]]
 
 
 def test_cpu_cosine_near_1_in_bf16(monkeypatch, in_bf16):
     test_margin.test_a_cosine_near_1_keeps_its_angle_in_bfloat16(in_bf16, monkeypatch, 3)
-
-
-def test_cpu_low_rank_in_bf16(monkeypatch, in_bf16):
-    monkeypatch.setattr(cpu_unlabelled, "TILE", 192)
-    z, u, v, bias = test_lowrank.heads([2], 135, 9, 17, 401, torch.bfloat16)
-    for laid_out in (v, v.mT.contiguous().mT):
-        oracle.assert_as_exact_as_torch(
-            fk.lowrank_ensemble_softmax, lambda *h: test_lowrank.logits(*h).softmax(-1).mean(0), [z, u, laid_out, bias]
-        )
 
 
 def test_masked_classes(monkeypatch, backend):

@@ -1,6 +1,7 @@
 """Each private torch name still does what we rely on, and stands in one file only."""
 
 import re
+import warnings
 
 import pytest
 import torch
@@ -43,6 +44,29 @@ def test_in_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         assert torch_private.in_autocast()
     assert not torch_private.in_autocast()
+
+
+def test_in_plain_eager_mode():
+    answers = []
+
+    def function(x):
+        answers.append(torch_private.in_plain_eager_mode())
+        return x.sum()
+
+    x = torch.ones(2)
+    function(x)
+    torch.func.grad(function)(x)
+    torch.compile(function, backend="eager", fullgraph=True)(x)
+    with warnings.catch_warnings(action="ignore"):  # tracing is deprecated
+        torch.jit.trace(function, x, check_trace=False)
+    for context in (forward_ad.dual_level(), FlopCounterMode(display=False)):
+        with context:
+            function(x)
+    assert answers == [True, False, False, False, False, False]
+
+
+def test_without_wrapper():
+    assert torch_private.without_wrapper(torch.ops.aten.neg.default)(torch.ones(())) == -1
 
 
 def test_autocast_disabled():

@@ -18,12 +18,21 @@ _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux alone has it
 _libc = ctypes.CDLL(None) if _ADVICE else None
 
 
-def empty(like: Tensor, shape: Sequence[int] | int, dtype: torch.dtype | None = None) -> Tensor:
-    """like.new_empty(shape), for use outside compiled code."""
-    # A shape that is not passed by keyword doubles the time of this call, as of `view` and `reshape`.
-    out = like.new_empty(size=(shape,) if isinstance(shape, (int, torch.SymInt)) else shape, dtype=dtype)
-    if _libc and type(out) is Tensor and out.is_cpu and not is_functional(out) and out.nbytes >= HUGE_FROM:
+def _on_huge_pages(out: Tensor) -> Tensor:
+    if _libc and type(out) is Tensor and out.nbytes >= HUGE_FROM and out.is_cpu and not is_functional(out):
         skipped = -out.data_ptr() % mmap.PAGESIZE
         length = (out.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
         _libc.madvise(ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(length), _ADVICE)
     return out
+
+
+def empty(like: Tensor, shape: Sequence[int] | int, dtype: torch.dtype | None = None) -> Tensor:
+    """like.new_empty(shape), for use outside compiled code."""
+    # A shape that is not passed by keyword doubles the time of this call, as of `view` and `reshape`.
+    size = (shape,) if isinstance(shape, (int, torch.SymInt)) else shape
+    return _on_huge_pages(like.new_empty(size=size, dtype=dtype))
+
+
+def empty_like(like: Tensor) -> Tensor:
+    """torch.empty_like, for use outside compiled code."""
+    return _on_huge_pages(torch.empty_like(like))

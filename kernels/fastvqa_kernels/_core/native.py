@@ -12,6 +12,8 @@ from .torch_private import compile_time
 
 FOLDER = Path(__file__).parents[1]
 cpu = torch.ops.fastvqa_cpu
+_library = torch.library.Library("fastvqa_cpu", "IMPL")
+_RETURN_TENSORS = ("small_loss", "small_loss_backward", "small_softmax", "small_predict")
 
 
 def _path(name: str, needs: str) -> Path:
@@ -26,6 +28,8 @@ def _path(name: str, needs: str) -> Path:
 @cache
 def load_cpu() -> None:
     torch.ops.load_library(str(_path("_cpu", "a C++ compiler")))
+    for name in _RETURN_TENSORS:  # whose callers attach the gradient, where autograd would attach a warning
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
 @compile_time

@@ -21,14 +21,14 @@ from .comparison import Gradients
 from .torch_private import autocast_disabled, in_autocast, in_dispatch_mode, in_transform
 
 _library = torch.library.Library("fastvqa", "FRAGMENT")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_traced(first: Tensor) -> bool:
     """Whether something traces this call, and so must see it as one operator."""
     return (
         torch.compiler.is_compiling()
-        or type(first) not in _PLAIN_TYPES
+        or type(first) not in PLAIN_TYPES
         or first.is_meta
         or in_dispatch_mode()
         or torch.jit.is_tracing()

@@ -29,6 +29,22 @@ def in_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+def in_plain_eager_mode() -> bool:
+    """Whether nothing traces or transforms. The public tests together take a third of a small call's time."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def without_wrapper(overload: Any) -> Callable[..., Any]:
+    """The C++ function behind an operator's overload, whose own `__call__` is a Python function."""
+    return overload._op
+
+
 def autocast_disabled() -> AbstractContextManager[Any]:
     """torch.autocast(enabled=False) serves one device and takes several microseconds, which a small call feels."""
     return torch._C._DisableAutocast()

@@ -79,7 +79,7 @@ def bias_head_loss(
         raise ValueError(f"group must have shape [{x.shape[0]}], got {list(group.shape)}")
     if not temperature > 0:
         raise ValueError(f"temperature must be above 0, got {temperature}")
-    labels, score = flat_labels(x.shape[:1], target, score)
+    labels, score = flat_labels(x.shape[:1], weight.shape[0], target, score)
     backend = choose(x, weight, bias, labels, score, possible, group)
     if score is None:
         score = torch.ones_like(labels, dtype=torch.float32)

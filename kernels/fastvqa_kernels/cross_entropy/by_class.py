@@ -17,7 +17,7 @@ from .._core.arguments import holds, wants_gradient
 from .._core.backends import implementation, triton_multiplies
 from .._core.registration import Gradients, Saved, differentiate, operator
 from . import chunked, reference
-from .rows import LossArgs, Needs, RowResults, is_transposed
+from .rows import LossArgs, Needs, RowResults, is_transposed, row_gradients
 
 Maybe = Tensor | None
 
@@ -59,15 +59,7 @@ def asked_gradients(saved: Saved) -> list[bool]:
 
 def named_gradients(saved: Saved, d_x: Maybe, d_weight: Maybe, d_bias: Maybe, partials: Any) -> Gradients:
     """A head's gradients by their inputs' names. The last three inputs have theirs in the scaled partials."""
-    gradients = {"x": d_x, "weight": d_weight, "bias": d_bias}
-    labels = saved.args.target.shape[1]
-    if "scale" in saved.needs:
-        gradients["scale"] = partials[:, 0].sum()
-    if "score" in saved.needs:
-        gradients["score"] = partials[:, 1 : 1 + labels]
-    if "target_margin" in saved.needs:
-        gradients["target_margin"] = partials[:, 1 + labels :]
-    return gradients
+    return {"x": d_x, "weight": d_weight, "bias": d_bias, **row_gradients(partials, saved.needs)}
 
 
 def _kernels(method: str) -> ModuleType:

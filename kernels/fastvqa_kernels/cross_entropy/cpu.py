@@ -1,11 +1,13 @@
 """The head loss on the C++ row kernel."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._core.native import cpu
 from .._core.products import matmul
-from .rows import LossArgs, Needs, RowResults, ScaledRows
+from .rows import ANGULAR, LossArgs, Needs, RowResults, ScaledRows
 
 KINDS = {"softmax": 0, "binary": 1, "arc": 2, "cos": 3}  # as in csrc/cpu/kernels.h
 
@@ -22,22 +24,29 @@ def as_float(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float()
 
 
-def row_losses(
-    product: Tensor, x: Tensor, weight: Tensor, first_row: int, gradient: bool, out: RowResults, args: LossArgs
-) -> None:
-    """Fills `out` from `first_row` on. With `gradient`, each row of x @ weight.T becomes its loss's gradient."""
-    common = product, args.target, as_float(args.score), *out, first_row, gradient, args.ignore_index, KINDS[args.kind]
-    if args.kind in ("softmax", "binary"):
+def kind_options(args: LossArgs) -> tuple[Any, ...]:
+    """Return the options of this kind of loss, in the order of csrc/cpu/bind_head.h."""
+    if args.kind not in ANGULAR:
         class_weights = as_float(args.class_weight), args.weighted_mean
-        cpu.linear_loss.default(*common, as_float(args.bias), *class_weights, args.smoothing, args.softcap, args.z_loss)
-        return
+        return as_float(args.bias), *class_weights, args.smoothing, args.softcap, args.z_loss
     class_margins = as_float(args.class_margin), args.fixed_class_margin, args.group
     noise = 0 if args.seed is None else args.seed.item(), args.noise_std
     blend = args.fixed_blend if args.blend is None else args.blend.item()
     target_margins = as_float(args.target_margin), args.fixed_target_margin, blend
     scale = args.fixed_scale if args.scale is None else args.scale.item(), args.scale is not None
+    return args.sub_centers, *class_margins, *noise, *target_margins, *scale
+
+
+def row_losses(
+    product: Tensor, x: Tensor, weight: Tensor, first_row: int, gradient: bool, out: RowResults, args: LossArgs
+) -> None:
+    """Fills `out` from `first_row` on. With `gradient`, each row of x @ weight.T becomes its loss's gradient."""
+    common = product, args.target, as_float(args.score), *out, first_row, gradient, args.ignore_index, KINDS[args.kind]
+    if args.kind not in ANGULAR:
+        cpu.linear_loss.default(*common, *kind_options(args))
+        return
     factors = () if x.dtype == torch.float32 else (x.contiguous(), weight.contiguous())  # for the labels' cosines
-    cpu.margin_loss.default(*common, args.sub_centers, *class_margins, *noise, *target_margins, *scale, *factors)
+    cpu.margin_loss.default(*common, *kind_options(args), *factors)
 
 
 def mean(losses: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

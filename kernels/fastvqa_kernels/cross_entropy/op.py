@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,7 +11,8 @@ from .._core.backends import choose
 from .._core.dtensors import is_dtensor, whole
 from .._core.labels import NO_LABEL, check_options, flat_labels
 from .._core.products import product_dtype
-from . import head, reference, split
+from . import cpu_whole, head, probabilities, reference, shortcut, split
+from .ignored_rows import on_labelled_rows
 from .rows import LossArgs
 
 Route = Callable[[Tensor, Tensor, LossArgs], Tensor]
@@ -32,13 +34,47 @@ def with_leading_axes(loss: Tensor, x: Tensor, reduction: str) -> Tensor:
 
 
 def head_loss(x: Tensor, rows: Tensor, weight: Tensor, args: LossArgs, by_library: Route) -> Tensor:
-    """Picks the route for the caller's x, whose rows are `rows`. `by_library` serves a whole head that is not tiled."""
+    """Picks the route for the caller's x, whose rows are `rows`. `by_library` serves a head that takes no other."""
     if is_dtensor(x) or is_dtensor(weight) or is_dtensor(args.bias):
         from .sharded import sharded_loss  # which imports torch.distributed.tensor
 
         return sharded_loss(x, rows, weight, args)
-    route = split.split_loss if split.suits(rows, weight, args) else by_library
-    return with_leading_axes(route(rows, weight, args), x, args.reduction)
+
+    def in_parts(rows: Tensor, args: LossArgs) -> Tensor:
+        return (split.split_loss if split.suits(rows, weight, args) else by_library)(rows, weight, args)
+
+    dtype = product_dtype(rows, weight)
+    may_run_whole = cpu_whole.suits(rows.shape[0], rows.shape[1], weight.shape[0], dtype, args)
+    if may_run_whole and not cpu_whole.library_has_less_to_do(weight, rows.shape[0], dtype, args):
+        loss = cpu_whole.whole_loss(rows, None, weight, dtype, args)
+    else:
+        loss = on_labelled_rows(in_parts, rows, weight.numel(), args)
+    return with_leading_axes(loss, x, args.reduction)
+
+
+def _linear_head_loss(x: Tensor, weight: Tensor, target: Tensor, score: Tensor | None, **options: Any) -> Tensor:
+    """Check what both linear losses take, and run the loss. `options` are fields of `LossArgs`."""
+    rows = flat_head(x, weight)
+    classes = weight.shape[0]
+    bias = options["bias"]
+    check_shape("bias", bias, classes)
+    backend = choose(x, weight, bias, options["class_weight"], target, score)
+    if not target.is_floating_point():
+        labels = flat_labels(x.shape[:-1], classes, whole(target), whole(score))
+        return head_loss(x, rows, weight, LossArgs(*labels, backend=backend, **options), _linear_loss)
+    probabilities.check(target, score, x, classes, weight, bias)
+    args = LossArgs(target, None, backend=backend, **options)
+    loss = probabilities.loss(probabilities.logits(rows, weight, bias, backend), args)
+    return with_leading_axes(loss, x, args.reduction)
+
+
+def _class_weights(name: str, values: Tensor | None, weight: Tensor) -> Tensor | None:
+    """Check a constant that has one value for each class, and return it as `LossArgs` holds it."""
+    if values is None:
+        return None
+    check_shape(name, values, *weight.shape[:1])
+    check_constant(name, values)
+    return whole(values).contiguous()
 
 
 def _linear_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
@@ -61,7 +97,7 @@ def _check_softmax_options(label_smoothing: float, softcap: float | None, z_loss
 def linear_cross_entropy(
     x: Tensor,  # [..., M]
     weight: Tensor,  # [C, M]
-    target: Tensor,  # [...], or [..., K] for soft labels
+    target: Tensor,  # [...], [..., K] for soft labels, or probabilities [..., C]
     score: Tensor | None = None,  # shaped like target
     *,
     bias: Tensor | None = None,  # [C]
@@ -72,55 +108,56 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     reduction: str = "mean",
 ) -> Tensor:
-    """F.cross_entropy of x @ weight.T + bias, against one label or sparse soft labels for each row.
+    """F.cross_entropy of x @ weight.T + bias, against one label, sparse soft labels or probabilities for each row.
 
     `softcap=c` turns a logit z into c·tanh(z / c). `z_loss=λ` adds λ·logsumexp² to each labelled row.
     """
-    rows = flat_head(x, weight)
-    check_shape("bias", bias, weight.shape[0])
-    check_shape("class_weight", class_weight, weight.shape[0])
-    check_constant("class_weight", class_weight)
+    if softcap is None and type(z_loss) is float and z_loss == 0:
+        loss = shortcut.loss(
+            x, None, weight, bias, target, score, class_weight, False, reduction, label_smoothing, ignore_index
+        )
+        if loss is not None:
+            return loss
     _check_softmax_options(label_smoothing, softcap, z_loss, reduction)
-    args = LossArgs(
-        *flat_labels(x.shape[:-1], whole(target), whole(score)),
+    return _linear_head_loss(
+        x,
+        weight,
+        target,
+        score,
         reduction=reduction,
-        backend=choose(x, weight, bias, class_weight, target, score),
         ignore_index=ignore_index,
         bias=dense(bias),
-        class_weight=dense(whole(class_weight)),
+        class_weight=_class_weights("class_weight", class_weight, weight),
         weighted_mean=class_weight is not None and target.dim() < x.dim(),
         smoothing=as_number("label_smoothing", label_smoothing),
         softcap=0.0 if softcap is None else as_number("softcap", softcap),
         z_loss=as_number("z_loss", z_loss),
     )
-    return head_loss(x, rows, weight, args, _linear_loss)
 
 
 def linear_binary_cross_entropy(
     x: Tensor,  # [..., M]
     weight: Tensor,  # [C, M]
-    target: Tensor,  # [...] or [..., K]
+    target: Tensor,  # [...], [..., K], or probabilities [..., C]
     score: Tensor | None = None,  # shaped like target
     *,
     bias: Tensor | None = None,  # [C]
+    pos_weight: Tensor | None = None,  # [C]
     reduction: str = "mean",
 ) -> Tensor:
     """The binary cross-entropy of x @ weight.T + bias, summed over the classes.
 
     A labelled class aims at its score, and every other class at 0. So a row without labels has a loss too, and the
-    mean is over all rows.
+    mean is over all rows. `pos_weight` weighs each class's positives, as in F.binary_cross_entropy_with_logits.
     """
-    rows = flat_head(x, weight)
-    check_shape("bias", bias, weight.shape[0])
+    loss = shortcut.loss(x, None, weight, bias, target, score, pos_weight, True, reduction, 0.0, NO_LABEL)
+    if loss is not None:
+        return loss
     check_options(reduction)
-    args = LossArgs(
-        *flat_labels(x.shape[:-1], whole(target), whole(score)),
-        reduction=reduction,
-        backend=choose(x, weight, bias, target, score),
-        kind="binary",
-        bias=dense(bias),
+    pos_weight = _class_weights("pos_weight", pos_weight, weight)
+    return _linear_head_loss(
+        x, weight, target, score, reduction=reduction, kind="binary", bias=dense(bias), class_weight=pos_weight
     )
-    return head_loss(x, rows, weight, args, _linear_loss)
 
 
 class LinearCrossEntropyLoss(nn.Module):

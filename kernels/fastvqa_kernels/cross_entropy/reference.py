@@ -24,14 +24,16 @@ def cross_entropy(
     return weighted(nll.masked_fill(target == NO_LABEL, 0), score.to(nll.dtype))
 
 
-def binary_terms(logits: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+def binary_terms(logits: Tensor, yes: Tensor, no: Tensor, pos_weight: Tensor | None) -> Tensor:
+    """Each row's loss, where `yes` and `no` say what each logit counts for as a positive and as a negative."""
+    yes = yes if pos_weight is None else yes * pos_weight
     return weighted(-F.logsigmoid(logits), yes) + weighted(-F.logsigmoid(-logits), no)
 
 
-def binary_cross_entropy(logits: Tensor, target: Tensor, score: Tensor) -> Tensor:
+def binary_cross_entropy(logits: Tensor, target: Tensor, score: Tensor, pos_weight: Tensor | None = None) -> Tensor:
     """Each row's loss, summed over the classes. The score is 0 where there is no label."""
     aim = torch.zeros_like(logits).scatter_add(1, target.clamp(min=0), score.to(logits.dtype))
-    return binary_terms(logits, aim, 1 - aim)
+    return binary_terms(logits, aim, 1 - aim, pos_weight)
 
 
 def shift(cosine: Tensor, margin: Tensor, kind: str) -> Tensor:
@@ -55,15 +57,21 @@ def unit_rows(x: Tensor) -> Tensor:
     return x / torch.where(norm == 0, 1, norm)
 
 
+def assert_class_margins(args: LossArgs) -> None:
+    """Assert that the groups are in range, and that their margins are in radians."""
+    if args.class_margin is None:
+        return
+    widest = torch.maximum(args.class_margin.amax(1), -args.class_margin.amin(1))
+    if args.group is not None:
+        assert_in_range("group", args.group, len(widest))
+    assert_radians(widest if args.group is None else widest[args.group])
+
+
 def checked_labels(args: LossArgs, classes: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The labels with NO_LABEL for `ignore_index`, and their scores, which are 0 there. The margins are checked too."""
     labelled = args.target != args.ignore_index
     assert_in_range("target", args.target * labelled, classes)
-    if args.class_margin is not None:
-        widest = torch.maximum(args.class_margin.amax(1), -args.class_margin.amin(1))
-        if args.group is not None:
-            assert_in_range("group", args.group, len(widest))
-        assert_radians(widest if args.group is None else widest[args.group])
+    assert_class_margins(args)
     if args.target_margin is not None:
         assert_radians(args.target_margin.masked_fill(~labelled, 0))
     score = labelled.to(dtype) if args.score is None else args.score.to(dtype).masked_fill(~labelled, 0)
@@ -132,7 +140,7 @@ def head_loss(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
         logits = margin_logits(nearest_center(product, args.sub_centers), column, target, args)
     logits = capped(logits, args.softcap)
     if args.kind == "binary":
-        losses = binary_cross_entropy(logits, target, score)
+        losses = binary_cross_entropy(logits, target, score, args.class_weight)
     else:
         losses = cross_entropy(logits, target, score, args.smoothing, args.class_weight)
     if args.z_loss:

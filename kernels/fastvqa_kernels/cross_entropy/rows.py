@@ -27,9 +27,9 @@ class LossArgs(NamedTuple):
     kind: str = "softmax"  # or "binary", or a margin: "arc" or "cos"
     ignore_index: int = NO_LABEL
     bias: Tensor | None = None  # [C], for "softmax" and "binary"
+    class_weight: Tensor | None = None  # [C]: for "softmax" each class's weight, and for "binary" its positives'
 
     # For "softmax"
-    class_weight: Tensor | None = None  # [C]
     weighted_mean: bool = False  # whether a row counts in the mean for its label's class weight, or for 1
     smoothing: float = 0.0
     softcap: float = 0.0  # 0 means none
@@ -80,3 +80,15 @@ class ScaledRows(NamedTuple):
     x: Tensor | None  # [B, M]
     ones: Tensor | None  # [1, B], in x's dtype
     partials: Tensor | None  # [B, 1 + 2K]
+
+
+def row_gradients(partials: Tensor, needs: set[str]) -> dict[str, Tensor]:
+    """Return the gradients that `needs` names among those that the scaled partials [B, 1 + 2K] hold."""
+    gradients = {}
+    if "scale" in needs:
+        gradients["scale"] = partials[:, 0].sum()
+    if "score" in needs:
+        gradients["score"] = partials[:, 1 : 1 + partials.shape[1] // 2]
+    if "target_margin" in needs:
+        gradients["target_margin"] = partials[:, 1 + partials.shape[1] // 2 :]
+    return gradients

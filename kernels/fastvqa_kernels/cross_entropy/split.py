@@ -106,7 +106,8 @@ def row_losses(x: Tensor, weight: Tensor, args: LossArgs, shard: Shard, noise_ro
         if args.kind != "binary":
             return _cross_entropy(sums, logits, column, counted, score, classes, args)
         aim = ((target[:, :, None] == target[:, None]) * score[:, None]).sum(2)
-        return sums.total + reference.binary_terms(logits, aim * counted, (1 - aim) * counted)
+        pos_weight = None if args.class_weight is None else args.class_weight[column.clamp(min=0)]
+        return sums.total + reference.binary_terms(logits, aim * counted, (1 - aim) * counted, pos_weight)
 
 
 def suits(x: Tensor, weight: Tensor, args: LossArgs) -> bool:

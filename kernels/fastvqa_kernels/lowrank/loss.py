@@ -1,4 +1,4 @@
-"""The cross-entropy of hidden @ v + bias as an operator pair, with the product inside the kernels."""
+"""The cross-entropy of hidden @ v + bias as an operator pair, with the product inside the Triton kernels."""
 
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from .._core.backends import implementation
 from .._core.registration import Gradients, Saved, differentiate, operator
 from ..cross_entropy import head, reference, split
 from ..cross_entropy.rows import LossArgs
-from . import cpu_small, routes
+from . import routes
 
 
 class LowRankArgs(NamedTuple):
@@ -97,13 +97,11 @@ differentiate(
 )
 
 
-def lowrank_loss(hidden: Tensor, v: Tensor, args: LowRankArgs) -> Tensor:
+def lowrank_loss(hidden: Tensor, v: Tensor, args: LossArgs) -> Tensor:
     """The loss on a fused back end. hidden [B, R] has the product's dtype."""
     if routes.loss_inside(args.backend, hidden, v.shape[1], args.target.shape[1]):
-        if args.backend == "cpu" and cpu_small.suits(hidden, v, args.bias, args.score):
-            labels = args.target, args.score, args.smoothing, args.reduction
-            return cpu_small.SmallLoss.apply(hidden, v, args.bias, *labels)
-        return _lowrank_loss(hidden, v, wants_gradient(hidden, v, args.bias), args)[0]
-    if split.suits(hidden, v.T, args.for_head()):
-        return split.split_loss(hidden, v.T, args.for_head())
-    return head.head_loss(hidden, v.to(hidden.dtype).T, args.for_head())
+        own_args = LowRankArgs(args.target, args.score, args.reduction, args.backend, args.bias, args.smoothing)
+        return _lowrank_loss(hidden, v, wants_gradient(hidden, v, args.bias), own_args)[0]
+    if split.suits(hidden, v.T, args):
+        return split.split_loss(hidden, v.T, args)
+    return head.head_loss(hidden, v.to(hidden.dtype).T, args)

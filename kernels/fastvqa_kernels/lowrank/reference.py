@@ -1,4 +1,4 @@
-"""Low-rank heads in plain PyTorch. Every argument of the softmax has a leading member axis."""
+"""Low-rank heads in plain PyTorch."""
 
 import torch
 from torch import Tensor
@@ -18,5 +18,12 @@ def hidden(z: Tensor, u: Tensor, v: Tensor) -> Tensor:
 
 
 def mean_softmax(hidden: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """Return the members' mean probability, for hidden [E, B, R]."""
     logits = product(hidden, v)
     return (logits if bias is None else logits + bias.unsqueeze(-2)).softmax(-1).mean(0)
+
+
+def softmax(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """Return the probabilities of one head, or the mean of an ensemble's."""
+    products = hidden(z, u, v)
+    return mean_softmax(products if z.dim() == 3 else products[None], v, bias)

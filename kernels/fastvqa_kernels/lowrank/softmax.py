@@ -1,6 +1,6 @@
 """The members' mean of softmax(hidden @ v + bias), and its largest entries, as operators.
 
-hidden is [E, B, R], contiguous and in the product's dtype. The product runs inside the kernel or the CPU's tiles
+hidden is [E, B, R], contiguous and in the product's dtype. The product runs inside the Triton kernel
 where that pays, and otherwise in the library, on chunks of rows.
 """
 
@@ -15,7 +15,7 @@ from .._core.memory import empty
 from .._core.products import matmul
 from .._core.registration import Gradients, Saved, differentiate, operator
 from ..cross_entropy.chunked import chunks
-from . import cpu_tiles, reference, routes
+from . import reference, routes
 
 MOST_K_INSIDE = 16
 
@@ -36,10 +36,8 @@ def _new_mean(hidden: Tensor, v: Tensor, *_: Any) -> Tensor:
 @operator(_new_mean)
 def lowrank_softmax(hidden: Tensor, v: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     kernels, out = implementation("lowrank", backend), _new_mean(hidden, v)
-    if hidden.shape[1] and routes.softmax_inside(backend, hidden, v.shape[2]):
+    if hidden.shape[1] and routes.softmax_inside(backend, hidden):
         kernels.softmax(hidden.contiguous(), *kernels.operands(v, bias, hidden.dtype), out)
-    elif routes.softmax_in_tiles(backend, hidden, v.shape[2]):
-        cpu_tiles.softmax(hidden, v, bias, out)
     else:
         operands = kernels.library_operands(v, bias, hidden.dtype)
         for part in _row_chunks(hidden, v, _logit_buffers(v, backend)):
@@ -86,12 +84,9 @@ def _new_top(hidden: Tensor, v: Tensor, bias: Tensor | None, k: int, *_: Any) ->
 @operator(_new_top)
 def lowrank_predict(hidden: Tensor, v: Tensor, bias: Tensor | None, k: int, backend: str) -> tuple[Tensor, Tensor]:
     kernels = implementation("lowrank", backend)
-    if hidden.shape[1] and k <= MOST_K_INSIDE and routes.softmax_inside(backend, hidden, v.shape[2]):
+    if hidden.shape[1] and k <= MOST_K_INSIDE and routes.softmax_inside(backend, hidden):
         return kernels.top(hidden.contiguous(), *kernels.operands(v, bias, hidden.dtype), k)
     probability, index = _new_top(hidden, v, bias, k)
-    if k <= MOST_K_INSIDE and routes.softmax_in_tiles(backend, hidden, v.shape[2]):
-        cpu_tiles.top(hidden, v, bias, probability, index)
-        return probability, index
     operands = kernels.library_operands(v, bias, hidden.dtype)
     for part in _row_chunks(hidden, v, 7 + _logit_buffers(v, backend)):
         mean = _new_mean(hidden[:, part], v)

@@ -91,7 +91,7 @@ def angular_margin_logits(
         angles = cosine.new_full((1, 1), fixed, dtype=torch.promote_types(cosine.dtype, torch.float32))
     else:
         angles = _margin_rows(angles, cosine)
-    target = None if target is None else flat_labels(shape[:-1], target, None)[0]
+    target = None if target is None else flat_labels(shape[:-1], shape[-1], target, None)[0]
     if len(shape) != 2:
         cosine = torch.atleast_2d(cosine).flatten(0, -2)
 

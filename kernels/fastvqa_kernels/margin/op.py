@@ -3,18 +3,18 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core.arguments import as_index, as_number, check_constant, check_shape, dense
 from .._core.backends import choose, implementation
-from .._core.dtensors import beside_shards, is_dtensor, like_forward, whole, whole_parameter
+from .._core.dtensors import beside_shards, whole
 from .._core.labels import check_options, flat_labels
 from .._core.memory import empty
 from .._core.noise import draw_seed
 from .._core.products import product_dtype
 from .._core.registration import Gradients, Saved, differentiate, operator
-from ..cross_entropy import by_class, head
-from ..cross_entropy.op import flat_head, head_loss
+from ..cross_entropy import by_class, head, probabilities
+from ..cross_entropy.op import flat_head, head_loss, with_leading_axes
 from ..cross_entropy.rows import LossArgs
 from . import reference
 from .arguments import check_kind, check_radians, split_number, split_scalar
@@ -105,7 +105,7 @@ def _margin_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
 def angular_margin_cross_entropy(
     x: Tensor,  # [..., M]
     weight: Tensor,  # [C·sub_centers, M]
-    target: Tensor,  # [...], or [..., K] for soft labels
+    target: Tensor,  # [...], [..., K] for soft labels, or probabilities [..., C]
     score: Tensor | None = None,  # shaped like target
     *,
     class_margin: float | Tensor = 0.0,  # a number, [C] or [G, C]
@@ -123,6 +123,7 @@ def angular_margin_cross_entropy(
 
     Every class gets class_margin + N(0, noise_std). At a labelled class that margin m becomes
     (1 − blend)·m + blend·target_margin. A class's cosine is the largest among its `sub_centers` rows of the weight.
+    Among probabilities, every class that is above 0 counts as labelled.
     """
     rows, device, leading = flat_head(x, weight), x.device, x.shape[:-1]
     check_options(reduction)
@@ -135,9 +136,14 @@ def angular_margin_cross_entropy(
     if not noise_std >= 0:
         raise ValueError(f"noise_std must be at least 0, got {noise_std}")
 
-    labels, score = flat_labels(leading, whole(target), whole(score))
+    classes = weight.shape[0] // sub_centers
+    if target.is_floating_point():
+        probabilities.check(target, score, x, classes, weight)
+        labels = target.reshape(rows.shape[0], classes)
+    else:
+        labels, score = flat_labels(leading, classes, whole(target), whole(score))
     table, fixed_class_margin = split_number(class_margin, device)
-    table, group = _margin_table(table, whole(group), leading, weight.shape[0] // sub_centers)
+    table, group = _margin_table(table, whole(group), leading, classes)
     label_margin, fixed_target_margin = split_number(0.0 if target_margin is None else target_margin, device)
     if label_margin is not None:
         if label_margin.dim() == 0:
@@ -169,52 +175,7 @@ def angular_margin_cross_entropy(
         scale=learned_scale,
         fixed_scale=fixed_scale,
     )
+    if target.is_floating_point():
+        loss = probabilities.loss(reference.logits_for_probabilities(rows, weight, args), args)
+        return with_leading_axes(loss, x, reduction)
     return head_loss(x, rows, weight, args, _margin_loss)
-
-
-class AngularMarginLoss(nn.Module):
-    """ArcFace, with the margin in radians, or with kind="cos" CosFace.
-
-    Its `weight` [C·sub_centers, M] must be given to the optimiser. `margin` and `scale` may be parameters of one value.
-    """
-
-    def __init__(
-        self,
-        in_features: int,
-        num_classes: int,
-        *,
-        margin: float | Tensor = 0.5,
-        scale: float | Tensor = 64.0,
-        kind: str = "arc",
-        sub_centers: int = 1,
-    ) -> None:
-        super().__init__()
-        check_kind(kind, sub_centers)
-        check_radians("margin", margin)
-        self.margin, self.scale, self.kind, self.sub_centers = margin, scale, kind, sub_centers
-        self.weight = nn.Parameter(nn.init.xavier_normal_(torch.empty(num_classes * sub_centers, in_features)))
-
-    def forward(self, x: Tensor, target: Tensor, score: Tensor | None = None, *, reduction: str = "mean") -> Tensor:
-        return angular_margin_cross_entropy(
-            x,
-            self.weight,
-            target,
-            score,
-            target_margin=self.margin,
-            scale=self.scale,
-            kind=self.kind,
-            sub_centers=self.sub_centers,
-            reduction=reduction,
-        )
-
-    @like_forward
-    def logits(self, x: Tensor) -> Tensor:
-        """Scaled cosines without the margin, [..., C], for prediction."""
-        if is_dtensor(x):
-            raise TypeError("logits takes a tensor: pass x.to_local() for this process's rows, or x.full_tensor()")
-        cosine = nn.functional.linear(reference.unit_rows(x), reference.unit_rows(whole_parameter(self.weight)))
-        return whole_parameter(self.scale) * cosine.unflatten(-1, (-1, self.sub_centers)).amax(-1)
-
-    def extra_repr(self) -> str:
-        sizes = f"{self.weight.shape[1]}, {self.weight.shape[0] // self.sub_centers}"
-        return f"{sizes}, margin={self.margin}, scale={self.scale}, kind={self.kind!r}, sub_centers={self.sub_centers}"

@@ -5,7 +5,15 @@ from torch import Tensor
 
 from .._core.labels import assert_target
 from .._core.products import wide
-from ..cross_entropy.reference import assert_radians, head_loss, shift, unit_rows
+from ..cross_entropy.reference import (
+    assert_class_margins,
+    assert_radians,
+    class_margins,
+    head_loss,
+    nearest_center,
+    shift,
+    unit_rows,
+)
 from ..cross_entropy.rows import LossArgs
 
 
@@ -23,3 +31,19 @@ def margin_logits(cosine: Tensor, margin: Tensor, target: Tensor | None, kind: s
 def margin_cross_entropy(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
     x, weight = wide(x, weight)
     return head_loss(unit_rows(x), unit_rows(weight), args)
+
+
+def logits_for_probabilities(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
+    """Return the margin logits [B, C], where `args.target` holds probabilities. A class above 0 is a label."""
+    x, weight = wide(x, weight)
+    with torch.autocast(x.device.type, enabled=False):
+        cosine = nearest_center(unit_rows(x) @ unit_rows(weight).T, args.sub_centers)
+    assert_class_margins(args)
+    margin = class_margins(cosine, torch.arange(cosine.shape[1], device=x.device), args)
+    target_margin: float | Tensor = args.fixed_target_margin
+    if args.target_margin is not None:
+        assert_radians(args.target_margin)
+        target_margin = args.target_margin
+    blend = args.fixed_blend if args.blend is None else args.blend
+    margin = torch.where(args.target > 0, (1 - blend) * margin + blend * target_margin, margin)
+    return (args.fixed_scale if args.scale is None else args.scale) * shift(cosine, margin, args.kind)

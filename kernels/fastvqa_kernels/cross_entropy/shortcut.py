@@ -1,0 +1,140 @@
+"""The way round our Python for a small eager call on a CPU.
+
+PyTorch takes a few microseconds for such a call, less than our checks alone. So a `cpu.small_*` operator gets the
+caller's own tensors. It runs the kernels of cpu_whole.py if they are small, contiguous, valid, and in float32 or
+bfloat16. Otherwise it returns None, and the usual route serves the call or raises its error.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core import comparison
+from .._core.backends import forced_backend, why_unavailable
+from .._core.labels import flat_labels
+from .._core.native import cpu
+from .._core.products import own_products_win
+from .._core.registration import PLAIN_TYPES
+from .._core.torch_private import autocast_disabled, in_autocast, in_plain_eager_mode, without_wrapper
+from . import cpu_whole, probabilities
+from .rows import LossArgs
+
+Maybe = Tensor | None
+MAX_WORK = 1 << 26  # multiply-adds; past this the Python no longer counts
+
+
+class Operators(NamedTuple):
+    """The `cpu.small_*` operators."""
+
+    loss: Callable[..., Any]
+    softmax: Callable[..., Any]
+    predict: Callable[..., Any]
+    max_work: int  # the multiply-adds up to which they should serve a call on this processor
+
+
+@cache
+def _operators(autocast: bool) -> Operators | None:
+    if why_unavailable("cpu", "cpu"):
+        return None
+    max_work = MAX_WORK if own_products_win(torch.bfloat16) else cpu_whole.SMALL_BELOW
+    return Operators(
+        loss=without_wrapper(cpu.small_loss.default),
+        softmax=without_wrapper(cpu.small_softmax.default),
+        predict=without_wrapper(cpu.small_predict.default),
+        max_work=max_work // 4 if autocast else max_work,  # they multiply in float32 even so
+    )
+
+
+def operators_for(x: Tensor, *others: Maybe) -> Operators | None:
+    """Return the small operators if they may be tried on these tensors."""
+    if not (in_plain_eager_mode() and type(x) in PLAIN_TYPES and x.is_cpu) or forced_backend():
+        return None
+    for tensor in others:
+        if tensor is not None and type(tensor) not in PLAIN_TYPES:
+            return None
+    return _operators(in_autocast())
+
+
+def needs_usual_route() -> bool:
+    """Whether this backward pass is itself differentiated, batched, traced, or compared with its reference."""
+    return torch.is_grad_enabled() or not in_plain_eager_mode() or bool(comparison.records)
+
+
+def usual_gradients(call: Callable[..., Tensor], inputs: Sequence[Maybe], grad_output: Tensor) -> list[Maybe]:
+    """Make a call again, and return the gradients of those inputs that want one.
+
+    `call` takes the inputs and `fused`, which chooses between the usual operator and its reference.
+    """
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), autocast_disabled():
+        # Views, so that an input that was computed from another is not counted twice.
+        views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        result = call(*views, fused=bool(comparison.records))
+    leaves = [view for view in views if view is not None and view.requires_grad]
+    gradients = iter(torch.autograd.grad(result, leaves, grad_output, create_graph=create_graph))
+    return [next(gradients) if view is not None and view.requires_grad else None for view in views]
+
+
+def _loss_again(x: Tensor, u: Maybe, weight: Tensor, bias: Maybe, args: LossArgs, fused: bool) -> Tensor:
+    """Return a small call's loss in the usual way. The labels in `args` are still as the caller gave them."""
+    if args.target.is_floating_point():
+        head = (x, weight) if u is None else (x.float() @ u.float(), weight.T)
+        return probabilities.loss(probabilities.logits(*head, bias, "reference"), args)
+    target, score = flat_labels(x.shape[:1], weight.shape[0 if u is None else 1], args.target, args.score)
+    weighted_mean = args.kind == "softmax" and args.class_weight is not None and args.target.dim() == 1
+    args = args._replace(target=target, score=score, bias=bias, weighted_mean=weighted_mean)
+    return (cpu_whole.whole_loss if fused else cpu_whole.reference_loss)(x, u, weight, torch.float32, args)
+
+
+class _Loss(torch.autograd.Function):
+    """Gives its gradient to a loss that `cpu.small_loss` has made."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, u: Maybe, weight: Tensor, bias: Maybe, made: tuple, options: tuple) -> Tensor:
+        loss, *constants = made
+        ctx.save_for_backward(x, u, weight, bias, *constants)
+        ctx.options = options
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Maybe, ...]:
+        x, u, weight, bias, kept, target, score, class_weight = ctx.saved_tensors
+        binary, reduction, smoothing, ignore_index = ctx.options
+        if not needs_usual_route():
+            head = x, u, weight, None if target.is_floating_point() else target, binary, ignore_index
+            asked = ctx.needs_input_grad[:4]
+            return *cpu.small_loss_backward.default(*head, kept, grad_output.contiguous(), *asked), None, None
+        kind = "binary" if binary else "softmax"
+        args = LossArgs(
+            target, score, reduction, "cpu", kind, ignore_index, class_weight=class_weight, smoothing=smoothing
+        )
+        return *usual_gradients(partial(_loss_again, args=args), (x, u, weight, bias), grad_output), None, None
+
+
+def loss(
+    x: Tensor, u: Maybe, weight: Tensor, bias: Maybe, target: Tensor, score: Maybe, class_weight: Maybe, binary: bool,
+    reduction: str, smoothing: float, ignore_index: int,
+) -> Maybe:  # fmt: skip
+    """Return the loss of a linear or, with `u`, a low-rank head, or None if the call is not for this route."""
+    small = operators_for(x, u, weight, bias, target, score, class_weight)
+    code = cpu_whole.REDUCTIONS.get(reduction)
+    if small is None or code is None or type(smoothing) is not float:
+        return None
+    keep = False
+    if torch.is_grad_enabled():
+        if target.requires_grad or (score is not None and score.requires_grad):
+            return None
+        if class_weight is not None and class_weight.requires_grad:
+            return None
+        keep = x.requires_grad or weight.requires_grad
+        keep = keep or (u is not None and u.requires_grad) or (bias is not None and bias.requires_grad)
+    made, kept = small.loss(
+        x, u, weight, bias, target, score, class_weight, binary, code, smoothing, ignore_index, keep, small.max_work
+    )
+    if kept is None:
+        return made
+    options = binary, reduction, smoothing, ignore_index
+    return _Loss.apply(x, u, weight, bias, (made, kept, target, score, class_weight), options)
