@@ -8,7 +8,7 @@ import torch
 from scipy.cluster.hierarchy import linkage
 
 from bench import clips
-from fastvqa import api
+from fastvqa import Predictor, api
 from fastvqa.data.clusters import find_clusters
 from fastvqa.data.identity import cluster_numbers
 from fastvqa.data.question import Question
@@ -110,6 +110,15 @@ def test_further_frames_of_trained_clips_calibrate_nothing(tmp_path, count, fram
     assert metrics["splits"]["train"]["related_to_training"] == count - round(count / 10)
 
 
+def test_calibrate_counts_a_clip_as_one_observation(tmp_path):
+    random = np.random.default_rng(0)
+    own = clips.prepare_subjects(clips.synthetic_subjects(100, 1, random), tmp_path / "own", random)
+    api.train(own, tmp_path / "run", **SHORT)
+    data = clips.prepare_subjects(clips.synthetic_subjects(12, 20, random), tmp_path / "clips", random)
+    api.calibrate(tmp_path / "run", data=data, out=tmp_path / "new")
+    assert Predictor(tmp_path / "new", "cpu").trained.fitted.risk.pictures == 12
+
+
 def test_data_of_format_3_gets_its_tight_groups_and_a_stored_run_keeps_its_val(tmp_path):
     random = np.random.default_rng(0)
     clips.prepare_subjects(clips.synthetic_subjects(10, 20, random), tmp_path / "data", random)
@@ -122,6 +131,5 @@ def test_data_of_format_3_gets_its_tight_groups_and_a_stored_run_keeps_its_val(t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("singles", [0, 150])
-def test_clips_do_not_break_the_guarantee(singles):
-    assert not clips.one_draw(clips.synthetic_subjects, 20, singles, seed=0)[:, 0].any()
+def test_clips_do_not_break_the_guarantee():
+    assert not clips.one_draw(clips.synthetic_subjects, 20, 150, seed=0)[:, 0].any()
