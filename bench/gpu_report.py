@@ -15,12 +15,13 @@ from fastvqa.utils.files import write_json
 from . import measure
 from .tables import Row, summary_lines, table
 
-PACKAGES = "triton", "transformers", "liger-kernel", "cut-cross-entropy"
+PACKAGES = "triton", "transformers", "liger-kernel", "cut-cross-entropy", "quack-kernels", "nvidia-cutlass-dsl"
 QUERIES = {
     "commit": ["git", "rev-parse", "--short", "HEAD"],
     "driver": ["nvidia-smi", "--query-gpu=driver_version,compute_cap,memory.total", "--format=csv,noheader"],
 }
-PEERS = {"Liger": "liger", "cut-cross-entropy": "cut.cross.entropy"}  # each with what its rivals' names hold
+# Each with what its rivals' names hold.
+PEERS = {"Liger": "liger", "cut-cross-entropy": "cut.cross.entropy", "quack": "quack"}
 
 
 class Report:

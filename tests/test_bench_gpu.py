@@ -104,7 +104,7 @@ def test_the_stages_limits_add_up_to_the_budget():
 
 
 def test_the_summary_gives_each_target_its_figure():
-    loss = {"name": "loss", "size": "small", "seconds": {"fastvqa": 2, "Liger": 3, "cut-cross-entropy": 8}}
+    loss = {"name": "loss", "size": "small", "seconds": {"fastvqa": 2, "Liger": 3, "cut-cross-entropy": 8, "quack": 5}}
     rows = [ROW, loss, loss | {"size": "large", "seconds": {"fastvqa": 2, "Liger": 1}}, {"name": "memory"}]
     rows.append({"name": "glen step, shuffled", "seconds": {"fastvqa": 0.004, "compiled": 0.02}})
     run = {"description": "synthetic", "seconds": {"starting": 5, "epochs": 31}}
@@ -116,6 +116,7 @@ def test_the_summary_gives_each_target_its_figure():
         "31.0 s, and 36.0 s from start to report (synthetic)",
         "0.50× (loss, large)",
         "4.00× (loss, small)",
+        "2.50× (loss, small)",
     ]
     assert all(figure.startswith("not measured") for *_, figure in gpu_report.targets({"results": []}))
 
