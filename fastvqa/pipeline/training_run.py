@@ -71,6 +71,8 @@ def complete(folder: RunFolder, record: Record, data: VQADataset, execution: Exe
 class _Training:
     """Takes a folder from nothing, or from its checkpoint, to its saved model."""
 
+    seen: Seen | None
+
     def __init__(self, folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:
         self.folder, self.record, self.data, self.execution = folder, record, data, execution
         self.settings, self.is_resumed = record.settings, folder.checkpoint.exists()
