@@ -16,6 +16,8 @@ from . import baselines
 from .measure import DEVICE
 
 HEADS = [(32, 1024, 3129), (512, 1024, 3129), (256, 256, 100_000)]
+# One between VQA's two batches, and two heads that no constant was tuned on.
+OTHER_HEADS = [(128, 1024, 3129), (200, 768, 2274), (80, 2048, 1000)]
 MILLION = (256, 128, 1_000_000)
 SMALL_LANGUAGE_MODEL = (256, 768, 50_257)
 MEMORY = (4096, 256, 100_000)
@@ -87,7 +89,7 @@ def margin_loss(x, weight, target, score, table, group):
     return fk.angular_margin_cross_entropy(x, weight, target, score, class_margin=table, group=group, noise_std=0.1)
 
 
-@pytest.mark.parametrize("size", HEADS, ids=describe)
+@pytest.mark.parametrize("size", [*HEADS, *OTHER_HEADS], ids=describe)
 def test_margin_loss(race, dtype, size):
     inputs = margin_inputs(dtype, *size)
     jobs = contenders(margin_loss, baselines.margin_loss, *inputs)
@@ -198,6 +200,7 @@ def lowrank_floor(z, u, v, _):
 
 
 ENSEMBLES = [(*HEADS[0], 64), (*HEADS[1], 64), (*HEADS[1], 256), (*HEADS[1], 700), (*HEADS[2], 64)]
+OTHER_RANK_64 = [(*size, 64) for size in OTHER_HEADS]
 
 
 def with_rank(size):
@@ -211,7 +214,7 @@ def test_ensemble_softmax(race, dtype, size):
     race("lowrank_ensemble_softmax", f"E=3 {with_rank(size)}", *jobs, **lowrank_floor(*inputs))
 
 
-@pytest.mark.parametrize("size", [ENSEMBLES[1], ENSEMBLES[4]], ids=with_rank)
+@pytest.mark.parametrize("size", [*ENSEMBLES[:2], ENSEMBLES[4], *OTHER_RANK_64], ids=with_rank)
 def test_lowrank_softmax(race, dtype, size):
     inputs = members(dtype, [], *size)
     jobs = contenders(fk.lowrank_softmax, baselines.lowrank_softmax, *inputs)
@@ -233,7 +236,7 @@ def lowrank_loss(z, u, v, bias, target):
     return fk.lowrank_cross_entropy(z, u, v, target, bias=bias)
 
 
-@pytest.mark.parametrize("size", [*ENSEMBLES[:3], ENSEMBLES[4], (*MILLION, 64)], ids=with_rank)
+@pytest.mark.parametrize("size", [*ENSEMBLES[:3], ENSEMBLES[4], (*MILLION, 64), *OTHER_RANK_64], ids=with_rank)
 def test_lowrank_loss(race, dtype, size):
     rows, width, classes, rank = size
     jobs = contenders(lowrank_loss, baselines.lowrank_loss, *lowrank_inputs(dtype, *size))

@@ -2,6 +2,8 @@
 // The shares follow from the sizes and the number of threads, so no sum depends on their timing.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <memory>
 
 #include "binding.h"
@@ -11,7 +13,14 @@ namespace fastvqa {
 // Working memory that starts on a cache line, and is not initialised.
 class Floats {
  public:
-  explicit Floats(int64_t size) : storage_(size ? new float[size + 16] : nullptr) {}
+  explicit Floats(int64_t size) : storage_(size ? new float[size + 16] : nullptr) {
+#if defined(MADV_HUGEPAGE)  // as in _core/memory.py, which says why
+    constexpr uintptr_t kHugeFrom = 32 << 20, kPage = 2 << 20;
+    if (size * sizeof(float) < kHugeFrom) return;
+    const uintptr_t first = reinterpret_cast<uintptr_t>(storage_.get()), start = (first + kPage - 1) / kPage * kPage;
+    madvise(reinterpret_cast<void*>(start), (first + size * sizeof(float) - start) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+  }
   operator float*() const { return storage_.get() + -reinterpret_cast<uintptr_t>(storage_.get()) % 64 / sizeof(float); }
 
  private:
@@ -73,9 +82,10 @@ void for_each_part(int64_t parts, const Body& body) {
   });
 }
 
-inline void forward(const LayerForward& a, int64_t threads) {
+inline void forward(const LayerForward& a) {
   constexpr int64_t kMaxRows = 516;  // at a time, so that their sums stay in the second-level cache
   const Layer& layer = a.layer;
+  const int64_t threads = count_threads(layer);
   const int64_t class_parts = std::clamp<int64_t>(layer.classes / (2 * kBlockColumns), 1, threads);
   const int64_t row_parts = std::clamp<int64_t>(layer.rows / 6, 1, threads / class_parts);
   const int64_t row_blocks = row_parts * (layer.rows / (row_parts * kMaxRows) + 1);
@@ -87,8 +97,6 @@ inline void forward(const LayerForward& a, int64_t threads) {
                               cut(layer.classes, 16, across + 1, class_parts));
   });
 }
-
-inline void forward(const LayerForward& a) { forward(a, count_threads(a.layer)); }
 
 // Parts that share the classes each need a gradient of x of their own, so the inputs are shared too where they are
 // many.

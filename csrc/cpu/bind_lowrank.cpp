@@ -5,9 +5,8 @@
 namespace fastvqa {
 namespace {
 
-constexpr int64_t kBlockRows = 48;                                // that one thread takes through all of a small head
-constexpr int64_t kMaxBlockWeights = 1 << 19;                     // of such a head, all of which each block reads
-constexpr int64_t kMaxChunkBytes = 32 << 20, kMinChunkRows = 48;  // of the logits of a larger one
+// A chunk of rows has at most so many bytes of logits, unless fewer rows would not repay reading v.
+constexpr int64_t kMaxChunkBytes = 8 << 20, kMinChunkRows = 48;
 constexpr int64_t kMaxTop = 16;                                   // `select_top` keeps its list in order by insertion
 
 // The checked heads: an ensemble, or one head with no member axis.
@@ -31,16 +30,23 @@ class Heads {
 
   // Fills `probability` [B, C], or with `index` the k largest of each row.
   void answer(float* probability, int64_t* index, int64_t k) const {
-    const int64_t threads = rows < kBlockRows ? 1 : torch::stable::get_num_threads();
-    const int64_t weights = first_.width * first_.classes + std::max<int64_t>(last_.width, kBlockRows) * classes;
-    if (weights > kMaxBlockWeights || rows < threads * kBlockRows) {
-      const int64_t chunk = std::max(kMaxChunkBytes / (4 * classes), kMinChunkRows);
-      return answer_rows(0, rows, members == 1 && !index ? rows + 1 : chunk, false, probability, index, k);
+    if (rows == 0) return;
+    // One member's probabilities take the place of its logits. Anything else needs buffers, which chunks of rows reuse.
+    const int64_t longest = members == 1 && !index ? rows : std::max(kMaxChunkBytes / (4 * classes), kMinChunkRows);
+    const int64_t chunks = (rows + longest - 1) / longest, chunk = (rows + chunks - 1) / chunks;
+    const Floats hidden(chunk * last_.width), own_mean(index ? chunk * classes : 0);
+    const Floats later_logits(members > 1 ? chunk * classes : 0);
+    for (int64_t row = 0; row < rows; row += chunk) {
+      const int64_t count = std::min(chunk, rows - row);
+      float* mean = index ? own_mean : probability + row * classes;
+      for (int64_t e = 0; e < members; ++e) {
+        float* logits = e ? later_logits : mean;
+        make_logits(e, row, count, hidden, logits);
+        SoftmaxSum softmax{{logits}, nullptr, classes, 1.f / members, e > 0, mean};
+        if (index && e + 1 == members) softmax.top = {k, probability + row * k, index + row * k};
+        run(kernels().softmax_sum, softmax, count, classes);
+      }
     }
-    for_each_part(threads, [&](int64_t part) {
-      answer_rows(cut(rows, 2, part, threads), cut(rows, 2, part + 1, threads), kBlockRows, true, probability, index,
-                  k);
-    });
   }
 
   // From the gradient of the mean probability. `logits` [B, C] is working memory.
@@ -48,7 +54,7 @@ class Heads {
     const int64_t width = first_.width, rank = last_.width;
     const Floats hidden(rows * rank), d_hidden(rows * rank);
     for (int64_t e = 0; e < members; ++e) {
-      const auto [first, last] = make_logits(e, 0, rows, hidden, logits, false);
+      const auto [first, last] = make_logits(e, 0, rows, hidden, logits);
       run(kernels().softmax_gradient, SoftmaxGradient{logits, upstream, classes, 1.f / members}, rows, classes);
       backward({.layer = last,
                 .gradient = logits,
@@ -67,34 +73,13 @@ class Heads {
   int64_t members, rows, classes;
 
  private:
-  // Takes at most `chunk` rows at a time. It shares their work among the threads, unless it runs `alone` on one.
-  void answer_rows(int64_t begin, int64_t end, int64_t chunk, bool alone, float* probability, int64_t* index,
-                   int64_t k) const {
-    const int64_t chunks = begin < end ? (end - begin + chunk - 1) / chunk : 0, most = std::min(chunk + 6, end - begin);
-    const Floats hidden(most * last_.width), own_mean(index ? most * classes : 0);
-    const Floats later_logits(members > 1 ? most * classes : 0);
-    for (int64_t i = 0; i < chunks; ++i) {
-      const int64_t row = begin + cut(end - begin, 6, i, chunks),
-                    count = begin + cut(end - begin, 6, i + 1, chunks) - row;
-      float* mean = index ? own_mean : probability + row * classes;
-      for (int64_t e = 0; e < members; ++e) {
-        float* logits = e ? later_logits : mean;
-        make_logits(e, row, count, hidden, logits, alone);
-        SoftmaxSum softmax{{logits}, nullptr, classes, 1.f / members, e > 0, mean};
-        if (index && e + 1 == members) softmax.top = {k, probability + row * k, index + row * k};
-        run(kernels().softmax_sum, softmax, count, classes);
-      }
-    }
-  }
-
   // Makes a member's logits for `count` rows from `row` on, and returns its two layers.
-  std::pair<Layer, Layer> make_logits(int64_t member, int64_t row, int64_t count, float* hidden, float* logits,
-                                      bool alone) const {
+  std::pair<Layer, Layer> make_logits(int64_t member, int64_t row, int64_t count, float* hidden, float* logits) const {
     const Layer first = of_member(first_, member, first_.x + (member * rows + row) * first_.width, count);
     const Layer last = of_member(last_, member, hidden, count);
     const float* bias = bias_ ? bias_ + member * classes : nullptr;
-    forward({.layer = first, .out = hidden, .stride = last.width}, alone ? 1 : count_threads(first));
-    forward({.layer = last, .bias = bias, .out = logits, .stride = classes}, alone ? 1 : count_threads(last));
+    forward({.layer = first, .out = hidden, .stride = last.width});
+    forward({.layer = last, .bias = bias, .out = logits, .stride = classes});
     return {first, last};
   }
 

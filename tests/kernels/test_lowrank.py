@@ -117,7 +117,7 @@ def test_a_wrong_argument_is_named(name, call):
 
 @pytest.mark.parametrize(("rows", "rank"), [(47, 16), (149, 16), (40, 130), (80, 130)])
 def test_every_route_of_a_wide_ensemble_on_the_cpu(rows, rank):
-    """Rows whole and in blocks. On the library's route, one product and one for each member."""
+    """On the library's route, one product and one for each member."""
     torch.manual_seed(rows)
     inputs = heads([3], rows, 8, rank, 5000)
     oracle.assert_as_exact_as_torch(fk.lowrank_ensemble_softmax, lambda *h: logits(*h).softmax(-1).mean(0), inputs)

@@ -18,7 +18,7 @@ SIZES = [(1, 33, 385), (4, 130, 53), (5, 64, 128), (139, 197, 211), (270, 401, 3
 def own_products(monkeypatch):
     monkeypatch.setattr(cpu_whole, "own_products_win", lambda _: True)
     monkeypatch.setattr("fastvqa_kernels.lowrank.cpu_whole.own_products_win", lambda _: True)
-    monkeypatch.setattr(cpu_whole, "library_has_less_to_do", lambda *_: False)
+    monkeypatch.setattr(cpu_whole, "MAX_NARROW_WIDTH", 1000)
 
 
 @pytest.fixture(params=[1, 5], ids="{} threads".format)

@@ -14,6 +14,7 @@ from .._core.products import own_products_win
 from .._core.registration import Gradients, Saved, differentiate, operator
 from . import chunked, reference
 from .cpu import KINDS, as_float, kind_options
+from .cpu_unlabelled import tiles_win
 from .rows import ANGULAR, LossArgs, row_gradients
 
 Maybe = Tensor | None
@@ -28,21 +29,28 @@ def is_small(rows: int, weights: int) -> bool:
     return holds((rows + 8) * weights < SMALL_BELOW)
 
 
-def suits(rows: int, width: int, columns: int, dtype: torch.dtype, args: LossArgs) -> bool:
-    """Whether our products are as fast as the library's for this head, and its logits may be kept."""
+def _keeps(x: Tensor, u: Maybe, weight: Tensor, args: LossArgs) -> bool:
+    """Whether a backward pass may follow."""
+    return wants_gradient(x, weight, u, args.bias, args.score, args.target_margin, args.scale)
+
+
+def suits(x: Tensor, u: Maybe, weight: Tensor, dtype: torch.dtype, args: LossArgs) -> bool:
+    """Whether this is the fastest route for the head, among those that keep its logits within their bound."""
     if args.backend != "cpu":
         return False
+    rows = x.shape[0]
+    columns, width = weight.shape if u is None else weight.shape[::-1]
     buffers = 2 if args.kind in ANGULAR else 1
     if not holds(rows <= chunked.chunk_rows(4 * buffers * columns, at_least=width // buffers)):
         return False
-    return is_small(rows, width * columns) or (holds(rows * width <= MAX_INPUTS) and own_products_win(dtype))
-
-
-def library_has_less_to_do(weight: Tensor, rows: int, dtype: torch.dtype, args: LossArgs) -> bool:
-    """Whether this is a wide linear head that is in bfloat16 already, for which the library needs no copy."""
-    if args.kind in ANGULAR or not weight.dtype == dtype == torch.bfloat16:
+    if is_small(rows, width * columns):
+        return True
+    if not (own_products_win(dtype) and holds(rows * width <= MAX_INPUTS)):
         return False
-    return weight.shape[1] > MAX_NARROW_WIDTH and not is_small(rows, weight.numel())
+    if not _keeps(x, u, weight, args) and tiles_win(rows, width, columns, dtype):
+        return False  # the tiles then write no logit to memory
+    needs_no_copy = args.kind not in ANGULAR and u is None and weight.dtype == dtype == torch.bfloat16
+    return not (needs_no_copy and width > MAX_NARROW_WIDTH)  # and so the library has no more to do than we have
 
 
 def in_pairs(dtype: torch.dtype) -> bool:
@@ -177,5 +185,4 @@ differentiate(
 
 def whole_loss(x: Tensor, u: Maybe, weight: Tensor, dtype: torch.dtype, args: LossArgs) -> Tensor:
     """Return the loss of checked arguments, with products in `dtype`. Nothing is normalised or cast yet."""
-    keep = wants_gradient(x, weight, u, args.bias, args.score, args.target_margin, args.scale)
-    return _whole_loss(x, u, weight, dtype, keep, args)[0]
+    return _whole_loss(x, u, weight, dtype, _keeps(x, u, weight, args), args)[0]

@@ -44,8 +44,7 @@ def head_loss(x: Tensor, rows: Tensor, weight: Tensor, args: LossArgs, by_librar
         return (split.split_loss if split.suits(rows, weight, args) else by_library)(rows, weight, args)
 
     dtype = product_dtype(rows, weight)
-    may_run_whole = cpu_whole.suits(rows.shape[0], rows.shape[1], weight.shape[0], dtype, args)
-    if may_run_whole and not cpu_whole.library_has_less_to_do(weight, rows.shape[0], dtype, args):
+    if cpu_whole.suits(rows, None, weight, dtype, args):
         loss = cpu_whole.whole_loss(rows, None, weight, dtype, args)
     else:
         loss = on_labelled_rows(in_parts, rows, weight.numel(), args)

@@ -151,6 +151,6 @@ def _loss(z: Tensor, u: Tensor, v: Tensor, args: LossArgs) -> Tensor:
     if args.backend == "reference":
         return reference_loss(first_layer(z, u, v), v.T, args)
     dtype = product_dtype(z, u, v)
-    if whole_head.suits(z.shape[0], v.shape[0], v.shape[1], dtype, args):
+    if whole_head.suits(z, u, v, dtype, args):
         return whole_head.whole_loss(z, u, v, dtype, args)
     return on_labelled_rows(lambda z, args: lowrank_loss(first_layer(z, u, v), v, args), z, u.numel() + v.numel(), args)
