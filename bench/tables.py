@@ -138,6 +138,9 @@ def main() -> None:
     replace_block(
         DOCS / "performance.md", f"{path.stem} headlines", [f"{title}.", "", *headline_lines(saved["results"])]
     )
+    if saved.get("small_calls"):
+        lines = [f"{title}.", "", *small_call_lines(saved["small_calls"])]
+        replace_block(DOCS / "performance.md", f"{path.stem} small calls", lines)
     plot(saved["results"], title, DOCS / f"{path.stem}.png")
 
 

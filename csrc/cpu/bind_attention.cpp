@@ -2,7 +2,7 @@
 #include <numeric>
 #include <vector>
 
-#include "binding.h"
+#include "bind_small_rows.h"
 
 namespace fastvqa {
 namespace {
@@ -64,6 +64,17 @@ void dropout(Tensor x, double dropout, int64_t seed, Tensor out) {
   run(kernels().dropout, a, rows, width);
 }
 
+Optional small_dropout(Tensor x, double dropout, int64_t seed) {
+  return if_valid([&]() -> Optional {
+    const auto rows = small_rows(x);
+    if (!rows) return {};
+    const Tensor out = new_rows(x, {rows->width});
+    const Dropped a{{floats(x), false}, {floats(out), false}, rows->width, checked_dropout(dropout), uint64_t(seed)};
+    run(kernels().dropout, a, rows->count, rows->width);
+    return out;
+  });
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
@@ -72,6 +83,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
       "float dropout, int seed, Tensor(b!) weights, Tensor(c!) pooled, Tensor? weight=None, Tensor? bias=None, "
       "Tensor? active=None, Tensor(d!)? d_keys=None, Tensor(e!)? d_query=None, int first_image=0) -> ()");
   m.def("dropout(Tensor x, float dropout, int seed, Tensor(a!) out) -> ()");
+  m.def("small_dropout(Tensor x, float dropout, int seed) -> Tensor?");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CompositeExplicitAutograd, m) {
+  m.impl("small_dropout", TORCH_BOX(&small_dropout));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CPU, m) {

@@ -1,5 +1,5 @@
 // Binding of the frozen linear layer and of self-attention.
-#include "binding.h"
+#include "bind_small_rows.h"
 
 namespace fastvqa {
 namespace {
@@ -32,27 +32,35 @@ void pack_weight(Tensor weight, int64_t bits, Tensor packed) {
            [&](int64_t begin, int64_t end) { kernels().pack_weight(w, values, begin, end); });
 }
 
-void frozen_linear(Tensor x, Tensor packed, int64_t bits, Tensor bias, Optional norm, double epsilon, int64_t activation,
-                   Optional residual, Tensor out) {
-  const int64_t rows = extent(x, "x", 0), inputs = extent(x, "x", 1), outputs = extent(out, "out", 1);
+// The layer on the rows of x, which are checked already, as `residual` and `out` are.
+void run_layer(Buffer x, int64_t rows, int64_t inputs, int64_t outputs, const Tensor& packed, int64_t bits,
+               const Tensor& bias, const Optional& norm, double epsilon, int64_t activation, const float* residual,
+               Buffer out) {
   STD_TORCH_CHECK(activation >= kIdentity && activation <= kQuickGelu, "activation is out of range");
   // With too few rows for every thread to have a block, the threads share each block's columns.
   const int64_t row_blocks = (rows + kMostRows - 1) / kMostRows, threads = torch::stable::get_num_threads();
   const int64_t column_blocks = row_blocks % threads ? std::min(threads, padded(outputs) / kernels().panel) : 1;
   const float* gain = pointer<float>(norm, "norm", {2, inputs});
   const FrozenLinear a{frozen_weight(packed, outputs, inputs, bits),
-                       buffer(x, "x", {rows, inputs}),
+                       x,
                        gain,
                        gain ? gain + inputs : nullptr,
                        float(epsilon),
                        pointer<float>(bias, "bias", {outputs}),
                        Activation(activation),
-                       pointer<float>(residual, "residual", {rows, outputs}),
-                       buffer(out, "out", {rows, outputs}),
+                       residual,
+                       out,
                        rows,
                        row_blocks,
                        column_blocks};
   run(kernels().frozen_linear, a, row_blocks * column_blocks, inputs * outputs / column_blocks);
+}
+
+void frozen_linear(Tensor x, Tensor packed, int64_t bits, Tensor bias, Optional norm, double epsilon, int64_t activation,
+                   Optional residual, Tensor out) {
+  const int64_t rows = extent(x, "x", 0), inputs = extent(x, "x", 1), outputs = extent(out, "out", 1);
+  run_layer(buffer(x, "x", {rows, inputs}), rows, inputs, outputs, packed, bits, bias, norm, epsilon, activation,
+            pointer<float>(residual, "residual", {rows, outputs}), buffer(out, "out", {rows, outputs}));
 }
 
 void self_attention(Tensor qkv, bool pairs, Tensor out) {
@@ -64,6 +72,21 @@ void self_attention(Tensor qkv, bool pairs, Tensor out) {
   if (out.numel() > 0) run(kernels().self_attention, a, sequences * heads, tokens * width);
 }
 
+// For a layer in float32 that has so many `inputs`.
+Optional small_frozen_linear(Tensor x, Optional residual, int64_t inputs, Tensor packed, Tensor bias, Optional norm,
+                             double epsilon, int64_t activation) {
+  return if_valid([&]() -> Optional {
+    const auto rows = small_rows(x);
+    const int64_t outputs = bias.numel();
+    if (!rows || rows->width != inputs) return {};
+    if (residual && !(is_dense_float(*residual) && has_rows_of(*residual, x, {outputs}))) return {};
+    const Tensor out = new_rows(x, {outputs});
+    run_layer({floats(x), false}, rows->count, inputs, outputs, packed, 32, bias, norm, epsilon, activation,
+              floats(residual), {floats(out), false});
+    return out;
+  });
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
@@ -73,9 +96,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
       "frozen_linear(Tensor x, Tensor packed, int bits, Tensor bias, Tensor? norm, float epsilon, int activation, "
       "Tensor? residual, Tensor(a!) out) -> ()");
   m.def("self_attention(Tensor qkv, bool pairs, Tensor(a!) out) -> ()");
+  m.def(
+      "small_frozen_linear(Tensor x, Tensor? residual, int inputs, Tensor packed, Tensor bias, Tensor? norm, "
+      "float epsilon, int activation) -> Tensor?");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CompositeExplicitAutograd, m) { m.impl("packed_size", TORCH_BOX(&packed_size)); }
+STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CompositeExplicitAutograd, m) {
+  m.impl("small_frozen_linear", TORCH_BOX(&small_frozen_linear));
+  m.impl("packed_size", TORCH_BOX(&packed_size));
+}
 
 STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CPU, m) {
   m.impl("pack_weight", TORCH_BOX(&pack_weight));

@@ -1,5 +1,6 @@
 // Bindings of the head loss, the margin logits and the row normalisation.
 #include "bind_head.h"
+#include "bind_small_rows.h"
 
 namespace fastvqa {
 namespace {
@@ -107,6 +108,35 @@ void unit_rows(Tensor x, Optional upstream, Tensor out) {
   run(kernels().unit_rows, a, rows, width);
 }
 
+// `margin` is [C] or shaped like cosine, and without it all have `fixed_margin`. `target` is [B].
+Optional small_margin_logits(Tensor cosine, Optional margin, double fixed_margin, Optional target, int64_t kind,
+                             double scale) {
+  return if_valid([&]() -> Optional {
+    const auto rows = small_rows(cosine);
+    if (!rows || (margin && !is_dense_float(*margin))) return {};
+    const int64_t classes = rows->width;
+    const bool by_row = margin && !has_shape(*margin, {classes});
+    if (by_row && !has_rows_of(*margin, cosine, {classes})) return {};
+    if (target && cosine.dim() != 2) return {};
+    float fixed = fixed_margin;
+    bool degrees = false;
+    const Tensor out = new_rows(cosine, {classes});
+    const MarginLogits a{.cosine = {floats(cosine), false},
+                         .margin = {margin ? floats(margin) : &fixed, false},
+                         .classes = classes,
+                         .margin_row_stride = by_row ? classes : 0,
+                         .margin_per_class = margin.has_value(),
+                         .target = target ? indices(*target, "target", {rows->count}, 0, classes, true) : nullptr,
+                         .width = target ? 1 : -1,
+                         .kind = checked_kind(kind, kArc, kCos),
+                         .scale = float(scale),
+                         .out = {floats(out), false},
+                         .degrees = &degrees};
+    run(kernels().margin_logits, a, rows->count, classes);
+    return degrees ? Optional{} : out;
+  });
+}
+
 }  // namespace
 
 #define ROW_LOSSES                                                                                      \
@@ -121,6 +151,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
       "Tensor(b!)? d_margin, int kind, float scale) -> ()");
   m.def("mean_loss(Tensor losses, Tensor counts, Tensor(a!) loss, Tensor(b!) share) -> ()");
   m.def("unit_rows(Tensor x, Tensor? upstream, Tensor(a!) out) -> ()");
+  m.def(
+      "small_margin_logits(Tensor cosine, Tensor? margin, float fixed_margin, Tensor? target, int kind, "
+      "float scale) -> Tensor?");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CompositeExplicitAutograd, m) {
+  m.impl("small_margin_logits", TORCH_BOX(&small_margin_logits));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fastvqa_cpu, CPU, m) {

@@ -1,4 +1,4 @@
-// What the `small_*` operators share. cross_entropy/shortcut.py says what they are for.
+// What the `small_*` operators share. _core/shortcut.py says what they are for.
 #pragma once
 
 #include <bit>

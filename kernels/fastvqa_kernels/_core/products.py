@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from .arguments import holds
 from .backends import device_type, forced_backend, fused_on_cpu, why_unavailable
@@ -187,12 +188,17 @@ def _aligned_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear. On a CPU it skips zeros or takes the faster library, and huge pages. On a GPU it aligns the outputs."""
-    if x.is_cpu and holds(x.numel() * weight.shape[0] < PLAIN_BELOW) and forced_backend() != "triton":
+    outputs = weight.shape[0]
+    knows_sizes = not is_exporting()
+    if knows_sizes and outputs < PADDED_FROM and x.numel() * outputs < PLAIN_BELOW:  # on every device
         return F.linear(x, weight, bias)
-    if forced_backend() == "triton" or (x.is_cuda and not forced_backend()):
+    forced = forced_backend()
+    if forced == "triton" or (x.is_cuda and not forced):
         return _aligned_linear(x, weight, bias)
+    if knows_sizes and x.numel() * outputs < PLAIN_BELOW:
+        return F.linear(x, weight, bias)
     plain = not torch.is_autocast_enabled("cpu") and weight.dtype == x.dtype
-    large = x.dtype == torch.float32 and holds(4 * math.prod(x.shape[:-1]) * weight.shape[0] >= HUGE_FROM)
-    if plain and (large or _may_skip_zeros(x, weight.shape[0]) or suits_onednn(x, weight.shape[0])) and fused_on_cpu(x):
+    large = x.dtype == torch.float32 and holds(4 * math.prod(x.shape[:-1]) * outputs >= HUGE_FROM)
+    if plain and (large or _may_skip_zeros(x, outputs) or suits_onednn(x, outputs)) and fused_on_cpu(x):
         return _product(x.reshape(-1, x.shape[-1]), weight.T, bias).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)

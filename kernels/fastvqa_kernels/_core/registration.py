@@ -212,7 +212,10 @@ def _through_reference(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), autocast_disabled():
         # Views, so that an input that was computed from another, as with tied weights, is not counted twice.
-        leaves = {name: value.view_as(value).requires_grad_() for name, value in inputs.items() if name in needs}
+        leaves = {name: value.view_as(value) for name, value in inputs.items() if name in needs}
+        for leaf in leaves.values():
+            if not leaf.requires_grad:  # vmap refuses this call even where it would change nothing
+                leaf.requires_grad_()
         results = reference(*op.gather(list((inputs | leaves).values())))
     pairs = zip((results,) if isinstance(results, Tensor) else results, grad_results, strict=True)
     used = [(result, grad.to(result.dtype)) for result, grad in pairs if grad is not None and result.requires_grad]

@@ -70,23 +70,25 @@ def region_attention(
     check_shape("query", query, "B", hidden)
     if 0 in (regions, hidden, values.shape[2]) or (query.shape[0] and not images):
         raise ValueError(f"keys and values must not be empty, got {list(keys.shape)} and {list(values.shape)}")
-    args = checked_args(keys, values, query, count, image, dropout, seed)
+    args = checked_args(values, query, count, image, dropout, seed, choose(keys, values, query, count, image))
     if args.backend == "reference":
         return reference.region_attention(keys, values, query, args)
     return _attend(keys, values, query, args)[0]
 
 
 def checked_args(
-    keys: Tensor, values: Tensor, query: Tensor, count: Tensor, image: Tensor, dropout: float, seed: int | Tensor | None
+    values: Tensor, query: Tensor, count: Tensor, image: Tensor, dropout: float, seed: int | Tensor | None, backend: str
 ) -> AttentionArgs:
+    """Check the indices and the dropout, and draw a seed if one is needed."""
     count, image, dropout = as_index("count", count), as_index("image", image), checked_dropout(dropout)
-    for name, index, length in (("count", count, values.shape[0]), ("image", image, query.shape[0])):
-        if index.shape != (length,):
-            raise ValueError(f"{name} must have shape [{length}], got {list(index.shape)}")
+    if count.shape != (values.shape[0],):
+        raise ValueError(f"count must have shape [{values.shape[0]}], got {list(count.shape)}")
+    if image.shape != (query.shape[0],):
+        raise ValueError(f"image must have shape [{query.shape[0]}], got {list(image.shape)}")
     if dropout == 0:
         seed = None
     elif isinstance(seed, Tensor):
         seed = as_index("seed", seed).to(values.device).reshape(())
     else:
         seed = draw_seed(values.device) if seed is None else image.new_full((), seed)
-    return AttentionArgs(count, image, seed, dropout, choose(keys, values, query, count, image))
+    return AttentionArgs(count, image, seed, dropout, backend)

@@ -88,11 +88,12 @@ def projected_attention(
     positive = query.relu()
     scaled = positive * gain
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    if choose(weight, values, bias, scaled, scale, shift) == "cpu" and not wants_gradient(values, scale, shift):
+    backend = choose(weight, values, bias, scaled, scale, shift, count, image)
+    if backend == "cpu" and not wants_gradient(values, scale, shift):
         products = product_dtype(weight)
         # An exported program may later be asked for the values' gradient.
         if not torch.compiler.is_exporting() and not (products == torch.bfloat16 and cpu_has_amx()):
-            attention = checked_args(weight, values, scaled, count, image, dropout, seed)
+            attention = checked_args(values, scaled, count, image, dropout, seed, backend)
             args = ProjectedArgs(weight, bias, positive.bool(), scale, shift, products, *attention)
             return _project_and_attend(values, scaled, args)[0].to(dtype=dtype)
     x = reference.standardised(values, scale, shift).to(dtype)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core import shortcut
 from .._core.arguments import wants_gradient
 from .._core.backends import choose, implementation
 from .._core.registration import Gradients, Saved, differentiate, is_traced, operator
@@ -112,7 +113,16 @@ def chi2_dro_loss(
 
     `dim` is the axis of the samples. Without it that is the last, and a column such as [B, 1] is refused.
     """
-    return _solve("losses", losses, radius, mask, dim, project=False, summed=True)
+
+    def usual_route(losses: Tensor) -> Tensor:
+        return _solve("losses", losses, radius, mask, dim, project=False, summed=True)
+
+    is_basic = mask is None and dim in (None, -1) and type(radius) in (float, int)
+    if is_basic and (small := shortcut.small_operator("small_chi2_loss", losses)):
+        loss, weights = small(losses, radius)
+        if loss is not None:
+            return shortcut.with_gradient(loss, losses, lambda grad: weights * grad.unsqueeze(-1), usual_route)
+    return usual_route(losses)
 
 
 def chi2_project(

@@ -1,8 +1,6 @@
-"""The way round our Python for a small eager call on a CPU.
+"""The heads' part of the shortcut that _core/shortcut.py describes.
 
-PyTorch takes a few microseconds for such a call, less than our checks alone. So a `cpu.small_*` operator gets the
-caller's own tensors. It runs the kernels of cpu_whole.py if they are small, contiguous, valid, and in float32 or
-bfloat16. Otherwise it returns None, and the usual route serves the call or raises its error.
+Their `cpu.small_*` operators run the kernels of cpu_whole.py, on tensors in float32 or bfloat16.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +16,7 @@ from .._core.labels import flat_labels
 from .._core.native import cpu
 from .._core.products import own_products_win
 from .._core.registration import PLAIN_TYPES
+from .._core.shortcut import needs_usual_route
 from .._core.torch_private import autocast_disabled, in_autocast, in_plain_eager_mode, without_wrapper
 from . import cpu_whole, probabilities
 from .rows import LossArgs
@@ -56,11 +55,6 @@ def operators_for(x: Tensor, *others: Maybe) -> Operators | None:
         if tensor is not None and type(tensor) not in PLAIN_TYPES:
             return None
     return _operators(in_autocast())
-
-
-def needs_usual_route() -> bool:
-    """Whether this backward pass is itself differentiated, batched, traced, or compared with its reference."""
-    return torch.is_grad_enabled() or not in_plain_eager_mode() or bool(comparison.records)
 
 
 def usual_gradients(call: Callable[..., Tensor], inputs: Sequence[Maybe], grad_output: Tensor) -> list[Maybe]:

@@ -8,7 +8,7 @@ from .._core.native import cpu, readable
 from .._core.products import native_dtype, own_products_win
 from .reference import ACTIVATIONS
 
-_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
+CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 
 
 def suits(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -39,9 +39,7 @@ def frozen_linear(
     out = x.new_empty(x.shape[0], bias.shape[0], dtype=written)
     residual = None if residual is None else residual.float().contiguous()
     bits = 8 * dtype.itemsize
-    cpu.frozen_linear.default(
-        readable(x).contiguous(), packed, bits, bias, norm, eps, _CODES[activation], residual, out
-    )
+    cpu.frozen_linear.default(readable(x).contiguous(), packed, bits, bias, norm, eps, CODES[activation], residual, out)
     return out if written == out_dtype else out.to(out_dtype)
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.arguments import check_constant, check_shape
+from .._core import shortcut
+from .._core.arguments import check_constant, check_shape, wants_gradient
 from .._core.backends import fused_on_cpu
 from .._core.products import library_has_matrix_unit, native_dtype, own_products_win, without_autocast
 from .._core.registration import Operator
@@ -60,14 +61,23 @@ class FrozenLinear:
             self._norm = torch.stack([_filled(part, fill, self.in_features, weight.device) for part, fill in parts])
         with without_autocast(weight):
             self._weight = (cpu.pack if self._fused else reference.pack)(weight.detach(), self._product_dtype)
+        self._small_layer = None  # as the shortcut takes it
+        if self._fused and dtype == torch.float32:
+            self._small_layer = self.in_features, self._weight, self._bias, self._norm, self.eps, cpu.CODES[activation]
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        leading = self._check("x", x, self.in_features)
-        out_dtype = self._out_dtype
-        if residual is not None:
-            check_shape("residual", residual, *leading, self.out_features)
-            self._check("residual", residual, self.out_features)
-            out_dtype = residual.dtype
+        if self._small_layer and (small := shortcut.small_operator("small_frozen_linear", x, residual)):
+            out = None if wants_gradient(x, residual) else small(x, residual, *self._small_layer)
+            if out is not None:
+                return out
+        leading = x.shape[:-1]
+        check_shape("x", x, *leading, self.in_features)
+        check_shape("residual", residual, *leading, self.out_features)
+        for name, tensor in (("x", x), ("residual", residual)):
+            check_constant(name, tensor)
+            if tensor is not None and tensor.device != self._weight.device:
+                raise ValueError(f"{name} is on {tensor.device}, and the layer was made on {self._weight.device}")
+        out_dtype = self._out_dtype if residual is None else residual.dtype
         layer = self._weight, self._bias, self._norm, self.eps, self.activation, self._product_dtype
         if self._fused:
             x = x.float() if x.dtype == torch.float64 else x
@@ -79,16 +89,6 @@ class FrozenLinear:
         with without_autocast(x):
             out = reference.frozen_linear(x, *layer)
         return (out if residual is None else residual + out).to(out_dtype)
-
-    def _check(self, name: str, tensor: Tensor, width: int) -> tuple[int, ...]:
-        """Check that a tensor has rows of this width, on the layer's device, and return its leading axes."""
-        *leading, last = tensor.shape or (None,)
-        if last != width or not tensor.is_floating_point():
-            check_shape(name, tensor, *leading, width)
-        check_constant(name, tensor)
-        if tensor.device != self._weight.device:
-            raise ValueError(f"{name} is on {tensor.device}, and the layer was made on {self._weight.device}")
-        return tuple(leading)
 
 
 def _filled(values: Tensor | None, fill: float, size: int, device: torch.device) -> Tensor:

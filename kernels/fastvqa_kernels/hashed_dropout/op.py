@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core import shortcut
 from .._core.backends import backend_for
 from .._core.native import cpu, readable
 from .._core.noise import checked_dropout, draw_seed
@@ -37,4 +38,11 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     """F.dropout. On a CPU it draws one seed from torch's generator, and every back end drops the same units."""
     if not (training and 0 < p < 1 and x.numel() and x.dim() and _is_hashed(x)):
         return F.dropout(x, p, training)
-    return hashed(x, p, draw_seed(x.device))
+    seed = draw_seed(x.device)
+    if small := shortcut.small_operator("small_dropout", x):
+        options = checked_dropout(p), int(seed)
+        if (out := small(x, *options)) is not None:
+            return shortcut.with_gradient(
+                out, x, lambda grad: small(grad.contiguous(), *options), lambda x: hashed(x, p, seed)
+            )
+    return hashed(x, p, seed)

@@ -10,6 +10,7 @@ from .._core.memory import empty, empty_like
 from .._core.native import cpu
 from .._core.products import own_products_win
 from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.shortcut import needs_usual_route
 from ..cross_entropy import shortcut
 from ..cross_entropy.cpu_whole import as_operand, in_pairs, is_small
 from . import reference
@@ -77,7 +78,7 @@ class _SmallSoftmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Maybe, ...]:
         inputs = ctx.saved_tensors
-        if shortcut.needs_usual_route():
+        if needs_usual_route():
             return *shortcut.usual_gradients(_softmax_again, inputs, grad_output), None
         d_z, d_u, d_v, d_bias = _whole_softmax_backward.function(grad_output, *_operands(*inputs), torch.float32)
         return d_z, d_u, d_v, d_bias if ctx.needs_input_grad[3] else None, None

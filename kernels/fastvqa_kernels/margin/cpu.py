@@ -1,8 +1,5 @@
 """Margin logits and row normalisation on the C++ kernels, which read float32 and bfloat16."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
@@ -14,21 +11,20 @@ def _readable(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else readable(tensor)
 
 
-@contextmanager
-def _writable(out: Tensor) -> Iterator[Tensor]:
-    buffer = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
-    yield buffer
-    if buffer is not out:
-        out.copy_(buffer)
+def _writable(out: Tensor) -> Tensor:
+    """Return `out`, or a buffer in its place if the kernels cannot write its dtype."""
+    return torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
 
 
 def margin_logits(
     cosine: Tensor, margin: Tensor, target: Tensor | None, grad_output: Tensor | None, out: Tensor,
     d_margin: Tensor | None, kind: str, scale: float,
 ) -> None:  # fmt: skip
-    with _writable(out) as buffer:
-        inputs = _readable(cosine), _readable(margin), target, _readable(grad_output)
-        cpu.margin_logits.default(*inputs, buffer, d_margin, KINDS[kind], scale)
+    buffer = _writable(out)
+    inputs = readable(cosine), readable(margin), target, _readable(grad_output)
+    cpu.margin_logits.default(*inputs, buffer, d_margin, KINDS[kind], scale)
+    if buffer is not out:
+        out.copy_(buffer)
 
 
 def unit_pair(
@@ -37,5 +33,7 @@ def unit_pair(
     """Normalises the rows of both, or takes a gradient back through that. An empty output is skipped."""
     for rows, grad_output, out in ((x, grad_x, x_out), (weight, grad_weight, weight_out)):
         if out.numel():
-            with _writable(out) as buffer:
-                cpu.unit_rows.default(_readable(rows), _readable(grad_output), buffer)
+            buffer = _writable(out)
+            cpu.unit_rows.default(readable(rows), _readable(grad_output), buffer)
+            if buffer is not out:
+                out.copy_(buffer)

@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import shortcut
+from .._core.arguments import wants_gradient
 from .._core.backends import choose, implementation
 from .._core.labels import flat_labels
 from .._core.memory import empty
 from .._core.registration import Gradients, Saved, differentiate, operator
+from ..cross_entropy.cpu import KINDS
 from . import reference
 from .arguments import check_kind, check_radians, split_number, split_scalar
 
@@ -77,9 +80,33 @@ def angular_margin_logits(
     kind: str = "arc",
 ) -> Tensor:
     """s·cos(θ + m) for "arc" and s·(cos θ − m) for "cos", at every class or at the labelled ones."""
-    shape = cosine.shape
     check_kind(kind)
     check_radians("margin", margin)
+    logits = _small_logits(cosine, margin, scale, target, kind)
+    return _any_logits(cosine, margin, scale, target, kind) if logits is None else logits
+
+
+def _small_logits(
+    cosine: Tensor, margin: float | Tensor, scale: float | Tensor, target: Tensor | None, kind: str
+) -> Tensor | None:
+    """Return the logits by the shortcut, or None. The only gradient that it gives is that of "cos", a multiple."""
+    table, fixed = (None, margin) if type(margin) is float else (margin, 0.0)
+    small = type(scale) is float and shortcut.small_operator("small_margin_logits", cosine, table, target)
+    if not small or wants_gradient(table, cosine if kind == "arc" else None):
+        return None
+    logits = small(cosine, table, fixed, target, KINDS[kind], scale)
+    if logits is None:
+        return None
+    return shortcut.with_gradient(
+        logits, cosine, lambda grad: grad * scale, lambda cosine: _any_logits(cosine, margin, scale, target, kind)
+    )
+
+
+def _any_logits(
+    cosine: Tensor, margin: float | Tensor, scale: float | Tensor, target: Tensor | None, kind: str
+) -> Tensor:
+    """Check the arguments, and make the call on the back end that serves it."""
+    shape = cosine.shape
     if not cosine.is_floating_point():
         raise TypeError(f"cosine must be a floating-point tensor, got {cosine.dtype}")
     device = cosine.device

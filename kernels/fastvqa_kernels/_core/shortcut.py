@@ -1,0 +1,73 @@
+"""The way round our Python for a small eager call on a CPU.
+
+PyTorch takes a few microseconds for such a call, less than our checks alone. So a `cpu.small_*` operator gets the
+caller's own tensors, and runs the usual kernel if they are small, contiguous, valid and of a dtype that it takes.
+Otherwise it returns None, and the usual route serves the call or raises its error.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import comparison
+from .backends import forced_backend, why_unavailable
+from .native import cpu
+from .registration import PLAIN_TYPES
+from .torch_private import in_plain_eager_mode, without_wrapper
+
+
+@cache
+def _function(name: str) -> Callable[..., Any] | None:
+    return None if why_unavailable("cpu", "cpu") else without_wrapper(getattr(cpu, name).default)
+
+
+def small_operator(name: str, x: Tensor, *others: Tensor | None) -> Callable[..., Any] | None:
+    """Return this `cpu.small_*` operator if it may be tried on these tensors."""
+    if not (in_plain_eager_mode() and type(x) in PLAIN_TYPES and x.is_cpu) or forced_backend():
+        return None
+    for tensor in others:
+        if tensor is not None and not (type(tensor) in PLAIN_TYPES and tensor.is_cpu):
+            return None
+    return _function(name)
+
+
+def needs_usual_route() -> bool:
+    """Whether this backward pass is itself differentiated, batched, traced, or compared with its reference."""
+    return torch.is_grad_enabled() or not in_plain_eager_mode() or bool(comparison.records)
+
+
+class _Attached(torch.autograd.Function):
+    """The node that `with_gradient` adds. The result comes in a tuple, since autograd would make a view of an input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, parts: tuple) -> Tensor:
+        result, ctx.gradient, ctx.usual_route = parts
+        ctx.save_for_backward(x)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        if type(grad_output) is Tensor and not needs_usual_route():
+            return ctx.gradient(grad_output), None
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            (x,) = ctx.saved_tensors
+            x = x.view_as(x)  # so that the hooks on x do not run twice
+            result = ctx.usual_route(x)
+        return torch.autograd.grad(result, x, grad_output, create_graph=create_graph)[0], None
+
+
+def with_gradient(
+    result: Tensor, x: Tensor, gradient: Callable[[Tensor], Tensor], usual_route: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Return a small operator's result as a differentiable function of x, if x wants a gradient.
+
+    `gradient` takes the result's gradient to x's. Where `needs_usual_route`, `usual_route` makes the result again from
+    x, and serves in its place.
+    """
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Attached.apply(x, (result, gradient, usual_route))
+    return result
