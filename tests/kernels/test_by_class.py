@@ -188,6 +188,20 @@ def test_many_chunks_are_no_less_exact_than_torch(take, monkeypatch, route, half
     assert all(error <= limit for error, limit in zip(found, allowed, strict=True)), (found, allowed)
 
 
+@HALVES
+@pytest.mark.parametrize("distance", [0.03, 0.3])
+def test_tiles_keep_the_angle_of_rows_close_to_their_class(take, half, distance):
+    """Plain PyTorch's cosine rounds to 1 here, so the measure is the route with one buffer."""
+    weight, target = torch.randn(CLASSES, 32), torch.arange(ROWS)
+    inputs = [(weight[target] + distance * torch.randn(ROWS, 32)).to(half), weight.to(half)]
+    ours, theirs = (partial(loss, target=target, scale=4.0) for loss in losses_of("tiles"))
+    exact = exact_gradients(theirs, inputs)
+    allowed = errors(ours, inputs, 1.0, exact)
+    take("tiles")
+    found = errors(ours, inputs, 1.0, exact)
+    assert all(error <= limit for error, limit in zip(found, allowed, strict=True)), (found, allowed)
+
+
 @pytest.mark.parametrize("route", ["chunks", "tiles"])
 @pytest.mark.parametrize("upstream", [2.0**-22, 2.0**20])
 def test_float16_neither_underflows_nor_overflows(take, route, upstream):

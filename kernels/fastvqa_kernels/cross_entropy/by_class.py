@@ -92,7 +92,7 @@ def _by_class_loss(
         loss, share = implementation("cross_entropy", "triton").mean(results.losses, results.counts)
     else:
         loss = results.losses.sum() if args.reduction == "sum" else results.losses
-    return loss, results.partials, share, *kept
+    return loss, results.partials, share, kept.slopes, kept.unit_x, kept.d_x
 
 
 def _new_gradients(

@@ -273,7 +273,7 @@ def factors_kernel(
             factor *= tl.load(share)
         tl.store(factors + row, factor, row < rows)
         if unit is not None:
-            of_row = tl.load(slopes + LARGEST * rows.to(tl.int64) + row, row < rows, other=0.0)
+            of_row = tl.load(slopes + LARGEST * tl.cast(rows, tl.int64) + row, row < rows, other=0.0)
             largest = tl.maximum(largest, tl.where(of_row == 0, 0.0, tl.abs(factor) * tl.maximum(of_row, 1e-6)))
     if unit is not None:
         step = tl.max(largest, 0) / FLOAT16_LARGEST

@@ -87,7 +87,7 @@ def tile_sums_kernel(
             by_scale = by_scale * decay + tl.sum(term * cosine, 1)
         if expected is not None:
             weighted = dot((term * FLOAT16_LARGEST).to(x.dtype), directions, weighted * decay[:, None], "ieee")
-    store_sums(sums + row, span, rows.to(tl.int64), top, total, 0.0, by_scale, row < rows)
+    store_sums(sums + row, span, tl.cast(rows, tl.int64), top, total, 0.0, by_scale, row < rows)
     if expected is not None:
         at = (row[:, None] * spans + span) * LANES + tl.arange(0, LANES)[None, :]
         tl.store(expected + at, weighted * (1 / FLOAT16_LARGEST), row[:, None] < rows)
@@ -139,9 +139,9 @@ def tile_weight_gradient_kernel(
         x = _load_rows(unit_x, row, rows, WIDTH, LANES)
         label = _load_label(target, row, rows, classes, ignore_index)
         factor = tl.load(factors + row, live, other=0.0) * (1 / step)
-        top = tl.load(slopes + TOP * rows.to(tl.int64) + row, live, other=float("inf"))
-        d_total = tl.load(slopes + TOTAL * rows.to(tl.int64) + row, live, other=0.0) * (s * factor)
-        d_label = tl.load(slopes + AT_LABELS * rows.to(tl.int64) + row, live, other=0.0) * factor
+        top = tl.load(slopes + TOP * tl.cast(rows, tl.int64) + row, live, other=float("inf"))
+        d_total = tl.load(slopes + TOTAL * tl.cast(rows, tl.int64) + row, live, other=0.0) * (s * factor)
+        d_label = tl.load(slopes + AT_LABELS * tl.cast(rows, tl.int64) + row, live, other=0.0) * factor
         z = s * dot(directions, tl.trans(x), None, "ieee")  # [classes, rows]
         d_cosine = tl.exp(z - top[None, :]) * d_total[None, :]
         d_cosine = tl.where(column[:, None] == label[None, :], d_label[None, :], d_cosine)
