@@ -1,18 +1,16 @@
 """Every operator beside eager and compiled PyTorch. Losses are timed forward plus backward."""
 
-import importlib
 import importlib.util
 from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import fastvqa_kernels as fk
 from fastvqa_kernels._core.backends import why_unavailable
 from fastvqa_kernels._core.products import matmul, onednn_is_faster
 
-from . import baselines
+from . import baselines, peers
 from .measure import DEVICE
 
 HEADS = [(32, 1024, 3129), (512, 1024, 3129), (256, 256, 100_000)]
@@ -118,24 +116,13 @@ def test_margin_logits(race, size):
     race("angular_margin_logits", "B={} C={}".format(*size), *jobs, traffic=7 * cosine.nbytes)
 
 
-def other_linear_losses():
-    rivals = {}
-    if hasattr(F, "linear_cross_entropy"):
-        rivals["F.linear_cross_entropy"] = F.linear_cross_entropy
-    if DEVICE == "cuda" and importlib.util.find_spec("liger_kernel"):
-        liger = importlib.import_module("liger_kernel.transformers.functional")
-        rivals["Liger"] = liger.liger_fused_linear_cross_entropy
-    if DEVICE == "cuda" and importlib.util.find_spec("cut_cross_entropy"):
-        rivals["cut-cross-entropy"] = importlib.import_module("cut_cross_entropy").linear_cross_entropy
-    return rivals
-
-
 @pytest.mark.parametrize("size", [*HEADS, SMALL_LANGUAGE_MODEL, MILLION, *on_gpu(LANGUAGE_MODEL)], ids=describe)
 def test_linear_loss(race, dtype, size):
     if size == LANGUAGE_MODEL and torch.cuda.mem_get_info()[1] < 39e9:
         pytest.skip("eager PyTorch needs a GPU of 40 GB here")
     inputs = *head(dtype, *size), labels(size[2], size[0])
-    jobs = contenders(fk.linear_cross_entropy, baselines.linear_loss, *inputs, others=other_linear_losses())
+    others = peers.linear_losses(size[0], size[2])
+    jobs = contenders(fk.linear_cross_entropy, baselines.linear_loss, *inputs, others=others)
     race("linear_cross_entropy", describe(size), *jobs, **head_floor(*inputs[:2]))
 
 
