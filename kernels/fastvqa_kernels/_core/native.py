@@ -13,8 +13,10 @@ from .torch_private import compile_time
 FOLDER = Path(__file__).parents[1]
 cpu = torch.ops.fastvqa_cpu
 _library = torch.library.Library("fastvqa_cpu", "IMPL")
-_RETURN_TENSORS = ("small_loss", "small_loss_backward", "small_softmax", "small_predict")
-_RETURN_TENSORS += ("small_chi2_loss", "small_dropout", "small_margin_logits", "small_frozen_linear")
+_RETURN_TENSORS = (
+    "small_loss", "small_loss_backward", "small_softmax", "small_predict",
+    "small_chi2_loss", "small_dropout", "small_margin_logits", "small_frozen_linear",
+)  # fmt: skip
 
 
 def _path(name: str, needs: str) -> Path:

@@ -90,7 +90,8 @@ def _small_logits(
     cosine: Tensor, margin: float | Tensor, scale: float | Tensor, target: Tensor | None, kind: str
 ) -> Tensor | None:
     """Return the logits by the shortcut, or None. The only gradient that it gives is that of "cos", a multiple."""
-    table, fixed = (None, margin) if type(margin) is float else (margin, 0.0)
+    table = margin if isinstance(margin, Tensor) else None
+    fixed = 0.0 if isinstance(margin, Tensor) else float(margin)
     small = type(scale) is float and shortcut.small_operator("small_margin_logits", cosine, table, target)
     if not small or wants_gradient(table, cosine if kind == "arc" else None):
         return None
