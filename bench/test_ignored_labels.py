@@ -6,12 +6,14 @@ import torch
 import fastvqa_kernels as fk
 
 from . import baselines, peers, test_operators
-from .test_operators import LANGUAGE_MODEL, SMALL_LANGUAGE_MODEL, contenders, describe, head, job, labels, on_gpu
+from .test_operators import HEADS, LANGUAGE_MODEL, SMALL_LANGUAGE_MODEL, contenders, describe, head, job, labels, on_gpu
 
 dtype = test_operators.dtype
 
 
-@pytest.mark.parametrize("size", [SMALL_LANGUAGE_MODEL, *on_gpu(LANGUAGE_MODEL)], ids=describe)
+@pytest.mark.parametrize(
+    "size", [HEADS[1], SMALL_LANGUAGE_MODEL, (1024, 768, 50_257), *on_gpu(LANGUAGE_MODEL)], ids=describe
+)
 def test_linear_loss_with_ignored_labels(race, dtype, size):
     if size == LANGUAGE_MODEL and torch.cuda.mem_get_info()[1] < 39e9:
         pytest.skip("eager PyTorch needs a GPU of 40 GB here")
