@@ -4,6 +4,7 @@
 #pragma once
 
 #include "simd.h"
+#include "vex_dpbusd.h"
 
 #if defined(__aarch64__)
 // Older Clangs cannot be told to assemble sdot for one function alone, so `add_bytes` spells out its encoding. This
@@ -95,8 +96,8 @@ INLINE Bits add_bytes(uint32_t left, Bits b, Bits sum) {
         : "v"(a), "v"(b), "m"(ones));
   else if constexpr (W == 16)
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  else  // without the prefix, this would be AVX-512's encoding
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  else
+    asm(VEX_DPBUSD : "+x"(sum) : "x"(a), "x"(b));
   return sum;
 #elif defined(__aarch64__)
   if constexpr (word == kSdotBytes) {  // sdot sum.4s, b.16b, left.4b[0], which needs no broadcast

@@ -80,11 +80,11 @@ inline __v8su maddubsw(__v8si sum, __v8si a, __v8si b) {
 enum Instruction { kDpbf16ps, kEvexDpbusd, kVexDpbusd, kMaddubsw };
 const bool kHasInstruction[] = {has("avx512bf16"), has("avx512vnni"), has("avxvnni"), true};
 
-// Goes by the whole text, so that an edit to the assembly cannot pass unseen.
+// Goes by the whole text, so that an edit to the assembly cannot pass unseen. test_encodings.py checks VEX_DPBUSD.
 consteval Instruction decode(std::string_view text) {
   if (text == R"x("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))x") return kDpbf16ps;
   if (text == R"x("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))x") return kEvexDpbusd;
-  if (text == R"x("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))x") return kVexDpbusd;
+  if (text == R"x(VEX_DPBUSD : "+x"(sum) : "x"(a), "x"(b))x") return kVexDpbusd;
   if (text == R"x("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0" )x"
               R"x(: "+v"(sum), "=&v"(pairs) : "v"(a), "v"(b), "m"(ones))x")
     return kMaddubsw;
