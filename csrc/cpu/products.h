@@ -84,8 +84,9 @@ constexpr int zero_byte(Word word) { return word == kSdotBytes ? 0 : 128; }
 
 // Under kBytes two products are added in 16 bits, so each pair of b's bytes must sum to 128 or less in magnitude.
 // The instructions are in assembly, so that one build serves processors with and without them.
+// `sum` holds int32, but keeps the type of a tile's sums: around a cast, GCC would copy each one and spill it.
 template <Word word>
-INLINE Bits add_bytes(uint32_t left, Bits b, Bits sum) {
+INLINE Vec add_bytes(uint32_t left, Bits b, Vec sum) {
   const Bits a = Bits{} + left;
 #if defined(__AVX2__)
   static const Bits ones = Bits{} + 0x10001u;
@@ -105,8 +106,9 @@ INLINE Bits add_bytes(uint32_t left, Bits b, Bits sum) {
     return sum;
   }
 #endif
-  for (int bit = 0; bit < 32; bit += 8) sum += (a >> bit & 255) * (Bits)((Ints)(b << (24 - bit)) >> 24);
-  return sum;
+  Bits total = (Bits)sum;
+  for (int bit = 0; bit < 32; bit += 8) total += (a >> bit & 255) * (Bits)((Ints)(b << (24 - bit)) >> 24);
+  return (Vec)total;
 }
 
 template <Word word>
@@ -115,7 +117,7 @@ INLINE Vec multiply_add(const float* left, Vec right, Vec sum) {
   uint32_t bits;
   __builtin_memcpy(&bits, left, sizeof bits);
   if constexpr (word == kPair) return add_pairs(Bits{} + bits, (Bits)right, sum);
-  if constexpr (word >= kBytes) return (Vec)add_bytes<word>(bits, (Bits)right, (Bits)sum);
+  if constexpr (word >= kBytes) return add_bytes<word>(bits, (Bits)right, sum);
 }
 
 // out[Rows, Vectors · W] = start + left[Rows, depth] · right[depth, Vectors · W]
