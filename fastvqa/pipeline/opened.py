@@ -140,7 +140,9 @@ class OpenedRun:
         """The data must be that on which it was trained. `fit` then weighs the memory."""
         trained = self.trained
         if self.store and trained.record.settings.memory:
-            trained.model.memory = learn_memory(trained.model, trained.vocabulary, self.split("train"), self.store)
+            train = self.split("train")
+            with trained.checked_kernels(train, self.store):
+                trained.model.memory = learn_memory(trained.model, trained.vocabulary, train, self.store)
 
     def _scored_splits(self) -> list[str]:
         answered = self.data.answered

@@ -10,6 +10,9 @@ import torch
 import fastvqa_kernels as fk
 from fastvqa import Predictor, calibrate, evaluate
 from fastvqa.inference import kernel_check
+from fastvqa.inference.trained import TrainedModel
+from fastvqa.pipeline.opened import OpenedRun
+from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.device import plain_pytorch
 from fastvqa.utils.files import read_tensors
 from fastvqa_kernels.gru.op import _prefix_gru
@@ -87,6 +90,14 @@ def test_a_fault_of_the_low_rank_kernels_reaches_no_calibration(data, glen_run, 
     with PretendDevice():
         found = fitted("cuda")
     assert_close_figures(found, fitted("cpu"))
+
+
+def test_a_fault_reaches_no_memory(glen_run, monkeypatch):
+    plant(monkeypatch, _prefix_gru, lambda result: (result[0] * torch.nan, *result[1:]))
+    with PretendDevice():
+        run = OpenedRun(TrainedModel.load(RunFolder(glen_run), torch.device("cuda:0")), None)
+        run.learn_memory()
+    assert run.trained.model.memory is not None  # keys that are not finite would leave none
 
 
 def test_a_forced_back_end_that_fails_raises(glen_run, monkeypatch):
