@@ -45,6 +45,7 @@ def stages(gpu: bool, timings: Path) -> dict[str, Stage]:
     def benchmarks(chosen: str, rehearsed: str) -> list[str]:
         return [*pytest, "-v", "bench", "--benchmark-only", f"--results={timings}", "-k", chosen if gpu else rehearsed]
 
+    interpreter = [] if gpu else ["env", "TRITON_INTERPRET=1"]
     workers = min(8, os.cpu_count() or 1)
     tests = [GPU_TESTS, f"-n{workers}"] if gpu else ["test_chi2 and cpu", "-mnot slow"]
     commands = [f"-n{workers}"] if gpu else ["-k", "prepared"]
@@ -53,7 +54,7 @@ def stages(gpu: bool, timings: Path) -> dict[str, Stage]:
     no_sanitizer = "" if shutil.which("compute-sanitizer") else "compute-sanitizer is not on the PATH"
     small = [] if gpu else ["--questions", "300", "--images", "100", "--epochs", "1", "--preset", "small"]
     return {
-        "check": Stage(70, check),  # Triton needs no build
+        "check": Stage(70, [*interpreter, *check, "--backend", "triton"]),  # Triton needs no build
         "build": Stage(50, [*python, "setup.py", "-q", "build_ext", "--inplace"]),
         "step": Stage(130, benchmarks("shuffled", "test_evaluation")),
         "tests": Stage(110, [*pytest, "-q", "tests", "-k", *tests]),

@@ -103,6 +103,11 @@ def test_the_stages_limits_add_up_to_the_budget():
     assert max(gpu.deadlines(stages, 100).values()) == pytest.approx(100 + gpu.BUDGET)
 
 
+@pytest.mark.parametrize("has_gpu", [True, False])
+def test_the_check_that_comes_before_the_build_needs_no_library(has_gpu):
+    assert gpu.stages(has_gpu, Path("timings.json"))["check"].command[-2:] == ["--backend", "triton"]
+
+
 def test_the_summary_gives_each_target_its_figure():
     loss = {"name": "loss", "size": "small", "seconds": {"fastvqa": 2, "Liger": 3, "cut-cross-entropy": 8, "quack": 5}}
     rows = [ROW, loss, loss | {"size": "large", "seconds": {"fastvqa": 2, "Liger": 1}}, {"name": "memory"}]

@@ -176,17 +176,20 @@ def _backend_passes(name: str, device: str) -> bool:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Return 1 if a back end is wrong, or if one that this machine should use by default cannot run."""
-    argparse.ArgumentParser(prog="python -m fastvqa_kernels.check", description=__doc__).parse_args(arguments)
+    """Return 1 if a back end is wrong, or if one that is named, or is this machine's default, cannot run."""
+    parser = argparse.ArgumentParser(prog="python -m fastvqa_kernels.check", description=__doc__)
+    parser.add_argument("--backend", choices=NAMES[1:], help="check only this one, which must be usable")
+    only = parser.parse_args(arguments).backend
     has_gpu = torch.cuda.is_available()
     defaults = ["cpu", "triton"] if has_gpu else ["cpu"]
+    required = [only] if only else defaults
     failed = []
     print("reference: plain PyTorch, always usable")
-    for name in NAMES[1:]:
+    for name in [only] if only else NAMES[1:]:
         device = "cuda" if name != "cpu" and has_gpu else "cpu"
         reason = why_unavailable(name, device)
         print(f"{name}: not usable here: {reason}" if reason else f"{name}: on {device}")
-        is_sound = name not in defaults if reason else _backend_passes(name, device)
+        is_sound = name not in required if reason else _backend_passes(name, device)
         if not is_sound:
             failed.append(name)
     if failed:

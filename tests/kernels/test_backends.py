@@ -40,6 +40,14 @@ def test_check_passes_and_can_fail(monkeypatch, capsys):
     assert "MISMATCH" in capsys.readouterr().out
 
 
+def test_check_of_one_back_end_needs_that_one_alone(monkeypatch):
+    monkeypatch.setattr(check, "why_unavailable", lambda name, device: None if name == "triton" else "not built")
+    monkeypatch.setattr(check, "_backend_passes", lambda name, device: True)
+    assert check.main([]) == 1
+    assert check.main(["--backend", "triton"]) == 0
+    assert check.main(["--backend", "cuda"]) == 1
+
+
 def test_check_sees_a_fault_that_only_bfloat16_has(monkeypatch, capsys):
     native.load_cpu()
     kernel = native.cpu.self_attention.default
