@@ -114,13 +114,13 @@ void lowrank_answers_backward(Tensor z, Tensor u, Tensor v, Optional bias, bool 
       ensemble ? pointer<float>(d_bias, "d_bias", {members, classes}) : pointer<float>(d_bias, "d_bias", {classes}));
 }
 
-bool are_small(const Tensor& z, const Tensor& u, const Tensor& v, const Optional& bias, int64_t max_work) {
-  if (z.dim() < 2 || !is_small(z.size(z.dim() - 2), u, v, max_work)) return false;
+bool are_small(const Tensor& z, const Tensor& u, const Tensor& v, const Optional& bias) {
+  if (z.dim() < 2 || !is_small(z.size(z.dim() - 2), u, v)) return false;
   return is_plain(z) && is_plain(u) && is_plain(v) && is_plain(bias);
 }
 
-Optional small_softmax(Tensor z, Tensor u, Tensor v, Optional bias, bool ensemble, int64_t max_work) {
-  if (z.dim() != 2 + ensemble || !are_small(z, u, v, bias, max_work)) return {};
+Optional small_softmax(Tensor z, Tensor u, Tensor v, Optional bias, bool ensemble) {
+  if (z.dim() != 2 + ensemble || !are_small(z, u, v, bias)) return {};
   return if_valid([&]() -> Optional {
     z = widened(z);
     bias = widened(bias);
@@ -131,8 +131,8 @@ Optional small_softmax(Tensor z, Tensor u, Tensor v, Optional bias, bool ensembl
   });
 }
 
-std::tuple<Optional, Optional> small_predict(Tensor z, Tensor u, Tensor v, Optional bias, int64_t k, int64_t max_work) {
-  if (k < 1 || k > kMaxTop || !are_small(z, u, v, bias, max_work)) return {};
+std::tuple<Optional, Optional> small_predict(Tensor z, Tensor u, Tensor v, Optional bias, int64_t k) {
+  if (k < 1 || k > kMaxTop || !are_small(z, u, v, bias)) return {};
   return if_valid([&]() -> std::tuple<Optional, Optional> {
     z = widened(z);
     bias = widened(bias);
@@ -164,8 +164,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
   m.def(
       "lowrank_answers_backward(Tensor z, Tensor u, Tensor v, Tensor? bias, bool pairs, Tensor upstream, "
       "Tensor(a!) logits, Tensor(b!) d_z, Tensor(c!) d_u, Tensor(d!) d_v, Tensor(e!) d_bias) -> ()");
-  m.def("small_softmax(Tensor z, Tensor u, Tensor v, Tensor? bias, bool ensemble, int max_work) -> Tensor?");
-  m.def("small_predict(Tensor z, Tensor u, Tensor v, Tensor? bias, int k, int max_work) -> (Tensor?, Tensor?)");
+  m.def("small_softmax(Tensor z, Tensor u, Tensor v, Tensor? bias, bool ensemble) -> Tensor?");
+  m.def("small_predict(Tensor z, Tensor u, Tensor v, Tensor? bias, int k) -> (Tensor?, Tensor?)");
   m.def("softmax_sum(Tensor logits, Tensor? bias, Tensor(a!) out, float share, bool add) -> ()");
 }
 

@@ -17,10 +17,15 @@ inline bool is_plain(const Optional& t) { return !t || is_plain(*t); }
 
 inline bool is_bf16(const Tensor& t) { return t.scalar_type() == ScalarType::BFloat16; }
 
-// Counts the work as `is_small` in cross_entropy/cpu_whole.py does.
+// Whether a head has so few multiply-adds that the Python around it would count. Reading a weight costs about 8 rows.
 // A small call multiplies in float32, so it leaves a weight in bfloat16 to the usual route sooner.
-inline bool is_small(int64_t rows, const Optional& u, const Tensor& weight, int64_t max_work) {
-  return (rows + 8) * (weight.numel() + (u ? u->numel() : 0)) < max_work / (is_bf16(weight) ? 4 : 1);
+inline bool is_small(int64_t rows, const Optional& u, const Tensor& weight) {
+#if defined(__APPLE__)  // whose library has matrix units
+  constexpr int64_t kMaxWork = 1 << 21;
+#else
+  constexpr int64_t kMaxWork = 1 << 25;
+#endif
+  return (rows + 8) * (weight.numel() + (u ? u->numel() : 0)) < kMaxWork / (is_bf16(weight) ? 2 : 1);
 }
 
 // A contiguous tensor of at most three axes. This spares the dispatcher, which takes as long as a small kernel.

@@ -275,9 +275,9 @@ std::optional<std::pair<Tensor, Tensor>> as_labels(const Tensor& probabilities, 
 // Returns the loss and, with `keep`, what `small_loss_backward` needs.
 std::tuple<Optional, Optional> small_loss(Tensor x, Optional u, Tensor weight, Optional bias, Tensor target,
                                           Optional score, Optional class_weight, bool binary, int64_t reduction,
-                                          double smoothing, int64_t ignore_index, bool keep, int64_t max_work) {
+                                          double smoothing, int64_t ignore_index, bool keep) {
   if (reduction < kNone || reduction > kMean || !(smoothing >= 0 && smoothing <= 1)) return {};
-  if (x.dim() != 2 || !is_small(x.size(0), u, weight, max_work)) return {};
+  if (x.dim() != 2 || !is_small(x.size(0), u, weight)) return {};
   const bool has_labels = target.scalar_type() == ScalarType::Long;
   if (has_labels ? !target.is_contiguous() : score || !is_plain(target)) return {};
   if (!(is_plain(x) && is_plain(u) && is_plain(weight) && is_plain(bias) && is_plain(score) && is_plain(class_weight)))
@@ -349,7 +349,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastvqa_cpu, m) {
   m.def(
       "small_loss(Tensor x, Tensor? u, Tensor weight, Tensor? bias, Tensor target, Tensor? score, Tensor? "
       "class_weight, "
-      "bool binary, int reduction, float smoothing, int ignore_index, bool keep, int max_work) -> (Tensor?, Tensor?)");
+      "bool binary, int reduction, float smoothing, int ignore_index, bool keep) -> (Tensor?, Tensor?)");
   m.def(
       "small_loss_backward(Tensor x, Tensor? u, Tensor weight, Tensor? target, bool binary, int ignore_index, "
       "Tensor kept, Tensor grad_output, bool of_x, bool of_u, bool of_weight, bool of_bias) "

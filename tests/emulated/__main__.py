@@ -12,13 +12,14 @@ from .processors import PROCESSORS
 PRODUCTS = ["frozen", "tiles", "whole", "sparse_product", "projected_attention"]
 OTHERS = ["margin", "head", "head_options", "lowrank", "chi2", "step_operators", "attention", "dropout", "bias_head"]
 OTHERS += ["gru", "fused_optimiser", "contracts", "products"]
-RUN_ALL = ("zen4", "graviton2")
+# ARM's emulation is slow, and a processor without sdot differs only in int8.
+FILES = {"zen4": PRODUCTS + OTHERS, "graviton2": PRODUCTS + OTHERS, "cortex-a72": ["frozen"]}
 SELECTION = ["-m", "not slow", "-k", "not (triton or reference or cuda or compile or opcheck or traces)"]
 
 
 def passes(name):
     """Run one processor's tests, and print their outcome."""
-    files = [f"tests/kernels/test_{file}.py" for file in PRODUCTS + (OTHERS if name in RUN_ALL else [])]
+    files = [f"tests/kernels/test_{file}.py" for file in FILES.get(name, PRODUCTS)]
     for command in (["fastvqa_kernels.check"], ["pytest", "-q", "-p", "no:cacheprovider", *SELECTION, *files]):
         arguments = "-m", "tests.emulated.processors", name, *command
         done = python(*arguments, check=False, OMP_NUM_THREADS="1")

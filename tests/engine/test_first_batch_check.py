@@ -81,7 +81,7 @@ def test_a_zeroed_negated_or_doubled_gradient_is_caught_and_its_operator_named(m
 @pytest.mark.parametrize("method", ["rmlvqa", "baseline"])
 def test_so_is_one_in_the_heads_that_a_gpu_takes(method, dtype, monkeypatch):
     monkeypatch.setattr("fastvqa_kernels.cross_entropy.cpu_whole.suits", lambda *_: False)
-    monkeypatch.setattr("fastvqa_kernels.cross_entropy.shortcut.operators_for", lambda *_: None)
+    monkeypatch.setattr("fastvqa_kernels._core.shortcut._function", lambda _: None)
     assert_faults_are_caught(LIBRARY_GRADIENTS, method, dtype)
 
 

@@ -27,7 +27,7 @@ def not_whole(monkeypatch):
     """Keeps small heads on a CPU from the route that runs whole in C++, so that they take a large head's."""
     monkeypatch.setattr("fastvqa_kernels.cross_entropy.cpu_whole.suits", lambda *_: False)
     monkeypatch.setattr("fastvqa_kernels.lowrank.cpu_whole.suits", lambda *_: False)
-    monkeypatch.setattr("fastvqa_kernels.cross_entropy.shortcut.operators_for", lambda *_: None)
+    monkeypatch.setattr("fastvqa_kernels._core.shortcut._function", lambda _: None)
 
 
 @pytest.fixture(params=["reference", "cpu", "triton"])

@@ -4,57 +4,21 @@ Their `cpu.small_*` operators run the kernels of cpu_whole.py, on tensors in flo
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core import comparison
-from .._core.backends import forced_backend, why_unavailable
 from .._core.labels import flat_labels
 from .._core.native import cpu
-from .._core.products import own_products_win
-from .._core.registration import PLAIN_TYPES
-from .._core.shortcut import needs_usual_route
-from .._core.torch_private import autocast_disabled, in_autocast, in_plain_eager_mode, without_wrapper
+from .._core.shortcut import needs_usual_route, small_operator
+from .._core.torch_private import autocast_disabled
 from . import cpu_whole, probabilities
 from .rows import LossArgs
 
 Maybe = Tensor | None
-MAX_WORK = 1 << 26  # multiply-adds; past this the Python no longer counts
-
-
-class Operators(NamedTuple):
-    """The `cpu.small_*` operators."""
-
-    loss: Callable[..., Any]
-    softmax: Callable[..., Any]
-    predict: Callable[..., Any]
-    max_work: int  # the multiply-adds up to which they should serve a call on this processor
-
-
-@cache
-def _operators(autocast: bool) -> Operators | None:
-    if why_unavailable("cpu", "cpu"):
-        return None
-    max_work = MAX_WORK if own_products_win(torch.bfloat16) else cpu_whole.SMALL_BELOW
-    return Operators(
-        loss=without_wrapper(cpu.small_loss.default),
-        softmax=without_wrapper(cpu.small_softmax.default),
-        predict=without_wrapper(cpu.small_predict.default),
-        max_work=max_work // 4 if autocast else max_work,  # they multiply in float32 even so
-    )
-
-
-def operators_for(x: Tensor, *others: Maybe) -> Operators | None:
-    """Return the small operators if they may be tried on these tensors."""
-    if not (in_plain_eager_mode() and type(x) in PLAIN_TYPES and x.is_cpu) or forced_backend():
-        return None
-    for tensor in others:
-        if tensor is not None and type(tensor) not in PLAIN_TYPES:
-            return None
-    return _operators(in_autocast())
 
 
 def usual_gradients(call: Callable[..., Tensor], inputs: Sequence[Maybe], grad_output: Tensor) -> list[Maybe]:
@@ -113,7 +77,7 @@ def loss(
     reduction: str, smoothing: float, ignore_index: int,
 ) -> Maybe:  # fmt: skip
     """Return the loss of a linear or, with `u`, a low-rank head, or None if the call is not for this route."""
-    small = operators_for(x, u, weight, bias, target, score, class_weight)
+    small = small_operator("small_loss", x, u, weight, bias, target, score, class_weight)
     code = cpu_whole.REDUCTIONS.get(reduction)
     if small is None or code is None or type(smoothing) is not float:
         return None
@@ -125,9 +89,7 @@ def loss(
             return None
         keep = x.requires_grad or weight.requires_grad
         keep = keep or (u is not None and u.requires_grad) or (bias is not None and bias.requires_grad)
-    made, kept = small.loss(
-        x, u, weight, bias, target, score, class_weight, binary, code, smoothing, ignore_index, keep, small.max_work
-    )
+    made, kept = small(x, u, weight, bias, target, score, class_weight, binary, code, smoothing, ignore_index, keep)
     if kept is None:
         return made
     options = binary, reduction, smoothing, ignore_index

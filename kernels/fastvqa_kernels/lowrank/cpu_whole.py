@@ -10,7 +10,7 @@ from .._core.memory import empty, empty_like
 from .._core.native import cpu
 from .._core.products import own_products_win
 from .._core.registration import Gradients, Saved, differentiate, operator
-from .._core.shortcut import needs_usual_route
+from .._core.shortcut import needs_usual_route, small_operator
 from ..cross_entropy import shortcut
 from ..cross_entropy.cpu_whole import as_operand, in_pairs, is_small
 from . import reference
@@ -86,8 +86,8 @@ class _SmallSoftmax(torch.autograd.Function):
 
 def small_softmax(z: Tensor, u: Tensor, v: Tensor, bias: Maybe, ensemble: bool) -> Maybe:
     """Return the mean probability of unchecked arguments, or None if the shortcut is not for them."""
-    small = shortcut.operators_for(z, u, v, bias)
-    mean = small and small.softmax(z, u, v, bias, ensemble, small.max_work)
+    small = small_operator("small_softmax", z, u, v, bias)
+    mean = small and small(z, u, v, bias, ensemble)
     if mean is None or not wants_gradient(z, u, v, bias):
         return mean
     return _SmallSoftmax.apply(z, u, v, bias, (mean,))

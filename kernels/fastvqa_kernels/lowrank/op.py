@@ -10,6 +10,7 @@ from .._core.backends import choose
 from .._core.dtensors import beside_shards, is_dtensor, whole, whole_parameter
 from .._core.labels import NO_LABEL, check_options, flat_labels
 from .._core.products import linear, product_dtype, suits_onednn, without_autocast
+from .._core.shortcut import small_operator
 from ..cross_entropy import cpu_whole as whole_head
 from ..cross_entropy import probabilities, shortcut
 from ..cross_entropy.ignored_rows import on_labelled_rows
@@ -85,9 +86,9 @@ def lowrank_predict(
     z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None = None, *, k: int = 1
 ) -> tuple[Tensor, Tensor]:
     """The k likeliest classes of one head or an ensemble, as (probability, class), each [B, k]. No gradient."""
-    small = shortcut.operators_for(z, u, v, bias)
+    small = small_operator("small_predict", z, u, v, bias)
     if small and type(k) is int:
-        probability, index = small.predict(z, u, v, bias, k, small.max_work)
+        probability, index = small(z, u, v, bias, k)
         if probability is not None:
             return probability, index
     with torch.no_grad():
