@@ -62,6 +62,14 @@ def test_func_grad_and_vmap_of_it(name):
     assert_near(torch.func.vmap(torch.func.grad(lambda sample: total(sample, *rest)))(batch), expected)
 
 
+@each_operator
+def test_batched_gradients_as_in_a_vectorised_jacobian(name):
+    total, leaves = scalar(name)
+    value = total(*leaves)
+    batched = torch.autograd.grad(value, leaves, torch.tensor([1.0, -2.0]), is_grads_batched=True, retain_graph=True)
+    assert_near(batched, [torch.stack([gradient, -2 * gradient]) for gradient in torch.autograd.grad(value, leaves)])
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_per_sample_gradients(compiled):
     x, weight, target = torch.randn(5, 4), torch.randn(7, 4, requires_grad=True), torch.tensor([0, 6, -100, 2, 2])

@@ -26,6 +26,16 @@ def test_in_dispatch_mode():
     assert not torch_private.in_dispatch_mode()
 
 
+def test_in_batched_backward():
+    answers = []
+    x = torch.ones(2, requires_grad=True)
+    doubled = x * 2
+    doubled.register_hook(lambda _: answers.append(torch_private.in_batched_backward()))
+    torch.autograd.grad(doubled, x, torch.eye(2), is_grads_batched=True, retain_graph=True)
+    torch.autograd.grad(doubled, x, torch.ones(2))
+    assert answers == [True, False]
+
+
 def test_in_transform():
     answers = []
 

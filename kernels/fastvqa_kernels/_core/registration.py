@@ -18,7 +18,7 @@ from torch import Tensor
 from . import comparison
 from .arguments import wants_gradient
 from .comparison import Gradients
-from .torch_private import autocast_disabled, in_autocast, in_dispatch_mode, in_transform
+from .torch_private import autocast_disabled, in_autocast, in_batched_backward, in_dispatch_mode, in_transform
 
 _library = torch.library.Library("fastvqa", "FRAGMENT")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -179,7 +179,7 @@ def differentiate(
         gradients: Gradients
         if grad_results[0] is None and all(gradient is None for gradient in grad_results):
             gradients = {}
-        elif torch.is_grad_enabled() or in_transform():  # the first means create_graph=True
+        elif torch.is_grad_enabled() or in_transform() or in_batched_backward():  # the first means create_graph=True
             gradients = _through_reference(op, reference, needs, dict(zip(names, inputs, strict=True)), grad_results)
         else:
             saved = Saved(needs=needs)

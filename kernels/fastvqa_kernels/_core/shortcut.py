@@ -16,7 +16,7 @@ from . import comparison
 from .backends import forced_backend, why_unavailable
 from .native import cpu
 from .registration import PLAIN_TYPES
-from .torch_private import in_plain_eager_mode, without_wrapper
+from .torch_private import in_batched_backward, in_plain_eager_mode, without_wrapper
 
 
 @cache
@@ -36,7 +36,7 @@ def small_operator(name: str, x: Tensor, *others: Tensor | None) -> Callable[...
 
 def needs_usual_route() -> bool:
     """Whether this backward pass is itself differentiated, batched, traced, or compared with its reference."""
-    return torch.is_grad_enabled() or not in_plain_eager_mode() or bool(comparison.records)
+    return torch.is_grad_enabled() or not in_plain_eager_mode() or in_batched_backward() or bool(comparison.records)
 
 
 class _Attached(torch.autograd.Function):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_BATCHING = torch._C._parse_dispatch_key("VmapMode")
 
 
 def in_dispatch_mode() -> bool:
@@ -22,6 +23,11 @@ def in_dispatch_mode() -> bool:
 def in_transform() -> bool:
     """Whether torch.func or forward-mode autograd is at work. The public tests look at one tensor at a time."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def in_batched_backward() -> bool:
+    """Whether `is_grads_batched` is at work, as in a vectorised Jacobian. It has a vmap apart from torch.func's."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(_BATCHING)
 
 
 def in_autocast() -> bool:
