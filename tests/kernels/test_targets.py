@@ -136,6 +136,17 @@ def test_pos_weight_is_torchs(backend, dtype, reduction):
     )
 
 
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_one_pos_weight_serves_all_classes(shape):
+    x = torch.randn(6, 4)
+    weight = torch.randn(10, 4)
+    p, target, score = mixup(6, classes=10)
+    pos_weight = torch.full(shape, 3.0)
+    expected = F.binary_cross_entropy_with_logits(x @ weight.T, p, pos_weight=pos_weight) * 10
+    for labels in ([p], [target, score]):
+        torch.testing.assert_close(fk.linear_binary_cross_entropy(x, weight, *labels, pos_weight=pos_weight), expected)
+
+
 def test_a_wrong_pos_weight_is_named():
     inputs = torch.randn(6, 4), torch.randn(10, 4), torch.arange(6)
     with pytest.raises(ValueError, match=r"pos_weight must have shape \[10\]"):
@@ -163,9 +174,26 @@ def test_a_margin_for_each_class_goes_by_class(backend, rows):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_smoothed_probabilities_give_only_their_labels_a_margin(backend):
+    head = fk.AngularMarginLoss(4, 10, margin=0.5)
+    x = torch.randn(6, 4)
+    p = mixup(6, classes=10)[0]
+    smoothed = 0.9 * p + 0.01
+    logits = oracle.shift(F.normalize(x) @ F.normalize(head.weight).T, 0.5 * (p > 0), 64.0, "arc")
+    torch.testing.assert_close(head(x, smoothed), F.cross_entropy(logits, smoothed), rtol=1e-4, atol=1e-4)
+
+
+def test_margins_by_class_are_loaded_into_a_module_that_was_made_empty():
+    saved = fk.AngularMarginLoss(4, 10, margin=torch.rand(10))
+    with torch.device("meta"):
+        head = fk.AngularMarginLoss(4, 10, margin=torch.rand(10))
+    head.to_empty(device="cpu").load_state_dict(saved.state_dict())
+    assert torch.equal(head.margin, saved.margin)
+
+
 def test_margins_by_class_move_with_the_module_and_are_checked():
     head = fk.AngularMarginLoss(4, 10, margin=torch.rand(10)).double()
-    assert head.margin.dtype == torch.float64 and list(head.state_dict()) == ["weight"]
+    assert head.margin.dtype == torch.float64
     with pytest.raises(RuntimeError, match="out of range"):
         head(torch.randn(1, 4), torch.tensor([10]))
     with pytest.raises(ValueError, match=r"margin must be one value or have shape \[10\]"):

@@ -141,7 +141,7 @@ def linear_binary_cross_entropy(
     score: Tensor | None = None,  # shaped like target
     *,
     bias: Tensor | None = None,  # [C]
-    pos_weight: Tensor | None = None,  # [C]
+    pos_weight: Tensor | None = None,  # [C], or one value for all
     reduction: str = "mean",
 ) -> Tensor:
     """The binary cross-entropy of x @ weight.T + bias, summed over the classes.
@@ -153,6 +153,8 @@ def linear_binary_cross_entropy(
     if loss is not None:
         return loss
     check_options(reduction)
+    if pos_weight is not None and pos_weight.shape in ((), (1,)):
+        pos_weight = pos_weight.to(x.device).expand(weight.shape[:1])
     pos_weight = _class_weights("pos_weight", pos_weight, weight)
     return _linear_head_loss(
         x, weight, target, score, reduction=reduction, kind="binary", bias=dense(bias), class_weight=pos_weight

@@ -44,7 +44,7 @@ class AngularMarginLoss(nn.Module):
         check_kind(kind, sub_centers)
         check_radians("margin", margin)
         if _is_by_class(margin, num_classes) and not isinstance(margin, nn.Parameter):
-            self.register_buffer("margin", margin, persistent=False)  # so that it moves with the module
+            self.register_buffer("margin", margin)  # so that it moves and is saved with the module
         else:
             self.margin = margin
         self.scale = scale

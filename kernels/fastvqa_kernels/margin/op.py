@@ -123,7 +123,7 @@ def angular_margin_cross_entropy(
 
     Every class gets class_margin + N(0, noise_std). At a labelled class that margin m becomes
     (1 − blend)·m + blend·target_margin. A class's cosine is the largest among its `sub_centers` rows of the weight.
-    Among probabilities, every class that is above 0 counts as labelled.
+    Among probabilities, every class that is above its row's smallest counts as labelled.
     """
     rows, device, leading = flat_head(x, weight), x.device, x.shape[:-1]
     check_options(reduction)

@@ -34,7 +34,11 @@ def margin_cross_entropy(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
 
 
 def logits_for_probabilities(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
-    """Return the margin logits [B, C], where `args.target` holds probabilities. A class above 0 is a label."""
+    """Return the margin logits [B, C], where `args.target` holds probabilities.
+
+    A class is a label if it is above its row's smallest probability. That is 0, or else the share that label smoothing
+    gives to all: a margin on every class would be as good as none.
+    """
     x, weight = wide(x, weight)
     with torch.autocast(x.device.type, enabled=False):
         cosine = nearest_center(unit_rows(x) @ unit_rows(weight).T, args.sub_centers)
@@ -45,5 +49,6 @@ def logits_for_probabilities(x: Tensor, weight: Tensor, args: LossArgs) -> Tenso
         assert_radians(args.target_margin)
         target_margin = args.target_margin
     blend = args.fixed_blend if args.blend is None else args.blend
-    margin = torch.where(args.target > 0, (1 - blend) * margin + blend * target_margin, margin)
+    is_label = args.target > args.target.amin(1, keepdim=True)
+    margin = torch.where(is_label, (1 - blend) * margin + blend * target_margin, margin)
     return (args.fixed_scale if args.scale is None else args.scale) * shift(cosine, margin, args.kind)
