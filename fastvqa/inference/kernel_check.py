@@ -24,7 +24,7 @@ class KernelCheck:
     """Chooses between the GPU's kernels and plain PyTorch for one model. Several threads may share it.
 
     It compares the caller's own questions, since random inputs can saturate a model and so hide a fault. Kernels are
-    chosen by the batch's size, so there is one comparison for each power of two that occurs.
+    chosen by the batch's size, so there is one comparison for each power of two of a call's first batch.
     """
 
     def __init__(self, model: VQAModel) -> None:
