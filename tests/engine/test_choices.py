@@ -101,6 +101,22 @@ def test_the_promise_holds_among_choices(chosen, classes):
     assert sum(error > risk for error in errors) <= 1 and np.mean(coverages) > 0.3
 
 
+@pytest.mark.slow
+def test_the_promise_holds_among_choices_with_a_memory(chosen, tmp_path):
+    api.train(chosen.parent / "data", tmp_path / "run", **SETTINGS | {"memory": True})
+    new = asked(4000, 3, classes=2 * KNOWN)
+    errors, calibration_errors = [], []
+    for seed in range(10, 18):
+        trained = fitted_on(tmp_path / "run", asked(800, seed, classes=2 * KNOWN))
+        assert trained.model.memory is not None
+        predictions = trained.predict(*new, risk=0.3)
+        outcomes = predictions.outcomes(new[0])
+        assert predictions.answered.mean() > 0.1
+        errors.append((1 - outcomes.score[predictions.answered]).mean())
+        calibration_errors.append(metrics.ece(outcomes.confidence, outcomes.correct))
+    assert sum(error > 0.3 for error in errors) <= 1 and np.mean(calibration_errors) < 0.06
+
+
 @pytest.mark.parametrize("calibration", CALIBRATIONS)
 def test_every_calibration_takes_a_val_of_every_form(chosen, calibration):
     questions, store = asked(600, 4, classes=KNOWN + 4)
