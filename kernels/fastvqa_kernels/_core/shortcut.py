@@ -5,7 +5,7 @@ caller's own tensors, and runs the usual kernel if they are small, contiguous, v
 Otherwise it returns None, and the usual route serves the call or raises its error.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,7 @@ from . import comparison
 from .backends import forced_backend, why_unavailable
 from .native import cpu
 from .registration import PLAIN_TYPES
-from .torch_private import in_batched_backward, in_plain_eager_mode, without_wrapper
+from .torch_private import autocast_disabled, in_batched_backward, in_plain_eager_mode, without_wrapper
 
 
 @cache
@@ -39,6 +39,20 @@ def needs_usual_route() -> bool:
     return torch.is_grad_enabled() or not in_plain_eager_mode() or in_batched_backward() or bool(comparison.records)
 
 
+def usual_gradients(
+    call: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad_output: Tensor
+) -> list[Tensor | None]:
+    """Make a call again on these inputs, and return the gradients of those that want one."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), autocast_disabled():
+        # Views, so that no hook runs twice, and an input that was computed from another is not counted twice.
+        views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        result = call(*views)
+    leaves = [view for view in views if view is not None and view.requires_grad]
+    gradients = iter(torch.autograd.grad(result, leaves, grad_output, create_graph=create_graph))
+    return [next(gradients) if view is not None and view.requires_grad else None for view in views]
+
+
 class _Attached(torch.autograd.Function):
     """The node that `with_gradient` adds. The result comes in a tuple, since autograd would make a view of an input."""
 
@@ -49,15 +63,10 @@ class _Attached(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, None]:
         if type(grad_output) is Tensor and not needs_usual_route():
             return ctx.gradient(grad_output), None
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            (x,) = ctx.saved_tensors
-            x = x.view_as(x)  # so that the hooks on x do not run twice
-            result = ctx.usual_route(x)
-        return torch.autograd.grad(result, x, grad_output, create_graph=create_graph)[0], None
+        return usual_gradients(ctx.usual_route, ctx.saved_tensors, grad_output)[0], None
 
 
 def with_gradient(

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_BATCHING = torch._C._parse_dispatch_key("VmapMode")
+_BATCHING: Any = torch._C._parse_dispatch_key("VmapMode")
 
 
 def in_dispatch_mode() -> bool:

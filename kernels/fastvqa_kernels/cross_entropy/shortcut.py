@@ -3,7 +3,6 @@
 Their `cpu.small_*` operators run the kernels of cpu_whole.py, on tensors in float32 or bfloat16.
 """
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,30 +12,14 @@ from torch import Tensor
 from .._core import comparison
 from .._core.labels import flat_labels
 from .._core.native import cpu
-from .._core.shortcut import needs_usual_route, small_operator
-from .._core.torch_private import autocast_disabled
+from .._core.shortcut import needs_usual_route, small_operator, usual_gradients
 from . import cpu_whole, probabilities
 from .rows import LossArgs
 
 Maybe = Tensor | None
 
 
-def usual_gradients(call: Callable[..., Tensor], inputs: Sequence[Maybe], grad_output: Tensor) -> list[Maybe]:
-    """Make a call again, and return the gradients of those inputs that want one.
-
-    `call` takes the inputs and `fused`, which chooses between the usual operator and its reference.
-    """
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), autocast_disabled():
-        # Views, so that an input that was computed from another is not counted twice.
-        views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        result = call(*views, fused=bool(comparison.records))
-    leaves = [view for view in views if view is not None and view.requires_grad]
-    gradients = iter(torch.autograd.grad(result, leaves, grad_output, create_graph=create_graph))
-    return [next(gradients) if view is not None and view.requires_grad else None for view in views]
-
-
-def _loss_again(x: Tensor, u: Maybe, weight: Tensor, bias: Maybe, args: LossArgs, fused: bool) -> Tensor:
+def _loss_again(x: Tensor, u: Maybe, weight: Tensor, bias: Maybe, args: LossArgs) -> Tensor:
     """Return a small call's loss in the usual way. The labels in `args` are still as the caller gave them."""
     if args.target.is_floating_point():
         head = (x, weight) if u is None else (x.float() @ u.float(), weight.T)
@@ -44,7 +27,8 @@ def _loss_again(x: Tensor, u: Maybe, weight: Tensor, bias: Maybe, args: LossArgs
     target, score = flat_labels(x.shape[:1], weight.shape[0 if u is None else 1], args.target, args.score)
     weighted_mean = args.kind == "softmax" and args.class_weight is not None and args.target.dim() == 1
     args = args._replace(target=target, score=score, bias=bias, weighted_mean=weighted_mean)
-    return (cpu_whole.whole_loss if fused else cpu_whole.reference_loss)(x, u, weight, torch.float32, args)
+    route = cpu_whole.whole_loss if comparison.records else cpu_whole.reference_loss  # the first is to be compared
+    return route(x, u, weight, torch.float32, args)
 
 
 class _Loss(torch.autograd.Function):

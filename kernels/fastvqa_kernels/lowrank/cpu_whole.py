@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import comparison
 from .._core.arguments import wants_gradient
 from .._core.memory import empty, empty_like
 from .._core.native import cpu
 from .._core.products import own_products_win
 from .._core.registration import Gradients, Saved, differentiate, operator
-from .._core.shortcut import needs_usual_route, small_operator
-from ..cross_entropy import shortcut
+from .._core.shortcut import needs_usual_route, small_operator, usual_gradients
 from ..cross_entropy.cpu_whole import as_operand, in_pairs, is_small
 from . import reference
 
@@ -63,8 +63,9 @@ def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
 differentiate(whole_softmax, _backward, lambda z, u, v, bias, _: reference.softmax(z, u, v, bias))
 
 
-def _softmax_again(z: Tensor, u: Tensor, v: Tensor, bias: Maybe, fused: bool) -> Tensor:
-    return whole_softmax(z, u, v, bias, torch.float32) if fused else reference.softmax(z, u, v, bias)
+def _softmax_again(z: Tensor, u: Tensor, v: Tensor, bias: Maybe) -> Tensor:
+    """Return the probabilities by the reference, or by the operator where its gradients are to be compared."""
+    return whole_softmax(z, u, v, bias, torch.float32) if comparison.records else reference.softmax(z, u, v, bias)
 
 
 class _SmallSoftmax(torch.autograd.Function):
@@ -79,7 +80,7 @@ class _SmallSoftmax(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Maybe, ...]:
         inputs = ctx.saved_tensors
         if needs_usual_route():
-            return *shortcut.usual_gradients(_softmax_again, inputs, grad_output), None
+            return *usual_gradients(_softmax_again, inputs, grad_output), None
         d_z, d_u, d_v, d_bias = _whole_softmax_backward.function(grad_output, *_operands(*inputs), torch.float32)
         return d_z, d_u, d_v, d_bias if ctx.needs_input_grad[3] else None, None
 
