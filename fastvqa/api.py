@@ -34,7 +34,7 @@ from fastvqa.utils.console import log
 from fastvqa.utils.device import choose_device
 from fastvqa.utils.distributed import joined, run_on_rank0
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.outputs import new_file
+from fastvqa.utils.outputs import new_file, removed_if_empty
 from fastvqa.utils.public import raises_input_errors
 
 __all__ = ["Results", "calibrate", "evaluate", "export", "predict", "prepare", "train"]
@@ -86,8 +86,10 @@ def train(
     choices, execution = checked_choices(settings, _path(config)), Execution(choose_device(device), compile, save_every)
     if seeds is not None and "seed" in settings:
         raise InputError("give either --seed or --seeds")
-    with joined(execution.device):
+    with joined(execution.device), ExitStack() as stack:
         path = out or run_on_rank0(lambda: RunFolder.default_path(choices.get("method"), resume))
+        if not out:
+            stack.enter_context(removed_if_empty(Path(path)))
         folder = RunFolder(path, trusted=[choices.get(role) for role in ROLES])
         if seeds is None:
             return Results([train_run(folder, choices, _path(data), resume, execution)])

@@ -1,6 +1,7 @@
 """More epochs for a finished run. They are trained in a folder inside it, and the run is untouched until they end."""
 
 import filecmp
+import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,8 +13,18 @@ from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.console import log
 from fastvqa.utils.distributed import rank, run_on_rank0
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import atomically, read_tensors, remove
+from fastvqa.utils.files import UNFINISHED, atomically, read_tensors, remove
 from fastvqa.utils.outputs import built_aside
+
+
+def latest_stage(folder: RunFolder) -> RunFolder:
+    """Returns `folder.longer` if more epochs of this run have begun there, and otherwise `folder`."""
+    if not folder.longer.has_progress:
+        return folder
+    own = folder.read_record()
+    longer = folder.longer.read_record()
+    has_same_settings = vars(own.settings) == vars(longer.settings) | {"epochs": own.settings.epochs}
+    return folder.longer if has_same_settings and own.data.fingerprint == longer.data.fingerprint else folder
 
 
 def train_further(folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:
@@ -24,7 +35,7 @@ def train_further(folder: RunFolder, record: Record, data: VQADataset, execution
     except BaseException:
         is_a_copy = rank() == 0 and folder.checkpoint.exists() and filecmp.cmp(longer.checkpoint, folder.checkpoint)
         if is_a_copy and not longer.model.exists():
-            remove(longer.path)
+            _discard(longer.path)
         raise
     run_on_rank0(lambda: _take_over(folder))
 
@@ -42,14 +53,16 @@ def _copy(paths: Iterable[Path], into: Path) -> None:
 def _begin(folder: RunFolder, record: Record) -> None:
     """Makes `folder.longer` a stopped run of the new length."""
     longer = folder.longer
-    if not longer.checkpoint.exists():
+    if latest_stage(folder) is folder:
         if not folder.checkpoint.exists():
             raise InputError(
                 f"{folder.path} has no {folder.checkpoint.name} to go on from; "
                 f"`--init-from {folder.path}` starts a new run from its weights"
             )
         read_tensors(folder.checkpoint)  # so that damage is found under its own name
-        remove(longer.path)
+        for needed in (longer.path, _place_of_earlier(folder)):
+            if os.path.lexists(needed):
+                raise InputError(f"more epochs need the name {needed}, which is taken; move that away")
         with built_aside(longer.path) as draft:
             _copy([folder.vocabulary, folder.seen, folder.backbone, folder.best, folder.checkpoint], draft)
             RunFolder(draft).write_record(record)
@@ -59,13 +72,24 @@ def _begin(folder: RunFolder, record: Record) -> None:
 
 def _take_over(folder: RunFolder) -> None:
     """Keeps the old model as a run of its own, and copies the new one in. After a crash, --resume does it again."""
-    earlier = folder.path / f"epochs-{folder.read_record().settings.epochs}"
+    earlier = _place_of_earlier(folder)
     if folder.is_finished and not earlier.exists() and not filecmp.cmp(folder.metrics, folder.longer.metrics):
         with built_aside(earlier) as draft:
             _copy((path for path in folder.parts() if path not in (folder.checkpoint, folder.best)), draft)
         log(f"the model that was finished before stays in {earlier}")
-    spent = folder.path / "more-epochs.spent"  # a rename is at once, so a half-deleted folder is never resumed
     outdated = [old for old, new in zip(folder.parts(), folder.longer.parts(), strict=True) if not new.exists()]
-    remove(folder.metrics, spent, *outdated)
+    remove(folder.metrics, *outdated)
     _copy(reversed(folder.longer.parts()), folder.path)
-    remove(folder.longer.path.rename(spent))
+    _discard(folder.longer.path)
+
+
+def _place_of_earlier(folder: RunFolder) -> Path:
+    """Returns where the finished model is kept once more epochs have replaced it."""
+    return folder.path / f"epochs-{folder.read_record().settings.epochs}"
+
+
+def _discard(path: Path) -> None:
+    """Deletes a folder under another name, so that a half-deleted one is never resumed."""
+    spent = path.with_name(path.name + UNFINISHED)
+    remove(spent)
+    remove(path.rename(spent))

@@ -1,12 +1,12 @@
 """What `train` does with the folder that it is given: a new run, a resumed one, more epochs, or several seeds."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from fastvqa.data.folder import VQADataset
-from fastvqa.pipeline.more_epochs import train_further
+from fastvqa.pipeline.more_epochs import latest_stage, train_further
 from fastvqa.pipeline.training_run import Execution, complete
 from fastvqa.plugins import resolve
 from fastvqa.report.comparison import ScoredRun
@@ -30,7 +30,7 @@ def train_run(
         folder.refuse_if_exported()
     with ExitStack() as claim:
         run_on_rank0(lambda: claim.enter_context(folder.claimed(resume)))
-        latest = folder.longer if folder.longer.has_progress else folder
+        latest = latest_stage(folder)
         before = latest.read_record() if latest.manifest.exists() else None
         data = open_data(data_path) if data_path or not before else before.data.open()
         if not (before and latest.has_progress):
@@ -75,13 +75,10 @@ def train_seeds(
     if not numbers or len(set(numbers)) < len(numbers):
         raise InputError(f"--seeds needs one or more different numbers, got {numbers}")
     shared, data_path = run_on_rank0(lambda: _shared_by_seeds(folder, choices, data_path, resume))
-    try:
+    with folder.left_as_found():
         return [
             train_run(folder.inner(f"seed-{n}"), shared | {"seed": n}, data_path, resume, execution) for n in numbers
         ]
-    finally:
-        with suppress(OSError):
-            folder.path.rmdir()  # only if the first seed failed before it had anything to keep
 
 
 def _shared_by_seeds(
@@ -94,7 +91,7 @@ def _shared_by_seeds(
     if runs and not resume:
         raise InputError(f"{folder.path} already holds runs; choose another --out, or add --resume")
     choices = {name: value for name, value in choices.items() if name != "seed"}  # a config file may hold one
-    started = [run.longer if run.longer.has_progress else run for run in runs if run.has_progress]
+    started = [latest_stage(run) for run in runs if run.has_progress]
     if not started:
         return choices, data_path
     record = started[0].read_record()

@@ -1,7 +1,7 @@
 """The folder of one training run: what it holds, and who may write to it."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from itertools import count, takewhile
 from os import PathLike
@@ -109,10 +109,10 @@ class RunFolder:
 
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file")
-        self.path.mkdir(parents=True, exist_ok=True)
-        if not (is_empty() or self.manifest.exists()):
-            raise InputError(f"{self.path} is not empty and has no {self.manifest.name}; choose another --out")
-        try:
+        with self.left_as_found():
+            self.path.mkdir(parents=True, exist_ok=True)
+            if not (is_empty() or self.manifest.exists()):
+                raise InputError(f"{self.path} is not empty and has no {self.manifest.name}; choose another --out")
             with outputs.locked(self.path):
                 if not (is_new := is_empty()) and not resume:
                     raise InputError(f"{self.path} already holds a run; choose another --out, or add --resume")
@@ -122,10 +122,10 @@ class RunFolder:
                     if is_new and not self.has_progress:
                         files.remove(*self.parts())
                     raise
-        except BaseException:
-            with suppress(OSError):  # unless it is empty, which it cannot be while it holds the lock
-                self.path.rmdir()
-            raise
+
+    def left_as_found(self) -> AbstractContextManager[None]:
+        """Removes the folder at the end if it is then empty, and does not exist now."""
+        return nullcontext() if self.path.exists() else outputs.removed_if_empty(self.path)
 
     def parts(self) -> list[Path]:
         """All that belongs to the run, from the last that is written to the first."""

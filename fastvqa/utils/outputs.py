@@ -47,6 +47,16 @@ def contents(folder: Path) -> set[str]:
 
 
 @contextmanager
+def removed_if_empty(folder: Path) -> Iterator[None]:
+    """Removes `folder` at the end if nothing is in it. It is for a folder that the command itself makes."""
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+@contextmanager
 def new_file(
     out: Path, flag: str = "--out", is_replaceable: Callable[[Path], bool] = lambda out: False
 ) -> Iterator[Path]:

@@ -293,3 +293,29 @@ def test_a_second_try_removes_the_images_that_a_killed_predict_left(picture_run,
 def test_an_export_leaves_out_windows_paths(path):
     settings = {"words": path, "pattern": r"a\d+", "model": "google/siglip"}
     assert exporting._without_paths(settings) == settings | {"words": exporting.LOCAL}
+
+
+@pytest.mark.parametrize("seeds", [None, [1, 2]])
+def test_a_failed_training_removes_only_a_folder_that_it_made(tmp_path, monkeypatch, seeds):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    for out in ("mine", "new", None):
+        with pytest.raises(InputError, match="no such folder"):
+            api.train(tmp_path / "absent", out, seeds=seeds, **SMALL)
+    assert set(tmp_path.rglob("*")) == {tmp_path / "mine", tmp_path / "runs"}
+
+
+@pytest.mark.parametrize("name", ["more-epochs", "epochs-1"])
+@pytest.mark.parametrize("is_a_run", [False, True])
+def test_more_epochs_lose_nothing_to_a_namesake_of_their_folders(data, tmp_path, name, is_a_run):
+    run = tmp_path / "run"
+    api.train(data, run, **SMALL)
+    if is_a_run:
+        api.train(data, run / name, init_from=run, epochs=2)
+    (run / name).mkdir(exist_ok=True)
+    (run / name / "notes.txt").write_text("mine")
+    before = tiny.snapshot(run)
+    with pytest.raises(InputError, match=f"{name}, which is taken"):
+        api.train(out=run, resume=True, epochs=2)
+    api.train(out=run, resume=True)
+    assert tiny.snapshot(run) == before
