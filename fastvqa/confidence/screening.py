@@ -152,7 +152,7 @@ class Screen:
         members = [q for name in data.sizes for q in data.clusters.applied(data.split(name)) if cluster_of(q) in wanted]
         identities = known.identify(members, self.store)
         by_picture = compress(members, identities.repeat_a_picture(known.identities))
-        by_group = compress(members, np.isin(identities.groups, known.identities.groups))
+        by_group = compress(members, known.share_a_group(members))
         return set(map(cluster_of, by_picture)), set(map(cluster_of, by_group))
 
     def _can_resemble(self, known: Fingerprints) -> bool:

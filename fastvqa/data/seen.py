@@ -65,13 +65,23 @@ class Fingerprints(NamedTuple):
         """Return the questions' identities as these fingerprints would hold them."""
         return _keyed_identities(questions, store) if len(self.keys) else Identities.of(questions, store)
 
+    def share_a_group(self, questions: Sequence[Question]) -> NDArray[np.bool_]:
+        """Return whether each question's group is among these fingerprints'."""
+        return self._has_groups(numbers_for([question.group for question in questions]))
+
+    def _has_groups(self, plain: Numbers) -> NDArray[np.bool_]:
+        """A DICOM patient is held as it came, or keyed once more if it was passed on from a run of format 3."""
+        groups = self.identities.groups
+        is_held = np.isin(plain, groups)
+        return is_held | np.isin(keyed(plain), groups) if len(self.keys) else is_held
+
     def has_other_key(self) -> bool:
         """Whether some names were hashed under another key than this user's."""
         return bool(len(self.keys) and (self.keys != key_id()).any())
 
     def cannot_compare_names(self, questions: Sequence[Question], store: FeatureStore | None) -> bool:
         """Whether it has names and so have these questions, but hashed under different keys."""
-        is_seen = np.isin(_dicom_keys(questions), self.identities.groups)
+        is_seen = self._has_groups(_dicom_keys(questions))
         are_patients_apart = bool(is_seen[:1].any() and not is_seen.all())
         return are_patients_apart or (_have_names(questions, store) and self.has_other_key())
 

@@ -180,6 +180,8 @@ class OpenedRun:
             splits[name] = metrics.summarise(split, bins, phi, bound.thresholds(risk) if bound else None)
             splits[name]["fitted"] = fitted.val in self._checksums(split.questions)
             splits[name]["related_to_training"] = self._count_related(split.questions, seen)
+            if seen and seen.trained.cannot_compare_names(split.questions, self.store):
+                splits[name]["groups_unchecked"] = True
         ensemble = {"member": settings.member, "members": settings.members, "rank": fitted.rank}
         return {
             "method": settings.method,

@@ -118,6 +118,11 @@ def overlap_notes(run: Metrics) -> list[str]:
                 f"{related:,} of the {split['questions']:,} questions of {name} were trained on, or are about trained "
                 "images or groups, so its figures do not hold for new images."
             )
+        if split.get("groups_unchecked"):
+            notes.append(
+                f"The groups of {name} were hashed under another key than training's, so only its images were checked "
+                "for overlap. A copy of training's patients.key lets the groups be checked too."
+            )
     return notes
 
 

@@ -116,13 +116,13 @@ def seen_tensors(stored: dict[str, Tensor], has_images: bool) -> dict[str, Tenso
     if "keys" in stored:
         return stored
     arrays = {name: stored[name].numpy() for name in ("pictures", "groups", "questions")}
-    is_dicom = np.isin(numbers_for([GROUP_PREFIX]), arrays["groups"]).any()
     names = ["groups"] * bool(len(arrays["groups"]))
     if not has_images and len(arrays["pictures"]):
         names += ["pictures", "questions"]
     changed = {name: np.sort(keyed(arrays[name])) for name in names}
-    if is_dicom:  # its patients were keyed already, and cannot be told from any other groups
-        changed["groups"] = np.union1d(changed["groups"], arrays["groups"])
+    if "groups" in changed:  # DICOM's patients cannot be told from a column's groups, and so are keyed a second time
+        dicom_mark = np.intersect1d(numbers_for([GROUP_PREFIX]), arrays["groups"])
+        changed["groups"] = np.union1d(changed["groups"], dicom_mark)
     if names:
         changed["keys"] = key_id()
     if "points" in stored:

@@ -13,9 +13,11 @@ from PIL import Image
 from bench import leaks
 from fastvqa import InputError, Predictor, api, evaluate
 from fastvqa.confidence.split import fitting_rows
+from fastvqa.data.question import Question
 from fastvqa.inference.trained import TrainedModel
 from fastvqa.pipeline import finishing
 from fastvqa.run.opening import open_data
+from fastvqa.run.run_folder import RunFolder
 from fastvqa.utils.files import read_tensors, write_tensors
 
 from . import tiny
@@ -107,7 +109,21 @@ def test_unkeyed_hashes_of_a_stored_run_find_their_overlap_and_are_not_passed_on
     assert recovered(tmp_path / "new", range(100_000, 101_000)) == 0
 
 
-def test_under_another_key_the_groups_come_from_the_training_data_or_are_in_doubt(table, tmp_path, monkeypatch):
+def test_a_stored_run_with_dicom_and_column_groups_passes_on_no_unkeyed_hash(table, trained, tmp_path):
+    patients = [Question(n, "", "", (), "", "")._replace(group=f"DICOM key {n}") for n in range(2)]
+    tensors = read_tensors(trained / "seen.safetensors")[0]
+    old = {name: tensors[name] for name in ("pictures", "questions", "wordings")}
+    old["groups"] = torch.tensor(plain_hashes([*range(100_000, 100_200), "DICOM", "DICOM key", "DICOM key 0"]))
+    write_tensors(trained / "seen.safetensors", old, None)
+    data = with_trained_patients(table, tmp_path / "d")
+    assert api.calibrate(trained, data=data, out=tmp_path / "new")["splits"]["val"]["related_to_training"] == 100
+    assert recovered(tmp_path / "new", range(100_000, 101_000)) == 0
+    known = RunFolder(tmp_path / "new").read_seen(open_data(data)).trained
+    assert known.share_a_group(patients).tolist() == [True, False]
+    assert not known.cannot_compare_names(patients, open_data(data).store)
+
+
+def test_under_another_key_the_groups_come_from_the_training_data_or_are_in_doubt(table, tmp_path, monkeypatch, capsys):
     own = table.prepare(tmp_path / "own", train=table.rows[:200], val=table.rows[200:400])
     api.train(own, tmp_path / "run", **SHORT)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "another machine"))
@@ -115,7 +131,10 @@ def test_under_another_key_the_groups_come_from_the_training_data_or_are_in_doub
     metrics = api.calibrate(tmp_path / "run", data=data, out=tmp_path / "a")
     assert metrics["splits"]["val"]["related_to_training"] == 100
     assert "another key" not in " ".join(metrics["calibration_notes"])
+    assert "groups_unchecked" not in api.evaluate(tmp_path / "run", data=data).metrics["splits"]["val"]
     shutil.rmtree(own)
+    evaluate.main([str(tmp_path / "run"), "--data", str(data)])
+    assert "groups of val were hashed under another key" in capsys.readouterr().out
     assert "another key" in " ".join(
         api.calibrate(tmp_path / "run", data=data, out=tmp_path / "b")["calibration_notes"]
     )
