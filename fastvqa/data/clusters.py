@@ -31,8 +31,9 @@ class Clusters(NamedTuple):
             return []
         return [
             f"{self.lookalikes:,} images look much like others, and such sets were taken for subjects, as the frames "
-            "of one clip are. Each stays on one side of a split, so the figures are for new subjects. If the sets are "
-            "the classes to be recognised, prepare again with --no-near-copies."
+            "of one clip are. Each stays on one side of a split, so the figures are for new subjects, and an answer "
+            "that only val's sets have is never learnt. If the sets are the classes to be recognised, prepare again "
+            "with --no-near-copies."
         ]
 
 

@@ -87,7 +87,8 @@ class VQADataset:
             if rule < SplitRule.TIGHT_GROUPS or not _is_mostly_trained(val, train):
                 return train, val
             held_out, rest = cut_by_cluster(train, holdout)
-            return (rest, val + held_out) if rest else (train, val)
+            # Where each cluster has answers of its own, holding some out would lose those and calibrate nothing.
+            return (rest, val + held_out) if _share_an_answer(held_out, rest) else (train, val)
         val, train = cut_by_cluster(train, holdout)
         if not train:
             raise InputError(
@@ -102,6 +103,11 @@ def _is_mostly_trained(val: list[Question], train: list[Question]) -> bool:
     trained = {cluster_of(question) for question in train if question.image or question.cluster}
     new = sum(cluster_of(question) not in trained for question in val)
     return new < min(ENOUGH_VAL, len(val) / 2)
+
+
+def _share_an_answer(some: list[Question], others: list[Question]) -> bool:
+    answers = {answer for question in some for answer in question.answers}
+    return any(not answers.isdisjoint(question.answers) for question in others)
 
 
 def _digest(path: Path) -> str:

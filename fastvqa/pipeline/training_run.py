@@ -99,7 +99,7 @@ class _Training:
 
     def _new_model(self) -> tuple[Vocabulary, VQAModel]:
         settings, data = self.settings, self.data
-        vocabulary = Vocabulary.build(self.train, data.openings, settings.min_answer_count, settings.min_word_groups)
+        vocabulary = self._new_vocabulary()
         start = WarmStart(self.folder.source(settings.init_from, settings.seed), data) if settings.init_from else None
         self.seen = run_on_rank0(lambda: self._seen_after(start))
         if start:
@@ -116,6 +116,14 @@ class _Training:
         if model.backbone.reads_boxes:
             check_boxes(settings.backbone, data)
         return vocabulary, model
+
+    def _new_vocabulary(self) -> Vocabulary:
+        """Builds it from the training questions. If those are too few, the error says what may have joined them."""
+        settings = self.settings
+        try:
+            return Vocabulary.build(self.train, self.data.openings, settings.min_answer_count, settings.min_word_groups)
+        except InputError as error:
+            raise InputError(". ".join([str(error), *self.data.clusters.notes()])) from error
 
     def _seen_after(self, start: WarmStart | None) -> Seen:
         inherited = seen_by(start.folder, self.data) if start else None

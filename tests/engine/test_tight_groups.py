@@ -8,7 +8,7 @@ import torch
 from scipy.cluster.hierarchy import linkage
 
 from bench import clips
-from fastvqa import Predictor, api
+from fastvqa import InputError, Predictor, api
 from fastvqa.data.clusters import find_clusters
 from fastvqa.data.identity import cluster_numbers
 from fastvqa.data.question import Question
@@ -96,6 +96,32 @@ def test_sets_that_may_be_classes_are_taken_for_subjects_and_that_is_said(tmp_pa
     assert not {q.answers for q in train} & {q.answers for q in val}
     notes = " ".join(api.train(data, tmp_path / "run", **SHORT).metrics["calibration_notes"])
     assert "taken for subjects" in notes and "--no-near-copies" in notes
+
+
+def classes_of(count, random):
+    subjects = clips.synthetic_subjects(count, 40, random)
+    return [subject._replace(asked=[("Which product?", str(n))]) for n, subject in enumerate(subjects)]
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_too_few_sets_to_train_on_are_refused_with_the_cure_for_classes(tmp_path, count):
+    random = np.random.default_rng(0)
+    data = clips.prepare_subjects(classes_of(count, random), tmp_path / "data", random)
+    with pytest.raises(InputError, match=r"taken for subjects.*--no-near-copies"):
+        api.train(data, tmp_path / "run", **SHORT)
+
+
+def test_classes_with_a_val_of_their_own_are_all_learnt_and_promise_nothing(tmp_path):
+    random = np.random.default_rng(0)
+    features = clips.prepare_subjects(classes_of(3, random), tmp_path / "all", random)
+    header, *rows = (tmp_path / "all.csv").read_text().splitlines()
+    for name, lines in {"train": rows[::2], "val": rows[1::2]}.items():
+        (tmp_path / f"{name}.csv").write_text("\n".join([header, *lines]))
+    splits = {name: tmp_path / f"{name}.csv" for name in ("train", "val")}
+    api.train(api.prepare(split=splits, features=features, out=tmp_path / "data"), tmp_path / "run", **SHORT)
+    trained = Predictor(tmp_path / "run", "cpu").trained
+    assert sorted(trained.vocabulary.answers) == ["0", "1", "2"]
+    assert trained.promise(0.5).threshold is None
 
 
 @pytest.mark.parametrize(("count", "frames"), [(6, 40), (40, 20)])
