@@ -183,7 +183,8 @@ def test_the_promise_on_vqa_rad_split_by_image(tmp_path):
 @pytest.mark.slow
 def test_glen_on_sixty_images_stays_dense_and_loses_accuracy_only_at_a_low_rank(tmp_path):
     data = vqa_rad(tmp_path, 60)
-    dense = train(data, tmp_path / "dense", method="glen", factorise=False, epochs=4)["splits"]["test"]
+    # So small a val may keep the first epoch, whose one answer to everything survives any rank.
+    dense = train(data, tmp_path / "dense", method="glen", factorise=False, epochs=12, keep="last")["splits"]["test"]
     full = QUICK["width"]
     runs = {r: api.calibrate(tmp_path / "dense", out=tmp_path / str(r), rank=r, device="cpu") for r in (0, 1, full)}
     assert [run["rank"] for run in runs.values()] == [None, 1, full]  # a layer so narrow has no rank to spare

@@ -164,11 +164,11 @@ def test_a_memory_of_several_kinds_goes_through(data, tmp_path, capsys, monkeypa
         remembered.weight.fill_(3)
 
     monkeypatch.setattr("fastvqa.confidence.scorer.weigh_memory", keep)
-    monkeypatch.setattr("fastvqa.methods.memory._MOST_OF_A_KIND", 40)
+    monkeypatch.setattr("fastvqa.methods.memory._CAPACITY", 40)
     tiny.train(data, tmp_path / "r")
     check(tmp_path / "r", tmp_path / "e", capsys)
     assert len(Predictor(tmp_path / "e").trained.model.memory.kinds) == 2
-    assert "A memory of 61 training questions" in (tmp_path / "e/README.md").read_text()
+    assert "with those of a retrieval head" in (tmp_path / "e/README.md").read_text()
 
 
 ON_WORDS, ON_TOKENS = (

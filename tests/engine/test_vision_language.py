@@ -129,12 +129,13 @@ def test_a_frozen_model_runs_once(name, picture_data, pictures, tmp_path, comput
 
 def test_other_weights_or_pictures_are_computed_afresh(source, pictures, encoder, tmp_path, computed):
     shutil.copytree(pictures, tmp_path / "pictures")
-    tiny.prepare(source, "--images", tmp_path / "pictures", "--encoder", encoder, "--out", tmp_path / "data")
     folder = save_model("siglip", tmp_path / "m")
 
     def count(run):
+        data = tmp_path / f"data-{run}"  # prepared each time, since a picture that has changed is refused
+        tiny.prepare(source, "--images", tmp_path / "pictures", "--encoder", encoder, "--out", data)
         computed.clear()
-        tiny.train(tmp_path / "data", tmp_path / run, "--backbone", folder, "--freeze", "--epochs", 1)
+        tiny.train(data, tmp_path / run, "--backbone", folder, "--freeze", "--epochs", 1)
         return sum(computed)
 
     everything = count("a")
