@@ -61,7 +61,7 @@ def test_the_interpreted_kernels_are_given_only_the_devices_tensors(source, tmp_
         lines = (source / f"{split}.csv").read_text().splitlines(keepends=True)
         (tmp_path / f"{split}.csv").write_text("".join(lines[:3]))
     tiny.prepare(tmp_path, "--features", source / "features", "--out", tmp_path / "data")
-    flags = "--method", *method.split(), "--epochs", 1, "--max-words", 1, "--no-compile"
+    flags = "--method", *method.split(), "--epochs", 1, "--max-words", 1, "--min-word-groups", 1, "--no-compile"
     with PretendDevice(interpreted=True) as device:
         assert tiny.train(tmp_path / "data", tmp_path / "run", *flags, *CUDA)["step"] == "tuned"
     assert device.launches
