@@ -13,7 +13,7 @@ from fastvqa.utils.files import remove, sync, writing
 _LOCK = ".lock"
 _PARTIAL = ".partial"  # ends the name of a folder that is being built
 _WORK = ".fastvqa-work"  # ends the name of the folder that holds a new file's draft
-_LOCK_BESIDE = ".fastvqa-lock"
+LOCK_BESIDE = ".fastvqa-lock"
 _DRAFT = ".draft"  # marks a folder that `built_aside` made, and so may clear
 _NOT_CONTENTS = {_LOCK, "lost+found", ".DS_Store"}  # a new volume has the second, and macOS leaves the third
 
@@ -38,7 +38,7 @@ def locked(folder: Path) -> AbstractContextManager[None]:
 
 
 def _locked_beside(path: Path) -> AbstractContextManager[None]:
-    return _holding(path.with_name(path.name + _LOCK_BESIDE), path)
+    return _holding(path.with_name(path.name + LOCK_BESIDE), path)
 
 
 def contents(folder: Path) -> set[str]:

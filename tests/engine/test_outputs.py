@@ -319,3 +319,10 @@ def test_more_epochs_lose_nothing_to_a_namesake_of_their_folders(data, tmp_path,
         api.train(out=run, resume=True, epochs=2)
     api.train(out=run, resume=True)
     assert tiny.snapshot(run) == before
+
+
+def test_prepare_does_not_list_its_own_lock_among_the_unused_files(source, tmp_path, capsys):
+    shutil.copy(source / "train.csv", tmp_path)
+    (tmp_path / "notes.md").write_text("mine")
+    tiny.prepare(tmp_path, "--features", source / "features", "--out", tmp_path / "data")
+    assert "not used: notes.md\n" in capsys.readouterr().out
