@@ -42,7 +42,7 @@ def weights_and_losses(run):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["baseline", "focal", "adavqa", "rmlvqa", "glen --members 2 --no-factorise"])
 def test_a_run_follows_the_reference_and_resumes_to_the_same_weights(data, tmp_path, monkeypatch, method):
-    flags = ["--method", *method.split(), "--epochs", 3, "--max-words", 2, "--device", DEVICE]
+    flags = ["--method", *method.split(), "--epochs", 3, "--max-words", 2, "--min-word-groups", 1, "--device", DEVICE]
     monkeypatch.setenv("FASTVQA_BACKEND", "reference")
     tiny.train(data, tmp_path / "reference", *flags)
     monkeypatch.setenv("FASTVQA_BACKEND", "triton")
