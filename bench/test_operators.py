@@ -1,6 +1,7 @@
 """Every operator beside eager and compiled PyTorch. Losses are timed forward plus backward."""
 
 import importlib.util
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -249,6 +250,6 @@ def test_chi2(race, name, size, backend):
         losses, ours = losses.requires_grad_(), lambda *a: fk.chi2_dro_loss(*a).sum()
     assert (fk.chi2_dro_weights(losses, radius) == 0).any(), "the radius must clip some weights"
     torch.testing.assert_close(ours(losses, radius), CHI2[name](losses, radius), rtol=1e-2, atol=1e-5)
-    with fk.backend(backend):
+    with nullcontext() if DEVICE == "cpu" else fk.backend(backend):  # forcing it would close the small calls' shortcut
         label = name if DEVICE == "cpu" else f"{name}, {backend}"
         race(label, "{}×{}".format(*size), *contenders(ours, CHI2[name], losses, radius), traffic=2 * losses.nbytes)

@@ -260,6 +260,18 @@ void backward_part(const LayerBackward& a, int64_t begin, int64_t end, int64_t f
       }
       if (!a.d_weight.data) continue;
 
+      // With few rows, transposing the result would count. So a transposed weight takes the transposed product.
+      if (!Pairs && d_weight.transposed && !d_weight.values.bf16 && !a.cosines && rows <= kMaxRows) {
+        const Matrix x_block = x.operand(0, k, {operand, rows, block.columns, kBlockColumns}, classes);
+        for (int64_t c = 0; c < classes; c += kBlockColumns) {
+          const int64_t columns = smaller(kBlockColumns, classes - c);
+          float* to = static_cast<float*>(d_weight.at(first + c, k).data);
+          block_product<kFloat>({x_block.data, 1, x_block.stride}, {gradient.data + c, rows, columns, gradient.stride},
+                                zeros, 0, {to, block.columns, columns, d_weight.stride}, &next_gradient);
+        }
+        continue;
+      }
+
       // From here on, `block` holds the sums of the weight's gradient.
       for (int64_t c = 0; a.cosines && c < classes; ++c) {
         const float inverse = a.inverse_norms[first + c], factor = -radial[c] * inverse;

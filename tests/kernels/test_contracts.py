@@ -127,7 +127,7 @@ def test_inductor_runs_every_operator(chunked, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "route"), [(90, "whole_loss"), (290, "unlabelled")])
+@pytest.mark.parametrize(("rows", "route"), [(40, "whole_loss"), (90, "unlabelled")])
 def test_a_large_head_compiles_for_any_batch(rows, route):
     def loss(x, weight):
         return fk.angular_margin_cross_entropy(x, weight, torch.arange(len(x)), target_margin=0.5)

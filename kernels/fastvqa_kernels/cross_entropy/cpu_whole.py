@@ -47,8 +47,10 @@ def suits(x: Tensor, u: Maybe, weight: Tensor, dtype: torch.dtype, args: LossArg
         return True
     if not (own_products_win(dtype) and holds(rows * width <= MAX_INPUTS)):
         return False
-    if not _keeps(x, u, weight, args) and tiles_win(rows, width, columns, dtype):
-        return False  # the tiles then write no logit to memory
+    # The tiles keep one buffer in the products' dtype, and none without a backward pass.
+    keeps_more_than_tiles = buffers > 1 or dtype != torch.float32 or not _keeps(x, u, weight, args)
+    if keeps_more_than_tiles and tiles_win(rows, width, columns, dtype):
+        return False
     needs_no_copy = args.kind not in ANGULAR and u is None and weight.dtype == dtype == torch.bfloat16
     return not (needs_no_copy and width > MAX_NARROW_WIDTH)  # and so the library has no more to do than we have
 
