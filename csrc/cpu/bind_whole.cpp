@@ -1,7 +1,5 @@
 // Bindings of the losses that run whole in one call each way: the products, the rows' losses and the reduction.
 // cross_entropy/cpu_whole.py says what the tensors are. Rows without a label take no part in any product.
-#include <utility>
-
 #include "bind_head.h"
 #include "bind_layer.h"
 #include "bind_small.h"
@@ -245,32 +243,8 @@ Kept small_kept(const Head& head, float* kept) {
   return {.gradient = kept, .hidden = kept ? kept + head.batch * stride : nullptr, .stride = stride};
 }
 
-// Class probabilities, smoothed as torch does it, as labels and their scores. Every row gets a label, so that it
-// counts. Labels are taken one at a time, so it returns nothing where there are so many that torch's vectors would be
-// faster.
-std::optional<std::pair<Tensor, Tensor>> as_labels(const Tensor& probabilities, int64_t rows, int64_t classes,
-                                                   float smoothing) {
-  constexpr int64_t kMaxLabels = 1 << 14;
-  const float* p = pointer<float>(probabilities, "target", {rows, classes});
-  int64_t width = smoothing > 0 ? classes : 1;
-  for (int64_t row = 0; row < rows && width < classes && rows * width <= kMaxLabels; ++row)
-    width = std::max<int64_t>(width, classes - std::count(p + row * classes, p + (row + 1) * classes, 0.f));
-  if (rows * width > kMaxLabels) return {};
-  const Tensor target = new_tensor({rows, width}, aoti_torch_dtype_int64()), score = new_tensor({rows, width});
-  int64_t* labels = static_cast<int64_t*>(target.data_ptr());
-  float* scores = floats(score);
-  std::fill_n(labels, rows * width, kNoLabel);
-  std::fill_n(scores, rows * width, 0.f);
-  for (int64_t row = 0; row < rows; ++row) {
-    labels[row * width] = 0;
-    for (int64_t c = 0, at = row * width; c < classes; ++c) {
-      if (p[row * classes + c] == 0 && smoothing == 0) continue;
-      labels[at] = c;
-      scores[at++] = p[row * classes + c] * (1 - smoothing) + smoothing / classes;
-    }
-  }
-  return std::pair{target, score};
-}
+// The labels of a batch whose target is probabilities.
+Tensor no_labels(const Tensor& x) { return new_tensor({extent(x, "x", 0), 0}, aoti_torch_dtype_int64()); }
 
 // Returns the loss and, with `keep`, what `small_loss_backward` needs.
 std::tuple<Optional, Optional> small_loss(Tensor x, Optional u, Tensor weight, Optional bias, Tensor target,
@@ -287,17 +261,12 @@ std::tuple<Optional, Optional> small_loss(Tensor x, Optional u, Tensor weight, O
     x = widened(x);
     for (Optional* option : {&bias, &score, &class_weight})
       if (*option) *option = widened(**option);
-    if (!has_labels) {
-      const int64_t classes = extent(weight, "weight", u.has_value());
-      if (classes == 0) return {};
-      const auto labels = as_labels(widened(target), x.size(0), classes, std::exchange(smoothing, 0));
-      if (!labels) return {};
-      std::tie(target, score) = *labels;
-      ignore_index = kNoLabel;
-    }
-    Head head(x, u, weight, target, ignore_index, kind, 1, false);
-    if (!score && head.labels == head.last.classes) return {};  // it may be one-hot
-    HeadLoss a = row_arguments(head, target, score, kind, 1);
+    if (!has_labels) target = widened(target);
+    const Tensor labels = has_labels ? target : no_labels(x);
+    Head head(x, u, weight, labels, ignore_index, has_labels ? kind : kBinary, 1, false);  // under which all rows count
+    if (!score && head.labels == head.last.classes) return {};                             // it may be one-hot
+    HeadLoss a = row_arguments(head, labels, score, kind, 1);
+    if (!has_labels) a.probabilities = pointer<float>(target, "target", {head.batch, head.last.classes});
     set_linear_options(a, bias, class_weight, !binary && target.dim() == 1, smoothing, 0, 0);
     const Tensor loss = reduction == kNone ? new_tensor({head.batch}) : new_tensor({});
     const Optional kept = keep ? Optional(new_tensor({small_kept_size(head)})) : std::nullopt;
@@ -316,7 +285,7 @@ std::tuple<Optional, Optional, Optional, Optional> small_loss_backward(Tensor x,
   STD_TORCH_CHECK(is_plain(x) && is_plain(u) && is_plain(weight), "x, u and weight must be contiguous and floating");
   x = widened(x);
   const bool all_rows_count = binary || !target;
-  const Tensor labels = target ? *target : new_tensor({extent(x, "x", 0), 0}, aoti_torch_dtype_int64());
+  const Tensor labels = target ? *target : no_labels(x);
   Head head(x, u, weight, labels, ignore_index, all_rows_count ? kBinary : kSoftmax, 1, false);
   float* all = pointer<float>(kept, "kept", {small_kept_size(head)});
   const auto like = [](const Tensor& t) {

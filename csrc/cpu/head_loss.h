@@ -64,6 +64,41 @@ INLINE float binary_row(const HeadLoss a, const Labels& labels, int64_t at, floa
   return loss;
 }
 
+// weight·value, where a weight of 0 silences a masked class's infinite value.
+INLINE Vec weigh(Vec weight, Vec value) { return weight == 0.f ? Vec{} : weight * value; }
+
+// Either linear loss against one row of class probabilities, as torch defines it.
+INLINE float probability_row(const HeadLoss a, const float* p, int64_t at, float* z, float* exponentials) {
+  const float smoothing = a.labels.smoothing, *class_weight = a.labels.class_weight;
+  const auto aim = LANES(int64_t c, int n) {
+    const Vec smoothed = pad(load(p + c, n) * (1 - smoothing) + smoothing / a.classes, n, 0);
+    return class_weight ? smoothed * load(class_weight + c, n) : smoothed;
+  };
+  read_logits(a.product.from(at), a.bias, a.classes, z);
+  Vec loss{}, mass{};
+  if (a.kind == kBinary) {
+    for_lanes(a.classes, LANES(int64_t c, int n) {
+      const Vec logit = load(z + c), yes = aim(c, n), no = pad(1.f - load(p + c, n), n, 0);
+      const Logistic l = logistic(logit);
+      loss += weigh(yes, max(-logit, Vec{}) + l.remainder) + weigh(no, max(logit, Vec{}) + l.remainder);
+      if (a.gradient.data) store(a.gradient, at + c, (yes + no) * l.sigmoid - yes, n);
+    });
+    return quick_sum(loss);
+  }
+  __builtin_memcpy(exponentials, z, a.classes * sizeof(float));
+  const Softmax s = exponentiate(exponentials, a.classes);
+  for_lanes(a.classes, LANES(int64_t c, int n) {
+    loss += weigh(aim(c, n), s.top - load(z + c));
+    mass += aim(c, n);
+  });
+  const float all = quick_sum(mass), factor = all / s.total;
+  if (a.gradient.data)
+    for_lanes(a.classes, LANES(int64_t c, int n) {
+      store(a.gradient, at + c, load(exponentials + c) * factor - aim(c, n), n);
+    });
+  return quick_sum(loss) + all * __builtin_logf(s.total);
+}
+
 // A label's cosine in float32, and its nearest sub-centre. Near 1, a bfloat16 cosine has lost the angle.
 float exact_cosine(const HeadLoss& a, Buffer x, int64_t c, float* center) {
   float nearest = 0;
@@ -147,7 +182,7 @@ INLINE float margin_row(const HeadLoss a, const Labels& labels, int64_t at, int6
 
 // What a row adds to the mean's divisor.
 INLINE float row_count(const HeadLoss& a, const Labels& labels) {
-  float count = a.kind == kBinary;
+  float count = a.kind == kBinary || a.probabilities;
   for (int64_t k = 0; k < labels.width; ++k)
     if (labels.target[k] != kNoLabel) count = a.weighted_mean ? count + labels.class_weight[labels.target[k]] : 1;
   return count;
@@ -161,9 +196,10 @@ void head_loss(const HeadLoss& a, int64_t begin, int64_t end) {
     const int64_t row = a.rows ? a.rows[i] : a.first_row + i, at = i * a.stride;
     const Labels labels = labels_of(a, row);
     for (int64_t k = -1; k < 2 * labels.width; ++k) labels.nll[k] = 0;  // all of the row's partials
-    a.losses[row] = a.kind == kSoftmax  ? softmax_row(a, labels, at, z, slope)
-                    : a.kind == kBinary ? binary_row(a, labels, at, z)
-                                        : margin_row(a, labels, at, row, {z, slope, shifted, cosine, center});
+    a.losses[row] = a.probabilities      ? probability_row(a, a.probabilities + row * a.classes, at, z, slope)
+                    : a.kind == kSoftmax ? softmax_row(a, labels, at, z, slope)
+                    : a.kind == kBinary  ? binary_row(a, labels, at, z)
+                                         : margin_row(a, labels, at, row, {z, slope, shifted, cosine, center});
     a.counts[row] = row_count(a, labels);
   }
 }

@@ -52,7 +52,8 @@ struct HeadLoss {
   Kind kind;
   bool weighted_mean;
   Labels labels;
-  const float* bias;  // [C]
+  const float* probabilities;  // [B, C], unless null: a linear loss's target, in the place of the labels
+  const float* bias;           // [C]
   float softcap;
   Margins margins;
   Buffer x, weight;  // the factors of a bfloat16 product of cosines, [rows, M] and [C·centers, M]; otherwise absent

@@ -11,7 +11,7 @@ from .processors import PROCESSORS
 # Processors of one level differ only in their products, so the first of each emulated level runs the other tests.
 PRODUCTS = ["frozen", "tiles", "whole", "sparse_product", "projected_attention"]
 OTHERS = ["margin", "head", "head_options", "lowrank", "chi2", "step_operators", "attention", "dropout", "bias_head"]
-OTHERS += ["gru", "fused_optimiser", "contracts", "products"]
+OTHERS += ["gru", "fused_optimiser", "contracts", "products", "shortcut"]
 # ARM's emulation is slow, and a processor without sdot differs only in int8.
 FILES = {"zen4": PRODUCTS + OTHERS, "graviton2": PRODUCTS + OTHERS, "cortex-a72": ["frozen"]}
 SELECTION = ["-m", "not slow", "-k", "not (triton or reference or cuda or compile or opcheck or traces)"]

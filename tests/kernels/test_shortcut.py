@@ -138,3 +138,20 @@ def test_predictions(monkeypatch):
     found = fk.lowrank_predict(*inputs, k=3)
     torch.testing.assert_close(found, expected)
     assert not found[0].requires_grad
+
+
+@pytest.mark.parametrize("function", [fk.linear_cross_entropy, fk.linear_binary_cross_entropy])
+@pytest.mark.parametrize("classes", [3, 77])
+def test_dense_probabilities_with_a_masked_class_and_a_nan(monkeypatch, function, classes):
+    p = torch.rand(6, classes).softmax(1).index_fill(1, torch.tensor(1), 0)
+    bias = torch.randn(classes).index_fill(0, torch.tensor(1), -torch.inf)
+    inputs = [torch.randn(6, 4) * 5, torch.randn(classes, 4), bias]
+
+    def losses(x, weight, bias):
+        return function(x, weight, p, bias=bias, reduction="none")
+
+    expected = [result.float() for result in oracle.results(losses, [tensor.double() for tensor in inputs])]
+    monkeypatch.delattr("fastvqa_kernels.cross_entropy.probabilities.loss")
+    torch.testing.assert_close(oracle.results(losses, inputs), expected, rtol=1e-4, atol=1e-4)
+    inputs[0][2, 0] = torch.nan
+    assert losses(*inputs).isnan().tolist() == [row == 2 for row in range(6)]
