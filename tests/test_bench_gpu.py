@@ -170,6 +170,7 @@ def test_a_gpu_skips_none_of_the_commands_and_not_the_encoder(stage, expected, t
     command = gpu.stages(True, tmp_path / "timings.json")[stage].command
     arguments = [*command[command.index("pytest") + 1 :], "--setup-plan", "-n0"]
     found_a_gpu = "import pytest, torch; torch.cuda.is_available = torch.cuda.is_bf16_supported = lambda **_: True"
-    plan = python("-c", f"{found_a_gpu}; raise SystemExit(pytest.main({arguments}))").stdout
+    program = f"{found_a_gpu}; raise SystemExit(pytest.main({arguments}))"
+    plan = python("-c", program, PYTEST_XDIST_WORKER=None).stdout  # which would turn the benchmarks off
     planned = "".join(line for line in plan.splitlines() if "fixtures used" in line)
     assert [name for name in expected if name not in planned] == []

@@ -55,7 +55,7 @@ def test_the_hot_loops_are_vector_code(compiler, flags, vector, scalar):
     command = [compiler, "-std=c++20", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-DLEVEL=x", *flags.split()]
     assembly = subprocess.check_output([*command, "-S", "-o-", ROOT / "csrc/cpu/level.cpp"], text=True)
     assert not re.search(r"\b(expf?|sinf?|cosf?|sincosf?|tanhf?)\b", assembly), "a scalar library call"
-    for kernel in ("head_loss", "margin_logits", "lowrank_answers", "attend", "gru_cells"):
+    for kernel in ("head_loss", "margin_logits", "softmax_sum", "attend", "gru_cells"):
         (body,) = re.findall(rf"^_ZN\w+?\d{kernel}E\w+:$(.*?)\.cfi_endproc", assembly, re.S | re.M)
         # The few scalar ones work on the labelled classes, outside the loops over all classes.
         assert len(re.findall(vector, body)) > 5 * len(re.findall(scalar, body)), kernel
