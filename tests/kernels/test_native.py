@@ -32,6 +32,8 @@ def test_the_narrower_instruction_sets(level):
         in python("-m", "fastvqa_kernels.check", FASTVQA_SIMD=level, TRITON_INTERPRET=None).stdout
     )
     python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu and not opcheck", *files, FASTVQA_SIMD=level)
+    # The tests above name their back end, which closes the shortcut.
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/test_shortcut.py", FASTVQA_SIMD=level)
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def on_reference(function):
 @each_call
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("autocast", [False, True])
-def test_it_agrees_with_the_reference_and_runs_no_operator(monkeypatch, name, dtype, autocast):
+def test_it_is_right_and_runs_no_operator(monkeypatch, name, dtype, autocast):
     function, inputs = case(name, dtype)
     expected = oracle.results(on_reference(function), inputs)
     monkeypatch.delattr(Operator, "__call__")
