@@ -19,12 +19,20 @@ from fastvqa.utils.outputs import built_aside
 
 def latest_stage(folder: RunFolder) -> RunFolder:
     """Returns `folder.longer` if more epochs of this run have begun there, and otherwise `folder`."""
-    if not folder.longer.has_progress:
+    if not (folder.longer.has_progress and folder.longer.manifest.exists()):
         return folder
     own = folder.read_record()
     longer = folder.longer.read_record()
     has_same_settings = vars(own.settings) == vars(longer.settings) | {"epochs": own.settings.epochs}
-    return folder.longer if has_same_settings and own.data.fingerprint == longer.data.fingerprint else folder
+    has_same_data = own.data.fingerprint == longer.data.fingerprint
+    return folder.longer if has_same_settings and has_same_data and _grew_from(longer, own) else folder
+
+
+def _grew_from(longer: Record, own: Record) -> bool:
+    """Whether `longer` was given more epochs after `own`'s. A take-over that was cut short leaves the two alike."""
+    own_lengths = [*own.earlier_epochs, own.settings.epochs]
+    lengths = [*longer.earlier_epochs, longer.settings.epochs]
+    return bool(longer.earlier_epochs) and lengths[: len(own_lengths)] == own_lengths
 
 
 def train_further(folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:
@@ -61,8 +69,7 @@ def _begin(folder: RunFolder, record: Record) -> None:
             )
         read_tensors(folder.checkpoint)  # so that damage is found under its own name
         for needed in (longer.path, _place_of_earlier(folder)):
-            if os.path.lexists(needed):
-                raise InputError(f"more epochs need the name {needed}, which is taken; move that away")
+            _refuse_if_taken(needed)
         with built_aside(longer.path) as draft:
             _copy([folder.vocabulary, folder.seen, folder.backbone, folder.best, folder.checkpoint], draft)
             RunFolder(draft).write_record(record)
@@ -70,10 +77,20 @@ def _begin(folder: RunFolder, record: Record) -> None:
         remove(longer.metrics, longer.model, longer.heads)
 
 
+def _refuse_if_taken(needed: Path) -> None:
+    if os.path.lexists(needed):
+        raise InputError(f"more epochs need the name {needed}, which is taken; move that away")
+
+
+def _has_same_metrics(folder: RunFolder, other: RunFolder) -> bool:
+    return other.metrics.exists() and filecmp.cmp(folder.metrics, other.metrics)
+
+
 def _take_over(folder: RunFolder) -> None:
     """Keeps the old model as a run of its own, and copies the new one in. After a crash, --resume does it again."""
     earlier = _place_of_earlier(folder)
-    if folder.is_finished and not earlier.exists() and not filecmp.cmp(folder.metrics, folder.longer.metrics):
+    if folder.is_finished and not any(_has_same_metrics(folder, run) for run in (RunFolder(earlier), folder.longer)):
+        _refuse_if_taken(earlier)
         with built_aside(earlier) as draft:
             _copy((path for path in folder.parts() if path not in (folder.checkpoint, folder.best)), draft)
         log(f"the model that was finished before stays in {earlier}")

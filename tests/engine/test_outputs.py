@@ -15,7 +15,7 @@ import pytest
 
 from fastvqa import InputError, api, predict
 from fastvqa.inference.trained import TrainedModel
-from fastvqa.pipeline import exporting
+from fastvqa.pipeline import exporting, more_epochs
 from fastvqa.training.logs import tensorboard
 from tests.support import environment, python
 
@@ -319,6 +319,35 @@ def test_more_epochs_lose_nothing_to_a_namesake_of_their_folders(data, tmp_path,
         api.train(out=run, resume=True, epochs=2)
     api.train(out=run, resume=True)
     assert tiny.snapshot(run) == before
+
+
+@pytest.mark.parametrize("epochs", [1, 2, 3])
+def test_a_namesake_with_the_same_settings_is_not_taken_for_more_epochs(data, tmp_path, epochs):
+    run = tmp_path / "run"
+    api.train(data, run, **SMALL | {"epochs": 2})
+    api.train(data, run / "more-epochs", **SMALL | {"epochs": epochs})
+    before = tiny.snapshot(run)
+    api.train(out=run, resume=True)
+    assert tiny.snapshot(run) == before
+
+
+def test_the_earlier_model_is_kept_if_its_name_is_taken_during_more_epochs(data, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    api.train(data, run, **SMALL)
+    earlier = (run / "model.safetensors").read_bytes()
+    complete = more_epochs.complete
+
+    def complete_and_take_the_name(*arguments):
+        complete(*arguments)
+        (run / "epochs-1").mkdir()
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="epochs-1, which is taken"):
+        patch.setattr(more_epochs, "complete", complete_and_take_the_name)
+        api.train(out=run, resume=True, epochs=2)
+    (run / "epochs-1").rmdir()
+    api.train(out=run, resume=True)
+    assert (run / "epochs-1" / "model.safetensors").read_bytes() == earlier
+    assert (run / "model.safetensors").read_bytes() != earlier
 
 
 def test_prepare_does_not_list_its_own_lock_among_the_unused_files(source, tmp_path, capsys):
