@@ -20,8 +20,8 @@ from PIL import Image, ImageEnhance
 from fastvqa import Predictor, api
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
-from fastvqa.pipeline import finishing
-from fastvqa.run.opening import open_data
+from fastvqa.ingest.prepared import open_data
+from fastvqa.runs import finishing
 
 from . import leaks
 from .tables import DOCS, replace_block, table

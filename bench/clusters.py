@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fastvqa.data.clusters import find_clusters
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions, StoreWriter
+from fastvqa.reliability.leakage.grouping import find_clusters
 
 
 def main() -> None:

@@ -13,20 +13,21 @@ from unittest import mock
 import numpy as np
 import torch
 
-from fastvqa import api, metrics
-from fastvqa.confidence.calibration import Origin
+from fastvqa import api
 from fastvqa.data import synthetic
 from fastvqa.data.folder import MANIFEST, VQADataset, write_folder
-from fastvqa.data.identity import cut_by_cluster
+from fastvqa.data.hashes import cut_by_cluster
 from fastvqa.data.question import Question
-from fastvqa.data.seen import Seen
 from fastvqa.data.store import BOXES, FEATURES, INDEX
-from fastvqa.inference.batching import encode
-from fastvqa.inference.trained import TrainedModel
+from fastvqa.ingest.prepared import open_data
 from fastvqa.methods import glen
-from fastvqa.pipeline.opened import OpenedRun
-from fastvqa.run.opening import open_data
-from fastvqa.run.run_folder import RunFolder
+from fastvqa.reliability import metrics
+from fastvqa.reliability.calibration import Origin
+from fastvqa.reliability.leakage.fingerprints import Seen
+from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.folder import RunFolder
+from fastvqa.runs.inference import encode
+from fastvqa.runs.trained import TrainedModel
 
 from .tables import DOCS, over_seeds, replace_block, rounded, table
 

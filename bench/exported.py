@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from fastvqa import Predictor, metrics
-from fastvqa.inference.predictor import open_encoder
-from fastvqa.pipeline.opened import OpenedRun
+from fastvqa import Predictor
+from fastvqa.reliability import metrics
+from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.serve.predictor import open_encoder
 
 from .asking import timed
 

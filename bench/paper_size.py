@@ -12,11 +12,11 @@ from fastvqa.data.question import Question, words_of
 from fastvqa.data.sources import ResidentFeatures
 from fastvqa.data.store import Entry, FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
+from fastvqa.engine.plugins import resolve
+from fastvqa.engine.sampler import BatchSampler
 from fastvqa.ingest.splits import read_questions
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
-from fastvqa.plugins import resolve
-from fastvqa.training.sampler import BatchSampler
 
 REGIONS, WIDTH, CLASSES, TYPES, PER_IMAGE = 36, 2048, 2274, 65, 5
 SAMPLE = Path(__file__).parents[2] / "shared/data/vqa-v2-sample/vqa_questions_train.gzip"

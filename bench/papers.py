@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from fastvqa import api
-from fastvqa.inference.trained import TrainedModel
-from fastvqa.run.opening import open_data
-from fastvqa.run.run_folder import RunFolder
+from fastvqa.ingest.prepared import open_data
+from fastvqa.runs.folder import RunFolder
+from fastvqa.runs.trained import TrainedModel
 
 from .tables import DOCS, over_seeds, replace_block, table
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.confidence.risk import bound_risk
-from fastvqa.confidence.split import FITTING_SHARE
+from fastvqa.reliability.risk import bound_risk
+from fastvqa.reliability.val_split import FITTING_SHARE
 
 from . import leaks
 from .tables import DOCS, replace_block, table

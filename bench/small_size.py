@@ -9,13 +9,13 @@ from fastvqa.data.question import Question
 from fastvqa.data.question_types import with_types
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.inference.batching import collator_for
+from fastvqa.engine.batches import input_dtype
+from fastvqa.engine.plugins import resolve
+from fastvqa.engine.sampler import BatchSampler
 from fastvqa.ingest.splits import read_questions
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
-from fastvqa.plugins import resolve
-from fastvqa.training.batches import input_dtype
-from fastvqa.training.sampler import BatchSampler
+from fastvqa.runs.inference import collator_for
 
 from .paper_size import synthetic_texts
 

@@ -13,9 +13,9 @@ import transformers
 from PIL import Image
 
 import fastvqa_kernels as fk
-from fastvqa.data.encoder import Encoder
-from fastvqa.data.new_encoder import new_encoder
-from fastvqa.utils.device import DTYPES, choose_precision
+from fastvqa.engine.device import DTYPES, choose_precision
+from fastvqa.vision.encoder import Encoder
+from fastvqa.vision.encoder_choice import new_encoder
 
 from .measure import DEVICE
 

@@ -9,8 +9,8 @@ from itertools import count
 import pytest
 import torch
 
-from fastvqa.training.choice import fastest_step
-from fastvqa.utils.device import DTYPES, autocast, choose_precision
+from fastvqa.engine.device import DTYPES, autocast, choose_precision
+from fastvqa.engine.step_choice import fastest_step
 from fastvqa.utils.streams import capture
 
 from . import paper_size, small_size

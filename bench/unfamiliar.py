@@ -12,15 +12,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fastvqa import Predictor, metrics
-from fastvqa.data.encoder import Encoder
+from fastvqa import Predictor
 from fastvqa.data.question import Question
-from fastvqa.data.seen import Seen
 from fastvqa.data.store import FeatureStore
-from fastvqa.inference.trained import TrainedModel
-from fastvqa.pipeline.opened import OpenedRun
-from fastvqa.run.opening import open_data
-from fastvqa.run.run_folder import RunFolder
+from fastvqa.ingest.prepared import open_data
+from fastvqa.reliability import metrics
+from fastvqa.reliability.leakage.fingerprints import Seen
+from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.folder import RunFolder
+from fastvqa.runs.trained import TrainedModel
+from fastvqa.vision.encoder import Encoder
 
 from .tables import DOCS, replace_block, table
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fastvqa.engine.plugins import built_in_classes
 from fastvqa.models import Backbone
-from fastvqa.plugins import built_in_classes
 from fastvqa.settings import GENERAL, PAPER_FROM, Setting, Situation, flag
 
 PAGE = Path(__file__).with_name("settings.md")

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from fastvqa.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from fastvqa.confidence.external import Calibrator
-    from fastvqa.inference.predictor import Answer, Predictor
-    from fastvqa.methods.outside import glen_ensemble
+    from fastvqa.reliability.calibrator import Calibrator
+    from fastvqa.reliability.ensemble import glen_ensemble
+    from fastvqa.serve.predictor import Answer, Predictor
 
 __all__ = ["Answer", "Calibrator", "InputError", "Predictor", "glen_ensemble"]
 

@@ -7,31 +7,32 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fastvqa import metrics
-from fastvqa.confidence.external import Calibrator
-from fastvqa.confidence.prior import PRIORS
-from fastvqa.data.clusters import find_clusters
-from fastvqa.inference.predictor import Predictor
-from fastvqa.inference.trained import TrainedModel
+from fastvqa.engine.device import choose_device
+from fastvqa.engine.plugins import ROLES, checked_choices
+from fastvqa.ingest import preparation
+from fastvqa.ingest.matched_predictions import read_predictions
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.pipeline import finishing, preparation
-from fastvqa.pipeline.answering import Output, answer_file
-from fastvqa.pipeline.exporting import export_run
-from fastvqa.pipeline.history import seen_by
-from fastvqa.pipeline.opened import OpenedRun
-from fastvqa.pipeline.preparation import StrPath, as_paths
-from fastvqa.pipeline.recalibration import recalibrate
-from fastvqa.pipeline.scoring import read_predictions
-from fastvqa.pipeline.starting import train_run, train_seeds
-from fastvqa.pipeline.training_run import Execution
-from fastvqa.pipeline.variants import Subset, Variant, describe_variant, variants, vary
-from fastvqa.plugins import ROLES, checked_choices
+from fastvqa.ingest.preparation import StrPath, as_paths
+from fastvqa.reliability import metrics
+from fastvqa.reliability.calibrator import Calibrator
+from fastvqa.reliability.leakage.grouping import find_clusters
+from fastvqa.reliability.prior import PRIORS
 from fastvqa.report.comparison import Row, ScoredRun, compare
 from fastvqa.report.pages import is_report, write_comparison
 from fastvqa.report.styles import STYLES
-from fastvqa.run.run_folder import RunFolder
+from fastvqa.runs import finishing
+from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.folder import RunFolder
+from fastvqa.runs.history import seen_by
+from fastvqa.runs.recalibration import recalibrate
+from fastvqa.runs.starting import train_run, train_seeds
+from fastvqa.runs.trained import TrainedModel
+from fastvqa.runs.training import Execution
+from fastvqa.runs.variants import Subset, Variant, describe_variant, variants, vary
+from fastvqa.serve.answering import Output, answer_file
+from fastvqa.serve.exporting import export_run
+from fastvqa.serve.predictor import Predictor
 from fastvqa.utils.console import log
-from fastvqa.utils.device import choose_device
 from fastvqa.utils.distributed import joined, run_on_rank0
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.outputs import new_file, removed_if_empty

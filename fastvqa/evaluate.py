@@ -5,9 +5,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastvqa import api, metrics
-from fastvqa.confidence.prior import PRIORS
+from fastvqa import api
 from fastvqa.flags import add_reading_flags, run_parser
+from fastvqa.reliability import metrics
+from fastvqa.reliability.prior import PRIORS
 from fastvqa.report import figures
 from fastvqa.report.styles import STYLES
 from fastvqa.utils.console import run_command, show

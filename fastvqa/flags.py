@@ -2,10 +2,10 @@
 
 import argparse
 
+from fastvqa.engine.plugins import ROLES
 from fastvqa.ingest.choices import NOTATIONS
 from fastvqa.ingest.options import OPTION_VALUES
 from fastvqa.ingest.roles import COLUMN_ROLES, QUESTION_NAMES
-from fastvqa.plugins import ROLES
 
 DEVICE_HELP = "cpu, cuda or cuda:N; by default, a GPU if there is one"
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from fastvqa.confidence.prior import PRIORS
-from fastvqa.data.arrays import read_array
+from fastvqa.engine.plugins import ROLES
 from fastvqa.flags import add_reading_flags, run_parser
-from fastvqa.inference import submission
-from fastvqa.inference.predictor import Predictor
-from fastvqa.plugins import ROLES
+from fastvqa.reliability.prior import PRIORS
+from fastvqa.serve import submission
+from fastvqa.serve.predictor import Predictor
 from fastvqa.utils.console import Table, log, run_command, show
 from fastvqa.utils.errors import InputError
+from fastvqa.vision.arrays import read_array
 
 _OF_ONE = {"question", "choices", "image", "boxes", "attention", "json"}
 _OF_BOTH = {"run", "device", *ROLES, "risk", "top", "features"}
@@ -67,7 +67,7 @@ def _answer_question(predictor: Predictor, options: argparse.Namespace) -> None:
     top = 5 if options.top is None else options.top
     answer = predictor.ask(options.question, image, risk=options.risk, top=top, **inputs)
     if options.attention:
-        from fastvqa.pipeline.answering import write_attention
+        from fastvqa.serve.answering import write_attention
 
         attention = predictor.attention(options.question, image, **inputs)
         write_attention(predictor, options.image, attention, options.attention)

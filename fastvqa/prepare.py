@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastvqa import api
-from fastvqa.data import new_encoder
 from fastvqa.data.question import Question
-from fastvqa.data.shared_encoding import run_with_help
 from fastvqa.flags import add_reading_flags
-from fastvqa.pipeline.summary import Summary
+from fastvqa.ingest.summary import Summary
 from fastvqa.report.figures import percent
 from fastvqa.utils.console import Table, run_command, show
 from fastvqa.utils.errors import InputError
+from fastvqa.vision import encoder_choice
+from fastvqa.vision.distributed_encoding import run_with_help
 
 
 def parser() -> argparse.ArgumentParser:
@@ -43,17 +43,17 @@ def parser() -> argparse.ArgumentParser:
     pictures.add_argument(
         "--encoder",
         metavar="NAME",
-        help=f"a transformers vision model, or a run or prepared data to encode as; by default {new_encoder.DEFAULT}",
+        help=f"a transformers vision model, or a run or prepared data to encode as; by default {encoder_choice.DEFAULT}",
     )
     pictures.add_argument(
         "--grid",
         type=int,
         metavar="N",
-        help=f"keep N × N regions of a picture, or with 0 the encoder's own patches; by default {new_encoder.GRID}",
+        help=f"keep N × N regions of a picture, or with 0 the encoder's own patches; by default {encoder_choice.GRID}",
     )
     pictures.add_argument(
         "--precision",
-        choices=new_encoder.PRECISIONS,
+        choices=encoder_choice.PRECISIONS,
         default="auto",
         help="of the encoder's products; by default, the fastest whose features stay close to those of fp32",
     )

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fastvqa.engine.plugins import ROLES, flag_settings, read_config
 from fastvqa.flags import DEVICE_HELP
-from fastvqa.plugins import ROLES, flag_settings, read_config
 from fastvqa.settings import ENSEMBLE, GENERAL, Setting, flag
 from fastvqa.utils.console import log, run_command, show
 from fastvqa.utils.errors import InputError
@@ -64,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # After the flags, so that --help and a mistyped flag wait for none of these.
     from fastvqa import api
     from fastvqa.report import figures
-    from fastvqa.run.run_folder import RunFolder
+    from fastvqa.runs.folder import RunFolder
 
     results = api.train(**options)
     show(results.table() if options["seeds"] else figures.run_text(results.folders[0], results.metrics))

@@ -10,13 +10,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from fastvqa.data.clusters import Clusters, find_clusters
-from fastvqa.data.identity import cluster_of, cut_by_cluster
-from fastvqa.data.images import picture_reader
+from fastvqa.data.hashes import cluster_of, cut_by_cluster
 from fastvqa.data.question import Question
 from fastvqa.data.store import INDEX, FeatureStore
+from fastvqa.reliability.leakage.grouping import Clusters, find_clusters
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import reading, write_json
+from fastvqa.vision.images import picture_reader
 
 FORMAT = 4
 MANIFEST = "data.json"

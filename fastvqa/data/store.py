@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from fastvqa.data.dicom import patient_group
-from fastvqa.data.identity import picture_identity
-from fastvqa.data.images import Picture, PictureReader, open_image
+from fastvqa.data.hashes import picture_identity
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import reading
+from fastvqa.vision.dicom import patient_group
+from fastvqa.vision.images import Picture, PictureReader, open_image
 
 FEATURES, BOXES, INDEX = "features.f16", "boxes.f32", "images.jsonl"
 PICTURES = "pictures"  # the folder for those that came inside a file of questions

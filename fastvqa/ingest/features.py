@@ -11,12 +11,12 @@ import h5py
 import numpy as np
 from tqdm import tqdm
 
-from fastvqa.data.arrays import MAX_FILE_BYTES, PAST_THE_LIMIT, as_regions, read_regions, regions_of
 from fastvqa.data.store import MAX_REGIONS, MAX_WIDTH, Regions
 from fastvqa.ingest.documents import GZIP_ERRORS, decode, json_values, open_binary, read_bytes
 from fastvqa.ingest.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, files_under
 from fastvqa.utils.errors import InputError, refusing
 from fastvqa.utils.pickles import load_plain
+from fastvqa.vision.arrays import MAX_FILE_BYTES, PAST_THE_LIMIT, as_regions, read_regions, regions_of
 
 _LMDB_SIGNATURE = (0xBEEFC0DE).to_bytes(4, "little")
 _LONGEST_ROW = 6 * MAX_REGIONS * MAX_WIDTH  # base64 of float32

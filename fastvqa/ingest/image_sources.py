@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from fastvqa.data.dicom import patient_group
-from fastvqa.data.encoder import Encoder
 from fastvqa.data.folder import MANIFEST, UNNAMED_FEATURES
-from fastvqa.data.identity import picture_identity
-from fastvqa.data.new_encoder import DEFAULT, GRID, new_encoder
-from fastvqa.data.shared_encoding import encode_together
+from fastvqa.data.hashes import picture_identity
 from fastvqa.data.store import PICTURES, StoreWriter
 from fastvqa.ingest.features import list_features
 from fastvqa.ingest.names import ARRAY_SUFFIXES, FilenameIndex, files_under
+from fastvqa.ingest.prepared import open_data
 from fastvqa.ingest.reading import listed
-from fastvqa.run import migrations
-from fastvqa.run.opening import open_data
-from fastvqa.run.run_folder import RunFolder
+from fastvqa.runs import migrations
+from fastvqa.runs.folder import RunFolder
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, reading
+from fastvqa.vision.dicom import patient_group
+from fastvqa.vision.distributed_encoding import encode_together
+from fastvqa.vision.encoder import Encoder
+from fastvqa.vision.encoder_choice import DEFAULT, GRID, new_encoder
 
 
 class ImageSource:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastvqa.data.answers import identity
-from fastvqa.data.identity import normal_words
+from fastvqa.data.hashes import normal_words
 from fastvqa.data.question import Question
 from fastvqa.ingest.cells import as_id, as_list, as_text, id_key
 from fastvqa.ingest.choices import NOTATIONS, choice_named

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastvqa.data.answers import fold
-from fastvqa.data.identity import picture_identity
+from fastvqa.data.hashes import picture_identity
 from fastvqa.data.question import MAX_QUESTION_LENGTH, Question
 from fastvqa.ingest.cells import as_answers, as_id, as_list, as_text
 from fastvqa.ingest.choices import as_choices

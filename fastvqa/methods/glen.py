@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import fastvqa_kernels as fk
-from fastvqa import metrics
+from fastvqa.reliability import metrics
 from fastvqa.settings import ENSEMBLE, Configurable, Situation
 from fastvqa.utils.errors import InputError
 

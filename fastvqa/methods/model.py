@@ -11,10 +11,10 @@ from torch import Tensor, nn
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods import Method, glen, method_class
-from fastvqa.methods.memory import Memory
 from fastvqa.models import Backbone, Encoding, Spec, backbone_class
+from fastvqa.models.image_vectors import describe_pictures
 from fastvqa.models.layers import Dropout
-from fastvqa.models.pictures import describe_pictures
+from fastvqa.reliability.retrieval import Memory
 from fastvqa.utils.distributed import gather
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.streams import side_by_side

@@ -3,16 +3,16 @@
 from pathlib import Path
 
 from fastvqa.data.batch import Batch
-from fastvqa.models.ban import BAN
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
-from fastvqa.models.beit3 import BEiT3
-from fastvqa.models.mcan import MCAN
-from fastvqa.models.movie_mcan import MoViEMCAN
-from fastvqa.models.pretrained import Lxmert, TextWithMCAN, Vilt, VisualBert
-from fastvqa.models.pythia import Pythia
 from fastvqa.models.updn import UpDn
-from fastvqa.models.vilbert import ViLBERT
-from fastvqa.models.vision_language import Blip, Idefics3, Siglip, VisionLanguage
+from fastvqa.models.zoo.ban import BAN
+from fastvqa.models.zoo.beit3 import BEiT3
+from fastvqa.models.zoo.mcan import MCAN
+from fastvqa.models.zoo.movie_mcan import MoViEMCAN
+from fastvqa.models.zoo.pretrained import Lxmert, TextWithMCAN, Vilt, VisualBert
+from fastvqa.models.zoo.pythia import Pythia
+from fastvqa.models.zoo.vilbert import ViLBERT
+from fastvqa.models.zoo.vision_language import Blip, Idefics3, Siglip, VisionLanguage
 from fastvqa.settings import Setting, is_import_path
 from fastvqa.utils import hub
 from fastvqa.utils.errors import InputError

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fastvqa import metrics
-from fastvqa.metrics import Outcomes
+from fastvqa.reliability import metrics
+from fastvqa.reliability.metrics import Outcomes
 
 History = Sequence[dict[str, Any]]  # an entry for each epoch
 

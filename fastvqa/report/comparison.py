@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastvqa.data.identity import cluster_numbers
+from fastvqa.data.hashes import cluster_numbers
 from fastvqa.data.question import Question
-from fastvqa.metrics import Floats, Outcomes
-from fastvqa.run.record import Record
+from fastvqa.reliability.metrics import Floats, Outcomes
+from fastvqa.runs.config import Record
 
 LEVEL, _RESAMPLES = 0.95, 4000
 

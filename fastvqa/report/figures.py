@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastvqa.metrics import COSTS, RISKS
+from fastvqa.reliability.metrics import COSTS, RISKS
 from fastvqa.report.comparison import LEVEL, Row, Spread, rows_of
 from fastvqa.utils.console import Table
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import jinja2
 
-from fastvqa.plugins import ROLES
+from fastvqa.engine.plugins import ROLES
 from fastvqa.report import figures
 from fastvqa.report.comparison import rows_of
 from fastvqa.report.styles import markdown_table, markdown_text
-from fastvqa.run.record import LOCAL, Record
+from fastvqa.runs.config import LOCAL, Record
 from fastvqa.settings import is_import_path
 from fastvqa.utils.files import write_text
 

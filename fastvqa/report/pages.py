@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from fastvqa.data.identity import Overlap
+from fastvqa.data.hashes import Overlap
 from fastvqa.data.question import Question
-from fastvqa.metrics import Outcomes, mean_by
+from fastvqa.reliability.metrics import Outcomes, mean_by
 from fastvqa.report import figures
 from fastvqa.report.comparison import Row, ScoredRun, group_by_seed, rows_of
-from fastvqa.report.pictures import Shown
+from fastvqa.report.images import Shown
 from fastvqa.utils.console import Table
 from fastvqa.utils.files import write_text
 

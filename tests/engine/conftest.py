@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from fastvqa import Predictor
-from fastvqa.data.encoder import Encoder
+from fastvqa.vision.encoder import Encoder
 
 from . import painted, tiny
 

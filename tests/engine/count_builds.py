@@ -12,8 +12,8 @@ from contextlib import suppress
 from unittest import mock
 
 from fastvqa import train
-from fastvqa.training import choice
-from fastvqa.training.first_batch import Disagreement, check_step
+from fastvqa.engine import step_choice
+from fastvqa.engine.first_batch import Disagreement, check_step
 from tests import binder
 from tests.kernels.dry_run import dry_run
 
@@ -26,7 +26,7 @@ def _check_and_accept(step, indices):
 
 def builds_of_a_run(*flags):
     """How many each kernel takes, from the first-batch check to the report."""
-    accepting = mock.patch.object(choice, "check_step", _check_and_accept)
+    accepting = mock.patch.object(step_choice, "check_step", _check_and_accept)
     with tempfile.TemporaryDirectory() as folder, accepting, dry_run() as trace:
         train.main(["--precision", "bf16", *flags, "--out", f"{folder}/run"])
     launches = {repr(launch): launch for launch in trace.launches}.values()

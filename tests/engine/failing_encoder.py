@@ -5,8 +5,8 @@ import os
 import sys
 
 from fastvqa import prepare
-from fastvqa.data.encoder import Encoder
 from fastvqa.utils.console import run_command
+from fastvqa.vision.encoder import Encoder
 
 if __name__ == "__main__":
     rank, error, *flags = sys.argv[1:]

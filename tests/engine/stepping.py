@@ -9,11 +9,11 @@ from fastvqa.data.question import Question
 from fastvqa.data.sources import feature_reader
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.data.vocabulary import Vocabulary
+from fastvqa.engine.plugins import resolve
+from fastvqa.engine.sampler import BatchSampler
+from fastvqa.engine.step_choice import fastest_step
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
-from fastvqa.plugins import resolve
-from fastvqa.training.choice import fastest_step
-from fastvqa.training.sampler import BatchSampler
 from tests.kernels.dry_run import dry_run
 
 SMALL = {"preset": "paper", "width": 24, "word_width": 8, "batch_size": 12, "epochs": 2, "min_answer_count": 1}

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from fastvqa import Predictor, api
-from fastvqa.data.encoder import Encoder
 from fastvqa.utils.errors import InputError
+from fastvqa.vision.encoder import Encoder
 
 from . import tiny
 from .published import write_parquet

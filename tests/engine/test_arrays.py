@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from fastvqa.data.arrays import read_regions
 from fastvqa.data.store import as_stored
 from fastvqa.utils.errors import InputError
+from fastvqa.vision.arrays import read_regions
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".pth"])

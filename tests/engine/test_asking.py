@@ -13,12 +13,12 @@ import torch
 from PIL import Image
 
 from fastvqa import Predictor, api, evaluate, predict
-from fastvqa.inference.attention import Attention, where_it_looked
+from fastvqa.ingest.prepared import open_data
 from fastvqa.models.base import Encoding
-from fastvqa.pipeline import finishing
-from fastvqa.pipeline.opened import OpenedRun
-from fastvqa.report.pictures import draw_attention
-from fastvqa.run.opening import open_data
+from fastvqa.report.images import draw_attention
+from fastvqa.runs import finishing
+from fastvqa.runs.attention import Attention, where_it_looked
+from fastvqa.runs.evaluator import OpenedRun
 from fastvqa.utils.errors import InputError
 
 from . import tiny

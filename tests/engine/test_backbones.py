@@ -9,14 +9,14 @@ import transformers as tf
 from PIL import Image
 
 from fastvqa import InputError, Predictor, api, evaluate
-from fastvqa.inference.batching import collator_for, over_questions
-from fastvqa.inference.trained import TrainedModel
+from fastvqa.engine.plugins import resolve
+from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec, region_mask
-from fastvqa.models.pretrained import VisualBert
-from fastvqa.plugins import resolve
-from fastvqa.run.opening import open_data
-from fastvqa.run.run_folder import RunFolder
+from fastvqa.models.zoo.pretrained import VisualBert
+from fastvqa.runs.folder import RunFolder
+from fastvqa.runs.inference import collator_for, over_questions
+from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.files import read_tensors
 
 from . import seeded, tiny

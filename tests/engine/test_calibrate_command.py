@@ -11,13 +11,13 @@ import torch
 from scipy.special import expit, logit
 
 from fastvqa import Calibrator, InputError, Predictor, api, calibrate, evaluate
-from fastvqa.confidence import encoded, prior
-from fastvqa.confidence.calibration import Origin
-from fastvqa.confidence.split import fitting_rows
-from fastvqa.inference import batching
-from fastvqa.inference.trained import TrainedModel
-from fastvqa.run.opening import open_data
-from fastvqa.run.run_folder import RunFolder
+from fastvqa.ingest.prepared import open_data
+from fastvqa.reliability import encoded, prior
+from fastvqa.reliability.calibration import Origin
+from fastvqa.reliability.val_split import fitting_rows
+from fastvqa.runs import inference
+from fastvqa.runs.folder import RunFolder
+from fastvqa.runs.trained import TrainedModel
 
 from . import tiny
 
@@ -87,7 +87,7 @@ def test_val_in_many_chunks_on_disk_gives_the_same_fit(glen_run, data, kind, mon
     val = dataset.split("val") + dataset.split("test")
     whole = refit(load(glen_run), dataset, val, kind)
     monkeypatch.setattr(encoded, "CHUNK_NUMBERS", 1)
-    monkeypatch.setattr(batching, "_SPOOLED_BYTES", 1)
+    monkeypatch.setattr(inference, "_SPOOLED_BYTES", 1)
     monkeypatch.setattr(encoded, "_CACHED_CHUNKS", 0)
     chunked = refit(load(glen_run), dataset, val[::-1], kind, scratch=tmp_path)
     assert chunked.fitted.risk.questions == len(val) and not list(tmp_path.iterdir())

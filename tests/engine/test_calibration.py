@@ -6,12 +6,11 @@ import torch
 from torch import nn
 
 import fastvqa
-from fastvqa import metrics
-from fastvqa.confidence import prior
-from fastvqa.confidence.calibration import VectorScaling
-from fastvqa.confidence.selector import Selector
 from fastvqa.methods import glen
 from fastvqa.methods.temperature import fit_temperature, fit_temperature_in_chunks
+from fastvqa.reliability import metrics, prior
+from fastvqa.reliability.calibration import VectorScaling
+from fastvqa.reliability.selector import Selector
 
 
 def test_temperature_by_hand():

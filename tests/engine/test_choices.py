@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from bench import leaks
-from fastvqa import InputError, Predictor, api, metrics, predict
-from fastvqa.confidence.calibration import CALIBRATIONS, Origin
-from fastvqa.confidence.choices import among
+from fastvqa import InputError, Predictor, api, predict
 from fastvqa.data.folder import write_folder
 from fastvqa.data.question import Question
 from fastvqa.data.question_types import with_types
 from fastvqa.data.store import FeatureStore, Regions, StoreWriter
 from fastvqa.data.vocabulary import NO_CHOICE, UNKNOWN_CHOICE
+from fastvqa.reliability import metrics
+from fastvqa.reliability.calibration import CALIBRATIONS, Origin
+from fastvqa.reliability.multiple_choice import among
 
 from . import tiny
 

@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from fastvqa import InputError, Predictor, evaluate, predict, train
 from fastvqa.data import sources
 from fastvqa.data.synthetic import synthetic_data
-from fastvqa.plugins import read_config, resolve
-from fastvqa.run.opening import open_data
+from fastvqa.engine.plugins import read_config, resolve
+from fastvqa.ingest.prepared import open_data
 from fastvqa.utils.files import read_tensors
 from tests.support import ROOT, python
 

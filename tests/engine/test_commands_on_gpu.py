@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fastvqa import Predictor, calibrate, evaluate, predict
-from fastvqa.data.encoder import Encoder
-from fastvqa.run.opening import open_data
+from fastvqa.ingest.prepared import open_data
+from fastvqa.vision.encoder import Encoder
 
 from . import tiny
 from .test_backbones import save_backbone, shallow
@@ -23,7 +23,7 @@ CUDA = "--device", "cuda"
 @pytest.fixture(autouse=True)
 def no_kernel_is_rejected(monkeypatch):
     """Or plain PyTorch would give the right answers, and hide that the kernels do not."""
-    monkeypatch.setattr("fastvqa.inference.kernel_check.log", pytest.fail)
+    monkeypatch.setattr("fastvqa.engine.kernel_check.log", pytest.fail)
 
 
 @pytest.fixture

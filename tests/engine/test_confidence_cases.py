@@ -9,11 +9,12 @@ from PIL import Image
 from torch import nn
 
 import fastvqa
-from fastvqa import Predictor, api, metrics, predict
-from fastvqa.confidence.unanswerable import unanswerable_share
+from fastvqa import Predictor, api, predict
 from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.run.opening import open_data
+from fastvqa.ingest.prepared import open_data
+from fastvqa.reliability import metrics
+from fastvqa.reliability.unanswerable import unanswerable_share
 
 from ..support import shared
 from . import tiny

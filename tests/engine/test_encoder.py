@@ -16,13 +16,13 @@ from safetensors.torch import load_file, save_file
 
 import fastvqa_kernels as fk
 from fastvqa import InputError, Predictor, api
-from fastvqa.data import vit
-from fastvqa.data.encoder import Encoder
-from fastvqa.data.library_model import LibraryModel
-from fastvqa.data.new_encoder import _TOLERANCE, new_encoder
-from fastvqa.run import migrations
-from fastvqa.run.opening import open_data
+from fastvqa.ingest.prepared import open_data
+from fastvqa.runs import migrations
 from fastvqa.utils import hub
+from fastvqa.vision import vit
+from fastvqa.vision.encoder import Encoder
+from fastvqa.vision.encoder_choice import _TOLERANCE, new_encoder
+from fastvqa.vision.transformers_model import LibraryModel
 from tests.support import TORCHRUN, python
 
 from . import tiny

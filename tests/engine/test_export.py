@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from fastvqa import InputError, Predictor, api, export, predict
-from fastvqa.run.opening import open_data
+from fastvqa.ingest.prepared import open_data
 from tests.support import python
 
 from . import checkpoints, painted, test_encoder, tiny

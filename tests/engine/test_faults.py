@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from fastvqa import InputError, evaluate
-from fastvqa.confidence import scorer
-from fastvqa.pipeline import finishing
-from fastvqa.run.run_folder import RunFolder
-from fastvqa.training import loop
-from fastvqa.training.step import EagerStep
+from fastvqa.engine import loop
+from fastvqa.engine.step import EagerStep
+from fastvqa.reliability import scorer
+from fastvqa.runs import finishing
+from fastvqa.runs.folder import RunFolder
 from fastvqa.utils.console import run_command
 from fastvqa.utils.errors import Stopped
 from fastvqa.utils.files import read_tensors

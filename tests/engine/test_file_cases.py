@@ -14,17 +14,17 @@ import pytest
 import torch
 from PIL import Image
 
-from fastvqa.data import images
 from fastvqa.data.answers import score_answer, soft_targets
-from fastvqa.data.encoder import Encoder
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest import reading
 from fastvqa.ingest.names import FilenameIndex
+from fastvqa.ingest.preparation import prepare
+from fastvqa.ingest.prepared import open_data
 from fastvqa.ingest.splits import read_questions
-from fastvqa.pipeline.preparation import prepare
-from fastvqa.run import migrations
-from fastvqa.run.opening import open_data
+from fastvqa.runs import migrations
 from fastvqa.utils.errors import InputError
+from fastvqa.vision import images
+from fastvqa.vision.encoder import Encoder
 
 from . import tiny
 from .published import png, write, write_parquet, write_workbook

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import fastvqa_kernels as fk
+from fastvqa.engine import step as step_module
+from fastvqa.engine import step_choice
+from fastvqa.engine.first_batch import Disagreement, check_step
+from fastvqa.engine.step_choice import choose_step, describe, fastest_step
 from fastvqa.models.layers import recurrent_states
 from fastvqa.models.updn import UpDn
-from fastvqa.training import choice
-from fastvqa.training import step as step_module
-from fastvqa.training.choice import choose_step, describe, fastest_step
-from fastvqa.training.first_batch import Disagreement, check_step
 from fastvqa.utils import streams
 from fastvqa.utils.errors import InputError
 from fastvqa_kernels._core import native, products
@@ -99,7 +99,7 @@ def assert_faults_are_caught(gradients, method, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_so_is_a_fault_in_the_attention_that_a_gpu_takes(dtype, monkeypatch):
     monkeypatch.setattr(UpDn, "_look_fused", UpDn._look)
-    monkeypatch.setattr("fastvqa.training.batches.UpDn", None)  # so that the features come in the run's precision
+    monkeypatch.setattr("fastvqa.engine.batches.UpDn", None)  # so that the features come in the run's precision
     step = fastest_step(*build(dtype=dtype), dtype, None)
     assert check(step)["operators"] < 0.02
     for output, factor in itertools.product((0, 2), (0, -1, 2)):
@@ -206,7 +206,7 @@ def test_recurrent_layers_leave_a_gpu_s_autocast(monkeypatch):
 @pytest.mark.parametrize("dtype", [FP32, torch.float16], ids=str)
 def test_a_replay_that_loses_its_work_gives_way_to_the_eager_tuned_step(monkeypatch, capsys, dtype):
     monkeypatch.setattr(step_module, "capture", lambda stages, before: [lambda: None for _ in stages])
-    monkeypatch.setattr(choice, "_is_captured", lambda model, compiled: compiled is not False)
+    monkeypatch.setattr(step_choice, "_is_captured", lambda model, compiled: compiled is not False)
     step, backend = choose_step(*build(dtype=dtype), dtype, None)
     assert (describe(step), backend) == ("tuned", "cpu")
     assert "the captured step is not used" in capsys.readouterr().err
@@ -222,14 +222,14 @@ def test_a_failed_capture_stops_the_run_and_names_the_flag(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "graph", failing_graph)
     monkeypatch.setattr(streams, "overlapping", contextlib.nullcontext)
-    monkeypatch.setattr(choice, "_is_captured", lambda model, compiled: compiled is not False)
+    monkeypatch.setattr(step_choice, "_is_captured", lambda model, compiled: compiled is not False)
     with pytest.raises(InputError, match=r"not permitted when stream is capturing.*--no-compile"):
         choose_step(*build(), FP32, None)
 
 
 def test_one_of_several_processes_that_cannot_build_the_step_stops_at_once(monkeypatch):
     _broken_compiler(monkeypatch)
-    monkeypatch.setattr(choice, "world_size", lambda: 2)
+    monkeypatch.setattr(step_choice, "world_size", lambda: 2)
     with pytest.raises(InputError, match=r"process 0 cannot build the step.*ZeroDivisionError"):
         choose_step(*build(), FP32, None)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from fastvqa import InputError, Predictor, api, evaluate
-from fastvqa.data.identity import Identities
-from fastvqa.run.opening import open_data
-from fastvqa.run.run_folder import RunFolder
+from fastvqa.data.hashes import Identities
+from fastvqa.ingest.prepared import open_data
+from fastvqa.runs.folder import RunFolder
 
 from . import tiny
 

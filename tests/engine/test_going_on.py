@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from fastvqa import InputError, api
-from fastvqa.inference.batching import collator_for
-from fastvqa.inference.trained import TrainedModel
+from fastvqa.ingest.prepared import open_data
 from fastvqa.methods import glen
-from fastvqa.run.opening import open_data
-from fastvqa.run.run_folder import RunFolder
+from fastvqa.runs.folder import RunFolder
+from fastvqa.runs.inference import collator_for
+from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.files import read_tensors
 
 from . import tiny

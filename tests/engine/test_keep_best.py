@@ -5,10 +5,10 @@ from itertools import compress
 import pytest
 import torch
 
-from fastvqa.confidence.split import fitting_rows
-from fastvqa.pipeline import training_run
-from fastvqa.plugins import resolve
-from fastvqa.run.opening import open_data
+from fastvqa.engine.plugins import resolve
+from fastvqa.ingest.prepared import open_data
+from fastvqa.reliability.val_split import fitting_rows
+from fastvqa.runs import training
 from fastvqa.utils.files import read_tensors
 
 from . import tiny
@@ -30,7 +30,7 @@ def script_val(monkeypatch, *accuracies):
             raise KeyboardInterrupt
         return value
 
-    monkeypatch.setattr(training_run._Training, "_accuracy", accuracy)
+    monkeypatch.setattr(training._Training, "_accuracy", accuracy)
     return asked
 
 

@@ -9,11 +9,11 @@ import torch
 
 import fastvqa_kernels as fk
 from fastvqa import Predictor, calibrate, evaluate
-from fastvqa.inference import kernel_check
-from fastvqa.inference.trained import TrainedModel
-from fastvqa.pipeline.opened import OpenedRun
-from fastvqa.run.run_folder import RunFolder
-from fastvqa.utils.device import plain_pytorch
+from fastvqa.engine import kernel_check
+from fastvqa.engine.device import plain_pytorch
+from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.folder import RunFolder
+from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.files import read_tensors
 from fastvqa_kernels.gru.op import _prefix_gru
 from fastvqa_kernels.lowrank.cpu_whole import whole_softmax

@@ -12,12 +12,12 @@ from PIL import Image
 
 from bench import leaks
 from fastvqa import InputError, Predictor, api, evaluate
-from fastvqa.confidence.split import fitting_rows
 from fastvqa.data.question import Question
-from fastvqa.inference.trained import TrainedModel
-from fastvqa.pipeline import finishing
-from fastvqa.run.opening import open_data
-from fastvqa.run.run_folder import RunFolder
+from fastvqa.ingest.prepared import open_data
+from fastvqa.reliability.val_split import fitting_rows
+from fastvqa.runs import finishing
+from fastvqa.runs.folder import RunFolder
+from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.files import read_tensors, write_tensors
 
 from . import tiny

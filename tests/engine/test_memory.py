@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from fastvqa import Predictor, api
-from fastvqa.confidence import scorer
-from fastvqa.confidence.calibration import Calibration
-from fastvqa.confidence.split import fitting_rows
-from fastvqa.methods import memory as module
-from fastvqa.methods.memory import Memory, stored_memory
+from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.rmlvqa import RMLVQA
-from fastvqa.run.opening import open_data
+from fastvqa.reliability import retrieval as module
+from fastvqa.reliability import scorer
+from fastvqa.reliability.calibration import Calibration
+from fastvqa.reliability.retrieval import Memory, stored_memory
+from fastvqa.reliability.val_split import fitting_rows
 from fastvqa.utils.files import read_tensors
 from fastvqa.utils.weights import named_tensors
 

@@ -6,13 +6,13 @@ import torch
 import fastvqa_kernels as fk
 from bench.plain import Plain, per_question
 from fastvqa.data.batch import Batch
+from fastvqa.engine.optimiser import Optimiser
+from fastvqa.engine.plugins import resolve, used_settings
 from fastvqa.methods import METHODS
 from fastvqa.methods.adavqa import answer_prior
 from fastvqa.methods.model import VQAModel
 from fastvqa.methods.supcon import printed_supcon
 from fastvqa.models import Spec
-from fastvqa.plugins import resolve, used_settings
-from fastvqa.training.optimiser import Optimiser
 from tests.support import golden
 
 from . import stepping

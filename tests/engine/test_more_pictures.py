@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from fastvqa import api
-from fastvqa.data.encoder import Encoder
 from fastvqa.data.store import StoreWriter
-from fastvqa.run.opening import open_data
+from fastvqa.ingest.prepared import open_data
 from fastvqa.utils.errors import InputError
+from fastvqa.vision.encoder import Encoder
 
 from . import tiny
 from .published import write_parquet

@@ -163,8 +163,8 @@ def test_a_memory_of_several_kinds_goes_through(data, tmp_path, capsys, monkeypa
         val.model.memory = remembered
         remembered.weight.fill_(3)
 
-    monkeypatch.setattr("fastvqa.confidence.scorer.weigh_memory", keep)
-    monkeypatch.setattr("fastvqa.methods.memory._CAPACITY", 40)
+    monkeypatch.setattr("fastvqa.reliability.scorer.weigh_memory", keep)
+    monkeypatch.setattr("fastvqa.reliability.retrieval._CAPACITY", 40)
     tiny.train(data, tmp_path / "r")
     check(tmp_path / "r", tmp_path / "e", capsys)
     assert len(Predictor(tmp_path / "e").trained.model.memory.kinds) == 2
@@ -227,7 +227,7 @@ def test_choices_without_pictures(tmp_path, capsys):
     ],
 )
 def test_a_planted_fault_is_caught(operator, wrong, fault, painted_run, tmp_path, monkeypatch):
-    from fastvqa.inference.onnx_operators import TRANSLATIONS
+    from fastvqa.serve.onnx_operators import TRANSLATIONS
 
     monkeypatch.setitem(TRANSLATIONS, next(key for key in TRANSLATIONS if operator in str(key)), wrong)
     with pytest.raises(InputError, match=f"the graph {fault}"):
@@ -236,6 +236,6 @@ def test_a_planted_fault_is_caught(operator, wrong, fault, painted_run, tmp_path
 
 @pytest.mark.slow
 def test_a_gru_with_its_gates_in_torch_s_order_is_caught(painted_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("fastvqa.inference.onnx_operators._GATES", {"GRU": [0, 1, 2]})
+    monkeypatch.setattr("fastvqa.serve.onnx_operators._GATES", {"GRU": [0, 1, 2]})
     with pytest.raises(InputError, match=r"the graph (gives other answers|has a confidence)"):
         api.export(painted_run, out=tmp_path / "e", onnx=True)

@@ -14,9 +14,10 @@ from pathlib import Path
 import pytest
 
 from fastvqa import InputError, api, predict
-from fastvqa.inference.trained import TrainedModel
-from fastvqa.pipeline import exporting, more_epochs
-from fastvqa.training.logs import tensorboard
+from fastvqa.engine.logs import tensorboard
+from fastvqa.runs import more_epochs
+from fastvqa.runs.trained import TrainedModel
+from fastvqa.serve import exporting
 from tests.support import environment, python
 
 from . import tiny
@@ -270,7 +271,7 @@ def test_a_missing_keyword_is_an_input_error(name, run):
 KILLED = """
 import os, signal, sys
 from fastvqa import api
-from fastvqa.inference.trained import TrainedModel
+from fastvqa.runs.trained import TrainedModel
 
 TrainedModel.predict = lambda *_, **__: os.kill(os.getpid(), signal.SIGTERM)  # which nothing here handles
 api.predict(sys.argv[1], questions=sys.argv[2], out=sys.argv[3])

@@ -13,14 +13,14 @@ import pytest
 from PIL import Image, ImageOps
 
 from fastvqa import InputError, Predictor, api
-from fastvqa.data import images
-from fastvqa.data.clusters import find_clusters
-from fastvqa.data.identity import Identities, cluster_of
-from fastvqa.data.images import open_image
+from fastvqa.data.hashes import Identities, cluster_of
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
-from fastvqa.pipeline import finishing
-from fastvqa.run.opening import open_data
+from fastvqa.ingest.prepared import open_data
+from fastvqa.reliability.leakage.grouping import find_clusters
+from fastvqa.runs import finishing
+from fastvqa.vision import images
+from fastvqa.vision.images import open_image
 
 from . import tiny
 from .test_vision_language import save_model

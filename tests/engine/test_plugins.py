@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from fastvqa import InputError, Predictor, evaluate, predict, train
+from fastvqa.engine.plugins import resolve
 from fastvqa.methods import METHODS, Baseline, Setting
 from fastvqa.methods.rmlvqa import RMLVQA
-from fastvqa.plugins import resolve
-from fastvqa.run import migrations
-from fastvqa.run.run_folder import RunFolder
+from fastvqa.runs import migrations
+from fastvqa.runs.folder import RunFolder
 from fastvqa.utils.files import read_tensors
 
 from . import tiny

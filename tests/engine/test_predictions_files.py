@@ -4,8 +4,8 @@ import math
 import pytest
 
 from fastvqa import evaluate
+from fastvqa.ingest.matched_predictions import read_predictions
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.pipeline.scoring import read_predictions
 from fastvqa.utils.errors import InputError
 
 from . import tiny

@@ -11,10 +11,10 @@ import pytest
 import torch
 from PIL import Image
 
-from fastvqa.data import images
 from fastvqa.data.store import StoreWriter
-from fastvqa.run.opening import open_data
+from fastvqa.ingest.prepared import open_data
 from fastvqa.utils.errors import InputError
+from fastvqa.vision import images
 
 from . import published, tiny
 

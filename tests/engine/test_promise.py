@@ -9,14 +9,14 @@ import pytest
 
 from bench import leaks
 from fastvqa import InputError, Predictor, api, train
-from fastvqa.data.clusters import find_clusters
 from fastvqa.data.folder import SplitRule
-from fastvqa.data.identity import cluster_of
+from fastvqa.data.hashes import cluster_of
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
-from fastvqa.pipeline import finishing
+from fastvqa.ingest.prepared import open_data
+from fastvqa.reliability.leakage.grouping import find_clusters
 from fastvqa.report.figures import verdict
-from fastvqa.run.opening import open_data
+from fastvqa.runs import finishing
 
 from ..support import shared
 from . import tiny

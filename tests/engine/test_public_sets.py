@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from fastvqa.data.answers import score_answer
-from fastvqa.run.opening import open_data
+from fastvqa.ingest.prepared import open_data
 from tests.support import ROOT, shared
 
 from . import published, tiny

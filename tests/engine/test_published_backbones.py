@@ -8,10 +8,10 @@ from PIL import Image
 
 from fastvqa import InputError, Predictor
 from fastvqa.data import sources
+from fastvqa.engine.plugins import resolve
 from fastvqa.models import Spec, backbone_class
-from fastvqa.models.beit3 import BEiT3
-from fastvqa.models.movie_mcan import as_grids
-from fastvqa.plugins import resolve
+from fastvqa.models.zoo.beit3 import BEiT3
+from fastvqa.models.zoo.movie_mcan import as_grids
 from fastvqa.utils.files import read_tensors
 from tests.support import golden
 

@@ -7,13 +7,13 @@ import transformers
 import fastvqa_kernels as fk
 from fastvqa import Predictor
 from fastvqa.data.batch import NO_LABEL
+from fastvqa.engine.optimiser import Optimiser, TunedOptimiser, lr_scales
+from fastvqa.engine.plugins import checked_choices, resolve
+from fastvqa.engine.step_choice import fastest_step, plain_step
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 from fastvqa.models.layers import WordVectors, load_word_vectors
-from fastvqa.plugins import checked_choices, resolve
-from fastvqa.run import migrations
-from fastvqa.training.choice import fastest_step, plain_step
-from fastvqa.training.optimiser import Optimiser, TunedOptimiser, lr_scales
+from fastvqa.runs import migrations
 
 from . import seeded, stepping, tiny
 

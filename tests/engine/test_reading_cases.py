@@ -11,8 +11,8 @@ import pytest
 
 from fastvqa import api
 from fastvqa.ingest.options import ReadOptions
+from fastvqa.ingest.preparation import _collector_paused
 from fastvqa.ingest.splits import read_splits
-from fastvqa.pipeline.preparation import _collector_paused
 from fastvqa.utils.errors import InputError
 
 from .published import png, regions, write, write_lmdb, write_parquet

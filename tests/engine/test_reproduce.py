@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import torch
 
-from fastvqa.pipeline import finishing
-from fastvqa.plugins import read_config, used_settings
-from fastvqa.run.opening import open_data
+from fastvqa.engine.plugins import read_config, used_settings
+from fastvqa.ingest.prepared import open_data
+from fastvqa.runs import finishing
 from fastvqa.settings import flag
 from tests.support import ROOT
 

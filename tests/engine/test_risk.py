@@ -6,10 +6,10 @@ import torch
 
 from bench.risk import RISKS, WORLDS, World, draw_val, simulate
 from fastvqa import InputError
-from fastvqa.confidence.correctness import CorrectnessModel, one_hot
-from fastvqa.confidence.risk import NEVER, bound_risk
-from fastvqa.confidence.split import FITTING_SHARE, fitting_rows
 from fastvqa.data.question import Question
+from fastvqa.reliability.correctness import CorrectnessModel, one_hot
+from fastvqa.reliability.risk import NEVER, bound_risk
+from fastvqa.reliability.val_split import FITTING_SHARE, fitting_rows
 from fastvqa.report.figures import promises
 
 

@@ -4,11 +4,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastvqa import api, metrics
+from fastvqa import api
 from fastvqa.data import answers
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.pipeline.scoring import read_predictions
+from fastvqa.ingest.matched_predictions import read_predictions
+from fastvqa.reliability import metrics
 from tests.support import shared, shared_golden
 
 

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+from fastvqa.engine.best_epoch import BestEpoch
+from fastvqa.engine.plugins import resolve
+from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.models import Spec
 from fastvqa.models.layers import WordBag, load_word_vectors
 from fastvqa.models.standardise import Standardise
 from fastvqa.models.updn import UpDn
-from fastvqa.plugins import resolve
-from fastvqa.run.opening import open_data
-from fastvqa.training.best_epoch import BestEpoch
 from fastvqa.utils.files import read_tensors
 
 from . import seeded, tiny

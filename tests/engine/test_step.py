@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import fastvqa_kernels as fk
-from fastvqa.training import step as step_module
-from fastvqa.training.batches import DeviceBatches, HostBatches, choose_batches
-from fastvqa.training.choice import choose_step, describe, fastest_step, plain_step
-from fastvqa.training.first_batch import check_step
-from fastvqa.training.optimiser import TunedOptimiser
-from fastvqa.training.step import CapturedStep, EagerStep
+from fastvqa.engine import step as step_module
+from fastvqa.engine.batches import DeviceBatches, HostBatches, choose_batches
+from fastvqa.engine.first_batch import check_step
+from fastvqa.engine.optimiser import TunedOptimiser
+from fastvqa.engine.step import CapturedStep, EagerStep
+from fastvqa.engine.step_choice import choose_step, describe, fastest_step, plain_step
 
 from . import replay
 from .stepping import build, train

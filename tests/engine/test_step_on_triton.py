@@ -8,9 +8,9 @@ import torch
 
 import fastvqa_kernels as fk
 from bench import paper_size
-from fastvqa.training import loop
-from fastvqa.training.checkpoint import Progress
-from fastvqa.training.choice import fastest_step
+from fastvqa.engine import loop
+from fastvqa.engine.checkpoint import Progress
+from fastvqa.engine.step_choice import fastest_step
 from fastvqa.utils.errors import Stopped
 from fastvqa.utils.files import read_tensors
 from tests.kernels.dry_run import dry_run

@@ -2,8 +2,9 @@
 
 import pytest
 
-from fastvqa import InputError, api, evaluate, metrics
+from fastvqa import InputError, api, evaluate
 from fastvqa.data.question import Question
+from fastvqa.reliability import metrics
 
 from . import tiny
 

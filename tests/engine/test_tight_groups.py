@@ -9,12 +9,12 @@ from scipy.cluster.hierarchy import linkage
 
 from bench import clips
 from fastvqa import InputError, Predictor, api
-from fastvqa.data.clusters import find_clusters
-from fastvqa.data.identity import cluster_numbers
+from fastvqa.data.hashes import cluster_numbers
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
-from fastvqa.pipeline import finishing
-from fastvqa.run.opening import open_data
+from fastvqa.ingest.prepared import open_data
+from fastvqa.reliability.leakage.grouping import find_clusters
+from fastvqa.runs import finishing
 
 SHORT = clips.SETTINGS | {"epochs": 1, "width": 16}
 
@@ -42,7 +42,7 @@ def frames_of(sizes, noise=0.3):
 
 @pytest.mark.parametrize("sizes", [[1] * 300, [40] * 6, [2, 30, 1, 1, 100] * 3], ids=["singles", "clips", "mixed"])
 def test_the_spanning_tree_is_scipy_s(sizes):
-    from fastvqa.data.spanning_tree import spanning_tree
+    from fastvqa.reliability.leakage.spanning_tree import spanning_tree
 
     points = frames_of(sizes)[0]
     points[1] = points[0]

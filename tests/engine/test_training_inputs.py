@@ -11,15 +11,16 @@ import torch
 from PIL import Image
 
 from fastvqa import Predictor, api
-from fastvqa.data import images, sources
+from fastvqa.data import sources
+from fastvqa.engine.batches import step_memory
+from fastvqa.engine.plugins import resolve
+from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 from fastvqa.models.updn import UpDn
-from fastvqa.plugins import resolve
-from fastvqa.run import migrations
-from fastvqa.run.opening import open_data
-from fastvqa.training.batches import step_memory
+from fastvqa.runs import migrations
 from fastvqa.utils.errors import InputError
+from fastvqa.vision import images
 
 from . import tiny
 

@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 
 from fastvqa import InputError, Predictor, api, predict, train
-from fastvqa.confidence.familiarity import Familiarity, phrases_of
 from fastvqa.data.question import Question
-from fastvqa.pipeline import finishing
+from fastvqa.reliability.out_of_distribution import Familiarity, phrases_of
 from fastvqa.report.figures import verdict
+from fastvqa.runs import finishing
 
 from ..support import shared
 from . import tiny

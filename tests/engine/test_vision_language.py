@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 
 from fastvqa import InputError, Predictor
 from fastvqa.data.batch import Batch
-from fastvqa.inference import attention
-from fastvqa.models import Spec, backbone_class, output_cache
-from fastvqa.models.pretrained import TextWithMCAN
-from fastvqa.plugins import resolve
-from fastvqa.run import migrations
-from fastvqa.run.opening import open_data
+from fastvqa.engine.plugins import resolve
+from fastvqa.ingest.prepared import open_data
+from fastvqa.models import Spec, backbone_class
+from fastvqa.models.zoo import output_cache
+from fastvqa.models.zoo.pretrained import TextWithMCAN
+from fastvqa.runs import attention, migrations
 from fastvqa.utils.files import read_tensors
 
 from . import tiny

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from fastvqa import InputError, Predictor, api
-from fastvqa.run.opening import open_data
+from fastvqa.ingest.prepared import open_data
 
 from . import tiny
 from .test_backbones import save_backbone, shallow

@@ -15,11 +15,11 @@ import torch
 import transformers as tf
 
 from fastvqa import InputError, Predictor, api, evaluate
+from fastvqa.engine import loop
+from fastvqa.engine.plugins import resolve
 from fastvqa.methods import Baseline
-from fastvqa.models import output_cache
-from fastvqa.pipeline import finishing, more_epochs
-from fastvqa.plugins import resolve
-from fastvqa.training import loop
+from fastvqa.models.zoo import output_cache
+from fastvqa.runs import finishing, more_epochs
 from fastvqa.utils.errors import Stopped
 from fastvqa.utils.files import read_tensors
 from tests.support import python

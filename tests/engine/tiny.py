@@ -8,7 +8,7 @@ import numpy as np
 
 from fastvqa import prepare as prepare_command
 from fastvqa import train as train_command
-from fastvqa.plugins import ROLES, used_settings
+from fastvqa.engine.plugins import ROLES, used_settings
 
 COLOURS, SHAPES = ["red", "green", "blue"], ["ball", "cube"]
 SMALL = ["--width", "16", "--word-width", "8", "--epochs", "2", "--batch-size", "16", "--precision", "fp32"]
