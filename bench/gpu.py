@@ -28,7 +28,7 @@ APART = "whole-run"  # runs only when it is named
 PYTEST = "-m pytest -p bench.live_failures --no-summary --tb=short --maxfail=50 --continue-on-collection-errors"
 # Those that are left out need no GPU, or have a stage of their own.
 GPU_TESTS = "(triton or cuda or gpu) and not (compile or builds or launcher or test_bench or test_commands_on_gpu)"
-COMMAND_TESTS = "tests/engine/test_commands_on_gpu.py"  # their models are built from configs, and need no network
+COMMAND_TESTS = "tests/fastvqa/test_commands_on_gpu.py"  # their models are built from configs, and need no network
 
 
 class Stage(NamedTuple):

@@ -14,10 +14,10 @@ __all__ = ["Answer", "Calibrator", "InputError", "Predictor", "glen_ensemble"]
 
 # Imported at first use, since every command passes through this file.
 _HOMES = {
-    "Answer": "inference.predictor",
-    "Calibrator": "confidence.external",
-    "Predictor": "inference.predictor",
-    "glen_ensemble": "methods.outside",
+    "Answer": "serve.predictor",
+    "Calibrator": "reliability.calibrator",
+    "Predictor": "serve.predictor",
+    "glen_ensemble": "reliability.ensemble",
 }
 
 

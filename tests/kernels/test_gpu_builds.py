@@ -17,7 +17,7 @@ from .test_by_class_launches import launches_of_tiles
 from .test_sharded_launches import trace_of as sharded_trace
 
 binder = pytest.importorskip("tests.binder")
-# tests/engine/test_step_builds.py launches these in bfloat16, at the papers' size.
+# tests/fastvqa/engine/test_step_builds.py launches these in bfloat16, at the papers' size.
 STEP_OPERATORS = ("prefix_gru", "region_attention", "bias_head_loss", "supcon_loss")
 
 

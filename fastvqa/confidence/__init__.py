@@ -1,1 +1,0 @@
-"""Calibrators, the bound on risk and prior correction."""

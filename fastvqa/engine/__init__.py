@@ -1,0 +1,1 @@
+"""The training loop with its step, optimiser, batches and checkpoints."""

@@ -1,1 +1,0 @@
-"""A trained model: loading it, scoring it and asking it questions."""

@@ -1,0 +1,1 @@
+"""Run folders, their migrations, and whole jobs on them: training, scoring and recalibrating."""

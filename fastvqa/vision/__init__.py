@@ -1,0 +1,1 @@
+"""Decoding images, and the pretrained encoders that turn them into features."""
