@@ -11,7 +11,7 @@ import torch
 
 from fastvqa.engine.device import DTYPES, autocast, choose_precision
 from fastvqa.engine.step_choice import fastest_step
-from fastvqa.utils.streams import capture
+from fastvqa.utils.streams import capture_graphs
 
 from . import paper_size, small_size
 from .measure import DEVICE
@@ -44,7 +44,7 @@ def forward_flops(model, batch):
 
 def in_a_graph(job):
     """It is captured at its first call, within the race, so that a failure costs only its own figure."""
-    captured = cache(lambda: capture([job], lambda: None)[0])
+    captured = cache(lambda: capture_graphs([job], lambda: None)[0])
     return lambda: captured()()
 
 

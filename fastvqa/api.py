@@ -33,7 +33,7 @@ from fastvqa.serve.answering import Output, answer_file
 from fastvqa.serve.exporting import export_run
 from fastvqa.serve.predictor import Predictor
 from fastvqa.utils.console import log
-from fastvqa.utils.distributed import joined, run_on_rank0
+from fastvqa.utils.distributed import process_group, run_on_rank0
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.outputs import new_file, removed_if_empty
 from fastvqa.utils.public import raises_input_errors
@@ -87,7 +87,7 @@ def train(
     choices, execution = checked_choices(settings, _path(config)), Execution(choose_device(device), compile, save_every)
     if seeds is not None and "seed" in settings:
         raise InputError("give either --seed or --seeds")
-    with joined(execution.device), ExitStack() as stack:
+    with process_group(execution.device), ExitStack() as stack:
         path = out or run_on_rank0(lambda: RunFolder.default_path(choices.get("method"), resume))
         if not out:
             stack.enter_context(removed_if_empty(Path(path)))
@@ -193,7 +193,7 @@ def evaluate(
 
     named = [RunFolder(path, trusted) for path in runs]
     folders = {run.path.resolve(): run for folder in named for run in folder.seeds().values() or [folder]}.values()
-    with joined(torch_device), ExitStack() as stack:
+    with process_group(torch_device), ExitStack() as stack:
         jobs = [
             (run, variant)
             for run in folders

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.utils.errors import InputError, refusing
+from fastvqa.utils.errors import InputError, as_input_error
 
 _KEY_BYTES = 32
 
@@ -37,7 +37,7 @@ def key_id() -> NDArray[np.int64]:
 def secret_key() -> bytes:
     """Return the key, which is made on first use. It outlasts any data, so that a run knows its patients later."""
     path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "fastvqa" / "patients.key"
-    with refusing(path, OSError, problem="cannot hold the key that hides patients; XDG_CONFIG_HOME moves it"):
+    with as_input_error(path, OSError, problem="cannot hold the key that hides patients; XDG_CONFIG_HOME moves it"):
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             with (

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from fastvqa.utils.distributed import run_on_rank0
-from fastvqa.utils.files import read_notes, read_tensors, write_tensors
+from fastvqa.utils.files import read_metadata, read_tensors, write_tensors
 from fastvqa.utils.weights import copy_into, named_tensors
 
 
@@ -15,7 +15,7 @@ class BestEpoch:
 
     def __init__(self, model: nn.Module, path: Path, questions: int) -> None:
         self.model, self.path, self.questions = model, path, questions
-        self.accuracy = read_notes(path)["val_accuracy"] if path.exists() else 0.0
+        self.accuracy = read_metadata(path)["val_accuracy"] if path.exists() else 0.0
 
     def offer(self, epoch: int, accuracy: float) -> None:
         # The highest of many noisy accuracies is mostly luck, and would often keep an epoch from before the learning

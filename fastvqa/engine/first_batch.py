@@ -20,7 +20,7 @@ from fastvqa.engine.device import may_round_products, plain_pytorch, uses_cudnn
 from fastvqa.engine.optimiser import Optimiser, TunedOptimiser
 from fastvqa.engine.step import EagerStep
 from fastvqa.methods.model import VQAModel
-from fastvqa.utils.distributed import anyone, collect, sum_over_processes
+from fastvqa.utils.distributed import all_gather_objects, any_rank, sum_over_processes
 from fastvqa.utils.errors import InputError
 
 # The largest relative errors. Rounding flips some ReLUs, which the whole gradient feels more than the loss.
@@ -188,13 +188,13 @@ def _errors(step: EagerStep, indices: Indices) -> tuple[dict[str, float], dict[s
     indices = indices if is_tuned else indices[:_FEW_ROWS]
     with _same_dropout(step, indices) if is_tuned else _without_dropout(step.model):
         expected = _expected(step, indices)
-    if anyone(not expected.loss.isfinite())[0]:
+    if any_rank(not expected.loss.isfinite())[0]:
         raise InputError("the first batch's loss is not finite, even in plain float32 PyTorch")
 
     with nullcontext() if is_tuned else _without_dropout(step.model):
         for loss_scale in _LOSS_SCALES if step.dtype == torch.float16 else [1.0]:
             result, update_error = _real_step(step, indices, loss_scale)
-            if not anyone(not result.loss.isfinite())[0]:
+            if not any_rank(not result.loss.isfinite())[0]:
                 break
         by_operator = _operator_errors(step, indices, loss_scale)
 
@@ -219,6 +219,6 @@ def check_step(step: EagerStep, indices: Indices) -> dict[str, float]:
         f"{error:.1e} in the gradient of {name}" for name, error in by_operator.items() if error > limits["operators"]
     ]
     wrong += [f"{error:.1e} in the {name}" for name, error in errors.items() if not error <= limits[name]]
-    if wrong := next(filter(None, collect(wrong)), []):
+    if wrong := next(filter(None, all_gather_objects(wrong)), []):
         raise Disagreement(f"on the first batch it differs from plain PyTorch by {' and '.join(wrong[:3])}")
     return errors | {"operators": max(by_operator.values(), default=0.0)}

@@ -15,7 +15,7 @@ from fastvqa.engine.device import wait
 from fastvqa.engine.optimiser import Optimiser
 from fastvqa.engine.sampler import BatchSampler
 from fastvqa.engine.step import EagerStep
-from fastvqa.utils.distributed import anyone, rank, world_size
+from fastvqa.utils.distributed import any_rank, rank, world_size
 from fastvqa.utils.errors import InputError, Stopped
 
 MAX_SKIPS = 25  # in a row; enough for the loss scale to fall from its start to below 1
@@ -36,10 +36,10 @@ def train(
 
     def is_time_to_save() -> bool:
         voting = world_size() == 1 or progress.step % _VOTE_EVERY == 0
-        return voting and anyone(bool(signals) or clock.seconds() >= save_every)[0]
+        return voting and any_rank(bool(signals) or clock.seconds() >= save_every)[0]
 
     def save_and_stop_if_asked() -> None:
-        (stop,) = anyone(bool(signals))
+        (stop,) = any_rank(bool(signals))
         checkpointer.save(progress, wait=stop or progress.step == sampler.steps)
         if stop:
             message = f"stopped and saved at step {progress.step:,} of {sampler.steps:,}; --resume goes on"

@@ -15,8 +15,8 @@ from fastvqa.engine.device import autocast, reseed
 from fastvqa.engine.optimiser import Optimiser
 from fastvqa.methods.model import VQAModel, derive_seed
 from fastvqa.models.layers import QuestionGRU, word_capacity
-from fastvqa.utils.distributed import gather, rank
-from fastvqa.utils.streams import capture
+from fastvqa.utils.distributed import all_gather_rows, rank
+from fastvqa.utils.streams import capture_graphs
 from fastvqa.utils.weights import named_tensors
 
 Stage = tuple[int, Callable[[], None]]  # the part of the batch whose random numbers it draws, and its work
@@ -107,7 +107,7 @@ class EagerStep:
             self._loss = torch.zeros(len(self.model.members), device=self.device)
         with self.computing():
             _, losses, _ = self._forward(part)
-        loss = self.model.sum_outputs(gather(losses.T).sum(0)) / self._questions
+        loss = self.model.sum_outputs(all_gather_rows(losses.T).sum(0)) / self._questions
         self._scaled_backward(loss)
         self._loss += loss.detach()
         if part == self._parts - 1:
@@ -176,7 +176,7 @@ class CapturedStep(EagerStep):
     def warm_up(self, indices: Indices) -> None:
         parts, stages = zip(*super()._stages(), strict=True)
         with self.leaving_no_trace():
-            self._replays = list(zip(parts, capture(stages, lambda: self.batches.advance(indices)), strict=True))
+            self._replays = list(zip(parts, capture_graphs(stages, lambda: self.batches.advance(indices)), strict=True))
 
     def close(self) -> None:
         self._replays = ()  # NCCL does not shut down while a graph holds its calls

@@ -10,7 +10,7 @@ import numpy as np
 from fastvqa.ingest.layouts import Layouts, columns_of
 from fastvqa.ingest.reading import Document, Fields, RecordTable, check_size
 from fastvqa.ingest.roles import Roles
-from fastvqa.utils.errors import refusing
+from fastvqa.utils.errors import as_input_error
 
 SIGNATURES = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # the last begins an Arrow stream
 _BATCH_ROWS = 256
@@ -18,7 +18,7 @@ _BATCH_ROWS = 256
 
 def open_columnar(path: Path, start: bytes, roles: Roles) -> Document:
     """Its rows are streamed, since its pictures may not fit in memory. So a nested one is read twice."""
-    with refusing(path, Exception):
+    with as_input_error(path, Exception):
         schema: Any = next((batch.schema for batch in _batches(path, start)), [])
     names = [field.name for field in schema]
     columns, layouts = roles.columns(names), Layouts(path, roles)
@@ -33,7 +33,7 @@ def open_columnar(path: Path, start: bytes, roles: Roles) -> Document:
 def _rows(path: Path, start: bytes, names: list[str]) -> Iterator[Fields]:
     import pyarrow as pa
 
-    with refusing(path, Exception):  # pyarrow's errors, and those of metadata that is not Hugging Face's
+    with as_input_error(path, Exception):  # pyarrow's errors, and those of metadata that is not Hugging Face's
         for whole in _batches(path, start):
             check_size(path, whole.nbytes, whole.num_rows)
             (batch := whole.select(names)).validate(full=True)

@@ -10,7 +10,7 @@ from fastvqa.ingest.question_files import QuestionFile
 from fastvqa.ingest.reading import NoQuestionsError, counted, listed
 from fastvqa.ingest.split_names import in_split_order, split_in_name, usual_split
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.outputs import LOCK_BESIDE
+from fastvqa.utils.outputs import LOCK_SUFFIX
 
 _TABLE = re.compile(r"\.(json|jsonl|ndjson|csv|tsv|xlsx|xlsm|xls|parquet|arrow)(\.gz)?$|\.gzip$", re.I)
 _MAYBE_TABLE = re.compile(r"\.(txt|pkl|pickle)(\.gz)?$|imdb.*\.npy$", re.I)
@@ -62,7 +62,7 @@ def discover(source: Path, given: Mapping[str, Sequence[Path]], read: ReadFile) 
 def _note_on_unused(paths: Sequence[Path], source: Path, refused: Collection[Path]) -> list[str]:
     """Without our own lock, the pictures, or the many arrays of features, that may lie beside the questions."""
     counts = Counter(path.suffix.lower() for path in paths)
-    left_out = {LOCK_BESIDE, *IMAGE_SUFFIXES, *(suffix for suffix in ARRAY_SUFFIXES if counts[suffix] > 10)}
+    left_out = {LOCK_SUFFIX, *IMAGE_SUFFIXES, *(suffix for suffix in ARRAY_SUFFIXES if counts[suffix] > 10)}
     names = [
         f"{path.relative_to(source)}{' (no questions found)' if path in refused else ''}"
         for path in paths

@@ -18,7 +18,7 @@ from fastvqa.ingest.layouts import Layouts, RepeatedKey
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.reading import Document, NoQuestionsError, check_size, shown
 from fastvqa.ingest.roles import Roles
-from fastvqa.utils.errors import InputError, refusing
+from fastvqa.utils.errors import InputError, as_input_error
 from fastvqa.utils.pickles import load_plain
 
 GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
@@ -41,7 +41,7 @@ def open_binary(path: Path) -> IO[bytes]:
 def read_bytes(path: Path) -> bytes:
     content = io.BytesIO()
     check_size(path, path.stat().st_size)
-    with refusing(path, *GZIP_ERRORS), open_binary(path) as file:
+    with as_input_error(path, *GZIP_ERRORS), open_binary(path) as file:
         while piece := file.read(1 << 24):
             content.write(piece)
             check_size(path, content.tell())
@@ -49,7 +49,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def open_document(path: Path, options: ReadOptions, roles: Roles) -> Document:
-    with refusing(path, *GZIP_ERRORS), open_binary(path) as file:
+    with as_input_error(path, *GZIP_ERRORS), open_binary(path) as file:
         start = file.read(8)
     if start.startswith(columnar.SIGNATURES):
         return columnar.open_columnar(path, start, roles)

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from fastvqa.data.store import MAX_REGIONS, MAX_WIDTH, Regions
 from fastvqa.ingest.documents import GZIP_ERRORS, decode, json_values, open_binary, read_bytes
 from fastvqa.ingest.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, files_under
-from fastvqa.utils.errors import InputError, refusing
+from fastvqa.utils.errors import InputError, as_input_error
 from fastvqa.utils.pickles import load_plain
 from fastvqa.vision.arrays import MAX_FILE_BYTES, PAST_THE_LIMIT, as_regions, read_regions, regions_of
 
@@ -57,7 +57,7 @@ def list_features(paths: Sequence[Path], stack: ExitStack) -> list[LazyFeatures]
 def _kind(path: Path) -> str:
     if path.is_dir():
         return "lmdb" if (path / "data.mdb").is_file() else "folder"
-    with refusing(path, *GZIP_ERRORS), open_binary(path) as file:
+    with as_input_error(path, *GZIP_ERRORS), open_binary(path) as file:
         start = file.read(200)
     if start.startswith(b"\x93NUMPY") or path.suffix.lower() in ARRAY_SUFFIXES:
         raise InputError(f"{path} is one image's array; give --features the folder that holds such files")
@@ -81,14 +81,14 @@ def _lmdb(path: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
     import lmdb
 
     def read(key: bytes, name: str, where: str) -> Regions:
-        with refusing(where, lmdb.Error):
+        with as_input_error(where, lmdb.Error):
             content = transaction.get(key) or b""
         if len(content) > MAX_FILE_BYTES:
             raise InputError(f"{where} {PAST_THE_LIMIT}")
         fields = load_plain(content, where)
         return regions_of(fields if isinstance(fields, dict) else {"features": fields}, name, where)
 
-    with refusing(path, lmdb.Error, problem="cannot be opened"):
+    with as_input_error(path, lmdb.Error, problem="cannot be opened"):
         database = stack.enter_context(lmdb.open(str(path), subdir=path.is_dir(), readonly=True, lock=False))
         # Reading a mapped page that the file lacks would kill the process.
         size = (path / "data.mdb" if path.is_dir() else path).stat().st_size
@@ -111,7 +111,7 @@ def _tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
 
     start = 0
     lines = iter(partial(file.readline, _LONGEST_ROW), b"")
-    with refusing(path, *GZIP_ERRORS):
+    with as_input_error(path, *GZIP_ERRORS):
         for number, line in enumerate(tqdm(lines, f"listing {path.name}", unit=" rows", delay=2), 1):
             if len(line) == _LONGEST_ROW:
                 raise InputError(f"{path}, row {number} is past the limit of {_LONGEST_ROW:,} bytes")
@@ -125,7 +125,7 @@ def _tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
 def _tsv_row(cells: list[bytes], name: str, where: str) -> Regions:
     if len(cells) not in _TSV_LAYOUTS:
         raise InputError(f"{where}: {len(cells)} cells, where bottom-up has 6 and LXMERT 10; is the file cut off?")
-    with refusing(where, ValueError):
+    with as_input_error(where, ValueError):
         width, height, count = (int(cells[place]) for place in _TSV_LAYOUTS[len(cells)])
         # Writers run under Python 3 leave b'…' around the base64.
         packed = (cell[2:-1] if cell.startswith(b"b'") else cell for cell in cells[-2:])
@@ -145,7 +145,7 @@ def _row_index(path: Path) -> dict[str, int]:
 
 
 def _hdf5(path: Path, index: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
-    with refusing(path, OSError):
+    with as_input_error(path, OSError):
         file = stack.enter_context(h5py.File(path, "r"))
     features, boxes, spans = (_dataset(file, name, path) for name in ("image_features", "image_bb", "pos_boxes"))
     if features is None or features.ndim != (3 if spans is None else 2):
@@ -156,7 +156,7 @@ def _hdf5(path: Path, index: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
 
     def read(name: str, row: int, where: str) -> Regions:
         part: int | slice = row
-        with refusing(where, OSError, ValueError, IndexError, TypeError, problem="cannot be read"):
+        with as_input_error(where, OSError, ValueError, IndexError, TypeError, problem="cannot be read"):
             if spans is not None:
                 part = slice(*map(int, spans[row]))
                 if not 0 <= part.start < part.stop <= min(len(features), part.start + MAX_REGIONS):

@@ -25,7 +25,7 @@ from fastvqa.reliability.leakage.grouping import describe_clusters, find_cluster
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, remove, write_json
-from fastvqa.utils.outputs import built_aside
+from fastvqa.utils.outputs import atomic_directory
 
 StrPath = str | PathLike[str]
 _ORIGIN = "origin.json"
@@ -173,7 +173,7 @@ def _collector_paused() -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def _draft(out: Path) -> Iterator[Path]:
-    with built_aside(out, is_worth_keeping=_holds_features, manifest=MANIFEST) as draft:
+    with atomic_directory(out, is_worth_keeping=_holds_features, manifest=MANIFEST) as draft:
         remove(*draft.glob("*.split.jsonl"))
         try:
             yield draft

@@ -14,7 +14,7 @@ from fastvqa.ingest.reading import Document, check_size, listed
 from fastvqa.ingest.roles import SECTION, Roles
 from fastvqa.ingest.split_names import usual_split
 from fastvqa.ingest.spreadsheets import TITLE_ROWS, CellRows, header_score, no_header, table_under
-from fastvqa.utils.errors import InputError, refusing
+from fastvqa.utils.errors import InputError, as_input_error
 
 _NOT_A_WORKBOOK = "is not a whole .xlsx workbook (if it is a zip archive, unpack it)"
 _TEXT = r"""(?:"[^"]*"|\\.|[_*].|\[[^\]]*\]|[^0#?"\\_*\[])*+"""  # what stands around the digits of a number format
@@ -53,7 +53,7 @@ def open_workbook(content: bytes, path: Path, roles: Roles, options: ReadOptions
 def _sheets(content: bytes, path: Path) -> list[tuple[str, CellRows]]:
     import openpyxl  # which lets through whatever its zip and XML readers raise
 
-    with refusing(path, Exception, problem=_NOT_A_WORKBOOK), zipfile.ZipFile(io.BytesIO(content)) as archive:
+    with as_input_error(path, Exception, problem=_NOT_A_WORKBOOK), zipfile.ZipFile(io.BytesIO(content)) as archive:
         check_size(path, sum(entry.file_size for entry in archive.infolist()))
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True, keep_links=False)
@@ -66,7 +66,7 @@ def _filled_rows(sheet: Any, path: Path) -> CellRows:
 
     sheet.reset_dimensions()  # some programs write them wrongly, and rows would be lost
     count = 0
-    with refusing(path, Exception, problem=_NOT_A_WORKBOOK), sheet._get_source() as source:
+    with as_input_error(path, Exception, problem=_NOT_A_WORKBOOK), sheet._get_source() as source:
         # openpyxl lists merged cells only if it holds the whole sheet, and then makes an object for each one's cells.
         ranges = (range_boundaries(ref.decode()) for ref in re.findall(rb'mergeCell ref="([\w:]+)"', source.read()))
         last_rows = {(top, left - 1): bottom for left, top, _, bottom in ranges}

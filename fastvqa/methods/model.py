@@ -15,9 +15,9 @@ from fastvqa.models import Backbone, Encoding, Spec, backbone_class
 from fastvqa.models.image_vectors import describe_pictures
 from fastvqa.models.layers import Dropout
 from fastvqa.reliability.retrieval import Memory
-from fastvqa.utils.distributed import gather
+from fastvqa.utils.distributed import all_gather_rows
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.streams import side_by_side
+from fastvqa.utils.streams import on_parallel_streams
 
 
 class Outputs(NamedTuple):
@@ -102,14 +102,16 @@ class VQAModel(nn.Module):
 
     def sample_losses(self, batch: Batch, progress: Tensor) -> tuple[Tensor, list[Tensor]]:
         """What depends on one question alone: a row of losses for each output of each member, and their features."""
-        rows, features = zip(*side_by_side(*(partial(member, batch, progress) for member in self.members)), strict=True)
+        rows, features = zip(
+            *on_parallel_streams(*(partial(member, batch, progress) for member in self.members)), strict=True
+        )
         return _stack([row for of_member in rows for row in of_member]), list(features)
 
     def batch_loss(self, losses: Tensor, features: Sequence[Tensor], batch: Batch) -> Tensor:
         """What joins the questions of a batch: the weights of their losses, and the methods' batch terms."""
-        loss = self.sum_outputs(self.weigh(gather(losses.T).T, gather(batch.target[:, 0]) >= 0))
+        loss = self.sum_outputs(self.weigh(all_gather_rows(losses.T).T, all_gather_rows(batch.target[:, 0]) >= 0))
         pairs = zip(self.members, features, strict=True)
-        terms = side_by_side(*(partial(member.method.batch_term, x, batch) for member, x in pairs))
+        terms = on_parallel_streams(*(partial(member.method.batch_term, x, batch) for member, x in pairs))
         if isinstance(terms[0], Tensor):
             return loss + _stack(terms)
         return loss + terms[0] if terms[0] else loss

@@ -14,7 +14,7 @@ from fastvqa.methods.method import Method
 from fastvqa.methods.supcon import printed_supcon
 from fastvqa.methods.temperature import fit_temperature
 from fastvqa.settings import Setting, Settings
-from fastvqa.utils.distributed import gather
+from fastvqa.utils.distributed import all_gather_rows
 
 _ALPHAS = [step / 40 for step in range(1, 37)]  # to which val may raise α
 # What that may cost on the fitting part of val: a share of its questions or, if more, a number that chance could take.
@@ -114,7 +114,7 @@ class RMLVQA(Method):
         if self.settings.supcon == "none":
             return 0.0
         term = fk.supcon_loss if self.settings.supcon == "code" else printed_supcon
-        return term(gather(x), gather(batch.target[:, 0]))
+        return term(all_gather_rows(x), all_gather_rows(batch.target[:, 0]))
 
     def log_scores(self, logits: dict[str, Tensor]) -> Tensor:
         """The log of the mixture by which the paper picks its answer."""

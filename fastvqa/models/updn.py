@@ -14,7 +14,7 @@ from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
 from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, Dropout, QuestionGRU, WeightNormLinear, WordBag, film
 from fastvqa.models.standardise import Standardise, sample_batches
 from fastvqa.settings import Setting, Situation
-from fastvqa.utils.streams import side_by_side
+from fastvqa.utils.streams import on_parallel_streams
 
 _SAMPLED = 4096  # questions whose pictures give the features' mean and deviation
 _SAMPLES_SEEN = 150_000  # in a run of the small preset, within its limits on the epochs
@@ -126,7 +126,7 @@ class UpDn(Backbone):
         """The question's encoding, and the features that it attends to."""
         # The GRU is a chain of small launches, which leaves a GPU room for the keys. They are made once for each image.
         regions = self.standardise(batch.regions)
-        question, keys = side_by_side(partial(self._encode, batch.words), partial(self.key, regions))
+        question, keys = on_parallel_streams(partial(self._encode, batch.words), partial(self.key, regions))
         return question, self._attend(keys, regions, question, batch)
 
     def _look_fused(self, batch: Batch) -> tuple[Tensor, Tensor]:

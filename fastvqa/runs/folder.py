@@ -105,7 +105,7 @@ class RunFolder:
         """Holds the folder. A new run that fails before it has anything to keep leaves nothing behind."""
 
         def is_empty() -> bool:
-            return outputs.contents(self.path) <= {self.manifest.name + files.UNFINISHED}
+            return outputs.contents(self.path) <= {self.manifest.name + files.DRAFT_SUFFIX}
 
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file")

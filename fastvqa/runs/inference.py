@@ -24,7 +24,7 @@ from fastvqa.reliability.encoded import EncodedQuestions, chunk_size
 from fastvqa.reliability.out_of_distribution import Familiarity, phrases_of
 from fastvqa.reliability.retrieval import Memory
 from fastvqa.reliability.val_split import fitting_first
-from fastvqa.utils.distributed import collect, rank, world_size
+from fastvqa.utils.distributed import all_gather_objects, rank, world_size
 from fastvqa.utils.errors import InputError
 
 Compute = Callable[[Tensor, Batch, list[Tensor]], Sequence[Tensor]]  # of rows, their batch and each member's features
@@ -81,7 +81,7 @@ def over_questions(
         for rows, batch, features in encoded_batches(model, collator, shared, encode)
     ]
     if shared:
-        pieces = [piece for process_pieces in collect(pieces) for piece in process_pieces]
+        pieces = [piece for process_pieces in all_gather_objects(pieces) for piece in process_pieces]
     rows, *results = (torch.cat(column) for column in zip(*pieces, strict=True))
     return [result[rows.argsort()] for result in results]
 

@@ -24,7 +24,7 @@ from fastvqa.reliability.leakage.tight_groups import tight_links
 from fastvqa.settings import ENSEMBLE, Settings, checked
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import read_notes
+from fastvqa.utils.files import read_metadata
 from fastvqa.vision.dicom import GROUP_PREFIX
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None],
     data = {key: manifest.pop(f"data_{key}") for key in ("name", "path", "fingerprint")}
     data["fingerprint"] = data["fingerprint"] if data["path"] else NAME
     manifest |= {"data": data, "calibration_data": data, "source_recipe": None, "frozen_digest": None}
-    fitted = read_notes(model)["fitted"] if model.exists() else {}
+    fitted = read_metadata(model)["fitted"] if model.exists() else {}
     if other := fitted.get("recalibration"):  # whose data was known only by the checksum of that split
         manifest |= {"calibration_split": other.pop("split"), "calibration_data": data | other}
         if other["path"] != data["path"]:

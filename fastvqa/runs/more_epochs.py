@@ -13,8 +13,8 @@ from fastvqa.runs.training import Execution, complete
 from fastvqa.utils.console import log
 from fastvqa.utils.distributed import rank, run_on_rank0
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import UNFINISHED, atomically, read_tensors, remove
-from fastvqa.utils.outputs import built_aside
+from fastvqa.utils.files import DRAFT_SUFFIX, atomic_file, read_tensors, remove
+from fastvqa.utils.outputs import atomic_directory
 
 
 def latest_stage(folder: RunFolder) -> RunFolder:
@@ -54,7 +54,7 @@ def _copy(paths: Iterable[Path], into: Path) -> None:
             remove(into / path.name)
             shutil.copytree(path, into / path.name)
         else:
-            with atomically(into / path.name) as draft:
+            with atomic_file(into / path.name) as draft:
                 shutil.copy2(path, draft)
 
 
@@ -70,7 +70,7 @@ def _begin(folder: RunFolder, record: Record) -> None:
         read_tensors(folder.checkpoint)  # so that damage is found under its own name
         for needed in (longer.path, _place_of_earlier(folder)):
             _refuse_if_taken(needed)
-        with built_aside(longer.path) as draft:
+        with atomic_directory(longer.path) as draft:
             _copy([folder.vocabulary, folder.seen, folder.backbone, folder.best, folder.checkpoint], draft)
             RunFolder(draft).write_record(record)
     elif longer.read_record().settings.epochs < record.settings.epochs:
@@ -91,7 +91,7 @@ def _take_over(folder: RunFolder) -> None:
     earlier = _place_of_earlier(folder)
     if folder.is_finished and not any(_has_same_metrics(folder, run) for run in (RunFolder(earlier), folder.longer)):
         _refuse_if_taken(earlier)
-        with built_aside(earlier) as draft:
+        with atomic_directory(earlier) as draft:
             _copy((path for path in folder.parts() if path not in (folder.checkpoint, folder.best)), draft)
         log(f"the model that was finished before stays in {earlier}")
     outdated = [old for old, new in zip(folder.parts(), folder.longer.parts(), strict=True) if not new.exists()]
@@ -107,6 +107,6 @@ def _place_of_earlier(folder: RunFolder) -> Path:
 
 def _discard(path: Path) -> None:
     """Deletes a folder under another name, so that a half-deleted one is never resumed."""
-    spent = path.with_name(path.name + UNFINISHED)
+    spent = path.with_name(path.name + DRAFT_SUFFIX)
     remove(spent)
     remove(path.rename(spent))

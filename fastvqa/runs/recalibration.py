@@ -16,7 +16,7 @@ from fastvqa.settings import ENSEMBLE, ENSEMBLE_METHOD, GENERAL
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, read_tensors
-from fastvqa.utils.outputs import built_aside
+from fastvqa.utils.outputs import atomic_directory
 
 
 def recalibrate(
@@ -33,7 +33,7 @@ def recalibrate(
     if seeds := list(folder.seeds().values()):
         raise InputError(f"{folder.path} holds several seeds; calibrate each on its own, such as {seeds[0].path}")
     folder.refuse_if_exported()
-    with built_aside(out, manifest=folder.manifest.name) as draft:
+    with atomic_directory(out, manifest=folder.manifest.name) as draft:
         trained = TrainedModel.load(folder, device, dense=rank is not None)
         run, new = OpenedRun(trained, data_path), RunFolder(draft, folder.trusted)
         seen = seen_by(folder, run.data)

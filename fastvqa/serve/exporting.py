@@ -18,7 +18,7 @@ from fastvqa.settings import is_import_path
 from fastvqa.utils import hub
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, write_json
-from fastvqa.utils.outputs import built_aside
+from fastvqa.utils.outputs import atomic_directory
 from fastvqa.vision.transformers_model import save_tower
 
 _PATH_SETTINGS = ("init_from", "weights", "word_vectors")
@@ -33,7 +33,7 @@ def export_run(folder: RunFolder, out: Path, onnx: bool, data: Path | None, keep
     folder.refuse_if_exported()
     if onnx and not all(map(find_spec, ("onnxruntime", "onnxscript"))):
         raise InputError("--onnx needs ONNX's libraries: in fastvqa's folder, run `pip install '.[onnx]'`")
-    with built_aside(out, manifest=folder.manifest.name) as draft:
+    with atomic_directory(out, manifest=folder.manifest.name) as draft:
         trained, metrics = shareable(folder, data, keep_rare_words, scratch=draft)
         new = RunFolder(draft, folder.trusted)
         encoder = _save_encoder(trained, new.encoder) if trained.needs_encoder else trained.record.encoder

@@ -20,7 +20,7 @@ from fastvqa_kernels import BackendError
 _CONTROL = regex.compile(r"[[\p{Cc}\p{Cs}]--\n]", regex.VERSION1)
 
 
-def is_first() -> bool:
+def is_rank0() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -30,7 +30,7 @@ def printable(text: str) -> str:
 
 
 def log(text: str) -> None:
-    if is_first():
+    if is_rank0():
         print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -53,7 +53,7 @@ class Table(NamedTuple):
 
 
 def show(text: str) -> None:
-    if is_first():
+    if is_rank0():
         print(printable(text))
 
 

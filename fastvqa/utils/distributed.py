@@ -25,7 +25,7 @@ def rank() -> int:
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[None]:
+def process_group(device: torch.device) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield
         return
@@ -47,7 +47,7 @@ def joined(device: torch.device) -> Iterator[None]:
     dist.destroy_process_group()
 
 
-def gather(local: Tensor) -> Tensor:
+def all_gather_rows(local: Tensor) -> Tensor:
     """Every process's rows in rank order. The gradient reaches this process's own rows alone."""
     if world_size() == 1:
         return local
@@ -67,7 +67,7 @@ def sum_over_processes(tensor: Tensor) -> None:
         dist.all_reduce(tensor)
 
 
-def collect(value: T) -> list[T]:
+def all_gather_objects(value: T) -> list[T]:
     """Every process's value, in rank order."""
     if world_size() == 1:
         return [value]
@@ -76,7 +76,7 @@ def collect(value: T) -> list[T]:
     return values
 
 
-def from_first(value: Any) -> Any:
+def broadcast(value: Any) -> Any:
     """The first process's value, in every process."""
     values = [value]
     if world_size() > 1:
@@ -84,14 +84,14 @@ def from_first(value: Any) -> Any:
     return values[0]
 
 
-def to_first(value: Any) -> list[Any]:
+def gather_to_rank0(value: Any) -> list[Any]:
     """Every process's value in rank order, which only the first one gets."""
     values = [None] * world_size() if rank() == 0 else []
     dist.gather_object(value, values or None)
     return values
 
 
-def anyone(*flags: bool) -> list[bool]:
+def any_rank(*flags: bool) -> list[bool]:
     """Whether each flag is set in any process."""
     if world_size() == 1:
         return list(flags)
@@ -107,12 +107,12 @@ def run_on_rank0(action: Callable[[], T], others: Callable[[], object] = lambda:
     """
     if world_size() == 1:
         return action()
-    anyone(False)
+    any_rank(False)
     outcome: Any
     try:
         outcome = action() if rank() == 0 else others()
     except (InputError, OSError) as error:
         outcome = error
-    if isinstance(outcome := from_first(outcome), Exception):
+    if isinstance(outcome := broadcast(outcome), Exception):
         raise outcome
     return outcome

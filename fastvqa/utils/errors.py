@@ -34,7 +34,7 @@ def one_line(error: BaseException) -> str:
 
 
 @contextmanager
-def refusing(where: object, *errors: type[Exception], problem: str = "is cut off or damaged") -> Iterator[None]:
+def as_input_error(where: object, *errors: type[Exception], problem: str = "is cut off or damaged") -> Iterator[None]:
     try:
         yield
     except InputError:

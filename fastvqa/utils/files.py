@@ -21,7 +21,7 @@ from torch import Tensor
 
 from fastvqa.utils.errors import FileError, InputError
 
-UNFINISHED = ".fastvqa-partial"  # ends the name of a file that is being written, so that it is never a user's
+DRAFT_SUFFIX = ".fastvqa-partial"  # ends the name of a file that is being written, so that it is never a user's
 _NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _RUST_OS_ERROR = re.compile(r"[^:]+\(os error \d+\)")  # safetensors and tokenizers raise no OSError
 _FORMULA = re.compile(r"(?!-?\d+(\.\d+)?\Z)\s*[-=+@＝＋－＠]|[\t\r]")
@@ -55,9 +55,9 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
+def atomic_file(path: Path) -> Iterator[Path]:
     """Yields a file to write, which takes the place of `path` only once it is whole."""
-    draft = path.with_name(path.name + UNFINISHED)
+    draft = path.with_name(path.name + DRAFT_SUFFIX)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with writing(path):
@@ -84,7 +84,7 @@ def remove(*paths: Path) -> None:
 
 
 def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
-    with atomically(path) as draft:
+    with atomic_file(path) as draft:
         draft.write_text(text, encoding=encoding, newline="")
 
 
@@ -144,11 +144,11 @@ def _checksum(tensors: dict[str, Tensor], notes: str) -> int:
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: Any) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps(notes)
-    with atomically(path) as draft:
+    with atomic_file(path) as draft:
         save_file(tensors, draft, {"notes": text, "crc32": str(_checksum(tensors, text))})
 
 
-def read_notes(path: Path) -> Any:
+def read_metadata(path: Path) -> Any:
     with reading(path), safe_open(path, "pt") as file:
         return json.loads(file.metadata()["notes"])
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fastvqa.utils.errors import InputError, refusing
+from fastvqa.utils.errors import InputError, as_input_error
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")  # as transformers prefers them
 _CONFIGS = ("config.json", "tokenizer_config.json")
@@ -58,7 +58,7 @@ def file_of(name: str, file: str, revision: str | None = None) -> Path:
         return Path(name) / file
     from huggingface_hub import hf_hub_download
 
-    with refusing(name, Exception, problem="is no folder, and cannot be had from the hub or its cache"):
+    with as_input_error(name, Exception, problem="is no folder, and cannot be had from the hub or its cache"):
         return Path(hf_hub_download(name, file, revision=revision))
 
 

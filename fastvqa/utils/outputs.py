@@ -13,8 +13,8 @@ from fastvqa.utils.files import remove, sync, writing
 _LOCK = ".lock"
 _PARTIAL = ".partial"  # ends the name of a folder that is being built
 _WORK = ".fastvqa-work"  # ends the name of the folder that holds a new file's draft
-LOCK_BESIDE = ".fastvqa-lock"
-_DRAFT = ".draft"  # marks a folder that `built_aside` made, and so may clear
+LOCK_SUFFIX = ".fastvqa-lock"
+_DRAFT = ".draft"  # marks a folder that `atomic_directory` made, and so may clear
 _NOT_CONTENTS = {_LOCK, "lost+found", ".DS_Store"}  # a new volume has the second, and macOS leaves the third
 
 
@@ -38,7 +38,7 @@ def locked(folder: Path) -> AbstractContextManager[None]:
 
 
 def _locked_beside(path: Path) -> AbstractContextManager[None]:
-    return _holding(path.with_name(path.name + LOCK_BESIDE), path)
+    return _holding(path.with_name(path.name + LOCK_SUFFIX), path)
 
 
 def contents(folder: Path) -> set[str]:
@@ -93,7 +93,7 @@ def new_file(
 
 
 @contextmanager
-def built_aside(
+def atomic_directory(
     out: Path, is_worth_keeping: Callable[[Path], bool] = lambda draft: False, manifest: str = ""
 ) -> Iterator[Path]:
     """Yields a folder to fill, which becomes `out` only once it is whole. An unfinished one may be kept for later.

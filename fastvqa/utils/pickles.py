@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastvqa.utils.errors import refusing
+from fastvqa.utils.errors import as_input_error
 
 _EMPTY_ITEMS = 1 << 16  # that an array with an empty axis, such as [0, 2048], may span
 
@@ -74,7 +74,7 @@ def load_plain(content: bytes | memoryview, where: str) -> Any:
     """The value of a pickle, or of a .npy file of objects."""
     file, is_npy = io.BytesIO(content), content[:6] == np.lib.format.MAGIC_PREFIX
     # A damaged pickle can raise nearly anything.
-    with refusing(where, Exception, problem="is not a whole pickle of plain lists, dicts and arrays"):
+    with as_input_error(where, Exception, problem="is not a whole pickle of plain lists, dicts and arrays"):
         if is_npy:
             first = np.lib.format.read_magic(file) == (1, 0)
             header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0

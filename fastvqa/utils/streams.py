@@ -15,8 +15,8 @@ _overlapping = False
 
 
 @contextmanager
-def overlapping(enabled: bool) -> Iterator[None]:
-    """Lets `side_by_side` use streams. They cost host time and memory, which only a captured step repays."""
+def parallel_streams_enabled(enabled: bool) -> Iterator[None]:
+    """Lets `on_parallel_streams` use streams. They cost host time and memory, which only a captured step repays."""
     global _overlapping
     before, _overlapping = _overlapping, enabled
     try:
@@ -39,7 +39,7 @@ def _lend(value: Any, stream: torch.cuda.Stream) -> None:
             _lend(item, stream)
 
 
-def side_by_side(*jobs: partial[Any]) -> list[Any]:
+def on_parallel_streams(*jobs: partial[Any]) -> list[Any]:
     """Runs independent jobs in order, or each on its own stream. Autograd keeps those streams going back."""
     if torch.compiler.is_compiling() or not _overlapping:
         return [job() for job in jobs]
@@ -58,7 +58,7 @@ def side_by_side(*jobs: partial[Any]) -> list[Any]:
     return results
 
 
-def capture(stages: Sequence[Callable[[], None]], before: Callable[[], None]) -> list[Callable[[], None]]:
+def capture_graphs(stages: Sequence[Callable[[], None]], before: Callable[[], None]) -> list[Callable[[], None]]:
     """A CUDA graph of each stage, to be replayed in this order. `before` readies their input for one pass."""
     stream, graphs = torch.cuda.Stream(priority=-1), [torch.cuda.CUDAGraph() for _ in stages]
     before()
@@ -72,7 +72,7 @@ def capture(stages: Sequence[Callable[[], None]], before: Callable[[], None]) ->
         stream.wait_stream(torch.cuda.current_stream())
         torch.cuda.set_sync_debug_mode(mode)
         try:
-            with torch.cuda.stream(stream), overlapping(True):
+            with torch.cuda.stream(stream), parallel_streams_enabled(True):
                 for stage in stages:
                     stage()
         finally:
@@ -84,7 +84,7 @@ def capture(stages: Sequence[Callable[[], None]], before: Callable[[], None]) ->
         for graph, stage in zip(graphs, stages, strict=True):
             # NCCL's watchdog thread makes calls that the default mode would take for errors.
             recording = torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local")
-            with recording, overlapping(True):
+            with recording, parallel_streams_enabled(True):
                 stage()
     except torch.OutOfMemoryError:
         raise

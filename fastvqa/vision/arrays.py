@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from fastvqa.data.store import MAX_REGIONS, MAX_WIDTH, Regions
-from fastvqa.utils.errors import InputError, refusing
+from fastvqa.utils.errors import InputError, as_input_error
 from fastvqa.utils.pickles import load_plain
 
 MAX_FILE_BYTES = 9 * MAX_REGIONS * MAX_WIDTH  # float64, with room for the boxes
@@ -23,7 +23,7 @@ _SIZES = (("image_width", "image_height"), ("image_w", "image_h"), ("img_w", "im
 
 
 def read_array(path: Path) -> NDArray[Any]:
-    with refusing(path, ValueError, EOFError, problem="is not a whole .npy array of numbers"):
+    with as_input_error(path, ValueError, EOFError, problem="is not a whole .npy array of numbers"):
         return np.lib.format.open_memmap(path, "r")  # which refuses pickled objects
 
 
@@ -47,7 +47,7 @@ def read_regions(path: Path, key: str) -> Regions:
 def _check_size(path: Path) -> None:
     size = path.stat().st_size
     if path.suffix.lower() != ".npy" and zipfile.is_zipfile(path):
-        with refusing(path, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        with as_input_error(path, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
     if size > MAX_FILE_BYTES:
         raise InputError(f"{path} {PAST_THE_LIMIT}")
@@ -55,7 +55,7 @@ def _check_size(path: Path) -> None:
 
 def _npz_fields(path: Path) -> dict[str, Any]:
     names = (*_FEATURES, *_BOXES, *(name for pair in _SIZES for name in pair))
-    with refusing(path, Exception, problem="is not a whole .npz file of numbers"), path.open("rb") as file:
+    with as_input_error(path, Exception, problem="is not a whole .npz file of numbers"), path.open("rb") as file:
         arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
         return {name: arrays[name] if name in names or len(arrays) == 1 else None for name in arrays}
 
@@ -94,7 +94,7 @@ def regions_of(fields: Mapping[str, Any], key: str, where: str) -> Regions:
         raise InputError(f"{where} has {names}, and the features must be named one of {', '.join(_FEATURES)}")
     features, boxes = fields[name], next((fields[name] for name in _BOXES if fields.get(name) is not None), None)
     sides = next(([fields[w], fields[h]] for w, h in _SIZES if fields.get(w) is not None and h in fields), None)
-    with refusing(where, ValueError, TypeError, OverflowError, RuntimeError, problem="is damaged"):
+    with as_input_error(where, ValueError, TypeError, OverflowError, RuntimeError, problem="is damaged"):
         if isinstance(features, str | bytes) and boxes is not None:  # ViLBERT's LMDB keeps the cells of a TSV row
             boxes = np.frombuffer(base64.b64decode(boxes), "<f4").reshape(-1, 4)
             features = np.frombuffer(base64.b64decode(features), "<f4").reshape(len(boxes), -1)

@@ -28,14 +28,14 @@ def run_with_help(action: Callable[[], T], device: str | None) -> T:
         try:
             result = action()
         except (InputError, OSError):
-            distributed.from_first(None)
+            distributed.broadcast(None)
             raise
         finally:
             _helped.set(False)
-        distributed.from_first(None)
+        distributed.broadcast(None)
         return result
 
-    with distributed.joined(torch.device("cpu")):  # only objects pass between them
+    with distributed.process_group(torch.device("cpu")):  # only objects pass between them
         return distributed.run_on_rank0(lead, others=lambda: _serve(device))
 
 
@@ -49,8 +49,8 @@ def encode_together(
     step = _SHARE * distributed.world_size()
     for start in range(0, len(keys), step):
         wanted = {key: pictures[key] for key in keys[start : start + step]}
-        distributed.from_first((encoder.record, wanted))
-        for share in distributed.to_first(_own_share(encoder, wanted)):
+        distributed.broadcast((encoder.record, wanted))
+        for share in distributed.gather_to_rank0(_own_share(encoder, wanted)):
             if isinstance(share, Exception):
                 raise share
             causes |= share[1]
@@ -59,14 +59,14 @@ def encode_together(
 
 def _serve(device: str | None) -> None:
     encoder = None
-    while (job := distributed.from_first(None)) is not None:
+    while (job := distributed.broadcast(None)) is not None:
         record, wanted = job
         try:
             encoder = encoder or Encoder(record, choose_device(device))
         except (InputError, OSError) as error:
-            distributed.to_first(error)
+            distributed.gather_to_rank0(error)
         else:
-            distributed.to_first(_own_share(encoder, wanted))
+            distributed.gather_to_rank0(_own_share(encoder, wanted))
 
 
 def _own_share(encoder: Encoder, wanted: dict[str, Picture]) -> tuple[list[Regions], dict[str, str]] | Exception:
