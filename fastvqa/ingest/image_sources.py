@@ -15,10 +15,10 @@ from fastvqa.data.folder import MANIFEST, UNNAMED_FEATURES
 from fastvqa.data.hashes import picture_identity
 from fastvqa.data.store import PICTURES, StoreWriter
 from fastvqa.ingest.features import list_features
+from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.names import ARRAY_SUFFIXES, FilenameIndex, files_under
 from fastvqa.ingest.prepared import open_data
 from fastvqa.ingest.reading import listed
-from fastvqa.runs import migrations
 from fastvqa.runs.folder import RunFolder
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, reading
@@ -116,7 +116,7 @@ def _encoder_record(folder: Path) -> dict[str, Any] | None:
     for path in (RunFolder(folder).manifest, folder / MANIFEST):
         if path.is_file():
             with reading(path):
-                return RunFolder(folder).located(migrations.encoder(read_json(path)["encoder"])) or {"kind": "none"}
+                return RunFolder(folder).located(upgrade_encoder(read_json(path)["encoder"])) or {"kind": "none"}
     return None
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from PIL.Image import Resampling
 from torch import Tensor
 
 from fastvqa.data.folder import SplitRule, VQADataset
@@ -18,6 +17,7 @@ from fastvqa.data.hashes import checksum, numbers_for
 from fastvqa.data.keys import key_id, keyed
 from fastvqa.data.synthetic import NAME
 from fastvqa.engine.plugins import known_settings, used_settings
+from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.reliability.leakage.fingerprints import Seen
 from fastvqa.reliability.leakage.spanning_tree import components
 from fastvqa.reliability.leakage.tight_groups import tight_links
@@ -47,26 +47,6 @@ _EARLIER = {
     "pooling": "pooler",
     "vision_tower": False,
 }
-# Whatever precision made the stored features, new pictures were encoded in float32.
-_EARLIER_ENCODER: Stored = {
-    "grid": "0",
-    "precision": "fp32",
-    "preprocessing": {"resample": int(Resampling.BICUBIC)},
-    "reduced_decoding": False,
-    "revision": None,
-    "tuned": None,
-    "white": "power of two",
-}
-
-
-def data_manifest(stored: Stored) -> Stored:
-    return (
-        {"near_copies": None, "tight_groups": False, "lookalikes": 0} | stored | {"encoder": encoder(stored["encoder"])}
-    )
-
-
-def encoder(stored: Stored | None) -> Stored | None:
-    return _EARLIER_ENCODER | stored if stored and stored["kind"] == "model" else stored
 
 
 def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None], VQADataset]) -> Stored:
@@ -77,7 +57,7 @@ def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None],
         stored = {name: value for name, value in stored.items() if name != "joins_clusters"} | {"split_rule": rule}
     if stored["format"] >= 3:
         return stored
-    manifest: Stored = stored | {"encoder": encoder(stored["encoder"]), "split_rule": SplitRule.AS_STORED}
+    manifest: Stored = stored | {"encoder": upgrade_encoder(stored["encoder"]), "split_rule": SplitRule.AS_STORED}
     data = {key: manifest.pop(f"data_{key}") for key in ("name", "path", "fingerprint")}
     data["fingerprint"] = data["fingerprint"] if data["path"] else NAME
     manifest |= {"data": data, "calibration_data": data, "source_recipe": None, "frozen_digest": None}

@@ -17,11 +17,11 @@ from PIL import Image
 from fastvqa.data.answers import score_answer, soft_targets
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest import reading
+from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.names import FilenameIndex
 from fastvqa.ingest.preparation import prepare
 from fastvqa.ingest.prepared import open_data
 from fastvqa.ingest.splits import read_questions
-from fastvqa.runs import migrations
 from fastvqa.utils.errors import InputError
 from fastvqa.vision import images
 from fastvqa.vision.encoder import Encoder
@@ -376,7 +376,7 @@ def test_a_deep_scan_does_not_jump_unless_its_model_was_trained_so():
         return images.picture_reader(record)(Image.fromarray(np.uint16([[1500, brightest]]))).getpixel((0, 0))[0]
 
     assert [grey(brightest, images.WHITE_POINT) for brightest in (2047, 2048)] == [187, 187]
-    of_format_1 = migrations.encoder({"kind": "model"})
+    of_format_1 = upgrade_encoder({"kind": "model"})
     assert [grey(brightest, of_format_1) for brightest in (2047, 2048)] == [187, 93]
 
 

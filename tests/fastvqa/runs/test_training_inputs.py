@@ -14,11 +14,11 @@ from fastvqa import Predictor, api
 from fastvqa.data import sources
 from fastvqa.engine.batches import step_memory
 from fastvqa.engine.plugins import resolve
+from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 from fastvqa.models.updn import UpDn
-from fastvqa.runs import migrations
 from fastvqa.utils.errors import InputError
 from fastvqa.vision import images
 from tests.support import tiny
@@ -65,7 +65,7 @@ def test_a_model_from_format_1_reads_deep_scans_as_it_was_trained_to(picture_dat
     values[0, 0] = 2048
     tiny.train(picture_data, run, "--method", "baseline", "--epochs", 1)
     record = json.loads((run / "run.json").read_text())
-    record["encoder"]["white"] = migrations.encoder({"kind": "model"})["white"]
+    record["encoder"]["white"] = upgrade_encoder({"kind": "model"})["white"]
     (run / "run.json").write_text(json.dumps(record))
     (tmp_path / "scans").mkdir()
     Image.fromarray(values).save(scan := tmp_path / "scans/a.png")

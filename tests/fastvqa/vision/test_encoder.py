@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 
 import fastvqa_kernels as fk
 from fastvqa import InputError, Predictor, api
+from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.prepared import open_data
-from fastvqa.runs import migrations
 from fastvqa.utils import hub
 from fastvqa.vision import vit
 from fastvqa.vision.encoder import Encoder
@@ -162,7 +162,7 @@ def test_a_stored_run_keeps_its_grid_and_its_filter(tmp_path):
     edit(tmp_path / "preprocessor_config.json", resample=int(Image.Resampling.BILINEAR))
     weights = tf.AutoModel.from_pretrained(tmp_path).state_dict()
     digest = hashlib.sha256(b"".join(t.numpy().tobytes() for name, t in weights.items() if "pooler" not in name))
-    released = migrations.encoder({"kind": "model", "name": str(tmp_path), "sha256": digest.hexdigest()})
+    released = upgrade_encoder({"kind": "model", "name": str(tmp_path), "sha256": digest.hexdigest()})
     np.testing.assert_allclose(encoded(Encoder(released, CPU)), bicubic.last_hidden_state[:, 1:], atol=1e-5)
     records = [new_encoder(str(tmp_path), CPU, grid).record for grid in (0, 2, 3)]
     assert [record["sha256"] == released["sha256"] for record in records] == [True, False, False]
