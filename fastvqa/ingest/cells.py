@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS
-from fastvqa.ingest.reading import BadRowError, shown
+from fastvqa.ingest.reading import BadRowError, format_value
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE = re.compile(r"(0|[1-9][0-9]{0,17})(\.0+)?")  # pandas writes 7.0 once a column has had a gap
@@ -26,7 +26,7 @@ class WrittenNumber(str):
     """A number with a fraction, as it was written: an answer of 1.50 must not become 1.5."""
 
 
-class Annotator(str):
+class AnnotatorAnswer(str):
     """One entry of a VQA-style list of answers, which is what marks the official scoring rule."""
 
     __slots__ = ()
@@ -40,7 +40,7 @@ def as_text(value: Any, name: str, limit: int = MAX_ANSWER_LENGTH) -> str:
     elif isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):
         text = str(value).lower().removesuffix(".0")
     else:
-        raise BadRowError(f"{name} must be text or a number, got {shown(value)}")
+        raise BadRowError(f"{name} must be text or a number, got {format_value(value)}")
     if len(text) > limit:
         raise BadRowError(f"{name} has {len(text):,} characters, past the limit of {limit:,}")
     if not text.isascii():
@@ -116,9 +116,9 @@ def as_answers(value: Any, separator: str | None, is_plural: bool, typed: bool) 
     in_text = not typed or (is_plural and has_quoted_items)  # else text is text, since the format has lists
     if (items := as_list(value, in_text)) is None:
         if in_text and (has_quoted_items or (is_plural and re.fullmatch(r"\s*\[.*\]\s*", str(value)))):
-            raise BadRowError(f'answers must be a list such as ["red", "dark red"], got {shown(value)}')
+            raise BadRowError(f'answers must be a list such as ["red", "dark red"], got {format_value(value)}')
         items = [value]
-    annotators = bool(items) and all(isinstance(item, Annotator | dict) for item in items)
+    annotators = bool(items) and all(isinstance(item, AnnotatorAnswer | dict) for item in items)
     if separator and len(items) == 1 and isinstance(items[0], str) and separator in items[0]:
         items, annotators = items[0].split(separator), False
     if len(items) > MAX_ANSWERS:
@@ -132,5 +132,7 @@ def _answers_scored_one(scores: dict[Any, Any]) -> tuple[str, ...]:
     """PathVQA gives {answer: 1}."""
     ones = (isinstance(score, str | int | float) and str(score) in ("1", "1.0") for score in scores.values())
     if len(scores) > MAX_ANSWERS or not all(ones):
-        raise BadRowError(f"answers with scores other than 1 cannot be read, got {shown(scores)}; list each reference")
+        raise BadRowError(
+            f"answers with scores other than 1 cannot be read, got {format_value(scores)}; list each reference"
+        )
     return tuple(filter(None, (as_text(answer, "an answer") for answer in scores)))

@@ -8,7 +8,7 @@ from typing import Any
 from fastvqa.data.answers import fold
 from fastvqa.data.question import MAX_ANSWERS
 from fastvqa.ingest.cells import as_list, as_text, id_key
-from fastvqa.ingest.reading import BadRowError, shown
+from fastvqa.ingest.reading import BadRowError, format_value
 from fastvqa.utils.errors import InputError
 
 NOTATIONS = ("text", "letter", "from-0", "from-1")
@@ -26,7 +26,7 @@ def as_choices(cells: list[Any], separator: str | None) -> tuple[str, ...]:
         items = text.split(separator) if separator else None if text else []
     if items is None or len(items) > MAX_ANSWERS:
         advice = "--answer-separator divides them, and --column choices= ignores them"
-        raise BadRowError(f"choices must be a list of up to {MAX_ANSWERS}, got {shown(cells[0])}; {advice}")
+        raise BadRowError(f"choices must be a list of up to {MAX_ANSWERS}, got {format_value(cells[0])}; {advice}")
     choices = [as_text(item, "a choice (--column choices= ignores them)") for item in items]
     labels = [(letter, _LETTER.fullmatch(text)) for letter, text in zip(ascii_uppercase, choices, strict=False) if text]
     if len(labels) > 1 and all(match and match[1].upper() == letter and match[2] for letter, match in labels):
@@ -34,7 +34,7 @@ def as_choices(cells: list[Any], separator: str | None) -> tuple[str, ...]:
     return tuple(choices) if any(choices) else ()
 
 
-def choice_named(answer: str, choices: Sequence[str], notation: str) -> str:
+def resolve_choice(answer: str, choices: Sequence[str], notation: str) -> str:
     """Empty if it names none."""
     if notation == "text":
         alike = (choice for choice in choices if id_key(fold(choice)) == id_key(fold(answer)))  # 5.0 is 5
@@ -48,9 +48,9 @@ def choice_named(answer: str, choices: Sequence[str], notation: str) -> str:
     return choices[at] if 0 <= at < len(choices) else ""
 
 
-def notation_of(answers: Sequence[tuple[str, Sequence[str]]], where: object, flag: str) -> str:
+def detect_notation(answers: Sequence[tuple[str, Sequence[str]]], where: object, flag: str) -> str:
     """The one by which most of these answers name one of their choices, unless another has as good a claim."""
-    readings = {notation: [choice_named(*pair, notation) for pair in answers] for notation in NOTATIONS}
+    readings = {notation: [resolve_choice(*pair, notation) for pair in answers] for notation in NOTATIONS}
     fits = {notation: sum(map(bool, named)) for notation, named in readings.items()}
     best = max(NOTATIONS, key=fits.__getitem__)
 
@@ -66,5 +66,5 @@ def notation_of(answers: Sequence[tuple[str, Sequence[str]]], where: object, fla
     claims = list(filter(has_claim, NOTATIONS))
     if any(readings[notation] != readings[best] for notation in claims):
         named = f"could name its choice as {' or '.join(claims)}"
-        raise InputError(f"{where}: an answer such as {shown(answers[0][0])} {named}; say which with {flag}")
+        raise InputError(f"{where}: an answer such as {format_value(answers[0][0])} {named}; say which with {flag}")
     return best

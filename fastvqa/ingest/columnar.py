@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastvqa.ingest.layouts import Layouts, columns_of
+from fastvqa.ingest.layouts import RecordFlattener, columns_of
 from fastvqa.ingest.reading import Document, Fields, RecordTable, check_size
 from fastvqa.ingest.roles import Roles
 from fastvqa.utils.errors import as_input_error
@@ -21,12 +21,12 @@ def open_columnar(path: Path, start: bytes, roles: Roles) -> Document:
     with as_input_error(path, Exception):
         schema: Any = next((batch.schema for batch in _batches(path, start)), [])
     names = [field.name for field in schema]
-    columns, layouts = roles.columns(names), Layouts(path, roles)
+    columns, layouts = roles.columns(names), RecordFlattener(path, roles)
     is_flat = roles.answer == "answer" and columns.get("question", ["text"])[0] != "text"
     if is_flat and not schema[names.index(columns["question"][0])].type.num_fields:
         needed = [name for name in names if any(name in own for own in columns.values())]  # the others may be large
     else:
-        needed, names = names, columns_of(Layouts(path, roles).records(_rows(path, start, names)))
+        needed, names = names, columns_of(RecordFlattener(path, roles).records(_rows(path, start, names)))
     return Document([RecordTable(names, layouts.records(_rows(path, start, needed)))], True, notes=layouts.notes)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fastvqa.ingest.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES
 from fastvqa.ingest.question_files import QuestionFile
-from fastvqa.ingest.reading import NoQuestionsError, counted, listed
-from fastvqa.ingest.split_names import in_split_order, split_in_name, usual_split
+from fastvqa.ingest.reading import NoQuestionsError, format_count, format_list
+from fastvqa.ingest.split_names import in_split_order, split_in_file_name, standard_split
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.outputs import LOCK_SUFFIX
 
@@ -52,7 +52,7 @@ def discover(source: Path, given: Mapping[str, Sequence[Path]], read: ReadFile) 
             raise next(iter(refusals.values()))
         raise InputError(
             f"no file in {source} is named for train, val or test"
-            + (f" (it has {listed(path.name for path in everything)})" if everything else "")
+            + (f" (it has {format_list(path.name for path in everything)})" if everything else "")
             + "; give one file as SOURCE, or name them with --split NAME FILE"
         )
     used = {file.path.resolve() for files in found.values() for file in files}
@@ -68,7 +68,7 @@ def _note_on_unused(paths: Sequence[Path], source: Path, refused: Collection[Pat
         for path in paths
         if path.suffix.lower() not in left_out
     ]
-    return [f"not used: {listed(names, 100)}"] if names else []
+    return [f"not used: {format_list(names, 100)}"] if names else []
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -79,15 +79,15 @@ def _split_folders(folder: Path, depth: int = 2) -> list[Path]:
     inside = sorted(path for path in folder.iterdir() if path.is_dir())
     holders = [path for path in inside if path.name.lower() in ("data", "questions", "annotations", "qas")]
     deeper = [path for holder in holders for path in _split_folders(holder, depth - 1)] if depth > 1 else []
-    return [*holders, *deeper, *(path for path in inside if usual_split(path.name))]
+    return [*holders, *deeper, *(path for path in inside if standard_split(path.name))]
 
 
 def _by_split(paths: Sequence[Path], source: Path) -> dict[str, list[Path]]:
     named: dict[str, list[Path]] = {}
     for path in paths:
-        by_folder = None if path.parent == source else usual_split(path.parent.name)
-        is_table = _TABLE.search(path.name) or (_MAYBE_TABLE.search(path.name) and split_in_name(path.name))
-        if is_table and (name := by_folder or split_in_name(path.name)):
+        by_folder = None if path.parent == source else standard_split(path.parent.name)
+        is_table = _TABLE.search(path.name) or (_MAYBE_TABLE.search(path.name) and split_in_file_name(path.name))
+        if is_table and (name := by_folder or split_in_file_name(path.name)):
             named.setdefault(name, []).append(path)
     return in_split_order(named)
 
@@ -118,9 +118,9 @@ def _as_splits(name: str, files: list[QuestionFile], source: Path) -> SplitFiles
     if are_own_tests and len(set(stems.values())) == len(stems) > 1:
         return {stems[shared]: shards for shared, shards in by_name.items()}
     if len(by_name) > 1 and sorted(shards[0].has_answers for shards in by_name.values()) != [False, True]:
-        names = listed(file.path.name for file in files)
+        names = format_list(file.path.name for file in files)
         raise InputError(
-            f"{source} has {counted(len(files), 'file')} for {name} ({names}); choose with --split {name} FILE"
+            f"{source} has {format_count(len(files), 'file')} for {name} ({names}); choose with --split {name} FILE"
         )
     # VQA's own val is what papers report on, so nothing may be fitted on it.
     is_official_val = name == "val" and any(re.search(r"mscoco_val20\d\d", file.path.name) for file in files)

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from fastvqa.ingest import columnar, spreadsheets, workbooks
-from fastvqa.ingest.cells import Annotator, WrittenNumber
-from fastvqa.ingest.layouts import Layouts, RepeatedKey
+from fastvqa.ingest.cells import AnnotatorAnswer, WrittenNumber
+from fastvqa.ingest.layouts import ObjectWithRepeatedKey, RecordFlattener
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.reading import Document, NoQuestionsError, check_size, shown
+from fastvqa.ingest.reading import Document, NoQuestionsError, check_size, format_value
 from fastvqa.ingest.roles import Roles
 from fastvqa.utils.errors import InputError, as_input_error
 from fastvqa.utils.pickles import load_plain
@@ -26,7 +26,7 @@ GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 _BULKY = ("groups", "types", "semantic", "semanticStr", "entailed", "equivalent", "fullAnswer", "program")
 _ANNOTATOR_KEYS = {"answer", "answer_id", "answer_confidence", "raw_answer"}
 _SPACE = re.compile(r"\s*")
-_annotator = lru_cache(maxsize=1 << 18)(Annotator)  # one object for each answer, to save memory
+_annotator = lru_cache(maxsize=1 << 18)(AnnotatorAnswer)  # one object for each answer, to save memory
 
 
 def open_binary(path: Path) -> IO[bytes]:
@@ -60,7 +60,7 @@ def open_document(path: Path, options: ReadOptions, roles: Roles) -> Document:
         raise InputError(f"{path} is an old .xls workbook, or has a password; save it as .xlsx or as CSV")
     if re.match(rb"\x93NUMPY|\x80[\x02-\x05]", start):
         try:
-            return Layouts(path, roles).document([load_plain(content, str(path))])
+            return RecordFlattener(path, roles).document([load_plain(content, str(path))])
         except InputError as error:
             raise NoQuestionsError(str(error), is_table=True) from error
     text = decode(content, path, options.encoding)
@@ -70,7 +70,7 @@ def open_document(path: Path, options: ReadOptions, roles: Roles) -> Document:
     if path.suffix.lower() not in (".json", ".jsonl") and not re.match(r'\s*(\{\s*["}]|\[\s*[]["{]|[{[]\s*$)', text):
         return spreadsheets.open_text(text, path, roles, options)
     dropped = frozenset(key for key in _BULKY if not roles.columns([key]))
-    return Layouts(path, roles).document(list(json_values(text, path, dropped)))
+    return RecordFlattener(path, roles).document(list(json_values(text, path, dropped)))
 
 
 def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
@@ -94,10 +94,10 @@ def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
 def json_values(text: str, path: Path, dropped: frozenset[str] = frozenset()) -> Iterator[Any]:
     """The one value of a JSON file, or the many of JSON Lines."""
 
-    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | Annotator:
+    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | AnnotatorAnswer:
         record = dict(pairs)
         if len(record) < len(pairs):
-            return RepeatedKey(pairs)
+            return ObjectWithRepeatedKey(pairs)
         if type(record.get("answer")) in (str, int, WrittenNumber) and record.keys() <= _ANNOTATOR_KEYS:
             return _annotator(str(record["answer"]))
         return record if dropped.isdisjoint(record) else {sys.intern(k): v for k, v in pairs if k not in dropped}
@@ -111,7 +111,9 @@ def json_values(text: str, path: Path, dropped: frozenset[str] = frozenset()) ->
     except json.JSONDecodeError as error:
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         cut |= "escape" in error.msg and '"' not in text[error.pos :]
-        cause = "the file is cut off" if cut else f"this is not valid JSON ({error.msg}: {shown(text[error.pos :])})"
+        cause = (
+            "the file is cut off" if cut else f"this is not valid JSON ({error.msg}: {format_value(text[error.pos :])})"
+        )
         raise InputError(f"{path}, line {error.lineno}, column {error.colno}: {cause}") from error
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is nested too deeply, or has a number that is too long") from error

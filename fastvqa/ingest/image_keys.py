@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from fastvqa.data.question import Question
 from fastvqa.ingest.image_sources import ImageSource
-from fastvqa.ingest.names import one_spelling
+from fastvqa.ingest.names import canonical_spellings
 from fastvqa.ingest.reading import column_advice, skip_or_refuse
 from fastvqa.ingest.splits import Splits
 from fastvqa.utils.errors import InputError
@@ -50,7 +50,7 @@ def rows_about(splits: Splits, faults: Mapping[str, str]) -> list[str]:
 
 def with_image_keys(splits: Splits, matches: dict[str, str] | None) -> Splits:
     """Each question with the key of its image in the store, and with a name for its cluster that no source changes."""
-    clusters = one_spelling({q.image for questions in splits.values() for q in questions})
+    clusters = canonical_spellings({q.image for questions in splits.values() for q in questions})
     keys = matches or {name: name for name in clusters}
     first: dict[str, str] = {}  # two spellings of one image must not fall on both sides of a cut
     clusters = {name: first.setdefault(keys[name], cut) for name, cut in clusters.items() if name in keys}

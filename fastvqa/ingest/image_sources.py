@@ -18,7 +18,7 @@ from fastvqa.ingest.features import list_features
 from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.names import ARRAY_SUFFIXES, FilenameIndex, files_under
 from fastvqa.ingest.prepared import open_data
-from fastvqa.ingest.reading import listed
+from fastvqa.ingest.reading import format_list
 from fastvqa.runs.folder import RunFolder
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, reading
@@ -64,7 +64,7 @@ class EncoderChoice(NamedTuple):
     precision: str = "auto"
 
 
-class Pictures(ImageSource):
+class ImageFiles(ImageSource):
     """The files of `folder`, and those in `embedded`, which lie in the data folder being made."""
 
     def __init__(
@@ -120,7 +120,7 @@ def _encoder_record(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-class Imported(ImageSource):
+class ImportedFeatures(ImageSource):
     def __init__(self, paths: Sequence[Path], name: str | None, stack: ExitStack) -> None:
         images = list_features(paths, stack)
         self.paths, self.name, self.images = paths, name, {i.name: i for i in images}
@@ -152,7 +152,7 @@ class Imported(ImageSource):
                 yield
 
 
-class Reused(ImageSource):
+class PreparedFeatures(ImageSource):
     """The features of a prepared folder, copied bit for bit."""
 
     def __init__(self, folder: Path) -> None:
@@ -190,14 +190,19 @@ class Reused(ImageSource):
         writer.append(entry._replace(**changes), *next(self.store.read([row])))
 
 
-class Extended(Pictures):
+class ExtendedFeatures(ImageFiles):
     """Pictures, of which only those that a prepared folder lacks are encoded, and as its own were.
 
     One whose file is given is looked for there by its content. Any other is looked for by its name.
     """
 
     def __init__(
-        self, old: Reused, folder: Path | None, embedded: dict[str, Path], device: torch.device, choice: EncoderChoice
+        self,
+        old: PreparedFeatures,
+        folder: Path | None,
+        embedded: dict[str, Path],
+        device: torch.device,
+        choice: EncoderChoice,
     ) -> None:
         super().__init__(folder, embedded, device, choice)
         self.old, record = old, old.encoder
@@ -240,7 +245,7 @@ class Extended(Pictures):
         if again := [name for name in new if name in self._namesakes]:
             is_sure = {self._namesakes[name] for name in again} <= trusted.keys()
             why = "holds other pictures" if is_sure else "cannot tell whether it holds the same pictures"
-            self.notes += [f"images: encoded anew, since {folder} {why} under these names: {listed(again, 3)}"]
+            self.notes += [f"images: encoded anew, since {folder} {why} under these names: {format_list(again, 3)}"]
         return self.old.encoder
 
     def stamp(self, names: Sequence[str]) -> dict[str, Any]:

@@ -7,10 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from fastvqa.ingest.cells import Annotator, as_list
-from fastvqa.ingest.reading import BadRowError, Document, Fields, Records, RecordTable, check_size, counted, shown
-from fastvqa.ingest.roles import KEY, PARENT, SECTION, VALUE, Columns, Roles, picture_table_columns
-from fastvqa.ingest.split_names import usual_split
+from fastvqa.ingest.cells import AnnotatorAnswer, as_list
+from fastvqa.ingest.reading import (
+    BadRowError,
+    Document,
+    Fields,
+    Records,
+    RecordTable,
+    check_size,
+    format_count,
+    format_value,
+)
+from fastvqa.ingest.roles import KEY, PARENT, SECTION, VALUE, Columns, Roles, image_table_columns
+from fastvqa.ingest.split_names import standard_split
 from fastvqa.utils.errors import InputError
 
 _DEEPEST = 8
@@ -21,7 +30,7 @@ _Nested = list | tuple | dict | np.ndarray
 _Parts = Iterable[tuple[Any, Fields]]  # what a value holds, each with the fields that it inherits
 
 
-class RepeatedKey(dict[str, Any]):
+class ObjectWithRepeatedKey(dict[str, Any]):
     """A JSON object in which `key` came twice."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
@@ -34,7 +43,7 @@ def columns_of(records: Records) -> list[str]:
     return list(dict.fromkeys(name for shape in shapes for name in shape))
 
 
-class Layouts:
+class RecordFlattener:
     """One walk through one file's values."""
 
     def __init__(self, path: Path, roles: Roles) -> None:
@@ -54,14 +63,14 @@ class Layouts:
         flat = (record for value in values for record in self._flatten(value, {}, 0))
         yield from ((f"record {number}", record) for number, record in enumerate(flat, 1))
         if self._stubs:
-            self.notes.append(f"skipped: {counted(self._stubs, 'inactive record')} in {self.path.name}")
+            self.notes.append(f"skipped: {format_count(self._stubs, 'inactive record')} in {self.path.name}")
 
     def _flatten(self, node: Any, inherited: Fields, depth: int) -> Iterator[Fields | BadRowError]:
         self._visited += 1
         check_size(self.path, 0, self._visited // 2)  # a pickle can hold one list many times over
         if depth > _DEEPEST:
             raise InputError(f"{self.path} is nested too deeply")
-        node = {"answer": str(node)} if isinstance(node, Annotator) else node  # as in {id: {"answer": "red"}}
+        node = {"answer": str(node)} if isinstance(node, AnnotatorAnswer) else node  # as in {id: {"answer": "red"}}
         try:
             parts = self._parts(node, depth)
         except BadRowError as error:
@@ -76,10 +85,10 @@ class Layouts:
         """None for a record. Each layout in turn is asked whether this is its own."""
         if not isinstance(node, dict):
             if (items := as_list(node)) is None:
-                raise BadRowError(f"expected an object with named fields, got {shown(node)}")
+                raise BadRowError(f"expected an object with named fields, got {format_value(node)}")
             return ((item, {}) for item in items)
         columns, is_record = self._columns(node), self._is_record(node)
-        if isinstance(node, RepeatedKey):
+        if isinstance(node, ObjectWithRepeatedKey):
             if is_record:
                 raise BadRowError(f"the key {node.key!r} comes twice")
             raise InputError(f"{self.path}: the id or key {node.key!r} comes twice")
@@ -194,11 +203,11 @@ def _is_word(key: Any) -> bool:
 
 
 def _is_split(key: Any) -> bool:
-    return isinstance(key, str) and len(key) < 20 and bool(usual_split(key))
+    return isinstance(key, str) and len(key) < 20 and bool(standard_split(key))
 
 
 def _is_picture_table(rows: Any) -> bool:
-    return isinstance(rows, list) and any(isinstance(row, dict) and picture_table_columns(row) for row in rows)
+    return isinstance(rows, list) and any(isinstance(row, dict) and image_table_columns(row) for row in rows)
 
 
 def _places(column: Any) -> Collection[Any]:
@@ -239,7 +248,7 @@ def _conversation(node: Fields, columns: Columns) -> list[Fields]:
         elif speaker == "answer" and records and "answer" not in records[-1]:
             records[-1]["answer"] = text
         elif speaker != "system":
-            raise BadRowError(f"a conversation must go from question to answer, and has {shown(turn)}")
+            raise BadRowError(f"a conversation must go from question to answer, and has {format_value(turn)}")
     for number, record in enumerate(records if "id" in columns else (), 1):
         identifier = node[columns["id"][0]]
         record[columns["id"][0]] = identifier if number == 1 else f"{identifier}-{number}"

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from fastvqa.data.answers import score_answer
 from fastvqa.data.question import Question
-from fastvqa.ingest.choices import choice_named, notation_of
+from fastvqa.ingest.choices import detect_notation, resolve_choice
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.prediction_files import read_prediction_file
-from fastvqa.ingest.reading import counted
+from fastvqa.ingest.reading import format_count
 from fastvqa.utils.errors import InputError
 
 
@@ -30,12 +30,14 @@ def read_predictions(path: Path, annotations: Path, options: ReadOptions | None 
     if has_confidence and None in confidences:
         raise InputError(f"{path}: id {kept[confidences.index(None)].id} has no confidence, though others have one")
     if chosen := [(answer, q.choices) for q, answer in zip(kept, answers, strict=True) if answer and q.choices]:
-        notation = options.choice_predictions or notation_of(chosen, path, "--choice-predictions")
-        answers = [choice_named(answer, q.choices, notation) or answer for q, answer in zip(kept, answers, strict=True)]
-        others = sum(not choice_named(*pair, notation) for pair in chosen)
+        notation = options.choice_predictions or detect_notation(chosen, path, "--choice-predictions")
+        answers = [
+            resolve_choice(answer, q.choices, notation) or answer for q, answer in zip(kept, answers, strict=True)
+        ]
+        others = sum(not resolve_choice(*pair, notation) for pair in chosen)
         notes.append(f"choices: the predictions name them as {notation}; {others:,} do not, and are matched as text")
     if abstained:
-        notes.append(f"{path.name} abstains on {counted(len(abstained), 'question')}, which the figures leave out")
+        notes.append(f"{path.name} abstains on {format_count(len(abstained), 'question')}, which the figures leave out")
     if missing := len(questions) - len(by_id) - len(abstained):
         fate = "are left out" if options.partial else "count as wrong; --partial leaves them out"
         notes.append(f"{path.name} has no answer to {missing:,} of the {len(questions):,} questions, which {fate}")
@@ -48,5 +50,5 @@ def read_predictions(path: Path, annotations: Path, options: ReadOptions | None 
 def _gain_under_vqa(questions: list[Question], answers: list[str]) -> list[str]:
     pairs = zip(questions, answers, strict=True)
     gained = sum(score_answer(answer, q._replace(official=True))[0] > score_answer(answer, q)[0] for q, answer in pairs)
-    note = f"{counted(gained, 'prediction')} would score higher under --matching vqa"
+    note = f"{format_count(gained, 'prediction')} would score higher under --matching vqa"
     return [f"{note}, which also ignores punctuation, articles and the spelling of numbers"] if gained else []

@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from fastvqa.ingest.split_names import split_in_name
+from fastvqa.ingest.split_names import split_in_file_name
 from fastvqa.utils.errors import InputError
 
 _COMMON_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
@@ -41,7 +41,7 @@ class _Name(NamedTuple):
         return cls(tuple(f.casefold() for f in folders if f not in ("", ".")), key, stem, suffix.lower(), coco_set)
 
 
-def one_spelling(names: Iterable[str]) -> dict[str, str]:
+def canonical_spellings(names: Iterable[str]) -> dict[str, str]:
     """For each name, the first of those that differ from it only in suffix, case or COCO's way to write a number."""
     first: dict[tuple[tuple[str, ...], str], str] = {}
     return {name: first.setdefault(_Name.of(name)[:2], name) for name in sorted(names)}
@@ -106,9 +106,9 @@ class FilenameIndex:
         folder = folders[0]
         if len(folders) == 1 and folder in self._neighbours:
             return True
-        own_splits = {next(filter(None, map(split_in_name, root[:-3:-1])), None) for root in self._roots} - {None}
-        own_splits |= {split_in_name(folders[0]) for folders, _ in self._by_ending if folders} - {None}
-        return bool(own_splits) and split_in_name(folder) not in (None, *own_splits)
+        own_splits = {next(filter(None, map(split_in_file_name, root[:-3:-1])), None) for root in self._roots} - {None}
+        own_splits |= {split_in_file_name(folders[0]) for folders, _ in self._by_ending if folders} - {None}
+        return bool(own_splits) and split_in_file_name(folder) not in (None, *own_splits)
 
     def _cause(self, offers: list[str]) -> str:
         if len(offers) < 2:

@@ -9,14 +9,22 @@ from fastvqa.data.answers import identity
 from fastvqa.data.hashes import normal_words
 from fastvqa.data.question import Question
 from fastvqa.ingest.cells import as_id, as_list, as_text, id_key
-from fastvqa.ingest.choices import NOTATIONS, choice_named
+from fastvqa.ingest.choices import NOTATIONS, resolve_choice
 from fastvqa.ingest.documents import open_document
 from fastvqa.ingest.layouts import columns_of
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.question_files import QuestionFile, describe_roles, read_file
-from fastvqa.ingest.reading import BadRowError, Fields, Records, column_advice, listed, shown, skip_or_refuse
+from fastvqa.ingest.question_files import QuestionFile, describe_roles, read_question_file
+from fastvqa.ingest.reading import (
+    BadRowError,
+    Fields,
+    Records,
+    column_advice,
+    format_list,
+    format_value,
+    skip_or_refuse,
+)
 from fastvqa.ingest.roles import PLAIN_PREDICTIONS, PREDICTION_NAMES, QUESTION_NAMES, Columns, Roles, value_of
-from fastvqa.ingest.splits import divide, join, under_one_rule, usable, with_choice_texts
+from fastvqa.ingest.splits import apply_scoring_rule, divide_by_split, join_answers, usable_rows, with_choice_texts
 from fastvqa.utils.errors import InputError
 
 _LONGEST_PREDICTION = 100_000  # a language model may go on and on, and is then simply wrong
@@ -41,7 +49,7 @@ class _Reply(NamedTuple):
 
 
 def read_prediction_file(path: Path, annotations: Path, options: ReadOptions) -> PredictionFile:
-    file = read_file(annotations, True, options)
+    file = read_question_file(annotations, True, options)
     questions, notes = _annotated(file, options)
     # `--column id=` numbers the annotations' rows, and the predictions must still say which is theirs.
     chosen = {role: names for role, names in options.chosen_columns.items() if (role, names) != ("id", [""])}
@@ -63,7 +71,7 @@ def read_prediction_file(path: Path, annotations: Path, options: ReadOptions) ->
     used = {role: own[:1] for role, own in columns.items()}
     unused = [name for name in names if name and [name] not in used.values()]
     if replies and "prediction" not in chosen and (rivals := _rivals(replies, columns, names, unused)):
-        readings = f"the predictions could be in {columns['prediction'][0]} or in {listed(rivals)}"
+        readings = f"the predictions could be in {columns['prediction'][0]} or in {format_list(rivals)}"
         raise InputError(f"{path}: {readings}; {column_advice(names, 'prediction')}")
     answers, abstained, unreadable = _answers(replies, columns, document.typed)
     skipped = skip_or_refuse([f"{path}, {bad}" for bad in bad_rows + unreadable], options.skip_bad_rows, bool(answers))
@@ -73,17 +81,17 @@ def read_prediction_file(path: Path, annotations: Path, options: ReadOptions) ->
 
 def _annotated(file: QuestionFile, options: ReadOptions) -> tuple[list[Question], list[str]]:
     """The questions of those of its splits that have answers, and the account of them."""
-    rows, unjoined = join([file])
+    rows, unjoined = join_answers([file])
     rows, unchosen, notation = with_choice_texts(rows, options)
-    splits, undivided = divide(rows, "train")
+    splits, undivided = divide_by_split(rows, "train")
     rows = [row for split in splits.values() if any(row.question.answers for row in split) for row in split]
-    rows, unusable = usable(sorted(rows, key=lambda row: row.position), file.columns, need_text=False)
+    rows, unusable = usable_rows(sorted(rows, key=lambda row: row.position), file.columns, need_text=False)
     bad_rows = file.bad_rows + unjoined + unchosen + undivided + unusable
     skipped = skip_or_refuse(bad_rows, options.skip_bad_rows, bool(rows))
     if not rows:
         advice = f"give the file of annotations, not that of questions, or {column_advice(file.columns, 'answer')}"
         raise InputError(f"{file.path} has no answers; {advice}")
-    questions, rule = under_one_rule({"": rows}, options)
+    questions, rule = apply_scoring_rule({"": rows}, options)
     rule += [f"choices: the answers name them as {notation}"] if notation else []
     return questions[""], [f"columns of {file.path.name}: {file.describe()}", *file.notes, *skipped, *rule]
 
@@ -120,7 +128,7 @@ def _paired(
             # A prompt may add its instructions to the question.
             if asked and question.text and f" {normal_words(question.text)} " not in f" {normal_words(asked)} ":
                 raise BadRowError(
-                    f"the {role} {key} asks {shown(asked)} here, and {shown(question.text)} in the annotations; "
+                    f"the {role} {key} asks {format_value(asked)} here, and {format_value(question.text)} in the annotations; "
                     "name the ids with --column id=NAME, or ignore the wording with --column question="
                 )
             replies[question.id] = _Reply(f"{place} (id {question.id})", record, question)
@@ -135,7 +143,7 @@ def _agreement(replies: list[_Reply], name: str) -> float:
     def agrees(value: Any, question: Question, notation: str) -> bool:
         items = as_list(value, in_text=True) or [value]
         texts = [_without_zeros(str(item).strip()) for item in (value, *items) if isinstance(item, str | int | float)]
-        texts += [choice_named(text, question.choices, notation) for text in texts if question.choices]
+        texts += [resolve_choice(text, question.choices, notation) for text in texts if question.choices]
         references = {identity(_without_zeros(answer), question.official) for answer in question.answers}
         return any(text and identity(text, question.official) in references for text in texts)
 
@@ -216,12 +224,14 @@ def _confidence(record: Fields, columns: Columns) -> float | None:
         value = value_of("confidence", record, columns)
         if not 0 <= _number(value) <= 1:
             advice = "; for a log-probability, use --column logprob=NAME" if _number(value) < 0 else ""
-            raise BadRowError(f"confidence must be a number from 0 to 1, got {shown(value)}{advice}")
+            raise BadRowError(f"confidence must be a number from 0 to 1, got {format_value(value)}{advice}")
         return _number(value)
     if "logprob" not in columns:
         return None
     value = value_of("logprob", record, columns)
     terms = [_number(term) for term in as_list(value, in_text=True) or [value]]
     if not all(term <= 1e-6 for term in terms):  # rounding can leave one just above 0
-        raise BadRowError(f"a log-probability must be a number of at most 0, or a list of them, got {shown(value)}")
+        raise BadRowError(
+            f"a log-probability must be a number of at most 0, or a list of them, got {format_value(value)}"
+        )
     return min(1.0, math.exp(sum(terms)))

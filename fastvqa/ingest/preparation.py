@@ -15,10 +15,17 @@ from fastvqa.data.question_types import with_types
 from fastvqa.data.store import BOXES, FEATURES, INDEX, PICTURES, FeatureStore, StoreWriter
 from fastvqa.engine.device import choose_device
 from fastvqa.ingest.image_keys import match_images, rows_about, with_image_keys
-from fastvqa.ingest.image_sources import EncoderChoice, Extended, ImageSource, Imported, Pictures, Reused
+from fastvqa.ingest.image_sources import (
+    EncoderChoice,
+    ExtendedFeatures,
+    ImageFiles,
+    ImageSource,
+    ImportedFeatures,
+    PreparedFeatures,
+)
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.reading import skip_or_refuse
-from fastvqa.ingest.split_names import check_split_name, in_split_order, split_name
+from fastvqa.ingest.split_names import check_split_name, in_split_order, normalise_split_name
 from fastvqa.ingest.splits import Splits, read_splits
 from fastvqa.ingest.summary import Summary, summarise
 from fastvqa.reliability.leakage.grouping import describe_clusters, find_clusters
@@ -61,7 +68,7 @@ def prepare(
         raise InputError(f"beside --images, --features takes prepared data, and {feature_paths[0]} has no {MANIFEST}")
     if ((encoder or grid is not None or precision != "auto") and not encodes) or (features_name and not feature_paths):
         raise InputError("--encoder, --grid and --precision go with --images, and --features-name with --features")
-    with _collector_paused() as resume_collector, _draft(Path(out)) as draft, ExitStack() as stack:
+    with _garbage_collector_paused() as resume_collector, _draft(Path(out)) as draft, ExitStack() as stack:
         image_source = feature_source(feature_paths, features_name, stack) if is_prepared else None
         may_extend = image_source is not None and image_source.is_extensible
         pictures = draft / PICTURES if encodes or may_extend else None
@@ -71,15 +78,15 @@ def prepare(
             resume_collector()
         folder = None if images is None else Path(images)
         choice = EncoderChoice(None if encoder is None else fspath(encoder), grid, precision)
-        if isinstance(image_source, Reused):
+        if isinstance(image_source, PreparedFeatures):
             if folder or (may_extend and embedded.keys() - image_source.keys):
-                image_source = Extended(image_source, folder, embedded, choose_device(device), choice)
+                image_source = ExtendedFeatures(image_source, folder, embedded, choose_device(device), choice)
         elif feature_paths:
             image_source = feature_source(feature_paths, features_name, stack)
         elif encodes and not (folder or embedded):
             raise InputError("the questions' files hold no pictures, so give --images, --features or --no-images")
         elif encodes:
-            image_source = Pictures(folder, embedded, choose_device(device), choice)
+            image_source = ImageFiles(folder, embedded, choose_device(device), choice)
         matches = None
         if image_source:
             matches, _, matching_notes = match_images(splits, image_source, columns, options.skip_bad_rows)
@@ -121,7 +128,7 @@ def _named_splits(split: Mapping[str, StrPath | Sequence[StrPath]]) -> dict[str,
     named: dict[str, list[Path]] = {}
     for text, files in split.items():
         # `dev` may stand beside a val of the user's own, so only val's own spellings are changed here.
-        name = "val" if text.lower() != "dev" and split_name(text) == "val" else text.lower()
+        name = "val" if text.lower() != "dev" and normalise_split_name(text) == "val" else text.lower()
         check_split_name(name)
         if name in named or not as_paths(files):
             raise InputError(f"--split {name} takes at least one file, and may be given once")
@@ -131,10 +138,10 @@ def _named_splits(split: Mapping[str, StrPath | Sequence[StrPath]]) -> dict[str,
 
 def feature_source(paths: list[Path], name: str | None, stack: ExitStack) -> ImageSource:
     if not any((path / MANIFEST).is_file() for path in paths):
-        return Imported(paths, name, stack)
+        return ImportedFeatures(paths, name, stack)
     if len(paths) > 1 or name:
         raise InputError("--features takes prepared data alone, and with the name that its features already have")
-    return Reused(paths[0])
+    return PreparedFeatures(paths[0])
 
 
 def _without_unreadable(splits: Splits, causes: dict[str, str], skip: bool) -> tuple[Splits, list[str]]:
@@ -161,7 +168,7 @@ def _holds_features(draft: Path) -> bool:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[Callable[[], None]]:
+def _garbage_collector_paused() -> Iterator[Callable[[], None]]:
     """Python's garbage collector would go through millions of rows again and again, and find nothing."""
     resume = gc.enable if gc.isenabled() else lambda: None  # whoever else paused it resumes it, perhaps before we end
     gc.disable()

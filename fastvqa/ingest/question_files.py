@@ -16,9 +16,9 @@ from fastvqa.ingest.cells import as_answers, as_id, as_list, as_text
 from fastvqa.ingest.choices import as_choices
 from fastvqa.ingest.documents import open_document
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.reading import BadRowError, Fields, NoQuestionsError, RecordTable, listed, shown
-from fastvqa.ingest.roles import QUESTION_NAMES, Columns, Roles, column_name, picture_table_columns, value_of
-from fastvqa.ingest.split_names import split_name, usual_split
+from fastvqa.ingest.reading import BadRowError, Fields, NoQuestionsError, RecordTable, format_list, format_value
+from fastvqa.ingest.roles import QUESTION_NAMES, Columns, Roles, column_name, image_table_columns, value_of
+from fastvqa.ingest.split_names import normalise_split_name, standard_split
 from fastvqa.utils.errors import InputError
 
 _ABSENT = "(absent)"  # the column of a role that has none
@@ -78,10 +78,12 @@ class QuestionFile(NamedTuple):
 
 def describe_roles(roles: Mapping[str, Iterable[str]], unused: Sequence[str]) -> str:
     used = ", ".join(f"{role} = {' and '.join(map(str, names))}" for role, names in roles.items())
-    return used + (f"; not used: {listed(unused, 12)}" if unused else "")
+    return used + (f"; not used: {format_list(unused, 12)}" if unused else "")
 
 
-def read_file(path: Path, is_one_split: bool, options: ReadOptions, pictures: Path | None = None) -> QuestionFile:
+def read_question_file(
+    path: Path, is_one_split: bool, options: ReadOptions, pictures: Path | None = None
+) -> QuestionFile:
     """Only a column that plainly names splits divides a file that `is_one_split`. Its pictures go to `pictures`."""
     roles = Roles(QUESTION_NAMES, options.chosen_columns)
     document = open_document(path, options, roles)
@@ -107,8 +109,8 @@ def read_file(path: Path, is_one_split: bool, options: ReadOptions, pictures: Pa
 
 
 def _read_picture_names(table: RecordTable, path: Path, file_names: dict[str, str]) -> None:
-    if not (columns := picture_table_columns(table.columns)):
-        names, advice = listed(table.columns) or "no objects", "Name the right one with --column question=NAME"
+    if not (columns := image_table_columns(table.columns)):
+        names, advice = format_list(table.columns) or "no objects", "Name the right one with --column question=NAME"
         raise NoQuestionsError(f"{path} has no field for the questions; it has {names}. {advice}", bool(table.columns))
     for place, record in table.records:
         if isinstance(record, BadRowError):
@@ -135,7 +137,7 @@ def _read_rows(
         except BadRowError as error:
             identifier = value_of("id", record, columns)
             known = isinstance(identifier, str | int) and identifier != ""
-            place += " (id " + shown(identifier).strip("'") + ")" if known else ""
+            place += " (id " + format_value(identifier).strip("'") + ")" if known else ""
             bad_rows.append(f"{path}, {place}: {error}")
 
 
@@ -220,8 +222,8 @@ def _with_splits(
             follow = not is_one_split
         else:
             trusted = roles.is_chosen("split", name) or (column_name(name) == "split" and not is_one_split)
-            splits = {value: split_name(value) for value in distinct}
-            follow = any(splits.values()) and (trusted or any(map(usual_split, distinct)))
+            splits = {value: normalise_split_name(value) for value in distinct}
+            follow = any(splits.values()) and (trusted or any(map(standard_split, distinct)))
         if follow:
             for at, value in values.items():  # in place, since a second copy of a large table costs memory
                 file.rows[at] = file.rows[at]._replace(split=splits[value])

@@ -45,25 +45,25 @@ def skip_or_refuse(bad_rows: Sequence[str], skip: bool, any_left: bool) -> list[
         return []
     count, first = len(bad_rows), bad_rows[:_BAD_ROWS_SHOWN]
     if skip and any_left:
-        return ["\n  ".join([f"skipped: {counted(count, 'bad row')}", *first])]
+        return ["\n  ".join([f"skipped: {format_count(count, 'bad row')}", *first])]
     remedy = f"; --skip-bad-rows leaves {'it' if count == 1 else 'them'} out" if any_left else ""
-    raise InputError("\n".join([*first, f"{counted(count, 'row')} in all cannot be used{remedy}"]))
+    raise InputError("\n".join([*first, f"{format_count(count, 'row')} in all cannot be used{remedy}"]))
 
 
 def column_advice(columns: Iterable[str], role: str) -> str:
-    return f"the columns are {listed(columns)}; name the right one with --column {role}=NAME"
+    return f"the columns are {format_list(columns)}; name the right one with --column {role}=NAME"
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(names: Iterable[object], most: int = 20) -> str:
+def format_list(names: Iterable[object], most: int = 20) -> str:
     texts = [str(name)[:60] for name in dict.fromkeys(names)]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
-def shown(value: object) -> str:
+def format_value(value: object) -> str:
     """Short, and quick however large or deep the value is."""
     return repr(value[:60]) if isinstance(value, str) else reprlib.repr(value)[:60]
 

@@ -8,7 +8,7 @@ from itertools import takewhile
 from string import ascii_lowercase
 from typing import Any
 
-from fastvqa.ingest.reading import Fields, listed
+from fastvqa.ingest.reading import Fields, format_list
 from fastvqa.utils.errors import InputError
 
 # What a file says by its shape and not in a column: the key of a record, the picture or the split that it lies under.
@@ -60,7 +60,7 @@ def value_of(role: str, record: Fields, columns: Columns) -> Any:
     return record.get(columns[role][0]) if role in columns else None
 
 
-def picture_table_columns(names: Iterable[str]) -> tuple[str, str] | None:
+def image_table_columns(names: Iterable[str]) -> tuple[str, str] | None:
     """Those of the id and of the file's name, in a table like COCO's `images`."""
     present = {_column_key(name): name for name in names}
     identifier = present.get("imageid") or present.get("imgid") or present.get("id")
@@ -92,7 +92,9 @@ class Roles:
         for role, names in self._chosen.items():
             missing = [name for name in names if _column_key(name) not in ("", *map(_column_key, columns))]
             if missing and (role == "choices" or missing == list(names)):
-                raise InputError(f"--column {role}={missing[0]}: no file has that column; they have {listed(columns)}")
+                raise InputError(
+                    f"--column {role}={missing[0]}: no file has that column; they have {format_list(columns)}"
+                )
 
     def _find(self, names: tuple[str, ...]) -> Columns:
         present: dict[str, list[str]] = {}  # with each of its spellings

@@ -19,19 +19,19 @@ def _usual(word: str) -> str:
 
 
 @lru_cache(maxsize=1 << 10)
-def split_name(text: str) -> str:
+def normalise_split_name(text: str) -> str:
     """`Train.`, `training set` and `ｔｒａｉｎ` are all `train`. Other names keep their letters and digits."""
     name = "_".join(re.findall(r"[\w-]+", unicodedata.normalize("NFKC", text).casefold())).strip("_-")
     match = re.fullmatch(_WORD, name)
     return _usual(match[1]) if match else name
 
 
-def usual_split(text: str) -> str | None:
-    name = split_name(text)
+def standard_split(text: str) -> str | None:
+    name = normalise_split_name(text)
     return name if name in ("train", "val", "eval", "test", "test_dev") else None
 
 
-def split_in_name(file_name: str) -> str | None:
+def split_in_file_name(file_name: str) -> str | None:
     """The split that a file's name plainly gives: `valdf.csv` has one, `trainval.csv` and `train_test.csv` none."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", file_name)).casefold()
     names = {_usual(word) for word in re.findall(rf"(?<![a-z]){_WORD}(?![a-z])", spaced)}

@@ -7,11 +7,11 @@ from pathlib import Path
 from fastvqa.data.answers import CROWD
 from fastvqa.data.question import Question
 from fastvqa.ingest.cells import id_key
-from fastvqa.ingest.choices import choice_named, notation_of
+from fastvqa.ingest.choices import detect_notation, resolve_choice
 from fastvqa.ingest.discovery import SplitFiles, discover
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.question_files import QuestionFile, QuestionRow, read_file
-from fastvqa.ingest.reading import column_advice, listed, shown, skip_or_refuse
+from fastvqa.ingest.question_files import QuestionFile, QuestionRow, read_question_file
+from fastvqa.ingest.reading import column_advice, format_list, format_value, skip_or_refuse
 from fastvqa.ingest.roles import QUESTION_NAMES, Roles
 from fastvqa.ingest.split_names import check_split_name, in_split_order
 from fastvqa.utils.errors import InputError
@@ -33,7 +33,7 @@ def read_splits(
 
     Questions `to_answer` stay together whatever splits they name, and any of them may lack an answer.
     """
-    read = partial(read_file, options=options, pictures=pictures)
+    read = partial(read_question_file, options=options, pictures=pictures)
     found, unused = ({}, []) if source is None else discover(source, given, read)
     found |= {name: [read(path, True) for path in paths] for name, paths in given.items()}
     files = [file for group in found.values() for file in group]
@@ -43,7 +43,7 @@ def read_splits(
     bad_rows = [bad for file in files for bad in file.bad_rows] + unplaced
     skipped = skip_or_refuse(bad_rows, options.skip_bad_rows, bool(splits) and all(splits.values()))
     _check_splits(splits, files)
-    questions, rule = under_one_rule(splits, options)
+    questions, rule = apply_scoring_rule(splits, options)
     for own in questions.values():  # an empty choice holds its place only while a letter or a number may name one
         own[:] = [q._replace(choices=tuple(filter(None, q.choices))) if "" in q.choices else q for q in own]
     notes = [note for file in files for note in file.notes]
@@ -65,16 +65,16 @@ def _split_rows(
     for file in found.get("train", ()):
         if len(file.unknown_splits) > 1:
             raise InputError(
-                f"{file.path} has a split column with the values {listed(file.unknown_splits, 5)}. Write them as "
+                f"{file.path} has a split column with the values {format_list(file.unknown_splits, 5)}. Write them as "
                 "train, val and test, or train on all rows with --column split="
             )
     splits: SplitRows = {}
     bad_rows, notes = [], []
     for owner, files in found.items():
-        rows, unjoined = join(files)
+        rows, unjoined = join_answers(files)
         rows, unchosen, notation = with_choice_texts(rows, options, need_answers=not to_answer)
         notes += [f"choices of {files[0].path.name}: the answers name them as {notation}"] if notation else []
-        parts, undivided = divide(rows, owner)
+        parts, undivided = divide_by_split(rows, owner)
         bad_rows += unjoined + unchosen + undivided
         if owner and (to_answer or _is_whole(owner, rows, owner in given)):
             parts = {owner: rows}
@@ -85,14 +85,14 @@ def _split_rows(
                     "--column split= ignores the column"
                 )
             if owner or name not in given:
-                splits[name], unusable = usable(part, columns, need_answers=not to_answer)
+                splits[name], unusable = usable_rows(part, columns, need_answers=not to_answer)
                 bad_rows += unusable
     if "eval" in splits and "eval" not in given and "test" in splits and "val" not in splits:
         splits["val"] = splits.pop("eval")  # without a test beside it, it may be the test, and is only scored
     return in_split_order(splits), bad_rows, notes
 
 
-def join(files: Sequence[QuestionFile]) -> Sifted:
+def join_answers(files: Sequence[QuestionFile]) -> Sifted:
     """Shards follow each other. Questions without answers take them, by id, from the records that have them."""
     pictures = {key: name for file in files for key, name in file.picture_names.items()}
     if not (files := [file for file in files if file.roles]):
@@ -109,7 +109,9 @@ def join(files: Sequence[QuestionFile]) -> Sifted:
     elif _is_two_lists(rows := _numbered(files)) and _has_ids(files):
         rows, bad_rows = _answered([r for r in rows if r.question.text], [r for r in rows if not r.question.text])
     elif len({file.has_text for file in files if file.rows}) > 1:
-        raise InputError(f"of {listed(f.path for f in files)}, one must hold the questions and the other their answers")
+        raise InputError(
+            f"of {format_list(f.path for f in files)}, one must hold the questions and the other their answers"
+        )
     else:
         bad_rows = []
     rows, unlisted = _with_file_names(rows, pictures) if pictures else (rows, [])
@@ -196,17 +198,17 @@ def with_choice_texts(
     answers = [(answer, q.choices) for q, *_ in rows if q.choices for answer in q.answers]
     if not answers:
         return rows, [], ""
-    notation = options.choice_answers or notation_of(answers, rows[0].path, "--choice-answers")
+    notation = options.choice_answers or detect_notation(answers, rows[0].path, "--choice-answers")
     kept, bad_rows = [], []
     for row in rows:
         question = row.question
-        texts = tuple(choice_named(answer, question.choices, notation) for answer in question.answers)
+        texts = tuple(resolve_choice(answer, question.choices, notation) for answer in question.answers)
         if not question.choices:
             kept.append(row)
         elif all(texts) or not need_answers:  # a test set may hide its answers as -1 or ?
             kept.append(row.with_question(answers=tuple(filter(None, texts)), consensus=None))
         else:
-            answer = shown(question.answers[texts.index("")])
+            answer = format_value(question.answers[texts.index("")])
             bad_rows.append(f"{row.where}: {answer} names no choice as {notation} (--column choices= ignores them)")
     return kept, bad_rows, notation
 
@@ -218,7 +220,7 @@ def _is_whole(owner: str, rows: Sequence[QuestionRow], is_given: bool) -> bool:
     return len(labels) < 2 and (is_given or labels <= same)
 
 
-def divide(rows: Sequence[QuestionRow], default: str | None) -> tuple[SplitRows, list[str]]:
+def divide_by_split(rows: Sequence[QuestionRow], default: str | None) -> tuple[SplitRows, list[str]]:
     """By each row's own split. Where no row has one and there is no `default`, it is all train."""
     default = default or ("" if any(row.split for row in rows) else "train")
     splits: SplitRows = {}
@@ -228,7 +230,7 @@ def divide(rows: Sequence[QuestionRow], default: str | None) -> tuple[SplitRows,
     return splits, bad_rows
 
 
-def usable(
+def usable_rows(
     rows: Sequence[QuestionRow], columns: Sequence[str], need_text: bool = True, need_answers: bool = True
 ) -> Sifted:
     """One split's rows, each with an id of its own. With `need_answers`, all of them have answers, or none."""
@@ -264,14 +266,14 @@ def _describe(splits: SplitRows, found: SplitFiles) -> list[str]:
     lines = []
     for name, rows in splits.items():
         holder = next(group for group in found.values() if any(file.path == rows[0].path for file in group))
-        lines.append(f"{name}: {listed((file.path.name for file in found.get(name, holder)), 4)}")
+        lines.append(f"{name}: {format_list((file.path.name for file in found.get(name, holder)), 4)}")
     by_columns: dict[str, list[str]] = {}
     for file in (file for group in found.values() for file in group):
         by_columns.setdefault(file.describe(), []).append(file.path.name)
-    return lines + [f"columns of {listed(names, 4)}: {columns}" for columns, names in by_columns.items()]
+    return lines + [f"columns of {format_list(names, 4)}: {columns}" for columns, names in by_columns.items()]
 
 
-def under_one_rule(splits: SplitRows, options: ReadOptions) -> tuple[Splits, list[str]]:
+def apply_scoring_rule(splits: SplitRows, options: ReadOptions) -> tuple[Splits, list[str]]:
     """Chooses how answers are matched, and whether several references are votes or alternatives, and says so."""
     answered = [row for rows in splits.values() for row in rows if row.question.answers]
     crowds = [row for row in answered if len(row.question.answers) >= CROWD]

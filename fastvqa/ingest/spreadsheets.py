@@ -12,8 +12,8 @@ from typing import Any
 
 from fastvqa.ingest import reading
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.reading import BadRowError, Document, Fields, NoQuestionsError, Records, RecordTable, listed
-from fastvqa.ingest.roles import Roles, column_name, picture_table_columns
+from fastvqa.ingest.reading import BadRowError, Document, Fields, NoQuestionsError, Records, RecordTable, format_list
+from fastvqa.ingest.roles import Roles, column_name, image_table_columns
 from fastvqa.utils.errors import InputError
 
 _SEPARATORS = ("\t", "|", ";", ",")
@@ -27,14 +27,16 @@ def header_score(cells: Sequence[str], roles: Roles) -> int:
     columns = roles.columns(names)
     if "question" in columns or (roles.answer in columns and ("id" in columns or "image" in columns)):
         return len(columns)
-    return int(roles.answer == "answer" and bool(picture_table_columns(names)))
+    return int(roles.answer == "answer" and bool(image_table_columns(names)))
 
 
-def no_header(where: object, cells: Sequence[str], roles: Roles, options: ReadOptions) -> InputError:
+def missing_header_error(where: object, cells: Sequence[str], roles: Roles, options: ReadOptions) -> InputError:
     if not cells:
         return NoQuestionsError(f"{where} has no questions: it is empty")
     needed = "question" if roles.answer == "answer" else "prediction"
-    message = f"{where} has no header that names the {needed}s; its first row has the cells {listed(map(repr, cells))}"
+    message = (
+        f"{where} has no header that names the {needed}s; its first row has the cells {format_list(map(repr, cells))}"
+    )
     if options.headers and len(cells) > 1:
         return InputError(
             f"{message}. No --header has {len(cells)} names; add one that has. If rows end in any number of answers, "
@@ -53,7 +55,7 @@ def _trimmed(header: Sequence[str]) -> list[str]:
     return [name.strip() for name in header[:width]]
 
 
-def table_under(
+def table_from_rows(
     header: list[str], rows: CellRows, path: Path, unit: str, notes: list[str], inherited: Fields, is_open: bool = False
 ) -> RecordTable:
     """If it `is_open`, the last column takes all the cells that are left, as a list."""
@@ -81,7 +83,7 @@ def table_under(
                 cause = f"{len(cells)} cells under {width} columns; put quotes around text that holds the separator"
                 yield f"{unit} {number}", BadRowError(cause)
         if repeats:
-            notes.append(f"skipped: {reading.counted(repeats, 'repeated header row')} in {path.name}")
+            notes.append(f"skipped: {reading.format_count(repeats, 'repeated header row')} in {path.name}")
 
     return RecordTable([*names, *inherited], records())
 
@@ -93,7 +95,7 @@ def open_text(text: str, path: Path, roles: Roles, options: ReadOptions) -> Docu
     lines = io.StringIO(text, newline="").readlines()
     filled = list(islice((at for at, line in enumerate(lines) if line.strip(' \t\r\n,;|"')), TITLE_ROWS))
     if not filled:
-        raise no_header(path, [], roles, options)
+        raise missing_header_error(path, [], roles, options)
     split = partial(csv.reader, skipinitialspace=True)
     rows = {(at, mark): next(split([lines[at]], delimiter=mark)) for at in filled for mark in _SEPARATORS}
     start, separator = max(rows, key=lambda key: header_score(rows[key], roles))
@@ -107,12 +109,12 @@ def open_text(text: str, path: Path, roles: Roles, options: ReadOptions) -> Docu
         separator = dividing[0] if dividing else max(_SEPARATORS, key=lambda mark: len(rows[start, mark]))
         open_headers = (header for header in options.headers.values() if _is_open(header, separator, options))
         if not (names := options.headers.get(len(rows[start, separator])) or next(open_headers, [])):
-            raise no_header(path, rows[start, separator], roles, options)
+            raise missing_header_error(path, rows[start, separator], roles, options)
     is_open = _is_open(names, separator, options) and (not has_header or separator == options.answer_separator)
     names = list(dict.fromkeys(names)) if is_open and not has_header else names
     notes: list[str] = []
     body = _text_rows(lines, start + has_header, separator, len(_trimmed(names)), path)
-    return Document([table_under(names, body, path, "line", notes, {}, is_open)], False, not has_header, notes)
+    return Document([table_from_rows(names, body, path, "line", notes, {}, is_open)], False, not has_header, notes)
 
 
 def _is_open(names: list[str], separator: str, options: ReadOptions) -> bool:

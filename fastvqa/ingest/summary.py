@@ -11,8 +11,8 @@ from fastvqa.data.question import Question, count_cut
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import answer_spellings
 from fastvqa.engine.plugins import resolve
-from fastvqa.ingest.names import one_spelling
-from fastvqa.ingest.reading import counted
+from fastvqa.ingest.names import canonical_spellings
+from fastvqa.ingest.reading import format_count
 from fastvqa.ingest.splits import Splits
 
 _SEPARATORS = (", ", "; ", "|", "#", ";", ",")
@@ -61,8 +61,8 @@ def summarise(
             notes.append(f"There is no val, so training holds out {settings.holdout:.0%} of the training clusters.")
         answers = answer_spellings(train, settings.min_answer_count)
         classes = {identity(answer, official) for answer in answers}
-        types = counted(len({q.type for q in train}), "question type")
-        notes.append(f"Vocabulary under the {settings.preset} preset: {counted(len(classes), 'answer')}, {types}.")
+        types = format_count(len({q.type for q in train}), "question type")
+        notes.append(f"Vocabulary under the {settings.preset} preset: {format_count(len(classes), 'answer')}, {types}.")
         notes += _lists_among(answers) + _choices_outside(splits, classes, official)
         cut = count_cut((q for questions in splits.values() for q in questions), settings.max_words)
         notes.append(
@@ -87,7 +87,7 @@ def summarise(
             known = sum(count for own, count in references if any(identity(a, official) in classes for a in own))
             answerable = known / len(questions)
         names = {q.image for q in questions} - {""}
-        images = len(names if store else set(one_spelling(names).values()))
+        images = len(names if store else set(canonical_spellings(names).values()))
         rows[name] = SplitSummary(len(questions), images, answered, answerable, shared.get(name))
     return Summary(path, rows, _samples(splits), read, notes)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.reading import Document, check_size, listed
+from fastvqa.ingest.reading import Document, check_size, format_list
 from fastvqa.ingest.roles import SECTION, Roles
-from fastvqa.ingest.split_names import usual_split
-from fastvqa.ingest.spreadsheets import TITLE_ROWS, CellRows, header_score, no_header, table_under
+from fastvqa.ingest.split_names import standard_split
+from fastvqa.ingest.spreadsheets import TITLE_ROWS, CellRows, header_score, missing_header_error, table_from_rows
 from fastvqa.utils.errors import InputError, as_input_error
 
 _NOT_A_WORKBOOK = "is not a whole .xlsx workbook (if it is a zip archive, unpack it)"
@@ -36,15 +36,15 @@ def open_workbook(content: bytes, path: Path, roles: Roles, options: ReadOptions
             sheets.append((title, options.headers[len(cells)], chain(first, rows)))
             headerless = True
         else:
-            refusals[title] = no_header(f"{path}, sheet {title!r}", cells, roles, options)
+            refusals[title] = missing_header_error(f"{path}, sheet {title!r}", cells, roles, options)
     if not sheets:
-        raise next(iter(refusals.values()), no_header(path, [], roles, options))
-    if len(sheets) > 1 and not all(usual_split(title) for title, _, _ in sheets):
-        titles = listed(repr(title) for title, _, _ in sheets)
+        raise next(iter(refusals.values()), missing_header_error(path, [], roles, options))
+    if len(sheets) > 1 and not all(standard_split(title) for title, _, _ in sheets):
+        titles = format_list(repr(title) for title, _, _ in sheets)
         raise InputError(f"{path} has questions on the sheets {titles}; keep one, or name them train, val and test")
     notes = [f"not used: sheet {title!r} of {path.name}" for title in refusals]
     tables = [
-        table_under(names, body, path, f"sheet {title!r}, row", notes, {SECTION: title} if len(sheets) > 1 else {})
+        table_from_rows(names, body, path, f"sheet {title!r}, row", notes, {SECTION: title} if len(sheets) > 1 else {})
         for title, names, body in sheets
     ]
     return Document(tables, typed=False, headerless=headerless, notes=notes)

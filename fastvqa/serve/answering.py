@@ -12,7 +12,7 @@ from tqdm import tqdm
 from fastvqa.data.question import Question
 from fastvqa.data.store import PICTURES, FeatureStore, StoreWriter
 from fastvqa.ingest.image_keys import match_images, rows_about
-from fastvqa.ingest.image_sources import EncoderChoice, Extended, ImageSource, Pictures, Reused
+from fastvqa.ingest.image_sources import EncoderChoice, ExtendedFeatures, ImageFiles, ImageSource, PreparedFeatures
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.preparation import feature_source
 from fastvqa.ingest.splits import read_questions
@@ -107,13 +107,13 @@ def answer_file(
         if not (images or features or embedded):
             raise InputError("the questions' files hold no pictures, so give --images or --features")
         if source is None:
-            source = Pictures(images, embedded, trained.model.device, EncoderChoice())
-        elif isinstance(source, Reused) and by_content and embedded.keys() - source.keys:
-            source = Extended(source, None, embedded, trained.model.device, EncoderChoice())
+            source = ImageFiles(images, embedded, trained.model.device, EncoderChoice())
+        elif isinstance(source, PreparedFeatures) and by_content and embedded.keys() - source.keys:
+            source = ExtendedFeatures(source, None, embedded, trained.model.device, EncoderChoice())
         keys, faults, notes = match_images({"": questions}, source, columns, skip)
         for note in notes:
             log(note)
-        if isinstance(source, Pictures) and not features:  # a picture that has several names is encoded once
+        if isinstance(source, ImageFiles) and not features:  # a picture that has several names is encoded once
             originals: dict[str, str] = {}
             first = {key: originals.setdefault(source.content(key), key) for key in sorted(set(keys.values()))}
             keys = {image: first[key] for image, key in keys.items()}
@@ -134,43 +134,43 @@ def _store(
 ) -> FeatureStore | None:
     """None if no picture can be read or, unless such are to be skipped, at the first that cannot."""
     trained, backbone = predictor.trained, predictor.trained.model.backbone
-    if isinstance(source, Reused):
+    if isinstance(source, PreparedFeatures):
         return OpenedRun(trained, source.store.folder).store
-    if isinstance(source, Extended):
+    if isinstance(source, ExtendedFeatures):
         old = source.old.store
         OpenedRun(trained, old.folder)  # refuses features that were not made as the model's were
         source.identity(names)  # finds the pictures that the data has
         for name, key in source.had.items():
             if backbone.reads_pixels and name not in source.paths:
                 source.paths[name] = old.unchanged_file(old.rows[key])
-    if backbone.reads_pixels and not isinstance(source, Pictures):
+    if backbone.reads_pixels and not isinstance(source, ImageFiles):
         raise InputError(f"{trained.record.settings.backbone} reads pixels, so give --images")
     with StoreWriter(scratch) as writer:
         writer.width = trained.record.region_width
         work = (
-            _encode(predictor, source, names, writer) if isinstance(source, Pictures) else source.write(names, writer)
+            _encode(predictor, source, names, writer) if isinstance(source, ImageFiles) else source.write(names, writer)
         )
         for _ in tqdm(work, total=len(names), unit=" images"):
             if source.unreadable and not skip:
                 break
     if len(source.unreadable) >= (len(names) if skip else 1):
         return None
-    if isinstance(source, Pictures) and backbone.reads_pixels:
+    if isinstance(source, ImageFiles) and backbone.reads_pixels:
         return FeatureStore.of_pictures({name: source.paths[name] for name in names}, predictor.read_picture)
     store = FeatureStore.open(scratch)
-    if backbone.reads_boxes and not isinstance(source, Pictures) and not store.has_boxes():
+    if backbone.reads_boxes and not isinstance(source, ImageFiles) and not store.has_boxes():
         raise InputError(f"{trained.record.settings.backbone} needs the regions' boxes, and these features have none")
     return store
 
 
-def _encode(predictor: Predictor, source: Pictures, names: list[str], writer: StoreWriter) -> Iterator[object]:
+def _encode(predictor: Predictor, source: ImageFiles, names: list[str], writer: StoreWriter) -> Iterator[object]:
     """Yields after each picture. For a backbone that reads pixels, it only finds those that cannot be read."""
     if predictor.trained.model.backbone.reads_pixels:
         yield from encode_readable(
             lambda some, _: map(predictor.read_picture, some), source.paths, names, source.unreadable
         )
         return
-    if isinstance(source, Extended):
+    if isinstance(source, ExtendedFeatures):
         for name in sorted(source.had.keys() & names):
             source.old.copy(source.had[name], writer, key=name, path=None)
             yield name
