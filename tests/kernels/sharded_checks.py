@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fastvqa_kernels as fk
-from fastvqa_kernels._core.dtensors import whole
+from fastvqa_kernels._core.dtensors import full_tensor
 from fastvqa_kernels.cross_entropy import chunked, cpu_unlabelled
 
 from . import oracle
@@ -76,7 +76,7 @@ def weighed(loss):
 
 
 def assert_near(found, expected, what, tolerance=3e-5):
-    found = whole(found)
+    found = full_tensor(found)
     assert found.shape == expected.shape, what
     assert (found - expected).norm() <= tolerance * (expected.norm() + 1), f"{what}: {found} for {expected}"
 
@@ -233,7 +233,7 @@ def check_a_second_derivative_is_refused(mesh):
     (hidden, _, tokens), (x, weight, _) = language_model(mesh)
     for batch in (x, hidden.requires_grad_()):
         with pytest.raises(NotImplementedError, match="twice"):
-            torch.autograd.grad(whole(fk.linear_cross_entropy(batch, weight, tokens)), batch, create_graph=True)
+            torch.autograd.grad(full_tensor(fk.linear_cross_entropy(batch, weight, tokens)), batch, create_graph=True)
 
 
 class Meter(TorchDispatchMode):

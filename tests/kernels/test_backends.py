@@ -7,7 +7,7 @@ import torch
 import fastvqa_kernels as fk
 from fastvqa_kernels import check
 from fastvqa_kernels._core import native
-from fastvqa_kernels._core.backends import implementation
+from fastvqa_kernels._core.backends import backend_module
 from tests.support import ROOT, python
 
 
@@ -31,7 +31,7 @@ def test_a_forced_back_end_that_cannot_serve_raises(name, dtype):
 
 def test_check_passes_and_can_fail(monkeypatch, capsys):
     assert check.main([]) == 0
-    cpu = implementation("chi2", "cpu")
+    cpu = backend_module("chi2", "cpu")
     solve = cpu.solve
     monkeypatch.setattr(
         cpu, "solve", lambda points, mask, radius, fixed, *rest: solve(points, mask, radius, fixed * 1.01, *rest)

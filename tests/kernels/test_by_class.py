@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 import fastvqa_kernels as fk
-from fastvqa_kernels._core.backends import triton_multiplies
+from fastvqa_kernels._core.backends import triton_uses_tensor_cores
 from fastvqa_kernels.cross_entropy import by_class, chunked, head
 from fastvqa_kernels.cross_entropy.rows import LossArgs
 
@@ -38,8 +38,8 @@ def take(request, monkeypatch):
             monkeypatch.setattr(chunked, "CHUNK_BYTES", 1)
             monkeypatch.setattr(chunked, "FEWEST_CHUNK_CLASSES", 1)
         elif route == "spans":
-            monkeypatch.setattr("fastvqa_kernels.cross_entropy.triton.FEWEST_SHARED_CLASSES", 1)
-        elif not triton_multiplies(torch.empty(0).device):
+            monkeypatch.setattr("fastvqa_kernels.cross_entropy.triton.MIN_SHARED_CLASSES", 1)
+        elif not triton_uses_tensor_cores(torch.empty(0).device):
             joins.append(0)
             pytest.skip("this GPU leaves the products to the library")
         else:

@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 
 import fastvqa_kernels as fk
 from fastvqa_kernels import check
-from fastvqa_kernels._core.registration import differentiate, operator
+from fastvqa_kernels._core.registration import operator, register_derivatives
 
 CASES = {name: case for name, case in check.cases("cpu", "cpu").items() if name != "lowrank_predict"}
 each_operator = pytest.mark.parametrize("name", CASES)
@@ -113,7 +113,7 @@ def test_an_operator_without_a_reference_raises():
     def _test_square(x: torch.Tensor) -> torch.Tensor:
         return x * x
 
-    differentiate(_test_square, lambda saved, grad_output: {"x": 2 * saved.x * grad_output})
+    register_derivatives(_test_square, lambda saved, grad_output: {"x": 2 * saved.x * grad_output})
     x = torch.tensor(3.0, requires_grad=True)
     assert torch.autograd.grad(_test_square(x), x)[0] == 6
     with pytest.raises(NotImplementedError, match="twice"):

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fastvqa_kernels as fk
-from fastvqa_kernels._core.backends import implementation
+from fastvqa_kernels._core.backends import backend_module
 from fastvqa_kernels.cross_entropy import chunked
 
 from . import oracle
@@ -76,7 +76,7 @@ def test_chunks_change_nothing(fused, dtype, monkeypatch, reduction, margin):
         torch.rand((11, 3) if margin else 37),
         score,
     ]
-    kernels = implementation("cross_entropy", fused)
+    kernels = backend_module("cross_entropy", fused)
     whole, sizes, product = oracle.results(loss, inputs), [], kernels.product
     monkeypatch.setattr(chunked, "CHUNK_BYTES", 600)
     monkeypatch.setattr(

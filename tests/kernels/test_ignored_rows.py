@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastvqa_kernels as fk
-from fastvqa_kernels._core.backends import implementation
+from fastvqa_kernels._core.backends import backend_module
 from fastvqa_kernels.cross_entropy import ignored_rows
 
 from . import oracle
@@ -59,7 +59,7 @@ def test_noise_stays_with_its_row(fused, route):
 
 @pytest.mark.parametrize("fused", ["triton"], indirect=True)
 def test_the_host_waits_only_for_a_long_eager_product(fused, monkeypatch):
-    kernels, rows = implementation("cross_entropy", fused), []
+    kernels, rows = backend_module("cross_entropy", fused), []
     product = kernels.product
     monkeypatch.setattr(kernels, "product", lambda x, w: (rows.append(len(x)), product(x, w))[1])
     inputs = torch.randn(12, 4), torch.randn(9, 4), labels()

@@ -115,5 +115,5 @@ def test_which_products_are_our_own(monkeypatch, system, level, bytes_by, amx, f
     monkeypatch.setattr(products, "byte_instruction", lambda: bytes_by)
     monkeypatch.setattr(products, "cpu_has_amx", lambda: amx)
     names = "float32", "bfloat16", "int8"
-    assert [name for name in names if products.own_products_win(getattr(torch, name))] == fused.split()
+    assert [name for name in names if products.prefers_own_products(getattr(torch, name))] == fused.split()
     assert fk.cpu_prefers_int8() == prefers_int8

@@ -64,7 +64,7 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
-def holds(condition: bool) -> bool:
+def sizes_satisfy(condition: bool) -> bool:
     """A condition on sizes that picks a route. An exported program has one route for all its sizes."""
     if not torch.compiler.is_exporting():
         return condition
@@ -73,5 +73,5 @@ def holds(condition: bool) -> bool:
     return statically_known_true(condition)
 
 
-def dense(tensor: Tensor | None) -> Tensor | None:
+def contiguous_or_none(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()

@@ -63,7 +63,7 @@ def backend_for(tensor: Tensor) -> str:
     return _choose(forced_backend(), device_type(tensor), tensor.dtype)
 
 
-def choose(*tensors: Tensor | None, has_cuda: bool = False) -> str:
+def choose_backend(*tensors: Tensor | None, has_cuda: bool = False) -> str:
     """The back end for one call. The tensors must share a device."""
     deciding = tensors[0]
     assert deciding is not None
@@ -90,7 +90,7 @@ def capability(device: torch.device) -> tuple[int, int] | None:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 
-def triton_multiplies(device: torch.device) -> bool:
+def triton_uses_tensor_cores(device: torch.device) -> bool:
     """Whether a product belongs inside a Triton kernel. Before sm_80, as on a T4, only cuBLAS uses the tensor cores."""
     found = capability(device)
     return found is None or found >= (8, 0)
@@ -109,7 +109,7 @@ def compile_ahead(run: Callable[[], object]) -> None:
 
 
 @cache
-def implementation(family: str, name: str) -> ModuleType:
+def backend_module(family: str, name: str) -> ModuleType:
     return importlib.import_module(f"fastvqa_kernels.{family}.{name}")
 
 

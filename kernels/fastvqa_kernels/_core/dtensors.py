@@ -14,13 +14,13 @@ def is_dtensor(value: object) -> bool:
     return hasattr(value, "device_mesh")
 
 
-def whole(value: Value) -> Value:
+def full_tensor(value: Value) -> Value:
     """All of a DTensor, as a tensor. Anything else stays as it is."""
     return cast(Any, value).full_tensor() if is_dtensor(value) else value
 
 
-def whole_parameter(value: Value) -> Value:
-    """As `whole`, for a tensor that each process may apply to rows of its own. It gets the mean of their gradients."""
+def full_parameter(value: Value) -> Value:
+    """As `full_tensor`, for a tensor that each process may apply to rows of its own. It gets the mean of their gradients."""
     if not is_dtensor(value):
         return value
     from torch.distributed.tensor import Partial
@@ -29,17 +29,17 @@ def whole_parameter(value: Value) -> Value:
     return tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim)
 
 
-def beside_shards(parameter: Tensor, x: Tensor, *head: Tensor | None) -> Tensor:
-    """As `whole_parameter`. Between each process's own x and a sharded head, a plain tensor gets that mean too."""
+def full_parameter_for_head(parameter: Tensor, x: Tensor, *head: Tensor | None) -> Tensor:
+    """As `full_parameter`. Between each process's own x and a sharded head, a plain tensor gets that mean too."""
     mesh = next((cast(Any, tensor).device_mesh for tensor in head if is_dtensor(tensor)), None)
     if mesh is not None and parameter.requires_grad and not (is_dtensor(x) or is_dtensor(parameter)):
         from torch.distributed.tensor import DTensor
 
         parameter = DTensor.from_local(parameter, mesh)
-    return whole_parameter(parameter)
+    return full_parameter(parameter)
 
 
-def like_forward(method: Method) -> Method:
+def fsdp_forward_method(method: Method) -> Method:
     """FSDP2 gathers a unit's parameters for `forward` alone. This has it do so for another method."""
 
     @wraps(method)

@@ -37,13 +37,13 @@ def assert_target(target: Tensor, classes: int) -> None:
     assert_in_range("target", torch.where(target == NO_LABEL, 0, target), classes)
 
 
-def check_options(reduction: str, label_smoothing: float = 0.0) -> None:
+def check_loss_options(reduction: str, label_smoothing: float = 0.0) -> None:
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction must be 'none', 'sum' or 'mean', got {reduction!r}")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
 
 
-def weighted(nll: Tensor, score: Tensor) -> Tensor:
+def score_weighted_sum(nll: Tensor, score: Tensor) -> Tensor:
     """Each row's loss. A score of 0 silences its label, even at a masked class."""
     return (score * nll.masked_fill((score == 0) & nll.isinf(), 0)).sum(1)

@@ -52,6 +52,6 @@ def load_cuda() -> ctypes.CDLL:
     return ctypes.CDLL(str(_path("_cuda", "nvcc on the PATH")))
 
 
-def readable(tensor: Tensor) -> Tensor:
+def widen_float16(tensor: Tensor) -> Tensor:
     """The C++ kernels read float32 and bfloat16, so float16 is widened."""
     return tensor.float() if tensor.dtype == torch.float16 else tensor

@@ -58,6 +58,6 @@ def checked_dropout(dropout: float) -> float:
     return int(dropout * DROPOUT_STEPS) / DROPOUT_STEPS
 
 
-def kept(seed: Tensor, rows: int, columns: int, dropout: float) -> Tensor:
+def keep_mask(seed: Tensor, rows: int, columns: int, dropout: float) -> Tensor:
     """[rows, columns], true at the units that dropout keeps."""
     return random_bits(seed, rows, columns)[0] >= int(dropout * 2**32)

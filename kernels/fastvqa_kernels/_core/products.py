@@ -61,7 +61,7 @@ def library_has_matrix_unit(dtype: torch.dtype) -> bool:
     return sys.platform == "darwin" and dtype.is_floating_point
 
 
-def own_products_win(dtype: torch.dtype) -> bool:
+def prefers_own_products(dtype: torch.dtype) -> bool:
     """Whether the C++ product kernel is at least as fast as the library's in this dtype."""
     if simd_level() == "neon" and dtype == torch.int8:
         return byte_instruction() == "sdot"
@@ -94,7 +94,7 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
-def wide(*tensors: Tensor) -> list[Tensor]:
+def to_full_precision(*tensors: Tensor) -> list[Tensor]:
     """The tensors in float32, or all in float64 if one is."""
     dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
     return [tensor.to(dtype=dtype) for tensor in tensors]

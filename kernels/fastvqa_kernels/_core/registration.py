@@ -132,7 +132,7 @@ class Saved(SimpleNamespace):
     needs: set[str]  # the inputs that want a gradient
 
 
-def differentiate(
+def register_derivatives(
     op: Operator,
     backward: Callable[..., Gradients],
     reference: Callable[..., Any] | None = None,

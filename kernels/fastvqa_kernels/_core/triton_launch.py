@@ -18,7 +18,7 @@ from triton.runtime.errors import InterpreterError
 
 from .triton_common import INTERPRETED
 
-LARGEST_INT = 2**31 - 1
+MAX_INT32 = 2**31 - 1
 _compiling_only = ContextVar("compiling_only", default=False)
 
 
@@ -44,7 +44,7 @@ class Kernel:
 
     def _launch(self, grid: Any, *arguments: Any, **options: Any) -> None:
         for place, name in self.narrow.items():  # Triton's launcher would keep the low bits in silence
-            if (value := arguments[place] if place < len(arguments) else options[name]) > LARGEST_INT:
+            if (value := arguments[place] if place < len(arguments) else options[name]) > MAX_INT32:
                 raise ValueError(f"the triton back end takes axes of less than 2³¹ entries, and {name} is {value:,}")
         options["sanitize_overflow"] = False  # or `checked` would also check all integer arithmetic
         if _compiling_only.get():

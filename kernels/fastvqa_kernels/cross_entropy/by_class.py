@@ -21,8 +21,8 @@ from .rows import LossArgs, Needs, RowResults, is_transposed, row_gradients
 
 Maybe = Tensor | None
 
-WIDEST_TILED = 128  # a tile of wider rows, with its gradient, does not fit a program's registers
-FEWEST_TILED_CLASSES = 16_384  # a program takes 64 classes, so fewer leave a large GPU's multiprocessors idle
+MAX_TILED_WIDTH = 128  # a tile of wider rows, with its gradient, does not fit a program's registers
+MIN_TILED_CLASSES = 16_384  # a program takes 64 classes, so fewer leave a large GPU's multiprocessors idle
 
 
 class Kept(NamedTuple):
@@ -33,7 +33,7 @@ class Kept(NamedTuple):
     d_x: Maybe  # of "tiles": each row's loss differentiated by the row, in float32
 
 
-class Targets(NamedTuple):
+class GradientBuffers(NamedTuple):
     """The gradients to fill. One that is not asked for is None."""
 
     x: Maybe
@@ -119,7 +119,7 @@ def _by_class_loss_backward(
     kept = Kept._make(tensors)
     d_x, d_weight, d_bias, scaled_partials = _new_gradients(x, weight, partials, asked)
     factors, unit = implementation("cross_entropy", "triton_spans").row_factors(grad_output, share, kept.slopes, dtype)
-    _kernels(method).backward(x, weight, kept, factors, unit, Targets(d_x, d_weight, d_bias), args)
+    _kernels(method).backward(x, weight, kept, factors, unit, GradientBuffers(d_x, d_weight, d_bias), args)
     if scaled_partials is not None:
         torch.mul(partials, factors[:, None], out=scaled_partials)
     return d_x, d_weight, d_bias, scaled_partials
@@ -164,7 +164,7 @@ def tiles_suit(x: Tensor, weight: Tensor, dtype: torch.dtype, args: LossArgs) ->
     """Whether a margin loss, with products in this dtype, would spend more on moving its logits than on making them."""
     if args.backend != "triton" or dtype == torch.float32:
         return False
-    is_narrow = holds(0 < x.shape[1] <= WIDEST_TILED) and holds(weight.shape[0] >= FEWEST_TILED_CLASSES)
+    is_narrow = holds(0 < x.shape[1] <= MAX_TILED_WIDTH) and holds(weight.shape[0] >= MIN_TILED_CLASSES)
     is_plain = args.target.shape[1] == 1 and args.sub_centers == 1 and not shifts_every_class(args)
     return is_narrow and is_plain and holds(x.shape[0] > 0) and triton_multiplies(x.device)
 

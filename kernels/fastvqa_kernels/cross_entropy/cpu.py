@@ -9,7 +9,7 @@ from .._core.native import cpu
 from .._core.products import matmul
 from .rows import ANGULAR, LossArgs, Needs, RowResults, ScaledRows
 
-KINDS = {"softmax": 0, "binary": 1, "arc": 2, "cos": 3}  # as in csrc/cpu/kernels.h
+KIND_CODES = {"softmax": 0, "binary": 1, "arc": 2, "cos": 3}  # as in csrc/cpu/kernels.h
 
 
 def row_length(columns: int) -> int:
@@ -41,7 +41,16 @@ def row_losses(
     product: Tensor, x: Tensor, weight: Tensor, first_row: int, gradient: bool, out: RowResults, args: LossArgs
 ) -> None:
     """Fills `out` from `first_row` on. With `gradient`, each row of x @ weight.T becomes its loss's gradient."""
-    common = product, args.target, as_float(args.score), *out, first_row, gradient, args.ignore_index, KINDS[args.kind]
+    common = (
+        product,
+        args.target,
+        as_float(args.score),
+        *out,
+        first_row,
+        gradient,
+        args.ignore_index,
+        KIND_CODES[args.kind],
+    )
     if args.kind not in ANGULAR:
         cpu.linear_loss.default(*common, *kind_options(args))
         return

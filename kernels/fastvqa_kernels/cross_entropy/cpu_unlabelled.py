@@ -16,13 +16,13 @@ from .rows import ANGULAR, LossArgs, is_transposed
 from .spans import Span, Sums, exp_below, merge
 
 TILE = 192  # columns, in whole panels at any instruction set
-FEWEST_COLUMNS = 16384
-MOST_WIDTH = 1024  # past this the products are all that counts, and the library's are a little faster
+MIN_COLUMNS = 16384
+MAX_WIDTH = 1024  # past this the products are all that counts, and the library's are a little faster
 
 
 def tiles_win(rows: int, width: int, columns: int, dtype: torch.dtype) -> bool:
     """Whether the head is large, and our products are as fast as the library's on this processor."""
-    if columns < FEWEST_COLUMNS or width > MOST_WIDTH:
+    if columns < MIN_COLUMNS or width > MAX_WIDTH:
         return False
     # Reading the weight costs about 32 rows, and a softmax about 64 features. This much work repays the Python.
     return own_products_win(dtype) and holds((rows + 32) * (width + 64) * columns >= 1 << 30)

@@ -55,7 +55,7 @@ def suits(x: Tensor, u: Maybe, weight: Tensor, dtype: torch.dtype, args: LossArg
     return not (needs_no_copy and width > MAX_NARROW_WIDTH)  # and so the library has no more to do than we have
 
 
-def in_pairs(dtype: torch.dtype) -> bool:
+def multiplies_in_bfloat16(dtype: torch.dtype) -> bool:
     """Whether the C++ products multiply in bfloat16. Otherwise they widen their operands."""
     return dtype == torch.bfloat16 and own_products_win(dtype)
 
@@ -105,7 +105,7 @@ def _whole_loss(
     results = _new_results(x, u, weight, dtype, keep, args)
     run = cpu.whole_margin_loss if args.kind in ANGULAR else cpu.whole_linear_loss
     labels = args.target, as_float(args.score), args.ignore_index
-    method = KINDS[args.kind], in_pairs(dtype), REDUCTIONS[args.reduction]
+    method = KINDS[args.kind], multiplies_in_bfloat16(dtype), REDUCTIONS[args.reduction]
     run.default(*_operands(x, u, weight, args), *labels, *method, *results, *kind_options(args))
     return results
 
@@ -134,7 +134,7 @@ def _whole_loss_backward(
 ) -> tuple[Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
     """The gradients of x, u, the weight and the bias, where they are `asked` for."""
     gradients = _new_gradients(x, u, weight, asked)
-    method = ignore_index, KINDS[kind], centers, in_pairs(dtype)
+    method = ignore_index, KINDS[kind], centers, multiplies_in_bfloat16(dtype)
     kept = share, gradient, extra
     cpu.whole_loss_backward.default(x, u, weight, target, *method, grad_output.contiguous(), *kept, *gradients)
     return gradients

@@ -36,7 +36,7 @@ def binary_cross_entropy(logits: Tensor, target: Tensor, score: Tensor, pos_weig
     return binary_terms(logits, aim, 1 - aim, pos_weight)
 
 
-def shift(cosine: Tensor, margin: Tensor, kind: str) -> Tensor:
+def apply_margin(cosine: Tensor, margin: Tensor, kind: str) -> Tensor:
     """cos(θ + m) for "arc", continued past π so that it goes on falling, and cos θ − m for "cos"."""
     if kind == "cos":
         return cosine - margin
@@ -109,7 +109,7 @@ def margin_logits(
     if target.shape[1]:
         blended = (1 - blend) * margin + blend * target_margin.gather(1, label.clamp_min(0))
         margin = torch.where(label >= 0, blended, margin)
-    return (args.fixed_scale if args.scale is None else args.scale) * shift(cosine, margin, args.kind)
+    return (args.fixed_scale if args.scale is None else args.scale) * apply_margin(cosine, margin, args.kind)
 
 
 def capped(logits: Tensor, softcap: float) -> Tensor:

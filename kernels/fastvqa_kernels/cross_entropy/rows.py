@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._core.labels import NO_LABEL
 
-MOST_MARGIN = 3.1416  # π, rounded up. A larger margin can only be in degrees.
-ANGULAR = ("arc", "cos")  # the kinds of loss that have margins
+MAX_MARGIN = 3.1416  # π, rounded up. A larger margin can only be in degrees.
+MARGIN_KINDS = ("arc", "cos")  # the kinds of loss that have margins
 
 
 def is_transposed(weight: Tensor) -> bool:

@@ -20,7 +20,7 @@ from .rows import ANGULAR, LossArgs
 from .spans import Sums, exp_below, merge
 from .unlabelled import unlabelled_sums
 
-MOST_LABELS = 16  # of a row; each takes a copy of its class's weights
+MAX_LABELS = 16  # of a row; each takes a copy of its class's weights
 
 
 class Shard(NamedTuple):
@@ -112,7 +112,7 @@ def row_losses(x: Tensor, weight: Tensor, args: LossArgs, shard: Shard, noise_ro
 
 def suits(x: Tensor, weight: Tensor, args: LossArgs) -> bool:
     """Whether a head on one device is better off in tiles than with the library's products."""
-    if args.backend != "cpu" or weight.shape[0] < cpu_unlabelled.FEWEST_COLUMNS or args.target.shape[1] > MOST_LABELS:
+    if args.backend != "cpu" or weight.shape[0] < cpu_unlabelled.FEWEST_COLUMNS or args.target.shape[1] > MAX_LABELS:
         return False
     (rows, width), dtype = x.shape, product_dtype(x, weight)
     if not cpu_unlabelled.tiles_win(rows, width, weight.shape[0], dtype):

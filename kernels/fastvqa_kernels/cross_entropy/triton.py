@@ -17,7 +17,7 @@ from .triton_rows import binary_loss_kernel, margin_loss_kernel, softmax_loss_ke
 ONE_TILE = 4096  # a row of up to this many classes is read once, and stays in registers
 # Fewer rows than this cannot fill a large GPU's multiprocessors, so several programs share each row that is long.
 FEW_ROWS = 128
-FEWEST_SHARED_CLASSES = 32_768  # a shorter row is done sooner than two more kernels are launched
+MIN_SHARED_CLASSES = 32_768  # a shorter row is done sooner than two more kernels are launched
 
 
 def row_length(columns: int) -> int:
@@ -47,7 +47,7 @@ def row_losses(
     (rows, stride), classes, labels = product.shape, weight.shape[0] // args.sub_centers, args.target.shape[1]
     if not rows:
         return
-    if rows < FEW_ROWS and classes >= FEWEST_SHARED_CLASSES:
+    if rows < FEW_ROWS and classes >= MIN_SHARED_CLASSES:
         triton_spans.row_losses(product, x, weight, first_row, gradient, out, args)
         return
     common = product, args.target, args.score, *out, first_row, classes, stride, labels, args.ignore_index

@@ -237,7 +237,7 @@ def binary_loss_kernel(
 
 
 @triton.jit
-def shift(cosine: tl.tensor, margin: tl.tensor, KIND: tl.constexpr, FAST: tl.constexpr) -> tuple:
+def apply_margin(cosine: tl.tensor, margin: tl.tensor, KIND: tl.constexpr, FAST: tl.constexpr) -> tuple:
     """The cosine with its margin, and that value's slopes in the cosine and in the margin."""
     if KIND == "none":
         value, d_cosine, d_margin = cosine, 1.0, 0.0
@@ -357,7 +357,7 @@ def margin_logits(
     """The logits, their slopes in the cosine and in the scale, and the sub-centres. A cosine of −inf hides a class."""
     cosine, center = _nearest_center(product, column, column < extent, CENTERS)
     shown = (column < classes) & (cosine != -float("inf"))
-    value, d_cosine, _d_margin = shift(tl.where(shown, cosine, 0.0), margin, KIND, FAST)
+    value, d_cosine, _d_margin = apply_margin(tl.where(shown, cosine, 0.0), margin, KIND, FAST)
     return tl.where(shown, scale * value, -float("inf")), scale * d_cosine, value, center
 
 
@@ -391,7 +391,9 @@ def margin_loss_kernel(
         label_cosine, label_center = exact_nearest_center(x, weight, features, label, labelled, CENTERS, STEP)
     else:
         label_cosine, label_center = _nearest_center(product, label, labelled, CENTERS)
-    label_value, by_cosine, by_margin = shift(label_cosine, (1 - share) * label_margin + share * aim, KIND, False)
+    label_value, by_cosine, by_margin = apply_margin(
+        label_cosine, (1 - share) * label_margin + share * aim, KIND, False
+    )
     top, total = accumulate_softmax(-float("inf"), 0.0, tl.where(leading, s * label_value, -float("inf")), 0)
     tl.debug_barrier()
     for j in tl.static_range(CENTERS):

@@ -45,9 +45,9 @@ BLOCK = 4096  # classes that a program takes at a time
 PROGRAMS = 512  # enough to fill a large GPU several times
 
 # The rows of the sums, and the first three rows of the slopes: the largest logit, and the loss's slope in each sum.
-TOP, TOTAL, LOGIT_SUM, BY_SCALE = (tl.constexpr(place) for place in range(4))
+MAX_LOGIT, TOTAL, LOGIT_SUM, BY_SCALE = (tl.constexpr(place) for place in range(4))
 # The slopes go on with the size of the row's largest gradient, each label's gradient, and each label's sub-centre.
-LARGEST, AT_LABELS = (tl.constexpr(place) for place in (3, 4))
+LARGEST, LABEL_GRADIENTS = (tl.constexpr(place) for place in (3, 4))
 # float16 holds the largest gradient as this. That leaves a factor of 64 for the slope of a class's margin.
 FLOAT16_LARGEST = tl.constexpr(1024.0)
 
@@ -80,7 +80,7 @@ def unlabelled_kernel(
     top, total, logit_sum, by_scale = 0.0 if KIND == "binary" else -float("inf"), 0.0, 0.0, 0.0
     if slopes is not None:
         slopes += place
-        top = tl.load(slopes + TOP * rows)
+        top = tl.load(slopes + MAX_LOGIT * rows)
         d_total = tl.load(slopes + TOTAL * rows)
         d_logit_sum = tl.load(slopes + LOGIT_SUM * rows)
         factor = 1.0 if factors is None else tl.load(factors + place)
@@ -107,9 +107,11 @@ def unlabelled_kernel(
             named = (index == tl.where(label == ignore_index, -1, label).to(tl.int32)) & (column < classes)
             shown &= ~named
             if HAS_LABELS:
-                d_label = tl.where(named, tl.load(slopes + (AT_LABELS + k) * rows), d_label)
+                d_label = tl.where(named, tl.load(slopes + (LABEL_GRADIENTS + k) * rows), d_label)
                 if CENTERS > 1:
-                    center = tl.where(named, tl.load(slopes + (AT_LABELS + LABELS + k) * rows).to(tl.int32), center)
+                    center = tl.where(
+                        named, tl.load(slopes + (LABEL_GRADIENTS + LABELS + k) * rows).to(tl.int32), center
+                    )
         weights = class_weights(class_weight, index, last_class) if SUMS_LOGITS else 0.0
         if SUMS_LOGITS:
             logit_sum += tl.sum(tl.where(shown, weights * z, 0.0), 0)
@@ -141,7 +143,7 @@ def store_sums(
 ) -> None:  # fmt: skip
     """Stores a span's sums for the rows that `sums` points at."""
     sums += 4 * span * rows
-    tl.store(sums + TOP * rows, top, live)
+    tl.store(sums + MAX_LOGIT * rows, top, live)
     tl.store(sums + TOTAL * rows, total, live)
     tl.store(sums + LOGIT_SUM * rows, logit_sum, live)
     tl.store(sums + BY_SCALE * rows, by_scale, live)
@@ -154,7 +156,7 @@ def _add_spans(sums: tl.tensor, spans: int, rows: tl.tensor, top: tl.tensor) -> 
     for start in range(0, spans, 128):
         span = start + tl.arange(0, 128)
         of_span = sums + 4 * span * rows
-        tops = tl.load(of_span + TOP * rows, span < spans, other=-float("inf"))
+        tops = tl.load(of_span + MAX_LOGIT * rows, span < spans, other=-float("inf"))
         new_top = tl.maximum(top, tl.max(tops, 0))
         origin = tl.where(new_top == -float("inf"), 0.0, new_top)
         decay = tl.exp(top - origin)
@@ -251,12 +253,12 @@ def join_kernel(
     )
     d_product = tl.where(labelled, d_z * by_product, 0.0)
     slopes += place
-    tl.store(slopes + TOP * rows, top)
+    tl.store(slopes + MAX_LOGIT * rows, top)
     tl.store(slopes + TOTAL * rows, d_total)
     tl.store(slopes + LOGIT_SUM * rows, -floor)
     tl.store(slopes + LARGEST * rows, tl.maximum(largest, tl.max(tl.abs(d_product), 0)))
-    tl.store(slopes + (AT_LABELS + k) * rows, d_product, k < width)
-    tl.store(slopes + (AT_LABELS + width + k) * rows, center.to(tl.float32), k < width)
+    tl.store(slopes + (LABEL_GRADIENTS + k) * rows, d_product, k < width)
+    tl.store(slopes + (LABEL_GRADIENTS + width + k) * rows, center.to(tl.float32), k < width)
 
 
 @kernel(unaligned=["grad_output"])
@@ -343,7 +345,7 @@ def to_gradient(
     With only their first three rows, the slopes give the labelled classes the gradient 0.
     """
     buffers = {"gradient": gradient, "sums": None, "slopes": slopes, "factors": factors, "unit": unit}
-    _launch(product, first_row, columns, span, args, **buffers, HAS_LABELS=len(slopes) > AT_LABELS.value)
+    _launch(product, first_row, columns, span, args, **buffers, HAS_LABELS=len(slopes) > LABEL_GRADIENTS.value)
     if args.sub_centers > 1:  # the kernel stops at the last class
         gradient[:, columns:] = 0
 
