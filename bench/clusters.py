@@ -10,7 +10,7 @@ import numpy as np
 
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions, StoreWriter
-from fastvqa.reliability.leakage.grouping import find_clusters
+from fastvqa.reliability.leakage.grouping import find_groups
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
                 writer.add(Regions(str(index), picture), "synthetic")
         store = FeatureStore.open(Path(folder))
         questions, start = [Question(index, str(index), "why") for index in range(count)], time.perf_counter()
-        found = find_clusters(questions, store).near_copies
+        found = find_groups(questions, store).near_copies
     seconds, memory = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(
         f"{count:,} pictures: {found:,} near-copies of {count // 100:,} planted, in {seconds:.0f} s and {memory:.1f} GB"

@@ -22,8 +22,8 @@ from fastvqa.data.store import BOXES, FEATURES, INDEX
 from fastvqa.ingest.prepared import open_data
 from fastvqa.methods import glen
 from fastvqa.reliability import metrics
-from fastvqa.reliability.calibration import Origin
-from fastvqa.reliability.leakage.fingerprints import Seen
+from fastvqa.reliability.calibration import ValContext
+from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.runs.evaluator import OpenedRun
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.inference import encode
@@ -59,7 +59,7 @@ def load(run: RunFolder, dense: bool = False) -> TrainedModel:
     return TrainedModel.load(run, torch.device("cpu"), dense=dense)
 
 
-def refit(trained: TrainedModel, data: VQADataset, calibration: str, seen: Seen | None) -> TrainedModel:
+def refit(trained: TrainedModel, data: VQADataset, calibration: str, seen: TrainingFingerprints | None) -> TrainedModel:
     trained.model.settings.calibration = calibration
     OpenedRun(trained, data).fit("val", seen)
     return trained
@@ -157,7 +157,7 @@ def shift(methods: Sequence[str], data_folder: Path, runs: Path) -> Iterator[Res
             test = [data.split("test")[row] for row in np.random.default_rng(seed).permutation(data.sizes["test"])]
             labelled, rest = test[:LABELLED], test[LABELLED:]
             before = score(trained, rest, data)
-            trained.fit(labelled, data.store, Origin(may_be_shifted=True))
+            trained.fit(labelled, data.store, ValContext(may_be_shifted=True))
             yield {"method": method, "seed": seed, "before": before} | score(trained, rest, data)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastvqa.reliability.risk import bound_risk
-from fastvqa.reliability.val_split import FITTING_SHARE
+from fastvqa.reliability.val_split import SELECTION_FRACTION
 
 from . import leaks
 from .tables import DOCS, replace_block, table
@@ -58,14 +58,14 @@ def draw_val(world: World, size: int, random: np.random.Generator) -> tuple[NDAr
     if world.soft:  # three draws from the same luck, each worth a third
         loss = np.mean([(luck + shift) % 1 < mean_loss for shift in (0, 0.1, 0.2)], 0)
     fractions = random.random(size)[picture]
-    return 1 - rank / 4, 1 - loss, picture, fractions <= max(FITTING_SHARE, fractions.min())
+    return 1 - rank / 4, 1 - loss, picture, fractions <= max(SELECTION_FRACTION, fractions.min())
 
 
 def simulate(world: World, size: int, draws: int = DRAWS) -> tuple[NDArray, NDArray]:
     """For each of RISKS, the share of draws that break the promise, and the mean true coverage."""
     random, coverages = np.random.default_rng(size), []
     for _ in range(draws):
-        bound = bound_risk(*draw_val(world, size, random), 1 - FITTING_SHARE, risks=RISKS)
+        bound = bound_risk(*draw_val(world, size, random), 1 - SELECTION_FRACTION, risks=RISKS)
         thresholds = [bound.promise(risk).threshold for risk in RISKS]
         coverages.append([0 if threshold is None else min(1, 4 * (1 - threshold)) for threshold in thresholds])
     coverage = np.array(coverages)

@@ -17,7 +17,7 @@ from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
-from fastvqa.reliability.leakage.fingerprints import Seen
+from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.runs.evaluator import OpenedRun
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
@@ -46,7 +46,7 @@ def seconds(job: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def without_the_guard(run: OpenedRun, seen: Seen | None, test: Sequence[Question]) -> str:
+def without_the_guard(run: OpenedRun, seen: TrainingFingerprints | None, test: Sequence[Question]) -> str:
     """The same run, calibrated as if everything were familiar."""
     trained, guard, figures, times = run.trained, run.trained.scorer.familiarity, [], {}
     for _ in range(9):

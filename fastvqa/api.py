@@ -15,7 +15,7 @@ from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.preparation import StrPath, as_paths
 from fastvqa.reliability import metrics
 from fastvqa.reliability.calibrator import Calibrator
-from fastvqa.reliability.leakage.grouping import find_clusters
+from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.reliability.prior import PRIORS
 from fastvqa.report.comparison import Row, ScoredRun, compare
 from fastvqa.report.pages import is_report, write_comparison
@@ -296,4 +296,4 @@ def _read_outcomes(
 ) -> tuple[metrics.Outcomes, dict[str, int]]:
     questions, answers, confidences, notes, counts = read_predictions(Path(predictions), Path(annotations), options)
     log("\n".join(notes))
-    return metrics.Outcomes.of(find_clusters(questions, None).applied(questions), answers, confidences), counts
+    return metrics.Outcomes.of(find_groups(questions, None).applied(questions), answers, confidences), counts

@@ -13,7 +13,7 @@ from typing import Any
 from fastvqa.data.hashes import cluster_of, cut_by_cluster
 from fastvqa.data.question import Question
 from fastvqa.data.store import INDEX, FeatureStore
-from fastvqa.reliability.leakage.grouping import Clusters, find_clusters
+from fastvqa.reliability.leakage.grouping import Clusters, find_groups
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import reading, write_json
 from fastvqa.vision.images import picture_reader
@@ -52,7 +52,7 @@ class VQADataset:
     def clusters(self) -> Clusters:
         """What is still to be joined."""
         if self.near_copies is None or (self.near_copies and not self.tight_groups):
-            return find_clusters(self._all_questions(), self.store)
+            return find_groups(self._all_questions(), self.store)
         return Clusters({}, self.near_copies, lookalikes=self.lookalikes)
 
     def _all_questions(self) -> list[Question]:
@@ -62,7 +62,7 @@ class VQADataset:
         if rule == SplitRule.TIGHT_GROUPS:
             return self.clusters
         if rule == SplitRule.NEAR_COPIES and self.near_copies is None:
-            return find_clusters(self._all_questions(), self.store, tight=False)
+            return find_groups(self._all_questions(), self.store, tight=False)
         return Clusters({})
 
     def split(self, name: str) -> list[Question]:

@@ -28,7 +28,7 @@ from fastvqa.ingest.reading import skip_or_refuse
 from fastvqa.ingest.split_names import check_split_name, in_split_order, normalise_split_name
 from fastvqa.ingest.splits import Splits, read_splits
 from fastvqa.ingest.summary import Summary, summarise
-from fastvqa.reliability.leakage.grouping import describe_clusters, find_clusters
+from fastvqa.reliability.leakage.grouping import describe_groups, find_groups
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, remove, write_json
@@ -110,14 +110,14 @@ def prepare(
         if store and "group" not in options.chosen_columns and any(entry.group for entry in store.entries):
             splits = _with_patients(splits, store)
             everything += [q for questions in splits.values() for q in questions]  # a column's groups still join
-        clusters = find_clusters(everything, store, near_copies)
+        clusters = find_groups(everything, store, near_copies)
         splits = {name: clusters.applied(questions) for name, questions in splits.items()}
         if val_from:
             splits = _with_val(splits, val_from)
             notes.append(f"val: half the images of {val_from}")
         splits, openings = with_types(splits)
         write_folder(draft, splits, openings, identity, clusters.near, clusters.lookalikes)
-        return summarise(Path(out), splits, store, identity, notes, describe_clusters(clusters, splits))
+        return summarise(Path(out), splits, store, identity, notes, describe_groups(clusters, splits))
 
 
 def as_paths(paths: StrPath | Sequence[StrPath] | None) -> list[Path]:

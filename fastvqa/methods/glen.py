@@ -79,7 +79,7 @@ def rank_for_ratio(weights: Sequence[Tensor], ratio: float) -> int:
 def is_better(lower: Measurement, full: Measurement) -> bool:
     """Whether the lower rank's mean confidence is nearer to the accuracy, which it is not shown to lower."""
     lower_gap, full_gap = (abs(each.confidence.mean() - full.correct.mean()) for each in (lower, full))
-    return bool(lower_gap <= full_gap) and metrics.standard_errors(lower.scores - full.scores, full.clusters) > -2
+    return bool(lower_gap <= full_gap) and metrics.z_score(lower.scores - full.scores, full.clusters) > -2
 
 
 def factorise(

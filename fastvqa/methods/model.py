@@ -14,7 +14,7 @@ from fastvqa.methods import Method, glen, method_class
 from fastvqa.models import Backbone, Encoding, Spec, backbone_class
 from fastvqa.models.image_vectors import describe_pictures
 from fastvqa.models.layers import Dropout
-from fastvqa.reliability.retrieval import Memory
+from fastvqa.reliability.retrieval import RetrievalHead
 from fastvqa.utils.distributed import all_gather_rows
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.streams import on_parallel_streams
@@ -75,7 +75,7 @@ class VQAModel(nn.Module):
         self.settings = settings = spec.settings
         self.register_buffer("counts", counts)
         self.members: list[Member] = []
-        self.memory: Memory | None = None  # which is made after training
+        self.memory: RetrievalHead | None = None  # which is made after training
         for index in range(settings.members):
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(derive_seed(settings.seed, index))
@@ -141,10 +141,10 @@ class VQAModel(nn.Module):
         encodings = {member: member.encode(batch) for member in self.members}
         features = [encoding.joint for encoding in encodings.values()]
         if self.memory:
-            features.append(self.memory.key(*self.memory_inputs(batch, encodings.get(self.member0))))
+            features.append(self.memory.key(*self.retrieval_inputs(batch, encodings.get(self.member0))))
         return features
 
-    def memory_inputs(self, batch: Batch, encoding: Encoding | None = None) -> list[Tensor]:
+    def retrieval_inputs(self, batch: Batch, encoding: Encoding | None = None) -> list[Tensor]:
         """The question and its picture as the first member sees them, even if a subset of members leaves it out."""
         encoding = encoding or self.member0.encode(batch)
         return [self.member0.backbone.question_key(encoding), describe_pictures(batch, [encoding.joint])]

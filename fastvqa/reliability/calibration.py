@@ -14,30 +14,36 @@ from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import UNKNOWN_CHOICE
 from fastvqa.methods.model import Outputs, VQAModel
 from fastvqa.methods.temperature import Labelled, fit_temperature, fit_temperature_in_chunks, labelled_rows
-from fastvqa.reliability.correctness import CorrectnessModel, one_hot
+from fastvqa.reliability.correctness_model import CorrectnessModel, one_hot
 from fastvqa.reliability.encoded import Chunk, EncodedQuestions
 from fastvqa.reliability.metrics import Floats
-from fastvqa.reliability.multiple_choice import among, blind_guess, choice_counts, known_share, labelled_among
+from fastvqa.reliability.multiple_choice import (
+    chance_accuracy,
+    choice_counts,
+    known_fraction,
+    restrict_to_choices,
+    restrict_with_labels,
+)
 from fastvqa.reliability.prior import carry_confidence
 from fastvqa.reliability.selector import Selector
 from fastvqa.reliability.unanswerable import importance_weights
-from fastvqa.reliability.val_split import FITTING_SHARE, fitting_rows
+from fastvqa.reliability.val_split import SELECTION_FRACTION, selection_mask
 from fastvqa.utils.errors import InputError
 
 
-class Origin(NamedTuple):
+class ValContext(NamedTuple):
     """How val stands to the training questions."""
 
     train: Sequence[Question] = ()  # if they are at hand
     is_held_out: bool = False  # whether it was cut from among them, and so is like them
     may_be_shifted: bool = False  # whether it is any other than the run's own val
-    untested: Collection[str] = ()  # its clusters that training has seen
+    overlapping_groups: Collection[str] = ()  # its clusters that training has seen
 
 
 class Calibration(nn.Module):
     """`--calibration none`, and what the others share. They all give float64 confidences."""
 
-    fitting_share = FITTING_SHARE
+    selection_fraction = SELECTION_FRACTION
     can_overfit = False  # whether it has so many weights that only other questions than its own say anything about it
     scale: Tensor
     shift: Tensor
@@ -47,7 +53,7 @@ class Calibration(nn.Module):
         self.register_buffer("scale", torch.ones(1))
         self.register_buffer("shift", torch.zeros(1))
 
-    def fit(self, val: EncodedQuestions, origin: Origin) -> None:
+    def fit(self, val: EncodedQuestions, origin: ValContext) -> None:
         """Whatever changes an answer, or the order of the risk scores, sees the fitting part of val alone."""
 
     def notes(self) -> dict[str, Any] | None:
@@ -83,7 +89,7 @@ class Calibration(nn.Module):
 
 
 class TemperatureScaling(Calibration):
-    def fit(self, val: EncodedQuestions, origin: Origin) -> None:
+    def fit(self, val: EncodedQuestions, origin: ValContext) -> None:
         self.scale.fill_(1 / fit_temperature_in_chunks(val.log_probabilities()))
 
     def risk_score(self, confidence: Tensor, uncalibrated: Tensor) -> Tensor:
@@ -92,11 +98,11 @@ class TemperatureScaling(Calibration):
 
 
 class _ManyWeights(Calibration):
-    fitting_share, can_overfit = 0.5, True
+    selection_fraction, can_overfit = 0.5, True
 
     def fit_temperature(self, val: EncodedQuestions) -> EncodedQuestions:
         """Returns the part of val on which that was done."""
-        fitting = val.fitting_part(self.fitting_share)
+        fitting = val.selection_split(self.selection_fraction)
         if len(fitting) == len(val):
             raise InputError(f"--calibration {val.model.settings.calibration} needs more images in val")
         self.scale.fill_(1 / fit_temperature_in_chunks(fitting.log_probabilities()))
@@ -108,7 +114,7 @@ class VectorScaling(_ManyWeights):
         super().__init__(model)
         self.scale, self.shift = torch.ones(model.counts.shape[1]), torch.zeros(model.counts.shape[1])
 
-    def fit(self, val: EncodedQuestions, origin: Origin) -> None:
+    def fit(self, val: EncodedQuestions, origin: ValContext) -> None:
         self.fit_classes(self.fit_temperature(val).log_probabilities(among_choices=False))
 
     def fit_classes(self, chunks: Callable[[], Iterable[Labelled]]) -> None:
@@ -140,7 +146,7 @@ class SelectorCalibration(_ManyWeights):
         super().__init__(model)
         self.selector = Selector(model.counts.shape[1], len(model.members) * model.backbone.width)
 
-    def fit(self, val: EncodedQuestions, origin: Origin) -> None:
+    def fit(self, val: EncodedQuestions, origin: ValContext) -> None:
         fitting = self.fit_temperature(val)
         scores = torch.from_numpy(fitting.outcomes(fitting.best_answers()[1]).score).to(self.scale)
         log_probabilities = fitting.log_probabilities(among_choices=False)
@@ -148,7 +154,7 @@ class SelectorCalibration(_ManyWeights):
         def chunks() -> Iterable[tuple[Tensor, Tensor, Tensor]]:
             for (log_p, _, _), chunk in zip(log_probabilities(), fitting.chunks(), strict=True):
                 yield (
-                    among(self.rescale(log_p), chunk.choices),
+                    restrict_to_choices(self.rescale(log_p), chunk.choices),
                     torch.cat(chunk.features[: len(val.model.members)], 1),
                     scores[chunk.rows],
                 )
@@ -173,17 +179,17 @@ class Correctness(Calibration):
         super().__init__(model)
         self.register_buffer("head_temperatures", torch.ones(len(model.members[0].method.heads) + bool(model.memory)))
 
-    def fit(self, val: EncodedQuestions, origin: Origin) -> None:
+    def fit(self, val: EncodedQuestions, origin: ValContext) -> None:
         """Under a shift from the training prior, it also learns how far each answer can be trusted."""
         self.scale.fill_(1 / fit_temperature_in_chunks(val.log_probabilities()))
-        sample = val.fitting_part().sample()
+        sample = val.selection_split().sample()
         heads = val.model.outputs(sample.features).heads
-        labelled = (labelled_among(logits, sample.target, sample.score, sample.choices) for logits in heads)
+        labelled = (restrict_with_labels(logits, sample.target, sample.score, sample.choices) for logits in heads)
         self.head_temperatures = self.scale.new_tensor([fit_temperature(*head) for head in labelled])
 
         known = val.known.cpu().numpy()
         rows, is_open = known & val.familiar.cpu().numpy(), (choice_counts(val.choices) == 0).cpu().numpy()
-        with_unknown = bool((known_share(val.choices).cpu().numpy()[rows] < 1).any())
+        with_unknown = bool((known_fraction(val.choices).cpu().numpy()[rows] < 1).any())
 
         def evidence(chunk: Chunk) -> tuple[Tensor, Tensor]:
             return self._evidence(val.model.outputs(chunk.features), chunk.choices, with_unknown)
@@ -194,17 +200,17 @@ class Correctness(Calibration):
         like_val = origin.train if origin.is_held_out and is_open.all() else ()  # a choice is never out of reach
         importance = importance_weights(unanswerable, like_val, val.vocabulary, val.model.settings.min_answer_count)
         answers = one_hot(classes.numpy()[rows], answer_count) if origin.may_be_shifted else None
-        fitting = fitting_rows(val.questions)[rows]
+        fitting = selection_mask(val.questions)[rows]
         self.logistic = CorrectnessModel.fit(log_odds[rows], correct[rows], fitting, importance[rows], answers)
         if answers is not None:
             self.corrections = self.logistic.fit_corrections(
                 self.logistic(log_odds, classes)[rows], correct[rows], answers
             )
         self.discount = 1.0
-        if origin.untested:
-            is_new = rows & [cluster_of(question) not in origin.untested for question in val.questions]
+        if origin.overlapping_groups:
+            is_new = rows & [cluster_of(question) not in origin.overlapping_groups for question in val.questions]
             confidence = self.by_answer(self.logistic(log_odds, classes), classes).numpy()
-            guess = blind_guess(val.choices, answer_count).mean().item()
+            guess = chance_accuracy(val.choices, answer_count).mean().item()
             self.discount = _discount(confidence, correct, is_new, guess)
         # Until val shows otherwise, an answer to words that were never seen is a blind guess.
         unknown, wrong = ~known & is_open, (correct == 0) & is_open
@@ -230,19 +236,19 @@ class Correctness(Calibration):
 
         `with_unknown` adds two columns: how many of the choices the model knows, and whether it chose an unknown one.
         """
-        answer = among(outputs.log_p, choices).argmax(1, keepdim=True)
+        answer = restrict_to_choices(outputs.log_p, choices).argmax(1, keepdim=True)
         pairs = zip(outputs.heads, self.head_temperatures, strict=True)
-        scaled = (among(logits / temperature, choices) for logits, temperature in pairs)
+        scaled = (restrict_to_choices(logits / temperature, choices) for logits, temperature in pairs)
         log_odds = [z.gather(1, answer) - z.scatter(1, answer, -torch.inf).logsumexp(1, True) for z in scaled]
         if with_unknown:
             is_unknown = torch.cat([torch.zeros_like(outputs.log_p, dtype=torch.bool), choices == UNKNOWN_CHOICE], 1)
-            log_odds += [known_share(choices).log()[:, None], is_unknown.gather(1, answer)]
+            log_odds += [known_fraction(choices).log()[:, None], is_unknown.gather(1, answer)]
         return torch.cat([column.double() for column in log_odds], 1), answer[:, 0]
 
     def confidence(self, outputs: Outputs, log_p: Tensor, known: Tensor, familiar: Tensor, choices: Tensor) -> Tensor:
         """No label says how the model fares on what is unfamiliar, and so its answer there counts as a blind guess."""
         chance = self.logistic(*self._evidence(outputs, choices, len(self.logistic.ranking) > len(outputs.heads)))
-        guess = blind_guess(choices, outputs.log_p.shape[1])
+        guess = chance_accuracy(choices, outputs.log_p.shape[1])
         without_words = torch.where(choice_counts(choices) > 0, guess, self.unknown)
         return torch.where(known, torch.where(familiar, chance, chance.minimum(guess)), without_words)
 

@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from fastvqa.data.hashes import checksum
 from fastvqa.reliability import metrics
-from fastvqa.reliability.correctness import CorrectnessModel
+from fastvqa.reliability.correctness_model import CorrectnessModel
 from fastvqa.reliability.metrics import Floats, Outcomes, Thresholds
-from fastvqa.reliability.risk import Promise, RiskBound, choose_thresholds
-from fastvqa.reliability.val_split import fitting_rows
+from fastvqa.reliability.risk import Guarantee, RiskBound, choose_thresholds
+from fastvqa.reliability.val_split import selection_mask
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, reading, write_json
 
@@ -33,7 +33,7 @@ class Calibrator:
 
     @classmethod
     def fit(cls, outcomes: Outcomes) -> "Calibrator":
-        fitting = fitting_rows(outcomes.questions, _FITTING_SHARE)
+        fitting = selection_mask(outcomes.questions, _FITTING_SHARE)
         given = _is_given(outcomes)
         model = CorrectnessModel.fit(
             _log_odds(_raw_confidence(outcomes)[given]), outcomes.correct[given], fitting[given]
@@ -48,7 +48,7 @@ class Calibrator:
             raise InputError("confidences must be a list of numbers from 0 to 1")
         return self.model(_log_odds(raw)).numpy()
 
-    def promise(self, risk: float) -> Promise:
+    def promise(self, risk: float) -> Guarantee:
         """Its `passes` says which of the calibrated confidences may be answered."""
         return self.risk.promise(risk)
 

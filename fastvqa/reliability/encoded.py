@@ -13,8 +13,8 @@ from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
 from fastvqa.methods.temperature import Labelled
 from fastvqa.reliability.metrics import Outcomes
-from fastvqa.reliability.multiple_choice import among, labelled_among
-from fastvqa.reliability.val_split import FITTING_SHARE, fitting_rows
+from fastvqa.reliability.multiple_choice import restrict_to_choices, restrict_with_labels
+from fastvqa.reliability.val_split import SELECTION_FRACTION, selection_mask
 
 CHUNK_NUMBERS = 1 << 21  # in one chunk's logits, or in one member's features
 _CACHED_CHUNKS = 16  # of log-probabilities; more are computed afresh in each pass
@@ -52,8 +52,8 @@ class EncodedQuestions:
     def __len__(self) -> int:
         return len(self.questions)
 
-    def fitting_part(self, share: float = FITTING_SHARE) -> "EncodedQuestions":
-        rows = slice(int(fitting_rows(self.questions, share).sum()))
+    def selection_split(self, share: float = SELECTION_FRACTION) -> "EncodedQuestions":
+        rows = slice(int(selection_mask(self.questions, share).sum()))
         names = ("questions", "target", "score", "choices", "known", "distances", "familiar")
         columns: Any = {name: getattr(self, name)[rows] for name in names}
         return replace(self, **columns)
@@ -78,7 +78,9 @@ class EncodedQuestions:
 
     def best_answers(self) -> list[Tensor]:
         """Each question's largest log-probability among its choices, and the column of that answer."""
-        return self.columns(lambda chunk: among(self.model.log_probabilities(chunk.features), chunk.choices).max(1))
+        return self.columns(
+            lambda chunk: restrict_to_choices(self.model.log_probabilities(chunk.features), chunk.choices).max(1)
+        )
 
     def log_probabilities(self, among_choices: bool = True) -> Callable[[], Iterable[Labelled]]:
         """Passes over the log-probabilities and labels, which are kept between passes if they are few."""
@@ -87,7 +89,7 @@ class EncodedQuestions:
         def chunks() -> Iterable[Labelled]:
             for chunk in self.chunks():
                 labelled = self.model.log_probabilities(chunk.features), chunk.target, chunk.score
-                yield labelled_among(*labelled, chunk.choices) if among_choices else labelled
+                yield restrict_with_labels(*labelled, chunk.choices) if among_choices else labelled
 
         is_large = len(self) * len(self.vocabulary.answers) > _CACHED_CHUNKS * CHUNK_NUMBERS
         return chunks if is_large else list(chunks()).__iter__

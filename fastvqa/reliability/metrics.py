@@ -45,7 +45,7 @@ def _floats(values: ArrayLike) -> Floats:
     return np.asarray(values, dtype=np.float64)
 
 
-def reliability(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> tuple[Floats, Floats, Floats]:
+def reliability_bins(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> tuple[Floats, Floats, Floats]:
     """The share of questions, mean confidence and accuracy of each occupied bin (low, high]; 0 is in the first."""
     confidence = _floats(confidence)
     return _bin_means(confidence, _floats(correct), np.arange(1, bins) / bins)
@@ -60,7 +60,7 @@ def _bin_means(confidence: Floats, correct: Floats, edges: Floats) -> tuple[Floa
 
 
 def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> float:
-    share, stated, observed = reliability(confidence, correct, bins)
+    share, stated, observed = reliability_bins(confidence, correct, bins)
     return float(share @ np.abs(stated - observed))
 
 
@@ -118,7 +118,7 @@ def effective_reliability(confidence: Floats, score: Floats, cost: float, thresh
     return 0.0 if threshold is None else float(np.mean(_rewards(score, cost) * (confidence >= threshold - _ROUNDING)))
 
 
-def standard_errors(changes: Floats, clusters: NDArray[np.int64] | None = None) -> float:
+def z_score(changes: Floats, clusters: NDArray[np.int64] | None = None) -> float:
     """How many of them the sum of these paired changes in score lies above 0. One change more than was seen counts."""
     by_cluster = changes if clusters is None else np.bincount(clusters, weights=changes)
     return float(changes.sum() / np.sqrt(by_cluster @ by_cluster + 1))

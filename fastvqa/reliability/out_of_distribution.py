@@ -29,7 +29,7 @@ _PICTURE_MARGIN, _WORDING_MARGIN, _FEW = 1.5, 0.1, 8.0
 _NEAREST = 0.2  # features of another kind can also be too tame: nearer than this share of the nearest such input
 
 
-class Familiarity(Buffers):
+class OutOfDistributionDetector(Buffers):
     """A distance for each question's picture and for its wording, and the limits within which they are familiar."""
 
     centre: Tensor  # [D]
@@ -54,7 +54,7 @@ class Familiarity(Buffers):
         tensors |= {name: torch.tensor([[0, 0], [torch.inf, torch.inf]]) for name in ("training_limits", "limits")}
         return cls({name: tensor.float() for name, tensor in tensors.items()} | _hashed(questions, min_groups))
 
-    def picture_distance(self, pictures: Tensor) -> Tensor:
+    def image_distance(self, pictures: Tensor) -> Tensor:
         """[B]: the squared Mahalanobis distance under probabilistic PCA."""
         standardised = (pictures - self.centre) * self.scale
         along = (standardised @ self.axes).square()
@@ -69,7 +69,7 @@ class Familiarity(Buffers):
         return (new / (new + (self.rarities[places].double() * is_known).sum(1))).float()
 
     def distances(self, pictures: Tensor, phrases: Tensor) -> Tensor:
-        return torch.stack([self.picture_distance(pictures), self.wording_distance(phrases)], 1)
+        return torch.stack([self.image_distance(pictures), self.wording_distance(phrases)], 1)
 
     def forward(self, distances: Tensor) -> Tensor:
         """[B, 2]: whether the picture is familiar, and whether the wording is."""
@@ -84,7 +84,7 @@ class Familiarity(Buffers):
         """Whether it holds a word or a pair of words that fewer than `min_groups` groups of `train` used."""
         return not set(self.phrases.tolist()) <= {_NO_HASH, *common_parts(train, _phrases, min_groups)}
 
-    def take_in(self, val: Tensor, clusters: int) -> None:
+    def widen_limits(self, val: Tensor, clusters: int) -> None:
         """Sets `limits` to those of training, widened to those of these distances."""
         own = _limits(val, clusters)
         self.limits = torch.stack([own[0].minimum(self.training_limits[0]), own[1].maximum(self.training_limits[1])])

@@ -11,7 +11,7 @@ from fastvqa.reliability.scorer import fit_methods
 @torch.no_grad()
 def choose_rank(val: EncodedQuestions) -> tuple[int | None, list[glen.Trial]]:
     """Factorises the model's heads at the rank of its settings, or by `glen.factorise`'s own rule."""
-    fitting, model = val.fitting_part(), val.model
+    fitting, model = val.selection_split(), val.model
     clusters = cluster_numbers(fitting.questions)
 
     def measure() -> glen.Measurement:

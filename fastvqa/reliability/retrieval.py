@@ -50,7 +50,7 @@ class _Kind(Buffers):
         return features @ self.unpacked
 
 
-class Memory(Buffers):
+class RetrievalHead(Buffers):
     """Adds to a network's log-probabilities the scores of a regression that was fitted in closed form."""
 
     question_centre: Tensor
@@ -162,7 +162,7 @@ class _KindOfRows(_Kind):
         return (features @ self.keys.T).sub_(2).mul_(2).exp_() @ self.coefficients
 
 
-class MemoryOfRows(Memory):
+class ExactRetrievalHead(RetrievalHead):
     """The exact kernel regression that format 3 stored, with a key for each training question. It is only read."""
 
     kind_class = _KindOfRows
@@ -171,9 +171,9 @@ class MemoryOfRows(Memory):
         return keys
 
 
-def stored_memory(tensors: dict[str, Tensor]) -> Memory:
+def load_retrieval_head(tensors: dict[str, Tensor]) -> RetrievalHead:
     """Returns the memory that these tensors were saved from."""
-    return Memory(tensors) if "directions" in tensors else MemoryOfRows(tensors)
+    return RetrievalHead(tensors) if "directions" in tensors else ExactRetrievalHead(tensors)
 
 
 def _random_directions(width: int, count: int) -> Tensor:

@@ -6,12 +6,12 @@ from fastvqa.data.hashes import cluster_numbers
 from fastvqa.methods.temperature import fit_temperature_in_chunks
 from fastvqa.reliability import metrics
 from fastvqa.reliability.encoded import EncodedQuestions
-from fastvqa.reliability.retrieval import Memory
+from fastvqa.reliability.retrieval import RetrievalHead
 
 _WEIGHTS = (5, 10, 20, 40)
 
 
-def weigh_memory(memory: Memory, fitting: EncodedQuestions) -> None:
+def choose_retrieval_weight(memory: RetrievalHead, fitting: EncodedQuestions) -> None:
     """Gives the model, which has none, this memory if it gains more than a standard error.
 
     Accuracy is nearly flat in the weight, and so the largest is taken that is within a standard error of the best.
@@ -33,11 +33,11 @@ def weigh_memory(memory: Memory, fitting: EncodedQuestions) -> None:
         memory.weight.fill_(weight)
         outcomes = fitting.outcomes(fitting.best_answers()[1])
         changes = outcomes.score - without.score
-        helps = metrics.standard_errors(changes, clusters) > (-1 if weight == earlier else 1)
+        helps = metrics.z_score(changes, clusters) > (-1 if weight == earlier else 1)
         if model.members[0].method.removes_prior:
             # Val has the prior, and would reward a memory that merely brought it back.
             beyond_prior = np.where(outcomes.answers == commonest, changes.clip(max=0), changes)
-            helps &= metrics.standard_errors(beyond_prior, clusters) > (-1 if weight == earlier else 0)
+            helps &= metrics.z_score(beyond_prior, clusters) > (-1 if weight == earlier else 0)
             helps &= bool(beyond_prior[is_rare].sum() >= 0)
         if helps:
             useful[weight] = changes
@@ -45,8 +45,6 @@ def weigh_memory(memory: Memory, fitting: EncodedQuestions) -> None:
         model.memory = None
         return
     best = max(useful.values(), key=np.sum)
-    memory.weight.fill_(
-        max(w for w, changes in useful.items() if metrics.standard_errors(changes - best, clusters) > -1)
-    )
+    memory.weight.fill_(max(w for w, changes in useful.items() if metrics.z_score(changes - best, clusters) > -1))
     memory.temperature.fill_(1)
     memory.temperature.fill_(fit_temperature_in_chunks(fitting.log_probabilities()))

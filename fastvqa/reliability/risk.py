@@ -16,7 +16,7 @@ from scipy.special import bdtr, betaincinv
 
 from fastvqa.data.hashes import cluster_numbers, cluster_of
 from fastvqa.reliability.metrics import COSTS, Floats, Outcomes, Thresholds, best_threshold
-from fastvqa.reliability.val_split import fitting_rows
+from fastvqa.reliability.val_split import selection_mask
 from fastvqa.utils.errors import InputError
 
 DELTA = 0.1  # the chance that a promise is broken
@@ -32,7 +32,7 @@ _MOST_CONFIDENT = 0.1  # val must show the risk of so small a coverage before th
 
 
 @dataclass(frozen=True)
-class Promise:
+class Guarantee:
     """What val supports at one risk."""
 
     risk: float
@@ -59,18 +59,18 @@ class RiskBound:
     def lowest_risk(self) -> float:
         return self.levels[0][0]
 
-    def promise(self, risk: float) -> Promise:
+    def promise(self, risk: float) -> Guarantee:
         if not 0 <= risk <= 1:
             raise InputError(f"risk is a share from 0 to 1, such as 0.05, and not {risk}")
         supported = [level for level in self.levels if level[0] <= risk + 1e-12]
         if not supported:
-            return Promise(risk, None, 0.0, self._why_not(risk))
+            return Guarantee(risk, None, 0.0, self._why_not(risk))
         _, threshold, coverage = supported[-1]
         explanation = (
             f"With {1 - DELTA:.0%} certainty, the answers that pass err at most {100 * risk:g}% of the time; "
             f"{coverage:.0%} of val's questions pass."
         )
-        return Promise(risk, threshold, coverage, explanation)
+        return Guarantee(risk, threshold, coverage, explanation)
 
     def questions_needed(self, risk: float) -> int | None:
         """Roughly the size of a val that would support `risk`, if it fared as this one did; None if none would."""
@@ -119,7 +119,7 @@ class RiskBound:
         """For the one `risk`, or else for those that reports show."""
         return {str(promise.risk): promise.threshold for promise in self._promises(risk)}
 
-    def _promises(self, risk: float | None) -> list[Promise]:
+    def _promises(self, risk: float | None) -> list[Guarantee]:
         return [self.promise(each) for each in (SHOWN_RISKS if risk is None else [risk])]
 
     def summary(self, risk: float | None = None) -> dict[str, Any]:
@@ -143,18 +143,18 @@ def _two_digits(count: float) -> int:
 
 def choose_thresholds(
     outcomes: Outcomes,
-    fitting_share: float,
+    selection_fraction: float,
     can_overfit: bool = False,
     delta: float = DELTA,
-    untested: Collection[str] = (),
+    overlapping_groups: Collection[str] = (),
 ) -> tuple[Thresholds, RiskBound]:
-    """Φ's threshold for each cost, and the promises of risk, which no cluster among the `untested` supports."""
+    """Φ's threshold for each cost, and the promises of risk, which no cluster among the `overlapping_groups` supports."""
     assert outcomes.confidence is not None and outcomes.risk_score is not None
-    fitting, clusters = fitting_rows(outcomes.questions, fitting_share), cluster_numbers(outcomes.questions)
+    fitting, clusters = selection_mask(outcomes.questions, selection_fraction), cluster_numbers(outcomes.questions)
     rows = ~fitting if can_overfit else slice(None)
     phi = {str(cost): best_threshold(outcomes.confidence[rows], outcomes.score[rows], cost) for cost in COSTS}
-    fitting |= [cluster_of(question) in untested for question in outcomes.questions]
-    return phi, bound_risk(outcomes.risk_score, outcomes.score, clusters, fitting, 1 - fitting_share, delta)
+    fitting |= [cluster_of(question) in overlapping_groups for question in outcomes.questions]
+    return phi, bound_risk(outcomes.risk_score, outcomes.score, clusters, fitting, 1 - selection_fraction, delta)
 
 
 def bound_risk(

@@ -9,22 +9,22 @@ from torch import Tensor, nn
 
 from fastvqa.data.hashes import cluster_of
 from fastvqa.methods.model import VQAModel
-from fastvqa.reliability.calibration import CALIBRATIONS, Origin
+from fastvqa.reliability.calibration import CALIBRATIONS, ValContext
 from fastvqa.reliability.encoded import Chunk, EncodedQuestions
 from fastvqa.reliability.multiple_choice import (
-    FORMS,
     NONE_KNOWN,
     OPEN,
-    among,
-    blind_guess,
-    forms_of,
-    forms_shown,
-    known_share,
+    QUESTION_FORMATS,
+    chance_accuracy,
+    common_formats,
+    known_fraction,
+    question_formats,
+    restrict_to_choices,
 )
-from fastvqa.reliability.out_of_distribution import Familiarity
+from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.reliability.prior import model_prior
-from fastvqa.reliability.retrieval import Memory
-from fastvqa.reliability.retrieval_weight import weigh_memory
+from fastvqa.reliability.retrieval import RetrievalHead
+from fastvqa.reliability.retrieval_weight import choose_retrieval_weight
 from fastvqa.reliability.risk import NEVER
 
 
@@ -46,7 +46,9 @@ class Scores(NamedTuple):
 class Scorer(nn.Module):
     prior: Tensor  # [types + 1, C]: the one that the model acts on
 
-    def __init__(self, model: VQAModel, familiarity: Familiarity | None = None, forms: Sequence[int] = (OPEN,)) -> None:
+    def __init__(
+        self, model: VQAModel, familiarity: OutOfDistributionDetector | None = None, forms: Sequence[int] = (OPEN,)
+    ) -> None:
         """Without a `familiarity`, every input counts as familiar. `forms` are those of val's questions."""
         super().__init__()
         self.model, self.familiarity, self.forms = model, familiarity, forms
@@ -60,7 +62,7 @@ class Scorer(nn.Module):
         return self.familiarity(distances) if self.familiarity else torch.ones_like(distances, dtype=torch.bool)
 
     def _shown(self, form: Tensor) -> Tensor:
-        return form.new_tensor([each in self.forms for each in FORMS], dtype=torch.bool)[form]
+        return form.new_tensor([each in self.forms for each in QUESTION_FORMATS], dtype=torch.bool)[form]
 
     def forward(
         self,
@@ -73,10 +75,10 @@ class Scorer(nn.Module):
     ) -> Scores:
         """`choices` [B, K] may have no columns. `shift` [B, C] corrects the log-probabilities towards another prior."""
         outputs, calibration, familiar = self.model.outputs(features), self.calibration, self._familiar(distances)
-        is_familiar, form = known & familiar.all(1), forms_of(choices)
+        is_familiar, form = known & familiar.all(1), question_formats(choices)
         shown, rescaled = self._shown(form), calibration.rescale(outputs.log_p)
-        log_p = among(rescaled if shift is None else (rescaled + shift).log_softmax(-1), choices)
-        best, own = log_p.topk(min(top, log_p.shape[1])), among(outputs.log_p, choices).max(1)
+        log_p = restrict_to_choices(rescaled if shift is None else (rescaled + shift).log_softmax(-1), choices)
+        best, own = log_p.topk(min(top, log_p.shape[1])), restrict_to_choices(outputs.log_p, choices).max(1)
         softmax, uncalibrated = best.values.double().exp(), own.values.double().exp().clamp_max(1)
         # A val of choices never shows how often an open question's answer lies outside the vocabulary.
         is_judged = shown | (form != OPEN)
@@ -85,12 +87,12 @@ class Scorer(nn.Module):
         confidence = torch.where(is_familiar & is_judged, calibration.by_answer(confidence, own.indices), confidence)
         if shift is not None:
             corrected = calibration.corrected(
-                confidence, among(rescaled, choices).amax(1).double().exp(), softmax[:, 0]
+                confidence, restrict_to_choices(rescaled, choices).amax(1).double().exp(), softmax[:, 0]
             )
             confidence = torch.where(familiar.all(1) & is_judged, corrected, confidence)
         # Until val shows otherwise, an unknown choice is as likely to be the right one as a known one is.
-        confidence = torch.where(shown, confidence, confidence * known_share(choices))
-        confidence = torch.where(form == NONE_KNOWN, blind_guess(choices, rescaled.shape[1]), confidence)
+        confidence = torch.where(shown, confidence, confidence * known_fraction(choices))
+        confidence = torch.where(form == NONE_KNOWN, chance_accuracy(choices, rescaled.shape[1]), confidence)
         return Scores(
             classes=best.indices.masked_fill(best.values.isneginf(), -1),
             probabilities=calibration.probabilities(softmax, confidence, choices),
@@ -105,16 +107,16 @@ class Scorer(nn.Module):
         )
 
     @torch.no_grad()
-    def fit(self, val: EncodedQuestions, origin: Origin, memory: Memory | None = None) -> Scores:
+    def fit(self, val: EncodedQuestions, origin: ValContext, memory: RetrievalHead | None = None) -> Scores:
         """Returns val's own scores. The model gets the `memory` if that helps it."""
-        fitting = val.fitting_part()
+        fitting = val.selection_split()
         fit_methods(fitting)
         if memory:
-            weigh_memory(memory, fitting)
+            choose_retrieval_weight(memory, fitting)
         if self.familiarity:
-            self.familiarity.take_in(fitting.distances, len(set(map(cluster_of, fitting.questions))))
-        self.forms = forms_shown(fitting.choices)
-        familiar = self._familiar(val.distances).all(1) & self._shown(forms_of(val.choices))
+            self.familiarity.widen_limits(fitting.distances, len(set(map(cluster_of, fitting.questions))))
+        self.forms = common_formats(fitting.choices)
+        familiar = self._familiar(val.distances).all(1) & self._shown(question_formats(val.choices))
         self.calibration.fit(replace(val, familiar=familiar), origin)
         groups, totals = val.vocabulary.groups(val.questions).to(self.model.device), torch.zeros_like(self.prior)
         for chunk in val.chunks():

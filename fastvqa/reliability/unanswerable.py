@@ -11,7 +11,7 @@ from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.reliability.metrics import Floats
 
 
-def unanswerable_share(train: Sequence[Question], vocabulary: Vocabulary, min_count: int) -> float:
+def unanswerable_fraction(train: Sequence[Question], vocabulary: Vocabulary, min_count: int) -> float:
     """The share of questions whose answers would all be missing, had their own picture been left out of training.
 
     With one question to a picture and a `min_count` of 1, this is Good and Turing's estimate.
@@ -30,6 +30,6 @@ def importance_weights(
     """A weight for each question of val, with a mean of 1, that gives the unanswerable ones their true share."""
     if not held_out_of or unanswerable.all() or not unanswerable.any():
         return np.ones(len(unanswerable))
-    in_training = unanswerable_share(held_out_of, vocabulary, min_count) * len(held_out_of)
+    in_training = unanswerable_fraction(held_out_of, vocabulary, min_count) * len(held_out_of)
     share = (in_training + unanswerable.sum()) / (len(held_out_of) + len(unanswerable))
     return np.where(unanswerable, share / unanswerable.mean(), (1 - share) / (1 - unanswerable.mean()))

@@ -60,7 +60,7 @@ def reliability(splits: dict[str, Outcomes]) -> str:
     axes.plot([0, 1], [0, 1], color="grey", linestyle="--", linewidth=1)
     for name, outcomes in splits.items():
         assert outcomes.confidence is not None
-        share, stated, observed = metrics.reliability(outcomes.confidence, outcomes.correct)
+        share, stated, observed = metrics.reliability_bins(outcomes.confidence, outcomes.correct)
         (line,) = axes.plot(stated, observed, label=name, linewidth=1)
         axes.scatter(stated, observed, s=4 + 200 * share, color=line.get_color())
     _legend(axes)

@@ -11,12 +11,12 @@ from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
-from fastvqa.reliability.calibration import Origin
-from fastvqa.reliability.feature_kind import is_other_kind
-from fastvqa.reliability.leakage.check import Screen
-from fastvqa.reliability.leakage.fingerprints import Seen
+from fastvqa.reliability.calibration import ValContext
+from fastvqa.reliability.extractor_check import is_from_another_extractor
+from fastvqa.reliability.leakage.check import LeakageCheck
+from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.metrics import Outcomes
-from fastvqa.reliability.out_of_distribution import Familiarity
+from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.runs.inference import learn_familiarity, learn_memory
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
@@ -89,7 +89,9 @@ class OpenedRun:
             raise InputError(f"the {name} split of {self.data.name} has no answers to score against")
         return questions
 
-    def fit(self, split: str, seen: Seen | None, factorise: bool = False, scratch: Path | None = None) -> Seen | None:
+    def fit(
+        self, split: str, seen: TrainingFingerprints | None, factorise: bool = False, scratch: Path | None = None
+    ) -> TrainingFingerprints | None:
         """Fits the confidence, the thresholds and with `factorise` the rank, on what the weights have not `seen`.
 
         Returns what the run has then seen.
@@ -111,24 +113,31 @@ class OpenedRun:
         if fitted.rank_chosen_on and fitted.rank_chosen_on[0] == checksum(questions):
             fitted.rank_chosen_on = fitted.val, fitted.rank_chosen_on[1]
         scored = [self.split(name) for name in self._scored_splits()]
-        counts = {str(checksum(each)): screen.count_related(each) for each in scored}
+        counts = {str(checksum(each)): screen.count_overlapping(each) for each in scored}
         fitted.related = {mark: count for mark, count in counts.items() if count is not None}
-        origin = Origin(train, is_own_val and self.has_no_val, may_be_shifted=not is_own_val, untested=val.untested)
+        origin = ValContext(
+            train,
+            is_own_val and self.has_no_val,
+            may_be_shifted=not is_own_val,
+            overlapping_groups=val.overlapping_groups,
+        )
         trained.fit(val.questions, self.store, origin, factorise=factorise, scratch=scratch)
-        return screen.seen_after(val)
+        return screen.fingerprints_after(val)
 
-    def _screen(self, seen: Seen | None) -> Screen:
-        return Screen(self.data, self.store, seen, self.is_own_data and not self.trained.record.settings.init_from)
+    def _screen(self, seen: TrainingFingerprints | None) -> LeakageCheck:
+        return LeakageCheck(
+            self.data, self.store, seen, self.is_own_data and not self.trained.record.settings.init_from
+        )
 
     def _checksums(self, questions: Sequence[Question]) -> set[int]:
         """Of the questions' content, and of their names, by which earlier runs know a split."""
         return {checksum(questions, self.store), checksum(questions)}
 
-    def _count_related(self, questions: Sequence[Question], seen: Seen | None) -> int | None:
+    def _count_related(self, questions: Sequence[Question], seen: TrainingFingerprints | None) -> int | None:
         """Count the questions that overlap training. `fit` has counted those of the data that it was given."""
         is_calibration_data = self.data.fingerprint == self.trained.record.calibration_data.fingerprint
         counted = self.trained.fitted.related.get(str(checksum(questions))) if is_calibration_data else None
-        return self._screen(seen).count_related(questions) if counted is None else counted
+        return self._screen(seen).count_overlapping(questions) if counted is None else counted
 
     def learn_familiarity(self) -> None:
         """The data must be that on which it was trained."""
@@ -166,7 +175,7 @@ class OpenedRun:
     def metrics(
         self,
         outcomes: dict[str, Outcomes],
-        seen: Seen | None,
+        seen: TrainingFingerprints | None,
         prior: str = "train",
         bins: int = metrics.BINS,
         risk: float | None = None,
@@ -209,8 +218,8 @@ def check_boxes(backbone: str, data: VQADataset) -> None:
         )
 
 
-def _refuse_other_kind(store: FeatureStore, name: str, familiarity: Familiarity) -> None:
-    if is_other_kind(store, familiarity.centre.cpu(), 1 / familiarity.scale.cpu()):
+def _refuse_other_kind(store: FeatureStore, name: str, familiarity: OutOfDistributionDetector) -> None:
+    if is_from_another_extractor(store, familiarity.centre.cpu(), 1 / familiarity.scale.cpu()):
         raise InputError(
             f"the features of {name} have the model's width, but their values show another kind of features; "
             "extract them as the training features were. If they were, and only the images differ, prepare them with "

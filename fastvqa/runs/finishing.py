@@ -9,7 +9,7 @@ import torch
 from fastvqa.data.folder import VQADataset
 from fastvqa.data.hashes import Overlap
 from fastvqa.data.question import Question
-from fastvqa.reliability.leakage.fingerprints import Seen
+from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.multiple_choice import choice_counts
 from fastvqa.report.comparison import ScoredRun
@@ -43,13 +43,15 @@ def finish(folder: RunFolder, data: VQADataset, device: torch.device) -> None:
     run_on_rank0(write)
 
 
-def report(path: Path, run: OpenedRun, scored: ScoredRun, seen: Seen | None, embed: bool = False) -> None:
+def report(
+    path: Path, run: OpenedRun, scored: ScoredRun, seen: TrainingFingerprints | None, embed: bool = False
+) -> None:
     """The page links to the pictures, which may be patients', unless it is to `embed` small copies."""
     details = {name: _details(run, split, seen, embed) for name, split in scored.outcomes.items()}
     write_report(path, scored, details, run.trained.fitted.trials)
 
 
-def _details(run: OpenedRun, outcomes: Outcomes, seen: Seen | None, embed: bool) -> SplitDetails:
+def _details(run: OpenedRun, outcomes: Outcomes, seen: TrainingFingerprints | None, embed: bool) -> SplitDetails:
     questions, vocabulary, counts = outcomes.questions, run.trained.vocabulary, run.trained.model.counts.cpu()
     commonest = counts.argmax(1).where(counts.sum(1) > 0, counts.sum(0).argmax())
     groups, choices = vocabulary.groups(questions), vocabulary.choices(questions)

@@ -14,7 +14,7 @@ from fastvqa.data.folder import VQADataset
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.plugins import class_names, used_settings
 from fastvqa.ingest.prepared import open_data
-from fastvqa.reliability.leakage.fingerprints import Seen
+from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.runs import migrations
 from fastvqa.runs.config import DataSource, Record
 from fastvqa.settings import GENERAL, flag, is_import_path
@@ -145,7 +145,7 @@ class RunFolder:
         fields = asdict(record) | {"settings": vars(record.settings)}
         files.write_json(self.manifest, {"format": FORMAT} | fields)
 
-    def start(self, record: Record, vocabulary: Vocabulary, seen: Seen | None) -> None:
+    def start(self, record: Record, vocabulary: Vocabulary, seen: TrainingFingerprints | None) -> None:
         self.write_record(record)
         files.write_json(self.vocabulary, asdict(vocabulary))
         if seen:
@@ -210,10 +210,10 @@ class RunFolder:
                 "use the run that it came from"
             )
 
-    def read_seen(self, at_hand: VQADataset) -> Seen | None:
+    def read_seen(self, at_hand: VQADataset) -> TrainingFingerprints | None:
         """All that its weights were trained on, its sources' included. None if that can no longer be known."""
         self.refuse_if_exported()
         if not self.seen.exists():
             return migrations.seen(self, at_hand)
         has_images = self._read_manifest()["encoder"] is not None
-        return Seen.from_tensors(migrations.seen_tensors(files.read_tensors(self.seen)[0], has_images))
+        return TrainingFingerprints.from_tensors(migrations.seen_tensors(files.read_tensors(self.seen)[0], has_images))

@@ -21,9 +21,9 @@ from fastvqa.engine.device import reseed
 from fastvqa.methods.model import VQAModel
 from fastvqa.models.image_vectors import describe_pictures
 from fastvqa.reliability.encoded import EncodedQuestions, chunk_size
-from fastvqa.reliability.out_of_distribution import Familiarity, phrases_of
-from fastvqa.reliability.retrieval import Memory
-from fastvqa.reliability.val_split import fitting_first
+from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector, phrases_of
+from fastvqa.reliability.retrieval import RetrievalHead
+from fastvqa.reliability.val_split import selection_first
 from fastvqa.utils.distributed import all_gather_objects, rank, world_size
 from fastvqa.utils.errors import InputError
 
@@ -92,7 +92,9 @@ def knows_a_word(model: VQAModel, vocabulary: Vocabulary, questions: Sequence[Qu
     return torch.tensor([not words.isdisjoint(words_of(q.text)[:limit]) for q in questions], device=model.device)
 
 
-def distances_from(familiarity: Familiarity | None, questions: Sequence[Question]) -> Callable[..., Tensor]:
+def distances_from(
+    familiarity: OutOfDistributionDetector | None, questions: Sequence[Question]
+) -> Callable[..., Tensor]:
     """For `over_questions`: how far a batch's pictures and wordings are from training's."""
     if familiarity is None:
         return lambda rows, batch, features: features[0].new_zeros(len(rows), 2)
@@ -106,7 +108,7 @@ def distances_from(familiarity: Familiarity | None, questions: Sequence[Question
 
 def learn_familiarity(
     model: VQAModel, vocabulary: Vocabulary, train: Sequence[Question], store: FeatureStore | None
-) -> Familiarity:
+) -> OutOfDistributionDetector:
     """Most of training's clusters make the summary, and the others show how far from it a familiar input may lie."""
 
     def over(questions: Sequence[Question], compute: Callable[..., Tensor]) -> Tensor:
@@ -118,7 +120,7 @@ def learn_familiarity(
     pictures = over(sample(rest or apart, most), lambda _, batch, features: describe_pictures(batch, features))
     reseed(model.settings.seed, model.device)
     min_groups = model.settings.min_word_groups
-    familiarity = Familiarity.of(pictures.unique(dim=0), rest or apart, min_groups).to(model.device)
+    familiarity = OutOfDistributionDetector.of(pictures.unique(dim=0), rest or apart, min_groups).to(model.device)
     apart = sample(apart, most // 4)
     distances = over(apart, distances_from(familiarity, apart))
     familiarity.finish(distances.to(model.device), len(set(map(cluster_of, apart))), train, min_groups)
@@ -127,22 +129,22 @@ def learn_familiarity(
 
 def learn_memory(
     model: VQAModel, vocabulary: Vocabulary, train: Sequence[Question], store: FeatureStore
-) -> Memory | None:
+) -> RetrievalHead | None:
     """Fits a memory to all of `train`. Returns None if training diverged, which `encode` reports."""
     sampled, rest = cut_by_cluster(train, min(1, _SAMPLED_FOR_KEYS / len(train)), "sample")
     collator = collator_for(model, vocabulary, sampled, store)
-    asked, seen = over_questions(model, collator, lambda _, __, inputs: inputs, False, model.memory_inputs)
+    asked, seen = over_questions(model, collator, lambda _, __, inputs: inputs, False, model.retrieval_inputs)
     if not (asked.isfinite().all() and seen.isfinite().all()):
         return None
     reseed(model.settings.seed, model.device)
     order = torch.randperm(len(sampled))
-    memory = Memory.unfitted(asked[order], seen[order])
+    memory = RetrievalHead.unfitted(asked[order], seen[order])
     keys = memory.key(asked, seen)
     target = collator.target[:, 0]
     memory.to(model.device)
     if rest:  # of which only the keys are held, since they are far narrower than the encodings
         collator = collator_for(model, vocabulary, rest, store)
-        (more,) = over_questions(model, collator, lambda _, __, x: [memory.key(*x)], False, model.memory_inputs)
+        (more,) = over_questions(model, collator, lambda _, __, x: [memory.key(*x)], False, model.retrieval_inputs)
         keys = torch.cat([keys, more])
         target = torch.cat([target, collator.target[:, 0]])
     is_usable = (target >= 0) & keys.isfinite().all(1)
@@ -159,7 +161,7 @@ def encode(
     questions: Sequence[Question],
     store: FeatureStore | None,
     scratch: Path | None = None,
-    familiarity: Familiarity | None = None,
+    familiarity: OutOfDistributionDetector | None = None,
 ) -> Iterator[EncodedQuestions]:
     """`scratch` is the folder for the temporary file, which has no name and so cannot be left behind."""
 
@@ -167,7 +169,7 @@ def encode(
         collator, distances = collator_for(model, vocabulary, part, store), distances_from(familiarity, part)
         return over_questions(model, collator, lambda *batch: [torch.cat(batch[2], 1), distances(*batch)], False)
 
-    questions, size, pieces = fitting_first(questions), max(1024, chunk_size(model)), []
+    questions, size, pieces = selection_first(questions), max(1024, chunk_size(model)), []
     with SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(scratch) if scratch else None) as file:
         for start in range(0, len(questions), size):
             features, distances = encoded(questions[start : start + size])

@@ -18,7 +18,7 @@ from fastvqa.data.keys import key_id, keyed
 from fastvqa.data.synthetic import NAME
 from fastvqa.engine.plugins import known_settings, used_settings
 from fastvqa.ingest.migrations import upgrade_encoder
-from fastvqa.reliability.leakage.fingerprints import Seen
+from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.leakage.spanning_tree import components
 from fastvqa.reliability.leakage.tight_groups import tight_links
 from fastvqa.settings import ENSEMBLE, Settings, checked
@@ -107,7 +107,9 @@ def seen_tensors(stored: dict[str, Tensor], has_images: bool) -> dict[str, Tenso
         changed["keys"] = key_id()
     if "points" in stored:
         changed["point_groups"] = _point_groups(stored["points"])
-    return Seen().tensors() | stored | {name: torch.from_numpy(array) for name, array in changed.items()}
+    return (
+        TrainingFingerprints().tensors() | stored | {name: torch.from_numpy(array) for name, array in changed.items()}
+    )
 
 
 def _point_groups(points: Tensor) -> np.ndarray:
@@ -117,7 +119,7 @@ def _point_groups(points: Tensor) -> np.ndarray:
     return np.where(is_majority, len(points) + np.arange(len(points)), groups)
 
 
-def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] = ()) -> Seen | None:
+def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] = ()) -> TrainingFingerprints | None:
     """Earlier runs did not store what they were trained on, so it comes from their data, where that can be found."""
     if folder.seen.exists():
         return folder.read_seen(at_hand)
@@ -132,7 +134,7 @@ def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] =
     inherited = None
     if settings.init_from and source.path.resolve() not in line and not (inherited := seen(source, at_hand, line)):
         log(f"{source.path} or its training data is gone, so nothing checks that val is new to its weights")
-    return Seen.of(record.train_and_val(data)[0], data, inherited)
+    return TrainingFingerprints.of(record.train_and_val(data)[0], data, inherited)
 
 
 def optimiser_state(stored: dict[str, Tensor], wanted: Iterable[str]) -> dict[str, Tensor]:

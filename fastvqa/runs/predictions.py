@@ -12,7 +12,7 @@ from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.multiple_choice import ALL_KNOWN, NONE_KNOWN, OPEN, SOME_KNOWN
-from fastvqa.reliability.risk import Promise
+from fastvqa.reliability.risk import Guarantee
 from fastvqa.reliability.scorer import Scores
 
 _UNKNOWN_WORDS = "The model knows no word of this question."
@@ -30,7 +30,7 @@ class Predictions:
     """The `Scores` of some questions, in their order. Rows on which the model abstains keep their best answer."""
 
     def __init__(
-        self, vocabulary: Vocabulary, questions: Sequence[Question], scores: Scores, promise: Promise | None = None
+        self, vocabulary: Vocabulary, questions: Sequence[Question], scores: Scores, promise: Guarantee | None = None
     ) -> None:
         self._vocabulary, self._questions = vocabulary, questions
         self.promise = promise  # None if no risk was asked for

@@ -22,13 +22,13 @@ from fastvqa.engine.kernel_check import KernelCheck
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 from fastvqa.reliability import prior as priors
-from fastvqa.reliability.calibration import Origin
+from fastvqa.reliability.calibration import ValContext
 from fastvqa.reliability.metrics import Outcomes, Thresholds
-from fastvqa.reliability.multiple_choice import OPEN, among
-from fastvqa.reliability.out_of_distribution import Familiarity
+from fastvqa.reliability.multiple_choice import OPEN, restrict_to_choices
+from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.reliability.rank import choose_rank
-from fastvqa.reliability.retrieval import stored_memory
-from fastvqa.reliability.risk import DELTA, Promise, RiskBound, choose_thresholds
+from fastvqa.reliability.retrieval import load_retrieval_head
+from fastvqa.reliability.risk import DELTA, Guarantee, RiskBound, choose_thresholds
 from fastvqa.reliability.scorer import Scorer, Scores
 from fastvqa.runs.config import Record
 from fastvqa.runs.folder import RunFolder
@@ -80,7 +80,7 @@ class TrainedModel:
         vocabulary: Vocabulary,
         model: VQAModel,
         fitted: FitResults,
-        familiarity: Familiarity | None = None,
+        familiarity: OutOfDistributionDetector | None = None,
     ) -> None:
         self.record, self.vocabulary, self.model, self.fitted = record, vocabulary, model, fitted
         self.scorer = Scorer(model, familiarity, fitted.forms)
@@ -102,7 +102,7 @@ class TrainedModel:
         self,
         val: Sequence[Question],
         store: FeatureStore | None,
-        origin: Origin,
+        origin: ValContext,
         *,
         factorise: bool = False,
         scratch: Path | None = None,
@@ -131,7 +131,7 @@ class TrainedModel:
         chosen_on, ranks = fitted.rank_chosen_on or (None, 1)
         delta, calibration = DELTA / ranks if chosen_on == fitted.val else DELTA, self.scorer.calibration
         fitted.thresholds, fitted.risk = choose_thresholds(
-            outcomes, calibration.fitting_share, calibration.can_overfit, delta, origin.untested
+            outcomes, calibration.selection_fraction, calibration.can_overfit, delta, origin.overlapping_groups
         )
 
     def save(self, folder: RunFolder) -> None:
@@ -159,8 +159,8 @@ class TrainedModel:
                 shapes = [(head.weight.shape, head.bias is not None) for head in model.heads()]
                 model.install([fk.LowRankHead(m, c, min(fitted.rank, m, c), bias=bias) for (c, m), bias in shapes])
             summary, recalled = within("familiarity", tensors), within("model.memory", tensors)
-            model.memory = stored_memory(recalled) if recalled else None
-            trained = cls(record, vocabulary, model, fitted, Familiarity(summary) if summary else None)
+            model.memory = load_retrieval_head(recalled) if recalled else None
+            trained = cls(record, vocabulary, model, fitted, OutOfDistributionDetector(summary) if summary else None)
         copy_into(named_tensors(trained.scorer), tensors, folder.model)
         trained.scorer.calibration.restore(notes["correctness"])
         trained.scorer.to(device).eval()
@@ -172,7 +172,7 @@ class TrainedModel:
         encoder = self.record.encoder
         return encoder is not None and encoder["kind"] == "model" and not self.model.backbone.reads_pixels
 
-    def promise(self, risk: float, prior: str = "train") -> Promise:
+    def promise(self, risk: float, prior: str = "train") -> Guarantee:
         if prior != "train":
             raise InputError(
                 f"--risk cannot go with --prior {prior}: the thresholds were tested on uncorrected answers. "
@@ -219,7 +219,7 @@ class TrainedModel:
         collator = collator_for(self.model, self.vocabulary, questions, store)
         with self.checked_kernels(questions, store):
             (log_p,) = over_questions(self.model, collator, lambda _, __, x: [self.scorer.log_probabilities(x)], False)
-        return among(log_p, self.vocabulary.choices(questions))
+        return restrict_to_choices(log_p, self.vocabulary.choices(questions))
 
     def outcomes(self, questions: Sequence[Question], store: FeatureStore | None, prior: str = "train") -> Outcomes:
         """How it fares on answered questions, also with their pictures shuffled."""

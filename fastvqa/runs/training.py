@@ -28,11 +28,11 @@ from fastvqa.engine.step_choice import choose_step, describe
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 from fastvqa.models.layers import load_word_vectors
-from fastvqa.reliability.leakage.check import Screen
-from fastvqa.reliability.leakage.fingerprints import Seen
+from fastvqa.reliability.leakage.check import LeakageCheck
+from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.metrics import Outcomes
-from fastvqa.reliability.multiple_choice import among
-from fastvqa.reliability.val_split import fitting_rows
+from fastvqa.reliability.multiple_choice import restrict_to_choices
+from fastvqa.reliability.val_split import selection_mask
 from fastvqa.runs.config import Record
 from fastvqa.runs.evaluator import OpenedRun, check_boxes
 from fastvqa.runs.finishing import finish
@@ -71,7 +71,7 @@ def complete(folder: RunFolder, record: Record, data: VQADataset, execution: Exe
 class _Training:
     """Takes a folder from nothing, or from its checkpoint, to its saved model."""
 
-    seen: Seen | None
+    seen: TrainingFingerprints | None
 
     def __init__(self, folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:
         self.folder, self.record, self.data, self.execution = folder, record, data, execution
@@ -79,9 +79,9 @@ class _Training:
         self.train, self.val = record.train_and_val(data)
         self.vocabulary, self.model = self._stored_model() if self.is_resumed else self._new_model()
         self.model.to(execution.device)
-        screen = Screen(data, data.store, self.seen, is_all_seen=not self.settings.init_from)
+        screen = LeakageCheck(data, data.store, self.seen, holds_all_training_data=not self.settings.init_from)
         self.screened = run_on_rank0(lambda: screen.for_calibration(self.val))  # refuses a val that was all trained on
-        self.seen = run_on_rank0(lambda: screen.seen_after(self.screened))
+        self.seen = run_on_rank0(lambda: screen.fingerprints_after(self.screened))
 
     def _build(self, vocabulary: Vocabulary, saved: Path | None) -> VQAModel:
         spec = Spec(self.settings, vocabulary.words, self.record.region_width, saved)
@@ -125,11 +125,11 @@ class _Training:
         except InputError as error:
             raise InputError(". ".join([str(error), *self.data.clusters.notes()])) from error
 
-    def _seen_after(self, start: WarmStart | None) -> Seen:
+    def _seen_after(self, start: WarmStart | None) -> TrainingFingerprints:
         inherited = seen_by(start.folder, self.data) if start else None
         if start and inherited is None:
             log(f"the training data of {start.folder.path} is gone, so nothing checks that val is new to its weights")
-        return Seen.of(self.train, self.data, inherited)
+        return TrainingFingerprints.of(self.train, self.data, inherited)
 
     def run(self, rest_of_run: ExitStack) -> None:
         self._describe_data()
@@ -199,7 +199,7 @@ class _Training:
         folder, keeps_best = self.folder, self.settings.keep == "best"
         # Only the fitting part of val may choose an epoch, since the rest tests the thresholds of risk.
         val = self.val if self.record.split_rule == SplitRule.AS_STORED else self.screened.questions
-        val = list(compress(val, fitting_rows(val))) if keeps_best else val
+        val = list(compress(val, selection_mask(val))) if keeps_best else val
         watched = self._collator(sample(val, _WATCHED), torch.float32)
         with Checkpointer(folder.checkpoint, step) as checkpointer:
             progress = checkpointer.load() if self.is_resumed else Progress()
@@ -228,7 +228,9 @@ class _Training:
     def _accuracy(self, collator: Collator) -> float:
         model, choices = self.model, self.vocabulary.choices(collator.questions).to(self.model.device)
         (columns,) = over_questions(
-            model, collator, lambda rows, _, x: [among(model.log_probabilities(x), choices[rows]).argmax(1)]
+            model,
+            collator,
+            lambda rows, _, x: [restrict_to_choices(model.log_probabilities(x), choices[rows]).argmax(1)],
         )
         answers = self.vocabulary.answers_to(collator.questions, columns)
         return float(Outcomes.of(collator.questions, answers, None).score.mean())

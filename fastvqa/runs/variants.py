@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import Any
 
 from fastvqa.methods.rmlvqa import RMLVQA
-from fastvqa.reliability.leakage.fingerprints import Seen
+from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.runs.evaluator import OpenedRun
 from fastvqa.settings import Settings
 from fastvqa.utils.errors import InputError
@@ -44,7 +44,7 @@ def _members(subset: Subset, count: int) -> list[tuple[int, ...]]:
     return [numbers]
 
 
-def vary(run: OpenedRun, variant: Variant, seen: Seen | None) -> None:
+def vary(run: OpenedRun, variant: Variant, seen: TrainingFingerprints | None) -> None:
     """Changes the run's model, and fits its confidence and thresholds afresh on the same val."""
     trained, model = run.trained, run.trained.model
     record = trained.record.with_choices(variant)

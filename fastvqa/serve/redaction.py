@@ -14,7 +14,7 @@ from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.rare_tokens import trained_token_tables
 from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.model import VQAModel
-from fastvqa.reliability.retrieval import MemoryOfRows
+from fastvqa.reliability.retrieval import ExactRetrievalHead
 from fastvqa.runs.config import DataSource, Record
 from fastvqa.runs.evaluator import OpenedRun
 from fastvqa.runs.folder import RunFolder
@@ -35,7 +35,7 @@ def shareable(
     """Returns the model and the figures to export. `data` is the run's training data, if that has moved."""
     trained = TrainedModel.load(folder, torch.device("cpu"))
     metrics = read_json(folder.metrics)
-    has_rows = isinstance(trained.model.memory, MemoryOfRows)
+    has_rows = isinstance(trained.model.memory, ExactRetrievalHead)
     checks_words = trained.record.has_unchecked_words and not keep_rare_words
     if trained.record.has_unchecked_words:
         _set_min_groups(trained, _min_groups(trained.record) if checks_words else 1)

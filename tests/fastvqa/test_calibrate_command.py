@@ -12,8 +12,8 @@ from scipy.special import expit, logit
 from fastvqa import Calibrator, InputError, Predictor, api, calibrate, evaluate
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import encoded, prior
-from fastvqa.reliability.calibration import Origin
-from fastvqa.reliability.val_split import fitting_rows
+from fastvqa.reliability.calibration import ValContext
+from fastvqa.reliability.val_split import selection_mask
 from fastvqa.runs import inference
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
@@ -30,7 +30,7 @@ def load(run, **options):
 def refit(trained, data, val, kind, rank=None, scratch=None):
     changes = {} if rank is None else {"rank": rank}
     trained.model.settings = trained.model.settings.replace(calibration=kind, **changes)
-    origin = Origin(data.split("train"), may_be_shifted=list(val) != data.split("val"))
+    origin = ValContext(data.split("train"), may_be_shifted=list(val) != data.split("val"))
     trained.fit(val, data.store, origin, factorise=rank is not None, scratch=scratch)
     return trained
 
@@ -71,7 +71,7 @@ def test_a_rank_can_be_raised_as_well_as_lowered(glen_run, data, tmp_path):
 def test_the_testing_pictures_shape_no_answer_and_no_order(glen_run, data, kind):
     dataset = open_data(data)
     val = dataset.split("val") + dataset.split("test")
-    kept = fitting_rows(val, 0.5 if kind in ("vector", "selector") else 0.25)
+    kept = selection_mask(val, 0.5 if kind in ("vector", "selector") else 0.25)
     relabelled = [q if keep else q._replace(answers=("red",)) for q, keep in zip(val, kept, strict=True)]
     first, second = (refit(load(glen_run, dense=True), dataset, questions, kind, 0) for questions in (val, relabelled))
     assert first.fitted.trials == second.fitted.trials and first.fitted.risk != second.fitted.risk

@@ -12,8 +12,8 @@ from fastvqa.data.folder import ENOUGH_VAL, VQADataset
 from fastvqa.data.hashes import answered_wordings, cluster_contents, cluster_numbers, cluster_of
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
-from fastvqa.reliability.leakage.fingerprints import Fingerprints, Seen
-from fastvqa.reliability.val_split import fitting_rows, kept_on_their_sides
+from fastvqa.reliability.leakage.fingerprints import Fingerprints, TrainingFingerprints
+from fastvqa.reliability.val_split import pin_to_splits, selection_mask
 from fastvqa.utils.errors import InputError
 
 _ENOUGH_CLUSTERS = 30  # for even a flawless model to promise a risk of 0.1
@@ -33,9 +33,9 @@ _OTHER_KEY = (
 )
 
 
-class Screened(NamedTuple):
+class CheckedVal(NamedTuple):
     questions: list[Question]  # that may be used
-    untested: set[str]  # those of their clusters that training has seen, which test no threshold
+    overlapping_groups: set[str]  # those of their clusters that training has seen, which test no threshold
     repeated: int  # questions that were trained on, and are left out
     related: int  # new questions about a trained picture or group
     offered: int  # clusters of new questions, related or not
@@ -47,10 +47,10 @@ class Screened(NamedTuple):
             notes.append(f"{self.repeated:,} of val's questions were trained on, and are left out of calibration.")
         if self.related:
             use = "They are left out of calibration"
-            if self.untested:
+            if self.overlapping_groups:
                 use = "Too few others exist, so they help to fit the confidence; they test no risk"
             notes.append(f"{self.related:,} of val's questions are about trained pictures or groups. {use}.")
-        clusters = len(set(map(cluster_of, self.questions)) - self.untested)
+        clusters = len(set(map(cluster_of, self.questions)) - self.overlapping_groups)
         may_be_enough = _BY_LIKENESS in self.doubts and self.offered >= _ENOUGH_CLUSTERS
         if clusters < _ENOUGH_CLUSTERS and not may_be_enough:
             notes.append(
@@ -61,15 +61,15 @@ class Screened(NamedTuple):
 
 
 @dataclass
-class Screen:
+class LeakageCheck:
     """Holds questions of `data` against what the run has `seen`."""
 
     data: VQADataset
     store: FeatureStore | None  # the data's, if the model sees pictures
-    seen: Seen | None
-    is_all_seen: bool  # whether `data` holds all that the weights were trained on
+    seen: TrainingFingerprints | None
+    holds_all_training_data: bool  # whether `data` holds all that the weights were trained on
 
-    def for_calibration(self, val: Sequence[Question]) -> Screened:
+    def for_calibration(self, val: Sequence[Question]) -> CheckedVal:
         """Return the part of `val` that may calibrate the run, with each cluster on the side that it had before."""
         val = self.data.clusters.applied(val)
         repeated = self._repeated(val)
@@ -82,18 +82,20 @@ class Screen:
         new = list(compress(val, ~repeated))
         unrelated = [q for q in new if cluster_of(q) not in trained]
         usable = unrelated if len(unrelated) >= min(ENOUGH_VAL, len(new)) else new
-        divided = kept_on_their_sides(usable, self._earlier_sides(usable))
-        untested = {cluster_of(q) for q, was in zip(divided, usable, strict=True) if cluster_of(was) in trained}
+        divided = pin_to_splits(usable, self._earlier_sides(usable))
+        overlapping_groups = {
+            cluster_of(q) for q, was in zip(divided, usable, strict=True) if cluster_of(was) in trained
+        }
         offered = len(set(map(cluster_of, new)))
-        return Screened(divided, untested, int(repeated.sum()), len(new) - len(unrelated), offered, doubts)
+        return CheckedVal(divided, overlapping_groups, int(repeated.sum()), len(new) - len(unrelated), offered, doubts)
 
-    def seen_after(self, val: Screened) -> Seen | None:
+    def fingerprints_after(self, val: CheckedVal) -> TrainingFingerprints | None:
         """Return what the run has seen once it is calibrated on `val`."""
         if self.seen is None:
             return None
-        return self.seen.with_val(val.questions, fitting_rows(val.questions), self.store, self.data.clusters.near)
+        return self.seen.with_val(val.questions, selection_mask(val.questions), self.store, self.data.clusters.near)
 
-    def count_related(self, questions: Sequence[Question]) -> int | None:
+    def count_overlapping(self, questions: Sequence[Question]) -> int | None:
         """Count those that were trained on, or are about a trained picture or group. None if that is not known."""
         if self.seen is None:
             return None
@@ -112,7 +114,7 @@ class Screen:
             return repeated
         # A picture's name shows that a question is new only within the data that gave the names.
         is_known = np.isin(answered_wordings(questions), trained.texts)
-        return repeated | (is_known & ~(is_named & self.is_all_seen))
+        return repeated | (is_known & ~(is_named & self.holds_all_training_data))
 
     def _trained_clusters(self, questions: Sequence[Question]) -> tuple[set[str], list[str]]:
         """Return the questions' clusters that overlap training, and the doubts about that."""

@@ -98,7 +98,7 @@ class Fingerprints(NamedTuple):
         return cls(identities, tensors["wordings"].numpy(), tensors["keys"].numpy(), sketch)
 
 
-class Seen(NamedTuple):
+class TrainingFingerprints(NamedTuple):
     """What shaped a run, or any run that it came from."""
 
     trained: Fingerprints = Fingerprints()

@@ -37,7 +37,7 @@ class Clusters(NamedTuple):
         ]
 
 
-def find_clusters(
+def find_groups(
     questions: Sequence[Question], store: FeatureStore | None, near: bool = True, tight: bool = True
 ) -> Clusters:
     """Join copies and groups and, with `near`, near-copies. Without `tight`, search as runs of format 3 did.
@@ -101,7 +101,7 @@ def _are_classes(questions: Sequence[Question]) -> bool:
     return sum(homes[q.answers[0]] == 1 for q in answered) > 0.95 * len(answered)
 
 
-def describe_clusters(clusters: Clusters, splits: Mapping[str, Sequence[Question]]) -> list[str]:
+def describe_groups(clusters: Clusters, splits: Mapping[str, Sequence[Question]]) -> list[str]:
     """How many there are, and which of them the user's own splits cut through."""
     sizes = {name: Counter(map(cluster_of, questions)) for name, questions in splits.items()}
     total: Counter[str] = sum(sizes.values(), Counter())

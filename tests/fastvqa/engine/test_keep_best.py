@@ -7,7 +7,7 @@ import torch
 
 from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.prepared import open_data
-from fastvqa.reliability.val_split import fitting_rows
+from fastvqa.reliability.val_split import selection_mask
 from fastvqa.runs import training
 from fastvqa.utils.files import read_tensors
 from tests.support import tiny
@@ -42,7 +42,7 @@ def test_the_best_epoch_is_kept_across_a_stop(data, tmp_path, monkeypatch):
     torch.testing.assert_close(weights(tmp_path / "five"), weights(tmp_path / "three"), rtol=0, atol=0)
     # The other pictures test the thresholds of risk, which holds only if they chose nothing.
     val = open_data(data).split("val")
-    assert asked == set(compress(val, fitting_rows(val)))
+    assert asked == set(compress(val, selection_mask(val)))
 
 
 def test_the_paper_preset_keeps_the_last_epoch():

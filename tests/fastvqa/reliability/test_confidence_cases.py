@@ -14,7 +14,7 @@ from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
-from fastvqa.reliability.unanswerable import unanswerable_share
+from fastvqa.reliability.unanswerable import unanswerable_fraction
 from tests.support import shared, tiny
 
 QUICK = {"width": 16, "word_width": 8, "batch_size": 64, "lr": 0.02, "precision": "fp32", "device": "cpu"}
@@ -76,7 +76,7 @@ def test_answers_outside_the_vocabulary_lower_the_confidence(tmp_path, method):
 def test_an_answer_that_one_picture_alone_has_counts_as_unseen():
     asked = [("a", "yes"), ("b", "yes"), ("c", "yes"), ("c", "liver"), ("c", "liver"), ("d", "lung"), ("e", "lung")]
     train = [Question(index, image, "what", (answer,)) for index, (image, answer) in enumerate(asked)]
-    shares = [unanswerable_share(train, Vocabulary.build(train, [], count), count) for count in (1, 2)]
+    shares = [unanswerable_fraction(train, Vocabulary.build(train, [], count), count) for count in (1, 2)]
     assert shares == pytest.approx([2 / 7, 4 / 7])
 
 

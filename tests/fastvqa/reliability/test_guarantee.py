@@ -14,7 +14,7 @@ from fastvqa.data.hashes import cluster_of
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.ingest.prepared import open_data
-from fastvqa.reliability.leakage.grouping import find_clusters
+from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.report.figures import verdict
 from fastvqa.runs import finishing
 from tests.support import shared, tiny
@@ -47,7 +47,7 @@ def test_near_copies_taken_for_unrelated_pictures_would_break_the_promise():
 def test_unrelated_pictures_are_seldom_joined(width):
     random = np.random.default_rng(width)
     store = FeatureStore.in_memory([Regions(str(n), random.normal(size=(2, width))) for n in range(1000)], "")
-    assert len(find_clusters([Question(n, str(n), "why") for n in range(1000)], store).joined) <= 10
+    assert len(find_groups([Question(n, str(n), "why") for n in range(1000)], store).joined) <= 10
 
 
 def test_groups_and_copies_join_through_each_other():
@@ -56,8 +56,8 @@ def test_groups_and_copies_join_through_each_other():
     questions = [
         Question(0, image, "why", group=group) for image, group in zip("abcde", ["", "p", "p", "q", ""], strict=True)
     ]
-    assert list(map(cluster_of, find_clusters(questions, store).applied(questions))) == list("aaade")
-    assert list(map(cluster_of, find_clusters(questions, None).applied(questions))) == list("abbde")
+    assert list(map(cluster_of, find_groups(questions, store).applied(questions))) == list("aaade")
+    assert list(map(cluster_of, find_groups(questions, None).applied(questions))) == list("abbde")
 
 
 @pytest.mark.parametrize(
@@ -266,7 +266,7 @@ def test_only_the_search_of_format_3_leaves_apart_the_look_alikes_that_the_answe
     pictures = [Regions(str(n), kinds[n % 80] + 0.2 * random.normal(size=(1, 64))) for n in range(400)]
     questions = [Question(n, str(n), "what?", (f"{n % count} of {count}",)) for n in range(400) for count in answers]
     for tight, wanted in ((False, clusters), (True, 80)):
-        found = find_clusters(questions, FeatureStore.in_memory(pictures, ""), tight=tight)
+        found = find_groups(questions, FeatureStore.in_memory(pictures, ""), tight=tight)
         assert len(set(map(cluster_of, found.applied(questions)))) == wanted
 
 

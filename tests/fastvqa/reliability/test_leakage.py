@@ -14,7 +14,7 @@ from bench import leaks
 from fastvqa import InputError, Predictor, api, evaluate
 from fastvqa.data.question import Question
 from fastvqa.ingest.prepared import open_data
-from fastvqa.reliability.val_split import fitting_rows
+from fastvqa.reliability.val_split import selection_mask
 from fastvqa.runs import finishing
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
@@ -164,7 +164,7 @@ def selections(monkeypatch):
     fit = TrainedModel.fit
 
     def watched(self, val, *arguments, **keywords):
-        found.append({q.id % 1000 for q, is_fitting in zip(val, fitting_rows(val), strict=True) if is_fitting})
+        found.append({q.id % 1000 for q, is_fitting in zip(val, selection_mask(val), strict=True) if is_fitting})
         return fit(self, val, *arguments, **keywords)
 
     monkeypatch.setattr(TrainedModel, "fit", watched)
@@ -206,7 +206,7 @@ def test_the_val_of_a_stored_run_is_found_in_its_data(selections, tmp_path):
     rows = [{"image": f"again-{Path(q.image).stem}", "question": q.text, "answer": q.answers[0]} for q in val]
     data = api.prepare(tiny.write_csv(tmp_path / "q.csv", rows), features=tmp_path / "features", out=tmp_path / "d")
     api.calibrate(run, data=data, out=tmp_path / "new")
-    assert selections[0] == set(np.flatnonzero(fitting_rows(val)).tolist())
+    assert selections[0] == set(np.flatnonzero(selection_mask(val)).tolist())
 
 
 def mean_confidence_and_accuracy(run):

@@ -15,8 +15,8 @@ from fastvqa.data.question_types import with_types
 from fastvqa.data.store import FeatureStore, Regions, StoreWriter
 from fastvqa.data.vocabulary import NO_CHOICE, UNKNOWN_CHOICE
 from fastvqa.reliability import metrics
-from fastvqa.reliability.calibration import CALIBRATIONS, Origin
-from fastvqa.reliability.multiple_choice import among
+from fastvqa.reliability.calibration import CALIBRATIONS, ValContext
+from fastvqa.reliability.multiple_choice import restrict_to_choices
 from tests.support import tiny
 
 KNOWN, WIDTH, QUESTION = 12, 16, "What is it?"
@@ -59,7 +59,7 @@ def chosen(tmp_path_factory):
 def fitted_on(run, val, calibration="correctness", origin=None):
     trained = Predictor(run, "cpu").trained
     trained.model.settings = trained.model.settings.replace(calibration=calibration)
-    trained.fit(*val, origin or Origin())
+    trained.fit(*val, origin or ValContext())
     return trained
 
 
@@ -67,7 +67,7 @@ def test_the_probabilities_are_shared_among_the_choices():
     logits = torch.tensor([[8.0, 1, 1 / 8]]).log().expand(3, 3)
     choices = torch.tensor([[NO_CHOICE] * 2, [2, 1], [0, UNKNOWN_CHOICE]])
     wanted = [[64 / 73, 8 / 73, 1 / 73, 0, 0], [0, 0, 0, 1 / 9, 8 / 9], [0, 0, 0, 8 / 9, 1 / 9]]
-    torch.testing.assert_close(among(logits, choices).exp(), torch.tensor(wanted))
+    torch.testing.assert_close(restrict_to_choices(logits, choices).exp(), torch.tensor(wanted))
 
 
 def test_a_run_s_figures_and_files_are_about_the_chosen_answer(chosen, tmp_path):
@@ -121,7 +121,7 @@ def test_the_promise_holds_among_choices_with_a_memory(chosen, tmp_path):
 def test_every_calibration_takes_a_val_of_every_form(chosen, calibration):
     questions, store = asked(600, 4, classes=KNOWN + 4)
     questions = [q._replace(choices=q.choices[: q.id % 4]) for q in questions]
-    trained = fitted_on(chosen, (questions, store), calibration, Origin(may_be_shifted=True))
+    trained = fitted_on(chosen, (questions, store), calibration, ValContext(may_be_shifted=True))
     for prior in ("train", "uniform", "estimate"):
         together = trained.predict(questions, store, top=4, prior=prior)
         assert all(answer in q.choices for q, answer in zip(questions, together.answers, strict=True) if q.choices)

@@ -13,8 +13,8 @@ from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.reliability import retrieval as module
 from fastvqa.reliability import scorer
 from fastvqa.reliability.calibration import Calibration
-from fastvqa.reliability.retrieval import Memory, stored_memory
-from fastvqa.reliability.val_split import fitting_rows
+from fastvqa.reliability.retrieval import RetrievalHead, load_retrieval_head
+from fastvqa.reliability.val_split import selection_mask
 from fastvqa.utils.files import read_tensors
 from fastvqa.utils.weights import named_tensors
 from tests.fastvqa.reliability.test_confidence_cases import prepared, yes_or_no
@@ -34,7 +34,7 @@ def recalled(memory, questions, pictures, classes):
 
 
 def fitted(questions, pictures, target):
-    memory = Memory.unfitted(questions, pictures)
+    memory = RetrievalHead.unfitted(questions, pictures)
     memory.fit(memory.key(questions, pictures), target)
     return memory
 
@@ -70,7 +70,7 @@ def test_each_kind_of_question_gets_its_own_regression(monkeypatch):
     scores = recalled(memory, questions, pictures, 43)
     assert torch.equal(scores.argmax(1), target)
     torch.testing.assert_close(
-        recalled(stored_memory(named_tensors(memory)), questions[:1], pictures[:1], 43), scores[:1]
+        recalled(load_retrieval_head(named_tensors(memory)), questions[:1], pictures[:1], 43), scores[:1]
     )
 
 
@@ -178,7 +178,7 @@ def test_only_the_fitting_part_of_val_weighs_it(rare_answers, tmp_path, monkeypa
     seen, weigh = [], scorer.weigh_memory
     monkeypatch.setattr(scorer, "weigh_memory", lambda memory, part: seen.extend(part.questions) or weigh(memory, part))
     api.train(rare_answers, tmp_path / "r", **SHORT)
-    assert seen and fitting_rows(seen).all() and not fitting_rows(open_data(rare_answers).split("val")).all()
+    assert seen and selection_mask(seen).all() and not selection_mask(open_data(rare_answers).split("val")).all()
 
 
 def test_a_run_that_does_not_use_it_stores_none(rare_answers, tmp_path):

@@ -7,9 +7,9 @@ import torch
 from bench.risk import RISKS, WORLDS, World, draw_val, simulate
 from fastvqa import InputError
 from fastvqa.data.question import Question
-from fastvqa.reliability.correctness import CorrectnessModel, one_hot
+from fastvqa.reliability.correctness_model import CorrectnessModel, one_hot
 from fastvqa.reliability.risk import NEVER, bound_risk
-from fastvqa.reliability.val_split import FITTING_SHARE, fitting_rows
+from fastvqa.reliability.val_split import SELECTION_FRACTION, selection_mask
 from fastvqa.report.figures import promises
 
 
@@ -91,17 +91,20 @@ def test_the_advised_size_of_val_is_about_what_it_takes(sizes):
 
 
 def split_val(questions):
-    rows = fitting_rows(questions)
+    rows = selection_mask(questions)
     return [[q for q, fits in zip(questions, rows, strict=True) if fits == side] for side in (True, False)]
 
 
 def test_a_picture_keeps_its_side_in_any_company():
     questions = [Question(index, f"{index // 3}.jpg", "why") for index in range(3000)]
     fitting, testing = split_val(questions)
-    assert len(fitting) / 3000 == pytest.approx(FITTING_SHARE, abs=0.04)
+    assert len(fitting) / 3000 == pytest.approx(SELECTION_FRACTION, abs=0.04)
     assert not {q.image for q in fitting} & {q.image for q in testing}
     assert set(split_val(questions[:500][::-1])[0]) == set(fitting) & set(questions[:500])
-    assert fitting_rows(questions, 0.5)[fitting_rows(questions)].all() and split_val(testing[:1]) == [testing[:1], []]
+    assert selection_mask(questions, 0.5)[selection_mask(questions)].all() and split_val(testing[:1]) == [
+        testing[:1],
+        [],
+    ]
 
 
 def test_the_testing_pictures_cannot_change_the_order_of_the_confidences():

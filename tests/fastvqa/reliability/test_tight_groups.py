@@ -13,7 +13,7 @@ from fastvqa.data.hashes import cluster_numbers
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.ingest.prepared import open_data
-from fastvqa.reliability.leakage.grouping import find_clusters
+from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.runs import finishing
 
 SHORT = clips.SETTINGS | {"epochs": 1, "width": 16}
@@ -31,7 +31,7 @@ def clusters_of(points, answers=None, texts=None):
         Question(n, str(n), "what?" if texts is None else texts[n], () if answers is None else (str(answers[n]),))
         for n in range(len(points))
     ]
-    return cluster_numbers(find_clusters(questions, store).applied(questions))
+    return cluster_numbers(find_groups(questions, store).applied(questions))
 
 
 def frames_of(sizes, noise=0.3):

@@ -17,7 +17,7 @@ from fastvqa.data.hashes import Identities, cluster_of
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
-from fastvqa.reliability.leakage.grouping import find_clusters
+from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.runs import finishing
 from fastvqa.vision import images
 from fastvqa.vision.images import open_image
@@ -285,4 +285,4 @@ def test_features_with_one_checksum_are_two_pictures(tmp_path):
     a, b, c = (Question(0, f"{name}.npy", "Wet?") for name in "abc")
     for store in (new, without_hashes):
         assert Identities.of([b, c], store).repeat_a_picture(Identities.of([a], new)).tolist() == [False, True]
-        assert find_clusters([a, b, c], store, near=False).joined == {"c.npy": "a.npy"}
+        assert find_groups([a, b, c], store, near=False).joined == {"c.npy": "a.npy"}
