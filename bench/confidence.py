@@ -24,9 +24,9 @@ from fastvqa.methods import glen
 from fastvqa.reliability import metrics
 from fastvqa.reliability.calibration import ValContext
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.folder import RunFolder
-from fastvqa.runs.inference import encode
+from fastvqa.runs.inference import encode_val
 from fastvqa.runs.trained import TrainedModel
 
 from .tables import DOCS, over_seeds, replace_block, rounded, table
@@ -61,7 +61,7 @@ def load(run: RunFolder, dense: bool = False) -> TrainedModel:
 
 def refit(trained: TrainedModel, data: VQADataset, calibration: str, seen: TrainingFingerprints | None) -> TrainedModel:
     trained.model.settings.calibration = calibration
-    OpenedRun(trained, data).fit("val", seen)
+    Evaluator(trained, data).fit("val", seen)
     return trained
 
 
@@ -73,7 +73,7 @@ def defaults(study: str, methods: Sequence[str], data_folder: Path, runs: Path) 
     for method in methods:
         for seed in SEEDS:
             run = finished_run(runs / study / method / f"seed-{seed}", path, method=method, seed=seed)
-            trained, seen = load(run), run.read_seen(data)
+            trained, seen = load(run), run.read_fingerprints(data)
             result = {"method": method, "seed": seed} | score(trained, test, data)
             yield result | {"temperature": score(refit(trained, data, "temperature", seen), test, data)}
 
@@ -82,9 +82,9 @@ def defaults(study: str, methods: Sequence[str], data_folder: Path, runs: Path) 
 def _trials(run: RunFolder) -> dict[str, Any]:
     """GLEN's members at each rank on all of val, without calibration or memory."""
     trained = load(run, dense=True)
-    model, opened = trained.model, OpenedRun(trained)
+    model, opened = trained.model, Evaluator(trained)
     model.memory, (classes, width) = None, model.heads()[0].weight.shape
-    with encode(model, trained.vocabulary, opened.split("val"), opened.store) as val:
+    with encode_val(model, trained.vocabulary, opened.split("val"), opened.store) as val:
 
         def measure() -> glen.Measurement:
             log_p, columns = val.best_answers()

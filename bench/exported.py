@@ -13,7 +13,7 @@ import numpy as np
 
 from fastvqa import Predictor
 from fastvqa.reliability import metrics
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.evaluator import Evaluator
 from fastvqa.serve.predictor import open_encoder
 
 from .asking import timed
@@ -39,7 +39,7 @@ def _remembering_the_last(run: Callable[..., Any]) -> Callable[..., Any]:
 def agreement(run: Path, export: Path, split: str) -> None:
     own, wide, graph = Predictor(run), Predictor(run), runpy.run_path(str(EXAMPLE))["Model"](export)
     wide.encoder = open_encoder(wide.trained, precision="fp32")
-    opened = OpenedRun(own.trained)
+    opened = Evaluator(own.trained)
     assert opened.store is not None
     questions = opened.split(split)
     paths = [opened.store.entries[opened.store.rows[q.image]].path for q in questions]

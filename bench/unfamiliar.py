@@ -18,7 +18,7 @@ from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.vision.encoder import Encoder
@@ -46,7 +46,7 @@ def seconds(job: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def without_the_guard(run: OpenedRun, seen: TrainingFingerprints | None, test: Sequence[Question]) -> str:
+def without_the_guard(run: Evaluator, seen: TrainingFingerprints | None, test: Sequence[Question]) -> str:
     """The same run, calibrated as if everything were familiar."""
     trained, guard, figures, times = run.trained, run.trained.scorer.familiarity, [], {}
     for _ in range(9):
@@ -74,7 +74,7 @@ def main() -> None:
         open_data(options.photos),
         open_data(options.radiology),
     )
-    trained, run = predictor.trained, OpenedRun(predictor.trained)
+    trained, run = predictor.trained, Evaluator(predictor.trained)
     test, random = run.split("test"), np.random.default_rng(0)
     noise = [
         Image.fromarray(random.integers(256, size=size, dtype=np.uint8)) for size in [(224, 224), (224, 224, 3)] * 4
@@ -99,7 +99,7 @@ def main() -> None:
     replace_block(
         DOCS / "confidence.md",
         "unfamiliar",
-        [*lines, "", without_the_guard(run, RunFolder(options.run).read_seen(run.data), test)],
+        [*lines, "", without_the_guard(run, RunFolder(options.run).read_fingerprints(run.data), test)],
     )
 
 

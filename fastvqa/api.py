@@ -21,14 +21,14 @@ from fastvqa.report.comparison import Row, ScoredRun, compare
 from fastvqa.report.pages import is_report, write_comparison
 from fastvqa.report.styles import STYLES
 from fastvqa.runs import finishing
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.evaluator import Evaluator
+from fastvqa.runs.fingerprints import training_fingerprints
 from fastvqa.runs.folder import RunFolder
-from fastvqa.runs.history import seen_by
 from fastvqa.runs.recalibration import recalibrate
 from fastvqa.runs.starting import train_run, train_seeds
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.runs.training import Execution
-from fastvqa.runs.variants import Subset, Variant, describe_variant, variants, vary
+from fastvqa.runs.variants import Subset, Variant, apply_variant, describe_variant, list_variants
 from fastvqa.serve.answering import Output, answer_file
 from fastvqa.serve.exporting import export_run
 from fastvqa.serve.predictor import Predictor
@@ -177,10 +177,12 @@ def evaluate(
     torch_device = choose_device(device)
 
     def score(folder: RunFolder, variant: Variant, draft: Path | None) -> ScoredRun:
-        run = OpenedRun(TrainedModel.load(folder, torch_device), _path(data))
-        seen = None if folder.is_exported and not (variant or embed_pictures) else seen_by(folder, run.data)
+        run = Evaluator(TrainedModel.load(folder, torch_device), _path(data))
+        seen = (
+            None if folder.is_exported and not (variant or embed_pictures) else training_fingerprints(folder, run.data)
+        )
         if variant:
-            vary(run, variant, seen)
+            apply_variant(run, variant, seen)
         if risk is not None:
             run.trained.promise(risk, prior)  # refuses what cannot be promised, before any work
         outcomes = run.outcomes(splits, prior, mixture)
@@ -188,7 +190,7 @@ def evaluate(
         history = trained.fitted.history
         scored = ScoredRun(folder.path, trained.record, summary, outcomes, history, describe_variant(variant))
         if draft and embed_pictures:
-            run_on_rank0(lambda: finishing.report(draft, run, scored, seen, embed=True))
+            run_on_rank0(lambda: finishing.write_run_report(draft, run, scored, seen, embed=True))
         return scored
 
     named = [RunFolder(path, trusted) for path in runs]
@@ -197,7 +199,7 @@ def evaluate(
         jobs = [
             (run, variant)
             for run in folders
-            for variant in variants(run.read_record().settings, alphas, subsets, memory)
+            for variant in list_variants(run.read_config().settings, alphas, subsets, memory)
         ]
         if embed_pictures and not (report and len(jobs) == 1):
             raise InputError("--embed-pictures writes one run's own report, so give it one RUN and --report")
@@ -249,7 +251,7 @@ def predict(
             return answer_file(
                 predictor, as_paths(questions), _path(images), as_paths(features), reading, output, draft
             )
-        opened = OpenedRun(predictor.trained, _path(data))
+        opened = Evaluator(predictor.trained, _path(data))
         return output.write(draft, opened.trained, opened.split(split), opened.store, {})
 
 

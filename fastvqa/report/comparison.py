@@ -12,7 +12,7 @@ import numpy as np
 from fastvqa.data.hashes import cluster_numbers
 from fastvqa.data.question import Question
 from fastvqa.reliability.metrics import Floats, Outcomes
-from fastvqa.runs.config import Record
+from fastvqa.runs.config import RunConfig
 
 LEVEL, _RESAMPLES = 0.95, 4000
 
@@ -20,7 +20,7 @@ LEVEL, _RESAMPLES = 0.95, 4000
 @dataclass(frozen=True)
 class ScoredRun:
     folder: Path
-    record: Record
+    record: RunConfig
     metrics: dict[str, Any]  # the object of metrics.json
     outcomes: dict[str, Outcomes] = field(default_factory=dict)  # by split; empty if only the metrics are at hand
     history: Sequence[dict[str, Any]] = ()

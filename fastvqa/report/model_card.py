@@ -9,14 +9,14 @@ from fastvqa.engine.plugins import ROLES
 from fastvqa.report import figures
 from fastvqa.report.comparison import rows_of
 from fastvqa.report.styles import markdown_table, markdown_text
-from fastvqa.runs.config import LOCAL, Record
+from fastvqa.runs.config import PATH_PLACEHOLDER, RunConfig
 from fastvqa.settings import is_import_path
 from fastvqa.utils.files import write_text
 
 _METRICS = {"accuracy": "Accuracy", "ece": "Expected calibration error"}
 
 
-def write_card(path: Path, name: str, metrics: figures.Metrics, record: Record, facts: dict[str, Any]) -> None:
+def write_card(path: Path, name: str, metrics: figures.Metrics, record: RunConfig, facts: dict[str, Any]) -> None:
     """`facts` are the template's other values."""
     from huggingface_hub import EvalResult, ModelCardData  # which is slow to import
 
@@ -27,9 +27,9 @@ def write_card(path: Path, name: str, metrics: figures.Metrics, record: Record, 
         for metric, title in _METRICS.items()
         if not scores["fitted"]
     ]
-    tower = record.encoder["name"] if record.encoder and facts["has_tower"] else LOCAL
+    tower = record.encoder["name"] if record.encoder and facts["has_tower"] else PATH_PLACEHOLDER
     header = ModelCardData(
-        base_model=None if tower == LOCAL else tower,
+        base_model=None if tower == PATH_PLACEHOLDER else tower,
         eval_results=results or None,
         library_name="fastvqa",
         model_name=name,

@@ -26,7 +26,7 @@ class Attention(NamedTuple):
 
 
 @torch.no_grad()
-def where_it_looked(trained: TrainedModel, question: Question, store: FeatureStore) -> Attention | None:
+def attention_map(trained: TrainedModel, question: Question, store: FeatureStore) -> Attention | None:
     """The backbone's own attention, or else found by hiding each part in turn. None if the regions have no places."""
     backbones, row = [member.backbone for member in trained.model.members], store.rows[question.image]
     if backbones[0].reads_pixels:

@@ -13,7 +13,7 @@ from fastvqa.ingest.prepared import open_data
 from fastvqa.settings import Settings, flag
 from fastvqa.utils.errors import InputError
 
-LOCAL = "(local)"  # stands in an exported model in the place of a path
+PATH_PLACEHOLDER = "(local)"  # stands in an exported model in the place of a path
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class DataSource:
 
 
 @dataclass(frozen=True)
-class Record:
+class RunConfig:
     settings: Settings
     given: dict[str, Any]  # the settings that the user chose
     encoder: dict[str, Any] | None

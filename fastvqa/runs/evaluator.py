@@ -24,15 +24,15 @@ from fastvqa.vision.images import is_deep
 from fastvqa.vision.preprocessing import differences
 
 
-class OpenedRun:
+class Evaluator:
     def __init__(self, trained: TrainedModel, data: VQADataset | Path | None = None) -> None:
         """By default, the data is that on which the run was last calibrated."""
         self.trained, record = trained, trained.record
         if not isinstance(data, VQADataset):
             data = open_data(data) if data else record.calibration_data.open()
         self.data = data
-        self.is_own_data = data.fingerprint == record.data.fingerprint  # on which it was trained
-        self.has_no_val = self.is_own_data and "val" not in data.sizes  # but for what training held out
+        self.is_training_data = data.fingerprint == record.data.fingerprint  # on which it was trained
+        self.has_no_val = self.is_training_data and "val" not in data.sizes  # but for what training held out
         self.store = self._checked_store()
 
     def _checked_store(self) -> FeatureStore | None:
@@ -63,10 +63,12 @@ class OpenedRun:
             raise InputError(
                 f"the model needs features of width {record.region_width}, and {data.name} has {data.store.width}"
             )
-        if backbone.reads_boxes and not self.is_own_data:
+        if backbone.reads_boxes and not self.is_training_data:
             check_boxes(record.settings.backbone, data)
         familiarity = self.trained.scorer.familiarity
-        is_known_by_width_alone = ours["name"] == UNNAMED_FEATURES and not (self.is_own_data or theirs.get("vouched"))
+        is_known_by_width_alone = ours["name"] == UNNAMED_FEATURES and not (
+            self.is_training_data or theirs.get("vouched")
+        )
         if is_known_by_width_alone and familiarity:
             _refuse_other_kind(data.store, data.name, familiarity)
         return data.store
@@ -74,17 +76,17 @@ class OpenedRun:
     @cached_property
     def _own_splits(self) -> dict[str, list[Question]]:
         """`train` and `val` as they were in training; empty for other data."""
-        if not self.is_own_data:
+        if not self.is_training_data:
             return {}
         return dict(zip(("train", "val"), self.trained.record.train_and_val(self.data), strict=True))
 
     def split(self, name: str) -> list[Question]:
         """Return a split's questions. The run's own train is without those that training held out."""
-        if (self.is_own_data and name == "train") or (self.has_no_val and name == "val"):
+        if (self.is_training_data and name == "train") or (self.has_no_val and name == "val"):
             return self._own_splits[name]
         return self.data.split(name)
 
-    def answered_split(self, name: str) -> list[Question]:
+    def labelled_split(self, name: str) -> list[Question]:
         if not (questions := self.split(name))[0].answers:
             raise InputError(f"the {name} split of {self.data.name} has no answers to score against")
         return questions
@@ -96,10 +98,10 @@ class OpenedRun:
 
         Returns what the run has then seen.
         """
-        if self.is_own_data and split == "train":
+        if self.is_training_data and split == "train":
             raise InputError("the model was trained on that split, so it cannot show how often it is right")
-        trained, questions, data = self.trained, self.answered_split(split), self.data
-        is_own_val = self.is_own_data and split == "val"
+        trained, questions, data = self.trained, self.labelled_split(split), self.data
+        is_own_val = self.is_training_data and split == "val"
         train = data.clusters.applied(self._own_splits.get("train", []))
         screen = self._screen(seen)
         val = screen.for_calibration(self._own_splits["val"] if is_own_val else questions)
@@ -126,7 +128,7 @@ class OpenedRun:
 
     def _screen(self, seen: TrainingFingerprints | None) -> LeakageCheck:
         return LeakageCheck(
-            self.data, self.store, seen, self.is_own_data and not self.trained.record.settings.init_from
+            self.data, self.store, seen, self.is_training_data and not self.trained.record.settings.init_from
         )
 
     def _checksums(self, questions: Sequence[Question]) -> set[int]:
@@ -139,13 +141,13 @@ class OpenedRun:
         counted = self.trained.fitted.related.get(str(checksum(questions))) if is_calibration_data else None
         return self._screen(seen).count_overlapping(questions) if counted is None else counted
 
-    def learn_familiarity(self) -> None:
+    def fit_ood_detector(self) -> None:
         """The data must be that on which it was trained."""
         trained, train = self.trained, self.data.clusters.applied(self.split("train"))
         with trained.checked_kernels(train, self.store):
             trained.scorer.familiarity = learn_familiarity(trained.model, trained.vocabulary, train, self.store)
 
-    def learn_memory(self) -> None:
+    def fit_retrieval_head(self) -> None:
         """The data must be that on which it was trained. `fit` then weighs the memory."""
         trained = self.trained
         if self.store and trained.record.settings.memory:
@@ -163,7 +165,7 @@ class OpenedRun:
     ) -> dict[str, Outcomes]:
         """On the named splits or, by default, on all that have answers except train, with val first."""
         data = self.data
-        splits = {name: self.answered_split(name) for name in [*(names or self._scored_splits()), *(mixture or ())]}
+        splits = {name: self.labelled_split(name) for name in [*(names or self._scored_splits()), *(mixture or ())]}
         if not splits:
             raise InputError(f"no split of {data.name} has answers; `python -m fastvqa.predict` answers such questions")
         outcomes = {name: self.trained.outcomes(questions, self.store, prior) for name, questions in splits.items()}

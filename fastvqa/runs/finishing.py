@@ -15,10 +15,10 @@ from fastvqa.reliability.multiple_choice import choice_counts
 from fastvqa.report.comparison import ScoredRun
 from fastvqa.report.images import Shown, small_copy
 from fastvqa.report.pages import Mistake, SplitDetails, write_report
-from fastvqa.runs.attention import where_it_looked
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.attention import attention_map
+from fastvqa.runs.evaluator import Evaluator
+from fastvqa.runs.fingerprints import training_fingerprints
 from fastvqa.runs.folder import RunFolder
-from fastvqa.runs.history import seen_by
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.distributed import run_on_rank0
 from fastvqa.utils.errors import InputError
@@ -28,30 +28,30 @@ _MISTAKES = 15
 _LARGE = 30_000_000  # parameters
 
 
-def finish(folder: RunFolder, data: VQADataset, device: torch.device) -> None:
+def finish_run(folder: RunFolder, data: VQADataset, device: torch.device) -> None:
     """The metrics come from the saved model, so they are the ones that `fastvqa.evaluate` gives."""
-    run = OpenedRun(TrainedModel.load(folder, device), data)
+    run = Evaluator(TrainedModel.load(folder, device), data)
     outcomes = run.outcomes()
 
     def write() -> None:
-        seen = seen_by(folder, data)
+        seen = training_fingerprints(folder, data)
         metrics = run.metrics(outcomes, seen)
         scored = ScoredRun(folder.path, run.trained.record, metrics, outcomes, run.trained.fitted.history)
-        report(folder.report, run, scored, seen)
+        write_run_report(folder.report, run, scored, seen)
         write_json(folder.metrics, scored.metrics)
 
     run_on_rank0(write)
 
 
-def report(
-    path: Path, run: OpenedRun, scored: ScoredRun, seen: TrainingFingerprints | None, embed: bool = False
+def write_run_report(
+    path: Path, run: Evaluator, scored: ScoredRun, seen: TrainingFingerprints | None, embed: bool = False
 ) -> None:
     """The page links to the pictures, which may be patients', unless it is to `embed` small copies."""
     details = {name: _details(run, split, seen, embed) for name, split in scored.outcomes.items()}
     write_report(path, scored, details, run.trained.fitted.trials)
 
 
-def _details(run: OpenedRun, outcomes: Outcomes, seen: TrainingFingerprints | None, embed: bool) -> SplitDetails:
+def _details(run: Evaluator, outcomes: Outcomes, seen: TrainingFingerprints | None, embed: bool) -> SplitDetails:
     questions, vocabulary, counts = outcomes.questions, run.trained.vocabulary, run.trained.model.counts.cpu()
     commonest = counts.argmax(1).where(counts.sum(1) > 0, counts.sum(0).argmax())
     groups, choices = vocabulary.groups(questions), vocabulary.choices(questions)
@@ -72,7 +72,7 @@ def _details(run: OpenedRun, outcomes: Outcomes, seen: TrainingFingerprints | No
     return SplitDetails(Outcomes.of(questions, guesses, None), mistakes, overlap)
 
 
-def _picture(run: OpenedRun, question: Question, embed: bool) -> Shown | None:
+def _picture(run: Evaluator, question: Question, embed: bool) -> Shown | None:
     """None for imported features, and for a picture whose file has gone or changed since it was prepared."""
     store, model = run.store, run.trained.model
     if store is None or not (entry := store.entries[store.rows[question.image]]).path:
@@ -87,4 +87,4 @@ def _picture(run: OpenedRun, question: Question, embed: bool) -> Shown | None:
     is_small = sum(parameter.numel() for parameter in model.parameters()) < _LARGE
     is_quick = model.backbone.has_attention or (is_small and not model.backbone.reads_pixels)
     address = small_copy(picture) if embed else Path(entry.path).as_uri()
-    return Shown(address, where_it_looked(run.trained, question, store) if is_quick else None)
+    return Shown(address, attention_map(run.trained, question, store) if is_quick else None)

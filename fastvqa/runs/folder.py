@@ -16,7 +16,7 @@ from fastvqa.engine.plugins import class_names, used_settings
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.runs import migrations
-from fastvqa.runs.config import DataSource, Record
+from fastvqa.runs.config import DataSource, RunConfig
 from fastvqa.settings import GENERAL, flag, is_import_path
 from fastvqa.utils import files, outputs
 from fastvqa.utils.errors import InputError
@@ -141,12 +141,12 @@ class RunFolder:
             self.manifest,
         ]
 
-    def write_record(self, record: Record) -> None:
+    def write_config(self, record: RunConfig) -> None:
         fields = asdict(record) | {"settings": vars(record.settings)}
         files.write_json(self.manifest, {"format": FORMAT} | fields)
 
-    def start(self, record: Record, vocabulary: Vocabulary, seen: TrainingFingerprints | None) -> None:
-        self.write_record(record)
+    def start(self, record: RunConfig, vocabulary: Vocabulary, seen: TrainingFingerprints | None) -> None:
+        self.write_config(record)
         files.write_json(self.vocabulary, asdict(vocabulary))
         if seen:
             files.write_tensors(self.seen, seen.tensors(), None)
@@ -154,14 +154,14 @@ class RunFolder:
     def _read_manifest(self) -> dict[str, Any]:
         return files.read_manifest(self.manifest, "a run folder", FORMAT)
 
-    def read_record(self) -> Record:
+    def read_config(self) -> RunConfig:
         stored = self._read_manifest()
         with files.reading(self.manifest):
             fields = migrations.run_manifest(stored, self.model, open_data)
             del fields["format"]
             self._refuse_untrusted(fields["settings"])
             try:
-                settings = migrations.settings(fields["settings"], self.backbone)
+                settings = migrations.upgrade_settings(fields["settings"], self.backbone)
             except InputError as error:
                 raise InputError(f"{self.manifest} cannot be opened: {error}") from error
             used = {
@@ -170,7 +170,7 @@ class RunFolder:
             given = {name: getattr(settings, name) for name in fields["given"] if name in used}
             fields |= {name: DataSource(**fields[name]) for name in ("data", "calibration_data")}
             fields.update(settings=settings, given=given, encoder=self.located(fields["encoder"]))
-            return Record(**fields)
+            return RunConfig(**fields)
 
     def located(self, encoder: dict[str, Any] | None) -> dict[str, Any] | None:
         """The record of its encoder, which in an exported model leads to its own copy."""
@@ -210,7 +210,7 @@ class RunFolder:
                 "use the run that it came from"
             )
 
-    def read_seen(self, at_hand: VQADataset) -> TrainingFingerprints | None:
+    def read_fingerprints(self, at_hand: VQADataset) -> TrainingFingerprints | None:
         """All that its weights were trained on, its sources' included. None if that can no longer be known."""
         self.refuse_if_exported()
         if not self.seen.exists():

@@ -72,7 +72,7 @@ def encoded_batches(
 
 
 @torch.no_grad()
-def over_questions(
+def map_batches(
     model: VQAModel, collator: Collator, compute: Compute, shared: bool = True, encode: Encode | None = None
 ) -> list[Tensor]:
     """The tensors that `compute` gives for each batch, joined in the order of the questions, on the CPU."""
@@ -95,7 +95,7 @@ def knows_a_word(model: VQAModel, vocabulary: Vocabulary, questions: Sequence[Qu
 def distances_from(
     familiarity: OutOfDistributionDetector | None, questions: Sequence[Question]
 ) -> Callable[..., Tensor]:
-    """For `over_questions`: how far a batch's pictures and wordings are from training's."""
+    """For `map_batches`: how far a batch's pictures and wordings are from training's."""
     if familiarity is None:
         return lambda rows, batch, features: features[0].new_zeros(len(rows), 2)
 
@@ -113,7 +113,7 @@ def learn_familiarity(
 
     def over(questions: Sequence[Question], compute: Callable[..., Tensor]) -> Tensor:
         collator = collator_for(model, vocabulary, questions, store)
-        return over_questions(model, collator, lambda *batch: [compute(*batch)], shared=False)[0]
+        return map_batches(model, collator, lambda *batch: [compute(*batch)], shared=False)[0]
 
     most = _SUMMARISED // 8 if model.backbone.reads_pixels else _SUMMARISED
     apart, rest = cut_by_cluster(train, 0.2, "familiarity")
@@ -130,10 +130,10 @@ def learn_familiarity(
 def learn_memory(
     model: VQAModel, vocabulary: Vocabulary, train: Sequence[Question], store: FeatureStore
 ) -> RetrievalHead | None:
-    """Fits a memory to all of `train`. Returns None if training diverged, which `encode` reports."""
+    """Fits a memory to all of `train`. Returns None if training diverged, which `encode_val` reports."""
     sampled, rest = cut_by_cluster(train, min(1, _SAMPLED_FOR_KEYS / len(train)), "sample")
     collator = collator_for(model, vocabulary, sampled, store)
-    asked, seen = over_questions(model, collator, lambda _, __, inputs: inputs, False, model.retrieval_inputs)
+    asked, seen = map_batches(model, collator, lambda _, __, inputs: inputs, False, model.retrieval_inputs)
     if not (asked.isfinite().all() and seen.isfinite().all()):
         return None
     reseed(model.settings.seed, model.device)
@@ -144,7 +144,7 @@ def learn_memory(
     memory.to(model.device)
     if rest:  # of which only the keys are held, since they are far narrower than the encodings
         collator = collator_for(model, vocabulary, rest, store)
-        (more,) = over_questions(model, collator, lambda _, __, x: [memory.key(*x)], False, model.retrieval_inputs)
+        (more,) = map_batches(model, collator, lambda _, __, x: [memory.key(*x)], False, model.retrieval_inputs)
         keys = torch.cat([keys, more])
         target = torch.cat([target, collator.target[:, 0]])
     is_usable = (target >= 0) & keys.isfinite().all(1)
@@ -155,7 +155,7 @@ def learn_memory(
 
 
 @contextmanager
-def encode(
+def encode_val(
     model: VQAModel,
     vocabulary: Vocabulary,
     questions: Sequence[Question],
@@ -167,7 +167,7 @@ def encode(
 
     def encoded(part: Sequence[Question]) -> list[Tensor]:
         collator, distances = collator_for(model, vocabulary, part, store), distances_from(familiarity, part)
-        return over_questions(model, collator, lambda *batch: [torch.cat(batch[2], 1), distances(*batch)], False)
+        return map_batches(model, collator, lambda *batch: [torch.cat(batch[2], 1), distances(*batch)], False)
 
     questions, size, pieces = selection_first(questions), max(1024, chunk_size(model)), []
     with SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(scratch) if scratch else None) as file:

@@ -73,7 +73,7 @@ def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None],
     return manifest
 
 
-def settings(stored: Mapping[str, Any], saved: Path) -> Settings:
+def upgrade_settings(stored: Mapping[str, Any], saved: Path) -> Settings:
     """One that the run lacks gets the value from before that setting existed."""
     used, built_in = ENSEMBLE | used_settings(_EARLIER | dict(stored), saved), known_settings({})
     values = {name: setting.default if setting.earlier is None else setting.earlier for name, setting in used.items()}
@@ -122,9 +122,9 @@ def _point_groups(points: Tensor) -> np.ndarray:
 def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] = ()) -> TrainingFingerprints | None:
     """Earlier runs did not store what they were trained on, so it comes from their data, where that can be found."""
     if folder.seen.exists():
-        return folder.read_seen(at_hand)
+        return folder.read_fingerprints(at_hand)
     try:
-        record = folder.read_record()
+        record = folder.read_config()
     except InputError:
         return None
     if (data := record.data.find(at_hand)) is None:

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fastvqa.data.folder import VQADataset
-from fastvqa.runs.config import Record
+from fastvqa.runs.config import RunConfig
 from fastvqa.runs.folder import RunFolder
-from fastvqa.runs.training import Execution, complete
+from fastvqa.runs.training import Execution, complete_run
 from fastvqa.utils.console import log
 from fastvqa.utils.distributed import rank, run_on_rank0
 from fastvqa.utils.errors import InputError
@@ -21,25 +21,25 @@ def latest_stage(folder: RunFolder) -> RunFolder:
     """Returns `folder.longer` if more epochs of this run have begun there, and otherwise `folder`."""
     if not (folder.longer.has_progress and folder.longer.manifest.exists()):
         return folder
-    own = folder.read_record()
-    longer = folder.longer.read_record()
+    own = folder.read_config()
+    longer = folder.longer.read_config()
     has_same_settings = vars(own.settings) == vars(longer.settings) | {"epochs": own.settings.epochs}
     has_same_data = own.data.fingerprint == longer.data.fingerprint
     return folder.longer if has_same_settings and has_same_data and _grew_from(longer, own) else folder
 
 
-def _grew_from(longer: Record, own: Record) -> bool:
+def _grew_from(longer: RunConfig, own: RunConfig) -> bool:
     """Whether `longer` was given more epochs after `own`'s. A take-over that was cut short leaves the two alike."""
     own_lengths = [*own.earlier_epochs, own.settings.epochs]
     lengths = [*longer.earlier_epochs, longer.settings.epochs]
     return bool(longer.earlier_epochs) and lengths[: len(own_lengths)] == own_lengths
 
 
-def train_further(folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:
+def train_further(folder: RunFolder, record: RunConfig, data: VQADataset, execution: Execution) -> None:
     longer = folder.longer
     run_on_rank0(lambda: _begin(folder, record))
     try:
-        complete(longer, record, data, execution)
+        complete_run(longer, record, data, execution)
     except BaseException:
         is_a_copy = rank() == 0 and folder.checkpoint.exists() and filecmp.cmp(longer.checkpoint, folder.checkpoint)
         if is_a_copy and not longer.model.exists():
@@ -58,7 +58,7 @@ def _copy(paths: Iterable[Path], into: Path) -> None:
                 shutil.copy2(path, draft)
 
 
-def _begin(folder: RunFolder, record: Record) -> None:
+def _begin(folder: RunFolder, record: RunConfig) -> None:
     """Makes `folder.longer` a stopped run of the new length."""
     longer = folder.longer
     if latest_stage(folder) is folder:
@@ -72,8 +72,8 @@ def _begin(folder: RunFolder, record: Record) -> None:
             _refuse_if_taken(needed)
         with atomic_directory(longer.path) as draft:
             _copy([folder.vocabulary, folder.seen, folder.backbone, folder.best, folder.checkpoint], draft)
-            RunFolder(draft).write_record(record)
-    elif longer.read_record().settings.epochs < record.settings.epochs:
+            RunFolder(draft).write_config(record)
+    elif longer.read_config().settings.epochs < record.settings.epochs:
         remove(longer.metrics, longer.model, longer.heads)
 
 
@@ -102,7 +102,7 @@ def _take_over(folder: RunFolder) -> None:
 
 def _place_of_earlier(folder: RunFolder) -> Path:
     """Returns where the finished model is kept once more epochs have replaced it."""
-    return folder.path / f"epochs-{folder.read_record().settings.epochs}"
+    return folder.path / f"epochs-{folder.read_config().settings.epochs}"
 
 
 def _discard(path: Path) -> None:

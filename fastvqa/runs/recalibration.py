@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from fastvqa.runs.config import DataSource
-from fastvqa.runs.evaluator import OpenedRun
-from fastvqa.runs.finishing import finish
+from fastvqa.runs.evaluator import Evaluator
+from fastvqa.runs.fingerprints import training_fingerprints
+from fastvqa.runs.finishing import finish_run
 from fastvqa.runs.folder import RunFolder
-from fastvqa.runs.history import seen_by
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.settings import ENSEMBLE, ENSEMBLE_METHOD, GENERAL
 from fastvqa.utils.console import log
@@ -35,8 +35,8 @@ def recalibrate(
     folder.refuse_if_exported()
     with atomic_directory(out, manifest=folder.manifest.name) as draft:
         trained = TrainedModel.load(folder, device, dense=rank is not None)
-        run, new = OpenedRun(trained, data_path), RunFolder(draft, folder.trusted)
-        seen = seen_by(folder, run.data)
+        run, new = Evaluator(trained, data_path), RunFolder(draft, folder.trusted)
+        seen = training_fingerprints(folder, run.data)
         split = split or (_default_split(run) if data_path else trained.record.calibration_split)
         if trained.scorer.familiarity is None:
             _learn_familiarity(run)
@@ -57,7 +57,7 @@ def recalibrate(
             trained.dense_heads = read_tensors(folder.heads)[0]
         new.start(trained.record, trained.vocabulary, seen)
         trained.save(new)
-        finish(new, run.data, device)
+        finish_run(new, run.data, device)
         return read_json(new.metrics)
 
 
@@ -74,10 +74,10 @@ def _choices(trained: TrainedModel, calibration: str | None, rank: int | None) -
     return choices | {"rank": ENSEMBLE["rank"].checked("rank", rank), "rank_ratio": 0.0, "factorise": True}
 
 
-def _default_split(run: OpenedRun) -> str:
+def _default_split(run: Evaluator) -> str:
     """Val or, for other data that has none, its train split, which is what `prepare` calls a single table."""
     answered = run.data.answered
-    if "val" in answered or run.is_own_data:
+    if "val" in answered or run.is_training_data:
         return "val"
     if "train" in answered:
         return "train"
@@ -86,9 +86,9 @@ def _default_split(run: OpenedRun) -> str:
     raise InputError(f"{run.data.name} has no val; say with --split which to calibrate on: {', '.join(answered)}")
 
 
-def _learn_familiarity(run: OpenedRun) -> None:
+def _learn_familiarity(run: Evaluator) -> None:
     """For a run that has none yet."""
     try:
-        (run if run.is_own_data else OpenedRun(run.trained, run.trained.record.data.open())).learn_familiarity()
+        (run if run.is_training_data else Evaluator(run.trained, run.trained.record.data.open())).fit_ood_detector()
     except InputError as error:
         log(f"nothing will tell unfamiliar inputs from familiar ones, since {error}")

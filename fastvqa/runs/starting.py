@@ -9,10 +9,10 @@ from fastvqa.data.folder import VQADataset
 from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.prepared import open_data
 from fastvqa.report.comparison import ScoredRun
-from fastvqa.runs.config import DataSource, Record
+from fastvqa.runs.config import DataSource, RunConfig
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.more_epochs import latest_stage, train_further
-from fastvqa.runs.training import Execution, complete
+from fastvqa.runs.training import Execution, complete_run
 from fastvqa.settings import GENERAL
 from fastvqa.utils.console import log
 from fastvqa.utils.distributed import run_on_rank0
@@ -31,10 +31,10 @@ def train_run(
     with ExitStack() as claim:
         run_on_rank0(lambda: claim.enter_context(folder.claimed(resume)))
         latest = latest_stage(folder)
-        before = latest.read_record() if latest.manifest.exists() else None
+        before = latest.read_config() if latest.manifest.exists() else None
         data = open_data(data_path) if data_path or not before else before.data.open()
         if not (before and latest.has_progress):
-            complete(
+            complete_run(
                 folder, _new_record(folder, (before.given if before else {}) | dict(choices), data), data, execution
             )
         else:
@@ -45,21 +45,21 @@ def train_run(
             elif folder.is_finished:
                 log(f"{folder.path} is already finished")
             else:
-                complete(folder, record, data, execution)
-        return ScoredRun(folder.path, folder.read_record(), read_json(folder.metrics))
+                complete_run(folder, record, data, execution)
+        return ScoredRun(folder.path, folder.read_config(), read_json(folder.metrics))
 
 
-def _new_record(folder: RunFolder, choices: dict[str, Any], data: VQADataset) -> Record:
+def _new_record(folder: RunFolder, choices: dict[str, Any], data: VQADataset) -> RunConfig:
     inherited, saved = None, None
     if choices.get("init_from"):
         source = folder.source(choices["init_from"], choices.get("seed", GENERAL["seed"].default))
-        record = source.read_record()
+        record = source.read_config()
         inherited, saved = record.settings, source.backbone
         if "memory" in record.given:  # among the choices, so that it is passed on again
             choices = {"memory": inherited.memory} | choices
     settings = resolve(choices, len(data.split("train")), inherited, saved)
     width = data.store.width if data.store else 0
-    return Record(settings, choices, data.encoder, width, DataSource.of(data), DataSource.of(data))
+    return RunConfig(settings, choices, data.encoder, width, DataSource.of(data), DataSource.of(data))
 
 
 def train_seeds(
@@ -94,6 +94,6 @@ def _shared_by_seeds(
     started = [latest_stage(run) for run in runs if run.has_progress]
     if not started:
         return choices, data_path
-    record = started[0].read_record()
+    record = started[0].read_config()
     data = open_data(data_path) if data_path else record.data.open()
     return record.resumed(choices, data, folder.path).given | choices, Path(data.path) if data.path else None

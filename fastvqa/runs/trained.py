@@ -30,16 +30,16 @@ from fastvqa.reliability.rank import choose_rank
 from fastvqa.reliability.retrieval import load_retrieval_head
 from fastvqa.reliability.risk import DELTA, Guarantee, RiskBound, choose_thresholds
 from fastvqa.reliability.scorer import Scorer, Scores
-from fastvqa.runs.config import Record
+from fastvqa.runs.config import RunConfig
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.inference import (
     collator_for,
     distances_from,
-    encode,
+    encode_val,
     encoded_batches,
     evaluation_batch_size,
     knows_a_word,
-    over_questions,
+    map_batches,
 )
 from fastvqa.runs.predictions import Predictions
 from fastvqa.utils.errors import InputError
@@ -76,7 +76,7 @@ class FitResults:
 class TrainedModel:
     def __init__(
         self,
-        record: Record,
+        record: RunConfig,
         vocabulary: Vocabulary,
         model: VQAModel,
         fitted: FitResults,
@@ -113,7 +113,7 @@ class TrainedModel:
         self.scorer = Scorer(model, self.scorer.familiarity)
         with (
             self.checked_kernels(val, store),
-            encode(model, self.vocabulary, val, store, scratch, self.scorer.familiarity) as encoded,
+            encode_val(model, self.vocabulary, val, store, scratch, self.scorer.familiarity) as encoded,
         ):
             memory, model.memory = model.memory, None  # the rank and the methods are fitted to the network alone
             if factorise:
@@ -144,7 +144,7 @@ class TrainedModel:
     @classmethod
     def load(cls, folder: RunFolder, device: torch.device, dense: bool = False) -> "TrainedModel":
         """With `dense`, factorised heads are loaded as they were trained, if the folder kept them."""
-        record, (tensors, notes) = folder.read_record(), folder.read_model()
+        record, (tensors, notes) = folder.read_config(), folder.read_model()
         vocabulary = folder.read_vocabulary(notes["vocabulary"])
         with reading(folder.model):
             fitted, counts = FitResults(**notes["fitted"]), tensors["model.counts"]
@@ -209,7 +209,7 @@ class TrainedModel:
 
         with self.checked_kernels(questions, store):
             shift = None if prior == "train" else self._log_ratio(prior, collator)
-            scores = Scores(*over_questions(self.model, collator, compute))
+            scores = Scores(*map_batches(self.model, collator, compute))
         if len(broken := (scores.confidence + scores.uncalibrated_confidence).isnan().nonzero()):
             raise InputError(f"the model's output for question {questions[int(broken[0])].id} is not finite")
         return Predictions(self.vocabulary, questions, scores, promise)
@@ -218,7 +218,7 @@ class TrainedModel:
         """The log-probabilities [N, C + K] by which it chooses its answers, in this process alone."""
         collator = collator_for(self.model, self.vocabulary, questions, store)
         with self.checked_kernels(questions, store):
-            (log_p,) = over_questions(self.model, collator, lambda _, __, x: [self.scorer.log_probabilities(x)], False)
+            (log_p,) = map_batches(self.model, collator, lambda _, __, x: [self.scorer.log_probabilities(x)], False)
         return restrict_to_choices(log_p, self.vocabulary.choices(questions))
 
     def outcomes(self, questions: Sequence[Question], store: FeatureStore | None, prior: str = "train") -> Outcomes:

@@ -33,12 +33,12 @@ from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.multiple_choice import restrict_to_choices
 from fastvqa.reliability.val_split import selection_mask
-from fastvqa.runs.config import Record
-from fastvqa.runs.evaluator import OpenedRun, check_boxes
-from fastvqa.runs.finishing import finish
+from fastvqa.runs.config import RunConfig
+from fastvqa.runs.evaluator import Evaluator, check_boxes
+from fastvqa.runs.fingerprints import training_fingerprints
+from fastvqa.runs.finishing import finish_run
 from fastvqa.runs.folder import RunFolder
-from fastvqa.runs.history import seen_by
-from fastvqa.runs.inference import collator_for, over_questions
+from fastvqa.runs.inference import collator_for, map_batches
 from fastvqa.runs.trained import FitResults, TrainedModel
 from fastvqa.runs.warm_start import WarmStart
 from fastvqa.utils.console import log
@@ -56,7 +56,7 @@ class Execution(NamedTuple):
     save_every: float = 300
 
 
-def complete(folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:
+def complete_run(folder: RunFolder, record: RunConfig, data: VQADataset, execution: Execution) -> None:
     """Does whatever `folder` still lacks."""
     with ExitStack() as rest_of_run:
         if not folder.model.exists():
@@ -65,7 +65,7 @@ def complete(folder: RunFolder, record: Record, data: VQADataset, execution: Exe
                     f"{folder.model} is missing, and there is no {folder.checkpoint.name} to rebuild it from"
                 )
             _Training(folder, record, data, execution).run(rest_of_run)
-        finish(folder, data, execution.device)
+        finish_run(folder, data, execution.device)
 
 
 class _Training:
@@ -73,7 +73,7 @@ class _Training:
 
     seen: TrainingFingerprints | None
 
-    def __init__(self, folder: RunFolder, record: Record, data: VQADataset, execution: Execution) -> None:
+    def __init__(self, folder: RunFolder, record: RunConfig, data: VQADataset, execution: Execution) -> None:
         self.folder, self.record, self.data, self.execution = folder, record, data, execution
         self.settings, self.is_resumed = record.settings, folder.checkpoint.exists()
         self.train, self.val = record.train_and_val(data)
@@ -94,7 +94,7 @@ class _Training:
         if self.record.frozen_digest and self.record.frozen_digest != model.backbone.frozen_digest():
             name = getattr(self.settings, "weights", "") or self.settings.backbone
             raise InputError(f"{self.folder.path} cannot be resumed: the frozen weights of {name} have changed")
-        self.seen = run_on_rank0(lambda: seen_by(self.folder, self.data))
+        self.seen = run_on_rank0(lambda: training_fingerprints(self.folder, self.data))
         return vocabulary, model
 
     def _new_model(self) -> tuple[Vocabulary, VQAModel]:
@@ -126,7 +126,7 @@ class _Training:
             raise InputError(". ".join([str(error), *self.data.clusters.notes()])) from error
 
     def _seen_after(self, start: WarmStart | None) -> TrainingFingerprints:
-        inherited = seen_by(start.folder, self.data) if start else None
+        inherited = training_fingerprints(start.folder, self.data) if start else None
         if start and inherited is None:
             log(f"the training data of {start.folder.path} is gone, so nothing checks that val is new to its weights")
         return TrainingFingerprints.of(self.train, self.data, inherited)
@@ -138,9 +138,9 @@ class _Training:
 
         def fit_on_val() -> None:
             trained = TrainedModel(self.record, self.vocabulary, self.model, results)
-            run = OpenedRun(trained, self.data)
-            run.learn_familiarity()
-            run.learn_memory()
+            run = Evaluator(trained, self.data)
+            run.fit_ood_detector()
+            run.fit_retrieval_head()
             run.fit("val", self.seen, self.settings.factorise, scratch=self.folder.path)
             trained.save(self.folder)
 
@@ -227,7 +227,7 @@ class _Training:
 
     def _accuracy(self, collator: Collator) -> float:
         model, choices = self.model, self.vocabulary.choices(collator.questions).to(self.model.device)
-        (columns,) = over_questions(
+        (columns,) = map_batches(
             model,
             collator,
             lambda rows, _, x: [restrict_to_choices(model.log_probabilities(x), choices[rows]).argmax(1)],

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.evaluator import Evaluator
 from fastvqa.settings import Settings
 from fastvqa.utils.errors import InputError
 
@@ -16,7 +16,9 @@ Variant = dict[str, Any]  # may hold an `alpha`, a `subset` and `memory`
 _MOST_FOR_ALL = 6  # members
 
 
-def variants(settings: Settings, alphas: Sequence[float], subsets: Sequence[Subset], memory: bool) -> list[Variant]:
+def list_variants(
+    settings: Settings, alphas: Sequence[float], subsets: Sequence[Subset], memory: bool
+) -> list[Variant]:
     """Every α with every subset. With neither, there is one variant, which changes nothing."""
     if alphas and not getattr(settings, "bias_head", False):
         raise InputError("--alpha applies only to a run of rmlvqa that has its bias head")
@@ -44,7 +46,7 @@ def _members(subset: Subset, count: int) -> list[tuple[int, ...]]:
     return [numbers]
 
 
-def vary(run: OpenedRun, variant: Variant, seen: TrainingFingerprints | None) -> None:
+def apply_variant(run: Evaluator, variant: Variant, seen: TrainingFingerprints | None) -> None:
     """Changes the run's model, and fits its confidence and thresholds afresh on the same val."""
     trained, model = run.trained, run.trained.model
     record = trained.record.with_choices(variant)
@@ -59,7 +61,7 @@ def vary(run: OpenedRun, variant: Variant, seen: TrainingFingerprints | None) ->
     for member in model.members:
         member.method.settings = record.settings
     holds_val = run.data.fingerprint == record.calibration_data.fingerprint
-    (run if holds_val else OpenedRun(trained)).fit(record.calibration_split, seen)
+    (run if holds_val else Evaluator(trained)).fit(record.calibration_split, seen)
 
 
 def describe_variant(variant: Variant) -> str:

@@ -12,8 +12,8 @@ from fastvqa.data.folder import VQADataset
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
 from fastvqa.models.layers import WeightNormLinear
-from fastvqa.runs.config import Record
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.config import RunConfig
+from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
@@ -23,10 +23,10 @@ from fastvqa.utils.weights import named_tensors
 class WarmStart:
     def __init__(self, folder: RunFolder, data: VQADataset) -> None:
         self.folder, self.source = folder, TrainedModel.load(folder, torch.device("cpu"), dense=True)
-        if OpenedRun(self.source, data).store is not data.store:  # which also refuses the features of another encoder
+        if Evaluator(self.source, data).store is not data.store:  # which also refuses the features of another encoder
             raise InputError(f"{folder.path} was trained without images, and {data.name} has them")
 
-    def descendant(self, record: Record) -> Record:
+    def descendant(self, record: RunConfig) -> RunConfig:
         """Members can share a frozen backbone only if those that they start from had the same."""
         members = self.source.model.members
         frozen = [{weight for weight in member.backbone.parameters() if not weight.requires_grad} for member in members]

@@ -18,7 +18,7 @@ from fastvqa.ingest.preparation import feature_source
 from fastvqa.ingest.splits import read_questions
 from fastvqa.report.images import draw_attention, resized
 from fastvqa.runs.attention import Attention
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.serve import submission
 from fastvqa.serve.predictor import Predictor
@@ -135,10 +135,10 @@ def _store(
     """None if no picture can be read or, unless such are to be skipped, at the first that cannot."""
     trained, backbone = predictor.trained, predictor.trained.model.backbone
     if isinstance(source, PreparedFeatures):
-        return OpenedRun(trained, source.store.folder).store
+        return Evaluator(trained, source.store.folder).store
     if isinstance(source, ExtendedFeatures):
         old = source.old.store
-        OpenedRun(trained, old.folder)  # refuses features that were not made as the model's were
+        Evaluator(trained, old.folder)  # refuses features that were not made as the model's were
         source.identity(names)  # finds the pictures that the data has
         for name, key in source.had.items():
             if backbone.reads_pixels and name not in source.paths:

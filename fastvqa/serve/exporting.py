@@ -9,7 +9,7 @@ from typing import Any
 
 from fastvqa.models import BACKBONES
 from fastvqa.report.model_card import write_card
-from fastvqa.runs.config import LOCAL, DataSource, Record
+from fastvqa.runs.config import PATH_PLACEHOLDER, DataSource, RunConfig
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.serve.predictor import Predictor, open_encoder
@@ -70,11 +70,11 @@ def _card_facts(trained: TrainedModel) -> dict[str, Any]:
     }
 
 
-def _exported(record: Record) -> Record:
+def _exported(record: RunConfig) -> RunConfig:
     def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
         paths = [name for name in _PATH_SETTINGS if settings.get(name)]
         paths += [name for name in _MODEL_SETTINGS if settings.get(name) and not _is_public(settings[name])]
-        return _without_paths(settings) | dict.fromkeys(paths, LOCAL)
+        return _without_paths(settings) | dict.fromkeys(paths, PATH_PLACEHOLDER)
 
     def without_place(data: DataSource) -> DataSource:
         return replace(data, path=None if data.path is None else "")
@@ -104,4 +104,4 @@ def _without_paths(value: Any) -> Any:
     slashed = value.replace("\\", "/")  # the run may come from Windows
     if "/" not in slashed.rstrip("/"):
         return value
-    return LOCAL if _START_OF_PATH.match(slashed) or os.path.exists(value) else value
+    return PATH_PLACEHOLDER if _START_OF_PATH.match(slashed) or os.path.exists(value) else value

@@ -11,7 +11,7 @@ import torch
 from fastvqa.data.hashes import sample
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.predictions import Predictions
 from fastvqa.runs.trained import TrainedModel
@@ -114,7 +114,7 @@ def _synthetic_case(run: TrainedModel, encoder: Encoder | None) -> _Case:
 def _val_case(run: TrainedModel, encoder: Encoder | None) -> _Case | None:
     """None if the data or its pictures are not at hand."""
     with suppress(InputError):
-        opened = OpenedRun(run)
+        opened = Evaluator(run)
         questions, store = sample(opened.split(run.record.calibration_split), _CHECKED)[:_CHECKED], opened.store
         if not run.fitted.had_choices:
             questions = [q._replace(choices=()) for q in questions]

@@ -19,7 +19,7 @@ from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS, MAX_QUESTION_L
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.engine.device import choose_device
 from fastvqa.models.layers import fold_weight_norms
-from fastvqa.runs.attention import Attention, where_it_looked
+from fastvqa.runs.attention import Attention, attention_map
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
@@ -139,7 +139,7 @@ class Predictor:
         (asked,), store = self._inputs([question], [choices], [image], [features], [boxes])
         if store is None:
             raise InputError("this model was trained with --no-images, and so looks nowhere")
-        if (attention := where_it_looked(self.trained, asked, store)) is None:
+        if (attention := attention_map(self.trained, asked, store)) is None:
             raise InputError("all regions have the same box, so there is no place to show; give --boxes")
         return attention
 

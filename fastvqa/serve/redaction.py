@@ -15,10 +15,10 @@ from fastvqa.engine.rare_tokens import trained_token_tables
 from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.model import VQAModel
 from fastvqa.reliability.retrieval import ExactRetrievalHead
-from fastvqa.runs.config import DataSource, Record
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.config import DataSource, RunConfig
+from fastvqa.runs.evaluator import Evaluator
+from fastvqa.runs.fingerprints import training_fingerprints
 from fastvqa.runs.folder import RunFolder
-from fastvqa.runs.history import seen_by
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.settings import GENERAL
 from fastvqa.utils.console import log
@@ -46,11 +46,11 @@ def shareable(
         narrowed = _without_rare_words(run) if checks_words else None
         if has_rows or narrowed:
             trained = narrowed or trained
-            metrics = _refit(OpenedRun(trained, run.data), folder, scratch)
+            metrics = _refit(Evaluator(trained, run.data), folder, scratch)
     return trained, _without_rare_types(metrics, trained.vocabulary)
 
 
-def _min_groups(record: Record) -> int:
+def _min_groups(record: RunConfig) -> int:
     """Returns the run's own limit or, for a run from before there was one, the default."""
     own = record.settings.min_word_groups
     return int(own if own > 1 else GENERAL["min_word_groups"].default)
@@ -62,16 +62,16 @@ def _set_min_groups(trained: TrainedModel, min_groups: int) -> None:
     trained.model.settings = settings
 
 
-def _with_training_data(trained: TrainedModel, place: Path | None, has_rows: bool) -> OpenedRun:
+def _with_training_data(trained: TrainedModel, place: Path | None, has_rows: bool) -> Evaluator:
     """Opens the data on which it was trained, or refuses the export with the cure."""
     source = trained.record.data
     if place:
         data = open_data(place)
         if data.fingerprint != source.fingerprint:
             raise InputError(f"--data {place} is not the data on which the run was trained, which is {source.name}")
-        return OpenedRun(trained, data)
+        return Evaluator(trained, data)
     try:
-        return OpenedRun(trained, source.open())
+        return Evaluator(trained, source.open())
     except InputError as error:
         fault = (
             "has a row for each training image" if has_rows else "may know words that only one patient's questions had"
@@ -83,7 +83,7 @@ def _with_training_data(trained: TrainedModel, place: Path | None, has_rows: boo
         ) from error
 
 
-def _without_rare_words(run: OpenedRun) -> TrainedModel | None:
+def _without_rare_words(run: Evaluator) -> TrainedModel | None:
     """Returns the model with only what enough groups of its training data used, or None if it has nothing else."""
     trained = run.trained
     settings = trained.record.settings
@@ -131,13 +131,13 @@ def _without_rows(tensor: Tensor, shape: torch.Size, dropped: list[int]) -> Tens
     return tensor
 
 
-def _refit(training: OpenedRun, folder: RunFolder, scratch: Path) -> dict[str, Any]:
+def _refit(training: Evaluator, folder: RunFolder, scratch: Path) -> dict[str, Any]:
     """Fits again all that follows training, and returns the new figures."""
     trained = training.trained
     record = trained.record
     is_one_data = record.calibration_data.fingerprint == record.data.fingerprint
     try:
-        calibration = training if is_one_data else OpenedRun(trained)
+        calibration = training if is_one_data else Evaluator(trained)
     except InputError as error:
         raise InputError(
             f"exporting this run tests its thresholds again, and its calibration data is no longer at "
@@ -148,12 +148,12 @@ def _refit(training: OpenedRun, folder: RunFolder, scratch: Path) -> dict[str, A
     trained.record = replace(record, calibration_data=DataSource.of(calibration.data))
     earlier = trained.model.memory
     trained.model.memory = None
-    training.learn_familiarity()
+    training.fit_ood_detector()
     if earlier:
-        training.learn_memory()
+        training.fit_retrieval_head()
     if earlier and (memory := trained.model.memory):
         memory.weight.copy_(earlier.weight)  # which then stays unless val shows that it loses
-    seen = calibration.fit(record.calibration_split, seen_by(folder, calibration.data), scratch=scratch)
+    seen = calibration.fit(record.calibration_split, training_fingerprints(folder, calibration.data), scratch=scratch)
     return calibration.metrics(calibration.outcomes(), seen)
 
 

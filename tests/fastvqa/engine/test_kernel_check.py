@@ -11,7 +11,7 @@ import fastvqa_kernels as fk
 from fastvqa import Predictor, calibrate, evaluate
 from fastvqa.engine import kernel_check
 from fastvqa.engine.device import plain_pytorch
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.files import read_tensors
@@ -94,8 +94,8 @@ def test_a_fault_of_the_low_rank_kernels_reaches_no_calibration(data, glen_run, 
 def test_a_fault_reaches_no_memory(glen_run, monkeypatch):
     plant(monkeypatch, _prefix_gru, lambda result: (result[0] * torch.nan, *result[1:]))
     with PretendDevice():
-        run = OpenedRun(TrainedModel.load(RunFolder(glen_run), torch.device("cuda:0")), None)
-        run.learn_memory()
+        run = Evaluator(TrainedModel.load(RunFolder(glen_run), torch.device("cuda:0")), None)
+        run.fit_retrieval_head()
     assert run.trained.model.memory is not None  # keys that are not finite would leave none
 
 

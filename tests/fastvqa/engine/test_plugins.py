@@ -123,7 +123,7 @@ def test_help_lists_a_user_s_settings(capsys):
 
 def test_a_stored_run_keeps_the_value_from_before_a_setting_existed(monkeypatch):
     monkeypatch.setitem(RMLVQA.options, "smoothing", Setting(0.1, "new", small=0.2, earlier=0.0))
-    assert RunFolder(RELEASED / "rmlvqa").read_record().settings.smoothing == 0 and resolve({}, 10).smoothing == 0.2
+    assert RunFolder(RELEASED / "rmlvqa").read_config().settings.smoothing == 0 and resolve({}, 10).smoothing == 0.2
 
 
 def test_every_setting_since_the_first_release_has_the_value_that_earlier_runs_had(tmp_path):
@@ -139,7 +139,7 @@ def test_every_setting_since_the_first_release_has_the_value_that_earlier_runs_h
     released, added = json.loads((RELEASED / "rmlvqa/run.json").read_text())["settings"], {}
     for method in ("baseline", "focal", "adavqa", "rmlvqa", "glen"):
         for backbone in ("updn", "pythia", "mcan"):
-            settings = migrations.settings(released | {"method": method, "backbone": backbone}, tmp_path)
+            settings = migrations.upgrade_settings(released | {"method": method, "backbone": backbone}, tmp_path)
             added |= {name: value for name, value in vars(settings).items() if name not in released}
     assert added == earlier
 

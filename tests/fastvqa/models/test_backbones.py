@@ -15,7 +15,7 @@ from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec, region_mask
 from fastvqa.models.zoo.pretrained import VisualBert
 from fastvqa.runs.folder import RunFolder
-from fastvqa.runs.inference import collator_for, over_questions
+from fastvqa.runs.inference import collator_for, map_batches
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.files import read_tensors
 from tests.support import seeded, tiny
@@ -66,7 +66,7 @@ def shallow(backbone):
 
 def probabilities(trained, data, rows=slice(None)):
     collator = collator_for(trained.model, trained.vocabulary, data.split("test")[rows], data.store)
-    return over_questions(trained.model, collator, lambda _, __, x: [trained.model.log_probabilities(x)])[0]
+    return map_batches(trained.model, collator, lambda _, __, x: [trained.model.log_probabilities(x)])[0]
 
 
 @pytest.mark.parametrize("method", ["rmlvqa", "glen"])

@@ -172,7 +172,7 @@ def test_weights_that_do_not_load_are_refused(picture_data, tmp_path):
 
 def test_a_stored_run_keeps_the_text_tower(tmp_path):
     folder = save_model("siglip", tmp_path)
-    settings = migrations.settings({"backbone": str(folder), "width": 16}, folder)
+    settings = migrations.upgrade_settings({"backbone": str(folder), "width": 16}, folder)
     assert backbone_class(settings.backbone, folder, settings.vision_tower) is TextWithMCAN
 
 

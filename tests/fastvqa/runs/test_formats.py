@@ -42,7 +42,7 @@ def test_a_run_that_did_not_store_what_it_saw_still_refuses_its_training_questio
     (run / "run.json").write_text(json.dumps(record))
     with pytest.raises(InputError, match="was trained on that split"):
         api.calibrate(run, data=folder / "data", split="train", out=tmp_path / "new")
-    seen, data = RunFolder(run).read_seen(open_data(folder / "data")), open_data(folder / "data")
+    seen, data = RunFolder(run).read_fingerprints(open_data(folder / "data")), open_data(folder / "data")
     assert Identities.of(data.split("train"), data.store).repeat_a_question(seen.trained.identities).all()
 
 
@@ -51,7 +51,9 @@ def test_a_stored_run_says_when_what_its_source_saw_is_lost(tmp_path, capsys):
     record = json.loads((run / "run.json").read_text())
     record["settings"]["init_from"] = str(tmp_path / "gone")
     (run / "run.json").write_text(json.dumps(record))
-    assert RunFolder(run).read_seen(open_data(FORMATS[1] / "data")) and "nothing checks" in capsys.readouterr().err
+    assert (
+        RunFolder(run).read_fingerprints(open_data(FORMATS[1] / "data")) and "nothing checks" in capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize("folder", FORMATS[2:], ids=lambda path: path.name)

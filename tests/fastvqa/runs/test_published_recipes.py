@@ -60,7 +60,7 @@ def test_adavqa_has_its_fusion_layer_under_the_paper_preset():
 
 def test_stored_runs_go_on_as_they_were_trained(tmp_path):
     def stored(**choices):
-        return migrations.settings({"preset": "paper"} | choices, tmp_path / "absent")
+        return migrations.upgrade_settings({"preset": "paper"} | choices, tmp_path / "absent")
 
     assert not stored(method="glen", weighting="kl").kl_gradient and not stored(method="adavqa").fusion
     assert stored(method="rmlvqa").clip_cosine_head

@@ -17,8 +17,8 @@ from fastvqa.ingest.prepared import open_data
 from fastvqa.models.base import Encoding
 from fastvqa.report.images import draw_attention
 from fastvqa.runs import finishing
-from fastvqa.runs.attention import Attention, where_it_looked
-from fastvqa.runs.evaluator import OpenedRun
+from fastvqa.runs.attention import Attention, attention_map
+from fastvqa.runs.evaluator import Evaluator
 from fastvqa.utils.errors import InputError
 from tests.support import tiny
 from tests.support.published import write
@@ -91,7 +91,7 @@ def test_the_attention_is_what_the_model_weighs_its_regions_by(predictor, pictur
     with backbone.from_image.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
         predictor.trained.predict([question], data.store)
     with backbone.key.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
-        attention = where_it_looked(predictor.trained, question, data.store)
+        attention = attention_map(predictor.trained, question, data.store)
     torch.testing.assert_close(torch.from_numpy(attention.weights) @ seen[1], seen[0])
     assert not attention.by_occlusion and (attention.boxes == CELLS).all()
 
@@ -160,7 +160,7 @@ def test_the_report_shows_mistakes_beside_their_pictures_and_counts_the_overlap(
 
 def test_a_picture_that_has_gone_or_changed_is_left_out(predictor, picture_data, tmp_path):
     data = open_data(picture_data)
-    run, question = OpenedRun(predictor.trained, data), data.split("test")[0]
+    run, question = Evaluator(predictor.trained, data), data.split("test")[0]
     row, path = data.store.rows[question.image], tmp_path / "a.png"
     shutil.copy(data.store.entries[row].path, path)
     data.store.entries[row] = data.store.entries[row]._replace(path=str(path))
