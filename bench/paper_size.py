@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from fastvqa.data.collator import Collator
+from fastvqa.data.feature_readers import ResidentFeatures
 from fastvqa.data.question import Question, words_of
-from fastvqa.data.sources import ResidentFeatures
 from fastvqa.data.store import Entry, FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.plugins import resolve

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastvqa import api
 from fastvqa.api import Results
-from fastvqa.data.hashes import cluster_numbers
+from fastvqa.data.hashes import group_indices
 from fastvqa.report.comparison import paired_bootstrap
 
 from .tables import DOCS, plus_minus, replace_block, rounded, table
@@ -66,7 +66,7 @@ def _entry(label: str, scored: Results, network: Results, baseline: Results) -> 
     metrics = first | {f"network/{name}": spread for name, spread in network.rows[0].metrics.items()}
     shown = {"network/accuracy", *(path for study in STUDIES.values() for _, path, _, _ in study.columns)}
     ours, theirs = ([run.outcomes[split].score for run in each.runs] for each in (scored, baseline))
-    clusters = cluster_numbers(scored.runs[0].outcomes[split].questions)
+    clusters = group_indices(scored.runs[0].outcomes[split].questions)
     return {
         "label": label,
         "accuracy": {row.split: row.metrics["accuracy"] for row in scored.rows},

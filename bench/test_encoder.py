@@ -15,7 +15,7 @@ from PIL import Image
 import fastvqa_kernels as fk
 from fastvqa.engine.device import DTYPES, choose_precision
 from fastvqa.vision.encoder import Encoder
-from fastvqa.vision.encoder_choice import new_encoder
+from fastvqa.vision.encoder_choice import choose_encoder
 
 from .measure import DEVICE
 
@@ -78,7 +78,7 @@ def rivals(tmp_path_factory):
     transformers.SiglipVisionModel(config).save_pretrained(folder)
     side = config.image_size
     transformers.SiglipImageProcessor(size={"height": side, "width": side}).save_pretrained(folder)
-    record = new_encoder(str(folder), device).record | {"tuned": None, "precision": choose_precision("auto", device)}
+    record = choose_encoder(str(folder), device).record | {"tuned": None, "precision": choose_precision("auto", device)}
     encoders = {"eager": Encoder(record, device)}
     for who, model in runtimes(encoders["eager"].model.model, side, folder / "model.onnx").items():
         encoders[who] = copy.copy(encoders["eager"])
@@ -105,7 +105,7 @@ def test_encoding(race, rivals, pictures, precision):
     if precision == "bf16" and DEVICE == "cpu" and not fk.cpu_has_bf16():
         pytest.skip("this processor has no bfloat16")
     plain, keys = rivals["eager"], [path.name for path in pictures]
-    ours = new_encoder(plain.record["name"], device, precision=precision, pictures=pictures)
+    ours = choose_encoder(plain.record["name"], device, precision=precision, pictures=pictures)
     assert ours.record["tuned"]
 
     def job(encoder):

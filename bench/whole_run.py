@@ -15,7 +15,7 @@ import numpy as np
 
 from fastvqa.data.folder import write_folder
 from fastvqa.data.question import Question
-from fastvqa.data.store import Regions, StoreWriter, as_stored
+from fastvqa.data.store import Regions, StoreWriter, to_stored_arrays
 from fastvqa.utils.files import write_json
 
 from . import paper_size
@@ -31,7 +31,7 @@ def write_data(folder: Path, questions: int, images: int) -> None:
     trained = images * questions // (questions + 2 * held_out)
     features = random.rand(min(trained, DISTINCT), paper_size.REGIONS, paper_size.WIDTH)
     originals = [Regions(str(image), regions) for image, regions in enumerate(features)]
-    arrays = [as_stored(original, "synthetic features", None) for original in originals]
+    arrays = [to_stored_arrays(original, "synthetic features", None) for original in originals]
     with StoreWriter(folder) as store:
         for original in originals:
             store.add(original, "synthetic features")

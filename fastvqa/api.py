@@ -298,4 +298,4 @@ def _read_outcomes(
 ) -> tuple[metrics.Outcomes, dict[str, int]]:
     questions, answers, confidences, notes, counts = read_predictions(Path(predictions), Path(annotations), options)
     log("\n".join(notes))
-    return metrics.Outcomes.of(find_groups(questions, None).applied(questions), answers, confidences), counts
+    return metrics.Outcomes.of(find_groups(questions, None).apply(questions), answers, confidences), counts

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from fastvqa.engine.plugins import ROLES
 from fastvqa.flags import add_reading_flags, run_parser
+from fastvqa.ingest.feature_arrays import read_array
 from fastvqa.reliability.prior import PRIORS
 from fastvqa.serve import submission
 from fastvqa.serve.predictor import Predictor
 from fastvqa.utils.console import Table, log, run_command, show
 from fastvqa.utils.errors import InputError
-from fastvqa.vision.arrays import read_array
 
 _OF_ONE = {"question", "choices", "image", "boxes", "attention", "json"}
 _OF_BOTH = {"run", "device", *ROLES, "risk", "top", "features"}

@@ -13,7 +13,7 @@ from fastvqa.report.figures import percent
 from fastvqa.utils.console import Table, run_command, show
 from fastvqa.utils.errors import InputError
 from fastvqa.vision import encoder_choice
-from fastvqa.vision.distributed_encoding import run_with_help
+from fastvqa.vision.distributed_encoding import run_with_workers
 
 
 def parser() -> argparse.ArgumentParser:
@@ -43,13 +43,13 @@ def parser() -> argparse.ArgumentParser:
     pictures.add_argument(
         "--encoder",
         metavar="NAME",
-        help=f"a transformers vision model, or a run or prepared data to encode as; by default {encoder_choice.DEFAULT}",
+        help=f"a transformers vision model, or a run or prepared data to encode as; by default {encoder_choice.DEFAULT_ENCODER}",
     )
     pictures.add_argument(
         "--grid",
         type=int,
         metavar="N",
-        help=f"keep N × N regions of a picture, or with 0 the encoder's own patches; by default {encoder_choice.GRID}",
+        help=f"keep N × N regions of a picture, or with 0 the encoder's own patches; by default {encoder_choice.DEFAULT_GRID}",
     )
     pictures.add_argument(
         "--precision",
@@ -95,7 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if len(split) < len(options.split):
         raise InputError("--split may be given once for each name; list all its files after the name")
     options.split = split
-    print_summary(run_with_help(lambda: api.prepare(**vars(options)), options.device))
+    print_summary(run_with_workers(lambda: api.prepare(**vars(options)), options.device))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ _SPELLING = {
 # What word processors put in, and what cannot be seen.
 _TYPOGRAPHY = str.maketrans("‘’“”", "''\"\"", "\0\u200b\ufeff")
 # With fewer references than this, one annotator's word is all there is, and any match counts in full.
-CROWD = 4
+MIN_CROWD_SIZE = 4
 
 
 def _tidy(answer: str) -> str:
@@ -67,15 +67,15 @@ def _bare(answer: str) -> str:
     return fold(answer).strip(f"{_MARKS}. ") or fold(answer)
 
 
-def identity(answer: str, official: bool) -> str:
+def canonical_answer(answer: str, official: bool) -> str:
     """What two spellings of one answer have in common."""
     return normalise(answer) if official else fold(answer)
 
 
 def soft_targets(references: Sequence[str], official: bool, alternatives: bool = False) -> dict[str, float]:
     """The training score of each distinct reference by its identity, the most frequent first."""
-    counts = Counter(identity(answer, official) for answer in references)
-    few = alternatives or len(references) < CROWD
+    counts = Counter(canonical_answer(answer, official) for answer in references)
+    few = alternatives or len(references) < MIN_CROWD_SIZE
     return {answer: 1.0 if few else min(1.0, 0.3 * count) for answer, count in counts.most_common()}
 
 
@@ -83,7 +83,7 @@ def vqa_accuracy(
     prediction: str, references: Sequence[str], official: bool, alternatives: bool = False, textvqa: bool = False
 ) -> tuple[float, bool]:
     """The VQA accuracy of one prediction, and whether it is a most frequent reference. An empty one is wrong."""
-    is_crowd = len(references) >= CROWD and not alternatives
+    is_crowd = len(references) >= MIN_CROWD_SIZE and not alternatives
     same: Callable[[str], str] = normalise_textvqa if textvqa else normalise if official else fold
     if official and is_crowd and not textvqa and len({_tidy(answer) for answer in references}) == 1:
         same = _tidy  # the official scorer asks for the exact string when all annotators agree

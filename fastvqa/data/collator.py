@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from fastvqa.data.batch import NO_LABEL, Batch
+from fastvqa.data.feature_readers import FeatureReader, Indices, to_device
 from fastvqa.data.question import Question
-from fastvqa.data.sources import FeatureReader, Indices, to_device
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 

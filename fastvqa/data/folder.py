@@ -10,18 +10,18 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from fastvqa.data.hashes import cluster_of, cut_by_cluster
+from fastvqa.data.hashes import group_of, split_by_group
 from fastvqa.data.question import Question
 from fastvqa.data.store import INDEX, FeatureStore
 from fastvqa.reliability.leakage.grouping import Clusters, find_groups
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import reading, write_json
-from fastvqa.vision.images import picture_reader
+from fastvqa.vision.images import image_loader
 
 FORMAT = 4
 MANIFEST = "data.json"
 UNNAMED_FEATURES = "imported features"  # the encoder's name where the user gave none
-ENOUGH_VAL = 50  # questions about new pictures, to fit a confidence
+MIN_VAL_QUESTIONS = 50  # questions about new pictures, to fit a confidence
 
 
 class SplitRule(IntEnum):
@@ -81,15 +81,15 @@ class VQADataset:
         for name in ("train", "val"):
             if name in self.sizes and name not in self.answered:
                 raise InputError(f"the {name} split of {self.name} has no answers")
-        train = clusters.applied(self.split("train"))
+        train = clusters.apply(self.split("train"))
         if "val" in self.sizes:
-            val = clusters.applied(self.split("val"))
+            val = clusters.apply(self.split("val"))
             if rule < SplitRule.TIGHT_GROUPS or not _is_mostly_trained(val, train):
                 return train, val
-            held_out, rest = cut_by_cluster(train, holdout)
+            held_out, rest = split_by_group(train, holdout)
             # Where each cluster has answers of its own, holding some out would lose those and calibrate nothing.
             return (rest, val + held_out) if _share_an_answer(held_out, rest) else (train, val)
-        val, train = cut_by_cluster(train, holdout)
+        val, train = split_by_group(train, holdout)
         if not train:
             raise InputError(
                 f"{self.name} has no val split, and too few training images to hold some out: its questions are all "
@@ -100,9 +100,9 @@ class VQADataset:
 
 def _is_mostly_trained(val: list[Question], train: list[Question]) -> bool:
     """Whether train's clusters take most of val, and leave too little of it to fit a confidence."""
-    trained = {cluster_of(question) for question in train if question.image or question.cluster}
-    new = sum(cluster_of(question) not in trained for question in val)
-    return new < min(ENOUGH_VAL, len(val) / 2)
+    trained = {group_of(question) for question in train if question.image or question.cluster}
+    new = sum(group_of(question) not in trained for question in val)
+    return new < min(MIN_VAL_QUESTIONS, len(val) / 2)
 
 
 def _share_an_answer(some: list[Question], others: list[Question]) -> bool:
@@ -183,7 +183,7 @@ def read_folder(folder: Path, manifest: dict[str, Any], fingerprint: str) -> VQA
             answered=[name for name, split in splits.items() if split["answered"]],
             load=load,
             openings=manifest["openings"],
-            store=FeatureStore.open(folder, picture_reader(encoder)) if encoder else None,
+            store=FeatureStore.open(folder, image_loader(encoder)) if encoder else None,
             encoder=encoder,
             near_copies=manifest["near_copies"],
             tight_groups=manifest["tight_groups"],

@@ -53,5 +53,5 @@ def plain_word_pattern() -> str:
     return _WORD_RULE.format(*map(ranges, _CLASSES))
 
 
-def count_cut(questions: Iterable[Question], max_words: int) -> int:
+def count_truncated(questions: Iterable[Question], max_words: int) -> int:
     return sum(len(q.text) > max_words and len(words_of(q.text)) > max_words for q in questions)

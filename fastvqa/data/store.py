@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from fastvqa.data.hashes import picture_identity
+from fastvqa.data.hashes import content_hash
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import reading
 from fastvqa.vision.dicom import patient_group
-from fastvqa.vision.images import Picture, PictureReader, open_image
+from fastvqa.vision.images import ImageInput, ImageLoader, open_image
 
 FEATURES, BOXES, INDEX = "features.f16", "boxes.f32", "images.jsonl"
-PICTURES = "pictures"  # the folder for those that came inside a file of questions
+EMBEDDED_IMAGES = "pictures"  # the folder for those that came inside a file of questions
 MAX_REGIONS, MAX_WIDTH = 4096, 16_384
 _BOX_BYTES = 16
 _WHOLE = np.array([0.0, 0, 1, 1])
@@ -48,7 +48,7 @@ class Entry(NamedTuple):
     hashed_later: bool = False  # than it was encoded, so that its file may have changed in between
 
 
-def as_stored(image: Regions, where: str, width: int | None) -> tuple[NDArray[np.float16], NDArray[np.float32]]:
+def to_stored_arrays(image: Regions, where: str, width: int | None) -> tuple[NDArray[np.float16], NDArray[np.float32]]:
     """Checks an image's features, and gives them in half precision with boxes as shares of its sides."""
     features, boxes = image.features, image.boxes
     if features.ndim != 2 or features.dtype.kind not in "fiu" or not features.size:
@@ -78,8 +78,8 @@ class FeatureStore:
         entries: list[Entry],
         folder: Path | None = None,
         arrays: Sequence[Any] = (),
-        read_picture: PictureReader = open_image,
-        pictures: Sequence[Picture] = (),
+        read_picture: ImageLoader = open_image,
+        pictures: Sequence[ImageInput] = (),
     ) -> None:
         self.entries, self.folder, self._arrays = entries, folder, arrays
         self._read_picture, self._pictures = read_picture, pictures
@@ -91,18 +91,18 @@ class FeatureStore:
 
     @classmethod
     def in_memory(cls, images: Sequence[Regions], where: str, width: int | None = None) -> Self:
-        arrays = [as_stored(image, where, width) for image in images]
+        arrays = [to_stored_arrays(image, where, width) for image in images]
         entries = [_entry(image, *pair) for image, pair in zip(images, arrays, strict=True)]
         return cls(entries, arrays=arrays)
 
     @classmethod
-    def of_pictures(cls, pictures: Mapping[str, Picture], read_picture: PictureReader) -> Self:
+    def from_images(cls, pictures: Mapping[str, ImageInput], read_picture: ImageLoader) -> Self:
         """With no features, for a backbone that reads pixels."""
         entries = [Entry(key, regions=0, width=0, size=None, path="", crc32=0) for key in pictures]
         return cls(entries, read_picture=read_picture, pictures=list(pictures.values()))
 
     @classmethod
-    def open(cls, folder: Path, read_picture: PictureReader = open_image) -> Self:
+    def open(cls, folder: Path, read_picture: ImageLoader = open_image) -> Self:
         with reading(folder / INDEX), (folder / INDEX).open("rb") as lines:
             stored, root = (Entry(**json.loads(line)) for line in lines), folder.resolve()
             entries = [entry._replace(path=entry.path and os.path.join(root, entry.path)) for entry in stored]
@@ -149,7 +149,7 @@ class FeatureStore:
         """Return the path of a picture's file, and refuse it if it now holds another picture."""
         entry = self.entries[row]
         path = Path(str(entry.path))
-        if entry.identity and path.is_file() and picture_identity(path) != entry.identity:
+        if entry.identity and path.is_file() and content_hash(path) != entry.identity:
             raise InputError(
                 f"{path} has changed since {self.folder} was prepared; restore the file, or prepare the data again"
             )
@@ -160,20 +160,20 @@ class FeatureStore:
         sample = range(0, len(self.entries), -(-len(self.entries) // 16))
         return any((boxes != _WHOLE).any() for _, boxes in self.read(sample))
 
-    def identified(self, row: int) -> Entry:
+    def entry_with_hashes(self, row: int) -> Entry:
         """An entry with the hashes that it was stored without: its features', and its file's if that is there."""
         entry = self.entries[row]
         if not entry.digest:
             features, _ = next(self.read([row]))
-            entry = entry._replace(digest=picture_identity(features.data))
+            entry = entry._replace(digest=content_hash(features.data))
         if not entry.identity and entry.path and os.path.isfile(entry.path):
-            entry = entry._replace(identity=picture_identity(Path(entry.path)), hashed_later=True)
+            entry = entry._replace(identity=content_hash(Path(entry.path)), hashed_later=True)
         self.entries[row] = entry
         return entry
 
-    def marks(self, key: str) -> tuple[str, str]:
+    def content_hashes(self, key: str) -> tuple[str, str]:
         """An image's identity, and the hash of its features, which also stands in for an identity that is lost."""
-        entry = self.identified(self.rows[key])
+        entry = self.entry_with_hashes(self.rows[key])
         return entry.identity or entry.digest, entry.digest
 
 
@@ -213,12 +213,12 @@ class StoreWriter(ExitStack):
             file.seek(end)
 
     def add(self, image: Regions, where: str) -> None:
-        features, boxes = as_stored(image, where, self.width)
-        digest = picture_identity(features.data)
+        features, boxes = to_stored_arrays(image, where, self.width)
+        digest = content_hash(features.data)
         entry = _entry(image, features, boxes)._replace(identity=digest, digest=digest)
         if image.path:
             file = self.folder / image.path
-            entry = entry._replace(identity=picture_identity(file), group=patient_group(file))
+            entry = entry._replace(identity=content_hash(file), group=patient_group(file))
         self.append(entry, features, boxes)
 
     def append(self, entry: Entry, features: NDArray[np.float16], boxes: NDArray[np.float32]) -> None:

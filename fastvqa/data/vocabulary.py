@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastvqa.data.answers import CROWD, identity, soft_targets
+from fastvqa.data.answers import MIN_CROWD_SIZE, canonical_answer, soft_targets
 from fastvqa.data.batch import NO_LABEL
-from fastvqa.data.common import common_parts
+from fastvqa.data.common_parts import common_parts
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.question_types import openings_of, type_of
 from fastvqa.utils.errors import InputError
@@ -30,16 +30,16 @@ def answer_spellings(questions: Sequence[Question], min_count: int) -> list[str]
     leading: Counter[str] = Counter()
     for q in questions:
         if q.consensus is not None:
-            leading[identity(q.consensus, official)] += 1
+            leading[canonical_answer(q.consensus, official)] += 1
         elif len(q.answers) == 1:
-            leading[identity(q.answers[0], official)] += 1
+            leading[canonical_answer(q.answers[0], official)] += 1
         elif q.answers:
             scores = soft_targets(q.answers, official)
             # One or two annotators' answers are all right, and so they all count.
-            leading.update(list(scores) if q.alternatives or len(q.answers) < CROWD else list(scores)[:1])
+            leading.update(list(scores) if q.alternatives or len(q.answers) < MIN_CROWD_SIZE else list(scores)[:1])
     spelling: dict[str, str] = {}
     for answer, _ in Counter(answer.strip() for q in questions for answer in q.answers).most_common():
-        spelling.setdefault(identity(answer, official), answer)
+        spelling.setdefault(canonical_answer(answer, official), answer)
     kept = sorted((-count, answer) for answer, count in leading.items() if count >= min_count)
     return [spelling.get(answer, answer) for _, answer in kept]
 
@@ -82,7 +82,7 @@ class Vocabulary:
 
     @cached_property
     def _classes(self) -> dict[str, int]:
-        return {identity(answer, self.official): index for index, answer in enumerate(self.answers)}
+        return {canonical_answer(answer, self.official): index for index, answer in enumerate(self.answers)}
 
     def targets(self, questions: Sequence[Question]) -> tuple[Tensor, Tensor]:
         """Classes [N, A], the best first, and their scores. Answers outside the vocabulary are left out."""
@@ -107,7 +107,7 @@ class Vocabulary:
 
     def _offered(self, question: Question) -> list[tuple[str, str]]:
         """Each choice's identity and text, shuffled by a hash: a file may always list the right one first."""
-        distinct = {identity(text, self.official): text for text in reversed(question.choices)}
+        distinct = {canonical_answer(text, self.official): text for text in reversed(question.choices)}
         return sorted(
             distinct.items(), key=lambda pair: hashlib.sha256(ascii((question.text, pair[0])).encode()).digest()
         )
@@ -132,7 +132,7 @@ class Vocabulary:
         groups = self.groups(questions).tolist()
         pairs = Counter((group, answer) for group, q in zip(groups, questions, strict=True) for answer in q.answers)
         for (group, answer), count in pairs.items():
-            if (index := self._classes.get(identity(answer, self.official))) is not None:
+            if (index := self._classes.get(canonical_answer(answer, self.official))) is not None:
                 counts[group, index] += count
         return torch.from_numpy(counts)
 

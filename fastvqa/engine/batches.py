@@ -11,7 +11,7 @@ from torch import Tensor
 import fastvqa_kernels as fk
 from fastvqa.data.batch import NO_LABEL, Batch
 from fastvqa.data.collator import FILLER
-from fastvqa.data.sources import Indices, ResidentFeatures, to_device
+from fastvqa.data.feature_readers import Indices, ResidentFeatures, to_device
 from fastvqa.data.store import FeatureStore
 from fastvqa.engine.sampler import BatchSampler
 from fastvqa.methods.model import VQAModel

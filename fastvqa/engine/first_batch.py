@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import fastvqa_kernels as fk
-from fastvqa.data.sources import Indices
+from fastvqa.data.feature_readers import Indices
 from fastvqa.engine.device import may_round_products, plain_pytorch, uses_cudnn
 from fastvqa.engine.optimiser import Optimiser, TunedOptimiser
 from fastvqa.engine.step import EagerStep

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fastvqa.data.common import common_parts
+from fastvqa.data.common_parts import common_parts
 from fastvqa.data.question import Question
 from fastvqa.methods.model import VQAModel
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastvqa.data.batch import NO_LABEL
 from fastvqa.data.collator import FILLER, Collator
-from fastvqa.data.sources import Indices
+from fastvqa.data.feature_readers import Indices
 from fastvqa.settings import Settings
 from fastvqa.utils.distributed import rank, world_size
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastvqa.data.batch import Batch
-from fastvqa.data.sources import Indices
+from fastvqa.data.feature_readers import Indices
 from fastvqa.engine.batches import Batches, reads_float16
 from fastvqa.engine.device import autocast, reseed
 from fastvqa.engine.optimiser import Optimiser

@@ -13,10 +13,16 @@ from tqdm import tqdm
 
 from fastvqa.data.store import MAX_REGIONS, MAX_WIDTH, Regions
 from fastvqa.ingest.documents import GZIP_ERRORS, decode, json_values, open_binary, read_bytes
+from fastvqa.ingest.feature_arrays import (
+    MAX_FILE_BYTES,
+    TOO_LARGE,
+    read_regions,
+    regions_from_array,
+    regions_from_fields,
+)
 from fastvqa.ingest.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, files_under
 from fastvqa.utils.errors import InputError, as_input_error
 from fastvqa.utils.pickles import load_plain
-from fastvqa.vision.arrays import MAX_FILE_BYTES, PAST_THE_LIMIT, as_regions, read_regions, regions_of
 
 _LMDB_SIGNATURE = (0xBEEFC0DE).to_bytes(4, "little")
 _LONGEST_ROW = 6 * MAX_REGIONS * MAX_WIDTH  # base64 of float32
@@ -84,9 +90,9 @@ def _lmdb(path: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
         with as_input_error(where, lmdb.Error):
             content = transaction.get(key) or b""
         if len(content) > MAX_FILE_BYTES:
-            raise InputError(f"{where} {PAST_THE_LIMIT}")
+            raise InputError(f"{where} {TOO_LARGE}")
         fields = load_plain(content, where)
-        return regions_of(fields if isinstance(fields, dict) else {"features": fields}, name, where)
+        return regions_from_fields(fields if isinstance(fields, dict) else {"features": fields}, name, where)
 
     with as_input_error(path, lmdb.Error, problem="cannot be opened"):
         database = stack.enter_context(lmdb.open(str(path), subdir=path.is_dir(), readonly=True, lock=False))
@@ -151,7 +157,7 @@ def _hdf5(path: Path, index: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
     if features is None or features.ndim != (3 if spans is None else 2):
         raise InputError(f"{path} needs image_features [images, regions, width], or [regions, width] with pos_boxes")
     if features.shape[-1] > MAX_WIDTH or (spans is None and features.shape[1] > MAX_REGIONS):
-        raise InputError(f"{path}: {features.shape} {PAST_THE_LIMIT}")
+        raise InputError(f"{path}: {features.shape} {TOO_LARGE}")
     rows = len(features if spans is None else spans)
 
     def read(name: str, row: int, where: str) -> Regions:
@@ -161,7 +167,7 @@ def _hdf5(path: Path, index: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
                 part = slice(*map(int, spans[row]))
                 if not 0 <= part.start < part.stop <= min(len(features), part.start + MAX_REGIONS):
                     raise ValueError(f"pos_boxes gives regions {part.start} to {part.stop} of {len(features)}")
-            return as_regions(name, features[part], None if boxes is None else boxes[part], None, where)
+            return regions_from_array(name, features[part], None if boxes is None else boxes[part], None, where)
 
     for name, row in sorted(_row_index(index).items(), key=lambda pair: pair[1]):
         if not 0 <= row < rows:

@@ -12,8 +12,8 @@ import torch
 from tqdm import tqdm
 
 from fastvqa.data.folder import MANIFEST, UNNAMED_FEATURES
-from fastvqa.data.hashes import picture_identity
-from fastvqa.data.store import PICTURES, StoreWriter
+from fastvqa.data.hashes import content_hash
+from fastvqa.data.store import EMBEDDED_IMAGES, StoreWriter
 from fastvqa.ingest.features import list_features
 from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.names import ARRAY_SUFFIXES, FilenameIndex, files_under
@@ -23,9 +23,9 @@ from fastvqa.runs.folder import RunFolder
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, reading
 from fastvqa.vision.dicom import patient_group
-from fastvqa.vision.distributed_encoding import encode_together
+from fastvqa.vision.distributed_encoding import encode_distributed
 from fastvqa.vision.encoder import Encoder
-from fastvqa.vision.encoder_choice import DEFAULT, GRID, new_encoder
+from fastvqa.vision.encoder_choice import DEFAULT_ENCODER, DEFAULT_GRID, choose_encoder
 
 
 class ImageSource:
@@ -81,16 +81,18 @@ class ImageFiles(ImageSource):
     def content(self, name: str) -> str:
         """Its identity. A file that cannot be read equals no other, and is reported when it is encoded."""
         with suppress(OSError):
-            return picture_identity(self.paths[name])
+            return content_hash(self.paths[name])
         return f"unread {name}"
 
     def identity(self, names: Sequence[str]) -> dict[str, Any]:
         """Loads the encoder, and so comes after a missing picture has been reported."""
-        name, grid, precision = self.choice.name or DEFAULT, self.choice.grid, self.choice.precision
+        name, grid, precision = self.choice.name or DEFAULT_ENCODER, self.choice.grid, self.choice.precision
         record = _encoder_record(Path(name))
         if record is None:
             pictures = (self.paths[key] for key in names)
-            self.encoder = new_encoder(name, self.device, GRID if grid is None else grid, precision, pictures)
+            self.encoder = choose_encoder(
+                name, self.device, DEFAULT_GRID if grid is None else grid, precision, pictures
+            )
         elif record["kind"] == "model" and grid is None and precision == "auto":
             self.encoder = Encoder(record, self.device)
         else:
@@ -103,12 +105,12 @@ class ImageFiles(ImageSource):
         return {name: name if name in self.keys else _stamp(self.paths[name]) for name in names}
 
     def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
-        for regions in encode_together(self.encoder, self.paths, names, self.unreadable):
+        for regions in encode_distributed(self.encoder, self.paths, names, self.unreadable):
             writer.add(regions._replace(path=self._stored_path(regions.key)), str(self.paths[regions.key]))
             yield
 
     def _stored_path(self, name: str) -> str:
-        return f"{PICTURES}/{name}" if name in self.keys else str(self.paths[name].resolve())
+        return f"{EMBEDDED_IMAGES}/{name}" if name in self.keys else str(self.paths[name].resolve())
 
 
 def _encoder_record(folder: Path) -> dict[str, Any] | None:
@@ -159,7 +161,7 @@ class PreparedFeatures(ImageSource):
         data = open_data(folder)
         if data.store is None or data.encoder is None:
             raise InputError(f"{folder} was prepared with --no-images, and has no features")
-        self.store, self.encoder, self.inside = data.store, data.encoder, folder.resolve() / PICTURES
+        self.store, self.encoder, self.inside = data.store, data.encoder, folder.resolve() / EMBEDDED_IMAGES
         self.is_extensible = data.encoder["kind"] == "model"
         paths = {entry.key: entry.path for entry in self.store.entries if entry.path}
         self.keys = {key for key, path in paths.items() if Path(path).parent == self.inside}
@@ -182,11 +184,11 @@ class PreparedFeatures(ImageSource):
     def copy(self, name: str, writer: StoreWriter, **changes: Any) -> None:
         """`changes` are to its entry."""
         row = self.store.rows[name]
-        entry = self.store.identified(row)
+        entry = self.store.entry_with_hashes(row)
         if name in self.keys and "path" not in changes:
-            (writer.folder / PICTURES).mkdir(exist_ok=True)
-            shutil.copyfile(self.inside / name, writer.folder / PICTURES / name)
-            entry = entry._replace(path=f"{PICTURES}/{name}")
+            (writer.folder / EMBEDDED_IMAGES).mkdir(exist_ok=True)
+            shutil.copyfile(self.inside / name, writer.folder / EMBEDDED_IMAGES / name)
+            entry = entry._replace(path=f"{EMBEDDED_IMAGES}/{name}")
         writer.append(entry._replace(**changes), *next(self.store.read([row])))
 
 
@@ -257,7 +259,7 @@ class ExtendedFeatures(ImageFiles):
         new = [name for name in names if name not in self.had]
         if new:
             self.encoder = Encoder(self.old.encoder, self.device)
-        encoded = encode_together(self.encoder, self.paths, new, self.unreadable) if new else ()
+        encoded = encode_distributed(self.encoder, self.paths, new, self.unreadable) if new else ()
         copied = ((name, None) for name in names if name in self.had)
         for name, regions in heapq.merge(copied, ((regions.key, regions) for regions in encoded)):
             if regions:

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastvqa.data.answers import identity
-from fastvqa.data.hashes import normal_words
+from fastvqa.data.answers import canonical_answer
+from fastvqa.data.hashes import normalised_text
 from fastvqa.data.question import Question
 from fastvqa.ingest.cells import as_id, as_list, as_text, id_key
 from fastvqa.ingest.choices import NOTATIONS, resolve_choice
@@ -126,7 +126,7 @@ def _paired(
                 raise BadRowError(f"the id {question.id} is answered twice")
             asked = as_text(value_of("question", record, columns), "the question", _LONGEST_PREDICTION)
             # A prompt may add its instructions to the question.
-            if asked and question.text and f" {normal_words(question.text)} " not in f" {normal_words(asked)} ":
+            if asked and question.text and f" {normalised_text(question.text)} " not in f" {normalised_text(asked)} ":
                 raise BadRowError(
                     f"the {role} {key} asks {format_value(asked)} here, and {format_value(question.text)} in the annotations; "
                     "name the ids with --column id=NAME, or ignore the wording with --column question="
@@ -144,8 +144,8 @@ def _agreement(replies: list[_Reply], name: str) -> float:
         items = as_list(value, in_text=True) or [value]
         texts = [_without_zeros(str(item).strip()) for item in (value, *items) if isinstance(item, str | int | float)]
         texts += [resolve_choice(text, question.choices, notation) for text in texts if question.choices]
-        references = {identity(_without_zeros(answer), question.official) for answer in question.answers}
-        return any(text and identity(text, question.official) in references for text in texts)
+        references = {canonical_answer(_without_zeros(answer), question.official) for answer in question.answers}
+        return any(text and canonical_answer(text, question.official) in references for text in texts)
 
     notations = NOTATIONS if any(reply.question.choices for reply in replies) else NOTATIONS[:1]
     counts = (sum(agrees(r.record.get(name), r.question, notation) for r in replies) for notation in notations)

@@ -10,9 +10,9 @@ from typing import Any
 from tqdm import tqdm
 
 from fastvqa.data.folder import MANIFEST, write_folder
-from fastvqa.data.hashes import cut_by_cluster
+from fastvqa.data.hashes import split_by_group
 from fastvqa.data.question_types import with_types
-from fastvqa.data.store import BOXES, FEATURES, INDEX, PICTURES, FeatureStore, StoreWriter
+from fastvqa.data.store import BOXES, EMBEDDED_IMAGES, FEATURES, INDEX, FeatureStore, StoreWriter
 from fastvqa.engine.device import choose_device
 from fastvqa.ingest.image_keys import match_images, rows_about, with_image_keys
 from fastvqa.ingest.image_sources import (
@@ -71,9 +71,11 @@ def prepare(
     with _garbage_collector_paused() as resume_collector, _draft(Path(out)) as draft, ExitStack() as stack:
         image_source = feature_source(feature_paths, features_name, stack) if is_prepared else None
         may_extend = image_source is not None and image_source.is_extensible
-        pictures = draft / PICTURES if encodes or may_extend else None
+        pictures = draft / EMBEDDED_IMAGES if encodes or may_extend else None
         splits, notes, columns = read_splits(None if source is None else Path(source), named, options, pictures)
-        embedded = {q.image: draft / PICTURES / q.image for rows in splits.values() for q in rows if q.named_image}
+        embedded = {
+            q.image: draft / EMBEDDED_IMAGES / q.image for rows in splits.values() for q in rows if q.named_image
+        }
         if not no_images:  # reading pictures does leave garbage
             resume_collector()
         folder = None if images is None else Path(images)
@@ -111,7 +113,7 @@ def prepare(
             splits = _with_patients(splits, store)
             everything += [q for questions in splits.values() for q in questions]  # a column's groups still join
         clusters = find_groups(everything, store, near_copies)
-        splits = {name: clusters.applied(questions) for name, questions in splits.items()}
+        splits = {name: clusters.apply(questions) for name, questions in splits.items()}
         if val_from:
             splits = _with_val(splits, val_from)
             notes.append(f"val: half the images of {val_from}")
@@ -157,7 +159,7 @@ def _with_patients(splits: Splits, store: FeatureStore) -> Splits:
 
 
 def _with_val(splits: Splits, name: str) -> Splits:
-    val, rest = cut_by_cluster(splits[name], 0.5)
+    val, rest = split_by_group(splits[name], 0.5)
     if not rest:
         raise InputError(f"--val-from {name} needs at least two unrelated images there")
     return in_split_order(splits | {"val": val, name: rest})
@@ -193,8 +195,8 @@ def _draft(out: Path) -> Iterator[Path]:
 
 def _extract(draft: Path, source: ImageSource | None, keys: list[str]) -> dict[str, Any] | None:
     """Fills the store, and returns the record of what made its features."""
-    embedded = {draft / PICTURES / key for key in keys if source and key in source.keys}
-    remove(*set(draft.glob(f"{PICTURES}/*")) - embedded)
+    embedded = {draft / EMBEDDED_IMAGES / key for key in keys if source and key in source.keys}
+    remove(*set(draft.glob(f"{EMBEDDED_IMAGES}/*")) - embedded)
     store_files = [draft / name for name in (INDEX, FEATURES, BOXES)]
     if source is None:
         remove(*store_files)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastvqa.data.answers import fold
-from fastvqa.data.hashes import picture_identity
+from fastvqa.data.hashes import content_hash
 from fastvqa.data.question import MAX_QUESTION_LENGTH, Question
 from fastvqa.ingest.cells import as_answers, as_id, as_list, as_text
 from fastvqa.ingest.choices import as_choices
@@ -203,7 +203,7 @@ def _picture(values: list[Any], folder: Path | None) -> tuple[str, str]:
             content, picture = base64.b64decode("".join(picture[prefix.end() :].split()), validate=True), None
     if not isinstance(content, bytes):
         return as_text(picture, "the image's name"), ""
-    key = sys.intern(picture_identity(content))
+    key = sys.intern(content_hash(content))
     if folder and not ((folder / key).is_file() and (folder / key).read_bytes() == content):
         folder.mkdir(exist_ok=True)
         (folder / key).write_bytes(content)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from fastvqa.data.answers import CROWD
+from fastvqa.data.answers import MIN_CROWD_SIZE
 from fastvqa.data.question import Question
 from fastvqa.ingest.cells import id_key
 from fastvqa.ingest.choices import detect_notation, resolve_choice
@@ -276,7 +276,7 @@ def _describe(splits: SplitRows, found: SplitFiles) -> list[str]:
 def apply_scoring_rule(splits: SplitRows, options: ReadOptions) -> tuple[Splits, list[str]]:
     """Chooses how answers are matched, and whether several references are votes or alternatives, and says so."""
     answered = [row for rows in splits.values() for row in rows if row.question.answers]
-    crowds = [row for row in answered if len(row.question.answers) >= CROWD]
+    crowds = [row for row in answered if len(row.question.answers) >= MIN_CROWD_SIZE]
     references = options.references or _references(crowds)
     if options.matching:
         matching, reason = options.matching, "as --matching says"
@@ -294,7 +294,7 @@ def apply_scoring_rule(splits: SplitRows, options: ReadOptions) -> tuple[Splits,
         notes.append(f"references: {references}, so {meaning}; --references chooses.")
 
     def ruled(question: Question) -> Question:
-        alternatives = references == "alternatives" and len(question.answers) >= CROWD
+        alternatives = references == "alternatives" and len(question.answers) >= MIN_CROWD_SIZE
         if not question.answers or not (official or alternatives):
             return question
         return question._replace(official=official, alternatives=alternatives, textvqa=matching == "textvqa")

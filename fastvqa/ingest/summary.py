@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastvqa.data.answers import identity
-from fastvqa.data.hashes import Identities, Overlap, cut_by_cluster
-from fastvqa.data.question import Question, count_cut
+from fastvqa.data.answers import canonical_answer
+from fastvqa.data.hashes import Overlap, QuestionHashes, split_by_group
+from fastvqa.data.question import Question, count_truncated
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import answer_spellings
 from fastvqa.engine.plugins import resolve
@@ -50,21 +50,21 @@ def summarise(
     notes: list[str] = []
     train, classes = splits.get("train", []), set()
     identities = {
-        name: Identities.of(questions, store) for name, questions in splits.items() if train and len(splits) > 1
+        name: QuestionHashes.of(questions, store) for name, questions in splits.items() if train and len(splits) > 1
     }
     shared = {name: Overlap.of(split, identities["train"]) for name, split in identities.items() if name != "train"}
     official = any(q.official for q in train)
     if train and train[0].answers:
         settings = resolve({}, len(train))
         if "val" not in splits:
-            train = cut_by_cluster(train, settings.holdout)[1] or train
+            train = split_by_group(train, settings.holdout)[1] or train
             notes.append(f"There is no val, so training holds out {settings.holdout:.0%} of the training clusters.")
         answers = answer_spellings(train, settings.min_answer_count)
-        classes = {identity(answer, official) for answer in answers}
+        classes = {canonical_answer(answer, official) for answer in answers}
         types = format_count(len({q.type for q in train}), "question type")
         notes.append(f"Vocabulary under the {settings.preset} preset: {format_count(len(classes), 'answer')}, {types}.")
         notes += _lists_among(answers) + _choices_outside(splits, classes, official)
-        cut = count_cut((q for questions in splits.values() for q in questions), settings.max_words)
+        cut = count_truncated((q for questions in splits.values() for q in questions), settings.max_words)
         notes.append(
             f"Questions cut short at that preset's {settings.max_words} words: {cut:,}."
             + (" Training keeps more with --max-words." if cut else "")
@@ -84,7 +84,9 @@ def summarise(
         answered, answerable = bool(questions[0].answers), None
         if classes and answered:
             references = Counter(q.answers for q in questions).items()
-            known = sum(count for own, count in references if any(identity(a, official) in classes for a in own))
+            known = sum(
+                count for own, count in references if any(canonical_answer(a, official) in classes for a in own)
+            )
             answerable = known / len(questions)
         names = {q.image for q in questions} - {""}
         images = len(names if store else set(canonical_spellings(names).values()))
@@ -96,7 +98,7 @@ def _choices_outside(splits: Splits, classes: set[str], official: bool) -> list[
     notes = []
     for name, questions in splits.items():
         if choices := [choice for q in questions for choice in q.choices]:
-            outside = sum(identity(choice, official) not in classes for choice in choices)
+            outside = sum(canonical_answer(choice, official) not in classes for choice in choices)
             notes.append(f"{name}: {outside:,} of its {len(choices):,} choices lie outside the vocabulary.")
     return notes
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fastvqa.data.hashes import cluster_of
+from fastvqa.data.hashes import group_of
 from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import UNKNOWN_CHOICE
 from fastvqa.methods.model import Outputs, VQAModel
@@ -208,7 +208,7 @@ class Correctness(Calibration):
             )
         self.discount = 1.0
         if origin.overlapping_groups:
-            is_new = rows & [cluster_of(question) not in origin.overlapping_groups for question in val.questions]
+            is_new = rows & [group_of(question) not in origin.overlapping_groups for question in val.questions]
             confidence = self.by_answer(self.logistic(log_odds, classes), classes).numpy()
             guess = chance_accuracy(val.choices, answer_count).mean().item()
             self.discount = _discount(confidence, correct, is_new, guess)

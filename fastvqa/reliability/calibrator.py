@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from fastvqa.data.hashes import checksum
+from fastvqa.data.hashes import split_checksum
 from fastvqa.reliability import metrics
 from fastvqa.reliability.correctness_model import CorrectnessModel
 from fastvqa.reliability.metrics import Floats, Outcomes, Thresholds
@@ -29,7 +29,7 @@ class Calibrator:
     model: CorrectnessModel
     risk: RiskBound
     thresholds: Thresholds  # for Φ, by cost
-    val: int  # `checksum` of the questions on which it was fitted
+    val: int  # `split_checksum` of the questions on which it was fitted
 
     @classmethod
     def fit(cls, outcomes: Outcomes) -> "Calibrator":
@@ -80,7 +80,7 @@ class Calibrator:
 
 def _checksum(outcomes: Outcomes) -> int:
     """Annotations may hold neither pictures nor words, and then only their ids and answers tell them apart."""
-    return checksum([q._replace(text=f"{q.id} {q.text} {q.answers}") for q in outcomes.questions])
+    return split_checksum([q._replace(text=f"{q.id} {q.text} {q.answers}") for q in outcomes.questions])
 
 
 def _raw_confidence(outcomes: Outcomes) -> Floats:

@@ -12,7 +12,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from fastvqa.data.common import common_parts
+from fastvqa.data.common_parts import common_parts
 from fastvqa.data.question import Question, words_of
 from fastvqa.models.base import padded
 from fastvqa.utils.axes import principal_axes

@@ -2,7 +2,7 @@
 
 import torch
 
-from fastvqa.data.hashes import cluster_numbers
+from fastvqa.data.hashes import group_indices
 from fastvqa.methods import glen
 from fastvqa.reliability.encoded import EncodedQuestions
 from fastvqa.reliability.scorer import fit_methods
@@ -12,7 +12,7 @@ from fastvqa.reliability.scorer import fit_methods
 def choose_rank(val: EncodedQuestions) -> tuple[int | None, list[glen.Trial]]:
     """Factorises the model's heads at the rank of its settings, or by `glen.factorise`'s own rule."""
     fitting, model = val.selection_split(), val.model
-    clusters = cluster_numbers(fitting.questions)
+    clusters = group_indices(fitting.questions)
 
     def measure() -> glen.Measurement:
         fit_methods(fitting)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastvqa.data.hashes import cluster_numbers
+from fastvqa.data.hashes import group_indices
 from fastvqa.methods.temperature import fit_temperature_in_chunks
 from fastvqa.reliability import metrics
 from fastvqa.reliability.encoded import EncodedQuestions
@@ -23,7 +23,7 @@ def choose_retrieval_weight(memory: RetrievalHead, fitting: EncodedQuestions) ->
     counts = model.counts.cpu()
     commonest = np.array([vocabulary.answers[index] for index in counts.argmax(1)[vocabulary.groups(questions)]])
     is_rare = vocabulary.have_rare_answers(questions, counts)
-    clusters = cluster_numbers(questions)
+    clusters = group_indices(questions)
     without = fitting.outcomes(fitting.best_answers()[1])
     earlier = memory.weight.item()
     model.memory = memory

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtr, betaincinv
 
-from fastvqa.data.hashes import cluster_numbers, cluster_of
+from fastvqa.data.hashes import group_indices, group_of
 from fastvqa.reliability.metrics import COSTS, Floats, Outcomes, Thresholds, best_threshold
 from fastvqa.reliability.val_split import selection_mask
 from fastvqa.utils.errors import InputError
@@ -150,10 +150,10 @@ def choose_thresholds(
 ) -> tuple[Thresholds, RiskBound]:
     """Φ's threshold for each cost, and the promises of risk, which no cluster among the `overlapping_groups` supports."""
     assert outcomes.confidence is not None and outcomes.risk_score is not None
-    fitting, clusters = selection_mask(outcomes.questions, selection_fraction), cluster_numbers(outcomes.questions)
+    fitting, clusters = selection_mask(outcomes.questions, selection_fraction), group_indices(outcomes.questions)
     rows = ~fitting if can_overfit else slice(None)
     phi = {str(cost): best_threshold(outcomes.confidence[rows], outcomes.score[rows], cost) for cost in COSTS}
-    fitting |= [cluster_of(question) in overlapping_groups for question in outcomes.questions]
+    fitting |= [group_of(question) in overlapping_groups for question in outcomes.questions]
     return phi, bound_risk(outcomes.risk_score, outcomes.score, clusters, fitting, 1 - selection_fraction, delta)
 
 

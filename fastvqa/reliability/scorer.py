@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastvqa.data.hashes import cluster_of
+from fastvqa.data.hashes import group_of
 from fastvqa.methods.model import VQAModel
 from fastvqa.reliability.calibration import CALIBRATIONS, ValContext
 from fastvqa.reliability.encoded import Chunk, EncodedQuestions
@@ -114,7 +114,7 @@ class Scorer(nn.Module):
         if memory:
             choose_retrieval_weight(memory, fitting)
         if self.familiarity:
-            self.familiarity.widen_limits(fitting.distances, len(set(map(cluster_of, fitting.questions))))
+            self.familiarity.widen_limits(fitting.distances, len(set(map(group_of, fitting.questions))))
         self.forms = common_formats(fitting.choices)
         familiar = self._familiar(val.distances).all(1) & self._shown(question_formats(val.choices))
         self.calibration.fit(replace(val, familiar=familiar), origin)

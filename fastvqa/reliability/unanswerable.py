@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.data.hashes import cluster_numbers
+from fastvqa.data.hashes import group_indices
 from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.reliability.metrics import Floats
@@ -19,7 +19,7 @@ def unanswerable_fraction(train: Sequence[Question], vocabulary: Vocabulary, min
     target, score = (tensor.numpy() for tensor in vocabulary.targets(train))
     question, place = np.nonzero(target >= 0)
     answer, leads = target[question, place], score[question, place] == score[question, 0]
-    _, pair = np.unique(cluster_numbers(train)[question] * len(vocabulary.answers) + answer, return_inverse=True)
+    _, pair = np.unique(group_indices(train)[question] * len(vocabulary.answers) + answer, return_inverse=True)
     elsewhere = np.bincount(answer, weights=leads)[answer] - np.bincount(pair, weights=leads)[pair]
     return 1 - len(np.unique(question[elsewhere >= min_count])) / len(train)
 

@@ -37,4 +37,4 @@ def pin_to_splits(questions: Sequence[Question], is_fitting: Mapping[str, bool])
             name += "\0"  # which no file's name has
         if name != cluster:
             names[cluster] = name
-    return Clusters(names).applied(questions)
+    return Clusters(names).apply(questions)

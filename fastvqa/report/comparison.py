@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastvqa.data.hashes import cluster_numbers
+from fastvqa.data.hashes import group_indices
 from fastvqa.data.question import Question
 from fastvqa.reliability.metrics import Floats, Outcomes
 from fastvqa.runs.config import RunConfig
@@ -138,7 +138,7 @@ def _difference(first: Sequence[ScoredRun], other: Sequence[ScoredRun], split: s
     (questions, before), (others, after) = in_order(first), in_order(other)
     if list(map(key, questions)) != list(map(key, others)):
         return None
-    return paired_bootstrap(after - before, cluster_numbers(questions))
+    return paired_bootstrap(after - before, group_indices(questions))
 
 
 def paired_bootstrap(change: Floats, cluster: np.ndarray) -> Difference:

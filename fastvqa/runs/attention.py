@@ -11,7 +11,7 @@ from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.runs.inference import collator_for
 from fastvqa.runs.trained import TrainedModel
-from fastvqa.vision.encoder import cells
+from fastvqa.vision.encoder import grid_boxes
 from fastvqa.vision.images import open_image
 
 _SIDE = 4  # of the grid whose cells are hidden, for pixels and for regions that are too many to hide one by one
@@ -54,12 +54,12 @@ def attention_map(trained: TrainedModel, question: Question, store: FeatureStore
 
 def _hidden_pixels(picture: Image.Image) -> tuple[NDArray[np.float32], FeatureStore]:
     picture.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
-    boxes = cells(_SIDE * _SIDE).astype(np.float32)
+    boxes = grid_boxes(_SIDE * _SIDE).astype(np.float32)
     copies, colour = {"whole": picture}, tuple(round(value) for value in ImageStat.Stat(picture).mean)
     for index, box in enumerate((boxes * np.tile(picture.size, 2)).round().astype(int).tolist()):
         copies[str(index)] = picture.copy()
         copies[str(index)].paste(colour, tuple(box))
-    return boxes, FeatureStore.of_pictures(copies, open_image)
+    return boxes, FeatureStore.from_images(copies, open_image)
 
 
 def _falls(trained: TrainedModel, question: Question, copies: FeatureStore) -> NDArray[np.float32]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fastvqa.data.folder import UNNAMED_FEATURES, VQADataset
-from fastvqa.data.hashes import checksum
+from fastvqa.data.hashes import split_checksum
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
@@ -20,8 +20,8 @@ from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.runs.inference import learn_familiarity, learn_memory
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
-from fastvqa.vision.images import is_deep
-from fastvqa.vision.preprocessing import differences
+from fastvqa.vision.images import has_high_bit_depth
+from fastvqa.vision.preprocessing import differing_fields
 
 
 class Evaluator:
@@ -54,7 +54,7 @@ class Evaluator:
                 f"the model needs features from {ours['name']}, and {data.name} has them from {other}{theirs['name']}"
                 + ("; `prepare --encoder RUN` encodes pictures as a run needs them" if "sha256" in ours else "")
             )
-        if changed := differences(ours.get("preprocessing", {}), theirs.get("preprocessing", {})):
+        if changed := differing_fields(ours.get("preprocessing", {}), theirs.get("preprocessing", {})):
             raise InputError(
                 f"the pictures of {data.name} and the model's differ in their preprocessing ({', '.join(changed)}); "
                 "`prepare --encoder RUN` encodes pictures as a run needs them"
@@ -102,20 +102,20 @@ class Evaluator:
             raise InputError("the model was trained on that split, so it cannot show how often it is right")
         trained, questions, data = self.trained, self.labelled_split(split), self.data
         is_own_val = self.is_training_data and split == "val"
-        train = data.clusters.applied(self._own_splits.get("train", []))
+        train = data.clusters.apply(self._own_splits.get("train", []))
         screen = self._screen(seen)
         val = screen.for_calibration(self._own_splits["val"] if is_own_val else questions)
         fitted = trained.fitted
-        fitted.val = checksum(questions, self.store)
+        fitted.val = split_checksum(questions, self.store)
         fitted.notes = [*val.notes(), *data.clusters.notes()]
         if is_own_val and not self.has_no_val and (added := len(self._own_splits["val"]) - len(questions)):
             fitted.notes.append(
                 f"Train overlaps most of val, so {added:,} of its questions were held out to calibrate."
             )
-        if fitted.rank_chosen_on and fitted.rank_chosen_on[0] == checksum(questions):
+        if fitted.rank_chosen_on and fitted.rank_chosen_on[0] == split_checksum(questions):
             fitted.rank_chosen_on = fitted.val, fitted.rank_chosen_on[1]
         scored = [self.split(name) for name in self._scored_splits()]
-        counts = {str(checksum(each)): screen.count_overlapping(each) for each in scored}
+        counts = {str(split_checksum(each)): screen.count_overlapping(each) for each in scored}
         fitted.related = {mark: count for mark, count in counts.items() if count is not None}
         origin = ValContext(
             train,
@@ -133,17 +133,17 @@ class Evaluator:
 
     def _checksums(self, questions: Sequence[Question]) -> set[int]:
         """Of the questions' content, and of their names, by which earlier runs know a split."""
-        return {checksum(questions, self.store), checksum(questions)}
+        return {split_checksum(questions, self.store), split_checksum(questions)}
 
     def _count_related(self, questions: Sequence[Question], seen: TrainingFingerprints | None) -> int | None:
         """Count the questions that overlap training. `fit` has counted those of the data that it was given."""
         is_calibration_data = self.data.fingerprint == self.trained.record.calibration_data.fingerprint
-        counted = self.trained.fitted.related.get(str(checksum(questions))) if is_calibration_data else None
+        counted = self.trained.fitted.related.get(str(split_checksum(questions))) if is_calibration_data else None
         return self._screen(seen).count_overlapping(questions) if counted is None else counted
 
     def fit_ood_detector(self) -> None:
         """The data must be that on which it was trained."""
-        trained, train = self.trained, self.data.clusters.applied(self.split("train"))
+        trained, train = self.trained, self.data.clusters.apply(self.split("train"))
         with trained.checked_kernels(train, self.store):
             trained.scorer.familiarity = learn_familiarity(trained.model, trained.vocabulary, train, self.store)
 
@@ -230,7 +230,7 @@ def _refuse_other_kind(store: FeatureStore, name: str, familiarity: OutOfDistrib
 
 
 def _refuse_deep_pictures(store: FeatureStore, name: str) -> None:
-    if deep := next((entry.key for entry in store.entries if entry.path and is_deep(entry.path)), None):
+    if deep := next((entry.key for entry in store.entries if entry.path and has_high_bit_depth(entry.path)), None):
         raise InputError(
             f"{name} has pictures of more than 8 bits, such as {deep}, which were scaled otherwise than the model's "
             "training pictures; `prepare --encoder RUN` reads them as the run did"

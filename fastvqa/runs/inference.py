@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
+from fastvqa.data.feature_readers import feature_reader
 from fastvqa.data.folder import MANIFEST
-from fastvqa.data.hashes import cluster_of, cut_by_cluster, sample
+from fastvqa.data.hashes import group_of, sample_groups, split_by_group
 from fastvqa.data.question import Question, words_of
-from fastvqa.data.sources import feature_reader
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.device import reseed
@@ -116,14 +116,14 @@ def learn_familiarity(
         return map_batches(model, collator, lambda *batch: [compute(*batch)], shared=False)[0]
 
     most = _SUMMARISED // 8 if model.backbone.reads_pixels else _SUMMARISED
-    apart, rest = cut_by_cluster(train, 0.2, "familiarity")
-    pictures = over(sample(rest or apart, most), lambda _, batch, features: describe_pictures(batch, features))
+    apart, rest = split_by_group(train, 0.2, "familiarity")
+    pictures = over(sample_groups(rest or apart, most), lambda _, batch, features: describe_pictures(batch, features))
     reseed(model.settings.seed, model.device)
     min_groups = model.settings.min_word_groups
     familiarity = OutOfDistributionDetector.of(pictures.unique(dim=0), rest or apart, min_groups).to(model.device)
-    apart = sample(apart, most // 4)
+    apart = sample_groups(apart, most // 4)
     distances = over(apart, distances_from(familiarity, apart))
-    familiarity.finish(distances.to(model.device), len(set(map(cluster_of, apart))), train, min_groups)
+    familiarity.finish(distances.to(model.device), len(set(map(group_of, apart))), train, min_groups)
     return familiarity
 
 
@@ -131,7 +131,7 @@ def learn_memory(
     model: VQAModel, vocabulary: Vocabulary, train: Sequence[Question], store: FeatureStore
 ) -> RetrievalHead | None:
     """Fits a memory to all of `train`. Returns None if training diverged, which `encode_val` reports."""
-    sampled, rest = cut_by_cluster(train, min(1, _SAMPLED_FOR_KEYS / len(train)), "sample")
+    sampled, rest = split_by_group(train, min(1, _SAMPLED_FOR_KEYS / len(train)), "sample")
     collator = collator_for(model, vocabulary, sampled, store)
     asked, seen = map_batches(model, collator, lambda _, __, inputs: inputs, False, model.retrieval_inputs)
     if not (asked.isfinite().all() and seen.isfinite().all()):

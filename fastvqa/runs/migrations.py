@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fastvqa.data.folder import SplitRule, VQADataset
-from fastvqa.data.hashes import checksum, numbers_for
-from fastvqa.data.keys import key_id, keyed
+from fastvqa.data.hashes import hash_texts, split_checksum
+from fastvqa.data.secret_key import key_id, keyed_hashes
 from fastvqa.data.synthetic import NAME
 from fastvqa.engine.plugins import known_settings, used_settings
 from fastvqa.ingest.migrations import upgrade_encoder
@@ -68,7 +68,7 @@ def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None],
             manifest["calibration_data"]["fingerprint"] = ""
             with suppress(InputError):
                 found = open_data(other["path"] and Path(other["path"]))
-                if checksum(found.split(manifest["calibration_split"])) == fitted["val"]:
+                if split_checksum(found.split(manifest["calibration_split"])) == fitted["val"]:
                     manifest["calibration_data"]["fingerprint"] = found.fingerprint
     return manifest
 
@@ -99,9 +99,9 @@ def seen_tensors(stored: dict[str, Tensor], has_images: bool) -> dict[str, Tenso
     names = ["groups"] * bool(len(arrays["groups"]))
     if not has_images and len(arrays["pictures"]):
         names += ["pictures", "questions"]
-    changed = {name: np.sort(keyed(arrays[name])) for name in names}
+    changed = {name: np.sort(keyed_hashes(arrays[name])) for name in names}
     if "groups" in changed:  # DICOM's patients cannot be told from a column's groups, and so are keyed a second time
-        dicom_mark = np.intersect1d(numbers_for([GROUP_PREFIX]), arrays["groups"])
+        dicom_mark = np.intersect1d(hash_texts([GROUP_PREFIX]), arrays["groups"])
         changed["groups"] = np.union1d(changed["groups"], dicom_mark)
     if names:
         changed["keys"] = key_id()

@@ -13,7 +13,7 @@ from torch import Tensor
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
-from fastvqa.data.hashes import with_other_pictures
+from fastvqa.data.hashes import with_swapped_images
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
@@ -224,7 +224,7 @@ class TrainedModel:
     def outcomes(self, questions: Sequence[Question], store: FeatureStore | None, prior: str = "train") -> Outcomes:
         """How it fares on answered questions, also with their pictures shuffled."""
         outcomes = self.predict(questions, store, prior=prior).outcomes(questions)
-        shuffled = with_other_pictures(questions) if store else []
+        shuffled = with_swapped_images(questions) if store else []
         blind = Outcomes.of(questions, self.predict(shuffled, store, prior=prior).answers, None) if shuffled else None
         is_rare = self.vocabulary.have_rare_answers(questions, self.model.counts.cpu())
         return replace(outcomes, shuffled_score=blind.score if blind else None, is_rare=is_rare)

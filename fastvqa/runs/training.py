@@ -12,8 +12,8 @@ import torch
 import fastvqa_kernels as fk
 from fastvqa.data.collator import Collator
 from fastvqa.data.folder import SplitRule, VQADataset
-from fastvqa.data.hashes import sample
-from fastvqa.data.question import Question, count_cut
+from fastvqa.data.hashes import sample_groups
+from fastvqa.data.question import Question, count_truncated
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine import loop
 from fastvqa.engine.batches import input_dtype, step_memory
@@ -155,7 +155,7 @@ class _Training:
         )
         for note in [*self.screened.notes(), *self.data.clusters.notes()]:
             log(note)
-        if cut := count_cut(self.train, most_words):
+        if cut := count_truncated(self.train, most_words):
             log(
                 f"{cut:,} of {len(self.train):,} training questions have more than {most_words} words, "
                 "and are cut short; --max-words keeps more"
@@ -200,7 +200,7 @@ class _Training:
         # Only the fitting part of val may choose an epoch, since the rest tests the thresholds of risk.
         val = self.val if self.record.split_rule == SplitRule.AS_STORED else self.screened.questions
         val = list(compress(val, selection_mask(val))) if keeps_best else val
-        watched = self._collator(sample(val, _WATCHED), torch.float32)
+        watched = self._collator(sample_groups(val, _WATCHED), torch.float32)
         with Checkpointer(folder.checkpoint, step) as checkpointer:
             progress = checkpointer.load() if self.is_resumed else Progress()
             if self.is_resumed:

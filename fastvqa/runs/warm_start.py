@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import fastvqa_kernels as fk
-from fastvqa.data.answers import identity
+from fastvqa.data.answers import canonical_answer
 from fastvqa.data.folder import VQADataset
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
@@ -44,11 +44,12 @@ class WarmStart:
     def extend(self, vocabulary: Vocabulary) -> Vocabulary:
         """The source's words and answers in their rows, and then the new ones."""
         old = self.source.vocabulary
-        words, answers = set(old.words), {identity(answer, vocabulary.official) for answer in old.answers}
+        words, answers = set(old.words), {canonical_answer(answer, vocabulary.official) for answer in old.answers}
         return replace(
             vocabulary,
             words=old.words + [word for word in vocabulary.words if word not in words],
-            answers=old.answers + [a for a in vocabulary.answers if identity(a, vocabulary.official) not in answers],
+            answers=old.answers
+            + [a for a in vocabulary.answers if canonical_answer(a, vocabulary.official) not in answers],
         )
 
     @torch.no_grad()

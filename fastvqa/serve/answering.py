@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from fastvqa.data.question import Question
-from fastvqa.data.store import PICTURES, FeatureStore, StoreWriter
+from fastvqa.data.store import EMBEDDED_IMAGES, FeatureStore, StoreWriter
 from fastvqa.ingest.image_keys import match_images, rows_about
 from fastvqa.ingest.image_sources import EncoderChoice, ExtendedFeatures, ImageFiles, ImageSource, PreparedFeatures
 from fastvqa.ingest.options import ReadOptions
@@ -99,11 +99,11 @@ def answer_file(
         source = feature_source(features, None, stack) if features else None
         # As in `prepare`, a picture inside the file is known by its content: prepared data may have a namesake.
         by_content = source is None or source.is_extensible
-        questions, notes, columns = read_questions(paths, options, scratch / PICTURES if by_content else None)
+        questions, notes, columns = read_questions(paths, options, scratch / EMBEDDED_IMAGES if by_content else None)
         log("\n".join(notes))
         if trained.record.encoder is None:
             return out.write(draft, trained, questions, None, {})
-        embedded = {q.image: scratch / PICTURES / q.image for q in questions if q.named_image}
+        embedded = {q.image: scratch / EMBEDDED_IMAGES / q.image for q in questions if q.named_image}
         if not (images or features or embedded):
             raise InputError("the questions' files hold no pictures, so give --images or --features")
         if source is None:
@@ -120,7 +120,7 @@ def answer_file(
         store = _store(predictor, source, sorted(set(keys.values())), scratch, skip)
         for image, key in keys.items():
             if key in source.unreadable:
-                faults[image] = source.unreadable[key].replace(str(scratch / PICTURES / key), "its picture")
+                faults[image] = source.unreadable[key].replace(str(scratch / EMBEDDED_IMAGES / key), "its picture")
         if store is None:
             remedy = "" if skip else "; --skip-bad-rows goes on without such rows"
             raise InputError(rows_about({"": questions}, faults)[0] + remedy)
@@ -156,7 +156,7 @@ def _store(
     if len(source.unreadable) >= (len(names) if skip else 1):
         return None
     if isinstance(source, ImageFiles) and backbone.reads_pixels:
-        return FeatureStore.of_pictures({name: source.paths[name] for name in names}, predictor.read_picture)
+        return FeatureStore.from_images({name: source.paths[name] for name in names}, predictor.read_picture)
     store = FeatureStore.open(scratch)
     if backbone.reads_boxes and not isinstance(source, ImageFiles) and not store.has_boxes():
         raise InputError(f"{trained.record.settings.backbone} needs the regions' boxes, and these features have none")

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import torch
 
-from fastvqa.data.hashes import sample
+from fastvqa.data.hashes import sample_groups
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.runs.evaluator import Evaluator
@@ -19,8 +19,8 @@ from fastvqa.serve.onnx_graph import GRAPH, TOP, Graph
 from fastvqa.serve.predictor import open_encoder
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import FileError, InputError, one_line
-from fastvqa.vision.encoder import Encoder, cells
-from fastvqa.vision.images import Picture, open_image
+from fastvqa.vision.encoder import Encoder, grid_boxes
+from fastvqa.vision.images import ImageInput, open_image
 
 TOLERANCE = 1e-3  # of a confidence or a probability
 _CHECKED = 16  # questions of val
@@ -30,7 +30,7 @@ _REGIONS = {"0": 9, "1": 4, "2": 16}  # of each synthetic picture
 class _Case(NamedTuple):
     questions: list[Question]
     store: FeatureStore | None
-    pictures: dict[str, Picture]  # from which the store's features came, if the model has an encoder
+    pictures: dict[str, ImageInput]  # from which the store's features came, if the model has an encoder
 
 
 def add_onnx(exported: RunFolder, run: TrainedModel) -> None:
@@ -88,9 +88,9 @@ def _difference(
     return "" if worst <= TOLERANCE else f"has a confidence that is {worst:.2g} from the run's"
 
 
-def _case(questions: list[Question], pictures: dict[str, Picture], encoder: Encoder | None) -> _Case:
+def _case(questions: list[Question], pictures: dict[str, ImageInput], encoder: Encoder | None) -> _Case:
     if encoder is None:
-        return _Case(questions, FeatureStore.of_pictures(pictures, open_image), pictures)
+        return _Case(questions, FeatureStore.from_images(pictures, open_image), pictures)
     regions = list(encoder(list(pictures.values()), list(pictures)))
     return _Case(questions, FeatureStore.in_memory(regions, "pictures"), pictures)
 
@@ -105,9 +105,9 @@ def _synthetic_case(run: TrainedModel, encoder: Encoder | None) -> _Case:
         Question(row, images[row], text, choices=choices if row == 1 else ()) for row, text in enumerate(texts)
     ]
     if encoder or run.model.backbone.reads_pixels:
-        noise: dict[str, Picture] = {key: random.randint(256, size=(60, 80, 3), dtype=np.uint8) for key in _REGIONS}
+        noise: dict[str, ImageInput] = {key: random.randint(256, size=(60, 80, 3), dtype=np.uint8) for key in _REGIONS}
         return _case(questions, noise, encoder)
-    regions = [Regions(key, random.randn(count, width), cells(count), (1, 1)) for key, count in _REGIONS.items()]
+    regions = [Regions(key, random.randn(count, width), grid_boxes(count), (1, 1)) for key, count in _REGIONS.items()]
     return _Case(questions, FeatureStore.in_memory(regions, "features") if width else None, {})
 
 
@@ -115,7 +115,7 @@ def _val_case(run: TrainedModel, encoder: Encoder | None) -> _Case | None:
     """None if the data or its pictures are not at hand."""
     with suppress(InputError):
         opened = Evaluator(run)
-        questions, store = sample(opened.split(run.record.calibration_split), _CHECKED)[:_CHECKED], opened.store
+        questions, store = sample_groups(opened.split(run.record.calibration_split), _CHECKED)[:_CHECKED], opened.store
         if not run.fitted.had_choices:
             questions = [q._replace(choices=()) for q in questions]
         if store is None or not (encoder or run.model.backbone.reads_pixels):

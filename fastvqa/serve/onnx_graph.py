@@ -16,8 +16,8 @@ from torch import Tensor, nn
 import fastvqa_kernels as fk
 from fastvqa.data.batch import NO_LABEL, Batch
 from fastvqa.data.collator import Collator
+from fastvqa.data.feature_readers import feature_reader
 from fastvqa.data.question import Question, plain_word_pattern
-from fastvqa.data.sources import feature_reader
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import NO_CHOICE
 from fastvqa.models.base import UNKNOWN_WORD, Backbone
@@ -27,9 +27,9 @@ from fastvqa.runs.trained import TrainedModel
 from fastvqa.serve.onnx_operators import OPSET, TRANSLATIONS, replace_recurrent_layers
 from fastvqa.serve.predictor import open_encoder
 from fastvqa.utils.files import write_json
-from fastvqa.vision.encoder import cells
-from fastvqa.vision.images import Picture
-from fastvqa.vision.transformers_model import LibraryModel
+from fastvqa.vision.encoder import grid_boxes
+from fastvqa.vision.images import ImageInput
+from fastvqa.vision.transformers_model import TransformersModel
 
 GRAPH, SETTINGS = "model.onnx", "onnx.json"
 OUTPUTS = ("answers", "probabilities", "confidence", "familiar", "risk_score")
@@ -57,10 +57,10 @@ class Graph(nn.Module):
         self.trained, self.scorer, self.encoder = trained, trained.scorer, encoder
         self.backbone = trained.model.backbone
         # torch.onnx takes only the parameters of submodules, and the encoder is no module.
-        self.tower = encoder.model.model if encoder and isinstance(encoder.model, LibraryModel) else None
+        self.tower = encoder.model.model if encoder and isinstance(encoder.model, TransformersModel) else None
 
     def inputs(
-        self, questions: Sequence[Question], store: FeatureStore | None, pictures: Mapping[str, Picture]
+        self, questions: Sequence[Question], store: FeatureStore | None, pictures: Mapping[str, ImageInput]
     ) -> dict[str, Tensor]:
         """What this model's graph takes, for questions about the images of `store`, which came from `pictures`."""
         trained, backbone, texts = self.trained, self.backbone, [q.text for q in questions]
@@ -112,7 +112,11 @@ class Graph(nn.Module):
             return pixels, torch.empty(pixels.shape[0], 0, 4), torch.zeros(pixels.shape[0], dtype=torch.int64)
         regions = self.encoder.features(pixels).half().float()
         pictures, count, _ = regions.shape
-        return regions, torch.from_numpy(cells(count)).float().expand(pictures, -1, -1), torch.full((pictures,), count)
+        return (
+            regions,
+            torch.from_numpy(grid_boxes(count)).float().expand(pictures, -1, -1),
+            torch.full((pictures,), count),
+        )
 
     def write(self, folder: Path, example: dict[str, Tensor]) -> None:
         """No axis of `example` that may have any length is shorter than 2, or torch would fix it."""

@@ -14,18 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastvqa.data.answers import fold
-from fastvqa.data.hashes import picture_identity
+from fastvqa.data.hashes import content_hash
 from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS, MAX_QUESTION_LENGTH, Question, words_of
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.engine.device import choose_device
+from fastvqa.ingest.feature_arrays import read_regions, regions_from_array
 from fastvqa.models.layers import fold_weight_norms
 from fastvqa.runs.attention import Attention, attention_map
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
-from fastvqa.vision.arrays import as_regions, read_regions
 from fastvqa.vision.encoder import Encoder
-from fastvqa.vision.images import Picture, UnreadablePictureError, picture_reader
+from fastvqa.vision.images import ImageInput, UnreadableImageError, image_loader
 
 Features = NDArray[Any] | str | PathLike[str]  # [regions, width] or a grid, or a .npy, .npz or .pth file
 Boxes = NDArray[Any]  # [regions, 4] as shares of the image's sides
@@ -62,7 +62,7 @@ class Predictor:
     ) -> None:
         self.trained = TrainedModel.load(RunFolder(run, [backbone, method, member]), choose_device(device))
         fold_weight_norms(self.trained.model)
-        self.read_picture = picture_reader(self.trained.record.encoder)  # as training read them
+        self.read_picture = image_loader(self.trained.record.encoder)  # as training read them
         self._recent: dict[Hashable, Regions] = {}  # oldest first; replaced and never changed, so threads may share it
         if load_encoder and self.trained.needs_encoder:
             self.encoder = open_encoder(self.trained)
@@ -70,7 +70,7 @@ class Predictor:
     def ask(
         self,
         question: str,
-        image: Picture | None = None,
+        image: ImageInput | None = None,
         *,
         features: Features | None = None,
         boxes: Boxes | None = None,
@@ -84,7 +84,7 @@ class Predictor:
     def ask_many(
         self,
         questions: Sequence[str],
-        images: Picture | Sequence[Picture | None] | None = None,
+        images: ImageInput | Sequence[ImageInput | None] | None = None,
         *,
         features: Features | Sequence[Features | None] | None = None,
         boxes: Boxes | Sequence[Boxes | None] | None = None,
@@ -100,7 +100,7 @@ class Predictor:
             raise InputError("ask_many takes a list of questions; for one, use ask")
         try:
             return self._answers(questions, choices, images, features, boxes, risk=risk, top=top)
-        except UnreadablePictureError as error:
+        except UnreadableImageError as error:
             if not isinstance(images, list | tuple):
                 raise
             index = next(index for index, image in enumerate(images) if image is error.picture)
@@ -129,7 +129,7 @@ class Predictor:
     def attention(
         self,
         question: str,
-        image: Picture | None = None,
+        image: ImageInput | None = None,
         *,
         features: Features | None = None,
         boxes: Boxes | None = None,
@@ -186,14 +186,14 @@ class Predictor:
         if backbone.reads_pixels:
             if arrays:
                 raise InputError(f"{record.settings.backbone} reads pixels, so give --image")
-            return FeatureStore.of_pictures(pictures, self.read_picture)
+            return FeatureStore.from_images(pictures, self.read_picture)
         images = self._encoded(pictures, identities) if pictures else []
         images += [self._regions(key, features, boxes) for key, (features, boxes) in arrays.items()]
         paths = [os.fspath(features) for features, _ in arrays.values() if isinstance(features, str | PathLike)]
         where = paths[0] if len(inputs) == len(paths) == 1 else "features"
         return FeatureStore.in_memory(images, where, record.region_width)
 
-    def _encoded(self, pictures: dict[str, Picture], identities: dict[str, Hashable]) -> list[Regions]:
+    def _encoded(self, pictures: dict[str, ImageInput], identities: dict[str, Hashable]) -> list[Regions]:
         """Only those that are not among the recent ones go through the encoder."""
         recent = self._recent
         contents = {
@@ -209,7 +209,7 @@ class Predictor:
 
     def _regions(self, key: str, features: Features, boxes: Boxes | None) -> Regions:
         if isinstance(features, np.ndarray):
-            regions = as_regions(key, features, boxes, (1, 1), "features")
+            regions = regions_from_array(key, features, boxes, (1, 1), "features")
         elif isinstance(features, str | PathLike):
             regions = read_regions(Path(features), key)
             regions = regions if boxes is None else regions._replace(boxes=boxes, size=(1, 1))
@@ -271,5 +271,5 @@ def _file_content(path: str | PathLike[str]) -> Hashable:
     """A camera may write each picture to the same file. A pipe, or a file that cannot be read, equals no other."""
     with suppress(OSError):
         if os.path.isfile(path):
-            return picture_identity(Path(path))
+            return content_hash(Path(path))
     return object()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.data.keys import secret_key
+from fastvqa.data.secret_key import secret_key
 
 GROUP_PREFIX = "DICOM"  # no group from a column begins so, since those are in lower case
 _PLACEHOLDERS = {"", "0", "anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "n/a", "removed"}
@@ -31,7 +31,7 @@ def is_dicom(file: Any) -> bool:
     return bool(start[128:] == b"DICM")
 
 
-def shown_pixels(file: Any, check_size: Callable[[int, int], None]) -> NDArray[np.uint8]:
+def display_pixels(file: Any, check_size: Callable[[int, int], None]) -> NDArray[np.uint8]:
     """[H, W] or [H, W, 3]"""
     import pydicom
 
@@ -97,6 +97,6 @@ def patient_group(path: Path) -> str:
     return ""
 
 
-def key_of(group: str) -> str:
+def key_prefix(group: str) -> str:
     """What the groups that were hashed under one key have in common. Empty for a group that is no DICOM patient."""
     return group.rpartition(" ")[0] if group.startswith(GROUP_PREFIX) else ""

@@ -11,7 +11,7 @@ from fastvqa.engine.device import choose_device
 from fastvqa.utils import distributed
 from fastvqa.utils.errors import InputError
 from fastvqa.vision.encoder import Encoder
-from fastvqa.vision.images import Picture, encode_readable
+from fastvqa.vision.images import ImageInput, encode_readable
 
 T = TypeVar("T")
 _SHARE = 256  # pictures for each process in one round
@@ -19,8 +19,8 @@ _SHARE = 256  # pictures for each process in one round
 _helped = ContextVar("helped", default=False)
 
 
-def run_with_help(action: Callable[[], T], device: str | None) -> T:
-    """Runs `action` in the first process, while the others serve its calls of `encode_together`."""
+def run_with_workers(action: Callable[[], T], device: str | None) -> T:
+    """Runs `action` in the first process, while the others serve its calls of `encode_distributed`."""
 
     def lead() -> T:
         _helped.set(distributed.world_size() > 1)
@@ -39,8 +39,8 @@ def run_with_help(action: Callable[[], T], device: str | None) -> T:
         return distributed.run_on_rank0(lead, others=lambda: _serve(device))
 
 
-def encode_together(
-    encoder: Encoder, pictures: Mapping[str, Picture], keys: Sequence[str], causes: dict[str, str]
+def encode_distributed(
+    encoder: Encoder, pictures: Mapping[str, ImageInput], keys: Sequence[str], causes: dict[str, str]
 ) -> Iterator[Regions]:
     """`encode_readable`, with the same results in the same order."""
     if not _helped.get():
@@ -69,7 +69,7 @@ def _serve(device: str | None) -> None:
             distributed.gather_to_rank0(_own_share(encoder, wanted))
 
 
-def _own_share(encoder: Encoder, wanted: dict[str, Picture]) -> tuple[list[Regions], dict[str, str]] | Exception:
+def _own_share(encoder: Encoder, wanted: dict[str, ImageInput]) -> tuple[list[Regions], dict[str, str]] | Exception:
     """A complaint is returned, since every process must reach the round's end."""
     first, last = (len(wanted) * (distributed.rank() + end) // distributed.world_size() for end in (0, 1))
     causes: dict[str, str] = {}

@@ -17,9 +17,9 @@ from fastvqa.data.store import Regions
 from fastvqa.engine.device import DTYPES, choose_precision
 from fastvqa.utils import hub
 from fastvqa.utils.errors import InputError
-from fastvqa.vision.images import FULL_SIZE, Picture, open_image
+from fastvqa.vision.images import FULL_SIZE, ImageInput, open_image
 from fastvqa.vision.preprocessing import Preprocessing
-from fastvqa.vision.transformers_model import LibraryModel
+from fastvqa.vision.transformers_model import TransformersModel
 from fastvqa.vision.vit import Architecture, VisionTransformer
 
 _GPU_BATCH_SIZE = 32
@@ -37,12 +37,12 @@ class Encoder:
         name, revision, tuned = record["name"], record["revision"], record["tuned"]
         self.device, self.grid = device, int(record["grid"])
         dtype = _product_dtype(record["precision"], device)
-        self.model: VisionTransformer | LibraryModel
+        self.model: VisionTransformer | TransformersModel
         if tuned:  # with no need of transformers, which takes seconds to import
             path, side = hub.file_of(name, tuned["file"], revision), record["preprocessing"]["side"]
             self.model = VisionTransformer(path, Architecture(**tuned["architecture"]), side, dtype, device)
         else:
-            self.model = LibraryModel(name, revision, self.grid, dtype, device)
+            self.model = TransformersModel(name, revision, self.grid, dtype, device)
         mark = "tuned_sha256" if tuned else "sha256"
         if record.get(mark, self.model.sha256) != self.model.sha256:
             raise InputError(f"the weights of {name} are no longer those that made the training features")
@@ -54,7 +54,7 @@ class Encoder:
         self.draft_side = 2 * self.preprocessing.side if record["reduced_decoding"] else None
         self.record: dict[str, Any] = record | {mark: self.model.sha256, "preprocessing": steps}
 
-    def __call__(self, pictures: Sequence[Picture], keys: Sequence[str]) -> Iterator[Regions]:
+    def __call__(self, pictures: Sequence[ImageInput], keys: Sequence[str]) -> Iterator[Regions]:
         """Takes any number of pictures. The next batch is decoded while the model works on this one."""
         on_gpu, cores = self.device.type == "cuda", os.cpu_count() or 1
         size = _GPU_BATCH_SIZE if on_gpu else self.model.cpu_batch_size
@@ -72,13 +72,13 @@ class Encoder:
                 )
                 np.stack(squares, out=batch.numpy()[: len(squares)])
                 grids = self.features(batch.to(self.device, non_blocking=True))[: len(squares)].cpu().numpy()
-                boxes = cells(grids.shape[1])
+                boxes = grid_boxes(grids.shape[1])
                 for index, (grid, full_size) in enumerate(zip(grids, sizes, strict=True), start):
                     picture = pictures[index]
                     path = str(Path(picture).resolve()) if isinstance(picture, str | PathLike) else None
                     yield Regions(keys[index], grid, boxes * np.tile(full_size, 2), full_size, path)
 
-    def decode(self, picture: Picture) -> tuple[NDArray[np.uint8], tuple[int, int]]:
+    def decode(self, picture: ImageInput) -> tuple[NDArray[np.uint8], tuple[int, int]]:
         """The model's square of pixels, and the picture's own size."""
         image = open_image(picture, self.record["white"], self.draft_side)
         return self.preprocessing.resized(image), image.info.get(FULL_SIZE, image.size)
@@ -111,7 +111,7 @@ def _product_dtype(precision: str, device: torch.device) -> torch.dtype:
     return DTYPES[precision]
 
 
-def cells(count: int) -> np.ndarray:
+def grid_boxes(count: int) -> np.ndarray:
     """The boxes of a square grid's cells, as shares of the picture's sides."""
     side = math.isqrt(count)
     rows, columns = np.divmod(np.arange(count), side)

@@ -16,20 +16,24 @@ from fastvqa.utils import hub
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
 from fastvqa.vision.encoder import Encoder
-from fastvqa.vision.images import WHITE_POINT, Picture, UnreadablePictureError
-from fastvqa.vision.transformers_model import LibraryModel
+from fastvqa.vision.images import WHITE_POINT, ImageInput, UnreadableImageError
+from fastvqa.vision.transformers_model import TransformersModel
 from fastvqa.vision.vit import Architecture, MissingWeightError
 
-DEFAULT = "google/siglip-base-patch16-224"
-GRID = 3  # left, middle and right; top, middle and bottom
+DEFAULT_ENCODER = "google/siglip-base-patch16-224"
+DEFAULT_GRID = 3  # left, middle and right; top, middle and bottom
 PRECISIONS = ("auto", "fp32", "bf16", "int8")
 # How far our features may lie from those of transformers in float32, as a share of their length.
 _TOLERANCE = {"fp32": 0.005, "bf16": 0.05, "fp16": 0.05, "int8": 0.07}
 _CHECKED = 2  # pictures
 
 
-def new_encoder(
-    name: str, device: torch.device, grid: int = GRID, precision: str = "auto", pictures: Iterable[Picture] = ()
+def choose_encoder(
+    name: str,
+    device: torch.device,
+    grid: int = DEFAULT_GRID,
+    precision: str = "auto",
+    pictures: Iterable[ImageInput] = (),
 ) -> Encoder:
     """The check is made on the first of `pictures`."""
     if grid < 0:
@@ -75,16 +79,16 @@ def new_encoder(
 
 def _tuning(plain: Encoder) -> dict[str, Any] | None:
     """What `VisionTransformer` needs to run this model, if it can."""
-    assert isinstance(plain.model, LibraryModel)
+    assert isinstance(plain.model, TransformersModel)
     architecture = Architecture.of(plain.model.model.config)
     file = hub.weights_file(plain.record["name"], plain.record["revision"])
     return {"file": file, "architecture": architecture._asdict()} if architecture and file else None
 
 
-def _first_pixels(encoder: Encoder, pictures: Iterable[Picture]) -> Tensor:
+def _first_pixels(encoder: Encoder, pictures: Iterable[ImageInput]) -> Tensor:
     squares = []
     for picture in pictures:
-        with suppress(UnreadablePictureError):  # which is reported when its turn comes
+        with suppress(UnreadableImageError):  # which is reported when its turn comes
             squares.append(encoder.decode(picture)[0])
         if len(squares) == _CHECKED:
             break

@@ -15,8 +15,8 @@ from PIL import ExifTags, Image
 from fastvqa.utils.errors import InputError
 from fastvqa.vision import dicom
 
-Picture = str | PathLike[str] | IO[bytes] | Image.Image | NDArray[Any]
-PictureReader = Callable[[Picture], Image.Image]
+ImageInput = str | PathLike[str] | IO[bytes] | Image.Image | NDArray[Any]
+ImageLoader = Callable[[ImageInput], Image.Image]
 Encoded = TypeVar("Encoded")
 
 FULL_SIZE = "full size"
@@ -41,20 +41,20 @@ _TURNS = {  # by EXIF's orientation
 _SIDEWAYS = [_TURNS[orientation] for orientation in (5, 6, 7, 8)]
 
 
-class UnreadablePictureError(InputError):
+class UnreadableImageError(InputError):
     """`picture` is the very object that was given, by which a caller finds it among many."""
 
-    def __init__(self, message: str, picture: Picture | None = None) -> None:
+    def __init__(self, message: str, picture: ImageInput | None = None) -> None:
         super().__init__(message)
         self.picture = picture
 
 
-def picture_reader(encoder: Mapping[str, str] | None) -> PictureReader:
+def image_loader(encoder: Mapping[str, str] | None) -> ImageLoader:
     """Reads pictures as they were read for the data, or the run, that has this record of its encoder."""
     return partial(open_image, white=(WHITE_POINT | dict(encoder or {}))["white"])
 
 
-def open_image(picture: Picture, white: str = WHITE_POINT["white"], enough: int | None = None) -> Image.Image:
+def open_image(picture: ImageInput, white: str = WHITE_POINT["white"], enough: int | None = None) -> Image.Image:
     """An array is [H, W] or [H, W, 1, 3 or 4], in RGB order. An open file is read from its start, and left open.
 
     A JPEG file may come smaller, down to sides of `enough` pixels, and then has its own size as `info[FULL_SIZE]`.
@@ -67,7 +67,7 @@ def open_image(picture: Picture, white: str = WHITE_POINT["white"], enough: int 
         if not isinstance(picture, str | PathLike) and not hasattr(picture, "read"):
             raise ValueError("give a path, a file opened for bytes, a PIL image or a NumPy array")
         if dicom.is_dicom(picture):
-            return Image.fromarray(dicom.shown_pixels(picture, _check_size)).convert("RGB")
+            return Image.fromarray(dicom.display_pixels(picture, _check_size)).convert("RGB")
         with _open(picture) as opened:
             _check_size(*(size := opened.size))
             is_jpeg = enough and opened.draft(None, (enough, enough))
@@ -79,12 +79,12 @@ def open_image(picture: Picture, white: str = WHITE_POINT["white"], enough: int 
         raise
     except Exception as error:  # decoders meet a damaged file with errors of every kind
         name = picture if isinstance(picture, str | PathLike) else f"this {type(picture).__name__}"
-        raise UnreadablePictureError(f"{name} cannot be read as an image: {error}", picture) from error
+        raise UnreadableImageError(f"{name} cannot be read as an image: {error}", picture) from error
 
 
 def encode_readable(
-    encode: Callable[[list[Picture], list[str]], Iterable[Encoded]],
-    pictures: Mapping[str, Picture],
+    encode: Callable[[list[ImageInput], list[str]], Iterable[Encoded]],
+    pictures: Mapping[str, ImageInput],
     keys: Sequence[str],
     causes: dict[str, str],
 ) -> Iterator[Encoded]:
@@ -96,13 +96,13 @@ def encode_readable(
                 for encoded in encode([pictures[key] for key in waiting], list(waiting)):
                     del waiting[0]
                     yield encoded
-            except UnreadablePictureError as error:
+            except UnreadableImageError as error:
                 key = next(key for key in waiting if pictures[key] is error.picture)
                 causes[key] = str(error)
                 waiting.remove(key)
 
 
-def is_deep(path: str) -> bool:
+def has_high_bit_depth(path: str) -> bool:
     """Whether a picture has more than 8 bits, by its header. One that cannot be opened is taken to have 8."""
     try:
         with _open(path) as image:

@@ -59,7 +59,7 @@ class Preprocessing(NamedTuple):
         return torch.stack(outputs, 1)
 
 
-def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+def differing_fields(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
     """The fields in which two stored preprocessings differ. One that either record lacks is not compared."""
     shared = (field for field in Preprocessing._fields if field in ours and field in theirs)
     return [field for field in shared if not np.allclose(ours[field], theirs[field], atol=1e-4)]

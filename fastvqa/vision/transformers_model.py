@@ -35,7 +35,7 @@ def save_tower(name: str, revision: str | None, folder: Path) -> None:
         shutil.copymode(folder / "config.json", weights)
 
 
-class LibraryModel:
+class TransformersModel:
     def __init__(self, name: str, revision: str | None, grid: int, dtype: torch.dtype, device: torch.device) -> None:
         model = load_tower(name, revision)
         if "pixel_values" not in inspect.signature(model.forward).parameters:

@@ -11,7 +11,7 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fastvqa import InputError, Predictor, evaluate, predict, train
-from fastvqa.data import sources
+from fastvqa.data import feature_readers
 from fastvqa.data.synthetic import synthetic_data
 from fastvqa.engine.plugins import read_config, resolve
 from fastvqa.ingest.prepared import open_data
@@ -98,7 +98,7 @@ def test_the_test_split_has_no_influence(source, data, tmp_path):
 
 def test_streaming_gives_what_memory_gives(data, tmp_path, monkeypatch):
     tiny.train(data, tmp_path / "a")
-    monkeypatch.setattr(sources, "_RESIDENT_ON_CPU", 0)
+    monkeypatch.setattr(feature_readers, "_RESIDENT_ON_CPU", 0)
     tiny.train(data, tmp_path / "b")
     torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), rtol=0, atol=0)
 

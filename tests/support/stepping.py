@@ -5,8 +5,8 @@ import torch
 
 import fastvqa_kernels as fk
 from fastvqa.data.collator import Collator
+from fastvqa.data.feature_readers import feature_reader
 from fastvqa.data.question import Question
-from fastvqa.data.sources import feature_reader
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.plugins import resolve

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
-from fastvqa.data.sources import ResidentFeatures
+from fastvqa.data.feature_readers import ResidentFeatures
 from fastvqa.utils.console import log
 from fastvqa.utils.distributed import rank, world_size
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.data.folder import ENOUGH_VAL, VQADataset
-from fastvqa.data.hashes import answered_wordings, cluster_contents, cluster_numbers, cluster_of
+from fastvqa.data.folder import MIN_VAL_QUESTIONS, VQADataset
+from fastvqa.data.hashes import group_content_hashes, group_indices, group_of, text_and_answer_hashes
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.reliability.leakage.fingerprints import Fingerprints, TrainingFingerprints
@@ -50,7 +50,7 @@ class CheckedVal(NamedTuple):
             if self.overlapping_groups:
                 use = "Too few others exist, so they help to fit the confidence; they test no risk"
             notes.append(f"{self.related:,} of val's questions are about trained pictures or groups. {use}.")
-        clusters = len(set(map(cluster_of, self.questions)) - self.overlapping_groups)
+        clusters = len(set(map(group_of, self.questions)) - self.overlapping_groups)
         may_be_enough = _BY_LIKENESS in self.doubts and self.offered >= _ENOUGH_CLUSTERS
         if clusters < _ENOUGH_CLUSTERS and not may_be_enough:
             notes.append(
@@ -71,7 +71,7 @@ class LeakageCheck:
 
     def for_calibration(self, val: Sequence[Question]) -> CheckedVal:
         """Return the part of `val` that may calibrate the run, with each cluster on the side that it had before."""
-        val = self.data.clusters.applied(val)
+        val = self.data.clusters.apply(val)
         repeated = self._repeated(val)
         if repeated.all():
             raise InputError(
@@ -80,13 +80,11 @@ class LeakageCheck:
             )
         trained, doubts = self._trained_clusters(val)
         new = list(compress(val, ~repeated))
-        unrelated = [q for q in new if cluster_of(q) not in trained]
-        usable = unrelated if len(unrelated) >= min(ENOUGH_VAL, len(new)) else new
+        unrelated = [q for q in new if group_of(q) not in trained]
+        usable = unrelated if len(unrelated) >= min(MIN_VAL_QUESTIONS, len(new)) else new
         divided = pin_to_splits(usable, self._earlier_sides(usable))
-        overlapping_groups = {
-            cluster_of(q) for q, was in zip(divided, usable, strict=True) if cluster_of(was) in trained
-        }
-        offered = len(set(map(cluster_of, new)))
+        overlapping_groups = {group_of(q) for q, was in zip(divided, usable, strict=True) if group_of(was) in trained}
+        offered = len(set(map(group_of, new)))
         return CheckedVal(divided, overlapping_groups, int(repeated.sum()), len(new) - len(unrelated), offered, doubts)
 
     def fingerprints_after(self, val: CheckedVal) -> TrainingFingerprints | None:
@@ -99,9 +97,9 @@ class LeakageCheck:
         """Count those that were trained on, or are about a trained picture or group. None if that is not known."""
         if self.seen is None:
             return None
-        questions = self.data.clusters.applied(questions)
+        questions = self.data.clusters.apply(questions)
         trained, _ = self._trained_clusters(questions)
-        return int((self._repeated(questions) | [cluster_of(q) in trained for q in questions]).sum())
+        return int((self._repeated(questions) | [group_of(q) in trained for q in questions]).sum())
 
     def _repeated(self, questions: Sequence[Question]) -> NDArray[np.bool_]:
         """Whether each was itself trained on."""
@@ -109,11 +107,11 @@ class LeakageCheck:
             return np.zeros(len(questions), bool)
         trained = self.seen.trained
         is_named = np.array([bool(q.image) for q in questions])
-        repeated = trained.identify(questions, self.store).repeat_a_question(trained.identities) & is_named
+        repeated = trained.identify(questions, self.store).repeats_question(trained.identities) & is_named
         if self.store:
             return repeated
         # A picture's name shows that a question is new only within the data that gave the names.
-        is_known = np.isin(answered_wordings(questions), trained.texts)
+        is_known = np.isin(text_and_answer_hashes(questions), trained.texts)
         return repeated | (is_known & ~(is_named & self.holds_all_training_data))
 
     def _trained_clusters(self, questions: Sequence[Question]) -> tuple[set[str], list[str]]:
@@ -123,7 +121,7 @@ class LeakageCheck:
         trained = self.seen.trained
         by_picture, by_group = self._sharing(questions, trained)
         known = by_picture | by_group
-        alike = self._resembling([q for q in questions if cluster_of(q) not in known], trained)
+        alike = self._resembling([q for q in questions if group_of(q) not in known], trained)
         doubts = {
             _BY_GROUP_ALONE: by_group - by_picture,
             _OTHER_KEY: trained.cannot_compare_names(questions, self.store),
@@ -140,22 +138,22 @@ class LeakageCheck:
         chose = set.union(*self._sharing(val, selection))
         tested = set.union(*self._sharing(val, self.seen.testing))
         if self.store is None:  # where a picture's name is all that there is, its questions stand for its content
-            contents = cluster_contents(val)
-            chose |= set(map(cluster_of, compress(val, np.isin(contents, selection.texts)))) - tested
-            tested |= set(map(cluster_of, compress(val, np.isin(contents, self.seen.testing.texts))))
+            contents = group_content_hashes(val)
+            chose |= set(map(group_of, compress(val, np.isin(contents, selection.texts)))) - tested
+            tested |= set(map(group_of, compress(val, np.isin(contents, self.seen.testing.texts))))
         known = chose | tested
-        chose |= self._resembling([q for q in val if cluster_of(q) not in known], selection)
+        chose |= self._resembling([q for q in val if group_of(q) not in known], selection)
         return dict.fromkeys(tested, False) | dict.fromkeys(chose, True)
 
     def _sharing(self, questions: Sequence[Question], known: Fingerprints) -> tuple[set[str], set[str]]:
         """Return the questions' clusters that share a picture with `known`, and a group, in any split."""
         data = self.data
-        wanted = set(map(cluster_of, questions))
-        members = [q for name in data.sizes for q in data.clusters.applied(data.split(name)) if cluster_of(q) in wanted]
+        wanted = set(map(group_of, questions))
+        members = [q for name in data.sizes for q in data.clusters.apply(data.split(name)) if group_of(q) in wanted]
         identities = known.identify(members, self.store)
-        by_picture = compress(members, identities.repeat_a_picture(known.identities))
+        by_picture = compress(members, identities.repeats_image(known.identities))
         by_group = compress(members, known.share_a_group(members))
-        return set(map(cluster_of, by_picture)), set(map(cluster_of, by_group))
+        return set(map(group_of, by_picture)), set(map(group_of, by_group))
 
     def _can_resemble(self, known: Fingerprints) -> bool:
         if not (self.store and known.sketch and self.data.clusters.near):
@@ -169,5 +167,5 @@ class LeakageCheck:
         by_row = {self.store.rows[question.image]: question for question in questions}
         rows = sorted(by_row)
         pictures = [by_row[row] for row in rows]
-        is_alike = known.sketch.resembles(self.store, rows, cluster_numbers(pictures))
-        return set(map(cluster_of, compress(pictures, is_alike)))
+        is_alike = known.sketch.resembles(self.store, rows, group_indices(pictures))
+        return set(map(group_of, compress(pictures, is_alike)))

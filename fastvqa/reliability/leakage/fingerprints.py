@@ -12,20 +12,20 @@ from torch import Tensor
 
 from fastvqa.data.folder import VQADataset
 from fastvqa.data.hashes import (
-    Identities,
-    Numbers,
-    answered_wordings,
-    cluster_contents,
-    cluster_numbers,
-    normal_words,
-    numbers_for,
+    Hashes,
+    QuestionHashes,
+    group_content_hashes,
+    group_indices,
+    hash_texts,
+    normalised_text,
+    text_and_answer_hashes,
 )
-from fastvqa.data.keys import key_id, keyed
 from fastvqa.data.question import Question
+from fastvqa.data.secret_key import key_id, keyed_hashes
 from fastvqa.data.store import FeatureStore
 from fastvqa.reliability.leakage.near_copies import Sketch
 from fastvqa.utils.weights import within
-from fastvqa.vision.dicom import GROUP_PREFIX, key_of
+from fastvqa.vision.dicom import GROUP_PREFIX, key_prefix
 
 _COMMON = 5  # a wording that is asked so often is no single question, and new questions will have it too
 _NONE = np.empty(0, np.int64)
@@ -34,19 +34,19 @@ _NONE = np.empty(0, np.int64)
 class Fingerprints(NamedTuple):
     """Of one set of questions. By default, of none."""
 
-    identities: Identities = Identities(_NONE, _NONE, _NONE)  # each number once
-    texts: Numbers = _NONE  # what stands for the pictures, where a model has none
-    keys: Numbers = _NONE  # the `key_id` of each key that hashed a name among these
+    identities: QuestionHashes = QuestionHashes(_NONE, _NONE, _NONE)  # each number once
+    texts: Hashes = _NONE  # what stands for the pictures, where a model has none
+    keys: Hashes = _NONE  # the `key_id` of each key that hashed a name among these
     sketch: Sketch | None = None  # of the pictures, unless their near-copies count as unrelated
 
     def adding(
-        self, questions: Sequence[Question], store: FeatureStore | None, texts: Numbers, sketched: bool
+        self, questions: Sequence[Question], store: FeatureStore | None, texts: Hashes, sketched: bool
     ) -> "Fingerprints":
         """Return these fingerprints together with those of `questions`, whose pictures may also be `sketched`."""
         identities = _keyed_identities(questions, store)
         sketch = self.sketch
         if store and sketched:
-            sketch = self._sketch_with(list(compress(questions, ~identities.repeat_a_picture(self.identities))), store)
+            sketch = self._sketch_with(list(compress(questions, ~identities.repeats_image(self.identities))), store)
         identities = identities._replace(groups=np.r_[identities.groups, _dicom_keys(questions)])
         keys = np.union1d(self.keys, key_id()) if _have_names(questions, store) else self.keys
         return Fingerprints(identities.union(self.identities), np.union1d(self.texts, texts), keys, sketch)
@@ -54,26 +54,26 @@ class Fingerprints(NamedTuple):
     def _sketch_with(self, questions: Sequence[Question], store: FeatureStore) -> Sketch | None:
         if not questions:
             return self.sketch
-        clusters = dict(zip((store.rows[q.image] for q in questions), cluster_numbers(questions), strict=True))
+        clusters = dict(zip((store.rows[q.image] for q in questions), group_indices(questions), strict=True))
         rows = sorted(clusters)
         groups = np.array([clusters[row] for row in rows])
         if self.sketch and len(self.sketch.centre) == store.width:
             return self.sketch.with_pictures(store, rows, groups)
         return Sketch.of(store, rows, groups)
 
-    def identify(self, questions: Sequence[Question], store: FeatureStore | None) -> Identities:
+    def identify(self, questions: Sequence[Question], store: FeatureStore | None) -> QuestionHashes:
         """Return the questions' identities as these fingerprints would hold them."""
-        return _keyed_identities(questions, store) if len(self.keys) else Identities.of(questions, store)
+        return _keyed_identities(questions, store) if len(self.keys) else QuestionHashes.of(questions, store)
 
     def share_a_group(self, questions: Sequence[Question]) -> NDArray[np.bool_]:
         """Return whether each question's group is among these fingerprints'."""
-        return self._has_groups(numbers_for([question.group for question in questions]))
+        return self._has_groups(hash_texts([question.group for question in questions]))
 
-    def _has_groups(self, plain: Numbers) -> NDArray[np.bool_]:
+    def _has_groups(self, plain: Hashes) -> NDArray[np.bool_]:
         """A DICOM patient is held as it came, or keyed once more if it was passed on from a run of format 3."""
         groups = self.identities.groups
         is_held = np.isin(plain, groups)
-        return is_held | np.isin(keyed(plain), groups) if len(self.keys) else is_held
+        return is_held | np.isin(keyed_hashes(plain), groups) if len(self.keys) else is_held
 
     def has_other_key(self) -> bool:
         """Whether some names were hashed under another key than this user's."""
@@ -93,7 +93,7 @@ class Fingerprints(NamedTuple):
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "Fingerprints":
-        identities = Identities(*(tensors[name].numpy() for name in Identities._fields))
+        identities = QuestionHashes(*(tensors[name].numpy() for name in QuestionHashes._fields))
         sketch = Sketch(*(tensors[name] for name in Sketch._fields)) if "points" in tensors else None
         return cls(identities, tensors["wordings"].numpy(), tensors["keys"].numpy(), sketch)
 
@@ -110,7 +110,7 @@ class TrainingFingerprints(NamedTuple):
         """After training on these questions of `data`, from weights that had seen `source`."""
         source = source or cls()
         rare = _NONE if data.store else _rare_wordings(train)
-        trained = source.trained.adding(data.clusters.applied(train), data.store, rare, data.clusters.near)
+        trained = source.trained.adding(data.clusters.apply(train), data.store, rare, data.clusters.near)
         return source._replace(trained=trained)
 
     @property
@@ -122,7 +122,7 @@ class TrainingFingerprints(NamedTuple):
         self, val: Sequence[Question], is_selection: NDArray[np.bool_], store: FeatureStore | None, near: bool
     ) -> "Seen":
         """After calibrating on `val`, so divided. With `near`, near-copies of its pictures count as those pictures."""
-        contents = np.zeros(len(val), np.int64) if store else cluster_contents(val)
+        contents = np.zeros(len(val), np.int64) if store else group_content_hashes(val)
 
         def added(known: Fingerprints, rows: NDArray[np.bool_], sketched: bool) -> Fingerprints:
             return known.adding(list(compress(val, rows)), store, np.setdiff1d(contents[rows], 0), sketched)
@@ -140,29 +140,29 @@ class TrainingFingerprints(NamedTuple):
         return cls(Fingerprints.from_tensors(tensors), selection, testing)
 
 
-def _rare_wordings(questions: Sequence[Question]) -> Numbers:
+def _rare_wordings(questions: Sequence[Question]) -> Hashes:
     """What a model without pictures may know by heart: the rare wordings, with their answers."""
-    words = [normal_words(question.text) for question in questions]
+    words = [normalised_text(question.text) for question in questions]
     counts = Counter(words)
-    return answered_wordings([q for q, text in zip(questions, words, strict=True) if counts[text] < _COMMON])
+    return text_and_answer_hashes([q for q, text in zip(questions, words, strict=True) if counts[text] < _COMMON])
 
 
 def _have_names(questions: Sequence[Question], store: FeatureStore | None) -> bool:
     """Whether any is known by a name that could be guessed: its group's or, without a store, its picture's."""
-    return any((q.group and not key_of(q.group)) or (q.image and store is None) for q in questions)
+    return any((q.group and not key_prefix(q.group)) or (q.image and store is None) for q in questions)
 
 
-def _keyed_identities(questions: Sequence[Question], store: FeatureStore | None) -> Identities:
+def _keyed_identities(questions: Sequence[Question], store: FeatureStore | None) -> QuestionHashes:
     """Their identities, with all that comes from a name hashed under the user's key."""
-    pictures, groups, asked = Identities.of(questions, store)
-    is_plain = np.array([not key_of(question.group) for question in questions], bool)  # DICOM's are keyed already
-    groups[is_plain] = keyed(groups[is_plain])
+    pictures, groups, asked = QuestionHashes.of(questions, store)
+    is_plain = np.array([not key_prefix(question.group) for question in questions], bool)  # DICOM's are keyed already
+    groups[is_plain] = keyed_hashes(groups[is_plain])
     if store is None and pictures.any():
-        return Identities(keyed(pictures), groups, keyed(asked))
-    return Identities(pictures, groups, asked)
+        return QuestionHashes(keyed_hashes(pictures), groups, keyed_hashes(asked))
+    return QuestionHashes(pictures, groups, asked)
 
 
-def _dicom_keys(questions: Sequence[Question]) -> Numbers:
+def _dicom_keys(questions: Sequence[Question]) -> Hashes:
     """Kept among the groups: a number for DICOM patients as such, and one for each key that hashed them."""
-    keys = sorted({key_of(q.group) for q in questions} - {""})
-    return numbers_for([GROUP_PREFIX, *keys] if keys else [])
+    keys = sorted({key_prefix(q.group) for q in questions} - {""})
+    return hash_texts([GROUP_PREFIX, *keys] if keys else [])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastvqa.data.hashes import cluster_of
+from fastvqa.data.hashes import group_of
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.reliability.leakage.near_copies import Sketch, near_copies
@@ -22,8 +22,8 @@ class Clusters(NamedTuple):
     groups: int = 0
     lookalikes: int = 0  # the near-copies again, if they are so many that their sets might as well be classes
 
-    def applied(self, questions: Sequence[Question]) -> list[Question]:
-        return [q._replace(cluster=name) if (name := self.joined.get(cluster_of(q))) else q for q in questions]
+    def apply(self, questions: Sequence[Question]) -> list[Question]:
+        return [q._replace(cluster=name) if (name := self.joined.get(group_of(q))) else q for q in questions]
 
     def notes(self) -> list[str]:
         """Say so if sets of pictures were taken for subjects where that is in doubt."""
@@ -44,7 +44,7 @@ def find_groups(
 
     A cluster is named after the first of its members in the alphabet, so one that joins nothing keeps its side.
     """
-    members = sorted({(cluster_of(q), q.image if store else "", q.group) for q in questions})
+    members = sorted({(group_of(q), q.image if store else "", q.group) for q in questions})
     names = list(dict.fromkeys(name for name, _, _ in members))
     number = {name: index for index, name in enumerate(names)}
     groups: dict[str, int] = {}  # the first cluster that has each
@@ -54,7 +54,7 @@ def find_groups(
         if group:
             links.append((number[name], groups.setdefault(group, number[name])))
         if store:
-            original, _ = originals.setdefault(store.marks(image)[0], (number[name], store.rows[image]))
+            original, _ = originals.setdefault(store.content_hashes(image)[0], (number[name], store.rows[image]))
             links.append((number[name], original))
     copies = len({image for _, image, _ in members}) - len(originals) if store else 0
     certain = Clusters(_joined(names, links), copies=copies, groups=len(groups))
@@ -69,7 +69,7 @@ def find_groups(
     set_sizes = np.bincount(components(len(points), pairs))
     alike = len(points) - len(set_sizes)
     clusters = certain._replace(joined=_joined(names, links), near=True, near_copies=alike)
-    if not tight and alike > len(points) / 2 and _are_classes(clusters.applied(questions)):
+    if not tight and alike > len(points) / 2 and _are_classes(clusters.apply(questions)):
         return certain
     # Sets that a group column had joined already are in no doubt.
     newly_joined = len(clusters.joined) - len(certain.joined)
@@ -80,7 +80,7 @@ def find_groups(
 def _labels(questions: Sequence[Question], store: FeatureStore, marks: Sequence[str]) -> Labels:
     """For the picture of each of `marks`, its answer to each question."""
     labels: dict[str, dict[str, str]] = {mark: {} for mark in marks}
-    of_image = {image: labels[store.marks(image)[0]] for image in {q.image for q in questions}}
+    of_image = {image: labels[store.content_hashes(image)[0]] for image in {q.image for q in questions}}
     for question in questions:
         if question.answers:
             of_image[question.image][question.text.casefold()] = (question.consensus or question.answers[0]).casefold()
@@ -97,13 +97,13 @@ def _joined(names: Sequence[str], links: Sequence[tuple[int, int]]) -> dict[str,
 def _are_classes(questions: Sequence[Question]) -> bool:
     """Whether nearly all questions have an answer that no other cluster has, as the photos of one product do."""
     answered = [q for q in questions if q.answers]
-    homes = Counter(answer for answer, _ in {(q.answers[0], cluster_of(q)) for q in answered})
+    homes = Counter(answer for answer, _ in {(q.answers[0], group_of(q)) for q in answered})
     return sum(homes[q.answers[0]] == 1 for q in answered) > 0.95 * len(answered)
 
 
 def describe_groups(clusters: Clusters, splits: Mapping[str, Sequence[Question]]) -> list[str]:
     """How many there are, and which of them the user's own splits cut through."""
-    sizes = {name: Counter(map(cluster_of, questions)) for name, questions in splits.items()}
+    sizes = {name: Counter(map(group_of, questions)) for name, questions in splits.items()}
     total: Counter[str] = sum(sizes.values(), Counter())
     largest = max(total.values())
     notes = [

@@ -373,7 +373,7 @@ def test_ids_keep_their_type(load):
 
 def test_a_deep_scan_does_not_jump_unless_its_model_was_trained_so():
     def grey(brightest, record):
-        return images.picture_reader(record)(Image.fromarray(np.uint16([[1500, brightest]]))).getpixel((0, 0))[0]
+        return images.image_loader(record)(Image.fromarray(np.uint16([[1500, brightest]]))).getpixel((0, 0))[0]
 
     assert [grey(brightest, images.WHITE_POINT) for brightest in (2047, 2048)] == [187, 187]
     of_format_1 = upgrade_encoder({"kind": "model"})
@@ -450,7 +450,7 @@ def test_a_folder_of_format_1_lends_its_features(load):
     folder = RELEASED_FOLDERS / "1/data"
     old = open_data(folder)
     assert load(HEAD + f"{old.store.entries[1].key},a?,x\n", "--features", folder)
-    assert load.data.store.entries == [old.store.identified(1)] and load.data.encoder == old.encoder
+    assert load.data.store.entries == [old.store.entry_with_hashes(1)] and load.data.encoder == old.encoder
 
 
 @pytest.mark.parametrize("kind", ["parquet", "repeated parquet", "xlsx", "pickle", "repeated pickle", "lines"])

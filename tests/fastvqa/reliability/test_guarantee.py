@@ -10,7 +10,7 @@ import pytest
 from bench import leaks
 from fastvqa import InputError, Predictor, api, train
 from fastvqa.data.folder import SplitRule
-from fastvqa.data.hashes import cluster_of
+from fastvqa.data.hashes import group_of
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.ingest.prepared import open_data
@@ -56,8 +56,8 @@ def test_groups_and_copies_join_through_each_other():
     questions = [
         Question(0, image, "why", group=group) for image, group in zip("abcde", ["", "p", "p", "q", ""], strict=True)
     ]
-    assert list(map(cluster_of, find_groups(questions, store).applied(questions))) == list("aaade")
-    assert list(map(cluster_of, find_groups(questions, None).applied(questions))) == list("abbde")
+    assert list(map(group_of, find_groups(questions, store).apply(questions))) == list("aaade")
+    assert list(map(group_of, find_groups(questions, None).apply(questions))) == list("abbde")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_val_cut_from_a_split_keeps_clusters_whole(tmp_path):
     rows = leaks.write_source(tmp_path, leaks.Repeats("", 40, 2, 0.0), np.random.default_rng(0))
     table = tiny.write_csv(tmp_path / "questions.csv", rows)
     data = open_data(api.prepare(table, features=tmp_path / "features", val_from="train", out=tmp_path / "d").path)
-    marks = [{data.store.marks(q.image) for q in data.split(name)} for name in ("train", "val")]
+    marks = [{data.store.content_hashes(q.image) for q in data.split(name)} for name in ("train", "val")]
     assert len(marks[0]) == len(marks[1]) == 20 and not marks[0] & marks[1]
 
 
@@ -214,7 +214,7 @@ def test_pictures_are_known_whatever_the_precision_of_their_features(source, pic
     again = api.prepare(
         source / "train.csv", images=pictures, encoder=encoder, precision="fp32", out=tmp_path / "again"
     )
-    first, second = (open_data(Path(data)).store.marks("train0.png") for data in (own, again))
+    first, second = (open_data(Path(data)).store.content_hashes("train0.png") for data in (own, again))
     assert first[1] != second[1]
     with pytest.raises(InputError, match="on all 61 of the questions"):
         api.calibrate(tmp_path / "r", data=again, out=tmp_path / "new")
@@ -267,7 +267,7 @@ def test_only_the_search_of_format_3_leaves_apart_the_look_alikes_that_the_answe
     questions = [Question(n, str(n), "what?", (f"{n % count} of {count}",)) for n in range(400) for count in answers]
     for tight, wanted in ((False, clusters), (True, 80)):
         found = find_groups(questions, FeatureStore.in_memory(pictures, ""), tight=tight)
-        assert len(set(map(cluster_of, found.applied(questions)))) == wanted
+        assert len(set(map(group_of, found.apply(questions)))) == wanted
 
 
 def test_a_patient_s_whole_record_names_a_group(tmp_path):

@@ -9,7 +9,7 @@ from scipy.cluster.hierarchy import linkage
 
 from bench import clips
 from fastvqa import InputError, Predictor, api
-from fastvqa.data.hashes import cluster_numbers
+from fastvqa.data.hashes import group_indices
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.ingest.prepared import open_data
@@ -31,7 +31,7 @@ def clusters_of(points, answers=None, texts=None):
         Question(n, str(n), "what?" if texts is None else texts[n], () if answers is None else (str(answers[n]),))
         for n in range(len(points))
     ]
-    return cluster_numbers(find_groups(questions, store).applied(questions))
+    return group_indices(find_groups(questions, store).apply(questions))
 
 
 def frames_of(sizes, noise=0.3):
@@ -153,7 +153,7 @@ def test_data_of_format_3_gets_its_tight_groups_and_a_stored_run_keeps_its_val(t
     manifest.pop("tight_groups", None)
     (old / "data.json").write_text(json.dumps(manifest))
     assert open_data(old).train_and_val(0.1) == open_data(tmp_path / "data").train_and_val(0.1)
-    assert cluster_numbers(open_data(old).train_and_val(0.1, rule=1)[1]).max() == 19
+    assert group_indices(open_data(old).train_and_val(0.1, rule=1)[1]).max() == 19
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from fastvqa import InputError, Predictor, api, evaluate
-from fastvqa.data.hashes import Identities
+from fastvqa.data.hashes import QuestionHashes
 from fastvqa.ingest.prepared import open_data
 from fastvqa.runs.folder import RunFolder
 from tests.support import RELEASED_FOLDERS, tiny
@@ -43,7 +43,7 @@ def test_a_run_that_did_not_store_what_it_saw_still_refuses_its_training_questio
     with pytest.raises(InputError, match="was trained on that split"):
         api.calibrate(run, data=folder / "data", split="train", out=tmp_path / "new")
     seen, data = RunFolder(run).read_fingerprints(open_data(folder / "data")), open_data(folder / "data")
-    assert Identities.of(data.split("train"), data.store).repeat_a_question(seen.trained.identities).all()
+    assert QuestionHashes.of(data.split("train"), data.store).repeats_question(seen.trained.identities).all()
 
 
 def test_a_stored_run_says_when_what_its_source_saw_is_lost(tmp_path, capsys):

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from fastvqa import Predictor, api
-from fastvqa.data import sources
+from fastvqa.data import feature_readers
 from fastvqa.engine.batches import step_memory
 from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.migrations import upgrade_encoder
@@ -86,10 +86,12 @@ def test_a_model_from_format_1_reads_deep_scans_as_it_was_trained_to(picture_dat
 
 def test_several_readers_give_the_batch_that_one_does(data, monkeypatch):
     store, rows = open_data(data).store, np.array([7, 3, 3, 20, 0])
-    alone = sources.streamed(store, torch.device("cpu"))(rows, torch.float32, False)
-    monkeypatch.setattr(sources, "_READERS", 3)
-    monkeypatch.setattr(sources, "_READER_BYTES", 1)
-    torch.testing.assert_close(sources.streamed(store, torch.device("cpu"))(rows, torch.float32, False), alone)
+    alone = feature_readers.streaming_reader(store, torch.device("cpu"))(rows, torch.float32, False)
+    monkeypatch.setattr(feature_readers, "_READERS", 3)
+    monkeypatch.setattr(feature_readers, "_READER_BYTES", 1)
+    torch.testing.assert_close(
+        feature_readers.streaming_reader(store, torch.device("cpu"))(rows, torch.float32, False), alone
+    )
     for regions, count, (features, _) in zip(alone[0], alone[2], store.read(rows), strict=True):
         assert np.array_equal(regions[:count], features) and not regions[count:].any()
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from fastvqa.data.store import as_stored
+from fastvqa.data.store import to_stored_arrays
+from fastvqa.ingest.feature_arrays import read_regions
 from fastvqa.utils.errors import InputError
-from fastvqa.vision.arrays import read_regions
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".pth"])
@@ -37,7 +37,7 @@ def test_an_array_s_axes_are_known_or_refused(tmp_path, suffix, shape, regions):
 def test_a_grid_s_cells_keep_their_values_and_places(tmp_path):
     grid = torch.arange(48.0).reshape(1, 8, 2, 3)
     torch.save(grid, tmp_path / "a.pth")
-    features, boxes = as_stored(read_regions(tmp_path / "a.pth", "a"), "", None)
+    features, boxes = to_stored_arrays(read_regions(tmp_path / "a.pth", "a"), "", None)
     assert features[4].tolist() == grid[0, :, 1, 1].tolist() and boxes[4] == pytest.approx([1 / 3, 0.5, 2 / 3, 1])
 
 

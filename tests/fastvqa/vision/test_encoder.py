@@ -21,8 +21,8 @@ from fastvqa.ingest.prepared import open_data
 from fastvqa.utils import hub
 from fastvqa.vision import vit
 from fastvqa.vision.encoder import Encoder
-from fastvqa.vision.encoder_choice import _TOLERANCE, new_encoder
-from fastvqa.vision.transformers_model import LibraryModel
+from fastvqa.vision.encoder_choice import _TOLERANCE, choose_encoder
+from fastvqa.vision.transformers_model import TransformersModel
 from tests.support import TORCHRUN, python, tiny
 
 CPU = torch.device("cpu")
@@ -75,22 +75,22 @@ def test_a_region_is_its_patches_mean_and_then_the_summary(name, tmp_path):
     hidden = output.last_hidden_state
     patches = hidden.permute(0, 2, 3, 1) if name == "resnet" else hidden[:, -36:].unflatten(1, (6, 6))
     summary = {"siglip": output.pooler_output, "resnet": torch.empty(19, 0)}.get(name, hidden[:, 0])
-    encoder = new_encoder(str(tmp_path), CPU, precision="fp32")
+    encoder = choose_encoder(str(tmp_path), CPU, precision="fp32")
     assert isinstance(encoder.model, vit.VisionTransformer) == (name in TUNED)
     images = list(encoder(PICTURES, KEYS))
     assert [image.key for image in images] == KEYS and images[0].boxes[2].tolist() == [40, 0, 60, 10]
     top_right = torch.cat([patches[:, :2, 4:].mean((1, 2)), summary], 1)
     np.testing.assert_allclose([image.features[2] for image in images], top_right, atol=2e-5)
-    np.testing.assert_allclose(encoded(new_encoder(str(tmp_path), CPU, 0, "fp32")), patches.flatten(1, 2), atol=2e-5)
+    np.testing.assert_allclose(encoded(choose_encoder(str(tmp_path), CPU, 0, "fp32")), patches.flatten(1, 2), atol=2e-5)
     for precision, limit in {"bf16": 0.02, "int8": 0.03}.items() if name in TUNED else [("bf16", 0.02)]:
-        coarse = new_encoder(str(tmp_path), CPU, precision=precision)
+        coarse = choose_encoder(str(tmp_path), CPU, precision=precision)
         assert coarse.record["precision"] == precision and distance(encoded(coarse)[:, 2], top_right) < limit
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
 def test_features_depend_on_neither_the_batch_nor_the_back_end(precision, tmp_path):
     save("siglip", tmp_path)
-    encoder = new_encoder(str(tmp_path), CPU, precision=precision)
+    encoder = choose_encoder(str(tmp_path), CPU, precision=precision)
     record, together = json.loads(json.dumps(encoder.record)), encoded(encoder)
     if fk.cpu_prefers_int8():
         encoder.model.cpu_batch_size = 5
@@ -106,24 +106,24 @@ def test_auto_is_the_fastest_precision_that_is_close(floating, tmp_path, monkeyp
     monkeypatch.setattr(fk, "cpu_has_bf16", lambda: floating == "bf16")
     for is_faster, expected in [(False, floating), (True, "int8")]:
         monkeypatch.setattr(fk, "cpu_prefers_int8", lambda answer=is_faster: answer)
-        assert new_encoder(str(tmp_path), CPU).record["precision"] == expected
+        assert choose_encoder(str(tmp_path), CPU).record["precision"] == expected
     for too_coarse, expected in [("int8", floating), ("bf16", "fp32")]:
         monkeypatch.setitem(_TOLERANCE, too_coarse, 1e-6)
-        record = new_encoder(str(tmp_path), CPU).record
+        record = choose_encoder(str(tmp_path), CPU).record
         assert record["precision"] == expected and record["tuned"]
     assert "not used in int8" in capsys.readouterr().err
     with pytest.raises(InputError, match="too coarse"):
-        new_encoder(str(tmp_path), CPU, precision="int8")
+        choose_encoder(str(tmp_path), CPU, precision="int8")
     save("resnet", tmp_path)
     with pytest.raises(InputError, match="int8 needs a SigLIP"):
-        new_encoder(str(tmp_path), CPU, precision="int8")
+        choose_encoder(str(tmp_path), CPU, precision="int8")
 
 
 def test_a_fault_in_the_fused_encoder_leaves_transformers_in_charge(tmp_path, monkeypatch, capsys):
     patches = save("dinov2", tmp_path).last_hidden_state[:, 1:]
     attention = fk.self_attention
     monkeypatch.setattr(fk, "self_attention", lambda qkv, heads: attention(qkv, heads).flip(2))
-    encoder = new_encoder(str(tmp_path), CPU, 0, "fp32", [io.BytesIO(b"no picture"), *PICTURES])
+    encoder = choose_encoder(str(tmp_path), CPU, 0, "fp32", [io.BytesIO(b"no picture"), *PICTURES])
     assert encoder.record["tuned"] is None and "off transformers' own" in capsys.readouterr().err
     assert distance(encoded(encoder), patches) < 1e-5
 
@@ -131,16 +131,16 @@ def test_a_fault_in_the_fused_encoder_leaves_transformers_in_charge(tmp_path, mo
 def test_a_checkpoint_in_another_spelling_is_not_blamed_on_the_precision(tmp_path, monkeypatch):
     save("vit", tmp_path)
     monkeypatch.setitem(vit._NAMES["vit"], "last_norm", "another_name")
-    assert new_encoder(str(tmp_path), CPU).record["tuned"] is None
+    assert choose_encoder(str(tmp_path), CPU).record["tuned"] is None
     with pytest.raises(InputError, match="that the fused encoder can read"):
-        new_encoder(str(tmp_path), CPU, precision="int8")
+        choose_encoder(str(tmp_path), CPU, precision="int8")
 
 
 def test_a_checkpoint_from_torch_save_is_read_too(tmp_path):
     patches = save("clip", tmp_path).last_hidden_state[:, 1:]
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
-    encoder = new_encoder(str(tmp_path), CPU, 0, "fp32")
+    encoder = choose_encoder(str(tmp_path), CPU, 0, "fp32")
     assert encoder.record["tuned"]["file"] == "pytorch_model.bin" and distance(encoded(encoder), patches) < 1e-5
 
 
@@ -149,7 +149,7 @@ def test_a_large_jpeg_is_decoded_smaller_and_keeps_its_size(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # turned
     PICTURES[0].resize((901, 500), Image.Resampling.BICUBIC).save(tmp_path / "large.jpg", exif=exif, quality=95)
-    encoder = new_encoder(str(tmp_path), CPU, precision="fp32")
+    encoder = choose_encoder(str(tmp_path), CPU, precision="fp32")
     reduced, size = encoder.decode(tmp_path / "large.jpg")
     whole, same_size = Encoder(encoder.record | {"reduced_decoding": False}, CPU).decode(tmp_path / "large.jpg")
     assert size == same_size == (500, 901) and 0 < np.abs(reduced - whole.astype(int)).mean() < 5
@@ -164,7 +164,7 @@ def test_a_stored_run_keeps_its_grid_and_its_filter(tmp_path):
     digest = hashlib.sha256(b"".join(t.numpy().tobytes() for name, t in weights.items() if "pooler" not in name))
     released = upgrade_encoder({"kind": "model", "name": str(tmp_path), "sha256": digest.hexdigest()})
     np.testing.assert_allclose(encoded(Encoder(released, CPU)), bicubic.last_hidden_state[:, 1:], atol=1e-5)
-    records = [new_encoder(str(tmp_path), CPU, grid).record for grid in (0, 2, 3)]
+    records = [choose_encoder(str(tmp_path), CPU, grid).record for grid in (0, 2, 3)]
     assert [record["sha256"] == released["sha256"] for record in records] == [True, False, False]
     for record, shape in zip(records, [(36, 8), (4, 16), (9, 16)], strict=True):
         encoder = Encoder(record, CPU)
@@ -174,7 +174,7 @@ def test_a_stored_run_keeps_its_grid_and_its_filter(tmp_path):
 @pytest.mark.parametrize("name", ["vit", "resnet"])
 def test_changed_weights_are_refused(name, tmp_path):
     save(name, tmp_path)
-    record, path = new_encoder(str(tmp_path), CPU).record, tmp_path / "model.safetensors"
+    record, path = choose_encoder(str(tmp_path), CPU).record, tmp_path / "model.safetensors"
     save_file({key: tensor * 2 for key, tensor in load_file(path).items()}, path)
     with pytest.raises(InputError, match="no longer those"):
         Encoder(record, CPU)
@@ -183,7 +183,7 @@ def test_changed_weights_are_refused(name, tmp_path):
 def test_a_processor_is_followed_even_where_it_swaps_the_colours(tmp_path):
     processor = tf.MobileViTImageProcessor(size={"shortest_edge": 48}, crop_size=SQUARE["size"])
     save("resnet", tmp_path, processor)
-    square, steps = PICTURES[0].resize((48, 48)), new_encoder(str(tmp_path), CPU).preprocessing
+    square, steps = PICTURES[0].resize((48, 48)), choose_encoder(str(tmp_path), CPU).preprocessing
     ours = steps.normalised(torch.tensor(np.asarray(square))[None])
     assert steps.colours[0] == [0, 0, 1]
     torch.testing.assert_close(ours, processor(square, return_tensors="pt")["pixel_values"])
@@ -215,12 +215,12 @@ def test_the_hubs_revision_is_pinned(name, tmp_path, monkeypatch):
     (repository / "refs/main").write_text(first)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    encoder = new_encoder("some/model", CPU)
+    encoder = choose_encoder("some/model", CPU)
     (repository / "refs/main").write_text(second)
     assert encoder.record["revision"] == first and np.array_equal(
         encoded(Encoder(encoder.record, CPU)), encoded(encoder)
     )
-    assert new_encoder("some/model", CPU).record["sha256"] != encoder.record["sha256"]
+    assert choose_encoder("some/model", CPU).record["sha256"] != encoder.record["sha256"]
     shutil.rmtree(repository)
     with pytest.raises(InputError, match="some/model"):
         Encoder(encoder.record, CPU)
@@ -229,12 +229,12 @@ def test_the_hubs_revision_is_pinned(name, tmp_path, monkeypatch):
 def test_a_model_that_cannot_give_one_pictures_features_is_refused_by_cause(tmp_path):
     save("mae", tmp_path / "mae")
     with pytest.raises(InputError, match="other features each time"):
-        new_encoder(str(tmp_path / "mae"), CPU)
+        choose_encoder(str(tmp_path / "mae"), CPU)
     config = tf.Siglip2Config(vision_config=SIZES | {"patch_size": 16}, text_config=TOWERS["text_config"])
     tf.Siglip2Model(config).save_pretrained(tmp_path / "naflex")
     tf.Siglip2ImageProcessor().save_pretrained(tmp_path / "naflex")
     with pytest.raises(InputError, match="in its own shape"):
-        new_encoder(str(tmp_path / "naflex"), CPU)
+        choose_encoder(str(tmp_path / "naflex"), CPU)
 
 
 @pytest.mark.slow
@@ -269,11 +269,11 @@ def test_weights_that_do_not_load_are_named(tmp_path):
     path = tmp_path / "model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(path).items() if "pooler" not in name}
     save_file(weights, path)
-    new_encoder(str(tmp_path), CPU)  # the pooler is never used
+    choose_encoder(str(tmp_path), CPU)  # the pooler is never used
     del weights["layernorm.bias"]
     save_file(weights | {"layernorm.weight": torch.ones(3)}, path)
     with pytest.raises(InputError, match=r"layernorm\.weight, layernorm\.bias$"):
-        new_encoder(str(tmp_path), CPU)
+        choose_encoder(str(tmp_path), CPU)
 
 
 def test_a_model_brings_no_kernels_from_the_hub(encoder, tmp_path, monkeypatch):
@@ -283,18 +283,18 @@ def test_a_model_brings_no_kernels_from_the_hub(encoder, tmp_path, monkeypatch):
 
     fetched = []
     monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel_hub", get_kernel, raising=False)
-    assert not LibraryModel(str(encoder), None, 0, torch.float32, CPU).model.use_kernels
+    assert not TransformersModel(str(encoder), None, 0, torch.float32, CPU).model.use_kernels
 
     folder = shutil.copytree(encoder, tmp_path / "asks")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": "kernels-community/any"}))
-    new_encoder(str(folder), CPU)
+    choose_encoder(str(folder), CPU)
     hub.random_model("ViTModel", hub.load_config(folder))
     assert not fetched
 
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
     with pytest.raises(InputError, match="code for a quantised model"):
-        new_encoder(str(folder), CPU)
+        choose_encoder(str(folder), CPU)
 
 
 def test_the_hub_is_not_asked_to_convert_weights(encoder, tmp_path, monkeypatch, no_network):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from fastvqa.data.hashes import cluster_of
+from fastvqa.data.hashes import group_of
 from fastvqa.data.question import Question
 
 Part = TypeVar("Part", bound=Hashable)
@@ -18,7 +18,7 @@ def common_parts(
     for question in questions:
         groups = by_text[getattr(question, field)]
         if len(groups) < min_groups:
-            groups.add(cluster_of(question))
+            groups.add(group_of(question))
     by_part: dict[Part, set[str]] = defaultdict(set)
     for text, groups in by_text.items():
         for part in parts_of(text):
