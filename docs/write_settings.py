@@ -7,7 +7,7 @@ from typing import Any
 
 from fastvqa.engine.plugins import built_in_classes
 from fastvqa.models import Backbone
-from fastvqa.settings import GENERAL, PAPER_FROM, Setting, Situation, flag
+from fastvqa.settings import GENERAL, MIN_PAPER_QUESTIONS, DefaultContext, Setting, flag
 
 PAGE = Path(__file__).with_name("settings.md")
 PRESETS = ("paper", "small")
@@ -20,7 +20,7 @@ INTRODUCTION = f"""\
 Each setting is a flag of `python -m fastvqa.train`, a key of its `--config` file and a keyword of `fastvqa.api.train`.
 Keywords are spelt with underscores, as in `batch_size`. A switch such as `--freeze` is turned off by `--no-freeze`.
 
-The last two columns give the default under each preset. A run gets `paper` from {PAPER_FROM:,} training questions, and
+The last two columns give the default under each preset. A run gets `paper` from {MIN_PAPER_QUESTIONS:,} training questions, and
 `small` below that. Each of these overrides those before it: the preset, the backbone, the method, the source of
 `--init-from`, your config file, and your flags. A setting that the chosen method and backbone do not have is refused.
 Some of UpDn's defaults depend on the amount of data, and are shown for {TYPICAL:,} questions. [Training](training.md)
@@ -73,7 +73,7 @@ def page() -> str:
         for chooser, plugin in built_in_classes().items():
             if chooser.startswith(f"--{kind}"):
                 options = {name: setting for name, setting in plugin.all_options().items() if not setting.retired}
-                defaults = {preset: plugin.defaults_in(Situation(preset, TYPICAL, {})) for preset in PRESETS}
+                defaults = {preset: plugin.defaults_in(DefaultContext(preset, TYPICAL, {})) for preset in PRESETS}
                 parts += [f"### `{chooser}`\n", table(options, defaults), changed_defaults(defaults, options)]
         if kind == "method":
             parts.append("It also has the settings and the defaults of its `--member`.\n")

@@ -16,7 +16,7 @@ import numpy as np
 
 from fastvqa.utils.errors import InputError
 
-PAPER_FROM = 100_000  # training questions
+MIN_PAPER_QUESTIONS = 100_000  # training questions
 ENSEMBLE_METHOD = "glen"
 ADAM_BETA2 = 0.999
 
@@ -67,7 +67,7 @@ class Setting:
 Options = dict[str, Setting | None]
 
 
-class Situation(NamedTuple):
+class DefaultContext(NamedTuple):
     """What a default may depend on."""
 
     preset: str
@@ -81,7 +81,7 @@ class Configurable:
     # Its own settings. None takes away one that a parent has.
     options: ClassVar[Options] = {}
     # Its defaults for any setting: a value; one for each preset, as in {"lr": {"paper": 1e-4, "small": 1e-3}}; or a
-    # function of the `Situation`, which gives None where it has no value.
+    # function of the `DefaultContext`, which gives None where it has no value.
     defaults: ClassVar[Mapping[str, Any]] = {}
 
     @classmethod
@@ -89,11 +89,11 @@ class Configurable:
         return {name: setting for name, setting in cls._inherited("options").items() if setting}
 
     @classmethod
-    def defaults_in(cls, situation: Situation) -> dict[str, Any]:
+    def defaults_in(cls, context: DefaultContext) -> dict[str, Any]:
         values = {}
         for name, default in cls._inherited("defaults").items():
-            value = default(situation) if callable(default) else default
-            values[name] = value.get(situation.preset) if isinstance(value, dict) else value
+            value = default(context) if callable(default) else default
+            values[name] = value.get(context.preset) if isinstance(value, dict) else value
         return {name: value for name, value in values.items() if value is not None}
 
     @classmethod
@@ -123,7 +123,9 @@ GENERAL = {
     "method": Setting("rmlvqa", "baseline, focal, adavqa, rmlvqa, glen, or your own as module:Class"),
     "backbone": Setting("updn", "a built-in backbone, a transformers model's name or folder, or module:Class"),
     "preset": Setting(
-        "paper", f"which defaults apply; paper from {PAPER_FROM:,} training questions", choices=("paper", "small")
+        "paper",
+        f"which defaults apply; paper from {MIN_PAPER_QUESTIONS:,} training questions",
+        choices=("paper", "small"),
     ),
     "seed": Setting(0, "seed of the weights, the order and the noise", high=2**31 - 1),
     "calibration": Setting(
@@ -196,7 +198,7 @@ def is_import_path(name: str) -> bool:
     return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
 
 
-def checked(values: Mapping[str, Any], declared: Mapping[str, Setting]) -> dict[str, Any]:
+def checked_values(values: Mapping[str, Any], declared: Mapping[str, Setting]) -> dict[str, Any]:
     """`values` in their settings' own types."""
     for name in values:
         if name not in declared:

@@ -128,7 +128,7 @@ class DeviceBatches(Batches):
         self._cursor.add_(1)
 
 
-def step_memory(model: VQAModel, store: FeatureStore | None) -> int | None:
+def step_memory_bound(model: VQAModel, store: FeatureStore | None) -> int | None:
     """A generous bound on the bytes that a GPU needs for a step and its check, or None for a backbone of unknown size.
 
     Those are slow enough for streaming to keep up with them.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvqa.engine.step import EagerStep
+from fastvqa.engine.step import Step
 from fastvqa.runs import migrations
 from fastvqa.utils.distributed import run_on_rank0
 from fastvqa.utils.files import read_tensors, reading, write_tensors
@@ -28,7 +28,7 @@ class Progress:
 class Checkpointer(ThreadPoolExecutor):
     """Leaving its `with` block waits for the write in progress."""
 
-    def __init__(self, path: Path, step: EagerStep) -> None:
+    def __init__(self, path: Path, step: Step) -> None:
         super().__init__(1)
         self.path, self.step = path, step
         self._writing: Future[None] | None = None

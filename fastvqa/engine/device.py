@@ -59,7 +59,7 @@ def plain_pytorch() -> Iterator[None]:
             torch.backends.cudnn.enabled = _cudnn_settings.pop()
 
 
-def may_round_products(device: torch.device) -> bool:
+def allows_low_precision_matmul(device: torch.device) -> bool:
     """Whether torch's settings let this device multiply float32 matrices in TF32 or bfloat16."""
     library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return library.matmul.fp32_precision in ("tf32", "bf16")
@@ -77,6 +77,6 @@ def reseed(seed: int, device: torch.device) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def wait(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

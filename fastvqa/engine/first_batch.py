@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.feature_readers import Indices
-from fastvqa.engine.device import may_round_products, plain_pytorch, uses_cudnn
-from fastvqa.engine.optimiser import Optimiser, TunedOptimiser
-from fastvqa.engine.step import EagerStep
+from fastvqa.engine.device import allows_low_precision_matmul, plain_pytorch, uses_cudnn
+from fastvqa.engine.optimiser import FusedStepOptimiser, Optimiser
+from fastvqa.engine.step import Step
 from fastvqa.methods.model import VQAModel
 from fastvqa.utils.distributed import all_gather_objects, any_rank, sum_over_processes
 from fastvqa.utils.errors import InputError
@@ -31,7 +31,7 @@ _LOSS_SCALES = (65536.0, 4096.0, 256.0, 16.0, 1.0, 1 / 16)  # float16 takes the 
 _FEW_ROWS = 16  # for a backbone that may be too large for a whole batch in float32
 
 
-class Disagreement(Exception):
+class UnusableStep(Exception):
     """The step does not give plain PyTorch's results."""
 
 
@@ -63,9 +63,9 @@ class _TorchGradients(Optimiser):
 
 
 @contextmanager
-def _late_in_training(step: EagerStep, loss_scale: float = 1.0) -> Iterator[None]:
+def _late_in_training(step: Step, loss_scale: float = 1.0) -> Iterator[None]:
     """Holds updates back. Terms that start half way, such as RMLVQA's instance margin, must be checked too."""
-    with step.leaving_no_trace():
+    with step.without_updates():
         step.optimiser.counters["step"].fill_(3 * step.optimiser.steps // 4)
         step.optimiser.counters["scale"].fill_(loss_scale)
         step.optimiser.fused.refresh()
@@ -78,10 +78,10 @@ def _relative(found: Iterable[Tensor], expected: Iterable[Tensor], slack: Tensor
     return 0.0 if distance == 0 else (distance / (size + slack)).item()
 
 
-def _expected(step: EagerStep, indices: Indices) -> _Result:
+def _expected(step: Step, indices: Indices) -> _Result:
     oracle = _TorchGradients(step.optimiser)
     with _late_in_training(step), plain_pytorch():
-        EagerStep(step.model, oracle, step.batches, torch.float32)(indices, 0)
+        Step(step.model, oracle, step.batches, torch.float32)(indices, 0)
     return oracle.result
 
 
@@ -97,7 +97,7 @@ def _torch_update(optimiser: Optimiser, weight: fk.Weight, before: Tensor, gradi
     return parameter - before
 
 
-def _real_step(step: EagerStep, indices: Indices, loss_scale: float) -> tuple[_Result, float]:
+def _real_step(step: Step, indices: Indices, loss_scale: float) -> tuple[_Result, float]:
     """Takes one step and undoes it. The second result is how far its update is from torch's on the same gradient."""
     optimiser, weights = step.optimiser, list(step.optimiser.weights.values())
     before, errors = [weight.parameter.detach().to("cpu", copy=True) for weight in weights], [0.0]
@@ -111,7 +111,7 @@ def _real_step(step: EagerStep, indices: Indices, loss_scale: float) -> tuple[_R
                 moved = (w.parameter.detach().cpu() - start for w, start in zip(weights, before, strict=True))
                 expected = map(partial(_torch_update, optimiser), weights, before, gradients)
                 errors.append(_relative(moved, expected, slack=1e-4 * nn.utils.get_total_norm(before)))
-            if isinstance(optimiser, TunedOptimiser):
+            if isinstance(optimiser, FusedStepOptimiser):
                 owners, working = zip(*optimiser.working_pairs, strict=True)
                 wanted = (w.parameter * (1 if w.gain is None else w.gain / w.parameter.norm()) for w in owners)
                 errors.append(_relative(working, wanted))
@@ -123,15 +123,15 @@ def _real_step(step: EagerStep, indices: Indices, loss_scale: float) -> tuple[_R
     return _Result(loss, gradients), float(np.max(errors))
 
 
-def _operator_errors(step: EagerStep, indices: Indices, loss_scale: float) -> dict[str, float]:
+def _operator_errors(step: Step, indices: Indices, loss_scale: float) -> dict[str, float]:
     """From an eager pass with the step's own weights, shapes and precision, which so takes the same kernels."""
     with _late_in_training(step, loss_scale), fk.gradient_errors() as errors:
-        EagerStep(step.model, step.optimiser, step.batches, step.dtype)(indices, 0)
+        Step(step.model, step.optimiser, step.batches, step.dtype)(indices, 0)
     return errors
 
 
 @contextmanager
-def _same_dropout(step: EagerStep, indices: Indices) -> Iterator[None]:
+def _same_dropout(step: Step, indices: Indices) -> Iterator[None]:
     """A GPU's dropout mask depends on the dtype, so here each nn.Dropout draws in the one that the step gives it."""
     dtypes: dict[nn.Module, torch.dtype] = {}
     layers = [module for module in step.model.modules() if isinstance(module, nn.Dropout)]
@@ -140,7 +140,7 @@ def _same_dropout(step: EagerStep, indices: Indices) -> Iterator[None]:
             hook = layer.register_forward_pre_hook(lambda layer, x: x[0].to(dtypes.setdefault(layer, x[0].dtype)))
             hooks.enter_context(hook)
         step.batches.advance(indices)
-        with step.leaving_no_trace(), step.computing():
+        with step.without_updates(), step.forward_context():
             step.model.sample_losses(step.batches.part(0), step.optimiser.progress)
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(lambda layer, x, output: output.float()))
@@ -166,7 +166,7 @@ def _without_dropout(model: VQAModel) -> Iterator[None]:
 
 
 @torch.no_grad()
-def _evaluation_error(step: EagerStep, indices: Indices) -> float:
+def _evaluation_error(step: Step, indices: Indices) -> float:
     """Evaluation runs the kernels in float32, and so is other code than a step in half precision."""
     model, batch = step.model, step.batches.collator.batch(indices[:_FEW_ROWS])
     with _without_dropout(model):
@@ -178,13 +178,13 @@ def _evaluation_error(step: EagerStep, indices: Indices) -> float:
 
 def _float32_limits(model: VQAModel) -> dict[str, float]:
     """TF32 rounds as float16 does. cuDNN takes it by default."""
-    uses_tf32 = may_round_products(model.device) or uses_cudnn(model, model.device)
+    uses_tf32 = allows_low_precision_matmul(model.device) or uses_cudnn(model, model.device)
     return _MIXED if uses_tf32 else _FULL
 
 
-def _errors(step: EagerStep, indices: Indices) -> tuple[dict[str, float], dict[str, float]]:
+def _errors(step: Step, indices: Indices) -> tuple[dict[str, float], dict[str, float]]:
     """Those of the whole step, and those of each operator. Every process takes the same way through here."""
-    is_tuned = isinstance(step.optimiser, TunedOptimiser)
+    is_tuned = isinstance(step.optimiser, FusedStepOptimiser)
     indices = indices if is_tuned else indices[:_FEW_ROWS]
     with _same_dropout(step, indices) if is_tuned else _without_dropout(step.model):
         expected = _expected(step, indices)
@@ -210,8 +210,8 @@ def _errors(step: EagerStep, indices: Indices) -> tuple[dict[str, float], dict[s
     return errors, by_operator
 
 
-def check_step(step: EagerStep, indices: Indices) -> dict[str, float]:
-    """Returns the relative errors, or raises `Disagreement` in every process. It leaves no trace in the run."""
+def check_step(step: Step, indices: Indices) -> dict[str, float]:
+    """Returns the relative errors, or raises `UnusableStep` in every process. It leaves no trace in the run."""
     errors, by_operator = _errors(step, indices)
     float32 = _float32_limits(step.model)
     limits = (float32 if step.dtype == torch.float32 else _MIXED) | {"evaluation": float32["loss"]}
@@ -220,5 +220,5 @@ def check_step(step: EagerStep, indices: Indices) -> dict[str, float]:
     ]
     wrong += [f"{error:.1e} in the {name}" for name, error in errors.items() if not error <= limits[name]]
     if wrong := next(filter(None, all_gather_objects(wrong)), []):
-        raise Disagreement(f"on the first batch it differs from plain PyTorch by {' and '.join(wrong[:3])}")
+        raise UnusableStep(f"on the first batch it differs from plain PyTorch by {' and '.join(wrong[:3])}")
     return errors | {"operators": max(by_operator.values(), default=0.0)}

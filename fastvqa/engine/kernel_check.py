@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.engine.device import may_round_products, plain_pytorch, uses_cudnn
+from fastvqa.engine.device import allows_low_precision_matmul, plain_pytorch, uses_cudnn
 from fastvqa.methods.model import VQAModel
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import one_line
@@ -72,7 +72,7 @@ def find_fault(model: VQAModel, batch: Batch) -> str | None:
     except Exception as cause:  # compilers, drivers and libraries each raise their own
         return f"it cannot run here: {one_line(cause)}"
 
-    head_limit = _TF32_LIMIT if may_round_products(model.device) else _FLOAT32_LIMIT
+    head_limit = _TF32_LIMIT if allows_low_precision_matmul(model.device) else _FLOAT32_LIMIT
     backbone_limit = _TF32_LIMIT if uses_cudnn(model, model.device) else head_limit
     for name, error, limit in (
         ("features", _largest_error(features, expected_features), backbone_limit),

@@ -11,10 +11,10 @@ from typing import Any
 from tqdm import tqdm
 
 from fastvqa.engine.checkpoint import Checkpointer, Progress
-from fastvqa.engine.device import wait
+from fastvqa.engine.device import synchronize
 from fastvqa.engine.optimiser import Optimiser
 from fastvqa.engine.sampler import BatchSampler
-from fastvqa.engine.step import EagerStep
+from fastvqa.engine.step import Step
 from fastvqa.utils.distributed import any_rank, rank, world_size
 from fastvqa.utils.errors import InputError, Stopped
 
@@ -23,7 +23,7 @@ _VOTE_EVERY = 16  # steps between the times that several processes ask each othe
 
 
 def train(
-    step: EagerStep,
+    step: Step,
     progress: Progress,
     checkpointer: Checkpointer,
     save_every: float,
@@ -78,7 +78,7 @@ def train(
 class _Clock:
     """Adds to `progress.seconds`."""
 
-    def __init__(self, step: EagerStep, progress: Progress) -> None:
+    def __init__(self, step: Step, progress: Progress) -> None:
         self.device, self.progress, self.started = step.device, progress, 0.0
 
     def start(self) -> None:
@@ -88,7 +88,7 @@ class _Clock:
         return time.perf_counter() - self.started
 
     def stop(self) -> None:
-        wait(self.device)
+        synchronize(self.device)
         self.progress.seconds += self.seconds()
 
 

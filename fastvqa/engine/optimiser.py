@@ -101,7 +101,7 @@ class Optimiser:
         self.fused.refresh()
 
 
-class TunedOptimiser(Optimiser):
+class FusedStepOptimiser(Optimiser):
     """The model computes with working weights, which are already normalised and in the run's precision."""
 
     def _fused(self, model: VQAModel, dtype: torch.dtype, options: dict[str, Any]) -> fk.FusedOptimiser:

@@ -12,13 +12,13 @@ from fastvqa.settings import (
     ENSEMBLE,
     ENSEMBLE_METHOD,
     GENERAL,
-    PAPER_FROM,
+    MIN_PAPER_QUESTIONS,
     Configurable,
+    DefaultContext,
     Setting,
     Settings,
-    Situation,
     check_together,
-    checked,
+    checked_values,
     flag,
     is_import_path,
     layered,
@@ -38,7 +38,7 @@ def built_in_classes() -> dict[str, type[Configurable]]:
 
 def class_names(values: Mapping[str, Any]) -> Settings:
     """Just the backbone, the method and the member."""
-    names = checked({role: values.get(role, _SHARED[role].default) for role in ROLES}, _SHARED)
+    names = checked_values({role: values.get(role, _SHARED[role].default) for role in ROLES}, _SHARED)
     for role in ("method", "member"):
         if not is_import_path(names[role]):
             names[role] = names[role].lower()
@@ -96,10 +96,12 @@ def checked_choices(flags: Mapping[str, Any], config: Path | None = None) -> dic
     merged = from_file | dict(flags)
     names, known = class_names(merged), flag_settings(merged)
     try:
-        from_file = checked(from_file, known)
+        from_file = checked_values(from_file, known)
     except InputError as error:
         raise InputError(f"{config}: {error}") from error
-    return layered(from_file, checked(flags, known)) | {role: getattr(names, role) for role in ROLES if role in merged}
+    return layered(from_file, checked_values(flags, known)) | {
+        role: getattr(names, role) for role in ROLES if role in merged
+    }
 
 
 def resolve(
@@ -112,15 +114,17 @@ def resolve(
     given = layered(_inherited(source, choices, saved), choices) if source else choices
     used = used_settings(given, saved)
     _refuse_unused([name for name in choices if name not in used], class_names(given))
-    preset = given.get("preset", "paper" if training_questions >= PAPER_FROM else "small")
+    preset = given.get("preset", "paper" if training_questions >= MIN_PAPER_QUESTIONS else "small")
 
     values = {name: setting.default_under(preset) for name, setting in (_SHARED | used).items()}
     for plugin in _classes(given, saved):
-        defaults = plugin.defaults_in(Situation(preset, training_questions, given))
+        defaults = plugin.defaults_in(DefaultContext(preset, training_questions, given))
         values |= {
-            name: value for name, value in checked(defaults, known_settings(given) | used).items() if name in used
+            name: value
+            for name, value in checked_values(defaults, known_settings(given) | used).items()
+            if name in used
         }
-    settings = Settings(**values | {"preset": preset} | checked(given, used))
+    settings = Settings(**values | {"preset": preset} | checked_values(given, used))
     if settings.optimiser == "adamax" and choices.get("weight_decay"):
         raise InputError("--weight-decay does not apply to --optimiser adamax; choose --optimiser adamw")
     check_together(settings)

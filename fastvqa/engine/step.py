@@ -22,7 +22,7 @@ from fastvqa.utils.weights import named_tensors
 Stage = tuple[int, Callable[[], None]]  # the part of the batch whose random numbers it draws, and its work
 
 
-class EagerStep:
+class Step:
     """A step is a list of stages, each of which starts from a seed of its own.
 
     A batch in one part needs one stage. In several parts it must give the same gradient, though χ² weights and SupCon
@@ -66,7 +66,7 @@ class EagerStep:
         ]
 
     @contextmanager
-    def computing(self) -> Iterator[None]:
+    def forward_context(self) -> Iterator[None]:
         """The weights and the precision of this step's forward pass."""
         with (
             self.optimiser.working_weights(),
@@ -95,7 +95,7 @@ class EagerStep:
 
     def _whole_batch(self) -> None:
         self.optimiser.zero_grad()
-        with self.computing():
+        with self.forward_context():
             batch, losses, features = self._forward(0)
             loss = self._batch_loss(losses, features, batch)
         self._scaled_backward(loss)
@@ -105,7 +105,7 @@ class EagerStep:
         if part == 0:
             self.optimiser.zero_grad()
             self._loss = torch.zeros(len(self.model.members), device=self.device)
-        with self.computing():
+        with self.forward_context():
             _, losses, _ = self._forward(part)
         loss = self.model.sum_outputs(all_gather_rows(losses.T).sum(0)) / self._questions
         self._scaled_backward(loss)
@@ -116,7 +116,7 @@ class EagerStep:
     def _first_pass(self, part: int) -> None:
         if part == 0:
             self._first_results: list[tuple[Batch, list[Tensor]]] = []
-        with self.computing():  # with autograd on, so that it takes the kernels of the second pass
+        with self.forward_context():  # with autograd on, so that it takes the kernels of the second pass
             batch, losses, features = self._forward(part)
         no_images = {name: getattr(batch, name)[:0].clone() for name in ("regions", "boxes", "counts")}
         self._first_results.append(
@@ -127,13 +127,13 @@ class EagerStep:
         self.optimiser.zero_grad()
         batches, outputs = zip(*self._first_results, strict=True)
         losses, *features = zip(*outputs, strict=True)
-        with self.computing():
+        with self.forward_context():
             loss = self._batch_loss(torch.cat(losses, 1), [torch.cat(x) for x in features], _joined(batches))
         self._scaled_backward(loss)
         self._loss = loss.detach()
 
     def _backward_pass(self, part: int) -> None:
-        with self.computing():
+        with self.forward_context():
             _, losses, features = self._forward(part)
         pairs = zip((losses, *features), self._first_results[part][1], strict=True)
         used = [(output, seen.grad) for output, seen in pairs if seen.grad is not None and output.requires_grad]
@@ -142,7 +142,7 @@ class EagerStep:
             self._update(self._loss)
 
     @contextmanager
-    def leaving_no_trace(self) -> Iterator[None]:
+    def without_updates(self) -> Iterator[None]:
         stored = named_tensors(self.model, frozen=False).values()
         buffers = [tensor for tensor in stored if not tensor.requires_grad and tensor is not self.model.counts]
         changing = [*self.optimiser.counters.values(), *buffers]
@@ -158,14 +158,14 @@ class EagerStep:
     def warm_up(self, indices: Indices) -> None:
         """Does what the first step would wait for, and leaves the model and the optimiser as they were."""
         if self.compiled:
-            with self.leaving_no_trace():
+            with self.without_updates():
                 self(indices, 0)
 
     def close(self) -> None:
         """Frees what must go before the processes part."""
 
 
-class CapturedStep(EagerStep):
+class CUDAGraphStep(Step):
     """After `warm_up`, each stage is one replay. Under torchrun the graphs hold the collectives too."""
 
     _replays: Sequence[Stage] = ()
@@ -175,7 +175,7 @@ class CapturedStep(EagerStep):
 
     def warm_up(self, indices: Indices) -> None:
         parts, stages = zip(*super()._stages(), strict=True)
-        with self.leaving_no_trace():
+        with self.without_updates():
             self._replays = list(zip(parts, capture_graphs(stages, lambda: self.batches.advance(indices)), strict=True))
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import fastvqa_kernels as fk
 from fastvqa.reliability import metrics
-from fastvqa.settings import ENSEMBLE, Configurable, Situation
+from fastvqa.settings import ENSEMBLE, Configurable, DefaultContext
 from fastvqa.utils.errors import InputError
 
 _KEPT = 0.5  # the share of a last layer's weights that its factors hold by default
@@ -20,20 +20,20 @@ _LOWEST_RANK = 64  # by default; a layer with so few answers that half its weigh
 _SMALLEST = 1e-35  # the fused softmax gives 0 below this
 
 
-def _weighting(situation: Situation) -> str:
-    return situation.choices.get("weighting", "kl" if situation.choices.get("kl_temperatures") else "chi2")
+def _weighting(context: DefaultContext) -> str:
+    return context.choices.get("weighting", "kl" if context.choices.get("kl_temperatures") else "chi2")
 
 
-def _members(situation: Situation) -> int:
-    choices = situation.choices
+def _members(context: DefaultContext) -> int:
+    choices = context.choices
     return choices.get("members") or len(choices.get("radii") or choices.get("kl_temperatures") or ()) or 3
 
 
-def _strengths(weighting: str, three: Sequence[float], situation: Situation) -> tuple[float, ...] | None:
+def _strengths(weighting: str, three: Sequence[float], context: DefaultContext) -> tuple[float, ...] | None:
     """One for each member, spread geometrically through the `three` that three members get."""
-    positions = np.linspace(0, 2, _members(situation)) if _members(situation) > 1 else np.ones(1)
+    positions = np.linspace(0, 2, _members(context)) if _members(context) > 1 else np.ones(1)
     values = np.exp(np.interp(positions, (0, 1, 2), np.log(three)))
-    return tuple(float(f"{value:.3g}") for value in values) if _weighting(situation) == weighting else None
+    return tuple(float(f"{value:.3g}") for value in values) if _weighting(context) == weighting else None
 
 
 class GLEN(Configurable):

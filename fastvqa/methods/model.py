@@ -109,14 +109,16 @@ class VQAModel(nn.Module):
 
     def batch_loss(self, losses: Tensor, features: Sequence[Tensor], batch: Batch) -> Tensor:
         """What joins the questions of a batch: the weights of their losses, and the methods' batch terms."""
-        loss = self.sum_outputs(self.weigh(all_gather_rows(losses.T).T, all_gather_rows(batch.target[:, 0]) >= 0))
+        loss = self.sum_outputs(
+            self.reduce_losses(all_gather_rows(losses.T).T, all_gather_rows(batch.target[:, 0]) >= 0)
+        )
         pairs = zip(self.members, features, strict=True)
         terms = on_parallel_streams(*(partial(member.method.batch_term, x, batch) for member, x in pairs))
         if isinstance(terms[0], Tensor):
             return loss + _stack(terms)
         return loss + terms[0] if terms[0] else loss
 
-    def weigh(self, losses: Tensor, labelled: Tensor) -> Tensor:
+    def reduce_losses(self, losses: Tensor, labelled: Tensor) -> Tensor:
         """Reduces each row of per-sample losses [E, B] to the one that its member trains on."""
         if self.settings.weighting != "kl":  # a ball of radius 0 gives the mean, in one launch
             return fk.chi2_dro_loss(losses, self.strengths if self.settings.radii else 0.0, mask=labelled, dim=-1)

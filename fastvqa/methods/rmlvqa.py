@@ -47,7 +47,7 @@ class RMLVQA(Method):
             "code", "mix the heads as the authors' code or as equation 10", choices=("code", "printed")
         ),
     }
-    defaults = {"raise_alpha": lambda situation: False if "alpha" in situation.choices else None}
+    defaults = {"raise_alpha": lambda context: False if "alpha" in context.choices else None}
     fitted_buffers = ("temperature", "alpha")
     removes_prior = True
     margin: Tensor

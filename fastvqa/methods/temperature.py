@@ -8,10 +8,10 @@ from torch import Tensor
 
 _COLDEST, _HOTTEST = 1e-4, 1e3
 
-Labelled = tuple[Tensor, Tensor, Tensor]  # logits [N, C], and the labels' classes and scores [N, A]
+LabelledLogits = tuple[Tensor, Tensor, Tensor]  # logits [N, C], and the labels' classes and scores [N, A]
 
 
-def labelled_rows(logits: Tensor, target: Tensor, score: Tensor) -> Labelled:
+def labelled_rows(logits: Tensor, target: Tensor, score: Tensor) -> LabelledLogits:
     """The rows that have an answer in the vocabulary, with each row's scores as a distribution."""
     target, score = target.reshape(len(logits), -1), score.reshape(len(logits), -1)
     score = score * (target >= 0)
@@ -25,14 +25,14 @@ def fit_temperature(logits: Tensor, target: Tensor, score: Tensor) -> float:
 
 
 @torch.no_grad()
-def fit_temperature_in_chunks(chunks: Callable[[], Iterable[Labelled]]) -> float:
+def fit_temperature_in_chunks(chunks: Callable[[], Iterable[LabelledLogits]]) -> float:
     """`fit_temperature` over rows that need not fit in memory. Each call of `chunks` is one pass over them.
 
     Rows without a mistake would drive T to zero. So the labels are taken to lie no nearer to the best logit than if
     one row in N + 2 had the runner-up for its label. Unlike a prior on T, that floor suits logits of any scale.
     """
 
-    def centred() -> Iterable[Labelled]:
+    def centred() -> Iterable[LabelledLogits]:
         for logits, target, share in (labelled_rows(*chunk) for chunk in chunks()):
             if len(logits):
                 yield (logits - logits.amax(1, keepdim=True)).float().clamp_min(-1e6), target, share

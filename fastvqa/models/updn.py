@@ -13,7 +13,7 @@ from fastvqa.data.collator import Collator
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
 from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, Dropout, QuestionGRU, WeightNormLinear, WordBag, film
 from fastvqa.models.standardise import Standardise, sample_batches
-from fastvqa.settings import Setting, Situation
+from fastvqa.settings import DefaultContext, Setting
 from fastvqa.utils.streams import on_parallel_streams
 
 _SAMPLED = 4096  # questions whose pictures give the features' mean and deviation
@@ -23,12 +23,12 @@ _FEW_QUESTIONS = 5000  # with fewer, FiLM learns each picture's answers whatever
 _WORD_SCALE = 0.3  # of random word vectors beside a bag; small enough that training outweighs where they started
 
 
-def _with_few_questions(value: Any) -> Callable[[Situation], Any]:
-    return lambda situation: {"small": value} if situation.training_questions < _FEW_QUESTIONS else None
+def _with_few_questions(value: Any) -> Callable[[DefaultContext], Any]:
+    return lambda context: {"small": value} if context.training_questions < _FEW_QUESTIONS else None
 
 
-def _epochs(situation: Situation) -> dict[str, int]:
-    return {"small": min(max(round(_SAMPLES_SEEN / max(situation.training_questions, 1)), 10), 30)}
+def _epochs(context: DefaultContext) -> dict[str, int]:
+    return {"small": min(max(round(_SAMPLES_SEEN / max(context.training_questions, 1)), 10), 30)}
 
 
 class UpDn(Backbone):
@@ -61,7 +61,7 @@ class UpDn(Backbone):
         "joint": _with_few_questions("gated"),
         "word_bag": _with_few_questions(True),
         "question_dropout": _with_few_questions(0.3),
-        "batch_size": lambda situation: {"small": 128} if situation.training_questions >= _LARGE_BATCH_FROM else None,
+        "batch_size": lambda context: {"small": 128} if context.training_questions >= _LARGE_BATCH_FROM else None,
         "epochs": _epochs,
     }
     has_attention = True

@@ -13,7 +13,7 @@ from fastvqa.data.hashes import group_of
 from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import UNKNOWN_CHOICE
 from fastvqa.methods.model import Outputs, VQAModel
-from fastvqa.methods.temperature import Labelled, fit_temperature, fit_temperature_in_chunks, labelled_rows
+from fastvqa.methods.temperature import LabelledLogits, fit_temperature, fit_temperature_in_chunks, labelled_rows
 from fastvqa.reliability.correctness_model import CorrectnessModel, one_hot
 from fastvqa.reliability.encoded import Chunk, EncodedQuestions
 from fastvqa.reliability.metrics import Floats
@@ -117,7 +117,7 @@ class VectorScaling(_ManyWeights):
     def fit(self, val: EncodedQuestions, origin: ValContext) -> None:
         self.fit_classes(self.fit_temperature(val).log_probabilities(among_choices=False))
 
-    def fit_classes(self, chunks: Callable[[], Iterable[Labelled]]) -> None:
+    def fit_classes(self, chunks: Callable[[], Iterable[LabelledLogits]]) -> None:
         """Starts from the temperature's fit. A Gaussian prior keeps the many classes that val barely shows near it."""
         count = sum(len(labelled_rows(*chunk)[0]) for chunk in chunks())
         if not count:

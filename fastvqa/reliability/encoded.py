@@ -11,7 +11,7 @@ from torch import Tensor
 from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
-from fastvqa.methods.temperature import Labelled
+from fastvqa.methods.temperature import LabelledLogits
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.multiple_choice import restrict_to_choices, restrict_with_labels
 from fastvqa.reliability.val_split import SELECTION_FRACTION, selection_mask
@@ -82,11 +82,11 @@ class EncodedQuestions:
             lambda chunk: restrict_to_choices(self.model.log_probabilities(chunk.features), chunk.choices).max(1)
         )
 
-    def log_probabilities(self, among_choices: bool = True) -> Callable[[], Iterable[Labelled]]:
+    def log_probabilities(self, among_choices: bool = True) -> Callable[[], Iterable[LabelledLogits]]:
         """Passes over the log-probabilities and labels, which are kept between passes if they are few."""
 
         @torch.no_grad()
-        def chunks() -> Iterable[Labelled]:
+        def chunks() -> Iterable[LabelledLogits]:
             for chunk in self.chunks():
                 labelled = self.model.log_probabilities(chunk.features), chunk.target, chunk.score
                 yield restrict_with_labels(*labelled, chunk.choices) if among_choices else labelled

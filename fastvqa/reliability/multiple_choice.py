@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastvqa.data.batch import NO_LABEL
 from fastvqa.data.vocabulary import NO_CHOICE, UNKNOWN_CHOICE
-from fastvqa.methods.temperature import Labelled
+from fastvqa.methods.temperature import LabelledLogits
 
 # The forms in which a question can be asked. What val shows of one form says nothing of another.
 QUESTION_FORMATS = OPEN, ALL_KNOWN, SOME_KNOWN, NONE_KNOWN = range(4)
@@ -32,7 +32,7 @@ def restrict_to_choices(logits: Tensor, choices: Tensor) -> Tensor:
     return torch.cat([logits.masked_fill(choice_counts(choices)[:, None] > 0, -torch.inf), offered], 1).log_softmax(1)
 
 
-def restrict_with_labels(logits: Tensor, target: Tensor, score: Tensor, choices: Tensor) -> Labelled:
+def restrict_with_labels(logits: Tensor, target: Tensor, score: Tensor, choices: Tensor) -> LabelledLogits:
     """`restrict_to_choices`, with the labels moved to its columns. A lone choice shows nothing, and gets no label."""
     if not choices.shape[1]:
         return logits, target, score

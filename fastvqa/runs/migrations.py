@@ -21,7 +21,7 @@ from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.leakage.spanning_tree import components
 from fastvqa.reliability.leakage.tight_groups import tight_links
-from fastvqa.settings import ENSEMBLE, Settings, checked
+from fastvqa.settings import ENSEMBLE, Settings, checked_values
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_metadata
@@ -78,7 +78,7 @@ def upgrade_settings(stored: Mapping[str, Any], saved: Path) -> Settings:
     used, built_in = ENSEMBLE | used_settings(_EARLIER | dict(stored), saved), known_settings({})
     values = {name: setting.default if setting.earlier is None else setting.earlier for name, setting in used.items()}
     values |= {name: value for name, value in _EARLIER.items() if used.get(name) is built_in[name]}
-    return Settings(**values | checked(stored, known_settings(stored) | used))
+    return Settings(**values | checked_values(stored, known_settings(stored) | used))
 
 
 def model_notes(stored: Stored) -> Stored:

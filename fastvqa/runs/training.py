@@ -16,15 +16,15 @@ from fastvqa.data.hashes import sample_groups
 from fastvqa.data.question import Question, count_truncated
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine import loop
-from fastvqa.engine.batches import input_dtype, step_memory
+from fastvqa.engine.batches import input_dtype, step_memory_bound
 from fastvqa.engine.best_epoch import BestEpoch
 from fastvqa.engine.checkpoint import Checkpointer, Progress
 from fastvqa.engine.device import DTYPES, choose_precision, plain_pytorch
 from fastvqa.engine.logs import tensorboard
 from fastvqa.engine.rare_tokens import freeze_rare_tokens
 from fastvqa.engine.sampler import BatchSampler
-from fastvqa.engine.step import EagerStep
-from fastvqa.engine.step_choice import choose_step, describe
+from fastvqa.engine.step import Step
+from fastvqa.engine.step_choice import choose_step, step_kind
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 from fastvqa.models.layers import load_word_vectors
@@ -163,7 +163,7 @@ class _Training:
 
     def _collator(self, questions: Sequence[Question], dtype: torch.dtype) -> Collator:
         store = self.data.store
-        return collator_for(self.model, self.vocabulary, questions, store, dtype, step_memory(self.model, store))
+        return collator_for(self.model, self.vocabulary, questions, store, dtype, step_memory_bound(self.model, store))
 
     def _train(self, rest_of_run: ExitStack) -> FitResults:
         model, settings = self.model, self.settings
@@ -178,7 +178,7 @@ class _Training:
             rest_of_run.enter_context(plain_pytorch())
         log(
             f"{settings.method} on {settings.backbone}, preset {settings.preset}; back end {backend}, {precision}, "
-            f"{describe(step)} step{', compiled' * step.compiled}"
+            f"{step_kind(step)} step{', compiled' * step.compiled}"
             + (f", {world_size()} processes" if world_size() > 1 else "")
         )
         with closing(step):
@@ -186,7 +186,7 @@ class _Training:
         training = {
             "backend": backend,
             "precision": precision,
-            "step": describe(step),
+            "step": step_kind(step),
             "kept_epoch": kept_epoch,
             "steps": progress.step,
             "skipped_steps": progress.step - progress.updates,
@@ -194,7 +194,7 @@ class _Training:
         }
         return FitResults(training, progress.history)
 
-    def _epochs(self, step: EagerStep) -> tuple[Progress, int]:
+    def _epochs(self, step: Step) -> tuple[Progress, int]:
         """Also returns the epoch whose weights the model is left with."""
         folder, keeps_best = self.folder, self.settings.keep == "best"
         # Only the fitting part of val may choose an epoch, since the rest tests the thresholds of risk.

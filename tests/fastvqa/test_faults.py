@@ -13,7 +13,7 @@ import torch
 
 from fastvqa import InputError, evaluate
 from fastvqa.engine import loop
-from fastvqa.engine.step import EagerStep
+from fastvqa.engine.step import Step
 from fastvqa.reliability import scorer
 from fastvqa.runs import finishing
 from fastvqa.runs.folder import RunFolder
@@ -200,13 +200,13 @@ def test_a_newer_format_is_refused(run, data, tmp_path, name):
 
 @pytest.mark.slow
 def test_memory_does_not_grow_over_2000_steps(data, tmp_path, monkeypatch):
-    resident, call = [], EagerStep.__call__
+    resident, call = [], Step.__call__
 
     def watched(*arguments):
         call(*arguments)
         with open("/proc/self/statm") as status:
             resident.append(int(status.read().split()[1]) * resource.getpagesize())
 
-    monkeypatch.setattr(EagerStep, "__call__", watched)
+    monkeypatch.setattr(Step, "__call__", watched)
     tiny.train(data, tmp_path / "r", "--batch-size", 2, "--epochs", 72)
     assert len(resident) > 2200 and resident[2200] - resident[200] < 4 << 20

@@ -13,13 +13,13 @@ from unittest import mock
 
 from fastvqa import train
 from fastvqa.engine import step_choice
-from fastvqa.engine.first_batch import Disagreement, check_step
+from fastvqa.engine.first_batch import UnusableStep, check_step
 from tests import binder
 from tests.kernels.dry_run import dry_run
 
 
 def _check_and_accept(step, indices):
-    with suppress(Disagreement):
+    with suppress(UnusableStep):
         check_step(step, indices)
     return {}
 

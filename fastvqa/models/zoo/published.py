@@ -11,7 +11,7 @@ from fastvqa.models.base import Backbone, Spec, padded
 from fastvqa.models.layers import LAYERS, TRANSFORMER_DEFAULTS
 from fastvqa.models.zoo.lora import LORA_OPTIONS, freeze_or_adapt
 from fastvqa.models.zoo.tokenizers import Tokenizer, Words
-from fastvqa.settings import Setting, Situation, flag
+from fastvqa.settings import DefaultContext, Setting, flag
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.weights import read_checkpoint
 
@@ -19,9 +19,9 @@ _AT_ONCE = 10_000  # questions tokenised
 _SPARE_TOKENS = 16  # rows that a checkpoint's table of tokens may have beyond its tokenizer's
 
 
-def published(size: int) -> Callable[[Situation], int | None]:
+def published(size: int) -> Callable[[DefaultContext], int | None]:
     """A default that holds under the `paper` preset, and wherever a checkpoint must fit."""
-    return lambda situation: size if situation.preset == "paper" or situation.choices.get("weights") else None
+    return lambda context: size if context.preset == "paper" or context.choices.get("weights") else None
 
 
 class PublishedBackbone(Backbone):

@@ -10,8 +10,8 @@ import torch
 import fastvqa_kernels as fk
 from fastvqa.engine import step as step_module
 from fastvqa.engine import step_choice
-from fastvqa.engine.first_batch import Disagreement, check_step
-from fastvqa.engine.step_choice import choose_step, describe, fastest_step
+from fastvqa.engine.first_batch import UnusableStep, check_step
+from fastvqa.engine.step_choice import choose_step, fastest_step, step_kind
 from fastvqa.models.layers import recurrent_states
 from fastvqa.models.updn import UpDn
 from fastvqa.utils import streams
@@ -91,7 +91,7 @@ def assert_faults_are_caught(gradients, method, dtype):
         for factor in (0, -1, 2):
             with pytest.MonkeyPatch.context() as patch:
                 plant(patch, operator, output, factor)
-                with pytest.raises(Disagreement, match=f"gradient of {operator.name.removesuffix('_backward')}: "):
+                with pytest.raises(UnusableStep, match=f"gradient of {operator.name.removesuffix('_backward')}: "):
                     check(step)
 
 
@@ -104,7 +104,7 @@ def test_so_is_a_fault_in_the_attention_that_a_gpu_takes(dtype, monkeypatch):
     for output, factor in itertools.product((0, 2), (0, -1, 2)):
         with pytest.MonkeyPatch.context() as patch:
             plant(patch, _attend_backward, output, factor)
-            with pytest.raises(Disagreement, match="gradient of attend: "):
+            with pytest.raises(UnusableStep, match="gradient of attend: "):
                 check(step)
 
 
@@ -116,21 +116,21 @@ def test_so_are_faults_in_dropout_and_in_the_product_that_skips_zeros(monkeypatc
     check(step)
     with pytest.MonkeyPatch.context() as patch:
         plant(patch, _dropout, None, 1.1)
-        with pytest.raises(Disagreement, match="gradient of dropout: "):
+        with pytest.raises(UnusableStep, match="gradient of dropout: "):
             check(step)
     monkeypatch.setattr(
         native.cpu.sparse_product,
         "default",
         lambda *inputs: sparse_product(*inputs[:-1], 1e9) and inputs[-2].mul_(1.1) is not None,
     )
-    with pytest.raises(Disagreement, match="gradient of "):
+    with pytest.raises(UnusableStep, match="gradient of "):
         check(step)
 
 
 def test_a_gradient_that_is_never_finite_does_not_pass_for_an_overflow(monkeypatch):
     step = fastest_step(*build(dtype=torch.float16), torch.float16, None)
     plant(monkeypatch, _supcon_backward, None, torch.inf)
-    with pytest.raises(Disagreement, match="gradient of supcon: x"):
+    with pytest.raises(UnusableStep, match="gradient of supcon: x"):
         check(step)
 
 
@@ -172,7 +172,7 @@ def test_a_faulty_step_is_named_and_the_plain_one_trains(data, tmp_path, monkeyp
 
 def test_the_check_covers_a_backbone_without_a_tuned_step(monkeypatch):
     step, backend = choose_step(*build(backbone="pythia", joint_width=0), FP32, None)
-    assert (describe(step), backend) == ("plain", "cpu")
+    assert (step_kind(step), backend) == ("plain", "cpu")
     plant(monkeypatch, _attend_backward, 0, -1)
     assert choose_step(*build(backbone="pythia", joint_width=0), FP32, None)[1] == "reference"
 
@@ -187,7 +187,7 @@ def test_the_check_holds_cudnn_to_plain_pytorch():
             output[0].register_hook(torch.zeros_like)
 
     model.backbone.lstm.register_forward_hook(faulty_under_cudnn)
-    with pytest.raises(Disagreement, match="in the gradient"):
+    with pytest.raises(UnusableStep, match="in the gradient"):
         check(fastest_step(model, sampler, FP32, None))
 
 
@@ -207,7 +207,7 @@ def test_a_replay_that_loses_its_work_gives_way_to_the_eager_tuned_step(monkeypa
     monkeypatch.setattr(step_module, "capture", lambda stages, before: [lambda: None for _ in stages])
     monkeypatch.setattr(step_choice, "_is_captured", lambda model, compiled: compiled is not False)
     step, backend = choose_step(*build(dtype=dtype), dtype, None)
-    assert (describe(step), backend) == ("tuned", "cpu")
+    assert (step_kind(step), backend) == ("tuned", "cpu")
     assert "the captured step is not used" in capsys.readouterr().err
 
 
@@ -241,4 +241,4 @@ def test_the_kernels_stay_in_use_after_tf32_is_allowed(setting):
         step, backend = choose_step(*build(), FP32, None)
     finally:
         setting.fp32_precision = before
-    assert (describe(step), backend) == ("tuned", "cpu")
+    assert (step_kind(step), backend) == ("tuned", "cpu")

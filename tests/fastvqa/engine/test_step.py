@@ -8,9 +8,9 @@ import fastvqa_kernels as fk
 from fastvqa.engine import step as step_module
 from fastvqa.engine.batches import DeviceBatches, HostBatches, choose_batches
 from fastvqa.engine.first_batch import check_step
-from fastvqa.engine.optimiser import TunedOptimiser
-from fastvqa.engine.step import CapturedStep, EagerStep
-from fastvqa.engine.step_choice import choose_step, describe, fastest_step, plain_step
+from fastvqa.engine.optimiser import FusedStepOptimiser
+from fastvqa.engine.step import CUDAGraphStep, Step
+from fastvqa.engine.step_choice import choose_step, eager_step, fastest_step, step_kind
 from tests.support import replay
 from tests.support.stepping import build, train
 
@@ -20,18 +20,18 @@ ABLATIONS = [{"bias_head": False}, {"supcon": "printed"}, {"beta": 1.0}, {"margi
 JOINED = [{"method": "rmlvqa"}, {"method": "glen", "member": "rmlvqa", "radii": [0.5, 2.0]}]
 
 
-def tuned(model, sampler, dtype=FP32, kind=EagerStep, static=False):
-    return kind(model, TunedOptimiser(model, sampler.steps, dtype), choose_batches(sampler, dtype, static), dtype)
+def tuned(model, sampler, dtype=FP32, kind=Step, static=False):
+    return kind(model, FusedStepOptimiser(model, sampler.steps, dtype), choose_batches(sampler, dtype, static), dtype)
 
 
 def plain(model, sampler, dtype=FP32):
-    return plain_step(model, sampler, dtype, compiled=False)
+    return eager_step(model, sampler, dtype, compiled=False)
 
 
 @pytest.mark.parametrize("given", [*METHODS, *ABLATIONS, {"optimiser": "adamw", "warmup": 0.3}], ids=str)
 def test_the_tuned_step_follows_the_plain_one_with_dropout_and_noise(given):
     step, backend = choose_step(*build(**given), FP32, None)
-    assert (describe(step), backend) == ("tuned", "cpu")
+    assert (step_kind(step), backend) == ("tuned", "cpu")
     with fk.backend("reference"):
         reference = plain(*build(**given))
         expected = train(reference, 2)
@@ -69,7 +69,7 @@ def test_the_device_builds_the_batches_that_the_host_does(given):
 )
 def test_replaying_a_step_trains_as_running_it_does(monkeypatch, given, resident):
     monkeypatch.setattr(step_module, "capture", replay.capture)
-    eager, captured = (tuned(*build(resident, **given), kind=kind, static=True) for kind in (EagerStep, CapturedStep))
+    eager, captured = (tuned(*build(resident, **given), kind=kind, static=True) for kind in (Step, CUDAGraphStep))
     first = captured.batches.sampler.epoch(0)[0]
     captured.warm_up(first)
     check_step(captured, first)

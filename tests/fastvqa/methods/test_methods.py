@@ -187,7 +187,7 @@ def test_the_prior_drops_rare_answers_and_flat_types():
 def test_members_train_on_a_batch_of_one_question(weighting):
     model, _ = stepping.build(method="glen", **weighting)
     losses = torch.tensor([[1.0], [3.0]], requires_grad=True)
-    weighed = model.weigh(losses, torch.tensor([True]))
+    weighed = model.reduce_losses(losses, torch.tensor([True]))
     assert weighed.tolist() == [1, 3]
     assert torch.autograd.grad(weighed.sum(), losses)[0].tolist() == [[1], [1]]
 
@@ -196,5 +196,5 @@ def test_kl_weights_by_hand():
     losses = torch.tensor([[0.0, 2 * math.log(3), 0]], requires_grad=True)
     model, _ = stepping.build(method="glen", kl_temperatures=[2.0])
     model.settings.kl_gradient = False  # as in a run of format 1
-    weighed = model.weigh(losses, torch.tensor([True, True, False]))
+    weighed = model.reduce_losses(losses, torch.tensor([True, True, False]))
     assert torch.autograd.grad(weighed, losses)[0].tolist() == [pytest.approx([0.25, 0.75, 0])]

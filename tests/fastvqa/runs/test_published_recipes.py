@@ -7,9 +7,9 @@ import transformers
 import fastvqa_kernels as fk
 from fastvqa import Predictor
 from fastvqa.data.batch import NO_LABEL
-from fastvqa.engine.optimiser import Optimiser, TunedOptimiser, lr_scales
+from fastvqa.engine.optimiser import FusedStepOptimiser, Optimiser, lr_scales
 from fastvqa.engine.plugins import checked_choices, resolve
-from fastvqa.engine.step_choice import fastest_step, plain_step
+from fastvqa.engine.step_choice import eager_step, fastest_step
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 from fastvqa.models.layers import WordVectors, load_word_vectors
@@ -32,7 +32,7 @@ def test_a_schedule_in_steps_starts_above_zero_and_falls_where_told():
 def test_adam_s_beta2_reaches_the_optimiser():
     model, sampler = stepping.build(optimiser="adamw", adam_beta2=0.98)
     optimiser = fastest_step(model, sampler, torch.float32, None).optimiser
-    assert type(optimiser) is TunedOptimiser and optimiser.fused.betas == (0.9, 0.98)
+    assert type(optimiser) is FusedStepOptimiser and optimiser.fused.betas == (0.9, 0.98)
 
 
 def test_the_paper_preset_leaves_the_cosine_head_out_of_clipping():
@@ -99,8 +99,8 @@ def test_the_published_recipe_trains_on_the_tuned_step_as_on_the_plain_one(accum
     choices = {"method": "glen", "loss": "bce", "steady": True} | weights
     tuned = fastest_step(*stepping.build(**choices, accumulate=accumulate), torch.float32, None)
     with fk.backend("reference"):
-        expected = stepping.train(plain_step(*stepping.build(**choices), torch.float32, False), 2)
-    assert isinstance(tuned.optimiser, TunedOptimiser)
+        expected = stepping.train(eager_step(*stepping.build(**choices), torch.float32, False), 2)
+    assert isinstance(tuned.optimiser, FusedStepOptimiser)
     assert stepping.train(tuned, 2) == pytest.approx(expected, rel=1e-4)
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from fastvqa import Predictor, api
 from fastvqa.data import feature_readers
-from fastvqa.engine.batches import step_memory
+from fastvqa.engine.batches import step_memory_bound
 from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.prepared import open_data
@@ -100,6 +100,6 @@ def test_several_readers_give_the_batch_that_one_does(data, monkeypatch):
 def test_vqa_cp_s_features_stay_on_a_card_of_24_gb(method):
     settings, words = resolve({"method": method}, 438_000), [str(number) for number in range(14_000)]
     model = VQAModel(Spec(settings, words, 2048), torch.ones(66, 2274))
-    reserve = step_memory(model, SimpleNamespace(counts=np.array([36]), width=2048))
+    reserve = step_memory_bound(model, SimpleNamespace(counts=np.array([36]), width=2048))
     weights, context = sum(parameter.nbytes for parameter in model.parameters()), 0.5 * 2**30
     assert 2**31 < reserve < 24 * 2**30 - context - weights - 121_000 * 36 * 2048 * 2
