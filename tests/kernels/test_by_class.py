@@ -36,14 +36,14 @@ def take(request, monkeypatch):
         monkeypatch.setattr(triton_spans, "BLOCK", 16)
         if route == "chunks":
             monkeypatch.setattr(chunked, "CHUNK_BYTES", 1)
-            monkeypatch.setattr(chunked, "FEWEST_CHUNK_CLASSES", 1)
+            monkeypatch.setattr(chunked, "MIN_CHUNK_CLASSES", 1)
         elif route == "spans":
             monkeypatch.setattr("fastvqa_kernels.cross_entropy.triton.MIN_SHARED_CLASSES", 1)
         elif not triton_uses_tensor_cores(torch.empty(0).device):
             joins.append(0)
             pytest.skip("this GPU leaves the products to the library")
         else:
-            monkeypatch.setattr(by_class, "FEWEST_TILED_CLASSES", 1)
+            monkeypatch.setattr(by_class, "MIN_TILED_CLASSES", 1)
             monkeypatch.setattr("fastvqa_kernels.margin.triton_tiles.PROGRAMS", 4)
         return joins
 

@@ -16,8 +16,8 @@ SIZES = [(1, 33, 385), (4, 130, 53), (5, 64, 128), (139, 197, 211), (270, 401, 3
 
 @pytest.fixture(autouse=True)
 def own_products(monkeypatch):
-    monkeypatch.setattr(cpu_whole, "own_products_win", lambda _: True)
-    monkeypatch.setattr("fastvqa_kernels.lowrank.cpu_whole.own_products_win", lambda _: True)
+    monkeypatch.setattr(cpu_whole, "prefers_own_products", lambda _: True)
+    monkeypatch.setattr("fastvqa_kernels.lowrank.cpu_whole.prefers_own_products", lambda _: True)
     monkeypatch.setattr(cpu_whole, "MAX_NARROW_WIDTH", 1000)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .arguments import as_index, assert_in_range, check_shape, holds
+from .arguments import as_index, assert_in_range, check_shape, sizes_satisfy
 
 NO_LABEL = -100
 
@@ -20,7 +20,7 @@ def flat_labels(
         soft = ", ".join([*map(str, leading), "K"])
         raise ValueError(f"target must have shape {list(leading)} or [{soft}], got {list(shape)}")
     flat = math.prod(leading), shape[-1] if len(shape) > axes else 1
-    if score is None and holds(flat[1] == classes) and holds(classes > 1):
+    if score is None and sizes_satisfy(flat[1] == classes) and sizes_satisfy(classes > 1):
         raise TypeError(
             f"target has one integer for each of the {classes} classes, as a one-hot target has. Pass the labels "
             "themselves, or to a loss target.float() as probabilities. If these are lists of labels, pass a score."

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_exporting
 
-from .arguments import holds
+from .arguments import sizes_satisfy
 from .backends import device_type, forced_backend, fused_on_cpu, why_unavailable
 from .memory import HUGE_FROM, empty
 from .native import byte_instruction, cpu, simd_level
-from .registration import Gradients, Saved, differentiate, is_traced, operator
+from .registration import Gradients, Saved, is_traced, operator, register_derivatives
 from .torch_private import compile_time, onednn_linear
 
 PLAIN_BELOW = 1 << 23  # multiply-adds; a smaller product goes straight to torch, since no other way repays its cost
@@ -102,12 +102,12 @@ def to_full_precision(*tensors: Tensor) -> list[Tensor]:
 
 def suits_onednn(a: Tensor, columns: int) -> bool:
     """On AMD processors MKL leaves AVX-512 unused, and is slow where the result's rows are no multiple of 32 bytes."""
-    large = a.is_cpu and a.dtype == torch.float32 and holds(a.numel() * columns >= ONEDNN_FROM)
+    large = a.is_cpu and a.dtype == torch.float32 and sizes_satisfy(a.numel() * columns >= ONEDNN_FROM)
     return large and onednn_is_faster() and (columns % 8 != 0 or _has_avx512())
 
 
 def _may_skip_zeros(a: Tensor, columns: int) -> bool:
-    return a.is_cpu and a.dtype == torch.float32 and holds(a.numel() * columns >= SPARSE_FROM)
+    return a.is_cpu and a.dtype == torch.float32 and sizes_satisfy(a.numel() * columns >= SPARSE_FROM)
 
 
 def _skip_zeros(out: Tensor, a: Tensor, b: Tensor) -> bool:
@@ -125,7 +125,7 @@ def _skip_zeros(out: Tensor, a: Tensor, b: Tensor) -> bool:
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias for matrices, inside an operator."""
-    if holds(a.numel() * b.shape[1] < PLAIN_BELOW):
+    if sizes_satisfy(a.numel() * b.shape[1] < PLAIN_BELOW):
         return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
     out = empty(a, (a.shape[0], b.shape[1]))
     if _skip_zeros(out, a, b):
@@ -172,7 +172,7 @@ def _product_backward(saved: Saved, grad_output: Tensor) -> Gradients:
     return gradients
 
 
-differentiate(_product, _product_backward, lambda a, b, bias: F.linear(a, b.T, bias))
+register_derivatives(_product, _product_backward, lambda a, b, bias: F.linear(a, b.T, bias))
 
 
 def _aligned_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -180,7 +180,7 @@ def _aligned_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs = weight.shape[0]
     padding = -outputs % (16 // product_dtype(x, weight).itemsize)
     is_layer = weight.dim() == 2 and (bias is None or bias.shape == (outputs,))
-    if is_layer and holds(outputs >= PADDED_FROM) and holds(padding > 0):
+    if is_layer and sizes_satisfy(outputs >= PADDED_FROM) and sizes_satisfy(padding > 0):
         bias = None if bias is None else F.pad(bias, (0, padding))
         return F.linear(x, F.pad(weight, (0, 0, 0, padding)), bias)[..., :outputs].contiguous()
     return F.linear(x, weight, bias)
@@ -198,7 +198,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if knows_sizes and x.numel() * outputs < PLAIN_BELOW:
         return F.linear(x, weight, bias)
     plain = not torch.is_autocast_enabled("cpu") and weight.dtype == x.dtype
-    large = x.dtype == torch.float32 and holds(4 * math.prod(x.shape[:-1]) * outputs >= HUGE_FROM)
+    large = x.dtype == torch.float32 and sizes_satisfy(4 * math.prod(x.shape[:-1]) * outputs >= HUGE_FROM)
     if plain and (large or _may_skip_zeros(x, outputs) or suits_onednn(x, outputs)) and fused_on_cpu(x):
         return _product(x.reshape(-1, x.shape[-1]), weight.T, bias).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._core.native import cpu, readable
+from .._core.native import cpu, widen_float16
 from . import reference
 from .state import EPSILON, State
 
@@ -26,11 +26,11 @@ def adamax(
 
 def _pieces(gradient: Tensor | Sequence[Tensor]) -> list[Tensor]:
     """The gradient may also come as each tensor's own, which are read where they lie."""
-    return [_flat(readable(piece)) for piece in ([gradient] if isinstance(gradient, Tensor) else gradient)]
+    return [_flat(widen_float16(piece)) for piece in ([gradient] if isinstance(gradient, Tensor) else gradient)]
 
 
 def apply_factors(state: State, gradient: Tensor | Sequence[Tensor]) -> None:
-    working, normalised = readable(state.working), state.normalised_blocks
+    working, normalised = widen_float16(state.working), state.normalised_blocks
     cpu.update_blocks.default(
         state.master, state.mean, state.second, _pieces(gradient), working, state.owner, state.factors,
         state.block_sums[2], normalised, state.adamw, *state.betas, EPSILON,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.backends import choose, implementation
+from .._core.backends import backend_module, choose_backend
 from .state import BLOCK, COUNTERS, FIRST_SCALE, State
 
 
@@ -43,7 +43,7 @@ class FusedOptimiser:
         _check(weights, schedule, rule, betas, dtype, clip)
         self.betas = float(betas[0]), float(betas[1])
         self._weights = list(weights)
-        self.backend = choose(*(weight.parameter for weight in weights))
+        self.backend = choose_backend(*(weight.parameter for weight in weights))
         self._order = sorted(range(len(weights)), key=lambda index: weights[index].gain is None)
         in_order = [weights[index] for index in self._order]
         self._state = state = _allocate(in_order, schedule, dtype, float(clip), rule, self.betas, loss_scaling)
@@ -96,14 +96,14 @@ class FusedOptimiser:
         state = self._state
         if not isinstance(gradient, Tensor):
             if self.backend == "cpu":
-                return implementation("adamax", "cpu").step(state, self._in_order(gradient), loss.float())
+                return backend_module("adamax", "cpu").step(state, self._in_order(gradient), loss.float())
             gradient = self.flatten(gradient)
         if gradient.shape != self.gradient.shape or gradient.dtype not in (self.gradient.dtype, torch.float32):
             raise ValueError("gradient must be what flatten gave, or a sum of those in float32")
         if gradient.device != state.master.device or loss.device != state.master.device:
             raise ValueError(f"gradient and loss must be on {state.master.device}")
         gradient, loss = gradient.contiguous().view(-1, BLOCK), loss.float().reshape(-1).contiguous()
-        implementation("adamax", self.backend).step(state, gradient, loss)
+        backend_module("adamax", self.backend).step(state, gradient, loss)
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -111,7 +111,7 @@ class FusedOptimiser:
         state = self._state
         state.progress.copy_(self.counters["step"].double() / len(state.schedule))
         state.factors.zero_()
-        implementation("adamax", self.backend).apply_factors(state, self.gradient.view(-1, BLOCK))
+        backend_module("adamax", self.backend).apply_factors(state, self.gradient.view(-1, BLOCK))
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that an exact resumption needs. As in torch, its tensors are the live ones and not copies.

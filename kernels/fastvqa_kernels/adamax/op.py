@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.backends import choose, implementation
+from .._core.backends import backend_module, choose_backend
 from . import reference
 
 
@@ -25,12 +25,12 @@ def adamax_step_(
     for parameter, gradient, average, peak in zip(parameters, gradients, averages, peaks, strict=True):
         if not parameter.shape == gradient.shape == average.shape == peak.shape:
             raise ValueError(f"a parameter of shape {list(parameter.shape)} needs a gradient and moments of that shape")
-        backend = choose(parameter, gradient, average, peak)
+        backend = choose_backend(parameter, gradient, average, peak)
         if backend == "reference" or torch.compiler.is_compiling():  # the compiler fuses the reference itself
             reference.adamax(parameter, gradient, average, peak, factor, step_size, *betas, epsilon)
             continue
         tensors = [tensor.float().contiguous() for tensor in (parameter, gradient, average, peak)]
-        implementation("adamax", backend).adamax(*tensors, factor, step_size, *betas, epsilon)
+        backend_module("adamax", backend).adamax(*tensors, factor, step_size, *betas, epsilon)
         for original, updated in ((parameter, tensors[0]), (average, tensors[2]), (peak, tensors[3])):
             if updated is not original:
                 original.copy_(updated)

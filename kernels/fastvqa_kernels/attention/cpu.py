@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._core.memory import empty
-from .._core.native import cpu, readable
+from .._core.native import cpu, widen_float16
 from .._core.products import matmul
 from .arguments import AttentionArgs, ProjectedArgs
 
@@ -13,7 +13,7 @@ REGIONS_AT_ONCE = 1536  # whose keys' gradient is made and used while it is in t
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    return readable(tensor).contiguous()
+    return widen_float16(tensor).contiguous()
 
 
 def _float(tensor: Tensor | None) -> Tensor | None:
@@ -26,7 +26,7 @@ def _questions(query: Tensor, args: AttentionArgs | ProjectedArgs) -> tuple:
 
 def forward(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple[Tensor, Tensor]:
     rows = query.shape[0]
-    pooled = readable(values.new_empty(rows, values.shape[2]))
+    pooled = widen_float16(values.new_empty(rows, values.shape[2]))
     weights = query.new_empty(rows, keys.shape[1], dtype=torch.float32)
     cpu.attend.default(_readable(keys), values.contiguous(), None, None, *_questions(query, args), weights, pooled)
     return pooled.type_as(values), weights

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._core.arguments import as_index, check_shape
-from .._core.backends import choose, implementation
+from .._core.backends import backend_module, choose_backend
 from .._core.noise import checked_dropout, draw_seed
-from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.registration import Gradients, Saved, operator, register_derivatives
 from . import reference
 from .arguments import AttentionArgs
 
@@ -21,7 +21,7 @@ def _fake_result(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArg
 @operator(_fake_result)
 def _attend(keys: Tensor, values: Tensor, query: Tensor, args: AttentionArgs) -> tuple[Tensor, Tensor]:
     """The result [B, D] and the softmax's weights [B, K]."""
-    return implementation("attention", args.backend).forward(keys, values, query, args)
+    return backend_module("attention", args.backend).forward(keys, values, query, args)
 
 
 def _fake_gradients(
@@ -36,7 +36,7 @@ def _attend_backward(
     grad_output: Tensor, keys: Tensor, values: Tensor, query: Tensor, weights: Tensor, need_values: bool,
     args: AttentionArgs,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    backward = implementation("attention", args.backend).backward
+    backward = backend_module("attention", args.backend).backward
     return backward(grad_output, keys, values, query, weights, need_values, args)
 
 
@@ -47,7 +47,7 @@ def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
     return {"keys": d_keys, "values": d_values, "query": d_query}
 
 
-differentiate(_attend, _backward, reference.region_attention, outputs=("_", "weights"))
+register_derivatives(_attend, _backward, reference.region_attention, outputs=("_", "weights"))
 
 
 def region_attention(
@@ -70,7 +70,7 @@ def region_attention(
     check_shape("query", query, "B", hidden)
     if 0 in (regions, hidden, values.shape[2]) or (query.shape[0] and not images):
         raise ValueError(f"keys and values must not be empty, got {list(keys.shape)} and {list(values.shape)}")
-    args = checked_args(values, query, count, image, dropout, seed, choose(keys, values, query, count, image))
+    args = checked_args(values, query, count, image, dropout, seed, choose_backend(keys, values, query, count, image))
     if args.backend == "reference":
         return reference.region_attention(keys, values, query, args)
     return _attend(keys, values, query, args)[0]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._core.arguments import check_shape, wants_gradient
-from .._core.backends import choose, device_type
+from .._core.backends import choose_backend, device_type
 from .._core.products import cpu_has_amx, linear, product_dtype
-from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.registration import Gradients, Saved, operator, register_derivatives
 from . import cpu, reference
 from .arguments import ProjectedArgs
 from .op import checked_args, region_attention
@@ -43,7 +43,7 @@ def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
     return dict(zip(("query", "weight", "bias"), _project_and_attend_backward(grad_output, *inputs), strict=True))
 
 
-differentiate(
+register_derivatives(
     _project_and_attend,
     _backward,
     reference.projected_attention,
@@ -88,7 +88,7 @@ def projected_attention(
     positive = query.relu()
     scaled = positive * gain
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    backend = choose(weight, values, bias, scaled, scale, shift, count, image)
+    backend = choose_backend(weight, values, bias, scaled, scale, shift, count, image)
     if backend == "cpu" and not wants_gradient(values, scale, shift):
         products = product_dtype(weight)
         # An exported program may later be asked for the values' gradient.

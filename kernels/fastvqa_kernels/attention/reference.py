@@ -15,7 +15,7 @@ def region_attention(keys: Tensor, values: Tensor, query: Tensor, args: Attentio
     assert_in_range("count", args.counts - 1, regions)
     joint = keys[args.image].relu() * query[:, None]
     if args.seed is not None:
-        joint = joint * noise.kept(args.seed, query.shape[0] * regions, hidden, args.dropout).view(joint.shape)
+        joint = joint * noise.keep_mask(args.seed, query.shape[0] * regions, hidden, args.dropout).view(joint.shape)
     logits = joint.sum(2, dtype=torch.promote_types(joint.dtype, torch.float32)) / (1 - args.dropout)
     padding = torch.arange(regions, device=keys.device) >= args.counts[args.image, None]
     weights = logits.masked_fill(padding, -torch.inf).softmax(1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._core.arguments import dense
+from .._core.arguments import contiguous_or_none
 from .._core.native import cpu
 from .._core.products import matmul
 from .arguments import RULED_OUT, BiasHeadArgs, Workspace
@@ -33,7 +33,10 @@ def backward(
     grad_losses: Tensor | None, grad_margins: Tensor | None, x: Tensor, args: BiasHeadArgs, workspace: Workspace
 ) -> tuple[Tensor, Tensor, Tensor]:
     probability, tempered, cast_weight = workspace
-    grad_logits, upstream = torch.empty_like(probability), (dense(grad_losses), dense(grad_margins))
+    grad_logits, upstream = (
+        torch.empty_like(probability),
+        (contiguous_or_none(grad_losses), contiguous_or_none(grad_margins)),
+    )
     cpu.bias_head.default(grad_logits, None, *_labels(args), probability, tempered, *upstream, True)
     d_bias, grad_logits = grad_logits.sum(0), grad_logits.type_as(x)
     weight = args.weight if args.weight.dtype == x.dtype else cast_weight

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from .._core.arguments import as_index, as_number, check_constant, check_shape
-from .._core.backends import choose, implementation
+from .._core.backends import backend_module, choose_backend
 from .._core.labels import flat_labels
 from .._core.products import product_dtype
-from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.registration import Gradients, Saved, operator, register_derivatives
 from . import reference
 from .arguments import BiasHeadArgs
 
@@ -15,14 +15,14 @@ _WORKSPACE = ("workspace_0", "workspace_1", "workspace_2")
 
 
 def _fake_outputs(x: Tensor, args: BiasHeadArgs) -> tuple[Tensor, ...]:
-    workspace = implementation("bias_head", args.backend).new_workspace(x, args)
+    workspace = backend_module("bias_head", args.backend).new_workspace(x, args)
     return args.score.new_empty(x.shape[0]), args.score.new_empty(args.target.shape), *workspace
 
 
 @operator(_fake_outputs)
 def _bias_head(x: Tensor, args: BiasHeadArgs) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """x has the products' dtype."""
-    losses, margins, workspace = implementation("bias_head", args.backend).forward(x.contiguous(), args)
+    losses, margins, workspace = backend_module("bias_head", args.backend).forward(x.contiguous(), args)
     return losses, margins, *workspace
 
 
@@ -37,7 +37,7 @@ def _bias_head_backward(
     x: Tensor, grad_losses: Tensor | None, grad_margins: Tensor | None, first: Tensor, second: Tensor, third: Tensor,
     args: BiasHeadArgs,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    backward = implementation("bias_head", args.backend).backward
+    backward = backend_module("bias_head", args.backend).backward
     return backward(grad_losses, grad_margins, x.contiguous(), args, (first, second, third))
 
 
@@ -47,7 +47,7 @@ def _backward(saved: Saved, grad_losses: Tensor | None, grad_margins: Tensor | N
     return {"x": d_x, "weight": d_weight.type_as(saved.args.weight), "bias": d_bias}
 
 
-differentiate(_bias_head, _backward, reference.losses_and_margins, outputs=("_", "_", *_WORKSPACE), results=2)
+register_derivatives(_bias_head, _backward, reference.losses_and_margins, outputs=("_", "_", *_WORKSPACE), results=2)
 
 
 def bias_head_loss(
@@ -80,7 +80,7 @@ def bias_head_loss(
     if not temperature > 0:
         raise ValueError(f"temperature must be above 0, got {temperature}")
     labels, score = flat_labels(x.shape[:1], weight.shape[0], target, score)
-    backend = choose(x, weight, bias, labels, score, possible, group)
+    backend = choose_backend(x, weight, bias, labels, score, possible, group)
     if score is None:
         score = torch.ones_like(labels, dtype=torch.float32)
     elif backend != "reference":

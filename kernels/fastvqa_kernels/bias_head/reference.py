@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._core.arguments import assert_in_range
 from .._core.labels import NO_LABEL, assert_target
-from .._core.products import wide
+from .._core.products import to_full_precision
 from .arguments import RULED_OUT, BiasHeadArgs
 
 
@@ -26,6 +26,6 @@ def at_labels(log_p: Tensor, tempered: Tensor, args: BiasHeadArgs) -> tuple[Tens
 
 
 def losses_and_margins(x: Tensor, args: BiasHeadArgs) -> tuple[Tensor, Tensor]:
-    x, weight = wide(x, args.weight)
+    x, weight = to_full_precision(x, args.weight)
     logits = F.linear(x, weight).to(x.dtype)
     return at_labels(*distributions(logits if args.bias is None else logits + args.bias, args), args)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.arguments import dense
+from .._core.arguments import contiguous_or_none
 from .._core.labels import NO_LABEL
 from .._core.triton_blocks import require_in_range, round_up
 from .._core.triton_common import accumulate_softmax
@@ -172,7 +172,7 @@ def forward(x: Tensor, args: BiasHeadArgs) -> tuple[Tensor, Tensor, Workspace]:
 
     programs = max(triton.cdiv(padded.numel(), 8 * BLOCK.value), (1 + G) * triton.cdiv(CP, BLOCK.value))
     bias_head_pad_kernel[(programs,)](
-        args.weight.contiguous() if copies else None, dense(args.bias),
+        args.weight.contiguous() if copies else None, contiguous_or_none(args.bias),
         args.possible.contiguous(), args.target, args.group, padded if copies else None, terms,
         B, K, C, CP, x.shape[1], G, **warps(8),
     )  # fmt: skip

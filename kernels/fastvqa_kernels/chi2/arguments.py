@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._core.arguments import holds
+from .._core.arguments import sizes_satisfy
 
 
 def checked_rows(name: str, x: Tensor, mask: Tensor | None, dim: int | None) -> tuple[Tensor, Tensor | None]:
@@ -12,7 +12,7 @@ def checked_rows(name: str, x: Tensor, mask: Tensor | None, dim: int | None) -> 
     if not shape or not x.is_floating_point():
         raise ValueError(f"{name} must be a floating-point tensor of shape [..., N], got {x.dtype} {list(shape)}")
     if dim is None:
-        if holds(shape[-1] == 1) and x.numel() > 1:
+        if sizes_satisfy(shape[-1] == 1) and x.numel() > 1:
             raise ValueError(
                 f"{name} has shape {list(shape)}, so each entry would be weighed against itself alone. "
                 f"Pass {name}.squeeze(-1), or dim=-1 if each row really has one sample."

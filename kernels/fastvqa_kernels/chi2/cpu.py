@@ -3,14 +3,18 @@
 import torch
 from torch import Tensor
 
-from .._core.arguments import dense
+from .._core.arguments import contiguous_or_none
 from .._core.native import cpu
 
 
 def _operands(
     points: Tensor, mask: Tensor | None, radius: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    return points.float().contiguous(), dense(mask), None if radius is None else radius.double().contiguous()
+    return (
+        points.float().contiguous(),
+        contiguous_or_none(mask),
+        None if radius is None else radius.double().contiguous(),
+    )
 
 
 def solve(

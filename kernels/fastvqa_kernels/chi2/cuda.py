@@ -5,7 +5,7 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from .._core.arguments import dense
+from .._core.arguments import contiguous_or_none
 from .._core.native import load_cuda
 from .radius import radius_on_device
 
@@ -25,7 +25,11 @@ def solve(
     points: Tensor, mask: Tensor | None, radius: Tensor | None, fixed_radius: float, project: bool,
     weights: Tensor, value: Tensor, gain: Tensor,
 ) -> None:  # fmt: skip
-    points, mask, radius = points.float().contiguous(), dense(mask), radius_on_device(points, radius, fixed_radius)
+    points, mask, radius = (
+        points.float().contiguous(),
+        contiguous_or_none(mask),
+        radius_on_device(points, radius, fixed_radius),
+    )
     error = len(points) and _solve(
         _pointer(points, points, torch.float32, 2),
         None if mask is None else _pointer(mask, points, torch.bool, 2),

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from .._core import shortcut
 from .._core.arguments import wants_gradient
-from .._core.backends import choose, implementation
-from .._core.registration import Gradients, Saved, differentiate, is_traced, operator
+from .._core.backends import backend_module, choose_backend
+from .._core.registration import Gradients, Saved, is_traced, operator, register_derivatives
 from . import cpu, reference
 from .arguments import check_per_row, checked_rows
 from .radius import radius_on_device
@@ -27,7 +27,7 @@ def _chi2_solve(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The weights, their product with the points, and the gain in w = 1/k + gain·(x − mean)."""
     solution = _new_solution(points)
-    implementation("chi2", backend).solve(points, mask, radius, fixed_radius, project, *solution)
+    backend_module("chi2", backend).solve(points, mask, radius, fixed_radius, project, *solution)
     return solution
 
 
@@ -67,7 +67,7 @@ def _reference(
     return weights, (weights * (exact if mask is None else exact.masked_fill(~mask, 0))).sum(1)
 
 
-differentiate(_chi2_solve, _backward, _reference, outputs=("weights", "_", "gain"), results=2)
+register_derivatives(_chi2_solve, _backward, _reference, outputs=("weights", "_", "gain"), results=2)
 
 
 def _solve(
@@ -82,7 +82,7 @@ def _solve(
         radii, fixed = None, float(radius)
     else:
         raise ValueError(f"radius must be at least 0, got {radius}")
-    backend, axes = choose(x, mask, has_cuda=True), x.dim()
+    backend, axes = choose_backend(x, mask, has_cuda=True), x.dim()
     points = x if axes == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     mask = None if mask is None else mask.expand(x.shape).reshape(points.shape)
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.arguments import holds, wants_gradient
-from .._core.backends import implementation, triton_multiplies
-from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.arguments import sizes_satisfy, wants_gradient
+from .._core.backends import backend_module, triton_uses_tensor_cores
+from .._core.registration import Gradients, Saved, operator, register_derivatives
 from . import chunked, reference
 from .rows import LossArgs, Needs, RowResults, is_transposed, row_gradients
 
@@ -63,7 +63,7 @@ def named_gradients(saved: Saved, d_x: Maybe, d_weight: Maybe, d_bias: Maybe, pa
 
 
 def _kernels(method: str) -> ModuleType:
-    return implementation("margin" if method == "tiles" else "cross_entropy", f"triton_{method}")
+    return backend_module("margin" if method == "tiles" else "cross_entropy", f"triton_{method}")
 
 
 def _fake_loss(
@@ -89,7 +89,7 @@ def _by_class_loss(
     kept = _kernels(method).forward(x, weight, dtype, for_x, results, args)
     share = None
     if args.reduction == "mean":
-        loss, share = implementation("cross_entropy", "triton").mean(results.losses, results.counts)
+        loss, share = backend_module("cross_entropy", "triton").mean(results.losses, results.counts)
     else:
         loss = results.losses.sum() if args.reduction == "sum" else results.losses
     return loss, results.partials, share, kept.slopes, kept.unit_x, kept.d_x
@@ -118,7 +118,7 @@ def _by_class_loss_backward(
     """The gradients of x, the weight and the bias, and the scaled partials. `tensors` has the fields of `Kept`."""
     kept = Kept._make(tensors)
     d_x, d_weight, d_bias, scaled_partials = _new_gradients(x, weight, partials, asked)
-    factors, unit = implementation("cross_entropy", "triton_spans").row_factors(grad_output, share, kept.slopes, dtype)
+    factors, unit = backend_module("cross_entropy", "triton_spans").row_factors(grad_output, share, kept.slopes, dtype)
     _kernels(method).backward(x, weight, kept, factors, unit, GradientBuffers(d_x, d_weight, d_bias), args)
     if scaled_partials is not None:
         torch.mul(partials, factors[:, None], out=scaled_partials)
@@ -141,7 +141,7 @@ def _reference(x: Tensor, weight: Tensor, method: str, dtype: torch.dtype, for_x
     return reference.head_loss(x, weight, args)
 
 
-differentiate(_by_class_loss, _backward, _reference, outputs=("_", "partials", "share", *Kept._fields))
+register_derivatives(_by_class_loss, _backward, _reference, outputs=("_", "partials", "share", *Kept._fields))
 
 
 def chunks_suit(x: Tensor, weight: Tensor, args: LossArgs) -> bool:
@@ -149,10 +149,10 @@ def chunks_suit(x: Tensor, weight: Tensor, args: LossArgs) -> bool:
     if args.backend != "triton" or not wants_gradient(weight):
         return False
     classes = weight.shape[0]
-    if not (holds(classes > x.shape[0]) and holds(classes > chunked.FEWEST_CHUNK_CLASSES)):
+    if not (sizes_satisfy(classes > x.shape[0]) and sizes_satisfy(classes > chunked.MIN_CHUNK_CLASSES)):
         return False
     # By row, a loss of one number takes a product less. That is worth a float32 sum as large as one chunk.
-    return args.reduction == "none" or holds(4 * weight.numel() > chunked.CHUNK_BYTES)
+    return args.reduction == "none" or sizes_satisfy(4 * weight.numel() > chunked.CHUNK_BYTES)
 
 
 def chunked_loss(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
@@ -164,9 +164,9 @@ def tiles_suit(x: Tensor, weight: Tensor, dtype: torch.dtype, args: LossArgs) ->
     """Whether a margin loss, with products in this dtype, would spend more on moving its logits than on making them."""
     if args.backend != "triton" or dtype == torch.float32:
         return False
-    is_narrow = holds(0 < x.shape[1] <= MAX_TILED_WIDTH) and holds(weight.shape[0] >= MIN_TILED_CLASSES)
+    is_narrow = sizes_satisfy(0 < x.shape[1] <= MAX_TILED_WIDTH) and sizes_satisfy(weight.shape[0] >= MIN_TILED_CLASSES)
     is_plain = args.target.shape[1] == 1 and args.sub_centers == 1 and not shifts_every_class(args)
-    return is_narrow and is_plain and holds(x.shape[0] > 0) and triton_multiplies(x.device)
+    return is_narrow and is_plain and sizes_satisfy(x.shape[0] > 0) and triton_uses_tensor_cores(x.device)
 
 
 def tiled_loss(x: Tensor, weight: Tensor, dtype: torch.dtype, args: LossArgs) -> Tensor:

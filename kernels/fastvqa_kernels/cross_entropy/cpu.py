@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.native import cpu
 from .._core.products import matmul
-from .rows import ANGULAR, LossArgs, Needs, RowResults, ScaledRows
+from .rows import MARGIN_KINDS, LossArgs, Needs, RowResults, ScaledRows
 
 KIND_CODES = {"softmax": 0, "binary": 1, "arc": 2, "cos": 3}  # as in csrc/cpu/kernels.h
 
@@ -26,7 +26,7 @@ def as_float(tensor: Tensor | None) -> Tensor | None:
 
 def kind_options(args: LossArgs) -> tuple[Any, ...]:
     """Return the options of this kind of loss, in the order of csrc/cpu/bind_head.h."""
-    if args.kind not in ANGULAR:
+    if args.kind not in MARGIN_KINDS:
         class_weights = as_float(args.class_weight), args.weighted_mean
         return as_float(args.bias), *class_weights, args.smoothing, args.softcap, args.z_loss
     class_margins = as_float(args.class_margin), args.fixed_class_margin, args.group
@@ -51,7 +51,7 @@ def row_losses(
         args.ignore_index,
         KIND_CODES[args.kind],
     )
-    if args.kind not in ANGULAR:
+    if args.kind not in MARGIN_KINDS:
         cpu.linear_loss.default(*common, *kind_options(args))
         return
     factors = () if x.dtype == torch.float32 else (x.contiguous(), weight.contiguous())  # for the labels' cosines

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.arguments import holds
+from .._core.arguments import sizes_satisfy
 from .._core.memory import empty
-from .._core.native import cpu, readable, simd_level
-from .._core.products import own_products_win
-from .chunked import kept_rows
-from .cpu import KINDS, as_float
-from .rows import ANGULAR, LossArgs, is_transposed
+from .._core.native import cpu, simd_level, widen_float16
+from .._core.products import prefers_own_products
+from .chunked import max_kept_rows
+from .cpu import KIND_CODES, as_float
+from .rows import MARGIN_KINDS, LossArgs, is_transposed
 from .spans import Span, Sums, exp_below, merge
 
 TILE = 192  # columns, in whole panels at any instruction set
@@ -25,7 +25,7 @@ def tiles_win(rows: int, width: int, columns: int, dtype: torch.dtype) -> bool:
     if columns < MIN_COLUMNS or width > MAX_WIDTH:
         return False
     # Reading the weight costs about 32 rows, and a softmax about 64 features. This much work repays the Python.
-    return own_products_win(dtype) and holds((rows + 32) * (width + 64) * columns >= 1 << 30)
+    return prefers_own_products(dtype) and sizes_satisfy((rows + 32) * (width + 64) * columns >= 1 << 30)
 
 
 def fourth_product_pays(width: int) -> bool:
@@ -50,15 +50,19 @@ def new_kept(x: Tensor, weight: Tensor, dtype: torch.dtype, keep: bool, args: Lo
         # Not all of them, so that with the threads' working memory this stays below one buffer of logits. That memory
         # grows with the width.
         all_tiles, tenths = weight.shape[0] // tile, 9 if x.shape[1] <= 512 else 7
-        tiles = torch.sym_min(all_tiles * tenths // 10, all_tiles * kept_rows(weight, dtype) // torch.sym_max(rows, 1))
+        tiles = torch.sym_min(
+            all_tiles * tenths // 10, all_tiles * max_kept_rows(weight, dtype) // torch.sym_max(rows, 1)
+        )
     return empty(x, (tiles, rows, tile), dtype), x.new_empty(tiles, rows)
 
 
 def _arguments(x: Tensor, weight: Tensor, span: Span, kept: Sequence[Tensor], args: LossArgs) -> tuple:
-    transposed = is_transposed(weight) and args.kind not in ANGULAR
-    stored = readable(weight.T if transposed else weight).contiguous()  # in place, unless it is float16 or has gaps
+    transposed = is_transposed(weight) and args.kind not in MARGIN_KINDS
+    stored = widen_float16(
+        weight.T if transposed else weight
+    ).contiguous()  # in place, unless it is float16 or has gaps
     head = x.contiguous(), stored, transposed, span.dtype == torch.bfloat16
-    classes = args.target, KINDS[args.kind], span.first_class, span.all_classes
+    classes = args.target, KIND_CODES[args.kind], span.first_class, span.all_classes
     linear = as_float(args.bias), as_float(args.class_weight), args.smoothing > 0, args.softcap
     margins = args.sub_centers, as_float(args.class_margin), args.fixed_class_margin, args.group
     noise = 0 if args.seed is None else args.seed.item(), args.noise_std, span.noise_rows

@@ -7,15 +7,15 @@ one, whose logits are x @ u @ weight. Otherwise they are x @ weight.T.
 import torch
 from torch import Tensor
 
-from .._core.arguments import holds, wants_gradient
+from .._core.arguments import sizes_satisfy, wants_gradient
 from .._core.memory import empty, empty_like
-from .._core.native import cpu, readable
-from .._core.products import own_products_win
-from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.native import cpu, widen_float16
+from .._core.products import prefers_own_products
+from .._core.registration import Gradients, Saved, operator, register_derivatives
 from . import chunked, reference
-from .cpu import KINDS, as_float, kind_options
+from .cpu import KIND_CODES, as_float, kind_options
 from .cpu_unlabelled import tiles_win
-from .rows import ANGULAR, LossArgs, row_gradients
+from .rows import MARGIN_KINDS, LossArgs, row_gradients
 
 Maybe = Tensor | None
 REDUCTIONS = {"none": 0, "sum": 1, "mean": 2}  # as in csrc/cpu/bind_whole.cpp
@@ -26,7 +26,7 @@ MAX_INPUTS = 1 << 21  # of all rows; a larger x does not stay in the cache, and 
 
 def is_small(rows: int, weights: int) -> bool:
     """Whether a product of so many rows with so many weights is too small for any library to beat our call."""
-    return holds((rows + 8) * weights < SMALL_BELOW)
+    return sizes_satisfy((rows + 8) * weights < SMALL_BELOW)
 
 
 def _keeps(x: Tensor, u: Maybe, weight: Tensor, args: LossArgs) -> bool:
@@ -40,29 +40,29 @@ def suits(x: Tensor, u: Maybe, weight: Tensor, dtype: torch.dtype, args: LossArg
         return False
     rows = x.shape[0]
     columns, width = weight.shape if u is None else weight.shape[::-1]
-    buffers = 2 if args.kind in ANGULAR else 1
-    if not holds(rows <= chunked.chunk_rows(4 * buffers * columns, at_least=width // buffers)):
+    buffers = 2 if args.kind in MARGIN_KINDS else 1
+    if not sizes_satisfy(rows <= chunked.chunk_rows(4 * buffers * columns, at_least=width // buffers)):
         return False
     if is_small(rows, width * columns):
         return True
-    if not (own_products_win(dtype) and holds(rows * width <= MAX_INPUTS)):
+    if not (prefers_own_products(dtype) and sizes_satisfy(rows * width <= MAX_INPUTS)):
         return False
     # The tiles keep one buffer in the products' dtype, and none without a backward pass.
     keeps_more_than_tiles = buffers > 1 or dtype != torch.float32 or not _keeps(x, u, weight, args)
     if keeps_more_than_tiles and tiles_win(rows, width, columns, dtype):
         return False
-    needs_no_copy = args.kind not in ANGULAR and u is None and weight.dtype == dtype == torch.bfloat16
+    needs_no_copy = args.kind not in MARGIN_KINDS and u is None and weight.dtype == dtype == torch.bfloat16
     return not (needs_no_copy and width > MAX_NARROW_WIDTH)  # and so the library has no more to do than we have
 
 
 def multiplies_in_bfloat16(dtype: torch.dtype) -> bool:
     """Whether the C++ products multiply in bfloat16. Otherwise they widen their operands."""
-    return dtype == torch.bfloat16 and own_products_win(dtype)
+    return dtype == torch.bfloat16 and prefers_own_products(dtype)
 
 
 def as_operand(weight: Tensor, may_be_transposed: bool = True) -> Tensor:
     """The weight itself if the C++ products can read it, and otherwise a copy."""
-    weight = readable(weight)
+    weight = widen_float16(weight)
     if weight.is_contiguous() or (may_be_transposed and weight.mT.is_contiguous()):
         return weight
     return weight.contiguous()
@@ -70,7 +70,7 @@ def as_operand(weight: Tensor, may_be_transposed: bool = True) -> Tensor:
 
 def _operands(x: Tensor, u: Maybe, weight: Tensor, args: LossArgs) -> tuple[Tensor, Maybe, Tensor]:
     first = None if u is None else as_operand(u)
-    return x.float().contiguous(), first, as_operand(weight, args.kind not in ANGULAR)
+    return x.float().contiguous(), first, as_operand(weight, args.kind not in MARGIN_KINDS)
 
 
 def _new_results(
@@ -91,7 +91,7 @@ def _new_results(
     extra = None
     if u is not None:
         extra = loss.new_empty(size=(rows, u.shape[1]))
-    elif args.kind in ANGULAR:
+    elif args.kind in MARGIN_KINDS:
         extra = empty(loss, (rows + 1, stride))
     share = loss.new_empty(size=())
     partials = loss.new_empty(size=(rows, 1 + 2 * labels))
@@ -103,9 +103,9 @@ def _whole_loss(
     x: Tensor, u: Maybe, weight: Tensor, dtype: torch.dtype, keep: bool, args: LossArgs
 ) -> tuple[Tensor, Maybe, Maybe, Maybe, Maybe]:
     results = _new_results(x, u, weight, dtype, keep, args)
-    run = cpu.whole_margin_loss if args.kind in ANGULAR else cpu.whole_linear_loss
+    run = cpu.whole_margin_loss if args.kind in MARGIN_KINDS else cpu.whole_linear_loss
     labels = args.target, as_float(args.score), args.ignore_index
-    method = KINDS[args.kind], multiplies_in_bfloat16(dtype), REDUCTIONS[args.reduction]
+    method = KIND_CODES[args.kind], multiplies_in_bfloat16(dtype), REDUCTIONS[args.reduction]
     run.default(*_operands(x, u, weight, args), *labels, *method, *results, *kind_options(args))
     return results
 
@@ -134,7 +134,7 @@ def _whole_loss_backward(
 ) -> tuple[Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
     """The gradients of x, u, the weight and the bias, where they are `asked` for."""
     gradients = _new_gradients(x, u, weight, asked)
-    method = ignore_index, KINDS[kind], centers, multiplies_in_bfloat16(dtype)
+    method = ignore_index, KIND_CODES[kind], centers, multiplies_in_bfloat16(dtype)
     kept = share, gradient, extra
     cpu.whole_loss_backward.default(x, u, weight, target, *method, grad_output.contiguous(), *kept, *gradients)
     return gradients
@@ -147,7 +147,7 @@ def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
     if not saved.keep:  # the program was exported without gradients
         kept = _whole_loss(saved.x, saved.u, saved.weight, saved.dtype, True, args)[1:]
     share, partials, gradient, extra = kept
-    if saved.u is None and args.kind not in ANGULAR:
+    if saved.u is None and args.kind not in MARGIN_KINDS:
         extra = None  # a traced call has an empty tensor for it
     d_x, d_u, d_weight, d_bias = _whole_loss_backward(
         grad_output,
@@ -172,12 +172,12 @@ def reference_loss(x: Tensor, u: Maybe, weight: Tensor, dtype: torch.dtype, args
     """`whole_loss` in plain PyTorch and in float32."""
     if u is not None:
         return reference.head_loss(x.float() @ u.float(), weight.T, args)
-    if args.kind in ANGULAR:
+    if args.kind in MARGIN_KINDS:
         return reference.head_loss(reference.unit_rows(x.float()), reference.unit_rows(weight.float()), args)
     return reference.head_loss(x, weight, args)
 
 
-differentiate(
+register_derivatives(
     _whole_loss,
     _backward,
     lambda x, u, weight, dtype, keep, args: reference_loss(x, u, weight, dtype, args),

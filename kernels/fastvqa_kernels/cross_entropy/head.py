@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.arguments import holds, wants_gradient
-from .._core.backends import implementation
+from .._core.arguments import sizes_satisfy, wants_gradient
+from .._core.backends import backend_module
 from .._core.memory import empty
 from .._core.products import add_product, matmul
-from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.registration import Gradients, Saved, operator, register_derivatives
 from . import by_class, reference
-from .chunked import chunks, kept_rows
+from .chunked import max_kept_rows, row_chunks
 from .rows import LossArgs, Needs, RowResults, ScaledRows, is_transposed
 
 Maybe = Tensor | None
@@ -46,7 +46,7 @@ class Kept(NamedTuple):
 def _padding(weight: Tensor, backend: str) -> int:
     """How many classes the products add to the weight."""
     classes = weight.shape[0]
-    room = implementation("cross_entropy", backend).row_length(classes) - classes  # a CPU's rows have none
+    room = backend_module("cross_entropy", backend).row_length(classes) - classes  # a CPU's rows have none
     return room and min(-classes % (16 // weight.element_size()), classes)
 
 
@@ -76,11 +76,11 @@ def _in_chunks(
     x: Tensor, weight: Tensor, args: LossArgs, needs: Needs, scaled: ScaledRows
 ) -> tuple[RowResults, Maybe, Maybe, Maybe]:
     """Each row's results, and the gradients of x (unscaled), of the weight and of the bias (both in float32)."""
-    kernels, (classes, width) = implementation("cross_entropy", args.backend), weight.shape
+    kernels, (classes, width) = backend_module("cross_entropy", args.backend), weight.shape
     results, padded = RowResults.empty(args.target), _padded(weight, args.backend)
     d_x, d_weight, d_bias = _new_gradients(x, padded, needs, torch.float32, args.backend)
     # Each chunk makes a pass over d_weight, so a chunk may be as large as the weight.
-    for part in list(chunks(x.shape[0], classes * x.element_size(), at_least=width)) or [slice(0, 0)]:
+    for part in list(row_chunks(x.shape[0], classes * x.element_size(), at_least=width)) or [slice(0, 0)]:
         product, first = kernels.product(x[part], padded), part.start == 0
         kernels.row_losses(product, x[part], weight, part.start, any(needs), results, args)
         product = product[:, : len(padded)]
@@ -96,7 +96,7 @@ def _in_chunks(
 
 def _fake_loss(x: Tensor, weight: Tensor, plan: str, asked: list[bool], args: LossArgs) -> tuple[Maybe, ...]:
     losses, _, partials = RowResults.empty(args.target)
-    row_length = implementation("cross_entropy", args.backend).row_length(weight.shape[0])
+    row_length = backend_module("cross_entropy", args.backend).row_length(weight.shape[0])
     padding, needs = _padding(weight, args.backend), Needs(*(plan == "early" and need for need in asked))
     return (
         losses if args.reduction == "none" else losses.new_empty(()),
@@ -113,7 +113,7 @@ def _head_loss(
     x: Tensor, weight: Tensor, plan: str, asked: list[bool], args: LossArgs
 ) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:
     """The loss, and then the fields of `Kept`. `asked` has the fields of `Needs`."""
-    kernels = implementation("cross_entropy", args.backend)
+    kernels = backend_module("cross_entropy", args.backend)
     share = grad_logits = padded = d_x = d_weight = d_bias = None
     if plan == "keep":
         padded = _padded(weight, args.backend) if _padding(weight, args.backend) else None
@@ -143,7 +143,7 @@ def _head_loss_backward(
     grad_output: Tensor, x: Tensor, weight: Tensor, tensors: list[Maybe], plan: str, asked: list[bool], args: LossArgs
 ) -> tuple[Maybe, Maybe, Maybe, Maybe]:
     """The gradients of x, the weight and the bias, and the scaled partials. `tensors` has the fields of `Kept`."""
-    kernels, kept, needs = implementation("cross_entropy", args.backend), Kept._make(tensors), Needs(*asked)
+    kernels, kept, needs = backend_module("cross_entropy", args.backend), Kept._make(tensors), Needs(*asked)
     share, classes = kept.share if args.reduction == "mean" else None, weight.shape[0]
 
     if plan == "early":
@@ -180,7 +180,7 @@ def _head_loss_backward(
 def _plan(x: Tensor, weight: Tensor, asked: list[bool], args: LossArgs) -> str:
     if not any(asked):
         return "value"
-    if holds(x.shape[0] <= kept_rows(weight, x.dtype)):
+    if sizes_satisfy(x.shape[0] <= max_kept_rows(weight, x.dtype)):
         return "keep"
     return "recompute" if args.reduction == "none" else "early"
 
@@ -195,7 +195,7 @@ def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
     return by_class.named_gradients(saved, *_head_loss_backward(grad_output, x, weight, kept, plan, asked, args))
 
 
-differentiate(
+register_derivatives(
     _head_loss,
     _backward,
     lambda x, weight, plan, asked, args: reference.head_loss(x, weight, args),

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._core.arguments import as_number, check_constant, check_shape, dense
-from .._core.backends import choose
-from .._core.dtensors import is_dtensor, whole
-from .._core.labels import NO_LABEL, check_options, flat_labels
+from .._core.arguments import as_number, check_constant, check_shape, contiguous_or_none
+from .._core.backends import choose_backend
+from .._core.dtensors import full_tensor, is_dtensor
+from .._core.labels import NO_LABEL, check_loss_options, flat_labels
 from .._core.products import product_dtype
 from . import cpu_whole, head, probabilities, reference, shortcut, split
 from .ignored_rows import on_labelled_rows
@@ -25,7 +25,7 @@ def flat_head(x: Tensor, weight: Tensor) -> Tensor:
     check_shape("weight", weight, "C", x.shape[-1])
     if weight.shape[0] == 0:
         raise ValueError("weight must have at least one class")
-    x = whole(x)
+    x = full_tensor(x)
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
@@ -57,9 +57,9 @@ def _linear_head_loss(x: Tensor, weight: Tensor, target: Tensor, score: Tensor |
     classes = weight.shape[0]
     bias = options["bias"]
     check_shape("bias", bias, classes)
-    backend = choose(x, weight, bias, options["class_weight"], target, score)
+    backend = choose_backend(x, weight, bias, options["class_weight"], target, score)
     if not target.is_floating_point():
-        labels = flat_labels(x.shape[:-1], classes, whole(target), whole(score))
+        labels = flat_labels(x.shape[:-1], classes, full_tensor(target), full_tensor(score))
         return head_loss(x, rows, weight, LossArgs(*labels, backend=backend, **options), _linear_loss)
     probabilities.check(target, score, x, classes, weight, bias)
     args = LossArgs(target, None, backend=backend, **options)
@@ -73,7 +73,7 @@ def _class_weights(name: str, values: Tensor | None, weight: Tensor) -> Tensor |
         return None
     check_shape(name, values, *weight.shape[:1])
     check_constant(name, values)
-    return whole(values).contiguous()
+    return full_tensor(values).contiguous()
 
 
 def _linear_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
@@ -86,7 +86,7 @@ def _linear_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
 
 
 def _check_softmax_options(label_smoothing: float, softcap: float | None, z_loss: float, reduction: str) -> None:
-    check_options(reduction, label_smoothing)
+    check_loss_options(reduction, label_smoothing)
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be None or a finite number above 0, got {softcap}")
     if not z_loss >= 0:
@@ -125,7 +125,7 @@ def linear_cross_entropy(
         score,
         reduction=reduction,
         ignore_index=ignore_index,
-        bias=dense(bias),
+        bias=contiguous_or_none(bias),
         class_weight=_class_weights("class_weight", class_weight, weight),
         weighted_mean=class_weight is not None and target.dim() < x.dim(),
         smoothing=as_number("label_smoothing", label_smoothing),
@@ -152,12 +152,19 @@ def linear_binary_cross_entropy(
     loss = shortcut.loss(x, None, weight, bias, target, score, pos_weight, True, reduction, 0.0, NO_LABEL)
     if loss is not None:
         return loss
-    check_options(reduction)
+    check_loss_options(reduction)
     if pos_weight is not None and pos_weight.shape in ((), (1,)):
         pos_weight = pos_weight.to(x.device).expand(weight.shape[:1])
     pos_weight = _class_weights("pos_weight", pos_weight, weight)
     return _linear_head_loss(
-        x, weight, target, score, reduction=reduction, kind="binary", bias=dense(bias), class_weight=pos_weight
+        x,
+        weight,
+        target,
+        score,
+        reduction=reduction,
+        kind="binary",
+        bias=contiguous_or_none(bias),
+        class_weight=pos_weight,
     )
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.dtensors import is_dtensor
-from .._core.products import linear, product_dtype, wide, without_autocast
+from .._core.products import linear, product_dtype, to_full_precision, without_autocast
 from . import reference
 from .rows import LossArgs
 
@@ -32,7 +32,7 @@ def check(target: Tensor, score: Tensor | None, x: Tensor, classes: int, *head: 
 def logits(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     """Return x @ weight.T + bias in the products' dtype. A masked class's logit is finite, as torch needs it."""
     if backend == "reference":
-        x, weight = wide(x, weight)
+        x, weight = to_full_precision(x, weight)
     dtype = x.dtype if backend == "reference" else product_dtype(x, weight)
     if bias is not None:
         bias = bias.to(dtype=dtype).clamp(min=torch.finfo(dtype).min / 4)
@@ -42,7 +42,7 @@ def logits(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tens
 
 def loss(logits: Tensor, args: LossArgs) -> Tensor:
     """Return the loss of logits [B, C] against the probabilities in `args.target`. The mean is over all rows."""
-    logits, target = wide(logits, args.target)
+    logits, target = to_full_precision(logits, args.target)
     if target.dim() != 2:
         target = target.reshape(logits.shape)
     weight = None if args.class_weight is None else args.class_weight.to(dtype=logits.dtype)

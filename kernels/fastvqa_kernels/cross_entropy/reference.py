@@ -6,9 +6,9 @@ from torch import Tensor
 
 from .._core import noise
 from .._core.arguments import assert_all, assert_in_range
-from .._core.labels import NO_LABEL, assert_target, weighted
-from .._core.products import wide
-from .rows import ANGULAR, MOST_MARGIN, LossArgs
+from .._core.labels import NO_LABEL, assert_target, score_weighted_sum
+from .._core.products import to_full_precision
+from .rows import MARGIN_KINDS, MAX_MARGIN, LossArgs
 from .spans import Span, Sums, exp_below
 
 
@@ -21,13 +21,13 @@ def cross_entropy(
     nll = -log_p.gather(1, target.masked_fill(target == NO_LABEL, 0))
     if smoothing > 0:
         nll = (1 - smoothing) * nll - smoothing * log_p.mean(1, keepdim=True)
-    return weighted(nll.masked_fill(target == NO_LABEL, 0), score.to(nll.dtype))
+    return score_weighted_sum(nll.masked_fill(target == NO_LABEL, 0), score.to(nll.dtype))
 
 
 def binary_terms(logits: Tensor, yes: Tensor, no: Tensor, pos_weight: Tensor | None) -> Tensor:
     """Each row's loss, where `yes` and `no` say what each logit counts for as a positive and as a negative."""
     yes = yes if pos_weight is None else yes * pos_weight
-    return weighted(-F.logsigmoid(logits), yes) + weighted(-F.logsigmoid(-logits), no)
+    return score_weighted_sum(-F.logsigmoid(logits), yes) + score_weighted_sum(-F.logsigmoid(-logits), no)
 
 
 def binary_cross_entropy(logits: Tensor, target: Tensor, score: Tensor, pos_weight: Tensor | None = None) -> Tensor:
@@ -48,7 +48,7 @@ def apply_margin(cosine: Tensor, margin: Tensor, kind: str) -> Tensor:
 
 
 def assert_radians(margin: Tensor) -> None:
-    assert_all(~(margin.abs() > MOST_MARGIN), "a margin is above pi: margins are in radians, not degrees")
+    assert_all(~(margin.abs() > MAX_MARGIN), "a margin is above pi: margins are in radians, not degrees")
 
 
 def unit_rows(x: Tensor) -> Tensor:
@@ -128,14 +128,14 @@ def reduce_rows(losses: Tensor, args: LossArgs) -> Tensor:
 
 
 def head_loss(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
-    x, weight = wide(x, weight)
+    x, weight = to_full_precision(x, weight)
     with torch.autocast(x.device.type, enabled=False):
         product = x @ weight.T
     classes = weight.shape[0] // args.sub_centers
     target, score = checked_labels(args, classes, x.dtype)
 
     logits = product if args.bias is None else product + args.bias
-    if args.kind in ANGULAR:
+    if args.kind in MARGIN_KINDS:
         column = torch.arange(classes, device=x.device)
         logits = margin_logits(nearest_center(product, args.sub_centers), column, target, args)
     logits = capped(logits, args.softcap)
@@ -150,10 +150,10 @@ def head_loss(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
 
 def unlabelled_sums(x: Tensor, weight: Tensor, span: Span, args: LossArgs) -> Sums:
     """`weight` has whole classes. For a margin, x's rows have length 1 already."""
-    x, weight = wide(x, weight)
-    logits = x @ (unit_rows(weight) if args.kind in ANGULAR else weight).T
+    x, weight = to_full_precision(x, weight)
+    logits = x @ (unit_rows(weight) if args.kind in MARGIN_KINDS else weight).T
     column = span.first_class + torch.arange(weight.shape[0] // args.sub_centers, device=x.device)
-    if args.kind in ANGULAR:
+    if args.kind in MARGIN_KINDS:
         cosine = nearest_center(logits, args.sub_centers)
         logits = margin_logits(cosine, column, args.target[:, :0], args, span.noise_rows)
     logits = capped(logits if args.bias is None else logits + args.bias, args.softcap)
@@ -165,3 +165,8 @@ def unlabelled_sums(x: Tensor, weight: Tensor, span: Span, args: LossArgs) -> Su
     logits = logits.masked_fill(labelled, -torch.inf)
     top = F.pad(logits.detach(), (0, 1), value=-torch.inf).amax(1)  # the padding is for a span of no class
     return Sums(top, exp_below(logits, top[:, None]).sum(1), logit_sum)
+
+
+def margin_cross_entropy(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
+    x, weight = to_full_precision(x, weight)
+    return head_loss(unit_rows(x), unit_rows(weight), args)

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.arguments import holds, wants_gradient
-from .._core.labels import NO_LABEL, weighted
-from .._core.products import product_dtype, wide, without_autocast
+from .._core.arguments import sizes_satisfy, wants_gradient
+from .._core.labels import NO_LABEL, score_weighted_sum
+from .._core.products import product_dtype, to_full_precision, without_autocast
 from . import cpu_unlabelled, reference
-from .chunked import kept_rows
-from .rows import ANGULAR, LossArgs
+from .chunked import max_kept_rows
+from .rows import MARGIN_KINDS, LossArgs
 from .spans import Sums, exp_below, merge
 from .unlabelled import unlabelled_sums
 
@@ -53,7 +53,7 @@ def _of_shard(
     picked, all_classes = torch.cat([label_row.flatten(), cut_row.flatten()]), shard.all_rows // centers
     sums, rows = unlabelled_sums(x, weight, picked, shard.first_row, all_classes, noise_rows, dtype, of_classes)
 
-    rows = reference.unit_rows(rows) if args.kind in ANGULAR else rows
+    rows = reference.unit_rows(rows) if args.kind in MARGIN_KINDS else rows
     label_rows, cut_rows = rows.split([label_row.numel(), cut_row.numel()])
     at_labels = (x[:, None, None] * label_rows.view(*label_row.shape, width)).sum(3)
     if args.bias is not None:
@@ -80,7 +80,7 @@ def _cross_entropy(
         uniform_nll = (all_weights * top - logit_sum + all_weights * log_total) / classes
         nll = (1 - args.smoothing) * nll + args.smoothing * uniform_nll
     unlabelled = column[:, :labels] == NO_LABEL
-    losses = weighted(nll[:, :labels].masked_fill(unlabelled, 0), score)
+    losses = score_weighted_sum(nll[:, :labels].masked_fill(unlabelled, 0), score)
     if args.z_loss:
         losses = losses + args.z_loss * (top + log_total)[:, 0].masked_fill(unlabelled.all(1), 0).square()
     return losses
@@ -90,16 +90,16 @@ def row_losses(x: Tensor, weight: Tensor, args: LossArgs, shard: Shard, noise_ro
     """Each row's loss. x is the whole batch, and `weight` and the bias are the shard's. Neither is normalised yet."""
     dtype, classes = product_dtype(x, weight), shard.all_rows // args.sub_centers
     with without_autocast(x):
-        x = wide(x, weight[:0])[0]
+        x = to_full_precision(x, weight[:0])[0]
         target, score = reference.checked_labels(args, classes, x.dtype)
-        x = shard.share(reference.unit_rows(x) if args.kind in ANGULAR else x)
+        x = shard.share(reference.unit_rows(x) if args.kind in MARGIN_KINDS else x)
         cut = torch.cat([target.new_empty(0), *(target.new_full((1,), c) for c in shard.cut_classes)])  # no host copy
         shards = shard.gather(_of_shard(x, weight, target, cut, dtype, shard, noise_rows, args))
 
         sums = merge(Sums(shards[:, :, 0].detach(), shards[:, :, 1], shards[:, :, 2]))
         column = torch.cat([target, cut.expand(x.shape[0], -1)], 1)
         logits = shards[:, :, 3:].max(0).values.masked_fill(column == NO_LABEL, 0)
-        if args.kind in ANGULAR:
+        if args.kind in MARGIN_KINDS:
             logits = reference.margin_logits(logits, column.clamp(min=0), target, args, noise_rows)
         logits = reference.capped(logits, args.softcap)
         counted = (column != NO_LABEL) & ~(column[:, :, None] == column[:, None]).tril(-1).any(2)  # each class once
@@ -112,13 +112,13 @@ def row_losses(x: Tensor, weight: Tensor, args: LossArgs, shard: Shard, noise_ro
 
 def suits(x: Tensor, weight: Tensor, args: LossArgs) -> bool:
     """Whether a head on one device is better off in tiles than with the library's products."""
-    if args.backend != "cpu" or weight.shape[0] < cpu_unlabelled.FEWEST_COLUMNS or args.target.shape[1] > MAX_LABELS:
+    if args.backend != "cpu" or weight.shape[0] < cpu_unlabelled.MIN_COLUMNS or args.target.shape[1] > MAX_LABELS:
         return False
     (rows, width), dtype = x.shape, product_dtype(x, weight)
     if not cpu_unlabelled.tiles_win(rows, width, weight.shape[0], dtype):
         return False
     # For a loss of one number the library needs three products at any size. The tiles repeat what they cannot keep.
-    many_repeated = wants_gradient(x, weight) and holds(3 * rows > 4 * kept_rows(weight, dtype))
+    many_repeated = wants_gradient(x, weight) and sizes_satisfy(3 * rows > 4 * max_kept_rows(weight, dtype))
     return args.reduction == "none" or not many_repeated or cpu_unlabelled.fourth_product_pays(width)
 
 

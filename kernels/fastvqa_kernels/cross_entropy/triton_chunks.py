@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._core.products import add_product
 from . import triton_spans
-from .by_class import Kept, Targets
+from .by_class import GradientBuffers, Kept
 from .chunked import class_chunks
 from .rows import LossArgs, RowResults
 from .spans import Span
@@ -106,7 +106,9 @@ def _store(exact: Tensor, factor: Tensor | None, out: Tensor) -> None:
         torch.mul(exact, factor, out=out)
 
 
-def fill_gradients(head: Head, slopes: Tensor, factors: Tensor | None, unit: Tensor | None, out: Targets) -> None:
+def fill_gradients(
+    head: Head, slopes: Tensor, factors: Tensor | None, unit: Tensor | None, out: GradientBuffers
+) -> None:
     """Fills `out`. The three before it are as `triton_spans.to_gradient` takes them."""
     d_x = out.x
     if d_x is not None and d_x.dtype != torch.float32:
@@ -139,7 +141,7 @@ def forward(x: Tensor, weight: Tensor, dtype: torch.dtype, for_x: bool, out: Row
 
 
 def backward(
-    x: Tensor, weight: Tensor, kept: Kept, factors: Tensor, unit: Tensor | None, out: Targets, args: LossArgs
+    x: Tensor, weight: Tensor, kept: Kept, factors: Tensor, unit: Tensor | None, out: GradientBuffers, args: LossArgs
 ) -> None:
     """Fills `out`, for these upstream gradients of the rows' losses."""
     fill_gradients(_whole(x, weight, args), kept.slopes, factors, unit, out)

@@ -12,7 +12,7 @@ from .._core.triton_common import accumulate_softmax, normal, require, sincos
 from .._core.triton_launch import kernel
 from . import rows
 
-MOST_MARGIN = tl.constexpr(rows.MOST_MARGIN)
+MAX_MARGIN = tl.constexpr(rows.MAX_MARGIN)
 
 
 @triton.jit
@@ -256,7 +256,7 @@ def apply_margin(cosine: tl.tensor, margin: tl.tensor, KIND: tl.constexpr, FAST:
 
 @triton.jit
 def require_radians(margin: tl.tensor) -> None:
-    require(~(tl.abs(margin) > MOST_MARGIN), "a margin is above pi: margins are in radians, not degrees")
+    require(~(tl.abs(margin) > MAX_MARGIN), "a margin is above pi: margins are in radians, not degrees")
 
 
 @triton.jit

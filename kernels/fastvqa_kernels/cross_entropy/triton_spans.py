@@ -18,10 +18,11 @@ from torch import Tensor
 from .._core.triton_common import accumulate_softmax
 from .._core.triton_launch import kernel, warps
 from .by_class import new_slopes
-from .rows import ANGULAR, LossArgs, RowResults
+from .rows import MARGIN_KINDS, LossArgs, RowResults
 from .spans import Span
 from .triton_arguments import class_kind, label_lanes, margin_arguments, softmax_arguments, target_arguments
 from .triton_rows import (
+    apply_margin,
     biased_logits,
     binary_terms,
     checked_group,
@@ -32,7 +33,6 @@ from .triton_rows import (
     linear_logits,
     margin_logits,
     row_labels,
-    shift,
     sigmoid,
     softmax_terms,
     store_at_center,
@@ -217,7 +217,7 @@ def join_kernel(
         own = class_margins(class_margin, fixed_class_margin, seed, noise_std, row, label, classes, False, False)
         aim = target_margins(target_margin, fixed_target_margin, row, width, k, first, labelled)
         cosine, center = exact_nearest_center(x, weight, features, label, labelled, CENTERS, STEP)
-        value, by_cosine, by_angle = shift(cosine, (1 - share) * own + share * aim, KIND, False)
+        value, by_cosine, by_angle = apply_margin(cosine, (1 - share) * own + share * aim, KIND, False)
         z = s * value
         by_product = s * by_cosine
         by_margin = s * by_angle * share
@@ -322,7 +322,7 @@ def _launch(product: Tensor, first_row: int, columns: int, span: Span, args: Los
         softcap=args.softcap or None,
         **margin_arguments(args),
         noise_rows=span.noise_rows,
-        KIND=class_kind(args) if args.kind in ANGULAR else args.kind,
+        KIND=class_kind(args) if args.kind in MARGIN_KINDS else args.kind,
         SUMS_LOGITS=args.smoothing > 0,
         LABELS=args.target.shape[1],
         BLOCK=BLOCK,
@@ -365,7 +365,7 @@ def join(sums: Tensor, x: Tensor, weight: Tensor, first_row: int, out: RowResult
     all_weights = None
     if args.smoothing and args.class_weight is not None:
         all_weights = args.class_weight.sum(dtype=torch.float32)
-    if args.kind in ANGULAR:
+    if args.kind in MARGIN_KINDS:
         weight = weight.contiguous()
     join_kernel[(x.shape[0],)](
         *(sums, slopes, x.contiguous(), weight, args.target, args.score, *out),

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .._core.arguments import wants_gradient
-from .._core.backends import implementation
+from .._core.backends import backend_module
 from .._core.memory import empty
-from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.registration import Gradients, Saved, operator, register_derivatives
 from . import reference
 from .rows import LossArgs, is_transposed
 from .spans import Span, Sums
@@ -21,7 +21,7 @@ Maybe = Tensor | None
 
 
 def _kernels(backend: str) -> ModuleType:
-    return implementation("cross_entropy", f"{backend}_unlabelled")
+    return backend_module("cross_entropy", f"{backend}_unlabelled")
 
 
 def _whole_classes(weight: Tensor, first_row: int, args: LossArgs) -> tuple[slice, int]:
@@ -109,7 +109,7 @@ def _reference(
     return sums.total, sums.logit_sum, _pick(weight, picked).to(x.dtype), sums.top
 
 
-differentiate(
+register_derivatives(
     _unlabelled,
     _backward,
     lambda *arguments: _reference(*arguments)[:3],

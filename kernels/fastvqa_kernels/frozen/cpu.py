@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from .._core.backends import forced_backend, fused_on_cpu
-from .._core.native import cpu, readable
-from .._core.products import native_dtype, own_products_win
+from .._core.native import cpu, widen_float16
+from .._core.products import native_dtype, prefers_own_products
 from .reference import ACTIVATIONS
 
 CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
@@ -15,7 +15,7 @@ def suits(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether our kernels serve a product in this dtype: where they are the faster, or where `cpu` is forced."""
     if dtype == torch.float64 or not fused_on_cpu(tensor):
         return False
-    return forced_backend() == "cpu" or own_products_win(dtype)
+    return forced_backend() == "cpu" or prefers_own_products(dtype)
 
 
 def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -39,14 +39,16 @@ def frozen_linear(
     out = x.new_empty(x.shape[0], bias.shape[0], dtype=written)
     residual = None if residual is None else residual.float().contiguous()
     bits = 8 * dtype.itemsize
-    cpu.frozen_linear.default(readable(x).contiguous(), packed, bits, bias, norm, eps, CODES[activation], residual, out)
+    cpu.frozen_linear.default(
+        widen_float16(x).contiguous(), packed, bits, bias, norm, eps, CODES[activation], residual, out
+    )
     return out if written == out_dtype else out.to(out_dtype)
 
 
 def self_attention(qkv: Tensor, heads: int) -> Tensor:
     sequences, tokens, columns = qkv.shape
     width = columns // (3 * heads)
-    parts = readable(qkv).contiguous().view(sequences, tokens, 3, heads, width)
+    parts = widen_float16(qkv).contiguous().view(sequences, tokens, 3, heads, width)
     out = parts.new_empty(sequences, tokens, heads, width)
     cpu.self_attention.default(parts, native_dtype(qkv.dtype, qkv) == torch.bfloat16, out)
     return out.flatten(2).type_as(qkv)

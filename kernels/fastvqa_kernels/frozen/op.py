@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._core import shortcut
 from .._core.arguments import check_constant, check_shape, wants_gradient
 from .._core.backends import fused_on_cpu
-from .._core.products import library_has_matrix_unit, native_dtype, own_products_win, without_autocast
+from .._core.products import library_has_matrix_unit, native_dtype, prefers_own_products, without_autocast
 from .._core.registration import Operator
 from . import cpu, reference
 
@@ -113,4 +113,4 @@ def cpu_prefers_int8() -> bool:
     """Whether `FrozenLinear` is faster in int8 on this processor than in any other dtype."""
     if not fused_on_cpu(torch.empty(0, device="cpu")) or library_has_matrix_unit(torch.bfloat16):
         return False
-    return own_products_win(torch.int8)
+    return prefers_own_products(torch.int8)

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.arguments import as_index, check_shape
-from .._core.backends import choose, implementation, triton_multiplies
+from .._core.backends import backend_module, choose_backend, triton_uses_tensor_cores
 from .._core.products import product_dtype
-from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.registration import Gradients, Saved, operator, register_derivatives
 from . import reference
 from .arguments import PARAMETERS, GRUArgs
 
@@ -16,14 +16,14 @@ _WIDTH_MULTIPLE = 8  # 16 bytes of half precision, which cuBLAS wants of a row f
 
 def _new_outputs(words: Tensor, args: GRUArgs) -> tuple[Tensor, ...]:
     out = args.embedding.new_empty(words.shape[0], args.weight_hh.shape[1])
-    return out, *implementation("gru", args.backend).new_workspace(words, args)
+    return out, *backend_module("gru", args.backend).new_workspace(words, args)
 
 
 @operator(_new_outputs)
 def _prefix_gru(words: Tensor, args: GRUArgs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     out, first, second, third = _new_outputs(words, args)
     if words.numel():
-        implementation("gru", args.backend).forward(words, args, out, (first, second, third))
+        backend_module("gru", args.backend).forward(words, args, out, (first, second, third))
     else:
         out.zero_()
     return out, first, second, third
@@ -35,7 +35,7 @@ def _prefix_gru_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     if not words.numel():
         return tuple(tensor.new_zeros(tensor.shape) for tensor in args.parameters)  # type: ignore[return-value]
-    return implementation("gru", args.backend).backward(grad_output, words, args, (first, second, third))
+    return backend_module("gru", args.backend).backward(grad_output, words, args, (first, second, third))
 
 
 def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
@@ -43,7 +43,7 @@ def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
     return dict(zip(PARAMETERS, _prefix_gru_backward(grad_output, saved.words, *workspace, saved.args), strict=True))
 
 
-differentiate(_prefix_gru, _backward, reference.last_state, outputs=("_", *_WORKSPACE))
+register_derivatives(_prefix_gru, _backward, reference.last_state, outputs=("_", *_WORKSPACE))
 
 
 def _aligned(args: GRUArgs) -> GRUArgs:
@@ -95,8 +95,8 @@ def prefix_gru(
     if capacity is not None and capacity < 0:
         raise ValueError(f"capacity must be at least 0, got {capacity}")
     capacity = words.numel() if capacity is None else min(capacity, words.numel())
-    backend = choose(*parameters, words)
+    backend = choose_backend(*parameters, words)
     args = GRUArgs(*parameters, capacity, product_dtype(embedding, weight_ih, weight_hh), backend)
-    if backend == "triton" and not triton_multiplies(words.device):
+    if backend == "triton" and not triton_uses_tensor_cores(words.device):
         return reference.last_state(words, _aligned(args))[:, : weight_hh.shape[1]].contiguous()
     return reference.last_state(words, args) if backend == "reference" else _prefix_gru(words, args)[0]

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.arguments import assert_all
-from .._core.products import wide
+from .._core.products import to_full_precision
 from .arguments import GRUArgs
 
 
@@ -16,7 +16,7 @@ def assert_capacity(words: Tensor, capacity: int) -> None:
 
 def last_state(words: Tensor, args: GRUArgs) -> Tensor:
     assert_capacity(words, args.capacity)
-    embedding, weight_ih, weight_hh, bias_ih, bias_hh = wide(*args.parameters)
+    embedding, weight_ih, weight_hh, bias_ih, bias_hh = to_full_precision(*args.parameters)
     running = (words == 0).cumsum(1) == 0
     state = embedding.new_zeros(words.shape[0], weight_hh.shape[1])
     for t, from_word in enumerate(F.linear(F.embedding(words, embedding), weight_ih, bias_ih).unbind(1)):

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.triton_blocks import dot, precision, round_up
+from .._core.triton_blocks import dot, dot_precision, round_up
 from .._core.triton_launch import Kernel, config, kernel, warps
 from . import triton_packing as packing
 from .arguments import GRUArgs, Workspace
@@ -182,7 +182,7 @@ def _run_positions(
 ) -> None:
     """One launch for each position. Each reads one float32 [B, HP] buffer and writes the other."""
     buffers = tensors[0].new_empty(2, layout.B, layout.HP, dtype=torch.float32).unbind()
-    constants = {"H": layout.H, "EP": layout.EP, "HP": layout.HP, "PRECISION": precision(dtype)}
+    constants = {"H": layout.H, "EP": layout.EP, "HP": layout.HP, "PRECISION": dot_precision(dtype)}
 
     def grid(tile: dict[str, int]) -> tuple[int]:
         return (triton.cdiv(layout.B, tile["BM"]) * (layout.HP // tile["BN"]),)
@@ -240,6 +240,6 @@ def backward(grad_output: Tensor, words: Tensor, args: GRUArgs, workspace: Works
     side = packing.OWNERS.value
     packing.gru_embedding_kernel[triton.cdiv(min(vocabulary, room), side), triton.cdiv(E, side)](
         d_gates[:, : 3 * HP] @ weight_ih, tokens, start, d_embedding, T, room, vocabulary, E, EP,
-        DEPTH=16 if args.dtype == torch.float32 else PADDING, PRECISION=precision(args.dtype), **warps(4),
+        DEPTH=16 if args.dtype == torch.float32 else PADDING, PRECISION=dot_precision(args.dtype), **warps(4),
     )  # fmt: skip
     return d_embedding, d_weight_ih, d_weight_hh, d_bias_ih, d_bias_hh

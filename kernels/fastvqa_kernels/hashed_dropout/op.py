@@ -6,21 +6,23 @@ from torch import Tensor
 
 from .._core import shortcut
 from .._core.backends import backend_for
-from .._core.native import cpu, readable
+from .._core.native import cpu, widen_float16
 from .._core.noise import checked_dropout, draw_seed
-from .._core.registration import differentiate, operator
+from .._core.registration import operator, register_derivatives
 from . import reference
 
 
 @operator(lambda x, seed, p: x.new_empty(x.shape))
 def _dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
-    rows = readable(x).contiguous()
+    rows = widen_float16(x).contiguous()
     out = torch.empty_like(rows)
     cpu.dropout.default(rows, p, int(seed), out)
     return out.type_as(x)
 
 
-differentiate(_dropout, lambda saved, grad_output: {"x": _dropout(grad_output, saved.seed, saved.p)}, reference.dropout)
+register_derivatives(
+    _dropout, lambda saved, grad_output: {"x": _dropout(grad_output, saved.seed, saved.p)}, reference.dropout
+)
 
 
 def hashed(x: Tensor, p: float, seed: Tensor) -> Tensor:

@@ -6,4 +6,4 @@ from .._core import noise
 
 
 def dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
-    return x * noise.kept(seed, x.shape[0], x.shape[1], p) / (1 - p)
+    return x * noise.keep_mask(seed, x.shape[0], x.shape[1], p) / (1 - p)

@@ -9,10 +9,10 @@ from .._core import comparison
 from .._core.arguments import wants_gradient
 from .._core.memory import empty, empty_like
 from .._core.native import cpu
-from .._core.products import own_products_win
-from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.products import prefers_own_products
+from .._core.registration import Gradients, Saved, operator, register_derivatives
 from .._core.shortcut import needs_usual_route, small_operator, usual_gradients
-from ..cross_entropy.cpu_whole import as_operand, in_pairs, is_small
+from ..cross_entropy.cpu_whole import as_operand, is_small, multiplies_in_bfloat16
 from . import reference
 
 Maybe = Tensor | None
@@ -20,7 +20,7 @@ Maybe = Tensor | None
 
 def suits(z: Tensor, u: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
     """Whether our products are the faster for these heads."""
-    return is_small(z.shape[-2], u.numel() + v.numel()) or own_products_win(dtype)
+    return is_small(z.shape[-2], u.numel() + v.numel()) or prefers_own_products(dtype)
 
 
 def _operands(z: Tensor, u: Tensor, v: Tensor, bias: Maybe) -> tuple[Tensor, Tensor, Tensor, Maybe]:
@@ -35,7 +35,7 @@ def _new_mean(z: Tensor, u: Tensor, v: Tensor, *_: Any) -> Tensor:
 def whole_softmax(z: Tensor, u: Tensor, v: Tensor, bias: Maybe, dtype: torch.dtype) -> Tensor:
     """Return the mean probability [B, C], with products in `dtype`."""
     mean = _new_mean(z, u, v)
-    cpu.lowrank_answers.default(*_operands(z, u, v, bias), in_pairs(dtype), mean, None)
+    cpu.lowrank_answers.default(*_operands(z, u, v, bias), multiplies_in_bfloat16(dtype), mean, None)
     return mean
 
 
@@ -51,7 +51,9 @@ def _whole_softmax_backward(
     d_z, d_u, d_v, d_bias = _new_gradients(grad_output, z, u, v)
     upstream = grad_output.contiguous()
     logits = empty_like(upstream)
-    cpu.lowrank_answers_backward.default(z, u, v, bias, in_pairs(dtype), upstream, logits, d_z, d_u, d_v, d_bias)
+    cpu.lowrank_answers_backward.default(
+        z, u, v, bias, multiplies_in_bfloat16(dtype), upstream, logits, d_z, d_u, d_v, d_bias
+    )
     return d_z, d_u, d_v, d_bias
 
 
@@ -60,7 +62,7 @@ def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
     return dict(zip(("z", "u", "v", "bias"), gradients, strict=True))
 
 
-differentiate(whole_softmax, _backward, lambda z, u, v, bias, _: reference.softmax(z, u, v, bias))
+register_derivatives(whole_softmax, _backward, lambda z, u, v, bias, _: reference.softmax(z, u, v, bias))
 
 
 def _softmax_again(z: Tensor, u: Tensor, v: Tensor, bias: Maybe) -> Tensor:
@@ -103,5 +105,5 @@ def _new_top(z: Tensor, u: Tensor, v: Tensor, bias: Maybe, k: int, *_: Any) -> t
 def whole_predict(z: Tensor, u: Tensor, v: Tensor, bias: Maybe, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return the k largest mean probabilities of each row, and their classes."""
     probability, index = _new_top(z, u, v, bias, k)
-    cpu.lowrank_answers.default(*_operands(z, u, v, bias), in_pairs(dtype), probability, index)
+    cpu.lowrank_answers.default(*_operands(z, u, v, bias), multiplies_in_bfloat16(dtype), probability, index)
     return probability, index

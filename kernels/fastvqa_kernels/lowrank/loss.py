@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._core.arguments import wants_gradient
-from .._core.backends import implementation
-from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.backends import backend_module
+from .._core.registration import Gradients, Saved, operator, register_derivatives
 from ..cross_entropy import head, reference, split
 from ..cross_entropy.rows import LossArgs
 from . import routes
@@ -29,7 +29,7 @@ class LowRankArgs(NamedTuple):
 
 
 def _kernels(backend: str) -> ModuleType:
-    return implementation("lowrank", f"{backend}_loss")
+    return backend_module("lowrank", f"{backend}_loss")
 
 
 def _new_results(hidden: Tensor, v: Tensor, keep: bool, args: LowRankArgs) -> tuple[Tensor, Tensor, Tensor]:
@@ -53,7 +53,7 @@ def _lowrank_loss(hidden: Tensor, v: Tensor, keep: bool, args: LowRankArgs) -> t
     inputs, counts = (hidden.contiguous(), v, args.bias, args.target, args.score), torch.empty_like(losses)
     _kernels(args.backend).forward(*inputs, args.smoothing, losses, counts, nll, kept if keep else None)
     if args.reduction == "mean":
-        loss, share = implementation("cross_entropy", args.backend).mean(losses, counts)
+        loss, share = backend_module("cross_entropy", args.backend).mean(losses, counts)
         return loss, share, nll, kept
     return losses.sum() if args.reduction == "sum" else losses, losses.new_empty(0), nll, kept
 
@@ -89,7 +89,7 @@ def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
     return gradients
 
 
-differentiate(
+register_derivatives(
     _lowrank_loss,
     _backward,
     lambda hidden, v, keep, args: reference.head_loss(hidden, v.T, args.for_head()),

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from .._core.arguments import check_shape
-from .._core.dtensors import like_forward
-from .._core.products import linear, wide
+from .._core.dtensors import fsdp_forward_method
+from .._core.products import linear, to_full_precision
 from .op import lowrank_cross_entropy, lowrank_predict, lowrank_softmax
 
 
@@ -19,7 +19,7 @@ def lowrank_factor(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """u [M, R] and v [R, C] with u @ v ≈ weight.T, by truncated SVD. Their leading ranks serve any lower rank."""
     check_shape("weight", weight, "C", "M")
     _check_rank(rank, min(weight.shape))
-    left, singular, right = torch.linalg.svd(wide(weight)[0].T, full_matrices=False)
+    left, singular, right = torch.linalg.svd(to_full_precision(weight)[0].T, full_matrices=False)
     root = singular[:rank].sqrt()  # shared evenly, which keeps both factors within half precision's range
     u, v = left[:, :rank] * root, root[:, None] * right[:rank]
     return u.to(weight.dtype).contiguous(), v.to(weight.dtype).contiguous()
@@ -63,15 +63,15 @@ class LowRankHead(nn.Module):
     def forward(self, z: Tensor) -> Tensor:
         return linear(linear(z, self.u.T), self.v.T, self.bias)
 
-    @like_forward
+    @fsdp_forward_method
     def softmax(self, z: Tensor) -> Tensor:
         return lowrank_softmax(z, self.u, self.v, self.bias)
 
-    @like_forward
+    @fsdp_forward_method
     def predict(self, z: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
         return lowrank_predict(z, self.u, self.v, self.bias, k=k)
 
-    @like_forward
+    @fsdp_forward_method
     def cross_entropy(
         self,
         z: Tensor,

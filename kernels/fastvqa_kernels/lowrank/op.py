@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.arguments import as_number, check_shape, dense
-from .._core.backends import choose
-from .._core.dtensors import beside_shards, is_dtensor, whole, whole_parameter
-from .._core.labels import NO_LABEL, check_options, flat_labels
+from .._core.arguments import as_number, check_shape, contiguous_or_none
+from .._core.backends import choose_backend
+from .._core.dtensors import full_parameter, full_parameter_for_head, full_tensor, is_dtensor
+from .._core.labels import NO_LABEL, check_loss_options, flat_labels
 from .._core.products import linear, product_dtype, suits_onednn, without_autocast
 from .._core.shortcut import small_operator
 from ..cross_entropy import cpu_whole as whole_head
@@ -63,7 +63,7 @@ def _softmax(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: boo
     if mean is not None:
         return mean
     _check_heads(z, u, v, bias, ensemble)
-    backend = choose(z, u, v, bias)
+    backend = choose_backend(z, u, v, bias)
     if backend == "reference":
         return reference.softmax(z, u, v, bias)
     dtype = product_dtype(z, u, v)
@@ -95,7 +95,7 @@ def lowrank_predict(
         _check_heads(z, u, v, bias, ensemble=z.dim() == 3)
         if not 1 <= k <= v.shape[-1]:
             raise ValueError(f"k must be from 1 to {v.shape[-1]}, got {k}")
-        backend = choose(z, u, v, bias)
+        backend = choose_backend(z, u, v, bias)
         if backend == "reference":
             probability, index = reference.softmax(z, u, v, bias).topk(k)
             return probability, index
@@ -123,25 +123,25 @@ def lowrank_cross_entropy(
     leading = z.shape[:-1]
     check_shape("z", z, *leading, "M")
     _check_factors((), z.shape[-1], u, v, bias)
-    check_options(reduction, label_smoothing)
+    check_loss_options(reduction, label_smoothing)
     if target.is_floating_point():
         probabilities.check(target, score, z, v.shape[1], v, bias)
     else:
-        target, score = flat_labels(leading, v.shape[1], whole(target), whole(score))
+        target, score = flat_labels(leading, v.shape[1], full_tensor(target), full_tensor(score))
     args = LossArgs(
         target,
         score,
         reduction=reduction,
-        backend=choose(z, u, v, bias, target, score),
-        bias=dense(bias),
+        backend=choose_backend(z, u, v, bias, target, score),
+        bias=contiguous_or_none(bias),
         smoothing=as_number("label_smoothing", label_smoothing),
     )
-    rows = whole(z) if z.dim() == 2 else whole(z).reshape(math.prod(leading), z.shape[-1])
+    rows = full_tensor(z) if z.dim() == 2 else full_tensor(z).reshape(math.prod(leading), z.shape[-1])
     if is_dtensor(z) or is_dtensor(v) or is_dtensor(bias):
         from ..cross_entropy.sharded import sharded_loss  # which imports torch.distributed.tensor
 
-        return sharded_loss(z, _hidden(rows, beside_shards(u, z, v, bias), v), v.T, args)
-    return with_leading_axes(_loss(rows, whole_parameter(u), v, args), z, reduction)
+        return sharded_loss(z, _hidden(rows, full_parameter_for_head(u, z, v, bias), v), v.T, args)
+    return with_leading_axes(_loss(rows, full_parameter(u), v, args), z, reduction)
 
 
 def _loss(z: Tensor, u: Tensor, v: Tensor, args: LossArgs) -> Tensor:

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from .._core.products import wide
+from .._core.products import to_full_precision
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    a, b = wide(a, b)
+    a, b = to_full_precision(a, b)
     with torch.autocast(a.device.type, enabled=False):
         return a @ b
 
 
 def hidden(z: Tensor, u: Tensor, v: Tensor) -> Tensor:
     """z @ u, in float64 if any of the three is."""
-    return product(*wide(z, u, v)[:2])
+    return product(*to_full_precision(z, u, v)[:2])
 
 
 def mean_softmax(hidden: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:

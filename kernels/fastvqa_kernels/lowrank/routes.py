@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._core.arguments import holds
-from .._core.backends import triton_multiplies
+from .._core.arguments import sizes_satisfy
+from .._core.backends import triton_uses_tensor_cores
 
 MOST_LABELS = 16  # of a row; the backward pass compares each with every class
 RANK_MULTIPLE = 8  # 16 bytes of half precision
@@ -13,7 +13,7 @@ RANK_MULTIPLE = 8  # 16 bytes of half precision
 def softmax_inside(backend: str, hidden: Tensor) -> bool:
     """Whether the product runs inside the kernel. Past these ranks, a tile's operands outgrow the registers."""
     max_rank = 16 if hidden.dtype == torch.float32 else 128
-    return backend == "triton" and hidden.shape[-1] <= max_rank and triton_multiplies(hidden.device)
+    return backend == "triton" and hidden.shape[-1] <= max_rank and triton_uses_tensor_cores(hidden.device)
 
 
 def loss_inside(backend: str, hidden: Tensor, classes: int, labels: int) -> bool:
@@ -21,4 +21,4 @@ def loss_inside(backend: str, hidden: Tensor, classes: int, labels: int) -> bool
     if not (softmax_inside(backend, hidden) and 0 < labels <= MOST_LABELS):
         return False
     rows = hidden.shape[0]
-    return holds(rows > 0) and holds(rows <= max(classes, 1024))
+    return sizes_satisfy(rows > 0) and sizes_satisfy(rows <= max(classes, 1024))

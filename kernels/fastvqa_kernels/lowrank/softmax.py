@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.backends import implementation
+from .._core.backends import backend_module
 from .._core.memory import empty
 from .._core.products import matmul
-from .._core.registration import Gradients, Saved, differentiate, operator
-from ..cross_entropy.chunked import chunks
+from .._core.registration import Gradients, Saved, operator, register_derivatives
+from ..cross_entropy.chunked import row_chunks
 from . import reference, routes
 
 MOST_K_INSIDE = 16
@@ -22,7 +22,7 @@ MOST_K_INSIDE = 16
 
 def _row_chunks(hidden: Tensor, v: Tensor, buffers: int) -> Iterator[slice]:
     """Chunks that leave room for so many float32 buffers of their logits' size."""
-    return chunks(hidden.shape[1], 4 * buffers * v.shape[2])
+    return row_chunks(hidden.shape[1], 4 * buffers * v.shape[2])
 
 
 def _logit_buffers(v: Tensor, backend: str) -> int:
@@ -35,7 +35,7 @@ def _new_mean(hidden: Tensor, v: Tensor, *_: Any) -> Tensor:
 
 @operator(_new_mean)
 def lowrank_softmax(hidden: Tensor, v: Tensor, bias: Tensor | None, backend: str) -> Tensor:
-    kernels, out = implementation("lowrank", backend), _new_mean(hidden, v)
+    kernels, out = backend_module("lowrank", backend), _new_mean(hidden, v)
     if hidden.shape[1] and routes.softmax_inside(backend, hidden):
         kernels.softmax(hidden.contiguous(), *kernels.operands(v, bias, hidden.dtype), out)
     else:
@@ -73,7 +73,7 @@ def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
     return {"hidden": d_hidden, "v": d_v, "bias": d_bias}
 
 
-differentiate(lowrank_softmax, _backward, lambda hidden, v, bias, _: reference.mean_softmax(hidden, v, bias))
+register_derivatives(lowrank_softmax, _backward, lambda hidden, v, bias, _: reference.mean_softmax(hidden, v, bias))
 
 
 def _new_top(hidden: Tensor, v: Tensor, bias: Tensor | None, k: int, *_: Any) -> tuple[Tensor, Tensor]:
@@ -83,7 +83,7 @@ def _new_top(hidden: Tensor, v: Tensor, bias: Tensor | None, k: int, *_: Any) ->
 
 @operator(_new_top)
 def lowrank_predict(hidden: Tensor, v: Tensor, bias: Tensor | None, k: int, backend: str) -> tuple[Tensor, Tensor]:
-    kernels = implementation("lowrank", backend)
+    kernels = backend_module("lowrank", backend)
     if hidden.shape[1] and k <= MOST_K_INSIDE and routes.softmax_inside(backend, hidden):
         return kernels.top(hidden.contiguous(), *kernels.operands(v, bias, hidden.dtype), k)
     probability, index = _new_top(hidden, v, bias, k)

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._core.arguments import dense
-from .._core.triton_blocks import dot, precision, round_up
+from .._core.arguments import contiguous_or_none
+from .._core.triton_blocks import dot, dot_precision, round_up
 from .._core.triton_launch import kernel, warps
 from . import routes
 
@@ -22,13 +22,13 @@ MOST_SPANS = 64
 
 def sizes(hidden: Tensor, v: Tensor) -> dict[str, int | str]:
     """A tile kernel's constants and launch options. Exact float32 needs the registers of twice as many threads."""
-    rank, exact = hidden.shape[-1], hidden.dtype == torch.float32 and precision(hidden.dtype) == "ieee"
+    rank, exact = hidden.shape[-1], hidden.dtype == torch.float32 and dot_precision(hidden.dtype) == "ieee"
     return {
         "rows": hidden.shape[-2],
         "classes": v.shape[-1],
         "RANK": rank,
         "LANES": max(1 << (rank - 1).bit_length(), 16),
-        "PRECISION": precision(hidden.dtype),
+        "PRECISION": dot_precision(hidden.dtype),
         **warps(8 if exact else 4),
     }
 
@@ -86,7 +86,7 @@ def _packed(v: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor,
     packed_v = v.new_empty(members, padded_classes, round_up(rank, RANK_MULTIPLE.value), dtype=dtype)
     packed_bias = None if bias is None else v.new_empty(members, padded_classes, dtype=torch.float32)
     pack_kernel[tiles(classes), tiles(rank), members](
-        v, dense(bias), packed_v, packed_bias, *v.stride(), rank, classes, **warps(4)
+        v, contiguous_or_none(bias), packed_v, packed_bias, *v.stride(), rank, classes, **warps(4)
     )
     return packed_v.mT, packed_bias
 
@@ -98,7 +98,7 @@ def _is_packed(v: Tensor, dtype: torch.dtype) -> bool:
 def operands(v: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """v [E, padded R, C] in this dtype and the bias, as the kernels read them: one launch, or none if v is ready."""
     if _is_packed(v, dtype):
-        return v, dense(bias)
+        return v, contiguous_or_none(bias)
     packed_v, packed_bias = _packed(v, bias, dtype)
     return packed_v[:, :, : v.shape[2]], packed_bias
 
@@ -106,7 +106,7 @@ def operands(v: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor
 def library_operands(v: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """The same for cuBLAS, whose fast kernels want the classes padded too."""
     if _is_packed(v, dtype) and v.shape[2] * dtype.itemsize % 16 == 0:
-        return v, dense(bias)
+        return v, contiguous_or_none(bias)
     return _packed(v, bias, dtype)
 
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.dtensors import whole_parameter
-from ..cross_entropy.rows import MOST_MARGIN
+from .._core.dtensors import full_parameter
+from ..cross_entropy.rows import MAX_MARGIN
 
 
 def check_kind(kind: str, sub_centers: int = 1) -> None:
@@ -18,7 +18,7 @@ def check_kind(kind: str, sub_centers: int = 1) -> None:
 
 def check_radians(name: str, margin: float | Tensor | None) -> None:
     """The kernels check a tensor's values, since reading them here would make the host wait for a GPU."""
-    if margin is not None and not isinstance(margin, Tensor) and abs(margin) > MOST_MARGIN:
+    if margin is not None and not isinstance(margin, Tensor) and abs(margin) > MAX_MARGIN:
         raise ValueError(
             f"{name} is in radians and at most π, got {margin}. If those are degrees, pass {math.radians(margin):.4f}."
         )
@@ -28,7 +28,7 @@ def split_number(value: float | Tensor, device: torch.device) -> tuple[Tensor | 
     """An argument that is a number or a tensor, as `LossArgs` holds it. A 0-d tensor may be on any device."""
     if not isinstance(value, Tensor):
         return None, float(value)
-    value = whole_parameter(value if value.is_floating_point() else value.float())
+    value = full_parameter(value if value.is_floating_point() else value.float())
     return value.to(device) if value.dim() == 0 else value, 0.0
 
 
@@ -36,5 +36,5 @@ def split_scalar(name: str, value: float | Tensor, device: torch.device) -> tupl
     if isinstance(value, Tensor) and value.dim():
         if value.numel() != 1:
             raise ValueError(f"{name} must be a number or a 0-d tensor, got shape {list(value.shape)}")
-        value = whole_parameter(value).reshape(())
+        value = full_parameter(value).reshape(())
     return split_number(value, device)

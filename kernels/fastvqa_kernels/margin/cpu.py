@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._core.native import cpu, readable
-from ..cross_entropy.cpu import KINDS
+from .._core.native import cpu, widen_float16
+from ..cross_entropy.cpu import KIND_CODES
 
 
 def _readable(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else readable(tensor)
+    return None if tensor is None else widen_float16(tensor)
 
 
 def _writable(out: Tensor) -> Tensor:
@@ -21,8 +21,8 @@ def margin_logits(
     d_margin: Tensor | None, kind: str, scale: float,
 ) -> None:  # fmt: skip
     buffer = _writable(out)
-    inputs = readable(cosine), readable(margin), target, _readable(grad_output)
-    cpu.margin_logits.default(*inputs, buffer, d_margin, KINDS[kind], scale)
+    inputs = widen_float16(cosine), widen_float16(margin), target, _readable(grad_output)
+    cpu.margin_logits.default(*inputs, buffer, d_margin, KIND_CODES[kind], scale)
     if buffer is not out:
         out.copy_(buffer)
 
@@ -34,6 +34,6 @@ def unit_pair(
     for rows, grad_output, out in ((x, grad_x, x_out), (weight, grad_weight, weight_out)):
         if out.numel():
             buffer = _writable(out)
-            cpu.unit_rows.default(readable(rows), _readable(grad_output), buffer)
+            cpu.unit_rows.default(widen_float16(rows), _readable(grad_output), buffer)
             if buffer is not out:
                 out.copy_(buffer)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from .._core import shortcut
 from .._core.arguments import wants_gradient
-from .._core.backends import choose, implementation
+from .._core.backends import backend_module, choose_backend
 from .._core.labels import flat_labels
 from .._core.memory import empty
-from .._core.registration import Gradients, Saved, differentiate, operator
-from ..cross_entropy.cpu import KINDS
+from .._core.registration import Gradients, Saved, operator, register_derivatives
+from ..cross_entropy.cpu import KIND_CODES
 from . import reference
 from .arguments import check_kind, check_radians, split_number, split_scalar
 
@@ -22,7 +22,7 @@ def _margin_logits(
 ) -> Tensor:
     out = empty(cosine, cosine.shape)
     inputs = cosine.contiguous(), margin.contiguous(), target
-    implementation("margin", backend).margin_logits(*inputs, None, out, None, kind, scale)
+    backend_module("margin", backend).margin_logits(*inputs, None, out, None, kind, scale)
     return out
 
 
@@ -38,7 +38,7 @@ def _margin_logits_backward(
     d_cosine, d_margin = _new_gradients(cosine, need_margin)
     grad_output = grad_output[:1] if grad_output.stride(0) == 0 else grad_output
     inputs = cosine.contiguous(), margin.contiguous(), target, grad_output.contiguous()
-    implementation("margin", backend).margin_logits(*inputs, d_cosine, d_margin if need_margin else None, kind, scale)
+    backend_module("margin", backend).margin_logits(*inputs, d_cosine, d_margin if need_margin else None, kind, scale)
     return d_cosine, d_margin
 
 
@@ -53,7 +53,7 @@ def _logits_backward(saved: Saved, grad_output: Tensor) -> Gradients:
     return {"cosine": d_cosine, "margin": d_margin.sum_to_size(margin.shape) if need_margin else None}
 
 
-differentiate(_margin_logits, _logits_backward, lambda *arguments: reference.margin_logits(*arguments[:-1]))
+register_derivatives(_margin_logits, _logits_backward, lambda *arguments: reference.margin_logits(*arguments[:-1]))
 
 
 def _margin_rows(margin: Tensor, cosine: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ def _small_logits(
     small = type(scale) is float and shortcut.small_operator("small_margin_logits", cosine, table, target)
     if not small or wants_gradient(table, cosine if kind == "arc" else None):
         return None
-    logits = small(cosine, table, fixed, target, KINDS[kind], scale)
+    logits = small(cosine, table, fixed, target, KIND_CODES[kind], scale)
     if logits is None:
         return None
     return shortcut.with_gradient(
@@ -123,7 +123,7 @@ def _any_logits(
     if len(shape) != 2:
         cosine = torch.atleast_2d(cosine).flatten(0, -2)
 
-    backend = choose(cosine, target)
+    backend = choose_backend(cosine, target)
     if backend == "reference":
         logits = reference.margin_logits(cosine, angles, target, kind, fixed_scale)
     else:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.arguments import as_index
-from .._core.dtensors import beside_shards, is_dtensor, like_forward, whole, whole_parameter
+from .._core.dtensors import fsdp_forward_method, full_parameter, full_parameter_for_head, full_tensor, is_dtensor
 from . import reference
 from .arguments import check_kind, check_radians
 from .op import angular_margin_cross_entropy
@@ -71,19 +71,19 @@ class AngularMarginLoss(nn.Module):
         classes = self.weight.shape[0] // self.sub_centers
         if not _is_by_class(self.margin, classes):
             return self.margin
-        by_class = beside_shards(self.margin, x, self.weight)
+        by_class = full_parameter_for_head(self.margin, x, self.weight)
         if target.is_floating_point():
             return by_class.expand(*x.shape[:-1], classes)
         # The loss ignores the margin where there is no label, and itself refuses a label that is out of range.
-        return by_class[as_index("target", whole(target)).clamp(0, classes - 1)]
+        return by_class[as_index("target", full_tensor(target)).clamp(0, classes - 1)]
 
-    @like_forward
+    @fsdp_forward_method
     def logits(self, x: Tensor) -> Tensor:
         """Scaled cosines without the margin, [..., C], for prediction."""
         if is_dtensor(x):
             raise TypeError("logits takes a tensor: pass x.to_local() for this process's rows, or x.full_tensor()")
-        cosine = nn.functional.linear(reference.unit_rows(x), reference.unit_rows(whole_parameter(self.weight)))
-        return whole_parameter(self.scale) * cosine.unflatten(-1, (-1, self.sub_centers)).amax(-1)
+        cosine = nn.functional.linear(reference.unit_rows(x), reference.unit_rows(full_parameter(self.weight)))
+        return full_parameter(self.scale) * cosine.unflatten(-1, (-1, self.sub_centers)).amax(-1)
 
     def extra_repr(self) -> str:
         sizes = f"{self.weight.shape[1]}, {self.weight.shape[0] // self.sub_centers}"

@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.arguments import as_index, as_number, check_constant, check_shape, dense
-from .._core.backends import choose, implementation
-from .._core.dtensors import beside_shards, whole
-from .._core.labels import check_options, flat_labels
+from .._core.arguments import as_index, as_number, check_constant, check_shape, contiguous_or_none
+from .._core.backends import backend_module, choose_backend
+from .._core.dtensors import full_parameter_for_head, full_tensor
+from .._core.labels import check_loss_options, flat_labels
 from .._core.memory import empty
 from .._core.noise import draw_seed
 from .._core.products import product_dtype
-from .._core.registration import Gradients, Saved, differentiate, operator
+from .._core.registration import Gradients, Saved, operator, register_derivatives
 from ..cross_entropy import by_class, head, probabilities
 from ..cross_entropy.op import flat_head, head_loss, with_leading_axes
+from ..cross_entropy.reference import margin_cross_entropy
 from ..cross_entropy.rows import LossArgs
 from . import reference
 from .arguments import check_kind, check_radians, split_number, split_scalar
@@ -28,7 +29,7 @@ def _new_units(x: Tensor, weight: Tensor, dtype: torch.dtype, *_: Any) -> tuple[
 def _unit_pair(x: Tensor, weight: Tensor, dtype: torch.dtype, backend: str) -> tuple[Tensor, Tensor]:
     """The rows of both at length 1, in the product's dtype."""
     unit_x, unit_weight = _new_units(x, weight, dtype)
-    implementation("margin", backend).unit_pair(x.contiguous(), None, unit_x, weight.contiguous(), None, unit_weight)
+    backend_module("margin", backend).unit_pair(x.contiguous(), None, unit_x, weight.contiguous(), None, unit_weight)
     return unit_x, unit_weight
 
 
@@ -43,8 +44,11 @@ def _unit_pair_backward(
     x: Tensor, weight: Tensor, grad_x: Tensor | None, grad_weight: Tensor | None, backend: str
 ) -> tuple[Tensor, Tensor]:
     d_x, d_weight = _new_unit_gradients(x, weight, grad_x, grad_weight)
-    of_x, of_weight = (x.contiguous(), dense(grad_x), d_x), (weight.contiguous(), dense(grad_weight), d_weight)
-    implementation("margin", backend).unit_pair(*of_x, *of_weight)
+    of_x, of_weight = (
+        (x.contiguous(), contiguous_or_none(grad_x), d_x),
+        (weight.contiguous(), contiguous_or_none(grad_weight), d_weight),
+    )
+    backend_module("margin", backend).unit_pair(*of_x, *of_weight)
     return d_x, d_weight
 
 
@@ -53,7 +57,7 @@ def _units_backward(saved: Saved, grad_x: Tensor | None, grad_weight: Tensor | N
     return {"x": None if grad_x is None else d_x, "weight": None if grad_weight is None else d_weight}
 
 
-differentiate(
+register_derivatives(
     _unit_pair,
     _units_backward,
     lambda x, weight, *_: (reference.unit_rows(x.float()), reference.unit_rows(weight.float())),
@@ -84,13 +88,13 @@ def _margin_table(
 
 def _seed(seed: int | Tensor | None, device: torch.device) -> Tensor:
     if isinstance(seed, Tensor):
-        return as_index("seed", whole(seed)).to(device).reshape(())
+        return as_index("seed", full_tensor(seed)).to(device).reshape(())
     return draw_seed(device) if seed is None else torch.full((), seed, dtype=torch.int64, device=device)
 
 
 def _margin_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
     if args.backend == "reference":
-        return reference.margin_cross_entropy(rows, weight, args)
+        return margin_cross_entropy(rows, weight, args)
     dtype = product_dtype(rows, weight)
     if by_class.tiles_suit(rows, weight, dtype, args):
         return by_class.tiled_loss(rows, weight, dtype, args)
@@ -126,7 +130,7 @@ def angular_margin_cross_entropy(
     Among probabilities, every class that is above its row's smallest counts as labelled.
     """
     rows, device, leading = flat_head(x, weight), x.device, x.shape[:-1]
-    check_options(reduction)
+    check_loss_options(reduction)
     check_kind(kind, sub_centers)
     check_radians("class_margin", class_margin)
     check_radians("target_margin", target_margin)
@@ -141,13 +145,13 @@ def angular_margin_cross_entropy(
         probabilities.check(target, score, x, classes, weight)
         labels = target.reshape(rows.shape[0], classes)
     else:
-        labels, score = flat_labels(leading, classes, whole(target), whole(score))
+        labels, score = flat_labels(leading, classes, full_tensor(target), full_tensor(score))
     table, fixed_class_margin = split_number(class_margin, device)
-    table, group = _margin_table(table, whole(group), leading, classes)
+    table, group = _margin_table(table, full_tensor(group), leading, classes)
     label_margin, fixed_target_margin = split_number(0.0 if target_margin is None else target_margin, device)
     if label_margin is not None:
         if label_margin.dim() == 0:
-            label_margin = beside_shards(label_margin, x, weight)
+            label_margin = full_parameter_for_head(label_margin, x, weight)
         elif label_margin.shape == (1,):  # FSDP2 takes no 0-d parameter
             label_margin = label_margin[0]
         if label_margin.dim():
@@ -160,7 +164,7 @@ def angular_margin_cross_entropy(
         labels,
         score,
         reduction=reduction,
-        backend=choose(x, weight, labels, score, table, group, label_margin),
+        backend=choose_backend(x, weight, labels, score, table, group, label_margin),
         kind=kind,
         sub_centers=sub_centers,
         class_margin=table,

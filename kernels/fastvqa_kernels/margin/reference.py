@@ -4,33 +4,27 @@ import torch
 from torch import Tensor
 
 from .._core.labels import assert_target
-from .._core.products import wide
+from .._core.products import to_full_precision
 from ..cross_entropy.reference import (
+    apply_margin,
     assert_class_margins,
     assert_radians,
     class_margins,
-    head_loss,
     nearest_center,
-    shift,
     unit_rows,
 )
 from ..cross_entropy.rows import LossArgs
 
 
 def margin_logits(cosine: Tensor, margin: Tensor, target: Tensor | None, kind: str, scale: float) -> Tensor:
-    exact, margin = wide(cosine, margin)
+    exact, margin = to_full_precision(cosine, margin)
     assert_radians(margin)
-    shifted = shift(exact, margin, kind)
+    shifted = apply_margin(exact, margin, kind)
     if target is not None:
         assert_target(target, cosine.shape[1])
         labelled = (target[:, :, None] == torch.arange(cosine.shape[1], device=cosine.device)).any(1)
         shifted = torch.where(labelled, shifted, exact)
     return (scale * shifted).to(cosine.dtype)
-
-
-def margin_cross_entropy(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
-    x, weight = wide(x, weight)
-    return head_loss(unit_rows(x), unit_rows(weight), args)
 
 
 def logits_for_probabilities(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
@@ -39,7 +33,7 @@ def logits_for_probabilities(x: Tensor, weight: Tensor, args: LossArgs) -> Tenso
     A class is a label if it is above its row's smallest probability. That is 0, or else the share that label smoothing
     gives to all: a margin on every class would be as good as none.
     """
-    x, weight = wide(x, weight)
+    x, weight = to_full_precision(x, weight)
     with torch.autocast(x.device.type, enabled=False):
         cosine = nearest_center(unit_rows(x) @ unit_rows(weight).T, args.sub_centers)
     assert_class_margins(args)
@@ -51,4 +45,4 @@ def logits_for_probabilities(x: Tensor, weight: Tensor, args: LossArgs) -> Tenso
     blend = args.fixed_blend if args.blend is None else args.blend
     is_label = args.target > args.target.amin(1, keepdim=True)
     margin = torch.where(is_label, (1 - blend) * margin + blend * target_margin, margin)
-    return (args.fixed_scale if args.scale is None else args.scale) * shift(cosine, margin, args.kind)
+    return (args.fixed_scale if args.scale is None else args.scale) * apply_margin(cosine, margin, args.kind)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._core.triton_common import require
 from .._core.triton_launch import kernel, warps
-from ..cross_entropy.triton_rows import require_radians, shift
+from ..cross_entropy.triton_rows import apply_margin, require_radians
 
 TILE = 1024  # elements for each program of four warps: 16 bytes of half precision for each thread
 
@@ -26,7 +26,7 @@ def _margin_tile(
         place = at if MARGIN_AXES == "BC" else row if MARGIN_AXES == "B" else column
         angle = tl.load(margin + place, live, other=0.0).to(tl.float32)
     require_radians(angle)
-    z, by_cosine, by_margin = shift(value, angle, KIND, out.dtype.element_ty != tl.float32)
+    z, by_cosine, by_margin = apply_margin(value, angle, KIND, out.dtype.element_ty != tl.float32)
     if target is not None:
         labelled = column < 0
         for k in range(width):

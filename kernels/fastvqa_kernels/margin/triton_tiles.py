@@ -16,9 +16,9 @@ from torch import Tensor
 from .._core import backends
 from .._core.triton_blocks import dot
 from .._core.triton_launch import kernel, warps
-from ..cross_entropy.by_class import Kept, Targets
+from ..cross_entropy.by_class import GradientBuffers, Kept
 from ..cross_entropy.rows import LossArgs, RowResults
-from ..cross_entropy.triton_spans import AT_LABELS, FLOAT16_LARGEST, PROGRAMS, TOP, TOTAL, join, store_sums
+from ..cross_entropy.triton_spans import FLOAT16_LARGEST, LABEL_GRADIENTS, MAX_LOGIT, PROGRAMS, TOTAL, join, store_sums
 from .triton import unit_pair
 
 TILE = tl.constexpr(64)  # the rows or classes that a program owns: the fewest that Hopper's wgmma takes
@@ -104,17 +104,17 @@ def tile_x_gradient_kernel(
     rows = tl.num_programs(0).to(tl.int64)
     lane = tl.arange(0, LANES)
     s = fixed_scale if scale is None else tl.load(scale).to(tl.float32)
-    top = tl.load(slopes + TOP * rows + row)
+    top = tl.load(slopes + MAX_LOGIT * rows + row)
     weighted = tl.zeros([32, LANES], tl.float32)
     for start in range(0, spans, 32):
         span = (start + tl.arange(0, 32))[:, None]
-        tops = tl.load(sums + (4 * span + TOP) * rows + row, span < spans, other=-float("inf"))
+        tops = tl.load(sums + (4 * span + MAX_LOGIT) * rows + row, span < spans, other=-float("inf"))
         of_spans = tl.load(expected + (row * spans + span) * LANES + lane[None, :], span < spans, other=0.0)
         weighted += tl.exp(tops - top) * of_spans
     label = _load_label(target, row, rows, classes, ignore_index).to(tl.int64)
     direction = _to_unit(tl.load(weight + label * WIDTH + lane, (label >= 0) & (lane < WIDTH), other=0.0))[0]
     d_unit = s * tl.load(slopes + TOTAL * rows + row) * tl.sum(weighted, 0)
-    d_unit += tl.load(slopes + AT_LABELS * rows + row) * direction
+    d_unit += tl.load(slopes + LABEL_GRADIENTS * rows + row) * direction
     at = row * WIDTH + lane
     unit_x, inverse = _to_unit(tl.load(x + at, lane < WIDTH, other=0.0))
     tl.store(d_x + at, _through_unit(unit_x, inverse, d_unit), lane < WIDTH)
@@ -139,9 +139,9 @@ def tile_weight_gradient_kernel(
         x = _load_rows(unit_x, row, rows, WIDTH, LANES)
         label = _load_label(target, row, rows, classes, ignore_index)
         factor = tl.load(factors + row, live, other=0.0) * (1 / step)
-        top = tl.load(slopes + TOP * tl.cast(rows, tl.int64) + row, live, other=float("inf"))
+        top = tl.load(slopes + MAX_LOGIT * tl.cast(rows, tl.int64) + row, live, other=float("inf"))
         d_total = tl.load(slopes + TOTAL * tl.cast(rows, tl.int64) + row, live, other=0.0) * (s * factor)
-        d_label = tl.load(slopes + AT_LABELS * tl.cast(rows, tl.int64) + row, live, other=0.0) * factor
+        d_label = tl.load(slopes + LABEL_GRADIENTS * tl.cast(rows, tl.int64) + row, live, other=0.0) * factor
         z = s * dot(directions, tl.trans(x), None, "ieee")  # [classes, rows]
         d_cosine = tl.exp(z - top[None, :]) * d_total[None, :]
         d_cosine = tl.where(column[:, None] == label[None, :], d_label[None, :], d_cosine)
@@ -193,7 +193,7 @@ def forward(x: Tensor, weight: Tensor, dtype: torch.dtype, for_x: bool, out: Row
 
 
 def backward(
-    x: Tensor, weight: Tensor, kept: Kept, factors: Tensor, unit: Tensor | None, out: Targets, args: LossArgs
+    x: Tensor, weight: Tensor, kept: Kept, factors: Tensor, unit: Tensor | None, out: GradientBuffers, args: LossArgs
 ) -> None:
     """Fills `out`, for these upstream gradients of the rows' losses."""
     if out.x is not None:

@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from .._core.native import cpu, readable
+from .._core.native import cpu, widen_float16
 from .._core.products import matmul
 
 
@@ -17,7 +17,7 @@ def padded_shape(x: Tensor) -> tuple[int, int]:
 def forward(x: Tensor, label: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     rows = x.shape[0]
     unit = torch.empty_like(x, dtype=dtype)
-    cpu.unit_rows.default(readable(x), None, unit)
+    cpu.unit_rows.default(widen_float16(x), None, unit)
     sizes = [size for value, size in Counter(label.tolist()).items() if value >= 0]  # of each label's set of rows
     if len(sizes) < 2:
         return x.new_zeros(size=(), dtype=torch.float32), unit, unit.new_zeros(rows, rows)
@@ -39,5 +39,5 @@ def forward(x: Tensor, label: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tenso
 
 def backward(x: Tensor, unit: Tensor, pairs: Tensor, grad_output: Tensor) -> Tensor:
     d_x = torch.empty_like(x, dtype=torch.float32)
-    cpu.unit_rows.default(readable(x), matmul(pairs, unit), d_x)
+    cpu.unit_rows.default(widen_float16(x), matmul(pairs, unit), d_x)
     return d_x.mul_(2 * grad_output.item() / max(x.shape[0], 1)).to(dtype=x.dtype)

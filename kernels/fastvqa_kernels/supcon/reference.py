@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._core.products import wide, without_autocast
+from .._core.products import to_full_precision, without_autocast
 
 
 def kinds_of_pair(label: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,7 +18,7 @@ def lengths(x: Tensor) -> Tensor:
 
 
 def supcon_loss(x: Tensor, label: Tensor) -> Tensor:
-    (x,) = wide(x)
+    (x,) = to_full_precision(x)
     with without_autocast(x):
         unit = x / lengths(x)
         cosine = unit @ unit.T
