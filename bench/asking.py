@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("run", type=Path, help="a run on data prepared with --images; its questions are asked")
     parser.add_argument("images", type=Path, help=f"a folder of more than {PICTURES} pictures")
     options = parser.parse_args()
-    train = Predictor(options.run).trained.record.data.open().split("train")
+    train = Predictor(options.run).trained.config.data.open().split("train")
     paths = [options.images / name for name in files_under(options.images, IMAGE_SUFFIXES)]
     questions = [train[index % len(train)].text for index in range(QUESTIONS)]
     starting(options.run, questions[0], paths[0])

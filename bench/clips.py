@@ -122,7 +122,7 @@ def on_new_subjects(run: Path, subjects: list[Subject]) -> NDArray:
         for text, answer in subject.asked
     ]
     outcomes = trained.predict(questions, store).outcomes(questions)
-    passes = np.array([trained.promise(risk).passes(outcomes.risk_score) for risk in RISKS])
+    passes = np.array([trained.guarantee(risk).passes(outcomes.risk_score) for risk in RISKS])
     return np.array([passes @ (1 - outcomes.score) > np.array(RISKS) * passes.sum(1), passes.mean(1)])
 
 

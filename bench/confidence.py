@@ -140,7 +140,7 @@ def promises(data_folder: Path, runs: Path) -> Iterator[Result]:
         )
         frontier = metrics.risk_frontier(val.confidence, val.score)
         naive = {str(risk): metrics.at_risk(frontier, risk)[0] for risk in RISKS}
-        tested = {str(risk): trained.promise(risk).threshold for risk in RISKS}
+        tested = {str(risk): trained.guarantee(risk).threshold for risk in RISKS}
         yield {"seed": seed, "lowest": trained.fitted.risk.lowest_risk, "accuracy": test.score.mean()} | {
             name: metrics.summarise(test, risk_thresholds=thresholds)["at_risk"]
             for name, thresholds in (("tested", tested), ("naive", naive))

@@ -76,7 +76,7 @@ def on_new_pictures(run: Path, risks: NDArray, noise: float, random: np.random.G
     pictures, predictor = list(pictures + noise * random.normal(size=pictures.shape)), Predictor(run, "cpu")
     coverage, errors = [], []
     for risk in risks:
-        is_promised = predictor.trained.promise(risk).threshold is not None
+        is_promised = predictor.trained.guarantee(risk).threshold is not None
         answers = predictor.ask_many([QUESTION] * 4000, features=pictures, risk=risk, top=1) if is_promised else []
         wrong = [answer.answer != f"class {c}" for answer, c in zip(answers, classes, strict=False) if answer.answer]
         coverage.append(len(wrong) / 4000)

@@ -80,7 +80,7 @@ def main() -> None:
         Image.fromarray(random.integers(256, size=size, dtype=np.uint8)) for size in [(224, 224), (224, 224, 3)] * 4
     ]
     made = [Image.new("RGB", (224, 224)), *noise]
-    encoder = Encoder(trained.record.encoder, trained.model.device)
+    encoder = Encoder(trained.config.encoder, trained.model.device)
     made_store = FeatureStore.in_memory(list(encoder(made, [str(index) for index in range(len(made))])), "made")
 
     def about(images: Sequence[str]) -> list[Question]:

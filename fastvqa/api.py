@@ -184,11 +184,11 @@ def evaluate(
         if variant:
             apply_variant(run, variant, seen)
         if risk is not None:
-            run.trained.promise(risk, prior)  # refuses what cannot be promised, before any work
+            run.trained.guarantee(risk, prior)  # refuses what cannot be promised, before any work
         outcomes = run.outcomes(splits, prior, mixture)
         summary, trained = run.metrics(outcomes, seen, prior, bins, risk), run.trained
         history = trained.fitted.history
-        scored = ScoredRun(folder.path, trained.record, summary, outcomes, history, describe_variant(variant))
+        scored = ScoredRun(folder.path, trained.config, summary, outcomes, history, describe_variant(variant))
         if draft and embed_pictures:
             run_on_rank0(lambda: finishing.write_run_report(draft, run, scored, seen, embed=True))
         return scored
@@ -244,8 +244,8 @@ def predict(
     with new_file(output.path) as draft:
         predictor = Predictor(run, device, **classes, load_encoder=not (split or features))
         if risk is not None:
-            predictor.trained.promise(risk, prior)  # refuses what cannot be promised, before any work
-        if predictor.trained.record.data.path is None:
+            predictor.trained.guarantee(risk, prior)  # refuses what cannot be promised, before any work
+        if predictor.trained.config.data.path is None:
             log("this model was trained on synthetic data")
         if not split:
             return answer_file(

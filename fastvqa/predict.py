@@ -71,7 +71,7 @@ def _answer_question(predictor: Predictor, options: argparse.Namespace) -> None:
 
         attention = predictor.attention(options.question, image, **inputs)
         write_attention(predictor, options.image, attention, options.attention)
-    synthetic = predictor.trained.record.data.path is None
+    synthetic = predictor.trained.config.data.path is None
     if options.json:
         listed = [{"answer": text, "probability": probability} for text, probability in answer.top]
         show(json.dumps(asdict(answer) | {"top": listed, "synthetic": synthetic}, indent=1))

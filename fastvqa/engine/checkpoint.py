@@ -1,5 +1,6 @@
 """Checkpoints, which a thread writes while training goes on."""
 
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 
 from fastvqa.engine.step import Step
-from fastvqa.runs import migrations
 from fastvqa.utils.distributed import run_on_rank0
 from fastvqa.utils.files import read_tensors, reading, write_tensors
 from fastvqa.utils.weights import copy_into, named_tensors, under, within
+
+# Maps an optimiser's state as it was stored, and the names that today's optimiser needs, to a state with those names.
+StateUpgrade = Callable[[dict[str, Tensor], Iterable[str]], dict[str, Tensor]]
 
 
 @dataclass
@@ -37,12 +40,19 @@ class Checkpointer(ThreadPoolExecutor):
         """Frozen ones are left out where the backbone can load them again, which it cannot after --init-from."""
         return named_tensors(self.step.model, frozen=bool(self.step.model.settings.init_from))
 
-    def load(self) -> Progress:
+    def load(self, upgrade: StateUpgrade | None = None) -> Progress:
+        """Restore the weights and the optimiser, and return how far training had come.
+
+        `upgrade` adapts the optimiser's state, for a checkpoint that an earlier release may have written.
+        """
         tensors, notes = read_tensors(self.path)
         copy_into(self._weights(), within("model", tensors), self.path)
         with reading(self.path):
             optimiser = self.step.optimiser
-            optimiser.restore(migrations.optimiser_state(within("optimiser", tensors), optimiser.state()))
+            state = within("optimiser", tensors)
+            if upgrade is not None:
+                state = upgrade(state, optimiser.state())
+            optimiser.restore(state)
             return Progress(**notes)
 
     def save(self, progress: Progress, wait: bool) -> None:

@@ -27,7 +27,7 @@ from fastvqa.vision.preprocessing import differing_fields
 class Evaluator:
     def __init__(self, trained: TrainedModel, data: VQADataset | Path | None = None) -> None:
         """By default, the data is that on which the run was last calibrated."""
-        self.trained, record = trained, trained.record
+        self.trained, record = trained, trained.config
         if not isinstance(data, VQADataset):
             data = open_data(data) if data else record.calibration_data.open()
         self.data = data
@@ -37,7 +37,7 @@ class Evaluator:
 
     def _checked_store(self) -> FeatureStore | None:
         """The data's images, if they were made as those of training were. A question-only model needs none."""
-        record, backbone, data = self.trained.record, self.trained.model.backbone, self.data
+        record, backbone, data = self.trained.config, self.trained.model.backbone, self.data
         ours, theirs = record.encoder, data.encoder
         if ours is None:
             return None
@@ -78,7 +78,7 @@ class Evaluator:
         """`train` and `val` as they were in training; empty for other data."""
         if not self.is_training_data:
             return {}
-        return dict(zip(("train", "val"), self.trained.record.train_and_val(self.data), strict=True))
+        return dict(zip(("train", "val"), self.trained.config.train_and_val(self.data), strict=True))
 
     def split(self, name: str) -> list[Question]:
         """Return a split's questions. The run's own train is without those that training held out."""
@@ -128,7 +128,7 @@ class Evaluator:
 
     def _screen(self, seen: TrainingFingerprints | None) -> LeakageCheck:
         return LeakageCheck(
-            self.data, self.store, seen, self.is_training_data and not self.trained.record.settings.init_from
+            self.data, self.store, seen, self.is_training_data and not self.trained.config.settings.init_from
         )
 
     def _checksums(self, questions: Sequence[Question]) -> set[int]:
@@ -137,7 +137,7 @@ class Evaluator:
 
     def _count_related(self, questions: Sequence[Question], seen: TrainingFingerprints | None) -> int | None:
         """Count the questions that overlap training. `fit` has counted those of the data that it was given."""
-        is_calibration_data = self.data.fingerprint == self.trained.record.calibration_data.fingerprint
+        is_calibration_data = self.data.fingerprint == self.trained.config.calibration_data.fingerprint
         counted = self.trained.fitted.related.get(str(split_checksum(questions))) if is_calibration_data else None
         return self._screen(seen).count_overlapping(questions) if counted is None else counted
 
@@ -150,7 +150,7 @@ class Evaluator:
     def fit_retrieval_head(self) -> None:
         """The data must be that on which it was trained. `fit` then weighs the memory."""
         trained = self.trained
-        if self.store and trained.record.settings.memory:
+        if self.store and trained.config.settings.memory:
             train = self.split("train")
             with trained.checked_kernels(train, self.store):
                 trained.model.memory = learn_memory(trained.model, trained.vocabulary, train, self.store)
@@ -183,7 +183,7 @@ class Evaluator:
         risk: float | None = None,
     ) -> dict[str, Any]:
         """The object of metrics.json. Given a `risk`, it shows that promise in place of the usual ones."""
-        settings, fitted = self.trained.record.settings, self.trained.fitted
+        settings, fitted = self.trained.config.settings, self.trained.fitted
         # Every threshold was chosen on uncorrected answers.
         phi, bound = (fitted.thresholds, fitted.risk) if prior == "train" else (None, None)
         splits = {}

@@ -36,7 +36,7 @@ def finish_run(folder: RunFolder, data: VQADataset, device: torch.device) -> Non
     def write() -> None:
         seen = training_fingerprints(folder, data)
         metrics = run.metrics(outcomes, seen)
-        scored = ScoredRun(folder.path, run.trained.record, metrics, outcomes, run.trained.fitted.history)
+        scored = ScoredRun(folder.path, run.trained.config, metrics, outcomes, run.trained.fitted.history)
         write_run_report(folder.report, run, scored, seen)
         write_json(folder.metrics, scored.metrics)
 

@@ -137,6 +137,6 @@ def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] =
     return TrainingFingerprints.of(record.train_and_val(data)[0], data, inherited)
 
 
-def optimiser_state(stored: dict[str, Tensor], wanted: Iterable[str]) -> dict[str, Tensor]:
+def upgrade_optimiser_state(stored: dict[str, Tensor], wanted: Iterable[str]) -> dict[str, Tensor]:
     """torch's AdamW, which once trained some backbones, kept no moments for a parameter that had no gradient."""
     return {name: torch.zeros(()) for name in wanted if "exp_avg" in name} | stored

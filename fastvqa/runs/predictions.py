@@ -33,7 +33,7 @@ class Predictions:
         self, vocabulary: Vocabulary, questions: Sequence[Question], scores: Scores, promise: Guarantee | None = None
     ) -> None:
         self._vocabulary, self._questions = vocabulary, questions
-        self.promise = promise  # None if no risk was asked for
+        self.guarantee = promise  # None if no risk was asked for
         arrays = {name: column.cpu().numpy() for name, column in scores._asdict().items()}
         self.classes, self.probabilities = arrays["classes"], arrays["probabilities"]
         self.confidence, self.known, self.risk_score = arrays["confidence"], arrays["known"], arrays["risk_score"]
@@ -48,7 +48,7 @@ class Predictions:
     @cached_property
     def answered(self) -> NDArray[np.bool_]:
         """False where the model abstains, which it does only under a risk."""
-        return self.promise.passes(self.risk_score) if self.promise else np.ones(len(self.classes), dtype=bool)
+        return self.guarantee.passes(self.risk_score) if self.guarantee else np.ones(len(self.classes), dtype=bool)
 
     def top(self, row: int) -> list[tuple[str, float]]:
         pairs = zip(self.classes[row].tolist(), self.probabilities[row].tolist(), strict=True)
@@ -64,11 +64,11 @@ class Predictions:
             return " ".join(compress(_UNFAMILIAR, ~self._familiar_parts[row]))
         if not self.shown[row]:
             return _NOT_SHOWN[self._form[row]]
-        if self.promise is None or self.answered[row]:
+        if self.guarantee is None or self.answered[row]:
             return ""
-        if self.promise.threshold is None:
-            return self.promise.explanation
-        return f"The model is not confident enough for a risk of {self.promise.risk:g}."
+        if self.guarantee.threshold is None:
+            return self.guarantee.explanation
+        return f"The model is not confident enough for a risk of {self.guarantee.risk:g}."
 
     def outcomes(self, questions: Sequence[Question]) -> Outcomes:
         """How the answers fare against those of `questions`."""

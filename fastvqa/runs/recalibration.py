@@ -37,14 +37,14 @@ def recalibrate(
         trained = TrainedModel.load(folder, device, dense=rank is not None)
         run, new = Evaluator(trained, data_path), RunFolder(draft, folder.trusted)
         seen = training_fingerprints(folder, run.data)
-        split = split or (_default_split(run) if data_path else trained.record.calibration_split)
+        split = split or (_default_split(run) if data_path else trained.config.calibration_split)
         if trained.scorer.familiarity is None:
             _learn_familiarity(run)
-        record = replace(trained.record, calibration_data=DataSource.of(run.data), calibration_split=split)
+        record = replace(trained.config, calibration_data=DataSource.of(run.data), calibration_split=split)
         # A calibration that the user never chose was the default of its day, and gives way to today's.
         record = replace(record, settings=record.settings.replace(calibration=GENERAL["calibration"].default))
-        trained.record = record.with_choices(_choices(trained, calibration, rank))
-        trained.model.settings = trained.record.settings
+        trained.config = record.with_choices(_choices(trained, calibration, rank))
+        trained.model.settings = trained.config.settings
 
         log(f"calibrating on the {len(run.split(split)):,} questions of the {split} split of {run.data.name} data")
         had_memory = trained.model.memory is not None
@@ -55,14 +55,14 @@ def recalibrate(
             log(note)
         if rank is None and trained.fitted.rank and folder.heads.exists():
             trained.dense_heads = read_tensors(folder.heads)[0]
-        new.start(trained.record, trained.vocabulary, seen)
+        new.start(trained.config, trained.vocabulary, seen)
         trained.save(new)
         finish_run(new, run.data, device)
         return read_json(new.metrics)
 
 
 def _choices(trained: TrainedModel, calibration: str | None, rank: int | None) -> dict[str, Any]:
-    settings, calibration = trained.record.settings, calibration or trained.record.given.get("calibration")
+    settings, calibration = trained.config.settings, calibration or trained.config.given.get("calibration")
     choices = {"calibration": GENERAL["calibration"].checked("calibration", calibration)} if calibration else {}
     if rank is None:
         return choices
@@ -89,6 +89,6 @@ def _default_split(run: Evaluator) -> str:
 def _learn_familiarity(run: Evaluator) -> None:
     """For a run that has none yet."""
     try:
-        (run if run.is_training_data else Evaluator(run.trained, run.trained.record.data.open())).fit_ood_detector()
+        (run if run.is_training_data else Evaluator(run.trained, run.trained.config.data.open())).fit_ood_detector()
     except InputError as error:
         log(f"nothing will tell unfamiliar inputs from familiar ones, since {error}")

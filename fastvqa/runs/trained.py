@@ -82,7 +82,7 @@ class TrainedModel:
         fitted: FitResults,
         familiarity: OutOfDistributionDetector | None = None,
     ) -> None:
-        self.record, self.vocabulary, self.model, self.fitted = record, vocabulary, model, fitted
+        self.config, self.vocabulary, self.model, self.fitted = record, vocabulary, model, fitted
         self.scorer = Scorer(model, familiarity, fitted.forms)
         self.dense_heads: dict[str, Tensor] = {}  # the last layers before factorising, for `save` to keep
         self._kernel_check = KernelCheck(model)
@@ -169,10 +169,10 @@ class TrainedModel:
     @property
     def needs_encoder(self) -> bool:
         """Whether a picture reaches it through a pretrained encoder."""
-        encoder = self.record.encoder
+        encoder = self.config.encoder
         return encoder is not None and encoder["kind"] == "model" and not self.model.backbone.reads_pixels
 
-    def promise(self, risk: float, prior: str = "train") -> Guarantee:
+    def guarantee(self, risk: float, prior: str = "train") -> Guarantee:
         if prior != "train":
             raise InputError(
                 f"--risk cannot go with --prior {prior}: the thresholds were tested on uncorrected answers. "
@@ -197,7 +197,7 @@ class TrainedModel:
         """The `top` best answers to each question about the images of `store`."""
         if top < 1:
             raise InputError(f"top must be at least 1, got {top}")
-        promise = None if risk is None else self.promise(risk, prior)
+        promise = None if risk is None else self.guarantee(risk, prior)
         collator = collator_for(self.model, self.vocabulary, questions, store)
         known = knows_a_word(self.model, self.vocabulary, questions)
         choices = self.vocabulary.choices(questions).to(self.model.device)

@@ -39,6 +39,7 @@ from fastvqa.runs.fingerprints import training_fingerprints
 from fastvqa.runs.finishing import finish_run
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.inference import collator_for, map_batches
+from fastvqa.runs.migrations import upgrade_optimiser_state
 from fastvqa.runs.trained import FitResults, TrainedModel
 from fastvqa.runs.warm_start import WarmStart
 from fastvqa.utils.console import log
@@ -202,7 +203,7 @@ class _Training:
         val = list(compress(val, selection_mask(val))) if keeps_best else val
         watched = self._collator(sample_groups(val, _WATCHED), torch.float32)
         with Checkpointer(folder.checkpoint, step) as checkpointer:
-            progress = checkpointer.load() if self.is_resumed else Progress()
+            progress = checkpointer.load(upgrade_optimiser_state) if self.is_resumed else Progress()
             if self.is_resumed:
                 log(f"resuming at step {progress.step:,} of {step.optimiser.steps:,}")
             run_on_rank0(self._start_folder)

@@ -49,7 +49,7 @@ def _members(subset: Subset, count: int) -> list[tuple[int, ...]]:
 def apply_variant(run: Evaluator, variant: Variant, seen: TrainingFingerprints | None) -> None:
     """Changes the run's model, and fits its confidence and thresholds afresh on the same val."""
     trained, model = run.trained, run.trained.model
-    record = trained.record.with_choices(variant)
+    record = trained.config.with_choices(variant)
     if "memory" in variant:
         model.memory = None
     if "alpha" in variant:
@@ -57,7 +57,7 @@ def apply_variant(run: Evaluator, variant: Variant, seen: TrainingFingerprints |
     if "subset" in variant:
         model.members = [model.members[number - 1] for number in variant["subset"]]
         record.settings.members = len(model.members)
-    trained.record, model.settings = record, record.settings
+    trained.config, model.settings = record, record.settings
     for member in model.members:
         member.method.settings = record.settings
     holds_val = run.data.fingerprint == record.calibration_data.fingerprint

@@ -31,7 +31,7 @@ class WarmStart:
         members = self.source.model.members
         frozen = [{weight for weight in member.backbone.parameters() if not weight.requires_grad} for member in members]
         are_alike = len(members) == 1 or (bool(frozen[0]) and frozen[0] == frozen[-1])
-        source = self.source.record
+        source = self.source.config
         min_groups = record.settings.min_word_groups
         was_laxer = source.has_unchecked_words or source.settings.min_word_groups < min_groups
         return replace(

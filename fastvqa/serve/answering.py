@@ -74,8 +74,8 @@ class Output:
             log(f"{unfamiliar:,} of them are guesses, since the picture or the wording is unlike those of training")
         if unshown := (~predictions.shown).sum():
             log(f"{unshown:,} of them have no promise, since their choices are unknown or are offered unlike val's")
-        if predictions.promise:
-            log(f"it abstains on {(~predictions.answered).sum():,} of them. {predictions.promise.explanation}")
+        if predictions.guarantee:
+            log(f"it abstains on {(~predictions.answered).sum():,} of them. {predictions.guarantee.explanation}")
         if skipped:
             log(f"rows that are kept without an answer, since their image is missing or unreadable: {len(skipped):,}")
         return rows
@@ -92,7 +92,7 @@ def answer_file(
 ) -> list[dict[str, Any]]:
     """Features wait on disk beside the output's `draft`, and not in a temporary folder that may be held in memory."""
     trained, skip = predictor.trained, options.skip_bad_rows
-    if trained.record.encoder is None and (images or features):
+    if trained.config.encoder is None and (images or features):
         raise InputError("this model was trained with --no-images, and takes the questions alone")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory(dir=draft.parent)))
@@ -101,7 +101,7 @@ def answer_file(
         by_content = source is None or source.is_extensible
         questions, notes, columns = read_questions(paths, options, scratch / EMBEDDED_IMAGES if by_content else None)
         log("\n".join(notes))
-        if trained.record.encoder is None:
+        if trained.config.encoder is None:
             return out.write(draft, trained, questions, None, {})
         embedded = {q.image: scratch / EMBEDDED_IMAGES / q.image for q in questions if q.named_image}
         if not (images or features or embedded):
@@ -144,9 +144,9 @@ def _store(
             if backbone.reads_pixels and name not in source.paths:
                 source.paths[name] = old.unchanged_file(old.rows[key])
     if backbone.reads_pixels and not isinstance(source, ImageFiles):
-        raise InputError(f"{trained.record.settings.backbone} reads pixels, so give --images")
+        raise InputError(f"{trained.config.settings.backbone} reads pixels, so give --images")
     with StoreWriter(scratch) as writer:
-        writer.width = trained.record.region_width
+        writer.width = trained.config.region_width
         work = (
             _encode(predictor, source, names, writer) if isinstance(source, ImageFiles) else source.write(names, writer)
         )
@@ -159,7 +159,7 @@ def _store(
         return FeatureStore.from_images({name: source.paths[name] for name in names}, predictor.read_picture)
     store = FeatureStore.open(scratch)
     if backbone.reads_boxes and not isinstance(source, ImageFiles) and not store.has_boxes():
-        raise InputError(f"{trained.record.settings.backbone} needs the regions' boxes, and these features have none")
+        raise InputError(f"{trained.config.settings.backbone} needs the regions' boxes, and these features have none")
     return store
 
 

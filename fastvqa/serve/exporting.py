@@ -36,8 +36,8 @@ def export_run(folder: RunFolder, out: Path, onnx: bool, data: Path | None, keep
     with atomic_directory(out, manifest=folder.manifest.name) as draft:
         trained, metrics = shareable(folder, data, keep_rare_words, scratch=draft)
         new = RunFolder(draft, folder.trusted)
-        encoder = _save_encoder(trained, new.encoder) if trained.needs_encoder else trained.record.encoder
-        record = _exported(replace(trained.record, encoder=encoder))
+        encoder = _save_encoder(trained, new.encoder) if trained.needs_encoder else trained.config.encoder
+        record = _exported(replace(trained.config, encoder=encoder))
         new.start(record, trained.vocabulary, seen=None)
         trained.save(new)
         for file in new.backbone.glob("*config.json"):
@@ -55,7 +55,7 @@ def export_run(folder: RunFolder, out: Path, onnx: bool, data: Path | None, keep
 
 def _save_encoder(trained: TrainedModel, folder: Path) -> dict[str, Any]:
     """Returns its record, which now holds all that the model's other files said."""
-    record = open_encoder(trained).record
+    record = open_encoder(trained).config
     save_tower(record["name"], record["revision"], folder)
     return record | {"tuned": record["tuned"] and record["tuned"] | {"file": "model.safetensors"}}
 

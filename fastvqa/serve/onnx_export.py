@@ -42,7 +42,7 @@ def add_onnx(exported: RunFolder, run: TrainedModel) -> None:
         (run.predict(questions, store, top=TOP), run.distribution(questions, store)) for questions, store, _ in cases
     ]
     del encoder
-    settings, graph = run.record.settings, Graph(TrainedModel.load(exported, torch.device("cpu")))
+    settings, graph = run.config.settings, Graph(TrainedModel.load(exported, torch.device("cpu")))
     refusal = f"ONNX cannot take {settings.method} on {settings.backbone}, so export it without --onnx"
     feeds = [{name: tensor.numpy() for name, tensor in graph.inputs(*case).items()} for case in cases]
     try:
@@ -97,7 +97,7 @@ def _case(questions: list[Question], pictures: dict[str, ImageInput], encoder: E
 
 def _synthetic_case(run: TrainedModel, encoder: Encoder | None) -> _Case:
     """Questions of one word and more, known and unknown, about noise."""
-    random, vocabulary, width = np.random.RandomState(0), run.vocabulary, run.record.region_width
+    random, vocabulary, width = np.random.RandomState(0), run.vocabulary, run.config.region_width
     texts = [" ".join(random.choice(vocabulary.words, count)) for count in (1, 7, 4, 20)] + ["qzx xzq"]
     choices = (*vocabulary.answers[:2], "qzx") if run.fitted.had_choices else ()
     images = "0", "1", "0", "1", "2"
@@ -115,7 +115,7 @@ def _val_case(run: TrainedModel, encoder: Encoder | None) -> _Case | None:
     """None if the data or its pictures are not at hand."""
     with suppress(InputError):
         opened = Evaluator(run)
-        questions, store = sample_groups(opened.split(run.record.calibration_split), _CHECKED)[:_CHECKED], opened.store
+        questions, store = sample_groups(opened.split(run.config.calibration_split), _CHECKED)[:_CHECKED], opened.store
         if not run.fitted.had_choices:
             questions = [q._replace(choices=()) for q in questions]
         if store is None or not (encoder or run.model.backbone.reads_pixels):

@@ -142,7 +142,7 @@ class Graph(nn.Module):
         """All that a program needs besides the graph and vocabulary.json."""
         trained, encoder = self.trained, self.encoder
         levels = trained.fitted.risk.levels if trained.fitted.risk else ()
-        settings = {"word_pattern": plain_word_pattern(), "max_words": trained.record.settings.max_words}
+        settings = {"word_pattern": plain_word_pattern(), "max_words": trained.config.settings.max_words}
         if encoder:
             settings |= {name: encoder.record["preprocessing"][name] for name in ("side", "resample")}
             settings["draft_side"] = encoder.draft_side

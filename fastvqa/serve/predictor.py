@@ -62,7 +62,7 @@ class Predictor:
     ) -> None:
         self.trained = TrainedModel.load(RunFolder(run, [backbone, method, member]), choose_device(device))
         fold_weight_norms(self.trained.model)
-        self.read_picture = image_loader(self.trained.record.encoder)  # as training read them
+        self.read_picture = image_loader(self.trained.config.encoder)  # as training read them
         self._recent: dict[Hashable, Regions] = {}  # oldest first; replaced and never changed, so threads may share it
         if load_encoder and self.trained.needs_encoder:
             self.encoder = open_encoder(self.trained)
@@ -110,7 +110,7 @@ class Predictor:
         self, questions: Sequence[str], choices: Any, *columns: Any, risk: float | None, top: int
     ) -> list[Answer]:
         if risk is not None:
-            self.trained.promise(risk)  # refuses what cannot be promised, before any image is encoded
+            self.trained.guarantee(risk)  # refuses what cannot be promised, before any image is encoded
         if not len(questions):
             return []
         predictions = self.trained.predict(*self._inputs(questions, choices, *columns), top=top, risk=risk)
@@ -174,7 +174,7 @@ class Predictor:
         return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).digest()
 
     def _store(self, inputs: dict[str, list[Any]], identities: dict[str, Hashable]) -> FeatureStore | None:
-        record, backbone = self.trained.record, self.trained.model.backbone
+        record, backbone = self.trained.config, self.trained.model.backbone
         pictures = {key: image for key, (image, _, _) in inputs.items() if image is not None}
         arrays = {key: (features, boxes) for key, (_, features, boxes) in inputs.items() if features is not None}
         if record.encoder is None:
@@ -216,7 +216,7 @@ class Predictor:
         else:
             raise InputError(f"features must be a NumPy array or a file's path, got {type(features).__name__}")
         if regions.boxes is None and self.trained.model.backbone.reads_boxes:
-            raise InputError(f"{self.trained.record.settings.backbone} also needs the regions' boxes: give --boxes")
+            raise InputError(f"{self.trained.config.settings.backbone} also needs the regions' boxes: give --boxes")
         return regions
 
     @cached_property
@@ -226,7 +226,7 @@ class Predictor:
 
 def open_encoder(trained: TrainedModel, **changes: Any) -> Encoder:
     """The one that made its training features, with these `changes` to its record."""
-    record = trained.record.encoder
+    record = trained.config.encoder
     assert record is not None
     if record["kind"] != "model":
         raise InputError(
@@ -237,7 +237,7 @@ def open_encoder(trained: TrainedModel, **changes: Any) -> Encoder:
     except InputError as error:
         cure = (
             "Copy the whole exported folder again."
-            if trained.record.is_exported
+            if trained.config.is_exported
             else "On a machine that has it, `python -m fastvqa.export RUN --out DIR` writes a folder that holds it."
         )
         raise InputError(f"this model's encoder cannot be had: {str(error).rstrip('.')}. {cure}") from error

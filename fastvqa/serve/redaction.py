@@ -36,9 +36,9 @@ def shareable(
     trained = TrainedModel.load(folder, torch.device("cpu"))
     metrics = read_json(folder.metrics)
     has_rows = isinstance(trained.model.memory, ExactRetrievalHead)
-    checks_words = trained.record.has_unchecked_words and not keep_rare_words
-    if trained.record.has_unchecked_words:
-        _set_min_groups(trained, _min_groups(trained.record) if checks_words else 1)
+    checks_words = trained.config.has_unchecked_words and not keep_rare_words
+    if trained.config.has_unchecked_words:
+        _set_min_groups(trained, _min_groups(trained.config) if checks_words else 1)
     if checks_words and trained_token_tables(trained.model):
         raise InputError(f"the table of tokens in {folder.path} shows which rare words it saw; train again, {_OR_KEEP}")
     if has_rows or checks_words:
@@ -57,14 +57,14 @@ def _min_groups(record: RunConfig) -> int:
 
 
 def _set_min_groups(trained: TrainedModel, min_groups: int) -> None:
-    settings = trained.record.settings.replace(min_word_groups=min_groups)
-    trained.record = replace(trained.record, settings=settings, has_unchecked_words=False)
+    settings = trained.config.settings.replace(min_word_groups=min_groups)
+    trained.config = replace(trained.config, settings=settings, has_unchecked_words=False)
     trained.model.settings = settings
 
 
 def _with_training_data(trained: TrainedModel, place: Path | None, has_rows: bool) -> Evaluator:
     """Opens the data on which it was trained, or refuses the export with the cure."""
-    source = trained.record.data
+    source = trained.config.data
     if place:
         data = open_data(place)
         if data.fingerprint != source.fingerprint:
@@ -86,7 +86,7 @@ def _with_training_data(trained: TrainedModel, place: Path | None, has_rows: boo
 def _without_rare_words(run: Evaluator) -> TrainedModel | None:
     """Returns the model with only what enough groups of its training data used, or None if it has nothing else."""
     trained = run.trained
-    settings = trained.record.settings
+    settings = trained.config.settings
     vocabulary = trained.vocabulary
     train = run.data.clusters.apply(run.split("train"))
     common = Vocabulary.build(train, vocabulary.openings, settings.min_answer_count, settings.min_word_groups)
@@ -101,7 +101,7 @@ def _without_rare_words(run: Evaluator) -> TrainedModel | None:
     familiarity = trained.scorer.familiarity
     if narrowed == vocabulary and not (familiarity and familiarity.has_rare_phrases(train, settings.min_word_groups)):
         return None
-    return TrainedModel(trained.record, narrowed, _with_words(trained, narrowed.words, rows), trained.fitted)
+    return TrainedModel(trained.config, narrowed, _with_words(trained, narrowed.words, rows), trained.fitted)
 
 
 @torch.no_grad()
@@ -110,7 +110,7 @@ def _with_words(trained: TrainedModel, words: list[str], rows: list[int]) -> VQA
     old = trained.model
     with torch.random.fork_rng(devices=[]):
         spec = replace(old.backbone.spec, settings=old.settings, words=words)
-        model = VQAModel(spec, old.counts, trained.record.shares_frozen)
+        model = VQAModel(spec, old.counts, trained.config.shares_frozen)
     model.install(old.heads())
     model.memory = old.memory
     first = old.backbone.first_word_row
@@ -134,7 +134,7 @@ def _without_rows(tensor: Tensor, shape: torch.Size, dropped: list[int]) -> Tens
 def _refit(training: Evaluator, folder: RunFolder, scratch: Path) -> dict[str, Any]:
     """Fits again all that follows training, and returns the new figures."""
     trained = training.trained
-    record = trained.record
+    record = trained.config
     is_one_data = record.calibration_data.fingerprint == record.data.fingerprint
     try:
         calibration = training if is_one_data else Evaluator(trained)
@@ -145,7 +145,7 @@ def _refit(training: Evaluator, folder: RunFolder, scratch: Path) -> dict[str, A
             "and export that"
         ) from error
     log("the run holds more of its training data than an export may; taking that out, and testing its thresholds again")
-    trained.record = replace(record, calibration_data=DataSource.of(calibration.data))
+    trained.config = replace(record, calibration_data=DataSource.of(calibration.data))
     earlier = trained.model.memory
     trained.model.memory = None
     training.fit_ood_detector()

@@ -46,10 +46,10 @@ def write_submission(
             entry = {"question_id": question.id, "answer": answer}
         if confidence:
             entry["confidence"] = None if row is None else float(predictions.confidence[row])
-        if confidence or top or predictions.promise:  # a challenge's server takes no further keys
+        if confidence or top or predictions.guarantee:  # a challenge's server takes no further keys
             entry["familiar"] = None if row is None else bool(predictions.familiar[row])
             entry["note"] = skipped[question.id] if row is None else predictions.note(row)
-        if predictions.promise:
+        if predictions.guarantee:
             entry["abstained"] = answer is None and row is not None
         if top:
             best = [] if row is None else predictions.top(row)
@@ -64,7 +64,7 @@ def write_table(
 ) -> list[dict[str, Any]]:
     """With a byte-order mark, by which Excel knows UTF-8."""
     header = ["question_id", "image", "question", "references", "answer", "confidence", "correct", "accuracy"]
-    header += ["abstained"] if predictions.promise else []
+    header += ["abstained"] if predictions.guarantee else []
     header += [f"{name}_{n}" for n in range(2, predictions.classes.shape[1] + 1) for name in ("answer", "probability")]
     header += ["familiar", "note"]
     entries = []
@@ -72,12 +72,12 @@ def write_table(
         references = json.dumps(q.answers, ensure_ascii=False) if len(q.answers) > 1 else "".join(q.answers)
         cells: list[Any] = [q.id, q.named_image or q.image, q.text, references]
         if row is None:
-            remarks = {"note": skipped[q.id]} | ({"abstained": False} if predictions.promise else {})
+            remarks = {"note": skipped[q.id]} | ({"abstained": False} if predictions.guarantee else {})
         else:
             answer = predictions.answers[row] if predictions.answered[row] else None
             accuracy, correct = score_answer(answer, q) if answer is not None and q.answers else (None, None)
             cells += [answer, float(predictions.confidence[row]), correct, accuracy]
-            cells += [answer is None] if predictions.promise else []
+            cells += [answer is None] if predictions.guarantee else []
             cells += [cell for pair in predictions.top(row)[1:] for cell in pair]  # it may have fewer choices
             remarks = {"familiar": bool(predictions.familiar[row]), "note": predictions.note(row)}
         entries.append(dict(zip_longest(header, cells)) | remarks)

@@ -341,7 +341,7 @@ def test_the_earlier_model_is_kept_if_its_name_is_taken_during_more_epochs(data,
         (run / "epochs-1").mkdir()
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="epochs-1, which is taken"):
-        patch.setattr(more_epochs, "complete", complete_and_take_the_name)
+        patch.setattr(more_epochs, "complete_run", complete_and_take_the_name)
         api.train(out=run, resume=True, epochs=2)
     (run / "epochs-1").rmdir()
     api.train(out=run, resume=True)

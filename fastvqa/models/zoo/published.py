@@ -13,7 +13,7 @@ from fastvqa.models.zoo.lora import LORA_OPTIONS, freeze_or_adapt
 from fastvqa.models.zoo.tokenizers import Tokenizer, Words
 from fastvqa.settings import DefaultContext, Setting, flag
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.weights import read_checkpoint
+from fastvqa.utils.weights import copy_into, read_checkpoint
 
 _AT_ONCE = 10_000  # questions tokenised
 _SPARE_TOKENS = 16  # rows that a checkpoint's table of tokens may have beyond its tokenizer's
@@ -89,26 +89,15 @@ class PublishedBackbone(Backbone):
             tensors[name], keys[name] = tensor, key
         self.resize(tensors)
 
-        shapes = {name: tensor.shape for name, tensor in self.state_dict().items()}
-        required = [name for name in shapes if name.startswith("model.")]
-        missing = [name for name in required if name not in tensors]
-        if len(missing) == len(required):
+        state = self.state_dict()
+        required = {name for name in state if name.startswith("model.")}
+        if required.isdisjoint(tensors):
             raise InputError(f"{path} is not a checkpoint of {self.spec.settings.backbone}: none of its keys is known")
-        problems = [
-            f"{keys[name]} is {list(tensors[name].shape)} there and {list(shape)} here"
-            for name, shape in shapes.items()
-            if name in tensors and tensors[name].shape != shape
-        ]
-        problems += [f"it has nothing for {name}" for name in missing]
-        problems += [
-            f"{keys[name]} has no place here"
-            for name in tensors
-            if name.startswith("model.") and name not in shapes and not re.search(self.unread, name)
-        ]
-        if problems:
-            more = f", and {len(problems) - 1} more like it" if len(problems) > 1 else ""
-            raise InputError(f"{path} does not fit this --width and --layers: {problems[0]}{more}")
-        self.load_state_dict({name: tensors[name] for name in shapes if name in tensors}, strict=False)
+        expected = {name for name in tensors if name.startswith("model.") and not re.search(self.unread, name)}
+        # Both sides go by the file's own keys, so that an error names a tensor as the user knows it.
+        saved = {keys[name]: tensor for name, tensor in tensors.items() if name in state or name in expected}
+        targets = {keys.get(name, name): state[name] for name in state if name in tensors or name in required}
+        copy_into(targets, saved, path, destination="this --width and --layers")
 
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         named = self.model.named_parameters() if self.spec.settings.weights else ()

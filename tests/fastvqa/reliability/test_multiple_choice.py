@@ -154,7 +154,7 @@ def test_a_temperature_is_fitted_among_the_choices(chosen):
 )
 def test_a_promise_is_not_carried_to_another_form(chosen, val, new, note):
     trained, (questions, store) = fitted_on(chosen, asked(800, 6, **val)), asked(1500, 7, **new)
-    assert trained.promise(0.5).coverage > 0.5
+    assert trained.guarantee(0.5).coverage > 0.5
     predictions = trained.predict(questions, store, risk=0.5)
     rows = [row for row in range(len(questions)) if note in predictions.note(row)]
     assert len(rows) > 800 and not predictions.answered[rows].any()

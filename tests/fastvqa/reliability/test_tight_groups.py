@@ -121,7 +121,7 @@ def test_classes_with_a_val_of_their_own_are_all_learnt_and_promise_nothing(tmp_
     api.train(api.prepare(split=splits, features=features, out=tmp_path / "data"), tmp_path / "run", **SHORT)
     trained = Predictor(tmp_path / "run", "cpu").trained
     assert sorted(trained.vocabulary.answers) == ["0", "1", "2"]
-    assert trained.promise(0.5).threshold is None
+    assert trained.guarantee(0.5).threshold is None
 
 
 @pytest.mark.parametrize(("count", "frames"), [(6, 40), (40, 20)])

@@ -105,7 +105,7 @@ def test_a_released_factorised_run_is_a_start(tmp_path):
     [
         ({"width": 24}, r"does not fit these settings: .* there and .* here"),
         ({"backbone": "mcan"}, "--backbone cannot be mcan"),
-        ({"bias_head": False}, "there and absent here"),
+        ({"bias_head": False}, "has no place here"),
     ],
 )
 def test_what_does_not_fit_is_refused(run, data, tmp_path, settings, message):

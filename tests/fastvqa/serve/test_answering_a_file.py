@@ -131,7 +131,7 @@ def test_a_synthetic_model_says_so_and_a_blind_one_needs_no_pictures(source, pic
     file = table(tmp_path, ["a"])
     api.train(out=tmp_path / "synthetic", method="baseline", epochs=1, width=16, memory=False, device="cpu")
     (tmp_path / "f").mkdir()
-    np.save(tmp_path / "f/a.npy", np.ones((6, Predictor(tmp_path / "synthetic").trained.record.region_width)))
+    np.save(tmp_path / "f/a.npy", np.ones((6, Predictor(tmp_path / "synthetic").trained.config.region_width)))
     capsys.readouterr()
     api.predict(tmp_path / "synthetic", questions=file, features=tmp_path / "f", out=tmp_path / "a.csv")
     assert "trained on synthetic data" in capsys.readouterr().err
