@@ -7,7 +7,7 @@ from fastvqa.runs.config import RunConfig
 from fastvqa.runs.folder import RunFolder
 
 
-def seen_by(folder: RunFolder, at_hand: VQADataset) -> TrainingFingerprints | None:
+def training_fingerprints(folder: RunFolder, at_hand: VQADataset) -> TrainingFingerprints | None:
     """Return all that shaped the run in `folder`, or None if that can no longer be known."""
     seen = folder.read_fingerprints(at_hand)
     if seen is None:
