@@ -20,10 +20,10 @@ from fastvqa.data.hashes import split_by_group
 from fastvqa.data.question import Question
 from fastvqa.data.store import BOXES, FEATURES, INDEX
 from fastvqa.ingest.prepared import open_data
-from fastvqa.methods import glen
 from fastvqa.reliability import metrics
 from fastvqa.reliability.calibration import ValContext
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
+from fastvqa.reliability.rank import Measurement, factorise
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.inference import encode_val
@@ -86,12 +86,12 @@ def _trials(run: RunFolder) -> dict[str, Any]:
     model.memory, (classes, width) = None, model.heads()[0].weight.shape
     with encode_val(model, trained.vocabulary, opened.split("val"), opened.store) as val:
 
-        def measure() -> glen.Measurement:
+        def measure() -> Measurement:
             log_p, columns = val.best_answers()
             outcomes = val.outcomes(columns)
-            return glen.Measurement(outcomes.score, outcomes.correct, log_p.double().exp().numpy())
+            return Measurement(outcomes.score, outcomes.correct, log_p.double().exp().numpy())
 
-        trials = glen.factorise(model.heads(), model.install, measure)[1]
+        trials = factorise(model.heads(), model.install, measure)[1]
     chosen = load(run).fitted.rank
     shown = [trial for trial in trials if trial.rank in (*RANKS, chosen, trials[-1].rank)]
     return {"chosen": chosen, "share_of_a_rank": (classes + width) / (classes * width), "trials": shown}

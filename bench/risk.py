@@ -66,7 +66,7 @@ def simulate(world: World, size: int, draws: int = DRAWS) -> tuple[NDArray, NDAr
     random, coverages = np.random.default_rng(size), []
     for _ in range(draws):
         bound = bound_risk(*draw_val(world, size, random), 1 - SELECTION_FRACTION, risks=RISKS)
-        thresholds = [bound.promise(risk).threshold for risk in RISKS]
+        thresholds = [bound.guarantee(risk).threshold for risk in RISKS]
         coverages.append([0 if threshold is None else min(1, 4 * (1 - threshold)) for threshold in thresholds])
     coverage = np.array(coverages)
     return (world.true_risk(coverage) > RISKS).mean(0), coverage.mean(0)

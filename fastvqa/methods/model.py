@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from fastvqa.methods import Method, glen, method_class
 from fastvqa.models import Backbone, Encoding, Spec, backbone_class
 from fastvqa.models.image_vectors import describe_pictures
 from fastvqa.models.layers import Dropout
-from fastvqa.reliability.retrieval import RetrievalHead
 from fastvqa.utils.distributed import all_gather_rows
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.streams import on_parallel_streams
@@ -26,6 +25,23 @@ class Outputs(NamedTuple):
     log_p: Tensor  # [B, C]
     heads: list[Tensor]  # [B, C] for each of a member's heads: the members' mean logits; then any memory's
     features: Sequence[Tensor]  # [B, M] from each member
+
+
+class Retriever(Protocol):
+    """What a model needs of a retrieval head: a module that rescores the answers by similar training questions."""
+
+    weight: Tensor  # of its scores, beside the network's log-probabilities
+    temperature: Tensor  # of their sum
+
+    @property
+    def key_width(self) -> int:
+        """The width of the vectors that `key` returns."""
+
+    def key(self, questions: Tensor, images: Tensor) -> Tensor:
+        """Return the vectors [B, key_width] by which these encoded questions and images are looked up."""
+
+    def __call__(self, log_p: Tensor, keys: Tensor) -> Tensor:
+        """Return the network's log-probabilities [B, C], rescored for these keys."""
 
 
 def derive_seed(*numbers: int) -> int:
@@ -75,7 +91,8 @@ class VQAModel(nn.Module):
         self.settings = settings = spec.settings
         self.register_buffer("counts", counts)
         self.members: list[Member] = []
-        self.memory: RetrievalHead | None = None  # which is made after training
+        # The retrieval head, which is fitted after training. Its tensors are stored under this name.
+        self.memory: Retriever | None = None
         for index in range(settings.members):
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(derive_seed(settings.seed, index))

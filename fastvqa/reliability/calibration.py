@@ -56,11 +56,11 @@ class Calibration(nn.Module):
     def fit(self, val: EncodedQuestions, origin: ValContext) -> None:
         """Whatever changes an answer, or the order of the risk scores, sees the fitting part of val alone."""
 
-    def notes(self) -> dict[str, Any] | None:
+    def metadata(self) -> dict[str, Any] | None:
         """What it stores besides its tensors."""
         return None
 
-    def restore(self, notes: Any) -> None:
+    def load_metadata(self, notes: Any) -> None:
         """Takes back its `notes`."""
 
     def rescale(self, log_p: Tensor) -> Tensor:
@@ -217,7 +217,7 @@ class Correctness(Calibration):
         self.unknown = float((correct[unknown].sum() + 1 / answer_count) / (unknown.sum() + 1))
         self.in_vocabulary = float((np.sum(wrong & ~unanswerable) + 1) / (wrong.sum() + 2))
 
-    def notes(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         return {
             "model": asdict(self.logistic),
             "corrections": self.corrections,
@@ -226,7 +226,7 @@ class Correctness(Calibration):
             "in_vocabulary": self.in_vocabulary,
         }
 
-    def restore(self, notes: Any) -> None:
+    def load_metadata(self, notes: Any) -> None:
         self.logistic, self.corrections = CorrectnessModel(**notes["model"]), notes["corrections"]
         self.unknown, self.in_vocabulary = notes["unknown"], notes["in_vocabulary"]
         self.discount = notes["discount"]

@@ -50,7 +50,7 @@ class Calibrator:
 
     def promise(self, risk: float) -> Guarantee:
         """Its `passes` says which of the calibrated confidences may be answered."""
-        return self.risk.promise(risk)
+        return self.risk.guarantee(risk)
 
     def summarise(self, outcomes: Outcomes, bins: int = metrics.BINS, risk: float | None = None) -> dict[str, Any]:
         """A split's entry in metrics.json for `outcomes` once they are calibrated, with what is promised."""

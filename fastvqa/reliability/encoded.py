@@ -96,3 +96,9 @@ class EncodedQuestions:
 
     def outcomes(self, columns: Tensor) -> Outcomes:
         return Outcomes.of(self.questions, self.vocabulary.answers_to(self.questions, columns), None)
+
+    def fit_methods(self) -> None:
+        """Fit what each member's method needs to give probabilities at all, such as RMLVQA's temperature."""
+        sample = self.sample()
+        for member, x in zip(self.model.members, sample.features, strict=False):
+            member.method.fit(member.method.head_inputs(x), sample.target, sample.score)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastvqa.methods import glen
 from fastvqa.methods.temperature import fit_temperature
+from fastvqa.reliability.rank import Measurement, Trial, factorise
 from fastvqa.utils.errors import InputError
 
 
@@ -34,7 +35,7 @@ class LowRankEnsemble(nn.Module):
         self.bodies, self.layer = nn.ModuleList(), layer
         self.heads: Any = nn.ModuleList()
         self.rank: int | None = None  # while the last layers are dense
-        self.trials = list[glen.Trial]()
+        self.trials = list[Trial]()
         for classifier in classifiers:
             last = dict(classifier.named_modules()).get(layer)
             if not layer or not isinstance(last, nn.Linear):
@@ -97,12 +98,12 @@ def glen_ensemble(
     def install(heads: list[nn.Module]) -> None:
         ensemble.heads = nn.ModuleList(heads)
 
-    def measure() -> glen.Measurement:
+    def measure() -> Measurement:
         best, classes = ensemble.mean_log_probabilities(features).max(1)
         correct = (classes == target).double().cpu().numpy()
-        return glen.Measurement(correct, correct, best.exp().double().cpu().numpy())
+        return Measurement(correct, correct, best.exp().double().cpu().numpy())
 
-    ensemble.rank, ensemble.trials = glen.factorise(list(ensemble.heads), install, measure, rank)
+    ensemble.rank, ensemble.trials = factorise(list(ensemble.heads), install, measure, rank)
     if temperature:
         log_p = ensemble.mean_log_probabilities(features)
         ensemble.temperature.fill_(fit_temperature(log_p, target.long(), torch.ones_like(log_p[:, 0])))

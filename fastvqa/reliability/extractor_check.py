@@ -13,7 +13,7 @@ _MIN_CORRELATION = 0.25  # between the two kinds' means, over the channels
 _MIN_CHANNELS = 32  # fewer bear no extractor's mark
 
 
-def is_other_kind(store: FeatureStore, centre: torch.Tensor, deviation: torch.Tensor) -> bool:
+def is_from_another_extractor(store: FeatureStore, centre: torch.Tensor, deviation: torch.Tensor) -> bool:
     """Whether the store's features are unlike those whose mean regions have this `centre` and `deviation` [D].
 
     An extractor leaves its mark on any images: the size of its numbers, and which channels are large.

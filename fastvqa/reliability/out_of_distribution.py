@@ -42,7 +42,7 @@ class OutOfDistributionDetector(Buffers):
     limits: Tensor  # the same, widened to take in val
 
     @classmethod
-    def of(cls, pictures: Tensor, questions: Sequence[Question], min_groups: int) -> "Familiarity":
+    def of(cls, pictures: Tensor, questions: Sequence[Question], min_groups: int) -> "OutOfDistributionDetector":
         """Summarises distinct training `pictures` [N, D], and the phrases that `min_groups` groups used."""
         width = pictures.shape[1]
         # With few pictures, or few channels, half of the directions are left to show what is new.
@@ -75,7 +75,7 @@ class OutOfDistributionDetector(Buffers):
         """[B, 2]: whether the picture is familiar, and whether the wording is."""
         return (distances >= self.limits[0]) & (distances <= self.limits[1])
 
-    def finish(self, distances: Tensor, clusters: int, train: Sequence[Question], min_groups: int) -> None:
+    def set_training_limits(self, distances: Tensor, clusters: int, train: Sequence[Question], min_groups: int) -> None:
         """Takes its limits from training questions that are not in the summary, and then the phrases of all `train`."""
         self.training_limits = _limits(distances, clusters)
         self.phrases, self.rarities = (tensor.to(distances.device) for tensor in _hashed(train, min_groups).values())

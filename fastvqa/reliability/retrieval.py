@@ -70,7 +70,7 @@ class RetrievalHead(Buffers):
         self.kinds = nn.ModuleList(self.kind_class(within(f"kinds.{index}", tensors)) for index in range(count))
 
     @classmethod
-    def unfitted(cls, questions: Tensor, pictures: Tensor) -> "Memory":
+    def unfitted(cls, questions: Tensor, pictures: Tensor) -> "RetrievalHead":
         """Returns a memory that can make keys, from the encodings [N, D] of a sample of the training questions."""
         distinct = pictures[:_WHITENED_FROM].unique(dim=0)
         # With an axis for each image, the training images would be just those that lie in the axes' span.
@@ -130,10 +130,10 @@ class RetrievalHead(Buffers):
     def key_width(self) -> int:
         return self.question_axes.shape[1] + self.picture_axes.shape[1]
 
-    def key(self, questions: Tensor, pictures: Tensor) -> Tensor:
+    def key(self, questions: Tensor, images: Tensor) -> Tensor:
         """Returns two unit vectors side by side, one for each question and one for its image."""
         asked = F.normalize((questions - self.question_centre) @ self.question_axes)
-        return torch.cat([asked, F.normalize((pictures - self.picture_centre) @ self.picture_axes)], 1)
+        return torch.cat([asked, F.normalize((images - self.picture_centre) @ self.picture_axes)], 1)
 
     def features(self, keys: Tensor) -> Tensor:
         """Returns unit vectors whose inner products approximate the kernel between the keys."""

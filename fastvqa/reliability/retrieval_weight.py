@@ -3,15 +3,15 @@
 import numpy as np
 
 from fastvqa.data.hashes import group_indices
+from fastvqa.methods.model import Retriever
 from fastvqa.methods.temperature import fit_temperature_in_chunks
 from fastvqa.reliability import metrics
 from fastvqa.reliability.encoded import EncodedQuestions
-from fastvqa.reliability.retrieval import RetrievalHead
 
 _WEIGHTS = (5, 10, 20, 40)
 
 
-def choose_retrieval_weight(memory: RetrievalHead, fitting: EncodedQuestions) -> None:
+def choose_retrieval_weight(memory: Retriever, fitting: EncodedQuestions) -> None:
     """Gives the model, which has none, this memory if it gains more than a standard error.
 
     Accuracy is nearly flat in the weight, and so the largest is taken that is within a standard error of the best.

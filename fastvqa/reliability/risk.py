@@ -59,7 +59,7 @@ class RiskBound:
     def lowest_risk(self) -> float:
         return self.levels[0][0]
 
-    def promise(self, risk: float) -> Guarantee:
+    def guarantee(self, risk: float) -> Guarantee:
         if not 0 <= risk <= 1:
             raise InputError(f"risk is a share from 0 to 1, such as 0.05, and not {risk}")
         supported = [level for level in self.levels if level[0] <= risk + 1e-12]
@@ -120,7 +120,7 @@ class RiskBound:
         return {str(promise.risk): promise.threshold for promise in self._promises(risk)}
 
     def _promises(self, risk: float | None) -> list[Guarantee]:
-        return [self.promise(each) for each in (SHOWN_RISKS if risk is None else [risk])]
+        return [self.guarantee(each) for each in (SHOWN_RISKS if risk is None else [risk])]
 
     def summary(self, risk: float | None = None) -> dict[str, Any]:
         """Its entry in metrics.json."""

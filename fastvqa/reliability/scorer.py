@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastvqa.data.hashes import group_of
-from fastvqa.methods.model import VQAModel
+from fastvqa.methods.model import Retriever, VQAModel
 from fastvqa.reliability.calibration import CALIBRATIONS, ValContext
 from fastvqa.reliability.encoded import Chunk, EncodedQuestions
 from fastvqa.reliability.multiple_choice import (
@@ -23,7 +23,6 @@ from fastvqa.reliability.multiple_choice import (
 )
 from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.reliability.prior import model_prior
-from fastvqa.reliability.retrieval import RetrievalHead
 from fastvqa.reliability.retrieval_weight import choose_retrieval_weight
 from fastvqa.reliability.risk import NEVER
 
@@ -35,9 +34,9 @@ class Scores(NamedTuple):
     probabilities: Tensor  # [B, k]
     confidence: Tensor  # in the best answer
     known: Tensor  # whether the model knows any word of the question
-    familiar: Tensor  # [B, 2]: whether its picture is like training's, and whether its wording is
-    form: Tensor  # in which it is asked: open, or with choices of which the model knows all, some or none
-    shown: Tensor  # whether val had questions of that form
+    in_distribution: Tensor  # [B, 2]: whether its picture is like training's, and whether its wording is
+    question_format: Tensor  # in which it is asked: open, or with choices of which the model knows all, some or none
+    format_in_val: Tensor  # whether val had questions of that form
     risk_score: Tensor  # what the thresholds of risk apply to
     uncalibrated_classes: Tensor  # the model's own answer
     uncalibrated_confidence: Tensor  # and its probability
@@ -51,7 +50,7 @@ class Scorer(nn.Module):
     ) -> None:
         """Without a `familiarity`, every input counts as familiar. `forms` are those of val's questions."""
         super().__init__()
-        self.model, self.familiarity, self.forms = model, familiarity, forms
+        self.model, self.familiarity, self.formats = model, familiarity, forms
         self.calibration = CALIBRATIONS[model.settings.calibration](model).to(model.device)
         self.register_buffer("prior", torch.zeros_like(model.counts))
 
@@ -62,7 +61,7 @@ class Scorer(nn.Module):
         return self.familiarity(distances) if self.familiarity else torch.ones_like(distances, dtype=torch.bool)
 
     def _shown(self, form: Tensor) -> Tensor:
-        return form.new_tensor([each in self.forms for each in QUESTION_FORMATS], dtype=torch.bool)[form]
+        return form.new_tensor([each in self.formats for each in QUESTION_FORMATS], dtype=torch.bool)[form]
 
     def forward(
         self,
@@ -98,24 +97,24 @@ class Scorer(nn.Module):
             probabilities=calibration.probabilities(softmax, confidence, choices),
             confidence=confidence,
             known=known,
-            familiar=familiar,
-            form=form,
-            shown=shown,
+            in_distribution=familiar,
+            question_format=form,
+            format_in_val=shown,
             risk_score=risk_score,
             uncalibrated_classes=own.indices,
             uncalibrated_confidence=uncalibrated,
         )
 
     @torch.no_grad()
-    def fit(self, val: EncodedQuestions, origin: ValContext, memory: RetrievalHead | None = None) -> Scores:
+    def fit(self, val: EncodedQuestions, origin: ValContext, memory: Retriever | None = None) -> Scores:
         """Returns val's own scores. The model gets the `memory` if that helps it."""
         fitting = val.selection_split()
-        fit_methods(fitting)
+        fitting.fit_methods()
         if memory:
             choose_retrieval_weight(memory, fitting)
         if self.familiarity:
             self.familiarity.widen_limits(fitting.distances, len(set(map(group_of, fitting.questions))))
-        self.forms = common_formats(fitting.choices)
+        self.formats = common_formats(fitting.choices)
         familiar = self._familiar(val.distances).all(1) & self._shown(question_formats(val.choices))
         self.calibration.fit(replace(val, familiar=familiar), origin)
         groups, totals = val.vocabulary.groups(val.questions).to(self.model.device), torch.zeros_like(self.prior)
@@ -127,10 +126,3 @@ class Scorer(nn.Module):
             return self(chunk.features, val.known[chunk.rows], val.distances[chunk.rows], chunk.choices)
 
         return Scores(*val.columns(scores))
-
-
-def fit_methods(fitting: EncodedQuestions) -> None:
-    """Fits what each method needs to give probabilities at all, such as RMLVQA's temperature."""
-    sample = fitting.sample()
-    for member, x in zip(fitting.model.members, sample.features, strict=False):
-        member.method.fit(member.method.head_inputs(x), sample.target, sample.score)

@@ -123,7 +123,7 @@ def learn_familiarity(
     familiarity = OutOfDistributionDetector.of(pictures.unique(dim=0), rest or apart, min_groups).to(model.device)
     apart = sample_groups(apart, most // 4)
     distances = over(apart, distances_from(familiarity, apart))
-    familiarity.finish(distances.to(model.device), len(set(map(group_of, apart))), train, min_groups)
+    familiarity.set_training_limits(distances.to(model.device), len(set(map(group_of, apart))), train, min_groups)
     return familiarity
 
 

@@ -37,8 +37,8 @@ class Predictions:
         arrays = {name: column.cpu().numpy() for name, column in scores._asdict().items()}
         self.classes, self.probabilities = arrays["classes"], arrays["probabilities"]
         self.confidence, self.known, self.risk_score = arrays["confidence"], arrays["known"], arrays["risk_score"]
-        self._familiar_parts, self.familiar = arrays["familiar"], self.known & arrays["familiar"].all(1)
-        self._form, self.shown = arrays["form"], arrays["shown"]
+        self._familiar_parts, self.familiar = arrays["in_distribution"], self.known & arrays["in_distribution"].all(1)
+        self._form, self.shown = arrays["question_format"], arrays["format_in_val"]
         self._uncalibrated = arrays["uncalibrated_classes"], arrays["uncalibrated_confidence"]
 
     @cached_property

@@ -126,7 +126,7 @@ class TrainedModel:
                 self.dense_heads = dense if was_dense and fitted.rank else {}
             with self.checked_kernels(val, store):
                 predictions = Predictions(self.vocabulary, encoded.questions, self.scorer.fit(encoded, origin, memory))
-        outcomes, fitted.forms = predictions.outcomes(encoded.questions), self.scorer.forms
+        outcomes, fitted.forms = predictions.outcomes(encoded.questions), self.scorer.formats
         # If the testing pictures helped to choose among several ranks, the bound must hold for all of them at once.
         chosen_on, ranks = fitted.rank_chosen_on or (None, 1)
         delta, calibration = DELTA / ranks if chosen_on == fitted.val else DELTA, self.scorer.calibration
@@ -138,7 +138,7 @@ class TrainedModel:
         self.model.backbone.save(folder.backbone)
         if self.dense_heads:
             write_tensors(folder.heads, self.dense_heads, None)
-        notes = {"fitted": asdict(self.fitted), "correctness": self.scorer.calibration.notes()}
+        notes = {"fitted": asdict(self.fitted), "correctness": self.scorer.calibration.metadata()}
         write_tensors(folder.model, named_tensors(self.scorer), notes | {"vocabulary": self.vocabulary.checksum()})
 
     @classmethod
@@ -162,7 +162,7 @@ class TrainedModel:
             model.memory = load_retrieval_head(recalled) if recalled else None
             trained = cls(record, vocabulary, model, fitted, OutOfDistributionDetector(summary) if summary else None)
         copy_into(named_tensors(trained.scorer), tensors, folder.model)
-        trained.scorer.calibration.restore(notes["correctness"])
+        trained.scorer.calibration.load_metadata(notes["correctness"])
         trained.scorer.to(device).eval()
         return trained
 
@@ -183,7 +183,7 @@ class TrainedModel:
                 "this run has no tested thresholds of risk. "
                 "`python -m fastvqa.calibrate RUN --out NEW_RUN` tests them, without training"
             )
-        return self.fitted.risk.promise(risk)
+        return self.fitted.risk.guarantee(risk)
 
     def predict(
         self,

@@ -99,7 +99,7 @@ class Graph(nn.Module):
             scores.classes,
             scores.probabilities,
             scores.confidence,
-            known & scores.familiar.all(1),
+            known & scores.in_distribution.all(1),
             scores.risk_score,
         )
 

@@ -106,7 +106,9 @@ class TrainingFingerprints(NamedTuple):
     testing: Fingerprints = Fingerprints()  # the other parts, which tested thresholds
 
     @classmethod
-    def of(cls, train: Sequence[Question], data: VQADataset, source: "Seen | None" = None) -> "Seen":
+    def of(
+        cls, train: Sequence[Question], data: VQADataset, source: "TrainingFingerprints | None" = None
+    ) -> "TrainingFingerprints":
         """After training on these questions of `data`, from weights that had seen `source`."""
         source = source or cls()
         rare = _NONE if data.store else _rare_wordings(train)
@@ -120,7 +122,7 @@ class TrainingFingerprints(NamedTuple):
 
     def with_val(
         self, val: Sequence[Question], is_selection: NDArray[np.bool_], store: FeatureStore | None, near: bool
-    ) -> "Seen":
+    ) -> "TrainingFingerprints":
         """After calibrating on `val`, so divided. With `near`, near-copies of its pictures count as those pictures."""
         contents = np.zeros(len(val), np.int64) if store else group_content_hashes(val)
 
@@ -135,7 +137,7 @@ class TrainingFingerprints(NamedTuple):
         return {prefix + name: tensor for prefix, part in parts.items() for name, tensor in part.tensors().items()}
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Seen":
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "TrainingFingerprints":
         selection, testing = (Fingerprints.from_tensors(within(name, tensors)) for name in ("selection", "testing"))
         return cls(Fingerprints.from_tensors(tensors), selection, testing)
 

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 import fastvqa
-from fastvqa.methods import glen
 from fastvqa.methods.temperature import fit_temperature, fit_temperature_in_chunks
 from fastvqa.reliability import metrics, prior
 from fastvqa.reliability.calibration import VectorScaling
+from fastvqa.reliability.rank import Measurement, candidate_ranks, factorise
 from fastvqa.reliability.selector import Selector
 
 
@@ -88,11 +88,9 @@ def chosen_rank(lost, confidence, dense_confidence=0.7, classes=256):
     def measure():
         is_full = installed[-1][0].u.shape[1] == min(256, classes)
         correct = right if is_full else right & (np.arange(400) >= lost)
-        return glen.Measurement(
-            correct.astype(float), correct, np.full(400, dense_confidence if is_full else confidence)
-        )
+        return Measurement(correct.astype(float), correct, np.full(400, dense_confidence if is_full else confidence))
 
-    rank, trials = glen.factorise([layer], installed.append, measure)
+    rank, trials = factorise([layer], installed.append, measure)
     assert (installed[-1][0].u.shape[1] == rank) if rank else installed[-1][0] is layer
     assert trials[-1].accuracy == 0.5 and trials[-1].ece == pytest.approx(abs(dense_confidence - 0.5))
     return rank
@@ -103,7 +101,7 @@ def test_the_last_layers_are_halved_where_that_calibrates_them_and_keeps_the_acc
     assert chosen_rank(5, 0.6) is None and chosen_rank(0, 0.2) is None
     assert chosen_rank(0, 0.45, dense_confidence=0.49) is None
     assert chosen_rank(0, 0.6, classes=200) is None  # too few answers
-    assert glen.candidate_ranks(1) == [1] and glen.candidate_ranks(30)[-3:] == [20, 28, 30]
+    assert candidate_ranks(1) == [1] and candidate_ranks(30)[-3:] == [20, 28, 30]
 
 
 def classifiers():

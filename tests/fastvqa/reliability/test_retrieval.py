@@ -175,8 +175,10 @@ def test_it_keeps_the_networks_order_among_unlikely_answers():
 
 
 def test_only_the_fitting_part_of_val_weighs_it(rare_answers, tmp_path, monkeypatch):
-    seen, weigh = [], scorer.weigh_memory
-    monkeypatch.setattr(scorer, "weigh_memory", lambda memory, part: seen.extend(part.questions) or weigh(memory, part))
+    seen, weigh = [], scorer.choose_retrieval_weight
+    monkeypatch.setattr(
+        scorer, "choose_retrieval_weight", lambda memory, part: seen.extend(part.questions) or weigh(memory, part)
+    )
     api.train(rare_answers, tmp_path / "r", **SHORT)
     assert seen and selection_mask(seen).all() and not selection_mask(open_data(rare_answers).split("val")).all()
 

@@ -36,7 +36,7 @@ def test_a_risk_just_out_of_reach_is_seldom_promised(size, error):
     draws = [(random.random(400), (random.random(400) > error)[picture]) for _ in range(100)]
 
     def share_promised(picture):
-        return np.mean([bound(*draw, picture, risks=np.array([0.1])).promise(0.1).coverage > 0 for draw in draws])
+        return np.mean([bound(*draw, picture, risks=np.array([0.1])).guarantee(0.1).coverage > 0 for draw in draws])
 
     assert share_promised(picture) <= 0.1
     assert size == 1 or share_promised(np.arange(400)) > 0.15  # had the questions been taken for independent
@@ -45,8 +45,8 @@ def test_a_risk_just_out_of_reach_is_seldom_promised(size, error):
 def test_independent_questions_get_the_exact_binomial_bound():
     # 24 flawless questions are tested: 0.9^24 = 0.080 is within a tenth, and 0.91^24 = 0.104 is not.
     flawless = bound(np.ones(32), np.ones(32))
-    assert flawless.lowest_risk == 0.092 and flawless.promise(0.1).coverage == 1
-    assert flawless.promise(0.09).threshold is None and not flawless.promise(0.09).passes(np.ones(1)).any()
+    assert flawless.lowest_risk == 0.092 and flawless.guarantee(0.1).coverage == 1
+    assert flawless.guarantee(0.09).threshold is None and not flawless.guarantee(0.09).passes(np.ones(1)).any()
 
 
 def test_repeating_a_picture_s_questions_adds_no_evidence():
@@ -67,13 +67,13 @@ def test_a_higher_risk_never_answers_less_and_unknown_questions_never_pass():
     confidence, *rest = draw_val(WORLDS[2], 1500, np.random.default_rng(0))
     confidence[:30] = NEVER
     result = bound_risk(confidence, *rest, 0.75)
-    promises = [result.promise(risk) for risk in np.linspace(0, 1, 51)]
+    promises = [result.guarantee(risk) for risk in np.linspace(0, 1, 51)]
     coverages = [promise.passes(confidence).mean() for promise in promises]
     assert coverages == sorted(coverages) == [promise.coverage for promise in promises]
     assert (coverages[0], coverages[-1]) == (0, 0.98)
     for risk in (-0.1, 5, np.nan):
         with pytest.raises(InputError, match="a share from 0 to 1"):
-            result.promise(risk)
+            result.guarantee(risk)
 
 
 @pytest.mark.parametrize("sizes", [(1,), (4,)])
@@ -85,7 +85,7 @@ def test_the_advised_size_of_val_is_about_what_it_takes(sizes):
 
     needed = int(np.median([draw(120).questions_needed(0.05) or 10**6 for _ in range(9)]))
     enough, too_few = (
-        np.mean([draw(size).promise(0.05).coverage > 0 for _ in range(20)]) for size in (needed, needed // 10)
+        np.mean([draw(size).guarantee(0.05).coverage > 0 for _ in range(20)]) for size in (needed, needed // 10)
     )
     assert enough >= 0.5 > too_few
 
@@ -130,14 +130,14 @@ def test_the_testing_pictures_cannot_change_the_order_of_the_confidences():
 )
 def test_a_better_model_is_asked_for_only_where_a_lower_bound_shows_it(pictures, questions, score, is_shown):
     found = bound(np.ones(questions), np.full(questions, score), np.arange(questions) % pictures)
-    assert ("would take a better model" in found.promise(0.3).explanation) == is_shown
+    assert ("would take a better model" in found.guarantee(0.3).explanation) == is_shown
     assert ("errs too often" in str(promises(found.summary(0.3), {}))) == is_shown
 
 
 def test_a_large_val_supports_a_risk_just_above_errors_that_no_confidence_foresees():
     random = np.random.default_rng(0)
     draws = [bound(random.random(8000), random.random(8000) > 0.085, risks=np.array([0.1])) for _ in range(10)]
-    assert [draw.promise(0.1).coverage for draw in draws].count(1) >= 9
+    assert [draw.guarantee(0.1).coverage for draw in draws].count(1) >= 9
 
 
 def test_a_confidence_is_turned_around_only_on_clear_evidence():

@@ -8,7 +8,6 @@ import torch
 
 from fastvqa import InputError, api
 from fastvqa.ingest.prepared import open_data
-from fastvqa.methods import glen
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.inference import collator_for
 from fastvqa.runs.trained import TrainedModel
@@ -123,10 +122,10 @@ def test_val_must_not_hold_pictures_that_the_source_learnt(run, source, tmp_path
 
 def test_more_epochs_that_end_dense_leave_no_heads_of_the_factorised_run(data, tmp_path, monkeypatch):
     run = tmp_path / "r"
-    monkeypatch.setattr(glen, "_LOWEST_RANK", 1)
-    monkeypatch.setattr(glen, "is_better", lambda *_: True)
+    monkeypatch.setattr("fastvqa.reliability.rank._MIN_DEFAULT_RANK", 1)
+    monkeypatch.setattr("fastvqa.reliability.rank.is_better", lambda *_: True)
     assert tiny.train(data, run, "--method", "glen", "--epochs", 1, *CONSTANT)["rank"]
-    monkeypatch.setattr(glen, "is_better", lambda *_: False)
+    monkeypatch.setattr("fastvqa.reliability.rank.is_better", lambda *_: False)
     assert api.train(out=run, resume=True, epochs=8).metrics["rank"] is None
     assert not (run / "heads.safetensors").exists()
     shutil.copy(run / "epochs-1/heads.safetensors", run)  # as format 3 left it

@@ -162,7 +162,7 @@ def test_a_memory_of_several_kinds_goes_through(data, tmp_path, capsys, monkeypa
         val.model.memory = remembered
         remembered.weight.fill_(3)
 
-    monkeypatch.setattr("fastvqa.reliability.scorer.weigh_memory", keep)
+    monkeypatch.setattr("fastvqa.reliability.scorer.choose_retrieval_weight", keep)
     monkeypatch.setattr("fastvqa.reliability.retrieval._CAPACITY", 40)
     tiny.train(data, tmp_path / "r")
     check(tmp_path / "r", tmp_path / "e", capsys)
