@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastvqa.data.hashes import group_numbers
+from fastvqa.data.hashes import group_indices
 from fastvqa.methods import glen
 from fastvqa.reliability import metrics
 from fastvqa.reliability.encoded import EncodedQuestions
@@ -114,7 +114,7 @@ def choose_rank(val: EncodedQuestions) -> tuple[int | None, list[Trial]]:
     """
     model = val.model
     selection = val.selection_split()
-    groups = group_numbers(selection.questions)
+    groups = group_indices(selection.questions)
 
     def measure() -> Measurement:
         selection.fit_methods()
