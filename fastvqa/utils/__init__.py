@@ -1,1 +1,1 @@
-"""Errors, files, the console, devices and processes."""
+"""Errors, files, the console, processes and CUDA streams: plumbing that knows nothing of VQA."""

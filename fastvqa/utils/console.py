@@ -1,11 +1,17 @@
-"""What commands print. Results go to standard output and all else to standard error."""
+"""What fastvqa prints, and how a command ends.
+
+Results go to standard output. Everything else goes to the logger named "fastvqa", which writes to standard error
+unless the program replaces its handler. Under torchrun only rank 0 prints.
+"""
 
 import io
+import logging
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from types import FrameType
+from typing import NamedTuple, NoReturn
 
 import regex
 import rich.table
@@ -17,71 +23,118 @@ from rich.text import Text
 from fastvqa.utils.errors import FileError, InputError, Stopped
 from fastvqa_kernels import BackendError
 
-_CONTROL = regex.compile(r"[[\p{Cc}\p{Cs}]--\n]", regex.VERSION1)
+# Control characters other than the newline, and lone surrogates.
+_UNPRINTABLE = regex.compile(r"[[\p{Cc}\p{Cs}]--\n]", regex.VERSION1)
+_UNLIMITED_WIDTH = 10_000
+
+
+class _StderrHandler(logging.Handler):
+    """Writes to whatever `sys.stderr` is at the time, which notebooks and tests replace."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def _new_logger() -> logging.Logger:
+    """Return fastvqa's logger, with defaults for whatever the program has not configured."""
+    logger = logging.getLogger("fastvqa")
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.handlers:
+        logger.addHandler(_StderrHandler())
+        logger.propagate = False  # or a handler of the root logger would print each message again
+    return logger
+
+
+_logger = _new_logger()
 
 
 def is_rank0() -> bool:
+    """Return whether this is the only process, or torchrun's first. It needs no process group."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def printable(text: str) -> str:
-    """Users' text, with nothing in it that a terminal would obey."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Escape the characters that a terminal would obey as commands, since `text` may come from a user's file."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def log(text: str) -> None:
+    """Log a message about the work, at the level INFO."""
     if is_rank0():
-        print(printable(text), file=sys.stderr, flush=True)
+        _logger.info(printable(text))
+
+
+def warn(text: str) -> None:
+    """Log something that limits how far a result can be trusted, at the level WARNING."""
+    if is_rank0():
+        _logger.warning(printable(text))
+
+
+def show(text: str) -> None:
+    """Print a command's result to standard output."""
+    if is_rank0():
+        print(printable(text))
 
 
 class Table(NamedTuple):
+    """Rows of text under a header. `str` lays them out for a terminal, and never truncates a cell."""
+
     header: Sequence[str]
     lines: Sequence[Sequence[str]]
-    labels: int = 1  # so many columns hold names, and the others figures
+    labels: int = 1  # the number of leading columns that hold names; the others hold figures, aligned right
 
     def __str__(self) -> str:
-        """No figure is cut to fit the terminal."""
         table = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for index, name in enumerate(self.header):
-            table.add_column(Text(printable(name)), justify="left" if index < self.labels else "right")
+            is_label = index < self.labels
+            table.add_column(Text(printable(name)), justify="left" if is_label else "right")
         for line in self.lines:
-            table.add_row(*(Text(printable(cell)) for cell in line))
-        console = Console(width=10_000, color_system=None, force_jupyter=False)
+            cells = [Text(printable(cell)) for cell in line]
+            table.add_row(*cells)
+        console = Console(width=_UNLIMITED_WIDTH, color_system=None, force_jupyter=False)
         with console.capture() as capture:
             console.print(table)
         return capture.get().removesuffix("\n")
 
 
-def show(text: str) -> None:
-    if is_rank0():
-        print(printable(text))
-
-
-def _stop(number: int, frame: Any) -> NoReturn:
-    raise Stopped(number)
-
-
-def _explain(error: Exception, memory_advice: str) -> str | None:
-    if isinstance(error, InputError | BackendError):
-        return str(error)
-    if isinstance(error, OSError):
-        return str(FileError.of(error))
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-        return f"out of memory. {memory_advice}".strip()
-    return None
-
-
 def run_command(main: Callable[[], None], memory_advice: str = "") -> None:
-    """Turns what the user can put right into one line, and leaves our own faults their traceback."""
-    signal.signal(signal.SIGTERM, _stop)
+    """Run a command, and exit with a one-line message on any error that the user can put right.
+
+    Any other error is a fault of fastvqa, and keeps its traceback.
+
+    Args:
+        main: The command.
+        memory_advice: What to tell the user if the command runs out of memory.
+    """
+    signal.signal(signal.SIGTERM, _raise_stopped)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # a command owns its process, unlike a library call
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not lose the table
     try:
         main()
     except KeyboardInterrupt as stop:
         log(str(stop) or "stopped")
-        sys.exit(128 + getattr(stop, "signal", signal.SIGINT))
+        signal_number = getattr(stop, "signal", signal.SIGINT)
+        sys.exit(128 + signal_number)  # the shell's convention
     except Exception as error:
-        if (message := _explain(error, memory_advice)) is None:
+        message = _message_for_user(error, memory_advice)
+        if message is None:
             raise
         sys.exit(f"error: {printable(message)}")
+
+
+def _raise_stopped(signal_number: int, frame: FrameType | None) -> NoReturn:
+    raise Stopped(signal_number)
+
+
+def _message_for_user(error: Exception, memory_advice: str) -> str | None:
+    """Return what to tell the user about `error`, or None if it is not theirs to put right."""
+    if isinstance(error, InputError | BackendError):
+        return str(error)
+    if isinstance(error, OSError):
+        return str(FileError.of(error))
+    is_out_of_cpu_memory = "can't allocate memory" in str(error)  # torch raises a plain RuntimeError for that
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or is_out_of_cpu_memory:
+        return f"out of memory. {memory_advice}".strip()
+    return None

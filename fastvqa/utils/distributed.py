@@ -1,4 +1,4 @@
-"""Several processes under torchrun. With one process, everything here does nothing."""
+"""Communication among the processes that torchrun starts. A single process needs no process group for any of it."""
 
 import importlib
 import os
@@ -17,25 +17,30 @@ T = TypeVar("T")
 
 
 def world_size() -> int:
+    """Return the number of processes."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def rank() -> int:
+    """Return this process's number, from 0."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+    """Join torchrun's processes for the length of the block, unless the program has already done so."""
+    is_alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
+    if is_alone or dist.is_initialized():
         yield
         return
-    # Imported later, as the compiler does, this would keep the group in its default arguments. Gloo's threads end only
-    # with the group's last reference, and one that frees a tensor while Python exits aborts the process.
+    # torch.compile imports this module, whose default arguments keep a reference to any group that exists by then.
+    # Gloo's threads would then outlive the group, and one that frees a tensor while Python exits aborts the process.
     importlib.import_module("torch.distributed.nn")
 
     # Objects and flags go through gloo, so that passing them never waits for the GPU. The other processes wait
-    # while the first fits calibration, which on a large val can outlast the default timeout.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    # while rank 0 fits calibration, which on a large val can outlast the default timeout.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(hours=2))
     try:
         yield
     except BaseException:
@@ -48,11 +53,13 @@ def process_group(device: torch.device) -> Iterator[None]:
 
 
 def all_gather_rows(local: Tensor) -> Tensor:
-    """Every process's rows in rank order. The gradient reaches this process's own rows alone."""
+    """Concatenate every process's rows in rank order. The gradient reaches only this process's own rows."""
     if world_size() == 1:
         return local
-    # As a decorator, this would make every command import the compiler.
-    return (torch.compiler.disable(_gather) if torch.compiler.is_compiling() else _gather)(local)
+    if torch.compiler.is_compiling():
+        # Not a decorator, since that would make every command import the compiler.
+        return torch.compiler.disable(_gather)(local)
+    return _gather(local)
 
 
 def _gather(local: Tensor) -> Tensor:
@@ -63,12 +70,13 @@ def _gather(local: Tensor) -> Tensor:
 
 
 def sum_over_processes(tensor: Tensor) -> None:
+    """Replace `tensor`, in place, with its sum over all processes."""
     if world_size() > 1:
         dist.all_reduce(tensor)
 
 
 def all_gather_objects(value: T) -> list[T]:
-    """Every process's value, in rank order."""
+    """Return every process's value, in rank order."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -77,7 +85,7 @@ def all_gather_objects(value: T) -> list[T]:
 
 
 def broadcast(value: Any) -> Any:
-    """The first process's value, in every process."""
+    """Return rank 0's value in every process."""
     values = [value]
     if world_size() > 1:
         dist.broadcast_object_list(values)
@@ -85,14 +93,17 @@ def broadcast(value: Any) -> Any:
 
 
 def gather_to_rank0(value: Any) -> list[Any]:
-    """Every process's value in rank order, which only the first one gets."""
-    values = [None] * world_size() if rank() == 0 else []
-    dist.gather_object(value, values or None)
+    """Return every process's value in rank order on rank 0, and an empty list elsewhere. It needs a process group."""
+    if rank() > 0:
+        dist.gather_object(value)
+        return []
+    values = [None] * world_size()
+    dist.gather_object(value, values)
     return values
 
 
 def any_rank(*flags: bool) -> list[bool]:
-    """Whether each flag is set in any process."""
+    """Return, for each flag, whether it is set in any process."""
     if world_size() == 1:
         return list(flags)
     votes = torch.tensor(flags, dtype=torch.int32)
@@ -101,18 +112,20 @@ def any_rank(*flags: bool) -> list[bool]:
 
 
 def run_on_rank0(action: Callable[[], T], others: Callable[[], object] = lambda: None) -> T:
-    """Runs `action` in the first process and gives all of them its result, or its complaint.
+    """Run `action` on rank 0 and return its result in every process, or raise its `InputError` or `OSError` in all.
 
-    It waits for all to arrive. So where every change to a folder is made here, they all see the same of it.
+    The other processes run `others` meanwhile. Nothing starts until all have arrived, so if every change to a folder
+    goes through this function, they all see the folder in the same state.
     """
     if world_size() == 1:
         return action()
-    any_rank(False)
+    any_rank(False)  # a barrier that does not wait for the GPU
     outcome: Any
     try:
         outcome = action() if rank() == 0 else others()
     except (InputError, OSError) as error:
         outcome = error
-    if isinstance(outcome := broadcast(outcome), Exception):
+    outcome = broadcast(outcome)
+    if isinstance(outcome, Exception):
         raise outcome
     return outcome

@@ -1,4 +1,8 @@
-"""The files and folders that a command is told to write: one process holds each, and nothing of the user's is lost."""
+"""Writes the files and folders that a user names as a command's output.
+
+An output is built as a draft beside its final place, under a lock that keeps other processes out, and takes its name
+only once it is whole. Nothing that the user had is ever overwritten or deleted.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,45 +14,47 @@ from filelock import FileLock, Timeout
 from fastvqa.utils.errors import FileError, InputError
 from fastvqa.utils.files import remove, sync, writing
 
-_LOCK = ".lock"
-_PARTIAL = ".partial"  # ends the name of a folder that is being built
-_WORK = ".fastvqa-work"  # ends the name of the folder that holds a new file's draft
-LOCK_SUFFIX = ".fastvqa-lock"
-_DRAFT = ".draft"  # marks a folder that `atomic_directory` made, and so may clear
-_NOT_CONTENTS = {_LOCK, "lost+found", ".DS_Store"}  # a new volume has the second, and macOS leaves the third
+LOCK_SUFFIX = ".fastvqa-lock"  # of the lock beside an output that does not exist yet
+_LOCK_NAME = ".lock"  # of the lock inside a folder that does
+_SCRATCH_SUFFIX = ".fastvqa-work"  # of the folder that holds a new file's draft
+_DRAFT_SUFFIX = ".partial"  # of a folder that is being built
+_DRAFT_MARKER = ".draft"  # the file by which `atomic_directory` knows a draft as its own, and so may clear it
+# A folder with only these counts as empty. A new volume has the second, and macOS leaves the third.
+_IGNORED_NAMES = {_LOCK_NAME, "lost+found", ".DS_Store"}
+
+
+def locked(folder: Path) -> AbstractContextManager[None]:
+    """Keep other fastvqa processes out of an existing folder. Windows can neither rename nor delete it meanwhile."""
+    return _hold_lock(folder / _LOCK_NAME, folder)
+
+
+def _locked_from_outside(path: Path) -> AbstractContextManager[None]:
+    """Keep other fastvqa processes from a path that need not exist, by a lock file beside it."""
+    return _hold_lock(path.with_name(path.name + LOCK_SUFFIX), path)
 
 
 @contextmanager
-def _holding(lock: Path, guarded: Path) -> Iterator[None]:
+def _hold_lock(lock_file: Path, guarded: Path) -> Iterator[None]:
     try:
-        held = FileLock(lock).acquire(blocking=False)
+        lock = FileLock(lock_file).acquire(blocking=False)
     except Timeout:
         raise InputError(f"{guarded} is in use by another process") from None
-    with held, writing(guarded):
+    with lock, writing(guarded):
         try:
             yield
         finally:
             with suppress(OSError):  # Windows deletes no open file, and there filelock does it on release
-                lock.unlink()
-
-
-def locked(folder: Path) -> AbstractContextManager[None]:
-    """Keeps other processes out of `folder`. Windows can neither rename nor delete it meanwhile."""
-    return _holding(folder / _LOCK, folder)
-
-
-def _locked_beside(path: Path) -> AbstractContextManager[None]:
-    return _holding(path.with_name(path.name + LOCK_SUFFIX), path)
+                lock_file.unlink()
 
 
 def contents(folder: Path) -> set[str]:
-    """Returns the names in `folder`, if it exists, but for those that leave it as good as empty."""
-    return {path.name for path in folder.glob("*")} - _NOT_CONTENTS
+    """Return the names in `folder`, apart from locks and the system's own files. A missing folder has none."""
+    return {path.name for path in folder.glob("*")} - _IGNORED_NAMES
 
 
 @contextmanager
 def removed_if_empty(folder: Path) -> Iterator[None]:
-    """Removes `folder` at the end if nothing is in it. It is for a folder that the command itself makes."""
+    """Remove `folder` at the end if nothing is in it. Use it only for a folder that the command itself makes."""
     try:
         yield
     finally:
@@ -60,24 +66,35 @@ def removed_if_empty(folder: Path) -> Iterator[None]:
 def new_file(
     out: Path, flag: str = "--out", is_replaceable: Callable[[Path], bool] = lambda out: False
 ) -> Iterator[Path]:
-    """Reserves a file that the user named with `flag`, and yields a draft that becomes it at the end.
+    """Reserve the file `out`, and yield the path of a draft that becomes it when the block ends without an error.
 
-    The draft's folder may hold other scratch files. It is removed at the end or, after a kill, by the next try.
+    The draft lies in a folder of its own, where the caller may keep other scratch files. That folder is removed at
+    the end or, if the process is killed, by the next call for the same `out`.
+
+    Args:
+        out: The file to write.
+        flag: The flag by which the user named it, for messages.
+        is_replaceable: Whether an existing file may be overwritten, as one of fastvqa's own reports may.
+
+    Raises:
+        InputError: `out` exists, or another process is writing it.
     """
 
     def refuse_to_overwrite() -> None:
-        if os.path.lexists(out) and not (out.is_file() and is_replaceable(out)):
+        if not os.path.lexists(out):
+            return
+        if not (out.is_file() and is_replaceable(out)):
             raise InputError(f"{out} already exists; choose another {flag}")
 
-    if out.is_dir():
+    if out.is_dir():  # checked before the lock, since a path such as "." has no name to add a suffix to
         refuse_to_overwrite()
-    work = out.with_name(out.name + _WORK)
-    draft = work / out.name
+    scratch = out.with_name(out.name + _SCRATCH_SUFFIX)
+    draft = scratch / out.name
     out.parent.mkdir(parents=True, exist_ok=True)
-    with _locked_beside(out):
-        remove(work)
+    with _locked_from_outside(out):
+        remove(scratch)
         refuse_to_overwrite()
-        work.mkdir()
+        scratch.mkdir()
         try:
             yield draft
             refuse_to_overwrite()  # another program may have written it meanwhile
@@ -86,75 +103,106 @@ def new_file(
             sync(out.parent)
         except FileError as error:
             if error.filename == str(draft):
-                error.filename = str(out)
+                error.filename = str(out)  # the name that the user knows
             raise
         finally:
-            remove(work)
+            remove(scratch)
 
 
 @contextmanager
 def atomic_directory(
     out: Path, is_worth_keeping: Callable[[Path], bool] = lambda draft: False, manifest: str = ""
 ) -> Iterator[Path]:
-    """Yields a folder to fill, which becomes `out` only once it is whole. An unfinished one may be kept for later.
+    """Yield a draft folder to fill, which becomes `out` when the block ends without an error.
 
-    An `out` that exists and is empty stays, since it may be a mount point or have permissions of its own. The draft
-    is then built inside it and moved up, and the file named `manifest`, without which nothing opens it, goes last.
+    Usually the draft lies beside `out`, and is renamed. But an empty `out` that already exists must stay, since it may
+    be a mount point or have permissions of its own. Then the draft lies inside it, and its files are moved up.
+
+    Args:
+        out: The folder to write. It must be missing or empty.
+        is_worth_keeping: Whether an unfinished draft should be kept, so that the next call can go on with it.
+        manifest: The name of the file without which the folder cannot be opened. It is moved up last.
+
+    Raises:
+        InputError: `out` holds something, or another process is writing it.
     """
-    place = out.resolve()
-    is_inside = place.is_dir()
-    draft = place / _PARTIAL if is_inside else place.with_name(place.name + _PARTIAL)
-    taken = InputError(f"{out} already exists; choose another --out")
-    if place.is_file() or (contents(place) and not (draft / _DRAFT).exists()):
-        raise taken
-    place.parent.mkdir(parents=True, exist_ok=True)
-    with locked(place) if is_inside else _locked_beside(place):
-        if is_inside:
-            _undo_moving_up(draft)
-        if contents(place) - {_PARTIAL}:
-            raise taken
-        if draft.is_file() or (contents(draft) and not (draft / _DRAFT).exists()):
-            raise InputError(f"{draft} is in the way, and was not made by fastvqa; choose another --out")
-        draft.mkdir(exist_ok=True)
-        try:
-            (draft / _DRAFT).write_bytes(b"")
-            if not is_worth_keeping(draft):
-                remove(*(draft / name for name in _built(draft)))
+    target = out.resolve()
+    builds_inside = target.is_dir()
+    draft = target / _DRAFT_SUFFIX if builds_inside else target.with_name(target.name + _DRAFT_SUFFIX)
+    already_exists = InputError(f"{out} already exists; choose another --out")
+    # Beside a draft of ours, the target's files may be from a move that was interrupted.
+    if target.is_file() or (contents(target) and not _is_our_draft(draft)):
+        raise already_exists
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = locked(target) if builds_inside else _locked_from_outside(target)
+    with lock:
+        if builds_inside:
+            _undo_interrupted_move(draft)
+        if contents(target) - {_DRAFT_SUFFIX}:
+            raise already_exists
+        with _building(draft, is_worth_keeping):
             yield draft
-            for path in draft.rglob("*"):
-                sync(path)
-        except BaseException:
-            if not is_worth_keeping(draft):
-                remove(draft)
-            raise
-        if is_inside:
-            _move_up(draft, manifest)
+        if builds_inside:
+            _move_up(draft, last=manifest)
         else:
-            draft.rename(place)
-            remove(place / _DRAFT)
+            draft.rename(target)
+            remove(target / _DRAFT_MARKER)
 
 
-def _built(draft: Path) -> set[str]:
-    return contents(draft) - {_DRAFT}
+@contextmanager
+def _building(draft: Path, is_worth_keeping: Callable[[Path], bool]) -> Iterator[None]:
+    """Make or reuse a draft folder, and flush it at the end. After an error, remove it unless it is worth keeping."""
+    if draft.is_file() or (contents(draft) and not _is_our_draft(draft)):
+        raise InputError(f"{draft} is in the way, and was not made by fastvqa; choose another --out")
+    draft.mkdir(exist_ok=True)
+    try:
+        (draft / _DRAFT_MARKER).write_bytes(b"")
+        if not is_worth_keeping(draft):
+            for name in _names_in_draft(draft):
+                remove(draft / name)
+        yield
+        for path in draft.rglob("*"):
+            sync(path)
+    except BaseException:
+        if not is_worth_keeping(draft):
+            remove(draft)
+        raise
+
+
+def _is_our_draft(folder: Path) -> bool:
+    return (folder / _DRAFT_MARKER).exists()
+
+
+def _names_in_draft(draft: Path) -> set[str]:
+    return contents(draft) - {_DRAFT_MARKER}
 
 
 def _move_up(draft: Path, last: str) -> None:
-    """Moves what a draft holds into its parent. The draft's mark lists it first, so that the move can be undone."""
-    names = sorted(_built(draft), key=lambda name: name == last)
+    """Move a draft's files into its parent, ending with the one named `last`, and remove the draft.
+
+    Their names are first written into the draft's marker, so that an interrupted move can be undone.
+    """
+    names = sorted(_names_in_draft(draft), key=lambda name: name == last)
     for name in names:
         if os.path.lexists(draft.parent / name):
             raise InputError(f"{draft.parent / name} has appeared meanwhile, so the result stays in {draft}")
-    (draft / _DRAFT).write_text("\n".join(names), encoding="utf-8")
-    sync(draft / _DRAFT)
+    marker = draft / _DRAFT_MARKER
+    marker.write_text("\n".join(names), encoding="utf-8")
+    sync(marker)
     for name in names:
         (draft / name).rename(draft.parent / name)
     sync(draft.parent)
     remove(draft)
 
 
-def _undo_moving_up(draft: Path) -> None:
-    """Takes back what a move that was cut short had put in the draft's parent. A whole result stays there."""
-    if (draft / _DRAFT).exists() and (left := _built(draft)):
-        listed = set((draft / _DRAFT).read_text(encoding="utf-8").splitlines())
-        for name in (listed - left) & contents(draft.parent):
-            (draft.parent / name).rename(draft / name)
+def _undo_interrupted_move(draft: Path) -> None:
+    """Take back into the draft the files that an interrupted `_move_up` had already put in its parent."""
+    if not _is_our_draft(draft):
+        return
+    not_moved = _names_in_draft(draft)
+    if not not_moved:
+        return  # the move had finished, so the parent holds a whole result
+    to_move = set((draft / _DRAFT_MARKER).read_text(encoding="utf-8").splitlines())
+    moved = (to_move - not_moved) & contents(draft.parent)
+    for name in moved:
+        (draft.parent / name).rename(draft / name)

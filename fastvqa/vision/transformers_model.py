@@ -26,11 +26,12 @@ def save_tower(name: str, revision: str | None, folder: Path) -> None:
     from transformers import MODEL_MAPPING
 
     tower = load_tower(name, revision)
-    if type(tower.config) in MODEL_MAPPING:
-        tower.save_pretrained(folder)
-    else:  # transformers opens such a tower, as BLIP's is, only as a part of its whole model
-        tower.save_pretrained(folder, state_dict=tower.state_dict(prefix="vision_model."))
-        hub.load_config(name, revision).save_pretrained(folder)
+    with hub.quiet_transformers():
+        if type(tower.config) in MODEL_MAPPING:
+            tower.save_pretrained(folder)
+        else:  # transformers opens such a tower, as BLIP's is, only as a part of its whole model
+            tower.save_pretrained(folder, state_dict=tower.state_dict(prefix="vision_model."))
+            hub.load_config(name, revision).save_pretrained(folder)
     for weights in folder.glob("*.safetensors"):  # which are written as private files
         shutil.copymode(folder / "config.json", weights)
 

@@ -68,7 +68,7 @@ def test_the_device_builds_the_batches_that_the_host_does(given):
     "given", [{}, JOINED[1] | {"accumulate": 3}, {"method": "baseline", "accumulate": 2, "warmup": 0.5}], ids=str
 )
 def test_replaying_a_step_trains_as_running_it_does(monkeypatch, given, resident):
-    monkeypatch.setattr(step_module, "capture", replay.capture)
+    monkeypatch.setattr(step_module, "capture_graphs", replay.capture)
     eager, captured = (tuned(*build(resident, **given), kind=kind, static=True) for kind in (Step, CUDAGraphStep))
     first = captured.batches.sampler.epoch(0)[0]
     captured.warm_up(first)
