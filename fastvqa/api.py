@@ -188,7 +188,7 @@ def evaluate(
         outcomes = run.outcomes(splits, prior, mixture)
         summary, trained = run.metrics(outcomes, seen, prior, bins, risk), run.trained
         history = trained.fitted.history
-        scored = ScoredRun(folder.path, trained.config, summary, outcomes, history, describe_variant(variant))
+        scored = ScoredRun(folder.path, trained.config.training_setup(), summary, outcomes, history, describe_variant(variant))
         if draft and embed_pictures:
             run_on_rank0(lambda: finishing.write_run_report(draft, run, scored, seen, embed=True))
         return scored

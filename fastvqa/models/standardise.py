@@ -1,4 +1,4 @@
-"""Gives each channel of a model's inputs mean 0 and variance 1 over the training pictures."""
+"""A layer that gives each channel of a model's inputs mean 0 and variance 1 over the training images."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,12 +8,15 @@ from torch import Tensor, nn
 
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
+from fastvqa.utils.deviation import floor_deviation
 
-_FLOOR = 0.1  # of a typical channel's deviation; one that hardly moves in training must not explode afterwards
-_AT_ONCE = 16
+_FLOAT16_ROUNDING = 1e-3  # relative to a value; stored features that differ by less do not really differ
+_SAMPLE_BATCH_SIZE = 16
 
 
 class Standardise(nn.Module):
+    """Computes `x * scale + shift` on the last dimension. It is the identity until `fit` is called."""
+
     scale: Tensor
     shift: Tensor
 
@@ -24,27 +27,38 @@ class Standardise(nn.Module):
 
     @torch.no_grad()
     def fit(self, chunks: Iterable[Tensor]) -> None:
-        """Each chunk is [n, width]."""
-        count, moments = 0, self.scale.new_zeros(2, len(self.scale), dtype=torch.float64)
+        """Set the scale and the shift from the rows of all `chunks`, each of which is [n, width]."""
+        count = 0
+        total = torch.zeros_like(self.scale, dtype=torch.float64)
+        total_square = torch.zeros_like(total)
         for chunk in chunks:
             values = chunk.double()
-            count, moments = count + len(values), moments + torch.stack([values.sum(0), values.square().sum(0)])
-        mean, mean_square = moments / count
-        variance = (mean_square - mean.square()).clamp_min(0)
-        # The second term is float16's rounding, below which a difference means nothing.
-        floor = torch.maximum(_FLOOR * variance.sqrt().mean(), 1e-3 * mean.abs())
-        deviation = variance.sqrt().maximum(floor)
+            count += len(values)
+            total += values.sum(0)
+            total_square += values.square().sum(0)
+        mean = total / count
+        variance = (total_square / count - mean.square()).clamp_min(0)
+        deviation = floor_deviation(variance.sqrt()).maximum(_FLOAT16_ROUNDING * mean.abs())
         self.scale.copy_(torch.where(deviation > 0, 1 / deviation, 1))
         self.shift.copy_(-mean * self.scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        """x must come unrounded, since its mean may dwarf its spread. The result has autocast's dtype."""
-        device, standardised = x.device.type, torch.addcmul(self.shift, x, self.scale)
-        return standardised.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else standardised
+        """Standardise x [..., width], and only then round it to autocast's dtype.
+
+        The caller must not round x first, since a channel's mean may dwarf its spread.
+        """
+        standardised = torch.addcmul(self.shift, x, self.scale)
+        if torch.is_autocast_enabled(x.device.type):
+            return standardised.to(torch.get_autocast_dtype(x.device.type))
+        return standardised
 
 
 def sample_batches(collator: Collator, questions: int) -> Iterator[Batch]:
-    """Up to that many questions, the same in every process and with every seed."""
+    """Return batches of a random sample of at most that many questions, from which to fit `Standardise`.
+
+    The sample is the same in every process and under every seed.
+    """
     rows = np.random.RandomState(0).permutation(len(collator.image))[:questions]
-    rows = rows[np.argsort(collator.image[rows], kind="stable")]
-    return (collator.batch(rows[start : start + _AT_ONCE]) for start in range(0, len(rows), _AT_ONCE))
+    rows = rows[np.argsort(collator.image[rows], kind="stable")]  # so that a batch's questions share their images
+    starts = range(0, len(rows), _SAMPLE_BATCH_SIZE)
+    return (collator.batch(rows[start : start + _SAMPLE_BATCH_SIZE]) for start in starts)

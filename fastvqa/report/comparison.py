@@ -1,42 +1,78 @@
-"""Runs side by side: one row for those that differ only in seed, and each row's paired difference from the first."""
+"""The rows of a table that compares runs.
+
+Runs that differ only in their seed share a row, which gives the mean and the spread of each figure. Within a split,
+each row also gives its difference in accuracy from the first row, with a paired bootstrap interval.
+"""
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastvqa.data.hashes import group_indices
+from fastvqa.data.hashes import group_indices, text_and_answer_hashes
 from fastvqa.data.question import Question
 from fastvqa.reliability.metrics import Floats, Outcomes
-from fastvqa.runs.config import RunConfig
+from fastvqa.settings import Settings
 
-LEVEL, _RESAMPLES = 0.95, 4000
+INTERVAL_LEVEL = 0.95
+_RESAMPLES = 4000
+
+
+@dataclass(frozen=True)
+class TrainingSetup:
+    """How a run was trained, as far as a comparison needs to know."""
+
+    settings: Settings
+    chosen: Collection[str]  # the names of the settings that the user chose
+    data_name: str
+    data_fingerprint: str
+    # All else that shaped the run, such as its calibration data, by name. A value is None where it is not known.
+    provenance: Mapping[str, Any]
+
+    def differs_only_in_seed(self, other: "TrainingSetup") -> bool:
+        """Return whether two runs repeat one experiment under different seeds.
+
+        A part of the provenance that either run does not know counts as equal.
+        """
+        if self.settings.seed == other.settings.seed or self.data_fingerprint != other.data_fingerprint:
+            return False
+        if self.settings.replace(seed=0) != other.settings.replace(seed=0):
+            return False
+        pairs = ((value, other.provenance[name]) for name, value in self.provenance.items())
+        return all(ours is None or theirs is None or ours == theirs for ours, theirs in pairs)
 
 
 @dataclass(frozen=True)
 class ScoredRun:
+    """A run with its figures on some data."""
+
     folder: Path
-    record: RunConfig
+    setup: TrainingSetup
     metrics: dict[str, Any]  # the object of metrics.json
     outcomes: dict[str, Outcomes] = field(default_factory=dict)  # by split; empty if only the metrics are at hand
-    history: Sequence[dict[str, Any]] = ()
-    variant: str = ""  # the flags, each after a space, under which it answered otherwise than it was trained to
+    history: Sequence[dict[str, Any]] = ()  # the loss and the val accuracy of each epoch
+    variant: str = ""  # any flags of `evaluate` that changed how the run answers, each after a space
 
     @property
     def name(self) -> str:
+        """The run's folder, followed by its variant's flags."""
         return f"{self.folder}{self.variant}"
 
 
 class Spread(NamedTuple):
+    """The mean of one figure over a row's seeds, and its sample standard deviation."""
+
     mean: float
-    std: float | None  # the sample standard deviation over seeds; None for one seed
+    std: float | None  # None for one seed
 
 
 class Difference(NamedTuple):
+    """A difference in accuracy, with the ends of its interval at `INTERVAL_LEVEL`."""
+
     mean: float
     low: float
     high: float
@@ -44,108 +80,165 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
+    """The figures, on one split, of runs that differ only in their seed.
+
+    Attributes:
+        split: The split's name.
+        label: The runs' method, and what sets them apart from the other rows.
+        seeds: The seed of each run.
+        fitted: Whether confidence was fitted on this split, whose figures then flatter the model.
+        metrics: Each figure under its path in the split's entry of metrics.json, as in "coverage/0.1".
+            Accuracies and rates are fractions, and not percentages.
+        difference: The difference in accuracy from the split's first row. It is None for that row itself, and where
+            the two were not scored on the same questions.
+    """
+
     split: str
     label: str
     seeds: list[int]
-    fitted: bool  # whether confidence was fitted on this split
-    metrics: dict[str, Spread]  # fractions, by their path in a split's entry of metrics.json, as in "coverage/0.1"
-    difference: Difference | None  # in accuracy, from the split's first row; None if their questions differ
+    fitted: bool
+    metrics: dict[str, Spread]
+    difference: Difference | None
 
     @property
     def split_label(self) -> str:
+        """The split's name, marked if confidence was fitted on it."""
         return f"{self.split} (fitted)" if self.fitted else self.split
 
 
-def group_by_seed(runs: Sequence[ScoredRun]) -> dict[str, list[ScoredRun]]:
-    """Runs that differ only in seed, under a label that says how they differ from the others."""
-    groups: list[list[ScoredRun]] = []
-    for run in runs:
-        alike = (group for group in groups if all(run.record.differs_only_in_seed(other.record) for other in group))
-        if group := next(alike, None):
-            group.append(run)
-        else:
-            groups.append([run])
-    labels = [_label(group[0], runs) for group in groups]
-    repeats = Counter(labels)
-    return {
-        label if repeats[label] == 1 else f"{label} ({group[0].folder})": group
-        for label, group in zip(labels, groups, strict=True)
-    }
-
-
-def _label(run: ScoredRun, runs: Sequence[ScoredRun]) -> str:
-    """The method, and those of the user's choices in which another run differs."""
-    record, parts = run.record, [run.record.settings.method]
-    for name in record.given:
-        value = getattr(record.settings, name)
-        if name not in ("method", "seed") and any(getattr(r.record.settings, name, None) != value for r in runs):
-            parts.append(f"{name} {' '.join(map(str, value)) if isinstance(value, tuple) else value}")
-    if any(other.record.data.fingerprint != record.data.fingerprint for other in runs):
-        parts.append(f"trained on {record.data.name}")
-    return ", ".join(parts)
-
-
 def compare(runs: Sequence[ScoredRun]) -> list[Row]:
-    groups, rows = group_by_seed(runs), []
-    for split in dict.fromkeys(name for run in runs for name in run.metrics["splits"]):
-        scored = {label: group for label, group in groups.items() if split in group[0].metrics["splits"]}
+    """Return, for each split in turn, one row for each experiment that was scored on it."""
+    experiments = group_by_experiment(runs)
+    splits = dict.fromkeys(name for run in runs for name in run.metrics["splits"])
+    rows = []
+    for split in splits:
+        scored = {label: repeats for label, repeats in experiments.items() if split in repeats[0].metrics["splits"]}
         first = next(iter(scored.values()))
-        for label, group in scored.items():
-            entries = [run.metrics["splits"][split] for run in group]
-            seeds = [run.record.settings.seed for run in group]
-            difference = None if group is first else _difference(first, group, split)
-            rows.append(Row(split, label, seeds, entries[0]["fitted"], _spreads(entries), difference))
+        for label, repeats in scored.items():
+            entries = [run.metrics["splits"][split] for run in repeats]
+            row = Row(
+                split=split,
+                label=label,
+                seeds=[run.setup.settings.seed for run in repeats],
+                fitted=entries[0]["fitted"],
+                metrics=_spreads(entries),
+                difference=None if repeats is first else _accuracy_difference(first, repeats, split),
+            )
+            rows.append(row)
     return rows
 
 
 def rows_of(splits: dict[str, dict[str, Any]]) -> list[Row]:
-    """For the splits of one run, as metrics.json has them."""
-    return [Row(name, "", [], entry.get("fitted", False), _spreads([entry]), None) for name, entry in splits.items()]
+    """Return one unlabelled row for each split of a single run, from the "splits" of its metrics.json."""
+    return [
+        Row(name, label="", seeds=[], fitted=entry.get("fitted", False), metrics=_spreads([entry]), difference=None)
+        for name, entry in splits.items()
+    ]
 
 
-def _numbers(entry: dict[str, Any], prefix: str = "") -> dict[str, float]:
+def group_by_experiment(runs: Sequence[ScoredRun]) -> dict[str, list[ScoredRun]]:
+    """Collect the runs that differ only in their seed, under a label that sets them apart from the other runs."""
+    experiments: list[list[ScoredRun]] = []
+    for run in runs:
+        for repeats in experiments:
+            if all(run.setup.differs_only_in_seed(other.setup) for other in repeats):
+                repeats.append(run)
+                break
+        else:
+            experiments.append([run])
+
+    setups = [run.setup for run in runs]
+    labels = [_label(repeats[0].setup, setups) for repeats in experiments]
+    uses = Counter(labels)
+    labelled = {}
+    for label, repeats in zip(labels, experiments, strict=True):
+        if uses[label] > 1:
+            label = f"{label} ({repeats[0].folder})"
+        labelled[label] = repeats
+    return labelled
+
+
+def _label(setup: TrainingSetup, all_setups: Sequence[TrainingSetup]) -> str:
+    """Name the run's method, and those of the user's choices in which some other run differs from it."""
+    parts = [setup.settings.method]
+    for name in setup.chosen:
+        value = getattr(setup.settings, name)
+        is_shared = all(getattr(other.settings, name, None) == value for other in all_setups)
+        if is_shared or name in ("method", "seed"):
+            continue
+        if isinstance(value, tuple):
+            value = " ".join(map(str, value))
+        parts.append(f"{name} {value}")
+    if any(other.data_fingerprint != setup.data_fingerprint for other in all_setups):
+        parts.append(f"trained on {setup.data_name}")
+    return ", ".join(parts)
+
+
+def _spreads(entries: Sequence[dict[str, Any]]) -> dict[str, Spread]:
+    """Summarise each figure that all seeds have. `entries` holds each seed's entry of metrics.json for one split."""
+    by_seed = [_numbers_by_path(entry) for entry in entries]
+    spreads = {}
+    for path in by_seed[0]:
+        if all(path in numbers for numbers in by_seed):
+            values = [numbers[path] for numbers in by_seed]
+            std = statistics.stdev(values) if len(values) > 1 else None
+            spreads[path] = Spread(statistics.fmean(values), std)
+    return spreads
+
+
+def _numbers_by_path(entry: dict[str, Any], prefix: str = "") -> dict[str, float]:
+    """Flatten nested dictionaries, joining their keys with slashes, and keep only the numbers."""
     numbers: dict[str, float] = {}
     for name, value in entry.items():
         if isinstance(value, dict):
-            numbers |= _numbers(value, f"{prefix}{name}/")
-        elif type(value) in (int, float):
+            numbers |= _numbers_by_path(value, f"{prefix}{name}/")
+        elif type(value) in (int, float):  # isinstance would also take booleans
             numbers[prefix + name] = value
     return numbers
 
 
-def _spreads(entries: Sequence[dict[str, Any]]) -> dict[str, Spread]:
-    by_seed = [_numbers(entry) for entry in entries]
-    shared = {name: [seed[name] for seed in by_seed] for name in by_seed[0] if all(name in seed for seed in by_seed)}
-    return {
-        name: Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
-        for name, values in shared.items()
-    }
-
-
-def _difference(first: Sequence[ScoredRun], other: Sequence[ScoredRun], split: str) -> Difference | None:
-    if not (first[0].outcomes and other[0].outcomes):
+def _accuracy_difference(first: Sequence[ScoredRun], other: Sequence[ScoredRun], split: str) -> Difference | None:
+    """Return the accuracy of `other` less that of `first`, or None if their scores cannot be paired by question."""
+    if not first[0].outcomes or not other[0].outcomes:
         return None
-
-    def in_order(group: Sequence[ScoredRun]) -> tuple[list[Question], Floats]:
-        """The questions by their ids and words, and each one's mean score over the seeds."""
-        questions = group[0].outcomes[split].questions
-        order = sorted(range(len(questions)), key=lambda row: key(questions[row]))
-        return [questions[row] for row in order], np.mean([run.outcomes[split].score for run in group], 0)[order]
-
-    def key(question: Question) -> tuple[Any, ...]:
-        return str(question.id), question.text, question.answers
-
-    (questions, before), (others, after) = in_order(first), in_order(other)
-    if list(map(key, questions)) != list(map(key, others)):
+    first_questions, first_scores = _sorted_mean_scores(first, split)
+    other_questions, other_scores = _sorted_mean_scores(other, split)
+    if not _are_same_questions(first_questions, other_questions):
         return None
-    return paired_bootstrap(after - before, group_indices(questions))
+    return paired_bootstrap(other_scores - first_scores, group_indices(first_questions))
 
 
-def paired_bootstrap(change: Floats, cluster: np.ndarray) -> Difference:
-    """The mean of each question's `change` in score. A cluster's questions go together, so clusters are resampled."""
-    sums, sizes = np.bincount(cluster, weights=change), np.bincount(cluster)
+def _sorted_mean_scores(repeats: Sequence[ScoredRun], split: str) -> tuple[list[Question], Floats]:
+    """Return the split's questions in an order that does not depend on their file, and their mean scores over seeds."""
+    questions = repeats[0].outcomes[split].questions
+    sort_keys = [(str(question.id), question.text, question.answers) for question in questions]
+    order = sorted(range(len(questions)), key=sort_keys.__getitem__)
+    mean_scores = np.mean([run.outcomes[split].score for run in repeats], 0)
+    return [questions[row] for row in order], mean_scores[order]
+
+
+def _are_same_questions(first: Sequence[Question], second: Sequence[Question]) -> bool:
+    """Return whether two lists agree, place by place, in their ids and the content hashes of text and answers."""
+    if [str(question.id) for question in first] != [str(question.id) for question in second]:
+        return False
+    return np.array_equal(text_and_answer_hashes(first), text_and_answer_hashes(second))
+
+
+def paired_bootstrap(change: Floats, group: np.ndarray) -> Difference:
+    """Return the mean change in score, with its bootstrap interval.
+
+    Questions about related images depend on each other, so whole groups are resampled, and not single questions.
+
+    Args:
+        change: [N] each question's score under one model less its score under the other.
+        group: [N] each question's group, numbered from 0.
+    """
+    sums = np.bincount(group, weights=change)
+    sizes = np.bincount(group)
     random = np.random.default_rng(0)
-    samples = (random.integers(len(sizes), size=len(sizes)) for _ in range(_RESAMPLES))
-    means = [sums[sample].sum() / sizes[sample].sum() for sample in samples]
-    low, high = np.quantile(means, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()
+    means = []
+    for _ in range(_RESAMPLES):
+        sample = random.integers(len(sizes), size=len(sizes))
+        means.append(sums[sample].sum() / sizes[sample].sum())
+    low, high = np.quantile(means, [(1 - INTERVAL_LEVEL) / 2, (1 + INTERVAL_LEVEL) / 2]).tolist()
     return Difference(float(change.mean()), low, high)

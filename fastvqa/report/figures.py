@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastvqa.reliability.metrics import COSTS, RISKS
-from fastvqa.report.comparison import LEVEL, Row, Spread, rows_of
+from fastvqa.report.comparison import INTERVAL_LEVEL, Row, Spread, rows_of
 from fastvqa.utils.console import Table
 
 Metrics = dict[str, Any]  # as in metrics.json
@@ -60,7 +60,7 @@ def comparison(rows: Sequence[Row]) -> Table:
         "run": [row.label for row in rows],
         "seeds": [str(len(row.seeds)) for row in rows],
         **_figures(rows, {"accuracy": "accuracy"}),
-        f"difference [{LEVEL:.0%}]": ["{:+.2f} [{:+.2f}, {:+.2f}]".format(*ends) if ends else "" for ends in intervals],
+        f"difference [{INTERVAL_LEVEL:.0%}]": ["{:+.2f} [{:+.2f}, {:+.2f}]".format(*ends) if ends else "" for ends in intervals],
     }
     answered = {f"answered at {risk:.0%}": f"at_risk/{risk}/coverage" for risk in (0.1, 0.2)}
     return _table(columns | _figures(rows, _few_answer_types(rows) | _ERRORS | answered), labels=2)

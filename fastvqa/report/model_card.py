@@ -1,52 +1,92 @@
-"""An exported model's README.md, in the format of the Hugging Face Hub."""
+"""An exported model's README.md, in the format of the Hugging Face Hub. Its template is model_card.md."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
-from fastvqa.engine.plugins import ROLES
 from fastvqa.report import figures
 from fastvqa.report.comparison import rows_of
 from fastvqa.report.styles import markdown_table, markdown_text
-from fastvqa.runs.config import PATH_PLACEHOLDER, RunConfig
-from fastvqa.settings import is_import_path
+from fastvqa.settings import Settings, is_import_path
 from fastvqa.utils.files import write_text
 
-_METRICS = {"accuracy": "Accuracy", "ece": "Expected calibration error"}
+_TASK = "visual-question-answering"
+_HEADER_METRICS = {"accuracy": "Accuracy", "ece": "Expected calibration error"}
+_CLASS_SETTINGS = ("backbone", "method", "member")  # which `Predictor` needs again if they name a user's own class
 
 
-def write_card(path: Path, name: str, metrics: figures.Metrics, record: RunConfig, facts: dict[str, Any]) -> None:
-    """`facts` are the template's other values."""
-    from huggingface_hub import EvalResult, ModelCardData  # which is slow to import
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What the card says of a model, apart from its figures."""
 
-    task, data = "visual-question-answering", metrics["data"]
-    results = [
-        EvalResult(task, data, data, metric, round(scores[metric], 4), metric_name=title, dataset_split=split)
-        for split, scores in metrics["splits"].items()
-        for metric, title in _METRICS.items()
-        if not scores["fitted"]
-    ]
-    tower = record.encoder["name"] if record.encoder and facts["has_tower"] else PATH_PLACEHOLDER
-    header = ModelCardData(
-        base_model=None if tower == PATH_PLACEHOLDER else tower,
-        eval_results=results or None,
-        library_name="fastvqa",
-        model_name=name,
-        pipeline_tag=task,
-    )
-    bound, classes = metrics.get("risk"), {role: getattr(record.settings, role) for role in ROLES}
-    values = {
-        "header": header.to_yaml(),
-        "base_model": header.base_model,
-        "description": figures.describe(metrics | {"data": record.data.name}),
-        "own_classes": {role: named for role, named in classes.items() if is_import_path(named)},
-        "verdict": [*figures.verdict(metrics | {"risk": bound}), *metrics.get("calibration_notes", ())],
-        "figures": markdown_table(figures.summary(rows_of(metrics["splits"]))),
-        "promises": bound and markdown_table(figures.promises(bound, metrics["splits"])),
-        "promise_note": bound and figures.promise_note(bound),
-    }
+    name: str
+    settings: Settings
+    training_data: str  # its name
+    is_synthetic: bool  # whether the training data is
+    recalibration_data: str | None  # the name of the data on which it was calibrated, if not the training data
+    encoder_name: str | None  # of what made its image features; None for a model that reads only the question
+    encoder_precision: str | None
+    includes_encoder: bool  # whether the export holds the encoder's weights
+    base_model: str | None  # the name on the Hub of the encoder that it holds, if that has one
+    region_width: int
+    reads_pixels: bool  # whether its backbone takes the images themselves
+    answer_count: int
+    word_count: int
+    has_ood_check: bool  # whether it recognises out-of-distribution images and questions
+    has_retrieval_head: bool
+    has_onnx: bool
+
+
+def write_card(path: Path, model: ModelFacts, metrics: figures.Metrics) -> None:
+    """Write the card of a model whose metrics.json holds `metrics`."""
+    classes = {name: getattr(model.settings, name) for name in _CLASS_SETTINGS}
+    guarantees = metrics.get("risk")  # missing in the earliest runs, and None in others that have no thresholds
+    guarantee_table = guarantee_note = ""
+    if guarantees:
+        guarantee_table = markdown_table(figures.promises(guarantees, metrics["splits"]))
+        guarantee_note = figures.promise_note(guarantees)
+
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["text"] = markdown_text
     template = environment.from_string(Path(__file__).with_suffix(".md").read_text(encoding="utf-8"))
-    write_text(path, template.render(name=name, record=record, encoder=record.encoder, **facts, **values))
+    card = template.render(
+        model=model,
+        header=_yaml_header(model, metrics),
+        description=figures.describe(metrics | {"data": model.training_data}),
+        own_classes={name: value for name, value in classes.items() if is_import_path(value)},
+        verdict=[*figures.verdict(metrics | {"risk": guarantees}), *metrics.get("calibration_notes", ())],
+        summary_table=markdown_table(figures.summary(rows_of(metrics["splits"]))),
+        guarantee_table=guarantee_table,
+        guarantee_note=guarantee_note,
+    )
+    write_text(path, card)
+
+
+def _yaml_header(model: ModelFacts, metrics: figures.Metrics) -> str:
+    """Return the metadata that the Hub reads. It leaves out the split on which confidence was fitted."""
+    from huggingface_hub import EvalResult, ModelCardData  # slow to import
+
+    results = []
+    for split, scores in metrics["splits"].items():
+        if scores["fitted"]:
+            continue
+        for metric, title in _HEADER_METRICS.items():
+            result = EvalResult(
+                task_type=_TASK,
+                dataset_type=metrics["data"],
+                dataset_name=metrics["data"],
+                dataset_split=split,
+                metric_type=metric,
+                metric_name=title,
+                metric_value=round(scores[metric], 4),
+            )
+            results.append(result)
+    header = ModelCardData(
+        base_model=model.base_model,
+        eval_results=results or None,
+        library_name="fastvqa",
+        model_name=model.name,
+        pipeline_tag=_TASK,
+    )
+    return header.to_yaml()

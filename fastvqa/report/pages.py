@@ -12,8 +12,8 @@ from fastvqa.data.hashes import Overlap
 from fastvqa.data.question import Question
 from fastvqa.reliability.metrics import Outcomes, mean_by
 from fastvqa.report import figures
-from fastvqa.report.comparison import Row, ScoredRun, group_by_seed, rows_of
-from fastvqa.report.images import Shown
+from fastvqa.report.comparison import Row, ScoredRun, group_by_experiment, rows_of
+from fastvqa.report.images import PageImage
 from fastvqa.utils.console import Table
 from fastvqa.utils.files import write_text
 
@@ -29,7 +29,7 @@ class Mistake(NamedTuple):
     answer: str
     references: str
     confidence: float
-    picture: Shown | None
+    picture: PageImage | None
 
 
 class SplitDetails(NamedTuple):
@@ -100,13 +100,13 @@ def write_report(
         types={r.split_label: _against_guessing(run.outcomes[r.split], details[r.split].guessing) for r in rows},
         mistakes={row.split_label: details[row.split].mistakes for row in rows},
         settings=Table(
-            ["setting", "value"], [[name, str(value)] for name, value in vars(run.record.settings).items()], 2
+            ["setting", "value"], [[name, str(value)] for name, value in vars(run.setup.settings).items()], 2
         ),
     )
 
 
 def _differing_settings(groups: dict[str, list[ScoredRun]]) -> Table:
-    settings = [vars(group[0].record.settings) for group in groups.values()]
+    settings = [vars(group[0].setup.settings) for group in groups.values()]
     names = dict.fromkeys(name for values in settings for name in values if name != "seed")
     lines = [[name, *(str(values.get(name, "")) for values in settings)] for name in names]
     return Table(["setting", *groups], [line for line in lines if len(set(line[1:])) > 1], labels=1 + len(groups))
@@ -115,7 +115,7 @@ def _differing_settings(groups: dict[str, list[ScoredRun]]) -> Table:
 def write_comparison(path: Path, runs: Sequence[ScoredRun], rows: Sequence[Row]) -> None:
     from fastvqa.report import charts  # matplotlib is slow to load
 
-    groups, splits = group_by_seed(runs), {}
+    groups, splits = group_by_experiment(runs), {}
     histories = {label: [run.history for run in group] for label, group in groups.items()}
     folders = [[label, ", ".join(str(run.folder) for run in group)] for label, group in groups.items()]
     for split in dict.fromkeys(row.split for row in rows):

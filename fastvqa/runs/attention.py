@@ -1,7 +1,5 @@
 """Where in a picture a model looked for its answer."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,6 +7,7 @@ from PIL import Image, ImageStat
 
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.report.attention_map import Attention
 from fastvqa.runs.inference import collator_for
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.vision.encoder import grid_boxes
@@ -17,12 +16,6 @@ from fastvqa.vision.images import open_image
 _SIDE = 4  # of the grid whose cells are hidden, for pixels and for regions that are too many to hide one by one
 _MOST_REGIONS = 64
 _LARGEST_PICTURE = 1024  # pixels a side; no backbone reads more, and there is a copy for each cell
-
-
-class Attention(NamedTuple):
-    boxes: NDArray[np.float32]  # [K, 4] as shares of the picture's sides
-    weights: NDArray[np.float32]  # [K], which sum to 1, or are all 0 if no part matters
-    by_occlusion: bool  # whether a weight is the fall in the answer's probability with that box hidden
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from typing import Any, Self
 from fastvqa.data.folder import SplitRule, VQADataset
 from fastvqa.data.question import Question
 from fastvqa.ingest.prepared import open_data
+from fastvqa.report.comparison import TrainingSetup
 from fastvqa.settings import Settings, flag
 from fastvqa.utils.errors import InputError
 
@@ -74,11 +75,16 @@ class RunConfig:
         past = self.calibration_split, self.earlier_epochs, self.source_recipe, self.frozen_digest
         return hashlib.sha256(json.dumps([settings, datas, past], sort_keys=True).encode()).hexdigest()
 
-    def differs_only_in_seed(self, other: Self) -> bool:
-        """What is not known of either run is taken to be alike."""
-        unknown: Any = {name: None for run in (self, other) for name, value in vars(run).items() if value is None}
-        is_alike = replace(self, **unknown).recipe == replace(other, **unknown).recipe
-        return is_alike and self.settings.seed != other.settings.seed
+    def training_setup(self) -> TrainingSetup:
+        """Return what a comparison of runs needs to know of this one. It covers all that `recipe` hashes."""
+        provenance = {
+            "calibration_data": self.calibration_data.fingerprint,
+            "calibration_split": self.calibration_split,
+            "earlier_epochs": tuple(self.earlier_epochs),
+            "source_recipe": self.source_recipe,
+            "frozen_digest": self.frozen_digest,
+        }
+        return TrainingSetup(self.settings, tuple(self.given), self.data.name, self.data.fingerprint, provenance)
 
     def with_choices(self, choices: Mapping[str, Any]) -> Self:
         return replace(self, settings=self.settings.replace(**choices), given=self.given | dict(choices))

@@ -13,7 +13,7 @@ from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.multiple_choice import choice_counts
 from fastvqa.report.comparison import ScoredRun
-from fastvqa.report.images import Shown, small_copy
+from fastvqa.report.images import PageImage, thumbnail_uri
 from fastvqa.report.pages import Mistake, SplitDetails, write_report
 from fastvqa.runs.attention import attention_map
 from fastvqa.runs.evaluator import Evaluator
@@ -36,7 +36,7 @@ def finish_run(folder: RunFolder, data: VQADataset, device: torch.device) -> Non
     def write() -> None:
         seen = training_fingerprints(folder, data)
         metrics = run.metrics(outcomes, seen)
-        scored = ScoredRun(folder.path, run.trained.config, metrics, outcomes, run.trained.fitted.history)
+        scored = ScoredRun(folder.path, run.trained.config.training_setup(), metrics, outcomes, run.trained.fitted.history)
         write_run_report(folder.report, run, scored, seen)
         write_json(folder.metrics, scored.metrics)
 
@@ -72,7 +72,7 @@ def _details(run: Evaluator, outcomes: Outcomes, seen: TrainingFingerprints | No
     return SplitDetails(Outcomes.of(questions, guesses, None), mistakes, overlap)
 
 
-def _picture(run: Evaluator, question: Question, embed: bool) -> Shown | None:
+def _picture(run: Evaluator, question: Question, embed: bool) -> PageImage | None:
     """None for imported features, and for a picture whose file has gone or changed since it was prepared."""
     store, model = run.store, run.trained.model
     if store is None or not (entry := store.entries[store.rows[question.image]]).path:
@@ -86,5 +86,5 @@ def _picture(run: Evaluator, question: Question, embed: bool) -> Shown | None:
     # Occlusion runs the model many times for each question, which for a large one could outlast its training.
     is_small = sum(parameter.numel() for parameter in model.parameters()) < _LARGE
     is_quick = model.backbone.has_attention or (is_small and not model.backbone.reads_pixels)
-    address = small_copy(picture) if embed else Path(entry.path).as_uri()
-    return Shown(address, attention_map(run.trained, question, store) if is_quick else None)
+    address = thumbnail_uri(picture) if embed else Path(entry.path).as_uri()
+    return PageImage(address, attention_map(run.trained, question, store) if is_quick else None)

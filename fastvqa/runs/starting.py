@@ -46,7 +46,7 @@ def train_run(
                 log(f"{folder.path} is already finished")
             else:
                 complete_run(folder, record, data, execution)
-        return ScoredRun(folder.path, folder.read_config(), read_json(folder.metrics))
+        return ScoredRun(folder.path, folder.read_config().training_setup(), read_json(folder.metrics))
 
 
 def _new_record(folder: RunFolder, choices: dict[str, Any], data: VQADataset) -> RunConfig:

@@ -16,8 +16,8 @@ from fastvqa.ingest.image_sources import EncoderChoice, ExtendedFeatures, ImageF
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.preparation import feature_source
 from fastvqa.ingest.splits import read_questions
+from fastvqa.report.attention_map import Attention
 from fastvqa.report.images import draw_attention, resized
-from fastvqa.runs.attention import Attention
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.serve import submission

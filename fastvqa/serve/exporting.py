@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastvqa.models import BACKBONES
-from fastvqa.report.model_card import write_card
+from fastvqa.report.model_card import ModelFacts, write_card
 from fastvqa.runs.config import PATH_PLACEHOLDER, DataSource, RunConfig
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
@@ -45,7 +45,7 @@ def export_run(folder: RunFolder, out: Path, onnx: bool, data: Path | None, keep
         metrics = metrics | {"backbone": record.settings.backbone}
         write_json(new.metrics, metrics)
         Predictor(draft, "cpu", *folder.trusted)  # which checks every tensor's checksum, and the encoder's hash
-        write_card(draft / "README.md", out.resolve().name, metrics, record, _card_facts(trained) | {"onnx": onnx})
+        write_card(draft / "README.md", _card_facts(out.resolve().name, trained, record, onnx), metrics)
         if onnx:
             os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports its use to its makers
             from fastvqa.serve.onnx_export import add_onnx  # whose libraries are an extra
@@ -60,14 +60,29 @@ def _save_encoder(trained: TrainedModel, folder: Path) -> dict[str, Any]:
     return record | {"tuned": record["tuned"] and record["tuned"] | {"file": "model.safetensors"}}
 
 
-def _card_facts(trained: TrainedModel) -> dict[str, Any]:
-    return {
-        "has_tower": trained.needs_encoder,
-        "reads_pixels": trained.model.backbone.reads_pixels,
-        "vocabulary": trained.vocabulary,
-        "has_familiarity": trained.scorer.familiarity is not None,
-        "has_memory": trained.model.memory is not None,
-    }
+def _card_facts(name: str, trained: TrainedModel, config: RunConfig, onnx: bool) -> ModelFacts:
+    """Collect what the model card says. `config` is the exported one, which names no local path."""
+    encoder_name = config.encoder["name"] if config.encoder else None
+    is_hub_encoder = trained.needs_encoder and encoder_name != PATH_PLACEHOLDER
+    is_recalibrated = config.calibration_data.fingerprint != config.data.fingerprint
+    return ModelFacts(
+        name=name,
+        settings=config.settings,
+        training_data=config.data.name,
+        is_synthetic=config.data.path is None,
+        recalibration_data=config.calibration_data.name if is_recalibrated else None,
+        encoder_name=encoder_name,
+        encoder_precision=config.encoder.get("precision") if config.encoder else None,
+        includes_encoder=trained.needs_encoder,
+        base_model=encoder_name if is_hub_encoder else None,
+        region_width=config.region_width,
+        reads_pixels=trained.model.backbone.reads_pixels,
+        answer_count=len(trained.vocabulary.answers),
+        word_count=len(trained.vocabulary.words),
+        has_ood_check=trained.scorer.familiarity is not None,
+        has_retrieval_head=trained.model.memory is not None,
+        has_onnx=onnx,
+    )
 
 
 def _exported(record: RunConfig) -> RunConfig:

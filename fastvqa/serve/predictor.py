@@ -20,7 +20,8 @@ from fastvqa.data.store import FeatureStore, Regions
 from fastvqa.engine.device import choose_device
 from fastvqa.ingest.feature_arrays import read_regions, regions_from_array
 from fastvqa.models.layers import fold_weight_norms
-from fastvqa.runs.attention import Attention, attention_map
+from fastvqa.report.attention_map import Attention
+from fastvqa.runs.attention import attention_map
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastvqa.utils.deviation import floor_deviation
+
 
 class Axes(NamedTuple):
     centre: Tensor  # [D]
@@ -18,7 +20,7 @@ def principal_axes(rows: Tensor, count: int) -> Axes:
     """`count` is at most the rows' number and width. The solver draws from torch's generator."""
     centre = rows.mean(0)
     deviation = (rows - centre).square().mean(0).sqrt()
-    scale = 1 / deviation.clamp_min(0.1 * deviation.mean() + 1e-6)
+    scale = 1 / floor_deviation(deviation, epsilon=1e-6)
     standardised = (rows - centre) * scale
     _, singular, axes = torch.svd_lowrank(standardised, min(count + 16, *rows.shape), niter=4)
     variances, total = singular[:count].square() / len(rows), standardised.square().sum() / len(rows)

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 import fastvqa_kernels as fk
+from fastvqa.models.positions import interpolate_positions
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import reading
 from fastvqa.utils.weights import read_checkpoint
@@ -208,5 +209,4 @@ def _stretched(positions: Tensor, side: int) -> Tensor:
     """A square of position vectors, for a picture of another size than they were trained on."""
     if len(positions) == side**2:
         return positions
-    square = positions.T.unflatten(1, (math.isqrt(len(positions)), -1))
-    return F.interpolate(square[None], (side, side), mode="bicubic")[0].flatten(1).T.contiguous()
+    return interpolate_positions(positions, side, side).contiguous()

@@ -22,7 +22,7 @@ def test_the_manual_s_method_trains_on_the_manual_s_backbone(data, tmp_path, mon
     monkeypatch.syspath_prepend(tmp_path)
     classes = {"method": "from_the_manual:Smoothed", "backbone": "from_the_manual:MeanOfEverything"}
     results = api.train(data, tmp_path / "r", **classes, smoothing=0.2, device="cpu")
-    assert results.runs[0].record.settings.epochs == 40 and results.metrics["splits"]["test"]["accuracy"] > 0.8
+    assert results.runs[0].setup.settings.epochs == 40 and results.metrics["splits"]["test"]["accuracy"] > 0.8
 
 
 def anchors(page):

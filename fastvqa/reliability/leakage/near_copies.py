@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastvqa.utils.deviation import floor_deviation
+
 from fastvqa.data.store import FeatureStore
 from fastvqa.reliability.leakage.spanning_tree import Indices
 
@@ -41,7 +43,7 @@ class Sketch(NamedTuple):
     def of(cls, store: FeatureStore, rows: Sequence[int], groups: Indices | None = None) -> "Sketch":
         """Sketch these rows of the store. Without `groups`, each is a group of its own."""
         deviation, centre = torch.std_mean(_means(store, [rows[i] for i in _sample(len(rows))]), 0, correction=0)
-        deviation = deviation.clamp_min(0.1 * deviation.mean() + 1e-12)
+        deviation = floor_deviation(deviation, epsilon=1e-12)
         empty = cls(centre, deviation, torch.empty(0, min(store.width, _WIDTH)), torch.empty(0, dtype=torch.int64))
         return empty.with_pictures(store, rows, np.arange(len(rows)) if groups is None else groups)
 

@@ -15,9 +15,10 @@ from PIL import Image
 from fastvqa import Predictor, api, evaluate, predict
 from fastvqa.ingest.prepared import open_data
 from fastvqa.models.base import Encoding
+from fastvqa.report.attention_map import Attention
 from fastvqa.report.images import draw_attention
 from fastvqa.runs import finishing
-from fastvqa.runs.attention import Attention, attention_map
+from fastvqa.runs.attention import attention_map
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.utils.errors import InputError
 from tests.support import tiny
