@@ -16,7 +16,7 @@ from fastvqa.utils.errors import InputError, as_input_error
 from fastvqa.utils.pickles import load_plain
 
 MAX_FILE_BYTES = 9 * MAX_REGIONS * MAX_WIDTH  # float64, with room for the boxes
-PAST_THE_LIMIT = f"is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}"
+TOO_LARGE = f"is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}"
 _FEATURES = ("features", "x", "feat", "feats", "image_features", "arr_0")
 _BOXES = ("boxes", "bbox", "image_bb")
 _SIZES = (("image_width", "image_height"), ("image_w", "image_h"), ("img_w", "img_h"))
@@ -41,7 +41,7 @@ def read_regions(path: Path, key: str) -> Regions:
         _check_size(info)
         notes = load_plain(info.read_bytes(), str(info))
         fields = (notes if isinstance(notes, dict) else {}) | fields
-    return regions_of(fields, key, str(path))
+    return regions_from_fields(fields, key, str(path))
 
 
 def _check_size(path: Path) -> None:
@@ -50,7 +50,7 @@ def _check_size(path: Path) -> None:
         with as_input_error(path, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
     if size > MAX_FILE_BYTES:
-        raise InputError(f"{path} {PAST_THE_LIMIT}")
+        raise InputError(f"{path} {TOO_LARGE}")
 
 
 def _npz_fields(path: Path) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def _torch_fields(path: Path) -> dict[str, Any]:
 def _numbers(value: Any, where: str) -> NDArray[Any]:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
         if value.numel() > MAX_REGIONS * MAX_WIDTH:  # an expanded tensor is small on disk
-            raise InputError(f"{where}: {tuple(value.shape)} {PAST_THE_LIMIT}")
+            raise InputError(f"{where}: {tuple(value.shape)} {TOO_LARGE}")
         value = value.detach().cpu().float().numpy()
     if isinstance(value, list) and len(value) <= MAX_REGIONS and all(_is_box(row) for row in value):
         value = np.array(value)
@@ -86,7 +86,7 @@ def _is_box(row: Any) -> bool:
     return isinstance(row, list | tuple) and len(row) == 4 and all(isinstance(side, int | float) for side in row)
 
 
-def regions_of(fields: Mapping[str, Any], key: str, where: str) -> Regions:
+def regions_from_fields(fields: Mapping[str, Any], key: str, where: str) -> Regions:
     """From named arrays, under the names that the usual extractors give them."""
     name = next((name for name in _FEATURES if name in fields), next(iter(fields)) if len(fields) == 1 else None)
     if name is None:
@@ -103,16 +103,16 @@ def regions_of(fields: Mapping[str, Any], key: str, where: str) -> Regions:
     boxes = None if boxes is None else _numbers(boxes, where)
     if size and boxes is not None and boxes.shape[-1:] == (4,) and boxes.size and boxes.max() <= 1:
         boxes = boxes * np.tile(size, 2)  # they are shares already
-    return as_regions(key, _numbers(features, where), boxes, size, where)
+    return regions_from_array(key, _numbers(features, where), boxes, size, where)
 
 
-def as_regions(
+def regions_from_array(
     key: str, array: NDArray[Any], boxes: NDArray[Any] | None, size: tuple[int, int] | None, where: str
 ) -> Regions:
     """`array` is [width], [regions, width], [h, w, width] or [width, h, w], perhaps in a batch of one."""
     shape = array.shape
     if array.size > MAX_REGIONS * MAX_WIDTH:
-        raise InputError(f"{where}: {shape} {PAST_THE_LIMIT}")
+        raise InputError(f"{where}: {shape} {TOO_LARGE}")
     while array.ndim > 2 and len(array) == 1:
         array = array[0]
     if boxes is not None and boxes.ndim == 3 and len(boxes) == 1:

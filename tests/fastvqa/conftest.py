@@ -8,6 +8,7 @@ from PIL import Image
 from fastvqa import Predictor
 from fastvqa.vision.encoder import Encoder
 from tests.support import painted, tiny
+from tests.support.tasks import prepared
 
 
 @pytest.fixture(scope="session")
@@ -134,3 +135,15 @@ def transformers_looks_for_a_gpu_afresh():
     import_utils.is_torch_cuda_available.cache_clear()
     yield
     import_utils.is_torch_cuda_available.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def rare_answers(tmp_path_factory):
+    """120 answers with two training pictures each."""
+    random, features, splits = np.random.RandomState(0), {}, {}
+    looks = random.randn(120, 1, 32)
+    for split, each in {"train": 2, "val": 3, "test": 2}.items():
+        for number in range(120 * each):
+            features[f"{split}{number}"] = looks[number % 120] + 0.7 * random.randn(1, 32)
+            splits.setdefault(split, []).append(("What is it?", f"thing {number % 120}", f"{split}{number}"))
+    return prepared(tmp_path_factory.mktemp("rare"), splits, features)

@@ -7,9 +7,9 @@ import torch
 from fastvqa import Predictor, calibrate, evaluate, predict
 from fastvqa.ingest.prepared import open_data
 from fastvqa.vision.encoder import Encoder
-from tests.fastvqa.models.test_backbones import save_backbone, shallow
-from tests.fastvqa.models.test_vision_language import save_model
 from tests.support import tiny
+from tests.support.backbones import save_backbone, shallow
+from tests.support.vision_language import save_model
 
 pytest.importorskip("triton")
 from tests.support.pretend_device import PretendDevice, assert_close_figures, real_or_pretend_gpu

@@ -18,9 +18,9 @@ from fastvqa.engine.logs import tensorboard
 from fastvqa.runs import more_epochs
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.serve import exporting
-from tests.fastvqa.models.test_vision_language import save_model
 from tests.support import environment, python, tiny
 from tests.support.published import write_parquet
+from tests.support.vision_language import save_model
 
 FILES = {"table": "a.csv", "json": "a.json", "attention": "a.png", "calibrator": "c.json", "report": "index.html"}
 FOLDERS = {"prepare": "data.json", "calibrate": "run.json", "export": "run.json", "train": "run.json"}

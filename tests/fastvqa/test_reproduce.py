@@ -17,8 +17,8 @@ from fastvqa.engine.plugins import read_config, used_settings
 from fastvqa.ingest.prepared import open_data
 from fastvqa.runs import finishing
 from fastvqa.settings import flag
-from tests.fastvqa.models.test_backbones import save_backbone
 from tests.support import ROOT, checkpoints, published
+from tests.support.backbones import save_backbone
 
 TOY = {"epochs": 1, "min_answer_count": 1, "width": 8, "joint_width": 8, "word_width": 4, "layers": 1, "grid_size": 3}
 # The pictures of each cut of COCO, by number. LXMERT's minival and AdVQA are parts of val2014, as dev and test are.

@@ -12,9 +12,8 @@ import tqdm
 
 import fastvqa_kernels as fk
 from fastvqa import InputError, evaluate
-from tests.fastvqa.engine.test_processes import assert_close_runs
-from tests.fastvqa.reliability.test_retrieval import rare_answers  # noqa: F401
 from tests.support import tiny
+from tests.support.stored import assert_close_runs
 
 pytest.importorskip("triton")
 from tests.support.pretend_device import MEMORY, DeviceFault, PretendDevice, assert_close_figures
@@ -93,7 +92,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(data, tmp_path, monkeypatch):
     assert_close_runs(tmp_path / "stopped", tmp_path / "whole", 0)
 
 
-def test_the_memory_is_made_and_asked_as_on_the_cpu(rare_answers, tmp_path, capsys):  # noqa: F811
+def test_the_memory_is_made_and_asked_as_on_the_cpu(rare_answers, tmp_path, capsys):
     trained = train_on_both(rare_answers, tmp_path, ["--epochs", "1", "--batch-size", "120"])
     with PretendDevice():
         found = tiny.printed_json(evaluate, capsys, tmp_path / "device", "--prior", "estimate", *CUDA)

@@ -6,18 +6,10 @@ import pytest
 import torch
 
 from fastvqa import evaluate
-from fastvqa.utils.files import read_tensors
 from tests.support import TORCHRUN, python, tiny
+from tests.support.stored import assert_close_runs
 
 pytestmark = pytest.mark.slow
-
-
-def assert_close_runs(first, second, error):
-    (a, a_notes), (b, b_notes) = (read_tensors(run / "model.safetensors") for run in (first, second))
-    losses = [[epoch["loss"] for epoch in notes["fitted"]["history"]] for notes in (a_notes, b_notes)]
-    assert losses[0] == pytest.approx(losses[1], rel=error)
-    trained = [name for name in a if "backbone" in name]
-    torch.testing.assert_close([a[name] for name in trained], [b[name] for name in trained], atol=10 * error, rtol=0)
 
 
 @pytest.mark.parametrize(

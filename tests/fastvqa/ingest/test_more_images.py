@@ -13,8 +13,8 @@ from fastvqa.data.store import StoreWriter
 from fastvqa.ingest.prepared import open_data
 from fastvqa.utils.errors import InputError
 from fastvqa.vision.encoder import Encoder
-from tests.fastvqa.vision.test_images import NOISE, RAMP, dicom, saved
 from tests.support import tiny
+from tests.support.images import NOISE, RAMP, dicom, saved
 from tests.support.published import write_parquet
 
 

@@ -15,12 +15,7 @@ from fastvqa.ingest.preparation import _garbage_collector_paused
 from fastvqa.ingest.splits import read_splits
 from fastvqa.utils.errors import InputError
 from tests.support.published import png, regions, write, write_lmdb, write_parquet
-
-GOLD = [
-    {"question_id": 1, "question": "Colour of the kite?", "answer": "red"},
-    {"question_id": 2, "question": "How many oars?", "answer": "2"},
-]
-BIRDS = [["heron", "crow", "wren"], ["crow", "wren", "heron"], ["wren", "heron", "crow"]]  # heron is right
+from tests.support.records import BIRDS, GOLD
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 
 from fastvqa import api
 from fastvqa.utils.errors import InputError
-from tests.fastvqa.ingest.test_reading_cases import BIRDS, GOLD
 from tests.support.published import write
+from tests.support.records import BIRDS, GOLD
 
 
 @pytest.fixture

@@ -19,30 +19,9 @@ from fastvqa.runs.inference import collator_for, map_batches
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.files import read_tensors
 from tests.support import seeded, tiny
+from tests.support.backbones import CONFIGS, OWN, save_backbone, shallow
 
-OWN = "tests.support.own_backbone:MeanOfEverything"
-WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "what", "colour", "is", "it", "which", "shape", "?"]
-SIZES = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
-TEXT = SIZES | {"vocab_size": len(WORDS), "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
-LAYER = {"num_hidden_layers": 1}
-CONFIGS = {
-    "lxmert": lambda: tf.LxmertConfig(l_layers=1, x_layers=1, r_layers=1, visual_feat_dim=8, **TEXT),
-    "visualbert": lambda: tf.VisualBertConfig(visual_embedding_dim=12, **TEXT, **LAYER),
-    "vilt": lambda: tf.ViltConfig(image_size=32, patch_size=16, **TEXT, **LAYER),
-    "bert": lambda: tf.BertConfig(**TEXT, **LAYER),
-    "clip": lambda: tf.CLIPConfig(text_config=TEXT | LAYER, vision_config=SIZES | LAYER | {"image_size": 32}),
-}
 DATA = {"vilt": "picture_data", "lxmert": "boxed_data"}
-
-
-def save_backbone(name, folder):
-    if name not in CONFIGS:
-        return name
-    tf.AutoModel.from_config(CONFIGS[name]()).save_pretrained(folder)
-    tf.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}).save_pretrained(folder)
-    if name == "vilt":
-        tf.ViltImageProcessor(size={"shortest_edge": 32}, size_divisor=16).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -57,11 +36,6 @@ def boxed_data(source, tmp_path_factory):
 def test_lxmert_refuses_features_without_boxes(data, tmp_path):
     with pytest.raises(InputError, match="needs the regions' boxes"):
         tiny.train(data, tmp_path / "r", *shallow(save_backbone("lxmert", tmp_path / "model")))
-
-
-def shallow(backbone):
-    flags = ["--backbone", str(backbone)]
-    return [*flags, *tiny.usable(["--layers", "1"], flags)]
 
 
 def probabilities(trained, data, rows=slice(None)):

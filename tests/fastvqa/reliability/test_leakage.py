@@ -262,7 +262,7 @@ def test_unnamed_features_of_another_kind_are_refused(table, tmp_path):
 
 
 def test_a_backbone_that_reads_pixels_refuses_overwritten_files(source, pictures, encoder, tmp_path):
-    from tests.fastvqa.models.test_backbones import save_backbone
+    from tests.support.backbones import save_backbone
 
     files = shutil.copytree(pictures, tmp_path / "pictures")
     data = api.prepare(source, images=files, encoder=encoder, out=tmp_path / "data").path

@@ -13,10 +13,10 @@ from fastvqa.data.question import Question
 from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector, phrases_of
 from fastvqa.report.figures import verdict
 from fastvqa.runs import finishing
-from tests.fastvqa.models.test_backbones import save_backbone
-from tests.fastvqa.models.test_vision_language import save_model
-from tests.fastvqa.reliability.test_confidence_cases import QUICK, prepared, vqa_rad, yes_or_no
 from tests.support import RELEASED_FOLDERS, shared, tiny
+from tests.support.backbones import save_backbone
+from tests.support.tasks import QUICK, prepared, vqa_rad, yes_or_no
+from tests.support.vision_language import save_model
 
 ASKED = "Is it broken?"
 

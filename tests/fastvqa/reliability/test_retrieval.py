@@ -17,7 +17,7 @@ from fastvqa.reliability.retrieval import RetrievalHead, load_retrieval_head
 from fastvqa.reliability.val_split import selection_mask
 from fastvqa.utils.files import read_tensors
 from fastvqa.utils.weights import named_tensors
-from tests.fastvqa.reliability.test_confidence_cases import prepared, yes_or_no
+from tests.support.tasks import prepared, yes_or_no
 
 SHORT = {"epochs": 2, "width": 16, "word_width": 8, "precision": "fp32", "device": "cpu"}
 
@@ -104,18 +104,6 @@ def test_rounding_does_not_tell_one_question_from_itself(monkeypatch):
     torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
     beside_another = fitted(torch.cat([rounded()[:70], torch.randn(8).expand(10, 8)]), pictures, target)
     assert sorted(len(kind.classes) for kind in beside_another.kinds) == [10, 70]
-
-
-@pytest.fixture(scope="module")
-def rare_answers(tmp_path_factory):
-    """120 answers with two training pictures each."""
-    random, features, splits = np.random.RandomState(0), {}, {}
-    looks = random.randn(120, 1, 32)
-    for split, each in {"train": 2, "val": 3, "test": 2}.items():
-        for number in range(120 * each):
-            features[f"{split}{number}"] = looks[number % 120] + 0.7 * random.randn(1, 32)
-            splits.setdefault(split, []).append(("What is it?", f"thing {number % 120}", f"{split}{number}"))
-    return prepared(tmp_path_factory.mktemp("rare"), splits, features)
 
 
 @pytest.mark.parametrize(

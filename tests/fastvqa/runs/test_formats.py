@@ -9,16 +9,8 @@ from fastvqa import InputError, Predictor, api, evaluate
 from fastvqa.data.hashes import QuestionHashes
 from fastvqa.ingest.prepared import open_data
 from fastvqa.runs.folder import RunFolder
-from tests.support import RELEASED_FOLDERS, tiny
-
-FORMATS = sorted(RELEASED_FOLDERS.iterdir())
-
-
-def assert_same_figures(found, wanted, error):
-    assert found["splits"].keys() == wanted["splits"].keys() and found["steps"] == wanted["steps"]
-    for name, split in wanted["splits"].items():
-        for figure in ("questions", "accuracy", "oc", "fitted"):
-            assert found["splits"][name][figure] == pytest.approx(split[figure], abs=error)
+from tests.support import tiny
+from tests.support.stored import FORMATS, assert_same_figures
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda path: path.name)

@@ -22,10 +22,10 @@ from fastvqa.models.zoo import output_cache
 from fastvqa.runs import finishing, more_epochs
 from fastvqa.utils.errors import Stopped
 from fastvqa.utils.files import read_tensors
-from tests.fastvqa.models.test_backbones import save_backbone
-from tests.fastvqa.models.test_vision_language import save_model
-from tests.fastvqa.reliability.test_confidence_cases import QUICK, prepared
 from tests.support import python, tiny
+from tests.support.backbones import save_backbone
+from tests.support.tasks import QUICK, prepared
+from tests.support.vision_language import save_model
 
 FAST = {"epochs": 1, "batch_size": 16, "precision": "fp32", "device": "cpu"}
 

@@ -10,11 +10,11 @@ from PIL import Image
 from fastvqa import Predictor, api
 from fastvqa.utils.errors import InputError
 from fastvqa.vision.encoder import Encoder
-from tests.fastvqa.models.test_vision_language import save_model
-from tests.fastvqa.serve.test_asking import COLOUR, read_table, run_predict
-from tests.fastvqa.vision.test_images import RAMP, dicom
 from tests.support import tiny
+from tests.support.asking import COLOUR, read_table, run_predict
+from tests.support.images import RAMP, dicom
 from tests.support.published import write_parquet
+from tests.support.vision_language import save_model
 
 NAMES = ["val3.png", "test0.png", "val3.png", "train7.png", "test0.png"]
 

@@ -1,7 +1,6 @@
 """Pictures in memory, many questions at once, a split as a table, and where the model looked."""
 
 import base64
-import csv
 import io
 import json
 import re
@@ -12,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from fastvqa import Predictor, api, evaluate, predict
+from fastvqa import Predictor, api, evaluate
 from fastvqa.ingest.prepared import open_data
 from fastvqa.models.base import Encoding
 from fastvqa.report.attention_map import Attention
@@ -22,14 +21,10 @@ from fastvqa.runs.attention import attention_map
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.utils.errors import InputError
 from tests.support import tiny
+from tests.support.asking import COLOUR, read_table, run_predict
 from tests.support.published import write
 
-COLOUR = "What colour is it?"
 CELLS = np.float32([[0, 0, 0.5, 0.5], [0.5, 0, 1, 0.5], [0, 0.5, 0.5, 1], [0.5, 0.5, 1, 1]])
-
-
-def run_predict(*arguments):
-    predict.main([*map(str, arguments), "--device", "cpu"])
 
 
 def test_a_follow_up_question_encodes_nothing_unless_the_picture_has_changed(picture_run, pictures, encoded, tmp_path):
@@ -170,11 +165,6 @@ def test_a_picture_that_has_gone_or_changed_is_left_out(predictor, picture_data,
     assert not finishing._picture(run, question, embed=False)
     path.unlink()
     assert not finishing._picture(run, question, embed=False)
-
-
-def read_table(path):
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.json"])

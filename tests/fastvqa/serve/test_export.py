@@ -10,23 +10,15 @@ from huggingface_hub import ModelCard
 
 from fastvqa import InputError, Predictor, api, export, predict
 from fastvqa.ingest.prepared import open_data
-from tests.fastvqa.models.test_backbones import OWN, save_backbone, shallow
-from tests.fastvqa.models.test_vision_language import save_model
-from tests.fastvqa.runs.test_formats import FORMATS
-from tests.fastvqa.vision import test_encoder
-from tests.support import checkpoints, painted, python, tiny
+from tests.support import checkpoints, encoders, painted, python, tiny
+from tests.support.backbones import OWN, save_backbone, shallow
+from tests.support.stored import FORMATS, files_that_hold
+from tests.support.vision_language import save_model
 
 
 def answers(run, pictures, **options):
     paths = sorted(pictures.glob("test*"))
     return Predictor(run, "cpu").ask_many([painted.QUESTIONS[n % 2] for n in range(len(paths))], paths, **options)
-
-
-def files_that_hold(folder, *texts):
-    files = {path: path.read_bytes().lower() for path in folder.rglob("*") if path.is_file()}
-    return [
-        path.name for path, content in files.items() if any(str(text).lower().encode() in content for text in texts)
-    ]
 
 
 @pytest.fixture(scope="module")
@@ -70,9 +62,9 @@ def test_users_text_stays_text_in_the_card(source, tmp_path):
     assert r"\<img src=x>: [a]\(b)" in card.text and r"# \<b>" in card.text
 
 
-@pytest.mark.parametrize("name", [*test_encoder.TUNED, "swiglu", "resnet", "blip"])
+@pytest.mark.parametrize("name", [*encoders.TUNED, "swiglu", "resnet", "blip"])
 def test_only_an_export_opens_once_the_encoder_is_gone(name, source, pictures, tmp_path):
-    test_encoder.save(name, tmp_path / "tower")
+    encoders.save(name, tmp_path / "tower")
     data = api.prepare(source, images=pictures, encoder=tmp_path / "tower", out=tmp_path / "data").path
     tiny.train(data, run := tmp_path / "r", "--method", "baseline")
     wanted, out = answers(run, pictures), api.export(run, out=tmp_path / "e")

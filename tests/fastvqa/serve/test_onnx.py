@@ -14,10 +14,9 @@ from PIL import Image
 
 from fastvqa import InputError, Predictor, api
 from fastvqa.data.question import plain_word_pattern, words_of
-from tests.fastvqa.models.test_backbones import OWN, save_backbone, shallow
-from tests.fastvqa.models.test_vision_language import MODELS, save_model
-from tests.fastvqa.vision import test_encoder
-from tests.support import ROOT, painted, python, tiny
+from tests.support import ROOT, encoders, painted, python, tiny
+from tests.support.backbones import OWN, save_backbone, shallow
+from tests.support.vision_language import MODELS, save_model
 
 onnxruntime = pytest.importorskip("onnxruntime")
 PLAIN_WORD = re.compile(plain_word_pattern())
@@ -200,7 +199,7 @@ def test_a_backbone_that_cannot_is_refused_by_name(name, picture_data, tmp_path)
 
 @pytest.mark.slow
 def test_an_encoder_that_runs_through_transformers(source, pictures, tmp_path, capsys):
-    test_encoder.save("swiglu", tmp_path / "tower")
+    encoders.save("swiglu", tmp_path / "tower")
     data = api.prepare(source, images=pictures, encoder=tmp_path / "tower", out=tmp_path / "data").path
     tiny.train(data, tmp_path / "r")
     assert "pixels" in check(tmp_path / "r", tmp_path / "e", capsys)

@@ -13,8 +13,8 @@ from urllib.parse import urlencode
 import pytest
 
 from fastvqa import Predictor
-from tests.fastvqa.models.test_backbones import save_backbone, shallow
 from tests.support import ROOT, painted, tiny
+from tests.support.backbones import save_backbone, shallow
 
 
 @pytest.mark.parametrize("backbone", ["updn", *(pytest.param(n, marks=pytest.mark.slow) for n in ("bert", "vilt"))])

@@ -13,10 +13,9 @@ from safetensors.torch import load_file
 
 from fastvqa import InputError, Predictor, api
 from fastvqa.ingest.prepared import open_data
-from tests.fastvqa.models.test_backbones import save_backbone, shallow
-from tests.fastvqa.runs.test_formats import FORMATS, assert_same_figures
-from tests.fastvqa.serve.test_export import files_that_hold
 from tests.support import tiny
+from tests.support.backbones import save_backbone, shallow
+from tests.support.stored import FORMATS, assert_same_figures, files_that_hold
 
 SHORT = {"epochs": 2, "width": 16, "word_width": 8, "precision": "fp32", "device": "cpu"}
 ANSWERS, WIDTH = 50, 128

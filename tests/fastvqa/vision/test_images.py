@@ -21,21 +21,13 @@ from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.runs import finishing
 from fastvqa.vision import images
 from fastvqa.vision.images import open_image
-from tests.fastvqa.models.test_vision_language import save_model
 from tests.support import tiny
-
-RAMP = np.arange(256, dtype=np.uint8).reshape(8, 32)
-NOISE = np.random.RandomState(0).randint(256, size=(40, 20, 30, 3), dtype=np.uint8)
+from tests.support.images import NOISE, RAMP, dicom, saved
+from tests.support.vision_language import save_model
 
 
 def grey(picture):
     return np.asarray(open_image(picture))[..., 0]
-
-
-def saved(array, kind, **options):
-    content = io.BytesIO()
-    Image.fromarray(array).save(content, kind, **options)
-    return content
 
 
 @pytest.fixture
@@ -156,18 +148,6 @@ def test_ask_many_names_an_unreadable_picture_by_its_index(picture_data, picture
     for bad in (cut, str(tmp_path / "absent.png"), io.BytesIO(b"no"), Image.open(cut), np.zeros((2, 2, 7)), b"bytes"):
         with pytest.raises(InputError, match=r"^images\[2\]: .*cannot be read"):
             predictor.ask_many(["Which shape?"] * 4, [good, good, bad, bad])
-
-
-def dicom(values, photometric="MONOCHROME2", bits=None, compression=None, **tags):
-    pydicom = pytest.importorskip("pydicom")
-    dataset, content = pydicom.Dataset(), io.BytesIO()
-    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    dataset.set_pixel_data(values, photometric, bits or 8 * values.itemsize)
-    dataset.update(tags)
-    if compression:
-        dataset.compress(compression)
-    dataset.save_as(content, enforce_file_format=True)
-    return content
 
 
 def item(**tags):
