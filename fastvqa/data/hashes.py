@@ -45,7 +45,7 @@ class QuestionHashes(NamedTuple):
     questions: Hashes  # [N, 2]
 
     @classmethod
-    def of(cls, questions: Sequence[Question], store: "FeatureStore | None") -> "Identities":
+    def of(cls, questions: Sequence[Question], store: "FeatureStore | None") -> "QuestionHashes":
         """Without a `store`, a picture is known only by its name."""
         marks, words = (
             cache(store.content_hashes if store else lambda name: (_plain_name(name),) * 2),
@@ -58,15 +58,15 @@ class QuestionHashes(NamedTuple):
             picture_numbers.reshape(-1, 2), hash_texts([q.group for q in questions]), hash_texts(asked).reshape(-1, 2)
         )
 
-    def union(self, *others: "Identities") -> "Identities":
+    def union(self, *others: "QuestionHashes") -> "QuestionHashes":
         """Each number once, in flat arrays."""
         columns = zip(self, *others, strict=True)
         return QuestionHashes(*(np.setdiff1d(np.concatenate(column, axis=None), _NOTHING) for column in columns))
 
-    def repeats_question(self, seen: "Identities") -> NDArray[np.bool_]:
+    def repeats_question(self, seen: "QuestionHashes") -> NDArray[np.bool_]:
         return np.asarray(np.isin(self.questions, seen.questions).any(1))
 
-    def repeats_image(self, seen: "Identities") -> NDArray[np.bool_]:
+    def repeats_image(self, seen: "QuestionHashes") -> NDArray[np.bool_]:
         return (np.isin(self.pictures, seen.pictures) & (self.pictures != _NOTHING)).any(1)
 
 

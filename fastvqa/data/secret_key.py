@@ -18,7 +18,7 @@ from fastvqa.utils.errors import InputError, as_input_error
 _KEY_BYTES = 32
 
 
-def keyed(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+def keyed_hashes(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
     """Hash each of these plain hashes again, under the key. The number 0 stands for no name, and stays."""
     if not numbers.any():
         return numbers
@@ -31,7 +31,7 @@ def keyed(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
 
 def key_id() -> NDArray[np.int64]:
     """Return one number that tells this key from others, and gives nothing of it away."""
-    return keyed(np.ones(1, np.int64))
+    return keyed_hashes(np.ones(1, np.int64))
 
 
 def secret_key() -> bytes:
