@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Answer", "Calibrator", "InputError", "Predictor", "glen_ensemble"]
 
-# Imported at first use, since every command passes through this file.
-_HOMES = {
+# The module of each public name. It is imported at first use, since every command passes through this file.
+_MODULES = {
     "Answer": "serve.predictor",
     "Calibrator": "reliability.calibrator",
     "Predictor": "serve.predictor",
@@ -22,9 +22,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'fastvqa' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"fastvqa.{_HOMES[name]}"), name)
+    module = importlib.import_module(f"fastvqa.{_MODULES[name]}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

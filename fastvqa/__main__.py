@@ -8,14 +8,20 @@ COMMANDS = ("prepare", "train", "calibrate", "evaluate", "predict", "export")
 
 
 def main() -> None:
+    """Print each command with its description, and correct a user who wrote `python -m fastvqa COMMAND`."""
     for command in COMMANDS:
-        # The docstring is read and not imported, so that this needs no torch.
-        source = Path(__file__).with_name(f"{command}.py").read_text(encoding="utf-8")
-        print(f"python -m fastvqa.{command}\n    {ast.get_docstring(ast.parse(source))}")
+        print(f"python -m fastvqa.{command}\n    {_description(command)}")
     print("\nEach takes --help.")
-    if given := [word for word in sys.argv[1:] if word not in ("-h", "--help")]:
-        meant = given[0] if given[0] in COMMANDS else "train"
+    arguments = [word for word in sys.argv[1:] if word not in ("-h", "--help")]
+    if arguments:
+        meant = arguments[0] if arguments[0] in COMMANDS else "train"
         sys.exit(f"error: write a dot before the command, as in `python -m fastvqa.{meant}`")
+
+
+def _description(command: str) -> str | None:
+    """Return a command's docstring. It is read from the source, since importing the command would load torch."""
+    source = Path(__file__).with_name(f"{command}.py").read_text(encoding="utf-8")
+    return ast.get_docstring(ast.parse(source))
 
 
 if __name__ == "__main__":

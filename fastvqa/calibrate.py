@@ -1,4 +1,4 @@
-"""Fits confidence and thresholds of risk without training: for a finished run, or for any model's predictions."""
+"""Fits confidences and risk thresholds without training: for a finished run, or for any model's predictions."""
 
 import argparse
 import json
@@ -13,6 +13,7 @@ from fastvqa.utils.console import log, run_command, show
 
 
 def parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's flags."""
     flags = run_parser("calibrate", __doc__)
     flags.add_argument("--out", type=Path, required=True, help="the new run's folder, or the calibrator's JSON file")
     flags.add_argument("--json", action="store_true", help="print JSON, with figures as fractions")
@@ -22,7 +23,9 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("--split", metavar="NAME", help="by default, val, or all of other data that is one table")
     kinds = GENERAL["calibration"].choices
     run.add_argument(
-        "--calibration", metavar="KIND", help=f"{', '.join(kinds)}; by default, the first or the one chosen"
+        "--calibration",
+        metavar="KIND",
+        help=f"{', '.join(kinds)}; by default, the kind that you chose for the run, or else {kinds[0]}",
     )
     run.add_argument("--rank", type=int, metavar="N", help="GLEN's rank; 0 chooses it afresh. By default, it stays")
     other = flags.add_argument_group("any model's answers")
@@ -35,6 +38,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command with these arguments, or else with those of the command line."""
     options = vars(parser().parse_args(arguments))
     as_json = options.pop("json")
     metrics = api.calibrate(**options)

@@ -4,6 +4,7 @@ import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fastvqa import api
 from fastvqa.flags import add_reading_flags, run_parser
@@ -15,6 +16,7 @@ from fastvqa.utils.console import run_command, show
 
 
 def parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's flags."""
     flags = run_parser("evaluate", __doc__, several_runs=True)
     flags.add_argument("runs", nargs="*", type=Path, metavar="RUN", help="run folders, or folders of seeds, to compare")
     flags.add_argument("--data", type=Path, help="prepared data; by default, each run's own")
@@ -33,18 +35,19 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("--bins", type=int, default=metrics.BINS, metavar="N", help="bins of the ECE")
     flags.add_argument("--table", choices=STYLES, help="print only the table that compares the runs, in this format")
     flags.add_argument("--report", type=Path, metavar="FILE.html", help="write one page that compares the runs")
-    flags.add_argument(
-        "--embed-pictures", action="store_true", help="make it one run's report, with copies of pictures"
-    )
+    flags.add_argument("--embed-pictures", action="store_true", help="make it one run's report, with copies of images")
     flags.add_argument("--json", action="store_true", help="print JSON, with figures as fractions")
     add_reading_flags(flags)
     return flags
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command with these arguments, or else with those of the command line."""
     flags = parser()
     options = vars(flags.parse_args(arguments))
-    runs, style, as_json = (options.pop(name) for name in ("runs", "table", "json"))
+    runs = options.pop("runs")
+    style = options.pop("table")
+    as_json = options.pop("json")
     if style and (as_json or not runs):
         flags.error("--table is for RUN folders, and cannot go with --json")
     results = api.evaluate(*runs, **options)
@@ -53,25 +56,36 @@ def main(arguments: Sequence[str] | None = None) -> None:
     elif style:
         show(results.table(style))
     elif runs:
-        _show_runs(results, with_promises=options["risk"] is not None)
+        _show_runs(results, with_guarantees=options["risk"] is not None)
     else:
-        show(figures.splits_text({options["predictions"].name: results}, "predictions", with_types=True))
-        for fate in sorted(results.keys() & {"abstained", "missing"}):
-            show(f"{fate}: {results[fate]:,}")
-        if options["calibrator"]:
-            show(figures.confidence_text(results["risk"], {options["predictions"].name: results}))
+        _show_predictions(options["predictions"].name, results, with_guarantees=bool(options["calibrator"]))
 
 
-def _show_runs(results: api.Results, with_promises: bool) -> None:
+def _show_predictions(file_name: str, entry: dict[str, Any], with_guarantees: bool) -> None:
+    """Print the figures of a file of predictions, from an `entry` like that of a split in metrics.json."""
+    show(figures.splits_text({file_name: entry}, "predictions", with_types=True))
+    for unanswered in ("abstained", "missing"):
+        if unanswered in entry:
+            show(f"{unanswered}: {entry[unanswered]:,}")
+    if with_guarantees:
+        show(figures.confidence_text(entry["risk"], {file_name: entry}))
+
+
+def _show_runs(results: api.Results, with_guarantees: bool) -> None:
+    """Print one run's figures, or the table that compares several."""
     if len(results.runs) == 1:
         show(figures.run_text(results.runs[0].name, results.metrics, with_types=True))
     else:
-        show("".join(f"{run.name}: {figures.describe(run.metrics)}\n" for run in results.runs) + f"\n{results.table()}")
+        for run in results.runs:
+            show(f"{run.name}: {figures.describe(run.metrics)}")
+        show(f"\n{results.table()}")
         for run in results.runs:
             for note in figures.overlap_notes(run.metrics):
                 show(f"{run.name}: {note}")
-    for run in results.runs if with_promises else ():
-        show(f"\n{run.name}:\n{figures.confidence_text(run.metrics['risk'], run.metrics['splits'])}")
+    if with_guarantees:
+        for run in results.runs:
+            show(f"\n{run.name}:")
+            show(figures.confidence_text(run.metrics["risk"], run.metrics["splits"]))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from fastvqa.utils.console import log, run_command
 
 
 def parser() -> argparse.ArgumentParser:
+    """Return the parser of the command's flags."""
     flags = argparse.ArgumentParser("python -m fastvqa.export", description=__doc__, allow_abbrev=False)
     flags.add_argument("run", type=Path, metavar="RUN", help="a finished run, which is left as it is")
     flags.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new folder")
@@ -22,6 +23,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command with these arguments, or else with those of the command line."""
     out = api.export(**vars(parser().parse_args(arguments)))
     log(f"written: {out}. Before you share it, read in {out / 'README.md'} what it keeps of the training data.")
 

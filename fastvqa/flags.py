@@ -11,6 +11,7 @@ DEVICE_HELP = "cpu, cuda or cuda:N; by default, a GPU if there is one"
 
 
 def run_parser(command: str, description: str | None, several_runs: bool = False) -> argparse.ArgumentParser:
+    """Return a parser for a command that opens a trained run, with `--device` and the flags of `add_class_flags`."""
     flags = argparse.ArgumentParser(f"python -m fastvqa.{command}", description=description, allow_abbrev=False)
     flags.add_argument("--device", help=DEVICE_HELP)
     add_class_flags(flags, several_runs)
@@ -18,6 +19,10 @@ def run_parser(command: str, description: str | None, several_runs: bool = False
 
 
 def add_class_flags(flags: argparse.ArgumentParser, several_runs: bool = False) -> None:
+    """Add `--backbone`, `--method` and `--member`, which let a run import the user's own classes.
+
+    A run folder alone never imports code. With `several_runs`, each flag may be given more than once.
+    """
     for role in ROLES:
         flags.add_argument(
             f"--{role}",
@@ -28,6 +33,8 @@ def add_class_flags(flags: argparse.ArgumentParser, several_runs: bool = False) 
 
 
 def add_reading_flags(parser: argparse.ArgumentParser, with_predictions: bool = True) -> None:
+    """Add the flags that say how to read files of questions and, `with_predictions`, files of a model's answers."""
+    roles = COLUMN_ROLES if with_predictions else QUESTION_NAMES
     flags = parser.add_argument_group("reading files")
     flags.add_argument(
         "--column",
@@ -35,7 +42,7 @@ def add_reading_flags(parser: argparse.ArgumentParser, with_predictions: bool = 
         default=[],
         metavar="ROLE=NAME",
         help=f"the column that has a role; ROLE= gives it to none, and choices takes NAME,NAME,... "
-        f"The roles are {', '.join(COLUMN_ROLES if with_predictions else QUESTION_NAMES)}",
+        f"The roles are {', '.join(roles)}",
     )
     flags.add_argument(
         "--header",
@@ -54,8 +61,10 @@ def add_reading_flags(parser: argparse.ArgumentParser, with_predictions: bool = 
     flags.add_argument(
         "--references", choices=OPTION_VALUES["references"], help="what four or more answers to a question are"
     )
-    flags.add_argument("--choice-answers", choices=NOTATIONS, help="how answers name a choice, if that is not plain")
-    flags.add_argument("--encoding", metavar="NAME", help="that of all text files, such as cp1252; by default, UTF-8")
+    flags.add_argument("--choice-answers", choices=NOTATIONS, help="how answers name a choice, if that is ambiguous")
+    flags.add_argument(
+        "--encoding", metavar="NAME", help="the encoding of all text files, such as cp1252; by default, UTF-8"
+    )
     flags.add_argument(
         "--skip-bad-rows", action="store_true", help="leave out rows that cannot be used, and count them"
     )

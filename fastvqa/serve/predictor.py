@@ -31,6 +31,7 @@ from fastvqa.vision.images import ImageInput, UnreadableImageError, image_loader
 Features = NDArray[Any] | str | PathLike[str]  # [regions, width] or a grid, or a .npy, .npz or .pth file
 Boxes = NDArray[Any]  # [regions, 4] as shares of the image's sides
 Choices = Sequence[str]  # the answers among which a question is asked
+DEFAULT_TOP = 5  # answers listed with their probabilities
 _REMEMBERED = 32  # pictures whose features are kept for follow-up questions
 
 
