@@ -19,7 +19,8 @@ from PIL import Image, ImageEnhance
 
 from fastvqa import Predictor, api
 from fastvqa.data.question import Question
-from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.data.regions import Regions
+from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
 from fastvqa.runs import finishing
 

@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from fastvqa.data.question import Question
-from fastvqa.data.store import FeatureStore, Regions, StoreWriter
+from fastvqa.data.regions import Regions
+from fastvqa.data.store import FeatureStore
+from fastvqa.data.store_writer import StoreWriter
 from fastvqa.reliability.leakage.grouping import find_groups
 
 

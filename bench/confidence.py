@@ -15,8 +15,9 @@ import torch
 
 from fastvqa import api
 from fastvqa.data import synthetic
-from fastvqa.data.folder import MANIFEST, VQADataset, write_folder
-from fastvqa.data.hashes import split_by_group
+from fastvqa.data.dataset import VQADataset
+from fastvqa.data.folder import MANIFEST, write_folder
+from fastvqa.data.groups import split_by_group
 from fastvqa.data.question import Question
 from fastvqa.data.store import BOXES, FEATURES, INDEX
 from fastvqa.ingest.prepared import open_data
@@ -118,14 +119,14 @@ def sizes(_: Path, runs: Path) -> Iterator[Result]:
 def resplit(source: Path, seed: int, folder: Path) -> None:
     """All of the data's questions, cut by image into 60% train, 20% val and 20% test."""
     data = open_data(source)
-    questions = data.clusters.apply([q for name in data.answered for q in data.split(name)])
+    questions = data.grouping.apply([q for name in data.answered for q in data.split(name)])
     test, rest = split_by_group(questions, 0.2, f"test {seed}")
     val, train = split_by_group(rest, 0.25, f"val {seed}")
     folder.mkdir(parents=True, exist_ok=True)
     for name in (FEATURES, BOXES, INDEX):
         (folder / name).unlink(missing_ok=True)
         (folder / name).symlink_to((source / name).resolve())
-    write_folder(folder, {"train": train, "val": val, "test": test}, data.openings, data.encoder, data.clusters.near)
+    write_folder(folder, {"train": train, "val": val, "test": test}, data.openings, data.encoder, data.grouping.near)
 
 
 def promises(data_folder: Path, runs: Path) -> Iterator[Result]:

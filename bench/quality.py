@@ -11,7 +11,7 @@ import numpy as np
 
 from fastvqa import api
 from fastvqa.api import Results
-from fastvqa.data.hashes import group_indices
+from fastvqa.data.groups import group_indices
 from fastvqa.report.comparison import paired_bootstrap
 
 from .tables import DOCS, plus_minus, replace_block, rounded, table

@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from fastvqa import api
+from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.folder import write_folder
 from fastvqa.data.question import Question
 from fastvqa.data.question_types import with_types
-from fastvqa.data.store import Regions, StoreWriter
+from fastvqa.data.regions import Regions
+from fastvqa.data.store_writer import StoreWriter
 
 RARE = 1000
 COMMON = 20
@@ -41,7 +43,7 @@ def write_data(folder: Path, questions: int, wordings: int) -> None:
                 image = f"{name}{number}"
                 writer.add(Regions(image, looks[answer] + NOISE * random.normal(size=(1, WIDTH))), "")
                 splits[name].append(Question(number, image, f"What is part{answer % wordings}?", (f"thing {answer}",)))
-    write_folder(folder, *with_types(splits), {"kind": "imported", "name": "synthetic"}, near=False)
+    write_folder(folder, *with_types(splits), EncoderConfig("imported", "synthetic"), near=False)
 
 
 def main() -> None:

@@ -7,7 +7,8 @@ import torch
 
 from fastvqa.data.question import Question
 from fastvqa.data.question_types import with_types
-from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.data.regions import Regions
+from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.batches import input_dtype
 from fastvqa.engine.plugins import resolve

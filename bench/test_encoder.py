@@ -5,6 +5,7 @@ Each rival takes the model's place in our own `Encoder`, so all decode and pool 
 
 import copy
 import importlib.util
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -78,7 +79,7 @@ def rivals(tmp_path_factory):
     transformers.SiglipVisionModel(config).save_pretrained(folder)
     side = config.image_size
     transformers.SiglipImageProcessor(size={"height": side, "width": side}).save_pretrained(folder)
-    record = choose_encoder(str(folder), device).record | {"tuned": None, "precision": choose_precision("auto", device)}
+    record = replace(choose_encoder(str(folder), device).config, fused=None, precision=choose_precision("auto", device))
     encoders = {"eager": Encoder(record, device)}
     for who, model in runtimes(encoders["eager"].model.model, side, folder / "model.onnx").items():
         encoders[who] = copy.copy(encoders["eager"])
@@ -105,8 +106,8 @@ def test_encoding(race, rivals, pictures, precision):
     if precision == "bf16" and DEVICE == "cpu" and not fk.cpu_has_bf16():
         pytest.skip("this processor has no bfloat16")
     plain, keys = rivals["eager"], [path.name for path in pictures]
-    ours = choose_encoder(plain.record["name"], device, precision=precision, pictures=pictures)
-    assert ours.record["tuned"]
+    ours = choose_encoder(plain.config.name, device, precision=precision, images=pictures)
+    assert ours.config.fused
 
     def job(encoder):
         return lambda: np.stack([image.features for image in encoder(pictures, keys)])
@@ -115,7 +116,7 @@ def test_encoding(race, rivals, pictures, precision):
     for who, rival in jobs.items():
         assert np.linalg.norm(rival() - expected) < 0.07 * np.linalg.norm(expected), who
     size = f"{PICTURES} JPEG files" + ", int8" * (precision == "int8")
-    dtype = DTYPES.get(ours.record["precision"], torch.float32)  # int8's limit is float32's, which it may pass
+    dtype = DTYPES.get(ours.config.precision, torch.float32)  # int8's limit is float32's, which it may pass
     race(
         "encoding with SigLIP base",
         size,

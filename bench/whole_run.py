@@ -13,9 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
+from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.folder import write_folder
 from fastvqa.data.question import Question
-from fastvqa.data.store import Regions, StoreWriter, to_stored_arrays
+from fastvqa.data.regions import Regions, to_stored_arrays
+from fastvqa.data.store_writer import StoreWriter
 from fastvqa.utils.files import write_json
 
 from . import paper_size
@@ -53,7 +55,7 @@ def write_data(folder: Path, questions: int, images: int) -> None:
     splits = {
         name: list(map(question, range(start, end))) for start, (name, end) in zip(starts, ends.items(), strict=False)
     }
-    write_folder(folder, splits, [], {"kind": "synthetic", "name": "synthetic"}, near=False)
+    write_folder(folder, splits, [], EncoderConfig("synthetic", "synthetic"), near=False)
 
 
 def timed_run(run: Path, flags: list[str]) -> dict[str, float]:

@@ -28,7 +28,7 @@ class Collator:
     ) -> None:
         self.questions, self.source, self.device = questions, source, device
         self.words = tokenise([q.text for q in questions]).numpy()
-        self.group = vocabulary.groups(questions)
+        self.question_type = vocabulary.type_indices(questions)
         self.target, self.score = vocabulary.targets(questions)
         self.image = np.array([store.rows[q.image] for q in questions]) if store else np.arange(len(questions))
 
@@ -49,7 +49,7 @@ class Collator:
             regions=regions,
             boxes=boxes,
             counts=counts,
-            group=to_device(self.group.numpy()[rows], self.device),
+            group=to_device(self.question_type.numpy()[rows], self.device),
             target=to_device(np.where(real, self.target.numpy()[rows], NO_LABEL), self.device),
             score=to_device(real * self.score.numpy()[rows], self.device),
         )

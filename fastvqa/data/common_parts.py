@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from fastvqa.data.hashes import group_of
+from fastvqa.data.groups import group_of
 from fastvqa.data.question import Question
 
 Part = TypeVar("Part", bound=Hashable)

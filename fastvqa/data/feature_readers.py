@@ -3,19 +3,21 @@
 import os
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL.Image import Image
 from torch import Tensor
 
 from fastvqa.data.store import FeatureStore
 from fastvqa.utils.errors import InputError
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 Indices = NDArray[np.int64]
-Pixels = Callable[[Sequence[Image]], Tensor]
+Pixels = Callable[[Sequence["Image"]], Tensor]
 Loaded = tuple[Tensor, Tensor, Tensor]  # a batch's regions, boxes and count
 _RESIDENT_ON_CPU = 512 << 20  # bytes
 _LOADED_AT_ONCE = 64 << 20  # bytes
@@ -129,7 +131,7 @@ def _from_files(store: FeatureStore, pixels: Pixels, device: torch.device, room:
     kept: dict[int, Tensor] = {}
 
     def decode(row: int) -> Tensor:
-        image = pixels([store.picture(row)])
+        image = pixels([store.load_image(row)])
         if (len(kept) + 1) * image.nbytes <= room:
             kept[row] = image
         return image

@@ -7,9 +7,11 @@ alone gives a good guess; `test_ood` reverses the skew and `test_balanced` remov
 
 import numpy as np
 
-from fastvqa.data.folder import VQADataset
+from fastvqa.data.dataset import VQADataset
+from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.question import Question
-from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.data.regions import Regions
+from fastvqa.data.store import FeatureStore
 
 NAME = "synthetic"
 NOUNS = ["ball", "boat", "book", "bottle", "box", "chair", "cup", "hat", "kite", "lamp", "sign", "vase"]
@@ -86,5 +88,5 @@ def synthetic_data() -> VQADataset:
         load=splits.__getitem__,
         openings=sorted(kind[0] for kind in KINDS),
         store=FeatureStore.in_memory(images, NAME),
-        encoder={"kind": NAME, "name": NAME},
+        encoder=EncoderConfig(kind="synthetic", name=NAME),
     )

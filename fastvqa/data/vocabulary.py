@@ -120,7 +120,7 @@ class Vocabulary:
     def answers_to(self, questions: Sequence[Question], columns: Tensor | NDArray[np.int64]) -> list[str]:
         return [self.answer(q, column) for q, column in zip(questions, columns.tolist(), strict=True)]
 
-    def groups(self, questions: Sequence[Question]) -> Tensor:
+    def type_indices(self, questions: Sequence[Question]) -> Tensor:
         """Each question's type. One past the last stands for a type that too few groups had in training."""
         known, openings = {name: index for index, name in enumerate(self.types)}, set(self.openings)
         names = (q.type if q.type in known else type_of(q.text, openings) for q in questions)
@@ -129,7 +129,7 @@ class Vocabulary:
     def counts(self, questions: Sequence[Question]) -> Tensor:
         """[types + 1, C]: how many annotators gave each answer to each type of question."""
         counts = np.zeros((len(self.types) + 1, len(self.answers)), dtype=np.float32)
-        groups = self.groups(questions).tolist()
+        groups = self.type_indices(questions).tolist()
         pairs = Counter((group, answer) for group, q in zip(groups, questions, strict=True) for answer in q.answers)
         for (group, answer), count in pairs.items():
             if (index := self._classes.get(canonical_answer(answer, self.official))) is not None:
@@ -138,7 +138,7 @@ class Vocabulary:
 
     def have_rare_answers(self, questions: Sequence[Question], counts: Tensor) -> NDArray[np.bool_]:
         """Whether each one's best answer was rarer in training than the mean answer of its type, or never occurred."""
-        group, best = self.groups(questions), self.targets(questions)[0][:, 0]
+        group, best = self.type_indices(questions), self.targets(questions)[0][:, 0]
         counts = torch.cat([counts[:-1], counts.sum(0, keepdim=True)])  # an unknown type is held to all of training
         mean = counts.sum(1) / (counts > 0).sum(1).clamp_min(1)
         return ((best == NO_LABEL) | (counts[group, best.clamp_min(0)] < mean[group])).numpy()

@@ -85,7 +85,7 @@ class DeviceBatches(Batches):
     def __init__(self, sampler: BatchSampler, dtype: torch.dtype, features: ResidentFeatures) -> None:
         super().__init__(sampler, dtype, static=True)
         self.features, collator = features, self.collator
-        tables = torch.from_numpy(collator.words), collator.group, collator.target, collator.score
+        tables = torch.from_numpy(collator.words), collator.question_type, collator.target, collator.score
         self._words, self._group, self._target, self._score = (table.to(collator.device) for table in tables)
         self._slot = torch.from_numpy(features.slots(collator.image)).to(collator.device)
         self._cursor = torch.zeros(1, dtype=torch.int64, device=collator.device)

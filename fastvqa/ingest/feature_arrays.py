@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastvqa.data.store import MAX_REGIONS, MAX_WIDTH, Regions
+from fastvqa.data.regions import MAX_REGIONS, MAX_WIDTH, Regions
 from fastvqa.utils.errors import InputError, as_input_error
 from fastvqa.utils.pickles import load_plain
 

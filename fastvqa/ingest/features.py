@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 from tqdm import tqdm
 
-from fastvqa.data.store import MAX_REGIONS, MAX_WIDTH, Regions
+from fastvqa.data.regions import MAX_REGIONS, MAX_WIDTH, Regions
 from fastvqa.ingest.documents import GZIP_ERRORS, decode, json_values, open_binary, read_bytes
 from fastvqa.ingest.feature_arrays import (
     MAX_FILE_BYTES,

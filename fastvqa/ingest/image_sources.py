@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from fastvqa.data.folder import MANIFEST, UNNAMED_FEATURES
+from fastvqa.data.encoder_config import UNNAMED_FEATURES, EncoderConfig
+from fastvqa.data.folder import MANIFEST
 from fastvqa.data.hashes import content_hash
-from fastvqa.data.store import EMBEDDED_IMAGES, StoreWriter
+from fastvqa.data.regions import Regions
+from fastvqa.data.store import EMBEDDED_IMAGES
+from fastvqa.data.store_writer import StoreWriter
 from fastvqa.ingest.features import list_features
 from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.names import ARRAY_SUFFIXES, FilenameIndex, files_under
@@ -24,7 +27,7 @@ from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, reading
 from fastvqa.vision.dicom import patient_group
 from fastvqa.vision.distributed_encoding import encode_distributed
-from fastvqa.vision.encoder import Encoder
+from fastvqa.vision.encoder import Encoder, precision_on
 from fastvqa.vision.encoder_choice import DEFAULT_ENCODER, DEFAULT_GRID, choose_encoder
 
 
@@ -38,7 +41,7 @@ class ImageSource:
     def match(self, names: Collection[str]) -> tuple[dict[str, str], dict[str, str], str]:
         return self.index.match(names)
 
-    def identity(self, names: Sequence[str]) -> dict[str, Any]:
+    def identity(self, names: Sequence[str]) -> EncoderConfig:
         """The record of what makes these images' features."""
         raise NotImplementedError
 
@@ -84,41 +87,51 @@ class ImageFiles(ImageSource):
             return content_hash(self.paths[name])
         return f"unread {name}"
 
-    def identity(self, names: Sequence[str]) -> dict[str, Any]:
+    def identity(self, names: Sequence[str]) -> EncoderConfig:
         """Loads the encoder, and so comes after a missing picture has been reported."""
         name, grid, precision = self.choice.name or DEFAULT_ENCODER, self.choice.grid, self.choice.precision
         record = _encoder_record(Path(name))
-        if record is None:
+        if not _has_manifest(Path(name)):
             pictures = (self.paths[key] for key in names)
             self.encoder = choose_encoder(
                 name, self.device, DEFAULT_GRID if grid is None else grid, precision, pictures
             )
-        elif record["kind"] == "model" and grid is None and precision == "auto":
+        elif record and record.is_model and grid is None and precision == "auto":
             self.encoder = Encoder(record, self.device)
         else:
             raise InputError(
                 f"--encoder {name} needs a run or data made from pictures, and takes no --grid or --precision"
             )
-        return self.encoder.record
+        return self.encoder.config
 
     def stamp(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: name if name in self.keys else _stamp(self.paths[name]) for name in names}
 
     def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
         for regions in encode_distributed(self.encoder, self.paths, names, self.unreadable):
-            writer.add(regions._replace(path=self._stored_path(regions.key)), str(self.paths[regions.key]))
+            self._add(regions, writer)
             yield
+
+    def _add(self, regions: Regions, writer: StoreWriter) -> None:
+        """Store an encoded image, with its file's path and, for a DICOM file, its patient."""
+        file = self.paths[regions.key]
+        writer.add(regions._replace(path=self._stored_path(regions.key), patient=patient_group(file)), str(file))
 
     def _stored_path(self, name: str) -> str:
         return f"{EMBEDDED_IMAGES}/{name}" if name in self.keys else str(self.paths[name].resolve())
 
 
-def _encoder_record(folder: Path) -> dict[str, Any] | None:
-    """What made the features of a run or of prepared data; None for a model's name or folder."""
+def _has_manifest(folder: Path) -> bool:
+    """Return whether `folder` is a run or prepared data, and not a model's name or folder."""
+    return RunFolder(folder).manifest.is_file() or (folder / MANIFEST).is_file()
+
+
+def _encoder_record(folder: Path) -> EncoderConfig | None:
+    """Return what made the features of a run or of prepared data. None if it is neither, or has no images."""
     for path in (RunFolder(folder).manifest, folder / MANIFEST):
         if path.is_file():
             with reading(path):
-                return RunFolder(folder).located(upgrade_encoder(read_json(path)["encoder"])) or {"kind": "none"}
+                return RunFolder(folder).located(upgrade_encoder(read_json(path)["encoder"]))
     return None
 
 
@@ -129,11 +142,9 @@ class ImportedFeatures(ImageSource):
         folders = [path for path in paths if path.is_dir()]
         self.index = FilenameIndex((image.name for image in images), ", ".join(map(str, paths)), folders, False)
 
-    def identity(self, names: Sequence[str]) -> dict[str, Any]:
-        record: dict[str, Any] = {"kind": "imported", "name": self.name or UNNAMED_FEATURES}
-        if self.name == UNNAMED_FEATURES:  # the user says that they are of one kind with a run's unnamed ones
-            record["vouched"] = True
-        return record
+    def identity(self, names: Sequence[str]) -> EncoderConfig:
+        # By giving the name of unnamed features, the user says that they are of one kind with a run's unnamed ones.
+        return EncoderConfig("imported", self.name or UNNAMED_FEATURES, vouched=self.name == UNNAMED_FEATURES)
 
     def stamp(self, names: Sequence[str]) -> dict[str, Any]:
         wholes = [file for path in self.paths for file in (path, path / "data.mdb") if file.is_file()]
@@ -162,7 +173,7 @@ class PreparedFeatures(ImageSource):
         if data.store is None or data.encoder is None:
             raise InputError(f"{folder} was prepared with --no-images, and has no features")
         self.store, self.encoder, self.inside = data.store, data.encoder, folder.resolve() / EMBEDDED_IMAGES
-        self.is_extensible = data.encoder["kind"] == "model"
+        self.is_extensible = data.encoder.is_model
         paths = {entry.key: entry.path for entry in self.store.entries if entry.path}
         self.keys = {key for key, path in paths.items() if Path(path).parent == self.inside}
         roots = {
@@ -170,7 +181,7 @@ class PreparedFeatures(ImageSource):
         }
         self.index = FilenameIndex(self.store.rows, str(folder), sorted(roots))
 
-    def identity(self, names: Sequence[str]) -> dict[str, Any]:
+    def identity(self, names: Sequence[str]) -> EncoderConfig:
         return self.encoder
 
     def stamp(self, names: Sequence[str]) -> dict[str, Any]:
@@ -210,7 +221,7 @@ class ExtendedFeatures(ImageFiles):
         self.old, record = old, old.encoder
         if not old.is_extensible:
             raise InputError(
-                f"{old.store.folder} holds {record['name']}, which cannot be made here from --images; "
+                f"{old.store.folder} holds {record.name}, which cannot be made here from --images; "
                 "give --features the files of both the old images and the new"
             )
         _check_agreement(record, old.store.folder, choice, device)
@@ -233,7 +244,7 @@ class ExtendedFeatures(ImageFiles):
                 causes[name] += f", and {old_causes[name]}"
         return matches, causes, dropped
 
-    def identity(self, names: Sequence[str]) -> dict[str, Any]:
+    def identity(self, names: Sequence[str]) -> EncoderConfig:
         entries, folder = self.old.store.entries, self.old.store.folder
         trusted = {entry.key: entry.identity for entry in entries if entry.identity and not entry.hashed_later}
         hashed = {identity: key for key, identity in trusted.items()}
@@ -263,7 +274,7 @@ class ExtendedFeatures(ImageFiles):
         copied = ((name, None) for name in names if name in self.had)
         for name, regions in heapq.merge(copied, ((regions.key, regions) for regions in encoded)):
             if regions:
-                writer.add(regions._replace(path=self._stored_path(name)), str(self.paths[name]))
+                self._add(regions, writer)
             elif name in self.paths:
                 path, group = self._stored_path(name), patient_group(self.paths[name])
                 self.old.copy(self.had[name], writer, key=name, path=path, group=group)
@@ -272,14 +283,14 @@ class ExtendedFeatures(ImageFiles):
             yield
 
 
-def _check_agreement(record: dict[str, Any], data: Path | None, choice: EncoderChoice, device: torch.device) -> None:
+def _check_agreement(record: EncoderConfig, data: Path | None, choice: EncoderChoice, device: torch.device) -> None:
     """The command that made `data` may be given again, with --features added."""
     name, grid, precision = choice
-    is_named = name is None or record["name"] in (name, str(Path(name).resolve()))
+    is_named = name is None or record.name in (name, str(Path(name).resolve()))
     is_same = is_named or _encoder_record(Path(str(name))) == record
-    is_auto = precision == "auto" or (precision == "int8" and device.type == "cuda")
-    if not is_same or str(grid) not in ("None", record["grid"]) or not (is_auto or precision == record["precision"]):
+    is_auto = precision_on(device, precision) == "auto"
+    if not is_same or grid not in (None, record.grid) or not (is_auto or precision == record.precision):
         raise InputError(
-            f"new pictures are encoded as those of {data} were, with --encoder {record['name']} "
-            f"--grid {record['grid']} --precision {record['precision']}; leave out either those flags or --features"
+            f"new pictures are encoded as those of {data} were, with --encoder {record.name} "
+            f"--grid {record.grid} --precision {record.precision}; leave out either those flags or --features"
         )

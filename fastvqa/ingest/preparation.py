@@ -9,10 +9,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.folder import MANIFEST, write_folder
-from fastvqa.data.hashes import split_by_group
+from fastvqa.data.groups import split_by_group
 from fastvqa.data.question_types import with_types
-from fastvqa.data.store import BOXES, EMBEDDED_IMAGES, FEATURES, INDEX, FeatureStore, StoreWriter
+from fastvqa.data.store import BOXES, EMBEDDED_IMAGES, FEATURES, INDEX, FeatureStore
+from fastvqa.data.store_writer import StoreWriter
 from fastvqa.engine.device import choose_device
 from fastvqa.ingest.image_keys import match_images, rows_about, with_image_keys
 from fastvqa.ingest.image_sources import (
@@ -193,7 +195,7 @@ def _draft(out: Path) -> Iterator[Path]:
     remove(out / _ORIGIN)
 
 
-def _extract(draft: Path, source: ImageSource | None, keys: list[str]) -> dict[str, Any] | None:
+def _extract(draft: Path, source: ImageSource | None, keys: list[str]) -> EncoderConfig | None:
     """Fills the store, and returns the record of what made its features."""
     embedded = {draft / EMBEDDED_IMAGES / key for key in keys if source and key in source.keys}
     remove(*set(draft.glob(f"{EMBEDDED_IMAGES}/*")) - embedded)
@@ -205,9 +207,9 @@ def _extract(draft: Path, source: ImageSource | None, keys: list[str]) -> dict[s
     before = read_json(draft / _ORIGIN) if (draft / _ORIGIN).exists() else {}
     with StoreWriter(draft) as writer:
         done = list(writer.entries)
-    if before.get("encoder") != encoder or any(before["images"].get(key) != stamps.get(key) for key in done):
+    if before.get("encoder") != encoder.to_json() or any(before["images"].get(key) != stamps.get(key) for key in done):
         remove(*store_files)
-    write_json(draft / _ORIGIN, {"encoder": encoder, "images": stamps})
+    write_json(draft / _ORIGIN, {"encoder": encoder.to_json(), "images": stamps})
     with StoreWriter(draft) as writer, tqdm(initial=len(writer.entries), total=len(keys), unit=" images") as bar:
         for _ in source.write([key for key in keys if key not in writer.entries], writer):
             bar.update()

@@ -3,10 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastvqa.data.answers import canonical_answer
-from fastvqa.data.hashes import Overlap, QuestionHashes, split_by_group
+from fastvqa.data.encoder_config import EncoderConfig
+from fastvqa.data.groups import split_by_group
+from fastvqa.data.overlap import Overlap, QuestionHashes
 from fastvqa.data.question import Question, count_truncated
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import answer_spellings
@@ -42,7 +44,7 @@ def summarise(
     path: Path,
     splits: Splits,
     store: FeatureStore | None,
-    encoder: dict[str, Any] | None,
+    encoder: EncoderConfig | None,
     read: list[str],
     on_clusters: list[str],
 ) -> Summary:
@@ -74,9 +76,9 @@ def summarise(
         fewest, most = store.counts.min(), store.counts.max()
         regions = f"{fewest}" if fewest == most else f"{fewest} to {most}"
         boxes = "" if store.has_boxes() else ", without boxes"
-        precision = f", in {encoder['precision']}" if "precision" in encoder else ""
+        precision = f", in {encoder.precision}" if encoder.is_model else ""
         notes.append(
-            f"Features ({encoder['name']}{precision}): {len(store.counts):,} images, "
+            f"Features ({encoder.name}{precision}): {len(store.counts):,} images, "
             f"{regions} regions of width {store.width}{boxes}."
         )
     rows = {}

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fastvqa.data.hashes import group_of
+from fastvqa.data.groups import group_of
 from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import UNKNOWN_CHOICE
 from fastvqa.methods.model import Outputs, VQAModel

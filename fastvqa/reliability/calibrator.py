@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from fastvqa.data.hashes import split_checksum
+from fastvqa.data.overlap import split_checksum
 from fastvqa.reliability import metrics
 from fastvqa.reliability.correctness_model import CorrectnessModel
 from fastvqa.reliability.metrics import Floats, Outcomes, Thresholds

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastvqa.data.hashes import group_indices
+from fastvqa.data.groups import group_indices
 from fastvqa.methods import glen
 from fastvqa.reliability import metrics
 from fastvqa.reliability.encoded import EncodedQuestions

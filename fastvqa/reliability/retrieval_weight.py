@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastvqa.data.hashes import group_indices
+from fastvqa.data.groups import group_indices
 from fastvqa.methods.model import Retriever
 from fastvqa.methods.temperature import fit_temperature_in_chunks
 from fastvqa.reliability import metrics
@@ -21,7 +21,7 @@ def choose_retrieval_weight(memory: Retriever, fitting: EncodedQuestions) -> Non
     vocabulary = fitting.vocabulary
     questions = fitting.questions
     counts = model.counts.cpu()
-    commonest = np.array([vocabulary.answers[index] for index in counts.argmax(1)[vocabulary.groups(questions)]])
+    commonest = np.array([vocabulary.answers[index] for index in counts.argmax(1)[vocabulary.type_indices(questions)]])
     is_rare = vocabulary.have_rare_answers(questions, counts)
     clusters = group_indices(questions)
     without = fitting.outcomes(fitting.best_answers()[1])

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtr, betaincinv
 
-from fastvqa.data.hashes import group_indices, group_of
+from fastvqa.data.groups import group_indices, group_of
 from fastvqa.reliability.metrics import COSTS, Floats, Outcomes, Thresholds, best_threshold
 from fastvqa.reliability.val_split import selection_mask
 from fastvqa.utils.errors import InputError

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastvqa.data.hashes import group_of
+from fastvqa.data.groups import group_of
 from fastvqa.methods.model import Retriever, VQAModel
 from fastvqa.reliability.calibration import CALIBRATIONS, ValContext
 from fastvqa.reliability.encoded import Chunk, EncodedQuestions
@@ -117,7 +117,7 @@ class Scorer(nn.Module):
         self.formats = common_formats(fitting.choices)
         familiar = self._familiar(val.distances).all(1) & self._shown(question_formats(val.choices))
         self.calibration.fit(replace(val, familiar=familiar), origin)
-        groups, totals = val.vocabulary.groups(val.questions).to(self.model.device), torch.zeros_like(self.prior)
+        groups, totals = val.vocabulary.type_indices(val.questions).to(self.model.device), torch.zeros_like(self.prior)
         for chunk in val.chunks():
             totals.index_add_(0, groups[chunk.rows], self.log_probabilities(chunk.features).exp())
         self.prior = model_prior(totals, self.model.counts)

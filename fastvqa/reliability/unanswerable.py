@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.data.hashes import group_indices
+from fastvqa.data.groups import group_indices
 from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.reliability.metrics import Floats

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.data.hashes import hash_fraction, hash_fractions
+from fastvqa.data.groups import Grouping, hash_fraction, hash_fractions
 from fastvqa.data.question import Question
-from fastvqa.reliability.leakage.grouping import Clusters
 
 SELECTION_FRACTION = 0.25
 _SALT = "fitting "
@@ -37,4 +36,4 @@ def pin_to_splits(questions: Sequence[Question], is_fitting: Mapping[str, bool])
             name += "\0"  # which no file's name has
         if name != cluster:
             names[cluster] = name
-    return Clusters(names).apply(questions)
+    return Grouping(names).apply(questions)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastvqa.data.hashes import group_indices, text_and_answer_hashes
+from fastvqa.data.groups import group_indices
+from fastvqa.data.hashes import text_and_answer_hashes
 from fastvqa.data.question import Question
 from fastvqa.reliability.metrics import Floats, Outcomes
 from fastvqa.settings import Settings

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from fastvqa.data.hashes import Overlap
+from fastvqa.data.overlap import Overlap
 from fastvqa.data.question import Question
 from fastvqa.reliability.metrics import Outcomes, mean_by
 from fastvqa.report import figures

@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageStat
 
 from fastvqa.data.question import Question
-from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.data.regions import Regions
+from fastvqa.data.store import FeatureStore
 from fastvqa.report.attention_map import Attention
 from fastvqa.runs.inference import collator_for
 from fastvqa.runs.trained import TrainedModel
@@ -23,7 +24,7 @@ def attention_map(trained: TrainedModel, question: Question, store: FeatureStore
     """The backbone's own attention, or else found by hiding each part in turn. None if the regions have no places."""
     backbones, row = [member.backbone for member in trained.model.members], store.rows[question.image]
     if backbones[0].reads_pixels:
-        boxes, hidden = _hidden_pixels(store.picture(row))
+        boxes, hidden = _hidden_pixels(store.load_image(row))
         return Attention(boxes, _falls(trained, question, hidden), by_occlusion=True)
     features, boxes = (array.astype(np.float32) for array in next(store.read([row])))
     if (boxes == boxes[0]).all():

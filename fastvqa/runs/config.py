@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from fastvqa.data.folder import SplitRule, VQADataset
+from fastvqa.data.dataset import SplitRule, VQADataset
+from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.question import Question
 from fastvqa.ingest.prepared import open_data
 from fastvqa.report.comparison import TrainingSetup
@@ -52,7 +53,7 @@ class DataSource:
 class RunConfig:
     settings: Settings
     given: dict[str, Any]  # the settings that the user chose
-    encoder: dict[str, Any] | None
+    encoder: EncoderConfig | None
     region_width: int
     data: DataSource  # on which it was trained
     calibration_data: DataSource  # on which it was last calibrated and scored

@@ -5,8 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fastvqa.data.folder import UNNAMED_FEATURES, VQADataset
-from fastvqa.data.hashes import split_checksum
+from fastvqa.data.dataset import VQADataset
+from fastvqa.data.encoder_config import UNNAMED_FEATURES
+from fastvqa.data.overlap import split_checksum
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
@@ -42,19 +43,20 @@ class Evaluator:
         if ours is None:
             return None
         if theirs is None or data.store is None:
-            raise InputError(f"the model needs features from {ours['name']}, and {data.name} has no images")
-        if ours["kind"] == theirs["kind"] and ours.get("white") != theirs.get("white"):
+            raise InputError(f"the model needs features from {ours.name}, and {data.name} has no images")
+        if ours.kind == theirs.kind and ours.white != theirs.white:
             _refuse_deep_pictures(data.store, data.name)
         if backbone.reads_pixels:
             return data.store
-        mark = "sha256" if "sha256" in ours else "name"  # a model is known by its weights, wherever they lie
-        if ours[mark] != theirs.get(mark):
-            other = "other weights of " if ours["name"] == theirs["name"] else ""
+        # A model is known by its weights, wherever they lie.
+        is_same_encoder = ours.sha256 == theirs.sha256 if ours.sha256 else ours.name == theirs.name
+        if not is_same_encoder:
+            other = "other weights of " if ours.name == theirs.name else ""
             raise InputError(
-                f"the model needs features from {ours['name']}, and {data.name} has them from {other}{theirs['name']}"
-                + ("; `prepare --encoder RUN` encodes pictures as a run needs them" if "sha256" in ours else "")
+                f"the model needs features from {ours.name}, and {data.name} has them from {other}{theirs.name}"
+                + ("; `prepare --encoder RUN` encodes pictures as a run needs them" if ours.sha256 else "")
             )
-        if changed := differing_fields(ours.get("preprocessing", {}), theirs.get("preprocessing", {})):
+        if changed := differing_fields(ours.preprocessing, theirs.preprocessing):
             raise InputError(
                 f"the pictures of {data.name} and the model's differ in their preprocessing ({', '.join(changed)}); "
                 "`prepare --encoder RUN` encodes pictures as a run needs them"
@@ -66,9 +68,7 @@ class Evaluator:
         if backbone.reads_boxes and not self.is_training_data:
             check_boxes(record.settings.backbone, data)
         familiarity = self.trained.scorer.familiarity
-        is_known_by_width_alone = ours["name"] == UNNAMED_FEATURES and not (
-            self.is_training_data or theirs.get("vouched")
-        )
+        is_known_by_width_alone = ours.name == UNNAMED_FEATURES and not (self.is_training_data or theirs.vouched)
         if is_known_by_width_alone and familiarity:
             _refuse_other_kind(data.store, data.name, familiarity)
         return data.store
@@ -102,12 +102,12 @@ class Evaluator:
             raise InputError("the model was trained on that split, so it cannot show how often it is right")
         trained, questions, data = self.trained, self.labelled_split(split), self.data
         is_own_val = self.is_training_data and split == "val"
-        train = data.clusters.apply(self._own_splits.get("train", []))
+        train = data.grouping.apply(self._own_splits.get("train", []))
         screen = self._screen(seen)
         val = screen.for_calibration(self._own_splits["val"] if is_own_val else questions)
         fitted = trained.fitted
         fitted.val = split_checksum(questions, self.store)
-        fitted.notes = [*val.notes(), *data.clusters.notes()]
+        fitted.notes = [*val.notes(), *data.grouping.notes()]
         if is_own_val and not self.has_no_val and (added := len(self._own_splits["val"]) - len(questions)):
             fitted.notes.append(
                 f"Train overlaps most of val, so {added:,} of its questions were held out to calibrate."
@@ -143,7 +143,7 @@ class Evaluator:
 
     def fit_ood_detector(self) -> None:
         """The data must be that on which it was trained."""
-        trained, train = self.trained, self.data.clusters.apply(self.split("train"))
+        trained, train = self.trained, self.data.grouping.apply(self.split("train"))
         with trained.checked_kernels(train, self.store):
             trained.scorer.familiarity = learn_familiarity(trained.model, trained.vocabulary, train, self.store)
 

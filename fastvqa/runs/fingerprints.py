@@ -1,6 +1,6 @@
 """Reads what a run has seen, and makes up from its data what the stored fingerprints cannot tell."""
 
-from fastvqa.data.folder import VQADataset
+from fastvqa.data.dataset import VQADataset
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.val_split import selection_mask
 from fastvqa.runs.config import RunConfig
@@ -28,5 +28,5 @@ def _with_its_vals(seen: TrainingFingerprints, record: RunConfig, at_hand: VQADa
             is_own_val = source.fingerprint == record.data.fingerprint and split == "val"
             val = record.train_and_val(data)[1] if is_own_val else data.split(split)
             store = data.store if record.encoder else None
-            seen = seen.with_val(val, selection_mask(val), store, data.clusters.near)
+            seen = seen.with_val(val, selection_mask(val), store, data.grouping.near)
     return seen

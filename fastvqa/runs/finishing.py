@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fastvqa.data.folder import VQADataset
-from fastvqa.data.hashes import Overlap
+from fastvqa.data.dataset import VQADataset
+from fastvqa.data.overlap import Overlap
 from fastvqa.data.question import Question
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.metrics import Outcomes
@@ -36,7 +36,9 @@ def finish_run(folder: RunFolder, data: VQADataset, device: torch.device) -> Non
     def write() -> None:
         seen = training_fingerprints(folder, data)
         metrics = run.metrics(outcomes, seen)
-        scored = ScoredRun(folder.path, run.trained.config.training_setup(), metrics, outcomes, run.trained.fitted.history)
+        scored = ScoredRun(
+            folder.path, run.trained.config.training_setup(), metrics, outcomes, run.trained.fitted.history
+        )
         write_run_report(folder.report, run, scored, seen)
         write_json(folder.metrics, scored.metrics)
 
@@ -54,7 +56,7 @@ def write_run_report(
 def _details(run: Evaluator, outcomes: Outcomes, seen: TrainingFingerprints | None, embed: bool) -> SplitDetails:
     questions, vocabulary, counts = outcomes.questions, run.trained.vocabulary, run.trained.model.counts.cpu()
     commonest = counts.argmax(1).where(counts.sum(1) > 0, counts.sum(0).argmax())
-    groups, choices = vocabulary.groups(questions), vocabulary.choices(questions)
+    groups, choices = vocabulary.type_indices(questions), vocabulary.choices(questions)
     columns = commonest[groups]
     if choices.shape[1]:  # then the guess is the commonest choice
         offered = torch.where(choices >= 0, counts[groups[:, None], choices.clamp_min(0)], 0)
@@ -78,7 +80,7 @@ def _picture(run: Evaluator, question: Question, embed: bool) -> PageImage | Non
     if store is None or not (entry := store.entries[store.rows[question.image]]).path:
         return None
     try:
-        picture = store.picture(store.rows[question.image])
+        picture = store.load_image(store.rows[question.image])
     except InputError:
         return None
     if entry.size and tuple(entry.size) != picture.size:

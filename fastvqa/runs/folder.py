@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import count, takewhile
 from os import PathLike
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fastvqa.data.folder import VQADataset
+from fastvqa.data.dataset import VQADataset
+from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.plugins import class_names, used_settings
 from fastvqa.ingest.prepared import open_data
@@ -143,6 +144,7 @@ class RunFolder:
 
     def write_config(self, record: RunConfig) -> None:
         fields = asdict(record) | {"settings": vars(record.settings)}
+        fields["encoder"] = record.encoder.to_json() if record.encoder else None
         files.write_json(self.manifest, {"format": FORMAT} | fields)
 
     def start(self, record: RunConfig, vocabulary: Vocabulary, seen: TrainingFingerprints | None) -> None:
@@ -172,11 +174,14 @@ class RunFolder:
             fields.update(settings=settings, given=given, encoder=self.located(fields["encoder"]))
             return RunConfig(**fields)
 
-    def located(self, encoder: dict[str, Any] | None) -> dict[str, Any] | None:
-        """The record of its encoder, which in an exported model leads to its own copy."""
-        if not (encoder and self.encoder.is_dir() and self.is_exported):
-            return encoder
-        return encoder | {"name": str(self.encoder.resolve()), "revision": None}
+    def located(self, stored: dict[str, Any] | None) -> EncoderConfig | None:
+        """Read the stored config of its encoder, which in an exported model leads to the model's own copy."""
+        if not stored:
+            return None
+        encoder = EncoderConfig.from_json(stored)
+        if self.encoder.is_dir() and self.is_exported:
+            return replace(encoder, name=str(self.encoder.resolve()), revision=None)
+        return encoder
 
     def _refuse_untrusted(self, settings: dict[str, Any]) -> None:
         names = class_names(settings)

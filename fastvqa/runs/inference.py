@@ -13,8 +13,9 @@ from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
 from fastvqa.data.feature_readers import feature_reader
 from fastvqa.data.folder import MANIFEST
-from fastvqa.data.hashes import group_of, sample_groups, split_by_group
+from fastvqa.data.groups import group_of, split_by_group
 from fastvqa.data.question import Question, words_of
+from fastvqa.data.sampling import sample_groups
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.device import reseed

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastvqa.data.folder import SplitRule, VQADataset
-from fastvqa.data.hashes import hash_texts, split_checksum
+from fastvqa.data.dataset import SplitRule, VQADataset
+from fastvqa.data.hashes import hash_texts
+from fastvqa.data.overlap import split_checksum
 from fastvqa.data.secret_key import key_id, keyed_hashes
 from fastvqa.data.synthetic import NAME
 from fastvqa.engine.plugins import known_settings, used_settings

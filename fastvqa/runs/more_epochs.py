@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from fastvqa.data.folder import VQADataset
+from fastvqa.data.dataset import VQADataset
 from fastvqa.runs.config import RunConfig
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.training import Execution, complete_run

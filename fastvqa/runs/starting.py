@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from fastvqa.data.folder import VQADataset
+from fastvqa.data.dataset import VQADataset
 from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.prepared import open_data
 from fastvqa.report.comparison import ScoredRun

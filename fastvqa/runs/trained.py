@@ -13,8 +13,8 @@ from torch import Tensor
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
-from fastvqa.data.hashes import with_swapped_images
 from fastvqa.data.question import Question
+from fastvqa.data.sampling import with_swapped_images
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.device import reseed
@@ -170,7 +170,7 @@ class TrainedModel:
     def needs_encoder(self) -> bool:
         """Whether a picture reaches it through a pretrained encoder."""
         encoder = self.config.encoder
-        return encoder is not None and encoder["kind"] == "model" and not self.model.backbone.reads_pixels
+        return encoder is not None and encoder.is_model and not self.model.backbone.reads_pixels
 
     def guarantee(self, risk: float, prior: str = "train") -> Guarantee:
         if prior != "train":

@@ -11,9 +11,9 @@ import torch
 
 import fastvqa_kernels as fk
 from fastvqa.data.collator import Collator
-from fastvqa.data.folder import SplitRule, VQADataset
-from fastvqa.data.hashes import sample_groups
+from fastvqa.data.dataset import SplitRule, VQADataset
 from fastvqa.data.question import Question, count_truncated
+from fastvqa.data.sampling import sample_groups
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine import loop
 from fastvqa.engine.batches import input_dtype, step_memory_bound
@@ -124,7 +124,7 @@ class _Training:
         try:
             return Vocabulary.build(self.train, self.data.openings, settings.min_answer_count, settings.min_word_groups)
         except InputError as error:
-            raise InputError(". ".join([str(error), *self.data.clusters.notes()])) from error
+            raise InputError(". ".join([str(error), *self.data.grouping.notes()])) from error
 
     def _seen_after(self, start: WarmStart | None) -> TrainingFingerprints:
         inherited = training_fingerprints(start.folder, self.data) if start else None
@@ -154,7 +154,7 @@ class _Training:
             f"{self.data.name} data: {len(self.train):,} training questions, {len(self.val):,} for val{held}, "
             f"{len(self.vocabulary.answers):,} answers"
         )
-        for note in [*self.screened.notes(), *self.data.clusters.notes()]:
+        for note in [*self.screened.notes(), *self.data.grouping.notes()]:
             log(note)
         if cut := count_truncated(self.train, most_words):
             log(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import fastvqa_kernels as fk
 from fastvqa.data.answers import canonical_answer
-from fastvqa.data.folder import VQADataset
+from fastvqa.data.dataset import VQADataset
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
 from fastvqa.models.layers import WeightNormLinear

@@ -10,7 +10,8 @@ from typing import Any
 from tqdm import tqdm
 
 from fastvqa.data.question import Question
-from fastvqa.data.store import EMBEDDED_IMAGES, FeatureStore, StoreWriter
+from fastvqa.data.store import EMBEDDED_IMAGES, FeatureStore
+from fastvqa.data.store_writer import StoreWriter
 from fastvqa.ingest.image_keys import match_images, rows_about
 from fastvqa.ingest.image_sources import EncoderChoice, ExtendedFeatures, ImageFiles, ImageSource, PreparedFeatures
 from fastvqa.ingest.options import ReadOptions
@@ -177,7 +178,7 @@ def _encode(predictor: Predictor, source: ImageFiles, names: list[str], writer: 
         if not (names := [name for name in names if name not in source.had]):
             return
     for regions in encode_readable(predictor.encoder, source.paths, names, source.unreadable):
-        writer.add(regions._replace(path=None), regions.key)  # without its path, no DICOM patient is looked up
+        writer.add(regions._replace(path=None), regions.key)  # without its path, its file is not hashed
         yield regions
 
 

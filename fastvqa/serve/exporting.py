@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.models import BACKBONES
 from fastvqa.report.model_card import ModelFacts, write_card
 from fastvqa.runs.config import PATH_PLACEHOLDER, DataSource, RunConfig
@@ -53,16 +54,18 @@ def export_run(folder: RunFolder, out: Path, onnx: bool, data: Path | None, keep
             add_onnx(new, trained)
 
 
-def _save_encoder(trained: TrainedModel, folder: Path) -> dict[str, Any]:
+def _save_encoder(trained: TrainedModel, folder: Path) -> EncoderConfig:
     """Returns its record, which now holds all that the model's other files said."""
     record = open_encoder(trained).config
-    save_tower(record["name"], record["revision"], folder)
-    return record | {"tuned": record["tuned"] and record["tuned"] | {"file": "model.safetensors"}}
+    save_tower(record.name, record.revision, folder)
+    if record.fused:
+        return replace(record, fused=replace(record.fused, file="model.safetensors"))
+    return record
 
 
 def _card_facts(name: str, trained: TrainedModel, config: RunConfig, onnx: bool) -> ModelFacts:
     """Collect what the model card says. `config` is the exported one, which names no local path."""
-    encoder_name = config.encoder["name"] if config.encoder else None
+    encoder_name = config.encoder.name if config.encoder else None
     is_hub_encoder = trained.needs_encoder and encoder_name != PATH_PLACEHOLDER
     is_recalibrated = config.calibration_data.fingerprint != config.data.fingerprint
     return ModelFacts(
@@ -72,7 +75,7 @@ def _card_facts(name: str, trained: TrainedModel, config: RunConfig, onnx: bool)
         is_synthetic=config.data.path is None,
         recalibration_data=config.calibration_data.name if is_recalibrated else None,
         encoder_name=encoder_name,
-        encoder_precision=config.encoder.get("precision") if config.encoder else None,
+        encoder_precision=config.encoder.precision if config.encoder and config.encoder.is_model else None,
         includes_encoder=trained.needs_encoder,
         base_model=encoder_name if is_hub_encoder else None,
         region_width=config.region_width,
@@ -98,7 +101,7 @@ def _exported(record: RunConfig) -> RunConfig:
         record,
         settings=record.settings.replace(**without_paths(vars(record.settings))),
         given=without_paths(record.given),
-        encoder=_without_paths(record.encoder),
+        encoder=record.encoder and EncoderConfig.from_json(_without_paths(record.encoder.to_json())),
         data=without_place(record.data),
         calibration_data=without_place(record.calibration_data),
         is_exported=True,

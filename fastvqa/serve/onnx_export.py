@@ -8,9 +8,10 @@ import numpy as np
 import onnxruntime
 import torch
 
-from fastvqa.data.hashes import sample_groups
 from fastvqa.data.question import Question
-from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.data.regions import Regions
+from fastvqa.data.sampling import sample_groups
+from fastvqa.data.store import FeatureStore
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.predictions import Predictions

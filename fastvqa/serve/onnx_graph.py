@@ -144,7 +144,7 @@ class Graph(nn.Module):
         levels = trained.fitted.risk.levels if trained.fitted.risk else ()
         settings = {"word_pattern": plain_word_pattern(), "max_words": trained.config.settings.max_words}
         if encoder:
-            settings |= {name: encoder.record["preprocessing"][name] for name in ("side", "resample")}
+            settings |= {name: encoder.config.preprocessing[name] for name in ("side", "resample")}
             settings["draft_side"] = encoder.draft_side
         return settings | {"thresholds": [[risk, threshold] for risk, threshold, _ in levels]}
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from fastvqa.data.answers import fold
 from fastvqa.data.hashes import content_hash
 from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS, MAX_QUESTION_LENGTH, Question, words_of
-from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.data.regions import Regions
+from fastvqa.data.store import FeatureStore
 from fastvqa.engine.device import choose_device
 from fastvqa.ingest.feature_arrays import read_regions, regions_from_array
 from fastvqa.models.layers import fold_weight_norms
@@ -230,12 +231,12 @@ def open_encoder(trained: TrainedModel, **changes: Any) -> Encoder:
     """The one that made its training features, with these `changes` to its record."""
     record = trained.config.encoder
     assert record is not None
-    if record["kind"] != "model":
+    if not record.is_model:
         raise InputError(
-            f"this model was trained on {record['name']}, which cannot be made here from an image; give --features"
+            f"this model was trained on {record.name}, which cannot be made here from an image; give --features"
         )
     try:
-        return Encoder(record | changes, trained.model.device)
+        return Encoder(replace(record, **changes), trained.model.device)
     except InputError as error:
         cure = (
             "Copy the whole exported folder again."

@@ -88,7 +88,7 @@ def _without_rare_words(run: Evaluator) -> TrainedModel | None:
     trained = run.trained
     settings = trained.config.settings
     vocabulary = trained.vocabulary
-    train = run.data.clusters.apply(run.split("train"))
+    train = run.data.grouping.apply(run.split("train"))
     common = Vocabulary.build(train, vocabulary.openings, settings.min_answer_count, settings.min_word_groups)
     words = set(common.words)
     rows = [row for row, word in enumerate(vocabulary.words) if word in words]

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from fastvqa.data.store import Regions
+from fastvqa.data.regions import Regions
 from fastvqa.engine.device import choose_device
 from fastvqa.utils import distributed
 from fastvqa.utils.errors import InputError
@@ -49,7 +49,7 @@ def encode_distributed(
     step = _SHARE * distributed.world_size()
     for start in range(0, len(keys), step):
         wanted = {key: pictures[key] for key in keys[start : start + step]}
-        distributed.broadcast((encoder.record, wanted))
+        distributed.broadcast((encoder.config, wanted))
         for share in distributed.gather_to_rank0(_own_share(encoder, wanted)):
             if isinstance(share, Exception):
                 raise share

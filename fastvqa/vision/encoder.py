@@ -1,19 +1,24 @@
-"""A pretrained vision model as a source of grid features. Its record says all that decides them."""
+"""Turns images into region features with a pretrained vision model.
+
+The model gives a vector for each patch of an image and, in most families, a summary vector of the whole image. The
+encoder averages the patches into a coarse grid, whose cells are the image's regions.
+"""
 
 import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fastvqa.data.store import Regions
+from fastvqa.data.encoder_config import EncoderConfig
+from fastvqa.data.regions import Regions
 from fastvqa.engine.device import DTYPES, choose_precision
 from fastvqa.utils import hub
 from fastvqa.utils.errors import InputError
@@ -23,96 +28,155 @@ from fastvqa.vision.transformers_model import TransformersModel
 from fastvqa.vision.vit import Architecture, VisionTransformer
 
 _GPU_BATCH_SIZE = 32
-_CPU_DECODERS = 4  # threads, at most; each may hold a picture at its full size
+_MAX_CPU_DECODERS = 4  # threads; each may hold an image at its full size
 
 
 class Encoder:
-    """Averages the model's patches into `grid` × `grid` regions, each followed by the model's summary of the whole
-    picture, where it makes one. A `grid` of 0 gives the patches themselves, and no summary.
+    """A pretrained vision model, with the decoding and resizing before it and the pooling after it.
 
-    docs/encoders.md lists the record's fields. What it lacks of the preprocessing and the hashes is filled in.
+    An image becomes `config.grid` × `config.grid` regions. A region's features are the mean of its patches, followed
+    by the model's summary of the whole image if it makes one. A grid of 0 gives the patches themselves, and no summary.
+
+    Attributes:
+        config: The config that was given, completed with the preprocessing and the hash of the weights.
+        model: The fused model if the config names one, and otherwise that of transformers.
+        preprocessing: How an image is resized and normalised.
+        draft_side: A JPEG file may be decoded at a reduced size, with sides of at least this. None forbids that.
+
+    Raises:
+        InputError: If the model cannot be loaded, or its weights do not have the hash that the config gives.
     """
 
-    def __init__(self, record: dict[str, Any], device: torch.device) -> None:
-        name, revision, tuned = record["name"], record["revision"], record["tuned"]
-        self.device, self.grid = device, int(record["grid"])
-        dtype = _product_dtype(record["precision"], device)
+    def __init__(self, config: EncoderConfig, device: torch.device) -> None:
+        self.device = device
+        dtype = _matmul_dtype(config.precision, device)
         self.model: VisionTransformer | TransformersModel
-        if tuned:  # with no need of transformers, which takes seconds to import
-            path, side = hub.file_of(name, tuned["file"], revision), record["preprocessing"]["side"]
-            self.model = VisionTransformer(path, Architecture(**tuned["architecture"]), side, dtype, device)
+        if config.fused:  # this needs no transformers, which takes seconds to import
+            path = hub.file_of(config.name, config.fused.file, config.revision)
+            architecture = Architecture(**config.fused.architecture)
+            self.model = VisionTransformer(path, architecture, config.preprocessing["side"], dtype, device)
+            expected_hash = config.fused_sha256
+            config = replace(config, fused_sha256=self.model.sha256)
         else:
-            self.model = TransformersModel(name, revision, self.grid, dtype, device)
-        mark = "tuned_sha256" if tuned else "sha256"
-        if record.get(mark, self.model.sha256) != self.model.sha256:
-            raise InputError(f"the weights of {name} are no longer those that made the training features")
-        steps = record["preprocessing"]
-        if "side" not in steps:
-            steps = Preprocessing.of(hub.load("AutoImageProcessor", name, revision=revision), name)._asdict() | steps
-        self.preprocessing = Preprocessing(**steps)
+            self.model = TransformersModel(config.name, config.revision, config.grid, dtype, device)
+            expected_hash = config.sha256
+            config = replace(config, sha256=self.model.sha256)
+        if expected_hash is not None and expected_hash != self.model.sha256:
+            raise InputError(f"the weights of {config.name} are no longer those that made the training features")
+
+        self.preprocessing = _preprocessing_of(config)
+        self.config = replace(config, preprocessing=self.preprocessing._asdict())
         # Down to twice the model's side, what a JPEG's decoder leaves out is finer than the resizing keeps.
-        self.draft_side = 2 * self.preprocessing.side if record["reduced_decoding"] else None
-        self.record: dict[str, Any] = record | {mark: self.model.sha256, "preprocessing": steps}
+        self.draft_side = 2 * self.preprocessing.side if config.reduced_decoding else None
 
-    def __call__(self, pictures: Sequence[ImageInput], keys: Sequence[str]) -> Iterator[Regions]:
-        """Takes any number of pictures. The next batch is decoded while the model works on this one."""
-        on_gpu, cores = self.device.type == "cuda", os.cpu_count() or 1
-        size = _GPU_BATCH_SIZE if on_gpu else self.model.cpu_batch_size
-        decoders = (
-            math.ceil(cores / int(os.environ.get("LOCAL_WORLD_SIZE", 1))) if on_gpu else min(cores, _CPU_DECODERS)
-        )
-        with ThreadPoolExecutor(decoders) as pool:
-            upcoming = pool.map(self.decode, pictures[:size])
-            for start in range(0, len(pictures), size):
-                squares, sizes = zip(*upcoming, strict=True)
-                upcoming = pool.map(self.decode, pictures[start + size : start + 2 * size])
-                # A GPU's libraries choose their kernels, and so their rounding, by the batch's size.
-                batch = torch.zeros(
-                    size if on_gpu else len(squares), *squares[0].shape, dtype=torch.uint8, pin_memory=on_gpu
-                )
-                np.stack(squares, out=batch.numpy()[: len(squares)])
-                grids = self.features(batch.to(self.device, non_blocking=True))[: len(squares)].cpu().numpy()
-                boxes = grid_boxes(grids.shape[1])
-                for index, (grid, full_size) in enumerate(zip(grids, sizes, strict=True), start):
-                    picture = pictures[index]
-                    path = str(Path(picture).resolve()) if isinstance(picture, str | PathLike) else None
-                    yield Regions(keys[index], grid, boxes * np.tile(full_size, 2), full_size, path)
+    def __call__(self, images: Sequence[ImageInput], keys: Sequence[str]) -> Iterator[Regions]:
+        """Yield the regions of each of any number of images, in order, and under its key.
 
-    def decode(self, picture: ImageInput) -> tuple[NDArray[np.uint8], tuple[int, int]]:
-        """The model's square of pixels, and the picture's own size."""
-        image = open_image(picture, self.record["white"], self.draft_side)
-        return self.preprocessing.resized(image), image.info.get(FULL_SIZE, image.size)
+        Threads decode the next batch while the model works on the current one.
+
+        Raises:
+            UnreadableImageError: If an image cannot be decoded.
+        """
+        batch_size = _GPU_BATCH_SIZE if self.device.type == "cuda" else self.model.cpu_batch_size
+        with ThreadPoolExecutor(self._decoder_count()) as pool:
+            decoding = pool.map(self.decode, images[:batch_size])
+            for start in range(0, len(images), batch_size):
+                end = start + batch_size
+                squares, sizes = zip(*decoding, strict=True)
+                decoding = pool.map(self.decode, images[end : end + batch_size])
+                features = self._encode_batch(squares)
+                relative_boxes = grid_boxes(features.shape[1])
+                for offset, size in enumerate(sizes):
+                    yield Regions(
+                        key=keys[start + offset],
+                        features=features[offset],
+                        boxes=relative_boxes * np.tile(size, 2),
+                        size=size,
+                        path=_absolute_path(images[start + offset]),
+                    )
+
+    def decode(self, image: ImageInput) -> tuple[NDArray[np.uint8], tuple[int, int]]:
+        """Return the image resized to the model's square, [side, side, 3], and its original width and height."""
+        decoded = open_image(image, self.config.white, self.draft_side)
+        return self.preprocessing.resized(decoded), decoded.info.get(FULL_SIZE, decoded.size)
 
     @torch.no_grad()
     def features(self, pixels: Tensor) -> Tensor:
-        """From bytes [N, side, side, 3] to [N, regions, width]."""
+        """Return the features [N, regions, width] of resized images, given as bytes [N, side, side, 3]."""
         with torch.autocast(self.device.type, enabled=False):
             patches, summary = self.model(self.preprocessing.normalised(pixels))
-        if not self.grid:
+        if not self.config.grid:
             return patches
-        side = math.isqrt(patches.shape[1])
-        square = patches.transpose(1, 2).unflatten(2, (side, side))
-        means = nn.functional.adaptive_avg_pool2d(square, min(self.grid, side)).flatten(2).transpose(1, 2)
-        return means if summary is None else torch.cat([means, summary[:, None].expand_as(means)], 2)
+        patches_per_side = math.isqrt(patches.shape[1])
+        feature_map = patches.transpose(1, 2).unflatten(2, (patches_per_side, patches_per_side))  # [N, D, H, W]
+        pooled = nn.functional.adaptive_avg_pool2d(feature_map, min(self.config.grid, patches_per_side))
+        regions = pooled.flatten(2).transpose(1, 2)  # [N, regions, D]
+        if summary is None:
+            return regions
+        return torch.cat([regions, summary[:, None].expand_as(regions)], 2)
 
+    def _decoder_count(self) -> int:
+        """Return how many threads decode images. Beside a GPU, that is this process's part of all the cores."""
+        cores = os.cpu_count() or 1
+        if self.device.type == "cuda":
+            processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            return math.ceil(cores / processes)
+        return min(cores, _MAX_CPU_DECODERS)
 
-def _product_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """Returns the dtype in which this device encodes for a recorded precision.
-
-    A GPU would only emulate int8, and an old one bfloat16. Each gives way to a dtype that is nearer to float32.
-    """
-    if device.type != "cuda":
-        return torch.int8 if precision == "int8" else DTYPES[precision]
-    native_half = choose_precision("auto", device)
-    if precision == "int8":
-        return DTYPES[native_half]
-    if precision == "bf16" and native_half != "bf16":
-        return torch.float32  # a model that was recorded in bfloat16 may overflow float16
-    return DTYPES[precision]
+    def _encode_batch(self, squares: Sequence[NDArray[np.uint8]]) -> NDArray[np.float32]:
+        """Return the features [N, regions, width] of at most one batch of resized images."""
+        on_gpu = self.device.type == "cuda"
+        # A GPU's libraries choose their kernels, and so their rounding, by the batch's size, so a short one is padded.
+        rows = _GPU_BATCH_SIZE if on_gpu else len(squares)
+        batch = torch.zeros(rows, *squares[0].shape, dtype=torch.uint8, pin_memory=on_gpu)
+        np.stack(squares, out=batch.numpy()[: len(squares)])
+        features = self.features(batch.to(self.device, non_blocking=True))
+        return features[: len(squares)].cpu().numpy()
 
 
 def grid_boxes(count: int) -> np.ndarray:
-    """The boxes of a square grid's cells, as shares of the picture's sides."""
+    """Return the boxes [count, 4] of a square grid's cells, row by row, as fractions of the image's sides."""
     side = math.isqrt(count)
     rows, columns = np.divmod(np.arange(count), side)
     return np.stack([columns, rows, columns + 1, rows + 1], 1) / side
+
+
+def precision_on(device: torch.device, precision: str) -> str:
+    """Return what a requested or stored precision means on a device: on a GPU, "int8" means "auto".
+
+    The int8 kernels are for CPUs, and a GPU would only emulate them.
+    """
+    if precision == "int8" and device.type == "cuda":
+        return "auto"
+    return precision
+
+
+def _matmul_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Return the dtype of the model's matrix products on this device, for a config's precision.
+
+    A precision that a GPU would only emulate gives way to one that is nearer to float32.
+    """
+    precision = precision_on(device, precision)
+    if precision == "int8":
+        return torch.int8
+    if device.type == "cuda":
+        native_half = choose_precision("auto", device)
+        if precision == "auto":
+            return DTYPES[native_half]
+        if precision == "bf16" and native_half != "bf16":
+            return torch.float32  # a model that ran in bfloat16 may overflow float16
+    return DTYPES[precision]
+
+
+def _preprocessing_of(config: EncoderConfig) -> Preprocessing:
+    """Return the config's preprocessing. Whatever it lacks is measured from the model's image processor."""
+    if "side" in config.preprocessing:
+        return Preprocessing(**config.preprocessing)
+    processor = hub.load("AutoImageProcessor", config.name, revision=config.revision)
+    return Preprocessing.of(processor, config.name)._replace(**config.preprocessing)
+
+
+def _absolute_path(image: ImageInput) -> str | None:
+    if isinstance(image, str | PathLike):
+        return str(Path(image).resolve())
+    return None

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
+from fastvqa.data.encoder_config import DEFAULT_WHITE, EncoderConfig
 from fastvqa.utils.errors import InputError
 from fastvqa.vision import dicom
 
@@ -21,9 +22,6 @@ Encoded = TypeVar("Encoded")
 
 FULL_SIZE = "full size"
 MAX_PIXELS = 170_000_000  # just below the size at which Pillow itself refuses
-# Goes into the record of what made a folder's features: how pictures of more than 8 bits were brought down to 8.
-# Stored runs may have "brightest" or "power of two", neither of which looks at a TIFF's tags.
-WHITE_POINT = {"white": "tagged"}
 # Pillow would hand some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 _DEEP_MODES = ("I", "F")
@@ -49,12 +47,12 @@ class UnreadableImageError(InputError):
         self.picture = picture
 
 
-def image_loader(encoder: Mapping[str, str] | None) -> ImageLoader:
+def image_loader(encoder: EncoderConfig | None) -> ImageLoader:
     """Reads pictures as they were read for the data, or the run, that has this record of its encoder."""
-    return partial(open_image, white=(WHITE_POINT | dict(encoder or {}))["white"])
+    return partial(open_image, white=encoder.white if encoder else DEFAULT_WHITE)
 
 
-def open_image(picture: ImageInput, white: str = WHITE_POINT["white"], enough: int | None = None) -> Image.Image:
+def open_image(picture: ImageInput, white: str = DEFAULT_WHITE, enough: int | None = None) -> Image.Image:
     """An array is [H, W] or [H, W, 1, 3 or 4], in RGB order. An open file is read from its start, and left open.
 
     A JPEG file may come smaller, down to sides of `enough` pixels, and then has its own size as `info[FULL_SIZE]`.
@@ -148,7 +146,7 @@ def _eight_bits(array: NDArray[Any], white: str) -> NDArray[np.uint8]:
 def _deep_grey(image: Image.Image, white: str) -> Image.Image:
     """A pixel that holds no data is black, and has no say in the scale."""
     values = np.asarray(image)
-    if white != WHITE_POINT["white"]:
+    if white != DEFAULT_WHITE:
         return Image.fromarray(_eight_bits(values, white))
     tags = getattr(image, "tag_v2", {})
     has_data = np.isfinite(values)

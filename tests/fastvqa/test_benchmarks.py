@@ -52,6 +52,6 @@ def test_the_encoder_can_be_raced_on_a_gpu_without_a_network(rivals, pictures, m
     raced, device = [], torch.device("cuda", 0)
     monkeypatch.setattr(test_encoder, "device", device)
     with real_or_pretend_gpu():
-        eager = test_encoder.Encoder(rivals["eager"].record, device)
+        eager = test_encoder.Encoder(rivals["eager"].config, device)
         test_encoder.test_encoding(race, {"eager": eager}, pictures, "auto")
     assert raced == [((test_encoder.PICTURES, 9, 32), (test_encoder.PICTURES, 9, 32), 2)]

@@ -1,5 +1,7 @@
 """The commands on a GPU, beside the same on the CPU. The GPU is real where there is one, and pretend elsewhere."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -42,7 +44,7 @@ def test_images_are_prepared_in_half_precision_as_on_the_cpu(prepare, tmp_path, 
     with real_or_pretend_gpu():
         record, found = prepare("device", *flags)
         assert prepare("again", *flags, "--features", tmp_path / "device")[0] == record
-    assert record["tuned"] and record["precision"] in ("bf16", "fp16")
+    assert record.fused and record.precision in ("bf16", "fp16")
     np.testing.assert_allclose(found, prepare("host", "--precision", "fp32", *CPU)[1], atol=0.05)
 
 
@@ -56,8 +58,8 @@ def test_a_record_in_int8_is_encoded_in_half_precision(prepare, pictures):
     with real_or_pretend_gpu():
         half = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         found = encoded(record, "cuda:0", pictures)
-        np.testing.assert_array_equal(found, encoded(record | {"precision": half}, "cuda:0", pictures))
-    assert record["precision"] == "int8"
+        np.testing.assert_array_equal(found, encoded(replace(record, precision=half), "cuda:0", pictures))
+    assert record.precision == "int8"
     np.testing.assert_allclose(found, encoded(record, "cpu", pictures), atol=0.1)
 
 
@@ -67,7 +69,7 @@ def test_a_t4_emulates_no_precision(prepare, pictures, recorded, native):
     record, _ = prepare("host", "--precision", recorded, *CPU)
     with PretendDevice(capability=(7, 5)):
         found = encoded(record, "cuda:0", pictures)
-        np.testing.assert_array_equal(found, encoded(record | {"precision": native}, "cuda:0", pictures))
+        np.testing.assert_array_equal(found, encoded(replace(record, precision=native), "cuda:0", pictures))
 
 
 @pytest.mark.parametrize(("name", "flags"), [("bert", ""), ("vilt", "--lora 2"), ("siglip", "--freeze")])

@@ -7,7 +7,8 @@ import fastvqa_kernels as fk
 from fastvqa.data.collator import Collator
 from fastvqa.data.feature_readers import feature_reader
 from fastvqa.data.question import Question
-from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.data.regions import Regions
+from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.plugins import resolve
 from fastvqa.engine.sampler import BatchSampler

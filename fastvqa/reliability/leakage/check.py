@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.data.folder import MIN_VAL_QUESTIONS, VQADataset
-from fastvqa.data.hashes import group_content_hashes, group_indices, group_of, text_and_answer_hashes
+from fastvqa.data.dataset import MIN_VAL_QUESTIONS, VQADataset
+from fastvqa.data.groups import group_indices, group_of
+from fastvqa.data.hashes import group_content_hashes, text_and_answer_hashes
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.reliability.leakage.fingerprints import Fingerprints, TrainingFingerprints
@@ -71,7 +72,7 @@ class LeakageCheck:
 
     def for_calibration(self, val: Sequence[Question]) -> CheckedVal:
         """Return the part of `val` that may calibrate the run, with each cluster on the side that it had before."""
-        val = self.data.clusters.apply(val)
+        val = self.data.grouping.apply(val)
         repeated = self._repeated(val)
         if repeated.all():
             raise InputError(
@@ -91,13 +92,13 @@ class LeakageCheck:
         """Return what the run has seen once it is calibrated on `val`."""
         if self.seen is None:
             return None
-        return self.seen.with_val(val.questions, selection_mask(val.questions), self.store, self.data.clusters.near)
+        return self.seen.with_val(val.questions, selection_mask(val.questions), self.store, self.data.grouping.near)
 
     def count_overlapping(self, questions: Sequence[Question]) -> int | None:
         """Count those that were trained on, or are about a trained picture or group. None if that is not known."""
         if self.seen is None:
             return None
-        questions = self.data.clusters.apply(questions)
+        questions = self.data.grouping.apply(questions)
         trained, _ = self._trained_clusters(questions)
         return int((self._repeated(questions) | [group_of(q) in trained for q in questions]).sum())
 
@@ -149,14 +150,14 @@ class LeakageCheck:
         """Return the questions' clusters that share a picture with `known`, and a group, in any split."""
         data = self.data
         wanted = set(map(group_of, questions))
-        members = [q for name in data.sizes for q in data.clusters.apply(data.split(name)) if group_of(q) in wanted]
+        members = [q for name in data.sizes for q in data.grouping.apply(data.split(name)) if group_of(q) in wanted]
         identities = known.identify(members, self.store)
         by_picture = compress(members, identities.repeats_image(known.identities))
         by_group = compress(members, known.share_a_group(members))
         return set(map(group_of, by_picture)), set(map(group_of, by_group))
 
     def _can_resemble(self, known: Fingerprints) -> bool:
-        if not (self.store and known.sketch and self.data.clusters.near):
+        if not (self.store and known.sketch and self.data.grouping.near):
             return False
         return len(known.sketch.centre) == self.store.width
 

@@ -10,16 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastvqa.data.folder import VQADataset
-from fastvqa.data.hashes import (
-    Hashes,
-    QuestionHashes,
-    group_content_hashes,
-    group_indices,
-    hash_texts,
-    normalised_text,
-    text_and_answer_hashes,
-)
+from fastvqa.data.dataset import VQADataset
+from fastvqa.data.groups import group_indices
+from fastvqa.data.hashes import Hashes, group_content_hashes, hash_texts, normalised_text, text_and_answer_hashes
+from fastvqa.data.overlap import QuestionHashes
 from fastvqa.data.question import Question
 from fastvqa.data.secret_key import key_id, keyed_hashes
 from fastvqa.data.store import FeatureStore
@@ -112,7 +106,7 @@ class TrainingFingerprints(NamedTuple):
         """After training on these questions of `data`, from weights that had seen `source`."""
         source = source or cls()
         rare = _NONE if data.store else _rare_wordings(train)
-        trained = source.trained.adding(data.clusters.apply(train), data.store, rare, data.clusters.near)
+        trained = source.trained.adding(data.grouping.apply(train), data.store, rare, data.grouping.near)
         return source._replace(trained=trained)
 
     @property

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from fastvqa.data.hashes import group_of
+from fastvqa.data.groups import group_of
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.reliability.leakage.near_copies import Sketch, near_copies
@@ -14,32 +13,9 @@ from fastvqa.reliability.leakage.spanning_tree import components
 from fastvqa.reliability.leakage.tight_groups import Labels, tight_links
 
 
-class Clusters(NamedTuple):
-    joined: Mapping[str, str]  # from a cluster's name to that of the larger one which it became part of
-    near: bool = False  # whether near-copies count as related
-    copies: int = 0  # pictures that repeat another
-    near_copies: int = 0
-    groups: int = 0
-    lookalikes: int = 0  # the near-copies again, if they are so many that their sets might as well be classes
-
-    def apply(self, questions: Sequence[Question]) -> list[Question]:
-        return [q._replace(cluster=name) if (name := self.joined.get(group_of(q))) else q for q in questions]
-
-    def notes(self) -> list[str]:
-        """Say so if sets of pictures were taken for subjects where that is in doubt."""
-        if not self.lookalikes:
-            return []
-        return [
-            f"{self.lookalikes:,} images look much like others, and such sets were taken for subjects, as the frames "
-            "of one clip are. Each stays on one side of a split, so the figures are for new subjects, and an answer "
-            "that only val's sets have is never learnt. If the sets are the classes to be recognised, prepare again "
-            "with --no-near-copies."
-        ]
-
-
 def find_groups(
     questions: Sequence[Question], store: FeatureStore | None, near: bool = True, tight: bool = True
-) -> Clusters:
+) -> Grouping:
     """Join copies and groups and, with `near`, near-copies. Without `tight`, search as runs of format 3 did.
 
     A cluster is named after the first of its members in the alphabet, so one that joins nothing keeps its side.
@@ -57,7 +33,7 @@ def find_groups(
             original, _ = originals.setdefault(store.content_hashes(image)[0], (number[name], store.rows[image]))
             links.append((number[name], original))
     copies = len({image for _, image, _ in members}) - len(originals) if store else 0
-    certain = Clusters(_joined(names, links), copies=copies, groups=len(groups))
+    certain = Grouping(_joined(names, links), copies=copies, groups=len(groups))
     if not (store and near):
         return certain
 
@@ -101,7 +77,7 @@ def _are_classes(questions: Sequence[Question]) -> bool:
     return sum(homes[q.answers[0]] == 1 for q in answered) > 0.95 * len(answered)
 
 
-def describe_groups(clusters: Clusters, splits: Mapping[str, Sequence[Question]]) -> list[str]:
+def describe_groups(clusters: Grouping, splits: Mapping[str, Sequence[Question]]) -> list[str]:
     """How many there are, and which of them the user's own splits cut through."""
     sizes = {name: Counter(map(group_of, questions)) for name, questions in splits.items()}
     total: Counter[str] = sum(sizes.values(), Counter())

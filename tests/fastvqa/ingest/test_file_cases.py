@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 
 from fastvqa.data.answers import score_answer, soft_targets
+from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest import reading
 from fastvqa.ingest.migrations import upgrade_encoder
@@ -375,8 +376,8 @@ def test_a_deep_scan_does_not_jump_unless_its_model_was_trained_so():
     def grey(brightest, record):
         return images.image_loader(record)(Image.fromarray(np.uint16([[1500, brightest]]))).getpixel((0, 0))[0]
 
-    assert [grey(brightest, images.WHITE_POINT) for brightest in (2047, 2048)] == [187, 187]
-    of_format_1 = upgrade_encoder({"kind": "model"})
+    assert [grey(brightest, EncoderConfig("model", "new")) for brightest in (2047, 2048)] == [187, 187]
+    of_format_1 = EncoderConfig.from_json(upgrade_encoder({"kind": "model", "name": "old"}))
     assert [grey(brightest, of_format_1) for brightest in (2047, 2048)] == [187, 93]
 
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from fastvqa import api
-from fastvqa.data.store import StoreWriter
+from fastvqa.data.store_writer import StoreWriter
 from fastvqa.ingest.prepared import open_data
 from fastvqa.utils.errors import InputError
 from fastvqa.vision.encoder import Encoder
@@ -153,7 +153,7 @@ def test_it_goes_on_where_it_stopped(prepare, picture_data, encoded, tmp_path, m
 
 
 def test_what_contradicts_the_data_is_refused(prepare, source, data, picture_data, pictures, tmp_path):
-    other = prepare("other", ["val0"], images=pictures, encoder=open_data(picture_data).encoder["name"], grid=1)
+    other = prepare("other", ["val0"], images=pictures, encoder=open_data(picture_data).encoder.name, grid=1)
     for options, message in [
         ({"grid": 0}, "encoded as those of .* --grid 3"),
         ({"precision": "bf16"}, "encoded as those of"),

@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from fastvqa.data.store import StoreWriter
+from fastvqa.data.store_writer import StoreWriter
 from fastvqa.ingest.prepared import open_data
 from fastvqa.utils.errors import InputError
 from fastvqa.vision import images

@@ -9,10 +9,11 @@ import pytest
 
 from bench import leaks
 from fastvqa import InputError, Predictor, api, train
-from fastvqa.data.folder import SplitRule
-from fastvqa.data.hashes import group_of
+from fastvqa.data.dataset import SplitRule
+from fastvqa.data.groups import group_of
 from fastvqa.data.question import Question
-from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.data.regions import Regions
+from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.report.figures import verdict

@@ -9,10 +9,13 @@ import torch
 
 from bench import leaks
 from fastvqa import InputError, Predictor, api, predict
+from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.folder import write_folder
 from fastvqa.data.question import Question
 from fastvqa.data.question_types import with_types
-from fastvqa.data.store import FeatureStore, Regions, StoreWriter
+from fastvqa.data.regions import Regions
+from fastvqa.data.store import FeatureStore
+from fastvqa.data.store_writer import StoreWriter
 from fastvqa.data.vocabulary import NO_CHOICE, UNKNOWN_CHOICE
 from fastvqa.reliability import metrics
 from fastvqa.reliability.calibration import CALIBRATIONS, ValContext
@@ -51,7 +54,7 @@ def chosen(tmp_path_factory):
             for picture in pictures:
                 writer.add(picture, "")
     typed = with_types({name: questions for name, (questions, _) in splits.items()})
-    write_folder(folder / "data", *typed, {"kind": "imported", "name": "synthetic"}, near=False)
+    write_folder(folder / "data", *typed, EncoderConfig("imported", "synthetic"), near=False)
     api.train(folder / "data", folder / "run", **SETTINGS)
     return folder / "run"
 

@@ -9,9 +9,10 @@ from scipy.cluster.hierarchy import linkage
 
 from bench import clips
 from fastvqa import InputError, Predictor, api
-from fastvqa.data.hashes import group_indices
+from fastvqa.data.groups import group_indices
 from fastvqa.data.question import Question
-from fastvqa.data.store import FeatureStore, Regions
+from fastvqa.data.regions import Regions
+from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.runs import finishing

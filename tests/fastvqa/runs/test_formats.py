@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from fastvqa import InputError, Predictor, api, evaluate
-from fastvqa.data.hashes import QuestionHashes
+from fastvqa.data.overlap import QuestionHashes
 from fastvqa.ingest.prepared import open_data
 from fastvqa.runs.folder import RunFolder
 from tests.support import tiny

@@ -81,7 +81,7 @@ def test_a_model_from_format_1_reads_deep_scans_as_it_was_trained_to(picture_dat
     api.evaluate(run, data=same, device="cpu")
     data = open_data(same.path)
     assert predictor.trained.predict(data.split("test"), data.store).confidence[0] == pytest.approx(answer.confidence)
-    assert (np.asarray(data.store.picture(0))[..., 0] == as_trained).all()
+    assert (np.asarray(data.store.load_image(0))[..., 0] == as_trained).all()
 
 
 def test_several_readers_give_the_batch_that_one_does(data, monkeypatch):

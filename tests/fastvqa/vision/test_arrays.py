@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastvqa.data.store import to_stored_arrays
+from fastvqa.data.regions import to_stored_arrays
 from fastvqa.ingest.feature_arrays import read_regions
 from fastvqa.utils.errors import InputError
 

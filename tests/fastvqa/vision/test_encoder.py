@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import fastvqa_kernels as fk
 from fastvqa import InputError, Predictor, api
+from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.prepared import open_data
 from fastvqa.utils import hub
@@ -57,14 +59,14 @@ def test_a_region_is_its_patches_mean_and_then_the_summary(name, tmp_path):
     np.testing.assert_allclose(encoded(choose_encoder(str(tmp_path), CPU, 0, "fp32")), patches.flatten(1, 2), atol=2e-5)
     for precision, limit in {"bf16": 0.02, "int8": 0.03}.items() if name in TUNED else [("bf16", 0.02)]:
         coarse = choose_encoder(str(tmp_path), CPU, precision=precision)
-        assert coarse.record["precision"] == precision and distance(encoded(coarse)[:, 2], top_right) < limit
+        assert coarse.config.precision == precision and distance(encoded(coarse)[:, 2], top_right) < limit
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
 def test_features_depend_on_neither_the_batch_nor_the_back_end(precision, tmp_path):
     save("siglip", tmp_path)
     encoder = choose_encoder(str(tmp_path), CPU, precision=precision)
-    record, together = json.loads(json.dumps(encoder.record)), encoded(encoder)
+    record, together = EncoderConfig.from_json(json.loads(json.dumps(encoder.config.to_json()))), encoded(encoder)
     if fk.cpu_prefers_int8():
         encoder.model.cpu_batch_size = 5
     assert np.array_equal(encoded(encoder), together)
@@ -79,11 +81,11 @@ def test_auto_is_the_fastest_precision_that_is_close(floating, tmp_path, monkeyp
     monkeypatch.setattr(fk, "cpu_has_bf16", lambda: floating == "bf16")
     for is_faster, expected in [(False, floating), (True, "int8")]:
         monkeypatch.setattr(fk, "cpu_prefers_int8", lambda answer=is_faster: answer)
-        assert choose_encoder(str(tmp_path), CPU).record["precision"] == expected
+        assert choose_encoder(str(tmp_path), CPU).config.precision == expected
     for too_coarse, expected in [("int8", floating), ("bf16", "fp32")]:
         monkeypatch.setitem(_TOLERANCE, too_coarse, 1e-6)
-        record = choose_encoder(str(tmp_path), CPU).record
-        assert record["precision"] == expected and record["tuned"]
+        record = choose_encoder(str(tmp_path), CPU).config
+        assert record.precision == expected and record.fused
     assert "not used in int8" in capsys.readouterr().err
     with pytest.raises(InputError, match="too coarse"):
         choose_encoder(str(tmp_path), CPU, precision="int8")
@@ -97,14 +99,14 @@ def test_a_fault_in_the_fused_encoder_leaves_transformers_in_charge(tmp_path, mo
     attention = fk.self_attention
     monkeypatch.setattr(fk, "self_attention", lambda qkv, heads: attention(qkv, heads).flip(2))
     encoder = choose_encoder(str(tmp_path), CPU, 0, "fp32", [io.BytesIO(b"no picture"), *PICTURES])
-    assert encoder.record["tuned"] is None and "off transformers' own" in capsys.readouterr().err
+    assert encoder.config.fused is None and "off transformers' own" in capsys.readouterr().err
     assert distance(encoded(encoder), patches) < 1e-5
 
 
 def test_a_checkpoint_in_another_spelling_is_not_blamed_on_the_precision(tmp_path, monkeypatch):
     save("vit", tmp_path)
     monkeypatch.setitem(vit._NAMES["vit"], "last_norm", "another_name")
-    assert choose_encoder(str(tmp_path), CPU).record["tuned"] is None
+    assert choose_encoder(str(tmp_path), CPU).config.fused is None
     with pytest.raises(InputError, match="that the fused encoder can read"):
         choose_encoder(str(tmp_path), CPU, precision="int8")
 
@@ -114,7 +116,7 @@ def test_a_checkpoint_from_torch_save_is_read_too(tmp_path):
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
     encoder = choose_encoder(str(tmp_path), CPU, 0, "fp32")
-    assert encoder.record["tuned"]["file"] == "pytorch_model.bin" and distance(encoded(encoder), patches) < 1e-5
+    assert encoder.config.fused.file == "pytorch_model.bin" and distance(encoded(encoder), patches) < 1e-5
 
 
 def test_a_large_jpeg_is_decoded_smaller_and_keeps_its_size(tmp_path):
@@ -124,7 +126,7 @@ def test_a_large_jpeg_is_decoded_smaller_and_keeps_its_size(tmp_path):
     PICTURES[0].resize((901, 500), Image.Resampling.BICUBIC).save(tmp_path / "large.jpg", exif=exif, quality=95)
     encoder = choose_encoder(str(tmp_path), CPU, precision="fp32")
     reduced, size = encoder.decode(tmp_path / "large.jpg")
-    whole, same_size = Encoder(encoder.record | {"reduced_decoding": False}, CPU).decode(tmp_path / "large.jpg")
+    whole, same_size = Encoder(replace(encoder.config, reduced_decoding=False), CPU).decode(tmp_path / "large.jpg")
     assert size == same_size == (500, 901) and 0 < np.abs(reduced - whole.astype(int)).mean() < 5
     PICTURES[0].resize((800, 793)).save(tmp_path / "large.jpg", exif=exif)  # which is square once it is reduced
     assert encoder.decode(tmp_path / "large.jpg")[1] == (793, 800)
@@ -135,19 +137,19 @@ def test_a_stored_run_keeps_its_grid_and_its_filter(tmp_path):
     edit(tmp_path / "preprocessor_config.json", resample=int(Image.Resampling.BILINEAR))
     weights = tf.AutoModel.from_pretrained(tmp_path).state_dict()
     digest = hashlib.sha256(b"".join(t.numpy().tobytes() for name, t in weights.items() if "pooler" not in name))
-    released = upgrade_encoder({"kind": "model", "name": str(tmp_path), "sha256": digest.hexdigest()})
+    released = EncoderConfig.from_json(upgrade_encoder({"kind": "model", "name": str(tmp_path), "sha256": digest.hexdigest()}))
     np.testing.assert_allclose(encoded(Encoder(released, CPU)), bicubic.last_hidden_state[:, 1:], atol=1e-5)
-    records = [choose_encoder(str(tmp_path), CPU, grid).record for grid in (0, 2, 3)]
-    assert [record["sha256"] == released["sha256"] for record in records] == [True, False, False]
+    records = [choose_encoder(str(tmp_path), CPU, grid).config for grid in (0, 2, 3)]
+    assert [record.sha256 == released.sha256 for record in records] == [True, False, False]
     for record, shape in zip(records, [(36, 8), (4, 16), (9, 16)], strict=True):
         encoder = Encoder(record, CPU)
-        assert encoder.record == record and encoded(encoder).shape[1:] == shape
+        assert encoder.config == record and encoded(encoder).shape[1:] == shape
 
 
 @pytest.mark.parametrize("name", ["vit", "resnet"])
 def test_changed_weights_are_refused(name, tmp_path):
     save(name, tmp_path)
-    record, path = choose_encoder(str(tmp_path), CPU).record, tmp_path / "model.safetensors"
+    record, path = choose_encoder(str(tmp_path), CPU).config, tmp_path / "model.safetensors"
     save_file({key: tensor * 2 for key, tensor in load_file(path).items()}, path)
     with pytest.raises(InputError, match="no longer those"):
         Encoder(record, CPU)
@@ -190,13 +192,13 @@ def test_the_hubs_revision_is_pinned(name, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     encoder = choose_encoder("some/model", CPU)
     (repository / "refs/main").write_text(second)
-    assert encoder.record["revision"] == first and np.array_equal(
-        encoded(Encoder(encoder.record, CPU)), encoded(encoder)
+    assert encoder.config.revision == first and np.array_equal(
+        encoded(Encoder(encoder.config, CPU)), encoded(encoder)
     )
-    assert choose_encoder("some/model", CPU).record["sha256"] != encoder.record["sha256"]
+    assert choose_encoder("some/model", CPU).config.sha256 != encoder.config.sha256
     shutil.rmtree(repository)
     with pytest.raises(InputError, match="some/model"):
-        Encoder(encoder.record, CPU)
+        Encoder(encoder.config, CPU)
 
 
 def test_a_model_that_cannot_give_one_pictures_features_is_refused_by_cause(tmp_path):

@@ -13,7 +13,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from fastvqa import InputError, Predictor, api
-from fastvqa.data.hashes import QuestionHashes, group_of
+from fastvqa.data.encoder_config import EncoderConfig
+from fastvqa.data.groups import group_of
+from fastvqa.data.overlap import QuestionHashes
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
@@ -72,7 +74,7 @@ def test_a_pixel_without_data_leaves_the_ramp_a_ramp(dtype, tag):
 def test_white_is_zero_at_every_depth(values):
     file = saved(values, "TIFF", tiffinfo={262: 0})
     np.testing.assert_array_equal(grey(file), 255 - RAMP)
-    as_a_stored_run_reads_it = images.image_loader({"white": "brightest"})(file)
+    as_a_stored_run_reads_it = images.image_loader(EncoderConfig("model", "old", white="brightest"))(file)
     np.testing.assert_array_equal(np.asarray(as_a_stored_run_reads_it)[..., 0], RAMP)
 
 
