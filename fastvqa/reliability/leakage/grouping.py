@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fastvqa.data.groups import group_of
+from fastvqa.data.groups import Grouping, group_of
 from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.reliability.leakage.near_copies import Sketch, near_copies
