@@ -1,43 +1,57 @@
-"""What one value of a record means as text, as an id and as a list."""
+"""Converts one value of a user's record to text, to an id, to a list or to a question's reference answers.
 
-import ast
-import io
+A format is typed if it has numbers and lists of its own, as JSON and Parquet have. In CSV and Excel files every value
+arrives as text. A value that cannot be converted raises `BadRowError`, to which the caller adds the file and the place.
+"""
+
 import json
 import math
 import re
 import sys
-import tokenize
 import unicodedata
-import warnings
 from contextlib import suppress
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS
+from fastvqa.ingest.printed_lists import parse_printed_list
 from fastvqa.ingest.reading import BadRowError, format_value
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_WHOLE = re.compile(r"(0|[1-9][0-9]{0,17})(\.0+)?")  # pandas writes 7.0 once a column has had a gap
+_WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,17})(\.0+)?")  # pandas writes 7 as 7.0 in a column that has a gap
+_STARTS_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*['"{]""")
+_IN_BRACKETS = re.compile(r"\s*\[.*\]\s*")
+_MAX_INTEGER_BITS = 1000  # Python refuses to print a very large integer
+_MMF_MARKER = "<copy>"  # MMF adds this to a question's answers, and it is not one
 
 
 class WrittenNumber(str):
-    """A number with a fraction, as it was written: an answer of 1.50 must not become 1.5."""
+    """A JSON number with a fraction, kept as it was written, so that an answer of 1.50 does not become 1.5."""
 
 
 class AnnotatorAnswer(str):
-    """One entry of a VQA-style list of answers, which is what marks the official scoring rule."""
+    """The text of a VQA-style record such as {"answer": "red", "answer_id": 1}.
+
+    A file that has such records is scored by the VQA challenge's rule.
+    """
 
     __slots__ = ()
 
 
 def as_text(value: Any, name: str, limit: int = MAX_ANSWER_LENGTH) -> str:
+    """Return a text or a number as stripped text in Unicode's NFC form. None and NaN give the empty text.
+
+    Args:
+        value: The value of one cell.
+        name: What to call the value in an error message, such as "the question".
+        limit: The most characters that the text may have.
+    """
     if isinstance(value, str):
-        text = value.strip()  # which is a plain str, whatever the subclass
+        text = value.strip()  # this gives a plain str, whatever the subclass
     elif value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    elif isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):
+    elif isinstance(value, float) or (isinstance(value, int) and value.bit_length() < _MAX_INTEGER_BITS):
         text = str(value).lower().removesuffix(".0")
     else:
         raise BadRowError(f"{name} must be text or a number, got {format_value(value)}")
@@ -47,92 +61,121 @@ def as_text(value: Any, name: str, limit: int = MAX_ANSWER_LENGTH) -> str:
         if _SURROGATE.search(text):
             raise BadRowError(f"{name} holds half of a character, and so is not valid Unicode")
         text = unicodedata.normalize("NFC", text)
-    return sys.intern(text)
+    return sys.intern(text)  # answers and image names repeat many times in a large file
 
 
 def as_id(value: Any, typed: bool = True) -> int | str:
-    """In the type that it came in, or as a number if the format has no types. Empty if there is none."""
-    if not typed and isinstance(value, str) and (match := _WHOLE.fullmatch(value.strip())):
-        return int(match[1])
+    """Return a record's id, or the empty text if it has none.
+
+    In a typed format, an id that was text stays text. In any other, an id that reads as a whole number becomes one.
+    """
+    if not typed and isinstance(value, str):
+        match = _WHOLE_NUMBER.fullmatch(value.strip())
+        if match:
+            return int(match[1])
     text = as_text(value, "the id")
-    return text if type(value) is str else id_key(text)
+    if type(value) is str:  # and not a WrittenNumber
+        return text
+    return id_key(text)
 
 
 def id_key(identifier: int | str) -> int | str:
-    """What 7, "7" and "7.0", but not "007", have in common, so that a table's ids meet a JSON file's."""
-    match = isinstance(identifier, str) and _WHOLE.fullmatch(identifier)
-    return int(match[1]) if match else identifier
+    """Return the form in which ids are compared, so that a table's ids match those of a JSON file.
+
+    7, "7" and "7.0" all give 7. "007" stays as it is.
+    """
+    if isinstance(identifier, str) and (match := _WHOLE_NUMBER.fullmatch(identifier)):
+        return int(match[1])
+    return identifier
 
 
-def as_list(value: Any, in_text: bool = False) -> list[Any] | None:
-    """The items of a list, and None for anything else. With `in_text`, JSON, Python or NumPy may have printed it."""
-    if not isinstance(value, str):
-        if isinstance(value, np.ndarray):
-            return np.atleast_1d(value).tolist()
-        return list(value) if isinstance(value, list | tuple) else None
-    if not in_text or "[" not in value or not (text := value.strip()).startswith(("[", "array([")):
-        return None
-    with suppress(ValueError, RecursionError):
-        return list(json.loads(text, parse_float=WrittenNumber))
-    unreadable = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, tokenize.TokenError)
-    with suppress(*unreadable), warnings.catch_warnings(action="ignore"):  # about escapes that Python does not know
-        source = _with_commas(text)
-        return as_list(_literal(ast.parse(source, mode="eval").body, source))
+def as_list(value: Any, parse_text: bool = False) -> list[Any] | None:
+    """Return the items of a list, a tuple or an array, and None for any other value.
+
+    With `parse_text`, a text counts as a list if JSON, Python or NumPy would have printed a list that way.
+    """
+    if isinstance(value, str):
+        return _parse_list(value) if parse_text and "[" in value else None
+    if isinstance(value, np.ndarray):
+        return np.atleast_1d(value).tolist()
+    if isinstance(value, list | tuple):
+        return list(value)
     return None
 
 
-def _with_commas(text: str) -> str:
-    """NumPy prints none between items, and Python would read 'a' 'b' as 'ab'."""
-    if not re.search(r"""['"\d.})en]\s+['"\d{nNTF-]""", text):
-        return text
-    tokens = [token.string for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.string.strip()]
-    pairs = pairwise(["[", *tokens])
-    return "".join(token if last in "[({,:=.-" or token in "])},:=.(" else f",{token}" for last, token in pairs)
-
-
-def _literal(node: ast.expr, source: str) -> Any:
-    """Nothing is run: array(...) and np.str_(...) stand for what they wrap."""
-    match node:
-        case ast.List(items):
-            return [_literal(item, source) for item in items]
-        case ast.Call(ast.Name("array") | ast.Attribute(ast.Name("np")), [wrapped]):
-            return _literal(wrapped, source)
-        case ast.Name("nan"):
-            return None
-        case ast.Constant(float()):
-            return str(ast.get_source_segment(source, node)).removesuffix(".")  # NumPy prints 2.0 as 2.
-    return ast.literal_eval(node)
+def _parse_list(text: str) -> list[Any] | None:
+    """Return the list that was printed as `text`, or None if it is other text."""
+    text = text.strip()
+    if not text.startswith(("[", "array([")):
+        return None
+    with suppress(ValueError, RecursionError):
+        return list(json.loads(text, parse_float=WrittenNumber))
+    return as_list(parse_printed_list(text))
 
 
 def as_answers(value: Any, separator: str | None, is_plural: bool, typed: bool) -> tuple[tuple[str, ...], bool]:
-    """The references, and whether they are annotators' records, as in VQA."""
-    if type(value) is str and not separator and "[" not in value:
-        return (text,) if (text := as_text(value, "an answer")) else (), False
+    """Return a question's reference answers, and whether they came as annotators' records, as in VQA.
+
+    Args:
+        value: One answer, a list of answers or of annotators' records, or a dict from answer to score.
+        separator: The text that divides several answers in one cell, from --answer-separator.
+        is_plural: Whether the column's name promises a list, as `answers` does.
+        typed: Whether the file's format has lists of its own.
+    """
+    if type(value) is str and not separator and "[" not in value:  # the usual case, kept quick
+        text = as_text(value, "an answer")
+        if not text:
+            return (), False
+        return (text,), False
     if isinstance(value, dict):
         if not isinstance(value.get("answer"), list):
-            return _answers_scored_one(value), False
-        value = [{"answer": answer} for answer in value["answer"]]  # Hugging Face turns records into columns
-    has_quoted_items = isinstance(value, str) and bool(re.match(r"""\s*\[\s*['"{]""", value))
-    in_text = not typed or (is_plural and has_quoted_items)  # else text is text, since the format has lists
-    if (items := as_list(value, in_text)) is None:
-        if in_text and (has_quoted_items or (is_plural and re.fullmatch(r"\s*\[.*\]\s*", str(value)))):
-            raise BadRowError(f'answers must be a list such as ["red", "dark red"], got {format_value(value)}')
-        items = [value]
-    annotators = bool(items) and all(isinstance(item, AnnotatorAnswer | dict) for item in items)
+            return _answers_from_scores(value), False
+        # Hugging Face stores a list of records as a record of lists.
+        value = [{"answer": answer} for answer in value["answer"]]
+
+    items = _answer_items(value, is_plural, typed)
+    from_annotators = bool(items) and all(isinstance(item, AnnotatorAnswer | dict) for item in items)
     if separator and len(items) == 1 and isinstance(items[0], str) and separator in items[0]:
-        items, annotators = items[0].split(separator), False
+        items = items[0].split(separator)
+        from_annotators = False
     if len(items) > MAX_ANSWERS:
-        raise BadRowError(f"{len(items):,} answers is past the limit of {MAX_ANSWERS}")
-    texts = (as_text(item.get("answer", item) if isinstance(item, dict) else item, "an answer") for item in items)
-    # <copy> is a marker of MMF's. An annotator's empty answer counts in VQA's accuracy.
-    return tuple(text for text in texts if (text or annotators) and text != "<copy>"), annotators
+        raise BadRowError(f"it has {len(items):,} answers, past the limit of {MAX_ANSWERS}")
+    return _answer_texts(items, keep_empty=from_annotators), from_annotators
 
 
-def _answers_scored_one(scores: dict[Any, Any]) -> tuple[str, ...]:
-    """PathVQA gives {answer: 1}."""
-    ones = (isinstance(score, str | int | float) and str(score) in ("1", "1.0") for score in scores.values())
-    if len(scores) > MAX_ANSWERS or not all(ones):
+def _answer_items(value: Any, is_plural: bool, typed: bool) -> list[Any]:
+    """Return the items of a cell that lists answers, or else the cell as the one item."""
+    starts_list_of_texts = isinstance(value, str) and bool(_STARTS_LIST_OF_TEXTS.match(value))
+    # A format with lists of its own has no need to print one, so there "[1991, 1994]" is one answer.
+    parse_text = not typed or (is_plural and starts_list_of_texts)
+    items = as_list(value, parse_text)
+    if items is not None:
+        return items
+    if parse_text:
+        was_meant_as_list = starts_list_of_texts or (is_plural and _IN_BRACKETS.fullmatch(str(value)))
+        if was_meant_as_list:
+            raise BadRowError(f'answers must be a list such as ["red", "dark red"], got {format_value(value)}')
+    return [value]
+
+
+def _answer_texts(items: list[Any], keep_empty: bool) -> tuple[str, ...]:
+    """Return the text of each item. An annotator's empty answer is to be kept, since VQA's accuracy counts it."""
+    texts = []
+    for item in items:
+        if isinstance(item, dict):
+            item = item.get("answer", item)
+        text = as_text(item, "an answer")
+        if (text or keep_empty) and text != _MMF_MARKER:
+            texts.append(text)
+    return tuple(texts)
+
+
+def _answers_from_scores(scores: dict[Any, Any]) -> tuple[str, ...]:
+    """Return the answers of a dict such as PathVQA's {"red": 1}, in which every score must be 1."""
+    are_ones = all(isinstance(score, str | int | float) and str(score) in ("1", "1.0") for score in scores.values())
+    if len(scores) > MAX_ANSWERS or not are_ones:
         raise BadRowError(
             f"answers with scores other than 1 cannot be read, got {format_value(scores)}; list each reference"
         )
-    return tuple(filter(None, (as_text(answer, "an answer") for answer in scores)))
+    texts = [as_text(answer, "an answer") for answer in scores]
+    return tuple(text for text in texts if text)

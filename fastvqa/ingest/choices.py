@@ -1,4 +1,9 @@
-"""Multiple choice: a question's choices, and the one that an index, a letter or a text names."""
+"""Reads the choices of a multiple-choice question, and finds the choice that an answer names.
+
+A notation is the way in which a file's answers name their choices. With the choices heron and crow, the answer crow is
+"crow" in the notation `text`, "B" in `letter`, "1" in `from-0` and "2" in `from-1`. To resolve an answer is to
+replace it by the text of the choice that it names.
+"""
 
 import re
 from collections.abc import Sequence
@@ -12,59 +17,168 @@ from fastvqa.ingest.reading import BadRowError, format_value
 from fastvqa.utils.errors import InputError
 
 NOTATIONS = ("text", "letter", "from-0", "from-1")
-_LETTER = re.compile(r"\(?([A-Za-z])(?:[.:)]+\s*(.*))?", re.S)  # B, (B), b. or B: crow
+_FIRST_NUMBER = {"from-0": 0, "from-1": 1}
+_LETTERED = re.compile(r"\(?(?P<letter>[A-Za-z])(?:[.:)]+\s*(?P<text>.*))?", re.S)  # "B", "(B)", "b." or "B: crow"
 
 
 def as_choices(cells: list[Any], separator: str | None) -> tuple[str, ...]:
-    """From one cell with a list, or a cell for each. An empty one keeps its place, since letters count it."""
-    items: list[Any] | None = cells
-    if len(cells) == 1 and isinstance(cells[0], dict):
-        is_lettered = "".join(sorted(map(str, cells[0]))).upper() == ascii_uppercase[: len(cells[0])]
-        items = [cells[0][letter] for letter in sorted(cells[0])] if is_lettered else None
-    elif len(cells) == 1 and (items := as_list(cells[0], in_text=True)) is None:
-        text = as_text(cells[0], "the choices")
-        items = text.split(separator) if separator else None if text else []
+    """Return a question's choices, from one cell that lists them or from one cell for each.
+
+    An empty choice keeps its place, since an answer that is a letter or a number counts it.
+    """
+    items = _items_in_one_cell(cells[0], separator) if len(cells) == 1 else cells
     if items is None or len(items) > MAX_ANSWERS:
-        advice = "--answer-separator divides them, and --column choices= ignores them"
-        raise BadRowError(f"choices must be a list of up to {MAX_ANSWERS}, got {format_value(cells[0])}; {advice}")
+        raise BadRowError(
+            f"choices must be a list of up to {MAX_ANSWERS}, got {format_value(cells[0])}; "
+            "--answer-separator divides them, and --column choices= ignores them"
+        )
     choices = [as_text(item, "a choice (--column choices= ignores them)") for item in items]
-    labels = [(letter, _LETTER.fullmatch(text)) for letter, text in zip(ascii_uppercase, choices, strict=False) if text]
-    if len(labels) > 1 and all(match and match[1].upper() == letter and match[2] for letter, match in labels):
-        choices = [match[2] if (match := _LETTER.fullmatch(text)) else text for text in choices]  # A: heron, B: crow
-    return tuple(choices) if any(choices) else ()
+    if not any(choices):
+        return ()
+    if _are_lettered(choices):
+        return tuple(map(_without_letter, choices))
+    return tuple(choices)
+
+
+def _items_in_one_cell(cell: Any, separator: str | None) -> list[Any] | None:
+    """Return the choices in a list, in a dict by letter, or in text with separators. Return None for anything else."""
+    if isinstance(cell, dict):
+        letters = "".join(sorted(map(str, cell))).upper()
+        if letters != ascii_uppercase[: len(cell)]:
+            return None
+        return [cell[letter] for letter in sorted(cell)]
+    items = as_list(cell, parse_text=True)
+    if items is not None:
+        return items
+    text = as_text(cell, "the choices")
+    if separator:
+        return text.split(separator)
+    return None if text else []
+
+
+def _are_lettered(choices: Sequence[str]) -> bool:
+    """Return whether there are several choices, and each begins with its own letter, as in "A: heron", "B: crow"."""
+    lettered = 0
+    for letter, choice in zip(ascii_uppercase, choices, strict=False):
+        if not choice:
+            continue
+        match = _LETTERED.fullmatch(choice)
+        if not (match and match["letter"].upper() == letter and match["text"]):
+            return False
+        lettered += 1
+    return lettered > 1
+
+
+def _without_letter(choice: str) -> str:
+    """Return "crow" for "B: crow"."""
+    match = _LETTERED.fullmatch(choice)
+    if match and match["text"]:
+        return match["text"]
+    return choice
 
 
 def resolve_choice(answer: str, choices: Sequence[str], notation: str) -> str:
-    """Empty if it names none."""
+    """Return the choice that `answer` names in `notation`, or the empty text if it names none."""
     if notation == "text":
-        alike = (choice for choice in choices if id_key(fold(choice)) == id_key(fold(answer)))  # 5.0 is 5
-        return answer if answer in choices else next(alike, "")
+        return _resolve_text(answer, choices)
     if notation == "letter":
-        match = _LETTER.fullmatch(answer)
-        choice = "".join(choices[ascii_uppercase.index(match[1].upper()) :][:1]) if match else ""
-        return choice if not (match and match[2]) or fold(match[2]).rstrip(".") == fold(choice).rstrip(".") else ""
+        return _resolve_letter(answer, choices)
     number = id_key(answer)
-    at = number - (notation == "from-1") if isinstance(number, int) else -1
-    return choices[at] if 0 <= at < len(choices) else ""
+    if not isinstance(number, int):
+        return ""
+    return _choice_at(number - _FIRST_NUMBER[notation], choices)
+
+
+def _resolve_text(answer: str, choices: Sequence[str]) -> str:
+    """Return the choice that equals `answer`, if need be but for case, spacing, or the ".0" of a whole number."""
+    if answer in choices:
+        return answer
+    wanted = id_key(fold(answer))
+    return next((choice for choice in choices if id_key(fold(choice)) == wanted), "")
+
+
+def _resolve_letter(answer: str, choices: Sequence[str]) -> str:
+    """Return the choice at the answer's letter. Any text after the letter must be that choice's."""
+    match = _LETTERED.fullmatch(answer)
+    if not match:
+        return ""
+    choice = _choice_at(ascii_uppercase.index(match["letter"].upper()), choices)
+    if match["text"] and fold(match["text"]).rstrip(".") != fold(choice).rstrip("."):
+        return ""
+    return choice
+
+
+def _choice_at(index: int, choices: Sequence[str]) -> str:
+    return choices[index] if 0 <= index < len(choices) else ""
 
 
 def detect_notation(answers: Sequence[tuple[str, Sequence[str]]], where: object, flag: str) -> str:
-    """The one by which most of these answers name one of their choices, unless another has as good a claim."""
-    readings = {notation: [resolve_choice(*pair, notation) for pair in answers] for notation in NOTATIONS}
-    fits = {notation: sum(map(bool, named)) for notation, named in readings.items()}
-    best = max(NOTATIONS, key=fits.__getitem__)
+    """Return the notation that resolves the most answers.
 
-    def has_claim(notation: str) -> bool:
-        """A failed call's 0 or 4, however often it comes, must not decide how all the other answers are read."""
-        pairs = zip(answers, readings[best], readings[notation], strict=True)
-        rivalled = [(answer, own, its) for (answer, _), own, its in pairs if own != its]
-        overruled = [own for _, own, its in rivalled if its]
-        is_close = {best, notation} == {"from-0", "from-1"} or 2 * sum(map(bool, overruled)) >= fits[best]
-        leads_without_zeros = sum(bool(its) - bool(own) for answer, own, its in rivalled if id_key(answer) != 0) > 0
-        return fits[notation] == fits[best] or ("" in overruled and is_close) or leads_without_zeros
+    Args:
+        answers: Each answer of a file, with the choices of its question.
+        where: The file, for the error message.
+        flag: The flag with which the user can state the notation, for the error message.
 
-    claims = list(filter(has_claim, NOTATIONS))
-    if any(readings[notation] != readings[best] for notation in claims):
-        named = f"could name its choice as {' or '.join(claims)}"
-        raise InputError(f"{where}: an answer such as {format_value(answers[0][0])} {named}; say which with {flag}")
+    Raises:
+        InputError: If another notation is plausible too, and would resolve some answer differently.
+    """
+    resolved = {}
+    for notation in NOTATIONS:
+        resolved[notation] = [resolve_choice(answer, choices, notation) for answer, choices in answers]
+    best = max(NOTATIONS, key=lambda notation: _count_resolved(resolved[notation]))
+    texts = [answer for answer, _ in answers]
+    plausible = [notation for notation in NOTATIONS if _is_plausible(notation, best, resolved, texts)]
+    if any(resolved[notation] != resolved[best] for notation in plausible):
+        raise InputError(
+            f"{where}: it is unclear how answers such as {format_value(texts[0])} name their choices (by text, by "
+            f"letter, or by a number counted from 0 or from 1). They fit {' or '.join(plausible)}; "
+            f"say which with {flag}"
+        )
     return best
+
+
+def _count_resolved(resolved: Sequence[str]) -> int:
+    return len(resolved) - resolved.count("")
+
+
+def _is_plausible(rival: str, best: str, resolved: dict[str, list[str]], answers: Sequence[str]) -> bool:
+    """Return whether the file might be in the notation `rival`, although `best` resolves at least as many answers.
+
+    Counting is not enough. A script that queries a model often writes a fixed number, such as 0 or 4, whenever a call
+    fails. Many such placeholders can put the wrong notation in the lead, and all real answers would then be misread.
+
+    Args:
+        rival: The notation in question.
+        best: The notation that resolves the most answers.
+        resolved: For each notation, the choice that each answer names, or the empty text.
+        answers: The answers as they were written.
+    """
+    best_count = _count_resolved(resolved[best])
+    if _count_resolved(resolved[rival]) == best_count:
+        return True
+
+    only_rival_resolves = []  # the answers that name a choice in `rival`, and none in `best`
+    only_best_resolves = []
+    conflicts = 0  # the number of answers that name one choice in `rival`, and another in `best`
+    for answer, best_choice, rival_choice in zip(answers, resolved[best], resolved[rival], strict=True):
+        if best_choice == rival_choice:
+            continue
+        if not best_choice:
+            only_rival_resolves.append(answer)
+        elif not rival_choice:
+            only_best_resolves.append(answer)
+        else:
+            conflicts += 1
+
+    # Where two notations compete for the same answers, one answer that only the rival explains is cause for doubt.
+    both_are_numbers = {best, rival} == _FIRST_NUMBER.keys()
+    compete = both_are_numbers or 2 * conflicts >= best_count
+    if compete and only_rival_resolves:
+        return True
+    # 0 is the usual placeholder, so `best` must not owe its lead to zeros.
+    return _count_nonzero(only_rival_resolves) > _count_nonzero(only_best_resolves)
+
+
+def _count_nonzero(answers: Sequence[str]) -> int:
+    return sum(id_key(answer) != 0 for answer in answers)

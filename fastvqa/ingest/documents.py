@@ -1,4 +1,8 @@
-"""Any file as flat records. Its kind is known by its content."""
+"""Opens a user's file as tables of flat records, whatever its format.
+
+The format is recognised from the content, so a wrong or missing suffix does no harm. JSON is parsed here, and the
+other formats go to `columnar`, `workbooks` and `spreadsheets`.
+"""
 
 import codecs
 import gzip
@@ -22,65 +26,94 @@ from fastvqa.utils.errors import InputError, as_input_error
 from fastvqa.utils.pickles import load_plain
 
 GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
-# Dropped while parsing, so that GQA's and CLEVR's questions fit in memory.
-_BULKY = ("groups", "types", "semantic", "semanticStr", "entailed", "equivalent", "fullAnswer", "program")
+_GZIP_SIGNATURE = b"\x1f\x8b"
+_ZIP_SIGNATURE = b"PK\x03\x04"  # an .xlsx workbook is a zip archive
+_OLD_OFFICE_SIGNATURE = b"\xd0\xcf\x11\xe0"
+_NPY_OR_PICKLE_SIGNATURE = re.compile(rb"\x93NUMPY|\x80[\x02-\x05]")
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[]["{]|[{[]\s*$)')  # a bracket alone might begin a table's title
+_NOT_SPACE = re.compile(r"\S")
+_READ_SIZE = 1 << 24  # bytes
+
+# These fields are dropped while parsing, so that the questions of GQA and CLEVR fit in memory.
+_BULKY_KEYS = ("groups", "types", "semantic", "semanticStr", "entailed", "equivalent", "fullAnswer", "program")
 _ANNOTATOR_KEYS = {"answer", "answer_id", "answer_confidence", "raw_answer"}
-_SPACE = re.compile(r"\s*")
-_annotator = lru_cache(maxsize=1 << 18)(AnnotatorAnswer)  # one object for each answer, to save memory
+_shared_annotator_answer = lru_cache(maxsize=1 << 18)(AnnotatorAnswer)  # one object for each text, to save memory
 
 
 def open_binary(path: Path) -> IO[bytes]:
-    """The file's bytes, unpacked if it is gzipped, whatever its name."""
+    """Open a file for reading bytes. A gzipped file is unpacked on the way, whatever its name."""
     if path.is_dir():
         raise InputError(f"{path} is a folder, where a file is expected")
     with path.open("rb") as file:
-        packed = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if packed else path.open("rb")  # type: ignore[return-value]
+        is_gzipped = file.read(2) == _GZIP_SIGNATURE
+    if is_gzipped:
+        return gzip.open(path)  # type: ignore[return-value]
+    return path.open("rb")
 
 
 def read_bytes(path: Path) -> bytes:
-    content = io.BytesIO()
+    """Return a file's unpacked content. A file past the size limit is refused before all of it is in memory."""
     check_size(path, path.stat().st_size)
+    content = io.BytesIO()
     with as_input_error(path, *GZIP_ERRORS), open_binary(path) as file:
-        while piece := file.read(1 << 24):
+        while piece := file.read(_READ_SIZE):
             content.write(piece)
             check_size(path, content.tell())
     return content.getvalue()
 
 
 def open_document(path: Path, options: ReadOptions, roles: Roles) -> Document:
+    """Open a Parquet, Arrow, Excel, pickle, NumPy, JSON, JSON Lines or delimited text file.
+
+    Args:
+        path: The file.
+        options: The user's options, of which the encoding, the header and the answer separator matter here.
+        roles: Recognises the column names, which is how a header row or a nested record is found.
+    """
     with as_input_error(path, *GZIP_ERRORS), open_binary(path) as file:
-        start = file.read(8)
-    if start.startswith(columnar.SIGNATURES):
-        return columnar.open_columnar(path, start, roles)
-    content = read_bytes(path)
-    if start.startswith(b"PK\x03\x04"):
-        return workbooks.open_workbook(content, path, roles, options)
-    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        signature = file.read(8)
+    if signature.startswith(columnar.SIGNATURES):
+        return columnar.open_columnar(path, signature, roles)
+    if signature.startswith(_ZIP_SIGNATURE):
+        return workbooks.open_workbook(read_bytes(path), path, roles, options)
+    if signature.startswith(_OLD_OFFICE_SIGNATURE):
         raise InputError(f"{path} is an old .xls workbook, or has a password; save it as .xlsx or as CSV")
-    if re.match(rb"\x93NUMPY|\x80[\x02-\x05]", start):
-        try:
-            return RecordFlattener(path, roles).document([load_plain(content, str(path))])
-        except InputError as error:
-            raise NoQuestionsError(str(error), is_table=True) from error
-    text = decode(content, path, options.encoding)
-    del content
+    if _NPY_OR_PICKLE_SIGNATURE.match(signature):
+        return _open_pickle(read_bytes(path), path, roles)
+
+    text = decode(read_bytes(path), path, options.encoding)
     if re.match(r"\s*```", text):
         raise InputError(f"{path} begins with Markdown's code fence; delete the lines that hold ```")
-    if path.suffix.lower() not in (".json", ".jsonl") and not re.match(r'\s*(\{\s*["}]|\[\s*[]["{]|[{[]\s*$)', text):
+    is_json = path.suffix.lower() in (".json", ".jsonl") or _JSON_START.match(text)
+    if not is_json:
         return spreadsheets.open_text(text, path, roles, options)
-    dropped = frozenset(key for key in _BULKY if not roles.columns([key]))
-    return RecordFlattener(path, roles).document(list(json_values(text, path, dropped)))
+    dropped_keys = frozenset(key for key in _BULKY_KEYS if not roles.columns([key]))  # unless --column names one
+    return RecordFlattener(path, roles).document(list(json_values(text, path, dropped_keys)))
+
+
+def _open_pickle(content: bytes, path: Path, roles: Roles) -> Document:
+    """Open a pickle or a .npy file without running any code from it."""
+    try:
+        return RecordFlattener(path, roles).document([load_plain(content, str(path))])
+    except InputError as error:
+        # Pickles of all kinds lie beside a data set's questions, and one that cannot be read may be passed over.
+        raise NoQuestionsError(str(error), is_table=True) from error
 
 
 def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
-    """A byte-order mark overrules `encoding`."""
-    unicode = json.detect_encoding(content[:4])
-    encoding = encoding if encoding and unicode == "utf-8" else unicode
+    """Return a file's content as text: UTF-8, unless it has a byte-order mark or the user gave `encoding`.
+
+    A byte-order mark overrules `encoding`.
+    """
+    detected = json.detect_encoding(content[:4])
+    if not encoding or detected != "utf-8":
+        encoding = detected
     is_code_page = not codecs.lookup(encoding).name.startswith("utf")
-    if is_code_page and not content.isascii() and content.decode(errors="ignore").encode() == content:
-        remedy = "save all the files as UTF-8, and leave that flag out"
-        raise InputError(f"{path} is UTF-8, which --encoding {encoding} would garble; {remedy}")
+    if is_code_page and not content.isascii() and _is_utf8(content):
+        raise InputError(
+            f"{path} is UTF-8, which --encoding {encoding} would garble; "
+            "save all the files as UTF-8, and leave that flag out"
+        )
     try:
         return content.decode(encoding)
     except UnicodeDecodeError as error:
@@ -91,29 +124,48 @@ def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
         ) from error
 
 
-def json_values(text: str, path: Path, dropped: frozenset[str] = frozenset()) -> Iterator[Any]:
-    """The one value of a JSON file, or the many of JSON Lines."""
+def _is_utf8(content: bytes) -> bool:
+    try:
+        content.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
-    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | AnnotatorAnswer:
+
+def json_values(text: str, path: Path, dropped_keys: frozenset[str] = frozenset()) -> Iterator[Any]:
+    """Yield the one value of a JSON file, or each value of a JSON Lines file.
+
+    A number with a fraction is kept as a `WrittenNumber`, and NaN and Infinity become None. An object that is only an
+    annotator's answer is shortened to an `AnnotatorAnswer`. Objects lose the fields in `dropped_keys`.
+    """
+
+    def build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | AnnotatorAnswer:
         record = dict(pairs)
         if len(record) < len(pairs):
             return ObjectWithRepeatedKey(pairs)
         if type(record.get("answer")) in (str, int, WrittenNumber) and record.keys() <= _ANNOTATOR_KEYS:
-            return _annotator(str(record["answer"]))
-        return record if dropped.isdisjoint(record) else {sys.intern(k): v for k, v in pairs if k not in dropped}
+            return _shared_annotator_answer(str(record["answer"]))
+        if dropped_keys.isdisjoint(record):
+            return record
+        return {sys.intern(key): value for key, value in pairs if key not in dropped_keys}
 
-    decoder = json.JSONDecoder(object_pairs_hook=as_object, parse_float=WrittenNumber, parse_constant=lambda _: None)
-    at = 0
+    decoder = json.JSONDecoder(object_pairs_hook=build_object, parse_float=WrittenNumber, parse_constant=lambda _: None)
+    position = 0
     try:
-        while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-            value, at = decoder.raw_decode(text, at)
+        while next_value := _NOT_SPACE.search(text, position):
+            value, position = decoder.raw_decode(text, next_value.start())
             yield value
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        cut |= "escape" in error.msg and '"' not in text[error.pos :]
-        cause = (
-            "the file is cut off" if cut else f"this is not valid JSON ({error.msg}: {format_value(text[error.pos :])})"
-        )
-        raise InputError(f"{path}, line {error.lineno}, column {error.colno}: {cause}") from error
+        raise InputError(f"{path}, line {error.lineno}, column {error.colno}: {_json_fault(error, text)}") from error
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is nested too deeply, or has a number that is too long") from error
+
+
+def _json_fault(error: json.JSONDecodeError, text: str) -> str:
+    """Return the cause of a JSON error for the user, telling a truncated file from a mistake inside it."""
+    rest = text[error.pos :]
+    ends_between_values = not rest.strip()
+    ends_inside_text = error.msg.startswith("Unterminated") or ("escape" in error.msg and '"' not in rest)
+    if ends_between_values or ends_inside_text:
+        return "the file is cut off; copy or download it again"
+    return f"this is not valid JSON ({error.msg}: {format_value(rest)})"

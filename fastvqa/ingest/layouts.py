@@ -1,4 +1,21 @@
-"""The layouts of JSON, pickles and Parquet as flat records. A question inherits the fields of what it lies under."""
+"""Flattens the nested content of a JSON, pickle or Parquet file into records: dicts with one question each.
+
+Data sets nest their questions in many ways:
+
+    [{"question": ...}, ...]                      a list of records
+    {"info": ..., "questions": [...]}             a list under a wrapper key
+    {"17": {"question": ...}, ...}                records under their ids
+    {"a.jpg": [...]} or {"train": [...]}          lists under their image or their split
+    [{"image": "a.jpg", "qas": [...]}, ...]       lists inside the record of their image
+    {"question": [...], "answer": [...]}          parallel columns
+
+`RecordFlattener` walks down such a tree. A node is any value in it. A node is either a record or has children, and
+each child inherits fields from the nodes above it, such as the name of its image. What the tree says through its keys
+becomes the columns KEY, VALUE, PARENT and SECTION of `roles.py`.
+
+Throughout, `columns` gives a node's field names by role ("id", "question", "answer" and so on). The same walk reads
+files of another system's predictions, where the role "prediction" takes the place of "answer".
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -20,18 +37,19 @@ from fastvqa.ingest.reading import (
 )
 from fastvqa.ingest.roles import KEY, PARENT, SECTION, VALUE, Columns, Roles, image_table_columns
 from fastvqa.ingest.split_names import standard_split
+from fastvqa.ingest.tool_exports import conversation_records, label_studio_records, turn_kind
 from fastvqa.utils.errors import InputError
 
-_DEEPEST = 8
-_SPEAKERS = {"human": "question", "user": "question", "gpt": "answer", "assistant": "answer", "system": "system"}
-_WRAPPERS = ("predictions", "results", "questions", "annotations", "answers", "data")
-_LIST = "(list)"  # which of a file's lists a record is in
+_MAX_DEPTH = 8
+_MAX_FIELDS = 1000  # a dict with this many keys is a collection of records, and not one record
+_WRAPPER_KEYS = ("predictions", "results", "questions", "annotations", "answers", "data")  # the likeliest first
+_TABLE = "(list)"  # a temporary field, which names a record's table in a file that has several
 _Nested = list | tuple | dict | np.ndarray
-_Parts = Iterable[tuple[Any, Fields]]  # what a value holds, each with the fields that it inherits
+_Children = Iterable[tuple[Any, Fields]]  # each child of a node, with the fields that it inherits from that node
 
 
 class ObjectWithRepeatedKey(dict[str, Any]):
-    """A JSON object in which `key` came twice."""
+    """A JSON object that had the same key twice. The key is in the attribute `key`."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
@@ -39,228 +57,299 @@ class ObjectWithRepeatedKey(dict[str, Any]):
 
 
 def columns_of(records: Records) -> list[str]:
-    shapes = dict.fromkeys(tuple(record) for _, record in records if isinstance(record, dict))
-    return list(dict.fromkeys(name for shape in shapes for name in shape))
+    """Return every field name that occurs in `records`, in order of first appearance."""
+    distinct_key_lists = dict.fromkeys(tuple(record) for _, record in records if isinstance(record, dict))
+    return list(dict.fromkeys(name for keys in distinct_key_lists for name in keys))
 
 
 class RecordFlattener:
-    """One walk through one file's values."""
+    """One walk through the content of one file.
+
+    Attributes:
+        notes: What was skipped, for the user. It is complete once all the records have been read.
+    """
 
     def __init__(self, path: Path, roles: Roles) -> None:
-        self.path, self.roles = path, roles
+        self.path = path
+        self.roles = roles
         self.notes: list[str] = []
-        self._visited = self._stubs = 0
+        self._visited_nodes = 0
+        self._inactive_records = 0
 
     def document(self, values: list[Any]) -> Document:
-        lists: dict[str, list[tuple[str, Fields | BadRowError]]] = {}
-        name = ""
+        """Return the records in a file's top-level `values`, with a table for each separate list of them."""
+        tables: dict[str, list[tuple[str, Fields | BadRowError]]] = {}
+        table_name = ""
         for place, record in self.records(values):
-            name = record.pop(_LIST, "") if isinstance(record, dict) else name
-            lists.setdefault(name, []).append((place, record))
-        return Document([RecordTable(columns_of(rows), rows) for rows in lists.values()], typed=True, notes=self.notes)
+            if isinstance(record, dict):  # a bad row stays in the table of the record before it
+                table_name = record.pop(_TABLE, "")
+            tables.setdefault(table_name, []).append((place, record))
+        return Document([RecordTable(columns_of(rows), rows) for rows in tables.values()], typed=True, notes=self.notes)
 
     def records(self, values: Iterable[Any]) -> Records:
-        flat = (record for value in values for record in self._flatten(value, {}, 0))
-        yield from ((f"record {number}", record) for number, record in enumerate(flat, 1))
-        if self._stubs:
-            self.notes.append(f"skipped: {format_count(self._stubs, 'inactive record')} in {self.path.name}")
+        """Yield the records in a file's top-level `values`, each after its place, such as "record 7"."""
+        records = (record for value in values for record in self._flatten(value, inherited={}, depth=0))
+        for number, record in enumerate(records, 1):
+            yield f"record {number}", record
+        if self._inactive_records:
+            self.notes.append(f"skipped: {format_count(self._inactive_records, 'inactive record')} in {self.path.name}")
 
     def _flatten(self, node: Any, inherited: Fields, depth: int) -> Iterator[Fields | BadRowError]:
-        self._visited += 1
-        check_size(self.path, 0, self._visited // 2)  # a pickle can hold one list many times over
-        if depth > _DEEPEST:
-            raise InputError(f"{self.path} is nested too deeply")
-        node = {"answer": str(node)} if isinstance(node, AnnotatorAnswer) else node  # as in {id: {"answer": "red"}}
+        """Yield the records at and below `node`, each with the `inherited` fields."""
+        # A small pickle can hold the same list many times over, so the walk itself needs a limit.
+        self._visited_nodes += 1
+        check_size(self.path, records=self._visited_nodes // 2)
+        if depth > _MAX_DEPTH:
+            raise InputError(f"{self.path} is nested too deeply; save it as a plain list of records")
+        if isinstance(node, AnnotatorAnswer):  # the JSON parser has shortened the inner object of {id: {"answer": ...}}
+            node = {"answer": str(node)}
         try:
-            parts = self._parts(node, depth)
+            children = self._children(node, depth)
         except BadRowError as error:
             yield error
             return
-        if parts is None:
-            yield inherited | node if inherited else node
-        for part, fields in parts or ():
-            yield from self._flatten(part, inherited | fields, depth + 1)
+        if children is not None:
+            for child, fields in children:
+                yield from self._flatten(child, inherited | fields, depth + 1)
+        elif inherited:
+            yield inherited | node
+        else:
+            yield node
 
-    def _parts(self, node: Any, depth: int) -> _Parts | None:
-        """None for a record. Each layout in turn is asked whether this is its own."""
+    def _children(self, node: Any, depth: int) -> _Children | None:
+        """Return the children of `node`, or None if it is itself a record."""
         if not isinstance(node, dict):
-            if (items := as_list(node)) is None:
+            items = as_list(node)
+            if items is None:
                 raise BadRowError(f"expected an object with named fields, got {format_value(node)}")
             return ((item, {}) for item in items)
-        columns, is_record = self._columns(node), self._is_record(node)
+
+        is_record = self._is_record(node)
         if isinstance(node, ObjectWithRepeatedKey):
             if is_record:
                 raise BadRowError(f"the key {node.key!r} comes twice")
-            raise InputError(f"{self.path}: the id or key {node.key!r} comes twice")
+            raise InputError(f"{self.path}: the id or key {node.key!r} comes twice; give each record its own")
         if is_record:
             return None
-        if node.get("active") is False:  # RSVQA lists the other splits' questions as stubs
-            self._stubs += 1
+
+        columns = self._columns(node)
+        if node.get("active") is False:  # RSVQA lists the questions of the other splits in this way
+            self._inactive_records += 1
             return []
-        if node.keys() >= {"dataset_name", "create_time"} and not columns:  # MMF's title
+        if node.keys() >= {"dataset_name", "create_time"} and not columns:  # the header of an MMF file
             return []
-        rows = _conversation(node, columns) or _label_studio(node) or self._side_by_side(node, columns)
-        return [(row, {}) for row in rows] or self._container(node, columns, depth)
+        if rows := self._rows_of_known_layout(node, columns):
+            return [(row, {}) for row in rows]
+        return self._children_of_container(node, columns, depth)
 
     def _columns(self, node: Any) -> Columns:
-        return self.roles.columns(node) if isinstance(node, dict) and len(node) < 1000 else {}
+        """Return a node's field names by role. Only a dict that could be one record has any."""
+        if isinstance(node, dict) and len(node) < _MAX_FIELDS:
+            return self.roles.columns(node)
+        return {}
 
     def _is_record(self, node: Any) -> bool:
-        """Whether it is plainly one question or one question's answers, whatever else it holds."""
+        """Return whether `node` is plainly one question, or the answers to one question, whatever else it holds."""
         columns = self._columns(node)
-        if "question" in columns and columns["question"][0] != "text":  # a picture's `text` may be its caption
+        if "question" in columns and columns["question"][0] != "text":  # `text` may be the caption of an image
             return not isinstance(node[columns["question"][0]], _Nested)
-        return self.roles.answer in columns and "id" in columns and not isinstance(node[columns["id"][0]], _Nested)
-
-    def _holds_records(self, value: Any) -> bool:
-        stack, seen = [value], set()
-        while stack:
-            node = stack.pop()
-            if not isinstance(node, _Nested) or id(node) in seen or (isinstance(node, np.ndarray) and node.ndim != 1):
-                continue
-            seen.add(id(node))
-            columns = self._columns(node)
-            if _speaker(node) or "question" in columns or columns.get(self.roles.answer, ["label"]) != ["label"]:
-                return True
-            stack.extend(node.values() if isinstance(node, dict) else node)
+        if self.roles.answer_role in columns and "id" in columns:
+            return not isinstance(node[columns["id"][0]], _Nested)
         return False
 
-    def _side_by_side(self, node: Fields, columns: Columns) -> list[Fields]:
-        """Rows from columns: {"question": [...], "answer": [...]}, and the forms that pandas writes."""
-        match node:
-            case {"columns": [*names], "data": [*rows]} if all(len(as_list(row) or ()) == len(names) for row in rows):
-                return [dict(zip(map(str, names), row, strict=True)) for row in rows]
-        leading = columns.get("question") or (columns.get("id") if self.roles.answer in columns else None)
-        column = node[leading[0]] if leading else None
-        if not isinstance(column, list | dict) or any(isinstance(column[at], _Nested) for at in _places(column)):
+    def _holds_records(self, value: Any) -> bool:
+        """Return whether there is a question, an answer or a turn of a conversation anywhere inside `value`."""
+        pending = [value]
+        visited = set()  # a pickle can contain itself
+        while pending:
+            node = pending.pop()
+            if not isinstance(node, _Nested) or id(node) in visited:
+                continue
+            if isinstance(node, np.ndarray) and node.ndim != 1:
+                continue
+            visited.add(id(node))
+            columns = self._columns(node)
+            # `label` alone is too common a name to show that this is an answer.
+            has_answer = self.roles.answer_role in columns and columns[self.roles.answer_role] != ["label"]
+            if has_answer or "question" in columns or turn_kind(node):
+                return True
+            pending.extend(node.values() if isinstance(node, dict) else node)
+        return False
+
+    def _rows_of_known_layout(self, node: Fields, columns: Columns) -> list[Fields]:
+        """Return the rows of a conversation, a Label Studio task or a table stored by columns. Otherwise none."""
+        if rows := conversation_records(node, columns):
+            return rows
+        if rows := label_studio_records(node):
+            return rows
+        match node:  # pandas' orient="split"
+            case {"columns": [*names], "data": [*data]} if all(len(as_list(row) or ()) == len(names) for row in data):
+                return [dict(zip(map(str, names), row, strict=True)) for row in data]
+        return self._rows_of_parallel_columns(node, columns)
+
+    def _rows_of_parallel_columns(self, node: Fields, columns: Columns) -> list[Fields]:
+        """Return the rows of {"question": [...], "answer": [...]}, where a column may also be a dict by row label."""
+        answer_role = self.roles.answer_role
+        if "question" in columns:
+            leading = node[columns["question"][0]]
+        elif answer_role in columns and "id" in columns:
+            leading = node[columns["id"][0]]
+        else:
             return []
-        places = _places(column)
-        beside = [name for name, value in node.items() if type(value) is type(column) and _places(value) == places]
-        answers = columns.get(self.roles.answer, [""])[0]
-        if column and isinstance(node.get(answers), _Nested) and answers not in beside:
-            raise InputError(f"{self.path}: {len(column):,} questions stand beside {len(node[answers]):,} answers")
-        shared = self._passed_down(node, columns, beside)
-        return [shared | {name: node[name][place] for name in beside} for place in places]
+        if not isinstance(leading, list | dict):
+            return []
+        labels = _row_labels(leading)
+        if any(isinstance(leading[label], _Nested) for label in labels):
+            return []
 
-    def _container(self, node: Fields, columns: Columns, depth: int) -> _Parts | None:
-        """Questions under the name of a list, of a split or of their picture, or each under its id."""
-        holders = [key for key, value in node.items() if self._holds_records(value)]
-        if not holders:
-            return self._without_questions(node, columns, depth)
-        wrappers = [key for key in _WRAPPERS if key in holders]
-        if not wrappers and not columns and (len(holders) > 1 or not _is_word(holders[0])):
-            is_keyed = not any(map(_is_word, holders)) or all(isinstance(value, _Nested) for value in node.values())
-            if is_keyed:  # a key that is a word, such as `info`, and holds no question is not one of them
-                keys = [key for key in node if not _is_word(key) or self._holds_records(node[key])]
-                return ((node[key], self._meaning(key, node[key])) for key in keys)
-        if self.roles.answer == "prediction":
-            if any(self._is_record(node[key]) for key in holders):
-                return None  # a log's record, with the question inside it
-            holders = wrappers[:1] or holders
-        elif "images" not in holders and _is_picture_table(node.get("images")):  # COCO's
-            rest = {key: value for key, value in node.items() if key != "images"}
-            return [*(self._container(rest, self._columns(rest), depth) or ()), (node["images"], {_LIST: "images"})]
-        fields, are_apart = self._passed_down(node, columns, holders), len(wrappers) > 1 and depth == 0
-        if self.roles.answer == "prediction" and depth == 0 and len(node[holders[0]]) > 1:
-            fields = {key: value for key, value in fields.items() if isinstance(value, _Nested)}  # not the model's name
-        marks = [{SECTION: key} if _is_split(key) else {_LIST: key} if are_apart else {} for key in holders]
-        return [(node[key], fields | mark) for key, mark in zip(holders, marks, strict=True)]
+        parallel = [key for key, value in node.items() if type(value) is type(leading) and _row_labels(value) == labels]
+        answer_key = columns.get(answer_role, [""])[0]
+        if leading and isinstance(node.get(answer_key), _Nested) and answer_key not in parallel:
+            raise InputError(
+                f"{self.path}: {len(leading):,} questions stand beside {len(node[answer_key]):,} answers; "
+                "give each question one entry among the answers"
+            )
+        shared = self._inheritable_fields(node, columns, parallel)
+        return [shared | {key: node[key][label] for key in parallel} for label in labels]
 
-    def _meaning(self, key: Any, child: Any) -> Fields:
+    def _children_of_container(self, node: Fields, columns: Columns, depth: int) -> _Children | None:
+        """Return the children of a dict that may hold records under its keys, or None if it is a record after all."""
+        record_keys = [key for key, value in node.items() if self._holds_records(value)]
+        if not record_keys:
+            return self._children_without_questions(node, columns, depth)
+        wrapper_keys = [key for key in _WRAPPER_KEYS if key in record_keys]
+        if not wrapper_keys and not columns and _keys_are_data(node, record_keys):
+            return self._children_by_key(node)
+
+        # A file with both "questions" and "annotations" at the top has two tables, which are later joined by id.
+        as_separate_tables = depth == 0 and len(wrapper_keys) > 1
+        if self.roles.for_predictions:
+            if any(self._is_record(node[key]) for key in record_keys):
+                return None  # one line of an evaluation log, with a copy of the question's record inside it
+            record_keys = wrapper_keys[:1] or record_keys
+        elif "images" not in record_keys and _is_image_table(node.get("images")):
+            return self._children_beside_image_table(node, depth)
+
+        fields = self._inheritable_fields(node, columns, record_keys)
+        if self.roles.for_predictions and depth == 0 and len(node[record_keys[0]]) > 1:
+            # A single value beside all the predictions, such as the model's name, is no column of theirs.
+            fields = {key: value for key, value in fields.items() if isinstance(value, _Nested)}
+        return [(node[key], fields | _fields_from_list_name(key, as_separate_tables)) for key in record_keys]
+
+    def _children_beside_image_table(self, node: Fields, depth: int) -> _Children:
+        """Return the children of a COCO-style file: its questions, and its `images` as a table of their own."""
+        rest = {key: value for key, value in node.items() if key != "images"}
+        questions = self._children_of_container(rest, self._columns(rest), depth) or ()
+        return [*questions, (node["images"], {_TABLE: "images"})]
+
+    def _children_by_key(self, node: Fields) -> _Children:
+        """Return the children of a dict whose keys are ids, image names or splits. Each inherits its key."""
+        # A key that is a word, such as `info`, and has no records under it is metadata.
+        keys = [key for key in node if not _is_word(key) or self._holds_records(node[key])]
+        return ((node[key], {self._column_for_key(key, node[key]): key}) for key in keys)
+
+    def _column_for_key(self, key: Any, child: Any) -> str:
+        """Return SECTION if `key` is a split, KEY if it is one question's id, and PARENT if it is an image."""
         if _is_split(key):
-            return {SECTION: key}
-        is_one_question = self._is_record(child) or self.roles.answer in self._columns(child)
-        return {KEY if is_one_question or self.roles.answer == "prediction" else PARENT: key}
+            return SECTION
+        is_one_question = self._is_record(child) or self.roles.answer_role in self._columns(child)
+        if is_one_question or self.roles.for_predictions:
+            return KEY
+        return PARENT
 
-    def _without_questions(self, node: Fields, columns: Columns, depth: int) -> _Parts | None:
+    def _children_without_questions(self, node: Fields, columns: Columns, depth: int) -> _Children | None:
+        """Return the children of a dict with no recognisable records inside, or None to take it for a record."""
+        if depth == 0 and self.roles.for_predictions and not columns:
+            predictions = _bare_predictions(node)
+            if predictions is not None:
+                return predictions
+
         lists = [value for value in node.values() if isinstance(value, list)]
-        if depth == 0 and self.roles.answer == "prediction" and not columns:  # {id: answer}, perhaps under a name
-            name = next((key for key in _WRAPPERS if isinstance(node.get(key), dict)), None)
-            beside = {f"({key})": None for key in node if name and key != name and isinstance(node[key], _Nested)}
-            if name or not any(isinstance(item, dict) for items in lists for item in items):
-                return (({KEY: key, VALUE: value}, beside) for key, value in (node[name] if name else node).items())
         tables = [rows for rows in lists if rows and isinstance(rows[0], dict)]
-        if depth == 0 and tables and not columns.keys() & {"id", "question", self.roles.answer}:
-            return [(max(tables, key=len), {})]  # a table of pictures, or one whose fields a refusal will list
-        is_empty = lists and not any(lists) and self.roles.answer == "answer" and not node.keys() & {"answer", "label"}
-        return [] if is_empty else None  # a picture with no questions
+        could_be_record = any(role in columns for role in ("id", "question", self.roles.answer_role))
+        if depth == 0 and tables and not could_be_record:
+            # This is a table of images, or one with unknown column names, which the error message will then list.
+            return [(max(tables, key=len), {})]
 
-    def _passed_down(self, node: Fields, columns: Columns, children: Collection[str]) -> Fields:
-        """The fields that a parent's questions inherit. Its id is not their own, but may be their picture's."""
-        withheld = {*children, *columns.get("id", ()), *columns.get("question", ())}
+        has_only_empty_lists = bool(lists) and not any(lists)
+        has_answer = "answer" in node or "label" in node
+        if has_only_empty_lists and not has_answer and not self.roles.for_predictions:
+            return []  # an image about which there are no questions
+        return None
+
+    def _inheritable_fields(self, node: Fields, columns: Columns, child_keys: Collection[str]) -> Fields:
+        """Return the fields of `node` that the records under its `child_keys` inherit.
+
+        They never inherit its id or its question. Its id may be that of their image, and is passed on as PARENT.
+        """
+        withheld = {*child_keys, *columns.get("id", ()), *columns.get("question", ())}
         fields = {key: value for key, value in node.items() if key not in withheld}
-        apart = [key for key in fields if isinstance(fields[key], _Nested) and key not in columns.get("image", ())]
-        if self.roles.answer == "prediction":  # any of them may hold the replies, and so they count as columns
-            apart += columns.get("prediction", ())
-            return {f"({key})" if key in apart else key: value for key, value in fields.items()}
-        if "id" in columns and "image" not in columns and columns["id"][0] not in children:
+        image_keys = columns.get("image", ())
+        nested_keys = [key for key, value in fields.items() if isinstance(value, _Nested) and key not in image_keys]
+        if self.roles.for_predictions:
+            # Any of these might hold the real predictions. In brackets they take no role, but remain columns, so that
+            # the reader can see the doubt and ask the user.
+            bracketed = [*nested_keys, *columns.get("prediction", ())]
+            return {f"({key})" if key in bracketed else key: value for key, value in fields.items()}
+        if "id" in columns and "image" not in columns and columns["id"][0] not in child_keys:
             fields[PARENT] = node[columns["id"][0]]
-        return {key: value for key, value in fields.items() if key not in apart}
+        return {key: value for key, value in fields.items() if key not in nested_keys}
+
+
+def _keys_are_data(node: Fields, record_keys: list[Any]) -> bool:
+    """Return whether a dict's keys are ids, image names or splits, and not the names of its fields.
+
+    Args:
+        node: The dict.
+        record_keys: Those of its keys that have records under them.
+    """
+    if not any(map(_is_word, record_keys)):
+        return True  # {"17": ..., "a.jpg": ...}
+    # {"train": [...], "test": [...]}, but neither {"rows": [...]} nor {"version": 1, "easy": [...], "hard": [...]}
+    return len(record_keys) > 1 and all(isinstance(value, _Nested) for value in node.values())
+
+
+def _fields_from_list_name(key: Any, as_separate_table: bool) -> Fields:
+    """Return what the records of a list inherit from its name: their split, their table, or nothing."""
+    if _is_split(key):
+        return {SECTION: key}
+    if as_separate_table:
+        return {_TABLE: key}
+    return {}
+
+
+def _bare_predictions(node: Fields) -> _Children | None:
+    """Return a record for each entry of {id: answer}, which may lie under a wrapper key. Otherwise return None."""
+    wrapper = next((key for key in _WRAPPER_KEYS if isinstance(node.get(key), dict)), None)
+    if wrapper is not None:
+        answers = node[wrapper]
+        # Another nested value might hold the real predictions. It becomes an empty column, so that the reader can ask.
+        siblings = [key for key, value in node.items() if key != wrapper and isinstance(value, _Nested)]
+        inherited: Fields = {f"({key})": None for key in siblings}
+    else:
+        lists = (value for value in node.values() if isinstance(value, list))
+        if any(isinstance(item, dict) for items in lists for item in items):
+            return None
+        answers = node
+        inherited = {}
+    return (({KEY: key, VALUE: value}, inherited) for key, value in answers.items())
 
 
 def _is_word(key: Any) -> bool:
+    """Return whether a key has only letters and underscores, as a field's name has and an id or a file name has not."""
     return str(key).replace("_", "").isalpha()
 
 
 def _is_split(key: Any) -> bool:
-    return isinstance(key, str) and len(key) < 20 and bool(standard_split(key))
+    """Return whether a key names a standard split. The test of length spares long ids the slower test."""
+    return isinstance(key, str) and len(key) < 20 and standard_split(key) is not None
 
 
-def _is_picture_table(rows: Any) -> bool:
+def _is_image_table(rows: Any) -> bool:
+    """Return whether `rows` is a list that gives the file name of each image id, like COCO's `images`."""
     return isinstance(rows, list) and any(isinstance(row, dict) and image_table_columns(row) for row in rows)
 
 
-def _places(column: Any) -> Collection[Any]:
+def _row_labels(column: Any) -> Collection[Any]:
+    """Return the keys of a column that is a dict, or the indices of one that is a list."""
     return column.keys() if isinstance(column, dict) else range(len(column))
-
-
-def _label_studio(task: Fields) -> list[Fields]:
-    """A task's `data`, with a column for each control, which holds what every annotator entered there."""
-    if not ("id" in task and isinstance(task.get("data"), dict) and isinstance(task.get("annotations"), list)):
-        return []
-    entered: dict[str, list[Any]] = {}
-    try:
-        for result in (r for note in task["annotations"] if not note.get("was_cancelled") for r in note["result"]):
-            for value in (result["value"][kind] for kind in ("text", "choices", "number") if kind in result["value"]):
-                entered.setdefault(result["from_name"], []).extend(as_list(value) or [value])
-    except (KeyError, TypeError, AttributeError) as error:
-        raise BadRowError(f"its annotations are not as Label Studio writes them ({error!r})") from error
-    answers = {name: values[0] if len(values) == 1 else values for name, values in entered.items()}
-    return [{"id": task["id"], **task["data"], **answers}]
-
-
-def _speaker(turn: Any) -> str | None:
-    name = turn.get("from", turn.get("role")) if isinstance(turn, dict) else None
-    return _SPEAKERS.get(name) if isinstance(name, str) else None
-
-
-def _conversation(node: Fields, columns: Columns) -> list[Fields]:
-    """LLaVA's, or a chat's messages: a record for each question. Those after the first are ID-2, ID-3, ..."""
-    name = next((key for key, v in node.items() if isinstance(v, list) and v and _speaker(v[0])), None)
-    records: list[Fields] = []
-    picture: Fields = {}
-    for turn in node[name] if name is not None else ():
-        speaker = _speaker(turn)
-        text, pictures = _said(turn) if speaker else (None, [])
-        if speaker == "question":
-            picture = {"image": pictures} if pictures else picture
-            records.append({"question": text, **picture})
-        elif speaker == "answer" and records and "answer" not in records[-1]:
-            records[-1]["answer"] = text
-        elif speaker != "system":
-            raise BadRowError(f"a conversation must go from question to answer, and has {format_value(turn)}")
-    for number, record in enumerate(records if "id" in columns else (), 1):
-        identifier = node[columns["id"][0]]
-        record[columns["id"][0]] = identifier if number == 1 else f"{identifier}-{number}"
-    withheld = (name, *columns.get("question", ()))
-    return [{key: value for key, value in node.items() if key not in withheld} | record for record in records]
-
-
-def _said(turn: Fields) -> tuple[Any, list[Any]]:
-    """A turn's text, and the pictures among its parts."""
-    content, pictures = turn.get("value", turn.get("content")), []
-    if isinstance(content, list):
-        parts = [part for part in content if isinstance(part, dict)]
-        content = " ".join(part["text"] for part in parts if isinstance(part.get("text"), str))
-        pictures = [part[key] for part in parts for key in ("image", "image_url", "url", "path") if part.get(key)]
-    return content.replace("<image>", "") if isinstance(content, str) else content, pictures

@@ -1,4 +1,4 @@
-"""How users' files are to be read, as keywords and as flags."""
+"""The options that say how a user's files are to be read. Each is a keyword of `api` and a flag of the commands."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +14,35 @@ OPTION_VALUES = {
     "choice_answers": NOTATIONS,
     "choice_predictions": NOTATIONS,
 }
+_ROLE_SYNONYMS = {"question_id": "id", "answers": "answer", "image_id": "image"}
+_UNNAMED_COLUMN = ("", "-", "_")  # in --header, these stand for a column that is not needed
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    column: str | Sequence[str] | Mapping[str, str | Sequence[str]] = ()  # "ROLE=NAME", or {role: name}
-    header: str | Sequence[str] = ()  # "ROLE,ROLE,...", one for each number of columns
+    """How to read files of questions, annotations and predictions.
+
+    A role is what a column is used for, such as `question` or `answer`. An option that is None is detected from the
+    file, or has its usual value.
+
+    Attributes:
+        column: The column for some roles, as "ROLE=NAME", a list of such texts, or {role: name}. An empty name gives
+            the role to no column.
+        header: The column names of a table that has no header, as "NAME,NAME,...". Give a list for several files
+            with different numbers of columns.
+        answer_separator: The text that divides several answers, or several choices, in one cell.
+        matching: How an answer is compared with a reference: "exact", "vqa" or "textvqa".
+        references: Whether a question's several references are annotators' "votes", or "alternatives" that are each
+            right in full.
+        choice_answers: How the references name their choices: "text", "letter", "from-0" or "from-1".
+        encoding: The code page of text files that are not Unicode, such as "cp1252".
+        skip_bad_rows: Whether to leave out the rows that cannot be used, instead of refusing the file.
+        choice_predictions: As `choice_answers`, for a file of predictions.
+        partial: Whether to leave out the questions that have no prediction, instead of counting them as wrong.
+    """
+
+    column: str | Sequence[str] | Mapping[str, str | Sequence[str]] = ()
+    header: str | Sequence[str] = ()
     answer_separator: str | None = None
     matching: str | None = None
     references: str | None = None
@@ -30,9 +53,10 @@ class ReadOptions:
     partial: bool = False
 
     def __post_init__(self) -> None:
-        for name, values in OPTION_VALUES.items():
-            if (value := getattr(self, name)) not in (None, *values):
-                raise InputError(f"--{name.replace('_', '-')} must be one of {', '.join(values)}, got {value!r}")
+        for name, allowed in OPTION_VALUES.items():
+            value = getattr(self, name)
+            if value is not None and value not in allowed:
+                raise InputError(f"--{name.replace('_', '-')} must be one of {', '.join(allowed)}, got {value!r}")
         if self.answer_separator == "":
             raise InputError("--answer-separator cannot be empty")
         try:
@@ -42,37 +66,43 @@ class ReadOptions:
 
     @cached_property
     def chosen_columns(self) -> dict[str, list[str]]:
+        """The column names that `column` gives, by role."""
         if isinstance(self.column, Mapping):
-            pairs = [f"{role}={','.join(_one_or_many(name))}" for role, name in self.column.items()]
+            assignments = [f"{role}={','.join(_as_texts(names))}" for role, names in self.column.items()]
         else:
-            pairs = _one_or_many(self.column)
+            assignments = _as_texts(self.column)
         chosen: dict[str, list[str]] = {}
-        for pair in pairs:
-            role, equals, name = pair.partition("=")
-            if not equals or _role(role) not in COLUMN_ROLES:
-                raise InputError(f"--column takes ROLE=NAME, got {pair!r}; the roles are {', '.join(COLUMN_ROLES)}")
-            chosen.setdefault(_role(role), []).extend(name.split(",") if _role(role) == "choices" else [name])
+        for assignment in assignments:
+            written_role, equals_sign, name = assignment.partition("=")
+            role = column_name(written_role)
+            role = _ROLE_SYNONYMS.get(role, role)
+            if not equals_sign or role not in COLUMN_ROLES:
+                raise InputError(
+                    f"--column takes ROLE=NAME, got {assignment!r}; the roles are {', '.join(COLUMN_ROLES)}"
+                )
+            # Only the choices can take several columns. For any other role, a comma is part of the name.
+            names = name.split(",") if role == "choices" else [name]
+            chosen.setdefault(role, []).extend(names)
         return chosen
 
     @cached_property
     def headers(self) -> dict[int, list[str]]:
-        """The names for a table without a header, by its number of columns."""
+        """The column names that `header` gives, by the number of columns."""
         headers: dict[int, list[str]] = {}
-        for header in _one_or_many(self.header):
+        for header in _as_texts(self.header):
             names = [name.strip() for name in header.split(",")]
             if len(names) < 2 or len(names) in headers:
                 raise InputError(
                     f"--header takes names such as image,question,answer, once for each number of columns; "
                     f"got {header!r}"
                 )
-            headers[len(names)] = [f"column {place}" if n in ("", "-", "_") else n for place, n in enumerate(names, 1)]
+            for index, name in enumerate(names):
+                if name in _UNNAMED_COLUMN:
+                    names[index] = f"column {index + 1}"
+            headers[len(names)] = names
         return headers
 
 
-def _one_or_many(value: str | Sequence[str]) -> list[str]:
+def _as_texts(value: str | Sequence[str]) -> list[str]:
+    """Return one text, or a sequence of them, as a list."""
     return [value] if isinstance(value, str) else list(value)
-
-
-def _role(name: str) -> str:
-    name = column_name(name)
-    return {"question_id": "id", "answers": "answer", "image_id": "image"}.get(name, name)

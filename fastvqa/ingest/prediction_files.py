@@ -23,7 +23,14 @@ from fastvqa.ingest.reading import (
     format_value,
     skip_or_refuse,
 )
-from fastvqa.ingest.roles import PLAIN_PREDICTIONS, PREDICTION_NAMES, QUESTION_NAMES, Columns, Roles, value_of
+from fastvqa.ingest.roles import (
+    PREDICTION_NAMES,
+    QUESTION_NAMES,
+    UNAMBIGUOUS_PREDICTION_NAMES,
+    Columns,
+    Roles,
+    value_of,
+)
 from fastvqa.ingest.splits import apply_scoring_rule, divide_by_split, join_answers, usable_rows, with_choice_texts
 from fastvqa.utils.errors import InputError
 
@@ -141,7 +148,7 @@ def _agreement(replies: list[_Reply], name: str) -> float:
     """The share of the records that hold a reference in this column, which may name choices in a way of its own."""
 
     def agrees(value: Any, question: Question, notation: str) -> bool:
-        items = as_list(value, in_text=True) or [value]
+        items = as_list(value, parse_text=True) or [value]
         texts = [_without_zeros(str(item).strip()) for item in (value, *items) if isinstance(item, str | int | float)]
         texts += [resolve_choice(text, question.choices, notation) for text in texts if question.choices]
         references = {canonical_answer(_without_zeros(answer), question.official) for answer in question.answers}
@@ -154,7 +161,10 @@ def _agreement(replies: list[_Reply], name: str) -> float:
 
 def _rivals(replies: list[_Reply], columns: Columns, names: list[str], unused: list[str]) -> list[str]:
     """The columns that could as well hold the predictions. A log has the references beside them, under any name."""
-    name, plain = columns["prediction"][0], Roles({"plain": PLAIN_PREDICTIONS}, {}).columns(names).get("plain", [])
+    name, plain = (
+        columns["prediction"][0],
+        Roles({"plain": UNAMBIGUOUS_PREDICTION_NAMES}, {}).columns(names).get("plain", []),
+    )
     if name in plain:
         return [other for other in plain if any(r.record.get(other) != r.record.get(name) for r in replies)]
     if any(name == layout[0] and set(layout) <= set(names) for layout in _KNOWN):
@@ -229,7 +239,7 @@ def _confidence(record: Fields, columns: Columns) -> float | None:
     if "logprob" not in columns:
         return None
     value = value_of("logprob", record, columns)
-    terms = [_number(term) for term in as_list(value, in_text=True) or [value]]
+    terms = [_number(term) for term in as_list(value, parse_text=True) or [value]]
     if not all(term <= 1e-6 for term in terms):  # rounding can leave one just above 0
         raise BadRowError(
             f"a log-probability must be a number of at most 0, or a list of them, got {format_value(value)}"

@@ -151,7 +151,7 @@ def _group(value: Any) -> str:
 
 def _label(value: Any) -> str:
     """A list of types, as in InfographicVQA, is one type."""
-    items = [value] if (listed_items := as_list(value, in_text=True)) is None else listed_items
+    items = [value] if (listed_items := as_list(value, parse_text=True)) is None else listed_items
     return sys.intern(", ".join(sorted(fold(as_text(item, "a type")) for item in items)))
 
 

@@ -1,4 +1,9 @@
-"""What every stage of reading shares: records, bad rows, limits, and the wording of messages."""
+"""The types, size limits and message helpers that every file reader shares.
+
+A record is one entry of a user's file, such as a table's row or a JSON object, as a dict by column name.
+Its place says where the user can find it, as in "line 7" or "record 12". A bad row is a record that cannot be used.
+Readers collect the bad rows instead of stopping at the first, so that `--skip-bad-rows` can leave them out.
+"""
 
 import reprlib
 from collections.abc import Iterable, Sequence
@@ -8,68 +13,100 @@ from fastvqa.utils.errors import InputError
 
 MAX_BYTES = 2 << 30
 MAX_RECORDS = 20_000_000
-_BAD_ROWS_SHOWN = 3
+_MAX_BAD_ROWS_SHOWN = 3
+_MAX_CHARACTERS_SHOWN = 60
 
 
 class BadRowError(InputError):
-    """What is wrong with one row. Whoever catches it knows the place."""
+    """A fault in one record. The message gives only the cause; the code that catches it adds the file and place."""
 
 
 class NoQuestionsError(InputError):
-    """A file that holds something else. `is_table` if it has columns, which might only lack their names."""
+    """A file that holds something other than questions.
+
+    Attributes:
+        is_table: Whether the file has columns, and so may hold questions under names that were not recognised.
+    """
 
     def __init__(self, message: str, is_table: bool = False) -> None:
         super().__init__(message)
         self.is_table = is_table
 
 
-Fields = dict[str, Any]  # one flat record, by the names of its columns
-Records = Iterable[tuple[str, Fields | BadRowError]]  # each with its place in the file
+Fields = dict[str, Any]  # one flat record, by column name
+Records = Iterable[tuple[str, Fields | BadRowError]]  # each record, or its fault, after its place in the file
 
 
 class RecordTable(NamedTuple):
-    columns: list[str]  # of all its records, so that each role is given once
+    """Records that are read with one set of columns."""
+
+    columns: list[str]  # every name that occurs in any record, so that all records use the same column for a role
     records: Records
 
 
 class Document(NamedTuple):
-    tables: list[RecordTable]  # one, but for a workbook's sheets, or a list of questions beside one of answers
-    typed: bool  # whether the format has numbers and lists of its own
-    headerless: bool = False  # whether --header named its columns
-    notes: Sequence[str] = ()  # on what was passed over; whole once the records have been read
+    """The content of one file, whatever its format."""
+
+    tables: list[RecordTable]  # several for a workbook's sheets, or for a list of questions beside a list of answers
+    typed: bool  # whether the format has numbers and lists of its own, as JSON has and CSV has not
+    headerless: bool = False  # whether the column names came from --header
+    notes: Sequence[str] = ()  # what was skipped; complete only once all the records have been read
 
 
 def skip_or_refuse(bad_rows: Sequence[str], skip: bool, any_left: bool) -> list[str]:
-    """The note that the rows were skipped, or else an error that counts them all."""
+    """Return a note that the bad rows were skipped, or raise an error that counts them.
+
+    Args:
+        bad_rows: The place and the cause of each bad row. If there are none, there is no note.
+        skip: Whether the user gave --skip-bad-rows.
+        any_left: Whether there would still be something to work with after skipping them.
+
+    Raises:
+        InputError: If there are bad rows, unless both `skip` and `any_left` hold.
+    """
     if not bad_rows:
         return []
-    count, first = len(bad_rows), bad_rows[:_BAD_ROWS_SHOWN]
+    count = len(bad_rows)
+    examples = bad_rows[:_MAX_BAD_ROWS_SHOWN]
     if skip and any_left:
-        return ["\n  ".join([f"skipped: {format_count(count, 'bad row')}", *first])]
-    remedy = f"; --skip-bad-rows leaves {'it' if count == 1 else 'them'} out" if any_left else ""
-    raise InputError("\n".join([*first, f"{format_count(count, 'row')} in all cannot be used{remedy}"]))
+        return ["\n  ".join([f"skipped: {format_count(count, 'bad row')}", *examples])]
+    total = f"{format_count(count, 'row')} in all cannot be used"
+    if any_left:
+        total += f"; --skip-bad-rows leaves {'it' if count == 1 else 'them'} out"
+    raise InputError("\n".join([*examples, total]))
+
+
+def check_size(path: object, size: int = 0, records: int = 0) -> None:
+    """Refuse a file that unpacks to too many bytes or records."""
+    if size > MAX_BYTES:
+        raise InputError(f"{path} is past the limit of {MAX_BYTES >> 30} GiB, unpacked; divide it into smaller files")
+    if records > MAX_RECORDS:
+        raise InputError(f"{path} is past the limit of {MAX_RECORDS:,} records; divide it into smaller files")
 
 
 def column_advice(columns: Iterable[str], role: str) -> str:
+    """Return the end of an error message that tells the user how to choose the column for `role`."""
     return f"the columns are {format_list(columns)}; name the right one with --column {role}=NAME"
 
 
 def format_count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Return a count with its noun, as in "1 row" or "1,200 rows"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
-def format_list(names: Iterable[object], most: int = 20) -> str:
-    texts = [str(name)[:60] for name in dict.fromkeys(names)]
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+def format_list(names: Iterable[object], limit: int = 20) -> str:
+    """Return the first `limit` distinct names with commas between them, and a count of the rest."""
+    texts = [str(name)[:_MAX_CHARACTERS_SHOWN] for name in dict.fromkeys(names)]
+    listing = ", ".join(texts[:limit])
+    if len(texts) > limit:
+        listing += f" and {len(texts) - limit:,} more"
+    return listing
 
 
 def format_value(value: object) -> str:
-    """Short, and quick however large or deep the value is."""
-    return repr(value[:60]) if isinstance(value, str) else reprlib.repr(value)[:60]
-
-
-def check_size(path: object, size: int, records: int = 0) -> None:
-    if size > MAX_BYTES:
-        raise InputError(f"{path} is past the limit of {MAX_BYTES >> 30} GiB, unpacked")
-    if records > MAX_RECORDS:
-        raise InputError(f"{path} is past the limit of {MAX_RECORDS:,} records")
+    """Return a short `repr` of a user's value. It is quick however large or deeply nested the value is."""
+    if isinstance(value, str):
+        return repr(value[:_MAX_CHARACTERS_SHOWN])
+    return reprlib.repr(value)[:_MAX_CHARACTERS_SHOWN]

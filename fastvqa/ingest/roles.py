@@ -1,4 +1,9 @@
-"""Which column of a file holds what."""
+"""Decides which column of a user's file holds what.
+
+A role is what a column is used for: the id, the image, the question, the answer and so on. Each role has a list of
+usual column names, which `--column ROLE=NAME` overrides. Names are compared without regard to case, spaces, hyphens
+or underscores.
+"""
 
 import re
 import unicodedata
@@ -11,16 +16,20 @@ from typing import Any
 from fastvqa.ingest.reading import Fields, format_list
 from fastvqa.utils.errors import InputError
 
-# What a file says by its shape and not in a column: the key of a record, the picture or the split that it lies under.
-KEY, VALUE, PARENT, SECTION = "(key)", "(value)", "(parent)", "(section)"
+# Columns that the readers add, for what a file says through its structure and not in a field.
+KEY = "(key)"  # the key that a record is stored under, as in {"17": {"question": ...}}
+VALUE = "(value)"  # a bare value under such a key, as in {"17": "red"}
+PARENT = "(parent)"  # the image that a list of questions is stored under
+SECTION = "(section)"  # the split that a list of questions is stored under, or the title of its sheet
 
-# The usual names of each role, the likeliest first. A file's name goes before an id, which may not be one.
-_ID = "question_id qid qa_id q_id ques_id (key) id index"
-_IMAGE = """image_name image image_path image_file image_filename image_file_name img_name img_path img_file img
+# The usual column names of each role, the likeliest first.
+_ID_NAMES = "question_id qid qa_id q_id ques_id (key) id index"
+# A file name goes before an image id, since an id may not be the name of a file.
+_IMAGE_NAMES = """image_name image image_path image_file image_filename image_file_name img_name img_path img_file img
     file_name filename picture photo images image_id img_id (parent)"""
 QUESTION_NAMES = {
-    "id": _ID,
-    "image": _IMAGE,
+    "id": _ID_NAMES,
+    "image": _IMAGE_NAMES,
     "question": "question question_str question_text questions sent query text",
     "answer": "answers answer direct_answers all_answers valid_answers multiple_choice_answer label correct_choice_idx",
     "choices": "choices options",
@@ -30,92 +39,135 @@ QUESTION_NAMES = {
     "group": "patient patient_id subject_id video_id study_id group_id",
     "split": "split (section) subset set partition mode phrase_type",
 }
-PLAIN_PREDICTIONS = "prediction pred predicted_answer pred_answer filtered_resps"  # these never hold the references
+# Unlike `answer` or `output`, these names are never used for the reference answers.
+UNAMBIGUOUS_PREDICTION_NAMES = "prediction pred predicted_answer pred_answer filtered_resps"
 PREDICTION_NAMES = {
-    "id": f"{_ID} doc.question_id doc.id",  # lmms-eval keeps each question's record under `doc`
-    "image": _IMAGE,
+    "id": f"{_ID_NAMES} doc.question_id doc.id",  # lmms-eval keeps each question's record under `doc`
+    "image": _IMAGE_NAMES,
     "question": "question question_str question_text doc.question",
-    "prediction": f"{PLAIN_PREDICTIONS} model_answer response output direct_answer answer text (value)",
+    "prediction": f"{UNAMBIGUOUS_PREDICTION_NAMES} model_answer response output direct_answer answer text (value)",
     "confidence": "confidence probability prob",
     "logprob": "logprob logprobs log_prob log_probs log_probability token_logprobs",
     "abstained": "abstained",
 }
 COLUMN_ROLES = list(QUESTION_NAMES | PREDICTION_NAMES)
 
-Columns = dict[str, list[str]]  # for each role that a record has, the columns that could take it, the likeliest first
+# For each role that a file has, the columns that could take it, the likeliest first. Only the first is read, except
+# that `choices` may have one column for each choice.
+Columns = dict[str, list[str]]
 
 
 @lru_cache(maxsize=1 << 12)
 def column_name(name: str) -> str:
-    """`Question ID`, `question-id` and `questionId` are all `question_id`."""
+    """Return a column's name in snake case: `Question ID`, `question-id` and `questionId` all give `question_id`."""
     name = unicodedata.normalize("NFKC", name).replace("\ufeff", "").strip()
-    return re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).lower()
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+    return re.sub(r"[\s_-]+", "_", name).lower()
 
 
 def _column_key(name: object) -> str:
+    """Return the form in which column names are compared, such as `questionid`."""
     return column_name(str(name)).replace("_", "")
 
 
 def value_of(role: str, record: Fields, columns: Columns) -> Any:
-    return record.get(columns[role][0]) if role in columns else None
+    """Return a record's value for `role`, or None if it has none."""
+    if role not in columns:
+        return None
+    return record.get(columns[role][0])
 
 
 def image_table_columns(names: Iterable[str]) -> tuple[str, str] | None:
-    """Those of the id and of the file's name, in a table like COCO's `images`."""
+    """Return the id column and the file name column of a table like COCO's `images`, or None for any other table."""
     present = {_column_key(name): name for name in names}
-    identifier = present.get("imageid") or present.get("imgid") or present.get("id")
-    return (identifier, present["filename"]) if identifier and "filename" in present else None
+    id_column = present.get("imageid") or present.get("imgid") or present.get("id")
+    if id_column and "filename" in present:
+        return id_column, present["filename"]
+    return None
 
 
 class Roles:
-    """One table of names, under the user's `--column` choices."""
+    """Assigns roles to the columns of a file.
+
+    Args:
+        usual: For each role, its usual column names with spaces between them: `QUESTION_NAMES` or `PREDICTION_NAMES`.
+        chosen: For some roles, the column names that the user gave with --column. An empty name turns the role off.
+
+    Attributes:
+        for_predictions: Whether the file is read for another system's predictions, and not for questions.
+        answer_role: The role of what answers a question in such a file: "prediction" or "answer".
+    """
 
     def __init__(self, usual: Mapping[str, str], chosen: Mapping[str, Sequence[str]]) -> None:
+        self.for_predictions = "prediction" in usual
+        self.answer_role = "prediction" if self.for_predictions else "answer"
         self._chosen = {role: names for role, names in chosen.items() if role in usual}
         taken = {_column_key(name) for names in self._chosen.values() for name in names}
-        self._usual = {
-            role: [name for name in map(_column_key, names.split()) if name not in taken]
-            for role, names in usual.items()
-            if all(map(_column_key, self._chosen.get(role, ())))  # ROLE= gives the role to no column
-        }
-        self.answer = "answer" if "answer" in usual else "prediction"  # the role of what answers a question
-        self._columns = lru_cache(maxsize=1 << 10)(self._find)
+        self._usual_keys: dict[str, list[str]] = {}
+        for role, names in usual.items():
+            is_turned_off = "" in self._chosen_keys(role)
+            if not is_turned_off:
+                self._usual_keys[role] = [key for key in map(_column_key, names.split()) if key not in taken]
+        # Every object of a JSON file is looked up, and nearly all of them have the same keys.
+        self._cached_columns = lru_cache(maxsize=1 << 10)(self._find_columns)
 
     def columns(self, names: Iterable[str]) -> Columns:
-        return self._columns(tuple(names))
+        """Return, for each role, those of the column `names` that could take it. Do not change the result."""
+        return self._cached_columns(tuple(names))
 
     def is_chosen(self, role: str, name: str) -> bool:
-        return _column_key(name) in map(_column_key, self._chosen.get(role, ()))
+        """Return whether the user gave `--column role=name`."""
+        return _column_key(name) in self._chosen_keys(role)
 
     def check_chosen(self, columns: Collection[str]) -> None:
-        """A `--column` that no file has is a slip, and the usual names must not stand in for it."""
+        """Refuse a --column that names none of `columns`, since a usual name would silently take its place.
+
+        A role may be given several names for the sake of several files, and then one of them is enough. The
+        choices need every column that was named.
+        """
+        present = {"", *map(_column_key, columns)}
         for role, names in self._chosen.items():
-            missing = [name for name in names if _column_key(name) not in ("", *map(_column_key, columns))]
-            if missing and (role == "choices" or missing == list(names)):
+            missing = [name for name in names if _column_key(name) not in present]
+            if missing and (role == "choices" or len(missing) == len(names)):
                 raise InputError(
                     f"--column {role}={missing[0]}: no file has that column; they have {format_list(columns)}"
                 )
 
-    def _find(self, names: tuple[str, ...]) -> Columns:
-        present: dict[str, list[str]] = {}  # with each of its spellings
+    def _chosen_keys(self, role: str) -> list[str]:
+        return [_column_key(name) for name in self._chosen.get(role, ())]
+
+    def _find_columns(self, names: tuple[str, ...]) -> Columns:
+        """Do the work of `columns`, without the cache."""
+        spellings: dict[str, list[str]] = {}  # by column key
         for name in names:
-            present.setdefault(_column_key(name), []).append(name)
-        columns = {
-            role: [name for key in map(_column_key, self._chosen.get(role, ())) for name in present.get(key, ())]
-            or [name for key in usual for name in present.get(key, ())]
-            for role, usual in self._usual.items()
-        }
+            spellings.setdefault(_column_key(name), []).append(name)
+
+        def present(keys: Iterable[str]) -> list[str]:
+            return [name for key in keys for name in spellings.get(key, ())]
+
+        columns = {role: present(self._chosen_keys(role)) or present(keys) for role, keys in self._usual_keys.items()}
         if "choices" in columns and "choices" not in self._chosen:
-            # A-OKVQA's choices are for a task of their own, beside that of its direct answers.
-            is_open = not present.keys().isdisjoint(("directanswers", "difficultdirectanswer"))
-            is_open &= not self.is_chosen("answer", "correct_choice_idx")
-            columns["choices"] = [] if is_open else columns["choices"][:1] or _choice_columns(present)
+            columns["choices"] = self._default_choice_columns(columns["choices"], spellings)
         return {role: candidates for role, candidates in columns.items() if candidates}
 
+    def _default_choice_columns(self, list_columns: list[str], spellings: dict[str, list[str]]) -> list[str]:
+        """Return the one column that lists the choices, or else a column for each choice, or none."""
+        # A-OKVQA has two tasks. Its choices do not belong with its direct answers, which are the default.
+        has_direct_answers = "directanswers" in spellings or "difficultdirectanswer" in spellings
+        if has_direct_answers and not self.is_chosen("answer", "correct_choice_idx"):
+            return []
+        return list_columns[:1] or _column_for_each_choice(spellings)
 
-def _choice_columns(present: dict[str, list[str]]) -> list[str]:
-    """A, B, C as in VLMEvalKit, `Choice A` as in PMC-VQA, or `option1`, `option2`."""
-    labels = (ascii_lowercase, range(26), range(1, 27))
-    series = (map(f"{word}{{}}".format, label) for word in ("choice", "option") for label in labels)
-    runs = (list(takewhile(present.__contains__, keys)) for keys in (*series, ascii_lowercase))
-    return next(([present[key][0] for key in run] for run in runs if len(run) > 1), [])
+
+def _column_for_each_choice(spellings: dict[str, list[str]]) -> list[str]:
+    """Return a series of columns such as `Choice A`, `Choice B` (PMC-VQA), `option1`, `option2` or A, B (VLMEvalKit)."""
+    all_series = []
+    for word in ("choice", "option"):
+        for labels in (ascii_lowercase, range(26), range(1, 27)):
+            all_series.append([f"{word}{label}" for label in labels])
+    all_series.append(list(ascii_lowercase))
+    for series in all_series:
+        keys = list(takewhile(spellings.__contains__, series))
+        if len(keys) > 1:
+            return [spellings[key][0] for key in keys]
+    return []
