@@ -1,6 +1,8 @@
-"""Multiple choice: a model's answers narrowed to those that a question offers.
+"""Restricts a model's answers to the choices that a multiple-choice question offers.
 
-`choices` [B, K] is as `Vocabulary.choices` gives it. K is 0 if no question has any.
+Throughout, `choices` [B, K] is as `Vocabulary.choices` gives it. An entry is the class of a known choice,
+`UNKNOWN_CHOICE` for one outside the vocabulary, or `NO_CHOICE` as padding. An open question has only padding, and K is
+0 if all questions are open. C is the number of classes.
 """
 
 import torch
@@ -10,59 +12,84 @@ from fastvqa.data.batch import NO_LABEL
 from fastvqa.data.vocabulary import NO_CHOICE, UNKNOWN_CHOICE
 from fastvqa.methods.temperature import LabelledLogits
 
-# The forms in which a question can be asked. What val shows of one form says nothing of another.
-QUESTION_FORMATS = OPEN, ALL_KNOWN, SOME_KNOWN, NONE_KNOWN = range(4)
-_LEAST_SHARE = 0.1  # of val, for a form to count as shown
-_LOWEST_LOGIT = -1e4
-_TIE = 1e-5  # sets unknown choices apart, so that the same one leads in every batch
+# A question's format: it is open, or has choices of which the model knows all, some or none. Accuracy in one format
+# says nothing of another. Runs store these numbers.
+OPEN = 0
+ALL_KNOWN = 1
+SOME_KNOWN = 2
+NONE_KNOWN = 3
+QUESTION_FORMATS = (OPEN, ALL_KNOWN, SOME_KNOWN, NONE_KNOWN)
+
+_MIN_COMMON_FRACTION = 0.1  # of the questions, for a format to count as common
+_MIN_LOGIT = -1e4
+_TIE_BREAK = 1e-5  # sets unknown choices apart, so that the same one leads whatever a batch's rounding
 
 
 def restrict_to_choices(logits: Tensor, choices: Tensor) -> Tensor:
-    """From [B, C] to log-probabilities [B, C + K], which lie in the last K columns for a question that has choices.
+    """Turn logits [B, C] into log-probabilities [B, C + K] over what each question may answer.
 
-    The model has learnt nothing of an unknown choice, which gets the mean logit. So it wins where the model rules the
-    known ones out.
+    An open question keeps the first C columns, and one with choices gets the last K. The other columns are -inf. If K
+    is 0, the logits are returned as they are.
+
+    The model has learnt nothing about an unknown choice, which gets the mean logit. So such a choice wins only where
+    the model rules out the known ones.
     """
     if not choices.shape[1]:
         return logits
-    mean = logits.clamp_min(_LOWEST_LOGIT).mean(1, keepdim=True)
-    unknown = mean - _TIE * (1 + mean.abs()) * (choices == UNKNOWN_CHOICE).cumsum(1)
-    known = logits.gather(1, choices.clamp_min(0)).clamp_min(_LOWEST_LOGIT)
-    offered = torch.where(choices >= 0, known, unknown).masked_fill(choices == NO_CHOICE, -torch.inf)
-    return torch.cat([logits.masked_fill(choice_counts(choices)[:, None] > 0, -torch.inf), offered], 1).log_softmax(1)
+    mean_logit = logits.clamp_min(_MIN_LOGIT).mean(1, keepdim=True)
+    unknown_so_far = (choices == UNKNOWN_CHOICE).cumsum(1)
+    if_unknown = mean_logit - _TIE_BREAK * (1 + mean_logit.abs()) * unknown_so_far
+    if_known = logits.gather(1, choices.clamp_min(0)).clamp_min(_MIN_LOGIT)
+    choice_logits = torch.where(choices >= 0, if_known, if_unknown).masked_fill(choices == NO_CHOICE, -torch.inf)
+    has_choices = choice_counts(choices)[:, None] > 0
+    open_logits = logits.masked_fill(has_choices, -torch.inf)
+    return torch.cat([open_logits, choice_logits], 1).log_softmax(1)
 
 
 def restrict_with_labels(logits: Tensor, target: Tensor, score: Tensor, choices: Tensor) -> LabelledLogits:
-    """`restrict_to_choices`, with the labels moved to its columns. A lone choice shows nothing, and gets no label."""
+    """Apply `restrict_to_choices`, and move the labels `target` [B, A] to the columns of the choices that they name.
+
+    A label is dropped if it is not among the choices, or if the question has a single choice and so tests nothing.
+    """
     if not choices.shape[1]:
         return logits, target, score
-    counts, matches = choice_counts(choices)[:, None], target[:, :, None] == choices[:, None]
-    moved = torch.where(matches.any(2) & (counts > 1), logits.shape[1] + matches.int().argmax(2), NO_LABEL)
-    return restrict_to_choices(logits, choices), torch.where(counts > 0, moved, target), score
+    counts = choice_counts(choices)[:, None]
+    matches = target[:, :, None] == choices[:, None]  # [B, A, K]
+    is_kept = matches.any(2) & (counts > 1)
+    choice_column = logits.shape[1] + matches.int().argmax(2)
+    moved_target = torch.where(is_kept, choice_column, NO_LABEL)
+    return restrict_to_choices(logits, choices), torch.where(counts > 0, moved_target, target), score
 
 
 def choice_counts(choices: Tensor) -> Tensor:
+    """Return each question's number of choices [B], which is 0 for an open one."""
     return (choices != NO_CHOICE).sum(1)
 
 
 def known_fraction(choices: Tensor) -> Tensor:
-    """Of each question's choices, in float64; 1 if it has none."""
-    return 1 - (choices == UNKNOWN_CHOICE).sum(1).double() / choice_counts(choices).clamp_min(1)
+    """Return the fraction [B] of each question's choices that are in the vocabulary, in float64; 1 for an open one."""
+    unknown_counts = (choices == UNKNOWN_CHOICE).sum(1).double()
+    return 1 - unknown_counts / choice_counts(choices).clamp_min(1)
 
 
-def chance_accuracy(choices: Tensor, classes: int) -> Tensor:
-    """The chance that an answer drawn at random is right."""
+def chance_accuracy(choices: Tensor, class_count: int) -> Tensor:
+    """Return the probability [B] that a random answer is right: one of the choices, or else one of all classes."""
     counts = choice_counts(choices)
-    return 1 / torch.where(counts > 0, counts, classes).double()
+    return 1 / torch.where(counts > 0, counts, class_count).double()
 
 
 def question_formats(choices: Tensor) -> Tensor:
-    share = known_fraction(choices)
-    by_share = torch.where(share == 1, ALL_KNOWN, torch.where(share > 0, SOME_KNOWN, NONE_KNOWN))
-    return torch.where(choice_counts(choices) > 0, by_share, OPEN)
+    """Return each question's format [B], as one of `QUESTION_FORMATS`."""
+    fraction = known_fraction(choices)
+    if_any_unknown = torch.where(fraction > 0, SOME_KNOWN, NONE_KNOWN)
+    if_has_choices = torch.where(fraction == 1, ALL_KNOWN, if_any_unknown)
+    return torch.where(choice_counts(choices) > 0, if_has_choices, OPEN)
 
 
 def common_formats(choices: Tensor) -> list[int]:
-    """Those that these questions have often enough to speak for. No number of them vouches for a mere guess."""
-    forms = question_formats(choices)
-    return [form for form in (OPEN, ALL_KNOWN, SOME_KNOWN) if (forms == form).double().mean() >= _LEAST_SHARE]
+    """Return the formats that are common enough among these questions for a guarantee to cover them.
+
+    `NONE_KNOWN` is never among them, since the answer to such a question is a mere guess.
+    """
+    formats = question_formats(choices)
+    return [each for each in (OPEN, ALL_KNOWN, SOME_KNOWN) if (formats == each).double().mean() >= _MIN_COMMON_FRACTION]

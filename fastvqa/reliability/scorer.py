@@ -1,4 +1,14 @@
-"""The one way from a model's features to its answers and their confidence, for fitting and for serving."""
+"""Turns a model's features into its answers, their confidence and their risk score, both in fitting and in serving.
+
+The risk score is what `--risk` compares with a threshold, to answer or to abstain. The thresholds are tested on val,
+so they hold only for questions like val's. Any other question gets the risk score `NEVER`, which passes none:
+
+- one of which the model knows no word;
+- one whose image or wording is out of distribution;
+- one in a format that val lacks. A question is open, or has choices of which the model knows all, some or none.
+
+Shapes: B questions, C answers in the vocabulary, K choices (0 if no question has any), and the k best answers.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,101 +38,162 @@ from fastvqa.reliability.risk import NEVER
 
 
 class Scores(NamedTuple):
-    """One row for each question. Numbers are float64."""
+    """The scorer's results, with a row for each question. Real numbers are float64."""
 
     classes: Tensor  # [B, k], the best first, as `Vocabulary.answer` reads them; -1 where there are fewer answers
     probabilities: Tensor  # [B, k]
-    confidence: Tensor  # in the best answer
-    known: Tensor  # whether the model knows any word of the question
-    in_distribution: Tensor  # [B, 2]: whether its picture is like training's, and whether its wording is
-    question_format: Tensor  # in which it is asked: open, or with choices of which the model knows all, some or none
-    format_in_val: Tensor  # whether val had questions of that form
-    risk_score: Tensor  # what the thresholds of risk apply to
-    uncalibrated_classes: Tensor  # the model's own answer
-    uncalibrated_confidence: Tensor  # and its probability
+    confidence: Tensor  # [B], in the best answer
+    known: Tensor  # [B]: whether the model knows any word of the question
+    in_distribution: Tensor  # [B, 2]: whether the image is like those of training, and whether the wording is
+    question_format: Tensor  # [B]: one of `QUESTION_FORMATS`
+    format_in_val: Tensor  # [B]: whether that format was common in val
+    risk_score: Tensor  # [B]
+    uncalibrated_classes: Tensor  # [B]: the model's answer before calibration and prior correction
+    uncalibrated_confidence: Tensor  # [B]: the model's own probability of that answer
 
 
 class Scorer(nn.Module):
-    prior: Tensor  # [types + 1, C]: the one that the model acts on
+    """A model, together with all that was fitted for it on val.
+
+    Args:
+        model: The trained model, whose settings name the kind of calibration.
+        detector: Finds out-of-distribution inputs. Without one, every input counts as in-distribution.
+        formats: The question formats that were common in val. `fit` sets them.
+    """
+
+    prior: Tensor  # [question types + 1, C]: the prior over answers that the model acts on, for prior correction
 
     def __init__(
-        self, model: VQAModel, familiarity: OutOfDistributionDetector | None = None, forms: Sequence[int] = (OPEN,)
+        self, model: VQAModel, detector: OutOfDistributionDetector | None = None, formats: Sequence[int] = (OPEN,)
     ) -> None:
-        """Without a `familiarity`, every input counts as familiar. `forms` are those of val's questions."""
         super().__init__()
-        self.model, self.familiarity, self.formats = model, familiarity, forms
+        self.model = model
+        self.familiarity = detector  # its tensors are stored under this name
+        self.formats = formats
         self.calibration = CALIBRATIONS[model.settings.calibration](model).to(model.device)
         self.register_buffer("prior", torch.zeros_like(model.counts))
 
     def log_probabilities(self, features: Sequence[Tensor]) -> Tensor:
+        """Return the model's log-probabilities [B, C], rescaled by the calibration."""
         return self.calibration.rescale(self.model.log_probabilities(features))
-
-    def _familiar(self, distances: Tensor) -> Tensor:
-        return self.familiarity(distances) if self.familiarity else torch.ones_like(distances, dtype=torch.bool)
-
-    def _shown(self, form: Tensor) -> Tensor:
-        return form.new_tensor([each in self.formats for each in QUESTION_FORMATS], dtype=torch.bool)[form]
 
     def forward(
         self,
         features: Sequence[Tensor],
-        known: Tensor,
+        has_known_word: Tensor,
         distances: Tensor,
         choices: Tensor,
-        shift: Tensor | None = None,
+        prior_shift: Tensor | None = None,
         top: int = 1,
     ) -> Scores:
-        """`choices` [B, K] may have no columns. `shift` [B, C] corrects the log-probabilities towards another prior."""
-        outputs, calibration, familiar = self.model.outputs(features), self.calibration, self._familiar(distances)
-        is_familiar, form = known & familiar.all(1), question_formats(choices)
-        shown, rescaled = self._shown(form), calibration.rescale(outputs.log_p)
-        log_p = restrict_to_choices(rescaled if shift is None else (rescaled + shift).log_softmax(-1), choices)
-        best, own = log_p.topk(min(top, log_p.shape[1])), restrict_to_choices(outputs.log_p, choices).max(1)
-        softmax, uncalibrated = best.values.double().exp(), own.values.double().exp().clamp_max(1)
-        # A val of choices never shows how often an open question's answer lies outside the vocabulary.
-        is_judged = shown | (form != OPEN)
-        confidence = calibration.confidence(outputs, log_p, known, is_familiar & is_judged, choices)
-        risk_score = torch.where(is_familiar & shown, calibration.risk_score(confidence, uncalibrated), NEVER)
-        confidence = torch.where(is_familiar & is_judged, calibration.by_answer(confidence, own.indices), confidence)
-        if shift is not None:
-            corrected = calibration.corrected(
-                confidence, restrict_to_choices(rescaled, choices).amax(1).double().exp(), softmax[:, 0]
-            )
-            confidence = torch.where(familiar.all(1) & is_judged, corrected, confidence)
-        # Until val shows otherwise, an unknown choice is as likely to be the right one as a known one is.
-        confidence = torch.where(shown, confidence, confidence * known_fraction(choices))
-        confidence = torch.where(form == NONE_KNOWN, chance_accuracy(choices, rescaled.shape[1]), confidence)
+        """Answer a batch of questions.
+
+        It selects with `torch.where` and never branches on a value, so that it can be exported to ONNX.
+
+        Args:
+            features: As `VQAModel.encode` gives them.
+            has_known_word: [B], whether the model knows any word of the question.
+            distances: [B, 2], of the image and the wording from the training data, as the detector measures them.
+            choices: [B, K], as `Vocabulary.choices` gives them.
+            prior_shift: [B, C], added to the log-probabilities to correct them towards another prior.
+            top: How many of the best answers to return.
+        """
+        calibration = self.calibration
+
+        # 1. Rank the answers, as the model does by itself and as it does after rescaling and prior correction.
+        outputs = self.model.outputs(features)
+        uncalibrated = restrict_to_choices(outputs.log_p, choices).max(1)
+        uncalibrated_confidence = uncalibrated.values.double().exp().clamp_max(1)
+        rescaled = calibration.rescale(outputs.log_p)
+        log_p = rescaled
+        if prior_shift is not None:
+            log_p = (rescaled + prior_shift).log_softmax(-1)
+        log_p = restrict_to_choices(log_p, choices)
+        best = log_p.topk(min(top, log_p.shape[1]))
+        best_softmax = best.values.double().exp()
+
+        # 2. Find the questions to which the evidence of val applies.
+        within_limits = self._within_limits(distances)
+        inputs_in_distribution = within_limits.all(1)
+        question_format = question_formats(choices)
+        format_in_val = self._is_in_val(question_format)
+        # The confidence carries over to choices from any val. It does not carry over to open questions from a val of
+        # choices, which never shows how often the right answer lies outside the vocabulary.
+        format_is_calibrated = format_in_val | (question_format != OPEN)
+        is_calibrated = has_known_word & inputs_in_distribution & format_is_calibrated
+        is_guaranteed = has_known_word & inputs_in_distribution & format_in_val
+
+        # 3. Take the confidence, and the risk score from it. The adjustments that follow would reorder the questions.
+        confidence = calibration.confidence(
+            outputs, log_p, has_known_word=has_known_word, in_distribution=is_calibrated, choices=choices
+        )
+        risk_score = torch.where(is_guaranteed, calibration.risk_score(confidence, uncalibrated_confidence), NEVER)
+
+        # 4. Adjust the confidence that is reported: for the answer, for the prior, and for unknown choices.
+        adjusted = calibration.adjust_for_answer(confidence, uncalibrated.indices)
+        confidence = torch.where(is_calibrated, adjusted, confidence)
+        if prior_shift is not None:
+            before_shift = restrict_to_choices(rescaled, choices).amax(1).double().exp()
+            adjusted = calibration.adjust_for_prior(confidence, before=before_shift, after=best_softmax[:, 0])
+            confidence = torch.where(inputs_in_distribution & format_is_calibrated, adjusted, confidence)
+        # Unless val shows otherwise, a choice outside the vocabulary is as likely to be right as a known one.
+        confidence = torch.where(format_in_val, confidence, confidence * known_fraction(choices))
+        chance = chance_accuracy(choices, rescaled.shape[1])
+        confidence = torch.where(question_format == NONE_KNOWN, chance, confidence)
+
         return Scores(
             classes=best.indices.masked_fill(best.values.isneginf(), -1),
-            probabilities=calibration.probabilities(softmax, confidence, choices),
+            probabilities=calibration.probabilities(best_softmax, confidence, choices),
             confidence=confidence,
-            known=known,
-            in_distribution=familiar,
-            question_format=form,
-            format_in_val=shown,
+            known=has_known_word,
+            in_distribution=within_limits,
+            question_format=question_format,
+            format_in_val=format_in_val,
             risk_score=risk_score,
-            uncalibrated_classes=own.indices,
-            uncalibrated_confidence=uncalibrated,
+            uncalibrated_classes=uncalibrated.indices,
+            uncalibrated_confidence=uncalibrated_confidence,
         )
 
     @torch.no_grad()
-    def fit(self, val: EncodedQuestions, origin: ValContext, memory: Retriever | None = None) -> Scores:
-        """Returns val's own scores. The model gets the `memory` if that helps it."""
-        fitting = val.selection_split()
-        fitting.fit_methods()
-        if memory:
-            choose_retrieval_weight(memory, fitting)
+    def fit(self, val: EncodedQuestions, context: ValContext, retrieval_head: Retriever | None = None) -> Scores:
+        """Fit everything but the risk thresholds on val, and return val's scores, on which those are then tested.
+
+        Whatever decides an answer, or whether it may pass a threshold, is fitted on val's selection split alone. The
+        model must come without a retrieval head, and is given `retrieval_head` if that improves its accuracy.
+        """
+        selection = val.selection_split()
+        selection.fit_methods()
+        if retrieval_head:
+            choose_retrieval_weight(retrieval_head, selection)
         if self.familiarity:
-            self.familiarity.widen_limits(fitting.distances, len(set(map(group_of, fitting.questions))))
-        self.formats = common_formats(fitting.choices)
-        familiar = self._familiar(val.distances).all(1) & self._shown(question_formats(val.choices))
-        self.calibration.fit(replace(val, familiar=familiar), origin)
-        groups, totals = val.vocabulary.type_indices(val.questions).to(self.model.device), torch.zeros_like(self.prior)
+            group_count = len(set(map(group_of, selection.questions)))
+            self.familiarity.widen_limits(selection.distances, group_count)
+        self.formats = common_formats(selection.choices)
+
+        in_distribution = self._within_limits(val.distances).all(1) & self._is_in_val(question_formats(val.choices))
+        self.calibration.fit(replace(val, in_distribution=in_distribution), context)
+        self._fit_prior(val)
+
+        def score(chunk: Chunk) -> Scores:
+            return self(chunk.features, val.has_known_word[chunk.rows], val.distances[chunk.rows], chunk.choices)
+
+        return Scores(*val.map_chunks(score))
+
+    def _fit_prior(self, val: EncodedQuestions) -> None:
+        """Set `prior` from the mean prediction for each question type."""
+        question_types = val.vocabulary.type_indices(val.questions).to(self.model.device)
+        totals = torch.zeros_like(self.prior)
         for chunk in val.chunks():
-            totals.index_add_(0, groups[chunk.rows], self.log_probabilities(chunk.features).exp())
+            totals.index_add_(0, question_types[chunk.rows], self.log_probabilities(chunk.features).exp())
         self.prior = model_prior(totals, self.model.counts)
 
-        def scores(chunk: Chunk) -> Scores:
-            return self(chunk.features, val.known[chunk.rows], val.distances[chunk.rows], chunk.choices)
+    def _within_limits(self, distances: Tensor) -> Tensor:
+        """Return whether the image is in-distribution, and whether the wording is, as [B, 2]."""
+        if self.familiarity:
+            return self.familiarity(distances)
+        return torch.ones_like(distances, dtype=torch.bool)
 
-        return Scores(*val.columns(scores))
+    def _is_in_val(self, question_format: Tensor) -> Tensor:
+        """Return whether each of these formats [B] was common in val."""
+        by_format = [each in self.formats for each in QUESTION_FORMATS]
+        return question_format.new_tensor(by_format, dtype=torch.bool)[question_format]

@@ -1,4 +1,10 @@
-"""Which of val's clusters may choose things, and which are kept to test the thresholds of risk."""
+"""Divides val into a selection split and a risk-calibration split.
+
+The selection split makes every choice that changes an answer, or the order of the confidences: the epoch, the rank,
+the temperatures and so on. The risk-calibration split makes none, and so can test the thresholds of the risk guarantee.
+
+Questions about related images form a group, which is never divided. A hash of the group's name decides its split.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,32 +14,36 @@ from numpy.typing import NDArray
 from fastvqa.data.groups import Grouping, hash_fraction, hash_fractions
 from fastvqa.data.question import Question
 
-SELECTION_FRACTION = 0.25
-_SALT = "fitting "
+SELECTION_FRACTION = 0.25  # of val's groups
+_SALT = "fitting "  # another would move the groups of existing runs to other splits
 
 
-def selection_mask(questions: Sequence[Question], share: float = SELECTION_FRACTION) -> NDArray[np.bool_]:
-    """True for the questions of about `share` of the clusters, and of at least one.
+def selection_mask(questions: Sequence[Question], fraction: float = SELECTION_FRACTION) -> NDArray[np.bool_]:
+    """Return whether each question is in the selection split, which has about `fraction` of the groups, at least one.
 
-    A cluster stays on its side whatever the seed, the order or the other clusters, and a larger share only adds to
-    a smaller one. `pin_to_splits` keeps it there when its name changes.
+    A group's split does not depend on the seed, the order or the other groups, and a larger `fraction` only adds
+    groups. To keep a group in its split when its name changes, use `pin_to_splits`.
     """
-    fractions = hash_fractions(questions, _SALT)
-    return fractions <= max(share, fractions.min())
+    hashes = hash_fractions(questions, _SALT)  # in [0, 1)
+    return hashes <= max(fraction, hashes.min())
 
 
 def selection_first(questions: Sequence[Question]) -> list[Question]:
-    """In the order in which a growing share takes them."""
-    return [questions[row] for row in np.argsort(hash_fractions(questions, _SALT), kind="stable")]
+    """Sort the questions so that the selection split of any fraction is a prefix of them."""
+    order = np.argsort(hash_fractions(questions, _SALT), kind="stable")
+    return [questions[row] for row in order]
 
 
-def pin_to_splits(questions: Sequence[Question], is_fitting: Mapping[str, bool]) -> list[Question]:
-    """Rename the clusters in `is_fitting`, where need be, so that `selection_mask` puts each on the side given there."""
-    names = {}
-    for cluster, wanted in is_fitting.items():
-        name = cluster
+def pin_to_splits(questions: Sequence[Question], is_selection: Mapping[str, bool]) -> list[Question]:
+    """Return the questions, with groups renamed where needed so that `selection_mask` agrees with `is_selection`.
+
+    `is_selection` is keyed by a group's name. Groups that it does not hold are left as they are.
+    """
+    new_names = {}
+    for group, wanted in is_selection.items():
+        name = group
         while (hash_fraction(name, _SALT) <= SELECTION_FRACTION) != wanted:
-            name += "\0"  # which no file's name has
-        if name != cluster:
-            names[cluster] = name
-    return Grouping(names).apply(questions)
+            name += "\0"  # no file name has this character, so the new name is no other group's
+        if name != group:
+            new_names[group] = name
+    return Grouping(new_names).apply(questions)

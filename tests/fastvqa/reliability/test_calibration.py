@@ -8,9 +8,9 @@ from torch import nn
 import fastvqa
 from fastvqa.methods.temperature import fit_temperature, fit_temperature_in_chunks
 from fastvqa.reliability import metrics, prior
-from fastvqa.reliability.calibration import VectorScaling
+from fastvqa.reliability.calibration.scaling import VectorScaling
+from fastvqa.reliability.calibration.selector import Selector
 from fastvqa.reliability.rank import Measurement, candidate_ranks, factorise
-from fastvqa.reliability.selector import Selector
 
 
 def test_temperature_by_hand():

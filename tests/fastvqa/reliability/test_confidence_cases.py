@@ -11,7 +11,7 @@ from fastvqa.data.question import Question
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
-from fastvqa.reliability.unanswerable import unanswerable_fraction
+from fastvqa.reliability.calibration.unanswerable import unanswerable_fraction
 from tests.support.tasks import QUICK, prepared, vqa_rad, yes_or_no
 
 
