@@ -1,4 +1,4 @@
-"""Checks of shapes and dtypes, with errors that name the argument."""
+"""Checks of an operator's arguments, with errors that name the argument at fault."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,10 @@ from .torch_private import assert_async, in_transform
 
 
 def check_shape(name: str, tensor: Tensor | None, *shape: int | str) -> None:
-    """A floating-point tensor of this shape. A string stands for any size."""
+    """Raise unless `tensor` is None, or a floating-point tensor of this shape.
+
+    A string in `shape` stands for any size, and names that axis in the error: `check_shape("weight", w, "C", 64)`.
+    """
     if tensor is None:
         return
     if not tensor.is_floating_point():
@@ -17,13 +20,13 @@ def check_shape(name: str, tensor: Tensor | None, *shape: int | str) -> None:
         for axis, expected in enumerate(shape):
             if type(expected) is not str and sizes[axis] != expected:
                 break
-        else:
+        else:  # every axis matches
             return
     raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(sizes)}")
 
 
 def as_index(name: str, tensor: Tensor) -> Tensor:
-    """Return an integer tensor as contiguous int64."""
+    """Return an integer tensor as contiguous int64, and refuse any other kind of tensor."""
     if tensor.dtype == torch.int64:
         return tensor.contiguous()
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
@@ -32,7 +35,10 @@ def as_index(name: str, tensor: Tensor) -> Tensor:
 
 
 def assert_all(condition: Tensor, message: str) -> None:
-    """Raises on the CPU and trips a device assert on a GPU, with no synchronisation."""
+    """Assert that a boolean tensor is true everywhere, without making the host wait for the device.
+
+    A failure raises on a CPU, and trips a device assert on a GPU.
+    """
     if not in_transform():
         assert_async(condition.all(), message)
     elif not torch.compiler.is_compiling():  # vmap cannot batch an assertion, so it is made on the whole batch
@@ -40,24 +46,25 @@ def assert_all(condition: Tensor, message: str) -> None:
 
 
 def assert_in_range(name: str, index: Tensor, size: int) -> None:
+    """Assert that every index is from 0 to `size` − 1."""
     assert_all((index >= 0) & (index < size), f"{name} is out of range")
 
 
 def as_number(name: str, value: float | Tensor) -> float:
-    """For an option that has no gradient, where float() would drop one in silence."""
+    """Return an option as a float. Refuse a tensor that requires a gradient, which `float` would silently drop."""
     if isinstance(value, Tensor):
         check_constant(name, value)
     return float(value)
 
 
 def check_constant(name: str, tensor: Tensor | None) -> None:
-    """Refuse a tensor that wants a gradient which it would not get."""
+    """Refuse a tensor that requires a gradient, for an argument that the operator does not differentiate."""
     if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} is a constant and gets no gradient: detach it")
 
 
 def wants_gradient(*tensors: Tensor | None) -> bool:
-    """Whether autograd would record a call on these."""
+    """Return whether autograd would record a call on these tensors."""
     for tensor in tensors:
         if tensor is not None and tensor.requires_grad:
             return torch.is_grad_enabled()
@@ -65,13 +72,18 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
 
 
 def sizes_satisfy(condition: bool) -> bool:
-    """A condition on sizes that picks a route. An exported program has one route for all its sizes."""
+    """Return a condition on tensor sizes, in a form that is safe to branch on under torch.export.
+
+    An exported program has one branch for all the sizes that it allows. So during an export, the condition counts as
+    true only if it is true for all of them.
+    """
     if not torch.compiler.is_exporting():
         return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which imports sympy
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # imported late, since it loads sympy
 
     return statically_known_true(condition)
 
 
 def contiguous_or_none(tensor: Tensor | None) -> Tensor | None:
+    """Return `tensor.contiguous()`, or None for None."""
     return None if tensor is None else tensor.contiguous()

@@ -1,4 +1,12 @@
-"""Chooses the back end that serves a call."""
+"""Chooses the back end that serves a call.
+
+A back end is one implementation of the operators:
+
+- "reference": plain PyTorch. It defines the results, and serves float64 and any device that has no other.
+- "cpu": the C++ kernels.
+- "triton": the Triton kernels, on a GPU or in Triton's interpreter.
+- "cuda": the CUDA kernel of the χ² operators, which is used only if it is forced.
+"""
 
 import importlib
 import os
@@ -16,39 +24,57 @@ from . import native
 from .torch_private import compile_time, in_transform
 
 NAMES = ("reference", "cpu", "triton", "cuda")
-# Every call reads FASTVQA_BACKEND. os.environ finds that a name is absent by raising two exceptions, which takes a
-# third as long as a small F.linear, so we ask the dictionary behind it.
+_DEFAULT_BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
+
+# Every call reads FASTVQA_BACKEND, which is usually unset. `os.environ.get` finds that out by raising two exceptions,
+# which takes a third as long as a small F.linear. So `forced_backend` asks the private dictionary behind it.
 _ENVIRONMENT = vars(os.environ)["_data"]
-_VARIABLE = os.environ.encodekey("FASTVQA_BACKEND")
+_BACKEND_KEY = os.environ.encodekey("FASTVQA_BACKEND")
 
 
 class BackendError(RuntimeError):
-    """A forced back end cannot serve the call."""
+    """The back end that was forced cannot serve the call."""
 
 
-class _Forced(threading.local):
+class _ForcedInThread(threading.local):
+    """The name that `backend` has set in this thread, or "" outside it."""
+
     def __init__(self) -> None:
         self.name = ""
 
 
-_forced = _Forced()
+_forced = _ForcedInThread()
 
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Forces a back end in this thread. It overrides FASTVQA_BACKEND."""
+    """Force a back end for this thread's calls inside a `with` block. It overrides FASTVQA_BACKEND.
+
+    A call that the back end cannot serve raises `BackendError`, and never falls back to another.
+
+    Args:
+        name: "reference", "cpu", "triton" or "cuda".
+
+    Raises:
+        ValueError: If there is no back end of that name.
+    """
     if name not in NAMES:
         raise ValueError(f"backend must be one of {', '.join(NAMES)}, got {name!r}")
-    before, _forced.name = _forced.name, name
+    previous = _forced.name
+    _forced.name = name
     try:
         yield
     finally:
-        _forced.name = before
+        _forced.name = previous
 
 
 def forced_backend() -> str:
-    """The back end that `backend` or FASTVQA_BACKEND forces, or "" if none is."""
-    return _forced.name or (os.environ["FASTVQA_BACKEND"] if _VARIABLE in _ENVIRONMENT else "")
+    """Return the name of the back end that `backend` or FASTVQA_BACKEND forces, or "" if neither does."""
+    if _forced.name:
+        return _forced.name
+    if _BACKEND_KEY in _ENVIRONMENT:
+        return os.environ["FASTVQA_BACKEND"]
+    return ""
 
 
 def device_type(tensor: Tensor) -> str:
@@ -57,14 +83,31 @@ def device_type(tensor: Tensor) -> str:
 
 
 def backend_for(tensor: Tensor) -> str:
-    """The back end that serves this tensor. Under torch.func and forward-mode autograd it is always the reference."""
+    """Return the name of the back end that would serve a call on this tensor.
+
+    Under torch.func and forward-mode autograd, that is always the reference.
+
+    Args:
+        tensor: A tensor of any shape. Only its device and its dtype matter.
+
+    Returns:
+        "reference", "cpu", "triton" or "cuda".
+
+    Raises:
+        BackendError: If a forced back end does not take this device or dtype.
+    """
     if in_transform():
         return "reference"
     return _choose(forced_backend(), device_type(tensor), tensor.dtype)
 
 
 def choose_backend(*tensors: Tensor | None, has_cuda: bool = False) -> str:
-    """The back end for one call. The tensors must share a device."""
+    """Return the back end for one call, and check that its tensors share a device.
+
+    Args:
+        *tensors: The call's tensors, of which only the first may not be None. Any in float64 selects the reference.
+        has_cuda: Whether the operator has a "cuda" back end.
+    """
     deciding = tensors[0]
     assert deciding is not None
     device = deciding.device
@@ -81,26 +124,36 @@ def choose_backend(*tensors: Tensor | None, has_cuda: bool = False) -> str:
 
 
 def fused_on_cpu(tensor: Tensor) -> bool:
-    """For the backbone's operators, which have a C++ kernel and elsewhere leave fusion to torch.compile."""
+    """Return whether the C++ kernels serve this tensor.
+
+    It is for operators that have no other fused back end, and elsewhere leave fusion to torch.compile.
+    """
     return tensor.is_cpu and backend_for(tensor) == "cpu"
 
 
 @compile_time
 def capability(device: torch.device) -> tuple[int, int] | None:
+    """Return a GPU's compute capability, or None for any other device."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 
 def triton_uses_tensor_cores(device: torch.device) -> bool:
-    """Whether a product belongs inside a Triton kernel. Before sm_80, as on a T4, only cuBLAS uses the tensor cores."""
-    found = capability(device)
-    return found is None or found >= (8, 0)
+    """Return whether a matrix product belongs inside a Triton kernel on this device.
+
+    Before sm_80, as on a T4, only cuBLAS uses the tensor cores. Triton's interpreter counts as a recent GPU.
+    """
+    version = capability(device)
+    return version is None or version >= (8, 0)
 
 
 def compile_ahead(run: Callable[[], object]) -> None:
-    """Compiles, side by side, the Triton kernels that `run` launches. Without Triton, `run` is not called.
+    """Compile, in parallel, the Triton kernels that `run` would launch.
 
     The rest of `run` takes place as usual, but those kernels are skipped: their results are zero, and their gradients
     are uninitialised memory. So discard what it computes, and let no optimiser apply it.
+
+    Args:
+        run: A function of no arguments, such as one forward and backward pass. Without Triton, it is not called.
     """
     if why_unavailable("triton", "cuda") is None:
         from . import triton_launch
@@ -110,33 +163,41 @@ def compile_ahead(run: Callable[[], object]) -> None:
 
 @cache
 def backend_module(family: str, name: str) -> ModuleType:
+    """Import and return `fastvqa_kernels.<family>.<name>`. So Triton is imported only when a call needs it."""
     return importlib.import_module(f"fastvqa_kernels.{family}.{name}")
 
 
 @cache
 def why_unavailable(name: str, device: str) -> str | None:
-    """Why a back end cannot run on this kind of device, or None if it can."""
+    """Load a back end. Return why it cannot run on this type of device, or None if it can."""
     try:
         if name == "cpu":
             native.load_cpu()
-            return None if device == "cpu" else "it takes CPU tensors"
-        if name == "cuda":
+            if device != "cpu":
+                return "it takes CPU tensors"
+        elif name == "cuda":
             native.load_cuda()
-            return None if device == "cuda" else "it takes CUDA tensors"
-        if name == "triton":
-            from .triton_common import INTERPRETED
-
-            if device == "cuda" and not INTERPRETED:
-                return _start_triton_driver()
-            usable = device in ("cpu", "cuda") and INTERPRETED
-            return None if usable else "it takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1"
+            if device != "cuda":
+                return "it takes CUDA tensors"
+        elif name == "triton":
+            return _why_triton_unavailable(device)
     except (ImportError, OSError) as error:
         return str(error)
     return None
 
 
+def _why_triton_unavailable(device: str) -> str | None:
+    from .triton_common import INTERPRETED
+
+    if INTERPRETED and device in ("cpu", "cuda"):
+        return None
+    if device == "cuda":
+        return _start_triton_driver()
+    return "it takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1"
+
+
 def _start_triton_driver() -> str | None:
-    """Starts Triton's driver, which a C compiler builds on first use. Returns why that fails, if it does."""
+    """Start Triton's driver, which a C compiler builds on first use. Return why that fails, if it does."""
     import triton
 
     try:
@@ -148,22 +209,32 @@ def _start_triton_driver() -> str | None:
 
 @compile_time
 def _choose(forced: str, device: str, dtype: torch.dtype) -> str:
+    """Call `_decide` out of the sight of torch.compile, which would trace through its cache."""
     return _decide(forced, device, dtype == torch.float64)
 
 
-@cache  # which also makes the warning come once
-def _decide(forced: str, device: str, double: bool) -> str:
+@cache  # which also makes the warning come only once
+def _decide(forced: str, device: str, is_float64: bool) -> str:
+    """Return the forced back end if there is one, and otherwise the fastest that can serve the call."""
     if forced:
-        if forced not in NAMES:
-            raise BackendError(f"FASTVQA_BACKEND must be one of {', '.join(NAMES)}, got {forced!r}")
-        reason = "it does not take float64" if double and forced != "reference" else why_unavailable(forced, device)
-        if reason:
-            raise BackendError(f"the {forced} back end cannot serve this call: {reason}")
+        _check_forced(forced, device, is_float64)
         return forced
-    best = {"cpu": "cpu", "cuda": "triton"}.get(device)
-    if double or best is None:
+    fastest = _DEFAULT_BY_DEVICE.get(device)
+    if is_float64 or fastest is None:
         return "reference"
-    if reason := why_unavailable(best, device):
-        warnings.warn(f"fastvqa runs on the slow reference back end, not on {best}: {reason}", stacklevel=2)
+    reason = why_unavailable(fastest, device)
+    if reason:
+        warnings.warn(f"fastvqa runs on the slow reference back end, not on {fastest}: {reason}", stacklevel=2)
         return "reference"
-    return best
+    return fastest
+
+
+def _check_forced(name: str, device: str, is_float64: bool) -> None:
+    """Raise unless the forced back end exists and can serve the call."""
+    if name not in NAMES:
+        raise BackendError(f"FASTVQA_BACKEND must be one of {', '.join(NAMES)}, got {name!r}")
+    if is_float64 and name != "reference":
+        raise BackendError(f"the {name} back end cannot serve this call: it does not take float64")
+    reason = why_unavailable(name, device)
+    if reason:
+        raise BackendError(f"the {name} back end cannot serve this call: {reason}")
