@@ -27,8 +27,9 @@ class KernelCheck:
     chosen by the batch's size, so there is one comparison for each power of two of a call's first batch.
     """
 
-    def __init__(self, model: VQAModel) -> None:
+    def __init__(self, model: VQAModel, checks_cpu: bool = False) -> None:
         self.model = model
+        self._checks_cpu = checks_cpu
         self._has_failed = False
         self._passed_sizes: set[int] = set()
 
@@ -38,7 +39,8 @@ class KernelCheck:
 
     def context(self, rows: int, make_batch: Callable[[], Batch]) -> AbstractContextManager[None]:
         """Returns the context in which to run the model on batches like this one, which has so many `rows`."""
-        if self.model.device.type != "cuda" or fk.backend_for(self.model.counts) == "reference" or not rows:
+        is_checked_device = self._checks_cpu or self.model.device.type == "cuda"
+        if not is_checked_device or fk.backend_for(self.model.counts) == "reference" or not rows:
             return nullcontext()
         with _one_at_a_time:
             if not self._has_failed and rows.bit_length() not in self._passed_sizes:

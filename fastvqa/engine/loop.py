@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from fastvqa.engine.checkpoint import Checkpointer, Progress
@@ -18,34 +19,37 @@ from fastvqa.engine.step import Step
 from fastvqa.utils.distributed import any_rank, rank, world_size
 from fastvqa.utils.errors import InputError, Stopped
 
-MAX_SKIPS = 25  # in a row; enough for the loss scale to fall from its start to below 1
+MAX_SKIPS = 25  # skipped updates in a row; enough for the loss scale to fall from its start to below 1
 _VOTE_EVERY = 16  # steps between the times that several processes ask each other whether to save
 
 
 def train(
     step: Step,
     progress: Progress,
-    checkpointer: Checkpointer,
+    checkpointer: Checkpointer | None,
     save_every: float,
     validate: Callable[[], float],
     log_epoch: Callable[[dict[str, Any]], None],
 ) -> None:
-    """Goes on from `progress` to the last step. SIGINT and SIGTERM save a checkpoint and raise `Stopped`."""
-    sampler, clock = step.batches.sampler, _Clock(step, progress)
+    """Train from `progress` to the last step, and keep `progress` up to date.
+
+    Args:
+        step: Trains on one batch.
+        progress: Where to start, which may be within an epoch.
+        checkpointer: Saves after each epoch and on SIGINT or SIGTERM. With None, signals have their usual effect.
+        save_every: The seconds between checkpoints within an epoch.
+        validate: Returns the accuracy on val. It is called after each epoch.
+        log_epoch: Is given each new entry of `progress.history`.
+
+    Raises:
+        Stopped: If a signal arrived. The checkpoint has been written by then.
+        InputError: If the loss or the gradient stays non-finite.
+    """
+    sampler = step.batches.sampler
     epochs = sampler.settings.epochs
+    clock = _Clock(step.device, progress)
 
-    def is_time_to_save() -> bool:
-        voting = world_size() == 1 or progress.step % _VOTE_EVERY == 0
-        return voting and any_rank(bool(signals) or clock.seconds() >= save_every)[0]
-
-    def save_and_stop_if_asked() -> None:
-        (stop,) = any_rank(bool(signals))
-        checkpointer.save(progress, wait=stop or progress.step == sampler.steps)
-        if stop:
-            message = f"stopped and saved at step {progress.step:,} of {sampler.steps:,}; --resume goes on"
-            raise Stopped(signals[0] if signals else signal.SIGTERM, message)
-
-    with _progress_bar(sampler, progress.step) as bar, _deferred_signals() as signals:
+    with _progress_bar(sampler, progress.step) as bar, _deferred_signals(checkpointer is not None) as signals:
         for epoch in range(progress.step // sampler.steps_per_epoch, epochs):
             bar.set_description(f"epoch {epoch + 1}/{epochs}", refresh=False)
             step.model.train()
@@ -58,44 +62,70 @@ def train(
                 bar.update(len(indices))
 
                 # A checkpoint within the epoch
-                if indices is not batches[-1] and is_time_to_save():
+                is_last = indices is batches[-1]
+                if not is_last and _processes_agree(progress.step, bool(signals) or clock.seconds() >= save_every):
                     clock.stop()
                     _check_skips(step.optimiser)
-                    save_and_stop_if_asked()
+                    _save_and_stop_if_asked(checkpointer, progress, sampler.steps, signals)
                     clock.start()
 
             # The epoch's log line and its checkpoint
             clock.stop()
             _check_skips(step.optimiser)
-            _close_epoch(step.optimiser, progress, validate())
+            _record_epoch(step.optimiser, progress, validate())
             log_epoch(progress.history[-1])
             bar.set_postfix(loss=progress.history[-1]["loss"], refresh=False)
-            save_and_stop_if_asked()
+            _save_and_stop_if_asked(checkpointer, progress, sampler.steps, signals)
     if signals:
         raise Stopped(signals[0], "stopped and saved after the last step; --resume goes on")
 
 
 class _Clock:
-    """Adds to `progress.seconds`."""
+    """A stopwatch that adds what it measures to `progress.seconds`."""
 
-    def __init__(self, step: Step, progress: Progress) -> None:
-        self.device, self.progress, self.started = step.device, progress, 0.0
+    def __init__(self, device: torch.device, progress: Progress) -> None:
+        self._device = device
+        self._progress = progress
+        self._started = 0.0
 
     def start(self) -> None:
-        self.started = time.perf_counter()
+        self._started = time.perf_counter()
 
     def seconds(self) -> float:
-        return time.perf_counter() - self.started
+        """Return the time since `start`."""
+        return time.perf_counter() - self._started
 
     def stop(self) -> None:
-        synchronize(self.device)
-        self.progress.seconds += self.seconds()
+        """Wait for the device to finish its work, and count the time since `start`."""
+        synchronize(self._device)
+        self._progress.seconds += self.seconds()
 
 
-def _progress_bar(sampler: BatchSampler, step: int) -> tqdm:
-    epochs, steps = divmod(step, sampler.steps_per_epoch)
+def _processes_agree(step: int, wants_to_save: bool) -> bool:
+    """Return whether all processes save now, which they do if any wants to. Several vote only now and then."""
+    if world_size() > 1 and step % _VOTE_EVERY:
+        return False
+    return any_rank(wants_to_save)[0]
+
+
+def _save_and_stop_if_asked(
+    checkpointer: Checkpointer | None, progress: Progress, total_steps: int, signals: list[int]
+) -> None:
+    """Save a checkpoint, and raise `Stopped` if any process has had a signal."""
+    if checkpointer is None:
+        return
+    (must_stop,) = any_rank(bool(signals))
+    checkpointer.save(progress, wait=must_stop or progress.step == total_steps)
+    if must_stop:
+        number = signals[0] if signals else signal.SIGTERM  # the signal may have reached only another process
+        raise Stopped(number, f"stopped and saved at step {progress.step:,} of {total_steps:,}; --resume goes on")
+
+
+def _progress_bar(sampler: BatchSampler, steps_done: int) -> tqdm:
+    """Return a bar that counts questions over the whole run. Only the first process shows it."""
+    epochs_done, steps_into_epoch = divmod(steps_done, sampler.steps_per_epoch)
     return tqdm(
-        initial=epochs * len(sampler.rows) + steps * sampler.batch_size,
+        initial=epochs_done * len(sampler.rows) + steps_into_epoch * sampler.batch_size,
         total=sampler.settings.epochs * len(sampler.rows),
         unit=" samples",
         unit_scale=True,
@@ -104,17 +134,25 @@ def _progress_bar(sampler: BatchSampler, step: int) -> tqdm:
     )
 
 
-def _close_epoch(optimiser: Optimiser, progress: Progress, val_accuracy: float) -> None:
-    updates, loss_sum = int(optimiser.counters["updates"]), optimiser.counters["loss_sum"]
-    loss = loss_sum.item() / (updates - progress.updates) if updates > progress.updates else None
-    progress.history.append({"epoch": len(progress.history) + 1, "loss": loss, "val_accuracy": val_accuracy})
-    progress.updates = updates
+def _record_epoch(optimiser: Optimiser, progress: Progress, val_accuracy: float) -> None:
+    """Append the finished epoch to the history, and start the sum of losses afresh."""
+    loss_sum = optimiser.counters["loss_sum"]
+    total_updates = int(optimiser.counters["updates"])
+    updates_in_epoch = total_updates - progress.updates
+    mean_loss = None
+    if updates_in_epoch > 0:
+        mean_loss = loss_sum.item() / updates_in_epoch
+    progress.history.append({"epoch": len(progress.history) + 1, "loss": mean_loss, "val_accuracy": val_accuracy})
+    progress.updates = total_updates
     loss_sum.zero_()
 
 
 def _check_skips(optimiser: Optimiser) -> None:
+    """Raise `InputError` if training has diverged. The optimiser skips an update that is not finite, and counts it."""
     counts = {name: int(optimiser.counters[name]) for name in ("step", "updates", "longest_streak", "bad_losses")}
-    if counts["longest_streak"] >= MAX_SKIPS or (counts["step"] == optimiser.steps and not counts["updates"]):
+    skipped_too_many = counts["longest_streak"] >= MAX_SKIPS
+    skipped_all = counts["step"] == optimiser.steps and not counts["updates"]
+    if skipped_too_many or skipped_all:
         cause = "the loss" if counts["bad_losses"] else "the gradient"
         raise InputError(
             f"training stopped at step {counts['step']:,}: {cause} was not finite in {counts['longest_streak']} steps "
@@ -123,12 +161,15 @@ def _check_skips(optimiser: Optimiser) -> None:
 
 
 @contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
+def _deferred_signals(enabled: bool) -> Iterator[list[int]]:
+    """Catch SIGINT and SIGTERM, and yield the list to which their numbers are added as they arrive."""
     caught: list[int] = []
-    handled = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in handled}
+    previous_handlers = {}
+    if enabled and threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous_handlers[number] = signal.signal(number, lambda received, _: caught.append(received))
     try:
         yield caught
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)

@@ -3,28 +3,24 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-import fastvqa_kernels as fk
 from fastvqa.data.collator import Collator
 from fastvqa.data.dataset import SplitRule, VQADataset
 from fastvqa.data.question import Question, count_truncated
 from fastvqa.data.sampling import sample_groups
 from fastvqa.data.vocabulary import Vocabulary
-from fastvqa.engine import loop
-from fastvqa.engine.batches import input_dtype, step_memory_bound
+from fastvqa.engine.batches import step_memory_bound
 from fastvqa.engine.best_epoch import BestEpoch
-from fastvqa.engine.checkpoint import Checkpointer, Progress
-from fastvqa.engine.device import DTYPES, choose_precision, plain_pytorch
+from fastvqa.engine.checkpoint import Checkpointer
 from fastvqa.engine.logs import tensorboard
 from fastvqa.engine.rare_tokens import freeze_rare_tokens
-from fastvqa.engine.sampler import BatchSampler
-from fastvqa.engine.step import Step
-from fastvqa.engine.step_choice import choose_step, step_kind
+from fastvqa.engine.trainer import Trainer
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 from fastvqa.models.layers import load_word_vectors
@@ -43,7 +39,7 @@ from fastvqa.runs.migrations import upgrade_optimiser_state
 from fastvqa.runs.trained import FitResults, TrainedModel
 from fastvqa.runs.warm_start import WarmStart
 from fastvqa.utils.console import log
-from fastvqa.utils.distributed import run_on_rank0, world_size
+from fastvqa.utils.distributed import run_on_rank0
 from fastvqa.utils.errors import InputError
 
 _WATCHED = 5000  # val questions behind the accuracy curve
@@ -135,7 +131,6 @@ class _Training:
     def run(self, rest_of_run: ExitStack) -> None:
         self._describe_data()
         results = self._train(rest_of_run)
-        self.model.zero_grad()
 
         def fit_on_val() -> None:
             trained = TrainedModel(self.record, self.vocabulary, self.model, results)
@@ -167,57 +162,34 @@ class _Training:
         return collator_for(self.model, self.vocabulary, questions, store, dtype, step_memory_bound(self.model, store))
 
     def _train(self, rest_of_run: ExitStack) -> FitResults:
-        model, settings = self.model, self.settings
-        precision = choose_precision(settings.precision, model.device)
-        sampler = BatchSampler(self._collator(self.train, input_dtype(model, DTYPES[precision])), settings)
-        if not settings.init_from:  # the source's weights go with the source's buffers
-            for member in model.members:
-                member.backbone.fit_inputs(sampler.collator)
-        freeze_rare_tokens(model, self.train, settings.min_word_groups)
-        step, backend = choose_step(model, sampler, DTYPES[precision], self.execution.compiled)
-        if backend != fk.backend_for(model.counts):  # kernels that failed the check must not evaluate either
-            rest_of_run.enter_context(plain_pytorch())
-        log(
-            f"{settings.method} on {settings.backbone}, preset {settings.preset}; back end {backend}, {precision}, "
-            f"{step_kind(step)} step{', compiled' * step.compiled}"
-            + (f", {world_size()} processes" if world_size() > 1 else "")
-        )
-        with closing(step):
-            progress, kept_epoch = self._epochs(step)
-        training = {
-            "backend": backend,
-            "precision": precision,
-            "step": step_kind(step),
-            "kept_epoch": kept_epoch,
-            "steps": progress.step,
-            "skipped_steps": progress.step - progress.updates,
-            "train_seconds": progress.seconds,
-        }
-        return FitResults(training, progress.history)
+        freeze_rare_tokens(self.model, self.train, self.settings.min_word_groups)
+        trainer = Trainer(self.model, partial(self._collator, self.train), self.execution.compiled)
+        rest_of_run.enter_context(trainer.backend_context())  # kernels that failed the check must not evaluate either
+        with closing(trainer):
+            summary = self._epochs(trainer)
+        return FitResults(summary, trainer.progress.history)
 
-    def _epochs(self, step: Step) -> tuple[Progress, int]:
-        """Also returns the epoch whose weights the model is left with."""
-        folder, keeps_best = self.folder, self.settings.keep == "best"
-        # Only the fitting part of val may choose an epoch, since the rest tests the thresholds of risk.
+    def _epochs(self, trainer: Trainer) -> dict[str, Any]:
+        """Run the remaining epochs with checkpoints and a TensorBoard log, and return the trainer's summary."""
+        folder = self.folder
         val = self.val if self.record.split_rule == SplitRule.AS_STORED else self.screened.questions
-        val = list(compress(val, selection_mask(val))) if keeps_best else val
+        if self.settings.keep == "best":
+            # Only the selection split may choose an epoch, since the rest of val tests the thresholds of risk.
+            val = list(compress(val, selection_mask(val)))
         watched = self._collator(sample_groups(val, _WATCHED), torch.float32)
-        with Checkpointer(folder.checkpoint, step) as checkpointer:
-            progress = checkpointer.load(upgrade_optimiser_state) if self.is_resumed else Progress()
+        with Checkpointer(folder.checkpoint, trainer.step) as checkpointer:
             if self.is_resumed:
-                log(f"resuming at step {progress.step:,} of {step.optimiser.steps:,}")
+                trainer.progress = checkpointer.load(upgrade_optimiser_state)
+                log(f"resuming at step {trainer.progress.step:,} of {trainer.step.optimiser.steps:,}")
             run_on_rank0(self._start_folder)
-            best = BestEpoch(self.model, folder.best, len(watched.questions))
-
-            def validate() -> float:
-                accuracy = self._accuracy(watched)
-                if keeps_best:
-                    best.offer(len(progress.history) + 1, accuracy)
-                return accuracy
-
-            with tensorboard(folder.tensorboard, progress.history) as log_epoch:
-                loop.train(step, progress, checkpointer, self.execution.save_every, validate, log_epoch)
-        return progress, best.restore() if keeps_best else self.settings.epochs
+            with tensorboard(folder.tensorboard, trainer.progress.history) as log_epoch:
+                return trainer.run(
+                    val_accuracy=lambda: self._accuracy(watched),
+                    best_epoch=BestEpoch(self.model, folder.best, len(watched.questions)),
+                    checkpointer=checkpointer,
+                    save_every=self.execution.save_every,
+                    log_epoch=log_epoch,
+                )
 
     def _start_folder(self) -> None:
         if not self.is_resumed:

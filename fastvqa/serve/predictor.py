@@ -26,6 +26,7 @@ from fastvqa.runs.attention import attention_map
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
+from fastvqa.utils.public import preserved_generators
 from fastvqa.vision.encoder import Encoder
 from fastvqa.vision.images import ImageInput, UnreadableImageError, image_loader
 
@@ -236,7 +237,8 @@ def open_encoder(trained: TrainedModel, **changes: Any) -> Encoder:
             f"this model was trained on {record.name}, which cannot be made here from an image; give --features"
         )
     try:
-        return Encoder(replace(record, **changes), trained.model.device)
+        with preserved_generators(trained.model.device):  # transformers draws the weights that a file lacks
+            return Encoder(replace(record, **changes), trained.model.device)
     except InputError as error:
         cure = (
             "Copy the whole exported folder again."

@@ -193,7 +193,7 @@ class PretendDevice(ExitStack):
         return self
 
     def _answer_for_the_driver(self):
-        idle = "set_device", "manual_seed", "synchronize", "set_sync_debug_mode", "graph_pool_handle", "empty_cache"
+        idle = "set_device", "synchronize", "set_sync_debug_mode", "graph_pool_handle", "empty_cache"
         answers = dict.fromkeys(idle) | {
             "is_available": True,
             "device_count": 1,
@@ -206,6 +206,10 @@ class PretendDevice(ExitStack):
         cuda = {name: _returning(answer) for name, answer in answers.items()}
         cuda |= dict.fromkeys(("device", "device_of", "stream"), Current)
         cuda |= {"Stream": Stream, "CUDAGraph": Graph, "graph": self._capture}
+        generator = torch.Generator()  # the GPU's own, which can be seeded and restored, though nothing draws from it
+        cuda["manual_seed"] = generator.manual_seed
+        cuda["get_rng_state"] = lambda device=0: generator.get_state()
+        cuda["set_rng_state"] = lambda state, device=0: generator.set_state(state)
         self.enter_context(mock.patch.multiple(torch.cuda, is_current_stream_capturing=self.is_capturing, **cuda))
         self.enter_context(mock.patch.object(torch.accelerator, "current_stream", cuda["current_stream"]))
         self.enter_context(mock.patch.object(torch.nn.RNNBase, "flatten_parameters", _returning(None)))

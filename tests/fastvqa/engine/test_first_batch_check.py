@@ -205,10 +205,10 @@ def test_recurrent_layers_leave_a_gpu_s_autocast(monkeypatch):
 @pytest.mark.parametrize("dtype", [FP32, torch.float16], ids=str)
 def test_a_replay_that_loses_its_work_gives_way_to_the_eager_tuned_step(monkeypatch, capsys, dtype):
     monkeypatch.setattr(step_module, "capture_graphs", lambda stages, before: [lambda: None for _ in stages])
-    monkeypatch.setattr(step_choice, "_is_captured", lambda model, compiled: compiled is not False)
+    monkeypatch.setattr(step_choice, "_uses_cuda_graph", lambda model, compiled: compiled is not False)
     step, backend = choose_step(*build(dtype=dtype), dtype, None)
     assert (step_kind(step), backend) == ("tuned", "cpu")
-    assert "the captured step is not used" in capsys.readouterr().err
+    assert "the CUDA-graph step is not used" in capsys.readouterr().err
 
 
 def test_a_failed_capture_stops_the_run_and_names_the_flag(monkeypatch):
@@ -221,7 +221,7 @@ def test_a_failed_capture_stops_the_run_and_names_the_flag(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "graph", failing_graph)
     monkeypatch.setattr(streams, "parallel_streams_enabled", contextlib.nullcontext)
-    monkeypatch.setattr(step_choice, "_is_captured", lambda model, compiled: compiled is not False)
+    monkeypatch.setattr(step_choice, "_uses_cuda_graph", lambda model, compiled: compiled is not False)
     with pytest.raises(InputError, match=r"not permitted when stream is capturing.*--no-compile"):
         choose_step(*build(), FP32, None)
 
