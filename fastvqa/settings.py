@@ -1,13 +1,14 @@
 """How a setting is declared, and the settings that every run has. Methods and backbones declare their own.
 
-Each setting is a flag of `fastvqa.train`, a key of its TOML file and a key of run.json.
+Each setting is a flag of `fastvqa.train`, a key of its TOML config file and a key of run.json. A preset is a set of
+defaults: `paper` has those of the papers, and `small` has those that suit small data sets.
 """
 
 import difflib
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
@@ -16,109 +17,160 @@ import numpy as np
 
 from fastvqa.utils.errors import InputError
 
-MIN_PAPER_QUESTIONS = 100_000  # training questions
+MIN_PAPER_QUESTIONS = 100_000  # with fewer training questions, the default preset is `small`
 ENSEMBLE_METHOD = "glen"
 ADAM_BETA2 = 0.999
+_MAX_NUMBER = 1e38  # of any setting, so that float32 holds it
 
 
 @dataclass(frozen=True)
 class Setting:
-    """The default also gives the type: bool, int, float, str, or a tuple for a list of numbers."""
+    """The declaration of one setting: its default, its help text and the values that it may take.
+
+    Attributes:
+        default: Also gives the setting's type: bool, int, float, str, or a tuple for a list of numbers.
+        help: What `--help` says of it.
+        low: The smallest value of a number.
+        high: The largest value of a number.
+        choices: The values that a text may have. They are matched without regard to case.
+        small: The default under the `small` preset, where that differs.
+        earlier: For a setting of your own, its value in runs that were stored before it existed. If None, the default.
+        retired: If set, it has no flag, and only a stored run can have another value than the default.
+    """
 
     default: Any
     help: str
     low: float = 0
     high: float = math.inf
     choices: tuple[str, ...] = ()
-    small: Any = None  # the default under the `small` preset, where that differs
-    earlier: Any = None  # for your own: the value in runs that were stored before it existed; if None, the default
-    retired: bool = False  # if set, only a stored run can have another value than the default
+    small: Any = None
+    earlier: Any = None
+    retired: bool = False
 
     def default_under(self, preset: str) -> Any:
-        return self.small if preset == "small" and self.small is not None else self.default
+        """Return the default under this preset."""
+        if preset == "small" and self.small is not None:
+            return self.small
+        return self.default
 
     def checked(self, name: str, value: Any) -> Any:
-        """`value` in the setting's own type."""
+        """Return `value` in the setting's own type, or raise an `InputError` that names the flag for `name`."""
         kind = type(self.default)
         if kind is tuple:
             if not isinstance(value, list | tuple):
                 raise InputError(f"{flag(name)} must be a list of numbers, got {value!r}")
-            return tuple(self._number(name, item, float) for item in value)
+            return tuple(self._checked_number(name, item, float) for item in value)
         if kind in (int, float):
-            return self._number(name, value, kind)
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            return self._checked_number(name, value, kind)
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
         if not isinstance(value, kind):
-            raise InputError(f"{flag(name)} must be {'true or false' if kind is bool else 'text'}, got {value!r}")
-        if not self.choices:
-            return value
+            wanted = "true or false" if kind is bool else "text"
+            raise InputError(f"{flag(name)} must be {wanted}, got {value!r}")
+        if self.choices:
+            return self._checked_choice(name, value)
+        return value
+
+    def _checked_choice(self, name: str, value: str) -> str:
         for choice in self.choices:
             if choice.lower() == value.lower():
                 return choice
         raise InputError(f"{flag(name)} must be one of {', '.join(self.choices)}, got {value!r}")
 
-    def _number(self, name: str, value: Any, kind: type) -> Any:
-        value = value.item() if isinstance(value, np.generic) else value
-        if type(value) not in (int, kind) or not self.low <= value <= min(self.high, 1e38):
-            bounds = f"of at least {self.low:,}" if self.high == math.inf else f"from {self.low:,} to {self.high:,}"
-            raise InputError(f"{flag(name)} must be a {'whole ' if kind is int else ''}number {bounds}, got {value!r}")
-        return kind(value)
+    def _checked_number(self, name: str, value: Any, kind: type) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        has_right_type = type(value) in (int, kind)  # an int may stand for a float, and a bool for neither
+        if has_right_type and self.low <= value <= min(self.high, _MAX_NUMBER):
+            return kind(value)
+        wanted = "a whole number" if kind is int else "a number"
+        if self.high == math.inf:
+            raise InputError(f"{flag(name)} must be {wanted} of at least {self.low:,}, got {value!r}")
+        raise InputError(f"{flag(name)} must be {wanted} from {self.low:,} to {self.high:,}, got {value!r}")
 
 
-Options = dict[str, Setting | None]
+Options = dict[str, Setting | None]  # the type of `Configurable.options`
 
 
 class DefaultContext(NamedTuple):
-    """What a default may depend on."""
+    """What a default may depend on. A function in `Configurable.defaults` is given one."""
 
     preset: str
     training_questions: int
-    choices: Mapping[str, Any]
-
-
-class Configurable:
-    """A method or a backbone. A subclass adds to both tables of its parents."""
-
-    # Its own settings. None takes away one that a parent has.
-    options: ClassVar[Options] = {}
-    # Its defaults for any setting: a value; one for each preset, as in {"lr": {"paper": 1e-4, "small": 1e-3}}; or a
-    # function of the `DefaultContext`, which gives None where it has no value.
-    defaults: ClassVar[Mapping[str, Any]] = {}
-
-    @classmethod
-    def all_options(cls) -> dict[str, Setting]:
-        return {name: setting for name, setting in cls._inherited("options").items() if setting}
-
-    @classmethod
-    def defaults_in(cls, context: DefaultContext) -> dict[str, Any]:
-        values = {}
-        for name, default in cls._inherited("defaults").items():
-            value = default(context) if callable(default) else default
-            values[name] = value.get(context.preset) if isinstance(value, dict) else value
-        return {name: value for name, value in values.items() if value is not None}
-
-    @classmethod
-    def _inherited(cls, table: str) -> dict[str, Any]:
-        return {name: value for base in reversed(cls.__mro__) for name, value in vars(base).get(table, {}).items()}
+    choices: Mapping[str, Any]  # the settings that the user gave
 
 
 class Settings(SimpleNamespace):
-    """The values of one run, as attributes. `vars(settings)` gives them all."""
+    """The values of one run's settings, as attributes. `vars(settings)` gives them all."""
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"the run has no setting {name!r}; a method or backbone declares its own in `options`")
 
     def replace(self, **changes: Any) -> "Settings":
+        """Return a copy with these values changed. They are not checked."""
         return Settings(**vars(self) | changes)
 
     @property
     def is_ensemble(self) -> bool:
+        """Whether the run trains GLEN, an ensemble of several members."""
         return self.method == ENSEMBLE_METHOD
 
     @property
     def member_method(self) -> str:
+        """The method whose heads and loss are trained: that of the ensemble's members, or else the run's own."""
         return self.member if self.is_ensemble else self.method
 
 
+class Configurable:
+    """A class with settings: a method or a backbone. A subclass adds to both tables of its parents.
+
+    Attributes:
+        options: The settings that it declares. None takes away one that a parent has.
+        defaults: Its defaults for any setting. Each is a value; or a value for each preset, as in
+            `{"lr": {"paper": 1e-4, "small": 1e-3}}`; or a function of a `DefaultContext` that returns either of
+            those, or None for no default.
+    """
+
+    options: ClassVar[Options] = {}
+    defaults: ClassVar[Mapping[str, Any]] = {}
+
+    @classmethod
+    def all_options(cls) -> dict[str, Setting]:
+        """Return the settings that this class and its parents declare."""
+        return {name: setting for name, setting in cls._inherited("options").items() if setting}
+
+    @classmethod
+    def defaults_in(cls, context: DefaultContext) -> dict[str, Any]:
+        """Return the defaults that this class and its parents give in this context."""
+        values = {}
+        for name, default in cls._inherited("defaults").items():
+            if callable(default):
+                default = default(context)
+            if isinstance(default, dict):
+                default = default.get(context.preset)
+            if default is not None:
+                values[name] = default
+        return values
+
+    @classmethod
+    def superseded_settings(cls, base: Mapping[str, Any], overrides: Mapping[str, Any]) -> set[str]:
+        """Return the names of the settings in `base` that no longer apply, given `overrides`. `layered` drops them."""
+        return set()
+
+    @classmethod
+    def check_settings(cls, settings: Settings) -> None:
+        """Raise `InputError` if values that are each valid do not go together. It is called for a new run."""
+
+    @classmethod
+    def _inherited(cls, table: str) -> dict[str, Any]:
+        """Merge the class attribute of this name over all parents. A subclass overrides its parents."""
+        merged: dict[str, Any] = {}
+        for parent in reversed(cls.__mro__):
+            merged.update(vars(parent).get(table, {}))
+        return merged
+
+
+# The settings that every run has.
 GENERAL = {
     "method": Setting("rmlvqa", "baseline, focal, adavqa, rmlvqa, glen, or your own as module:Class"),
     "backbone": Setting("updn", "a built-in backbone, a transformers model's name or folder, or module:Class"),
@@ -134,16 +186,16 @@ GENERAL = {
         choices=("correctness", "temperature", "none", "vector", "selector"),
     ),
     "memory": Setting(False, "add a retrieval head for rare answers, if val gains by it", small=True),
-    "holdout": Setting(0.1, "share of training clusters that become val when the data has none", 0.001, 0.5),
-    "min_answer_count": Setting(9, "training questions that an answer needs to become a class", 1, small=1),
+    "holdout": Setting(0.1, "fraction of training groups that become val when the data has none", low=0.001, high=0.5),
+    "min_answer_count": Setting(9, "training questions that an answer needs to become a class", low=1, small=1),
     "min_word_groups": Setting(
-        3, "groups that must use a word, word pair or question type for the model to keep it", 1
+        3, "groups that must use a word, word pair or question type for the model to keep it", low=1
     ),
     "init_from": Setting("", "a finished run from whose weights this one starts"),
-    "epochs": Setting(30, "passes over the training questions", 1, 100_000),
+    "epochs": Setting(30, "passes over the training questions", low=1, high=100_000),
     "keep": Setting("last", "which epoch becomes the model", choices=("best", "last"), small="best"),
-    "batch_size": Setting(512, "questions per optimiser step, over all processes", 1, 65_536, small=64),
-    "accumulate": Setting(1, "parts in which a batch is computed, to save memory", 1, 65_536),
+    "batch_size": Setting(512, "questions per optimiser step, over all processes", low=1, high=65_536, small=64),
+    "accumulate": Setting(1, "parts in which a batch is computed, to save memory", low=1, high=65_536),
     "batches": Setting(
         "shuffled", "the order of questions; grouped keeps an image's together", choices=("shuffled", "grouped")
     ),
@@ -156,12 +208,12 @@ GENERAL = {
     "pretrained_lr": Setting(2e-5, "learning rate of a backbone's pretrained weights"),
     "weight_decay": Setting(0.01, "decay of weight matrices; Adamax has none"),
     "adam_beta2": Setting(ADAM_BETA2, "β₂ of any optimiser but Adamax", high=0.99999),
-    "warmup": Setting(0.0, "share of the steps over which the learning rate rises", high=1),
-    "warmup_from": Setting(0.0, "share of the learning rate at which warm-up starts", high=1),
+    "warmup": Setting(0.0, "fraction of the steps over which the learning rate rises", high=1),
+    "warmup_from": Setting(0.0, "fraction of the learning rate at which warm-up starts", high=1),
     "schedule": Setting(
         "constant", "the learning rate after warm-up", choices=("constant", "linear", "cosine", "steps")
     ),
-    "decay_at": Setting((), "shares of training at which --schedule steps lowers the rate", high=1),
+    "decay_at": Setting((), "fractions of training at which --schedule steps lowers the rate", high=1),
     "decay_by": Setting(0.1, "what --schedule steps multiplies the rate by each time", high=1),
     "clip": Setting(0.25, "largest gradient norm of each member; 0 turns clipping off"),
     "hashed_dropout": Setting(True, "on a CPU, dropout takes its masks from a hash, and not from torch", retired=True),
@@ -172,72 +224,53 @@ GENERAL = {
     ),
 }
 
-# Only GLEN takes these. Every other run holds them at these defaults, which describe an ensemble of one.
-ENSEMBLE = {
-    "member": Setting("baseline", "the method of each member, built in or module:Class"),
-    "members": Setting(1, "number of members", 1, 64),
-    "weighting": Setting(
-        "none", "how a member weighs its losses; none is a plain ensemble", choices=("none", "chi2", "kl")
-    ),
-    "radii": Setting((), "the χ² radius of each member"),
-    "kl_temperatures": Setting((), "β of each member under --weighting kl", 1e-6),
-    "kl_gradient": Setting(True, "let the gradient flow through the weights of --weighting kl", retired=True),
-    "factorise": Setting(False, "replace the last layers by low-rank ones"),
-    "rank": Setting(0, "a fixed rank; 0 halves the last layers if that is better on val"),
-    "rank_ratio": Setting(0.0, "fixes the rank by the share of the last layer's weights to keep", high=1),
-    "average": Setting("probabilities", "what is averaged over the members", choices=("probabilities", "logits")),
-}
-_STRENGTHS = {"radii": "chi2", "kl_temperatures": "kl"}  # and the weighting to which each belongs
-
 
 def flag(name: str) -> str:
+    """Return the command-line flag of a setting, as in `--batch-size` for `batch_size`."""
     return "--" + name.replace("_", "-")
 
 
 def is_import_path(name: str) -> bool:
+    """Return whether `name` has the form `module:Class`, by which users name their own method or backbone."""
     return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
 
 
 def checked_values(values: Mapping[str, Any], declared: Mapping[str, Setting]) -> dict[str, Any]:
-    """`values` in their settings' own types."""
+    """Return `values` in their settings' own types. Raise `InputError` for an unknown name or an invalid value."""
     for name in values:
         if name not in declared:
-            close = difflib.get_close_matches(name, declared, n=1)
-            raise InputError(f"there is no setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+            message = f"there is no setting {name!r}"
+            if close := difflib.get_close_matches(name, declared, n=1):
+                message += f"; did you mean {close[0]!r}?"
+            raise InputError(message)
     return {name: declared[name].checked(name, value) for name, value in values.items()}
 
 
-def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """`upper` over `lower`, less what it leaves without a use. So one config file serves a method and its baselines."""
-    unused: set[str] = set()
-    if upper.get("method", ENSEMBLE_METHOD).lower() != ENSEMBLE_METHOD:
-        unused |= ENSEMBLE.keys()
-    for name, weighting in _STRENGTHS.items():
-        count = len(lower.get(name, ()))
-        if upper.get("weighting", weighting) != weighting or upper.get("members", count) != count:
-            unused.add(name)
-        if upper.get(name):
-            unused |= {"members", "weighting", *_STRENGTHS}
-    if upper.get("factorise") is False or upper.keys() & {"rank", "rank_ratio"}:
-        unused |= {"rank", "rank_ratio", "factorise"}
-    if upper.get("schedule", "steps") != "steps":
-        unused.add("decay_at")
-    if "alpha" in upper:
-        unused.add("raise_alpha")
-    return {name: value for name, value in lower.items() if name not in unused} | dict(upper)
+def layered(
+    base: Mapping[str, Any], overrides: Mapping[str, Any], classes: Iterable[type[Configurable]]
+) -> dict[str, Any]:
+    """Merge two sets of settings, and drop those of `base` that no longer apply under `overrides`.
+
+    Say that a config file has `schedule = "steps"` and `decay_at = [0.5]`, and the user adds `--schedule cosine`. A
+    plain merge would keep `decay_at`, and the run would be refused, since only the steps schedule takes it. Here it is
+    dropped. In the same way, one config file serves both a method and the baselines that lack its settings.
+
+    Args:
+        base: The settings of lower priority: a config file's, or those of the run that `--init-from` names.
+        overrides: The settings of higher priority. All of them are kept.
+        classes: Methods and backbones, each of which says which of its own settings no longer apply.
+    """
+    superseded = set()
+    if "schedule" in overrides and overrides["schedule"] != "steps":
+        superseded.add("decay_at")
+    for configurable in classes:
+        superseded |= configurable.superseded_settings(base, overrides)
+    kept = {name: value for name, value in base.items() if name not in superseded}
+    return kept | dict(overrides)
 
 
-def check_together(settings: Settings) -> None:
-    for name, weighting in _STRENGTHS.items():
-        count = len(getattr(settings, name))
-        if settings.weighting == weighting and count != settings.members:
-            raise InputError(f"{flag(name)} needs one value for each of the {settings.members} members, got {count}")
-        if settings.weighting != weighting and count:
-            raise InputError(f"{flag(name)} applies only to --weighting {weighting}")
-    if settings.rank and settings.rank_ratio:
-        raise InputError("--rank cannot go with --rank-ratio")
-    if (settings.rank or settings.rank_ratio) and not settings.factorise:
-        raise InputError(f"{flag('rank' if settings.rank else 'rank_ratio')} cannot go with --no-factorise")
+def check_general_settings(settings: Settings) -> None:
+    """Raise `InputError` if values of the `GENERAL` settings do not go together."""
     if bool(settings.decay_at) != (settings.schedule == "steps"):
         raise InputError("--schedule steps and --decay-at go together")
     if settings.optimiser == "adamax" and settings.adam_beta2 != ADAM_BETA2:

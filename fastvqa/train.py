@@ -7,7 +7,8 @@ from typing import Any
 
 from fastvqa.engine.plugins import ROLES, flag_settings, read_config
 from fastvqa.flags import DEVICE_HELP
-from fastvqa.settings import ENSEMBLE, GENERAL, Setting, flag
+from fastvqa.methods.glen_settings import ENSEMBLE
+from fastvqa.settings import GENERAL, Setting, flag
 from fastvqa.utils.console import log, run_command, show
 from fastvqa.utils.errors import InputError
 

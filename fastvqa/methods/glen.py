@@ -2,44 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import fastvqa_kernels as fk
-from fastvqa.settings import ENSEMBLE, Configurable, DefaultContext
 
 _SMALLEST = 1e-35  # the fused softmax gives 0 below this
-
-
-def _weighting(context: DefaultContext) -> str:
-    return context.choices.get("weighting", "kl" if context.choices.get("kl_temperatures") else "chi2")
-
-
-def _members(context: DefaultContext) -> int:
-    choices = context.choices
-    return choices.get("members") or len(choices.get("radii") or choices.get("kl_temperatures") or ()) or 3
-
-
-def _strengths(weighting: str, three: Sequence[float], context: DefaultContext) -> tuple[float, ...] | None:
-    """One for each member, spread geometrically through the `three` that three members get."""
-    positions = np.linspace(0, 2, _members(context)) if _members(context) > 1 else np.ones(1)
-    values = np.exp(np.interp(positions, (0, 1, 2), np.log(three)))
-    return tuple(float(f"{value:.3g}") for value in values) if _weighting(context) == weighting else None
-
-
-class GLEN(Configurable):
-    options = dict(ENSEMBLE)
-    defaults = {
-        "members": _members,
-        "weighting": _weighting,
-        "radii": partial(_strengths, "chi2", (0.001, 0.01, 0.1)),
-        "kl_temperatures": partial(_strengths, "kl", (8, 100, 1000)),
-        "factorise": True,
-    }
 
 
 def rank_for_ratio(weights: Sequence[Tensor], ratio: float) -> int:

@@ -1,7 +1,17 @@
-"""RMLVQA (Basu, Addepalli and Babu 2023): noisy angular margins, a bias head and a contrastive term."""
+"""RMLVQA (Basu, Addepalli and Babu 2023): noisy angular margins, a bias head and a contrastive term.
 
-from collections.abc import Iterator
-from itertools import takewhile
+It has two heads on the backbone's output x [B, M].
+
+- The cosine head is trained with an angular margin on each answer, which unlearns the answers' prior. The frequency
+  margin is larger for answers that are rare for the question's type. Part of the way through training, each label's
+  margin is blended with an instance margin, which comes from the bias head.
+- The bias head is a plain classifier, and so learns the prior.
+
+The answer comes from a mixture of the two heads, in which the cosine head has the weight α.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,26 +23,34 @@ from fastvqa.methods.heads import CosineHead, classifier
 from fastvqa.methods.method import Method
 from fastvqa.methods.supcon import printed_supcon
 from fastvqa.methods.temperature import fit_temperature
-from fastvqa.settings import Setting, Settings
+from fastvqa.settings import DefaultContext, Setting, Settings
 from fastvqa.utils.distributed import all_gather_rows
 
-_ALPHAS = [step / 40 for step in range(1, 37)]  # to which val may raise α
-# What that may cost on the fitting part of val: a share of its questions or, if more, a number that chance could take.
-_FREE_SHARE, _FREE_QUESTIONS = 0.01, 4
-_MOST_CHANGED = 0.15  # of its answers, which bounds the cost where val is small
-_FEWEST = 30  # questions; fewer could miss a whole type of question, and so say nothing of the cost
+# Under `raise_alpha`, val raises α through these values for as long as that costs little accuracy.
+_ALPHAS = [step / 40 for step in range(1, 37)]
+# The cost that is allowed: a fraction of the questions or, if that is more, a number that chance alone could lose.
+_ALLOWED_FRACTION = 0.01
+_ALLOWED_QUESTIONS = 4
+_MAX_CHANGED = 0.15  # the fraction of answers that may change, which bounds the cost where val is small
+_MIN_QUESTIONS = 30  # fewer could miss a whole type of question, and so say nothing of the cost
+
+
+def _off_if_alpha_is_given(context: DefaultContext) -> bool | None:
+    return False if "alpha" in context.choices else None
 
 
 class RMLVQA(Method):
+    """A cosine head under adaptive angular margins, beside a bias head."""
+
     options = {
         "scale": SCALE,
         "noise_std": Setting(0.1, "standard deviation of the margin noise", high=10),
         "bias_head": Setting(True, "train the bias head and answer with it"),
         "bias_classifier": Setting("mlp", "the bias head's layers, as for --classifier", choices=("mlp", "shallow")),
         "beta": Setting(0.9, "weight of the frequency margin; 1 turns the instance margin off", high=1),
-        "beta_from": Setting(0.5, "share of training before the instance margin starts", high=1),
+        "beta_from": Setting(0.5, "fraction of training before the instance margin starts", high=1),
         "margin_gradient": Setting(True, "let the instance margin's gradient reach the bias head"),
-        "tau": Setting(0.2, "temperature of the bias head", 1e-3, 1000),
+        "tau": Setting(0.2, "temperature of the bias head", low=1e-3, high=1000),
         "supcon": Setting(
             "code",
             "SupCon as the authors' code, as equation 11, or off",
@@ -47,39 +65,59 @@ class RMLVQA(Method):
             "code", "mix the heads as the authors' code or as equation 10", choices=("code", "printed")
         ),
     }
-    defaults = {"raise_alpha": lambda context: False if "alpha" in context.choices else None}
+    defaults = {"raise_alpha": _off_if_alpha_is_given}
     fitted_buffers = ("temperature", "alpha")
     removes_prior = True
-    margin: Tensor
-    possible: Tensor
-    temperature: Tensor
-    alpha: Tensor
+
+    margin: Tensor  # [types + 1, C] the frequency margin of each answer, for each question type
+    possible: Tensor  # [types + 1, C] whether the answer has a prior above 0 for that type
+    temperature: Tensor  # 0-d; turns the mixture into probabilities
+    alpha: Tensor  # 0-d
 
     def __init__(self, width: int, counts: Tensor, settings: Settings) -> None:
         super().__init__(width, counts, settings)
+        classes = counts.shape[1]
         self.register_buffer("margin", 1 - answer_prior(counts), persistent=False)
-        self.register_buffer("possible", self.margin != 1, persistent=False)  # the answers that each type has had
+        self.register_buffer("possible", self.margin != 1, persistent=False)
         self.register_buffer("temperature", torch.ones(()))
         self.register_buffer("alpha", torch.tensor(settings.alpha), persistent=settings.raise_alpha)
-        self.heads["cosine"] = CosineHead(width, counts.shape[1])
+        self.heads["cosine"] = CosineHead(width, classes)
         if settings.bias_head:
-            layers = classifier(settings.bias_classifier, width, counts.shape[1], settings.classifier_dropout)
-            self.hidden, self.heads["bias"] = layers
+            hidden, last_layer = classifier(settings.bias_classifier, width, classes, settings.classifier_dropout)
+            self.hidden = hidden
+            self.heads["bias"] = last_layer
+
+    @classmethod
+    def superseded_settings(cls, base: Mapping[str, Any], overrides: Mapping[str, Any]) -> set[str]:
+        """Return `raise_alpha` if `overrides` give an α, since the user then wants that very value."""
+        if "alpha" in overrides:
+            return {"raise_alpha"}
+        return set()
 
     def unclipped_parameters(self) -> Iterator[nn.Parameter]:
-        return iter(()) if self.settings.clip_cosine_head else self.heads["cosine"].parameters()
+        """Return the cosine head's parameters, unless `clip_cosine_head` is set."""
+        if self.settings.clip_cosine_head:
+            return iter(())
+        return self.heads["cosine"].parameters()
 
     def head_inputs(self, x: Tensor) -> dict[str, Tensor]:
-        return {"cosine": fk.unit_rows(x)} | ({"bias": self.hidden(x)} if self.settings.bias_head else {})
+        """Return unit vectors for the cosine head, and the hidden layer's output for any bias head."""
+        inputs = {"cosine": fk.unit_rows(x)}
+        if self.settings.bias_head:
+            inputs["bias"] = self.hidden(x)
+        return inputs
 
     def losses(self, x: Tensor, batch: Batch, progress: Tensor) -> Tensor:
+        """Return each question's loss [B]: that of the cosine head plus that of any bias head."""
         if not self.settings.bias_head:
             return self.margin_losses(x, None, batch, progress)
         bias_losses, instance_margin = self.bias_losses(x, batch)
-        return self.margin_losses(x, instance_margin if self.settings.beta < 1 else None, batch, progress) + bias_losses
+        uses_instance_margin = self.settings.beta < 1
+        margin_losses = self.margin_losses(x, instance_margin if uses_instance_margin else None, batch, progress)
+        return margin_losses + bias_losses
 
     def bias_losses(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The bias head's cross-entropy [B], and the instance margin that it gives each label [B, A]."""
+        """Return the bias head's cross-entropy [B], and the instance margin that it gives each label [B, A]."""
         head = self.heads["bias"]
         losses, margins = fk.bias_head_loss(
             self.hidden(x),
@@ -91,11 +129,17 @@ class RMLVQA(Method):
             group=batch.group,
             temperature=self.settings.tau,
         )
-        return losses, margins if self.settings.margin_gradient else margins.detach()
+        if not self.settings.margin_gradient:
+            margins = margins.detach()
+        return losses, margins
 
     def margin_losses(self, x: Tensor, instance_margin: Tensor | None, batch: Batch, progress: Tensor) -> Tensor:
-        s = self.settings
-        blend = 0.0 if instance_margin is None else (progress >= s.beta_from) * (1 - s.beta)
+        """Return the cosine head's cross-entropy under the margins [B]."""
+        settings = self.settings
+        instance_weight: Tensor | float = 0.0
+        if instance_margin is not None:
+            # 0 before `beta_from`, and then 1 − β. A branch on `progress` would make the host wait for the device.
+            instance_weight = (progress >= settings.beta_from) * (1 - settings.beta)
         return fk.angular_margin_cross_entropy(
             x,
             self.heads["cosine"].direction,
@@ -104,52 +148,69 @@ class RMLVQA(Method):
             class_margin=self.margin,
             group=batch.group,
             target_margin=instance_margin,
-            blend=blend,
-            noise_std=s.noise_std if self.training else 0.0,
-            scale=s.scale,
+            blend=instance_weight,
+            noise_std=settings.noise_std if self.training else 0.0,
+            scale=settings.scale,
             reduction="none",
         )
 
     def batch_term(self, x: Tensor, batch: Batch) -> Tensor | float:
+        """Return the supervised contrastive loss, which draws together the questions with the same best answer."""
         if self.settings.supcon == "none":
             return 0.0
-        term = fk.supcon_loss if self.settings.supcon == "code" else printed_supcon
-        return term(all_gather_rows(x), all_gather_rows(batch.target[:, 0]))
+        supcon = fk.supcon_loss if self.settings.supcon == "code" else printed_supcon
+        return supcon(all_gather_rows(x), all_gather_rows(batch.target[:, 0]))
 
     def log_scores(self, logits: dict[str, Tensor]) -> Tensor:
-        """The log of the mixture by which the paper picks its answer."""
-        s = self.settings
-        scaled = {name: fk.unit_rows(value) for name, value in logits.items()}
-        if s.inference == "printed":
-            scaled = logits | {"cosine": s.scale * logits["cosine"]}
-        if not s.bias_head:
-            return scaled["cosine"].log_softmax(-1)
-        biased = (scaled["bias"] / s.tau).log_softmax(-1)
-        return torch.logaddexp(scaled["cosine"].log_softmax(-1) + self.alpha.log(), biased + (1 - self.alpha).log())
+        """Return the log of the heads' mixture [B, C], by which the paper picks its answer."""
+        settings = self.settings
+        if settings.inference == "printed":
+            scaled = logits | {"cosine": settings.scale * logits["cosine"]}
+        else:  # the authors' code scales each row of logits to length 1
+            scaled = {name: fk.unit_rows(head_logits) for name, head_logits in logits.items()}
+        cosine_log_p = scaled["cosine"].log_softmax(-1)
+        if not settings.bias_head:
+            return cosine_log_p
+        bias_log_p = (scaled["bias"] / settings.tau).log_softmax(-1)
+        return torch.logaddexp(cosine_log_p + self.alpha.log(), bias_log_p + (1 - self.alpha).log())
 
     def combine(self, logits: dict[str, Tensor]) -> Tensor:
+        """Return log-probabilities [B, C]: the mixture, under the temperature that `fit` chose."""
         # The mixture is nearly uniform. It ranks the answers, and only a temperature makes it a confidence.
         return (self.log_scores(logits) / self.temperature).log_softmax(-1)
 
     def fit(self, inputs: dict[str, Tensor], target: Tensor, score: Tensor) -> None:
+        """Choose α, and then the temperature, on these questions of val."""
         logits = self.logits(inputs)
-
-        def answers(alpha: float) -> Tensor:
-            self.alpha.fill_(alpha)
-            return self.log_scores(logits).argmax(1, keepdim=True)
-
-        def is_cheap(alpha: float) -> bool:
-            new = answers(alpha)
-            lost = (score * (target == plain)).sum() - (score * (target == new)).sum()
-            free, changed = max(_FREE_SHARE * len(new), _FREE_QUESTIONS), (new != plain).float().mean()
-            return bool(lost <= free and (changed <= _MOST_CHANGED or lost < -free))  # a shifted val gains by changes
-
-        chosen = self.settings.alpha
-        if self.settings.raise_alpha and len(target) < _FEWEST:
-            chosen = self.alpha.item()  # which an earlier val may have raised
+        alpha = self.settings.alpha
+        if self.settings.raise_alpha and len(target) < _MIN_QUESTIONS:
+            alpha = self.alpha.item()  # which an earlier val may have raised
         elif self.settings.raise_alpha and self.settings.bias_head:
-            # The cosine head is the one without the prior. Val has the prior, so it shows what more of that head costs.
-            plain = answers(chosen)
-            chosen = max([chosen, *takewhile(is_cheap, (alpha for alpha in _ALPHAS if alpha > chosen))])
-        self.alpha.fill_(chosen)
+            alpha = self._raised_alpha(logits, target, score)
+        self.alpha.fill_(alpha)
         self.temperature.fill_(fit_temperature(self.log_scores(logits), target, score))
+
+    def _raised_alpha(self, logits: dict[str, Tensor], target: Tensor, score: Tensor) -> float:
+        """Raise α step by step from its setting, and return the last value that costs little accuracy.
+
+        The cosine head is the one without the prior. Val has the prior, so it shows what more of that head costs.
+        """
+        alpha = self.settings.alpha
+        first_answers = self._answers_at(alpha, logits)
+        first_score = (score * (target == first_answers)).sum()
+        allowed_loss = max(_ALLOWED_FRACTION * len(target), _ALLOWED_QUESTIONS)
+        for candidate in [value for value in _ALPHAS if value > alpha]:
+            answers = self._answers_at(candidate, logits)
+            lost = first_score - (score * (target == answers)).sum()
+            changes_few = (answers != first_answers).float().mean() <= _MAX_CHANGED
+            clearly_gains = lost < -allowed_loss  # as a val with another prior does, by changing many answers
+            is_cheap = lost <= allowed_loss and (changes_few or clearly_gains)
+            if not is_cheap:
+                break
+            alpha = candidate
+        return alpha
+
+    def _answers_at(self, alpha: float, logits: dict[str, Tensor]) -> Tensor:
+        """Set α, and return the best answers [B, 1] under it."""
+        self.alpha.fill_(alpha)
+        return self.log_scores(logits).argmax(1, keepdim=True)

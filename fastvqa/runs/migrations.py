@@ -19,10 +19,11 @@ from fastvqa.data.secret_key import key_id, keyed_hashes
 from fastvqa.data.synthetic import NAME
 from fastvqa.engine.plugins import known_settings, used_settings
 from fastvqa.ingest.migrations import upgrade_encoder
+from fastvqa.methods.glen_settings import ENSEMBLE
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.leakage.spanning_tree import components
 from fastvqa.reliability.leakage.tight_groups import tight_links
-from fastvqa.settings import ENSEMBLE, Settings, checked_values
+from fastvqa.settings import Settings, checked_values
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_metadata

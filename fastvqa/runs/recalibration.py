@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from fastvqa.methods.glen_settings import ENSEMBLE
 from fastvqa.runs.config import DataSource
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.fingerprints import training_fingerprints
 from fastvqa.runs.finishing import finish_run
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
-from fastvqa.settings import ENSEMBLE, ENSEMBLE_METHOD, GENERAL
+from fastvqa.settings import ENSEMBLE_METHOD, GENERAL
 from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, read_tensors
