@@ -66,9 +66,16 @@ class Output:
         if out.suffix.lower() == ".csv":
             rows, form = submission.write_table(draft, questions, predictions, skipped), "as a table"
         else:
-            layout = self.layout or submission.usual_format(asked)
-            extras = self.confidence, bool(self.top)
-            rows = submission.write_submission(draft, questions, predictions, skipped, layout, *extras)
+            layout = self.layout or submission.default_format(asked)
+            rows = submission.write_submission(
+                draft,
+                questions,
+                predictions,
+                skipped,
+                layout=layout,
+                with_confidence=self.confidence,
+                with_top=bool(self.top),
+            )
             form = f"in the {layout} format"
         log(f"{len(asked):,} answers, {form}: {out}")
         if unfamiliar := (~predictions.familiar).sum():

@@ -1,4 +1,8 @@
-"""Writes a finished run as a folder that needs nothing else, and that says nothing of the machine it came from."""
+"""Exports a finished run: a folder that answers with no network and no data, and that names no local path.
+
+An export is a run folder without its checkpoint and training fingerprints, but with the image encoder's weights and a
+model card.
+"""
 
 import os
 import re
@@ -14,7 +18,7 @@ from fastvqa.runs.config import PATH_PLACEHOLDER, DataSource, RunConfig
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.serve.predictor import Predictor, open_encoder
-from fastvqa.serve.redaction import shareable
+from fastvqa.serve.redaction import redacted_model
 from fastvqa.settings import is_import_path
 from fastvqa.utils import hub
 from fastvqa.utils.errors import InputError
@@ -23,44 +27,59 @@ from fastvqa.utils.outputs import atomic_directory
 from fastvqa.vision.transformers_model import save_tower
 
 _PATH_SETTINGS = ("init_from", "weights", "word_vectors")
-_MODEL_SETTINGS = ("backbone", "tokenizer")  # which may name either a model of the hub or a folder
-_START_OF_PATH = re.compile(r"~|(\.{0,2}|[A-Za-z]:)/")
+_MODEL_SETTINGS = ("backbone", "tokenizer")  # these may name either a model of the hub or a folder
+_START_OF_PATH = re.compile(r"~|(\.{0,2}|[A-Za-z]:)/")  # ~, /, ./, ../ or a Windows drive
 
 
 def export_run(folder: RunFolder, out: Path, onnx: bool, data: Path | None, keep_rare_words: bool) -> None:
-    """Writes the run of `folder`, which is only read, to `out`. The last two arguments are those of `shareable`."""
-    if seeds := list(folder.seeds().values()):
-        raise InputError(f"{folder.path} holds several seeds; export one of them, such as {seeds[0].path}")
-    folder.refuse_if_exported()
-    if onnx and not all(map(find_spec, ("onnxruntime", "onnxscript"))):
-        raise InputError("--onnx needs ONNX's libraries: in fastvqa's folder, run `pip install '.[onnx]'`")
+    """Write the run in `folder`, which is left as it is, as the new folder `out`.
+
+    Args:
+        folder: A finished run.
+        out: The folder to make.
+        onnx: Whether to add a graph for ONNX Runtime.
+        data: The run's training data, if that has moved. Only a run of an earlier release needs it.
+        keep_rare_words: Whether such a run may keep the words that few groups of its training questions used.
+    """
+    _check_exportable(folder, onnx)
     with atomic_directory(out, manifest=folder.manifest.name) as draft:
-        trained, metrics = shareable(folder, data, keep_rare_words, scratch=draft)
-        new = RunFolder(draft, folder.trusted)
-        encoder = _save_encoder(trained, new.encoder) if trained.needs_encoder else trained.config.encoder
-        record = _exported(replace(trained.config, encoder=encoder))
-        new.start(record, trained.vocabulary, seen=None)
-        trained.save(new)
-        for file in new.backbone.glob("*config.json"):
+        trained, metrics = redacted_model(folder, data, keep_rare_words, scratch=draft)
+        exported = RunFolder(draft, folder.trusted)
+        config = trained.config
+        if trained.needs_encoder:
+            config = replace(config, encoder=_save_encoder(trained, exported.encoder))
+        config = _config_without_paths(config)
+        exported.start(config, trained.vocabulary, seen=None)
+        trained.save(exported)
+        for file in exported.backbone.glob("*config.json"):  # transformers notes there where it loaded a model from
             write_json(file, _without_paths(read_json(file)))
-        metrics = metrics | {"backbone": record.settings.backbone}
-        write_json(new.metrics, metrics)
-        Predictor(draft, "cpu", *folder.trusted)  # which checks every tensor's checksum, and the encoder's hash
-        write_card(draft / "README.md", _card_facts(out.resolve().name, trained, record, onnx), metrics)
+        metrics = metrics | {"backbone": config.settings.backbone}
+        write_json(exported.metrics, metrics)
+        Predictor(draft, "cpu", *folder.trusted)  # opening it checks every tensor's checksum, and the encoder's hash
+        write_card(draft / "README.md", _card_facts(out.resolve().name, trained, config, onnx), metrics)
         if onnx:
             os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports its use to its makers
-            from fastvqa.serve.onnx_export import add_onnx  # whose libraries are an extra
+            from fastvqa.serve.onnx_export import add_onnx  # its libraries are optional
 
-            add_onnx(new, trained)
+            add_onnx(exported, trained)
+
+
+def _check_exportable(folder: RunFolder, onnx: bool) -> None:
+    seeds = list(folder.seeds().values())
+    if seeds:
+        raise InputError(f"{folder.path} holds several seeds; export one of them, such as {seeds[0].path}")
+    folder.refuse_if_exported()
+    if onnx and not (find_spec("onnxruntime") and find_spec("onnxscript")):
+        raise InputError("--onnx needs ONNX's libraries: in fastvqa's folder, run `pip install '.[onnx]'`")
 
 
 def _save_encoder(trained: TrainedModel, folder: Path) -> EncoderConfig:
-    """Returns its record, which now holds all that the model's other files said."""
-    record = open_encoder(trained).config
-    save_tower(record.name, record.revision, folder)
-    if record.fused:
-        return replace(record, fused=replace(record.fused, file="model.safetensors"))
-    return record
+    """Save the image encoder's weights in `folder`, and return its config, with the preprocessing filled in."""
+    config = open_encoder(trained).config
+    save_tower(config.name, config.revision, folder)
+    if config.fused:
+        return replace(config, fused=replace(config.fused, file="model.safetensors"))
+    return config
 
 
 def _card_facts(name: str, trained: TrainedModel, config: RunConfig, onnx: bool) -> ModelFacts:
@@ -88,38 +107,60 @@ def _card_facts(name: str, trained: TrainedModel, config: RunConfig, onnx: bool)
     )
 
 
-def _exported(record: RunConfig) -> RunConfig:
-    def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-        paths = [name for name in _PATH_SETTINGS if settings.get(name)]
-        paths += [name for name in _MODEL_SETTINGS if settings.get(name) and not _is_public(settings[name])]
-        return _without_paths(settings) | dict.fromkeys(paths, PATH_PLACEHOLDER)
-
-    def without_place(data: DataSource) -> DataSource:
-        return replace(data, path=None if data.path is None else "")
-
+def _config_without_paths(config: RunConfig) -> RunConfig:
+    """Return the export's config, in which a placeholder stands for every local path."""
+    encoder = config.encoder
+    if encoder:
+        encoder = EncoderConfig.from_json(_without_paths(encoder.to_json()))
     return replace(
-        record,
-        settings=record.settings.replace(**without_paths(vars(record.settings))),
-        given=without_paths(record.given),
-        encoder=record.encoder and EncoderConfig.from_json(_without_paths(record.encoder.to_json())),
-        data=without_place(record.data),
-        calibration_data=without_place(record.calibration_data),
+        config,
+        settings=config.settings.replace(**_settings_without_paths(vars(config.settings))),
+        given=_settings_without_paths(config.given),
+        encoder=encoder,
+        data=_source_without_path(config.data),
+        calibration_data=_source_without_path(config.calibration_data),
         is_exported=True,
     )
 
 
-def _is_public(model: str) -> bool:
-    """A folder's name cannot be told from the hub's by its look, nor by this working directory."""
-    return model in BACKBONES or is_import_path(model) or hub.is_in_cache(model)
+def _settings_without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    cleaned = _without_paths(settings)
+    for name in _PATH_SETTINGS:
+        if settings.get(name):
+            cleaned[name] = PATH_PLACEHOLDER
+    for name in _MODEL_SETTINGS:
+        if settings.get(name) and not _is_public_model(settings[name]):
+            cleaned[name] = PATH_PLACEHOLDER
+    return cleaned
+
+
+def _source_without_path(source: DataSource) -> DataSource:
+    if source.path is None:  # which marks synthetic data, and so must stay
+        return source
+    return replace(source, path="")
+
+
+def _is_public_model(name: str) -> bool:
+    """Return whether `name` is certainly no folder.
+
+    A relative path looks like a name on the hub, and the run may have been trained from another working directory.
+    So a name counts as the hub's only if the hub's cache has it.
+    """
+    return name in BACKBONES or is_import_path(name) or hub.is_in_cache(name)
 
 
 def _without_paths(value: Any) -> Any:
-    """For texts that may be anything, such as the settings of a user's class. A bare word is never taken for a path."""
+    """Replace each text that looks like a path with the placeholder, in `value` or at any depth of a dict."""
     if isinstance(value, dict):
         return {key: _without_paths(item) for key, item in value.items()}
-    if not isinstance(value, str):
-        return value
-    slashed = value.replace("\\", "/")  # the run may come from Windows
-    if "/" not in slashed.rstrip("/"):
-        return value
-    return PATH_PLACEHOLDER if _START_OF_PATH.match(slashed) or os.path.exists(value) else value
+    if isinstance(value, str) and _looks_like_path(value):
+        return PATH_PLACEHOLDER
+    return value
+
+
+def _looks_like_path(text: str) -> bool:
+    """Judge a text that may be anything, such as a setting of a user's class. A bare word is never a path."""
+    with_slashes = text.replace("\\", "/")  # the run may come from Windows
+    if "/" not in with_slashes.rstrip("/"):
+        return False
+    return bool(_START_OF_PATH.match(with_slashes)) or os.path.exists(text)

@@ -1,4 +1,7 @@
-"""Adds the ONNX graph to an exported model, and holds it to the run's own answers. It needs ONNX's libraries."""
+"""Adds an ONNX graph to an exported model, and checks in ONNX Runtime that it answers as the run does.
+
+This module needs the libraries of the `onnx` extra.
+"""
 
 import os
 from contextlib import suppress
@@ -16,43 +19,87 @@ from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.predictions import Predictions
 from fastvqa.runs.trained import TrainedModel
-from fastvqa.serve.onnx_graph import GRAPH, TOP, Graph
+from fastvqa.serve.onnx_graph import GRAPH, OUTPUTS, TOP, Graph
 from fastvqa.serve.predictor import open_encoder
-from fastvqa.utils.console import log
+from fastvqa.utils.console import log, warn
 from fastvqa.utils.errors import FileError, InputError, one_line
 from fastvqa.vision.encoder import Encoder, grid_boxes
 from fastvqa.vision.images import ImageInput, open_image
 
-TOLERANCE = 1e-3  # of a confidence or a probability
-_CHECKED = 16  # questions of val
-_REGIONS = {"0": 9, "1": 4, "2": 16}  # of each synthetic picture
+TOLERANCE = 1e-3  # how far the graph's confidences and probabilities may be from the run's
+_VAL_QUESTIONS = 16  # how many of val's questions are checked
+_SYNTHETIC_REGION_COUNTS = {"0": 9, "1": 4, "2": 16}  # by the key of each synthetic image
 
 
 class _Case(NamedTuple):
+    """A batch of questions on which the graph is checked. Its fields are the arguments of `Graph.inputs`."""
+
     questions: list[Question]
-    store: FeatureStore | None
-    pictures: dict[str, ImageInput]  # from which the store's features came, if the model has an encoder
+    store: FeatureStore | None  # what the run reads of their images
+    images: dict[str, ImageInput]  # the images themselves, by key, if the model reads or encodes them
+
+    def first(self, count: int) -> "_Case":
+        return self._replace(questions=self.questions[:count])
 
 
-def add_onnx(exported: RunFolder, run: TrainedModel) -> None:
-    """`run` is the one that `exported` came from."""
-    encoder = open_encoder(run, precision="fp32") if run.needs_encoder else None
-    synthetic, real = _synthetic_case(run, encoder), _val_case(run, encoder)
-    cases = [synthetic, synthetic._replace(questions=synthetic.questions[:1]), *([real] if real else [])]
-    expected = [
-        (run.predict(questions, store, top=TOP), run.distribution(questions, store)) for questions, store, _ in cases
-    ]
-    del encoder
-    settings, graph = run.config.settings, Graph(TrainedModel.load(exported, torch.device("cpu")))
+class _Expected(NamedTuple):
+    """What the run itself gives for a case."""
+
+    predictions: Predictions
+    log_probabilities: torch.Tensor  # [questions, answers]
+
+
+def add_onnx(exported: RunFolder, trained: TrainedModel) -> None:
+    """Write the graph of an exported model into its folder, and refuse it unless it answers as the run does.
+
+    Args:
+        exported: The exported model.
+        trained: The run that it came from.
+    """
+    encoder = open_encoder(trained, precision="fp32") if trained.needs_encoder else None
+    synthetic = _synthetic_case(trained, encoder)
+    real = _val_case(trained, encoder)
+    del encoder  # the graph loads its own
+    cases = [synthetic, synthetic.first(1)]
+    if real:
+        cases.append(real)
+    expected = [_expected(trained, case) for case in cases]
+    settings = trained.config.settings
     refusal = f"ONNX cannot take {settings.method} on {settings.backbone}, so export it without --onnx"
-    feeds = [{name: tensor.numpy() for name, tensor in graph.inputs(*case).items()} for case in cases]
+    found = _write_and_run(exported, synthetic.first(3), cases, refusal)
+    for outputs, wanted in zip(found, expected, strict=True):
+        fault = _difference(wanted, outputs)
+        if fault:
+            raise InputError(f"{refusal}: the graph {fault}")
+    if real:
+        log(f"the graph agrees with the run on {len(real.questions)} of val's questions, and on synthetic ones")
+    else:
+        warn("the graph agrees with the run on synthetic questions alone, since val or its images are not at hand")
+
+
+def _expected(trained: TrainedModel, case: _Case) -> _Expected:
+    predictions = trained.predict(case.questions, case.store, top=TOP)
+    return _Expected(predictions, trained.distribution(case.questions, case.store))
+
+
+def _write_and_run(
+    exported: RunFolder, example: _Case, cases: list[_Case], refusal: str
+) -> list[dict[str, np.ndarray]]:
+    """Trace the model on `example`, write its graph, and return ONNX Runtime's outputs for each case, by name.
+
+    If either library fails, the message starts with `refusal`.
+    """
+    graph = Graph(TrainedModel.load(exported, torch.device("cpu")))
+    feeds = []
+    for case in cases:
+        feeds.append({name: tensor.numpy() for name, tensor in graph.inputs(*case).items()})
     try:
-        graph.write(exported.path, graph.inputs(*synthetic._replace(questions=synthetic.questions[:3])))
-        del graph
+        graph.write(exported.path, graph.inputs(*example))
+        del graph  # ONNX Runtime loads the weights again
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # its errors are also raised
+        options.log_severity_level = 4  # print only fatal errors, since the others are also raised
         session = onnxruntime.InferenceSession(exported.path / GRAPH, options)
-        found = [session.run(None, feed) for feed in feeds]
+        return [dict(zip(OUTPUTS, session.run(None, feed), strict=True)) for feed in feeds]
     except OSError as error:
         cause = error.strerror or f"its weights could not be written, as on a full disk ({error})"  # NumPy has no errno
         raise FileError(error.errno, cause, str(exported.path / GRAPH)) from error
@@ -60,68 +107,76 @@ def add_onnx(exported: RunFolder, run: TrainedModel) -> None:
         raise
     except Exception as error:  # neither library has one class for all of its errors
         raise InputError(f"{refusal}: {one_line(error.__cause__ or error)}") from error
-    for outputs, wanted in zip(found, expected, strict=True):
-        if fault := _difference(*wanted, *outputs):
-            raise InputError(f"{refusal}: the graph {fault}")
-    if real:
-        log(f"the graph agrees with the run on {len(real.questions)} of val's questions, and on synthetic ones")
-    else:
-        log("the graph agrees with the run on synthetic questions alone, since val or its pictures are not at hand")
 
 
-def _difference(
-    run: Predictions,
-    log_p: torch.Tensor,
-    answers: np.ndarray,
-    probabilities: np.ndarray,
-    confidence: np.ndarray,
-    familiar: np.ndarray,
-    risk_score: np.ndarray,
-) -> str:
-    """What is wrong with the graph's outputs; empty if nothing is. Either of two answers that tie may lead."""
-    if not (log_p.amax(1) - log_p[np.arange(len(answers)), answers[:, 0]] <= TOLERANCE).all():
+def _difference(expected: _Expected, outputs: dict[str, np.ndarray]) -> str | None:
+    """Describe what is wrong with the graph's outputs, or return None if they agree with the run's."""
+    predictions, log_probabilities = expected
+    # Either of two answers that tie may come first, so the graph's answer need only be nearly as likely as the best.
+    answers = outputs["answers"][:, 0]
+    shortfall = log_probabilities.amax(1) - log_probabilities[np.arange(len(answers)), answers]
+    if not (shortfall <= TOLERANCE).all():
         return "gives other answers than the run"
-    if (familiar != run.familiar).any():
-        return "finds other inputs familiar than the run does"
-    top = run.probabilities.shape[1]
-    gaps = confidence - run.confidence, risk_score - run.risk_score, probabilities[:, :top] - run.probabilities
-    worst = np.max([np.abs(gap).max() for gap in gaps])
-    return "" if worst <= TOLERANCE else f"has a confidence that is {worst:.2g} from the run's"
-
-
-def _case(questions: list[Question], pictures: dict[str, ImageInput], encoder: Encoder | None) -> _Case:
-    if encoder is None:
-        return _Case(questions, FeatureStore.from_images(pictures, open_image), pictures)
-    regions = list(encoder(list(pictures.values()), list(pictures)))
-    return _Case(questions, FeatureStore.in_memory(regions, "pictures"), pictures)
-
-
-def _synthetic_case(run: TrainedModel, encoder: Encoder | None) -> _Case:
-    """Questions of one word and more, known and unknown, about noise."""
-    random, vocabulary, width = np.random.RandomState(0), run.vocabulary, run.config.region_width
-    texts = [" ".join(random.choice(vocabulary.words, count)) for count in (1, 7, 4, 20)] + ["qzx xzq"]
-    choices = (*vocabulary.answers[:2], "qzx") if run.fitted.had_choices else ()
-    images = "0", "1", "0", "1", "2"
-    questions = [
-        Question(row, images[row], text, choices=choices if row == 1 else ()) for row, text in enumerate(texts)
+    if (outputs["familiar"] != predictions.familiar).any():
+        return "finds other inputs out-of-distribution than the run does"
+    top = predictions.probabilities.shape[1]
+    gaps = [
+        outputs["confidence"] - predictions.confidence,
+        outputs["risk_score"] - predictions.risk_score,
+        outputs["probabilities"][:, :top] - predictions.probabilities,
     ]
-    if encoder or run.model.backbone.reads_pixels:
-        noise: dict[str, ImageInput] = {key: random.randint(256, size=(60, 80, 3), dtype=np.uint8) for key in _REGIONS}
-        return _case(questions, noise, encoder)
-    regions = [Regions(key, random.randn(count, width), grid_boxes(count), (1, 1)) for key, count in _REGIONS.items()]
-    return _Case(questions, FeatureStore.in_memory(regions, "features") if width else None, {})
+    worst = np.max([np.abs(gap).max() for gap in gaps])
+    if worst <= TOLERANCE:  # false for NaN
+        return None
+    return f"has a confidence that is {worst:.2g} from the run's"
 
 
-def _val_case(run: TrainedModel, encoder: Encoder | None) -> _Case | None:
-    """None if the data or its pictures are not at hand."""
+def _case_of_images(questions: list[Question], images: dict[str, ImageInput], encoder: Encoder | None) -> _Case:
+    """Return a case whose images go through `encoder` or, without one, to a backbone that reads pixels."""
+    if encoder is None:
+        return _Case(questions, FeatureStore.from_images(images, open_image), images)
+    regions = list(encoder(list(images.values()), list(images)))
+    return _Case(questions, FeatureStore.in_memory(regions, "images"), images)
+
+
+def _synthetic_case(trained: TrainedModel, encoder: Encoder | None) -> _Case:
+    """Return questions of many lengths, with known and unknown words, about images of noise."""
+    random = np.random.RandomState(0)
+    vocabulary = trained.vocabulary
+    texts = [" ".join(random.choice(vocabulary.words, length)) for length in (1, 7, 4, 20)]
+    texts.append("qzx xzq")
+    image_keys = ["0", "1", "0", "1", "2"]
+    questions = [Question(row, image_keys[row], text) for row, text in enumerate(texts)]
+    if trained.fitted.had_choices:
+        questions[1] = questions[1]._replace(choices=(*vocabulary.answers[:2], "qzx"))
+    if encoder or trained.model.backbone.reads_pixels:
+        images: dict[str, ImageInput] = {
+            key: random.randint(256, size=(60, 80, 3), dtype=np.uint8) for key in _SYNTHETIC_REGION_COUNTS
+        }
+        return _case_of_images(questions, images, encoder)
+    width = trained.config.region_width
+    if not width:  # trained with --no-images
+        return _Case(questions, None, {})
+    regions = [
+        Regions(key, random.randn(count, width), grid_boxes(count), (1, 1))
+        for key, count in _SYNTHETIC_REGION_COUNTS.items()
+    ]
+    return _Case(questions, FeatureStore.in_memory(regions, "features"), {})
+
+
+def _val_case(trained: TrainedModel, encoder: Encoder | None) -> _Case | None:
+    """Return a few of val's questions, or None if the data or its image files are no longer at hand."""
     with suppress(InputError):
-        opened = Evaluator(run)
-        questions, store = sample_groups(opened.split(run.config.calibration_split), _CHECKED)[:_CHECKED], opened.store
-        if not run.fitted.had_choices:
-            questions = [q._replace(choices=()) for q in questions]
-        if store is None or not (encoder or run.model.backbone.reads_pixels):
+        evaluator = Evaluator(trained)
+        val = evaluator.split(trained.config.calibration_split)
+        questions = sample_groups(val, _VAL_QUESTIONS)[:_VAL_QUESTIONS]
+        if not trained.fitted.had_choices:  # then the graph has no input for them
+            questions = [question._replace(choices=()) for question in questions]
+        store = evaluator.store
+        takes_pixels = encoder is not None or trained.model.backbone.reads_pixels
+        if store is None or not takes_pixels:
             return _Case(questions, store, {})
-        paths = {q.image: store.entries[store.rows[q.image]].path or "" for q in questions}
-        if all(map(os.path.isfile, paths.values())):
-            return _case(questions, dict(paths), encoder)
+        paths = {question.image: store.entries[store.rows[question.image]].path or "" for question in questions}
+        if all(os.path.isfile(path) for path in paths.values()):
+            return _case_of_images(questions, dict(paths), encoder)
     return None

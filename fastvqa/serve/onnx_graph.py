@@ -1,4 +1,7 @@
-"""The whole way from pixels and word numbers to an answer, for torch.onnx. docs/exporting.md describes the graph."""
+"""One module for torch.onnx that holds the whole way from pixels and word ids to a calibrated answer.
+
+docs/exporting.md describes the graph's inputs and outputs. This module needs the libraries of the `onnx` extra.
+"""
 
 import io
 import logging
@@ -31,10 +34,12 @@ from fastvqa.vision.encoder import grid_boxes
 from fastvqa.vision.images import ImageInput
 from fastvqa.vision.transformers_model import TransformersModel
 
-GRAPH, SETTINGS = "model.onnx", "onnx.json"
+GRAPH = "model.onnx"
+SETTINGS = "onnx.json"
 OUTPUTS = ("answers", "probabilities", "confidence", "familiar", "risk_score")
-TOP = 5
-_AXES = {  # the names of each input's axes that may have any length
+TOP = 5  # how many answers the graph lists for each question
+# For each input, the names of its leading axes, which may have any length. They are stored in the graph.
+_DYNAMIC_AXES = {
     "words": ("questions", "words"),
     "phrases": ("questions", "phrases"),
     "tokens": ("questions", "tokens"),
@@ -48,80 +53,110 @@ _AXES = {  # the names of each input's axes that may have any length
 
 
 class Graph(nn.Module):
-    """It takes `trained` for its own, and changes it. The encoder is in float32, whatever the run's precision."""
+    """A trained model with its image encoder, in the form that torch.onnx can trace.
+
+    Writing it replaces layers of `trained`, which must not be used afterwards. The encoder runs in float32, whatever
+    precision made the training features.
+    """
 
     def __init__(self, trained: TrainedModel) -> None:
         super().__init__()
-        with fk.backend("reference"):
-            encoder = open_encoder(trained, precision="fp32") if trained.needs_encoder else None
-        self.trained, self.scorer, self.encoder = trained, trained.scorer, encoder
+        self.trained = trained
+        self.scorer = trained.scorer
         self.backbone = trained.model.backbone
-        # torch.onnx takes only the parameters of submodules, and the encoder is no module.
-        self.tower = encoder.model.model if encoder and isinstance(encoder.model, TransformersModel) else None
+        with fk.backend("reference"):
+            self.encoder = open_encoder(trained, precision="fp32") if trained.needs_encoder else None
+        if self.encoder and isinstance(self.encoder.model, TransformersModel):
+            # torch.onnx takes only the parameters of submodules, and the encoder is no module.
+            self.tower = self.encoder.model.model
 
     def inputs(
-        self, questions: Sequence[Question], store: FeatureStore | None, pictures: Mapping[str, ImageInput]
+        self, questions: Sequence[Question], store: FeatureStore | None, images: Mapping[str, ImageInput]
     ) -> dict[str, Tensor]:
-        """What this model's graph takes, for questions about the images of `store`, which came from `pictures`."""
-        trained, backbone, texts = self.trained, self.backbone, [q.text for q in questions]
-        reader = feature_reader(store, backbone.pixels if backbone.reads_pixels else None, trained.model.device)
-        collator = Collator(questions, trained.vocabulary, backbone.tokenise, store, reader, trained.model.device)
+        """Return the graph's inputs for some questions, by name. Which inputs there are depends on the model.
+
+        Args:
+            questions: The questions, each with the key of its image.
+            store: What the model itself reads of the images, or None if it was trained without them.
+            images: The images by key. Only a model with an encoder needs them.
+        """
+        trained = self.trained
+        backbone = self.backbone
+        device = trained.model.device
+        reader = feature_reader(store, backbone.pixels if backbone.reads_pixels else None, device)
+        collator = Collator(questions, trained.vocabulary, backbone.tokenise, store, reader, device)
         batch = collator.batch(np.arange(len(questions)))
+        texts = [question.text for question in questions]
         inputs = {"words": Backbone.tokenise(backbone, texts), "phrases": phrases_of(texts)}
-        if type(backbone).tokenise is not Backbone.tokenise:
+        has_own_tokenizer = type(backbone).tokenise is not Backbone.tokenise
+        if has_own_tokenizer:
             inputs["tokens"] = batch.words
         if trained.fitted.had_choices:
-            inputs["choices"] = nn.functional.pad(trained.vocabulary.choices(questions), (0, 1), value=NO_CHOICE)
+            choices = trained.vocabulary.choices(questions)
+            inputs["choices"] = nn.functional.pad(choices, (0, 1), value=NO_CHOICE)  # so that no axis is empty
         if store is None:
             return inputs
+        inputs["image"] = batch.image
         if self.encoder:
-            squares = [self.encoder.decode(pictures[store.entries[row].key])[0] for row in np.unique(collator.image)]
-            return inputs | {"image": batch.image, "pixels": torch.from_numpy(np.stack(squares))}
-        if backbone.reads_pixels:
-            return inputs | {"image": batch.image, "pixels": batch.regions}
-        return inputs | {name: getattr(batch, name) for name in ("image", "regions", "boxes", "counts")}
+            keys = [store.entries[row].key for row in np.unique(collator.image)]
+            squares = [self.encoder.decode(images[key])[0] for key in keys]
+            inputs["pixels"] = torch.from_numpy(np.stack(squares))
+        elif backbone.reads_pixels:
+            inputs["pixels"] = batch.regions
+        else:
+            inputs |= {"regions": batch.regions, "boxes": batch.boxes, "counts": batch.counts}
+        return inputs
 
     def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        words, familiarity = inputs["words"], self.scorer.familiarity
-        first = torch.zeros_like(words[:, :1])
-        unlabelled = {"group": first[:, 0], "target": first + NO_LABEL, "score": first.float()}
+        """Return the tensors that `OUTPUTS` names, each with a row for each question."""
+        words = inputs["words"]
+        # Whatever the model does not take is made from these zeros, so that it follows the number of questions.
+        zeros = torch.zeros_like(words[:, :1])
+        regions, boxes, counts = self._image_tensors(inputs)
         batch = Batch(
-            inputs.get("tokens", words), inputs.get("image", first[:, 0]), *self._images(inputs), **unlabelled
+            words=inputs.get("tokens", words),
+            image=inputs.get("image", zeros[:, 0]),
+            regions=regions,
+            boxes=boxes,
+            counts=counts,
+            group=zeros[:, 0],
+            target=zeros + NO_LABEL,
+            score=zeros.float(),
         )
         batch = self.backbone.precomputed(batch)
         features = self.scorer.model.encode(batch)
-        distances = first.expand(-1, 2).float()
-        if familiarity:
-            distances = familiarity.distances(describe_pictures(batch, features), inputs["phrases"])
-        known = (words > UNKNOWN_WORD).any(1)
-        scores = self.scorer(features, known, distances, inputs.get("choices", first[:, :0]), top=TOP)
-        return (
-            scores.classes,
-            scores.probabilities,
-            scores.confidence,
-            known & scores.in_distribution.all(1),
-            scores.risk_score,
-        )
+        ood_detector = self.scorer.familiarity
+        if ood_detector:
+            distances = ood_detector.distances(describe_pictures(batch, features), inputs["phrases"])
+        else:
+            distances = zeros.expand(-1, 2).float()
+        has_known_word = (words > UNKNOWN_WORD).any(1)
+        choices = inputs.get("choices", zeros[:, :0])
+        scores = self.scorer(features, has_known_word, distances, choices, top=TOP)
+        is_in_distribution = has_known_word & scores.in_distribution.all(1)
+        return scores.classes, scores.probabilities, scores.confidence, is_in_distribution, scores.risk_score
 
-    def _images(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """The batch's regions, boxes and counts."""
+    def _image_tensors(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a `Batch`'s regions, boxes and counts. Features are rounded to float16, as prepared data has them."""
         if "regions" in inputs:
-            return inputs["regions"].half().float(), inputs["boxes"], inputs["counts"]  # as they are stored
+            return inputs["regions"].half().float(), inputs["boxes"], inputs["counts"]
+        if self.encoder:
+            regions = self.encoder.features(inputs["pixels"]).half().float()
+            image_count, region_count, _ = regions.shape
+            boxes = torch.from_numpy(grid_boxes(region_count)).float().expand(image_count, -1, -1)
+            return regions, boxes, torch.full((image_count,), region_count)
+        # The backbone reads the pixels themselves, or no image at all. Either way there are no regions.
         pixels = inputs.get("pixels", torch.empty(1, 0, 0))
-        if not self.encoder:
-            return pixels, torch.empty(pixels.shape[0], 0, 4), torch.zeros(pixels.shape[0], dtype=torch.int64)
-        regions = self.encoder.features(pixels).half().float()
-        pictures, count, _ = regions.shape
-        return (
-            regions,
-            torch.from_numpy(grid_boxes(count)).float().expand(pictures, -1, -1),
-            torch.full((pictures,), count),
-        )
+        image_count = pixels.shape[0]
+        return pixels, torch.empty(image_count, 0, 4), torch.zeros(image_count, dtype=torch.int64)
 
     def write(self, folder: Path, example: dict[str, Tensor]) -> None:
-        """No axis of `example` that may have any length is shorter than 2, or torch would fix it."""
+        """Trace the model on `example`, and write the graph and its settings into `folder`.
+
+        Each dynamic axis of `example` must have a length of at least 2, or torch would fix that length in the graph.
+        """
         replace_recurrent_layers(self)
-        axes = {name: dict(enumerate(_AXES[name])) for name in example}
+        axes = {name: dict(enumerate(_DYNAMIC_AXES[name])) for name in example}
         with fk.backend("reference"), _silence():
             program = torch.onnx.export(
                 self.eval(),
@@ -139,23 +174,27 @@ class Graph(nn.Module):
         write_json(folder / SETTINGS, self._settings())
 
     def _settings(self) -> dict[str, Any]:
-        """All that a program needs besides the graph and vocabulary.json."""
-        trained, encoder = self.trained, self.encoder
+        """Return all that a program needs, besides vocabulary.json, to make the graph's inputs and read its outputs."""
+        trained = self.trained
+        settings: dict[str, Any] = {"word_pattern": plain_word_pattern()}
+        settings["max_words"] = trained.config.settings.max_words
+        if self.encoder:
+            preprocessing = self.encoder.config.preprocessing
+            settings["side"] = preprocessing["side"]
+            settings["resample"] = preprocessing["resample"]
+            settings["draft_side"] = self.encoder.draft_side
         levels = trained.fitted.risk.levels if trained.fitted.risk else ()
-        settings = {"word_pattern": plain_word_pattern(), "max_words": trained.config.settings.max_words}
-        if encoder:
-            settings |= {name: encoder.config.preprocessing[name] for name in ("side", "resample")}
-            settings["draft_side"] = encoder.draft_side
-        return settings | {"thresholds": [[risk, threshold] for risk, threshold, _ in levels]}
+        settings["thresholds"] = [[risk, threshold] for risk, threshold, _ in levels]
+        return settings
 
 
 @contextmanager
 def _silence() -> Iterator[None]:
-    """torch.onnx reports each optional library that it lacks, and prints the whole of a graph that fails."""
-    before = logging.root.manager.disable
+    """Silence torch.onnx, which reports each optional library that it lacks and prints the whole of a failed graph."""
+    disabled_before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
-        logging.disable(before)
+        logging.disable(disabled_before)

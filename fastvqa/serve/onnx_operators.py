@@ -48,7 +48,7 @@ class _OnnxRecurrentLayer(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor]:
         """Return the state after each word, [B, T, width], in a tuple as torch's layers do. `x` is [B, T, D]."""
-        attributes = {"hidden_size": self.width}
+        attributes: dict[str, Any] = {"hidden_size": self.width}
         if self.kind == "GRU":
             attributes["linear_before_reset"] = 1  # torch's form of the GRU
         inputs = (x.transpose(0, 1), *self.weights)

@@ -1,8 +1,10 @@
-"""Answers as a file: a challenge's JSON, or a table to read in a spreadsheet."""
+"""Writes a model's answers as a file: JSON for a challenge's server, or a table for a spreadsheet.
+
+Every question keeps its place in the file, even one that was skipped because its image could not be read.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +14,14 @@ from fastvqa.runs.predictions import Predictions
 from fastvqa.utils.files import as_csv, write_json, write_text
 
 FORMATS = ("vqa", "vizwiz", "gqa")
-Skipped = Mapping[int | str, str]  # by a question's id, why it was not asked. It keeps its place in the file.
+Skipped = Mapping[int | str, str]  # for the id of each question that was not asked, the reason
 
 
-def usual_format(questions: Sequence[Question]) -> str:
-    return "vizwiz" if all((q.named_image or q.image).startswith("VizWiz_") for q in questions) else "vqa"
-
-
-def _rows(questions: Sequence[Question], skipped: Skipped) -> Iterator[tuple[Question, int | None]]:
-    """Each question with its row among the predictions, if it has one."""
-    rows = count()
-    return ((question, None if question.id in skipped else next(rows)) for question in questions)
+def default_format(questions: Sequence[Question]) -> str:
+    """Return "vizwiz" if all the images have VizWiz's names, and otherwise "vqa"."""
+    if all(_image_name(question).startswith("VizWiz_") for question in questions):
+        return "vizwiz"
+    return "vqa"
 
 
 def write_submission(
@@ -30,30 +29,41 @@ def write_submission(
     questions: Sequence[Question],
     predictions: Predictions,
     skipped: Skipped,
+    *,
     layout: str,
-    confidence: bool,
-    top: bool,
+    with_confidence: bool,
+    with_top: bool,
 ) -> list[dict[str, Any]]:
+    """Write a JSON list with an entry for each question, and return the entries.
+
+    A challenge's server takes no keys but its own, so others appear only if confidences, the top answers or a risk
+    were asked for.
+
+    Args:
+        path: The file to write.
+        questions: All the questions, with the skipped ones.
+        predictions: The answers to those that were not skipped, in their order.
+        skipped: Why each of the others was not asked.
+        layout: One of `FORMATS`.
+        with_confidence: Whether to add each answer's confidence.
+        with_top: Whether to list the best answers with their probabilities.
+    """
+    extra_keys = []
+    if with_confidence:
+        extra_keys.append("confidence")
+    if with_confidence or with_top or predictions.guarantee:
+        extra_keys += ["familiar", "note"]
+    if predictions.guarantee:
+        extra_keys.append("abstained")
     entries = []
-    for question, row in _rows(questions, skipped):
-        answer = predictions.answers[row] if row is not None and predictions.answered[row] else None
-        entry: dict[str, Any]
-        if layout == "gqa":
-            entry = {"questionId": str(question.id), "prediction": answer}
-        elif layout == "vizwiz":
-            entry = {"image": question.named_image or question.image, "answer": answer}
-        else:
-            entry = {"question_id": question.id, "answer": answer}
-        if confidence:
-            entry["confidence"] = None if row is None else float(predictions.confidence[row])
-        if confidence or top or predictions.guarantee:  # a challenge's server takes no further keys
-            entry["familiar"] = None if row is None else bool(predictions.familiar[row])
-            entry["note"] = skipped[question.id] if row is None else predictions.note(row)
-        if predictions.guarantee:
-            entry["abstained"] = answer is None and row is not None
-        if top:
+    for question, row in _with_rows(questions, skipped):
+        entry = _challenge_entry(question, _given_answer(predictions, row), layout)
+        if extra_keys:
+            details = _details(question, predictions, row, skipped)
+            entry |= {key: details[key] for key in extra_keys}
+        if with_top:
             best = [] if row is None else predictions.top(row)
-            entry["top"] = [{"answer": text, "probability": share} for text, share in best]
+            entry["top"] = [{"answer": answer, "probability": probability} for answer, probability in best]
         entries.append(entry)
     write_json(path, entries)
     return entries
@@ -62,24 +72,88 @@ def write_submission(
 def write_table(
     path: Path, questions: Sequence[Question], predictions: Predictions, skipped: Skipped
 ) -> list[dict[str, Any]]:
-    """With a byte-order mark, by which Excel knows UTF-8."""
+    """Write a CSV file with a row for each question, and return the rows. The arguments are `write_submission`'s."""
     header = ["question_id", "image", "question", "references", "answer", "confidence", "correct", "accuracy"]
-    header += ["abstained"] if predictions.guarantee else []
-    header += [f"{name}_{n}" for n in range(2, predictions.classes.shape[1] + 1) for name in ("answer", "probability")]
+    if predictions.guarantee:
+        header.append("abstained")
+    for place in range(2, predictions.classes.shape[1] + 1):
+        header += [f"answer_{place}", f"probability_{place}"]
     header += ["familiar", "note"]
     entries = []
-    for q, row in _rows(questions, skipped):
-        references = json.dumps(q.answers, ensure_ascii=False) if len(q.answers) > 1 else "".join(q.answers)
-        cells: list[Any] = [q.id, q.named_image or q.image, q.text, references]
-        if row is None:
-            remarks = {"note": skipped[q.id]} | ({"abstained": False} if predictions.guarantee else {})
-        else:
-            answer = predictions.answers[row] if predictions.answered[row] else None
-            accuracy, correct = score_answer(answer, q) if answer is not None and q.answers else (None, None)
-            cells += [answer, float(predictions.confidence[row]), correct, accuracy]
-            cells += [answer is None] if predictions.guarantee else []
-            cells += [cell for pair in predictions.top(row)[1:] for cell in pair]  # it may have fewer choices
-            remarks = {"familiar": bool(predictions.familiar[row]), "note": predictions.note(row)}
-        entries.append(dict(zip_longest(header, cells)) | remarks)
-    write_text(path, as_csv([header, *(entry.values() for entry in entries)]), "utf-8-sig")
+    for question, row in _with_rows(questions, skipped):
+        cells = _question_cells(question) | _details(question, predictions, row, skipped)
+        if row is not None:
+            cells |= _answer_cells(question, predictions, row)
+        entries.append({name: cells.get(name) for name in header})
+    table = as_csv([header, *(entry.values() for entry in entries)])
+    write_text(path, table, "utf-8-sig")  # Excel knows UTF-8 by its byte-order mark
     return entries
+
+
+def _with_rows(questions: Sequence[Question], skipped: Skipped) -> Iterator[tuple[Question, int | None]]:
+    """Yield each question with its row among the predictions, or with None if it was skipped."""
+    row = 0
+    for question in questions:
+        if question.id in skipped:
+            yield question, None
+        else:
+            yield question, row
+            row += 1
+
+
+def _image_name(question: Question) -> str:
+    """Return the image's name as the user's file gave it."""
+    return question.named_image or question.image
+
+
+def _given_answer(predictions: Predictions, row: int | None) -> str | None:
+    """Return the model's answer, or None if the question was skipped or the model abstains."""
+    if row is None or not predictions.answered[row]:
+        return None
+    return predictions.answers[row]
+
+
+def _challenge_entry(question: Question, answer: str | None, layout: str) -> dict[str, Any]:
+    if layout == "gqa":
+        return {"questionId": str(question.id), "prediction": answer}
+    if layout == "vizwiz":
+        return {"image": _image_name(question), "answer": answer}
+    return {"question_id": question.id, "answer": answer}
+
+
+def _details(question: Question, predictions: Predictions, row: int | None, skipped: Skipped) -> dict[str, Any]:
+    """Return how far to trust one answer. "familiar" says whether the inputs are in-distribution."""
+    if row is None:
+        return {"confidence": None, "familiar": None, "note": skipped[question.id], "abstained": False}
+    return {
+        "confidence": float(predictions.confidence[row]),
+        "familiar": bool(predictions.familiar[row]),
+        "note": predictions.note(row),
+        "abstained": not predictions.answered[row],
+    }
+
+
+def _question_cells(question: Question) -> dict[str, Any]:
+    if len(question.answers) > 1:
+        references = json.dumps(question.answers, ensure_ascii=False)
+    else:
+        references = "".join(question.answers)
+    return {
+        "question_id": question.id,
+        "image": _image_name(question),
+        "question": question.text,
+        "references": references,
+    }
+
+
+def _answer_cells(question: Question, predictions: Predictions, row: int) -> dict[str, Any]:
+    """Return the cells of the answer, of its score if the question has references, and of the runners-up."""
+    answer = _given_answer(predictions, row)
+    cells: dict[str, Any] = {"answer": answer}
+    if answer is not None and question.answers:
+        cells["accuracy"], cells["correct"] = score_answer(answer, question)
+    runners_up = predictions.top(row)[1:]  # fewer than the columns, if the question has few choices
+    for place, (runner_up, probability) in enumerate(runners_up, start=2):
+        cells[f"answer_{place}"] = runner_up
+        cells[f"probability_{place}"] = probability
+    return cells

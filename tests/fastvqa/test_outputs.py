@@ -291,7 +291,7 @@ def test_a_second_try_removes_the_images_that_a_killed_predict_left(picture_run,
 @pytest.mark.parametrize("path", [r"C:\Users\ann\words.txt", "C:/Users/ann", r"\\server\ann", r"..\ann"])
 def test_an_export_leaves_out_windows_paths(path):
     settings = {"words": path, "pattern": r"a\d+", "model": "google/siglip"}
-    assert exporting._without_paths(settings) == settings | {"words": exporting.LOCAL}
+    assert exporting._without_paths(settings) == settings | {"words": exporting.PATH_PLACEHOLDER}
 
 
 @pytest.mark.parametrize("seeds", [None, [1, 2]])

@@ -221,7 +221,7 @@ def test_choices_without_pictures(tmp_path, capsys):
     ("operator", "wrong", "fault"),
     [
         ("asinh", lambda x: x, "has a confidence that is"),
-        ("searchsorted", lambda _, x: x, "finds other inputs familiar"),
+        ("searchsorted", lambda _, x: x, "finds other inputs out-of-distribution"),
     ],
 )
 def test_a_planted_fault_is_caught(operator, wrong, fault, painted_run, tmp_path, monkeypatch):
