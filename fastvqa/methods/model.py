@@ -12,7 +12,7 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods import Method, glen, method_class
 from fastvqa.models import Backbone, Encoding, Spec, backbone_class
-from fastvqa.models.image_vectors import describe_pictures
+from fastvqa.models.image_vectors import image_vectors
 from fastvqa.models.layers import Dropout
 from fastvqa.utils.distributed import all_gather_rows
 from fastvqa.utils.errors import InputError
@@ -166,7 +166,7 @@ class VQAModel(nn.Module):
     def retrieval_inputs(self, batch: Batch, encoding: Encoding | None = None) -> list[Tensor]:
         """The question and its picture as the first member sees them, even if a subset of members leaves it out."""
         encoding = encoding or self.member0.encode(batch)
-        return [self.member0.backbone.question_key(encoding), describe_pictures(batch, [encoding.joint])]
+        return [self.member0.backbone.question_key(encoding), image_vectors(batch, [encoding.joint])]
 
     def log_probabilities(self, features: Sequence[Tensor]) -> Tensor:
         """[B, C]: the log of the ensemble's probabilities."""

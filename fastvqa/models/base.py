@@ -67,7 +67,7 @@ class Backbone(nn.Module, Configurable):
         """[N, T] numbers below `vocabulary_size`, padded on the right with 0. No row is empty."""
         known = {word: index for index, word in enumerate(self.spec.words, UNKNOWN_WORD + 1)}
         limit = self.spec.settings.max_words
-        return padded(
+        return pad_rows(
             [[known.get(w, UNKNOWN_WORD) for w in words_of(text)[:limit]] or [UNKNOWN_WORD] for text in texts]
         )
 
@@ -113,7 +113,7 @@ class Backbone(nn.Module, Configurable):
         """Writes what the constructor needs besides the weights."""
 
 
-def padded(rows: Sequence[Sequence[int]], padding: int = 0) -> Tensor:
+def pad_rows(rows: Sequence[Sequence[int]], padding: int = 0) -> Tensor:
     table = np.full((len(rows), max(map(len, rows), default=0)), padding, dtype=np.int64)
     for place, row in zip(table, rows, strict=True):
         place[: len(row)] = row

@@ -11,7 +11,7 @@ from fastvqa.data.batch import Batch
 _GRID = 3
 
 
-def describe_pictures(batch: Batch, features: Sequence[Tensor]) -> Tensor:
+def image_vectors(batch: Batch, features: Sequence[Tensor]) -> Tensor:
     """[B, D]: the mean of each question's regions. Pixels have none, and so their colour and contrast in each cell of a
     grid stand beside what the model made of them.
     """

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastvqa.data.common_parts import common_parts
 from fastvqa.data.question import Question, words_of
-from fastvqa.models.base import padded
+from fastvqa.models.base import pad_rows
 from fastvqa.utils.axes import principal_axes
 from fastvqa.utils.weights import Buffers
 
@@ -115,7 +115,7 @@ def _hashed(questions: Sequence[Question], min_groups: int) -> dict[str, Tensor]
 def phrases_of(texts: Sequence[str]) -> Tensor:
     """[B, P]: the hashes of each question's distinct words, and pairs of words. -1 pads."""
     distinct = {text: sorted(_phrases(text)) for text in set(texts)}
-    return padded([distinct[text] for text in texts], _NO_PHRASE)
+    return pad_rows([distinct[text] for text in texts], _NO_PHRASE)
 
 
 def _phrases(text: str) -> set[int]:

@@ -46,27 +46,29 @@ def _few_answer_types(rows: Sequence[Row]) -> dict[str, str]:
     return {f"({name})": path for name, path in types.items() if 1 < len(types) <= 4}
 
 
-def summary(rows: Sequence[Row], label: str = "split") -> Table:
+def summary_table(rows: Sequence[Row], label: str = "split") -> Table:
     paths = {"questions": "questions", "accuracy": "accuracy"} | _few_answer_types(rows)
     paths |= {"confidence": "mean_confidence"} | _ERRORS
     paths |= {f"C@{risk:.0%}": f"coverage/{risk}" for risk in RISKS} | {f"Φ{cost}": f"phi/{cost}" for cost in COSTS}
     return _table({label: [row.split_label for row in rows]} | _figures(rows, paths))
 
 
-def comparison(rows: Sequence[Row]) -> Table:
+def comparison_table(rows: Sequence[Row]) -> Table:
     intervals = [[100 * number for number in row.difference or ()] for row in rows]
     columns = {
         "split": [row.split_label for row in rows],
         "run": [row.label for row in rows],
         "seeds": [str(len(row.seeds)) for row in rows],
         **_figures(rows, {"accuracy": "accuracy"}),
-        f"difference [{INTERVAL_LEVEL:.0%}]": ["{:+.2f} [{:+.2f}, {:+.2f}]".format(*ends) if ends else "" for ends in intervals],
+        f"difference [{INTERVAL_LEVEL:.0%}]": [
+            "{:+.2f} [{:+.2f}, {:+.2f}]".format(*ends) if ends else "" for ends in intervals
+        ],
     }
     answered = {f"answered at {risk:.0%}": f"at_risk/{risk}/coverage" for risk in (0.1, 0.2)}
     return _table(columns | _figures(rows, _few_answer_types(rows) | _ERRORS | answered), labels=2)
 
 
-def by_type(rows: Sequence[Row], kind: str) -> Table:
+def type_table(rows: Sequence[Row], kind: str) -> Table:
     """The accuracy on each type of answer or of question and how many there are, with a column for each row."""
     types = _types(rows, kind)
     accuracies, counts = (
@@ -79,7 +81,7 @@ def by_type(rows: Sequence[Row], kind: str) -> Table:
     return Table([f"{kind} type", *(row.label or row.split_label for row in rows)], lines)
 
 
-def before_and_after(rows: Sequence[Row]) -> Table:
+def calibration_table(rows: Sequence[Row]) -> Table:
     """Each split's confidence before calibration and after it."""
     paths = {"accuracy": "accuracy"}
     for name, path in {"confidence": "mean_confidence", "ECE": "ece", "AUC": "auc"}.items():
@@ -87,7 +89,7 @@ def before_and_after(rows: Sequence[Row]) -> Table:
     return _table({"split": [row.split_label for row in rows]} | _figures(rows, paths))
 
 
-def promises(bound: Metrics, splits: dict[str, Metrics]) -> Table:
+def guarantee_table(bound: Metrics, splits: dict[str, Metrics]) -> Table:
     """What val promises at each risk, and what each split that was not fitted then shows."""
     columns = [(name, key) for name, split in splits.items() if not split["fitted"] for key in ("coverage", "risk")]
     lines = []
@@ -126,7 +128,7 @@ def overlap_notes(run: Metrics) -> list[str]:
     return notes
 
 
-def promise_note(bound: Metrics) -> str:
+def guarantee_note(bound: Metrics) -> str:
     first, *others = bound["promises"].values()
     if not others:
         return first["explanation"]
@@ -189,9 +191,9 @@ def run_text(name: object, run: Metrics, with_types: bool = False) -> str:
 
 def splits_text(splits: dict[str, Metrics], label: str, with_types: bool) -> str:
     rows = rows_of(splits)
-    tables = [summary(rows, label), *(by_type(rows, kind) for kind in ("answer", "question") if with_types)]
+    tables = [summary_table(rows, label), *(type_table(rows, kind) for kind in ("answer", "question") if with_types)]
     return "\n".join(f"\n{table}" for table in tables if table.lines)
 
 
 def confidence_text(bound: Metrics, splits: dict[str, Metrics]) -> str:
-    return f"\n{before_and_after(rows_of(splits))}\n\n{promises(bound, splits)}\n\n{promise_note(bound)}"
+    return f"\n{calibration_table(rows_of(splits))}\n\n{guarantee_table(bound, splits)}\n\n{guarantee_note(bound)}"

@@ -44,8 +44,8 @@ def write_card(path: Path, model: ModelFacts, metrics: figures.Metrics) -> None:
     guarantees = metrics.get("risk")  # missing in the earliest runs, and None in others that have no thresholds
     guarantee_table = guarantee_note = ""
     if guarantees:
-        guarantee_table = markdown_table(figures.promises(guarantees, metrics["splits"]))
-        guarantee_note = figures.promise_note(guarantees)
+        guarantee_table = markdown_table(figures.guarantee_table(guarantees, metrics["splits"]))
+        guarantee_note = figures.guarantee_note(guarantees)
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["text"] = markdown_text
@@ -56,7 +56,7 @@ def write_card(path: Path, model: ModelFacts, metrics: figures.Metrics) -> None:
         description=figures.describe(metrics | {"data": model.training_data}),
         own_classes={name: value for name, value in classes.items() if is_import_path(value)},
         verdict=[*figures.verdict(metrics | {"risk": guarantees}), *metrics.get("calibration_notes", ())],
-        summary_table=markdown_table(figures.summary(rows_of(metrics["splits"]))),
+        summary_table=markdown_table(figures.summary_table(rows_of(metrics["splits"]))),
         guarantee_table=guarantee_table,
         guarantee_note=guarantee_note,
     )

@@ -91,10 +91,10 @@ def write_report(
         run=metrics,
         verdict=figures.verdict(metrics),
         overlap_notes=figures.overlap_notes(metrics),
-        summary=figures.summary(rows),
-        calibration=figures.before_and_after(rows),
-        promises=metrics["risk"] and figures.promises(metrics["risk"], metrics["splits"]),
-        promise_note=metrics["risk"] and figures.promise_note(metrics["risk"]),
+        summary=figures.summary_table(rows),
+        calibration=figures.calibration_table(rows),
+        promises=metrics["risk"] and figures.guarantee_table(metrics["risk"], metrics["splits"]),
+        promise_note=metrics["risk"] and figures.guarantee_note(metrics["risk"]),
         shared={name: split.overlap for name, split in details.items() if split.overlap},
         sections=sections,
         types={r.split_label: _against_guessing(run.outcomes[r.split], details[r.split].guessing) for r in rows},
@@ -124,13 +124,13 @@ def write_comparison(path: Path, runs: Sequence[ScoredRun], rows: Sequence[Row])
             "Reliability of each row's first seed": charts.reliability(first_seeds),
             "Risk and coverage of each row's first seed": charts.risk_coverage(first_seeds),
         }
-        splits[split] = curves, figures.by_type([row for row in rows if row.split == split], "question")
+        splits[split] = curves, figures.type_table([row for row in rows if row.split == split], "question")
     _write(
         path,
         "comparison.html",
         title=f"Comparison of {len(runs)} runs" if len(runs) > 1 else "One run",
         synthetic=any(run.metrics["synthetic"] for run in runs),
-        summary=figures.comparison(rows),
+        summary=figures.comparison_table(rows),
         training={
             "Loss of every seed; each method has its own scale": charts.curves(histories, "loss", "training loss"),
             "Accuracy of every seed on a sample of val": charts.curves(histories, "val_accuracy", "accuracy"),

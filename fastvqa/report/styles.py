@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from fastvqa.report.comparison import Row
-from fastvqa.report.figures import comparison
+from fastvqa.report.figures import comparison_table
 from fastvqa.utils.console import Table, printable
 from fastvqa.utils.files import as_csv
 
@@ -42,7 +42,7 @@ def markdown_table(table: Table) -> str:
 
 def _latex(rows: Sequence[Row]) -> str:
     """For the booktabs package."""
-    cells, sides = _escaped(comparison(rows), lambda cell: _one_line(cell).translate(str.maketrans(_LATEX)))
+    cells, sides = _escaped(comparison_table(rows), lambda cell: _one_line(cell).translate(str.maketrans(_LATEX)))
     header, *lines = (" & ".join(line) + r" \\" for line in cells)
     start = r"\begin{tabular}{" + sides + "}"
     return "\n".join([start, r"\toprule", header, r"\midrule", *lines, r"\bottomrule", r"\end{tabular}"])
@@ -61,8 +61,8 @@ def _csv(rows: Sequence[Row]) -> str:
 
 
 STYLES = {
-    "text": lambda rows: str(comparison(rows)),
-    "markdown": lambda rows: markdown_table(comparison(rows)),
+    "text": lambda rows: str(comparison_table(rows)),
+    "markdown": lambda rows: markdown_table(comparison_table(rows)),
     "csv": _csv,
     "latex": _latex,
 }

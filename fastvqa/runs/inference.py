@@ -20,7 +20,7 @@ from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.device import reseed
 from fastvqa.methods.model import VQAModel
-from fastvqa.models.image_vectors import describe_pictures
+from fastvqa.models.image_vectors import image_vectors
 from fastvqa.reliability.encoded import EncodedQuestions, chunk_size
 from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector, phrases_of
 from fastvqa.reliability.retrieval import RetrievalHead
@@ -102,7 +102,7 @@ def distances_from(
 
     def distances(rows: Tensor, batch: Batch, features: list[Tensor]) -> Tensor:
         phrases = phrases_of([questions[row].text for row in rows.tolist()]).to(batch.words.device)
-        return familiarity.distances(describe_pictures(batch, features), phrases)
+        return familiarity.distances(image_vectors(batch, features), phrases)
 
     return distances
 
@@ -118,7 +118,7 @@ def learn_familiarity(
 
     most = _SUMMARISED // 8 if model.backbone.reads_pixels else _SUMMARISED
     apart, rest = split_by_group(train, 0.2, "familiarity")
-    pictures = over(sample_groups(rest or apart, most), lambda _, batch, features: describe_pictures(batch, features))
+    pictures = over(sample_groups(rest or apart, most), lambda _, batch, features: image_vectors(batch, features))
     reseed(model.settings.seed, model.device)
     min_groups = model.settings.min_word_groups
     familiarity = OutOfDistributionDetector.of(pictures.unique(dim=0), rest or apart, min_groups).to(model.device)

@@ -24,7 +24,7 @@ from fastvqa.data.question import Question, plain_word_pattern
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import NO_CHOICE
 from fastvqa.models.base import UNKNOWN_WORD, Backbone
-from fastvqa.models.image_vectors import describe_pictures
+from fastvqa.models.image_vectors import image_vectors
 from fastvqa.reliability.out_of_distribution import phrases_of
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.serve.onnx_operators import OPSET, TRANSLATIONS, replace_recurrent_layers
@@ -127,7 +127,7 @@ class Graph(nn.Module):
         features = self.scorer.model.encode(batch)
         ood_detector = self.scorer.familiarity
         if ood_detector:
-            distances = ood_detector.distances(describe_pictures(batch, features), inputs["phrases"])
+            distances = ood_detector.distances(image_vectors(batch, features), inputs["phrases"])
         else:
             distances = zeros.expand(-1, 2).float()
         has_known_word = (words > UNKNOWN_WORD).any(1)

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
-from fastvqa.models.base import Backbone, Encoding, Spec, padded, region_mask
+from fastvqa.models.base import Backbone, Encoding, Spec, pad_rows, region_mask
 from fastvqa.models.layers import CLASSIFIER, LAYERS, TRANSFORMER_DEFAULTS, bert_hidden_layer, mean_over_words
 from fastvqa.models.zoo.lora import LORA_OPTIONS, freeze_or_adapt
 from fastvqa.models.zoo.mcan import CoAttention
@@ -109,7 +109,7 @@ class Pretrained(Backbone):
         limit = min(self.spec.settings.max_words, getattr(text_config, "max_position_embeddings", 512))
         starts = range(0, len(texts), _AT_ONCE)
         chunks = (self.token_ids(list(texts[start : start + _AT_ONCE]), max(limit, 3)) for start in starts)
-        return padded([[number + 1 for number in ids] or [1] for chunk in chunks for ids in chunk])
+        return pad_rows([[number + 1 for number in ids] or [1] for chunk in chunks for ids in chunk])
 
     def token_ids(self, texts: list[str], limit: int) -> list[list[int]]:
         return self.tokenizer(texts, truncation=True, max_length=limit)["input_ids"]

@@ -7,7 +7,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from fastvqa.models.base import Backbone, Spec, padded
+from fastvqa.models.base import Backbone, Spec, pad_rows
 from fastvqa.models.layers import LAYERS, TRANSFORMER_DEFAULTS
 from fastvqa.models.zoo.lora import LORA_OPTIONS, freeze_or_adapt
 from fastvqa.models.zoo.tokenizers import Tokenizer, Words
@@ -111,7 +111,7 @@ class PublishedBackbone(Backbone):
         tokenizer, limit = self.tokenizer, max(self.spec.settings.max_words, 3)
         chunks = (tokenizer.encode(texts[first : first + _AT_ONCE]) for first in range(0, len(texts), _AT_ONCE))
         rows = ([tokenizer.start, *ids[: limit - 2], tokenizer.end] for chunk in chunks for ids in chunk)
-        return padded([[token + 1 for token in row] for row in rows])
+        return pad_rows([[token + 1 for token in row] for row in rows])
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save(folder)

@@ -10,7 +10,7 @@ from fastvqa.data.question import Question
 from fastvqa.reliability.correctness_model import CorrectnessModel, one_hot
 from fastvqa.reliability.risk import NEVER, bound_risk
 from fastvqa.reliability.val_split import SELECTION_FRACTION, selection_mask
-from fastvqa.report.figures import promises
+from fastvqa.report.figures import guarantee_table
 
 
 def bound(confidence, score, picture=None, **options):
@@ -131,7 +131,7 @@ def test_the_testing_pictures_cannot_change_the_order_of_the_confidences():
 def test_a_better_model_is_asked_for_only_where_a_lower_bound_shows_it(pictures, questions, score, is_shown):
     found = bound(np.ones(questions), np.full(questions, score), np.arange(questions) % pictures)
     assert ("would take a better model" in found.guarantee(0.3).explanation) == is_shown
-    assert ("errs too often" in str(promises(found.summary(0.3), {}))) == is_shown
+    assert ("errs too often" in str(guarantee_table(found.summary(0.3), {}))) == is_shown
 
 
 def test_a_large_val_supports_a_risk_just_above_errors_that_no_confidence_foresees():
