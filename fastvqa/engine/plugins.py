@@ -11,7 +11,7 @@ from typing import Any
 
 from fastvqa.methods import METHODS, method_class
 from fastvqa.methods.glen_settings import ENSEMBLE, GLEN
-from fastvqa.models import Backbone, backbone_class, built_in_backbones
+from fastvqa.models import BACKBONES, Backbone, backbone_class, built_in_backbone_options, built_in_backbones
 from fastvqa.settings import (
     ENSEMBLE_METHOD,
     GENERAL,
@@ -123,7 +123,7 @@ def built_in_classes() -> dict[str, type[Configurable]]:
 
 def known_settings(values: Mapping[str, Any]) -> dict[str, Setting]:
     """Return the settings of every built-in class, and of the user's own classes that `values` name."""
-    known = dict(GENERAL)
+    known = GENERAL | built_in_backbone_options()
     for plugin in _known_classes(values):
         known |= plugin.all_options()
     return known
@@ -158,10 +158,10 @@ def used_settings(values: Mapping[str, Any], saved: Path | None = None) -> dict[
 
 
 def _known_classes(values: Mapping[str, Any]) -> list[type[Configurable]]:
-    """Return every built-in class, and then the user's own that `values` name, which this imports."""
+    """Return every built-in method, and then the classes that `values` name, which this imports."""
     names = class_names(values)
-    classes = [*built_in_classes().values(), method_class(names.member_method)]
-    if is_import_path(names.backbone):
+    classes: list[type[Configurable]] = [*METHODS.values(), GLEN, method_class(names.member_method)]
+    if names.backbone in BACKBONES or is_import_path(names.backbone):  # any other's class is known only from the hub
         classes.append(backbone_class(names.backbone))
     return classes
 

@@ -14,7 +14,7 @@ from fastvqa.engine.batches import Batches, reads_float16
 from fastvqa.engine.device import autocast, reseed
 from fastvqa.engine.optimiser import Optimiser
 from fastvqa.methods.model import VQAModel, derive_seed
-from fastvqa.models.layers import QuestionGRU, word_capacity
+from fastvqa.models.words import QuestionGRU, word_capacity
 from fastvqa.utils.distributed import all_gather_rows, rank
 from fastvqa.utils.streams import capture_graphs
 from fastvqa.utils.weights import named_tensors

@@ -6,7 +6,7 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.methods.heads import classifier
 from fastvqa.methods.method import Method
-from fastvqa.models.layers import CLASSIFIER
+from fastvqa.models.options import CLASSIFIER
 from fastvqa.settings import Setting, Settings
 
 

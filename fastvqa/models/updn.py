@@ -1,5 +1,12 @@
-"""UpDn: bottom-up and top-down attention (Anderson et al. 2018)."""
+"""UpDn, the default backbone: bottom-up and top-down attention (Anderson et al. 2018).
 
+A GRU encodes the question, the question attends to its image's regions, and the two are then joined. The `paper`
+preset builds the published network. The `small` preset, for small data sets, changes the defaults below.
+
+In shapes, a batch has B questions about U distinct images, each with up to K regions of width D.
+"""
+
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,27 +18,50 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
 from fastvqa.models.base import Backbone, Encoding, Spec, region_mask
-from fastvqa.models.layers import ATTENTION_DROPOUT, WORD_OPTIONS, Dropout, QuestionGRU, WeightNormLinear, WordBag, film
+from fastvqa.models.layers import Dropout, WeightNormLinear, film
+from fastvqa.models.options import ATTENTION_DROPOUT, WORD_OPTIONS
 from fastvqa.models.standardise import Standardise, sample_batches
+from fastvqa.models.words import QuestionGRU, WordBag
 from fastvqa.settings import DefaultContext, Setting
 from fastvqa.utils.streams import on_parallel_streams
 
-_SAMPLED = 4096  # questions whose pictures give the features' mean and deviation
-_SAMPLES_SEEN = 150_000  # in a run of the small preset, within its limits on the epochs
-_LARGE_BATCH_FROM = 1500  # training questions; fewer would leave too few steps
-_FEW_QUESTIONS = 5000  # with fewer, FiLM learns each picture's answers whatever is asked, and the GRU each wording
-_WORD_SCALE = 0.3  # of random word vectors beside a bag; small enough that training outweighs where they started
+_STANDARDISING_SAMPLE = 4096  # questions whose images give the features' mean and deviation
+# The deviation of random word vectors under --word-bag: small enough that training outweighs where they started.
+_WORD_SCALE = 0.3
+_VALUE_WIDTH_STEP = 128  # an attention kernel is built for each width of the values, so new widths are rounded up
+
+# The `small` preset trains on about this many questions in all, within limits on the epochs.
+_SMALL_TOTAL_SAMPLES = 150_000
+_SMALL_MIN_EPOCHS = 10
+_SMALL_MAX_EPOCHS = 30
+_LARGE_BATCH_FROM = 1500  # training questions; with fewer, a large batch would leave too few steps
+# With fewer training questions, FiLM memorises each image's answers whatever is asked, and the GRU each wording.
+_FEW_QUESTIONS = 5000
 
 
 def _with_few_questions(value: Any) -> Callable[[DefaultContext], Any]:
-    return lambda context: {"small": value} if context.training_questions < _FEW_QUESTIONS else None
+    """Return a default that applies only under the `small` preset, and only to few training questions."""
+
+    def default(context: DefaultContext) -> dict[str, Any] | None:
+        return {"small": value} if context.training_questions < _FEW_QUESTIONS else None
+
+    return default
 
 
-def _epochs(context: DefaultContext) -> dict[str, int]:
-    return {"small": min(max(round(_SAMPLES_SEEN / max(context.training_questions, 1)), 10), 30)}
+def _default_batch_size(context: DefaultContext) -> dict[str, int] | None:
+    if context.training_questions >= _LARGE_BATCH_FROM:
+        return {"small": 128}
+    return None
+
+
+def _default_epochs(context: DefaultContext) -> dict[str, int]:
+    epochs = round(_SMALL_TOTAL_SAMPLES / max(context.training_questions, 1))
+    return {"small": min(max(epochs, _SMALL_MIN_EPOCHS), _SMALL_MAX_EPOCHS)}
 
 
 class UpDn(Backbone):
+    """The UpDn network. On data without images it is only the question's encoder and one hidden layer."""
+
     options = WORD_OPTIONS | {
         "attention_dropout": ATTENTION_DROPOUT,
         "gru_width": Setting(0, "width of the GRU, if less than --width; 0 for no less", small=128),
@@ -61,8 +91,8 @@ class UpDn(Backbone):
         "joint": _with_few_questions("gated"),
         "word_bag": _with_few_questions(True),
         "question_dropout": _with_few_questions(0.3),
-        "batch_size": lambda context: {"small": 128} if context.training_questions >= _LARGE_BATCH_FROM else None,
-        "epochs": _epochs,
+        "batch_size": _default_batch_size,
+        "epochs": _default_epochs,
     }
     has_attention = True
     capturable = True
@@ -70,69 +100,91 @@ class UpDn(Backbone):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         settings = spec.settings
-        self.width = width = settings.width
+        width = settings.width
+        self.width = width
         self.question_width = min(settings.gru_width or width, width)
-        attention_width = min(settings.attention_width or width, width)
-        self.dropout = settings.attention_dropout
+        self.attention_dropout = settings.attention_dropout
+        self.has_images = spec.region_width > 0
+
         self.question = QuestionGRU(spec, self.question_width)
         self.bag = WordBag(self.vocabulary_size, self.question_width, _WORD_SCALE) if settings.word_bag else None
         if settings.word_bag and not settings.word_vectors:
             self.question.embedding.weight.data *= _WORD_SCALE
         self.question_dropout = Dropout(settings.question_dropout)
         self.from_question = WeightNormLinear(self.question_width, width)
-        self.sees = spec.region_width > 0
-        if self.sees:
-            self.standardise = Standardise(spec.region_width) if settings.standardise else nn.Identity()
-            self.key = WeightNormLinear(spec.region_width, attention_width)
-            self.query = WeightNormLinear(self.question_width, attention_width)
-            self.attention = WeightNormLinear(attention_width, 1, bias=False)  # a bias would cancel in the softmax
-            self.feature_dropout = Dropout(settings.feature_dropout)
-            self.from_image = WeightNormLinear(spec.region_width, width)
-            self.gate = WeightNormLinear(self.question_width, width) if settings.joint != "product" else None
+        if not self.has_images:
+            return
+
+        attention_width = min(settings.attention_width or width, width)
+        self.standardise = Standardise(spec.region_width) if settings.standardise else nn.Identity()
+        self.key = WeightNormLinear(spec.region_width, attention_width)
+        self.query = WeightNormLinear(self.question_width, attention_width)
+        self.attention = WeightNormLinear(attention_width, 1, bias=False)  # a bias would cancel in the softmax
+        self.feature_dropout = Dropout(settings.feature_dropout)
+        self.from_image = WeightNormLinear(spec.region_width, width)
+        # Under --joint film or gated, the scale that the question gives to each unit of the image.
+        self.gate = WeightNormLinear(self.question_width, width) if settings.joint != "product" else None
 
     def fit_inputs(self, collator: Collator) -> None:
-        if self.sees and isinstance(self.standardise, Standardise):
-            self.standardise.fit(batch.regions[region_mask(batch)] for batch in sample_batches(collator, _SAMPLED))
+        """Under `--standardise`, measure the features' mean and deviation on a sample of the training images."""
+        if self.has_images and isinstance(self.standardise, Standardise):
+            batches = sample_batches(collator, _STANDARDISING_SAMPLE)
+            self.standardise.fit(batch.regions[region_mask(batch)] for batch in batches)
 
     def forward(self, batch: Batch) -> Encoding:
-        if not self.sees:
-            question = self._encode(batch.words)
+        """Encode the question, attend to the image, and join the two as `--joint` says."""
+        if not self.has_images:
+            question = self._encode_question(batch.words)
             return Encoding(self.from_question(question).relu(), question)
-        question, attended = self._look_fused(batch) if fk.backend_for(batch.regions) == "cpu" else self._look(batch)
-        x, image = self.from_question(question), self.from_image(self.feature_dropout(attended))
+
+        if fk.backend_for(batch.regions) == "cpu":
+            question, attended = self._encode_and_attend_on_cpu(batch)
+        else:
+            question, attended = self._encode_and_attend(batch)
+        text = self.from_question(question)
+        image = self.from_image(self.feature_dropout(attended))
         if self.gate is None:
-            return Encoding(x.relu() * image.relu(), question)
-        if self.spec.settings.joint == "gated":
-            return Encoding(torch.addcmul(x, image, self.gate(question)).relu(), question)
-        return Encoding(film(image, self.gate(question), x), question)
+            joint = text.relu() * image.relu()
+        elif self.spec.settings.joint == "gated":
+            joint = torch.addcmul(text, image, self.gate(question)).relu()
+        else:
+            joint = film(image, scale=self.gate(question), shift=text)
+        return Encoding(joint, question)
 
     def question_key(self, encoding: Encoding) -> Tensor:
-        """The gate keeps of a question only what it wants from the picture."""
+        """Return the gate's output if there is a gate, since it keeps only what the question asks of the image."""
         question = super().question_key(encoding)
         return question if self.gate is None else self.gate(question)
 
     def region_weights(self, batch: Batch) -> Tensor:
+        """Return each question's attention [B, K] over its image's regions."""
         keys = self.key(self.standardise(batch.regions))
         count = keys.shape[1]
-        # A kernel is built for each width of the values, so theirs is rounded up.
-        one_hot = torch.eye(count, -(-count // 128) * 128, dtype=keys.dtype, device=keys.device)
-        return self._attend(keys, one_hot.expand(len(keys), -1, -1), self._encode(batch.words), batch)[:, :count]
+        # The fused operator returns only a weighted sum of values. With one-hot values, that sum is the weights.
+        value_width = math.ceil(count / _VALUE_WIDTH_STEP) * _VALUE_WIDTH_STEP
+        one_hot = torch.eye(count, value_width, dtype=keys.dtype, device=keys.device).expand(len(keys), -1, -1)
+        return self._attend(keys, one_hot, self._encode_question(batch.words), batch)[:, :count]
 
-    def _encode(self, words: Tensor) -> Tensor:
+    def _encode_question(self, words: Tensor) -> Tensor:
         state = self.question(words)
-        return self.question_dropout(state + self.bag(words) if self.bag else state)
+        if self.bag is not None:
+            state = state + self.bag(words)
+        return self.question_dropout(state)
 
-    def _look(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The question's encoding, and the features that it attends to."""
-        # The GRU is a chain of small launches, which leaves a GPU room for the keys. They are made once for each image.
+    def _encode_and_attend(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the question's encoding [B, question_width], and the features [B, D] that it attends to."""
         regions = self.standardise(batch.regions)
-        question, keys = on_parallel_streams(partial(self._encode, batch.words), partial(self.key, regions))
+        # The GRU is a chain of small launches, which leaves a GPU room to compute the keys, once for each image.
+        question, keys = on_parallel_streams(partial(self._encode_question, batch.words), partial(self.key, regions))
         return question, self._attend(keys, regions, question, batch)
 
-    def _look_fused(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The same on a CPU, where the question comes first and says which keys are needed."""
-        question = self._encode(batch.words)
-        return question, fk.projected_attention(
+    def _encode_and_attend_on_cpu(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the same as `_encode_and_attend`, through an operator that also standardises and computes the keys.
+
+        The question comes first, so the operator can skip the keys' units that the query's ReLU has zeroed.
+        """
+        question = self._encode_question(batch.words)
+        attended = fk.projected_attention(
             batch.regions,
             self.key.weight,
             self.key.bias,
@@ -142,11 +194,13 @@ class UpDn(Backbone):
             batch.image,
             scale=getattr(self.standardise, "scale", None),
             shift=getattr(self.standardise, "shift", None),
-            dropout=self.dropout if self.training else 0.0,
+            dropout=self.attention_dropout if self.training else 0.0,
         )
+        return question, attended
 
     def _attend(self, keys: Tensor, values: Tensor, question: Tensor, batch: Batch) -> Tensor:
-        # w·(k ⊙ q) = k·(q ⊙ w), so the [B, K, width] product is never built.
+        """Return each question's weighted sum of its image's `values`. The operator applies the keys' ReLU."""
+        # A region's score is w·(k ⊙ q) = k·(q ⊙ w), so the [B, K, width] product is never built.
         query = self.query(question).relu() * self.attention.weight
-        dropout = self.dropout if self.training else 0.0
+        dropout = self.attention_dropout if self.training else 0.0
         return fk.region_attention(keys, values, query, batch.counts, batch.image, dropout=dropout)

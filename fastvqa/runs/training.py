@@ -23,7 +23,7 @@ from fastvqa.engine.rare_tokens import freeze_rare_tokens
 from fastvqa.engine.trainer import Trainer
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
-from fastvqa.models.layers import load_word_vectors
+from fastvqa.models.words import load_word_vectors
 from fastvqa.reliability.leakage.check import LeakageCheck
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.metrics import Outcomes

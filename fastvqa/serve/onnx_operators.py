@@ -10,7 +10,7 @@ import torch
 from onnxscript import opset20 as op
 from torch import Tensor, nn
 
-from fastvqa.models.layers import QuestionGRU
+from fastvqa.models.words import QuestionGRU
 
 OPSET = 20
 # For each of ONNX's gates, its index among torch's. The two libraries stack a layer's gates in different orders.

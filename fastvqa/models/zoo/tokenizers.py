@@ -1,4 +1,4 @@
-"""How ViLBERT and BEiT-3 read a question: with the tokenizer of their checkpoint, or else word by word."""
+"""The tokenizers of ViLBERT and BEiT-3: that of their published checkpoint, or else plain words."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,53 +10,70 @@ from fastvqa.utils.errors import InputError
 
 
 class Tokenizer(Protocol):
-    size: int
-    start: int
-    end: int
+    """Turns texts into token ids, which are rows of a model's embedding."""
+
+    size: int  # the number of ids
+    start: int  # the id that opens a sequence
+    end: int  # the id that closes it
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's tokens, without `start` and `end`."""
+        """Return each text's token ids, without `start` and `end`."""
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> None:
+        """Write what is needed to build this tokenizer again."""
 
 
 class Words:
-    """The words of the training questions, for a model that starts from random weights."""
+    """One token for each word of the training questions, for a model that starts from random weights."""
 
-    start, end, unknown = 0, 1, 2
+    start = 0
+    end = 1
+    unknown = 2
+    first_word = 3
 
     def __init__(self, words: Sequence[str]) -> None:
-        self.ids = {word: index for index, word in enumerate(words, self.unknown + 1)}
-        self.size = len(words) + 3
+        self.ids = {word: index for index, word in enumerate(words, self.first_word)}
+        self.size = self.first_word + len(words)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the ids of each text's words."""
         return [[self.ids.get(word, self.unknown) for word in words_of(text)] for text in texts]
 
     def save(self, folder: Path) -> None:
-        """The run's vocabulary already holds the words."""
+        """Write nothing, since the run's vocabulary already holds the words."""
 
 
 class WordPieces:
-    """A BERT tokenizer from transformers, by name or folder."""
+    """A BERT tokenizer from transformers, given by its name on the hub or by its folder."""
 
     def __init__(self, origin: str | Path) -> None:
-        self.tokenizer = tokenizer = hub.load("AutoTokenizer", origin)
-        self.size, self.start, self.end = len(tokenizer), tokenizer.cls_token_id, tokenizer.sep_token_id
+        self.tokenizer = hub.load("AutoTokenizer", origin)
+        self.size = len(self.tokenizer)
+        self.start = self.tokenizer.cls_token_id
+        self.end = self.tokenizer.sep_token_id
         if self.start is None or self.end is None:
             raise InputError(f"--tokenizer {origin} is not a BERT tokenizer: it has no [CLS] and [SEP]")
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the ids of each text's word pieces, without [CLS] and [SEP]."""
         return self.tokenizer(list(texts), add_special_tokens=False)["input_ids"]
 
     def save(self, folder: Path) -> None:
+        """Write the tokenizer's files in the format of transformers."""
         self.tokenizer.save_pretrained(folder)
 
 
 class SentencePieces:
-    """A SentencePiece file, numbered as XLM-RoBERTa does: start, padding, end, unknown, the pieces, and a mask."""
+    """A SentencePiece model, whose ids are renumbered as XLM-RoBERTa's are.
+
+    The order is start, padding, end, unknown, the ordinary pieces, and a mask token. SentencePiece itself has the
+    unknown piece at 0, and has neither padding nor a mask.
+    """
 
     FILE = "beit3.spm"
-    start, end, unknown = 0, 2, 3
+    start = 0
+    end = 2
+    unknown = 3
 
     def __init__(self, path: Path) -> None:
         from sentencepiece import SentencePieceProcessor
@@ -67,11 +84,16 @@ class SentencePieces:
             self.pieces = SentencePieceProcessor(model_file=str(path))
         except (OSError, RuntimeError) as error:
             raise InputError(f"{path} is not a SentencePiece model: {error}") from error
-        self.size = len(self.pieces) + 2
+        self.size = len(self.pieces) + 2  # for the padding and the mask
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [[piece + 1 if piece else self.unknown for piece in row] for row in self.pieces.encode(list(texts))]
+        """Return the renumbered ids of each text's pieces."""
+        return [[self._renumber(piece) for piece in row] for row in self.pieces.encode(list(texts))]
+
+    def _renumber(self, piece: int) -> int:
+        return self.unknown if piece == 0 else piece + 1
 
     def save(self, folder: Path) -> None:
+        """Write the SentencePiece model into the folder, as `FILE`."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / self.FILE).write_bytes(self.pieces.serialized_model_proto())

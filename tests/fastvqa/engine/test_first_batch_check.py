@@ -12,8 +12,8 @@ from fastvqa.engine import step as step_module
 from fastvqa.engine import step_choice
 from fastvqa.engine.first_batch import UnusableStep, check_step
 from fastvqa.engine.step_choice import choose_step, fastest_step, step_kind
-from fastvqa.models.layers import recurrent_states
 from fastvqa.models.updn import UpDn
+from fastvqa.models.words import recurrent_states
 from fastvqa.utils import streams
 from fastvqa.utils.errors import InputError
 from fastvqa_kernels._core import native, products
@@ -97,7 +97,7 @@ def assert_faults_are_caught(gradients, method, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_so_is_a_fault_in_the_attention_that_a_gpu_takes(dtype, monkeypatch):
-    monkeypatch.setattr(UpDn, "_look_fused", UpDn._look)
+    monkeypatch.setattr(UpDn, "_encode_and_attend_on_cpu", UpDn._encode_and_attend)
     monkeypatch.setattr("fastvqa.engine.batches.UpDn", None)  # so that the features come in the run's precision
     step = fastest_step(*build(dtype=dtype), dtype, None)
     assert check(step)["operators"] < 0.02

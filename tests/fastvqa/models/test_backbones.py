@@ -13,7 +13,7 @@ from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec, region_mask
-from fastvqa.models.zoo.pretrained import VisualBert
+from fastvqa.models.zoo.region_transformers import VisualBert
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.inference import collator_for, map_batches
 from fastvqa.runs.trained import TrainedModel
@@ -87,7 +87,9 @@ def test_vilt_s_patches_are_the_model_s_own(picture_data, pictures, tmp_path):
     images = [noise.crop((0, 0, *size)) for size in ((90, 60), (40, 40), (30, 90))]
     batch = batch._replace(regions=backbone.pixels(images), image=torch.arange(len(batch.words)) % 3)
     processed = backbone.processor([images[index] for index in batch.image], return_tensors="pt")
-    torch.testing.assert_close(backbone(batch), backbone.model(**backbone.text(batch), **processed).pooler_output)
+    torch.testing.assert_close(
+        backbone(batch), backbone.model(**backbone.text_inputs(batch), **processed).pooler_output
+    )
     assert backbone.pixels([noise.crop((0, 0, 90, 1))])[0, 3].sum() == 16 * 48
     confidence = predictor.ask("What colour is it?", pictures / "test0.png").confidence
     assert confidence == pytest.approx(trained.predict(data.split("test"), data.store).confidence[0], abs=1e-3)
@@ -98,7 +100,7 @@ def test_visualbert_reads_the_token_that_its_own_vqa_head_reads(tmp_path):
     backbone, batch = VisualBert(Spec(settings, [], 12)).eval(), seeded.region_batch(12)
     theirs = tf.VisualBertForQuestionAnswering(backbone.config).eval()
     theirs.visual_bert, mask = backbone.model, region_mask(batch)[batch.image].long()
-    output = theirs(**backbone.text(batch), visual_embeds=batch.regions[batch.image], visual_attention_mask=mask)
+    output = theirs(**backbone.text_inputs(batch), visual_embeds=batch.regions[batch.image], visual_attention_mask=mask)
     torch.testing.assert_close(theirs.cls(backbone(batch)), output.logits)
 
 

@@ -16,7 +16,7 @@ from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.prepared import open_data
 from fastvqa.models import Spec, backbone_class
 from fastvqa.models.zoo import output_cache
-from fastvqa.models.zoo.pretrained import TextWithMCAN
+from fastvqa.models.zoo.text_mcan import TextWithMCAN
 from fastvqa.runs import attention, migrations
 from fastvqa.utils.files import read_tensors
 from tests.support import tiny
@@ -32,7 +32,7 @@ def ours_and_theirs(name, origin, pictures, questions=QUESTIONS):
     settings = resolve({"backbone": str(origin)}, 0)
     backbone = backbone_class(str(origin))(Spec(settings, [], 0)).eval()
     batch = Batch(backbone.tokenise(questions), torch.tensor(ASKED_ABOUT), backbone.pixels(pictures), *[None] * 5)
-    ours, theirs, processor = backbone.outputs(batch), [], tf.AutoProcessor.from_pretrained(origin)
+    ours, theirs, processor = backbone.tower_outputs(batch), [], tf.AutoProcessor.from_pretrained(origin)
     kind = {"blip": tf.BlipForQuestionAnswering, "siglip": tf.SiglipModel}.get(name, tf.AutoModelForImageTextToText)
     model = kind.from_pretrained(origin, dtype=torch.float32)
     for question, index in zip(questions, ASKED_ABOUT, strict=True):
@@ -57,8 +57,10 @@ def ours_and_theirs(name, origin, pictures, questions=QUESTIONS):
 @pytest.fixture
 def computed(monkeypatch):
     """How many questions each call of a frozen tower was given."""
-    sizes, select = [], output_cache._select
-    monkeypatch.setattr(output_cache, "_select", lambda batch, rows: sizes.append(len(rows)) or select(batch, rows))
+    sizes, select = [], output_cache._select_questions
+    monkeypatch.setattr(
+        output_cache, "_select_questions", lambda batch, rows: sizes.append(len(rows)) or select(batch, rows)
+    )
     return sizes
 
 

@@ -12,7 +12,7 @@ from fastvqa.engine.plugins import checked_choices, resolve
 from fastvqa.engine.step_choice import eager_step, fastest_step
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
-from fastvqa.models.layers import WordVectors, load_word_vectors
+from fastvqa.models.words import WordVectors, load_word_vectors
 from fastvqa.runs import migrations
 from tests.support import seeded, stepping, tiny
 

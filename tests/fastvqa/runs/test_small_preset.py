@@ -8,9 +8,9 @@ from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.models import Spec
-from fastvqa.models.layers import WordBag, load_word_vectors
 from fastvqa.models.standardise import Standardise
 from fastvqa.models.updn import UpDn
+from fastvqa.models.words import WordBag, load_word_vectors
 from fastvqa.utils.files import read_tensors
 from tests.support import seeded, tiny
 
