@@ -26,6 +26,7 @@ from fastvqa.reliability.calibration import ValContext
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.rank import Measurement, factorise
 from fastvqa.runs.evaluator import Evaluator
+from fastvqa.runs.fingerprints import training_fingerprints
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.inference import encode_val
 from fastvqa.runs.trained import TrainedModel
@@ -74,7 +75,7 @@ def defaults(study: str, methods: Sequence[str], data_folder: Path, runs: Path) 
     for method in methods:
         for seed in SEEDS:
             run = finished_run(runs / study / method / f"seed-{seed}", path, method=method, seed=seed)
-            trained, seen = load(run), run.read_fingerprints(data)
+            trained, seen = load(run), training_fingerprints(run, data)
             result = {"method": method, "seed": seed} | score(trained, test, data)
             yield result | {"temperature": score(refit(trained, data, "temperature", seen), test, data)}
 

@@ -19,6 +19,7 @@ from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.runs.evaluator import Evaluator
+from fastvqa.runs.fingerprints import training_fingerprints
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.vision.encoder import Encoder
@@ -99,7 +100,7 @@ def main() -> None:
     replace_block(
         DOCS / "confidence.md",
         "unfamiliar",
-        [*lines, "", without_the_guard(run, RunFolder(options.run).read_fingerprints(run.data), test)],
+        [*lines, "", without_the_guard(run, training_fingerprints(RunFolder(options.run), run.data), test)],
     )
 
 

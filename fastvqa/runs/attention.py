@@ -1,4 +1,8 @@
-"""Where in a picture a model looked for its answer."""
+"""Finds where in an image a model looked for its answer.
+
+A backbone with attention over image regions says so itself. For any other it is found by occlusion: each part of the
+image is hidden in turn, and is weighted by how far the answer's probability then drops.
+"""
 
 import numpy as np
 import torch
@@ -14,51 +18,88 @@ from fastvqa.runs.trained import TrainedModel
 from fastvqa.vision.encoder import grid_boxes
 from fastvqa.vision.images import open_image
 
-_SIDE = 4  # of the grid whose cells are hidden, for pixels and for regions that are too many to hide one by one
-_MOST_REGIONS = 64
-_LARGEST_PICTURE = 1024  # pixels a side; no backbone reads more, and there is a copy for each cell
+Floats = NDArray[np.float32]
+
+_GRID_SIDE = 4  # cells along a side of the grid by which pixels, and regions that are too many, are hidden
+_MAX_SINGLE_REGIONS = 64  # that are hidden one by one
+_MAX_IMAGE_SIDE = 1024  # in pixels; no backbone reads more, and there is a copy of the image for each cell
+_MIN_TOTAL_DROP = 1e-6  # below this, no part matters and the drops are only rounding
 
 
 @torch.no_grad()
 def attention_map(trained: TrainedModel, question: Question, store: FeatureStore) -> Attention | None:
-    """The backbone's own attention, or else found by hiding each part in turn. None if the regions have no places."""
-    backbones, row = [member.backbone for member in trained.model.members], store.rows[question.image]
-    if backbones[0].reads_pixels:
-        boxes, hidden = _hidden_pixels(store.load_image(row))
-        return Attention(boxes, _falls(trained, question, hidden), by_occlusion=True)
-    features, boxes = (array.astype(np.float32) for array in next(store.read([row])))
-    if (boxes == boxes[0]).all():
+    """Return boxes in the question's image, and the weight of each in the answer. None if the regions have no boxes."""
+    backbone = trained.model.members[0].backbone
+    row = store.rows[question.image]
+    if backbone.reads_pixels:
+        return _occlude_pixels(trained, question, store.load_image(row))
+    features, boxes = next(store.read([row]))
+    boxes = boxes.astype(np.float32)
+    if (boxes == boxes[0]).all():  # as they are stored for features that came without boxes
         return None
-    if backbones[0].has_attention:
-        batch = collator_for(trained.model.eval(), trained.vocabulary, [question], store).batch(np.arange(1))
-        with trained.checked_kernels([question], store):
-            weights = torch.stack([backbone.region_weights(batch)[0] for backbone in backbones]).mean(0)
-        return Attention(boxes, weights.float().cpu().numpy(), by_occlusion=False)
-    part = np.arange(len(boxes))
-    if len(boxes) > _MOST_REGIONS:
-        cell = ((boxes[:, :2] + boxes[:, 2:]) / 2 * _SIDE).astype(int).clip(0, _SIDE - 1)
-        part = np.unique(cell[:, 1] * _SIDE + cell[:, 0], return_inverse=True)[1]
+    if backbone.has_attention:
+        return Attention(boxes, _own_attention(trained, question, store), by_occlusion=False)
+    return _occlude_regions(trained, question, features.astype(np.float32), boxes)
+
+
+def _own_attention(trained: TrainedModel, question: Question, store: FeatureStore) -> Floats:
+    """Return the backbone's attention weight for each region, averaged over the members of an ensemble."""
+    model = trained.model.eval()
+    batch = collator_for(model, trained.vocabulary, [question], store).batch(np.arange(1))
+    with trained.checked_kernels([question], store):
+        weights = torch.stack([member.backbone.region_weights(batch)[0] for member in model.members]).mean(0)
+    return weights.float().cpu().numpy()
+
+
+def _occlude_pixels(trained: TrainedModel, question: Question, image: Image.Image) -> Attention:
+    """Weigh each cell of a grid, by painting it over in the image's mean colour."""
+    image.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
+    mean_colour = tuple(round(value) for value in ImageStat.Stat(image).mean)
+    boxes = grid_boxes(_GRID_SIDE * _GRID_SIDE).astype(np.float32)  # as fractions of the image's sides
+    pixel_boxes = (boxes * np.tile(image.size, 2)).round().astype(int).tolist()
+    copies = {"whole": image}
+    for index, box in enumerate(pixel_boxes):
+        occluded = image.copy()
+        occluded.paste(mean_colour, tuple(box))
+        copies[str(index)] = occluded
+    drops = _probability_drops(trained, question, FeatureStore.from_images(copies, open_image))
+    return Attention(boxes, drops, by_occlusion=True)
+
+
+def _occlude_regions(trained: TrainedModel, question: Question, features: Floats, boxes: Floats) -> Attention:
+    """Weigh each region, by replacing its features [regions, width] with the mean of those that stay visible."""
+    part_of_region = _parts_to_hide(boxes)
+    part_count = part_of_region.max() + 1
     copies = [Regions("whole", features, boxes, (1, 1))]
-    for index in range(part.max() + 1):
-        rest = features[part != index] if part.any() else features
-        copies.append(Regions(str(index), np.where((part == index)[:, None], rest.mean(0), features), boxes, (1, 1)))
-    falls = _falls(trained, question, FeatureStore.in_memory(copies, question.image))
-    return Attention(boxes, (falls / np.bincount(part))[part].astype(np.float32), by_occlusion=True)
+    for part in range(part_count):
+        is_hidden = part_of_region == part
+        visible = features[~is_hidden] if part_count > 1 else features
+        occluded = np.where(is_hidden[:, None], visible.mean(0), features)
+        copies.append(Regions(str(part), occluded, boxes, (1, 1)))
+    drops = _probability_drops(trained, question, FeatureStore.in_memory(copies, question.image))
+    drop_per_region = drops / np.bincount(part_of_region)  # the regions of a part divide its drop evenly
+    return Attention(boxes, drop_per_region[part_of_region].astype(np.float32), by_occlusion=True)
 
 
-def _hidden_pixels(picture: Image.Image) -> tuple[NDArray[np.float32], FeatureStore]:
-    picture.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
-    boxes = grid_boxes(_SIDE * _SIDE).astype(np.float32)
-    copies, colour = {"whole": picture}, tuple(round(value) for value in ImageStat.Stat(picture).mean)
-    for index, box in enumerate((boxes * np.tile(picture.size, 2)).round().astype(int).tolist()):
-        copies[str(index)] = picture.copy()
-        copies[str(index)].paste(colour, tuple(box))
-    return boxes, FeatureStore.from_images(copies, open_image)
+def _parts_to_hide(boxes: Floats) -> NDArray[np.int64]:
+    """Number, from 0, the part with which each region is hidden: itself or, if they are many, its cell of a grid."""
+    if len(boxes) <= _MAX_SINGLE_REGIONS:
+        return np.arange(len(boxes))
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    columns, rows = (centres * _GRID_SIDE).astype(int).clip(0, _GRID_SIDE - 1).T
+    _, parts = np.unique(rows * _GRID_SIDE + columns, return_inverse=True)
+    return parts
 
 
-def _falls(trained: TrainedModel, question: Question, copies: FeatureStore) -> NDArray[np.float32]:
-    """The first of `copies` is whole, and each other has one part hidden."""
+def _probability_drops(trained: TrainedModel, question: Question, copies: FeatureStore) -> Floats:
+    """Return how far the best answer's probability drops with each part hidden, scaled to sum to 1, or else all 0.
+
+    The first image of `copies` is whole, and each other has one part hidden.
+    """
     log_p = trained.distribution([question._replace(image=key) for key in copies.rows], copies)
-    probability = log_p[:, log_p[0].argmax()].double().exp().numpy()
-    falls = (probability[0] - probability[1:]).clip(min=0)
-    return (falls / falls.sum() if falls.sum() > 1e-6 else 0 * falls).astype(np.float32)
+    best_answer = log_p[0].argmax()
+    probabilities = log_p[:, best_answer].double().exp().numpy()
+    drops = (probabilities[0] - probabilities[1:]).clip(min=0)
+    if drops.sum() > _MIN_TOTAL_DROP:
+        return (drops / drops.sum()).astype(np.float32)
+    return np.zeros(len(drops), np.float32)

@@ -1,4 +1,8 @@
-"""A trained run together with a data set, which is checked once to suit it."""
+"""The evaluator: a trained model paired with a data set, on whose splits it can be calibrated and scored.
+
+Several methods take the run's training fingerprints, which are hashes of all that it was trained on, or None if those
+are lost. The leakage check uses them to find the questions that overlap training.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -6,203 +10,216 @@ from pathlib import Path
 from typing import Any
 
 from fastvqa.data.dataset import VQADataset
-from fastvqa.data.encoder_config import UNNAMED_FEATURES
 from fastvqa.data.overlap import split_checksum
 from fastvqa.data.question import Question
-from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
 from fastvqa.reliability.calibration import ValContext
-from fastvqa.reliability.extractor_check import is_from_another_extractor
 from fastvqa.reliability.leakage.check import LeakageCheck
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.metrics import Outcomes
-from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
-from fastvqa.runs.inference import learn_familiarity, learn_memory
+from fastvqa.runs import migrations
+from fastvqa.runs.compatibility import compatible_store
+from fastvqa.runs.fitted_on_train import build_ood_detector, build_retrieval_head
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
-from fastvqa.vision.images import has_high_bit_depth
-from fastvqa.vision.preprocessing import differing_fields
 
 
 class Evaluator:
-    def __init__(self, trained: TrainedModel, data: VQADataset | Path | None = None) -> None:
-        """By default, the data is that on which the run was last calibrated."""
-        self.trained, record = trained, trained.config
-        if not isinstance(data, VQADataset):
-            data = open_data(data) if data else record.calibration_data.open()
-        self.data = data
-        self.is_training_data = data.fingerprint == record.data.fingerprint  # on which it was trained
-        self.has_no_val = self.is_training_data and "val" not in data.sizes  # but for what training held out
-        self.store = self._checked_store()
+    """A trained model and a data set that has been checked to suit it.
 
-    def _checked_store(self) -> FeatureStore | None:
-        """The data's images, if they were made as those of training were. A question-only model needs none."""
-        record, backbone, data = self.trained.config, self.trained.model.backbone, self.data
-        ours, theirs = record.encoder, data.encoder
-        if ours is None:
-            return None
-        if theirs is None or data.store is None:
-            raise InputError(f"the model needs features from {ours.name}, and {data.name} has no images")
-        if ours.kind == theirs.kind and ours.white != theirs.white:
-            _refuse_deep_pictures(data.store, data.name)
-        if backbone.reads_pixels:
-            return data.store
-        # A model is known by its weights, wherever they lie.
-        is_same_encoder = ours.sha256 == theirs.sha256 if ours.sha256 else ours.name == theirs.name
-        if not is_same_encoder:
-            other = "other weights of " if ours.name == theirs.name else ""
-            raise InputError(
-                f"the model needs features from {ours.name}, and {data.name} has them from {other}{theirs.name}"
-                + ("; `prepare --encoder RUN` encodes pictures as a run needs them" if ours.sha256 else "")
-            )
-        if changed := differing_fields(ours.preprocessing, theirs.preprocessing):
-            raise InputError(
-                f"the pictures of {data.name} and the model's differ in their preprocessing ({', '.join(changed)}); "
-                "`prepare --encoder RUN` encodes pictures as a run needs them"
-            )
-        if data.store.width != record.region_width:
-            raise InputError(
-                f"the model needs features of width {record.region_width}, and {data.name} has {data.store.width}"
-            )
-        if backbone.reads_boxes and not self.is_training_data:
-            check_boxes(record.settings.backbone, data)
-        familiarity = self.trained.scorer.familiarity
-        is_known_by_width_alone = ours.name == UNNAMED_FEATURES and not (self.is_training_data or theirs.vouched)
-        if is_known_by_width_alone and familiarity:
-            _refuse_other_kind(data.store, data.name, familiarity)
-        return data.store
+    Args:
+        trained: The model.
+        data: Prepared data, or its folder. By default, the data on which the run was last calibrated.
+
+    Attributes:
+        store: The data's images, or None if the model sees none.
+        is_training_data: Whether the model was trained on this data.
+        val_is_held_out: Whether this is training data without a val split, so that val is a held-out part of train.
+    """
+
+    def __init__(self, trained: TrainedModel, data: VQADataset | Path | None = None) -> None:
+        if data is None:
+            data = trained.config.calibration_data.open()
+        elif not isinstance(data, VQADataset):
+            data = open_data(data)
+        self.trained = trained
+        self.data = data
+        self.store = compatible_store(trained, data)
+        self.is_training_data = data.fingerprint == trained.config.data.fingerprint
+        self.val_is_held_out = self.is_training_data and "val" not in data.sizes
 
     @cached_property
-    def _own_splits(self) -> dict[str, list[Question]]:
-        """`train` and `val` as they were in training; empty for other data."""
-        if not self.is_training_data:
-            return {}
-        return dict(zip(("train", "val"), self.trained.config.train_and_val(self.data), strict=True))
+    def _training_splits(self) -> dict[str, list[Question]]:
+        """Train and val as training divided them. It is only for the training data."""
+        train, val = self.trained.config.train_and_val(self.data)
+        return {"train": train, "val": val}
 
     def split(self, name: str) -> list[Question]:
-        """Return a split's questions. The run's own train is without those that training held out."""
-        if (self.is_training_data and name == "train") or (self.has_no_val and name == "val"):
-            return self._own_splits[name]
+        """Return a split's questions. The training data's train is without those that training held out."""
+        if (name == "train" and self.is_training_data) or (name == "val" and self.val_is_held_out):
+            return self._training_splits[name]
         return self.data.split(name)
 
     def labelled_split(self, name: str) -> list[Question]:
-        if not (questions := self.split(name))[0].answers:
+        """Return a split's questions, or raise `InputError` if they have no answers."""
+        questions = self.split(name)
+        if not questions[0].answers:
             raise InputError(f"the {name} split of {self.data.name} has no answers to score against")
         return questions
 
-    def fit(
-        self, split: str, seen: TrainingFingerprints | None, factorise: bool = False, scratch: Path | None = None
-    ) -> TrainingFingerprints | None:
-        """Fits the confidence, the thresholds and with `factorise` the rank, on what the weights have not `seen`.
+    def _splits_to_score(self) -> list[str]:
+        """Return the names of the labelled splits, val first. Train is scored only if there is no other."""
+        labelled = self.data.answered
+        names = [name for name in labelled if name not in ("train", "val")]
+        if "val" in labelled or self.val_is_held_out:
+            names.insert(0, "val")
+        return names or labelled
 
-        Returns what the run has then seen.
-        """
-        if self.is_training_data and split == "train":
-            raise InputError("the model was trained on that split, so it cannot show how often it is right")
-        trained, questions, data = self.trained, self.labelled_split(split), self.data
-        is_own_val = self.is_training_data and split == "val"
-        train = data.grouping.apply(self._own_splits.get("train", []))
-        screen = self._screen(seen)
-        val = screen.for_calibration(self._own_splits["val"] if is_own_val else questions)
-        fitted = trained.fitted
-        fitted.val = split_checksum(questions, self.store)
-        fitted.notes = [*val.notes(), *data.grouping.notes()]
-        if is_own_val and not self.has_no_val and (added := len(self._own_splits["val"]) - len(questions)):
-            fitted.notes.append(
-                f"Train overlaps most of val, so {added:,} of its questions were held out to calibrate."
-            )
-        if fitted.rank_chosen_on and fitted.rank_chosen_on[0] == split_checksum(questions):
-            fitted.rank_chosen_on = fitted.val, fitted.rank_chosen_on[1]
-        scored = [self.split(name) for name in self._scored_splits()]
-        counts = {str(split_checksum(each)): screen.count_overlapping(each) for each in scored}
-        fitted.related = {mark: count for mark, count in counts.items() if count is not None}
-        origin = ValContext(
-            train,
-            is_own_val and self.has_no_val,
-            may_be_shifted=not is_own_val,
-            overlapping_groups=val.overlapping_groups,
-        )
-        trained.fit(val.questions, self.store, origin, factorise=factorise, scratch=scratch)
-        return screen.fingerprints_after(val)
-
-    def _screen(self, seen: TrainingFingerprints | None) -> LeakageCheck:
-        return LeakageCheck(
-            self.data, self.store, seen, self.is_training_data and not self.trained.config.settings.init_from
-        )
-
-    def _checksums(self, questions: Sequence[Question]) -> set[int]:
-        """Of the questions' content, and of their names, by which earlier runs know a split."""
-        return {split_checksum(questions, self.store), split_checksum(questions)}
-
-    def _count_related(self, questions: Sequence[Question], seen: TrainingFingerprints | None) -> int | None:
-        """Count the questions that overlap training. `fit` has counted those of the data that it was given."""
-        is_calibration_data = self.data.fingerprint == self.trained.config.calibration_data.fingerprint
-        counted = self.trained.fitted.related.get(str(split_checksum(questions))) if is_calibration_data else None
-        return self._screen(seen).count_overlapping(questions) if counted is None else counted
+    def _leakage_check(self, fingerprints: TrainingFingerprints | None) -> LeakageCheck:
+        holds_all_training_data = self.is_training_data and not self.trained.config.settings.init_from
+        return LeakageCheck(self.data, self.store, fingerprints, holds_all_training_data)
 
     def fit_ood_detector(self) -> None:
-        """The data must be that on which it was trained."""
-        trained, train = self.trained, self.data.grouping.apply(self.split("train"))
+        """Give the model an out-of-distribution detector. The data must be its training data."""
+        trained = self.trained
+        train = self.data.grouping.apply(self.split("train"))
         with trained.checked_kernels(train, self.store):
-            trained.scorer.familiarity = learn_familiarity(trained.model, trained.vocabulary, train, self.store)
+            trained.scorer.familiarity = build_ood_detector(trained.model, trained.vocabulary, train, self.store)
 
     def fit_retrieval_head(self) -> None:
-        """The data must be that on which it was trained. `fit` then weighs the memory."""
+        """Give the model a retrieval head, if it sees images and its settings ask for one.
+
+        The data must be its training data. `fit` then chooses the head's weight, or drops it.
+        """
         trained = self.trained
         if self.store and trained.config.settings.memory:
             train = self.split("train")
             with trained.checked_kernels(train, self.store):
-                trained.model.memory = learn_memory(trained.model, trained.vocabulary, train, self.store)
+                trained.model.memory = build_retrieval_head(trained.model, trained.vocabulary, train, self.store)
 
-    def _scored_splits(self) -> list[str]:
-        answered = self.data.answered
-        others = ["val"] * ("val" in answered or self.has_no_val)
-        return others + [name for name in answered if name not in ("train", "val")] or answered
+    def fit(
+        self,
+        split: str,
+        fingerprints: TrainingFingerprints | None,
+        factorise: bool = False,
+        scratch: Path | None = None,
+    ) -> TrainingFingerprints | None:
+        """Calibrate the model on those questions of a split that pass the leakage check.
+
+        Args:
+            split: The name of a labelled split, which serves as val.
+            fingerprints: The run's training fingerprints.
+            factorise: Whether also to choose a rank, and factorise the model's last layers.
+            scratch: The folder for a temporary file of val's features.
+
+        Returns:
+            The fingerprints with this val added, for the run to store.
+        """
+        if self.is_training_data and split == "train":
+            raise InputError("the model was trained on that split, so it cannot show how often it is right")
+        questions = self.labelled_split(split)
+        is_training_val = self.is_training_data and split == "val"
+        # Training may have added held-out questions to the stored val. They calibrate, but are not scored as val.
+        offered = self._training_splits["val"] if is_training_val else questions
+        check = self._leakage_check(fingerprints)
+        val = check.for_calibration(offered)
+
+        fitted = self.trained.fitted
+        fitted.val = split_checksum(questions, self.store)
+        if fitted.rank_chosen_on:
+            name_checksum = split_checksum(questions)
+            fitted.rank_chosen_on = migrations.upgrade_rank_choice(fitted.rank_chosen_on, name_checksum, fitted.val)
+        fitted.related = self._count_overlap_by_split(check)
+        notes = [*val.notes(), *self.data.grouping.notes()]
+        added = len(offered) - len(questions)
+        if added:
+            notes.append(f"Train overlaps most of val, so {added:,} of its questions were held out to calibrate.")
+        fitted.notes = notes
+
+        train = self.split("train") if self.is_training_data else []
+        context = ValContext(
+            train=self.data.grouping.apply(train),
+            is_held_out=is_training_val and self.val_is_held_out,
+            may_be_shifted=not is_training_val,
+            overlapping_groups=val.overlapping_groups,
+        )
+        self.trained.fit(val.questions, self.store, context, factorise=factorise, scratch=scratch)
+        return check.fingerprints_after(val)
+
+    def _count_overlap_by_split(self, check: LeakageCheck) -> dict[str, int]:
+        """Count the questions that overlap training in each scored split, keyed by the split's checksum of names."""
+        counts = {}
+        for name in self._splits_to_score():
+            questions = self.split(name)
+            count = check.count_overlapping(questions)
+            if count is not None:
+                counts[str(split_checksum(questions))] = count
+        return counts
 
     def outcomes(
         self, names: Sequence[str] = (), prior: str = "train", mixture: Sequence[str] | None = None
     ) -> dict[str, Outcomes]:
-        """On the named splits or, by default, on all that have answers except train, with val first."""
-        data = self.data
-        splits = {name: self.labelled_split(name) for name in [*(names or self._scored_splits()), *(mixture or ())]}
+        """Answer the questions of some splits, and return each split's scored answers under its name.
+
+        Args:
+            names: Labelled splits. By default all but train, with val first.
+            prior: The distribution of answers to assume, as for `TrainedModel.predict`.
+            mixture: Two more splits, which are also scored as a mixture: 90% of the first and 10% of the second.
+        """
+        wanted = list(names or self._splits_to_score())
+        if mixture:
+            wanted += mixture
+        splits = {name: self.labelled_split(name) for name in wanted}
         if not splits:
-            raise InputError(f"no split of {data.name} has answers; `python -m fastvqa.predict` answers such questions")
+            raise InputError(
+                f"no split of {self.data.name} has answers; `python -m fastvqa.predict` answers such questions"
+            )
         outcomes = {name: self.trained.outcomes(questions, self.store, prior) for name, questions in splits.items()}
         if mixture:
-            inside, outside = mixture
-            outcomes[f"90% {inside} + 10% {outside}"] = metrics.mixture(outcomes[inside], outcomes[outside])
+            major, minor = mixture
+            outcomes[f"90% {major} + 10% {minor}"] = metrics.mixture(outcomes[major], outcomes[minor])
         return outcomes
 
     def metrics(
         self,
         outcomes: dict[str, Outcomes],
-        seen: TrainingFingerprints | None,
+        fingerprints: TrainingFingerprints | None,
         prior: str = "train",
         bins: int = metrics.BINS,
         risk: float | None = None,
     ) -> dict[str, Any]:
-        """The object of metrics.json. Given a `risk`, it shows that promise in place of the usual ones."""
-        settings, fitted = self.trained.config.settings, self.trained.fitted
-        # Every threshold was chosen on uncorrected answers.
-        phi, bound = (fitted.thresholds, fitted.risk) if prior == "train" else (None, None)
+        """Summarise scored answers as the contents of metrics.json.
+
+        Args:
+            outcomes: What the method `outcomes` returned.
+            fingerprints: The run's training fingerprints.
+            prior: The prior under which those answers were given.
+            bins: The number of bins for the calibration error.
+            risk: The one risk for which to show the guarantee. None shows the usual few.
+        """
+        settings = self.trained.config.settings
+        fitted = self.trained.fitted
+        # Every threshold was chosen on answers without prior correction, and says nothing of corrected ones.
+        thresholds_apply = prior == "train"
+        cost_thresholds = fitted.thresholds if thresholds_apply else None
+        bound = fitted.risk if thresholds_apply else None
+        risk_thresholds = bound.thresholds(risk) if bound else None
         splits = {}
         for name, split in outcomes.items():
-            splits[name] = metrics.summarise(split, bins, phi, bound.thresholds(risk) if bound else None)
-            splits[name]["fitted"] = fitted.val in self._checksums(split.questions)
-            splits[name]["related_to_training"] = self._count_related(split.questions, seen)
-            if seen and seen.trained.cannot_compare_names(split.questions, self.store):
-                splits[name]["groups_unchecked"] = True
-        ensemble = {"member": settings.member, "members": settings.members, "rank": fitted.rank}
+            figures = metrics.summarise(split, bins, cost_thresholds, risk_thresholds)
+            splits[name] = figures | self._leakage_summary(split.questions, fingerprints)
+
+        summary = {"method": settings.method, "backbone": settings.backbone, "seed": settings.seed}
+        if settings.is_ensemble:
+            summary |= {"member": settings.member, "members": settings.members, "rank": fitted.rank}
+        retrieval_head = self.trained.model.memory
         return {
-            "method": settings.method,
-            "backbone": settings.backbone,
-            "seed": settings.seed,
-            **(ensemble if settings.is_ensemble else {}),
+            **summary,
             **fitted.training,
             "data": self.data.name,
             "synthetic": self.data.path is None,
-            "memory_weight": memory.weight.item() if (memory := self.trained.model.memory) else 0,
+            "memory_weight": retrieval_head.weight.item() if retrieval_head else 0,
             "calibration": settings.calibration,
             "calibration_notes": list(fitted.notes),
             "prior": prior,
@@ -211,27 +228,24 @@ class Evaluator:
             "splits": splits,
         }
 
+    def _leakage_summary(
+        self, questions: Sequence[Question], fingerprints: TrainingFingerprints | None
+    ) -> dict[str, Any]:
+        """Return the metrics that say whether a split calibrated the model, and how much of it overlaps training."""
+        fitted = self.trained.fitted
+        name_checksum = split_checksum(questions)
+        # A run may know its val by either checksum: of the images' names, or of their content.
+        is_calibration_split = fitted.val == name_checksum
+        if self.store and not is_calibration_split:
+            is_calibration_split = fitted.val == split_checksum(questions, self.store)
 
-def check_boxes(backbone: str, data: VQADataset) -> None:
-    if data.store and not data.store.has_boxes():
-        raise InputError(
-            f"{backbone} needs the regions' boxes, and the features of {data.name} have none; "
-            "prepare features that come with boxes, or use --images"
-        )
+        overlapping = None
+        if self.data.fingerprint == self.trained.config.calibration_data.fingerprint:
+            overlapping = fitted.related.get(str(name_checksum))  # as `fit` counted them
+        if overlapping is None:
+            overlapping = self._leakage_check(fingerprints).count_overlapping(questions)
 
-
-def _refuse_other_kind(store: FeatureStore, name: str, familiarity: OutOfDistributionDetector) -> None:
-    if is_from_another_extractor(store, familiarity.centre.cpu(), 1 / familiarity.scale.cpu()):
-        raise InputError(
-            f"the features of {name} have the model's width, but their values show another kind of features; "
-            "extract them as the training features were. If they were, and only the images differ, prepare them with "
-            f"--features-name '{UNNAMED_FEATURES}'"
-        )
-
-
-def _refuse_deep_pictures(store: FeatureStore, name: str) -> None:
-    if deep := next((entry.key for entry in store.entries if entry.path and has_high_bit_depth(entry.path)), None):
-        raise InputError(
-            f"{name} has pictures of more than 8 bits, such as {deep}, which were scaled otherwise than the model's "
-            "training pictures; `prepare --encoder RUN` reads them as the run did"
-        )
+        summary = {"fitted": is_calibration_split, "related_to_training": overlapping}
+        if fingerprints and fingerprints.trained.cannot_compare_names(questions, self.store):
+            summary["groups_unchecked"] = True
+        return summary

@@ -1,6 +1,7 @@
-"""The last stage of a run: scoring its saved model, and writing the report and metrics.json."""
+"""The last stage of a run: scores its saved model, and writes report.html and metrics.json."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from fastvqa.data.dataset import VQADataset
 from fastvqa.data.overlap import Overlap
 from fastvqa.data.question import Question
+from fastvqa.methods.model import VQAModel
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.multiple_choice import choice_counts
@@ -24,69 +26,121 @@ from fastvqa.utils.distributed import run_on_rank0
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import write_json
 
-_MISTAKES = 15
-_LARGE = 30_000_000  # parameters
+_MAX_MISTAKES = 15  # shown for each split
+_MAX_REFERENCES = 3  # shown for each mistake
+_MAX_PARAMETERS_FOR_OCCLUSION = 30_000_000
 
 
 def finish_run(folder: RunFolder, data: VQADataset, device: torch.device) -> None:
-    """The metrics come from the saved model, so they are the ones that `fastvqa.evaluate` gives."""
-    run = Evaluator(TrainedModel.load(folder, device), data)
-    outcomes = run.outcomes()
+    """Score the model in `folder` on `data`, and write the report and then metrics.json, which marks the run finished.
+
+    The model is loaded from its file, so the metrics are exactly those that `fastvqa.evaluate` gives.
+    """
+    trained = TrainedModel.load(folder, device)
+    evaluator = Evaluator(trained, data)
+    outcomes = evaluator.outcomes()
 
     def write() -> None:
-        seen = training_fingerprints(folder, data)
-        metrics = run.metrics(outcomes, seen)
-        scored = ScoredRun(
-            folder.path, run.trained.config.training_setup(), metrics, outcomes, run.trained.fitted.history
-        )
-        write_run_report(folder.report, run, scored, seen)
-        write_json(folder.metrics, scored.metrics)
+        fingerprints = training_fingerprints(folder, data)
+        metrics = evaluator.metrics(outcomes, fingerprints)
+        scored = ScoredRun(folder.path, trained.config.training_setup(), metrics, outcomes, trained.fitted.history)
+        write_run_report(folder.report, evaluator, scored, fingerprints)
+        write_json(folder.metrics, metrics)
 
     run_on_rank0(write)
 
 
 def write_run_report(
-    path: Path, run: Evaluator, scored: ScoredRun, seen: TrainingFingerprints | None, embed: bool = False
+    path: Path,
+    evaluator: Evaluator,
+    scored: ScoredRun,
+    fingerprints: TrainingFingerprints | None,
+    embed: bool = False,
 ) -> None:
-    """The page links to the pictures, which may be patients', unless it is to `embed` small copies."""
-    details = {name: _details(run, split, seen, embed) for name, split in scored.outcomes.items()}
-    write_report(path, scored, details, run.trained.fitted.trials)
+    """Write the HTML report of one run.
+
+    Args:
+        path: The page to write.
+        evaluator: The model and the data that were scored.
+        scored: The metrics and the scored answers.
+        fingerprints: Hashes of what the run was trained on, to show how far each split overlaps that.
+        embed: Whether the page holds small copies of the images. They may be patients', so by default it only links.
+    """
+    details = {}
+    for name, outcomes in scored.outcomes.items():
+        questions = outcomes.questions
+        baseline = Outcomes.of(questions, _most_common_answers(evaluator.trained, questions), None)
+        mistakes = _most_confident_mistakes(evaluator, outcomes, embed)
+        overlap = None
+        if fingerprints is not None:
+            hashes = fingerprints.trained.identify(questions, evaluator.store)
+            overlap = Overlap.of(hashes, fingerprints.trained.identities)
+        details[name] = SplitDetails(baseline, mistakes, overlap)
+    write_report(path, scored, details, evaluator.trained.fitted.trials)
 
 
-def _details(run: Evaluator, outcomes: Outcomes, seen: TrainingFingerprints | None, embed: bool) -> SplitDetails:
-    questions, vocabulary, counts = outcomes.questions, run.trained.vocabulary, run.trained.model.counts.cpu()
-    commonest = counts.argmax(1).where(counts.sum(1) > 0, counts.sum(0).argmax())
-    groups, choices = vocabulary.type_indices(questions), vocabulary.choices(questions)
-    columns = commonest[groups]
-    if choices.shape[1]:  # then the guess is the commonest choice
-        offered = torch.where(choices >= 0, counts[groups[:, None], choices.clamp_min(0)], 0)
-        columns = torch.where(choice_counts(choices) > 0, len(vocabulary.answers) + offered.argmax(1), columns)
-    guesses = vocabulary.answers_to(questions, columns)
+def _most_common_answers(trained: TrainedModel, questions: Sequence[Question]) -> list[str]:
+    """Answer each question with the answer, or the choice, that was most common for its question type in training."""
+    vocabulary = trained.vocabulary
+    counts = trained.model.counts.cpu()  # [question types, answers]
+    most_common_overall = counts.sum(0).argmax()
+    most_common_by_type = torch.where(counts.sum(1) > 0, counts.argmax(1), most_common_overall)
+    question_types = vocabulary.type_indices(questions)
+    columns = most_common_by_type[question_types]
 
+    choices = vocabulary.choices(questions)  # [questions, K]: each choice's answer number, negative if it has none
+    if choices.shape[1]:
+        counts_of_choices = torch.where(choices >= 0, counts[question_types[:, None], choices.clamp_min(0)], 0)
+        choice_columns = len(vocabulary.answers) + counts_of_choices.argmax(1)  # choices follow the vocabulary's
+        columns = torch.where(choice_counts(choices) > 0, choice_columns, columns)
+    return vocabulary.answers_to(questions, columns)
+
+
+def _most_confident_mistakes(evaluator: Evaluator, outcomes: Outcomes, embed: bool) -> list[Mistake]:
+    """Return the wholly wrong answers of which the model was surest, the surest first."""
     assert outcomes.confidence is not None
-    wrong, mistakes = np.flatnonzero(outcomes.score == 0), []
-    for row in wrong[np.argsort(-outcomes.confidence[wrong], kind="stable")[:_MISTAKES]]:
-        question = questions[row]
-        references = " · ".join(answer for answer, _ in Counter(question.answers).most_common(3))
-        picture = _picture(run, question, embed)
-        mistakes.append(Mistake(question, outcomes.answers[row], references, outcomes.confidence[row], picture))
-    overlap = seen and Overlap.of(seen.trained.identify(questions, run.store), seen.trained.identities)
-    return SplitDetails(Outcomes.of(questions, guesses, None), mistakes, overlap)
+    wrong_rows = np.flatnonzero(outcomes.score == 0)
+    surest_first = wrong_rows[np.argsort(-outcomes.confidence[wrong_rows], kind="stable")]
+    mistakes = []
+    for row in surest_first[:_MAX_MISTAKES]:
+        question = outcomes.questions[row]
+        references = " · ".join(answer for answer, _ in Counter(question.answers).most_common(_MAX_REFERENCES))
+        image = _page_image(evaluator, question, embed)
+        mistakes.append(Mistake(question, outcomes.answers[row], references, outcomes.confidence[row], image))
+    return mistakes
 
 
-def _picture(run: Evaluator, question: Question, embed: bool) -> PageImage | None:
-    """None for imported features, and for a picture whose file has gone or changed since it was prepared."""
-    store, model = run.store, run.trained.model
-    if store is None or not (entry := store.entries[store.rows[question.image]]).path:
+def _page_image(evaluator: Evaluator, question: Question, embed: bool) -> PageImage | None:
+    """Return a question's image for the page, with where the model looked if that is cheap to find.
+
+    Return None if there is no image file, as for imported features, or if it has gone or changed since `prepare`.
+    """
+    store = evaluator.store
+    if store is None:
+        return None
+    row = store.rows[question.image]
+    entry = store.entries[row]
+    if not entry.path:
         return None
     try:
-        picture = store.load_image(store.rows[question.image])
+        image = store.load_image(row)
     except InputError:
         return None
-    if entry.size and tuple(entry.size) != picture.size:
+    if entry.size and tuple(entry.size) != image.size:
         return None
-    # Occlusion runs the model many times for each question, which for a large one could outlast its training.
-    is_small = sum(parameter.numel() for parameter in model.parameters()) < _LARGE
-    is_quick = model.backbone.has_attention or (is_small and not model.backbone.reads_pixels)
-    address = thumbnail_uri(picture) if embed else Path(entry.path).as_uri()
-    return PageImage(address, attention_map(run.trained, question, store) if is_quick else None)
+    uri = thumbnail_uri(image) if embed else Path(entry.path).as_uri()
+    attention = None
+    if _is_attention_cheap(evaluator.trained.model):
+        attention = attention_map(evaluator.trained, question, store)
+    return PageImage(uri, attention)
+
+
+def _is_attention_cheap(model: VQAModel) -> bool:
+    """Return whether the model has attention of its own, or is small enough for occlusion.
+
+    Occlusion runs the model many times for each question, which for a large one could take longer than its training.
+    """
+    if model.backbone.has_attention:
+        return True
+    is_small = sum(parameter.numel() for parameter in model.parameters()) < _MAX_PARAMETERS_FOR_OCCLUSION
+    return is_small and not model.backbone.reads_pixels

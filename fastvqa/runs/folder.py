@@ -1,4 +1,4 @@
-"""The folder of one training run: what it holds, and who may write to it."""
+"""The folder of one training run: what it holds, how far the run has come, and who may write to it."""
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -10,11 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fastvqa.data.dataset import VQADataset
 from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.plugins import class_names, used_settings
-from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.runs import migrations
 from fastvqa.runs.config import DataSource, RunConfig
@@ -23,99 +21,154 @@ from fastvqa.utils import files, outputs
 from fastvqa.utils.errors import InputError
 
 FORMAT = 4
+_DEFAULT_PARENT = Path("runs")
 
 
 class RunFolder:
-    """`trusted` repeats the import paths of the user's own classes, since a folder alone never runs code."""
+    """The paths of a run's files, with the means to read them in any released format. The folder need not exist.
+
+    Args:
+        path: The folder.
+        trusted: The import paths of the user's own classes, as the user gave them again. A run that names any other
+            such class is refused, so that opening a folder never runs code that the user did not ask for.
+    """
 
     def __init__(self, path: str | PathLike[str], trusted: Collection[str | None] = ()) -> None:
-        self.path = path = Path(path)
+        self.path = Path(path)
         self.trusted = trusted
-        self.manifest = path / "run.json"  # written first
-        self.vocabulary = path / "vocabulary.json"
-        self.seen = path / "seen.safetensors"
-        self.backbone = path / "backbone"
-        self.tensorboard = path / "tensorboard"
-        self.checkpoint = path / "checkpoint.safetensors"
-        self.best = path / "best.safetensors"
-        self.model = path / "model.safetensors"
-        self.heads = path / "heads.safetensors"  # GLEN's last layers before factorising
-        self.report = path / "report.html"
-        self.metrics = path / "metrics.json"  # written last
-        self.encoder = path / "encoder"  # an exported model's own vision tower
+        self.manifest = self.path / "run.json"  # the run config; written first
+        self.vocabulary = self.path / "vocabulary.json"
+        self.fingerprints = self.path / "seen.safetensors"  # the training fingerprints, for the leakage check
+        self.backbone = self.path / "backbone"  # what the backbone saves besides weights, such as a tokenizer
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoint = self.path / "checkpoint.safetensors"
+        self.best = self.path / "best.safetensors"  # the weights of the best epoch so far
+        self.model = self.path / "model.safetensors"  # the trained and calibrated model
+        self.heads = self.path / "heads.safetensors"  # GLEN's last layers before factorising
+        self.report = self.path / "report.html"
+        self.metrics = self.path / "metrics.json"  # written last
+        self.encoder = self.path / "encoder"  # an exported model's copy of its image encoder
+        self.extension_marker = self.path / ".fastvqa-more-epochs"  # only in a folder that was made as an `extension`
 
     @staticmethod
     def default_path(method: str | None, resume: bool) -> Path:
-        """runs/METHOD, then runs/METHOD-2 and so on: a new one, or the newest when resuming."""
+        """Choose the folder for a run without `--out`, among runs/METHOD, runs/METHOD-2 and so on.
+
+        To resume, it is the last of those that exists. Otherwise the first free one is created, and so reserved.
+        """
         name = (method or GENERAL["method"].default).rpartition(":")[2].lower()
-
-        def numbered() -> Iterator[Path]:
-            return (Path("runs") / (name if number == 1 else f"{name}-{number}") for number in count(1))
-
-        existing = list(takewhile(Path.exists, numbered()))
-        if resume and method is None and not (existing and RunFolder(existing[-1]).is_stopped):
-            stopped = [f"--out {path}" for path in sorted(Path("runs").glob("*")) if RunFolder(path).is_stopped]
-            if stopped:
-                raise InputError(f"say which stopped run to resume: {' or '.join(stopped)}")
+        existing = list(takewhile(Path.exists, _numbered_paths(name)))
+        if resume and method is None:
+            is_newest_stopped = bool(existing) and RunFolder(existing[-1]).is_stopped
+            if not is_newest_stopped:
+                _refuse_if_any_is_stopped()
         if resume and existing:
             return existing[-1]
-        for path in numbered():
-            with suppress(FileExistsError):  # an older run, or one that was quicker
+        for path in _numbered_paths(name):
+            with suppress(FileExistsError):  # an older run has it, or another process was quicker
                 path.mkdir(parents=True)
                 break
         return path
 
-    def inner(self, name: str) -> "RunFolder":
+    def subfolder(self, name: str) -> "RunFolder":
+        """Return the run folder of that name inside this one."""
         return RunFolder(self.path / name, self.trusted)
 
     @property
-    def longer(self) -> "RunFolder":
-        """Where a finished run trains for more epochs, until the result can take its place."""
-        return self.inner("more-epochs")
+    def extension(self) -> "RunFolder":
+        """Where this run, once finished, trains for more epochs until the result can take its place."""
+        return self.subfolder("more-epochs")
 
     def seeds(self) -> dict[int, "RunFolder"]:
-        """The runs that it holds, if it is a folder of `--seeds`."""
-        numbers = (path.name.removeprefix("seed-") for path in self.path.glob("seed-*"))
-        return {seed: self.inner(f"seed-{seed}") for seed in sorted(int(n) for n in numbers if n.isdecimal())}
+        """Return the runs inside a folder of `--seeds`, by ascending seed. Any other folder has none."""
+        suffixes = (path.name.removeprefix("seed-") for path in self.path.glob("seed-*"))
+        seeds = sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
+        return {seed: self.subfolder(f"seed-{seed}") for seed in seeds}
 
-    def source(self, path: str, seed: int) -> "RunFolder":
-        """The run that `--init-from` names. From a folder of seeds, each seed starts from its own."""
-        folder = RunFolder(path, self.trusted)
-        return folder.inner(f"seed-{seed}") if folder.seeds() else folder
+    def source(self, init_from: str, seed: int) -> "RunFolder":
+        """Return the run that `--init-from` names. From a folder of seeds, each seed starts from its own."""
+        folder = RunFolder(init_from, self.trusted)
+        return folder.subfolder(f"seed-{seed}") if folder.seeds() else folder
+
+    def parts(self) -> list[Path]:
+        """Return every path that may belong to the run, from the last that is written to the first."""
+        return [
+            self.metrics,
+            self.report,
+            self.model,
+            self.heads,
+            self.best,
+            self.checkpoint,
+            self.tensorboard,
+            self.backbone,
+            self.fingerprints,
+            self.vocabulary,
+            self.manifest,
+        ]
 
     @property
     def has_progress(self) -> bool:
+        """Whether the folder holds any result of training."""
         return self.checkpoint.exists() or self.model.exists() or self.metrics.exists()
 
     @property
     def is_finished(self) -> bool:
+        """Whether the model has been saved and scored."""
         return self.model.exists() and self.metrics.exists()
 
     @property
     def is_exported(self) -> bool:
+        """Whether the folder is an exported model, which only answers questions."""
         return self.manifest.exists() and self._read_manifest().get("is_exported", False)
 
     @property
+    def has_extension(self) -> bool:
+        """Whether fastvqa has begun more epochs in `extension`. A user's own run under that name does not count."""
+        extension = self.extension
+        if not (extension.manifest.exists() and extension.has_progress):
+            return False
+        if extension.extension_marker.exists():
+            return True
+        if self.is_finished and extension.is_finished:  # two whole runs, and nothing says that one may be replaced
+            return False
+        other_names = outputs.contents(extension.path) - {part.name for part in extension.parts()}
+        return migrations.may_be_unmarked_extension(extension._read_manifest(), other_names)
+
+    @property
     def is_stopped(self) -> bool:
-        """Whether it, or one of the seeds that it holds, was started and is not finished."""
-        runs = [self, *self.seeds().values()]
-        return any(run.longer.has_progress or (run.manifest.exists() and not run.is_finished) for run in runs)
+        """Whether this run, its extension, or one of the seeds that it holds, was started and is not finished."""
+        for run in [self, *self.seeds().values()]:
+            is_unfinished = run.manifest.exists() and not run.is_finished
+            if is_unfinished or run.has_extension:
+                return True
+        return False
+
+    def refuse_if_exported(self) -> None:
+        """Raise `InputError` for an exported model, which can be neither trained further nor calibrated."""
+        if self.is_exported:
+            raise InputError(
+                f"{self.path} is an exported model, which no longer knows what it was trained on; "
+                "use the run that it came from"
+            )
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
-        """Holds the folder. A new run that fails before it has anything to keep leaves nothing behind."""
+        """Create the folder if need be, and keep other processes out of it while a run trains.
 
-        def is_empty() -> bool:
-            return outputs.contents(self.path) <= {self.manifest.name + files.DRAFT_SUFFIX}
+        A new run that fails before it has anything to keep leaves nothing behind.
 
+        Raises:
+            InputError: If the folder is in use, holds something other than a run, or holds a run and `resume` is false.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file")
         with self.left_as_found():
             self.path.mkdir(parents=True, exist_ok=True)
-            if not (is_empty() or self.manifest.exists()):
+            if not (self._is_empty() or self.manifest.exists()):
                 raise InputError(f"{self.path} is not empty and has no {self.manifest.name}; choose another --out")
             with outputs.locked(self.path):
-                if not (is_new := is_empty()) and not resume:
+                is_new = self._is_empty()
+                if not is_new and not resume:
                     raise InputError(f"{self.path} already holds a run; choose another --out, or add --resume")
                 try:
                     yield
@@ -124,58 +177,59 @@ class RunFolder:
                         files.remove(*self.parts())
                     raise
 
+    def _is_empty(self) -> bool:
+        """Return whether the folder holds nothing, or only the draft of run.json that a killed run left."""
+        return outputs.contents(self.path) <= {self.manifest.name + files.DRAFT_SUFFIX}
+
     def left_as_found(self) -> AbstractContextManager[None]:
-        """Removes the folder at the end if it is then empty, and does not exist now."""
+        """Return a context that removes the folder at its end, if it does not exist now and is empty then."""
         return nullcontext() if self.path.exists() else outputs.removed_if_empty(self.path)
 
-    def parts(self) -> list[Path]:
-        """All that belongs to the run, from the last that is written to the first."""
-        finished = [self.metrics, self.report, self.model, self.heads]
-        return [
-            *finished,
-            self.best,
-            self.checkpoint,
-            self.tensorboard,
-            self.backbone,
-            self.seen,
-            self.vocabulary,
-            self.manifest,
-        ]
-
-    def write_config(self, record: RunConfig) -> None:
-        fields = asdict(record) | {"settings": vars(record.settings)}
-        fields["encoder"] = record.encoder.to_json() if record.encoder else None
-        files.write_json(self.manifest, {"format": FORMAT} | fields)
-
-    def start(self, record: RunConfig, vocabulary: Vocabulary, seen: TrainingFingerprints | None) -> None:
-        self.write_config(record)
+    def start(self, config: RunConfig, vocabulary: Vocabulary, fingerprints: TrainingFingerprints | None) -> None:
+        """Write the files that a run has before its first checkpoint."""
+        self.write_config(config)
         files.write_json(self.vocabulary, asdict(vocabulary))
-        if seen:
-            files.write_tensors(self.seen, seen.tensors(), None)
+        if fingerprints is not None:
+            files.write_tensors(self.fingerprints, fingerprints.tensors(), None)
+
+    def write_config(self, config: RunConfig) -> None:
+        """Write run.json, in today's format."""
+        fields = asdict(config) | {"settings": vars(config.settings)}
+        fields["encoder"] = config.encoder.to_json() if config.encoder else None
+        files.write_json(self.manifest, {"format": FORMAT} | fields)
 
     def _read_manifest(self) -> dict[str, Any]:
         return files.read_manifest(self.manifest, "a run folder", FORMAT)
 
     def read_config(self) -> RunConfig:
+        """Read run.json.
+
+        Raises:
+            InputError: If it is missing or damaged, is from a later release, or names a class that is not trusted.
+        """
         stored = self._read_manifest()
         with files.reading(self.manifest):
-            fields = migrations.run_manifest(stored, self.model, open_data)
+            fields = migrations.upgrade_manifest(stored, self.model)
             del fields["format"]
-            self._refuse_untrusted(fields["settings"])
+            self._refuse_untrusted(fields["settings"])  # before the next step imports the classes that they name
             try:
                 settings = migrations.upgrade_settings(fields["settings"], self.backbone)
             except InputError as error:
                 raise InputError(f"{self.manifest} cannot be opened: {error}") from error
-            used = {
-                name for name, setting in used_settings(vars(settings), self.backbone).items() if not setting.retired
-            }
-            given = {name: getattr(settings, name) for name in fields["given"] if name in used}
-            fields |= {name: DataSource(**fields[name]) for name in ("data", "calibration_data")}
-            fields.update(settings=settings, given=given, encoder=self.located(fields["encoder"]))
+
+            used = used_settings(vars(settings), self.backbone)
+            still_given = [name for name in fields["given"] if name in used and not used[name].retired]
+            fields.update(
+                settings=settings,
+                given={name: getattr(settings, name) for name in still_given},
+                data=DataSource(**fields["data"]),
+                calibration_data=DataSource(**fields["calibration_data"]),
+                encoder=self.located(fields["encoder"]),
+            )
             return RunConfig(**fields)
 
     def located(self, stored: dict[str, Any] | None) -> EncoderConfig | None:
-        """Read the stored config of its encoder, which in an exported model leads to the model's own copy."""
+        """Parse an encoder's stored config. In an exported model, it is pointed at the model's copy of the encoder."""
         if not stored:
             return None
         encoder = EncoderConfig.from_json(stored)
@@ -184,15 +238,22 @@ class RunFolder:
         return encoder
 
     def _refuse_untrusted(self, settings: dict[str, Any]) -> None:
+        """Raise `InputError` if the settings name a user's backbone or method that is not among `trusted`."""
         names = class_names(settings)
-        paths = {"backbone": names.backbone, "member" if names.is_ensemble else "method": names.member_method}
-        missing = [
-            f"{flag(role)} {path}" for role, path in paths.items() if is_import_path(path) and path not in self.trusted
+        method_setting = "member" if names.is_ensemble else "method"
+        classes = {"backbone": names.backbone, method_setting: names.member_method}
+        flags_to_add = [
+            f"{flag(setting)} {name}"
+            for setting, name in classes.items()
+            if is_import_path(name) and name not in self.trusted
         ]
-        if missing:
-            raise InputError(f"{self.path} needs code from outside fastvqa; if you trust it, add {' '.join(missing)}")
+        if flags_to_add:
+            raise InputError(
+                f"{self.path} needs code from outside fastvqa; if you trust it, add {' '.join(flags_to_add)}"
+            )
 
     def read_vocabulary(self, checksum: int | None = None) -> Vocabulary:
+        """Read the vocabulary, and refuse it if it does not have the `checksum` that the model stored."""
         with files.reading(self.vocabulary):
             vocabulary = Vocabulary(**files.read_json(self.vocabulary))
             if checksum not in (None, vocabulary.checksum()):
@@ -200,25 +261,31 @@ class RunFolder:
         return vocabulary
 
     def read_model(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Return the finished model's tensors, and the metadata that was saved with them."""
         if not (self.model.exists() or self.metrics.exists()):
             raise InputError(
-                f"{self.path} is not finished; `python -m fastvqa.train --resume --out {self.path}` goes on"
+                f"{self.path} is not finished; `python -m fastvqa.train --resume --out {self.path}` continues it"
             )
-        tensors, notes = files.read_tensors(self.model)
+        tensors, metadata = files.read_tensors(self.model)
         with files.reading(self.model):
-            return tensors, migrations.model_notes(notes)
+            return tensors, migrations.upgrade_model_metadata(metadata)
 
-    def refuse_if_exported(self) -> None:
-        if self.is_exported:
-            raise InputError(
-                f"{self.path} is an exported model, which no longer knows what it was trained on; "
-                "use the run that it came from"
-            )
-
-    def read_fingerprints(self, at_hand: VQADataset) -> TrainingFingerprints | None:
-        """All that its weights were trained on, its sources' included. None if that can no longer be known."""
-        self.refuse_if_exported()
-        if not self.seen.exists():
-            return migrations.seen(self, at_hand)
+    def read_fingerprints(self) -> TrainingFingerprints:
+        """Read the stored training fingerprints. `fastvqa.runs.fingerprints` also makes up for what they lack."""
         has_images = self._read_manifest()["encoder"] is not None
-        return TrainingFingerprints.from_tensors(migrations.seen_tensors(files.read_tensors(self.seen)[0], has_images))
+        tensors, _ = files.read_tensors(self.fingerprints)
+        return TrainingFingerprints.from_tensors(migrations.upgrade_fingerprints(tensors, has_images))
+
+
+def _numbered_paths(name: str) -> Iterator[Path]:
+    """Yield runs/NAME, runs/NAME-2, runs/NAME-3 and so on, without end."""
+    yield _DEFAULT_PARENT / name
+    for number in count(2):
+        yield _DEFAULT_PARENT / f"{name}-{number}"
+
+
+def _refuse_if_any_is_stopped() -> None:
+    """Raise `InputError` if runs/ holds a stopped run, since a bare `--resume` was probably meant for that one."""
+    stopped = [f"--out {path}" for path in sorted(_DEFAULT_PARENT.glob("*")) if RunFolder(path).is_stopped]
+    if stopped:
+        raise InputError(f"say which stopped run to resume: {' or '.join(stopped)}")

@@ -1,12 +1,13 @@
-"""Turns what any release stored into today's format, in memory. No other module asks which format it was.
+"""Upgrades what earlier releases stored in a run folder to today's format, in memory.
 
-The questions and the index of images need nothing: what they lack has a default that says what it meant.
+All knowledge of earlier run formats is here, and that of prepared data is in `fastvqa.ingest.migrations`. No function
+writes a file. The `upgrade_` functions take what was stored, in any format, and return it as today's release would
+have stored it. The others keep a run that an earlier release began true to the way in which it began.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,27 +16,27 @@ from torch import Tensor
 from fastvqa.data.dataset import SplitRule, VQADataset
 from fastvqa.data.hashes import hash_texts
 from fastvqa.data.overlap import split_checksum
+from fastvqa.data.question import Question
 from fastvqa.data.secret_key import key_id, keyed_hashes
-from fastvqa.data.synthetic import NAME
+from fastvqa.data.synthetic import NAME as SYNTHETIC
 from fastvqa.engine.plugins import known_settings, used_settings
 from fastvqa.ingest.migrations import upgrade_encoder
+from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.glen_settings import ENSEMBLE
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.leakage.spanning_tree import components
 from fastvqa.reliability.leakage.tight_groups import tight_links
+from fastvqa.reliability.val_split import selection_mask
+from fastvqa.runs.config import RunConfig
 from fastvqa.settings import Settings, checked_values
-from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_metadata
 from fastvqa.vision.dicom import GROUP_PREFIX
 
-if TYPE_CHECKING:
-    from fastvqa.runs.folder import RunFolder
+Stored = dict[str, Any]  # a JSON object
 
-Stored = dict[str, Any]
-
-# How runs behaved before these built-in settings existed, where that is not their default under `paper`.
-_EARLIER = {
+# How runs behaved before these built-in settings existed, where that is not their default under the `paper` preset.
+_EARLIER_SETTINGS = {
     "cache_outputs": False,
     "clip_cosine_head": True,
     "fusion": False,
@@ -51,94 +52,210 @@ _EARLIER = {
 }
 
 
-def run_manifest(stored: Stored, model: Path, open_data: Callable[[Path | None], VQADataset]) -> Stored:
+def upgrade_manifest(stored: Stored, model_file: Path) -> Stored:
+    """Upgrade the contents of run.json, all but the settings, which are for `upgrade_settings`.
+
+    Args:
+        stored: The parsed file.
+        model_file: The run's model, which need not exist. Formats 1 and 2 kept part of the run config in it.
+    """
+    manifest = dict(stored)
     if stored["format"] < 4:
-        stored = stored | {"has_unchecked_words": True}
-    if "joins_clusters" in stored:
-        rule = SplitRule.NEAR_COPIES if stored["joins_clusters"] else SplitRule.AS_STORED
-        stored = {name: value for name, value in stored.items() if name != "joins_clusters"} | {"split_rule": rule}
-    if stored["format"] >= 3:
-        return stored
-    manifest: Stored = stored | {"encoder": upgrade_encoder(stored["encoder"]), "split_rule": SplitRule.AS_STORED}
-    data = {key: manifest.pop(f"data_{key}") for key in ("name", "path", "fingerprint")}
-    data["fingerprint"] = data["fingerprint"] if data["path"] else NAME
-    manifest |= {"data": data, "calibration_data": data, "source_recipe": None, "frozen_digest": None}
-    fitted = read_metadata(model)["fitted"] if model.exists() else {}
-    if other := fitted.get("recalibration"):  # whose data was known only by the checksum of that split
-        manifest |= {"calibration_split": other.pop("split"), "calibration_data": data | other}
-        if other["path"] != data["path"]:
-            manifest["calibration_data"]["fingerprint"] = ""
-            with suppress(InputError):
-                found = open_data(other["path"] and Path(other["path"]))
-                if split_checksum(found.split(manifest["calibration_split"])) == fitted["val"]:
-                    manifest["calibration_data"]["fingerprint"] = found.fingerprint
+        manifest["has_unchecked_words"] = True
+    if "joins_clusters" in manifest:  # format 3 had this flag in place of the split rule
+        joins_near_copies = manifest.pop("joins_clusters")
+        manifest["split_rule"] = SplitRule.NEAR_COPIES if joins_near_copies else SplitRule.AS_STORED
+    if stored["format"] < 3:
+        manifest = _upgrade_manifest_before_format_3(manifest, model_file)
     return manifest
 
 
-def upgrade_settings(stored: Mapping[str, Any], saved: Path) -> Settings:
-    """One that the run lacks gets the value from before that setting existed."""
-    used, built_in = ENSEMBLE | used_settings(_EARLIER | dict(stored), saved), known_settings({})
-    values = {name: setting.default if setting.earlier is None else setting.earlier for name, setting in used.items()}
-    values |= {name: value for name, value in _EARLIER.items() if used.get(name) is built_in[name]}
-    return Settings(**values | checked_values(stored, known_settings(stored) | used))
+def _upgrade_manifest_before_format_3(stored: Stored, model_file: Path) -> Stored:
+    """Gather the flat `data_*` keys into one object, and add the keys that format 3 introduced."""
+    manifest = dict(stored)
+    data = {key: manifest.pop(f"data_{key}") for key in ("name", "path", "fingerprint")}
+    if not data["path"]:
+        data["fingerprint"] = SYNTHETIC
+    manifest |= {
+        "encoder": upgrade_encoder(stored["encoder"]),
+        "split_rule": SplitRule.AS_STORED,
+        "data": data,
+        "calibration_data": data,
+        "source_recipe": None,
+        "frozen_digest": None,
+    }
+
+    # If the run was calibrated again after training, the model's metadata says on which data and split.
+    fit_results = read_metadata(model_file)["fitted"] if model_file.exists() else {}
+    recalibration = fit_results.get("recalibration")
+    if recalibration:
+        split = recalibration.pop("split")
+        calibration_data = data | recalibration
+        if recalibration["path"] != data["path"]:
+            calibration_data["fingerprint"] = _recover_fingerprint(recalibration["path"], split, fit_results["val"])
+        manifest |= {"calibration_split": split, "calibration_data": calibration_data}
+    return manifest
 
 
-def model_notes(stored: Stored) -> Stored:
-    fitted = {name: value for name, value in stored["fitted"].items() if name not in ("frontier", "recalibration")}
-    if "frontier" in stored["fitted"]:  # format 1 tested no thresholds, and chose the rank on all of val
-        fitted["risk"] = None
-        if len(fitted["trials"]) > 2:  # a fixed rank was tried beside the full one alone
-            fitted["rank_chosen_on"] = fitted["val"], len(fitted["trials"])
-    correctness = stored.get("correctness") and {"corrections": [], "discount": 1.0} | stored["correctness"]
-    return stored | {"fitted": fitted, "correctness": correctness}
+def _recover_fingerprint(path: str | None, split: str, checksum: int) -> str:
+    """Return the fingerprint of the data at `path` if its `split` still has that checksum, and otherwise ""."""
+    try:
+        data = open_data(Path(path) if path else None)
+        is_unchanged = split_checksum(data.split(split)) == checksum
+    except InputError:
+        return ""
+    return data.fingerprint if is_unchanged else ""
 
 
-def seen_tensors(stored: dict[str, Tensor], has_images: bool) -> dict[str, Tensor]:
-    """Format 3 hashed names under no key, kept nothing of val, and did not say which pictures were of one group."""
+def upgrade_settings(stored: Mapping[str, Any], backbone_folder: Path) -> Settings:
+    """Check a run's stored settings, and give each one that it lacks the value from before that setting existed.
+
+    `backbone_folder` is where the run saved its backbone's own files, which may say what kind of backbone it is.
+    """
+    used = ENSEMBLE | used_settings(_EARLIER_SETTINGS | dict(stored), backbone_folder)
+    built_in = known_settings({})
+    earlier_values = {}
+    for name, setting in used.items():
+        # A user's class may declare a setting of its own under a built-in name, and the table does not apply to that.
+        if name in _EARLIER_SETTINGS and setting is built_in[name]:
+            earlier_values[name] = _EARLIER_SETTINGS[name]
+        elif setting.earlier is not None:
+            earlier_values[name] = setting.earlier
+        else:
+            earlier_values[name] = setting.default
+    stored_values = checked_values(stored, known_settings(stored) | used)
+    return Settings(**(earlier_values | stored_values))
+
+
+def upgrade_model_metadata(stored: Stored) -> Stored:
+    """Upgrade the JSON metadata of model.safetensors."""
+    fit_results = dict(stored["fitted"])
+    fit_results.pop("recalibration", None)  # `upgrade_manifest` moves it into the run config
+    if "frontier" in fit_results:
+        # Format 1 tested no risk thresholds, and chose GLEN's rank on all of val.
+        del fit_results["frontier"]
+        fit_results["risk"] = None
+        ranks_tried = len(fit_results["trials"])
+        if ranks_tried > 2:  # two are no choice: a rank that the user fixed was tried beside the full rank
+            fit_results["rank_chosen_on"] = (fit_results["val"], ranks_tried)
+
+    correctness = stored.get("correctness")
+    if correctness:
+        correctness = {"corrections": [], "discount": 1.0} | correctness
+    return stored | {"fitted": fit_results, "correctness": correctness}
+
+
+def upgrade_rank_choice(
+    rank_chosen_on: Sequence[int] | None, name_checksum: int, content_checksum: int
+) -> Sequence[int] | None:
+    """Make `FitResults.rank_chosen_on` know its val by content, if it is the val that has these two checksums.
+
+    Format 1 knew a val only by a checksum of names. That of its content also finds it after its images are renamed.
+    """
+    if rank_chosen_on and rank_chosen_on[0] == name_checksum:
+        return content_checksum, rank_chosen_on[1]
+    return rank_chosen_on
+
+
+def ranks_compared_on(rank_chosen_on: Sequence[int] | None, val_checksum: int) -> int:
+    """Return how many ranks were compared on the risk-calibration split of this val, or 1 if none were.
+
+    Only format 1 let that split help to choose the rank. A risk bound that is tested on it must hold for all of those
+    ranks at once.
+    """
+    if rank_chosen_on and rank_chosen_on[0] == val_checksum:
+        return rank_chosen_on[1]
+    return 1
+
+
+def upgrade_fingerprints(stored: dict[str, Tensor], has_images: bool) -> dict[str, Tensor]:
+    """Upgrade the tensors of the training fingerprints.
+
+    Format 3 hashed names without the user's secret key, kept nothing of val, and did not say which of its sketched
+    images were of one group. Formats 1 and 2 had no fingerprints.
+    """
     if "keys" in stored:
         return stored
-    arrays = {name: stored[name].numpy() for name in ("pictures", "groups", "questions")}
-    names = ["groups"] * bool(len(arrays["groups"]))
-    if not has_images and len(arrays["pictures"]):
-        names += ["pictures", "questions"]
-    changed = {name: np.sort(keyed_hashes(arrays[name])) for name in names}
-    if "groups" in changed:  # DICOM's patients cannot be told from a column's groups, and so are keyed a second time
-        dicom_mark = np.intersect1d(hash_texts([GROUP_PREFIX]), arrays["groups"])
-        changed["groups"] = np.union1d(changed["groups"], dicom_mark)
-    if names:
-        changed["keys"] = key_id()
+    upgraded = {}
+    groups = stored["groups"].numpy()
+    if len(groups):
+        # DICOM patients were keyed already, but cannot be told from other groups, and so are keyed a second time.
+        # The entry that says that there are such patients must stay recognisable.
+        dicom_entry = np.intersect1d(hash_texts([GROUP_PREFIX]), groups)
+        upgraded["groups"] = np.union1d(keyed_hashes(groups), dicom_entry)
+    if not has_images and len(stored["pictures"]):  # then these two were made from the images' names
+        for name in ("pictures", "questions"):
+            upgraded[name] = np.sort(keyed_hashes(stored[name].numpy()))
+    if upgraded:
+        upgraded["keys"] = key_id()
     if "points" in stored:
-        changed["point_groups"] = _point_groups(stored["points"])
-    return (
-        TrainingFingerprints().tensors() | stored | {name: torch.from_numpy(array) for name, array in changed.items()}
-    )
+        upgraded["point_groups"] = _infer_groups(stored["points"])
+    empty = TrainingFingerprints().tensors()
+    return empty | stored | {name: torch.from_numpy(array) for name, array in upgraded.items()}
 
 
-def _point_groups(points: Tensor) -> np.ndarray:
-    """With no answers at hand, every tight set is a subject unless it holds most of the pictures."""
-    groups = components(len(points), tight_links(points, [{}] * len(points)))
-    is_majority = np.bincount(groups)[groups] > len(points) / 2
-    return np.where(is_majority, len(points) + np.arange(len(points)), groups)
+def _infer_groups(points: Tensor) -> np.ndarray:
+    """Return a group's number for each sketched image [N, D], from their likeness alone.
+
+    With no answers at hand, every tight set of images is taken for one subject, unless it holds most of the images.
+    """
+    count = len(points)
+    no_answers: list[Any] = [{}] * count
+    groups = components(count, tight_links(points, no_answers))
+    is_in_majority = np.bincount(groups)[groups] > count / 2
+    group_of_its_own = count + np.arange(count)
+    return np.where(is_in_majority, group_of_its_own, groups)
 
 
-def seen(folder: "RunFolder", at_hand: VQADataset, descendants: Sequence[Path] = ()) -> TrainingFingerprints | None:
-    """Earlier runs did not store what they were trained on, so it comes from their data, where that can be found."""
-    if folder.seen.exists():
-        return folder.read_fingerprints(at_hand)
-    try:
-        record = folder.read_config()
-    except InputError:
-        return None
-    if (data := record.data.find(at_hand)) is None:
-        return None
-    settings = record.settings
-    source, line = folder.source(settings.init_from, settings.seed), [*descendants, folder.path.resolve()]
-    inherited = None
-    if settings.init_from and source.path.resolve() not in line and not (inherited := seen(source, at_hand, line)):
-        log(f"{source.path} or its training data is gone, so nothing checks that val is new to its weights")
-    return TrainingFingerprints.of(record.train_and_val(data)[0], data, inherited)
+def add_missing_vals(
+    fingerprints: TrainingFingerprints, config: RunConfig, at_hand: VQADataset
+) -> TrainingFingerprints:
+    """Add the run's own val and the one that last calibrated it, if the fingerprints hold no val, as before format 4.
+
+    Each val is divided by its images' names, as it was then. One whose data is neither `at_hand` nor still in its
+    place is left out.
+    """
+    if fingerprints.knows_val:
+        return fingerprints
+    vals = dict.fromkeys([(config.data, "val"), (config.calibration_data, config.calibration_split)])  # each once
+    for source, split in vals:
+        data = source.find(at_hand)
+        if data is None:
+            continue
+        if source.fingerprint == config.data.fingerprint and split == "val":
+            _, val = config.train_and_val(data)
+        else:
+            val = data.split(split)
+        store = data.store if config.encoder else None
+        fingerprints = fingerprints.with_val(val, selection_mask(val), store, data.grouping.near)
+    return fingerprints
+
+
+def val_for_epochs(config: RunConfig, whole_val: list[Question], checked_val: list[Question]) -> list[Question]:
+    """Return the val on which to score a run's epochs, which is `checked_val`: what the leakage check left of it.
+
+    A run that began before there was such a check keeps `whole_val`, so that its new epochs compare with its old ones.
+    """
+    return whole_val if config.split_rule == SplitRule.AS_STORED else checked_val
 
 
 def upgrade_optimiser_state(stored: dict[str, Tensor], wanted: Iterable[str]) -> dict[str, Tensor]:
-    """torch's AdamW, which once trained some backbones, kept no moments for a parameter that had no gradient."""
-    return {name: torch.zeros(()) for name in wanted if "exp_avg" in name} | stored
+    """Add zeros for the moments among the `wanted` names that a checkpoint lacks.
+
+    torch's AdamW, which once trained some backbones, kept no moments for a parameter that had no gradient.
+    """
+    zero_moments = {name: torch.zeros(()) for name in wanted if "exp_avg" in name}
+    return zero_moments | stored
+
+
+def may_be_unmarked_extension(manifest: Stored, other_names: Collection[str]) -> bool:
+    """Return whether a run in `more-epochs` looks as formats 1 to 3 left the folder for more epochs, with no marker.
+
+    Args:
+        manifest: That run's run.json, as stored.
+        other_names: What its folder holds besides a run's own files. fastvqa put nothing else there but hidden files
+            and drafts, whereas a user's finished run that was given more epochs holds its earlier model.
+    """
+    was_given_more_epochs = bool(manifest.get("earlier_epochs"))
+    holds_nothing_else = all(name.startswith(".") or name.endswith(".partial") for name in other_names)
+    return manifest["format"] < 4 and was_given_more_epochs and holds_nothing_else

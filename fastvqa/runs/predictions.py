@@ -1,4 +1,4 @@
-"""What a trained model says to a list of questions."""
+"""A trained model's answers to a list of questions, as text and NumPy arrays, with its reasons for any doubt."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,66 +15,93 @@ from fastvqa.reliability.multiple_choice import ALL_KNOWN, NONE_KNOWN, OPEN, SOM
 from fastvqa.reliability.risk import Guarantee
 from fastvqa.reliability.scorer import Scores
 
-_UNKNOWN_WORDS = "The model knows no word of this question."
-_UNFAMILIAR = ("The picture is unlike those that the model was trained on.", "The wording is unlike that of training.")
-_NO_PROMISE = "so nothing is promised for this one. `calibrate` on such questions gives a true confidence."
-_NOT_SHOWN = {
-    OPEN: f"Val had few or no questions without choices, {_NO_PROMISE}",
-    ALL_KNOWN: f"Val had few or no questions with choices that the model knows in full, {_NO_PROMISE}",
-    SOME_KNOWN: f"The model knows only some of these choices. Val had few or no such questions, {_NO_PROMISE}",
+_NO_KNOWN_WORD = "The model knows no word of this question."
+_OUT_OF_DISTRIBUTION = (  # in the order of the columns of `Scores.in_distribution`
+    "The image is unlike those that the model was trained on.",
+    "The wording is unlike that of training.",
+)
+_NO_GUARANTEE = "so nothing is guaranteed for this one. `calibrate` on such questions gives a true confidence."
+_FORMAT_NOT_IN_VAL = {
+    OPEN: f"Val had few or no questions without choices, {_NO_GUARANTEE}",
+    ALL_KNOWN: f"Val had few or no questions with choices that the model knows in full, {_NO_GUARANTEE}",
+    SOME_KNOWN: f"The model knows only some of these choices. Val had few or no such questions, {_NO_GUARANTEE}",
     NONE_KNOWN: "The model knows none of these choices, so its answer is a guess.",
 }
 
 
 class Predictions:
-    """The `Scores` of some questions, in their order. Rows on which the model abstains keep their best answer."""
+    """The scorer's results for N questions, in their order. Where the model abstains, its best answer is still here.
+
+    Attributes:
+        guarantee: The risk guarantee under which the model may abstain. None if no risk was asked for.
+        classes: [N, k], the numbers of the k best answers, the best first. -1 where there are fewer answers.
+        probabilities: [N, k], of those answers.
+        confidence: [N], the calibrated probability that the best answer is right.
+        risk_score: [N], which the guarantee compares with its threshold.
+        familiar: [N], whether the question is in-distribution: it has a known word, and both its image and its
+            wording are like those of training.
+        shown: [N], whether the question's format (open, or with choices of which all, some or none are
+            known) was common in val.
+    """
 
     def __init__(
-        self, vocabulary: Vocabulary, questions: Sequence[Question], scores: Scores, promise: Guarantee | None = None
+        self, vocabulary: Vocabulary, questions: Sequence[Question], scores: Scores, guarantee: Guarantee | None = None
     ) -> None:
-        self._vocabulary, self._questions = vocabulary, questions
-        self.guarantee = promise  # None if no risk was asked for
-        arrays = {name: column.cpu().numpy() for name, column in scores._asdict().items()}
-        self.classes, self.probabilities = arrays["classes"], arrays["probabilities"]
-        self.confidence, self.known, self.risk_score = arrays["confidence"], arrays["known"], arrays["risk_score"]
-        self._familiar_parts, self.familiar = arrays["in_distribution"], self.known & arrays["in_distribution"].all(1)
-        self._form, self.shown = arrays["question_format"], arrays["format_in_val"]
-        self._uncalibrated = arrays["uncalibrated_classes"], arrays["uncalibrated_confidence"]
+        self._vocabulary = vocabulary
+        self._questions = questions
+        self._has_known_word = scores.known.cpu().numpy()
+        self._in_distribution = scores.in_distribution.cpu().numpy()  # [N, 2]: the image, and the wording
+        self._question_format = scores.question_format.cpu().numpy()
+        self._uncalibrated_classes = scores.uncalibrated_classes.cpu().numpy()
+        self._uncalibrated_confidence = scores.uncalibrated_confidence.cpu().numpy()
+        self.guarantee = guarantee
+        self.classes = scores.classes.cpu().numpy()
+        self.probabilities = scores.probabilities.cpu().numpy()
+        self.confidence = scores.confidence.cpu().numpy()
+        self.risk_score = scores.risk_score.cpu().numpy()
+        self.familiar = self._has_known_word & self._in_distribution.all(1)
+        self.shown = scores.format_in_val.cpu().numpy()
 
     @cached_property
     def answers(self) -> list[str]:
+        """The best answer to each question."""
         return self._vocabulary.answers_to(self._questions, self.classes[:, 0])
 
     @cached_property
     def answered(self) -> NDArray[np.bool_]:
-        """False where the model abstains, which it does only under a risk."""
-        return self.guarantee.passes(self.risk_score) if self.guarantee else np.ones(len(self.classes), dtype=bool)
+        """Whether the model answers each question. It abstains only under a risk guarantee."""
+        if self.guarantee is None:
+            return np.ones(len(self.classes), dtype=bool)
+        return self.guarantee.passes(self.risk_score)
 
     def top(self, row: int) -> list[tuple[str, float]]:
-        pairs = zip(self.classes[row].tolist(), self.probabilities[row].tolist(), strict=True)
+        """Return the best answers to one question, each with its probability, the best first."""
+        question = self._questions[row]
+        ranked = zip(self.classes[row].tolist(), self.probabilities[row].tolist(), strict=True)
         return [
-            (self._vocabulary.answer(self._questions[row], column), share) for column, share in pairs if column >= 0
+            (self._vocabulary.answer(question, number), probability) for number, probability in ranked if number >= 0
         ]
 
     def note(self, row: int) -> str:
-        """Why the model abstains, or why its answer is a guess; else empty."""
-        if not self.known[row]:
-            return _UNKNOWN_WORDS
+        """Return why the model abstains on one question, or why its answer is a guess. Otherwise return ""."""
+        if not self._has_known_word[row]:
+            return _NO_KNOWN_WORD
         if not self.familiar[row]:
-            return " ".join(compress(_UNFAMILIAR, ~self._familiar_parts[row]))
+            return " ".join(compress(_OUT_OF_DISTRIBUTION, ~self._in_distribution[row]))
         if not self.shown[row]:
-            return _NOT_SHOWN[self._form[row]]
+            return _FORMAT_NOT_IN_VAL[self._question_format[row]]
         if self.guarantee is None or self.answered[row]:
             return ""
-        if self.guarantee.threshold is None:
+        if self.guarantee.threshold is None:  # the risk cannot be guaranteed for any question
             return self.guarantee.explanation
         return f"The model is not confident enough for a risk of {self.guarantee.risk:g}."
 
     def outcomes(self, questions: Sequence[Question]) -> Outcomes:
-        """How the answers fare against those of `questions`."""
-        classes, confidence = self._uncalibrated
-        scored = before = Outcomes.of(questions, self.answers, self.confidence)
-        if (classes != self.classes[:, 0]).any():
-            before = Outcomes.of(questions, self._vocabulary.answers_to(self._questions, classes), None)
-        before = replace(before, confidence=confidence)
-        return replace(scored, risk_score=self.risk_score, familiar=self.familiar, uncalibrated=before)
+        """Score the answers against the labels of `questions`, and also the answers from before calibration."""
+        calibrated = Outcomes.of(questions, self.answers, self.confidence)
+        uncalibrated = calibrated
+        if (self._uncalibrated_classes != self.classes[:, 0]).any():  # otherwise there is nothing to score again
+            answers = self._vocabulary.answers_to(self._questions, self._uncalibrated_classes)
+            uncalibrated = Outcomes.of(questions, answers, None)
+        uncalibrated = replace(uncalibrated, confidence=self._uncalibrated_confidence)
+        return replace(calibrated, risk_score=self.risk_score, familiar=self.familiar, uncalibrated=uncalibrated)

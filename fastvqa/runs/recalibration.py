@@ -1,4 +1,7 @@
-"""Fits a finished run afresh, without training: another calibration, another rank, or other labelled questions."""
+"""Makes a new run from a finished one without training: with another calibration, rank, or labelled questions.
+
+The rank is that to which GLEN factorises the last layers of its members.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -28,68 +31,103 @@ def recalibrate(
     data_path: Path | None = None,
     split: str | None = None,
     calibration: str | None = None,
-    rank: int | None = None,  # 0 chooses it afresh, and None keeps the run's
+    rank: int | None = None,
 ) -> dict[str, Any]:
-    """Writes a new run to `out`, and returns its metrics. `folder` is only read."""
-    if seeds := list(folder.seeds().values()):
+    """Calibrate the run in `folder` again, write the result to `out` as a new run, and return its metrics.
+
+    Args:
+        folder: A finished run, which is only read.
+        out: The new run's folder, which appears only once it is whole.
+        device: Where the model runs.
+        data_path: Prepared data to calibrate on. None is the data on which the run was last calibrated.
+        split: A labelled split of that data. None is the run's last one or, with `data_path`, val or else train.
+        calibration: The kind of calibration. None is the one that the user chose for the run, or else the default.
+        rank: The rank of the last layers. 0 chooses it afresh, and None keeps the run's.
+    """
+    seeds = list(folder.seeds().values())
+    if seeds:
         raise InputError(f"{folder.path} holds several seeds; calibrate each on its own, such as {seeds[0].path}")
     folder.refuse_if_exported()
+    changes_rank = rank is not None
     with atomic_directory(out, manifest=folder.manifest.name) as draft:
-        trained = TrainedModel.load(folder, device, dense=rank is not None)
-        run, new = Evaluator(trained, data_path), RunFolder(draft, folder.trusted)
-        seen = training_fingerprints(folder, run.data)
-        split = split or (_default_split(run) if data_path else trained.config.calibration_split)
+        trained = TrainedModel.load(folder, device, dense=changes_rank)
+        evaluator = Evaluator(trained, data_path)
+        data = evaluator.data
+        fingerprints = training_fingerprints(folder, data)
+        if not split:
+            split = _default_split(evaluator) if data_path else trained.config.calibration_split
         if trained.scorer.familiarity is None:
-            _learn_familiarity(run)
-        record = replace(trained.config, calibration_data=DataSource.of(run.data), calibration_split=split)
-        # A calibration that the user never chose was the default of its day, and gives way to today's.
-        record = replace(record, settings=record.settings.replace(calibration=GENERAL["calibration"].default))
-        trained.config = record.with_choices(_choices(trained, calibration, rank))
-        trained.model.settings = trained.config.settings
+            _add_ood_detector(evaluator)
+        _update_config(trained, DataSource.of(data), split, calibration, rank)
 
-        log(f"calibrating on the {len(run.split(split)):,} questions of the {split} split of {run.data.name} data")
-        had_memory = trained.model.memory is not None
-        seen = run.fit(split, seen, factorise=rank is not None, scratch=draft)
-        if had_memory and trained.model.memory is None:
-            log("these questions speak against the memory, so the new run answers without it")
+        log(f"calibrating on the {len(evaluator.split(split)):,} questions of the {split} split of {data.name} data")
+        had_retrieval_head = trained.model.memory is not None
+        fingerprints = evaluator.fit(split, fingerprints, factorise=changes_rank, scratch=draft)
+        if had_retrieval_head and trained.model.memory is None:
+            log("the retrieval head does not help on these questions, so the new run answers without it")
         for note in trained.fitted.notes:
             log(note)
-        if rank is None and trained.fitted.rank and folder.heads.exists():
-            trained.dense_heads = read_tensors(folder.heads)[0]
-        new.start(trained.config, trained.vocabulary, seen)
-        trained.save(new)
-        finish_run(new, run.data, device)
-        return read_json(new.metrics)
+
+        if not changes_rank and trained.fitted.rank and folder.heads.exists():
+            trained.dense_heads, _ = read_tensors(folder.heads)  # so that the new run can take another rank later
+        new_folder = RunFolder(draft, folder.trusted)
+        new_folder.start(trained.config, trained.vocabulary, fingerprints)
+        trained.save(new_folder)
+        finish_run(new_folder, data, device)
+        return read_json(new_folder.metrics)
 
 
-def _choices(trained: TrainedModel, calibration: str | None, rank: int | None) -> dict[str, Any]:
-    settings, calibration = trained.config.settings, calibration or trained.config.given.get("calibration")
-    choices = {"calibration": GENERAL["calibration"].checked("calibration", calibration)} if calibration else {}
-    if rank is None:
-        return choices
+def _update_config(
+    trained: TrainedModel, data: DataSource, split: str, calibration: str | None, rank: int | None
+) -> None:
+    """Give `trained` the config of the new run. `calibration` and `rank` are None unless the user has chosen them."""
+    choices: dict[str, Any] = {}
+    calibration = calibration or trained.config.given.get("calibration")
+    if calibration:
+        choices["calibration"] = GENERAL["calibration"].checked("calibration", calibration)
+    if rank is not None:
+        _check_rank(trained, rank)
+        choices |= {"rank": ENSEMBLE["rank"].checked("rank", rank), "rank_ratio": 0.0, "factorise": True}
+    # A calibration that the user never chose was the default of its day, and gives way to today's.
+    settings = trained.config.settings.replace(calibration=GENERAL["calibration"].default)
+    config = replace(trained.config, settings=settings, calibration_data=data, calibration_split=split)
+    trained.config = config.with_choices(choices)
+    trained.model.settings = trained.config.settings
+
+
+def _check_rank(trained: TrainedModel, rank: int) -> None:
+    """Raise `InputError` unless the run's last layers can be factorised to `rank`."""
+    settings = trained.config.settings
     if not settings.is_ensemble:
         raise InputError(f"--rank applies only to --method {ENSEMBLE_METHOD}, and this run is {settings.method}")
-    kept = trained.fitted.rank  # set only if the heads as they were trained are lost
-    if kept and not 0 < rank <= kept and any(kept < min(len(h.u), h.v.shape[1]) for h in trained.model.heads()):
-        raise InputError(f"this run kept its last layers only at rank {kept}, so --rank must be from 1 to {kept}")
-    return choices | {"rank": ENSEMBLE["rank"].checked("rank", rank), "rank_ratio": 0.0, "factorise": True}
+    kept_rank = trained.fitted.rank
+    if not kept_rank:  # the layers were loaded as they were trained
+        return
+    was_truncated = any(kept_rank < min(head.u.shape[0], head.v.shape[1]) for head in trained.model.heads())
+    if was_truncated and not 0 < rank <= kept_rank:
+        raise InputError(
+            f"this run kept its last layers only at rank {kept_rank}, so --rank must be from 1 to {kept_rank}"
+        )
 
 
-def _default_split(run: Evaluator) -> str:
-    """Val or, for other data that has none, its train split, which is what `prepare` calls a single table."""
-    answered = run.data.answered
-    if "val" in answered or run.is_training_data:
+def _default_split(evaluator: Evaluator) -> str:
+    """Return val or, for other data that has none, train, which is what `prepare` calls a single table."""
+    name = evaluator.data.name
+    labelled = evaluator.data.answered
+    if "val" in labelled or evaluator.is_training_data:
         return "val"
-    if "train" in answered:
+    if "train" in labelled:
         return "train"
-    if not answered:
-        raise InputError(f"no split of {run.data.name} has answers, and calibration needs them")
-    raise InputError(f"{run.data.name} has no val; say with --split which to calibrate on: {', '.join(answered)}")
+    if not labelled:
+        raise InputError(f"no split of {name} has answers, and calibration needs them")
+    raise InputError(f"{name} has no val; say with --split which to calibrate on: {', '.join(labelled)}")
 
 
-def _learn_familiarity(run: Evaluator) -> None:
-    """For a run that has none yet."""
+def _add_ood_detector(evaluator: Evaluator) -> None:
+    """Fit the out-of-distribution detector of a run that has none, if its training data can still be opened."""
     try:
-        (run if run.is_training_data else Evaluator(run.trained, run.trained.config.data.open())).fit_ood_detector()
+        if not evaluator.is_training_data:
+            evaluator = Evaluator(evaluator.trained, evaluator.trained.config.data.open())
+        evaluator.fit_ood_detector()
     except InputError as error:
-        log(f"nothing will tell unfamiliar inputs from familiar ones, since {error}")
+        log(f"the new run will not detect out-of-distribution inputs, since {error}")

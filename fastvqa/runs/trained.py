@@ -1,10 +1,13 @@
-"""A finished model with its calibration: fitting it, saving it, loading it, and asking it questions."""
+"""A trained model with its calibration, which answers questions with a confidence and, if asked, a risk guarantee.
+
+A risk guarantee is a threshold, tested on val, such that the answers that pass it are wrong at most at a given rate.
+A store holds the features of the questions' images, and is None for a model that sees no images.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +15,6 @@ from torch import Tensor
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.data.collator import Collator
 from fastvqa.data.question import Question
 from fastvqa.data.sampling import with_swapped_images
 from fastvqa.data.store import FeatureStore
@@ -20,77 +22,88 @@ from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.device import reseed
 from fastvqa.engine.kernel_check import KernelCheck
 from fastvqa.methods.model import VQAModel
-from fastvqa.models import Spec
-from fastvqa.reliability import prior as priors
 from fastvqa.reliability.calibration import ValContext
-from fastvqa.reliability.metrics import Outcomes, Thresholds
-from fastvqa.reliability.multiple_choice import OPEN, restrict_to_choices
+from fastvqa.reliability.encoded import EncodedQuestions
+from fastvqa.reliability.metrics import Outcomes
+from fastvqa.reliability.multiple_choice import restrict_to_choices
 from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.reliability.rank import choose_rank
-from fastvqa.reliability.retrieval import load_retrieval_head
-from fastvqa.reliability.risk import DELTA, Guarantee, RiskBound, choose_thresholds
+from fastvqa.reliability.risk import DELTA, Guarantee, choose_thresholds
 from fastvqa.reliability.scorer import Scorer, Scores
+from fastvqa.runs import migrations
 from fastvqa.runs.config import RunConfig
+from fastvqa.runs.encoded_val import encode_val
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.inference import (
+    EncodedBatch,
     collator_for,
-    distances_from,
-    encode_val,
-    encoded_batches,
+    distances_from_training,
     evaluation_batch_size,
-    knows_a_word,
+    has_known_word,
     map_batches,
 )
+from fastvqa.runs.model_file import FitResults, StoredModel, head_tensors, write_model
 from fastvqa.runs.predictions import Predictions
+from fastvqa.runs.prior_shift import prior_shift
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import read_tensors, reading, write_tensors
-from fastvqa.utils.weights import copy_into, named_tensors, within
-
-_HEADS = ".method.heads."  # in the names of the last layers' tensors
-
-
-@dataclass
-class FitResults:
-    """What training and val decided, apart from tensors. The fields are keys of the stored format."""
-
-    training: dict[str, Any]  # back end, precision, steps and seconds
-    history: list[dict[str, Any]]
-    val: int = 0  # `checksum` of the questions on which the calibration was fitted
-    rank: int | None = None
-    trials: Sequence[Sequence[float]] = ()  # rank, accuracy and ECE
-    thresholds: Thresholds = field(default_factory=dict)  # for Φ, by cost
-    risk: RiskBound | None = None  # None if no thresholds were tested
-    notes: Sequence[str] = ()  # what was left out of val, and whether it was too small
-    # By the `checksum` of each split of val's data, how many of its questions are about what was trained on.
-    related: dict[str, int] = field(default_factory=dict)
-    # The `checksum` of a val whose testing part helped to choose the rank, and among how many ranks.
-    rank_chosen_on: Sequence[int] | None = None
-    forms: Sequence[int] = (OPEN,)  # those of val's questions, to which alone the confidence and the promise apply
-
-    @property
-    def had_choices(self) -> bool:
-        """Whether val was anything but open questions."""
-        return list(self.forms) != [OPEN]
 
 
 class TrainedModel:
+    """A model whose weights are final. It is ready to answer once it has been loaded, or calibrated by `fit`.
+
+    Attributes:
+        config: The run config.
+        vocabulary: The words and the answers that the model knows.
+        model: The network.
+        fitted: What training and calibration found, apart from tensors.
+        scorer: The module that wraps `model` with its calibration and its out-of-distribution detector.
+        dense_heads: GLEN's last layers from before they were factorised, for `save` to keep. Usually empty.
+    """
+
     def __init__(
         self,
-        record: RunConfig,
+        config: RunConfig,
         vocabulary: Vocabulary,
         model: VQAModel,
         fitted: FitResults,
-        familiarity: OutOfDistributionDetector | None = None,
+        detector: OutOfDistributionDetector | None = None,
     ) -> None:
-        self.config, self.vocabulary, self.model, self.fitted = record, vocabulary, model, fitted
-        self.scorer = Scorer(model, familiarity, fitted.forms)
-        self.dense_heads: dict[str, Tensor] = {}  # the last layers before factorising, for `save` to keep
+        self.config = config
+        self.vocabulary = vocabulary
+        self.model = model
+        self.fitted = fitted
+        self.scorer = Scorer(model, detector, fitted.forms)
+        self.dense_heads: dict[str, Tensor] = {}
         self._kernel_check = KernelCheck(model)
+
+    @classmethod
+    def load(cls, folder: RunFolder, device: torch.device, dense: bool = False) -> "TrainedModel":
+        """Load a finished run. With `dense`, factorised heads are loaded as they were trained, if the run kept them."""
+        stored = StoredModel(folder, dense)
+        with torch.random.fork_rng(devices=[]):  # building draws initial weights, which must not disturb the caller
+            model = stored.build_model()
+            trained = cls(stored.config, stored.vocabulary, model, stored.fitted, stored.build_detector())
+        stored.restore(trained.scorer)
+        trained.scorer.to(device).eval()
+        return trained
+
+    def save(self, folder: RunFolder) -> None:
+        """Write the model's files into `folder`. The config and the vocabulary are for `RunFolder.start` to write."""
+        write_model(folder, self.scorer, self.vocabulary, self.fitted, self.dense_heads)
+
+    @property
+    def needs_encoder(self) -> bool:
+        """Whether an image must go through a pretrained encoder before the model can read it."""
+        encoder = self.config.encoder
+        return encoder is not None and encoder.is_model and not self.model.backbone.reads_pixels
 
     def checked_kernels(
         self, questions: Sequence[Question], store: FeatureStore | None
     ) -> AbstractContextManager[None]:
-        """Returns the context in which to run the model on these questions: plain PyTorch if a GPU's kernels fail."""
+        """Return the context in which to run the model on these questions.
+
+        On a GPU, their first batch checks the fused kernels against plain PyTorch, which is used if the kernels fail.
+        """
         first = questions[: evaluation_batch_size(self.model)]
 
         def make_batch() -> Batch:
@@ -102,81 +115,69 @@ class TrainedModel:
         self,
         val: Sequence[Question],
         store: FeatureStore | None,
-        origin: ValContext,
+        context: ValContext,
         *,
         factorise: bool = False,
         scratch: Path | None = None,
     ) -> None:
-        """Fits the confidence and the thresholds. With `factorise`, it first chooses the rank."""
-        model, fitted = self.model, self.fitted
+        """Calibrate the model afresh: fit its confidence on `val`, and then choose and test its thresholds.
+
+        Args:
+            val: Labelled questions that have passed the leakage check.
+            store: Their images.
+            context: How these questions relate to the training data.
+            factorise: Whether first to choose a rank, and replace the heads by factors of that rank.
+            scratch: The folder for a temporary file of val's features.
+        """
+        model = self.model
+        detector = self.scorer.familiarity
         reseed(model.settings.seed, model.device)
-        self.scorer = Scorer(model, self.scorer.familiarity)
+        self.scorer = Scorer(model, detector)
         with (
             self.checked_kernels(val, store),
-            encode_val(model, self.vocabulary, val, store, scratch, self.scorer.familiarity) as encoded,
+            encode_val(model, self.vocabulary, val, store, scratch, detector) as encoded,
         ):
-            memory, model.memory = model.memory, None  # the rank and the methods are fitted to the network alone
+            # The rank and the methods are fitted to the network alone. The scorer puts this head back if it helps.
+            retrieval_head = model.memory
+            model.memory = None
             if factorise:
-                dense = {name: tensor for name, tensor in named_tensors(self.scorer).items() if _HEADS in name}
-                was_dense = not isinstance(model.heads()[0], fk.LowRankHead)
-                # The ranks would take several builds of Triton's kernels, none of which has been checked.
-                with fk.backend("reference") if fk.backend_for(model.counts) == "triton" else nullcontext():
-                    fitted.rank, fitted.trials = choose_rank(encoded)
-                self._kernel_check.forget_passes()
-                self.dense_heads = dense if was_dense and fitted.rank else {}
-            with self.checked_kernels(val, store):
-                predictions = Predictions(self.vocabulary, encoded.questions, self.scorer.fit(encoded, origin, memory))
-        outcomes, fitted.forms = predictions.outcomes(encoded.questions), self.scorer.formats
-        # If the testing pictures helped to choose among several ranks, the bound must hold for all of them at once.
-        chosen_on, ranks = fitted.rank_chosen_on or (None, 1)
-        delta, calibration = DELTA / ranks if chosen_on == fitted.val else DELTA, self.scorer.calibration
-        fitted.thresholds, fitted.risk = choose_thresholds(
-            outcomes, calibration.selection_fraction, calibration.can_overfit, delta, origin.overlapping_groups
+                self._factorise(encoded)
+            with self.checked_kernels(val, store):  # again, since factorised heads run other kernels
+                scores = self.scorer.fit(encoded, context, retrieval_head)
+        self.fitted.forms = self.scorer.formats
+        outcomes = Predictions(self.vocabulary, encoded.questions, scores).outcomes(encoded.questions)
+        self._choose_thresholds(outcomes, context)
+
+    def _factorise(self, val: EncodedQuestions) -> None:
+        """Choose the heads' rank on `val` and factorise them. Keep the dense heads, if that is what they were."""
+        heads_before = head_tensors(self.scorer)
+        were_dense = not isinstance(self.model.heads()[0], fk.LowRankHead)
+        # Each rank would need its own build of Triton's kernels, and none of those has been checked.
+        uses_triton = fk.backend_for(self.model.counts) == "triton"
+        with fk.backend("reference") if uses_triton else nullcontext():
+            self.fitted.rank, self.fitted.trials = choose_rank(val)
+        self._kernel_check.forget_passes()
+        self.dense_heads = heads_before if were_dense and self.fitted.rank else {}
+
+    def _choose_thresholds(self, outcomes: Outcomes, context: ValContext) -> None:
+        """Set the thresholds for abstaining, from how the calibrated model fared on val."""
+        calibration = self.scorer.calibration
+        # DELTA is the chance that a guarantee fails. Ranks that were compared on the same questions must share it.
+        delta = DELTA / migrations.ranks_compared_on(self.fitted.rank_chosen_on, self.fitted.val)
+        self.fitted.thresholds, self.fitted.risk = choose_thresholds(
+            outcomes, calibration.selection_fraction, calibration.can_overfit, delta, context.overlapping_groups
         )
 
-    def save(self, folder: RunFolder) -> None:
-        self.model.backbone.save(folder.backbone)
-        if self.dense_heads:
-            write_tensors(folder.heads, self.dense_heads, None)
-        notes = {"fitted": asdict(self.fitted), "correctness": self.scorer.calibration.metadata()}
-        write_tensors(folder.model, named_tensors(self.scorer), notes | {"vocabulary": self.vocabulary.checksum()})
-
-    @classmethod
-    def load(cls, folder: RunFolder, device: torch.device, dense: bool = False) -> "TrainedModel":
-        """With `dense`, factorised heads are loaded as they were trained, if the folder kept them."""
-        record, (tensors, notes) = folder.read_config(), folder.read_model()
-        vocabulary = folder.read_vocabulary(notes["vocabulary"])
-        with reading(folder.model):
-            fitted, counts = FitResults(**notes["fitted"]), tensors["model.counts"]
-            fitted = replace(fitted, risk=notes["fitted"]["risk"] and RiskBound(**notes["fitted"]["risk"]))
-        if dense and fitted.rank and folder.heads.exists():
-            tensors = {name: t for name, t in tensors.items() if _HEADS not in name} | read_tensors(folder.heads)[0]
-            fitted.rank, fitted.trials = None, ()
-        with torch.random.fork_rng(devices=[]):
-            spec = Spec(record.settings, vocabulary.words, record.region_width, folder.backbone)
-            model = VQAModel(spec, counts, record.shares_frozen)
-            if fitted.rank:
-                shapes = [(head.weight.shape, head.bias is not None) for head in model.heads()]
-                model.install([fk.LowRankHead(m, c, min(fitted.rank, m, c), bias=bias) for (c, m), bias in shapes])
-            summary, recalled = within("familiarity", tensors), within("model.memory", tensors)
-            model.memory = load_retrieval_head(recalled) if recalled else None
-            trained = cls(record, vocabulary, model, fitted, OutOfDistributionDetector(summary) if summary else None)
-        copy_into(named_tensors(trained.scorer), tensors, folder.model)
-        trained.scorer.calibration.load_metadata(notes["correctness"])
-        trained.scorer.to(device).eval()
-        return trained
-
-    @property
-    def needs_encoder(self) -> bool:
-        """Whether a picture reaches it through a pretrained encoder."""
-        encoder = self.config.encoder
-        return encoder is not None and encoder.is_model and not self.model.backbone.reads_pixels
-
     def guarantee(self, risk: float, prior: str = "train") -> Guarantee:
+        """Return the risk guarantee for an error rate of at most `risk` among the questions that are answered.
+
+        Raises:
+            InputError: If `prior` asks for prior correction, or if the run has no tested thresholds.
+        """
         if prior != "train":
             raise InputError(
                 f"--risk cannot go with --prior {prior}: the thresholds were tested on uncorrected answers. "
-                "For a promise under another prior, give labelled questions from it to `python -m fastvqa.calibrate`"
+                "For a guarantee under another prior, give labelled questions from it to `python -m fastvqa.calibrate`"
             )
         if self.fitted.risk is None:
             raise InputError(
@@ -194,53 +195,65 @@ class TrainedModel:
         top: int = 1,
         risk: float | None = None,
     ) -> Predictions:
-        """The `top` best answers to each question about the images of `store`."""
+        """Answer the questions. With several processes, all must make this call, and they divide the work.
+
+        Args:
+            questions: The questions, which need no labels.
+            store: Their images.
+            prior: The distribution of answers to assume: "train", "uniform", or "estimate" for that of `questions`.
+            top: How many of the best answers to give for each question.
+            risk: The error rate to guarantee, by abstaining. None answers every question.
+        """
         if top < 1:
             raise InputError(f"top must be at least 1, got {top}")
-        promise = None if risk is None else self.guarantee(risk, prior)
+        guarantee = None if risk is None else self.guarantee(risk, prior)
         collator = collator_for(self.model, self.vocabulary, questions, store)
-        known = knows_a_word(self.model, self.vocabulary, questions)
+        is_known = has_known_word(self.model, self.vocabulary, questions)
         choices = self.vocabulary.choices(questions).to(self.model.device)
-        distances = distances_from(self.scorer.familiarity, questions)
-
-        def compute(rows: Tensor, batch: Batch, features: list[Tensor]) -> Scores:
-            own_shift = None if shift is None else shift[batch.group]
-            return self.scorer(features, known[rows], distances(rows, batch, features), choices[rows], own_shift, top)
 
         with self.checked_kernels(questions, store):
-            shift = None if prior == "train" else self._log_ratio(prior, collator)
-            scores = Scores(*map_batches(self.model, collator, compute))
-        if len(broken := (scores.confidence + scores.uncalibrated_confidence).isnan().nonzero()):
-            raise InputError(f"the model's output for question {questions[int(broken[0])].id} is not finite")
-        return Predictions(self.vocabulary, questions, scores, promise)
+            shift_by_type = prior_shift(self.scorer, prior, collator)
+
+            def score(batch: EncodedBatch) -> Scores:
+                question_types = batch.inputs.group
+                return self.scorer(
+                    batch.features,
+                    has_known_word=is_known[batch.rows],
+                    distances=distances_from_training(self.scorer.familiarity, questions, batch),
+                    choices=choices[batch.rows],
+                    prior_shift=None if shift_by_type is None else shift_by_type[question_types],
+                    top=top,
+                )
+
+            scores = Scores(*map_batches(self.model, collator, score))
+
+        nan_rows = (scores.confidence + scores.uncalibrated_confidence).isnan().nonzero()
+        if len(nan_rows):
+            raise InputError(f"the model's output for question {questions[int(nan_rows[0])].id} is not finite")
+        return Predictions(self.vocabulary, questions, scores, guarantee)
 
     def distribution(self, questions: Sequence[Question], store: FeatureStore | None) -> Tensor:
-        """The log-probabilities [N, C + K] by which it chooses its answers, in this process alone."""
+        """Return the log-probabilities by which the model chooses its answers, computed in this process alone.
+
+        They are [questions, C + K]: a column for each of the C answers of the vocabulary, then for each of K choices.
+        """
         collator = collator_for(self.model, self.vocabulary, questions, store)
         with self.checked_kernels(questions, store):
-            (log_p,) = map_batches(self.model, collator, lambda _, __, x: [self.scorer.log_probabilities(x)], False)
+            (log_p,) = map_batches(
+                self.model, collator, lambda batch: [self.scorer.log_probabilities(batch.features)], shared=False
+            )
         return restrict_to_choices(log_p, self.vocabulary.choices(questions))
 
     def outcomes(self, questions: Sequence[Question], store: FeatureStore | None, prior: str = "train") -> Outcomes:
-        """How it fares on answered questions, also with their pictures shuffled."""
+        """Answer labelled questions, and score the answers.
+
+        Each is also asked about another question's image, to show how much the model relies on what it sees.
+        """
         outcomes = self.predict(questions, store, prior=prior).outcomes(questions)
-        shuffled = with_swapped_images(questions) if store else []
-        blind = Outcomes.of(questions, self.predict(shuffled, store, prior=prior).answers, None) if shuffled else None
+        swapped = with_swapped_images(questions) if store else []
+        swapped_score = None
+        if swapped:
+            answers = self.predict(swapped, store, prior=prior).answers
+            swapped_score = Outcomes.of(questions, answers, None).score
         is_rare = self.vocabulary.have_rare_answers(questions, self.model.counts.cpu())
-        return replace(outcomes, shuffled_score=blind.score if blind else None, is_rare=is_rare)
-
-    @torch.no_grad()
-    def _log_ratio(self, prior: str, collator: Collator) -> Tensor:
-        old = self.scorer.prior
-        new = priors.uniform_prior(old) if prior == "uniform" else self._estimated_prior(collator)
-        return priors.log_ratio(new, old, self.model.counts)
-
-    def _estimated_prior(self, collator: Collator) -> Tensor:
-        old = self.scorer.prior
-        seen = (old > 0).cpu()
-        pieces: list[list[Tensor]] = [[torch.empty(0, int(columns.sum()))] for columns in seen]
-        for _, batch, features in encoded_batches(self.model, collator, shared=False):
-            probability, group = self.scorer.log_probabilities(features).exp().cpu(), batch.group.cpu()
-            for index in group.unique().tolist():
-                pieces[index].append(probability[group == index][:, seen[index]])
-        return priors.estimate_prior([torch.cat(parts) for parts in pieces], old.cpu()).to(old.device)
+        return replace(outcomes, shuffled_score=swapped_score, is_rare=is_rare)

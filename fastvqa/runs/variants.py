@@ -1,4 +1,8 @@
-"""A finished run answering in another way, without training: under another α, with some members, or no memory."""
+"""Variants of a finished run, which `evaluate` can score without training.
+
+A variant has another α for RMLVQA (which weighs its two heads at inference), only some of an ensemble's members, no
+retrieval head, or several of these.
+"""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -11,61 +15,87 @@ from fastvqa.settings import Settings
 from fastvqa.utils.errors import InputError
 
 Subset = str | Sequence[int]  # members numbered from 1, as in "1,3" or (1, 3); "all" stands for every subset
-Variant = dict[str, Any]  # may hold an `alpha`, a `subset` and `memory`
+# What differs from the run: any of "alpha", "subset" (a tuple of members' numbers) and "memory" (False, for no
+# retrieval head). An empty one is the run as it is.
+Variant = dict[str, Any]
 
-_MOST_FOR_ALL = 6  # members
+_MAX_MEMBERS_FOR_ALL = 6
 
 
 def list_variants(
     settings: Settings, alphas: Sequence[float], subsets: Sequence[Subset], memory: bool
 ) -> list[Variant]:
-    """Every α with every subset. With neither, there is one variant, which changes nothing."""
+    """Return a variant for every α with every subset, each once. With neither, there is a single variant.
+
+    Args:
+        settings: The run's settings.
+        alphas: Values of α. Empty keeps the run's.
+        subsets: Subsets of the members. Empty keeps them all.
+        memory: False leaves the retrieval head out of every variant.
+    """
     if alphas and not getattr(settings, "bias_head", False):
         raise InputError("--alpha applies only to a run of rmlvqa that has its bias head")
     if subsets and not settings.is_ensemble:
         raise InputError(f"--subset applies only to an ensemble, and this run is {settings.method}")
-    checked = [RMLVQA.all_options()["alpha"].checked("alpha", alpha) for alpha in alphas]
-    members = [numbers for subset in subsets for numbers in _members(subset, settings.members)]
-    return [
-        by_alpha | by_subset | ({} if memory else {"memory": False})
-        for by_alpha in [{"alpha": alpha} for alpha in dict.fromkeys(checked)] or [{}]
-        for by_subset in [{"subset": numbers} for numbers in dict.fromkeys(members)] or [{}]
-    ]
+    alphas = [RMLVQA.all_options()["alpha"].checked("alpha", alpha) for alpha in alphas]
+    member_sets = [numbers for subset in subsets for numbers in _parse_subset(subset, settings.members)]
+
+    variants: list[Variant] = [{}]
+    if alphas:
+        variants = [{"alpha": alpha} for alpha in dict.fromkeys(alphas)]
+    if member_sets:
+        variants = [variant | {"subset": numbers} for variant in variants for numbers in dict.fromkeys(member_sets)]
+    if not memory:
+        variants = [variant | {"memory": False} for variant in variants]
+    return variants
 
 
-def _members(subset: Subset, count: int) -> list[tuple[int, ...]]:
-    everyone = range(1, count + 1)
+def _parse_subset(subset: Subset, members: int) -> list[tuple[int, ...]]:
+    """Return the sets of members' numbers that one `--subset` stands for: one set, or many for "all"."""
+    all_numbers = range(1, members + 1)
     if subset == "all":
-        if count > _MOST_FOR_ALL:
-            raise InputError(f"--subset all is for at most {_MOST_FOR_ALL} members; name the subsets, as in 1,3")
-        return [numbers for size in everyone for numbers in combinations(everyone, size)]
-    names = [name.strip() for name in subset.split(",")] if isinstance(subset, str) else [str(n) for n in subset]
-    numbers = tuple(number for number in everyone if str(number) in names)
-    if not numbers or len(numbers) != len(names):
-        raise InputError(f"--subset takes all, or different members from 1 to {count}, as in 1,3; got {subset!r}")
+        if members > _MAX_MEMBERS_FOR_ALL:
+            raise InputError(f"--subset all is for at most {_MAX_MEMBERS_FOR_ALL} members; name the subsets, as in 1,3")
+        return [numbers for size in all_numbers for numbers in combinations(all_numbers, size)]
+    if isinstance(subset, str):
+        names = [name.strip() for name in subset.split(",")]
+    else:
+        names = [str(number) for number in subset]
+    numbers = tuple(number for number in all_numbers if str(number) in names)
+    if not numbers or len(numbers) != len(names):  # a name was repeated, or is no member's number
+        raise InputError(f"--subset takes all, or different members from 1 to {members}, as in 1,3; got {subset!r}")
     return [numbers]
 
 
-def apply_variant(run: Evaluator, variant: Variant, seen: TrainingFingerprints | None) -> None:
-    """Changes the run's model, and fits its confidence and thresholds afresh on the same val."""
-    trained, model = run.trained, run.trained.model
-    record = trained.config.with_choices(variant)
+def apply_variant(evaluator: Evaluator, variant: Variant, fingerprints: TrainingFingerprints | None) -> None:
+    """Turn the evaluator's model into the variant, in memory, and calibrate it again on the run's own val."""
+    trained = evaluator.trained
+    model = trained.model
+    config = trained.config.with_choices(variant)
     if "memory" in variant:
         model.memory = None
     if "alpha" in variant:
-        record.settings.raise_alpha = False
+        config.settings.raise_alpha = False  # or calibration might choose a higher α than the one asked for
     if "subset" in variant:
         model.members = [model.members[number - 1] for number in variant["subset"]]
-        record.settings.members = len(model.members)
-    trained.config, model.settings = record, record.settings
+        config.settings.members = len(model.members)
+    trained.config = config
+    model.settings = config.settings
     for member in model.members:
-        member.method.settings = record.settings
-    holds_val = run.data.fingerprint == record.calibration_data.fingerprint
-    (run if holds_val else Evaluator(trained)).fit(record.calibration_split, seen)
+        member.method.settings = config.settings
+
+    if evaluator.data.fingerprint != config.calibration_data.fingerprint:
+        evaluator = Evaluator(trained)  # which opens the data that the run was calibrated on
+    evaluator.fit(config.calibration_split, fingerprints)
 
 
 def describe_variant(variant: Variant) -> str:
-    """As flags, each after a space."""
-    alpha = f" --alpha {variant['alpha']:g}" if "alpha" in variant else ""
-    subset = f" --subset {','.join(map(str, variant['subset']))}" if "subset" in variant else ""
-    return alpha + subset + " --no-memory" * ("memory" in variant)
+    """Return the flags that ask for the variant, each after a space, to be appended to the run's label."""
+    flags = ""
+    if "alpha" in variant:
+        flags += f" --alpha {variant['alpha']:g}"
+    if "subset" in variant:
+        flags += f" --subset {','.join(map(str, variant['subset']))}"
+    if "memory" in variant:
+        flags += " --no-memory"
+    return flags

@@ -49,7 +49,7 @@ def export_run(folder: RunFolder, out: Path, onnx: bool, data: Path | None, keep
         if trained.needs_encoder:
             config = replace(config, encoder=_save_encoder(trained, exported.encoder))
         config = _config_without_paths(config)
-        exported.start(config, trained.vocabulary, seen=None)
+        exported.start(config, trained.vocabulary, fingerprints=None)
         trained.save(exported)
         for file in exported.backbone.glob("*config.json"):  # transformers notes there where it loaded a model from
             write_json(file, _without_paths(read_json(file)))

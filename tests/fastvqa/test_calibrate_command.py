@@ -14,7 +14,7 @@ from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import encoded, prior
 from fastvqa.reliability.calibration import ValContext
 from fastvqa.reliability.val_split import selection_mask
-from fastvqa.runs import inference
+from fastvqa.runs import encoded_val
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from tests.support import RELEASED_FOLDERS, tiny
@@ -85,7 +85,7 @@ def test_val_in_many_chunks_on_disk_gives_the_same_fit(glen_run, data, kind, mon
     val = dataset.split("val") + dataset.split("test")
     whole = refit(load(glen_run), dataset, val, kind)
     monkeypatch.setattr(encoded, "CHUNK_NUMBERS", 1)
-    monkeypatch.setattr(inference, "_SPOOLED_BYTES", 1)
+    monkeypatch.setattr(encoded_val, "_MAX_BYTES_IN_MEMORY", 1)
     monkeypatch.setattr(encoded, "_CACHED_CHUNKS", 0)
     chunked = refit(load(glen_run), dataset, val[::-1], kind, scratch=tmp_path)
     assert chunked.fitted.risk.questions == len(val) and not list(tmp_path.iterdir())

@@ -40,7 +40,7 @@ def test_lxmert_refuses_features_without_boxes(data, tmp_path):
 
 def probabilities(trained, data, rows=slice(None)):
     collator = collator_for(trained.model, trained.vocabulary, data.split("test")[rows], data.store)
-    return map_batches(trained.model, collator, lambda _, __, x: [trained.model.log_probabilities(x)])[0]
+    return map_batches(trained.model, collator, lambda batch: [trained.model.log_probabilities(batch.features)])[0]
 
 
 @pytest.mark.parametrize("method", ["rmlvqa", "glen"])

@@ -75,7 +75,9 @@ def test_outputs_are_transformers_own(name, pictures, tmp_path):
 @pytest.mark.parametrize("name", [*MODELS, "vilt", "lxmert"])
 def test_a_frozen_model_runs_once(name, picture_data, pictures, tmp_path, computed, monkeypatch):
     # The report hides each region in turn, and those inputs are new.
-    monkeypatch.setattr(attention, "_falls", lambda trained, question, store: np.zeros(len(store.entries) - 1))
+    monkeypatch.setattr(
+        attention, "_probability_drops", lambda trained, question, store: np.zeros(len(store.entries) - 1)
+    )
     data, folder = picture_data, (save_model if name in MODELS else save_backbone)(name, tmp_path / "m")
     if name == "lxmert":  # of the features' own width, so that no new layer comes before it
         tf.LxmertModel(tf.AutoConfig.from_pretrained(folder, visual_feat_dim=16)).save_pretrained(folder)

@@ -44,8 +44,8 @@ def test_its_own_test_is_familiar_and_answered(sure_run):
 @pytest.mark.parametrize(
     ("question", "features", "cause"),
     [
-        (ASKED, familiar_features() * 6, "picture"),
-        (ASKED, familiar_features() + np.float32([0, 0, 0, 0, 0, 0, 0, 12]), "picture"),
+        (ASKED, familiar_features() * 6, "image"),
+        (ASKED, familiar_features() + np.float32([0, 0, 0, 0, 0, 0, 0, 12]), "image"),
         ("Is it a banana?", familiar_features(), "wording"),
         ("Broken is it?", familiar_features(), "wording"),
     ],

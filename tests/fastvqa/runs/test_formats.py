@@ -8,6 +8,7 @@ import pytest
 from fastvqa import InputError, Predictor, api, evaluate
 from fastvqa.data.overlap import QuestionHashes
 from fastvqa.ingest.prepared import open_data
+from fastvqa.runs.fingerprints import training_fingerprints
 from fastvqa.runs.folder import RunFolder
 from tests.support import tiny
 from tests.support.stored import FORMATS, assert_same_figures
@@ -34,7 +35,7 @@ def test_a_run_that_did_not_store_what_it_saw_still_refuses_its_training_questio
     (run / "run.json").write_text(json.dumps(record))
     with pytest.raises(InputError, match="was trained on that split"):
         api.calibrate(run, data=folder / "data", split="train", out=tmp_path / "new")
-    seen, data = RunFolder(run).read_fingerprints(open_data(folder / "data")), open_data(folder / "data")
+    seen, data = training_fingerprints(RunFolder(run), open_data(folder / "data")), open_data(folder / "data")
     assert QuestionHashes.of(data.split("train"), data.store).repeats_question(seen.trained.identities).all()
 
 
@@ -44,7 +45,8 @@ def test_a_stored_run_says_when_what_its_source_saw_is_lost(tmp_path, capsys):
     record["settings"]["init_from"] = str(tmp_path / "gone")
     (run / "run.json").write_text(json.dumps(record))
     assert (
-        RunFolder(run).read_fingerprints(open_data(FORMATS[1] / "data")) and "nothing checks" in capsys.readouterr().err
+        training_fingerprints(RunFolder(run), open_data(FORMATS[1] / "data"))
+        and "nothing checks" in capsys.readouterr().err
     )
 
 

@@ -35,9 +35,9 @@ def test_questions_that_differ_only_after_word_20(tmp_path, capsys, opening, end
         tiny.write_csv(tmp_path / f"{split}.csv", rows)
     tiny.prepare(tmp_path, "--no-images", "--out", tmp_path / "d")
     figures = tiny.train(tmp_path / "d", tmp_path / "small", "--method", "baseline", "--epochs", 10, "--lr", 0.02)
-    assert figures["splits"]["test"]["accuracy"] == 1 and "are cut short" not in capsys.readouterr().err
+    assert figures["splits"]["test"]["accuracy"] == 1 and "are truncated" not in capsys.readouterr().err
     tiny.train(tmp_path / "d", tmp_path / "paper", "--method", "baseline", "--preset", "paper", "--epochs", 1)
-    assert "96 of 96 training questions have more than 14 words, and are cut short" in capsys.readouterr().err
+    assert "96 of 96 training questions have more than 14 words, and are truncated" in capsys.readouterr().err
 
 
 def test_a_backbone_that_reads_boxes_refuses_features_without_them(data, run, source, tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from fastvqa.engine.plugins import resolve
 from fastvqa.methods import Baseline
 from fastvqa.models.zoo import output_cache
 from fastvqa.runs import finishing, more_epochs
+from fastvqa.runs.folder import RunFolder
 from fastvqa.utils.errors import Stopped
 from fastvqa.utils.files import read_tensors
 from tests.support import python, tiny
@@ -128,6 +129,47 @@ def test_more_epochs_that_are_stopped_leave_the_run_usable_and_go_on(own_run, tm
     torch.testing.assert_close(weights(own_run), weights(unbroken), rtol=0, atol=0)
     assert {path.name for path in own_run.iterdir()} == {path.name for path in unbroken.iterdir()}
     assert (own_run / "epochs-20/model.safetensors").read_bytes() == before[own_run / "model.safetensors"]
+
+
+def as_format_3(run):
+    manifest = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(manifest | {"format": 3}))
+
+
+@pytest.mark.parametrize("old_format", [False, True])
+@pytest.mark.parametrize("keeps_its_earlier_model", [False, True])
+def test_a_users_longer_run_is_not_taken_for_more_epochs(own_run, tmp_path, old_format, keeps_its_earlier_model):
+    mine = shutil.copytree(own_run, tmp_path / "mine")
+    api.train(out=mine, resume=True, epochs=21)
+    if not keeps_its_earlier_model:
+        shutil.rmtree(mine / "epochs-20")
+    if old_format:
+        as_format_3(mine)
+    mine.rename(own_run / "more-epochs")
+    before = tiny.snapshot(own_run)
+    assert not RunFolder(own_run).is_stopped
+    api.train(out=own_run, resume=True)
+    with pytest.raises(InputError, match="more-epochs, which is taken"):
+        api.train(out=own_run, resume=True, epochs=22)
+    assert tiny.snapshot(own_run) == before
+
+
+@pytest.mark.parametrize(("old_format", "has_notes"), [(False, False), (True, True), (True, False)])
+def test_stopped_epochs_without_a_marker_go_on_only_as_format_3_left_them(own_run, old_format, has_notes):
+    stop_after_a_step(lambda: api.train(out=own_run, resume=True, epochs=22))
+    assert RunFolder(own_run).is_stopped
+    extension = RunFolder(own_run).extension
+    extension.extension_marker.unlink()
+    if old_format:
+        as_format_3(extension.path)
+    if has_notes:
+        (extension.path / "notes.txt").write_text("mine")
+    is_ours = old_format and not has_notes
+    assert RunFolder(own_run).is_stopped == is_ours
+    if is_ours:
+        stop_after_a_step(lambda: api.train(out=own_run, resume=True))  # which rewrites it in today's format
+    assert api.train(out=own_run, resume=True).metrics["steps"] == (88 if is_ours else 80)
+    assert extension.path.exists() != is_ours
 
 
 def test_a_lost_model_is_rebuilt_from_the_checkpoint(own_run, run):

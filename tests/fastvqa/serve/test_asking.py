@@ -160,11 +160,11 @@ def test_a_picture_that_has_gone_or_changed_is_left_out(predictor, picture_data,
     row, path = data.store.rows[question.image], tmp_path / "a.png"
     shutil.copy(data.store.entries[row].path, path)
     data.store.entries[row] = data.store.entries[row]._replace(path=str(path))
-    assert finishing._picture(run, question, embed=False)
+    assert finishing._page_image(run, question, embed=False)
     Image.new("RGB", (5, 5)).save(path)
-    assert not finishing._picture(run, question, embed=False)
+    assert not finishing._page_image(run, question, embed=False)
     path.unlink()
-    assert not finishing._picture(run, question, embed=False)
+    assert not finishing._page_image(run, question, embed=False)
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.json"])
