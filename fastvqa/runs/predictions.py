@@ -60,7 +60,7 @@ class Predictions:
         self.confidence = scores.confidence.cpu().numpy()
         self.risk_score = scores.risk_score.cpu().numpy()
         self.familiar = self._has_known_word & self._in_distribution.all(1)
-        self.shown = scores.format_in_val.cpu().numpy()
+        self.format_in_val = scores.format_in_val.cpu().numpy()
 
     @cached_property
     def answers(self) -> list[str]:
@@ -88,7 +88,7 @@ class Predictions:
             return _NO_KNOWN_WORD
         if not self.familiar[row]:
             return " ".join(compress(_OUT_OF_DISTRIBUTION, ~self._in_distribution[row]))
-        if not self.shown[row]:
+        if not self.format_in_val[row]:
             return _FORMAT_NOT_IN_VAL[self._question_format[row]]
         if self.guarantee is None or self.answered[row]:
             return ""

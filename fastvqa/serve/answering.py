@@ -80,7 +80,7 @@ class Output:
         log(f"{len(asked):,} answers, {form}: {out}")
         if unfamiliar := (~predictions.familiar).sum():
             log(f"{unfamiliar:,} of them are guesses, since the picture or the wording is unlike those of training")
-        if unshown := (~predictions.shown).sum():
+        if unshown := (~predictions.format_in_val).sum():
             log(f"{unshown:,} of them have no promise, since their choices are unknown or are offered unlike val's")
         if predictions.guarantee:
             log(f"it abstains on {(~predictions.answered).sum():,} of them. {predictions.guarantee.explanation}")
