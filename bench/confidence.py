@@ -109,7 +109,9 @@ def ranks(data_folder: Path, runs: Path) -> Iterator[Result]:
 def sizes(_: Path, runs: Path) -> Iterator[Result]:
     """The baseline and GLEN before calibration, on synthetic tasks of more training questions."""
     for size, method, seed in product(SIZES, ("baseline", "glen"), SEEDS):
-        with mock.patch.dict(synthetic.SPLITS, train=(size // synthetic.ASKED, synthetic.SPLITS["train"][1])):
+        with mock.patch.dict(
+            synthetic.SPLITS, train=synthetic.SPLITS["train"]._replace(scenes=size // synthetic.ASKED)
+        ):
             run = finished_run(runs / f"synthetic-{size}" / method / f"seed-{seed}", None, method=method, seed=seed)
         test = json.loads(run.metrics.read_text())["splits"]["test_id"]["uncalibrated"]
         yield {"size": size, "method": method, "seed": seed} | {

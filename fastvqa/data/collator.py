@@ -1,5 +1,6 @@
-"""Turns questions into batches."""
+"""Turns questions into batches. A question is named by its row: its position in the collator's list of questions."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,11 +12,27 @@ from fastvqa.data.question import Question
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 
-FILLER = -1  # a row that only fills up a batch
+FILLER = -1  # in the place of a row, it asks for an unlabelled question that only fills a batch up to its size
 
 
 class Collator:
-    """Makes a batch of any rows of `questions`."""
+    """Tokenises and labels N questions once, and then makes a batch of any of them.
+
+    Args:
+        questions: The questions.
+        vocabulary: Gives the answers' classes and the question types' indices.
+        tokenise: The backbone's function from texts to token ids [N, T], padded with 0.
+        store: The features of the questions' images, or None for data without images.
+        source: Loads the images of some of the store's rows.
+        device: Where the batches go.
+
+    Attributes:
+        words: [N, T] each question's token ids.
+        question_type: [N] the index of its type.
+        target: [N, A] its answers' classes, padded with `NO_LABEL`.
+        score: [N, A] their soft targets.
+        image: [N] its image's row in the store. Without a store, each question has a number of its own.
+    """
 
     def __init__(
         self,
@@ -26,40 +43,63 @@ class Collator:
         source: FeatureReader,
         device: torch.device,
     ) -> None:
-        self.questions, self.source, self.device = questions, source, device
-        self.words = tokenise([q.text for q in questions]).numpy()
+        self.questions = questions
+        self.source = source
+        self.device = device
+        self.words = tokenise([question.text for question in questions]).numpy()
         self.question_type = vocabulary.type_indices(questions)
         self.target, self.score = vocabulary.targets(questions)
-        self.image = np.array([store.rows[q.image] for q in questions]) if store else np.arange(len(questions))
+        if store:
+            self.image = np.array([store.rows[question.image] for question in questions])
+        else:
+            self.image = np.arange(len(questions))
 
     def batch(self, rows: Indices, dtype: torch.dtype = torch.float32, images: int | None = None) -> Batch:
-        """Each image is loaded once. Given `images`, there are exactly that many and no shape depends on `rows`."""
-        real = (rows != FILLER)[:, None]
-        rows = np.where(rows != FILLER, rows, max(rows[0], 0))
-        distinct, image = np.unique(self.image[rows], return_inverse=True)
+        """Return the batch of these questions, in which each distinct image is loaded once.
+
+        Args:
+            rows: The questions' rows, or `FILLER`.
+            dtype: That of the region features.
+            images: If given, the batch is padded to exactly this many images, and no shape depends on which questions
+                it holds, as a CUDA graph needs. Otherwise it has no more padding than it must.
+        """
+        is_real = rows != FILLER
+        # A filler copies the batch's first question, so that it brings in no other image, and loses its labels below.
+        rows = np.where(is_real, rows, max(rows[0], 0))
+        image_rows, image_of_question = np.unique(self.image[rows], return_inverse=True)
         words = self.words[rows]
         if images is None:
-            words = np.ascontiguousarray(words[:, : words.any(0).sum()])
+            longest = words.any(0).sum()
+            words = np.ascontiguousarray(words[:, :longest])
         else:
-            distinct = np.pad(distinct, (0, images - len(distinct)), "edge")
-        regions, boxes, counts = self.source(distinct, dtype, images is not None)
+            image_rows = np.pad(image_rows, (0, images - len(image_rows)), "edge")
+        regions, boxes, counts = self.source(image_rows, dtype, images is not None)
+        target = np.where(is_real[:, None], self.target.numpy()[rows], NO_LABEL)
+        score = is_real[:, None] * self.score.numpy()[rows]
         return Batch(
             words=to_device(words, self.device),
-            image=to_device(image, self.device),
+            image=to_device(image_of_question, self.device),
             regions=regions,
             boxes=boxes,
             counts=counts,
             group=to_device(self.question_type.numpy()[rows], self.device),
-            target=to_device(np.where(real, self.target.numpy()[rows], NO_LABEL), self.device),
-            score=to_device(real * self.score.numpy()[rows], self.device),
+            target=to_device(target, self.device),
+            score=to_device(score, self.device),
         )
 
     def by_image(self, size: int) -> list[Indices]:
-        """All rows, in batches of about `size` that keep an image's questions together so that it is projected once."""
+        """Divide all rows into batches of about `size`, in the order of their images.
+
+        An image's questions stay in one batch, so that the model works on the image once, unless that would make the
+        batch larger than twice `size`.
+        """
         order = np.argsort(self.image, kind="stable")
-        batches, start = [], 0
-        for end in [*(np.flatnonzero(np.diff(self.image[order])) + 1).tolist(), len(order)]:
+        next_image_starts = np.flatnonzero(np.diff(self.image[order])) + 1
+        batches = []
+        start = 0
+        for end in [*next_image_starts.tolist(), len(order)]:
             if end - start >= size or end == len(order):
-                batches += np.array_split(order[start:end], -(-(end - start) // (2 * size)))
+                parts = math.ceil((end - start) / (2 * size))
+                batches += np.array_split(order[start:end], parts)
                 start = end
         return batches

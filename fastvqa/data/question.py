@@ -1,4 +1,4 @@
-"""The record that every layout is read into."""
+"""The `Question`, into which every format of question file is read, and the rule that splits its text into words."""
 
 import re
 import sys
@@ -7,51 +7,86 @@ from typing import NamedTuple
 
 import regex
 
-MAX_QUESTION_LENGTH = 2000
-MAX_ANSWER_LENGTH = 1000
-MAX_ANSWERS = 100
+MAX_QUESTION_LENGTH = 2000  # characters
+MAX_ANSWER_LENGTH = 1000  # characters
+MAX_ANSWERS = 100  # of one question
 
+# Scripts that are written without spaces between words.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-# Scripts written without spaces go by character; elsewhere a word keeps its combining marks.
-_WORD_RULE = "{}{}*|'s(?!{})|{}+|{}"
-_CLASSES = _UNSPACED, r"\p{M}", r"\w", rf"[\w--{_UNSPACED}]", r"\p{S}"
-_WORD = regex.compile(_WORD_RULE.format(*_CLASSES), regex.VERSION1)
-_ASCII_WORD = re.compile(r"\w+|'s\b|[$+<=>^`|~]", re.ASCII)  # the same rule, several times as quick
+_CHARACTER_CLASSES = {
+    "unspaced": _UNSPACED,
+    "combining_mark": r"\p{M}",
+    "letter": r"\w",  # which includes digits and combining marks
+    "spaced_letter": rf"[\w--{_UNSPACED}]",
+    "symbol": r"\p{S}",
+}
+# A word is one character of an unspaced script with its marks, the ending 's, a run of other letters, or one symbol.
+_WORD_RULE = "{unspaced}{combining_mark}*|'s(?!{letter})|{spaced_letter}+|{symbol}"
+_WORD = regex.compile(_WORD_RULE.format(**_CHARACTER_CLASSES), regex.VERSION1)
+_ASCII_WORD = re.compile(r"\w+|'s\b|[$+<=>^`|~]", re.ASCII)  # the same rule for ASCII text, and several times faster
 
 
 class Question(NamedTuple):
+    """One question about one image, with its reference answers.
+
+    Prepared data stores a question as the list of its fields, so their order is part of that format.
+
+    Attributes:
+        id: Its identifier in the user's file.
+        image: The key of its image in the feature store. It is empty if the file names no image.
+        text: The question itself.
+        answers: The reference answers, one for each annotator. It is empty in a split that has no answers.
+        type: The question type, such as "how many".
+        answer_type: The kind of answer, such as "yes/no" or "number", by which results are broken down.
+        consensus: The one answer that VQA calls `multiple_choice_answer`, if the file gives it.
+        official: Whether answers are compared after the VQA challenge's normalisation.
+        named_image: The image's name as the question's own file wrote it, when `image` is a key of the store.
+        alternatives: Whether each of `answers` is right in full, however many there are.
+        cluster: The name of its group: the related questions that a split keeps together. fastvqa sets it when it
+            merges groups, and until then the group is named by `image`. Read it with `fastvqa.data.groups.group_of`.
+        group: Its subject: the patient, study or video that the user's `group` column or a DICOM file names. Questions
+            about one subject are merged into one group, and so are those about copies of one image.
+        choices: The answers to choose from, if it is a multiple-choice question.
+        textvqa: Whether the normalisation is TextVQA's variant of the official one.
+    """
+
     id: int | str
-    image: str  # its key in the image store; empty when the file names no image
+    image: str
     text: str
-    answers: tuple[str, ...] = ()  # empty in a split that has no answers
+    answers: tuple[str, ...] = ()
     type: str = ""
     answer_type: str = ""
-    consensus: str | None = None  # VQA's multiple_choice_answer
-    official: bool = False  # whether the VQA challenge's normalisation applies
-    named_image: str = ""  # as the question's own file wrote it, when `image` is a key of the store
-    alternatives: bool = False  # whether each of `answers` is right in full, however many there are
-    cluster: str = ""  # what it must stay together with, if that is not named by `image`; see identity.py
-    group: str = ""  # its patient, study or video
-    choices: tuple[str, ...] = ()  # the answers among which it is asked
-    textvqa: bool = False  # whether the normalisation is TextVQA's form of the official one
+    consensus: str | None = None
+    official: bool = False
+    named_image: str = ""
+    alternatives: bool = False
+    cluster: str = ""
+    group: str = ""
+    choices: tuple[str, ...] = ()
+    textvqa: bool = False
 
 
 def words_of(text: str) -> list[str]:
+    """Split a text in any script into lower-case words, and drop its punctuation."""
     if text.isascii():
         return _ASCII_WORD.findall(text.lower())
     return _WORD.findall(text.casefold().replace("’", "'"))
 
 
 def plain_word_pattern() -> str:
-    """The rule of `words_of` with each class spelt out as ranges, for the standard library's `re`."""
-    characters = "".join(map(chr, range(sys.maxunicode + 1)))
+    """Return the pattern of `words_of` for the standard library's `re`, with each class spelt out as ranges."""
+    all_characters = "".join(map(chr, range(sys.maxunicode + 1)))
 
-    def ranges(members: str) -> str:
-        runs = regex.findall(f"{members}+", characters, regex.VERSION1)
-        return "[" + "".join(f"{re.escape(run[0])}-{re.escape(run[-1])}" for run in runs) + "]"
+    def as_ranges(character_class: str) -> str:
+        runs = regex.findall(f"{character_class}+", all_characters, regex.VERSION1)
+        ranges = "".join(f"{re.escape(run[0])}-{re.escape(run[-1])}" for run in runs)
+        return f"[{ranges}]"
 
-    return _WORD_RULE.format(*map(ranges, _CLASSES))
+    return _WORD_RULE.format(**{name: as_ranges(pattern) for name, pattern in _CHARACTER_CLASSES.items()})
 
 
 def count_truncated(questions: Iterable[Question], max_words: int) -> int:
-    return sum(len(q.text) > max_words and len(words_of(q.text)) > max_words for q in questions)
+    """Return how many of the questions have more than `max_words` words."""
+    # A text with no more characters than that need not be split.
+    long_texts = (question.text for question in questions if len(question.text) > max_words)
+    return sum(len(words_of(text)) > max_words for text in long_texts)

@@ -1,4 +1,8 @@
-"""The words, answers and question types that a model knows. All come from the training questions alone."""
+"""The words, answers and question types that a model knows. All of them come from the training questions alone.
+
+A class is an answer's index in the vocabulary. Spellings with the same canonical answer (see `fastvqa.data.answers`)
+share a class. In shapes, N is the number of questions and C of classes.
+"""
 
 import hashlib
 import zlib
@@ -6,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,49 +26,89 @@ from fastvqa.utils.errors import InputError
 
 MAX_CLASSES = 100_000
 MAX_TYPES = 1000
-NO_CHOICE, UNKNOWN_CHOICE = -1, -2
+NO_CHOICE = -1  # pads the result of `Vocabulary.choices`
+UNKNOWN_CHOICE = -2  # stands there for a choice that is not among the answers
 
 
 def answer_spellings(questions: Sequence[Question], min_count: int) -> list[str]:
-    """Answers that lead in at least `min_count` questions, commonest first, each in its commonest spelling."""
-    official = any(q.official for q in questions)
-    leading: Counter[str] = Counter()
-    for q in questions:
-        if q.consensus is not None:
-            leading[canonical_answer(q.consensus, official)] += 1
-        elif len(q.answers) == 1:
-            leading[canonical_answer(q.answers[0], official)] += 1
-        elif q.answers:
-            scores = soft_targets(q.answers, official)
-            # One or two annotators' answers are all right, and so they all count.
-            leading.update(list(scores) if q.alternatives or len(q.answers) < MIN_CROWD_SIZE else list(scores)[:1])
-    spelling: dict[str, str] = {}
-    for answer, _ in Counter(answer.strip() for q in questions for answer in q.answers).most_common():
-        spelling.setdefault(canonical_answer(answer, official), answer)
-    kept = sorted((-count, answer) for answer, count in leading.items() if count >= min_count)
-    return [spelling.get(answer, answer) for _, answer in kept]
+    """Return the answers that are a best answer to at least `min_count` questions, the most frequent first.
+
+    Each is given in the spelling that the references use most often.
+    """
+    official = any(question.official for question in questions)
+    question_counts = Counter(answer for question in questions for answer in _best_answers(question, official))
+    frequent = [answer for answer, count in question_counts.items() if count >= min_count]
+    frequent.sort(key=lambda answer: (-question_counts[answer], answer))
+
+    spelling_counts = Counter(answer.strip() for question in questions for answer in question.answers)
+    usual_spelling: dict[str, str] = {}
+    for spelling, _ in spelling_counts.most_common():
+        usual_spelling.setdefault(canonical_answer(spelling, official), spelling)
+    return [usual_spelling.get(answer, answer) for answer in frequent]
+
+
+def _best_answers(question: Question, official: bool) -> list[str]:
+    """Return the canonical answers for which a question counts: its consensus, or else its most frequent reference.
+
+    Where every reference is right in full, as with alternatives or only a few annotators, they all count.
+    """
+    if question.consensus is not None:
+        return [canonical_answer(question.consensus, official)]
+    if len(question.answers) == 1:  # the usual case, which needs no counting
+        return [canonical_answer(question.answers[0], official)]
+    by_frequency = list(soft_targets(question.answers, official))
+    if question.alternatives or len(question.answers) < MIN_CROWD_SIZE:
+        return by_frequency
+    return by_frequency[:1]
+
+
+def _check_answer_count(count: int, min_count: int) -> None:
+    """Refuse a vocabulary with too few answers to train on, or too many."""
+    if count < 2:
+        message = f"training needs two different answers, and the train split has {count}"
+        if min_count > 1:
+            message += f" that are the best answer to {min_count} questions; lower --min-answer-count"
+        raise InputError(message)
+    if count > MAX_CLASSES:
+        raise InputError(f"{count:,} answers is past the limit of {MAX_CLASSES:,}; raise --min-answer-count")
+
+
+class _Choice(NamedTuple):
+    """One option of a multiple-choice question."""
+
+    canonical: str
+    text: str  # as the question spells it
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    words: list[str]
-    answers: list[str]
-    types: list[str]
-    openings: list[str]  # the opening words by which a question with no known type is given one
-    official: bool  # whether answers are the same after the VQA challenge's normalisation
+    """Numbers a model's answers and question types. A run stores the fields, under these names, in a JSON file."""
+
+    words: list[str]  # sorted
+    answers: list[str]  # the spelling of each class, the most frequent first
+    types: list[str]  # the question types, sorted
+    openings: list[str]  # the opening words, such as "how many", that give a question without a known type one
+    official: bool  # whether answers are compared after the VQA challenge's normalisation
 
     @classmethod
     def build(
         cls, questions: Sequence[Question], openings: list[str], min_count: int, min_groups: int = 1
     ) -> "Vocabulary":
-        """Keeps the answers of `min_count` questions, and the words, types and openings of `min_groups` groups."""
+        """Build the vocabulary of some training questions.
+
+        Args:
+            questions: The training questions.
+            openings: The data's opening words, which give a question its type.
+            min_count: An answer gets a class if it is a best answer to at least this many questions.
+            min_groups: A word, a type or an opening is kept if at least this many groups of related questions use it.
+                Above 1, that keeps the words of a single patient's questions out of the model's files.
+
+        Raises:
+            InputError: If there are too few or too many answers, too many types, or no words left.
+        """
         answers = answer_spellings(questions, min_count)
-        if len(answers) < 2:
-            advice = f" that lead in {min_count} questions; lower --min-answer-count" if min_count > 1 else ""
-            raise InputError(f"training needs two different answers, and the train split has {len(answers)}{advice}")
-        if len(answers) > MAX_CLASSES:
-            raise InputError(f"{len(answers):,} answers is past the limit of {MAX_CLASSES:,}; raise --min-answer-count")
-        types = sorted({q.type for q in questions})
+        _check_answer_count(len(answers), min_count)
+        types = sorted({question.type for question in questions})
         if len(types) > MAX_TYPES:
             raise InputError(f"the train split has {len(types):,} question types, past the limit of {MAX_TYPES:,}")
         words = sorted(common_parts(questions, words_of, min_groups))
@@ -75,70 +120,120 @@ class Vocabulary:
                 )
             types = sorted(common_parts(questions, lambda name: [name], min_groups, field="type"))
             openings = sorted(common_parts(questions, openings_of, min_groups).intersection(openings))
-        return cls(words, answers, types, openings, any(q.official for q in questions))
+        official = any(question.official for question in questions)
+        return cls(words=words, answers=answers, types=types, openings=openings, official=official)
 
     def checksum(self) -> int:
+        """Return a checksum of the words, answers and types, by which a model recognises its own vocabulary."""
         return zlib.crc32("\n".join([*self.words, *self.answers, *self.types]).encode())
 
     @cached_property
     def _classes(self) -> dict[str, int]:
+        """The class of each canonical answer."""
         return {canonical_answer(answer, self.official): index for index, answer in enumerate(self.answers)}
 
     def targets(self, questions: Sequence[Question]) -> tuple[Tensor, Tensor]:
-        """Classes [N, A], the best first, and their scores. Answers outside the vocabulary are left out."""
-        classes = self._classes
-        worth = (soft_targets(q.answers, self.official, q.alternatives) for q in questions)
-        rows = [[(classes[a], score) for a, score in scores.items() if a in classes] for scores in worth]
-        shape = len(rows), max(1, *map(len, rows))
-        target, scores = np.full(shape, NO_LABEL), np.zeros(shape, dtype=np.float32)
-        for index, row in enumerate(rows):
-            if row:
-                target[index, : len(row)], scores[index, : len(row)] = zip(*row, strict=True)
-        return torch.from_numpy(target), torch.from_numpy(scores)
+        """Return the questions' labels. Answers outside the vocabulary are left out.
+
+        Returns:
+            The classes [N, A] of each question's answers, the best first and padded with `NO_LABEL`, and their soft
+            targets [N, A], padded with 0. A is the most that any question has, and at least 1.
+        """
+        class_of = self._classes
+        labels = []  # for each question, pairs of a class and its soft target
+        for question in questions:
+            score_of = soft_targets(question.answers, self.official, question.alternatives)
+            labels.append([(class_of[answer], score) for answer, score in score_of.items() if answer in class_of])
+        shape = (len(labels), max(1, *map(len, labels)))
+        classes = np.full(shape, NO_LABEL)
+        scores = np.zeros(shape, dtype=np.float32)
+        for row, pairs in enumerate(labels):
+            for column, (answer_class, score) in enumerate(pairs):
+                classes[row, column] = answer_class
+                scores[row, column] = score
+        return torch.from_numpy(classes), torch.from_numpy(scores)
 
     def choices(self, questions: Sequence[Question]) -> Tensor:
-        """[N, K]: the class of each distinct choice, or UNKNOWN_CHOICE. NO_CHOICE pads."""
-        rows = [self._offered(q) if q.choices else [] for q in questions]
-        classes = np.full((len(rows), max(map(len, rows), default=0)), NO_CHOICE)
-        for index, row in enumerate(rows):
-            if row:
-                classes[index, : len(row)] = [self._classes.get(answer, UNKNOWN_CHOICE) for answer, _ in row]
+        """Return the classes [N, K] of each question's distinct choices, in a shuffled but fixed order.
+
+        A choice outside the vocabulary is `UNKNOWN_CHOICE`, and `NO_CHOICE` pads. K is 0 if no question has choices.
+        """
+        offered = [self._shuffled_choices(question) for question in questions]
+        classes = np.full((len(offered), max(map(len, offered), default=0)), NO_CHOICE)
+        for row, choices in enumerate(offered):
+            for column, choice in enumerate(choices):
+                classes[row, column] = self._classes.get(choice.canonical, UNKNOWN_CHOICE)
         return torch.from_numpy(classes)
 
-    def _offered(self, question: Question) -> list[tuple[str, str]]:
-        """Each choice's identity and text, shuffled by a hash: a file may always list the right one first."""
-        distinct = {canonical_answer(text, self.official): text for text in reversed(question.choices)}
-        return sorted(
-            distinct.items(), key=lambda pair: hashlib.sha256(ascii((question.text, pair[0])).encode()).digest()
-        )
+    def _shuffled_choices(self, question: Question) -> list[_Choice]:
+        """Return a question's distinct choices, ordered by a hash, since a file may always list the right one first."""
+        if not question.choices:
+            return []
+        first_spelling: dict[str, str] = {}
+        for text in question.choices:
+            first_spelling.setdefault(canonical_answer(text, self.official), text)
+
+        def position(canonical: str) -> bytes:
+            return hashlib.sha256(ascii((question.text, canonical)).encode()).digest()
+
+        return [_Choice(canonical, first_spelling[canonical]) for canonical in sorted(first_spelling, key=position)]
 
     def answer(self, question: Question, column: int) -> str:
-        """What a column of the scores stands for: a class or, after the classes, one of the question's `choices`."""
-        count = len(self.answers)
-        return self.answers[column] if column < count else self._offered(question)[column - count][1]
+        """Return the answer for which a column of a question's scores stands.
+
+        The first C columns are the classes. Any further ones are the question's choices, in the order of `choices`.
+        """
+        if column < len(self.answers):
+            return self.answers[column]
+        return self._shuffled_choices(question)[column - len(self.answers)].text
 
     def answers_to(self, questions: Sequence[Question], columns: Tensor | NDArray[np.int64]) -> list[str]:
-        return [self.answer(q, column) for q, column in zip(questions, columns.tolist(), strict=True)]
+        """Return the `answer` of each question, given one column for each."""
+        return [self.answer(question, column) for question, column in zip(questions, columns.tolist(), strict=True)]
 
     def type_indices(self, questions: Sequence[Question]) -> Tensor:
-        """Each question's type. One past the last stands for a type that too few groups had in training."""
-        known, openings = {name: index for index, name in enumerate(self.types)}, set(self.openings)
-        names = (q.type if q.type in known else type_of(q.text, openings) for q in questions)
-        return torch.tensor([known.get(name, len(known)) for name in names])
+        """Return [N]: the index of each question's type in `types`.
+
+        If its own type is not there, its opening words decide. If that type is not there either, its index is
+        `len(types)`, which stands for every type that training did not have, or had in too few groups.
+        """
+        index_of = {name: index for index, name in enumerate(self.types)}
+        openings = set(self.openings)
+        indices = []
+        for question in questions:
+            name = question.type if question.type in index_of else type_of(question.text, openings)
+            indices.append(index_of.get(name, len(index_of)))
+        return torch.tensor(indices)
 
     def counts(self, questions: Sequence[Question]) -> Tensor:
-        """[types + 1, C]: how many annotators gave each answer to each type of question."""
+        """Return [types + 1, C]: how many annotators gave each answer to each type of question.
+
+        The last row is that of the unknown types.
+        """
+        question_types = zip(questions, self.type_indices(questions).tolist(), strict=True)
+        tally = Counter((type_index, answer) for question, type_index in question_types for answer in question.answers)
         counts = np.zeros((len(self.types) + 1, len(self.answers)), dtype=np.float32)
-        groups = self.type_indices(questions).tolist()
-        pairs = Counter((group, answer) for group, q in zip(groups, questions, strict=True) for answer in q.answers)
-        for (group, answer), count in pairs.items():
-            if (index := self._classes.get(canonical_answer(answer, self.official))) is not None:
-                counts[group, index] += count
+        for (type_index, answer), count in tally.items():
+            answer_class = self._classes.get(canonical_answer(answer, self.official))
+            if answer_class is not None:
+                counts[type_index, answer_class] += count
         return torch.from_numpy(counts)
 
     def have_rare_answers(self, questions: Sequence[Question], counts: Tensor) -> NDArray[np.bool_]:
-        """Whether each one's best answer was rarer in training than the mean answer of its type, or never occurred."""
-        group, best = self.type_indices(questions), self.targets(questions)[0][:, 0]
-        counts = torch.cat([counts[:-1], counts.sum(0, keepdim=True)])  # an unknown type is held to all of training
-        mean = counts.sum(1) / (counts > 0).sum(1).clamp_min(1)
-        return ((best == NO_LABEL) | (counts[group, best.clamp_min(0)] < mean[group])).numpy()
+        """Return [N]: whether each question's best answer was rare in training, or never occurred.
+
+        An answer is rare if its count is below the mean count of the answers that occurred for that type of question.
+
+        Args:
+            questions: The questions to judge.
+            counts: [types + 1, C], the result of `counts` for the training questions.
+        """
+        types = self.type_indices(questions)
+        classes, _ = self.targets(questions)
+        best_class = classes[:, 0]
+        # A question of an unknown type is compared with all of training.
+        counts = torch.cat([counts[:-1], counts.sum(0, keepdim=True)])
+        mean_count = counts.sum(1) / (counts > 0).sum(1).clamp_min(1)
+        is_unknown = best_class == NO_LABEL
+        is_rare = counts[types, best_class.clamp_min(0)] < mean_count[types]
+        return (is_unknown | is_rare).numpy()

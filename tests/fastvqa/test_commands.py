@@ -98,7 +98,7 @@ def test_the_test_split_has_no_influence(source, data, tmp_path):
 
 def test_streaming_gives_what_memory_gives(data, tmp_path, monkeypatch):
     tiny.train(data, tmp_path / "a")
-    monkeypatch.setattr(feature_readers, "_RESIDENT_ON_CPU", 0)
+    monkeypatch.setattr(feature_readers, "_MAX_RESIDENT_CPU_BYTES", 0)
     tiny.train(data, tmp_path / "b")
     torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), rtol=0, atol=0)
 

@@ -183,7 +183,7 @@ def test_fixed_pixels_are_decoded_once_as_far_as_there_is_room(picture_data, tmp
     decoded, pixels = [], BEiT3.pixels
     monkeypatch.setattr(BEiT3, "pixels", lambda self, images: decoded.append(1) or pixels(self, images))
     all_kept, first = trained("all")
-    monkeypatch.setattr(feature_readers, "_RESIDENT_ON_CPU", 10 * 3 * 64 * 64 * 4)
+    monkeypatch.setattr(feature_readers, "_MAX_RESIDENT_CPU_BYTES", 10 * 3 * 64 * 64 * 4)
     ten_kept, second = trained("ten")
     monkeypatch.setattr(BEiT3, "has_fixed_pixels", False)
     none_kept, third = trained("none")

@@ -87,8 +87,8 @@ def test_a_model_from_format_1_reads_deep_scans_as_it_was_trained_to(picture_dat
 def test_several_readers_give_the_batch_that_one_does(data, monkeypatch):
     store, rows = open_data(data).store, np.array([7, 3, 3, 20, 0])
     alone = feature_readers.streaming_reader(store, torch.device("cpu"))(rows, torch.float32, False)
-    monkeypatch.setattr(feature_readers, "_READERS", 3)
-    monkeypatch.setattr(feature_readers, "_READER_BYTES", 1)
+    monkeypatch.setattr(feature_readers, "_MAX_READ_THREADS", 3)
+    monkeypatch.setattr(feature_readers, "_MIN_BYTES_PER_THREAD", 1)
     torch.testing.assert_close(
         feature_readers.streaming_reader(store, torch.device("cpu"))(rows, torch.float32, False), alone
     )
