@@ -14,7 +14,7 @@ import numpy as np
 from fastvqa import Predictor
 from fastvqa.reliability import metrics
 from fastvqa.runs.evaluator import Evaluator
-from fastvqa.serve.predictor import open_encoder
+from fastvqa.serve.model_images import open_encoder
 
 from .asking import timed
 
@@ -38,7 +38,7 @@ def _remembering_the_last(run: Callable[..., Any]) -> Callable[..., Any]:
 
 def agreement(run: Path, export: Path, split: str) -> None:
     own, wide, graph = Predictor(run), Predictor(run), runpy.run_path(str(EXAMPLE))["Model"](export)
-    wide.encoder = open_encoder(wide.trained, precision="fp32")
+    wide.images.encoder = open_encoder(wide.trained, precision="fp32")
     opened = Evaluator(own.trained)
     assert opened.store is not None
     questions = opened.split(split)

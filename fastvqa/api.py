@@ -9,10 +9,8 @@ from typing import Any
 
 from fastvqa.engine.device import choose_device
 from fastvqa.engine.plugins import ROLES, checked_choices
-from fastvqa.ingest import preparation
 from fastvqa.ingest.matched_predictions import read_predictions
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.preparation import StrPath, as_paths
 from fastvqa.reliability import metrics
 from fastvqa.reliability.calibrator import Calibrator
 from fastvqa.reliability.leakage.grouping import find_groups
@@ -20,7 +18,7 @@ from fastvqa.reliability.prior import PRIORS
 from fastvqa.report.comparison import Row, ScoredRun, compare
 from fastvqa.report.pages import is_report, write_comparison
 from fastvqa.report.styles import STYLES
-from fastvqa.runs import finishing
+from fastvqa.runs import finishing, preparing
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.fingerprints import training_fingerprints
 from fastvqa.runs.folder import RunFolder
@@ -35,6 +33,7 @@ from fastvqa.serve.predictor import Predictor
 from fastvqa.utils.console import log
 from fastvqa.utils.distributed import process_group, run_on_rank0
 from fastvqa.utils.errors import InputError
+from fastvqa.utils.files import StrPath, as_paths
 from fastvqa.utils.outputs import new_file, removed_if_empty
 from fastvqa.utils.public import raises_input_errors
 
@@ -42,7 +41,7 @@ __all__ = ["Results", "calibrate", "evaluate", "export", "predict", "prepare", "
 
 _READING = [field.name for field in fields(ReadOptions)]
 
-prepare = raises_input_errors(_READING)(preparation.prepare)
+prepare = raises_input_errors(_READING)(preparing.prepare)
 
 
 class Results:
@@ -188,7 +187,9 @@ def evaluate(
         outcomes = run.outcomes(splits, prior, mixture)
         summary, trained = run.metrics(outcomes, seen, prior, bins, risk), run.trained
         history = trained.fitted.history
-        scored = ScoredRun(folder.path, trained.config.training_setup(), summary, outcomes, history, describe_variant(variant))
+        scored = ScoredRun(
+            folder.path, trained.config.training_setup(), summary, outcomes, history, describe_variant(variant)
+        )
         if draft and embed_pictures:
             run_on_rank0(lambda: finishing.write_run_report(draft, run, scored, seen, embed=True))
         return scored

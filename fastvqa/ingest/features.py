@@ -1,14 +1,20 @@
-"""Region features that other tools made: bottom-up and LXMERT TSV files, HDF5, LMDB, and folders of arrays."""
+"""Lists and reads the region features that other tools made.
+
+The formats are the TSV files of bottom-up attention and LXMERT, HDF5 files with an index, the LMDB databases of MMF and
+ViLBERT, and folders with one array file for each image. Listing decodes no features, so that missing images can be
+reported before the slow work begins.
+"""
 
 import base64
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from fastvqa.data.regions import MAX_REGIONS, MAX_WIDTH, Regions
@@ -24,45 +30,68 @@ from fastvqa.ingest.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, files_under
 from fastvqa.utils.errors import InputError, as_input_error
 from fastvqa.utils.pickles import load_plain
 
-_LMDB_SIGNATURE = (0xBEEFC0DE).to_bytes(4, "little")
-_LONGEST_ROW = 6 * MAX_REGIONS * MAX_WIDTH  # base64 of float32
-# By the number of cells: where the width, the height and the number of boxes stand. Boxes and features come last.
-_TSV_LAYOUTS = {6: (1, 2, 3), 10: (2, 1, 7)}
+LMDB_FILE = "data.mdb"  # the database inside an LMDB folder
+_LMDB_SIGNATURE = (0xBEEFC0DE).to_bytes(4, "little")  # at bytes 16 to 20
+_PICKLE_STARTS = (b"\x80", b"(", b"}")  # how a pickled dict begins, in each protocol
+_MAX_TSV_ROW_BYTES = 6 * MAX_REGIONS * MAX_WIDTH  # a float32 takes under 6 characters in base64
 
 
 class LazyFeatures(NamedTuple):
-    """One image of a source, not yet read."""
+    """One image's features, which have not been read yet."""
 
-    name: str
-    where: str
+    name: str  # the image's name or id in its source
+    where: str  # the file and the place in it, for messages
     read: Callable[[], Regions]
 
 
+class _TsvLayout(NamedTuple):
+    """The indices of three cells in a TSV row. The last two cells always hold the boxes and the features."""
+
+    image_width: int
+    image_height: int
+    region_count: int
+
+
+_TSV_LAYOUTS = {  # by the number of cells
+    6: _TsvLayout(image_width=1, image_height=2, region_count=3),  # bottom-up attention
+    10: _TsvLayout(image_width=2, image_height=1, region_count=7),  # LXMERT
+}
+
+
 def list_features(paths: Sequence[Path], stack: ExitStack) -> list[LazyFeatures]:
-    """Every image in `paths`. An HDF5 file takes the next index among them. `stack` closes the files."""
-    kinds = [_kind(path) for path in paths]
-    tables = [path for path, kind in zip(paths, kinds, strict=True) if kind == "hdf5"]
-    indices = [path for path, kind in zip(paths, kinds, strict=True) if kind == "index"]
-    if len(tables) != len(indices):
+    """List every image in the files and folders of --features.
+
+    Args:
+        paths: The files and folders. The first HDF5 file goes with the first index among them, and so on. An index maps
+            each image id to its row.
+        stack: Keeps the files open for reading, until it exits.
+    """
+    formats = [(path, _detect_format(path)) for path in paths]
+    hdf5_files = [path for path, file_format in formats if file_format == "hdf5"]
+    indices = [path for path, file_format in formats if file_format == "index"]
+    if len(hdf5_files) != len(indices):
         raise InputError(
             f"each HDF5 file needs one index from image id to row, as JSON or a pickled dict; --features has "
-            f"{len(tables)} HDF5 files and {len(indices)} others that are not TSV or LMDB: "
-            + ", ".join(map(str, tables + indices))
+            f"{len(hdf5_files)} HDF5 files and {len(indices)} others that are not TSV or LMDB: "
+            + ", ".join(map(str, hdf5_files + indices))
         )
-    images = [image for table, index in zip(tables, indices, strict=True) for image in _hdf5(table, index, stack)]
-    for path, kind in zip(paths, kinds, strict=True):
-        if kind == "folder":
-            images += _folder(path)
-        elif kind == "lmdb":
-            images += _lmdb(path, stack)
-        elif kind == "tsv":
-            images += _tsv(path, stack.enter_context(open_binary(path)))
+    images: list[LazyFeatures] = []
+    for hdf5_file, index in zip(hdf5_files, indices, strict=True):
+        images += _list_hdf5(hdf5_file, index, stack)
+    for path, file_format in formats:
+        if file_format == "folder":
+            images += _list_folder(path)
+        elif file_format == "lmdb":
+            images += _list_lmdb(path, stack)
+        elif file_format == "tsv":
+            images += _list_tsv(path, stack.enter_context(open_binary(path)))
     return images
 
 
-def _kind(path: Path) -> str:
+def _detect_format(path: Path) -> Literal["folder", "lmdb", "hdf5", "tsv", "index"]:
+    """Return the format of `path`, judged by its content. A file of no other format is taken for an HDF5 index."""
     if path.is_dir():
-        return "lmdb" if (path / "data.mdb").is_file() else "folder"
+        return "lmdb" if (path / LMDB_FILE).is_file() else "folder"
     with as_input_error(path, *GZIP_ERRORS), open_binary(path) as file:
         start = file.read(200)
     if start.startswith(b"\x93NUMPY") or path.suffix.lower() in ARRAY_SUFFIXES:
@@ -71,20 +100,37 @@ def _kind(path: Path) -> str:
         return "lmdb"
     if h5py.is_hdf5(path):
         return "hdf5"
-    return "tsv" if start.split(b"\n")[0].count(b"\t") >= 3 and start[:1] not in (b"\x80", b"{") else "index"
+    is_pickle_or_json = start.startswith((b"\x80", b"{"))
+    first_line = start.partition(b"\n")[0]
+    if first_line.count(b"\t") >= 3 and not is_pickle_or_json:
+        return "tsv"
+    return "index"
 
 
-def _folder(folder: Path) -> list[LazyFeatures]:
+def _list_folder(folder: Path) -> list[LazyFeatures]:
+    """List a folder with one array file for each image. A file NAME_info.npy belongs to NAME.npy, and is no image."""
     names = [name for name in files_under(folder, ARRAY_SUFFIXES) if not name.endswith("_info.npy")]
     if not names:
-        advice = "; for pictures, use --images" if files_under(folder, IMAGE_SUFFIXES) else ""
-        raise InputError(f"{folder} is not prepared data or LMDB, and has no {', '.join(ARRAY_SUFFIXES)} files{advice}")
+        message = f"{folder} is not prepared data or LMDB, and has no {', '.join(ARRAY_SUFFIXES)} files"
+        if files_under(folder, IMAGE_SUFFIXES):
+            message += "; for images, use --images"
+        raise InputError(message)
     return [LazyFeatures(name, str(folder / name), partial(read_regions, folder / name, name)) for name in names]
 
 
-def _lmdb(path: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
-    """MMF's and ViLBERT's: a pickled dict for each image, and the list of their keys under `keys`."""
+def _list_lmdb(path: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
+    """List an LMDB database, which has a pickled dict for each image, and a list of their keys under `keys`."""
     import lmdb
+
+    with as_input_error(path, lmdb.Error, problem="cannot be opened"):
+        database = stack.enter_context(lmdb.open(str(path), subdir=path.is_dir(), readonly=True, lock=False))
+        # LMDB maps the file into memory, and reading a page that a truncated file lacks would kill the process.
+        data_file = path / LMDB_FILE if path.is_dir() else path
+        page_count = database.info()["last_pgno"] + 1
+        if data_file.stat().st_size < page_count * database.stat()["psize"]:
+            raise InputError(f"{path} is cut off; copy or download it again")
+        transaction = stack.enter_context(database.begin(buffers=True))
+        keys = [bytes(key) for key in transaction.cursor().iternext(values=False) if key != b"keys"]
 
     def read(key: bytes, name: str, where: str) -> Regions:
         with as_input_error(where, lmdb.Error):
@@ -92,95 +138,125 @@ def _lmdb(path: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
         if len(content) > MAX_FILE_BYTES:
             raise InputError(f"{where} {TOO_LARGE}")
         fields = load_plain(content, where)
-        return regions_from_fields(fields if isinstance(fields, dict) else {"features": fields}, name, where)
+        if not isinstance(fields, dict):
+            fields = {"features": fields}
+        return regions_from_fields(fields, name, where)
 
-    with as_input_error(path, lmdb.Error, problem="cannot be opened"):
-        database = stack.enter_context(lmdb.open(str(path), subdir=path.is_dir(), readonly=True, lock=False))
-        # Reading a mapped page that the file lacks would kill the process.
-        size = (path / "data.mdb" if path.is_dir() else path).stat().st_size
-        if size < (database.info()["last_pgno"] + 1) * database.stat()["psize"]:
-            raise InputError(f"{path} is cut off")
-        transaction = stack.enter_context(database.begin(buffers=True))
-        keys = [bytes(key) for key in transaction.cursor().iternext(values=False) if key != b"keys"]
     for key in keys:
         name = key.decode("utf-8", "replace")
         where = f"{path} (image {name})"
         yield LazyFeatures(name, where, partial(read, key, name, where))
 
 
-def _tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
-    """A first pass notes where each row starts, so that missing images are known before any is decoded."""
+def _list_tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
+    """List a TSV file with one row for each image, by noting where each row starts."""
 
-    def read(start: int, name: str, where: str) -> Regions:
-        file.seek(start)
-        return _tsv_row(file.readline().rstrip(b"\r\n").split(b"\t"), name, where)
+    def read(offset: int, name: str, where: str) -> Regions:
+        file.seek(offset)
+        cells = file.readline().rstrip(b"\r\n").split(b"\t")
+        return _decode_tsv_row(cells, name, where)
 
-    start = 0
-    lines = iter(partial(file.readline, _LONGEST_ROW), b"")
+    offset = 0
+    lines = iter(partial(file.readline, _MAX_TSV_ROW_BYTES), b"")
     with as_input_error(path, *GZIP_ERRORS):
         for number, line in enumerate(tqdm(lines, f"listing {path.name}", unit=" rows", delay=2), 1):
-            if len(line) == _LONGEST_ROW:
-                raise InputError(f"{path}, row {number} is past the limit of {_LONGEST_ROW:,} bytes")
-            name = line[:1000].partition(b"\t")[0].decode("utf-8-sig", "replace").strip()
-            if name and name.lower() not in ("image_id", "img_id"):
+            if len(line) == _MAX_TSV_ROW_BYTES:
+                raise InputError(f"{path}, row {number} is past the limit of {_MAX_TSV_ROW_BYTES:,} bytes")
+            first_cell = line[:1000].partition(b"\t")[0]  # the slice avoids copying the whole row
+            name = first_cell.decode("utf-8-sig", "replace").strip()
+            is_header = name.lower() in ("image_id", "img_id")
+            if name and not is_header:
                 where = f"{path}, row {number} (image {name})"
-                yield LazyFeatures(name, where, partial(read, start, name, where))
-            start += len(line)
+                yield LazyFeatures(name, where, partial(read, offset, name, where))
+            offset += len(line)
 
 
-def _tsv_row(cells: list[bytes], name: str, where: str) -> Regions:
+def _decode_tsv_row(cells: list[bytes], name: str, where: str) -> Regions:
+    """Return the features, the boxes and the image's size in one TSV row."""
     if len(cells) not in _TSV_LAYOUTS:
         raise InputError(f"{where}: {len(cells)} cells, where bottom-up has 6 and LXMERT 10; is the file cut off?")
+    layout = _TSV_LAYOUTS[len(cells)]
     with as_input_error(where, ValueError):
-        width, height, count = (int(cells[place]) for place in _TSV_LAYOUTS[len(cells)])
-        # Writers run under Python 3 leave b'…' around the base64.
-        packed = (cell[2:-1] if cell.startswith(b"b'") else cell for cell in cells[-2:])
-        boxes, features = (np.frombuffer(base64.b64decode(cell, validate=True), "<f4") for cell in packed)
-        return Regions(name, features.reshape(count, -1), boxes.reshape(count, 4), (width, height))
+        size = (int(cells[layout.image_width]), int(cells[layout.image_height]))
+        count = int(cells[layout.region_count])
+        boxes = _decode_floats(cells[-2])
+        features = _decode_floats(cells[-1])
+        return Regions(name, features.reshape(count, -1), boxes.reshape(count, 4), size)
 
 
-def _row_index(path: Path) -> dict[str, int]:
+def _decode_floats(cell: bytes) -> NDArray[np.float32]:
+    """Return the float32 values in a cell of base64."""
+    if cell.startswith(b"b'"):  # the original scripts leave b'...' around it when they are run under Python 3
+        cell = cell[2:-1]
+    return np.frombuffer(base64.b64decode(cell, validate=True), "<f4")
+
+
+def _list_hdf5(path: Path, index: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
+    """List an HDF5 file in the order of its rows.
+
+    With a fixed number of regions, `image_features` is [images, regions, width]. Otherwise it is [all regions, width],
+    and `pos_boxes` [images, 2] gives the start and the end of each image's regions. `image_bb` has the boxes likewise.
+    """
+    with as_input_error(path, OSError):
+        file = stack.enter_context(h5py.File(path, "r"))
+    features = _hdf5_array(file, "image_features", path)
+    boxes = _hdf5_array(file, "image_bb", path)
+    spans = _hdf5_array(file, "pos_boxes", path)
+    row_count = _count_hdf5_images(features, spans, path)
+
+    def read(name: str, row: int, where: str) -> Regions:
+        with as_input_error(where, OSError, ValueError, IndexError, TypeError, problem="cannot be read"):
+            selection = row if spans is None else _region_slice(spans[row], len(features))
+            image_features = features[selection]
+            image_boxes = None if boxes is None else boxes[selection]
+            return regions_from_array(name, image_features, image_boxes, None, where)
+
+    rows = _read_index(index)
+    for name in sorted(rows, key=rows.__getitem__):
+        row = rows[name]
+        if not 0 <= row < row_count:
+            raise InputError(f"{index}: image {name} has row {row}, and {path} has {row_count} rows")
+        where = f"{path}, row {row} (image {name})"
+        yield LazyFeatures(name, where, partial(read, name, row, where))
+
+
+def _hdf5_array(file: h5py.File, name: str, path: Path) -> Any:
+    """Return the array `name`, or None if there is none. One that would make HDF5 open other files is refused."""
+    link = file.get(name, getlink=True)
+    if link is None:
+        return None
+    array = file[name] if isinstance(link, h5py.HardLink) else None
+    if not isinstance(array, h5py.Dataset) or array.external or array.is_virtual:
+        raise InputError(f"{path}: {name} must be an array stored in this file, not a link to other files")
+    return array
+
+
+def _count_hdf5_images(features: Any, spans: Any, path: Path) -> int:
+    """Return the number of images in an HDF5 file, after checking the shape of its features."""
+    has_fixed_regions = spans is None
+    expected_dimensions = 3 if has_fixed_regions else 2
+    if features is None or features.ndim != expected_dimensions:
+        raise InputError(f"{path} needs image_features [images, regions, width], or [regions, width] with pos_boxes")
+    if features.shape[-1] > MAX_WIDTH or (has_fixed_regions and features.shape[1] > MAX_REGIONS):
+        raise InputError(f"{path}: {features.shape} {TOO_LARGE}")
+    return len(features) if has_fixed_regions else len(spans)
+
+
+def _region_slice(span: Sequence[int], total_regions: int) -> slice:
+    """Return one row of `pos_boxes` as a slice, after checking that it is in range."""
+    start, stop = map(int, span)
+    if not 0 <= start < stop <= min(total_regions, start + MAX_REGIONS):
+        raise ValueError(f"pos_boxes gives regions {start} to {stop} of {total_regions}")
+    return slice(start, stop)
+
+
+def _read_index(path: Path) -> dict[str, int]:
+    """Read an HDF5 file's index: a JSON object or a pickled dict, from image id to row."""
     content = read_bytes(path)
-    if content.startswith((b"\x80", b"(", b"}")):
+    if content.startswith(_PICKLE_STARTS):
         index = load_plain(content, str(path))
     else:
         index = next(json_values(decode(content, path), path), None)
     if not isinstance(index, dict) or not all(type(row) is int for row in index.values()):
         raise InputError(f"{path} must map each image id to its row number")
     return {str(name): row for name, row in index.items()}
-
-
-def _hdf5(path: Path, index: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
-    with as_input_error(path, OSError):
-        file = stack.enter_context(h5py.File(path, "r"))
-    features, boxes, spans = (_dataset(file, name, path) for name in ("image_features", "image_bb", "pos_boxes"))
-    if features is None or features.ndim != (3 if spans is None else 2):
-        raise InputError(f"{path} needs image_features [images, regions, width], or [regions, width] with pos_boxes")
-    if features.shape[-1] > MAX_WIDTH or (spans is None and features.shape[1] > MAX_REGIONS):
-        raise InputError(f"{path}: {features.shape} {TOO_LARGE}")
-    rows = len(features if spans is None else spans)
-
-    def read(name: str, row: int, where: str) -> Regions:
-        part: int | slice = row
-        with as_input_error(where, OSError, ValueError, IndexError, TypeError, problem="cannot be read"):
-            if spans is not None:
-                part = slice(*map(int, spans[row]))
-                if not 0 <= part.start < part.stop <= min(len(features), part.start + MAX_REGIONS):
-                    raise ValueError(f"pos_boxes gives regions {part.start} to {part.stop} of {len(features)}")
-            return regions_from_array(name, features[part], None if boxes is None else boxes[part], None, where)
-
-    for name, row in sorted(_row_index(index).items(), key=lambda pair: pair[1]):
-        if not 0 <= row < rows:
-            raise InputError(f"{index}: image {name} has row {row}, and {path} has {rows} rows")
-        where = f"{path}, row {row} (image {name})"
-        yield LazyFeatures(name, where, partial(read, name, row, where))
-
-
-def _dataset(file: h5py.File, name: str, path: Path) -> Any:
-    link = file.get(name, getlink=True)
-    if link is None:
-        return None
-    dataset = file[name] if isinstance(link, h5py.HardLink) else None
-    if not isinstance(dataset, h5py.Dataset) or dataset.external or dataset.is_virtual:
-        raise InputError(f"{path}: {name} must be an array stored in this file, not a link to other files")
-    return dataset

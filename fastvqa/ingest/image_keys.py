@@ -1,6 +1,12 @@
-"""From the name by which a question gives its image to that image's key in the store."""
+"""Finds each question's image in an image source, and gives the question that image's key.
+
+A key is the name under which the source, and later the feature store, holds an image. Before matching,
+`Question.image` is the name that the user's file gave. For an image that was embedded in that file, it is the image's
+content hash instead, and `Question.named_image` has the name.
+"""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from fastvqa.data.question import Question
 from fastvqa.ingest.image_sources import ImageSource
@@ -10,54 +16,108 @@ from fastvqa.ingest.splits import Splits
 from fastvqa.utils.errors import InputError
 
 
-def match_images(
-    splits: Splits, source: ImageSource, columns: list[str], skip: bool
-) -> tuple[dict[str, str], dict[str, str], list[str]]:
-    """Each image's key in `source`, why each other has none, and notes.
+class ImageMatches(NamedTuple):
+    """Which of the questions' images a source has. Both dicts go by `Question.image`."""
 
-    One from inside a file is looked for under the name that it had there.
+    keys: dict[str, str]  # the key of each image that was found
+    faults: dict[str, str]  # why each other image cannot be used
+    notes: list[str]  # for the user
+
+
+def match_images(splits: Splits, source: ImageSource, columns: list[str], skip_bad_rows: bool) -> ImageMatches:
+    """Find the image of every question in `source`.
+
+    An embedded image that `source` does not hold under its content hash is looked for by its name.
+
+    Args:
+        splits: The questions.
+        source: Where their images or features are.
+        columns: The columns of the questions' files, for error messages.
+        skip_bad_rows: Whether a question without an image is only noted, and not an error.
     """
     names = {q.image: q.named_image or q.image for questions in splits.values() for q in questions if q.image}
     advice = column_advice(columns, "image")
     if not names:
         raise InputError(f"there is no image: {advice}. For questions alone, prepare and train with --no-images")
-    keys = {image: image for image in names if image in source.keys}
+    keys = {image: image for image in names if image in source.embedded_keys}
     names = {image: name for image, name in names.items() if image not in keys}
-    matches, causes, dropped = source.match(set(names.values()))
-    notes = [f"images: every name begins with {dropped}/, which was left out to find them"] if dropped else []
-    owners: dict[str, str] = {}
+    distinct_names = set(names.values())
+
+    found, causes, dropped_folders = source.match(distinct_names)
+    for name in _names_of_several_images(names):
+        if name in found:
+            causes[name] = "is the name of several different images; leave out --features to encode them"
+    tally = f"{len(causes):,} of {len(distinct_names):,} images are missing or unclear"
+    faults = {"": "there is no image, though others have one"}
     for image, name in names.items():
-        if image != name and name in matches and owners.setdefault(name, image) != image:
-            causes[name] = "is the name of several different pictures; leave out --features to encode them"
-    keys |= {image: matches[name] for image, name in names.items() if name not in causes}
-    share = f"{len(causes):,} of {len(set(names.values())):,} images are missing or unclear"
-    faults = {image: f"image {name} {causes[name]} ({share})" for image, name in names.items() if name in causes}
-    faults[""] = "there is no image, though others have one"
-    any_left = all(any(q.image in keys for q in questions) for questions in splits.values())
+        if name in causes:
+            faults[image] = f"image {name} {causes[name]} ({tally})"
+        else:
+            keys[image] = found[name]
+
+    notes = []
+    if dropped_folders:
+        notes.append(f"images: every name begins with {dropped_folders}/, which was left out to find them")
+    every_split_has_images = all(any(q.image in keys for q in questions) for questions in splits.values())
     try:
-        return keys, faults, notes + skip_or_refuse(rows_about(splits, faults), skip, any_left)
+        notes += skip_or_refuse(rows_with_faults(splits, faults), skip_bad_rows, any_left=every_split_has_images)
     except InputError as error:
         if keys:
             raise
         raise InputError(f"{error}. If the wrong column was taken for the image, {advice}") from None
+    return ImageMatches(keys, faults, notes)
 
 
-def rows_about(splits: Splits, faults: Mapping[str, str]) -> list[str]:
-    """The place and the cause of each row whose image has a fault. A file that is not divided has the split ""."""
-    rows = ((f"split {name}, " if name else "", q) for name in splits for q in splits[name] if q.image in faults)
-    return [f"{split}id {q.id}: {faults[q.image]}" for split, q in rows]
+def _names_of_several_images(names: Mapping[str, str]) -> set[str]:
+    """Return the names that embedded images of different content share. `names` goes by `Question.image`."""
+    seen = set()
+    shared = set()
+    for image, name in names.items():
+        is_embedded = image != name
+        if is_embedded:
+            if name in seen:
+                shared.add(name)
+            seen.add(name)
+    return shared
 
 
-def with_image_keys(splits: Splits, matches: dict[str, str] | None) -> Splits:
-    """Each question with the key of its image in the store, and with a name for its cluster that no source changes."""
-    clusters = canonical_spellings({q.image for questions in splits.values() for q in questions})
-    keys = matches or {name: name for name in clusters}
-    first: dict[str, str] = {}  # two spellings of one image must not fall on both sides of a cut
-    clusters = {name: first.setdefault(keys[name], cut) for name, cut in clusters.items() if name in keys}
+def rows_with_faults(splits: Splits, faults: Mapping[str, str]) -> list[str]:
+    """Return a line with the split, the id and the cause for each question whose image is among `faults`.
 
-    def keyed(q: Question) -> Question:
-        key = keys[q.image]
-        cluster = "" if clusters[q.image] == key else clusters[q.image]
-        return q._replace(image=key, named_image=q.named_image or q.image, cluster=cluster) if matches or cluster else q
+    Questions that are not divided into splits go under the name "", which the lines leave out.
+    """
+    lines = []
+    for name, questions in splits.items():
+        prefix = f"split {name}, " if name else ""
+        lines += [f"{prefix}id {q.id}: {faults[q.image]}" for q in questions if q.image in faults]
+    return lines
 
-    return {split: [keyed(q) for q in questions if q.image in keys] for split, questions in splits.items()}
+
+def with_image_keys(splits: Splits, keys: dict[str, str] | None) -> Splits:
+    """Return the questions with their images' keys, and without those whose image has no key.
+
+    Each question also gets a group name, by which it is later put in train or in val. That name comes from the user's
+    files and not from the key, so that the split is the same whatever the source of the features. Two spellings of one
+    image get the same name, so that the image cannot fall on both sides.
+
+    Args:
+        splits: The questions.
+        keys: The key of each `Question.image`, or None for data without images.
+    """
+    spellings = canonical_spellings({q.image for questions in splits.values() for q in questions})
+    key_of = keys or {name: name for name in spellings}
+    group_of_key: dict[str, str] = {}
+    for name, spelling in spellings.items():
+        if name in key_of:
+            group_of_key.setdefault(key_of[name], spelling)
+
+    def with_key(question: Question) -> Question:
+        key = key_of[question.image]
+        group = group_of_key[key]
+        if group == key:  # the stored field stays empty where the key itself names the group
+            group = ""
+        if not keys and not group:
+            return question
+        return question._replace(image=key, named_image=question.named_image or question.image, cluster=group)
+
+    return {name: [with_key(q) for q in questions if q.image in key_of] for name, questions in splits.items()}

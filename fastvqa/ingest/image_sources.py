@@ -1,296 +1,395 @@
-"""Where a data folder's features come from: pictures and an encoder, other tools' files, or another data folder."""
+"""The four places that image features can come from, behind one interface.
+
+    ImageFiles         image files, which an encoder turns into features
+    ImportedFeatures   features in another tool's files
+    PreparedFeatures   the features of prepared data, which are copied
+    ExtendedFeatures   prepared data for the images that it has, and image files for the rest
+
+`image_resolver` chooses among them. A source holds each image under a key, which becomes its key in the feature store.
+An embedded image is one that came inside a file of questions, and its key is its content hash.
+"""
 
 import heapq
 import shutil
 import zlib
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
-import torch
 from tqdm import tqdm
 
 from fastvqa.data.encoder_config import UNNAMED_FEATURES, EncoderConfig
-from fastvqa.data.folder import MANIFEST
 from fastvqa.data.hashes import content_hash
 from fastvqa.data.regions import Regions
 from fastvqa.data.store import EMBEDDED_IMAGES
 from fastvqa.data.store_writer import StoreWriter
-from fastvqa.ingest.features import list_features
-from fastvqa.ingest.migrations import upgrade_encoder
-from fastvqa.ingest.names import ARRAY_SUFFIXES, FilenameIndex, files_under
+from fastvqa.ingest.features import LMDB_FILE, list_features
+from fastvqa.ingest.names import ARRAY_SUFFIXES, FilenameIndex, NameMatches, files_under
 from fastvqa.ingest.prepared import open_data
 from fastvqa.ingest.reading import format_list
-from fastvqa.runs.folder import RunFolder
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.files import read_json, reading
 from fastvqa.vision.dicom import patient_group
 from fastvqa.vision.distributed_encoding import encode_distributed
-from fastvqa.vision.encoder import Encoder, precision_on
-from fastvqa.vision.encoder_choice import DEFAULT_ENCODER, DEFAULT_GRID, choose_encoder
+from fastvqa.vision.encoder import Encoder
 
 
-class ImageSource:
-    index: FilenameIndex
-    keys: Collection[str] = ()  # of pictures that came inside a file of questions, which need no matching
-    unreadable: dict[str, str] = {}  # the images that `write` passed over, each with the cause
-    notes: list[str] = []  # for the account, once `identity` has been called
-    is_extensible = False  # whether it is prepared data, beside which more pictures can be encoded
+class EncoderProvider(Protocol):
+    """Supplies the encoder for image files: the one that `prepare`'s flags name, or that of a trained model."""
 
-    def match(self, names: Collection[str]) -> tuple[dict[str, str], dict[str, str], str]:
+    def load_encoder(self, images: Iterable[Path], like: EncoderConfig | None = None) -> Encoder:
+        """Return the encoder for `images`. Its features will be stored beside ones that `like` describes, if given."""
+
+    def check_compatible(self, prepared: "PreparedFeatures") -> None:
+        """Raise `InputError` unless this encoder makes features of the kind that `prepared` holds."""
+
+
+class ImageSource(ABC):
+    """Where features come from. Call `match`, then `plan`, then `write`.
+
+    Attributes:
+        index: The names of the images that it has.
+        embedded_keys: The keys of its embedded images, which need no matching.
+        unreadable: Why each image that `write` passed over could not be read, by key.
+        notes: What the user should be told, once `plan` has been called.
+    """
+
+    def __init__(self, index: FilenameIndex, embedded_keys: Collection[str] = ()) -> None:
+        self.index = index
+        self.embedded_keys = embedded_keys
+        self.unreadable: dict[str, str] = {}
+        self.notes: list[str] = []
+
+    def match(self, names: Collection[str]) -> NameMatches:
+        """Find the key for each of the `names` by which questions give their images."""
         return self.index.match(names)
 
-    def identity(self, names: Sequence[str]) -> EncoderConfig:
-        """The record of what makes these images' features."""
-        raise NotImplementedError
+    @abstractmethod
+    def plan(self, keys: Sequence[str]) -> EncoderConfig:
+        """Get ready to write these images, and return the description of what makes their features."""
 
-    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
-        """Something for each image that changes when its source does."""
-        raise NotImplementedError
+    @abstractmethod
+    def cache_keys(self, keys: Sequence[str]) -> dict[str, Any]:
+        """Return a JSON value for each image that changes when its origin does, so that stale features are noticed."""
 
-    def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
-        """Yields after each image."""
-        raise NotImplementedError
+    @abstractmethod
+    def write(self, keys: Sequence[str], writer: StoreWriter) -> Iterator[None]:
+        """Write the features of these images, and yield after each one. `keys` are sorted."""
 
 
-def _stamp(path: Path) -> list[Any]:
+def _file_cache_key(path: Path) -> list[Any]:
+    """Return a file's path, size and time of last change."""
     status = path.stat()
     return [str(path.resolve()), status.st_size, status.st_mtime_ns]
 
 
-class EncoderChoice(NamedTuple):
-    """As the user gave --encoder, --grid and --precision."""
-
-    name: str | None = None
-    grid: int | None = None
-    precision: str = "auto"
-
-
 class ImageFiles(ImageSource):
-    """The files of `folder`, and those in `embedded`, which lie in the data folder being made."""
+    """Image files, which are encoded.
+
+    Args:
+        folder: A folder of images, which is searched with its subfolders.
+        embedded: By key, the file to which each embedded image was saved.
+        encoders: Supplies the encoder.
+        records_origin: Whether to store each image's path, content hash and DICOM patient with its features.
+    """
 
     def __init__(
-        self, folder: Path | None, embedded: dict[str, Path], device: torch.device, choice: EncoderChoice
+        self, folder: Path | None, embedded: dict[str, Path], encoders: EncoderProvider, records_origin: bool
     ) -> None:
-        self.keys, self.unreadable = embedded, {}
-        names = files_under(folder, ARRAY_SUFFIXES, others=True) if folder else []  # a picture may have any suffix
-        self.paths = {name: folder / name for name in names if folder} | embedded
-        self.index = FilenameIndex(
-            names, str(folder or "the files of questions; give --images"), [folder] if folder else []
-        )
-        self.device, self.choice = device, choice
-
-    def content(self, name: str) -> str:
-        """Its identity. A file that cannot be read equals no other, and is reported when it is encoded."""
-        with suppress(OSError):
-            return content_hash(self.paths[name])
-        return f"unread {name}"
-
-    def identity(self, names: Sequence[str]) -> EncoderConfig:
-        """Loads the encoder, and so comes after a missing picture has been reported."""
-        name, grid, precision = self.choice.name or DEFAULT_ENCODER, self.choice.grid, self.choice.precision
-        record = _encoder_record(Path(name))
-        if not _has_manifest(Path(name)):
-            pictures = (self.paths[key] for key in names)
-            self.encoder = choose_encoder(
-                name, self.device, DEFAULT_GRID if grid is None else grid, precision, pictures
-            )
-        elif record and record.is_model and grid is None and precision == "auto":
-            self.encoder = Encoder(record, self.device)
+        self.paths: dict[str, Path] = {}  # by key
+        if folder:
+            names = files_under(folder, ARRAY_SUFFIXES, exclude=True)  # an image may have any other suffix, or none
+            self.paths = {name: folder / name for name in names}
+            index = FilenameIndex(names, str(folder), [folder])
         else:
-            raise InputError(
-                f"--encoder {name} needs a run or data made from pictures, and takes no --grid or --precision"
-            )
-        return self.encoder.config
+            index = FilenameIndex([], "the files of questions; give --images")
+        super().__init__(index, embedded)
+        self.paths |= embedded
+        self._encoders = encoders
+        self._records_origin = records_origin
 
-    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
-        return {name: name if name in self.keys else _stamp(self.paths[name]) for name in names}
+    def content_hash(self, key: str) -> str:
+        """Return the hash of an image's file. A file that cannot be read equals no other, and is reported later."""
+        try:
+            return content_hash(self.paths[key])
+        except OSError:
+            return f"unread {key}"
 
-    def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
-        for regions in encode_distributed(self.encoder, self.paths, names, self.unreadable):
-            self._add(regions, writer)
+    def files(self, keys: Sequence[str]) -> dict[str, Path]:
+        """Return the file of each image, for a model that reads pixels. This takes the place of `plan` and `write`."""
+        return {key: self.paths[key] for key in keys}
+
+    def plan(self, keys: Sequence[str]) -> EncoderConfig:
+        """Load the encoder. That is slow, and so waits until any missing image has been reported."""
+        self._encoder = self._encoders.load_encoder(self.paths[key] for key in keys)
+        return self._encoder.config
+
+    def cache_keys(self, keys: Sequence[str]) -> dict[str, Any]:
+        """Return each file's path, size and time. An embedded image is saved anew each time, so its hash is used."""
+        return {key: key if key in self.embedded_keys else _file_cache_key(self.paths[key]) for key in keys}
+
+    def write(self, keys: Sequence[str], writer: StoreWriter) -> Iterator[None]:
+        """Encode and write these images. One that cannot be read goes into `unreadable` instead."""
+        for regions in encode_distributed(self._encoder, self.paths, keys, self.unreadable):
+            self._write_encoded(regions, writer)
             yield
 
-    def _add(self, regions: Regions, writer: StoreWriter) -> None:
-        """Store an encoded image, with its file's path and, for a DICOM file, its patient."""
-        file = self.paths[regions.key]
-        writer.add(regions._replace(path=self._stored_path(regions.key), patient=patient_group(file)), str(file))
+    def _write_encoded(self, regions: Regions, writer: StoreWriter) -> None:
+        """Write one encoded image, with its origin."""
+        path, patient = self._origin(regions.key)
+        writer.add(regions._replace(path=path, patient=patient), str(self.paths[regions.key]))
 
-    def _stored_path(self, name: str) -> str:
-        return f"{EMBEDDED_IMAGES}/{name}" if name in self.keys else str(self.paths[name].resolve())
-
-
-def _has_manifest(folder: Path) -> bool:
-    """Return whether `folder` is a run or prepared data, and not a model's name or folder."""
-    return RunFolder(folder).manifest.is_file() or (folder / MANIFEST).is_file()
-
-
-def _encoder_record(folder: Path) -> EncoderConfig | None:
-    """Return what made the features of a run or of prepared data. None if it is neither, or has no images."""
-    for path in (RunFolder(folder).manifest, folder / MANIFEST):
-        if path.is_file():
-            with reading(path):
-                return RunFolder(folder).located(upgrade_encoder(read_json(path)["encoder"]))
-    return None
+    def _origin(self, key: str) -> tuple[str | None, str]:
+        """Return the path and the DICOM patient to store with an image. Without a path, its file is not hashed."""
+        if not self._records_origin:
+            return None, ""
+        patient = patient_group(self.paths[key])
+        if key in self.embedded_keys:
+            return f"{EMBEDDED_IMAGES}/{key}", patient
+        return str(self.paths[key].resolve()), patient
 
 
 class ImportedFeatures(ImageSource):
+    """Features in another tool's files.
+
+    Args:
+        paths: The files and folders of --features.
+        name: What made the features, from --features-name.
+        stack: Closes the files when it exits.
+    """
+
     def __init__(self, paths: Sequence[Path], name: str | None, stack: ExitStack) -> None:
         images = list_features(paths, stack)
-        self.paths, self.name, self.images = paths, name, {i.name: i for i in images}
-        folders = [path for path in paths if path.is_dir()]
-        self.index = FilenameIndex((image.name for image in images), ", ".join(map(str, paths)), folders, False)
+        self._images = {image.name: image for image in images}
+        self._paths = paths
+        self._folders = [path for path in paths if path.is_dir()]
+        self._name = name
+        names = [image.name for image in images]  # with any repeats, which the index reports
+        super().__init__(FilenameIndex(names, ", ".join(map(str, paths)), self._folders, holds_images=False))
 
-    def identity(self, names: Sequence[str]) -> EncoderConfig:
-        # By giving the name of unnamed features, the user says that they are of one kind with a run's unnamed ones.
-        return EncoderConfig("imported", self.name or UNNAMED_FEATURES, vouched=self.name == UNNAMED_FEATURES)
+    def plan(self, keys: Sequence[str]) -> EncoderConfig:
+        """Return a config that has only the features' name."""
+        # By giving the name of unnamed features, the user declares that they are of one kind with a run's unnamed ones.
+        return EncoderConfig("imported", self._name or UNNAMED_FEATURES, vouched=self._name == UNNAMED_FEATURES)
 
-    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
-        wholes = [file for path in self.paths for file in (path, path / "data.mdb") if file.is_file()]
-        files = zlib.crc32(ascii([_stamp(path) for path in wholes]).encode())
-        folders = [path for path in self.paths if path.is_dir()]
-        return {name: [files, *(_stamp(f / name) for f in folders if (f / name).is_file())] for name in names}
+    def cache_keys(self, keys: Sequence[str]) -> dict[str, Any]:
+        """Return a checksum of the files that hold many images, followed by the cache key of the image's own file."""
+        shared_files = [file for path in self._paths for file in (path, path / LMDB_FILE) if file.is_file()]
+        checksum = zlib.crc32(ascii([_file_cache_key(file) for file in shared_files]).encode())
+        cache_keys = {}
+        for key in keys:
+            own_files = [folder / key for folder in self._folders if (folder / key).is_file()]
+            cache_keys[key] = [checksum, *map(_file_cache_key, own_files)]
+        return cache_keys
 
-    def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
-        needed = set(names)
-        first: dict[bool, str] = {}  # the first image without boxes, and the first with
-        for name, image in self.images.items():  # in the source's order, which a gzipped file needs
-            if name in needed:
-                regions = image.read()
-                first.setdefault(regions.boxes is None, image.where)
-                if len(first) == 2:
-                    raise InputError(f"{first[True]} has no boxes, though {first[False]} has")
-                writer.add(regions, image.where)
-                yield
+    def write(self, keys: Sequence[str], writer: StoreWriter) -> Iterator[None]:
+        """Write these images in the order of the source's files, since a gzipped file can only be read forwards."""
+        wanted = set(keys)
+        first_with_boxes = ""
+        first_without_boxes = ""
+        for key, image in self._images.items():
+            if key not in wanted:
+                continue
+            regions = image.read()
+            if regions.boxes is None:
+                first_without_boxes = first_without_boxes or image.where
+            else:
+                first_with_boxes = first_with_boxes or image.where
+            if first_with_boxes and first_without_boxes:
+                raise InputError(
+                    f"{first_without_boxes} has no boxes, though {first_with_boxes} has; "
+                    "give boxes for every image or for none"
+                )
+            writer.add(regions, image.where)
+            yield
 
 
 class PreparedFeatures(ImageSource):
-    """The features of a prepared folder, copied bit for bit."""
+    """The features of the prepared data in `folder`, which are copied bit for bit.
+
+    Attributes:
+        store: Its feature store.
+        config: What made its features.
+    """
 
     def __init__(self, folder: Path) -> None:
         data = open_data(folder)
         if data.store is None or data.encoder is None:
             raise InputError(f"{folder} was prepared with --no-images, and has no features")
-        self.store, self.encoder, self.inside = data.store, data.encoder, folder.resolve() / EMBEDDED_IMAGES
-        self.is_extensible = data.encoder.is_model
-        paths = {entry.key: entry.path for entry in self.store.entries if entry.path}
-        self.keys = {key for key, path in paths.items() if Path(path).parent == self.inside}
-        roots = {
-            Path(path.removesuffix(key)) for key, path in paths.items() if key not in self.keys and path.endswith(key)
-        }
-        self.index = FilenameIndex(self.store.rows, str(folder), sorted(roots))
+        self.folder = folder
+        self.store = data.store
+        self.config = data.encoder
+        self._embedded_folder = folder.resolve() / EMBEDDED_IMAGES
+        embedded_keys = set()
+        roots = set()  # the folders that were given to --images when it was prepared
+        for entry in self.store.entries:
+            if not entry.path:
+                continue
+            if Path(entry.path).parent == self._embedded_folder:
+                embedded_keys.add(entry.key)
+            elif entry.path.endswith(entry.key):
+                roots.add(Path(entry.path.removesuffix(entry.key)))
+        super().__init__(FilenameIndex(self.store.rows, str(folder), sorted(roots)), embedded_keys)
 
-    def identity(self, names: Sequence[str]) -> EncoderConfig:
-        return self.encoder
+    def plan(self, keys: Sequence[str]) -> EncoderConfig:
+        """Return the prepared data's own config."""
+        return self.config
 
-    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
-        return {name: self.store.entries[self.store.rows[name]].crc32 for name in names}
+    def cache_keys(self, keys: Sequence[str]) -> dict[str, Any]:
+        """Return the checksum of each image's stored features."""
+        return {key: self.store.entries[self.store.rows[key]].crc32 for key in keys}
 
-    def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
-        for name in names:
-            self.copy(name, writer)
+    def write(self, keys: Sequence[str], writer: StoreWriter) -> Iterator[None]:
+        """Copy these images' features."""
+        for key in keys:
+            self.copy(key, writer)
             yield
 
-    def copy(self, name: str, writer: StoreWriter, **changes: Any) -> None:
-        """`changes` are to its entry."""
-        row = self.store.rows[name]
+    def copy(self, old_key: str, writer: StoreWriter, **changes: Any) -> None:
+        """Copy one image's features, with `changes` to its entry in the store's index.
+
+        The file of an embedded image is copied too, unless `changes` give it another path.
+        """
+        row = self.store.rows[old_key]
         entry = self.store.entry_with_hashes(row)
-        if name in self.keys and "path" not in changes:
+        if old_key in self.embedded_keys and "path" not in changes:
             (writer.folder / EMBEDDED_IMAGES).mkdir(exist_ok=True)
-            shutil.copyfile(self.inside / name, writer.folder / EMBEDDED_IMAGES / name)
-            entry = entry._replace(path=f"{EMBEDDED_IMAGES}/{name}")
-        writer.append(entry._replace(**changes), *next(self.store.read([row])))
+            shutil.copyfile(self._embedded_folder / old_key, writer.folder / EMBEDDED_IMAGES / old_key)
+            entry = entry._replace(path=f"{EMBEDDED_IMAGES}/{old_key}")
+        features, boxes = next(self.store.read([row]))
+        writer.append(entry._replace(**changes), features, boxes)
 
 
 class ExtendedFeatures(ImageFiles):
-    """Pictures, of which only those that a prepared folder lacks are encoded, and as its own were.
+    """Prepared data together with image files. Only the images that the data lacks are encoded, as its own were.
 
-    One whose file is given is looked for there by its content. Any other is looked for by its name.
+    An image whose file is given is looked for in the prepared data by its content, because the same name may now stand
+    for another image. An image without a file can only be looked for by its name.
+
+    Args:
+        prepared: The prepared data. The other arguments are those of `ImageFiles`.
     """
 
     def __init__(
         self,
-        old: PreparedFeatures,
+        prepared: PreparedFeatures,
         folder: Path | None,
         embedded: dict[str, Path],
-        device: torch.device,
-        choice: EncoderChoice,
+        encoders: EncoderProvider,
+        records_origin: bool,
     ) -> None:
-        super().__init__(folder, embedded, device, choice)
-        self.old, record = old, old.encoder
-        if not old.is_extensible:
+        super().__init__(folder, embedded, encoders, records_origin)
+        if not prepared.config.is_model:
             raise InputError(
-                f"{old.store.folder} holds {record.name}, which cannot be made here from --images; "
+                f"{prepared.folder} holds {prepared.config.name}, which cannot be made here from --images; "
                 "give --features the files of both the old images and the new"
             )
-        _check_agreement(record, old.store.folder, choice, device)
-        self.keys = {*embedded, *(set(old.keys) - self.paths.keys())}
-        self.had = {key: key for key in self.keys if key in old.keys}  # from a key here to that in `old`
-        self._namesakes: dict[str, str] = {}  # likewise, for the files that are given
+        encoders.check_compatible(prepared)
+        self._prepared = prepared
+        self.embedded_keys = set(embedded) | (set(prepared.embedded_keys) - self.paths.keys())
+        # For each image whose features will be copied, its key in the prepared data. `match` and `plan` add to this.
+        self._old_keys = {key: key for key in self.embedded_keys if key in prepared.embedded_keys}
+        # For each given file whose name the prepared data also knows, the key there. It may be another image.
+        self._old_keys_by_name: dict[str, str] = {}
 
-    def match(self, names: Collection[str]) -> tuple[dict[str, str], dict[str, str], str]:
-        (matches, causes, dropped), (known, old_causes, old_dropped) = self.index.match(names), self.old.match(names)
-        if matches and len(old_dropped) > len(dropped):  # a missing new/7.jpg is not the old 7.jpg
-            known, old_causes = {}, dict.fromkeys(names, self.old.index.absence)
-        self._namesakes = {matches[name]: key for name, key in known.items() if name in matches}
-        dropped, store = dropped if matches else old_dropped, self.old.store
-        for name in [name for name, cause in causes.items() if cause == self.index.absence]:
-            if key := known.get(name):  # old/1.jpg and new/1.jpg cannot both have the key 1.jpg
-                matches[name] = str(store.entries[store.rows[key]].path) if key in self.paths else key
-                self.had[matches[name]] = key
-                del causes[name]
+    def match(self, names: Collection[str]) -> NameMatches:
+        """Match each name to a given file or, if it fits none, to an image of the prepared data."""
+        in_files = self.index.match(names)
+        in_prepared = self._prepared.match(names)
+        if in_files.found and len(in_prepared.dropped_folders) > len(in_files.dropped_folders):
+            # The prepared data fits only if more of each path is ignored. But a missing new/7.jpg is not the old 7.jpg.
+            in_prepared = NameMatches({}, dict.fromkeys(names, self._prepared.index.absent_cause), "")
+
+        self._old_keys_by_name = {}
+        for name, old_key in in_prepared.found.items():
+            if name in in_files.found:
+                self._old_keys_by_name[in_files.found[name]] = old_key
+
+        found = dict(in_files.found)
+        causes = {}
+        for name, cause in in_files.causes.items():
+            if cause != self.index.absent_cause:  # several files fit, and the prepared data cannot settle which
+                causes[name] = cause
+            elif name in in_prepared.found:
+                found[name] = self._take_from_prepared(in_prepared.found[name])
             else:
-                causes[name] += f", and {old_causes[name]}"
-        return matches, causes, dropped
+                causes[name] = f"{cause}, and {in_prepared.causes[name]}"
+        dropped_folders = in_files.dropped_folders if in_files.found else in_prepared.dropped_folders
+        return NameMatches(found, causes, dropped_folders)
 
-    def identity(self, names: Sequence[str]) -> EncoderConfig:
-        entries, folder = self.old.store.entries, self.old.store.folder
-        trusted = {entry.key: entry.identity for entry in entries if entry.identity and not entry.hashed_later}
-        hashed = {identity: key for key, identity in trusted.items()}
-        given = [name for name in names if name in self.paths]
-        self.had |= {name: key for name in tqdm(given, "comparing", delay=2) if (key := hashed.get(self.content(name)))}
-        new, by_name = [name for name in given if name not in self.had], len(names) - len(given)
+    def _take_from_prepared(self, old_key: str) -> str:
+        """Note that an image of the prepared data is to be copied, and return its new key."""
+        key = old_key
+        if key in self.paths:  # old/1.jpg and new/1.jpg cannot both have the key 1.jpg, so the old one gets its path
+            store = self._prepared.store
+            key = str(store.entries[store.rows[old_key]].path)
+        self._old_keys[key] = old_key
+        return key
+
+    def files(self, keys: Sequence[str]) -> dict[str, Path]:
+        """Return the given file of each image, or else the file from which the prepared data was made."""
+        store = self._prepared.store
+        files = {}
+        for key in keys:
+            if key in self.paths:
+                files[key] = self.paths[key]
+            else:
+                files[key] = store.unchanged_file(store.rows[self._old_keys[key]])
+        return files
+
+    def plan(self, keys: Sequence[str]) -> EncoderConfig:
+        """Find the given files that the prepared data already holds. No encoder is loaded yet: none may be needed."""
+        # A hash that was taken after an image was encoded may be that of a file that had changed in between.
+        entries = self._prepared.store.entries
+        trusted_hashes = {entry.key: entry.identity for entry in entries if entry.identity and not entry.hashed_later}
+        old_key_of_hash = {file_hash: old_key for old_key, file_hash in trusted_hashes.items()}
+        given = [key for key in keys if key in self.paths]
+        for key in tqdm(given, "comparing", delay=2):
+            if old_key := old_key_of_hash.get(self.content_hash(key)):
+                self._old_keys[key] = old_key
+
+        new = [key for key in given if key not in self._old_keys]
+        folder = self._prepared.folder
         self.notes = [
-            f"images: {len(given) - len(new):,} taken from {folder} by their content and {by_name:,} by their name "
-            f"alone; {len(new):,} to encode"
+            f"images: {len(given) - len(new):,} taken from {folder} by their content and {len(keys) - len(given):,} by "
+            f"their name alone; {len(new):,} to encode"
         ]
-        if again := [name for name in new if name in self._namesakes]:
-            is_sure = {self._namesakes[name] for name in again} <= trusted.keys()
-            why = "holds other pictures" if is_sure else "cannot tell whether it holds the same pictures"
-            self.notes += [f"images: encoded anew, since {folder} {why} under these names: {format_list(again, 3)}"]
-        return self.old.encoder
-
-    def stamp(self, names: Sequence[str]) -> dict[str, Any]:
-        own = super().stamp([name for name in names if name in self.paths])
-        return own | {name: self.old.stamp([self.had[name]]) for name in names if name not in own}
-
-    def write(self, names: Sequence[str], writer: StoreWriter) -> Iterator[None]:
-        """In the order of `names`, which are sorted, so that the folder is what encoding them all would make."""
-        new = [name for name in names if name not in self.had]
-        if new:
-            self.encoder = Encoder(self.old.encoder, self.device)
-        encoded = encode_distributed(self.encoder, self.paths, new, self.unreadable) if new else ()
-        copied = ((name, None) for name in names if name in self.had)
-        for name, regions in heapq.merge(copied, ((regions.key, regions) for regions in encoded)):
-            if regions:
-                self._add(regions, writer)
-            elif name in self.paths:
-                path, group = self._stored_path(name), patient_group(self.paths[name])
-                self.old.copy(self.had[name], writer, key=name, path=path, group=group)
+        if known_names := [key for key in new if key in self._old_keys_by_name]:
+            if all(self._old_keys_by_name[key] in trusted_hashes for key in known_names):
+                reason = "holds other images"
             else:
-                self.old.copy(self.had[name], writer, key=name)
+                reason = "cannot tell whether it holds the same images"
+            examples = format_list(known_names, 3)
+            self.notes.append(f"images: encoded anew, since {folder} {reason} under these names: {examples}")
+        return self._prepared.config
+
+    def cache_keys(self, keys: Sequence[str]) -> dict[str, Any]:
+        """Return the cache key of each image's given file, or else that of its prepared features."""
+        cache_keys = super().cache_keys([key for key in keys if key in self.paths])
+        for key in keys:
+            if key not in self.paths:
+                cache_keys[key] = self._prepared.cache_keys([self._old_keys[key]])
+        return cache_keys
+
+    def write(self, keys: Sequence[str], writer: StoreWriter) -> Iterator[None]:
+        """Copy or encode each image. They are written in sorted order, just as encoding all of them would do."""
+        to_copy = ((key, None) for key in keys if key in self._old_keys)
+        encoded = self._encode([key for key in keys if key not in self._old_keys])
+        for key, regions in heapq.merge(to_copy, encoded):
+            if regions is not None:
+                self._write_encoded(regions, writer)
+            elif self._records_origin and key not in self.paths:  # it keeps its old origin
+                self._prepared.copy(self._old_keys[key], writer, key=key)
+            else:
+                path, patient = self._origin(key)
+                self._prepared.copy(self._old_keys[key], writer, key=key, path=path, group=patient)
             yield
 
-
-def _check_agreement(record: EncoderConfig, data: Path | None, choice: EncoderChoice, device: torch.device) -> None:
-    """The command that made `data` may be given again, with --features added."""
-    name, grid, precision = choice
-    is_named = name is None or record.name in (name, str(Path(name).resolve()))
-    is_same = is_named or _encoder_record(Path(str(name))) == record
-    is_auto = precision_on(device, precision) == "auto"
-    if not is_same or grid not in (None, record.grid) or not (is_auto or precision == record.precision):
-        raise InputError(
-            f"new pictures are encoded as those of {data} were, with --encoder {record.name} "
-            f"--grid {record.grid} --precision {record.precision}; leave out either those flags or --features"
-        )
+    def _encode(self, keys: Sequence[str]) -> Iterator[tuple[str, Regions]]:
+        """Yield each readable image's key and features. The encoder is loaded only if there is an image."""
+        if not keys:
+            return
+        encoder = self._encoders.load_encoder((self.paths[key] for key in keys), like=self._prepared.config)
+        for regions in encode_distributed(encoder, self.paths, keys, self.unreadable):
+            yield regions.key, regions

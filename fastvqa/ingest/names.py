@@ -1,12 +1,16 @@
-"""Matching the name by which a question knows its image to the name of a file or of a row of features."""
+"""Matches the name by which a question gives its image to the name of a file or of a row of features.
+
+The two are often written differently. A question may say `9` or `images/9.PNG` for the file `9.png`, or `9` for
+`train2014/COCO_train2014_000000000009.jpg`. A source, such as a folder of images, offers names. A question's name is
+matched only if exactly one offered name fits it best.
+"""
 
 import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
-from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from fastvqa.ingest.split_names import split_in_file_name
 from fastvqa.utils.errors import InputError
@@ -14,122 +18,242 @@ from fastvqa.utils.errors import InputError
 _COMMON_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
 IMAGE_SUFFIXES = (*_COMMON_SUFFIXES, ".jfif", ".jpe", ".jp2", ".pbm", ".pnm", ".dcm", ".dicom")
 ARRAY_SUFFIXES = (".npy", ".npz", ".pth", ".pt")
-_SUFFIXES = re.compile(
-    rf"(?P<stem>.*?)(?P<suffix>{'|'.join(map(re.escape, IMAGE_SUFFIXES))})?"
-    rf"(?:{'|'.join(map(re.escape, (*IMAGE_SUFFIXES, *ARRAY_SUFFIXES)))})*",
-    re.I | re.S,
-)
-_COCO = re.compile(r"((?:coco|abstract_v002)_[a-z]+\d{4}_)?(\d{12})")
+
+_ANY_IMAGE_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_ANY_SUFFIX = "|".join(map(re.escape, (*IMAGE_SUFFIXES, *ARRAY_SUFFIXES)))
+# A name may have several suffixes, as the features of a.jpg have in a.jpg.npy.
+_STEM_AND_SUFFIX = re.compile(rf"(?P<stem>.*?)(?P<suffix>{_ANY_IMAGE_SUFFIX})?(?:{_ANY_SUFFIX})*", re.I | re.S)
+_COCO_DIGITS = 12
+_COCO_STEM = re.compile(rf"(?P<set>(?:coco|abstract_v002)_[a-z]+\d{{4}}_)?(?P<number>\d{{{_COCO_DIGITS}}})")
+_MAX_CANDIDATES = 1000  # keeps matching quick when very many folders have a file of the same name
+
+_Folders = tuple[str, ...]  # the folders of a path, outermost first and in lower case
 
 
-class _Name(NamedTuple):
-    folders: tuple[str, ...]  # these and `key` ignore case
-    key: str  # the stem, or the number in a COCO name
+class _ParsedName(NamedTuple):
+    """The parts of an image's name."""
+
+    folders: _Folders
+    key: str  # what two names must share to match: the stem in lower case, or the number in a COCO name
     stem: str
-    suffix: str  # of a picture
-    coco_set: str  # such as coco_val2014_
+    suffix: str  # the image suffix in lower case, or empty
+    coco_set: str  # such as "coco_val2014_", or empty
 
     @classmethod
-    def of(cls, name: str) -> "_Name":
-        if name.isascii() and name.isdigit() and len(name) < 12:  # an id, by the million
-            return cls((), name, name, "", "")
-        *folders, base = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
-        stem, suffix = _SUFFIXES.fullmatch(base).groups("")  # type: ignore[union-attr]
-        stem = re.sub(r"^(\d+)\.0$", r"\1", stem) if stem == base else stem  # as pandas writes an id
-        coco = _COCO.fullmatch(stem.casefold())
-        key, coco_set = (str(int(coco[2])), coco[1] or "") if coco else (stem.casefold(), "")
-        return cls(tuple(f.casefold() for f in folders if f not in ("", ".")), key, stem, suffix.lower(), coco_set)
+    def parse(cls, name: str) -> Self:
+        """Split a name, which may be a path with either kind of slash."""
+        if name.isascii() and name.isdigit() and len(name) < _COCO_DIGITS:  # a shortcut: there may be millions of ids
+            return cls(folders=(), key=name, stem=name, suffix="", coco_set="")
+        *path_parts, file_name = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
+        folders = tuple(part.casefold() for part in path_parts if part not in ("", "."))
+        stem, suffix = _STEM_AND_SUFFIX.fullmatch(file_name).groups("")  # type: ignore[union-attr]
+        if stem == file_name:
+            stem = re.sub(r"^(\d+)\.0$", r"\1", stem)  # pandas may write the id 7 as 7.0
+        key = stem.casefold()
+        coco_set = ""
+        if coco := _COCO_STEM.fullmatch(key):
+            key = str(int(coco["number"]))
+            coco_set = coco["set"] or ""
+        return cls(folders=folders, key=key, stem=stem, suffix=suffix.lower(), coco_set=coco_set)
+
+
+_Offer = tuple[str, _ParsedName]  # a name that the source offers, as it is written and in parts
+
+
+class NameMatches(NamedTuple):
+    """The result of matching the questions' image names to a source."""
+
+    found: dict[str, str]  # for each name that was matched, the source's name
+    causes: dict[str, str]  # for each other name, why not, as the end of a sentence such as "is not in photos"
+    dropped_folders: str  # leading folders that every name had, and that were ignored to get a match; usually empty
 
 
 def canonical_spellings(names: Iterable[str]) -> dict[str, str]:
-    """For each name, the first of those that differ from it only in suffix, case or COCO's way to write a number."""
-    first: dict[tuple[tuple[str, ...], str], str] = {}
-    return {name: first.setdefault(_Name.of(name)[:2], name) for name in sorted(names)}
+    """Map each name to the alphabetically first one that differs from it only in suffix, case or COCO's numbering.
+
+    This tells which names mean the same image when the images themselves are not at hand, and so cannot be hashed.
+    """
+    first_spellings: dict[tuple[_Folders, str], str] = {}
+    spellings = {}
+    for name in sorted(names):
+        parsed = _ParsedName.parse(name)
+        spellings[name] = first_spellings.setdefault((parsed.folders, parsed.key), name)
+    return spellings
 
 
 class FilenameIndex:
-    """The names that a source offers. `roots` are the folders that they lie in, which a question may name too."""
+    """The image names that one source offers, indexed for matching.
 
-    def __init__(self, names: Iterable[str], source: str, roots: Sequence[Path] = (), pictures: bool = True) -> None:
-        self.source, self.absence = source, f"is not in {source}"
-        paths = {path for root in roots for path in (Path(os.path.abspath(root)), root.resolve())}
-        self._roots = [tuple(part.casefold() for part in path.parts[1:]) for path in paths]
-        # Features rightly lie beside the folder of pictures that the questions name.
-        beside = [other for path in paths for other in (*path.parent.glob("*/"), *path.glob("*/"))] if pictures else []
-        self._neighbours = {other.name.casefold() for other in beside}
-        self._by_ending: dict[tuple[tuple[str, ...], str], list[tuple[str, _Name]]] = {}
+    Args:
+        names: The offered names: paths relative to the source, or ids.
+        source: What to call the source in messages.
+        roots: The folders that `names` are relative to. A question's name may begin with the last parts of one.
+        holds_images: Whether the source holds the images themselves, and not features that were made from them.
+
+    Attributes:
+        absent_cause: The cause that `match` gives for a name that nothing fits.
+    """
+
+    def __init__(
+        self, names: Iterable[str], source: str, roots: Sequence[Path] = (), holds_images: bool = True
+    ) -> None:
+        self.source = source
+        self.absent_cause = f"is not in {source}"
+        root_paths = {Path(os.path.abspath(root)) for root in roots} | {root.resolve() for root in roots}
+        self._roots = [tuple(part.casefold() for part in path.parts[1:]) for path in root_paths]
+        # A name that leads into a folder beside or inside a root means that folder's image. This does not hold for
+        # features, which often lie beside the folder of images that the questions name.
+        self._nearby_folders: set[str] = set()
+        if holds_images:
+            for path in root_paths:
+                for folder in (*path.parent.glob("*/"), *path.glob("*/")):
+                    self._nearby_folders.add(folder.name.casefold())
+        # a/b/1.jpg is listed under each of its endings: a/b/1, b/1 and 1.
+        self._by_ending: dict[tuple[_Folders, str], list[_Offer]] = {}
         for name in names:
-            parts = _Name.of(name)
-            for start in range(len(parts.folders) + 1):
-                self._by_ending.setdefault((parts.folders[start:], parts.key), []).append((name, parts))
+            parsed = _ParsedName.parse(name)
+            for start in range(len(parsed.folders) + 1):
+                self._by_ending.setdefault((parsed.folders[start:], parsed.key), []).append((name, parsed))
 
-    def _candidates(self, name: _Name) -> list[tuple[str, _Name]]:
-        """The files whose whole path ends in the name: cats/1.jpg is never dogs/1.jpg."""
-        offers = self._by_ending.get((name.folders, name.key), [])
-        for count in range(1, len(name.folders) + 1):
-            if not offers and any(root[-count:] == name.folders[:count] for root in self._roots):
-                below = name.folders[count:]
-                offers = [pair for pair in self._by_ending.get((below, name.key), []) if pair[1].folders == below]
-        if not offers and name.coco_set:  # such a name says which set it is from, whatever its folder
-            offers = self._by_ending.get(((), name.key), [])
-        return offers
+    def match(self, names: Collection[str]) -> NameMatches:
+        """Match each of the questions' `names` to an offered name."""
+        parsed = {name: _ParsedName.parse(name) for name in names}
+        fits = {name: self._best_fits(parts) for name, parts in parsed.items()}
 
-    def _find(self, name: _Name) -> list[str]:
-        offers = self._candidates(name)[:1000]
-        offers = [(text, o) for text, o in offers if not (o.coco_set and name.coco_set) or o.coco_set == name.coco_set]
-        if name.suffix or name.folders:  # a file beside the root is meant, but a bare id might be any folder's
-            offers = [(text, o) for text, o in offers if o.folders == name.folders] or offers
-        offers = [(text, o) for text, o in offers if o.stem == name.stem] or offers
-        offers = [(text, o) for text, o in offers if o.suffix == name.suffix] or offers
+        # If nothing fits, the names may be paths on another machine. A folder that all of them begin with tells no two
+        # images apart, so such folders are dropped one at a time.
+        common_folders = _common_folders(parsed.values())
+        dropped = 0
+        while not any(fits.values()) and dropped < len(common_folders):
+            if self._leads_to_other_images(common_folders[dropped:]):
+                break
+            dropped += 1
+            for name, parts in parsed.items():
+                fits[name] = self._best_fits(parts._replace(folders=parts.folders[dropped:]))
+
+        found = {name: offered[0] for name, offered in fits.items() if len(offered) == 1}
+        found = _without_false_conversions(found, parsed)
+        causes = {name: self._cause(offered) for name, offered in fits.items() if name not in found}
+        dropped_folders = "/".join(common_folders[:dropped]) if found else ""
+        return NameMatches(found, causes, dropped_folders)
+
+    def _best_fits(self, name: _ParsedName) -> list[str]:
+        """Return the offered names that fit `name` best. Among candidates, the same folders, case and suffix win."""
+        offers = self._candidates(name)[:_MAX_CANDIDATES]
+        if name.coco_set:
+            offers = [(text, parts) for text, parts in offers if parts.coco_set in ("", name.coco_set)]
+        # `1.jpg` means the file directly in the root, if there is one. The bare id `1` might be that of any folder.
+        if name.suffix or name.folders:
+            offers = _prefer_same("folders", name, offers)
+        offers = _prefer_same("stem", name, offers)
+        offers = _prefer_same("suffix", name, offers)
         return [text for text, _ in offers]
 
-    def match(self, names: Collection[str]) -> tuple[dict[str, str], dict[str, str], str]:
-        """The offered name for each name that has exactly one; why each other has none; and any folder left out."""
-        parsed = {name: _Name.of(name) for name in names}
-        levels = zip(*{parts.folders for parts in parsed.values()}, strict=False)
-        shared = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
-        offers, dropped = {name: self._find(parts) for name, parts in parsed.items()}, 0
-        # Names from another machine: a folder that all of them share tells none apart.
-        while not any(offers.values()) and dropped < len(shared) and not self._is_elsewhere(shared[dropped:]):
-            dropped += 1
-            offers = {name: self._find(p._replace(folders=p.folders[dropped:])) for name, p in parsed.items()}
-        matches = {name: texts[0] for name, texts in offers.items() if len(texts) == 1}
-        # a.png may have been saved again as a.jpg, but not if a.jpg is another question's picture.
-        resaved = {name for name, text in matches.items() if parsed[name].suffix not in ("", _Name.of(text).suffix)}
-        taken = {text for name, text in matches.items() if parsed[name].suffix and name not in resaved}
-        matches = {name: text for name, text in matches.items() if not (name in resaved and text in taken)}
-        causes = {name: self._cause(texts) for name, texts in offers.items() if name not in matches}
-        return matches, causes, "/".join(shared[:dropped]) if matches else ""
+    def _candidates(self, name: _ParsedName) -> list[_Offer]:
+        """Return the offers whose whole path ends in `name`, so that cats/1.jpg never matches dogs/1.jpg."""
+        if offers := self._by_ending.get((name.folders, name.key)):
+            return offers
+        # The name may begin with the last folders of a root, as images/1.jpg does for the root /data/images.
+        for count in range(1, len(name.folders) + 1):
+            if any(root[-count:] == name.folders[:count] for root in self._roots):
+                below_root = name.folders[count:]
+                endings = self._by_ending.get((below_root, name.key), [])
+                offers = [(text, parts) for text, parts in endings if parts.folders == below_root]
+                if offers:
+                    return offers
+        if name.coco_set:  # such a name says which set it is from, so its folder does not matter
+            return self._by_ending.get(((), name.key), [])
+        return []
 
-    def _is_elsewhere(self, folders: Sequence[str]) -> bool:
-        """Whether these are pictures of another split, or of a folder that lies beside the source or in it."""
-        folder = folders[0]
-        if len(folders) == 1 and folder in self._neighbours:
+    def _leads_to_other_images(self, folders: _Folders) -> bool:
+        """Return whether names that begin with `folders` mean other images than the source's.
+
+        They do if they lead to a folder beside or inside the source, or to the images of another split.
+        """
+        if len(folders) == 1 and folders[0] in self._nearby_folders:
             return True
-        own_splits = {next(filter(None, map(split_in_file_name, root[:-3:-1])), None) for root in self._roots} - {None}
-        own_splits |= {split_in_file_name(folders[0]) for folders, _ in self._by_ending if folders} - {None}
-        return bool(own_splits) and split_in_file_name(folder) not in (None, *own_splits)
+        named_split = split_in_file_name(folders[0])
+        own_splits = self._own_splits()
+        return named_split is not None and bool(own_splits) and named_split not in own_splits
 
-    def _cause(self, offers: list[str]) -> str:
-        if len(offers) < 2:
-            return self.absence
-        if offers[0] == offers[1]:
+    def _own_splits(self) -> set[str]:
+        """Return the splits that the source's folders are named for: those inside it, and the last two of each root."""
+        inner_folders = {folders[0] for folders, _ in self._by_ending if folders}
+        splits = {split for split in map(split_in_file_name, inner_folders) if split}
+        for root in self._roots:
+            for folder in reversed(root[-2:]):
+                if split := split_in_file_name(folder):
+                    splits.add(split)
+                    break
+        return splits
+
+    def _cause(self, offered: list[str]) -> str:
+        """Return why a name that these offered names fit was not matched."""
+        if len(offered) < 2:
+            return self.absent_cause
+        if offered[0] == offered[1]:
             return f"comes twice in {self.source}"
-        return f"could be {offers[0]} or {offers[1]} in {self.source}; name it with its folder and suffix"
+        return f"could be {offered[0]} or {offered[1]} in {self.source}; name it with its folder and suffix"
 
 
-def files_under(folder: Path, suffixes: Collection[str], others: bool = False) -> list[str]:
-    """Paths in `folder` with these suffixes, or all the `others`. Links to folders are followed, each folder once."""
+def _prefer_same(part: str, name: _ParsedName, offers: list[_Offer]) -> list[_Offer]:
+    """Return the offers that agree with `name` in the field `part`, or all of them if none does."""
+    if len(offers) < 2:
+        return offers
+    same = [(text, parts) for text, parts in offers if getattr(parts, part) == getattr(name, part)]
+    return same or offers
+
+
+def _common_folders(names: Iterable[_ParsedName]) -> _Folders:
+    """Return the folders that all `names` begin with."""
+    common = []
+    for level in zip(*{name.folders for name in names}, strict=False):
+        if len(set(level)) > 1:
+            break
+        common.append(level[0])
+    return tuple(common)
+
+
+def _without_false_conversions(found: dict[str, str], parsed: dict[str, _ParsedName]) -> dict[str, str]:
+    """Return `found` without a match of a.png to a.jpg where another question asks for a.jpg itself.
+
+    Otherwise such a match stands, since the image may have been converted to another format.
+    """
+    converted = set()
+    asked_for_exactly = set()
+    for name, offered in found.items():
+        suffix = parsed[name].suffix
+        if not suffix:
+            continue
+        if suffix == _ParsedName.parse(offered).suffix:
+            asked_for_exactly.add(offered)
+        else:
+            converted.add(name)
+    return {
+        name: offered for name, offered in found.items() if not (name in converted and offered in asked_for_exactly)
+    }
+
+
+def files_under(folder: Path, suffixes: Collection[str], exclude: bool = False) -> list[str]:
+    """Return the sorted relative paths of the files in `folder` and its subfolders that have one of `suffixes`.
+
+    With `exclude`, return those that have none of them. Hidden files and folders are left out. Links to folders are
+    followed, and each folder is visited once.
+    """
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
-    paths, visited = [], set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
+    paths = []
+    visited = set()
+    for parent, subfolders, files in os.walk(folder, followlinks=True):
+        real_parent = os.path.realpath(parent)
+        if real_parent in visited:
+            subfolders.clear()
             continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        chosen = (n for n in files if (os.path.splitext(n)[1].lower() in suffixes) != others and not n.startswith("."))
+        visited.add(real_parent)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         prefix = Path(parent).relative_to(folder)
-        paths += [(prefix / name).as_posix() for name in chosen]
+        for name in files:
+            has_suffix = os.path.splitext(name)[1].lower() in suffixes
+            if has_suffix != exclude and not name.startswith("."):
+                paths.append((prefix / name).as_posix())
     return sorted(paths)

@@ -160,7 +160,7 @@ class Roles:
 
 
 def _column_for_each_choice(spellings: dict[str, list[str]]) -> list[str]:
-    """Return a series of columns such as `Choice A`, `Choice B` (PMC-VQA), `option1`, `option2` or A, B (VLMEvalKit)."""
+    """Return a series of columns such as `Choice A`, `Choice B` (PMC-VQA), `option1`, `option2`, or plain A, B."""
     all_series = []
     for word in ("choice", "option"):
         for labels in (ascii_lowercase, range(26), range(1, 27)):

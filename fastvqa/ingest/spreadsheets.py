@@ -166,7 +166,7 @@ def open_text(text: str, path: Path, roles: Roles, options: ReadOptions) -> Docu
     header_line, separator = max(first_rows, key=lambda key: header_score(first_rows[key], roles))
     names = first_rows[header_line, separator]
     score = header_score(names, roles)
-    # One cell that says "text" or "question" may be an answer. It makes a header only at the top, and yields to --header.
+    # A row with one known name, such as "text", may be data. It is the header only at the top, and if no --header fits.
     is_weak_header = score == 1 and header_line == top_line and len(names) not in options.headers
     has_header = score > 1 or is_weak_header
     if has_header:

@@ -45,8 +45,8 @@ def summarise(
     splits: Splits,
     store: FeatureStore | None,
     encoder: EncoderConfig | None,
-    read: list[str],
-    on_clusters: list[str],
+    reading_notes: list[str],
+    group_notes: list[str],
 ) -> Summary:
     """The vocabulary here is the one that training builds under its default settings."""
     notes: list[str] = []
@@ -71,7 +71,7 @@ def summarise(
             f"Questions cut short at that preset's {settings.max_words} words: {cut:,}."
             + (" Training keeps more with --max-words." if cut else "")
         )
-    notes += [f"{name} shares {overlap} with train." for name, overlap in shared.items()] + on_clusters
+    notes += [f"{name} shares {overlap} with train." for name, overlap in shared.items()] + group_notes
     if store and encoder:
         fewest, most = store.counts.min(), store.counts.max()
         regions = f"{fewest}" if fewest == most else f"{fewest} to {most}"
@@ -93,7 +93,7 @@ def summarise(
         names = {q.image for q in questions} - {""}
         images = len(names if store else set(canonical_spellings(names).values()))
         rows[name] = SplitSummary(len(questions), images, answered, answerable, shared.get(name))
-    return Summary(path, rows, _samples(splits), read, notes)
+    return Summary(path, rows, _samples(splits), reading_notes, notes)
 
 
 def _choices_outside(splits: Splits, classes: set[str], official: bool) -> list[str]:

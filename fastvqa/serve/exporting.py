@@ -17,7 +17,8 @@ from fastvqa.report.model_card import ModelFacts, write_card
 from fastvqa.runs.config import PATH_PLACEHOLDER, DataSource, RunConfig
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
-from fastvqa.serve.predictor import Predictor, open_encoder
+from fastvqa.serve.model_images import open_encoder
+from fastvqa.serve.predictor import Predictor
 from fastvqa.serve.redaction import redacted_model
 from fastvqa.settings import is_import_path
 from fastvqa.utils import hub

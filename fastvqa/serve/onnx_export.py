@@ -19,8 +19,8 @@ from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.predictions import Predictions
 from fastvqa.runs.trained import TrainedModel
+from fastvqa.serve.model_images import open_encoder
 from fastvqa.serve.onnx_graph import GRAPH, OUTPUTS, TOP, Graph
-from fastvqa.serve.predictor import open_encoder
 from fastvqa.utils.console import log, warn
 from fastvqa.utils.errors import FileError, InputError, one_line
 from fastvqa.vision.encoder import Encoder, grid_boxes

@@ -27,8 +27,8 @@ from fastvqa.models.base import UNKNOWN_WORD, Backbone
 from fastvqa.models.image_vectors import image_vectors
 from fastvqa.reliability.out_of_distribution import phrases_of
 from fastvqa.runs.trained import TrainedModel
+from fastvqa.serve.model_images import open_encoder
 from fastvqa.serve.onnx_operators import OPSET, TRANSLATIONS, replace_recurrent_layers
-from fastvqa.serve.predictor import open_encoder
 from fastvqa.utils.files import write_json
 from fastvqa.vision.encoder import grid_boxes
 from fastvqa.vision.images import ImageInput

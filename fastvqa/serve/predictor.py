@@ -3,38 +3,27 @@
 import hashlib
 import os
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastvqa.data.answers import fold
-from fastvqa.data.hashes import content_hash
 from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS, MAX_QUESTION_LENGTH, Question, words_of
-from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 from fastvqa.engine.device import choose_device
-from fastvqa.ingest.feature_arrays import read_regions, regions_from_array
 from fastvqa.models.layers import fold_weight_norms
 from fastvqa.report.attention_map import Attention
 from fastvqa.runs.attention import attention_map
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
+from fastvqa.serve.model_images import Boxes, Features, ModelImages, VisualInput
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.public import preserved_generators
-from fastvqa.vision.encoder import Encoder
-from fastvqa.vision.images import ImageInput, UnreadableImageError, image_loader
+from fastvqa.vision.images import ImageInput, UnreadableImageError
 
-Features = NDArray[Any] | str | PathLike[str]  # [regions, width] or a grid, or a .npy, .npz or .pth file
-Boxes = NDArray[Any]  # [regions, 4] as shares of the image's sides
 Choices = Sequence[str]  # the answers among which a question is asked
 DEFAULT_TOP = 5  # answers listed with their probabilities
-_REMEMBERED = 32  # pictures whose features are kept for follow-up questions
 
 
 @dataclass(frozen=True)
@@ -66,10 +55,9 @@ class Predictor:
     ) -> None:
         self.trained = TrainedModel.load(RunFolder(run, [backbone, method, member]), choose_device(device))
         fold_weight_norms(self.trained.model)
-        self.read_picture = image_loader(self.trained.config.encoder)  # as training read them
-        self._recent: dict[Hashable, Regions] = {}  # oldest first; replaced and never changed, so threads may share it
+        self.images = ModelImages(self.trained)
         if load_encoder and self.trained.needs_encoder:
-            self.encoder = open_encoder(self.trained)
+            self.images.load_encoder()
 
     def ask(
         self,
@@ -162,90 +150,21 @@ class Predictor:
         distinct = {id(value): value for column in lists for value in column}
         identities = {address: self._identity(value) for address, value in distinct.items()}
         keys: dict[tuple[Hashable, ...], str] = {}
-        inputs: dict[str, list[Any]] = {}
+        inputs: dict[str, VisualInput] = {}
         questions = []
         for row, (text, *values) in enumerate(zip(texts, *lists, strict=True)):
             key = keys.setdefault(tuple(identities[id(value)] for value in values), str(row))
-            inputs.setdefault(key, values)
+            image, features, boxes = values
+            inputs.setdefault(key, VisualInput(image, features, boxes, image_id=identities[id(image)]))
             questions.append(Question(row, key, text, choices=offered[row]))
-        return questions, self._store(inputs, {key: identity for (identity, _, _), key in keys.items()})
+        return questions, self.images.store_from_values(inputs)
 
     def _identity(self, value: Any) -> Hashable:
         """The same for two copies of one picture or array."""
         if value is None or isinstance(value, str | PathLike):
             return None if value is None else os.path.abspath(value)
-        array = np.ascontiguousarray(value if isinstance(value, np.ndarray) else self.read_picture(value))
+        array = np.ascontiguousarray(value if isinstance(value, np.ndarray) else self.images.load_image(value))
         return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).digest()
-
-    def _store(self, inputs: dict[str, list[Any]], identities: dict[str, Hashable]) -> FeatureStore | None:
-        record, backbone = self.trained.config, self.trained.model.backbone
-        pictures = {key: image for key, (image, _, _) in inputs.items() if image is not None}
-        arrays = {key: (features, boxes) for key, (_, features, boxes) in inputs.items() if features is not None}
-        if record.encoder is None:
-            if pictures or arrays:
-                raise InputError("this model was trained with --no-images, and takes the question alone")
-            return None
-        if pictures.keys() ^ arrays.keys() != inputs.keys():
-            raise InputError("this model needs the question's image: give either --image or --features")
-        if backbone.reads_pixels:
-            if arrays:
-                raise InputError(f"{record.settings.backbone} reads pixels, so give --image")
-            return FeatureStore.from_images(pictures, self.read_picture)
-        images = self._encoded(pictures, identities) if pictures else []
-        images += [self._regions(key, features, boxes) for key, (features, boxes) in arrays.items()]
-        paths = [os.fspath(features) for features, _ in arrays.values() if isinstance(features, str | PathLike)]
-        where = paths[0] if len(inputs) == len(paths) == 1 else "features"
-        return FeatureStore.in_memory(images, where, record.region_width)
-
-    def _encoded(self, pictures: dict[str, ImageInput], identities: dict[str, Hashable]) -> list[Regions]:
-        """Only those that are not among the recent ones go through the encoder."""
-        recent = self._recent
-        contents = {
-            key: _file_content(picture) if isinstance(picture, str | PathLike) else identities[key]
-            for key, picture in pictures.items()
-        }
-        new = [key for key in pictures if contents[key] not in recent]
-        encoded = dict(zip(new, self.encoder([pictures[key] for key in new], new), strict=True))
-        used = {content: encoded.get(key) or recent[content] for key, content in contents.items()}
-        older = [item for item in recent.items() if item[0] not in used]
-        self._recent = dict([*older, *used.items()][-_REMEMBERED:])
-        return [used[content]._replace(key=key) for key, content in contents.items()]
-
-    def _regions(self, key: str, features: Features, boxes: Boxes | None) -> Regions:
-        if isinstance(features, np.ndarray):
-            regions = regions_from_array(key, features, boxes, (1, 1), "features")
-        elif isinstance(features, str | PathLike):
-            regions = read_regions(Path(features), key)
-            regions = regions if boxes is None else regions._replace(boxes=boxes, size=(1, 1))
-        else:
-            raise InputError(f"features must be a NumPy array or a file's path, got {type(features).__name__}")
-        if regions.boxes is None and self.trained.model.backbone.reads_boxes:
-            raise InputError(f"{self.trained.config.settings.backbone} also needs the regions' boxes: give --boxes")
-        return regions
-
-    @cached_property
-    def encoder(self) -> Encoder:
-        return open_encoder(self.trained)
-
-
-def open_encoder(trained: TrainedModel, **changes: Any) -> Encoder:
-    """The one that made its training features, with these `changes` to its record."""
-    record = trained.config.encoder
-    assert record is not None
-    if not record.is_model:
-        raise InputError(
-            f"this model was trained on {record.name}, which cannot be made here from an image; give --features"
-        )
-    try:
-        with preserved_generators(trained.model.device):  # transformers draws the weights that a file lacks
-            return Encoder(replace(record, **changes), trained.model.device)
-    except InputError as error:
-        cure = (
-            "Copy the whole exported folder again."
-            if trained.config.is_exported
-            else "On a machine that has it, `python -m fastvqa.export RUN --out DIR` writes a folder that holds it."
-        )
-        raise InputError(f"this model's encoder cannot be had: {str(error).rstrip('.')}. {cure}") from error
 
 
 def _choices_of_each(choices: Any, count: int) -> list[tuple[str, ...]]:
@@ -270,11 +189,3 @@ def _are_choices(texts: Any) -> bool:
         and all(isinstance(text, str) and len(text) <= MAX_ANSWER_LENGTH and fold(text) for text in texts)
         and len(set(map(fold, texts))) > 1
     )
-
-
-def _file_content(path: str | PathLike[str]) -> Hashable:
-    """A camera may write each picture to the same file. A pipe, or a file that cannot be read, equals no other."""
-    with suppress(OSError):
-        if os.path.isfile(path):
-            return content_hash(Path(path))
-    return object()

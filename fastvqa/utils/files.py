@@ -12,7 +12,7 @@ import re
 import shutil
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,15 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _RUST_OS_ERROR = re.compile(r"[^:]+\(os error \d+\)")  # safetensors and tokenizers raise no OSError
 # Text that a spreadsheet would run as a formula. A plain negative number is safe.
 _FORMULA = re.compile(r"(?!-?\d+(\.\d+)?\Z)\s*[-=+@＝＋－＠]|[\t\r]")
+
+StrPath = str | os.PathLike[str]
+
+
+def as_paths(paths: StrPath | Sequence[StrPath] | None) -> list[Path]:
+    """Return no path, one path or a sequence of them as a list."""
+    if isinstance(paths, str | os.PathLike):
+        return [Path(paths)]
+    return [Path(path) for path in paths or ()]
 
 
 def sync(path: Path) -> None:

@@ -20,9 +20,9 @@ from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest import reading
 from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.names import FilenameIndex
-from fastvqa.ingest.preparation import prepare
 from fastvqa.ingest.prepared import open_data
 from fastvqa.ingest.splits import read_questions
+from fastvqa.runs.preparing import prepare
 from fastvqa.utils.errors import InputError
 from fastvqa.vision import images
 from fastvqa.vision.encoder import Encoder

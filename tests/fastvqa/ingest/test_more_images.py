@@ -64,7 +64,7 @@ def test_the_folder_is_that_of_a_fresh_prepare(prepare, pictures, encoder, encod
         encoded.clear()
         new = prepare(out, names, images=photos, features=old, skip_bad_rows=True, **repeated)
         assert files_of(new) == files_of(fresh) and encoded[0] == 5  # a, cut, near, train3 and z
-    assert "holds other pictures under these names: train3.png" in " ".join(new.read)
+    assert "holds other images under these names: train3.png" in " ".join(new.read)
 
 
 def test_nothing_new_loads_no_encoder(source, pictures, picture_data, tmp_path, monkeypatch):

@@ -80,7 +80,7 @@ def test_the_run_s_data_may_be_gone_and_the_file_in_any_form(picture_data, pictu
     write_parquet(tmp_path / "q.parquet", [{"image": image, "question": "Which shape, é?"} for image in inside])
     cut, row = api.predict(tmp_path / "r", questions=tmp_path / "q.parquet", out=tmp_path / "b.csv", skip_bad_rows=True)
     assert_as_asked(row, answer)
-    assert row["image"] == "x.png" and cut["note"].startswith("its picture cannot be read")
+    assert row["image"] == "x.png" and cut["note"].startswith("its embedded file cannot be read")
 
 
 @pytest.mark.parametrize("reads_pixels", [False, True])
@@ -138,7 +138,7 @@ def test_a_synthetic_model_says_so_and_a_blind_one_needs_no_pictures(source, pic
     tiny.train(api.prepare(source, no_images=True, out=tmp_path / "d").path, tmp_path / "blind")
     (row,) = api.predict(tmp_path / "blind", questions=file, out=tmp_path / "b.csv")
     assert_as_asked(row, Predictor(tmp_path / "blind").ask(COLOUR))
-    with pytest.raises(InputError, match="takes the questions alone"):
+    with pytest.raises(InputError, match="takes the question alone"):
         api.predict(tmp_path / "blind", questions=file, images=pictures, out=tmp_path / "c.csv")
 
 
@@ -156,7 +156,7 @@ def test_what_cannot_be_done_is_refused_before_any_encoding(
         ({"split": "test"}, "either --questions"),
         ({"questions": None, "split": "test"}, "either --questions"),
         ({"features": data}, "either --images or --features"),
-        ({"images": None}, "hold no pictures"),
+        ({"images": None}, "hold no images"),
         ({"images": None, "features": data}, "needs features from"),
         ({"images": None, "features": source / "features"}, "width 8, where 16"),
     ]:
