@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.utils.errors import InputError, refusing
+from fastvqa.utils.errors import InputError, as_input_error
 
 _KEY_BYTES = 32
 
@@ -29,7 +29,7 @@ def secret_key() -> bytes:
     """
     config_folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     path = config_folder / "fastvqa" / "patients.key"
-    with refusing(path, OSError, problem="cannot hold the key that hides patients; XDG_CONFIG_HOME moves it"):
+    with as_input_error(path, OSError, problem="cannot hold the key that hides patients; XDG_CONFIG_HOME moves it"):
         if not path.exists():
             _create_key(path)
         key = path.read_bytes()

@@ -2,6 +2,8 @@
 
 Several methods take the run's training fingerprints, which are hashes of all that it was trained on, or None if those
 are lost. The leakage check uses them to find the questions that overlap training.
+
+A split is recognised later by a checksum: either of its images' names, or of their content, which survives renaming.
 """
 
 from collections.abc import Sequence
@@ -200,10 +202,11 @@ class Evaluator:
         """
         settings = self.trained.config.settings
         fitted = self.trained.fitted
-        # Every threshold was chosen on answers without prior correction, and says nothing of corrected ones.
-        thresholds_apply = prior == "train"
-        cost_thresholds = fitted.thresholds if thresholds_apply else None
-        bound = fitted.risk if thresholds_apply else None
+        cost_thresholds = None
+        bound = None
+        if prior == "train":  # every threshold was chosen without prior correction, and holds only without it
+            cost_thresholds = fitted.thresholds
+            bound = fitted.risk
         risk_thresholds = bound.thresholds(risk) if bound else None
         splits = {}
         for name, split in outcomes.items():
@@ -234,7 +237,7 @@ class Evaluator:
         """Return the metrics that say whether a split calibrated the model, and how much of it overlaps training."""
         fitted = self.trained.fitted
         name_checksum = split_checksum(questions)
-        # A run may know its val by either checksum: of the images' names, or of their content.
+        # A run may know its val by either checksum. Without images, the two are the same.
         is_calibration_split = fitted.val == name_checksum
         if self.store and not is_calibration_split:
             is_calibration_split = fitted.val == split_checksum(questions, self.store)

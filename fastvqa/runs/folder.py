@@ -131,6 +131,7 @@ class RunFolder:
             return True
         if self.is_finished and extension.is_finished:  # two whole runs, and nothing says that one may be replaced
             return False
+        # An earlier release wrote no marker, so its folder must be recognised by what it holds.
         other_names = outputs.contents(extension.path) - {part.name for part in extension.parts()}
         return migrations.may_be_unmarked_extension(extension._read_manifest(), other_names)
 
@@ -224,11 +225,11 @@ class RunFolder:
                 given={name: getattr(settings, name) for name in still_given},
                 data=DataSource(**fields["data"]),
                 calibration_data=DataSource(**fields["calibration_data"]),
-                encoder=self.located(fields["encoder"]),
+                encoder=self.parse_encoder(fields["encoder"]),
             )
             return RunConfig(**fields)
 
-    def located(self, stored: dict[str, Any] | None) -> EncoderConfig | None:
+    def parse_encoder(self, stored: dict[str, Any] | None) -> EncoderConfig | None:
         """Parse an encoder's stored config. In an exported model, it is pointed at the model's copy of the encoder."""
         if not stored:
             return None

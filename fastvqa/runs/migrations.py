@@ -2,7 +2,10 @@
 
 All knowledge of earlier run formats is here, and that of prepared data is in `fastvqa.ingest.migrations`. No function
 writes a file. The `upgrade_` functions take what was stored, in any format, and return it as today's release would
-have stored it. The others keep a run that an earlier release began true to the way in which it began.
+have stored it. The others let a run that an earlier release began be continued and calibrated correctly.
+
+Terms: the training fingerprints are hashes of what a run was trained on, by which the leakage check finds overlap. Val
+is divided into a selection split, which may choose things, and a risk-calibration split, which tests the thresholds.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence

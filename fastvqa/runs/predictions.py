@@ -40,7 +40,7 @@ class Predictions:
         risk_score: [N], which the guarantee compares with its threshold.
         familiar: [N], whether the question is in-distribution: it has a known word, and both its image and its
             wording are like those of training.
-        shown: [N], whether the question's format (open, or with choices of which all, some or none are
+        format_in_val: [N], whether the format of the question (open, or with choices of which all, some or none are
             known) was common in val.
     """
 

@@ -127,7 +127,7 @@ def _stored_encoder(folder: Path) -> EncoderConfig | None:
     if manifest is None:
         return None
     with reading(manifest):
-        config = run.located(upgrade_encoder(read_json(manifest)["encoder"]))
+        config = run.parse_encoder(upgrade_encoder(read_json(manifest)["encoder"]))
     if config is None or not config.is_model:
         raise InputError(f"--encoder {folder} needs a run or data made from images, and this has no encoder")
     return config

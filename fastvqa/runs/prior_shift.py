@@ -24,8 +24,9 @@ def prior_shift(scorer: Scorer, prior: str, collator: Collator) -> Tensor | None
     """
     if prior == "train":
         return None
-    new_prior = uniform_prior(scorer.prior) if prior == "uniform" else _estimated_prior(scorer, collator)
-    return log_ratio(new_prior, scorer.prior, scorer.model.counts)
+    if prior == "uniform":
+        return log_ratio(uniform_prior(scorer.prior), scorer.prior, scorer.model.counts)
+    return log_ratio(_estimated_prior(scorer, collator), scorer.prior, scorer.model.counts)
 
 
 def _estimated_prior(scorer: Scorer, collator: Collator) -> Tensor:

@@ -43,15 +43,15 @@ def train_run(
         folder.refuse_if_exported()
     with ExitStack() as claim:
         run_on_rank0(lambda: claim.enter_context(folder.claimed(resume)))
-        latest = latest_stage(folder)
+        latest = latest_stage(folder)  # the run itself, or the folder inside it in which more epochs have begun
         stored = latest.read_config() if latest.manifest.exists() else None
         data = _open_training_data(data_path, stored)
         if stored is not None and latest.has_progress:
             config = stored.resumed(choices, data, folder.path)
+            has_more_epochs = config.settings.epochs > stored.settings.epochs
             has_model_to_keep = folder.model.exists() or folder.metrics.exists()
-            starts_extension = config.settings.epochs > stored.settings.epochs and has_model_to_keep
-            resumes_extension = latest is not folder
-            if starts_extension or resumes_extension:
+            has_begun_more_epochs = latest is not folder
+            if has_begun_more_epochs or (has_more_epochs and has_model_to_keep):
                 train_further(folder, config, data, execution)
             elif folder.is_finished:
                 log(f"{folder.path} is already finished")
