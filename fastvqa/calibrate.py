@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if as_json:
         show(json.dumps(metrics, indent=1))
     elif options["run"]:
-        show("\n".join([*figures.verdict(metrics), "", f"{options['out']}: {figures.describe(metrics)}"]))
+        show("\n".join([*figures.verdict(metrics), "", figures.run_heading(options["out"], metrics)]))
         show(figures.confidence_text(metrics["risk"], metrics["splits"]))
     else:
         show(figures.confidence_text(metrics["risk"], {options["predictions"].name: metrics}))

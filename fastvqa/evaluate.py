@@ -77,7 +77,7 @@ def _show_runs(results: api.Results, with_guarantees: bool) -> None:
         show(figures.run_text(results.runs[0].name, results.metrics, with_types=True))
     else:
         for run in results.runs:
-            show(f"{run.name}: {figures.describe(run.metrics)}")
+            show(figures.run_heading(run.name, run.metrics))
         show(f"\n{results.table()}")
         for run in results.runs:
             for note in figures.overlap_notes(run.metrics):

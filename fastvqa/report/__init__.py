@@ -1,1 +1,1 @@
-"""Tables, plots and the report page."""
+"""Tables, charts, HTML pages and model cards, made from finished figures. Nothing here runs a model."""

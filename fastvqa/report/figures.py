@@ -1,124 +1,302 @@
-"""Every table of figures, for the terminal and for the pages. Each is a choice of columns from the same rows."""
+"""A run's figures as tables and as sentences, for the terminal, the HTML pages and the model card.
+
+The inputs are parts of metrics.json, or `Row`s that are made from them. A row's figures go by their path in a split's
+entry, as in "coverage/0.1". The terms in the headings:
+
+- Coverage is the fraction of questions that the model answers, and risk the error rate among those answers.
+- ECE is the expected calibration error, OC the mean confidence of wrong answers, and AUC the area under the
+  risk–coverage curve.
+- C@R is the largest coverage at risk R, found with hindsight. Φc is the effective reliability if an error costs c.
+- A risk guarantee is a threshold, tested on val, above which the risk stays within a bound. Its JSON key is "promises".
+- A split is "fitted" if the confidence was fitted on it, so that its figures flatter the model.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastvqa.reliability.metrics import COSTS, RISKS
-from fastvqa.report.comparison import INTERVAL_LEVEL, Row, Spread, rows_of
+from fastvqa.report.comparison import INTERVAL_LEVEL, Difference, Row, Spread, rows_of
 from fastvqa.utils.console import Table
 
-Metrics = dict[str, Any]  # as in metrics.json
-_LOOKING = 0.25  # the share of its accuracy that a model which uses the pictures loses without them
-_ERRORS = {"ECE": "ece", "OC": "oc", "AUC": "auc"}
+Metrics = dict[str, Any]  # the object of metrics.json, or one of the objects in it
+
+_MIN_SHUFFLE_LOSS = 0.25  # a model that uses the images loses this fraction of its accuracy when they are shuffled
+_MAX_TYPE_COLUMNS = 4  # answer types that may each have a column in a summary
+_COMPARED_RISKS = (0.1, 0.2)  # at which a comparison shows the coverage
+_ERROR_COLUMNS = {"ECE": "ece", "OC": "oc", "AUC": "auc"}
+_METHOD_NAMES = {"adavqa": "AdaVQA", "rmlvqa": "RMLVQA", "glen": "GLEN"}
+_PRIOR_NAMES = {"uniform": "uniform", "estimate": "estimated (transductive)"}
 
 
-def percent(value: float | None) -> str:
-    return "" if value is None else f"{100 * value:.2f}"
+def run_text(name: object, metrics: Metrics, with_types: bool = False) -> str:
+    """Return what `train` and `evaluate` print for one run: its verdict, any warnings, and its tables."""
+    steps = f"{metrics['steps']:,} steps"
+    if metrics["skipped_steps"]:
+        steps += f" ({metrics['skipped_steps']:,} skipped as not finite)"
+    lines = [
+        *verdict(metrics),
+        *overlap_notes(metrics),
+        *metrics.get("calibration_notes", ()),
+        "",
+        run_heading(name, metrics),
+        f"  {steps} in {metrics['train_seconds']:.1f} s on back end {metrics['backend']}",
+        splits_text(metrics["splits"], "split", with_types),
+    ]
+    return "\n".join(lines)
 
 
-def _cell(figure: Spread | None, path: str) -> str:
-    numbers = [number for number in figure or () if number is not None]
-    if path.startswith("questions"):
-        return "".join(f"{number:,.0f}" for number in numbers[:1])
-    is_fraction = path.removeprefix("uncalibrated/") in ("ece", "oc")
-    return " ± ".join(f"{number:.3f}" if is_fraction else percent(number) for number in numbers)
+def splits_text(splits: dict[str, Metrics], label: str, with_types: bool) -> str:
+    """Return the summary table of the splits as text, with `label` as the heading of their names.
+
+    Under `with_types`, tables of the accuracy by answer type and by question type follow.
+    """
+    rows = rows_of(splits)
+    tables = [summary_table(rows, label)]
+    if with_types:
+        tables += [type_table(rows, "answer"), type_table(rows, "question")]
+    return "\n".join(f"\n{table}" for table in tables if table.lines)
 
 
-def _figures(rows: Sequence[Row], paths: Mapping[str, str]) -> dict[str, list[str]]:
-    return {heading: [_cell(row.metrics.get(path), path) for row in rows] for heading, path in paths.items()}
+def confidence_text(guarantees: Metrics, splits: dict[str, Metrics]) -> str:
+    """Return the tables of calibration and of risk guarantees as text. `guarantees` is "risk" in metrics.json."""
+    parts = [calibration_table(rows_of(splits)), guarantee_table(guarantees, splits), guarantee_note(guarantees)]
+    return "\n" + "\n\n".join(map(str, parts))
+
+
+def summary_table(rows: Sequence[Row], label: str = "split") -> Table:
+    """Return the main figures of each split, with `label` as the heading of the splits' names."""
+    paths = {"questions": "questions", "accuracy": "accuracy"}
+    paths |= _answer_type_columns(rows)
+    paths |= {"confidence": "mean_confidence"}
+    paths |= _ERROR_COLUMNS
+    paths |= {f"C@{risk:.0%}": f"coverage/{risk}" for risk in RISKS}
+    paths |= {f"Φ{cost}": f"phi/{cost}" for cost in COSTS}
+    return _table({label: [row.split_label for row in rows]} | _figure_columns(rows, paths))
+
+
+def comparison_table(rows: Sequence[Row]) -> Table:
+    """Return the table that compares runs, with a line for each row of `comparison.compare`."""
+    columns = {
+        "split": [row.split_label for row in rows],
+        "run": [row.label for row in rows],
+        "seeds": [str(len(row.seeds)) for row in rows],
+        **_figure_columns(rows, {"accuracy": "accuracy"}),
+        f"difference [{INTERVAL_LEVEL:.0%}]": [_difference_cell(row.difference) for row in rows],
+    }
+    coverages = {f"answered at {risk:.0%}": f"at_risk/{risk}/coverage" for risk in _COMPARED_RISKS}
+    columns |= _figure_columns(rows, _answer_type_columns(rows) | _ERROR_COLUMNS | coverages)
+    return _table(columns, labels=2)
+
+
+def type_table(rows: Sequence[Row], kind: str) -> Table:
+    """Return a line for each type and a column for each row, with cells such as "61.50 of 200" questions.
+
+    `kind` is "answer" for the answer types, or "question" for the question types.
+    """
+    lines = []
+    for name, path in _type_paths(rows, kind).items():
+        line = [name]
+        for row in rows:
+            accuracy = _figure_cell(row, path)
+            count = _figure_cell(row, f"questions_{path}")
+            line.append(f"{accuracy} of {count}" if accuracy else "")
+        lines.append(line)
+    return Table([f"{kind} type", *(row.label or row.split_label for row in rows)], lines)
+
+
+def calibration_table(rows: Sequence[Row]) -> Table:
+    """Return each split's accuracy, and its figures of confidence before calibration and after it."""
+    paths = {"accuracy": "accuracy"}
+    for name, path in {"confidence": "mean_confidence", "ECE": "ece", "AUC": "auc"}.items():
+        paths[f"{name} before"] = f"uncalibrated/{path}"
+        paths[f"{name} after"] = path
+    return _table({"split": [row.split_label for row in rows]} | _figure_columns(rows, paths))
+
+
+def guarantee_table(guarantees: Metrics, splits: dict[str, Metrics]) -> Table:
+    """Return, for each risk, whether it is guaranteed and the coverage on val. `guarantees` is "risk" in metrics.json.
+
+    Further columns give the coverage and the risk that were then measured on each split that was not fitted.
+    """
+    unfitted = [name for name, split in splits.items() if not split["fitted"]]
+    header = ["risk", "guaranteed", "coverage"]
+    for name in unfitted:
+        header += [f"{name} coverage", f"{name} risk"]
+    lines = []
+    for risk, guarantee in guarantees["promises"].items():
+        line = [_risk_text(float(risk))]
+        if guarantee["threshold"] is None:
+            line.append(f"no: {_why_not_guaranteed(guarantee)}")
+            line += [""] * (len(header) - len(line))
+        else:
+            line += ["yes", percent(guarantee["coverage"])]
+            for name in unfitted:
+                measured = splits[name]["at_risk"][risk]
+                line += [percent(measured["coverage"]), percent(measured["risk"])]
+        lines.append(line)
+    return Table(header, lines, labels=2)
+
+
+def _why_not_guaranteed(guarantee: Metrics) -> str:
+    """Say in a few words why a risk has no threshold."""
+    if guarantee["questions_needed"]:
+        return f"val needs about {guarantee['questions_needed']:,} questions"
+    if guarantee.get("needs_better_model"):
+        return "the model errs too often"
+    return "val has too few independent images to tell"
+
+
+def percent(fraction: float | None) -> str:
+    """Return the fraction in percent with two decimals and no sign, or an empty string for None."""
+    return "" if fraction is None else f"{100 * fraction:.2f}"
+
+
+def _risk_text(risk: float) -> str:
+    return f"{100 * risk:g}%"
 
 
 def _table(columns: Mapping[str, Sequence[str]], labels: int = 1) -> Table:
-    """Columns that nobody fills are left out."""
-    filled = {heading: column for heading, column in columns.items() if any(column)}
+    """Make a table of the columns that are not empty. The first `labels` hold names, and not figures."""
+    filled = {heading: cells for heading, cells in columns.items() if any(cells)}
     return Table(list(filled), list(zip(*filled.values(), strict=True)), labels)
 
 
-def _types(rows: Sequence[Row], kind: str) -> dict[str, str]:
+def _figure_columns(rows: Sequence[Row], paths: Mapping[str, str]) -> dict[str, list[str]]:
+    """Return the cells of each column, given the path of each heading's figure."""
+    return {heading: [_figure_cell(row, path) for row in rows] for heading, path in paths.items()}
+
+
+def _figure_cell(row: Row, path: str) -> str:
+    """Format one figure of the row, with any spread over seeds. The cell is empty if the row lacks the figure."""
+    figure: Spread | None = row.metrics.get(path)
+    if figure is None:
+        return ""
+    if path.startswith("questions"):  # a count, which is the same under every seed
+        return f"{figure.mean:,.0f}"
+    numbers = [figure.mean] if figure.std is None else [figure.mean, figure.std]
+    if path.removeprefix("uncalibrated/") in ("ece", "oc"):  # which the field quotes as fractions
+        return " ± ".join(f"{number:.3f}" for number in numbers)
+    return " ± ".join(percent(number) for number in numbers)
+
+
+def _difference_cell(difference: Difference | None) -> str:
+    if difference is None:
+        return ""
+    return f"{100 * difference.mean:+.2f} [{100 * difference.low:+.2f}, {100 * difference.high:+.2f}]"
+
+
+def _type_paths(rows: Sequence[Row], kind: str) -> dict[str, str]:
+    """Return the path of the accuracy on each answer type or question type that any row has, by the type's name."""
     prefix = f"by_{kind}_type/"
     paths = sorted({path for row in rows for path in row.metrics if path.startswith(prefix)})
     return {path.removeprefix(prefix): path for path in paths}
 
 
-def _few_answer_types(rows: Sequence[Row]) -> dict[str, str]:
-    types = _types(rows, "answer")
-    return {f"({name})": path for name, path in types.items() if 1 < len(types) <= 4}
+def _answer_type_columns(rows: Sequence[Row]) -> dict[str, str]:
+    """Return a heading and a path for each answer type, or nothing if there is only one or there are too many."""
+    types = _type_paths(rows, "answer")
+    if not 1 < len(types) <= _MAX_TYPE_COLUMNS:
+        return {}
+    return {f"({name})": path for name, path in types.items()}
 
 
-def summary_table(rows: Sequence[Row], label: str = "split") -> Table:
-    paths = {"questions": "questions", "accuracy": "accuracy"} | _few_answer_types(rows)
-    paths |= {"confidence": "mean_confidence"} | _ERRORS
-    paths |= {f"C@{risk:.0%}": f"coverage/{risk}" for risk in RISKS} | {f"Φ{cost}": f"phi/{cost}" for cost in COSTS}
-    return _table({label: [row.split_label for row in rows]} | _figures(rows, paths))
+def run_heading(name: object, metrics: Metrics) -> str:
+    """Return the run's name, with its description on a second line."""
+    return f"{name}\n  {describe(metrics)}"
 
 
-def comparison_table(rows: Sequence[Row]) -> Table:
-    intervals = [[100 * number for number in row.difference or ()] for row in rows]
-    columns = {
-        "split": [row.split_label for row in rows],
-        "run": [row.label for row in rows],
-        "seeds": [str(len(row.seeds)) for row in rows],
-        **_figures(rows, {"accuracy": "accuracy"}),
-        f"difference [{INTERVAL_LEVEL:.0%}]": [
-            "{:+.2f} [{:+.2f}, {:+.2f}]".format(*ends) if ends else "" for ends in intervals
-        ],
-    }
-    answered = {f"answered at {risk:.0%}": f"at_risk/{risk}/coverage" for risk in (0.1, 0.2)}
-    return _table(columns | _figures(rows, _few_answer_types(rows) | _ERRORS | answered), labels=2)
+def describe(metrics: Metrics) -> str:
+    """Return one line that names the run's method, its data, its calibration and any correction of the prior."""
+    method = _method_name(metrics["method"])
+    if "members" in metrics:
+        rank = f"rank {metrics['rank']}" if metrics["rank"] else "not factorised"
+        method += f" ({metrics['members']} × {_method_name(metrics['member'])}, {rank})"
+    description = f"Method: {method}. Data: {metrics['data']}. Calibration: {metrics['calibration']}."
+    if metrics["prior"] != "train":
+        description += f" Answer prior: {_PRIOR_NAMES[metrics['prior']]}."
+    return description
 
 
-def type_table(rows: Sequence[Row], kind: str) -> Table:
-    """The accuracy on each type of answer or of question and how many there are, with a column for each row."""
-    types = _types(rows, kind)
-    accuracies, counts = (
-        _figures(rows, {name: start + path for name, path in types.items()}) for start in ("", "questions_")
+def _method_name(method: str) -> str:
+    return _METHOD_NAMES.get(method, method)
+
+
+def verdict(metrics: Metrics) -> list[str]:
+    """Return three sentences: how accurate the model is, whether it uses the images, and what risk it guarantees.
+
+    The first two are about the first split that was not fitted, if there is one.
+    """
+    splits = metrics["splits"]
+    unfitted = [name for name, split in splits.items() if not split["fitted"]]
+    name = unfitted[0] if unfitted else next(iter(splits))
+    return [_accuracy_sentence(name, splits[name]), _image_sentence(splits[name]), _risk_sentence(metrics["risk"])]
+
+
+def _accuracy_sentence(name: str, split: Metrics) -> str:
+    sentence = f"On the {split['questions']:,} questions of {name}"
+    if split.get("related_to_training"):
+        sentence += f" ({split['related_to_training']:,} of which overlap training)"
+    sentence += f", the model's accuracy is {split['accuracy']:.1%}"
+    if split.get("accuracy_rare") is not None:
+        sentence += f", and {split['accuracy_rare']:.1%} on those with a rare answer"
+    return sentence + "."
+
+
+def _image_sentence(split: Metrics) -> str:
+    """Say whether the model uses the images, judged by its accuracy when each question gets another's image."""
+    if "accuracy_shuffled_pictures" not in split:
+        return "Whether it uses the images was not tested."
+    shuffled = split["accuracy_shuffled_pictures"]
+    if shuffled is None:
+        return "It has no images to use."
+    accuracy = split["accuracy"]
+    standard_error = math.sqrt(accuracy * (1 - accuracy) / split["questions"])
+    if accuracy - shuffled > max(_MIN_SHUFFLE_LOSS * accuracy, 2 * standard_error):
+        return f"It uses the images: with them shuffled, its accuracy falls to {shuffled:.1%}."
+    return f"It mostly answers from the question alone: with the images shuffled, it still scores {shuffled:.1%}."
+
+
+def _risk_sentence(guarantees: Metrics | None) -> str:
+    """State the strictest of the listed guarantees that holds, or say why none does. They come in order of risk."""
+    if not guarantees or not guarantees.get("promises"):
+        return "It has no risk guarantee."
+    for risk, guarantee in guarantees["promises"].items():
+        if guarantee["threshold"] is not None:
+            return (
+                f"An error rate of at most {_risk_text(float(risk))} can be guaranteed, with the model answering "
+                f"{guarantee['coverage']:.0%} of val; the lowest that can be guaranteed is "
+                f"{_risk_text(guarantees['lowest'])}."
+            )
+    risk, loosest = list(guarantees["promises"].items())[-1]
+    return f"No error rate of {_risk_text(float(risk))} or less can be guaranteed: {_why_not_guaranteed(loosest)}."
+
+
+def guarantee_note(guarantees: Metrics) -> str:
+    """Return the sentences that go under `guarantee_table`."""
+    listed = list(guarantees["promises"].values())
+    if len(listed) == 1:  # the user asked about this one risk
+        return listed[0]["explanation"]
+    if guarantees["lowest"] == 1:
+        return "Val supports no risk guarantee."
+    return (
+        f"The lowest risk that val supports is {_risk_text(guarantees['lowest'])}. Each guarantee holds with "
+        f"{guarantees['certainty']:.0%} confidence. None applies to a split whose answers have other frequencies "
+        "than val's."
     )
-    lines = [
-        [name, *(cell and f"{cell} of {count}" for cell, count in zip(accuracies[name], counts[name], strict=True))]
-        for name in types
-    ]
-    return Table([f"{kind} type", *(row.label or row.split_label for row in rows)], lines)
 
 
-def calibration_table(rows: Sequence[Row]) -> Table:
-    """Each split's confidence before calibration and after it."""
-    paths = {"accuracy": "accuracy"}
-    for name, path in {"confidence": "mean_confidence", "ECE": "ece", "AUC": "auc"}.items():
-        paths |= {f"{name} before": f"uncalibrated/{path}", f"{name} after": path}
-    return _table({"split": [row.split_label for row in rows]} | _figures(rows, paths))
-
-
-def guarantee_table(bound: Metrics, splits: dict[str, Metrics]) -> Table:
-    """What val promises at each risk, and what each split that was not fitted then shows."""
-    columns = [(name, key) for name, split in splits.items() if not split["fitted"] for key in ("coverage", "risk")]
-    lines = []
-    for risk, promise in bound["promises"].items():
-        shares = [promise["coverage"], *(splits[name]["at_risk"][risk][key] for name, key in columns)]
-        is_promised = promise["threshold"] is not None
-        cells = [percent(share) if is_promised else "" for share in shares]
-        lines.append([f"{100 * float(risk):g}%", "yes" if is_promised else _refusal(promise), *cells])
-    return Table(["risk", "promised", "coverage", *(f"{name} {key}" for name, key in columns)], lines, labels=2)
-
-
-def _refusal(promise: Metrics) -> str:
-    """Say in a few words why a risk is not promised."""
-    if needed := promise["questions_needed"]:
-        return f"no: takes about {needed:,} questions"
-    return "no: the model errs too often" if promise.get("needs_better_model") else "no: too few questions to tell"
-
-
-def overlap_notes(run: Metrics) -> list[str]:
-    """Return a sentence for each scored split that overlaps training, or that could not be checked."""
+def overlap_notes(metrics: Metrics) -> list[str]:
+    """Return a sentence for each scored split that overlaps training, or that could not be checked for overlap."""
     notes = []
-    for name, split in run["splits"].items():
-        related = split.get("related_to_training", 0)
-        if related is None:
+    for name, split in metrics["splits"].items():
+        overlapping = split.get("related_to_training", 0)
+        if overlapping is None:
             notes.append(f"{name} was not checked for overlap: this model no longer knows what it was trained on.")
-        elif related:
+        elif overlapping:
             notes.append(
-                f"{related:,} of the {split['questions']:,} questions of {name} were trained on, or are about trained "
-                "images or groups, so its figures do not hold for new images."
+                f"{overlapping:,} of the {split['questions']:,} questions of {name} were trained on, or are about "
+                "trained images or groups, so its figures do not hold for new images."
             )
         if split.get("groups_unchecked"):
             notes.append(
@@ -126,74 +304,3 @@ def overlap_notes(run: Metrics) -> list[str]:
                 "for overlap. A copy of training's patients.key lets the groups be checked too."
             )
     return notes
-
-
-def guarantee_note(bound: Metrics) -> str:
-    first, *others = bound["promises"].values()
-    if not others:
-        return first["explanation"]
-    if bound["lowest"] == 1:
-        return "Val supports no promise of risk."
-    return (
-        f"The lowest risk that val supports is {100 * bound['lowest']:g}%. Each promise is {bound['certainty']:.0%} "
-        "certain. A split whose answers have other frequencies than val's has none."
-    )
-
-
-def describe(run: Metrics) -> str:
-    name = run["method"]
-    if "members" in run:
-        rank = f"rank {run['rank']}" if run["rank"] else "not factorised"
-        name += f" ({run['members']} × {run['member']}, {rank})"
-    prior = {"train": "", "uniform": ", uniform prior", "estimate": ", estimated prior (transductive)"}[run["prior"]]
-    return f"{name} on {run['data']} data, calibration {run['calibration']}{prior}"
-
-
-def verdict(run: Metrics) -> list[str]:
-    """Three sentences: how accurate it is, whether it uses the pictures, and what it can promise."""
-    name, split = min(run["splits"].items(), key=lambda pair: pair[1]["fitted"])
-    accuracy, shuffled, rare = split["accuracy"], split.get("accuracy_shuffled_pictures"), split.get("accuracy_rare")
-    on_rare = "" if rare is None else f", and {rare:.1%} on those with a rare answer"
-    related = split.get("related_to_training")
-    asked = f"the {split['questions']:,} questions of {name}" + (
-        f" ({related:,} related to training)" if related else ""
-    )
-    first = f"On {asked}, the model's accuracy is {accuracy:.1%}{on_rare}."
-    if shuffled is None:
-        second = (
-            "It has no pictures to use."
-            if "accuracy_shuffled_pictures" in split
-            else "Its use of pictures is untested."
-        )
-    elif accuracy - shuffled > max(_LOOKING * accuracy, 2 * math.sqrt(accuracy * (1 - accuracy) / split["questions"])):
-        second = f"It uses the pictures: with them shuffled, that falls to {shuffled:.1%}."
-    else:
-        second = f"It mostly answers from the wording: with the pictures shuffled, it still scores {shuffled:.1%}."
-    promises = [(float(risk), promise) for risk, promise in (run["risk"] or {}).get("promises", {}).items()]
-    supported = [(risk, promise["coverage"]) for risk, promise in promises if promise["threshold"] is not None]
-    if supported:
-        risk, coverage = supported[0]
-        third = (
-            f"It can promise to err at most {100 * risk:g}% of the time, and then answers {coverage:.0%} of val; "
-            f"the lowest risk that it can promise is {100 * run['risk']['lowest']:g}%."
-        )
-    else:
-        third = f"It can promise no risk of {100 * promises[-1][0]:g}% or less." if promises else "It promises no risk."
-    return [first, second, third]
-
-
-def run_text(name: object, run: Metrics, with_types: bool = False) -> str:
-    skipped = f" ({run['skipped_steps']:,} skipped as not finite)" if run["skipped_steps"] else ""
-    steps = f"{run['steps']:,} steps{skipped} in {run['train_seconds']:.1f} s on back end {run['backend']}"
-    opening = "\n".join([*verdict(run), *overlap_notes(run), *run.get("calibration_notes", ())])
-    return f"{opening}\n\n{name}: {describe(run)}\n  {steps}\n{splits_text(run['splits'], 'split', with_types)}"
-
-
-def splits_text(splits: dict[str, Metrics], label: str, with_types: bool) -> str:
-    rows = rows_of(splits)
-    tables = [summary_table(rows, label), *(type_table(rows, kind) for kind in ("answer", "question") if with_types)]
-    return "\n".join(f"\n{table}" for table in tables if table.lines)
-
-
-def confidence_text(bound: Metrics, splits: dict[str, Metrics]) -> str:
-    return f"\n{calibration_table(rows_of(splits))}\n\n{guarantee_table(bound, splits)}\n\n{guarantee_note(bound)}"

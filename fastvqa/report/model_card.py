@@ -42,7 +42,8 @@ def write_card(path: Path, model: ModelFacts, metrics: figures.Metrics) -> None:
     """Write the card of a model whose metrics.json holds `metrics`."""
     classes = {name: getattr(model.settings, name) for name in _CLASS_SETTINGS}
     guarantees = metrics.get("risk")  # missing in the earliest runs, and None in others that have no thresholds
-    guarantee_table = guarantee_note = ""
+    guarantee_table = ""
+    guarantee_note = ""
     if guarantees:
         guarantee_table = markdown_table(figures.guarantee_table(guarantees, metrics["splits"]))
         guarantee_note = figures.guarantee_note(guarantees)

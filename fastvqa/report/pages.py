@@ -1,4 +1,7 @@
-"""The two HTML pages: a run's report, and a comparison of runs. Whatever goes into them is escaped."""
+"""The two HTML pages: one run's report (page.html), and a comparison of runs (comparison.html).
+
+This module gathers their tables and charts, and the templates lay them out. Every value is escaped on its way in.
+"""
 
 import re
 from collections import Counter
@@ -17,6 +20,9 @@ from fastvqa.report.images import PageImage
 from fastvqa.utils.console import Table
 from fastvqa.utils.files import write_text
 
+Charts = dict[str, str]  # images as data URIs, by their captions
+
+# How layout.html begins, in this release and in earlier ones.
 _REPORT_START = re.compile(
     rb'\s*<!doctype html>.*<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:.*'
     rb"<style>\s*body \{ font: 15px/1\.5 system-ui, sans-serif; color: #1c2430;",
@@ -25,117 +31,160 @@ _REPORT_START = re.compile(
 
 
 class Mistake(NamedTuple):
+    """A question that the model got wrong, as the report shows it."""
+
     question: Question
-    answer: str
-    references: str
+    answer: str  # the model's
+    references: str  # the commonest right answers, joined into one text
     confidence: float
-    picture: PageImage | None
+    image: PageImage | None
 
 
 class SplitDetails(NamedTuple):
-    guessing: Outcomes  # of always giving each type's commonest training answer
-    mistakes: list[Mistake]
+    """What the report shows of a split, apart from its figures."""
+
+    prior_outcomes: Outcomes  # of always giving the commonest training answer to each question type
+    mistakes: list[Mistake]  # the most confident ones
     overlap: Overlap | None  # with all that the model was trained on, if that is known
 
 
 def is_report(path: Path) -> bool:
-    """Whether the file is a page that fastvqa wrote, which is known by how layout.html begins."""
+    """Return whether the file is a page that fastvqa wrote, and so may be replaced."""
     with path.open("rb") as file:
         return _REPORT_START.match(file.read(4096)) is not None
 
 
-def _write(path: Path, template: str, **values: Any) -> None:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    write_text(path, environment.get_template(template).render(**values))
-
-
-def _against_guessing(outcomes: Outcomes, guessing: Outcomes) -> Table:
-    types = [question.type for question in outcomes.questions]
-    model, blind = mean_by(types, outcomes.score), mean_by(types, guessing.score)
-    guess = dict(zip(types, guessing.answers, strict=True))
-    lines = [
-        [name, guess[name], f"{count:,}", figures.percent(blind[name]), figures.percent(model[name])]
-        for name, count in Counter(types).most_common()
-    ]
-    return Table(["question type", "prior's answer", "questions", "training prior", "model"], lines, labels=2)
-
-
 def write_report(
-    path: Path, run: ScoredRun, details: dict[str, SplitDetails], trials: Sequence[Sequence[float]]
+    path: Path, run: ScoredRun, details: dict[str, SplitDetails], rank_trials: Sequence[Sequence[float]]
 ) -> None:
-    from fastvqa.report import charts  # matplotlib is slow to load
+    """Write the page of one run.
 
-    metrics, rows = run.metrics, rows_of(run.metrics["splits"])
-    splits = {row.split_label: run.outcomes[row.split] for row in rows}
-    sections = {
-        "Training": {
-            "Loss": charts.curves({"": [run.history]}, "loss", "training loss"),
-            "Accuracy on a sample of val": charts.curves({"": [run.history]}, "val_accuracy", "accuracy"),
-        },
-        "Confidence": {
-            "Reliability; a dot's size shows its share of the questions": charts.reliability(splits),
-            "Risk and coverage": charts.risk_coverage(splits),
-        },
-    }
-    if rank := metrics.get("rank"):
-        caption = "{} on the fitting part of val over rank, before calibration"
-        columns = {"Accuracy": 1, "ECE": 2}
-        sections["Rank"] = {
-            caption.format(y): charts.over_rank(trials, rank, column, y) for y, column in columns.items()
-        }
-    _write(
+    Args:
+        path: The HTML file.
+        run: The run, with its outcomes and its history.
+        details: One entry for each split that the run was scored on.
+        rank_trials: The rank, the accuracy and the ECE of each factorisation that GLEN tried.
+    """
+    metrics = run.metrics
+    rows = rows_of(metrics["splits"])
+    guarantees = metrics["risk"]
+    setting_lines = [[name, str(value)] for name, value in vars(run.setup.settings).items()]
+    type_tables = {}
+    for row in rows:
+        type_tables[row.split_label] = _table_against_prior(run.outcomes[row.split], details[row.split].prior_outcomes)
+    _render(
         path,
         "page.html",
         title=figures.describe(metrics),
         run=metrics,
         verdict=figures.verdict(metrics),
         overlap_notes=figures.overlap_notes(metrics),
-        summary=figures.summary_table(rows),
-        calibration=figures.calibration_table(rows),
-        promises=metrics["risk"] and figures.guarantee_table(metrics["risk"], metrics["splits"]),
-        promise_note=metrics["risk"] and figures.guarantee_note(metrics["risk"]),
-        shared={name: split.overlap for name, split in details.items() if split.overlap},
-        sections=sections,
-        types={r.split_label: _against_guessing(run.outcomes[r.split], details[r.split].guessing) for r in rows},
+        summary_table=figures.summary_table(rows),
+        overlaps={name: split.overlap for name, split in details.items() if split.overlap},
+        guarantee_table=figures.guarantee_table(guarantees, metrics["splits"]) if guarantees else None,
+        guarantee_note=figures.guarantee_note(guarantees) if guarantees else None,
+        calibration_table=figures.calibration_table(rows),
+        chart_sections=_run_charts(run, rows, rank_trials),
+        type_tables=type_tables,
         mistakes={row.split_label: details[row.split].mistakes for row in rows},
-        settings=Table(
-            ["setting", "value"], [[name, str(value)] for name, value in vars(run.setup.settings).items()], 2
-        ),
+        settings_table=Table(["setting", "value"], setting_lines, labels=2),
     )
 
 
-def _differing_settings(groups: dict[str, list[ScoredRun]]) -> Table:
-    settings = [vars(group[0].setup.settings) for group in groups.values()]
-    names = dict.fromkeys(name for values in settings for name in values if name != "seed")
-    lines = [[name, *(str(values.get(name, "")) for values in settings)] for name in names]
-    return Table(["setting", *groups], [line for line in lines if len(set(line[1:])) > 1], labels=1 + len(groups))
+def _run_charts(run: ScoredRun, rows: Sequence[Row], rank_trials: Sequence[Sequence[float]]) -> dict[str, Charts]:
+    """Return the charts of one run, by the headings of their sections."""
+    from fastvqa.report import charts  # matplotlib is slow to load
+
+    histories = {"": [run.history]}
+    outcomes = {row.split_label: run.outcomes[row.split] for row in rows}
+    sections = {
+        "Training": {
+            "Loss": charts.training_curves(histories, "loss", "training loss"),
+            "Accuracy on a sample of val": charts.training_curves(histories, "val_accuracy", "accuracy"),
+        },
+        "Confidence": {
+            "Reliability; a dot's size shows its fraction of the questions": charts.reliability_diagram(outcomes),
+            "Risk and coverage": charts.risk_coverage(outcomes),
+        },
+    }
+    chosen_rank = run.metrics.get("rank")
+    if chosen_rank:
+        ranks = [rank for rank, _, _ in rank_trials]
+        measured = {"Accuracy": [accuracy for _, accuracy, _ in rank_trials], "ECE": [ece for _, _, ece in rank_trials]}
+        sections["Rank"] = {}
+        for name, values in measured.items():
+            caption = f"{name} over rank, on val's selection split and before calibration"
+            sections["Rank"][caption] = charts.over_rank(ranks, values, chosen_rank, name)
+    return sections
+
+
+def _table_against_prior(outcomes: Outcomes, prior_outcomes: Outcomes) -> Table:
+    """Return the model's accuracy on each question type, beside that of giving the commonest training answer."""
+    types = [question.type for question in outcomes.questions]
+    model_accuracy = mean_by(types, outcomes.score)
+    prior_accuracy = mean_by(types, prior_outcomes.score)
+    prior_answer = dict(zip(types, prior_outcomes.answers, strict=True))
+    lines = []
+    for name, count in Counter(types).most_common():
+        accuracies = [figures.percent(prior_accuracy[name]), figures.percent(model_accuracy[name])]
+        lines.append([name, prior_answer[name], f"{count:,}", *accuracies])
+    return Table(["question type", "prior's answer", "questions", "training prior", "model"], lines, labels=2)
 
 
 def write_comparison(path: Path, runs: Sequence[ScoredRun], rows: Sequence[Row]) -> None:
+    """Write the page that compares the runs. `rows` is what `comparison.compare` makes of them."""
     from fastvqa.report import charts  # matplotlib is slow to load
 
-    groups, splits = group_by_experiment(runs), {}
-    histories = {label: [run.history for run in group] for label, group in groups.items()}
-    folders = [[label, ", ".join(str(run.folder) for run in group)] for label, group in groups.items()]
+    experiments = group_by_experiment(runs)  # each is the runs that differ only in their seed
+    histories = {}
+    folder_lines = []
+    for label, repeats in experiments.items():
+        histories[label] = [run.history for run in repeats]
+        folder_lines.append([label, ", ".join(str(run.folder) for run in repeats)])
+    training_charts = {
+        "Loss of every seed; each method has its own scale": charts.training_curves(histories, "loss", "training loss"),
+        "Accuracy of every seed on a sample of val": charts.training_curves(histories, "val_accuracy", "accuracy"),
+    }
+
+    first_seeds = {label: repeats[0] for label, repeats in experiments.items()}
+    split_charts = {}
+    type_tables = {}
     for split in dict.fromkeys(row.split for row in rows):
-        first_seeds = {label: group[0].outcomes[split] for label, group in groups.items() if split in group[0].outcomes}
-        curves = {
-            "Reliability of each row's first seed": charts.reliability(first_seeds),
-            "Risk and coverage of each row's first seed": charts.risk_coverage(first_seeds),
+        outcomes = {label: run.outcomes[split] for label, run in first_seeds.items() if split in run.outcomes}
+        split_charts[split] = {
+            "Reliability of each row's first seed": charts.reliability_diagram(outcomes),
+            "Risk and coverage of each row's first seed": charts.risk_coverage(outcomes),
         }
-        splits[split] = curves, figures.type_table([row for row in rows if row.split == split], "question")
-    _write(
+        type_tables[split] = figures.type_table([row for row in rows if row.split == split], "question")
+
+    _render(
         path,
         "comparison.html",
         title=f"Comparison of {len(runs)} runs" if len(runs) > 1 else "One run",
-        synthetic=any(run.metrics["synthetic"] for run in runs),
-        summary=figures.comparison_table(rows),
-        training={
-            "Loss of every seed; each method has its own scale": charts.curves(histories, "loss", "training loss"),
-            "Accuracy of every seed on a sample of val": charts.curves(histories, "val_accuracy", "accuracy"),
-        },
-        splits=splits,
-        folders=Table(["row", "folders"], folders, labels=2),
-        settings=_differing_settings(groups),
+        is_synthetic=any(run.metrics["synthetic"] for run in runs),
+        comparison_table=figures.comparison_table(rows),
+        training_charts=training_charts,
+        split_charts=split_charts,
+        type_tables=type_tables,
+        folders_table=Table(["row", "folders"], folder_lines, labels=2),
+        settings_table=_differing_settings(first_seeds),
     )
+
+
+def _differing_settings(runs: dict[str, ScoredRun]) -> Table:
+    """Return a column for each labelled run, and a line for each setting, other than the seed, in which they differ."""
+    all_settings = [vars(run.setup.settings) for run in runs.values()]
+    names = dict.fromkeys(name for settings in all_settings for name in settings)
+    lines = []
+    for name in names:
+        values = [str(settings.get(name, "")) for settings in all_settings]
+        if name != "seed" and len(set(values)) > 1:
+            lines.append([name, *values])
+    return Table(["setting", *runs], lines, labels=1 + len(runs))
+
+
+def _render(path: Path, template: str, **values: Any) -> None:
+    """Fill in a template from this folder, and write the page."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    write_text(path, environment.get_template(template).render(**values))

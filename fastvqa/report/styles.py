@@ -1,4 +1,4 @@
-"""The table of a comparison as text, Markdown, CSV or LaTeX."""
+"""The table that compares runs, written as plain text, Markdown, CSV or LaTeX. Users' text is escaped in each."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +8,9 @@ from fastvqa.report.figures import comparison_table
 from fastvqa.utils.console import Table, printable
 from fastvqa.utils.files import as_csv
 
-_LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
+# The characters that Markdown or HTML would interpret, and the "(" that would make "[text](address)" a link.
+_MARKDOWN_SPECIAL = re.compile(r"[\\|*_`<$~&]|(?<=\])\(")
+_LATEX_ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -19,50 +21,76 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
 }
 
 
+def markdown_text(text: str) -> str:
+    """Return the text on one line, escaped so that Markdown shows it as it is."""
+    return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", _one_line(text))
+
+
+def markdown_table(table: Table) -> str:
+    """Return the table in Markdown, with its names aligned left and its figures right."""
+
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(markdown_text(cell) for cell in cells) + " |"
+
+    figure_columns = len(table.header) - table.labels
+    rule = ["---"] * table.labels + ["---:"] * figure_columns
+    return "\n".join(line(cells) for cells in (table.header, rule, *table.lines))
+
+
 def _one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
-def _escaped(table: Table, escape: Callable[[str], str]) -> tuple[list[list[str]], str]:
-    """The header and the lines, and each column's alignment as l or r."""
-    header, lines, labels = table
-    cells = [[escape(cell) for cell in line] for line in (header, *lines)]
-    return cells, "l" * labels + "r" * (len(header) - labels)
+def _as_text(rows: Sequence[Row]) -> str:
+    return str(comparison_table(rows))
 
 
-def markdown_text(text: str) -> str:
-    return re.sub(r"[\\|*_`<$~&]|(?<=\])\(", r"\\\g<0>", _one_line(text))
+def _as_markdown(rows: Sequence[Row]) -> str:
+    return markdown_table(comparison_table(rows))
 
 
-def markdown_table(table: Table) -> str:
-    (header, *lines), sides = _escaped(table, markdown_text)
-    rule = ["---" if side == "l" else "---:" for side in sides]
-    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines))
+def _as_latex(rows: Sequence[Row]) -> str:
+    """Return a `tabular` environment, which needs the booktabs package."""
+    table = comparison_table(rows)
+    escapes = str.maketrans(_LATEX_ESCAPES)
+
+    def line(cells: Sequence[str]) -> str:
+        return " & ".join(_one_line(cell).translate(escapes) for cell in cells) + r" \\"
+
+    figure_columns = len(table.header) - table.labels
+    alignment = "l" * table.labels + "r" * figure_columns
+    lines = [
+        r"\begin{tabular}{" + alignment + "}",
+        r"\toprule",
+        line(table.header),
+        r"\midrule",
+        *map(line, table.lines),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines)
 
 
-def _latex(rows: Sequence[Row]) -> str:
-    """For the booktabs package."""
-    cells, sides = _escaped(comparison_table(rows), lambda cell: _one_line(cell).translate(str.maketrans(_LATEX)))
-    header, *lines = (" & ".join(line) + r" \\" for line in cells)
-    start = r"\begin{tabular}{" + sides + "}"
-    return "\n".join([start, r"\toprule", header, r"\midrule", *lines, r"\bottomrule", r"\end{tabular}"])
-
-
-def _csv(rows: Sequence[Row]) -> str:
-    """Every figure, as an unrounded fraction."""
-    names = list(dict.fromkeys(name for row in rows for name in row.metrics))
-    header = ["split", "run", "seeds", "fitted", "difference", "difference_low", "difference_high"]
-    lines: list[list[object]] = [[*header, *(printable(name + suffix) for name in names for suffix in ("", "_std"))]]
+def _as_csv(rows: Sequence[Row]) -> str:
+    """Return every figure as an unrounded fraction, each followed by its standard deviation over seeds."""
+    paths = dict.fromkeys(path for row in rows for path in row.metrics)
+    header: list[object] = ["split", "run", "seeds", "fitted", "difference", "difference_low", "difference_high"]
+    for path in paths:
+        header += [printable(path), printable(f"{path}_std")]
+    lines = [header]
     for row in rows:
-        numbers = [number for name in names for number in row.metrics.get(name, (None, None))]
-        difference = row.difference or (None, None, None)
-        lines.append([row.split, printable(row.label), len(row.seeds), row.fitted, *difference, *numbers])
+        line: list[object] = [row.split, printable(row.label), len(row.seeds), row.fitted]
+        line += row.difference or [None] * 3
+        for path in paths:
+            line += row.metrics.get(path, [None] * 2)
+        lines.append(line)
     return as_csv(lines, "\n").removesuffix("\n")
 
 
-STYLES = {
-    "text": lambda rows: str(comparison_table(rows)),
-    "markdown": lambda rows: markdown_table(comparison_table(rows)),
-    "csv": _csv,
-    "latex": _latex,
+# The function that writes the rows of a comparison, for each value of `evaluate --table`.
+STYLES: dict[str, Callable[[Sequence[Row]], str]] = {
+    "text": _as_text,
+    "markdown": _as_markdown,
+    "csv": _as_csv,
+    "latex": _as_latex,
 }

@@ -95,7 +95,7 @@ def test_flipped_labels_support_no_low_risk(tmp_path, capsys):
     assert printed.startswith("no answer") and f"the lowest that it supports is {bound['lowest']:g}" in printed
     assert (
         "Only more labelled questions can show" in printed
-        and "Risks that this run can promise" in (tmp_path / "r/report.html").read_text()
+        and "<h2>Risk guarantees</h2>" in (tmp_path / "r/report.html").read_text()
     )
 
 

@@ -249,7 +249,7 @@ def test_near_copies_of_trained_pictures_are_found_in_other_data(toy, tmp_path):
         ("started", api.train(data, tmp_path / "started", init_from=run, epochs=1, lr=0).metrics),
     ):
         assert_honest(metrics, tmp_path / name, 150, "how closely they resemble")
-        assert "val (200 related to training)" in verdict(metrics)[0]
+        assert "val (200 of which overlap training)" in verdict(metrics)[0]
 
 
 def test_a_cluster_is_trained_on_if_any_split_has_a_trained_part_of_it(toy, tmp_path):

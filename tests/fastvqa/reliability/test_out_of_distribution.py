@@ -174,16 +174,14 @@ def test_vqa_med_s_wordings_tell_its_questions_from_others(tmp_path):
 def test_vqa_rad_s_free_wordings_are_familiar_and_its_blindness_is_said(tmp_path):
     metrics = api.train(vqa_rad(tmp_path, 315), tmp_path / "r", method="baseline", epochs=4, **QUICK).metrics
     assert metrics["splits"]["test"]["unfamiliar"] <= 0.05
-    assert "mostly answers from the wording" in (tmp_path / "r/report.html").read_text()
+    assert "mostly answers from the question alone" in (tmp_path / "r/report.html").read_text()
 
 
 def test_the_console_and_the_report_open_with_three_sentences(sure_run, capsys):
     train.main(["--out", str(sure_run), "--resume"])
     first, second, third = capsys.readouterr().out.splitlines()[:3]
-    assert (
-        first.startswith("On the 300 questions of test, the model's accuracy is") and "It uses the pictures" in second
-    )
-    assert third.startswith("It can promise to err at most 5% of the time")
+    assert first.startswith("On the 300 questions of test, the model's accuracy is") and "It uses the images" in second
+    assert third.startswith("An error rate of at most 5% can be guaranteed")
     page = (sure_run / "report.html").read_text()
     assert page.index(second) < page.index("<table")
 
@@ -197,7 +195,7 @@ def test_a_model_that_ignores_the_pictures_is_said_to(tmp_path):
     test = metrics["splits"]["test"]
     assert (test["accuracy"], test["accuracy_shuffled_pictures"], test["accuracy_rare"]) == (0.9, 0.9, 0)
     assert test["questions_by_question_type"] == {"is it blue": 50, "is it red": 50}
-    assert "mostly answers from the wording" in verdict(metrics)[1]
+    assert "mostly answers from the question alone" in verdict(metrics)[1]
 
 
 def test_the_report_links_to_the_pictures_and_holds_copies_only_when_asked(picture_data, pictures, tmp_path):
