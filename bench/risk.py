@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.reliability.risk import bound_risk
+from fastvqa.reliability.learn_then_test import bound_risk
 from fastvqa.reliability.val_split import SELECTION_FRACTION
 
 from . import leaks

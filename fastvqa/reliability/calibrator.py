@@ -1,4 +1,8 @@
-"""A calibrator and thresholds of risk for the answers of any model, such as a vision-language model."""
+"""Calibrates the confidence of any model, such as a vision-language model, and gives it a risk guarantee.
+
+It needs only the model's answers and confidences on labelled questions that the model was not trained on, here called
+val. The guarantee for a risk R is a threshold: with 90% certainty, the answers that pass it err at most R of the time.
+"""
 
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
@@ -12,92 +16,161 @@ from numpy.typing import ArrayLike, NDArray
 from fastvqa.data.overlap import split_checksum
 from fastvqa.reliability import metrics
 from fastvqa.reliability.correctness_model import CorrectnessModel
+from fastvqa.reliability.learn_then_test import choose_thresholds
 from fastvqa.reliability.metrics import Floats, Outcomes, Thresholds
-from fastvqa.reliability.risk import Guarantee, RiskBound, choose_thresholds
+from fastvqa.reliability.risk import Guarantee, RiskBound
 from fastvqa.reliability.val_split import selection_mask
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, reading, write_json
 
-FORMAT = 1
-_FITTING_SHARE = 0.1  # one confidence fixes the order already, so these pictures only propose the thresholds
+FORMAT = 1  # of calibrator.json
+# A single confidence already orders the answers, so the selection split has little to do but propose thresholds. The
+# other nine tenths of val test them.
+_SELECTION_FRACTION = 0.1
 
 
 @dataclass(frozen=True)
 class Calibrator:
-    """The fields are the keys of calibrator.json."""
+    """Turns another model's confidences into the probability that its answers are right.
+
+    `python -m fastvqa.calibrate --predictions` fits one, and `load` reads it. The fields are the keys of its file.
+
+    Attributes:
+        model: The logistic model from the raw confidence to the calibrated one.
+        risk: The risk guarantees that val supports.
+        thresholds: The thresholds of the metric Φ (effective reliability), by the cost of a wrong answer.
+        val: A checksum of the questions on which it was fitted.
+    """
 
     model: CorrectnessModel
     risk: RiskBound
-    thresholds: Thresholds  # for Φ, by cost
-    val: int  # `split_checksum` of the questions on which it was fitted
+    thresholds: Thresholds
+    val: int
 
     @classmethod
     def fit(cls, outcomes: Outcomes) -> "Calibrator":
-        fitting = selection_mask(outcomes.questions, _FITTING_SHARE)
-        given = _is_given(outcomes)
+        """Fit a calibrator, and test its risk thresholds.
+
+        Args:
+            outcomes: The model's scored answers on val, with its own confidence in each.
+
+        Raises:
+            InputError: If the outcomes have no confidence.
+        """
+        is_answered = _is_answered(outcomes)
         model = CorrectnessModel.fit(
-            _log_odds(_raw_confidence(outcomes)[given]), outcomes.correct[given], fitting[given]
+            _log_odds(_raw_confidence(outcomes)[is_answered]),
+            outcomes.correct[is_answered],
+            is_selection=selection_mask(outcomes.questions, _SELECTION_FRACTION)[is_answered],
         )
-        thresholds, risk = choose_thresholds(_calibrated(model, outcomes), _FITTING_SHARE)
-        return cls(model, risk, thresholds, _checksum(outcomes))
+        thresholds, risk = choose_thresholds(_calibrated(model, outcomes), _SELECTION_FRACTION)
+        return cls(model, risk, thresholds, val=_checksum(outcomes))
 
     def confidence(self, raw: ArrayLike) -> Floats:
-        """The chance that each answer is right, from the model's own confidences. For a log-probability, give exp."""
+        """Return the probability that each answer is right.
+
+        Args:
+            raw: [N], the model's own confidences, from 0 to 1. For a log-probability, give its exp.
+
+        Returns:
+            [N], the calibrated confidences.
+
+        Raises:
+            InputError: If `raw` is not a number, or a list of numbers, from 0 to 1.
+        """
         raw = np.atleast_1d(np.asarray(raw, dtype=np.float64))
-        if raw.ndim != 1 or not ((raw >= 0) & (raw <= 1)).all():
+        is_probability = (raw >= 0) & (raw <= 1)
+        if raw.ndim != 1 or not is_probability.all():
             raise InputError("confidences must be a list of numbers from 0 to 1")
         return self.model(_log_odds(raw)).numpy()
 
     def promise(self, risk: float) -> Guarantee:
-        """Its `passes` says which of the calibrated confidences may be answered."""
+        """Return the guarantee for a risk.
+
+        Args:
+            risk: The highest error rate to allow among the answers that are given, from 0 to 1.
+
+        Returns:
+            A guarantee, whose `passes` says which of the calibrated confidences may be answered. If val was too small
+            or the model too weak for this risk, none passes, and its `explanation` says why.
+
+        Raises:
+            InputError: If `risk` is not from 0 to 1.
+        """
         return self.risk.guarantee(risk)
 
     def summarise(self, outcomes: Outcomes, bins: int = metrics.BINS, risk: float | None = None) -> dict[str, Any]:
-        """A split's entry in metrics.json for `outcomes` once they are calibrated, with what is promised."""
-        summary = metrics.summarise(
-            _calibrated(self.model, outcomes), bins, self.thresholds, self.risk.thresholds(risk)
-        )
-        return summary | {"fitted": _checksum(outcomes) == self.val, "risk": self.risk.summary(risk)}
+        """Calibrate some outcomes, and return their entry in metrics.json, together with the guarantees.
+
+        Args:
+            outcomes: The model's scored answers on any split, with its own confidence in each.
+            bins: The number of bins of the expected calibration error.
+            risk: The one risk to report on. By default, it is each of those that reports show.
+        """
+        calibrated = _calibrated(self.model, outcomes)
+        summary = metrics.summarise(calibrated, bins, self.thresholds, self.risk.thresholds(risk))
+        summary["fitted"] = _checksum(outcomes) == self.val  # if so, the figures are not from unseen data
+        summary["risk"] = self.risk.summary(risk)
+        return summary
 
     def save(self, path: Path) -> None:
+        """Write it to a JSON file."""
         write_json(path, {"format": FORMAT} | asdict(self))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Calibrator":
+        """Read a calibrator from the JSON file that `save` or `python -m fastvqa.calibrate --predictions` wrote.
+
+        Raises:
+            InputError: If the file is no calibrator, is damaged, or comes from a newer fastvqa.
+        """
         path = Path(path)
         stored = read_json(path)
         if not isinstance(stored, dict) or not {"format", "model"} <= stored.keys():
             raise InputError(f"{path} is not a calibrator; `python -m fastvqa.calibrate --predictions` writes one")
-        with reading(path):
+        with reading(path):  # which reports any error below as damage to this file
             if stored["format"] > FORMAT:
                 raise InputError(f"{path} has format {stored['format']}, and this fastvqa reads up to {FORMAT}")
-            model, risk = CorrectnessModel(**stored["model"]), RiskBound(**stored["risk"])
+            model = CorrectnessModel(**stored["model"])
+            risk = RiskBound(**stored["risk"])
+            # Use both once, so that damage shows now, while the file can be named.
             if not model(_log_odds(np.full(1, 0.5))).isfinite().all():
                 raise ValueError("its weights are not finite")
-            risk.summary()  # damage shows here, where the file can be named
+            risk.summary()
             return cls(model, risk, dict(stored["thresholds"]), stored["val"])
 
 
 def _checksum(outcomes: Outcomes) -> int:
-    """Annotations may hold neither pictures nor words, and then only their ids and answers tell them apart."""
-    return split_checksum([q._replace(text=f"{q.id} {q.text} {q.answers}") for q in outcomes.questions])
+    """Return the checksum by which a calibrator recognises its val. Stored calibrators hold it, so it cannot change.
+
+    There are no image files to hash here, and annotations may lack even the images' names and the questions' text. So
+    the ids and the reference answers count too.
+    """
+    described = [
+        question._replace(text=f"{question.id} {question.text} {question.answers}") for question in outcomes.questions
+    ]
+    return split_checksum(described)
 
 
 def _raw_confidence(outcomes: Outcomes) -> Floats:
+    """Return the model's own confidences, or refuse outcomes that have none."""
     if outcomes.confidence is None:
         raise InputError("the predictions have no confidence; give each a `confidence` from 0 to 1, or a `logprob`")
     return outcomes.confidence
 
 
-def _is_given(outcomes: Outcomes) -> NDArray[np.bool_]:
-    """A missing answer is surely wrong, and says nothing of what the model's confidence is worth."""
+def _is_answered(outcomes: Outcomes) -> NDArray[np.bool_]:
+    """Return where the model gave an answer. A missing one is wrong, and says nothing about the model's confidence."""
     return np.array([answer != "" for answer in outcomes.answers])
 
 
 def _log_odds(confidence: Floats) -> torch.Tensor:
+    """Return the finite log-odds [N, 1] of confidences [N], as `CorrectnessModel` takes them."""
     return torch.from_numpy(confidence.clip(1e-300, 1 - 1e-16)).logit()[:, None]
 
 
 def _calibrated(model: CorrectnessModel, outcomes: Outcomes) -> Outcomes:
-    confidence = np.where(_is_given(outcomes), model(_log_odds(_raw_confidence(outcomes))).numpy(), 0)
+    """Return the outcomes with a calibrated confidence, which is also their risk score. A missing answer gets 0."""
+    probability = model(_log_odds(_raw_confidence(outcomes))).numpy()
+    confidence = np.where(_is_answered(outcomes), probability, 0)
     return replace(outcomes, confidence=confidence, risk_score=confidence, uncalibrated=outcomes)

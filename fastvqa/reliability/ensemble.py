@@ -1,4 +1,7 @@
-"""GLEN's second half for classifiers that were trained elsewhere."""
+"""GLEN's low-rank ensemble, for classifiers that were trained elsewhere.
+
+It factorises each classifier's last layer, averages their probabilities, and fits a temperature to that average.
+"""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -13,98 +16,158 @@ from fastvqa.reliability.rank import Measurement, Trial, factorise
 from fastvqa.utils.errors import InputError
 
 
-class _Recorder(nn.Module):
-    """Stands in the last layer's place. It keeps the layer's input, and spends no time on logits."""
+class _InputRecorder(nn.Module):
+    """Takes the last layer's place in a classifier. It records the layer's inputs, and returns zeros at no cost."""
 
     def __init__(self, classes: int) -> None:
         super().__init__()
-        self.classes, self.seen = classes, list[Tensor]()
+        self.classes = classes
+        self.inputs: list[Tensor] = []
 
-    def forward(self, z: Tensor) -> Tensor:
-        self.seen.append(z)
-        return z.new_zeros(()).expand(*z.shape[:-1], self.classes)
+    def forward(self, features: Tensor) -> Tensor:
+        self.inputs.append(features)
+        return features.new_zeros(()).expand(*features.shape[:-1], self.classes)
 
 
 class LowRankEnsemble(nn.Module):
-    """Called as a member would be, it returns calibrated probabilities [B, C]."""
+    """An ensemble that is called as one of its classifiers would be, and returns calibrated probabilities [B, C].
+
+    `glen_ensemble` builds and fits one.
+
+    Attributes:
+        bodies: The classifiers without their last layers.
+        heads: The last layers, dense or factorised.
+        rank: The rank of the heads, or None if they are dense.
+        trials: The accuracy and the calibration error on val at each rank that was measured.
+        temperature: Divides the log of the mean probability.
+    """
 
     temperature: Tensor
 
     def __init__(self, classifiers: Sequence[nn.Module], layer: str) -> None:
         super().__init__()
-        self.bodies, self.layer = nn.ModuleList(), layer
+        self.layer = layer
+        self.bodies = nn.ModuleList()
         self.heads: Any = nn.ModuleList()
-        self.rank: int | None = None  # while the last layers are dense
-        self.trials = list[Trial]()
+        self.rank: int | None = None
+        self.trials: list[Trial] = []
         for classifier in classifiers:
-            last = dict(classifier.named_modules()).get(layer)
-            if not layer or not isinstance(last, nn.Linear):
-                linear = [name for name, module in classifier.named_modules() if name and isinstance(module, nn.Linear)]
-                raise InputError(f"{layer!r} is not a linear layer of the classifier; its last are {linear[-3:]}")
+            head = _linear_layer(classifier, layer)
             # The copy shares the weights, so the caller's model stays as it is and no memory is spent twice.
-            body = copy.deepcopy(classifier, {id(parameter): parameter for parameter in classifier.parameters()})
-            body.set_submodule(layer, _Recorder(last.out_features))
+            shared = {id(parameter): parameter for parameter in classifier.parameters()}
+            body = copy.deepcopy(classifier, memo=shared)
+            body.set_submodule(layer, _InputRecorder(head.out_features))
             self.bodies.append(body)
-            self.heads.append(last)
-        if len({(head.weight.shape, head.bias is None) for head in self.heads}) != 1:
+            self.heads.append(head)
+        shapes = {(head.weight.shape, head.bias is None) for head in self.heads}
+        if len(shapes) != 1:
             raise InputError("there must be at least one classifier, and their last layers must have one shape")
         self.register_buffer("temperature", torch.ones((), device=next(self.heads.parameters()).device))
 
     def features(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        """Call each classifier with these arguments, and return the input [B, M] of its last layer."""
         features = []
         for body in self.bodies:
-            seen = body.get_submodule(self.layer).seen = []  # type: ignore[assignment,var-annotated]
+            recorder = body.get_submodule(self.layer)
+            assert isinstance(recorder, _InputRecorder)
+            recorder.inputs = []
             body(*args, **kwargs)
-            if len(seen) != 1 or seen[0].ndim != 2:
+            if len(recorder.inputs) != 1 or recorder.inputs[0].ndim != 2:
                 raise InputError(f"{self.layer} must be called once, on [batch, features], to be the last layer")
-            features.append(seen.pop())
+            features.append(recorder.inputs.pop())
         return features
 
     def mean_log_probabilities(self, features: Sequence[Tensor]) -> Tensor:
+        """Return the log of the classifiers' mean probabilities [B, C], before the temperature."""
         return glen.ensemble_log_softmax(list(self.heads), features)
 
     @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return (self.mean_log_probabilities(self.features(*args, **kwargs)) / self.temperature).softmax(-1)
+        """Return the calibrated probabilities [B, C] for the arguments of one classifier."""
+        log_p = self.mean_log_probabilities(self.features(*args, **kwargs))
+        return (log_p / self.temperature).softmax(-1)
 
 
 @torch.no_grad()
 def glen_ensemble(
     classifiers: Sequence[nn.Module],
-    layer: str,  # the name of the last nn.Linear, as in named_modules()
-    val: Iterable[tuple[Any, Tensor]],  # batches of (inputs, labels); a dict of inputs is passed by keyword
+    layer: str,
+    val: Iterable[tuple[Any, Tensor]],
     *,
-    rank: int = 0,  # 0 halves the layers if that is better on `val`
+    rank: int = 0,
     temperature: bool = True,
 ) -> LowRankEnsemble:
-    """Factorises each classifier's last layer, averages their probabilities and fits a temperature."""
+    """Combine trained classifiers into a calibrated low-rank ensemble. The classifiers themselves are not changed.
+
+    Args:
+        classifiers: Modules that end in an `nn.Linear` of the same shape.
+        layer: The name of that last layer, as in `named_modules()`.
+        val: Batches of (inputs, labels) that the classifiers were not trained on. The inputs are a tensor, or a dict of
+            tensors that is passed by keyword. The labels are class numbers [B].
+        rank: The rank of the factorised layers. With 0, they are halved in size if that is better on `val`, and
+            otherwise stay dense.
+        temperature: Whether to fit a temperature on `val`.
+
+    Returns:
+        A module in evaluation mode, which takes a classifier's arguments and returns probabilities [B, C].
+
+    Raises:
+        InputError: If `layer` is not the last linear layer of every classifier, if `val` is empty or its labels are not
+            class numbers, or if `rank` is above the layer's full rank.
+    """
     ensemble = LowRankEnsemble(classifiers, layer).eval()
-    device = ensemble.temperature.device
-    batches = []
-    for inputs, labels in val:
-        keywords = {name: value.to(device) for name, value in inputs.items()} if hasattr(inputs, "items") else None
-        features = ensemble.features(**keywords) if keywords else ensemble.features(inputs.to(device))
-        batches.append([*features, torch.as_tensor(labels, device=device)])
-    if not batches:
-        raise InputError("val has no batches")
-    *features, target = (torch.cat(column) for column in zip(*batches, strict=True))
-    if (
-        target.ndim != 1
-        or target.is_floating_point()
-        or not 0 <= target.min() <= target.max() < len(ensemble.heads[0].weight)
-    ):
-        raise InputError("val's labels must be one class number for each input")
+    features, target = _encode(ensemble, val)
+    _check_labels(target, class_count=len(ensemble.heads[0].weight))
 
     def install(heads: list[nn.Module]) -> None:
         ensemble.heads = nn.ModuleList(heads)
 
     def measure() -> Measurement:
-        best, classes = ensemble.mean_log_probabilities(features).max(1)
+        log_p, classes = ensemble.mean_log_probabilities(features).max(1)
         correct = (classes == target).double().cpu().numpy()
-        return Measurement(correct, correct, best.exp().double().cpu().numpy())
+        return Measurement(scores=correct, correct=correct, confidence=log_p.exp().double().cpu().numpy())
 
     ensemble.rank, ensemble.trials = factorise(list(ensemble.heads), install, measure, rank)
     if temperature:
         log_p = ensemble.mean_log_probabilities(features)
         ensemble.temperature.fill_(fit_temperature(log_p, target.long(), torch.ones_like(log_p[:, 0])))
     return ensemble
+
+
+def _linear_layer(classifier: nn.Module, name: str) -> nn.Linear:
+    """Return the classifier's linear layer of that name, or refuse the name and suggest others."""
+    modules = dict(classifier.named_modules())
+    layer = modules.get(name)
+    if name and isinstance(layer, nn.Linear):
+        return layer
+    linear_names = [other for other, module in modules.items() if other and isinstance(module, nn.Linear)]
+    raise InputError(f"{name!r} is not a linear layer of the classifier; its last are {linear_names[-3:]}")
+
+
+def _encode(ensemble: LowRankEnsemble, val: Iterable[tuple[Any, Tensor]]) -> tuple[list[Tensor], Tensor]:
+    """Run the classifiers over val once, and return each one's features [N, M], and the labels [N]."""
+    device = ensemble.temperature.device
+    feature_batches = []
+    label_batches = []
+    for inputs, labels in val:
+        if hasattr(inputs, "items"):
+            keywords = {name: value.to(device) for name, value in inputs.items()}
+            feature_batches.append(ensemble.features(**keywords))
+        else:
+            feature_batches.append(ensemble.features(inputs.to(device)))
+        label_batches.append(torch.as_tensor(labels, device=device))
+    if not label_batches:
+        raise InputError("val has no batches")
+    features = [torch.cat(of_classifier) for of_classifier in zip(*feature_batches, strict=True)]
+    return features, torch.cat(label_batches)
+
+
+def _check_labels(target: Tensor, class_count: int) -> None:
+    """Refuse labels that are not class numbers."""
+    requirement = "val's labels must be one class number for each input"
+    if target.ndim != 1:
+        raise InputError(f"{requirement}, but they have the shape {list(target.shape)}")
+    if target.is_floating_point():
+        raise InputError(f"{requirement}, but they are {target.dtype}")
+    if target.min() < 0 or target.max() >= class_count:
+        raise InputError(f"{requirement}, from 0 to {class_count - 1}")

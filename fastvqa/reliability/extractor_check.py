@@ -1,32 +1,46 @@
-"""Tells, by their values, whether imported features come from another extractor than a model's own."""
+"""Tells from their values whether imported image features come from another extractor than a model's training data.
+
+Whatever the images, an extractor's features have a typical magnitude, and a typical pattern of which channels are
+large. Both are compared on each image's mean over its regions.
+"""
+
+import math
 
 import torch
+from torch import Tensor
 
 from fastvqa.data.store import FeatureStore
 
-_IMAGES = 256  # that are looked at
-_MAX_SIZE_RATIO = 3.0  # between the two kinds' root mean squares
-# The spread of the channels' means, in their standard deviations, from which they tell a kind. Chance gives less
-# among three or more subjects.
-_DISTINCT = 0.75
-_MIN_CORRELATION = 0.25  # between the two kinds' means, over the channels
-_MIN_CHANNELS = 32  # fewer bear no extractor's mark
+_MAX_IMAGES = 256  # that are looked at
+_MIN_CHANNELS = 32  # with fewer, nothing can be told
+_MAX_MAGNITUDE_RATIO = 3.0  # between the root mean squares of features from one extractor
+# The channels' means form a pattern only if they spread by this many times a channel's standard deviation. Chance gives
+# less among three or more subjects.
+_MIN_PATTERN_STRENGTH = 0.75
+_MIN_CORRELATION = 0.25  # between the channels' means of features from one extractor
 
 
-def is_from_another_extractor(store: FeatureStore, centre: torch.Tensor, deviation: torch.Tensor) -> bool:
-    """Whether the store's features are unlike those whose mean regions have this `centre` and `deviation` [D].
+def is_from_another_extractor(store: FeatureStore, centre: Tensor, deviation: Tensor) -> bool:
+    """Return whether the store's features are clearly unlike those of training.
 
-    An extractor leaves its mark on any images: the size of its numbers, and which channels are large.
+    Args:
+        store: The new features.
+        centre: [D], each channel's mean over the training images.
+        deviation: [D], each channel's standard deviation over them.
     """
     if len(centre) < _MIN_CHANNELS:
         return False
-    rows = range(0, len(store.entries), -(-len(store.entries) // _IMAGES))
-    means = torch.stack([torch.from_numpy(features).float().mean(0) for features, _ in store.read(rows)])
-    size_ratio = (means.square().mean() / (centre.square() + deviation.square()).mean()).sqrt()
-    if not 1 / _MAX_SIZE_RATIO <= size_ratio <= _MAX_SIZE_RATIO:
+    image_count = len(store.entries)
+    rows = range(0, image_count, math.ceil(image_count / _MAX_IMAGES))
+    images = torch.stack([torch.from_numpy(regions).float().mean(0) for regions, _ in store.read(rows)])
+
+    training_mean_square = (centre.square() + deviation.square()).mean()
+    magnitude_ratio = (images.square().mean() / training_mean_square).sqrt()
+    if not 1 / _MAX_MAGNITUDE_RATIO <= magnitude_ratio <= _MAX_MAGNITUDE_RATIO:
         return True
-    if centre.std() < _DISTINCT * deviation.mean():
+
+    if centre.std() < _MIN_PATTERN_STRENGTH * deviation.mean():
         return False
-    # By rank, since a few huge channels would otherwise decide alone.
-    ranks = torch.stack([centre, means.mean(0)]).argsort(1).argsort(1)
+    # Spearman's correlation, by rank, since a few huge channels would otherwise decide alone.
+    ranks = torch.stack([centre, images.mean(0)]).argsort(1).argsort(1)
     return bool(torch.corrcoef(ranks.float())[0, 1] < _MIN_CORRELATION)

@@ -1,9 +1,14 @@
-"""Accuracy, calibration and selective prediction. Every figure is a fraction, computed in float64."""
+"""Metrics of accuracy, calibration and selective prediction. Every figure is a fraction, computed in float64.
 
-from collections import Counter
+An answer has a `score`, its VQA accuracy from 0 to 1, and is `correct` if it is a most frequent reference answer.
+In selective prediction, only the answers whose confidence reaches a threshold are given. Their fraction is the
+coverage, and 1 minus their mean score is the risk.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,176 +17,226 @@ from fastvqa.data.answers import is_consensus, score_answer
 from fastvqa.data.question import Question
 
 Floats = NDArray[np.float64]
-Thresholds = dict[str, float | None]  # None never answers
-RISKS = (0.01, 0.05, 0.1, 0.2)
-COSTS = (1, 10, 100)
-BINS = 15
+Thresholds = dict[str, float | None]  # by risk or by cost, written as text; None means never to answer
+RISKS = (0.01, 0.05, 0.1, 0.2)  # at which the coverage is reported
+COSTS = (1, 10, 100)  # of a wrong answer, at which the effective reliability Φ is reported
+BINS = 15  # of the expected calibration error
 _ROUNDING = 1e-12  # a figure that equals its limit on paper must not miss it by rounding
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """How each answered question of a split fared."""
+    """A model's scored answers to the labelled questions of a split. Each array has an entry for each question."""
 
     questions: Sequence[Question]
     answers: Sequence[str]
-    score: Floats  # VQA accuracy
-    correct: Floats  # 1 where the answer is a most frequent reference
+    score: Floats
+    correct: Floats  # 1 or 0
     confidence: Floats | None
-    risk_score: Floats | None = None  # what the thresholds of risk apply to
-    uncalibrated: "Outcomes | None" = None  # the model's own answers and confidence
-    familiar: NDArray[np.bool_] | None = None  # whether the picture and the wording are like those of training
+    risk_score: Floats | None = None  # what the thresholds of the risk guarantee apply to
+    uncalibrated: "Outcomes | None" = None  # the model's answers and confidence before calibration
+    in_distribution: NDArray[np.bool_] | None = None  # whether the image and the wording are like those of training
     is_rare: NDArray[np.bool_] | None = None  # whether the right answer was rare in training
-    shuffled_score: Floats | None = None  # when each question is asked of another's picture
+    shuffled_score: Floats | None = None  # the score when the question is asked about another question's image
 
     @classmethod
     def of(cls, questions: Sequence[Question], answers: Sequence[str], confidence: ArrayLike | None) -> "Outcomes":
-        judged = [score_answer(answer, q) for q, answer in zip(questions, answers, strict=True)]
+        """Score each answer against its question's reference answers."""
+        judged = [score_answer(answer, question) for question, answer in zip(questions, answers, strict=True)]
         score, correct = np.array(judged, dtype=np.float64).reshape(-1, 2).T
-        return cls(questions, answers, score, correct, None if confidence is None else _floats(confidence))
+        if confidence is None:
+            return cls(questions, answers, score, correct, confidence=None)
+        return cls(questions, answers, score, correct, _floats(confidence))
 
 
 def _floats(values: ArrayLike) -> Floats:
     return np.asarray(values, dtype=np.float64)
 
 
-def reliability_bins(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> tuple[Floats, Floats, Floats]:
-    """The share of questions, mean confidence and accuracy of each occupied bin (low, high]; 0 is in the first."""
-    confidence = _floats(confidence)
-    return _bin_means(confidence, _floats(correct), np.arange(1, bins) / bins)
+# Calibration
 
 
-def _bin_means(confidence: Floats, correct: Floats, edges: Floats) -> tuple[Floats, Floats, Floats]:
-    index = np.searchsorted(edges, confidence, side="left")
-    count = np.bincount(index)
-    used = count > 0
-    stated, observed = (np.bincount(index, weights=values)[used] / count[used] for values in (confidence, correct))
-    return count[used] / len(confidence), stated, observed
+class Bins(NamedTuple):
+    """The bins of a reliability diagram that hold any question."""
+
+    fraction: Floats  # of the questions
+    confidence: Floats  # their mean
+    accuracy: Floats
+
+    def calibration_error(self) -> float:
+        """Return the mean gap between confidence and accuracy, weighted by the bins' sizes."""
+        return float(self.fraction @ np.abs(self.confidence - self.accuracy))
+
+
+def reliability_bins(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> Bins:
+    """Sort the questions by confidence into bins (low, high] of equal width. A confidence of 0 is in the first."""
+    return _bins(_floats(confidence), _floats(correct), inner_edges=np.arange(1, bins) / bins)
+
+
+def _bins(confidence: Floats, correct: Floats, inner_edges: Floats) -> Bins:
+    index = np.searchsorted(inner_edges, confidence, side="left")
+    counts = np.bincount(index)
+    is_used = counts > 0
+    return Bins(
+        fraction=counts[is_used] / len(confidence),
+        confidence=np.bincount(index, weights=confidence)[is_used] / counts[is_used],
+        accuracy=np.bincount(index, weights=correct)[is_used] / counts[is_used],
+    )
 
 
 def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> float:
-    share, stated, observed = reliability_bins(confidence, correct, bins)
-    return float(share @ np.abs(stated - observed))
+    """Return the expected calibration error, over bins of equal width."""
+    return reliability_bins(confidence, correct, bins).calibration_error()
 
 
 def equal_mass_ece(confidence: Floats, correct: Floats, bins: int = BINS) -> float:
-    """Bin edges are quantiles, so that equal confidences share a bin whatever their order."""
-    share, stated, observed = _bin_means(confidence, correct, np.quantile(confidence, np.arange(1, bins) / bins))
-    return float(share @ np.abs(stated - observed))
+    """Return the expected calibration error, over bins of about equally many questions.
+
+    The edges are quantiles, so that equal confidences share a bin whatever their order.
+    """
+    inner_edges = np.quantile(confidence, np.arange(1, bins) / bins)
+    return _bins(confidence, correct, inner_edges).calibration_error()
 
 
-def _by_threshold(confidence: Floats, values: Floats) -> tuple[Floats, Floats, Floats]:
-    """Each distinct confidence, falling, with the number and the sum of `values` at or above it."""
-    thresholds, index = np.unique(-confidence, return_inverse=True)
-    return -thresholds, _floats(np.cumsum(np.bincount(index))), np.cumsum(np.bincount(index, weights=values))
+# Selective prediction
+
+
+class _Sweep(NamedTuple):
+    """What passes as a threshold falls through every distinct confidence."""
+
+    thresholds: Floats
+    counts: Floats  # of the questions at or above each threshold
+    sums: Floats  # of some value over those questions
+
+
+def _sweep(confidence: Floats, values: Floats) -> _Sweep:
+    negated, index = np.unique(-confidence, return_inverse=True)
+    return _Sweep(
+        thresholds=-negated,
+        counts=_floats(np.cumsum(np.bincount(index))),
+        sums=np.cumsum(np.bincount(index, weights=values)),
+    )
 
 
 def risk_coverage(confidence: ArrayLike, score: ArrayLike) -> tuple[Floats, Floats]:
-    """Coverage and risk after each question. Tied questions each bear the mean loss of their tie."""
-    _, count, loss = _by_threshold(_floats(confidence), 1 - _floats(score))
-    answered = np.arange(1, count[-1] + 1)
-    return answered / count[-1], np.interp(answered, np.r_[0, count], np.r_[0, loss]) / answered
+    """Return the coverage and the risk after each question, from the most confident down.
+
+    Questions of equal confidence each bear their mean loss, so their order does not matter.
+    """
+    _, counts, losses = _sweep(_floats(confidence), 1 - _floats(score))
+    answered = np.arange(1, counts[-1] + 1)
+    loss_so_far = np.interp(answered, np.r_[0, counts], np.r_[0, losses])
+    return answered / counts[-1], loss_so_far / answered
 
 
 def auc(confidence: ArrayLike, score: ArrayLike) -> float:
+    """Return the area under the curve of risk over coverage, by the trapezoid rule. Lower is better."""
     coverage, risk = risk_coverage(confidence, score)
     return float(np.diff(coverage) @ (risk[1:] + risk[:-1]) / 2)
 
 
-def risk_frontier(confidence: ArrayLike, score: ArrayLike) -> list[tuple[float, float, float]]:
-    """(risk, threshold, coverage) for each threshold that no lower one beats on risk, by rising risk."""
-    thresholds, count, loss = _by_threshold(_floats(confidence), 1 - _floats(score))
-    risk = loss / count
-    best_below = np.r_[np.minimum.accumulate(risk[::-1])[::-1][1:], np.inf]
-    kept = risk < best_below
-    return list(zip(risk[kept].tolist(), thresholds[kept].tolist(), (count[kept] / count[-1]).tolist(), strict=True))
+class OperatingPoint(NamedTuple):
+    """A threshold, with the risk and the coverage that were observed at it."""
+
+    risk: float
+    threshold: float
+    coverage: float
 
 
-def at_risk(frontier: Sequence[Sequence[float]], risk: float) -> tuple[float, float]:
-    """The threshold and coverage of the widest choice within `risk`. With none, the threshold is infinite."""
-    within = [(threshold, coverage) for observed, threshold, coverage in frontier if observed <= risk + _ROUNDING]
-    return within[-1] if within else (float("inf"), 0.0)
+def risk_frontier(confidence: ArrayLike, score: ArrayLike) -> list[OperatingPoint]:
+    """Return the thresholds that have less risk than every lower threshold, by rising risk and coverage."""
+    thresholds, counts, losses = _sweep(_floats(confidence), 1 - _floats(score))
+    risk = losses / counts
+    least_risk_from_here = np.minimum.accumulate(risk[::-1])[::-1]
+    is_kept = risk < np.r_[least_risk_from_here[1:], np.inf]
+    coverage = counts[is_kept] / counts[-1]
+    return list(map(OperatingPoint, risk[is_kept].tolist(), thresholds[is_kept].tolist(), coverage.tolist()))
+
+
+def at_risk(frontier: Sequence[OperatingPoint], risk: float) -> tuple[float, float]:
+    """Return the threshold and the coverage of the widest point within `risk`; infinity and 0 if there is none.
+
+    This is found with hindsight, and guarantees nothing about other questions.
+    """
+    within = [point for point in frontier if point.risk <= risk + _ROUNDING]
+    if not within:
+        return float("inf"), 0.0
+    return within[-1].threshold, within[-1].coverage
+
+
+def effective_reliability(confidence: Floats, score: Floats, cost: float, threshold: float | None) -> float:
+    """Return Φ, the mean reward: an answer earns its score or, if that is 0, loses `cost`. Abstaining earns nothing."""
+    if threshold is None:
+        return 0.0
+    is_answered = confidence >= threshold - _ROUNDING
+    return float(np.mean(_rewards(score, cost) * is_answered))
+
+
+def best_threshold(confidence: Floats, score: Floats, cost: float) -> float | None:
+    """Return the threshold with the highest `effective_reliability`, or None if it is best never to answer."""
+    thresholds, _, total_rewards = _sweep(confidence, _rewards(score, cost))
+    if total_rewards.max() > 0:
+        return float(thresholds[total_rewards.argmax()])
+    return None
 
 
 def _rewards(score: Floats, cost: float) -> Floats:
     return np.where(score > 0, score, -cost)
 
 
-def best_threshold(confidence: Floats, score: Floats, cost: float) -> float | None:
-    """The threshold of the highest effective reliability, or None if it is best never to answer."""
-    thresholds, _, reward = _by_threshold(confidence, _rewards(score, cost))
-    return float(thresholds[reward.argmax()]) if reward.max() > 0 else None
+# Comparing and combining outcomes
 
 
-def effective_reliability(confidence: Floats, score: Floats, cost: float, threshold: float | None) -> float:
-    """Φ: an answer earns its score or, if that is 0, loses `cost`; abstaining earns nothing."""
-    return 0.0 if threshold is None else float(np.mean(_rewards(score, cost) * (confidence >= threshold - _ROUNDING)))
+def z_score(changes: Floats, groups: NDArray[np.int64] | None = None) -> float:
+    """Return by how many standard errors one model beats another on the same questions.
 
+    The standard error is that of the summed changes if neither model is better. It counts one more changed answer than
+    was observed, so that a few changes never look certain, and none gives 0.
 
-def z_score(changes: Floats, clusters: NDArray[np.int64] | None = None) -> float:
-    """How many of them the sum of these paired changes in score lies above 0. One change more than was seen counts."""
-    by_cluster = changes if clusters is None else np.bincount(clusters, weights=changes)
-    return float(changes.sum() / np.sqrt(by_cluster @ by_cluster + 1))
+    Args:
+        changes: For each question, the one model's score less the other's.
+        groups: The number of each question's group, within which changes may be dependent. By default, none are.
+    """
+    independent_changes = changes if groups is None else np.bincount(groups, weights=changes)
+    return float(changes.sum() / np.sqrt(independent_changes @ independent_changes + 1))
 
 
 def mean_by(names: Sequence[str], values: Floats) -> dict[str, float]:
-    groups: dict[str, list[float]] = {}
+    """Return the mean of the values that share each name, sorted by name. The empty name is left out."""
+    values_by_name = defaultdict(list)
     for name, value in zip(names, values.tolist(), strict=True):
-        groups.setdefault(name, []).append(value)
-    return {name: float(np.mean(groups[name])) for name in sorted(groups) if name}
+        values_by_name[name].append(value)
+    return {name: float(np.mean(values_by_name[name])) for name in sorted(values_by_name) if name}
 
 
-def mixture(inside: Outcomes, outside: Outcomes, share: float = 0.9) -> Outcomes:
-    """The largest seeded sample of two splits in which `share` of the questions come from the first."""
-    total = min(len(inside.score) / share, len(outside.score) / (1 - share))
+def mixture(first: Outcomes, second: Outcomes, fraction: float = 0.9) -> Outcomes:
+    """Return the largest seeded sample of two splits in which `fraction` of the questions come from the first."""
+    total = min(len(first.score) / fraction, len(second.score) / (1 - fraction))
     random = np.random.default_rng(0)
-    parts = [
-        (part, random.permutation(len(part.score))[: max(1, round(total * portion))])
-        for part, portion in ((inside, share), (outside, 1 - share))
-    ]
-    return _joined(parts)
+    first_rows = random.permutation(len(first.score))[: max(1, round(total * fraction))]
+    second_rows = random.permutation(len(second.score))[: max(1, round(total * (1 - fraction)))]
+    return _concatenate(first, first_rows, second, second_rows)
 
 
-def _joined(parts: Sequence[tuple[Any, NDArray[np.int64]]]) -> Outcomes:
-    """These rows of each of several `Outcomes`. What one of them lacks, the result lacks."""
-
-    def column(name: str) -> Any:
-        if any(getattr(part, name) is None for part, _ in parts):
-            return None
-        return np.concatenate([getattr(part, name)[rows] for part, rows in parts])
-
-    before = [(part.uncalibrated, rows) for part, rows in parts]
-    return Outcomes(
-        questions=[part.questions[row] for part, rows in parts for row in rows],
-        answers=[part.answers[row] for part, rows in parts for row in rows],
-        **{field.name: column(field.name) for field in fields(Outcomes)[2:] if field.name != "uncalibrated"},
-        uncalibrated=_joined(before) if all(part for part, _ in before) else None,
-    )
-
-
-def _confidence_metrics(outcomes: Outcomes, bins: int) -> dict[str, Any]:
-    score, correct, confidence = outcomes.score, outcomes.correct, outcomes.confidence
-    assert confidence is not None
-    frontier, wrong = risk_frontier(confidence, score), confidence[correct == 0]
-    summary = {
-        "mean_confidence": float(confidence.mean()),
-        "ece": ece(confidence, correct, bins),
-        "ece_vqa_score": ece(confidence, score, bins),
-        "ece_equal_mass": equal_mass_ece(confidence, correct, bins),
-        "oc": float(wrong.mean()) if len(wrong) else 0.0,
-        "auc": auc(confidence, score),
-        "coverage": {str(risk): at_risk(frontier, risk)[1] for risk in RISKS},
-    }
-    if all(question.consensus for question in outcomes.questions):  # as GLEN's published figures count
-        pairs = zip(outcomes.answers, outcomes.questions, strict=True)
-        summary["ece_consensus"] = ece(confidence, [is_consensus(answer, question) for answer, question in pairs], bins)
-    return summary
+def _concatenate(
+    first: Outcomes, first_rows: NDArray[np.int64], second: Outcomes, second_rows: NDArray[np.int64]
+) -> Outcomes:
+    """Join some rows of two `Outcomes`. A field that either lacks is None in the result."""
+    joined: dict[str, Any] = {}
+    for name, of_first in vars(first).items():
+        of_second = getattr(second, name)
+        if of_first is None or of_second is None:
+            joined[name] = None
+        elif isinstance(of_first, Outcomes):
+            joined[name] = _concatenate(of_first, first_rows, of_second, second_rows)
+        elif isinstance(of_first, np.ndarray):
+            joined[name] = np.concatenate([of_first[first_rows], of_second[second_rows]])
+        else:
+            joined[name] = [of_first[row] for row in first_rows] + [of_second[row] for row in second_rows]
+    return Outcomes(**joined)
 
 
-def _passing(risk_score: Floats, score: Floats, threshold: float | None) -> dict[str, float | None]:
-    """The share of questions that pass `threshold`, and their risk."""
-    passes = risk_score >= (np.inf if threshold is None else threshold)
-    return {"coverage": float(passes.mean()), "risk": float(1 - score[passes].mean()) if passes.any() else None}
+# The entries of metrics.json
 
 
 def summarise(
@@ -190,33 +245,88 @@ def summarise(
     thresholds: Thresholds | None = None,
     risk_thresholds: Thresholds | None = None,
 ) -> dict[str, Any]:
-    """One split's entry in metrics.json. Φ's `thresholds` by cost, and those by risk, were chosen on val."""
-    score, confidence = outcomes.score, outcomes.confidence
-    summary: dict[str, Any] = {
-        "questions": len(score),
-        "accuracy": float(score.mean()),
-    }
-    for kind, field in (("answer", "answer_type"), ("question", "type")):
-        types = [getattr(question, field) for question in outcomes.questions]
-        summary[f"by_{kind}_type"] = mean_by(types, score)
-        summary[f"questions_by_{kind}_type"] = dict(Counter(filter(None, types)))
-    if outcomes.familiar is not None and outcomes.is_rare is not None:
-        shuffled, rare = outcomes.shuffled_score, score[outcomes.is_rare]
-        summary["unfamiliar"] = float(1 - outcomes.familiar.mean())
-        summary["accuracy_shuffled_pictures"] = None if shuffled is None else float(shuffled.mean())
-        summary["accuracy_rare"] = float(rare.mean()) if len(rare) else None
-    if confidence is None:
+    """Return one split's entry in metrics.json, with every figure that its outcomes allow.
+
+    Args:
+        outcomes: The split's scored answers.
+        bins: The number of bins of the expected calibration error.
+        thresholds: Φ's thresholds by cost, as chosen on val.
+        risk_thresholds: The risk guarantee's thresholds by risk, as tested on val.
+    """
+    summary = _accuracy_metrics(outcomes)
+    if outcomes.confidence is None:
         return summary
     summary |= _confidence_metrics(outcomes, bins)
-    if before := outcomes.uncalibrated:
-        summary["uncalibrated"] = {"accuracy": float(before.score.mean())} | _confidence_metrics(before, bins)
+    uncalibrated = outcomes.uncalibrated
+    if uncalibrated:
+        summary["uncalibrated"] = {"accuracy": float(uncalibrated.score.mean())}
+        summary["uncalibrated"] |= _confidence_metrics(uncalibrated, bins)
     if thresholds is not None:
         summary["phi"] = {
-            cost: effective_reliability(confidence, score, float(cost), threshold)
+            cost: effective_reliability(outcomes.confidence, outcomes.score, float(cost), threshold)
             for cost, threshold in thresholds.items()
         }
     if risk_thresholds is not None and outcomes.risk_score is not None:
         summary["at_risk"] = {
-            risk: _passing(outcomes.risk_score, score, threshold) for risk, threshold in risk_thresholds.items()
+            risk: _coverage_and_risk(outcomes.risk_score, outcomes.score, threshold)
+            for risk, threshold in risk_thresholds.items()
         }
     return summary
+
+
+def _accuracy_metrics(outcomes: Outcomes) -> dict[str, Any]:
+    """Return the figures that need no confidence."""
+    score = outcomes.score
+    answer_types = [question.answer_type for question in outcomes.questions]
+    question_types = [question.type for question in outcomes.questions]
+    summary: dict[str, Any] = {
+        "questions": len(score),
+        "accuracy": float(score.mean()),
+        "by_answer_type": mean_by(answer_types, score),
+        "questions_by_answer_type": dict(Counter(name for name in answer_types if name)),
+        "by_question_type": mean_by(question_types, score),
+        "questions_by_question_type": dict(Counter(name for name in question_types if name)),
+    }
+    if outcomes.in_distribution is not None and outcomes.is_rare is not None:
+        summary["unfamiliar"] = float(1 - outcomes.in_distribution.mean())
+        summary["accuracy_shuffled_pictures"] = _mean_if_any(outcomes.shuffled_score)
+        summary["accuracy_rare"] = _mean_if_any(score[outcomes.is_rare])
+    return summary
+
+
+def _mean_if_any(values: Floats | None) -> float | None:
+    if values is None or not len(values):
+        return None
+    return float(values.mean())
+
+
+def _confidence_metrics(outcomes: Outcomes, bins: int) -> dict[str, Any]:
+    """Return the figures of calibration, and those of selective prediction that need no threshold from val."""
+    confidence = outcomes.confidence
+    assert confidence is not None
+    frontier = risk_frontier(confidence, outcomes.score)
+    confidence_when_wrong = confidence[outcomes.correct == 0]
+    summary = {
+        "mean_confidence": float(confidence.mean()),
+        "ece": ece(confidence, outcomes.correct, bins),
+        "ece_vqa_score": ece(confidence, outcomes.score, bins),
+        "ece_equal_mass": equal_mass_ece(confidence, outcomes.correct, bins),
+        "oc": float(confidence_when_wrong.mean()) if len(confidence_when_wrong) else 0.0,  # overconfidence
+        "auc": auc(confidence, outcomes.score),
+        "coverage": {str(risk): at_risk(frontier, risk)[1] for risk in RISKS},
+    }
+    # GLEN's published figures count an answer as right only if it is the data set's own consensus answer.
+    if all(question.consensus for question in outcomes.questions):
+        pairs = zip(outcomes.answers, outcomes.questions, strict=True)
+        matches = [is_consensus(answer, question) for answer, question in pairs]
+        summary["ece_consensus"] = ece(confidence, matches, bins)
+    return summary
+
+
+def _coverage_and_risk(risk_score: Floats, score: Floats, threshold: float | None) -> dict[str, float | None]:
+    """Return the fraction of the questions that pass `threshold`, and their risk, which is None if none passes."""
+    if threshold is None:
+        threshold = np.inf
+    passes = risk_score >= threshold
+    risk = float(1 - score[passes].mean()) if passes.any() else None
+    return {"coverage": float(passes.mean()), "risk": risk}

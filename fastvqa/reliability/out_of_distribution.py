@@ -1,7 +1,13 @@
-"""Whether a picture and a wording are like those of training, which takes no labels to see.
+"""Detects, without labels, the images and the wordings that are unlike those of training.
 
-It keeps a summary of the training pictures, and hashes of the words and pairs of neighbouring words that several groups
-used. A hash hides nothing from whoever can guess the words, which is why the rarer ones are left out.
+Each gets a distance from the training data, and is in-distribution if that distance lies within limits.
+
+- An image's distance is the Mahalanobis distance of its vector under probabilistic PCA.
+- A wording's distance is the fraction of its phrases that training did not have. A phrase is a word, or a pair of
+  neighbouring words.
+
+Phrases are stored as hashes, but a hash hides nothing from someone who can guess the words. So only the phrases that
+several groups of related images used are kept, and a rarer one, such as a patient's name, counts as new.
 """
 
 import zlib
@@ -18,106 +24,163 @@ from fastvqa.models.base import pad_rows
 from fastvqa.utils.axes import principal_axes
 from fastvqa.utils.weights import Buffers
 
-_COMPONENTS = 128
-_NO_PHRASE = -1
-_NO_HASH = 2**32  # stands in a table that would be empty
-# The limits start from this quantile of the distances of inputs that training has not seen, less a few strays.
-_QUANTILE, _STRAYS = 0.98, 2
-_NEWEST = 0.9  # no wording with a larger share that is new is familiar
-# A picture may be further by this factor, and a wording by this share. Both grow where those inputs are few.
-_PICTURE_MARGIN, _WORDING_MARGIN, _FEW = 1.5, 0.1, 8.0
-_NEAREST = 0.2  # features of another kind can also be too tame: nearer than this share of the nearest such input
+_MAX_COMPONENTS = 128
+_PADDING = -1  # in a row of phrases
+_PLACEHOLDER = 2**32  # no phrase's hash; it fills a table that would be empty
+
+# The upper limits start from a quantile of the distances of unseen inputs, of which the largest few never count.
+_QUANTILE = 0.98
+_IGNORED_OUTLIERS = 2
+_IMAGE_MARGIN = 1.5  # an image may be further by this factor
+_WORDING_MARGIN = 0.1  # and a wording by this much
+_FEW_GROUPS = 8.0  # limits that rest on n groups get margins that are 1 + _FEW_GROUPS / n times as wide
+_MAX_WORDING_LIMIT = 0.9
+# Features from another extractor can also lie too near the mean: nearer than this fraction of the nearest unseen image.
+_MIN_IMAGE_FRACTION = 0.2
 
 
 class OutOfDistributionDetector(Buffers):
-    """A distance for each question's picture and for its wording, and the limits within which they are familiar."""
+    """Measures the distances of a question's image and wording, and compares them with limits.
 
-    centre: Tensor  # [D]
-    scale: Tensor  # [D]
-    axes: Tensor  # [D, components]: training's principal ones
-    variances: Tensor  # [components + 1]: along each axis, and along any other
-    phrases: Tensor  # sorted
-    rarities: Tensor  # [phrases + 1]: the inverse document frequency of each, and of any other
-    training_limits: Tensor  # [lowest and highest, picture and wording], from training's own questions
+    It is built in three steps: `of`, `set_training_limits`, and then `widen_limits` for each val. The names of its
+    tensors are part of the stored format.
+    """
+
+    centre: Tensor  # [D]: the training images' mean
+    scale: Tensor  # [D]: which standardises each channel
+    axes: Tensor  # [D, components]: the principal axes of the standardised images
+    variances: Tensor  # [components + 1]: along each axis, and then along any other direction
+    phrases: Tensor  # [P]: the hashes of training's common phrases, sorted
+    rarities: Tensor  # [P + 1]: the inverse document frequency of each, and then of any other phrase
+    training_limits: Tensor  # [2, 2]: rows for the lower and the upper limit, columns for the image and the wording
     limits: Tensor  # the same, widened to take in val
 
     @classmethod
-    def of(cls, pictures: Tensor, questions: Sequence[Question], min_groups: int) -> "OutOfDistributionDetector":
-        """Summarises distinct training `pictures` [N, D], and the phrases that `min_groups` groups used."""
-        width = pictures.shape[1]
-        # With few pictures, or few channels, half of the directions are left to show what is new.
-        count = min(_COMPONENTS, len(pictures) // 2, width // 2)
-        centre, scale, axes, variances, total = principal_axes(pictures.double().cpu(), count)
-        rest = ((total - variances.sum()) / max(width - count, 1)).clamp_min(1e-6)
-        tensors = {"centre": centre, "scale": scale, "axes": axes}
-        tensors["variances"] = torch.cat([variances.clamp_min(rest), rest[None]])
-        tensors |= {name: torch.tensor([[0, 0], [torch.inf, torch.inf]]) for name in ("training_limits", "limits")}
-        return cls({name: tensor.float() for name, tensor in tensors.items()} | _hashed(questions, min_groups))
+    def of(cls, images: Tensor, questions: Sequence[Question], min_groups: int) -> "OutOfDistributionDetector":
+        """Return a detector that can measure distances, but has no limits yet.
 
-    def image_distance(self, pictures: Tensor) -> Tensor:
-        """[B]: the squared Mahalanobis distance under probabilistic PCA."""
-        standardised = (pictures - self.centre) * self.scale
-        along = (standardised @ self.axes).square()
-        outside = (standardised.square().sum(1) - along.sum(1)).clamp_min(0)
-        return (torch.cat([along, outside[:, None]], 1) / self.variances).sum(1)
+        Args:
+            images: [N, D], the vectors of distinct training images.
+            questions: Training questions.
+            min_groups: How many groups must have used a phrase for it to be kept.
+        """
+        width = images.shape[1]
+        # With few images, or few channels, half of the directions are left over to show what is new.
+        component_count = min(_MAX_COMPONENTS, len(images) // 2, width // 2)
+        pca = principal_axes(images.double().cpu(), component_count)
+        other_directions = max(width - component_count, 1)
+        residual_variance = ((pca.total - pca.variances.sum()) / other_directions).clamp_min(1e-6)
+        variances = torch.cat([pca.variances.clamp_min(residual_variance), residual_variance[None]])
+        no_limits = torch.tensor([[0, 0], [torch.inf, torch.inf]], dtype=torch.float32)
+        phrases, rarities = _phrase_table(questions, min_groups)
+        return cls(
+            {
+                "centre": pca.centre.float(),
+                "scale": pca.scale.float(),
+                "axes": pca.axes.float(),
+                "variances": variances.float(),
+                "training_limits": no_limits,
+                "limits": no_limits.clone(),
+                "phrases": phrases,
+                "rarities": rarities,
+            }
+        )
+
+    def set_training_limits(
+        self, distances: Tensor, group_count: int, train: Sequence[Question], min_groups: int
+    ) -> None:
+        """Take limits from the training questions that were withheld from `of`, and then learn their phrases too.
+
+        Args:
+            distances: [N, 2], of the withheld questions.
+            group_count: The number of groups among them.
+            train: All training questions.
+            min_groups: As in `of`.
+        """
+        self.training_limits = _limits(distances, group_count)
+        phrases, rarities = _phrase_table(train, min_groups)
+        self.phrases = phrases.to(distances.device)
+        self.rarities = rarities.to(distances.device)
+
+    def widen_limits(self, val_distances: Tensor, group_count: int) -> None:
+        """Set `limits` to the wider of training's and those of val's distances [N, 2], from that many groups."""
+        val_limits = _limits(val_distances, group_count)
+        lower = val_limits[0].minimum(self.training_limits[0])
+        upper = val_limits[1].maximum(self.training_limits[1])
+        self.limits = torch.stack([lower, upper])
+
+    def image_distance(self, images: Tensor) -> Tensor:
+        """Return the squared Mahalanobis distance [B] of image vectors [B, D]."""
+        standardised = (images - self.centre) * self.scale
+        along_axes = (standardised @ self.axes).square()
+        residual = (standardised.square().sum(1) - along_axes.sum(1)).clamp_min(0)
+        return (torch.cat([along_axes, residual[:, None]], 1) / self.variances).sum(1)
 
     def wording_distance(self, phrases: Tensor) -> Tensor:
-        """[B]: the share of each question's `phrases_of` that training never had, by their rarity."""
-        places = torch.searchsorted(self.phrases, phrases).clamp_max(len(self.phrases) - 1)
-        is_known = self.phrases[places] == phrases
-        new = (~is_known & (phrases != _NO_PHRASE)).sum(1) * self.rarities[-1].double()
-        return (new / (new + (self.rarities[places].double() * is_known).sum(1))).float()
+        """Return the fraction [B] of each question's `phrases_of` that is new, each phrase weighted by its rarity."""
+        positions = torch.searchsorted(self.phrases, phrases).clamp_max(len(self.phrases) - 1)
+        is_known = self.phrases[positions] == phrases
+        is_new = ~is_known & (phrases != _PADDING)
+        new_weight = is_new.sum(1) * self.rarities[-1].double()
+        known_weight = (self.rarities[positions].double() * is_known).sum(1)
+        return (new_weight / (new_weight + known_weight)).float()
 
-    def distances(self, pictures: Tensor, phrases: Tensor) -> Tensor:
-        return torch.stack([self.image_distance(pictures), self.wording_distance(phrases)], 1)
+    def distances(self, images: Tensor, phrases: Tensor) -> Tensor:
+        """Return the image's and the wording's distance side by side, as [B, 2]."""
+        return torch.stack([self.image_distance(images), self.wording_distance(phrases)], 1)
 
     def forward(self, distances: Tensor) -> Tensor:
-        """[B, 2]: whether the picture is familiar, and whether the wording is."""
+        """Return whether the image is in-distribution, and whether the wording is, as [B, 2]."""
         return (distances >= self.limits[0]) & (distances <= self.limits[1])
 
-    def set_training_limits(self, distances: Tensor, clusters: int, train: Sequence[Question], min_groups: int) -> None:
-        """Takes its limits from training questions that are not in the summary, and then the phrases of all `train`."""
-        self.training_limits = _limits(distances, clusters)
-        self.phrases, self.rarities = (tensor.to(distances.device) for tensor in _hashed(train, min_groups).values())
-
     def has_rare_phrases(self, train: Sequence[Question], min_groups: int) -> bool:
-        """Whether it holds a word or a pair of words that fewer than `min_groups` groups of `train` used."""
-        return not set(self.phrases.tolist()) <= {_NO_HASH, *common_parts(train, _phrases, min_groups)}
-
-    def widen_limits(self, val: Tensor, clusters: int) -> None:
-        """Sets `limits` to those of training, widened to those of these distances."""
-        own = _limits(val, clusters)
-        self.limits = torch.stack([own[0].minimum(self.training_limits[0]), own[1].maximum(self.training_limits[1])])
-
-
-def _limits(distances: Tensor, clusters: int) -> Tensor:
-    """From the distances [N, 2] of questions in that many clusters, none of which was in the summary."""
-    pictures, wordings = distances[:, 0].unique(), distances[:, 1].sort().values
-
-    def high(ordered: Tensor) -> Tensor:
-        return ordered[max(len(ordered) // 2, min(int(_QUANTILE * len(ordered)), len(ordered) - 1 - _STRAYS))]
-
-    picture, doubt = high(pictures), 1 + _FEW / clusters
-    wording = (high(wordings) + _WORDING_MARGIN * doubt).clamp_max(_NEWEST)
-    lowest = torch.stack([pictures[0] * _NEAREST / doubt, 0 * wording])
-    return torch.stack([lowest, torch.stack([picture * _PICTURE_MARGIN * doubt, wording])])
-
-
-def _hashed(questions: Sequence[Question], min_groups: int) -> dict[str, Tensor]:
-    """Returns the common phrases and their rarities. Those of every question, as in an instruction, weigh nearly 0."""
-    distinct = {q.text for q in questions}
-    counts = Counter(phrase for text in distinct for phrase in _phrases(text))
-    phrases = sorted(common_parts(questions, _phrases, min_groups)) or [_NO_HASH]
-    frequencies = torch.tensor([*(counts[phrase] for phrase in phrases), 0]) + 0.5
-    return {"phrases": torch.tensor(phrases, dtype=torch.int64), "rarities": ((len(distinct) + 1) / frequencies).log()}
+        """Return whether it holds a phrase that fewer than `min_groups` groups of `train` used."""
+        allowed = {_PLACEHOLDER, *common_parts(train, _phrase_hashes, min_groups)}
+        return not allowed.issuperset(self.phrases.tolist())
 
 
 def phrases_of(texts: Sequence[str]) -> Tensor:
-    """[B, P]: the hashes of each question's distinct words, and pairs of words. -1 pads."""
-    distinct = {text: sorted(_phrases(text)) for text in set(texts)}
-    return pad_rows([distinct[text] for text in texts], _NO_PHRASE)
+    """Return the hashes of each text's distinct phrases, padded to [B, the most phrases of any]."""
+    hashes_by_text = {text: sorted(_phrase_hashes(text)) for text in set(texts)}
+    return pad_rows([hashes_by_text[text] for text in texts], _PADDING)
 
 
-def _phrases(text: str) -> set[int]:
+def _phrase_hashes(text: str) -> set[int]:
+    """Hash a text's words and pairs of words. The first and the last word also pair with the text's edge."""
     words = words_of(text)
-    return {zlib.crc32(phrase.encode()) for phrase in (*words, *map(" ".join, pairwise(["", *words, ""])))}
+    pairs = [" ".join(pair) for pair in pairwise(["", *words, ""])]
+    return {zlib.crc32(phrase.encode()) for phrase in (*words, *pairs)}
+
+
+def _phrase_table(questions: Sequence[Question], min_groups: int) -> tuple[Tensor, Tensor]:
+    """Return a detector's `phrases` and `rarities`. A phrase in every question, as in a prompt, weighs almost 0."""
+    texts = {question.text for question in questions}
+    text_counts = Counter(phrase for text in texts for phrase in _phrase_hashes(text))
+    phrases = sorted(common_parts(questions, _phrase_hashes, min_groups))
+    if not phrases:
+        phrases = [_PLACEHOLDER]
+    counts = [text_counts[phrase] for phrase in phrases]
+    counts.append(0)  # for any other phrase
+    rarities = ((len(texts) + 1) / (torch.tensor(counts) + 0.5)).log()
+    return torch.tensor(phrases, dtype=torch.int64), rarities
+
+
+def _limits(distances: Tensor, group_count: int) -> Tensor:
+    """Return limits [2, 2] from the distances [N, 2] of unseen questions, which come from that many groups."""
+    image_distances = distances[:, 0].unique()  # sorted, and each image once
+    wording_distances = distances[:, 1].sort().values
+    widening = 1 + _FEW_GROUPS / group_count
+
+    min_image = image_distances[0] * _MIN_IMAGE_FRACTION / widening
+    max_image = _high_quantile(image_distances) * _IMAGE_MARGIN * widening
+    max_wording = (_high_quantile(wording_distances) + _WORDING_MARGIN * widening).clamp_max(_MAX_WORDING_LIMIT)
+    lower = torch.stack([min_image, torch.zeros_like(max_wording)])
+    upper = torch.stack([max_image, max_wording])
+    return torch.stack([lower, upper])
+
+
+def _high_quantile(ascending: Tensor) -> Tensor:
+    """Return the `_QUANTILE` of sorted values, but none of the largest few, and at least the median."""
+    count = len(ascending)
+    index = min(int(_QUANTILE * count), count - 1 - _IGNORED_OUTLIERS)
+    return ascending[max(count // 2, index)]

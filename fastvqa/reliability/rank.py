@@ -42,12 +42,9 @@ class Trial(NamedTuple):
 
 def candidate_ranks(full_rank: int) -> list[int]:
     """Return the ranks to measure: every one up to 16, and then steps of about a quarter up to `full_rank`."""
-    ranks = [1]
+    ranks = list(range(1, min(16, full_rank) + 1))
     while ranks[-1] < full_rank:
-        if ranks[-1] < 16:
-            following = ranks[-1] + 1
-        else:
-            following = 4 * math.ceil(1.25 * ranks[-1] / 4)  # a multiple of 4
+        following = 4 * math.ceil(1.25 * ranks[-1] / 4)  # a multiple of 4
         ranks.append(min(full_rank, following))
     return ranks
 

@@ -1,10 +1,16 @@
-"""A retrieval head, for the answers that have too few examples to be learnt by gradient.
+"""The retrieval head, which recalls the answers that have too few examples to be learnt by gradient descent.
 
-It is ridge regression from random Fourier features of a question and its image to its answer, which approximates kernel
-ridge regression. So it stores a matrix of features by answers, as any last layer does, and no row for a training
-example. The trained network says which questions ask the same thing, and each such kind gets its own regression.
+A question and its image are reduced to one vector, their key. The head is a ridge regression from random Fourier
+features of the key to the answer, which approximates kernel ridge regression. So it stores a matrix of features by
+answers, as any last layer does, and no row for a training example.
+
+The training questions are divided into partitions of those that ask much the same, by the trained network's encoding of
+them. Each partition has its own regression, and a new question is looked up in the nearest.
+
+The setting is called `memory`. Tensors are stored under the names of their attributes, where "kinds" are partitions.
 """
 
+import math
 from bisect import bisect_right
 
 import torch
@@ -15,186 +21,231 @@ import fastvqa_kernels as fk
 from fastvqa.utils.axes import principal_axes
 from fastvqa.utils.weights import Buffers, within
 
+# Keys
+_MAX_QUESTION_WIDTH = 64  # of a key's first part
+_MAX_IMAGE_WIDTH = 512  # of its second part
+_MAX_WHITENING_IMAGES = 4096
+# Rounding differs from batch to batch. Within these fractions of their length, two encodings, or two keys, are equal.
+_ENCODING_TOLERANCE = 1e-3
+_KEY_TOLERANCE = 1e-2
+
+# The regression
 _MIN_FEATURES = 1024
 _MAX_FEATURES = 8192
 _FEATURES_PER_QUESTION = 16
-_QUESTION_WIDTH = 64  # of a key's first part
-_PICTURE_WIDTH = 512  # and of its second
-_WHITENED_FROM = 4096  # images, at most
 _SHARPNESS = 1.0  # of the kernel exp(-sharpness * |a - b|² / 2)
 _RIDGE = 0.1
-_CAPACITY = 4096  # questions that one regression tells apart
-_MAX_KINDS = 8  # a kind is not split below an even share among so many, which bounds the time and the size
-_SMALLEST_SHARE = 0.01  # of a kind that a split may set apart, so that no centre stands for a few questions
+_CAPACITY = 4096  # how many questions one regression can tell apart
 _BLOCK = 512  # rows of a Gram matrix that are computed at once
 _CHUNK = 4096  # questions whose features are held at once
-# Rounding differs from batch to batch. Within these shares of their length, encodings and keys are of one question.
-_SAME_ENCODING = 1e-3
-_SAME_KEY = 1e-2
-_LOWEST = -15.0  # log-probability, so that the network's doubt is no veto
+_MIN_LOG_P = -15.0  # the network's log-probabilities are raised to this, so that it cannot veto a recalled answer
+
+# Partitions
+_MAX_EVEN_PARTS = 8  # a partition with at most 1/8 of the questions is not split, which bounds the time and the size
+_MIN_SPLIT_FRACTION = 0.01  # of a partition, on each side of a split, so that no centre stands for a few questions
 
 
-class _Kind(Buffers):
-    """The regression for one kind of question."""
+class _Partition(Buffers):
+    """The regression for one partition of the questions."""
 
-    classes: Tensor  # [A]: the answers that this kind has had
+    classes: Tensor  # [A]: the answers that its training questions had
     coefficients: Tensor  # [features, A], stored in half precision
-    unpacked: Tensor  # the same in float32
+    float_coefficients: Tensor  # the same in float32, which is not stored
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__(tensors)
-        self.register_buffer("unpacked", self.coefficients.float(), persistent=False)
+        self.register_buffer("float_coefficients", self.coefficients.float(), persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:
-        """Returns the scores [B, A] of its answers."""
-        return features @ self.unpacked
+        """Return the scores [B, A] of its answers."""
+        return features @ self.float_coefficients
 
 
 class RetrievalHead(Buffers):
-    """Adds to a network's log-probabilities the scores of a regression that was fitted in closed form."""
+    """Adds the scores of a regression, which was fitted in closed form, to a network's log-probabilities.
 
-    question_centre: Tensor
-    question_axes: Tensor
-    picture_centre: Tensor
-    picture_axes: Tensor
-    directions: Tensor  # [width of a key, features / 2]
-    centres: Tensor  # [kinds, width of a key's question]
-    weight: Tensor  # of its scores, beside the network's log-probabilities
+    It is built in two steps: `unfitted` gives a head that can make keys, and `fit` takes the training questions' keys.
+    """
+
+    question_centre: Tensor  # [Q]: subtracted from a question's encoding
+    question_axes: Tensor  # [Q, question width]: which then projects it
+    picture_centre: Tensor  # [D]: the same for an image's vector
+    picture_axes: Tensor  # [D, image width]
+    directions: Tensor  # [key width, features / 2]: the frequencies of the random Fourier features
+    centres: Tensor  # [partitions, question width]
+    weight: Tensor  # of its scores, beside the network's log-probabilities; it is chosen on val
     temperature: Tensor  # of their sum
 
-    kind_class = _Kind
+    partition_class = _Partition
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
+        """Take the head's own tensors, and each partition's under the prefix `kinds.INDEX.`."""
         super().__init__({name: tensor for name, tensor in tensors.items() if "." not in name})
-        count = len(tensors.get("centres", ()))
-        self.kinds = nn.ModuleList(self.kind_class(within(f"kinds.{index}", tensors)) for index in range(count))
+        self.kinds = nn.ModuleList()
+        for index in range(len(tensors.get("centres", ()))):
+            self.kinds.append(self.partition_class(within(f"kinds.{index}", tensors)))
 
     @classmethod
-    def unfitted(cls, questions: Tensor, pictures: Tensor) -> "RetrievalHead":
-        """Returns a memory that can make keys, from the encodings [N, D] of a sample of the training questions."""
-        distinct = pictures[:_WHITENED_FROM].unique(dim=0)
-        # With an axis for each image, the training images would be just those that lie in the axes' span.
-        seen = principal_axes(distinct, min(_PICTURE_WIDTH, distinct.shape[1], max(1, len(distinct) // 2)))
-        # If all ask the same, centring would leave nothing but the rounding.
-        centre = torch.zeros_like(questions[0]) if _are_alike(questions, _SAME_ENCODING) else questions.mean(0)
-        question_axes = torch.svd_lowrank(questions - centre, min(_QUESTION_WIDTH, *questions.shape))[2]
-        features = min(max(_FEATURES_PER_QUESTION * len(questions), _MIN_FEATURES), _MAX_FEATURES)
+    def unfitted(cls, questions: Tensor, images: Tensor) -> "RetrievalHead":
+        """Return a head that can make keys, from the encodings [N, Q] and image vectors [N, D] of a training sample."""
+        distinct_images = images[:_MAX_WHITENING_IMAGES].unique(dim=0)
+        # With as many axes as images, the axes' span would give away exactly which images were trained on.
+        image_width = min(_MAX_IMAGE_WIDTH, distinct_images.shape[1], max(1, len(distinct_images) // 2))
+        pca = principal_axes(distinct_images, image_width)
+        half_whitening = pca.scale[:, None] * pca.axes / (pca.variances + 1) ** 0.25
+
+        if _are_equal(questions, _ENCODING_TOLERANCE):
+            question_centre = torch.zeros_like(questions[0])  # centring would leave nothing but rounding errors
+        else:
+            question_centre = questions.mean(0)
+        question_width = min(_MAX_QUESTION_WIDTH, *questions.shape)
+        _, _, question_axes = torch.svd_lowrank(questions - question_centre, question_width)
+
+        feature_count = min(max(_FEATURES_PER_QUESTION * len(questions), _MIN_FEATURES), _MAX_FEATURES)
+        key_width = question_axes.shape[1] + pca.axes.shape[1]
         tensors = {
-            "question_centre": centre,
+            "question_centre": question_centre,
             "question_axes": question_axes,
-            "picture_centre": seen.centre,
-            "picture_axes": seen.scale[:, None] * seen.axes / (seen.variances + 1) ** 0.25,  # half whitened
-            "directions": _random_directions(question_axes.shape[1] + seen.axes.shape[1], features // 2),
+            "picture_centre": pca.centre,
+            "picture_axes": half_whitening,
+            "directions": _random_directions(key_width, feature_count // 2),
             "weight": torch.zeros(()),
             "temperature": torch.ones(()),
         }
         return cls({name: tensor.contiguous() for name, tensor in tensors.items()})
 
-    def fit(self, keys: Tensor, target: Tensor) -> None:
-        """Fits the regressions to every training question's key and best answer.
-
-        Both stay on the CPU. The products run on the memory's device, whose use does not grow with the questions.
-        """
-        asked = keys[:, : self.question_axes.shape[1]]
-        centres = torch.stack([asked[rows].mean(0) for rows in _kinds(asked)])
-        nearest = _nearest(asked, centres)  # where a question will be looked up, which may not be where a split left it
-        used = nearest.unique()
-        self.register_buffer("centres", centres[used].to(self.weight.device))
-        self.kinds.extend(self._regression(keys[nearest == index], target[nearest == index]) for index in used)
-
-    def _regression(self, keys: Tensor, target: Tensor) -> _Kind:
-        """Solves for the questions or for the features, whichever are fewer. Both give the same coefficients."""
-        device = self.weight.device
-        width = 2 * self.directions.shape[1]
-        classes, columns, counts = target.unique(return_inverse=True, return_counts=True)
-        scale = _question_weights(counts).sqrt()[columns, None].to(device)
-        columns = columns.to(device)
-        size = min(len(keys), width)
-        gram = _RIDGE * torch.eye(size, device=device)
-        if len(keys) <= width:
-            x = self.features(keys.to(device)).mul_(scale)
-            y = x.new_zeros(len(x), len(classes)).scatter_(1, columns[:, None], scale)
-            _add_products(gram, x)
-            coefficients = fk.linear(x.T, torch.cholesky_solve(y, torch.linalg.cholesky(gram)).T)
-        else:
-            sums = gram.new_zeros(len(classes), width)
-            for start in range(0, len(keys), _CHUNK):
-                rows = slice(start, start + _CHUNK)
-                x = self.features(keys[rows].to(device)).mul_(scale[rows])
-                _add_products(gram, x.T.contiguous())
-                sums.index_add_(0, columns[rows], x * scale[rows])
-            coefficients = torch.cholesky_solve(sums.T, torch.linalg.cholesky(gram))
-        return _Kind({"classes": classes.to(device), "coefficients": coefficients.half().contiguous()})
-
     @property
     def key_width(self) -> int:
+        """The width of the vectors that `key` returns."""
         return self.question_axes.shape[1] + self.picture_axes.shape[1]
 
     def key(self, questions: Tensor, images: Tensor) -> Tensor:
-        """Returns two unit vectors side by side, one for each question and one for its image."""
-        asked = F.normalize((questions - self.question_centre) @ self.question_axes)
-        return torch.cat([asked, F.normalize((images - self.picture_centre) @ self.picture_axes)], 1)
+        """Return the keys [B, key_width]: a unit vector for each question, beside one for its image."""
+        question_part = F.normalize((questions - self.question_centre) @ self.question_axes)
+        image_part = F.normalize((images - self.picture_centre) @ self.picture_axes)
+        return torch.cat([question_part, image_part], 1)
 
     def features(self, keys: Tensor) -> Tensor:
-        """Returns unit vectors whose inner products approximate the kernel between the keys."""
+        """Return the keys' random Fourier features: unit vectors whose inner products approximate the kernel."""
         angles = keys @ self.directions
         return torch.cat([angles.cos(), angles.sin()], 1).mul_(self.directions.shape[1] ** -0.5)
 
     def forward(self, log_p: Tensor, keys: Tensor) -> Tensor:
-        """Returns the network's log-probabilities [B, C], with what it recalls for these keys."""
+        """Return the network's log-probabilities [B, C], combined with what the head recalls for these keys."""
         nearest = _nearest(keys[:, : self.centres.shape[1]], self.centres)
         features = self.features(keys)
         scores = torch.zeros_like(log_p)
-        for index, kind in enumerate(self.kinds):
-            assert isinstance(kind, _Kind)
-            # The other rows read a row of zeros. ONNX could not write into rows, of which there may be none.
-            is_own = nearest == index
-            own = F.pad(kind(features[is_own]), (0, 0, 1, 0))
-            scores[:, kind.classes] += own[is_own.cumsum(0) * is_own]
-        floor = _LOWEST + 1e-4 * (log_p - _LOWEST)  # which keeps the order among unlikely choices
+        for index, partition in enumerate(self.kinds):
+            assert isinstance(partition, _Partition)
+            is_member = nearest == index
+            # ONNX cannot write into a selection of rows that may be empty. So every row reads instead: the n-th member
+            # reads row n of the members' scores, and all others read row 0, which is zeros.
+            padded_scores = F.pad(partition(features[is_member]), (0, 0, 1, 0))
+            source_rows = is_member.cumsum(0) * is_member
+            scores[:, partition.classes] += padded_scores[source_rows]
+        floor = _MIN_LOG_P + 1e-4 * (log_p - _MIN_LOG_P)  # its slight slope keeps the order among unlikely choices
         return ((log_p.maximum(floor) + self.weight * scores) / self.temperature).log_softmax(-1)
 
+    def fit(self, keys: Tensor, target: Tensor) -> None:
+        """Partition the training questions, and fit each partition's regression from `keys` to the classes `target`.
 
-class _KindOfRows(_Kind):
-    keys: Tensor  # [N, K], and `coefficients` is [N, A]
+        Both arguments stay on the CPU. The products run on the head's device, in memory that does not grow with the
+        number of questions.
+        """
+        question_keys = keys[:, : self.question_axes.shape[1]]
+        centres = torch.stack([question_keys[rows].mean(0) for rows in _partition(question_keys)])
+        # A question is fitted where it will be looked up, which may not be where the splitting left it.
+        nearest = _nearest(question_keys, centres)
+        used = nearest.unique()
+        self.register_buffer("centres", centres[used].to(self.weight.device))
+        for index in used:
+            is_member = nearest == index
+            self.kinds.append(self._fit_partition(keys[is_member], target[is_member]))
+
+    def _fit_partition(self, keys: Tensor, target: Tensor) -> _Partition:
+        """Fit a weighted ridge regression to one-hot answers, in whichever of its two forms is the smaller system."""
+        device = self.weight.device
+        classes, columns, counts = target.unique(return_inverse=True, return_counts=True)
+        row_scale = _question_weights(counts).sqrt()[columns, None].to(device)  # [N, 1]
+        feature_count = 2 * self.directions.shape[1]
+        solve = self._solve_dual if len(keys) <= feature_count else self._solve_primal
+        coefficients = solve(keys, columns.to(device), len(classes), row_scale)
+        return _Partition({"classes": classes.to(device), "coefficients": coefficients.half().contiguous()})
+
+    def _solve_dual(self, keys: Tensor, columns: Tensor, class_count: int, row_scale: Tensor) -> Tensor:
+        """Return Xᵀ (X Xᵀ + ridge)⁻¹ Y, for the scaled features X and the scaled one-hot `columns` Y."""
+        device = self.weight.device
+        gram = _RIDGE * torch.eye(len(keys), device=device)
+        x = self.features(keys.to(device)).mul_(row_scale)
+        y = x.new_zeros(len(x), class_count).scatter_(1, columns[:, None], row_scale)
+        _add_gram(gram, x)
+        return fk.linear(x.T, torch.cholesky_solve(y, torch.linalg.cholesky(gram)).T)
+
+    def _solve_primal(self, keys: Tensor, columns: Tensor, class_count: int, row_scale: Tensor) -> Tensor:
+        """Return the same as (Xᵀ X + ridge)⁻¹ Xᵀ Y, whose products can be summed over chunks of the questions."""
+        device = self.weight.device
+        feature_count = 2 * self.directions.shape[1]
+        gram = _RIDGE * torch.eye(feature_count, device=device)
+        class_sums = gram.new_zeros(class_count, feature_count)  # Yᵀ X
+        for start in range(0, len(keys), _CHUNK):
+            rows = slice(start, start + _CHUNK)
+            x = self.features(keys[rows].to(device)).mul_(row_scale[rows])
+            _add_gram(gram, x.T.contiguous())
+            class_sums.index_add_(0, columns[rows], x * row_scale[rows])
+        return torch.cholesky_solve(class_sums.T, torch.linalg.cholesky(gram))
+
+
+class _ExactPartition(_Partition):
+    """A partition that keeps its N training questions' keys, and has a row of `coefficients` for each."""
+
+    keys: Tensor  # [N, key width]
 
     def forward(self, features: Tensor) -> Tensor:
-        return (features @ self.keys.T).sub_(2).mul_(2).exp_() @ self.coefficients
+        """Return the scores [B, A] of its answers. Here the `features` are the new questions' keys themselves."""
+        kernel = (features @ self.keys.T).sub_(2).mul_(2).exp_()  # exp(-|a - b|²), since a key has |a|² = 2
+        return kernel @ self.coefficients
 
 
 class ExactRetrievalHead(RetrievalHead):
-    """The exact kernel regression that format 3 stored, with a key for each training question. It is only read."""
+    """The exact kernel regression that runs of format 3 stored. It can be loaded and used, but not fitted."""
 
-    kind_class = _KindOfRows
+    partition_class = _ExactPartition
 
     def features(self, keys: Tensor) -> Tensor:
+        """Return the keys as they are, since its partitions compute the kernel themselves."""
         return keys
 
 
 def load_retrieval_head(tensors: dict[str, Tensor]) -> RetrievalHead:
-    """Returns the memory that these tensors were saved from."""
-    return RetrievalHead(tensors) if "directions" in tensors else ExactRetrievalHead(tensors)
+    """Return the head from which these tensors were saved."""
+    if "directions" in tensors:
+        return RetrievalHead(tensors)
+    return ExactRetrievalHead(tensors)
 
 
 def _random_directions(width: int, count: int) -> Tensor:
-    """Returns [width, count] in orthogonal blocks, which err less than independent directions (Yu et al. 2016)."""
-    blocks = torch.linalg.qr(torch.randn(-(-count // width), width, width)).Q
+    """Draw directions [width, count] in orthogonal blocks, which err less than independent ones (Yu et al. 2016)."""
+    blocks = torch.linalg.qr(torch.randn(math.ceil(count / width), width, width)).Q
     return torch.cat(list(blocks), 1)[:, :count] * (width * _SHARPNESS) ** 0.5
 
 
 def _question_weights(counts: Tensor) -> Tensor:
-    """Returns the weight of each question of each answer, given how many questions each answer has.
+    """Return, for each answer, the weight of each of its questions, given how many questions it has.
 
-    Past the capacity, the commonest answers give way, since the network learns those well. No answer then counts as
-    more than a limit of questions, which is the largest that the capacity allows, and at least 1.
+    The weights are 1 unless the questions exceed the capacity. Then the commonest answers give way, since the network
+    learns those well: no answer's weights sum to more than a cap, the largest that the capacity allows, but at least 1.
     """
-    limits = range(1, int(counts.max()) + 1)
-    limit = bisect_right(limits, _CAPACITY, key=lambda each: int(counts.clamp_max(each).sum()))
-    return (max(limit, 1) / counts).clamp_max(1)
+
+    def total_weight(cap: int) -> int:
+        return int(counts.clamp_max(cap).sum())
+
+    # The caps are 1, 2, 3 and so on, so the number of them that fit is also the largest that fits.
+    cap = bisect_right(range(1, int(counts.max()) + 1), _CAPACITY, key=total_weight)
+    return (max(cap, 1) / counts).clamp_max(1)
 
 
-def _add_products(gram: Tensor, x: Tensor) -> None:
-    """Adds x @ x.T to a symmetric matrix. It computes little more than half, as torch has no symmetric product."""
+def _add_gram(gram: Tensor, x: Tensor) -> None:
+    """Add x @ x.T to a symmetric matrix. Torch has no symmetric product, so compute the lower half and mirror it."""
     for start in range(0, len(x), _BLOCK):
         end = start + _BLOCK
         gram[start:end, :end] += fk.linear(x[start:end], x[:end])
@@ -202,35 +253,41 @@ def _add_products(gram: Tensor, x: Tensor) -> None:
 
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
+    """Return the index of the centre that is nearest to each point."""
     return (points @ centres.T - centres.square().sum(1) / 2).argmax(1)
 
 
-def _are_alike(rows: Tensor, tolerance: float) -> bool:
+def _are_equal(rows: Tensor, tolerance: float) -> bool:
+    """Return whether all rows equal the first, within `tolerance` times its length."""
     return bool((rows - rows[0]).norm(dim=1).max() <= tolerance * rows[0].norm())
 
 
-def _kinds(asked: Tensor) -> list[Tensor]:
-    """Returns the rows of each kind. 2-means splits the questions until each part is small, or asks one thing."""
-    largest = max(_CAPACITY, len(asked) // _MAX_KINDS)
-    waiting = [torch.arange(len(asked))]
-    kinds = []
-    while waiting:
-        rows = waiting.pop()
-        is_whole = len(rows) <= largest or _are_alike(asked[rows], _SAME_KEY)
-        side = torch.ones_like(rows, dtype=torch.bool) if is_whole else _two_means(asked[rows])
-        if _SMALLEST_SHARE < side.float().mean() < 1 - _SMALLEST_SHARE:
-            waiting += [rows[side], rows[~side]]
+def _partition(question_keys: Tensor) -> list[Tensor]:
+    """Return the rows of each partition. The questions are split in two until each part is small, or asks one thing."""
+    max_size = max(_CAPACITY, len(question_keys) // _MAX_EVEN_PARTS)
+    pending = [torch.arange(len(question_keys))]
+    partitions = []
+    while pending:
+        rows = pending.pop()
+        if len(rows) <= max_size or _are_equal(question_keys[rows], _KEY_TOLERANCE):
+            partitions.append(rows)
+            continue
+        side = _two_means(question_keys[rows])
+        if _MIN_SPLIT_FRACTION < side.float().mean() < 1 - _MIN_SPLIT_FRACTION:
+            pending += [rows[side], rows[~side]]
         else:
-            kinds.append(rows)
-    return kinds
+            partitions.append(rows)
+    return partitions
 
 
 def _two_means(points: Tensor) -> Tensor:
-    """Returns which of them lie on one side. It starts from a split across their longest axis."""
+    """Run k-means with k = 2, from a split across the principal axis, and return which points lie on the first side."""
     points = points - points.mean(0)
-    side = points @ torch.linalg.eigh(points.T @ points).eigenvectors[:, -1] > 0
+    principal_axis = torch.linalg.eigh(points.T @ points).eigenvectors[:, -1]
+    side = points @ principal_axis > 0
     for _ in range(10):
-        first = points[side].mean(0)
-        second = points[~side].mean(0)
-        side = (points - (first + second) / 2) @ (first - second) > 0
+        first_mean = points[side].mean(0)
+        second_mean = points[~side].mean(0)
+        midpoint = (first_mean + second_mean) / 2
+        side = (points - midpoint) @ (first_mean - second_mean) > 0
     return side

@@ -104,4 +104,4 @@ class Predictions:
             answers = self._vocabulary.answers_to(self._questions, self._uncalibrated_classes)
             uncalibrated = Outcomes.of(questions, answers, None)
         uncalibrated = replace(uncalibrated, confidence=self._uncalibrated_confidence)
-        return replace(calibrated, risk_score=self.risk_score, familiar=self.familiar, uncalibrated=uncalibrated)
+        return replace(calibrated, risk_score=self.risk_score, in_distribution=self.familiar, uncalibrated=uncalibrated)

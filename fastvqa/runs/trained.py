@@ -24,11 +24,12 @@ from fastvqa.engine.kernel_check import KernelCheck
 from fastvqa.methods.model import VQAModel
 from fastvqa.reliability.calibration import ValContext
 from fastvqa.reliability.encoded import EncodedQuestions
+from fastvqa.reliability.learn_then_test import choose_thresholds
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.multiple_choice import restrict_to_choices
 from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.reliability.rank import choose_rank
-from fastvqa.reliability.risk import DELTA, Guarantee, choose_thresholds
+from fastvqa.reliability.risk import DELTA, Guarantee
 from fastvqa.reliability.scorer import Scorer, Scores
 from fastvqa.runs import migrations
 from fastvqa.runs.config import RunConfig

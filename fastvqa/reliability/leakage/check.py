@@ -1,6 +1,17 @@
-"""The leakage check: which questions overlap what shaped a run, and so which may fit its confidence and test it."""
+"""The leakage check: finds the questions that overlap what a run was trained on, or what it made its choices on.
 
-from collections.abc import Sequence
+A model is right far more often on what it has seen, so such questions would make its confidence and its risk
+guarantee too optimistic. Two kinds of overlap with training are told apart:
+
+- A repeated question was itself trained on. It is never used.
+- An overlapping group has an image or a subject of training, or an image that closely resembles one. A group is a set
+  of questions about related images, and a subject is a value of the user's group column, such as a patient.
+
+Val is divided by group into a selection split, which makes choices such as the epoch, and a risk-calibration split,
+which tests the guarantee. A group that once made a choice must never test, so the check keeps each in its split.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import NamedTuple
@@ -17,156 +28,223 @@ from fastvqa.reliability.leakage.fingerprints import Fingerprints, TrainingFinge
 from fastvqa.reliability.val_split import pin_to_splits, selection_mask
 from fastvqa.utils.errors import InputError
 
-_ENOUGH_CLUSTERS = 30  # for even a flawless model to promise a risk of 0.1
-_BY_GROUP_ALONE = "Some share only a group's name with training. If they are other subjects, rename the groups."
-_BY_LIKENESS = (
-    "Some are related only by how closely they resemble trained pictures. Prepare with a group column if subjects "
-    "recur, or with --no-near-copies if they do not."
+_MIN_GROUPS = 30  # that even a flawless model needs in val, to guarantee a risk of 0.1
+
+# Warnings that the check may have found too much overlap, or too little.
+_BY_SUBJECT_ALONE = (
+    "Some of val's questions share only a group's name with training, and no image. If they are other subjects, "
+    "rename the groups."
 )
-_NO_LIKENESS = (
+_BY_RESEMBLANCE = (
+    "Some of val's images count as trained on only because of how closely they resemble training images. Prepare with "
+    "a group column if subjects recur, or with --no-near-copies if they do not."
+)
+_RESEMBLANCE_UNCHECKED = (
     "Pictures that look alike count as unrelated here. If val shows trained subjects again, its figures and its "
     "promise hold for those subjects, and not for new ones."
 )
 _UNCHECKED = "The run's training data is gone, so nothing checks that these questions are new to the model."
 _OTHER_KEY = (
-    "Val's patients or groups were hashed under another key than training's, so one that is in both is known only by "
-    "its pictures. If any may be, use a copy of training's patients.key, and prepare DICOM files again."
+    "Val's patients or groups were hashed under another key than training's, so one that is in both can be recognised "
+    "only by its images. If any may be in both, use a copy of training's patients.key, and prepare DICOM files again."
 )
 
 
 class CheckedVal(NamedTuple):
-    questions: list[Question]  # that may be used
-    overlapping_groups: set[str]  # those of their clusters that training has seen, which test no threshold
-    repeated: int  # questions that were trained on, and are left out
-    related: int  # new questions about a trained picture or group
-    offered: int  # clusters of new questions, related or not
-    doubts: Sequence[str] = ()  # how pictures may have been wrongly related, or not, and the cure
+    """The part of a val that may calibrate a run, and what the leakage check found."""
+
+    questions: list[Question]
+    overlapping_groups: set[str]  # the groups among `questions` that overlap training; they must test no threshold
+    repeated_count: int  # of val's questions, those that were trained on
+    overlapping_count: int  # of its other questions, those in a group that overlaps training
+    group_count: int  # the groups among those other questions, overlapping or not
+    warnings: Sequence[str] = ()
 
     def notes(self) -> list[str]:
+        """Return what the user should know: what was left out, whether enough remains, and the warnings."""
         notes = []
-        if self.repeated:
-            notes.append(f"{self.repeated:,} of val's questions were trained on, and are left out of calibration.")
-        if self.related:
-            use = "They are left out of calibration"
-            if self.overlapping_groups:
-                use = "Too few others exist, so they help to fit the confidence; they test no risk"
-            notes.append(f"{self.related:,} of val's questions are about trained pictures or groups. {use}.")
-        clusters = len(set(map(group_of, self.questions)) - self.overlapping_groups)
-        may_be_enough = _BY_LIKENESS in self.doubts and self.offered >= _ENOUGH_CLUSTERS
-        if clusters < _ENOUGH_CLUSTERS and not may_be_enough:
+        if self.repeated_count:
             notes.append(
-                f"Val is too small for a sound confidence or a low risk: its unrelated pictures number {clusters}. "
-                "Label a few hundred that no run has trained on, as a val split or for `python -m fastvqa.calibrate`."
+                f"{self.repeated_count:,} of val's questions were trained on, and are left out of calibration."
             )
-        return [*notes, *self.doubts]
+        if self.overlapping_count:
+            if self.overlapping_groups:
+                use = "Too few others exist, so they help to fit the confidence, but test no risk threshold."
+            else:
+                use = "They are left out of calibration."
+            notes.append(f"{self.overlapping_count:,} of val's questions are about trained images or groups. {use}")
+
+        independent_count = len(_groups(self.questions) - self.overlapping_groups)
+        # If resemblance may be all that made val too small, its own warning gives the better advice.
+        may_be_large_enough = _BY_RESEMBLANCE in self.warnings and self.group_count >= _MIN_GROUPS
+        if independent_count < _MIN_GROUPS and not may_be_large_enough:
+            notes.append(
+                f"Val is too small for a sound confidence or a low risk: its unrelated pictures number "
+                f"{independent_count}. Label a few hundred that no run has trained on, as a val split or for "
+                "`python -m fastvqa.calibrate`."
+            )
+        return [*notes, *self.warnings]
+
+
+class _Matches(NamedTuple):
+    """The names of the groups that share something with a set of fingerprints."""
+
+    by_image: set[str]
+    by_subject: set[str]
+
+    @property
+    def by_either(self) -> set[str]:
+        return self.by_image | self.by_subject
 
 
 @dataclass
 class LeakageCheck:
-    """Holds questions of `data` against what the run has `seen`."""
+    """Compares questions of `data` with a run's training fingerprints."""
 
     data: VQADataset
-    store: FeatureStore | None  # the data's, if the model sees pictures
-    seen: TrainingFingerprints | None
+    store: FeatureStore | None  # the data's images, or None if the model sees no images
+    fingerprints: TrainingFingerprints | None  # None if they can no longer be known
     holds_all_training_data: bool  # whether `data` holds all that the weights were trained on
 
     def for_calibration(self, val: Sequence[Question]) -> CheckedVal:
-        """Return the part of `val` that may calibrate the run, with each cluster on the side that it had before."""
+        """Return the part of `val` that may calibrate the run, with each group in the split that it had before.
+
+        Groups that overlap training are left out, unless too few questions would remain.
+
+        Raises:
+            InputError: If every question was trained on.
+        """
         val = self.data.grouping.apply(val)
-        repeated = self._repeated(val)
-        if repeated.all():
+        is_repeated = self._is_repeated(val)
+        if is_repeated.all():
             raise InputError(
                 f"the model has trained, or would train, on all {len(val):,} of the questions that are to calibrate "
                 "it, so they cannot show how often it is right; give it new ones"
             )
-        trained, doubts = self._trained_clusters(val)
-        new = list(compress(val, ~repeated))
-        unrelated = [q for q in new if group_of(q) not in trained]
-        usable = unrelated if len(unrelated) >= min(MIN_VAL_QUESTIONS, len(new)) else new
-        divided = pin_to_splits(usable, self._earlier_sides(usable))
-        overlapping_groups = {group_of(q) for q, was in zip(divided, usable, strict=True) if group_of(was) in trained}
-        offered = len(set(map(group_of, new)))
-        return CheckedVal(divided, overlapping_groups, int(repeated.sum()), len(new) - len(unrelated), offered, doubts)
+        overlapping, warnings = self._overlapping_groups(val)
+        new = list(compress(val, ~is_repeated))
+        independent = _outside(new, overlapping)
+        has_enough = len(independent) >= min(MIN_VAL_QUESTIONS, len(new))
+        usable = independent if has_enough else new
+
+        pinned = pin_to_splits(usable, self._earlier_splits(usable))  # which may rename groups
+        overlaps = [group_of(question) in overlapping for question in usable]
+        return CheckedVal(
+            questions=pinned,
+            overlapping_groups=_groups(compress(pinned, overlaps)),
+            repeated_count=int(is_repeated.sum()),
+            overlapping_count=len(new) - len(independent),
+            group_count=len(_groups(new)),
+            warnings=warnings,
+        )
 
     def fingerprints_after(self, val: CheckedVal) -> TrainingFingerprints | None:
-        """Return what the run has seen once it is calibrated on `val`."""
-        if self.seen is None:
+        """Return the fingerprints that the run has once it is calibrated on `val`."""
+        if self.fingerprints is None:
             return None
-        return self.seen.with_val(val.questions, selection_mask(val.questions), self.store, self.data.grouping.near)
+        is_selection = selection_mask(val.questions)
+        return self.fingerprints.with_val(val.questions, is_selection, self.store, self.data.grouping.near)
 
     def count_overlapping(self, questions: Sequence[Question]) -> int | None:
-        """Count those that were trained on, or are about a trained picture or group. None if that is not known."""
-        if self.seen is None:
+        """Count the questions that are repeated or in an overlapping group. Returns None if that cannot be known."""
+        if self.fingerprints is None:
             return None
         questions = self.data.grouping.apply(questions)
-        trained, _ = self._trained_clusters(questions)
-        return int((self._repeated(questions) | [group_of(q) in trained for q in questions]).sum())
+        overlapping, _ = self._overlapping_groups(questions)
+        overlaps = [group_of(question) in overlapping for question in questions]
+        return int((self._is_repeated(questions) | overlaps).sum())
 
-    def _repeated(self, questions: Sequence[Question]) -> NDArray[np.bool_]:
-        """Whether each was itself trained on."""
-        if self.seen is None:
+    def _is_repeated(self, questions: Sequence[Question]) -> NDArray[np.bool_]:
+        """Return whether each question was itself trained on."""
+        if self.fingerprints is None:
             return np.zeros(len(questions), bool)
-        trained = self.seen.trained
-        is_named = np.array([bool(q.image) for q in questions])
-        repeated = trained.identify(questions, self.store).repeats_question(trained.identities) & is_named
+        trained = self.fingerprints.trained
+        has_image = np.array([bool(question.image) for question in questions])
+        same_image_and_words = trained.identify(questions, self.store).repeats_question(trained.identities) & has_image
         if self.store:
-            return repeated
-        # A picture's name shows that a question is new only within the data that gave the names.
-        is_known = np.isin(text_and_answer_hashes(questions), trained.texts)
-        return repeated | (is_known & ~(is_named & self.holds_all_training_data))
+            return same_image_and_words
+        # Without the images themselves, their names are all there is. A new name shows that a question is new only
+        # within the data that gave the names. Elsewhere, the same words with the same answers count as a repeat.
+        same_words_and_answers = np.isin(text_and_answer_hashes(questions), trained.texts)
+        name_is_conclusive = has_image & self.holds_all_training_data
+        return same_image_and_words | (same_words_and_answers & ~name_is_conclusive)
 
-    def _trained_clusters(self, questions: Sequence[Question]) -> tuple[set[str], list[str]]:
-        """Return the questions' clusters that overlap training, and the doubts about that."""
-        if self.seen is None:
+    def _overlapping_groups(self, questions: Sequence[Question]) -> tuple[set[str], list[str]]:
+        """Return the questions' groups that overlap training, and the warnings about that finding."""
+        if self.fingerprints is None:
             return set(), [_UNCHECKED]
-        trained = self.seen.trained
-        by_picture, by_group = self._sharing(questions, trained)
-        known = by_picture | by_group
-        alike = self._resembling([q for q in questions if group_of(q) not in known], trained)
-        doubts = {
-            _BY_GROUP_ALONE: by_group - by_picture,
-            _OTHER_KEY: trained.cannot_compare_names(questions, self.store),
-            _BY_LIKENESS: alike,
-            _NO_LIKENESS: self.store and self.data.path and not self._can_resemble(trained),
-        }
-        return known | alike, [doubt for doubt, holds in doubts.items() if holds]
+        trained = self.fingerprints.trained
+        matches = self._matches(questions, trained)
+        resembling = self._resembling(_outside(questions, matches.by_either), trained)
 
-    def _earlier_sides(self, val: Sequence[Question]) -> dict[str, bool]:
-        """For each cluster that was in an earlier val, under any name, whether it was in the fitting part."""
-        if self.seen is None or not self.seen.knows_val:
+        warnings = []
+        if matches.by_subject - matches.by_image:
+            warnings.append(_BY_SUBJECT_ALONE)
+        if trained.cannot_compare_names(questions, self.store):
+            warnings.append(_OTHER_KEY)
+        if resembling:
+            warnings.append(_BY_RESEMBLANCE)
+        has_prepared_images = self.store and self.data.path  # and not the built-in synthetic task's
+        if has_prepared_images and not self._can_check_resemblance(trained):
+            warnings.append(_RESEMBLANCE_UNCHECKED)
+        return matches.by_either | resembling, warnings
+
+    def _earlier_splits(self, val: Sequence[Question]) -> dict[str, bool]:
+        """Return, for each group that an earlier val had under any name, whether it was in the selection split."""
+        if self.fingerprints is None or not self.fingerprints.knows_val:
             return {}
-        selection = self.seen.selection
-        chose = set.union(*self._sharing(val, selection))
-        tested = set.union(*self._sharing(val, self.seen.testing))
-        if self.store is None:  # where a picture's name is all that there is, its questions stand for its content
+        selection = self.fingerprints.selection
+        risk_calibration = self.fingerprints.risk_calibration
+        selected = self._matches(val, selection).by_either
+        tested = self._matches(val, risk_calibration).by_either
+        if self.store is None:
+            # Without images, a renamed group is recognised by the words and answers of its questions.
             contents = group_content_hashes(val)
-            chose |= set(map(group_of, compress(val, np.isin(contents, selection.texts)))) - tested
-            tested |= set(map(group_of, compress(val, np.isin(contents, self.seen.testing.texts))))
-        known = chose | tested
-        chose |= self._resembling([q for q in val if group_of(q) not in known], selection)
-        return dict.fromkeys(tested, False) | dict.fromkeys(chose, True)
+            selected |= _groups(compress(val, np.isin(contents, selection.texts))) - tested
+            tested |= _groups(compress(val, np.isin(contents, risk_calibration.texts)))
+        selected |= self._resembling(_outside(val, selected | tested), selection)
+        # A group that matches both splits has made choices, so the selection split wins.
+        return dict.fromkeys(tested, False) | dict.fromkeys(selected, True)
 
-    def _sharing(self, questions: Sequence[Question], known: Fingerprints) -> tuple[set[str], set[str]]:
-        """Return the questions' clusters that share a picture with `known`, and a group, in any split."""
-        data = self.data
-        wanted = set(map(group_of, questions))
-        members = [q for name in data.sizes for q in data.grouping.apply(data.split(name)) if group_of(q) in wanted]
-        identities = known.identify(members, self.store)
-        by_picture = compress(members, identities.repeats_image(known.identities))
-        by_group = compress(members, known.share_a_group(members))
-        return set(map(group_of, by_picture)), set(map(group_of, by_group))
+    def _matches(self, questions: Sequence[Question], known: Fingerprints) -> _Matches:
+        """Find the questions' groups that share an image or a subject with `known`.
 
-    def _can_resemble(self, known: Fingerprints) -> bool:
+        A group may span several splits of the data, and a match by any of its members counts.
+        """
+        groups = _groups(questions)
+        members = []
+        for split in self.data.sizes:
+            regrouped = self.data.grouping.apply(self.data.split(split))
+            members += [question for question in regrouped if group_of(question) in groups]
+        has_known_image = known.identify(members, self.store).repeats_image(known.identities)
+        return _Matches(
+            by_image=_groups(compress(members, has_known_image)),
+            by_subject=_groups(compress(members, known.has_subjects_of(members))),
+        )
+
+    def _can_check_resemblance(self, known: Fingerprints) -> bool:
+        """Return whether near-copies count in this data, and its features can be compared with those of `known`."""
         if not (self.store and known.sketch and self.data.grouping.near):
             return False
         return len(known.sketch.centre) == self.store.width
 
     def _resembling(self, questions: Sequence[Question], known: Fingerprints) -> set[str]:
-        """Return the questions' clusters in which a picture closely resembles one of `known`."""
-        if not (self.store and known.sketch and self._can_resemble(known)):
+        """Return the questions' groups in which an image closely resembles one of `known`."""
+        if not self._can_check_resemblance(known):
             return set()
-        by_row = {self.store.rows[question.image]: question for question in questions}
-        rows = sorted(by_row)
-        pictures = [by_row[row] for row in rows]
-        is_alike = known.sketch.resembles(self.store, rows, group_indices(pictures))
-        return set(map(group_of, compress(pictures, is_alike)))
+        assert self.store and known.sketch
+        question_by_row = {self.store.rows[question.image]: question for question in questions}
+        rows = sorted(question_by_row)
+        one_per_image = [question_by_row[row] for row in rows]
+        is_alike = known.sketch.resembles(self.store, rows, group_indices(one_per_image))
+        return _groups(compress(one_per_image, is_alike))
+
+
+def _groups(questions: Iterable[Question]) -> set[str]:
+    """Return the names of the questions' groups."""
+    return {group_of(question) for question in questions}
+
+
+def _outside(questions: Sequence[Question], groups: set[str]) -> list[Question]:
+    """Return the questions that are in none of these groups."""
+    return [question for question in questions if group_of(question) not in groups]

@@ -1,4 +1,12 @@
-"""Fingerprints of all that shaped a run, in a form that finds it again in other data and names nobody."""
+"""A run's training fingerprints: a record of what it was trained and calibrated on, for finding that in other data.
+
+The record holds hashes of images, questions and subjects, and a sketch of the images for finding their near-copies. A
+subject is a value of `Question.group`, such as a patient's identifier.
+
+Runs are passed around, so the record must name nobody. Names are few enough to be guessed from a plain hash, and are
+therefore hashed again under the user's secret key. DICOM patients were already hashed under a key when the data was
+prepared, and are kept as they are.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,147 +26,208 @@ from fastvqa.data.question import Question
 from fastvqa.data.secret_key import key_id, keyed_hashes
 from fastvqa.data.store import FeatureStore
 from fastvqa.reliability.leakage.near_copies import Sketch
-from fastvqa.utils.weights import within
+from fastvqa.utils.weights import under, within
 from fastvqa.vision.dicom import GROUP_PREFIX, key_prefix
 
-_COMMON = 5  # a wording that is asked so often is no single question, and new questions will have it too
-_NONE = np.empty(0, np.int64)
+_COMMON_WORDING = 5  # a wording that is asked this often is a template, which new questions will have too
+_EMPTY = np.empty(0, np.int64)
 
 
 class Fingerprints(NamedTuple):
-    """Of one set of questions. By default, of none."""
+    """The fingerprints of one set of questions, which by default is empty."""
 
-    identities: QuestionHashes = QuestionHashes(_NONE, _NONE, _NONE)  # each number once
-    texts: Hashes = _NONE  # what stands for the pictures, where a model has none
-    keys: Hashes = _NONE  # the `key_id` of each key that hashed a name among these
-    sketch: Sketch | None = None  # of the pictures, unless their near-copies count as unrelated
+    identities: QuestionHashes = QuestionHashes(_EMPTY, _EMPTY, _EMPTY)  # as flat sets
+    texts: Hashes = _EMPTY  # hashes of words and answers, which stand in for the images if a model sees none
+    keys: Hashes = _EMPTY  # the `key_id` of each secret key that hashed a name among these
+    sketch: Sketch | None = None  # of the images; None if their near-copies are to count as unrelated
 
-    def adding(
-        self, questions: Sequence[Question], store: FeatureStore | None, texts: Hashes, sketched: bool
+    def with_questions(
+        self, questions: Sequence[Question], store: FeatureStore | None, texts: Hashes, with_sketch: bool
     ) -> "Fingerprints":
-        """Return these fingerprints together with those of `questions`, whose pictures may also be `sketched`."""
-        identities = _keyed_identities(questions, store)
-        sketch = self.sketch
-        if store and sketched:
-            sketch = self._sketch_with(list(compress(questions, ~identities.repeats_image(self.identities))), store)
-        identities = identities._replace(groups=np.r_[identities.groups, _dicom_keys(questions)])
-        keys = np.union1d(self.keys, key_id()) if _have_names(questions, store) else self.keys
-        return Fingerprints(identities.union(self.identities), np.union1d(self.texts, texts), keys, sketch)
+        """Return these fingerprints together with those of more questions.
 
-    def _sketch_with(self, questions: Sequence[Question], store: FeatureStore) -> Sketch | None:
+        Args:
+            questions: The questions to add.
+            store: Their images, or None if the model sees no images.
+            texts: To be added to `texts`.
+            with_sketch: Whether to add their images to the sketch.
+        """
+        hashes = _keyed_question_hashes(questions, store)
+        sketch = self.sketch
+        if store and with_sketch:
+            has_new_image = ~hashes.repeats_image(self.identities)
+            sketch = self._extended_sketch(list(compress(questions, has_new_image)), store)
+        keys = self.keys
+        if _have_guessable_names(questions, store):
+            keys = np.union1d(keys, key_id())
+        hashes = hashes._replace(groups=np.r_[hashes.groups, _dicom_markers(questions)])
+        return Fingerprints(hashes.union(self.identities), np.union1d(self.texts, texts), keys, sketch)
+
+    def _extended_sketch(self, questions: Sequence[Question], store: FeatureStore) -> Sketch | None:
+        """Return the sketch with these questions' images added. One of another feature width is replaced."""
         if not questions:
             return self.sketch
-        clusters = dict(zip((store.rows[q.image] for q in questions), group_indices(questions), strict=True))
-        rows = sorted(clusters)
-        groups = np.array([clusters[row] for row in rows])
+        question_rows = [store.rows[question.image] for question in questions]
+        group_by_row = dict(zip(question_rows, group_indices(questions), strict=True))
+        rows = sorted(group_by_row)
+        groups = np.array([group_by_row[row] for row in rows])
         if self.sketch and len(self.sketch.centre) == store.width:
-            return self.sketch.with_pictures(store, rows, groups)
+            return self.sketch.with_images(store, rows, groups)
         return Sketch.of(store, rows, groups)
 
     def identify(self, questions: Sequence[Question], store: FeatureStore | None) -> QuestionHashes:
-        """Return the questions' identities as these fingerprints would hold them."""
-        return _keyed_identities(questions, store) if len(self.keys) else QuestionHashes.of(questions, store)
+        """Hash the questions in the way that `identities` were hashed, so that the two can be compared."""
+        if len(self.keys):
+            return _keyed_question_hashes(questions, store)
+        return QuestionHashes.of(questions, store)
 
-    def share_a_group(self, questions: Sequence[Question]) -> NDArray[np.bool_]:
-        """Return whether each question's group is among these fingerprints'."""
-        return self._has_groups(hash_texts([question.group for question in questions]))
+    def has_subjects_of(self, questions: Sequence[Question]) -> NDArray[np.bool_]:
+        """Return whether each question's subject is among these fingerprints."""
+        return self._has_subjects(hash_texts([question.group for question in questions]))
 
-    def _has_groups(self, plain: Hashes) -> NDArray[np.bool_]:
-        """A DICOM patient is held as it came, or keyed once more if it was passed on from a run of format 3."""
-        groups = self.identities.groups
-        is_held = np.isin(plain, groups)
-        return is_held | np.isin(keyed_hashes(plain), groups) if len(self.keys) else is_held
+    def _has_subjects(self, plain_hashes: Hashes) -> NDArray[np.bool_]:
+        """Return whether each hash is held among the subjects, either as it is or under the user's key.
+
+        A DICOM patient may be held either way: it was keyed once more if it was inherited from a run of format 3.
+        """
+        is_held = np.isin(plain_hashes, self.identities.groups)
+        if len(self.keys):
+            is_held |= np.isin(keyed_hashes(plain_hashes), self.identities.groups)
+        return is_held
 
     def has_other_key(self) -> bool:
-        """Whether some names were hashed under another key than this user's."""
-        return bool(len(self.keys) and (self.keys != key_id()).any())
+        """Return whether some names were hashed under another key than this user's."""
+        if not len(self.keys):  # and then do not ask for the user's key, which would create one
+            return False
+        return bool((self.keys != key_id()).any())
 
     def cannot_compare_names(self, questions: Sequence[Question], store: FeatureStore | None) -> bool:
-        """Whether it has names and so have these questions, but hashed under different keys."""
-        is_seen = self._has_groups(_dicom_keys(questions))
-        are_patients_apart = bool(is_seen[:1].any() and not is_seen.all())
-        return are_patients_apart or (_have_names(questions, store) and self.has_other_key())
+        """Return whether both these fingerprints and the questions have names, but hashed under different keys."""
+        is_held = self._has_subjects(_dicom_markers(questions))
+        both_have_dicom_patients = is_held[:1].any()
+        knows_their_dicom_keys = is_held[1:].all()
+        if both_have_dicom_patients and not knows_their_dicom_keys:
+            return True
+        return _have_guessable_names(questions, store) and self.has_other_key()
 
     def tensors(self) -> dict[str, Tensor]:
+        """Return them as tensors, under the names of the stored format."""
         arrays = self.identities._asdict() | {"wordings": self.texts, "keys": self.keys}
-        sketch = self.sketch._asdict() if self.sketch else {}
-        # safetensors refuses tensors that share their memory, as those of two sets of fingerprints may.
-        return {name: torch.tensor(array) for name, array in arrays.items()} | sketch
+        # These are copies: safetensors refuses tensors that share memory, as those of two sets of fingerprints may.
+        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+        if self.sketch:
+            tensors |= self.sketch._asdict()
+        return tensors
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "Fingerprints":
+        """Invert `tensors`."""
         identities = QuestionHashes(*(tensors[name].numpy() for name in QuestionHashes._fields))
-        sketch = Sketch(*(tensors[name] for name in Sketch._fields)) if "points" in tensors else None
-        return cls(identities, tensors["wordings"].numpy(), tensors["keys"].numpy(), sketch)
+        sketch = None
+        if "points" in tensors:
+            sketch = Sketch(*(tensors[name] for name in Sketch._fields))
+        return cls(identities, texts=tensors["wordings"].numpy(), keys=tensors["keys"].numpy(), sketch=sketch)
 
 
 class TrainingFingerprints(NamedTuple):
-    """What shaped a run, or any run that it came from."""
+    """The fingerprints of all that shaped a run, and the runs from whose weights it started."""
 
-    trained: Fingerprints = Fingerprints()
+    trained: Fingerprints = Fingerprints()  # the training questions
     selection: Fingerprints = Fingerprints()  # the parts of its vals that chose an epoch, a rank or the like
-    testing: Fingerprints = Fingerprints()  # the other parts, which tested thresholds
+    risk_calibration: Fingerprints = Fingerprints()  # the other parts, which tested the risk thresholds
 
     @classmethod
     def of(
         cls, train: Sequence[Question], data: VQADataset, source: "TrainingFingerprints | None" = None
     ) -> "TrainingFingerprints":
-        """After training on these questions of `data`, from weights that had seen `source`."""
-        source = source or cls()
-        rare = _NONE if data.store else _rare_wordings(train)
-        trained = source.trained.adding(data.grouping.apply(train), data.store, rare, data.grouping.near)
+        """Return the fingerprints after training on these questions of `data`, from weights that had `source`'s."""
+        if source is None:
+            source = cls()
+        texts = _EMPTY if data.store else _rare_wordings(train)
+        grouping = data.grouping
+        trained = source.trained.with_questions(grouping.apply(train), data.store, texts, with_sketch=grouping.near)
         return source._replace(trained=trained)
 
     @property
     def knows_val(self) -> bool:
-        """Whether it holds the division of any val."""
+        """Whether it records how any val was divided."""
         return bool(len(self.selection.identities.questions))
 
     def with_val(
         self, val: Sequence[Question], is_selection: NDArray[np.bool_], store: FeatureStore | None, near: bool
     ) -> "TrainingFingerprints":
-        """After calibrating on `val`, so divided. With `near`, near-copies of its pictures count as those pictures."""
-        contents = np.zeros(len(val), np.int64) if store else group_content_hashes(val)
+        """Return the fingerprints after calibrating on `val`.
 
-        def added(known: Fingerprints, rows: NDArray[np.bool_], sketched: bool) -> Fingerprints:
-            return known.adding(list(compress(val, rows)), store, np.setdiff1d(contents[rows], 0), sketched)
+        Args:
+            val: The questions.
+            is_selection: Whether each is in the selection split.
+            store: Their images, or None if the model sees no images.
+            near: Whether a near-copy of an image of the selection split is to count as that image.
+        """
+        group_contents = None if store else group_content_hashes(val)
 
-        selection = added(self.selection, is_selection, sketched=near)
-        return self._replace(selection=selection, testing=added(self.testing, ~is_selection, sketched=False))
+        def extended(known: Fingerprints, is_added: NDArray[np.bool_], with_sketch: bool) -> Fingerprints:
+            texts = _EMPTY if group_contents is None else group_contents[is_added]
+            return known.with_questions(list(compress(val, is_added)), store, texts, with_sketch)
+
+        return self._replace(
+            selection=extended(self.selection, is_selection, with_sketch=near),
+            risk_calibration=extended(self.risk_calibration, ~is_selection, with_sketch=False),
+        )
 
     def tensors(self) -> dict[str, Tensor]:
-        parts = {"": self.trained, "selection.": self.selection, "testing.": self.testing}
-        return {prefix + name: tensor for prefix, part in parts.items() for name, tensor in part.tensors().items()}
+        """Return them as tensors, under the names of the stored format."""
+        selection = under("selection", self.selection.tensors())
+        risk_calibration = under("testing", self.risk_calibration.tensors())
+        return self.trained.tensors() | selection | risk_calibration
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "TrainingFingerprints":
-        selection, testing = (Fingerprints.from_tensors(within(name, tensors)) for name in ("selection", "testing"))
-        return cls(Fingerprints.from_tensors(tensors), selection, testing)
+        """Invert `tensors`."""
+        return cls(
+            trained=Fingerprints.from_tensors(tensors),
+            selection=Fingerprints.from_tensors(within("selection", tensors)),
+            risk_calibration=Fingerprints.from_tensors(within("testing", tensors)),
+        )
 
 
 def _rare_wordings(questions: Sequence[Question]) -> Hashes:
-    """What a model without pictures may know by heart: the rare wordings, with their answers."""
-    words = [normalised_text(question.text) for question in questions]
-    counts = Counter(words)
-    return text_and_answer_hashes([q for q, text in zip(questions, words, strict=True) if counts[text] < _COMMON])
+    """Hash what a model without images may learn by heart: the rare wordings, with their answers."""
+    wordings = [normalised_text(question.text) for question in questions]
+    counts = Counter(wordings)
+    is_rare = [counts[wording] < _COMMON_WORDING for wording in wordings]
+    return text_and_answer_hashes(list(compress(questions, is_rare)))
 
 
-def _have_names(questions: Sequence[Question], store: FeatureStore | None) -> bool:
-    """Whether any is known by a name that could be guessed: its group's or, without a store, its picture's."""
-    return any((q.group and not key_prefix(q.group)) or (q.image and store is None) for q in questions)
+def _is_dicom_patient(subject: str) -> bool:
+    """Return whether this subject is a DICOM patient, whose name was hashed under a key when the data was prepared."""
+    return bool(key_prefix(subject))
 
 
-def _keyed_identities(questions: Sequence[Question], store: FeatureStore | None) -> QuestionHashes:
-    """Their identities, with all that comes from a name hashed under the user's key."""
-    pictures, groups, asked = QuestionHashes.of(questions, store)
-    is_plain = np.array([not key_prefix(question.group) for question in questions], bool)  # DICOM's are keyed already
-    groups[is_plain] = keyed_hashes(groups[is_plain])
-    if store is None and pictures.any():
-        return QuestionHashes(keyed_hashes(pictures), groups, keyed_hashes(asked))
-    return QuestionHashes(pictures, groups, asked)
+def _have_guessable_names(questions: Sequence[Question], store: FeatureStore | None) -> bool:
+    """Return whether any question is known by a plain name: its subject's or, without a store, its image's."""
+    if store is None and any(question.image for question in questions):
+        return True
+    return any(question.group and not _is_dicom_patient(question.group) for question in questions)
 
 
-def _dicom_keys(questions: Sequence[Question]) -> Hashes:
-    """Kept among the groups: a number for DICOM patients as such, and one for each key that hashed them."""
-    keys = sorted({key_prefix(q.group) for q in questions} - {""})
-    return hash_texts([GROUP_PREFIX, *keys] if keys else [])
+def _keyed_question_hashes(questions: Sequence[Question], store: FeatureStore | None) -> QuestionHashes:
+    """Hash the questions, with every hash that comes from a plain name hashed again under the user's key."""
+    hashes = QuestionHashes.of(questions, store)
+    is_plain = np.array([not _is_dicom_patient(question.group) for question in questions], bool)
+    hashes.groups[is_plain] = keyed_hashes(hashes.groups[is_plain])
+    images_are_names = store is None and hashes.pictures.any()
+    if images_are_names:
+        return hashes._replace(pictures=keyed_hashes(hashes.pictures), questions=keyed_hashes(hashes.questions))
+    return hashes
+
+
+def _dicom_markers(questions: Sequence[Question]) -> Hashes:
+    """Return hashes that record which keys hashed the questions' DICOM patients. They are stored among the subjects.
+
+    The first says that there are DICOM patients at all, and one follows for each key. Without patients, there is none.
+    """
+    prefixes = sorted({key_prefix(question.group) for question in questions} - {""})
+    if not prefixes:
+        return _EMPTY
+    return hash_texts([GROUP_PREFIX, *prefixes])

@@ -72,7 +72,9 @@ def test_prepare_says_what_it_joined_and_what_crosses_the_splits(tmp_path, colum
     tiny.write_csv(tmp_path / "train.csv", rows("a", "b", "NULL")), tiny.write_csv(tmp_path / "val.csv", rows("B", "c"))
     notes = " ".join(api.prepare(tmp_path, no_images=True, out=tmp_path / "data", **options).notes)
     assert f"and {groups} groups" in notes
-    assert not groups or ("keep whole: 5," in notes and "val has 2 questions in 1 clusters that are in train" in notes)
+    assert not groups or (
+        "related images: 5," in notes and "val has 2 questions in 1 groups that are in train" in notes
+    )
 
 
 def test_a_val_cut_from_a_split_keeps_clusters_whole(tmp_path):

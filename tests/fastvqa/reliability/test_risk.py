@@ -8,7 +8,8 @@ from bench.risk import RISKS, WORLDS, World, draw_val, simulate
 from fastvqa import InputError
 from fastvqa.data.question import Question
 from fastvqa.reliability.correctness_model import CorrectnessModel, one_hot
-from fastvqa.reliability.risk import NEVER, bound_risk
+from fastvqa.reliability.learn_then_test import bound_risk
+from fastvqa.reliability.risk import NEVER
 from fastvqa.reliability.val_split import SELECTION_FRACTION, selection_mask
 from fastvqa.report.figures import guarantee_table
 

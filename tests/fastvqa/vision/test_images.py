@@ -246,7 +246,7 @@ def test_a_run_knows_its_dicom_patients_in_other_data(prepare, tmp_path, monkeyp
         return " ".join(api.calibrate(tmp_path / "r", data=data, out=tmp_path / f"r-{name}")["calibration_notes"])
 
     same = notes("same")
-    assert "9 of val's questions are about trained pictures or groups" in same and "another key" not in same
+    assert "9 of val's questions are about trained images or groups" in same and "another key" not in same
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "another user"))
     assert "another key" in notes("other")
 
