@@ -61,6 +61,19 @@ def test_other_questions_get_no_difference(results):
     assert compare([*same, replace(last, outcomes={"test": backwards})]) == results.rows
 
 
+def test_questions_are_paired_by_their_content_and_their_ids(results):
+    *same, last = results.runs
+    outcomes = last.outcomes["test"]
+
+    def difference(change):
+        changed = replace(outcomes, questions=[change(q) for q in outcomes.questions])
+        return compare([*same, replace(last, outcomes={"test": changed})])[1].difference
+
+    assert difference(lambda q: q._replace(text=q.text.upper())) == results.rows[1].difference
+    assert difference(lambda q: q._replace(answers=("other",))) is None
+    assert difference(lambda q: q._replace(id=f"new {q.id}")) is None
+
+
 def test_the_interval_is_that_of_pictures_and_not_of_questions():
     change = np.random.default_rng(1).normal(0.1, 1, 400)
     alone = paired_bootstrap(change, np.arange(400))

@@ -124,7 +124,7 @@ def test_the_card_tells_the_data_of_training_from_that_of_calibration(run, data,
         (api.export(folder, out=tmp_path / f"e{n}") / "README.md").read_text()
         for n, folder in enumerate((run, tmp_path / "r"))
     )
-    assert f" on {data.name} data" in calibrated and "fitted anew on clinic" in calibrated
+    assert f"Data: {data.name}." in calibrated and "fitted anew on clinic" in calibrated
     assert "fitted anew" not in own and "features of width 8" in own and "from whose weights" not in own
 
 
