@@ -15,6 +15,11 @@ METHODS: dict[str, type[Method]] = {"baseline": Baseline, "focal": Focal, "adavq
 
 
 def method_class(name: str) -> type[Method]:
+    """Return the built-in method of this name, or import the one that `module:Class` names.
+
+    Raises:
+        InputError: If there is no such method. "glen" is none, since it names an ensemble of another method.
+    """
     if is_import_path(name):
         return import_class(name, Method)
     if name == ENSEMBLE_METHOD:

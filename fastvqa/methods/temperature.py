@@ -1,65 +1,108 @@
-"""Fitting a softmax temperature."""
+"""Fits a softmax temperature: the T at which softmax(logits / T) has the least cross-entropy against the labels."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_COLDEST, _HOTTEST = 1e-4, 1e3
+_MIN_TEMPERATURE = 1e-4
+_MAX_TEMPERATURE = 1e3
+_MAX_ITERATIONS = 60
+_TOLERANCE = 1e-4  # the relative change of 1/T at which the search stops
 
-LabelledLogits = tuple[Tensor, Tensor, Tensor]  # logits [N, C], and the labels' classes and scores [N, A]
+LabelledLogits = tuple[Tensor, Tensor, Tensor]  # logits [N, C], and the labels' classes and scores, each [N, A]
+Chunks = Callable[[], Iterable[LabelledLogits]]  # each call is one pass over the same rows
 
 
 def labelled_rows(logits: Tensor, target: Tensor, score: Tensor) -> LabelledLogits:
-    """The rows that have an answer in the vocabulary, with each row's scores as a distribution."""
-    target, score = target.reshape(len(logits), -1), score.reshape(len(logits), -1)
-    score = score * (target >= 0)
-    rows = score.sum(1) > 0
-    return logits[rows], target[rows].clamp_min(0), score[rows] / score[rows].sum(1, keepdim=True)
+    """Keep the rows that have an answer in the vocabulary, and scale each row's scores to sum to 1.
+
+    A negative class in `target` is padding. It becomes class 0, with the score 0.
+    """
+    target = target.reshape(len(logits), -1)
+    score = score.reshape(len(logits), -1) * (target >= 0)
+    has_label = score.sum(1) > 0
+    score = score[has_label]
+    return logits[has_label], target[has_label].clamp_min(0), score / score.sum(1, keepdim=True)
 
 
 def fit_temperature(logits: Tensor, target: Tensor, score: Tensor) -> float:
-    """The T at which softmax(logits / T) has the least cross-entropy; 1 when no row has a label."""
+    """Return the best T for logits [N, C] whose labels have these classes and scores [N, A], or 1 without labels."""
     return fit_temperature_in_chunks(lambda: [(logits, target, score)])
 
 
 @torch.no_grad()
-def fit_temperature_in_chunks(chunks: Callable[[], Iterable[LabelledLogits]]) -> float:
-    """`fit_temperature` over rows that need not fit in memory. Each call of `chunks` is one pass over them.
-
-    Rows without a mistake would drive T to zero. So the labels are taken to lie no nearer to the best logit than if
-    one row in N + 2 had the runner-up for its label. Unlike a prior on T, that floor suits logits of any scale.
-    """
-
-    def centred() -> Iterable[LabelledLogits]:
-        for logits, target, share in (labelled_rows(*chunk) for chunk in chunks()):
-            if len(logits):
-                yield (logits - logits.amax(1, keepdim=True)).float().clamp_min(-1e6), target, share
-
-    rows, label_sum, runner_up_sum, spread_sum = 0, 0.0, 0.0, 0.0
-    for logits, target, share in centred():
-        rows += len(logits)
-        label_sum += (logits.gather(1, target) * share).double().sum().item()
-        runner_up_sum += logits.topk(min(2, logits.shape[1])).values[:, -1].double().sum().item()
-        spread_sum += logits.std(1, correction=0).sum().item()
-    if not spread_sum:
+def fit_temperature_in_chunks(chunks: Chunks) -> float:
+    """Return what `fit_temperature` does, for rows that need not fit in memory at once."""
+    totals = _totals(chunks)
+    if not totals.spread:
         return 1.0
-    label_sum = min(label_sum, runner_up_sum / (rows + 2))
 
-    # The loss is convex in 1/T. Its gradient is the expected logit under the softmax, less the labelled logit.
-    low, high = 1 / _HOTTEST, 1 / _COLDEST
-    inverse = min(max(rows / spread_sum, low), high)
-    for _ in range(60):
-        gradient, curvature = -label_sum, 0.0
-        for logits, _, _ in centred():
-            weighted = (logits * inverse).softmax(1).mul_(logits)
-            mean = weighted.sum(1).double()
-            gradient += mean.sum().item()
-            curvature += (weighted.mul_(logits).sum(1) - mean**2).sum().item()
-        low, high = (low, inverse) if gradient >= 0 else (inverse, high)
-        newton = inverse - gradient / curvature if curvature > 0 else math.inf
-        previous, inverse = inverse, newton if low <= newton <= high else math.sqrt(low * high)
-        if abs(inverse - previous) <= 1e-4 * previous:
+    # Rows without a mistake would drive T to zero. So the labels are taken to lie no nearer to the best logit than if
+    # one row in N + 2 had the runner-up for its label. Unlike a prior on T, that floor suits logits of any scale.
+    label_total = min(totals.label, totals.runner_up / (totals.rows + 2))
+
+    # The loss is convex in 1/T. Take Newton's steps within a bracket of the minimum, and bisect where one would leave it.
+    low = 1 / _MAX_TEMPERATURE
+    high = 1 / _MIN_TEMPERATURE
+    inverse = min(max(totals.rows / totals.spread, low), high)
+    for _ in range(_MAX_ITERATIONS):
+        gradient, curvature = _derivatives(chunks, inverse, label_total)
+        if gradient >= 0:
+            high = inverse
+        else:
+            low = inverse
+        previous = inverse
+        inverse = previous - gradient / curvature if curvature > 0 else math.inf
+        if not low <= inverse <= high:
+            inverse = math.sqrt(low * high)
+        if abs(inverse - previous) <= _TOLERANCE * previous:
             break
     return 1 / inverse
+
+
+class _Totals(NamedTuple):
+    """Sums over the labelled rows. The logits are shifted so that each row's largest is 0."""
+
+    rows: int
+    label: float  # of the labels' logits, weighted by their scores
+    runner_up: float  # of the second largest logits
+    spread: float  # of the standard deviations of the rows' logits
+
+
+def _shifted(chunks: Chunks) -> Iterator[LabelledLogits]:
+    """Yield each chunk's labelled rows, with finite float32 logits whose largest in each row is 0."""
+    for chunk in chunks():
+        logits, target, score = labelled_rows(*chunk)
+        if len(logits):
+            yield (logits - logits.amax(1, keepdim=True)).float().clamp_min(-1e6), target, score
+
+
+def _totals(chunks: Chunks) -> _Totals:
+    rows = 0
+    label = runner_up = spread = 0.0
+    for logits, target, score in _shifted(chunks):
+        rows += len(logits)
+        label += (logits.gather(1, target) * score).double().sum().item()
+        runner_up += logits.topk(min(2, logits.shape[1])).values[:, -1].double().sum().item()
+        spread += logits.std(1, correction=0).sum().item()
+    return _Totals(rows, label, runner_up, spread)
+
+
+def _derivatives(chunks: Chunks, inverse: float, label_total: float) -> tuple[float, float]:
+    """Return the first and second derivatives of the summed cross-entropy with respect to 1/T, at `inverse`.
+
+    For one row, the first is the mean logit under the softmax less the label's logit. The second is the variance of the
+    logit under the softmax.
+    """
+    gradient = -label_total
+    curvature = 0.0
+    for logits, _, _ in _shifted(chunks):
+        weighted = (logits * inverse).softmax(1).mul_(logits)
+        mean = weighted.sum(1).double()
+        mean_square = weighted.mul_(logits).sum(1)
+        gradient += mean.sum().item()
+        curvature += (mean_square - mean**2).sum().item()
+    return gradient, curvature

@@ -59,7 +59,7 @@ def test_the_device_builds_the_batches_that_the_host_does(given):
             host.advance(indices)
             for part in range(sampler.parts):
                 torch.testing.assert_close(device.part(part), host.part(part), rtol=0, atol=0)
-                assert (device.part(part).words > 0).sum() <= device.most_words
+                assert (device.part(part).words > 0).sum() <= device.max_words
             device.finish()
 
 
