@@ -118,7 +118,7 @@ def test_a_stored_run_with_dicom_and_column_groups_passes_on_no_unkeyed_hash(tab
     assert api.calibrate(trained, data=data, out=tmp_path / "new")["splits"]["val"]["related_to_training"] == 100
     assert recovered(tmp_path / "new", range(100_000, 101_000)) == 0
     known = RunFolder(tmp_path / "new").read_fingerprints().trained
-    assert known.share_a_group(patients).tolist() == [True, False]
+    assert known.has_subjects_of(patients).tolist() == [True, False]
     assert not known.cannot_compare_names(patients, open_data(data).store)
 
 

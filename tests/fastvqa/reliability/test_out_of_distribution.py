@@ -83,7 +83,7 @@ def test_features_of_another_kind_are_unfamiliar_in_every_output(tmp_path, capsy
         predict.main([str(run), "--data", str(other), "--split", "test", "--risk", "1", "--out", str(tmp_path / name)])
     with (tmp_path / "a.csv").open(encoding="utf-8-sig") as file:
         assert {(row["familiar"], row["answer"], row["note"][:11]) for row in csv.DictReader(file)} == {
-            ("False", "", "The picture")
+            ("False", "", "The image i")
         }
     assert {(row["familiar"], row["answer"]) for row in json.loads((tmp_path / "a.json").read_text())} == {
         (False, None)
