@@ -1,4 +1,8 @@
-"""The commands as functions. Each takes its flags as keywords, and raises `fastvqa.InputError` on bad input."""
+"""The commands as functions.
+
+Each takes its command's flags as keywords, with underscores for hyphens. It raises `fastvqa.InputError` for anything
+that the user can put right, and leaves torch's random generators as it found them.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,28 +13,25 @@ from typing import Any
 
 from fastvqa.engine.device import choose_device
 from fastvqa.engine.plugins import ROLES, checked_choices
-from fastvqa.ingest.matched_predictions import read_predictions
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.reliability import metrics
-from fastvqa.reliability.calibrator import Calibrator
-from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.reliability.prior import PRIORS
 from fastvqa.report.comparison import Row, ScoredRun, compare
 from fastvqa.report.pages import is_report, write_comparison
 from fastvqa.report.styles import STYLES
-from fastvqa.runs import finishing, preparing
+from fastvqa.runs import preparing
+from fastvqa.runs.evaluation import Scoring, run_folders, score_run
 from fastvqa.runs.evaluator import Evaluator
-from fastvqa.runs.fingerprints import training_fingerprints
+from fastvqa.runs.external_predictions import calibrate_predictions, score_predictions
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.recalibration import recalibrate
 from fastvqa.runs.starting import train_run, train_seeds
-from fastvqa.runs.trained import TrainedModel
 from fastvqa.runs.training import Execution
-from fastvqa.runs.variants import Subset, Variant, apply_variant, describe_variant, list_variants
-from fastvqa.serve.answering import Output, answer_file
+from fastvqa.runs.variants import Subset, Variant, list_variants
+from fastvqa.serve.answering import Output, QuestionFiles, answer_files
 from fastvqa.serve.exporting import export_run
 from fastvqa.serve.predictor import Predictor
-from fastvqa.utils.console import log
+from fastvqa.utils.console import warn
 from fastvqa.utils.distributed import process_group, run_on_rank0
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import StrPath, as_paths
@@ -39,25 +40,37 @@ from fastvqa.utils.public import raises_input_errors
 
 __all__ = ["Results", "calibrate", "evaluate", "export", "predict", "prepare", "train"]
 
-_READING = [field.name for field in fields(ReadOptions)]
+_READING_KEYWORDS = [field.name for field in fields(ReadOptions)]
+_MAX_BINS = 10_000
+_RUNS_OR_PREDICTIONS = "or --predictions and --annotations with no flag that is for runs"
 
-prepare = raises_input_errors(_READING)(preparing.prepare)
+prepare = raises_input_errors(_READING_KEYWORDS)(preparing.prepare)
 
 
 class Results:
-    """One scored run or several. Printing it shows the table."""
+    """One scored run or several. Printing it shows the table that compares them.
+
+    Attributes:
+        runs: The scored runs.
+        folders: The folder of each.
+        metrics: What `evaluate --json` prints: the object of metrics.json or, for several runs, one by each's name.
+    """
 
     def __init__(self, runs: Sequence[ScoredRun]) -> None:
-        self.runs, self.folders = list(runs), [run.folder for run in runs]
-        # What `evaluate --json` prints: the object of metrics.json, or one for each of several folders.
-        self.metrics = runs[0].metrics if len(runs) == 1 else {run.name: run.metrics for run in runs}
+        self.runs = list(runs)
+        self.folders = [run.folder for run in runs]
+        if len(runs) == 1:
+            self.metrics = runs[0].metrics
+        else:
+            self.metrics = {run.name: run.metrics for run in runs}
 
     @cached_property
     def rows(self) -> list[Row]:
-        """For each split, one row for each set of runs that differ only in seed."""
+        """The table's rows: for each split, one for each set of runs that differ only in their seed."""
         return compare(self.runs)
 
     def table(self, style: str = "text") -> str:
+        """Return the table that compares the runs, as "text", "markdown", "csv" or "latex"."""
         if style not in STYLES:
             raise InputError(f"a table is one of {', '.join(STYLES)}, and not {style!r}")
         return STYLES[style](self.rows)
@@ -79,24 +92,37 @@ def train(
     save_every: float = 300,
     **settings: Any,
 ) -> Results:
-    """Trains a model, calibrates it on val and scores it on every other split.
+    """Train a model, calibrate it on val, and score it on every other split.
 
-    Every setting is a keyword, as in `method="glen", batch_size=32`. With `seeds`, `out` gets one run for each.
+    Args:
+        data: A folder from `prepare`. By default, a synthetic task.
+        out: The run's folder. By default, a new one in runs/.
+        config: A TOML file of settings, which the keywords override.
+        seeds: Train one run for each of these, in `out`/seed-N.
+        resume: Go on from the run's checkpoint, if it has one.
+        device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
+        compile: True uses torch.compile. False also turns the CUDA graph off.
+        save_every: The seconds between two checkpoints within an epoch.
+        **settings: Any of the run's settings, as in `method="glen", batch_size=32`.
+
+    Returns:
+        The scored run, or one for each seed.
     """
-    choices, execution = checked_choices(settings, _path(config)), Execution(choose_device(device), compile, save_every)
+    choices = checked_choices(settings, _path(config))
+    execution = Execution(choose_device(device), compile, save_every)
     if seeds is not None and "seed" in settings:
         raise InputError("give either --seed or --seeds")
     with process_group(execution.device), ExitStack() as stack:
-        path = out or run_on_rank0(lambda: RunFolder.default_path(choices.get("method"), resume))
         if not out:
-            stack.enter_context(removed_if_empty(Path(path)))
-        folder = RunFolder(path, trusted=[choices.get(role) for role in ROLES])
+            out = run_on_rank0(lambda: RunFolder.default_path(choices.get("method"), resume))
+            stack.enter_context(removed_if_empty(Path(out)))
+        folder = RunFolder(out, trusted=[choices.get(role) for role in ROLES])
         if seeds is None:
             return Results([train_run(folder, choices, _path(data), resume, execution)])
         return Results(train_seeds(folder, seeds, choices, _path(data), resume, execution))
 
 
-@raises_input_errors([*_READING, *ROLES])
+@raises_input_errors([*_READING_KEYWORDS, *ROLES])
 def calibrate(
     run: StrPath | None = None,
     *,
@@ -110,27 +136,44 @@ def calibrate(
     device: str | None = None,
     **others: Any,
 ) -> dict[str, Any]:
-    """Fits a finished run afresh as the new run `out`, and returns the object of its metrics.json.
+    """Fit confidences and risk thresholds without training: for a finished run, or for any model's predictions.
 
-    With `predictions` and `annotations` in the place of a run, it writes a calibrator for them to the file `out`,
-    and returns their entry as `evaluate` would. `others` are as for `evaluate`.
+    Give either `run`, or `predictions` and `annotations`.
+
+    Args:
+        run: A finished run, which is left as it is.
+        out: The new run's folder or, for predictions, the calibrator's JSON file.
+        data: Prepared data with answers. By default, the run's own.
+        split: The split to fit on. By default val, or all of other data that is one table.
+        calibration: The kind of calibration, as in `train`.
+        rank: GLEN's rank. 0 chooses it afresh, and by default it stays.
+        predictions: A file of a model's answers, with a confidence or a log-probability for each.
+        annotations: A file of the right answers, with each question's image.
+        device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
+        **others: For predictions, `prepare`'s keywords for reading files. For a run with classes of your own,
+            `backbone`, `method` and `member`, which allow them to be imported.
+
+    Returns:
+        The object of the new run's metrics.json or, for predictions, one split's entry of such an object.
     """
-    trusted, reading = _trusted_and_reading(others, is_for_runs=run is not None)
-    if predictions and annotations and all(value is None for value in (run, data, split, calibration, rank)):
-        with new_file(Path(out)) as draft:
-            outcomes, counts = _read_outcomes(predictions, annotations, reading)
-            calibrator = Calibrator.fit(outcomes)
-            calibrator.save(draft)
-        if not any(question.image or question.group for question in outcomes.questions):
-            log(f"{Path(annotations).name} names no images, so the promises assume that no two questions share one")
-        return calibrator.summarise(outcomes) | counts
+    trusted, reading = _split_keywords(others, is_for_runs=run is not None)
+    has_run_keywords = any(value is not None for value in (run, data, split, calibration, rank))
+    if predictions and annotations and not has_run_keywords:
+        return calibrate_predictions(Path(predictions), Path(annotations), reading, Path(out))
     if predictions or annotations or run is None:
-        raise InputError("give either a RUN folder, or --predictions and --annotations with no flag that is for runs")
-    options: dict[str, Any] = {"data_path": _path(data), "split": split, "calibration": calibration, "rank": rank}
-    return recalibrate(RunFolder(run, trusted), Path(out), choose_device(device), **options)
+        raise InputError(f"give either a RUN folder, {_RUNS_OR_PREDICTIONS}")
+    return recalibrate(
+        RunFolder(run, trusted),
+        Path(out),
+        choose_device(device),
+        data_path=_path(data),
+        split=split,
+        calibration=calibration,
+        rank=rank,
+    )
 
 
-@raises_input_errors([*_READING, *ROLES])
+@raises_input_errors([*_READING_KEYWORDS, *ROLES])
 def evaluate(
     *runs: StrPath,
     data: StrPath | None = None,
@@ -150,70 +193,82 @@ def evaluate(
     device: str | None = None,
     **others: Any,
 ) -> Any:
-    """Scores runs, or folders of seeds, and returns their `Results`.
+    """Score trained runs on prepared data, or a file of predictions against its annotations.
 
-    With `predictions` and `annotations` in the place of runs, it returns one split's entry of metrics.json. `others`
-    are `prepare`'s keywords for reading those files, or else `backbone`, `method` and `member`, which name the runs'
-    own classes.
+    Give either `runs`, or `predictions` and `annotations`.
+
+    Args:
+        *runs: Run folders, folders of seeds or exported models, to compare.
+        data: Prepared data. By default, each run's own.
+        split: The split or splits to score. By default, all but train.
+        prior: The prior of answers towards which to correct them: "train" for none, "uniform" or "estimate".
+        mixture: An in-distribution and an out-of-distribution split, whose 90/10 mixture is scored too.
+        alpha: Score RMLVQA under each of these weights of its two heads.
+        subset: Score only these members of an ensemble, as in "1,3", or "all" for every subset.
+        memory: False scores the network alone, without its retrieval head.
+        report: An .html file to write, which compares the runs.
+        embed_pictures: Make that file one run's own report, with copies of images in it.
+        predictions: A file of a model's answers, with or without confidences.
+        annotations: A file of the right answers.
+        calibrator: A file from `calibrate`, to apply to those confidences.
+        risk: Also show what is answered under the guarantee of this error rate, and how often it is wrong.
+        bins: The number of bins of the expected calibration error.
+        device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
+        **others: For predictions, `prepare`'s keywords for reading files. For runs with classes of your own,
+            `backbone`, `method` and `member`, which allow them to be imported.
+
+    Returns:
+        The runs' `Results` or, for predictions, a dict like one split's entry in metrics.json.
     """
-    if not 1 <= bins <= 10_000:
-        raise InputError("--bins must be from 1 to 10,000")
+    if not 1 <= bins <= _MAX_BINS:
+        raise InputError(f"--bins must be from 1 to {_MAX_BINS:,}")
     _check_prior(prior)
-    trusted, reading = _trusted_and_reading(others, is_for_runs=bool(runs))
-    alphas, subsets, splits = _listed(alpha), _listed(subset), _listed(split)
-    is_varied = alphas or subsets or not memory or prior != "train"
-    is_for_runs = runs or data or splits or mixture or is_varied or report or embed_pictures
-    if predictions and annotations and not is_for_runs:
-        if risk is not None and not calibrator:
-            raise InputError("--risk needs a --calibrator, which `python -m fastvqa.calibrate --predictions` writes")
-        fitted = Calibrator.load(calibrator) if calibrator else None
-        outcomes, counts = _read_outcomes(predictions, annotations, reading)
-        return (fitted.summarise(outcomes, bins, risk) if fitted else metrics.summarise(outcomes, bins)) | counts
+    trusted, reading = _split_keywords(others, is_for_runs=bool(runs))
+    alphas = _as_list(alpha)
+    subsets = _as_list(subset)
+    splits = _as_list(split)
+    changes_answers = any([alphas, subsets, not memory, prior != "train"])
+    has_run_keywords = any([runs, data, splits, mixture, changes_answers, report, embed_pictures])
+    if predictions and annotations and not has_run_keywords:
+        calibrator_path = _path(calibrator or None)
+        return score_predictions(
+            Path(predictions), Path(annotations), reading, calibrator_path=calibrator_path, bins=bins, risk=risk
+        )
     if predictions or annotations or calibrator or not runs:
-        raise InputError("give either RUN folders, or --predictions and --annotations with no flag that is for runs")
+        raise InputError(f"give either RUN folders, {_RUNS_OR_PREDICTIONS}")
     if report and Path(report).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report must name an .html file, got {report}")
-    torch_device = choose_device(device)
 
-    def score(folder: RunFolder, variant: Variant, draft: Path | None) -> ScoredRun:
-        run = Evaluator(TrainedModel.load(folder, torch_device), _path(data))
-        seen = (
-            None if folder.is_exported and not (variant or embed_pictures) else training_fingerprints(folder, run.data)
-        )
-        if variant:
-            apply_variant(run, variant, seen)
-        if risk is not None:
-            run.trained.guarantee(risk, prior)  # refuses what cannot be promised, before any work
-        outcomes = run.outcomes(splits, prior, mixture)
-        summary, trained = run.metrics(outcomes, seen, prior, bins, risk), run.trained
-        history = trained.fitted.history
-        scored = ScoredRun(
-            folder.path, trained.config.training_setup(), summary, outcomes, history, describe_variant(variant)
-        )
-        if draft and embed_pictures:
-            run_on_rank0(lambda: finishing.write_run_report(draft, run, scored, seen, embed=True))
-        return scored
-
-    named = [RunFolder(path, trusted) for path in runs]
-    folders = {run.path.resolve(): run for folder in named for run in folder.seeds().values() or [folder]}.values()
-    with process_group(torch_device), ExitStack() as stack:
-        jobs = [
-            (run, variant)
-            for run in folders
-            for variant in list_variants(run.read_config().settings, alphas, subsets, memory)
-        ]
+    scoring = Scoring(_path(data), splits, prior, mixture, bins, risk, choose_device(device))
+    folders = run_folders([RunFolder(path, trusted) for path in runs])
+    with process_group(scoring.device):
+        jobs = []
+        for folder in folders:
+            variants = list_variants(folder.read_config().settings, alphas, subsets, memory)
+            jobs += [(folder, variant) for variant in variants]
         if embed_pictures and not (report and len(jobs) == 1):
             raise InputError("--embed-pictures writes one run's own report, so give it one RUN and --report")
-        draft = None
         if report:
-            draft = run_on_rank0(lambda: stack.enter_context(new_file(Path(report), "--report", is_report)))
-        results = Results([score(*job, draft) for job in jobs])
-        if draft and not embed_pictures:
-            run_on_rank0(lambda: write_comparison(draft, results.runs, results.rows))
-    return results
+            return _score_with_report(jobs, scoring, Path(report), embed_pictures)
+        return Results([score_run(folder, variant, scoring) for folder, variant in jobs])
 
 
-@raises_input_errors([*_READING, *ROLES])
+def _score_with_report(
+    jobs: list[tuple[RunFolder, Variant]], scoring: Scoring, report: Path, is_one_run_report: bool
+) -> Results:
+    """Score each run in its variant, and write either the one run's own report or a page that compares them all."""
+    with ExitStack() as stack:
+        # The file is reserved first, so that a name that is taken is refused before any work.
+        draft = run_on_rank0(lambda: stack.enter_context(new_file(report, "--report", is_report)))
+        if is_one_run_report:
+            folder, variant = jobs[0]
+            return Results([score_run(folder, variant, scoring, report=draft)])
+        results = Results([score_run(folder, variant, scoring) for folder, variant in jobs])
+        run_on_rank0(lambda: write_comparison(draft, results.runs, results.rows))
+        return results
+
+
+@raises_input_errors([*_READING_KEYWORDS, *ROLES])
 def predict(
     run: StrPath,
     *,
@@ -231,34 +286,53 @@ def predict(
     device: str | None = None,
     **others: Any,
 ) -> list[dict[str, Any]]:
-    """Answers a file of `questions`, or a `split` of prepared data, and returns the rows that it writes to `out`.
+    """Answer a file of questions, or a split of prepared data, and write the answers to a file.
 
-    `others` are `prepare`'s keywords for reading files, and `backbone`, `method` and `member`.
+    Give either `questions` or `split`. To ask single questions, use `fastvqa.Predictor`.
+
+    Args:
+        run: A finished run, or an exported model.
+        out: The file to write: a table if it ends in .csv, and otherwise JSON.
+        questions: A file that `prepare` reads, or its shards.
+        images: The folder of their images, unless the file holds them.
+        features: In the place of `images`, features in any form that `prepare` takes.
+        split: The name of a split of `data`.
+        data: Prepared data. By default, the run's own.
+        format: The layout of the JSON: "vqa", "vizwiz" or "gqa". By default "vqa", or "vizwiz" for VizWiz's images.
+        confidence: Add each answer's confidence to the JSON. A table always has it.
+        prior: The prior of answers towards which to correct them: "train" for none, "uniform" or "estimate".
+        top: List this many of the best answers, with their probabilities.
+        risk: Abstain wherever that is needed to guarantee this error rate among the answers given.
+        device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
+        **others: `prepare`'s keywords for reading files. For a run with classes of your own, also `backbone`,
+            `method` and `member`, which allow them to be imported.
+
+    Returns:
+        The rows that were written, one for each question.
     """
     classes = {role: others.pop(role, None) for role in ROLES}
-    reading, output = ReadOptions(**others), Output(Path(out), format, confidence, prior, top, risk)
+    reading = ReadOptions(**others)
+    output = Output(Path(out), layout=format, confidence=confidence, prior=prior, top=top, risk=risk)
     _check_prior(prior)
-    if (split or data) if questions else (not split or images or features or any(others.values())):
+    has_file_keywords = any([questions, images, features, *others.values()])
+    has_split_keywords = any([split, data])
+    if not (questions or split) or (has_file_keywords and has_split_keywords):
         raise InputError("give either --questions with its images and flags for reading, or --split with its --data")
     if images and features:
         raise InputError("give either --images or --features")
     with new_file(output.path) as draft:
-        predictor = Predictor(run, device, **classes, load_encoder=not (split or features))
+        may_need_encoder = not split and not features
+        predictor = Predictor(run, device, **classes, load_encoder=may_need_encoder)
+        trained = predictor.trained
         if risk is not None:
-            predictor.trained.guarantee(risk, prior)  # refuses what cannot be promised, before any work
-        if predictor.trained.config.data.path is None:
-            log("this model was trained on synthetic data")
-        if not split:
-            return answer_file(
-                predictor, as_paths(questions), _path(images), as_paths(features), reading, output, draft
-            )
-        opened = Evaluator(predictor.trained, _path(data))
-        return output.write(draft, opened.trained, opened.split(split), opened.store, {})
-
-
-def _check_prior(prior: str) -> None:
-    if prior not in PRIORS:
-        raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
+            trained.guarantee(risk, prior)  # refuses an impossible risk before any work
+        if trained.config.data.path is None:
+            warn("this model was trained on synthetic data")
+        if split:
+            evaluator = Evaluator(trained, _path(data))
+            return output.write(draft, trained, evaluator.split(split), evaluator.store, skipped={})
+        files = QuestionFiles(as_paths(questions), _path(images), as_paths(features), reading)
+        return answer_files(predictor, files, output, draft)
 
 
 @raises_input_errors()
@@ -273,30 +347,50 @@ def export(
     method: str | None = None,
     member: str | None = None,
 ) -> Path:
-    """Writes a finished run as the folder `out`, which answers with no network and no data, and returns its path."""
-    export_run(RunFolder(run, [backbone, method, member]), Path(out), onnx, _path(data), keep_rare_words)
+    """Write a finished run as a folder that answers with no network and no data.
+
+    Args:
+        run: A finished run, which is left as it is.
+        out: The folder to make.
+        onnx: Also write model.onnx, for ONNX Runtime. This needs the `onnx` extra.
+        data: For a run of an earlier release, its training data, if that has moved.
+        keep_rare_words: For such a run, keep the words that only a few groups of its training questions used.
+        backbone: The import path of the run's backbone, if it is your own, which allows it to be imported.
+        method: The same for its method.
+        member: The same for the method of an ensemble's members.
+
+    Returns:
+        The path of the new folder.
+    """
+    folder = RunFolder(run, trusted=[backbone, method, member])
+    export_run(folder, Path(out), onnx, _path(data), keep_rare_words)
     return Path(out)
+
+
+def _check_prior(prior: str) -> None:
+    if prior not in PRIORS:
+        raise InputError(f"--prior must be one of {', '.join(PRIORS)}, got {prior!r}")
 
 
 def _path(path: StrPath | None) -> Path | None:
     return None if path is None else Path(path)
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else [value] if isinstance(value, str | int | float) else list(value)
+def _as_list(value: Any) -> list[Any]:
+    """Return the values of a keyword that takes none, one or several."""
+    if value is None:
+        return []
+    if isinstance(value, str | int | float):
+        return [value]
+    return list(value)
 
 
-def _trusted_and_reading(keywords: dict[str, Any], is_for_runs: bool) -> tuple[list[str], ReadOptions]:
-    trusted = [path for role in ROLES for path in _listed(keywords.pop(role, None))]
+def _split_keywords(keywords: dict[str, Any], is_for_runs: bool) -> tuple[list[str], ReadOptions]:
+    """Separate the import paths of the classes that runs may load from the options for reading files."""
+    trusted = []
+    for role in ROLES:
+        trusted += _as_list(keywords.pop(role, None))
     reading = ReadOptions(**keywords)
     if is_for_runs and any(keywords.values()):
         raise InputError("the flags for reading files go with --predictions; a run's data was read by prepare")
     return trusted, reading
-
-
-def _read_outcomes(
-    predictions: StrPath, annotations: StrPath, options: ReadOptions
-) -> tuple[metrics.Outcomes, dict[str, int]]:
-    questions, answers, confidences, notes, counts = read_predictions(Path(predictions), Path(annotations), options)
-    log("\n".join(notes))
-    return metrics.Outcomes.of(find_groups(questions, None).apply(questions), answers, confidences), counts

@@ -1,4 +1,4 @@
-"""Asking a trained run questions from Python."""
+"""`Predictor`, which answers questions from Python with a finished run or an exported model."""
 
 import hashlib
 import os
@@ -17,6 +17,7 @@ from fastvqa.models.layers import fold_weight_norms
 from fastvqa.report.attention_map import Attention
 from fastvqa.runs.attention import attention_map
 from fastvqa.runs.folder import RunFolder
+from fastvqa.runs.predictions import Predictions
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.serve.model_images import Boxes, Features, ModelImages, VisualInput
 from fastvqa.utils.errors import InputError
@@ -28,19 +29,39 @@ DEFAULT_TOP = 5  # answers listed with their probabilities
 
 @dataclass(frozen=True)
 class Answer:
-    answer: str | None  # None when the model abstains
-    confidence: float  # in the best answer
+    """A model's answer to one question.
+
+    Attributes:
+        answer: The best answer, or None if the model abstains.
+        confidence: The calibrated probability that the best answer is right, even if the model abstains.
+        abstained: Whether the model withholds its answer, which it does only when it is given a `risk`.
+        top: The best answers with their probabilities, best first.
+        note: Why the model abstains, or why its answer is a guess. Otherwise empty.
+        familiar: Whether the image and the wording are in-distribution: like those that the model was trained on.
+    """
+
+    answer: str | None
+    confidence: float
     abstained: bool
-    top: list[tuple[str, float]]  # the best answers and their probabilities
-    note: str = ""  # why the model abstains, or why its answer is a guess
-    familiar: bool = True  # whether the picture and the wording are like those of training
+    top: list[tuple[str, float]]
+    note: str = ""
+    familiar: bool = True
 
 
 class Predictor:
-    """A finished run or an exported model, which several threads may ask at once.
+    """Answers questions with a finished run or an exported model. Several threads may use one at once.
 
-    `backbone`, `method` and `member` repeat the import paths of your own classes, if it has any. Without
-    `load_encoder`, the encoder waits for the first picture, and so is never needed by those who give features.
+    Args:
+        run: The folder of the run or of the export.
+        device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
+        backbone: The import path of the run's backbone, if it is your own. A run folder alone never imports code.
+        method: The same for its method.
+        member: The same for the method of an ensemble's members.
+        load_encoder: Whether to load the image encoder now. Otherwise it is loaded for the first image, and so never
+            if you give only features.
+
+    Raises:
+        InputError: The folder holds no finished run, or is damaged.
     """
 
     def __init__(
@@ -68,10 +89,24 @@ class Predictor:
         boxes: Boxes | None = None,
         choices: Choices | None = None,
         risk: float | None = None,
-        top: int = 5,
+        top: int = DEFAULT_TOP,
     ) -> Answer:
-        """`image` is a path, a file opened for bytes, a PIL image, or an array [H, W] or [H, W, 3] in RGB order."""
-        return self._answers([question], [choices], [image], [features], [boxes], risk=risk, top=top)[0]
+        """Answer one question about one image.
+
+        Args:
+            question: The question's text.
+            image: A path, a file opened for bytes, a PIL image, or an array [H, W] or [H, W, 3] in RGB order.
+            features: In the place of `image`, its features: an array [regions, width] or a grid of them, or the path
+                of a .npy, .npz or .pth file.
+            boxes: The regions' boxes, [regions, 4] as fractions of the image's sides, for a backbone that reads them.
+            choices: The answers to choose among, for a multiple-choice question.
+            risk: Abstain wherever that is needed to guarantee this error rate among the answers given.
+            top: How many of the best answers to list.
+
+        Raises:
+            InputError: An input is missing or cannot be read, or the model cannot guarantee any risk.
+        """
+        return self._answer([question], [image], [features], [boxes], [choices], risk=risk, top=top)[0]
 
     def ask_many(
         self,
@@ -82,41 +117,22 @@ class Predictor:
         boxes: Boxes | Sequence[Boxes | None] | None = None,
         choices: Choices | Sequence[Choices | None] | None = None,
         risk: float | None = None,
-        top: int = 5,
+        top: int = DEFAULT_TOP,
     ) -> list[Answer]:
-        """Takes a list with an image for each question, or one image for all, and likewise their `choices`.
+        """Answer several questions in batches, and return their answers in order.
 
-        Each distinct image is encoded once.
+        The arguments are those of `ask`. Each of `images`, `features`, `boxes` and `choices` is either a list with an
+        item for each question, or one value for all of them. Each distinct image is encoded once.
         """
         if isinstance(questions, str):
             raise InputError("ask_many takes a list of questions; for one, use ask")
         try:
-            return self._answers(questions, choices, images, features, boxes, risk=risk, top=top)
+            return self._answer(questions, images, features, boxes, choices, risk=risk, top=top)
         except UnreadableImageError as error:
             if not isinstance(images, list | tuple):
                 raise
             index = next(index for index, image in enumerate(images) if image is error.picture)
             raise InputError(f"images[{index}]: {error}") from error
-
-    def _answers(
-        self, questions: Sequence[str], choices: Any, *columns: Any, risk: float | None, top: int
-    ) -> list[Answer]:
-        if risk is not None:
-            self.trained.guarantee(risk)  # refuses what cannot be promised, before any image is encoded
-        if not len(questions):
-            return []
-        predictions = self.trained.predict(*self._inputs(questions, choices, *columns), top=top, risk=risk)
-        return [
-            Answer(
-                answer=predictions.answers[row] if answered else None,
-                confidence=float(predictions.confidence[row]),
-                abstained=not answered,
-                top=predictions.top(row),
-                note=predictions.note(row),
-                familiar=bool(predictions.familiar[row]),
-            )
-            for row, answered in enumerate(predictions.answered.tolist())
-        ]
 
     def attention(
         self,
@@ -127,65 +143,142 @@ class Predictor:
         boxes: Boxes | None = None,
         choices: Choices | None = None,
     ) -> Attention:
-        """Where the model looks to answer: boxes, and a weight for each."""
-        (asked,), store = self._inputs([question], [choices], [image], [features], [boxes])
+        """Return where the model looks to answer a question: boxes in the image, and a weight for each.
+
+        The arguments are those of `ask`.
+        """
+        questions, store = self._model_inputs([question], [image], [features], [boxes], [choices])
         if store is None:
             raise InputError("this model was trained with --no-images, and so looks nowhere")
-        if (attention := attention_map(self.trained, asked, store)) is None:
+        attention = attention_map(self.trained, questions[0], store)
+        if attention is None:
             raise InputError("all regions have the same box, so there is no place to show; give --boxes")
         return attention
 
-    def _inputs(self, texts: Sequence[str], choices: Any, *columns: Any) -> tuple[list[Question], FeatureStore | None]:
-        for row, text in enumerate(texts):
-            if not isinstance(text, str) or len(text) > MAX_QUESTION_LENGTH or not words_of(text):
-                which = f"; questions[{row}] has not" if len(texts) > 1 else ""
-                raise InputError(
-                    f"a question needs at least one word and at most {MAX_QUESTION_LENGTH:,} characters{which}"
-                )
-        lists = [column if isinstance(column, list | tuple) else [column] * len(texts) for column in columns]
-        for name, column in zip(("images", "features", "boxes"), lists, strict=True):
-            if len(column) != len(texts):
-                raise InputError(f"there are {len(texts):,} questions and {len(column):,} {name}; give one for each")
-        offered = _choices_of_each(choices, len(texts))
-        distinct = {id(value): value for column in lists for value in column}
-        identities = {address: self._identity(value) for address, value in distinct.items()}
-        keys: dict[tuple[Hashable, ...], str] = {}
-        inputs: dict[str, VisualInput] = {}
-        questions = []
-        for row, (text, *values) in enumerate(zip(texts, *lists, strict=True)):
-            key = keys.setdefault(tuple(identities[id(value)] for value in values), str(row))
-            image, features, boxes = values
-            inputs.setdefault(key, VisualInput(image, features, boxes, image_id=identities[id(image)]))
-            questions.append(Question(row, key, text, choices=offered[row]))
+    def _answer(
+        self, texts: Sequence[str], images: Any, features: Any, boxes: Any, choices: Any, risk: float | None, top: int
+    ) -> list[Answer]:
+        if risk is not None:
+            self.trained.guarantee(risk)  # refuses an impossible risk before any image is encoded
+        if len(texts) == 0:
+            return []
+        questions, store = self._model_inputs(texts, images, features, boxes, choices)
+        predictions = self.trained.predict(questions, store, top=top, risk=risk)
+        return [_answer_in_row(predictions, row) for row in range(len(questions))]
+
+    def _model_inputs(
+        self, texts: Sequence[str], images: Any, features: Any, boxes: Any, choices: Any
+    ) -> tuple[list[Question], FeatureStore | None]:
+        """Check the arguments of `ask_many`, and return them as questions and a store of their images' features."""
+        _check_texts(texts)
+        count = len(texts)
+        images = _one_for_each(images, count, "images")
+        features = _one_for_each(features, count, "features")
+        boxes = _one_for_each(boxes, count, "boxes")
+        choices = _choices_for_each(choices, count)
+        keys, inputs = self._distinct_inputs(images, features, boxes)
+        questions = [Question(row, keys[row], text, choices=choices[row]) for row, text in enumerate(texts)]
         return questions, self.images.store_from_values(inputs)
 
-    def _identity(self, value: Any) -> Hashable:
-        """The same for two copies of one picture or array."""
-        if value is None or isinstance(value, str | PathLike):
-            return None if value is None else os.path.abspath(value)
-        array = np.ascontiguousarray(value if isinstance(value, np.ndarray) else self.images.load_image(value))
+    def _distinct_inputs(
+        self, images: Sequence[Any], features: Sequence[Any], boxes: Sequence[Any]
+    ) -> tuple[list[str], dict[str, VisualInput]]:
+        """Find the questions that are about the same image, so that it is encoded once.
+
+        Each argument has an item for each question.
+
+        Returns:
+            For each question, the key of what it is about; and what each of those keys stands for.
+        """
+        # One object may be given for many questions, and is hashed once.
+        objects = {id(value): value for value in (*images, *features, *boxes)}
+        content_ids = {address: self._content_id(value) for address, value in objects.items()}
+        key_of_contents: dict[tuple[Hashable, ...], str] = {}
+        keys = []
+        inputs = {}
+        for row, values in enumerate(zip(images, features, boxes, strict=True)):
+            contents = tuple(content_ids[id(value)] for value in values)
+            if contents not in key_of_contents:
+                key = str(row)
+                key_of_contents[contents] = key
+                inputs[key] = VisualInput(*values, image_id=contents[0])
+            keys.append(key_of_contents[contents])
+        return keys, inputs
+
+    def _content_id(self, value: Any) -> Hashable:
+        """Return a value that is equal for two copies of one image or array, and for two spellings of one path."""
+        if value is None:
+            return None
+        if isinstance(value, str | PathLike):
+            return os.path.abspath(value)
+        if not isinstance(value, np.ndarray):
+            value = self.images.load_image(value)
+        array = np.ascontiguousarray(value)
         return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).digest()
 
 
-def _choices_of_each(choices: Any, count: int) -> list[tuple[str, ...]]:
-    """From a list of texts that all questions share, or a list of such lists with None for an open question."""
-    is_shared = not isinstance(choices, list | tuple) or all(isinstance(choice, str) for choice in choices)
-    if not is_shared and len(choices) != count:
-        raise InputError(f"there are {count:,} questions and {len(choices):,} lists of choices; give one for each")
-    for row, texts in enumerate([choices] if is_shared else choices):
-        if texts is not None and not _are_choices(texts):
-            which = f"; choices[{row}] is not" if count > 1 and not is_shared else ""
-            raise InputError(
-                f"choices must be a list of 2 to {MAX_ANSWERS} different texts, none empty or longer than "
-                f"{MAX_ANSWER_LENGTH:,} characters{which}"
-            )
-    return [tuple(texts or ()) for texts in ([choices] * count if is_shared else choices)]
-
-
-def _are_choices(texts: Any) -> bool:
-    return (
-        isinstance(texts, list | tuple)
-        and len(texts) <= MAX_ANSWERS
-        and all(isinstance(text, str) and len(text) <= MAX_ANSWER_LENGTH and fold(text) for text in texts)
-        and len(set(map(fold, texts))) > 1
+def _answer_in_row(predictions: Predictions, row: int) -> Answer:
+    is_answered = bool(predictions.answered[row])
+    return Answer(
+        answer=predictions.answers[row] if is_answered else None,
+        confidence=float(predictions.confidence[row]),
+        abstained=not is_answered,
+        top=predictions.top(row),
+        note=predictions.note(row),
+        familiar=bool(predictions.familiar[row]),
     )
+
+
+def _check_texts(texts: Sequence[str]) -> None:
+    for row, text in enumerate(texts):
+        if isinstance(text, str) and len(text) <= MAX_QUESTION_LENGTH and words_of(text):
+            continue
+        message = f"a question needs at least one word and at most {MAX_QUESTION_LENGTH:,} characters"
+        if len(texts) > 1:
+            message += f"; questions[{row}] has not"
+        raise InputError(message)
+
+
+def _one_for_each(value: Any, count: int, name: str) -> Sequence[Any]:
+    """Return a list with an item for each of `count` questions, from such a list or from one value for all."""
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise InputError(f"there are {count:,} questions and {len(value):,} {name}; give one for each")
+    return value
+
+
+def _choices_for_each(choices: Any, count: int) -> list[tuple[str, ...]]:
+    """Return each question's choices, which are empty for an open question.
+
+    `choices` is None, one list of texts for all the questions, or a list that has None or such a list for each.
+    """
+    has_one_for_each = isinstance(choices, list | tuple) and not all(isinstance(choice, str) for choice in choices)
+    if not has_one_for_each:
+        return [_checked_choices(choices)] * count
+    lists = _one_for_each(choices, count, "lists of choices")
+    return [_checked_choices(texts, row if count > 1 else None) for row, texts in enumerate(lists)]
+
+
+def _checked_choices(texts: Any, row: int | None = None) -> tuple[str, ...]:
+    """Return one question's choices as a tuple, or refuse them with a message that names their `row`."""
+    if texts is None:
+        return ()
+    if _are_valid_choices(texts):
+        return tuple(texts)
+    message = (
+        f"choices must be a list of 2 to {MAX_ANSWERS} different texts, none empty or longer than "
+        f"{MAX_ANSWER_LENGTH:,} characters"
+    )
+    if row is not None:
+        message += f"; choices[{row}] is not"
+    raise InputError(message)
+
+
+def _are_valid_choices(texts: Any) -> bool:
+    if not isinstance(texts, list | tuple) or len(texts) > MAX_ANSWERS:
+        return False
+    if not all(isinstance(text, str) and len(text) <= MAX_ANSWER_LENGTH for text in texts):
+        return False
+    distinct = {fold(text) for text in texts}  # without regard to case and spacing
+    return "" not in distinct and len(distinct) > 1
