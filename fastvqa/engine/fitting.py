@@ -141,7 +141,7 @@ def _check_inputs(name: str, data: TensorData, model: VQAModel) -> None:
     """Refuse questions and images that the model's backbone cannot read."""
     backbone = model.backbone
     check_range(f"{name}.words", data.words, 0, backbone.vocabulary_size - 1)
-    longest = int((data.words != 0).sum(1).max())
+    longest = data.longest_question
     if longest > model.settings.max_words:
         raise InputError(
             f"{name} has a question of {longest} tokens, and the model reads {model.settings.max_words}; "

@@ -59,6 +59,11 @@ class TensorData:
         """D, or 0 for data without images."""
         return 0 if self.regions is None else self.regions.shape[2]
 
+    @property
+    def longest_question(self) -> int:
+        """The most tokens that any question has."""
+        return int((self.words != 0).sum(1).max())
+
     def labels(self) -> tuple[Tensor, Tensor]:
         """Return the answers' classes and scores as a `Batch` holds them: [N, A] on the CPU, with the best first."""
         if self.answers is None:
@@ -147,7 +152,7 @@ class TensorCollator(Collator):
     def __init__(self, data: TensorData, device: torch.device) -> None:
         self.questions = ()
         self.device = device
-        self.words = _host_ids(data.words).numpy()
+        self.words = _host_ids(data.words[:, : data.longest_question]).numpy()
         self.question_type = data.types()
         self.target, self.score = data.labels()
         self.image = np.arange(len(data)) if data.image is None else _host_ids(data.image).numpy()

@@ -13,7 +13,7 @@ from fastvqa.methods.method import Method
 from fastvqa.settings import Setting, Settings
 
 SCALE = Setting(16.0, "the scale of the cosines", low=1e-3, high=1000)
-# The authors ignore counts below 50. This is that floor as a fraction of VQA's annotations, so that it suits small data.
+# The authors ignore counts below 50. This is that floor as a fraction of VQA's annotations, to suit small data too.
 _MIN_FRACTION = 50 / 4.4e6
 _MAX_ENTROPY_BITS = 4.5  # a question type whose answers are spread more evenly than this carries no bias
 

@@ -1,4 +1,9 @@
-"""GLEN (Mozaffari, Sapkota and Yu, AAAI 2025): members that weigh hard samples differently, with low-rank heads."""
+"""GLEN (Mozaffari, Sapkota and Yu, AAAI 2025): the low-rank heads of its ensemble, and their mean probability.
+
+GLEN trains several members, each of which weighs hard questions differently. After training, it may replace each last
+layer, or head, by a truncated singular value decomposition. Its settings are in `glen_settings.py`, and its loss is
+in `model.py`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +14,11 @@ from torch import Tensor
 
 import fastvqa_kernels as fk
 
-_SMALLEST = 1e-35  # the fused softmax gives 0 below this
+_MIN_FUSED_PROBABILITY = 1e-35  # the fused softmax gives 0 below this
 
 
 def rank_for_ratio(weights: Sequence[Tensor], ratio: float) -> int:
-    """The highest rank whose factors hold at most `ratio` of the weights of the largest layer."""
+    """Return the highest rank whose two factors hold at most `ratio` of the numbers in the largest of these weights."""
     classes, width = max((weight.shape for weight in weights), key=math.prod)
     return max(1, int(ratio * width * classes / (width + classes)))
 
@@ -41,19 +46,29 @@ class Factorisation:
 
 
 def log_mean(log_probabilities: Sequence[Tensor]) -> Tensor:
-    """The log of the members' mean probability."""
+    """Return the log of the members' mean probability, given each one's log-probabilities [B, C]."""
     if len(log_probabilities) == 1:
         return log_probabilities[0]
     return torch.stack(list(log_probabilities)).logsumexp(0) - math.log(len(log_probabilities))
 
 
 def ensemble_log_softmax(heads: Sequence[Any], inputs: Sequence[Tensor]) -> Tensor:
-    """The log of the members' mean probabilities [B, C]. It is fused for low-rank heads, unless that underflows."""
-    # An exported graph cannot choose by its values.
+    """Return the log of the members' mean probabilities [B, C], given each one's head and its input [B, M].
+
+    Low-rank heads go through one fused operator, unless a probability underflows there.
+    """
+    # An exported graph cannot branch on its values, as the test for underflow does.
     if isinstance(heads[0], fk.LowRankHead) and not torch.compiler.is_exporting():
-        u, v = torch.stack([head.u for head in heads]), torch.stack([head.v for head in heads])
-        biases: list[Tensor] = [head.bias for head in heads if head.bias is not None]
-        mean = fk.lowrank_ensemble_softmax(torch.stack(list(inputs)), u, v, torch.stack(biases) if biases else None)
-        if not (mean.numel() and mean.amin() < _SMALLEST):  # a temperature can bring such answers back
+        mean = _fused_mean_probabilities(heads, inputs)
+        underflows = mean.numel() > 0 and mean.amin() < _MIN_FUSED_PROBABILITY
+        if not underflows:  # a 0 would lose an answer that a temperature can bring back
             return mean.log()
-    return log_mean([head(z).float().log_softmax(-1) for head, z in zip(heads, inputs, strict=True)])
+    return log_mean([head(x).float().log_softmax(-1) for head, x in zip(heads, inputs, strict=True)])
+
+
+def _fused_mean_probabilities(heads: Sequence[fk.LowRankHead], inputs: Sequence[Tensor]) -> Tensor:
+    u = torch.stack([head.u for head in heads])
+    v = torch.stack([head.v for head in heads])
+    biases: list[Tensor] = [head.bias for head in heads if head.bias is not None]
+    bias = torch.stack(biases) if biases else None
+    return fk.lowrank_ensemble_softmax(torch.stack(list(inputs)), u, v, bias)

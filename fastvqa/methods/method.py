@@ -1,6 +1,6 @@
 """The base class of methods, which says what the engine asks of one.
 
-Shapes use B for a batch's questions, M for the backbone's width, C for the answer classes and A for a question's labels.
+Shapes use B for a batch's questions, M for the backbone's width, C for the classes and A for a question's labels.
 """
 
 from collections.abc import Iterator, Sequence

@@ -44,7 +44,7 @@ def fit_temperature_in_chunks(chunks: Chunks) -> float:
     # one row in N + 2 had the runner-up for its label. Unlike a prior on T, that floor suits logits of any scale.
     label_total = min(totals.label, totals.runner_up / (totals.rows + 2))
 
-    # The loss is convex in 1/T. Take Newton's steps within a bracket of the minimum, and bisect where one would leave it.
+    # The loss is convex in 1/T. Take Newton's steps within a bracket of the minimum, and bisect if one leaves it.
     low = 1 / _MAX_TEMPERATURE
     high = 1 / _MIN_TEMPERATURE
     inverse = min(max(totals.rows / totals.spread, low), high)
