@@ -5,6 +5,7 @@ A model has one member, or several under GLEN. Each member is a backbone with a 
 
 from collections.abc import Callable
 from contextlib import closing
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -65,6 +66,7 @@ def build_model(
     for name in _SETTINGS_OF_RUNS:
         if name in settings:
             raise InputError(f"the setting {name} applies only to a whole run; use fastvqa.api.train")
+    _check_is_data("train", train)
     _check_answers("train", train, classes)
 
     resolved = resolve(settings, len(train))
@@ -94,6 +96,7 @@ def fit(model: VQAModel, train: TensorData, val: TensorData, *, compile: bool | 
         InputError: If the data does not suit the model, or the loss does not stay finite.
     """
     for name, data in (("train", train), ("val", val)):
+        _check_is_data(name, data)
         _check_answers(name, data, classes=model.counts.shape[1])
         _check_inputs(name, data, model)
     check_range("train.question_types", train.types(), 0, len(model.counts) - 1)
@@ -116,6 +119,7 @@ def predict(model: VQAModel, data: TensorData) -> Tensor:
     Raises:
         InputError: If the data does not suit the model.
     """
+    _check_is_data("data", data)
     _check_inputs("data", data, model)
     collator = TensorCollator(data, model.device)
     first_rows = collator.by_image(_evaluation_batch_size(model))[0]
@@ -124,8 +128,13 @@ def predict(model: VQAModel, data: TensorData) -> Tensor:
 
 
 def _check_size(name: str, size: Any, smallest: int) -> None:
-    if not isinstance(size, int) or size < smallest:
+    if not isinstance(size, Integral) or int(size) < smallest:
         raise InputError(f"{name} must be an int of at least {smallest}, got {size!r}")
+
+
+def _check_is_data(name: str, data: Any) -> None:
+    if not isinstance(data, TensorData):
+        raise InputError(f"{name} must be a fastvqa.engine.TensorData, got {type(data).__name__}")
 
 
 def _check_answers(name: str, data: TensorData, classes: int) -> None:

@@ -190,3 +190,9 @@ def test_settings_that_cannot_apply_are_refused(tensors, settings, message):
     given = {name: value for name, value in (SMALL | settings).items() if value is not None}
     with pytest.raises(InputError, match=message):
         build_model(tensors, **given)
+
+
+def test_bare_tensors_are_refused(tensors):
+    model = build_model(tensors, **SMALL | {"classes": np.int64(4)})
+    with pytest.raises(InputError, match="TensorData, got tuple"):
+        predict(model, (tensors.words, tensors.regions))
