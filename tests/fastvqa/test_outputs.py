@@ -334,7 +334,7 @@ def test_the_earlier_model_is_kept_if_its_name_is_taken_during_more_epochs(data,
     run = tmp_path / "run"
     api.train(data, run, **SMALL)
     earlier = (run / "model.safetensors").read_bytes()
-    complete = more_epochs.complete
+    complete = more_epochs.complete_run
 
     def complete_and_take_the_name(*arguments):
         complete(*arguments)

@@ -89,7 +89,7 @@ def test_other_data_at_the_run_s_path_is_refused(source, tmp_path):
 @pytest.mark.slow
 def test_a_killed_calibration_leaves_no_run(run, data, tmp_path):
     script = (
-        "import os, sys; from fastvqa import api; from fastvqa.pipeline import finishing\n"
+        "import os, sys; from fastvqa import api; from fastvqa.runs import finishing\n"
         "finishing.write_report = lambda *_: os.kill(os.getpid(), 9)\n"
         "api.calibrate(sys.argv[1], data=sys.argv[2], split='test', out=sys.argv[3])"
     )
