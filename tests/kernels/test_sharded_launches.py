@@ -25,8 +25,8 @@ FORMS = {
 def trace_of(name, dtype=torch.bfloat16):
     args = LossArgs(torch.zeros(ROWS, 3).long(), None, "none", "triton", **FORMS[name])
     x, weight = (torch.zeros(rows, 64, dtype=dtype, requires_grad=True) for rows in (ROWS, 25_129))
-    cut_classes = (25_129 // 3,) if args.sub_centers > 1 else ()
-    shard = split.Shard(CLASSES * args.sub_centers, 0, cut_classes, gather=lambda sums: torch.stack([sums, sums]))
+    boundary_classes = (25_129 // 3,) if args.sub_centers > 1 else ()
+    shard = split.Shard(CLASSES * args.sub_centers, 0, boundary_classes, gather=lambda sums: torch.stack([sums, sums]))
     with dry_run() as trace:
         torch.autograd.grad(split.row_losses(x, weight, args, shard, ROWS).sum(), [x, weight])
     return trace

@@ -99,6 +99,72 @@ def test_probabilities_with_a_masked_class_or_no_row(backend):
     assert fk.linear_cross_entropy(x[:0], weight, p[:0]) == 0
 
 
+def assert_a_masked_class_costs_what_it_does_in_torch(reduction):
+    inputs = [torch.randn(3, 4), torch.randn(3, 4), torch.tensor([0.2, -0.1, -torch.inf])]
+    everywhere = torch.tensor([[0.5, 0.2, 0.3], [0.1, 0.1, 0.8], [0.25, 0.25, 0.5]])
+    in_one_row = torch.tensor([[0.5, 0.2, 0.3], [0.4, 0.6, 0], [1, 0, 0]])
+    nowhere = in_one_row * torch.tensor([1, 1, 0])
+    unweighted = torch.tensor([2.0, 0.5, 0.0])
+
+    def compare(ours, plain, is_infinite):
+        """torch gives NaN for 0 · inf, so its values come from a bias that is merely very low."""
+        found = oracle.results(ours, inputs)
+        expected = oracle.results(plain, [*inputs[:2], inputs[2].clamp(min=-200)])
+        is_infinite = torch.tensor(is_infinite)
+        expected[0] = expected[0].masked_fill(is_infinite if reduction == "none" else is_infinite.any(), torch.inf)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+    def softmax(p, is_infinite, class_weight=None, label_smoothing=0.0):
+        options = {"reduction": reduction, "label_smoothing": label_smoothing}
+        compare(
+            lambda x, w, b: fk.linear_cross_entropy(x, w, p, bias=b, class_weight=class_weight, **options),
+            lambda x, w, b: F.cross_entropy(F.linear(x, w, b), p, class_weight, **options),
+            is_infinite,
+        )
+
+    def binary(p, is_infinite, pos_weight=None):
+        def plain(x, w, b):
+            rows = F.binary_cross_entropy_with_logits(F.linear(x, w, b), p, pos_weight=pos_weight, reduction="none")
+            return {"none": rows.sum(1), "sum": rows.sum(), "mean": rows.sum(1).mean()}[reduction]
+
+        options = {"pos_weight": pos_weight, "reduction": reduction}
+        compare(lambda x, w, b: fk.linear_binary_cross_entropy(x, w, p, bias=b, **options), plain, is_infinite)
+
+    assert F.cross_entropy(F.linear(*inputs), everywhere) == torch.inf
+    for loss in (softmax, binary):
+        loss(everywhere, [True, True, True])
+        loss(in_one_row, [True, False, False])
+        loss(nowhere, [False, False, False])
+        loss(everywhere, [False, False, False], unweighted)
+    softmax(nowhere, [True, True, True], label_smoothing=0.1)
+    compare(
+        lambda x, w, b: fk.lowrank_cross_entropy(
+            x, torch.eye(4), w.T.contiguous(), in_one_row, bias=b, reduction=reduction
+        ),
+        lambda x, w, b: F.cross_entropy(F.linear(x, w, b), in_one_row, reduction=reduction),
+        [True, False, False],
+    )
+
+
+@REDUCTIONS
+def test_probability_on_a_masked_class_is_infinite(backend, reduction):
+    assert_a_masked_class_costs_what_it_does_in_torch(reduction)
+
+
+@REDUCTIONS
+def test_probability_on_a_masked_class_is_infinite_in_a_small_call(reduction):
+    assert_a_masked_class_costs_what_it_does_in_torch(reduction)
+
+
+def test_probability_on_a_masked_class_is_infinite_when_compiled_or_differentiated_twice():
+    x, weight, p = torch.randn(2, 4), torch.randn(3, 4), torch.tensor([[0.5, 0.2, 0.3]]).repeat(2, 1)
+    bias = torch.tensor([0, 0, -torch.inf], requires_grad=True)
+    for function in (fk.linear_cross_entropy, torch.compile(fk.linear_cross_entropy, fullgraph=True, backend="eager")):
+        loss = function(x, weight, p, bias=bias)
+        assert loss == torch.inf
+        assert torch.autograd.grad(loss, bias, create_graph=True)[0][2].item() == pytest.approx(-0.3)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_probabilities_of_another_shape_or_with_scores_are_refused(backend, name):
     x, weight = torch.randn(6, 4), torch.randn(10, 4)

@@ -1,6 +1,10 @@
-"""The head loss on DTensors. Each process takes the whole batch against its own classes.
+"""A head's loss on DTensors, with the classes sharded among the processes.
 
-They gather a few numbers for each row, and each then finishes the loss. The backward pass sums x's gradient.
+Each process takes the whole batch against its own classes. They gather a few numbers for each row, and each then
+finishes the loss, as split.py describes. The backward pass sums x's gradient over the processes.
+
+If x is a DTensor, all processes share one batch, as in tensor parallelism. If it is a plain tensor, each has a batch
+of its own, as under FSDP, and those batches are joined first.
 """
 
 from functools import partial
@@ -10,14 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
-from torch.distributed.tensor import Shard as Along
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from . import reference, split
 from .rows import LossArgs
 
 
-def _replicated(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
+def _on_mesh(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
+    """Return a plain tensor as a replicated DTensor, and a DTensor as it is, once its mesh is checked."""
     if not isinstance(tensor, DTensor):
         return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
     if tensor.device_mesh != mesh:
@@ -26,49 +30,64 @@ def _replicated(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
 
 
 def _own_part(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-    """This process's part of the first axis. A tensor that is sharded so already is not moved."""
-    return _replicated(tensor, mesh).redistribute(mesh, [Along(0)] * mesh.ndim).to_local()
+    """Return this process's part of the first axis. A tensor that is sharded in that way already is not moved."""
+    return _on_mesh(tensor, mesh).redistribute(mesh, [Shard(0)] * mesh.ndim).to_local()
 
 
-def _share(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-    return _replicated(tensor, mesh).to_local(grad_placements=[Partial()] * mesh.ndim)
+def _with_summed_gradient(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Return a tensor that is the same on all processes as it is, with its gradient summed over them."""
+    return _on_mesh(tensor, mesh).to_local(grad_placements=[Partial()] * mesh.ndim)
 
 
 def _gather(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Every process's tensor, stacked. Whatever follows must be the same on all of them."""
-    return DTensor.from_local(tensor[None].contiguous(), mesh, [Along(0)] * mesh.ndim).full_tensor()
+    """Return every process's tensor, stacked. Whatever is computed from the result must be the same on all of them."""
+    return DTensor.from_local(tensor[None].contiguous(), mesh, [Shard(0)] * mesh.ndim).full_tensor()
 
 
-def _shard(all_rows: int, own_rows: int, centers: int, mesh: DeviceMesh) -> split.Shard:
-    """Each axis of the mesh cuts the rows further, as torch.chunk does."""
-    spans, place = [(0, all_rows)], 0
-    for axis in range(mesh.ndim):
-        count, cut = mesh.size(axis), []
-        for start, stop in spans:
-            size = -((start - stop) // count)
-            cut += [(min(start + i * size, stop), min(start + (i + 1) * size, stop)) for i in range(count)]
-        spans, place = cut, place * count + mesh.get_local_rank(axis)
-    first_row, stop = spans[place]
-    if own_rows != stop - first_row:  # DTensor.from_local takes any sizes, and the labels would meet the wrong classes
+def _chunk_bounds(start: int, stop: int, count: int) -> list[tuple[int, int]]:
+    """Divide the rows from `start` to `stop` into `count` parts, as torch.chunk would. The last may be empty."""
+    size = (stop - start + count - 1) // count
+    return [(min(start + i * size, stop), min(start + (i + 1) * size, stop)) for i in range(count)]
+
+
+def _describe_shard(all_rows: int, own_rows: int, centers: int, mesh: DeviceMesh) -> split.Shard:
+    """Work out which of the weight's rows each process holds, and check this process's number of them."""
+    bounds = [(0, all_rows)]  # each process's first row, and the row after its last
+    own_index = 0
+    for axis in range(mesh.ndim):  # each axis of the mesh divides the rows further
+        count = mesh.size(axis)
+        bounds = [part for start, stop in bounds for part in _chunk_bounds(start, stop, count)]
+        own_index = own_index * count + mesh.get_local_rank(axis)
+    first_row, stop_row = bounds[own_index]
+    # DTensor.from_local takes any sizes, and the labels would then meet the wrong classes.
+    if own_rows != stop_row - first_row:
         raise ValueError(
             f"weight must be sharded as torch.chunk cuts it: of its {all_rows} rows this process should hold "
-            f"{stop - first_row}, but holds {own_rows}"
+            f"{stop_row - first_row}, but holds {own_rows}"
         )
-    cut_classes = tuple(sorted({start // centers for start, _ in spans if start % centers}))
-    return split.Shard(all_rows, first_row, cut_classes, partial(_share, mesh=mesh), partial(_gather, mesh=mesh))
+    boundary_classes = {start // centers for start, _ in bounds if start % centers}
+    return split.Shard(
+        all_rows,
+        first_row,
+        boundary_classes=tuple(sorted(boundary_classes)),
+        with_summed_gradient=partial(_with_summed_gradient, mesh=mesh),
+        gather=partial(_gather, mesh=mesh),
+    )
 
 
-def _row_losses(x: Tensor, weight: Tensor, args: LossArgs, mesh: DeviceMesh, noise_rows: int) -> Tensor:
-    """For a batch that is the same on every process."""
-    bias = None if args.bias is None else _own_part(args.bias, mesh).contiguous()
-    seed = None if args.seed is None else _gather(args.seed, mesh)[0]  # each may have drawn its own
-    own = _own_part(weight, mesh)
-    shard = _shard(weight.shape[0], own.shape[0], args.sub_centers, mesh)
-    return split.row_losses(x, own, args._replace(bias=bias, seed=seed), shard, noise_rows)
+def _shared_batch_losses(x: Tensor, weight: Tensor, args: LossArgs, mesh: DeviceMesh, noise_rows: int) -> Tensor:
+    """Return each row's loss, for a batch x [B, M] that is the same on every process."""
+    if args.bias is not None:
+        args = args._replace(bias=_own_part(args.bias, mesh).contiguous())
+    if args.seed is not None:  # each process may have drawn its own, so all take the first one's
+        args = args._replace(seed=_gather(args.seed, mesh)[0])
+    own_weight = _own_part(weight, mesh)
+    shard = _describe_shard(weight.shape[0], own_weight.shape[0], args.sub_centers, mesh)
+    return split.row_losses(x, own_weight, args, shard, noise_rows)
 
 
 class _ScaleGradient(torch.autograd.Function):
-    """The tensor as it is, with a first derivative of `factor`."""
+    """The identity, whose backward pass multiplies the gradient by `factor` and refuses to be differentiated."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
@@ -77,43 +96,67 @@ class _ScaleGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled():  # DTensor would drop a part of the second derivative without a word
+        if torch.is_grad_enabled():  # DTensor would silently drop a part of the second derivative
             raise NotImplementedError("a loss on DTensors cannot be differentiated twice")
         return grad_output * ctx.factor, None
 
 
+def _join_batches(tensor: Tensor | None, shape: tuple[int, ...], fill: int, mesh: DeviceMesh) -> Any:
+    """Pad each process's tensor to `shape` with `fill`, and return them all joined along the first axis."""
+    if tensor is None:
+        return None
+    if tensor.requires_grad:  # it belongs to one process, so this undoes the mean that `_own_batch_losses` takes
+        tensor = _ScaleGradient.apply(tensor, mesh.size())
+    padding = []
+    for size, full_size in zip(reversed(tensor.shape), reversed(shape), strict=True):  # F.pad starts at the last axis
+        padding += [0, full_size - size]
+    return _gather(F.pad(tensor, padding, value=fill), mesh).flatten(0, 1)
+
+
 @torch.compiler.disable  # it reads the other batches' sizes
-def _own_row_losses(x: Tensor, weight: Tensor, args: LossArgs, mesh: DeviceMesh) -> Tensor:
-    """For a batch of this process's own. As under FSDP, the parameters get the mean of the processes' gradients."""
-    rows, labels = _gather(args.target.new_tensor(args.target.shape), mesh).amax(0).tolist()
+def _own_batch_losses(x: Tensor, weight: Tensor, args: LossArgs, mesh: DeviceMesh) -> Tensor:
+    """Return each row's loss, for a batch x [B, M] of this process's own.
 
-    def joined(tensor: Tensor | None, fill: int, *columns: int) -> Any:
-        if tensor is None:
-            return None
-        if tensor.requires_grad:
-            tensor = _ScaleGradient.apply(tensor, mesh.size())
-        room = [side for size, full in zip(tensor.shape, (rows, *columns), strict=True) for side in (full - size, 0)]
-        return _gather(F.pad(tensor, room[::-1], value=fill), mesh).flatten(0, 1)
-
-    everyone = args._replace(
-        target=joined(args.target, args.ignore_index, labels),
-        score=joined(args.score, 0, labels),
-        target_margin=joined(args.target_margin, 0, labels),
-        group=joined(args.group, 0),
+    As under FSDP, the parameters get the mean of the processes' gradients.
+    """
+    target_shapes = _gather(args.target.new_tensor(args.target.shape), mesh)
+    max_rows, max_labels = target_shapes.amax(0).tolist()
+    label_shape = (max_rows, max_labels)
+    joined_args = args._replace(
+        target=_join_batches(args.target, label_shape, args.ignore_index, mesh),
+        score=_join_batches(args.score, label_shape, 0, mesh),
+        target_margin=_join_batches(args.target_margin, label_shape, 0, mesh),
+        group=_join_batches(args.group, (max_rows,), 0, mesh),
     )
-    losses = _row_losses(joined(x, 0, x.shape[1]), weight, everyone, mesh, rows)
-    return _own_part(_ScaleGradient.apply(losses, 1 / mesh.size()), mesh)[: x.shape[0]]
+    joined_x = _join_batches(x, (max_rows, x.shape[1]), 0, mesh)
+    losses = _shared_batch_losses(joined_x, weight, joined_args, mesh, noise_rows=max_rows)
+    losses = _ScaleGradient.apply(losses, 1 / mesh.size())
+    return _own_part(losses, mesh)[: x.shape[0]]
 
 
-def sharded_loss(batch: Tensor, x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
-    """`batch` is the caller's x. `x` has its rows as a tensor [B, M], and `args` has no DTensor but the bias."""
-    mesh = next(tensor.device_mesh for tensor in (weight, batch, args.bias) if isinstance(tensor, DTensor))
-    leading = batch.shape[:-1]
-    if not isinstance(batch, DTensor):
-        return reference.reduce_rows(_own_row_losses(x, weight, args, mesh).view(leading), args)
-    placements: list[Placement] = [
-        place if args.reduction == "none" and type(place) is Along and place.dim < len(leading) else Replicate()
-        for place in _replicated(batch, mesh).placements
-    ]
-    losses = _ScaleGradient.apply(_row_losses(x, weight, args, mesh, x.shape[0]), 1.0).view(leading)
-    return _replicated(reference.reduce_rows(losses, args), mesh).redistribute(mesh, placements)
+def _loss_placement(placement: Placement, leading_axes: int, reduction: str) -> Placement:
+    """Return the loss's placement, given x's: the rows' losses are sharded as the rows are, and all else replicated."""
+    if reduction == "none" and type(placement) is Shard and placement.dim < leading_axes:
+        return placement
+    return Replicate()
+
+
+def sharded_loss(x: Tensor, rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
+    """Return the loss of a head whose x, weight or bias is a DTensor. It is a DTensor if x is.
+
+    Args:
+        x: The caller's input, [..., M].
+        rows: The head's input for all of x's rows, as a plain tensor [B, M].
+        weight: The head's weight, [C, M].
+        args: The labels and the options, of which only the bias may be a DTensor.
+    """
+    mesh = next(tensor.device_mesh for tensor in (weight, x, args.bias) if isinstance(tensor, DTensor))
+    leading = x.shape[:-1]
+    if not isinstance(x, DTensor):
+        losses = _own_batch_losses(rows, weight, args, mesh)
+        return reference.reduce_rows(losses.view(leading), args)
+    placements = [_loss_placement(of_x, len(leading), args.reduction) for of_x in _on_mesh(x, mesh).placements]
+    losses = _shared_batch_losses(rows, weight, args, mesh, noise_rows=rows.shape[0])
+    losses = _ScaleGradient.apply(losses, 1.0)  # only to refuse a second derivative
+    loss = reference.reduce_rows(losses.view(leading), args)
+    return _on_mesh(loss, mesh).redistribute(mesh, placements)

@@ -1,7 +1,15 @@
-"""The head loss in two parts, for a head that is large or sharded.
+"""A head's loss split in two, for a head that is very large or whose classes are sharded among processes.
 
-A kernel sums over the classes that are not among a row's labels. The labels' logits are made here in plain PyTorch and
-in float32, so autograd takes care of the scores, the labels' margins and the reduction.
+1. A fused kernel (unlabelled.py) computes the softmax's sums over the classes that are not among a row's labels.
+2. The few remaining classes, called the listed ones, get their logits here, in plain PyTorch and in float32. So
+   autograd takes care of the scores, the labels' margins and the reduction.
+
+A class may have several consecutive rows of the weight, its sub-centres, and its product with x is the largest of
+theirs. A boundary class is one whose sub-centres lie on more than one process, so that no process's kernel can find
+that largest product. Each row lists its K labels, and then all the boundary classes.
+
+A head on one device is a single shard, and has no boundary class. Shapes have B rows, M features, K labels to a row,
+N listed classes to a row, and S sub-centres to a class.
 """
 
 from collections.abc import Callable
@@ -17,110 +25,203 @@ from .._core.products import product_dtype, to_full_precision, without_autocast
 from . import cpu_unlabelled, reference
 from .chunked import max_kept_rows
 from .rows import MARGIN_KINDS, LossArgs
-from .spans import Sums, exp_below, merge
+from .spans import Sums, merge, shifted_exp
 from .unlabelled import unlabelled_sums
 
-MAX_LABELS = 16  # of a row; each takes a copy of its class's weights
+MAX_LABELS = 16  # to a row; each takes a copy of its class's weights
 
 
 class Shard(NamedTuple):
-    """Which of a head's rows this process holds, and how it meets the others. The defaults are a whole head's."""
+    """Which rows of a head's weight this process holds, and how it reaches the others. The defaults suit one device."""
 
-    all_rows: int
+    all_rows: int  # of the whole weight
     first_row: int = 0
-    cut_classes: tuple[int, ...] = ()  # whose sub-centres lie on more than one process
-    share: Callable[[Tensor], Tensor] = lambda tensor: tensor  # each process gives a part of the tensor's gradient
-    gather: Callable[[Tensor], Tensor] = lambda tensor: tensor[None]  # every process's tensor, stacked
+    boundary_classes: tuple[int, ...] = ()  # of the whole weight
+    # Returns a tensor as it is, but with its gradient summed over the processes.
+    with_summed_gradient: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    # Returns every process's tensor, stacked on a new first axis.
+    gather: Callable[[Tensor], Tensor] = lambda tensor: tensor[None]
 
 
-def _local_rows(classes: Tensor, weight: Tensor, shard: Shard, centers: int) -> tuple[Tensor, Tensor]:
-    """Where this weight has the classes' sub-centres, on a new last axis, and whether it has them."""
+class _SubCenters(NamedTuple):
+    """Where this shard's weight has the sub-centres of some classes. Both are [*the classes' shape, S]."""
+
+    row: Tensor  # the row of the shard's weight, or 0 where `is_held` is false
+    is_held: Tensor  # false if another process holds the sub-centre, or the class is NO_LABEL
+
+
+class _Listed(NamedTuple):
+    """Each row's listed classes: its labels, and then the boundary classes. All are [B, N]."""
+
+    classes: Tensor  # NO_LABEL where a label is missing
+    logits: Tensor
+    is_first: Tensor  # true where a row first lists a class, so that a class that is listed twice counts once
+
+
+def _find_sub_centers(classes: Tensor, weight: Tensor, shard: Shard, centers: int) -> _SubCenters:
     row = classes[..., None] * centers + torch.arange(centers, device=classes.device) - shard.first_row
-    held = (row >= 0) & (row < weight.shape[0])
-    return row * held, held
+    is_held = (row >= 0) & (row < weight.shape[0])
+    return _SubCenters(row * is_held, is_held)
 
 
-def _of_shard(
-    x: Tensor, weight: Tensor, target: Tensor, cut: Tensor, dtype: torch.dtype, shard: Shard, noise_rows: int,
+def _label_products(x: Tensor, label_weights: Tensor, labels: _SubCenters, bias: Tensor | None) -> Tensor:
+    """Return each row's products [B, K, S] with its own labels' weights [B·K·S, M], and −inf where none is held."""
+    products = (x[:, None, None] * label_weights.view(*labels.row.shape, x.shape[1])).sum(3)
+    if bias is not None:
+        padded_bias = F.pad(bias, (0, 1))  # so that even an empty shard has a row 0
+        products = products + padded_bias.to(x.dtype)[labels.row]
+    return products.masked_fill(~labels.is_held, -torch.inf)
+
+
+def _boundary_products(x: Tensor, boundary_weights: Tensor, boundary: _SubCenters) -> Tensor:
+    """Return each row's products [B, N − K, S] with the boundary classes' weights, and −inf where none is held."""
+    products = (x @ boundary_weights.T).unflatten(1, boundary.row.shape)
+    return products.masked_fill(~boundary.is_held, -torch.inf)
+
+
+def _summarise_shard(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    boundary_classes: Tensor,
     args: LossArgs,
-) -> Tensor:  # fmt: skip
-    """All that a process tells the others: its `Sums`, and its products at the labels and at the cut classes."""
-    centers, width = args.sub_centers, x.shape[1]
-    label_row, label_held = _local_rows(target, weight, shard, centers)
-    cut_row, cut_held = _local_rows(cut, weight, shard, centers)
-    scale = None if args.scale is None else shard.share(args.scale)
-    of_classes = args._replace(target=target, score=None, target_margin=None, blend=None, scale=scale)
-    picked, all_classes = torch.cat([label_row.flatten(), cut_row.flatten()]), shard.all_rows // centers
-    sums, rows = unlabelled_sums(x, weight, picked, shard.first_row, all_classes, noise_rows, dtype, of_classes)
+    *,
+    shard: Shard,
+    dtype: torch.dtype,
+    noise_rows: int,
+) -> Tensor:
+    """Return all that the other processes need to know of this shard, as one tensor [B, 3 + N] to gather.
 
-    rows = reference.unit_rows(rows) if args.kind in MARGIN_KINDS else rows
-    label_rows, cut_rows = rows.split([label_row.numel(), cut_row.numel()])
-    at_labels = (x[:, None, None] * label_rows.view(*label_row.shape, width)).sum(3)
-    if args.bias is not None:
-        at_labels = at_labels + F.pad(args.bias, (0, 1)).to(x.dtype)[label_row]  # the padding is for an empty shard
-    products = at_labels.masked_fill(~label_held, -torch.inf)
-    if shard.cut_classes:
-        at_cuts = (x @ cut_rows.T).unflatten(1, cut_row.shape).masked_fill(~cut_held, -torch.inf)
-        products = torch.cat([products, at_cuts], 1)
+    The first three columns are the fields of `Sums`, over the shard's classes that the row does not list. The other N
+    are the row's products with its listed classes: for each, the largest among the sub-centres that this shard holds,
+    or −inf if it holds none. They include the bias, but no margin and no cap.
+    """
+    labels = _find_sub_centers(target, weight, shard, args.sub_centers)
+    boundary = _find_sub_centers(boundary_classes, weight, shard, args.sub_centers)
+
+    # The kernel skips the labels, so it gets none of their options. It also returns the listed classes' weights.
+    scale = args.scale
+    if scale is not None:
+        scale = shard.with_summed_gradient(scale)
+    sums, listed_weights = unlabelled_sums(
+        x,
+        weight,
+        args._replace(target=target, score=None, target_margin=None, blend=None, scale=scale),
+        picked=torch.cat([labels.row.flatten(), boundary.row.flatten()]),
+        first_row=shard.first_row,
+        all_classes=shard.all_rows // args.sub_centers,
+        noise_rows=noise_rows,
+        dtype=dtype,
+    )
+
+    if args.kind in MARGIN_KINDS:
+        listed_weights = reference.unit_rows(listed_weights)
+    label_weights, boundary_weights = listed_weights.split([labels.row.numel(), boundary.row.numel()])
+    products = _label_products(x, label_weights, labels, args.bias)
+    if shard.boundary_classes:
+        products = torch.cat([products, _boundary_products(x, boundary_weights, boundary)], 1)
     return torch.cat([torch.stack(sums, 1), products.max(2).values], 1)
 
 
-def _cross_entropy(
-    sums: Sums, logits: Tensor, column: Tensor, counted: Tensor, score: Tensor, classes: int, args: LossArgs
-) -> Tensor:
-    """`logits` are those of the classes `column`. The sums lack the `counted` ones, and the labels come first."""
-    labels, unmasked = score.shape[1], logits.masked_fill(~counted, -torch.inf)
-    top = torch.cat([sums.top[:, None], unmasked], 1).detach().amax(1, keepdim=True)
-    log_total = (sums.total[:, None] * exp_below(sums.top[:, None], top) + exp_below(unmasked, top).sum(1, True)).log()
-    weights = 1 if args.class_weight is None else args.class_weight[column.clamp(min=0)]
-    nll = weights * (top - logits + log_total)
+def _listed_logits(products: Tensor, classes: Tensor, target: Tensor, args: LossArgs, noise_rows: int) -> _Listed:
+    """Turn the products [B, N] with these listed classes into their logits."""
+    logits = products.masked_fill(classes == NO_LABEL, 0)
+    if args.kind in MARGIN_KINDS:
+        logits = reference.margin_logits(logits, classes.clamp(min=0), target, args, noise_rows)
+    logits = reference.capped(logits, args.softcap)
+    is_listed_earlier = (classes[:, :, None] == classes[:, None]).tril(-1).any(2)
+    return _Listed(classes, logits, is_first=(classes != NO_LABEL) & ~is_listed_earlier)
+
+
+def _cross_entropy(sums: Sums, listed: _Listed, score: Tensor, all_classes: int, args: LossArgs) -> Tensor:
+    """Return each row's cross-entropy [B], from the listed classes' logits and the sums over all other classes."""
+    distinct_logits = listed.logits.masked_fill(~listed.is_first, -torch.inf)
+    max_logit = torch.cat([sums.max_logit[:, None], distinct_logits], 1).detach().amax(1, keepdim=True)
+    unlisted_total = sums.total[:, None] * shifted_exp(sums.max_logit[:, None], max_logit)
+    listed_total = shifted_exp(distinct_logits, max_logit).sum(1, keepdim=True)
+    log_total = (unlisted_total + listed_total).log()  # the row's logsumexp is max_logit + log_total
+
+    class_weight = 1 if args.class_weight is None else args.class_weight[listed.classes.clamp(min=0)]
+    nll = class_weight * (max_logit - listed.logits + log_total)
     if args.smoothing:
-        all_weights = classes if args.class_weight is None else args.class_weight.sum(dtype=logits.dtype)
-        logit_sum = sums.logit_sum[:, None] + (weights * logits.masked_fill(~counted, 0)).sum(1, True)
-        uniform_nll = (all_weights * top - logit_sum + all_weights * log_total) / classes
+        weight_sum = all_classes if args.class_weight is None else args.class_weight.sum(dtype=listed.logits.dtype)
+        listed_sum = (class_weight * listed.logits.masked_fill(~listed.is_first, 0)).sum(1, keepdim=True)
+        logit_sum = sums.logit_sum[:, None] + listed_sum
+        uniform_nll = (weight_sum * max_logit - logit_sum + weight_sum * log_total) / all_classes
         nll = (1 - args.smoothing) * nll + args.smoothing * uniform_nll
-    unlabelled = column[:, :labels] == NO_LABEL
-    losses = score_weighted_sum(nll[:, :labels].masked_fill(unlabelled, 0), score)
+
+    labels = score.shape[1]
+    is_missing = listed.classes[:, :labels] == NO_LABEL
+    losses = score_weighted_sum(nll[:, :labels].masked_fill(is_missing, 0), score)
     if args.z_loss:
-        losses = losses + args.z_loss * (top + log_total)[:, 0].masked_fill(unlabelled.all(1), 0).square()
+        logsumexp = (max_logit + log_total)[:, 0]
+        losses = losses + args.z_loss * logsumexp.masked_fill(is_missing.all(1), 0).square()
     return losses
 
 
-def row_losses(x: Tensor, weight: Tensor, args: LossArgs, shard: Shard, noise_rows: int) -> Tensor:
-    """Each row's loss. x is the whole batch, and `weight` and the bias are the shard's. Neither is normalised yet."""
-    dtype, classes = product_dtype(x, weight), shard.all_rows // args.sub_centers
-    with without_autocast(x):
-        x = to_full_precision(x, weight[:0])[0]
-        target, score = reference.checked_labels(args, classes, x.dtype)
-        x = shard.share(reference.unit_rows(x) if args.kind in MARGIN_KINDS else x)
-        cut = torch.cat([target.new_empty(0), *(target.new_full((1,), c) for c in shard.cut_classes)])  # no host copy
-        shards = shard.gather(_of_shard(x, weight, target, cut, dtype, shard, noise_rows, args))
+def _binary_cross_entropy(sums: Sums, listed: _Listed, score: Tensor, args: LossArgs) -> Tensor:
+    """Return each row's binary cross-entropy [B]. This loss has no sub-centres, so only the labels are listed."""
+    is_same_class = listed.classes[:, :, None] == listed.classes[:, None]
+    class_score = (is_same_class * score[:, None]).sum(2)  # a class that is labelled twice has the sum of its scores
+    pos_weight = None if args.class_weight is None else args.class_weight[listed.classes.clamp(min=0)]
+    positive = class_score * listed.is_first
+    negative = (1 - class_score) * listed.is_first
+    return sums.total + reference.binary_terms(listed.logits, positive, negative, pos_weight)
 
-        sums = merge(Sums(shards[:, :, 0].detach(), shards[:, :, 1], shards[:, :, 2]))
-        column = torch.cat([target, cut.expand(x.shape[0], -1)], 1)
-        logits = shards[:, :, 3:].max(0).values.masked_fill(column == NO_LABEL, 0)
+
+def row_losses(x: Tensor, weight: Tensor, args: LossArgs, shard: Shard, noise_rows: int) -> Tensor:
+    """Return each row's loss [B].
+
+    Args:
+        x: The whole batch, [B, M], not yet normalised.
+        weight: This shard's rows of the weight, not yet normalised.
+        args: The labels and the options. Its bias is this shard's, and all else is the whole head's.
+        shard: Where those rows lie in the whole weight.
+        noise_rows: The margins' noise repeats after so many rows.
+    """
+    dtype = product_dtype(x, weight)
+    all_classes = shard.all_rows // args.sub_centers
+    with without_autocast(x):
+        x, _ = to_full_precision(x, weight[:0])  # the weight's dtype counts, but it is not copied
+        target, score = reference.checked_labels(args, all_classes, x.dtype)
         if args.kind in MARGIN_KINDS:
-            logits = reference.margin_logits(logits, column.clamp(min=0), target, args, noise_rows)
-        logits = reference.capped(logits, args.softcap)
-        counted = (column != NO_LABEL) & ~(column[:, :, None] == column[:, None]).tril(-1).any(2)  # each class once
-        if args.kind != "binary":
-            return _cross_entropy(sums, logits, column, counted, score, classes, args)
-        aim = ((target[:, :, None] == target[:, None]) * score[:, None]).sum(2)
-        pos_weight = None if args.class_weight is None else args.class_weight[column.clamp(min=0)]
-        return sums.total + reference.binary_terms(logits, aim * counted, (1 - aim) * counted, pos_weight)
+            x = reference.unit_rows(x)
+        x = shard.with_summed_gradient(x)
+        # They are filled on the device, since a copy from the host would make it wait.
+        singles = [target.new_full((1,), index) for index in shard.boundary_classes]
+        boundary_classes = torch.cat([target.new_empty(0), *singles])
+
+        summary = _summarise_shard(
+            x, weight, target, boundary_classes, args, shard=shard, dtype=dtype, noise_rows=noise_rows
+        )
+        summaries = shard.gather(summary)  # [shards, B, 3 + N]
+        sums = merge(Sums(summaries[:, :, 0].detach(), summaries[:, :, 1], summaries[:, :, 2]))
+        listed_classes = torch.cat([target, boundary_classes.expand(x.shape[0], -1)], 1)
+        listed_products = summaries[:, :, 3:].max(0).values
+
+        listed = _listed_logits(listed_products, listed_classes, target, args, noise_rows)
+        if args.kind == "binary":
+            return _binary_cross_entropy(sums, listed, score, args)
+        return _cross_entropy(sums, listed, score, all_classes, args)
 
 
 def suits(x: Tensor, weight: Tensor, args: LossArgs) -> bool:
-    """Whether a head on one device is better off in tiles than with the library's products."""
+    """Return whether a head on one device is faster on this route, in the C++ tiles, than on the library's products."""
     if args.backend != "cpu" or weight.shape[0] < cpu_unlabelled.MIN_COLUMNS or args.target.shape[1] > MAX_LABELS:
         return False
-    (rows, width), dtype = x.shape, product_dtype(x, weight)
+    rows, width = x.shape
+    dtype = product_dtype(x, weight)
     if not cpu_unlabelled.tiles_win(rows, width, weight.shape[0], dtype):
         return False
-    # For a loss of one number the library needs three products at any size. The tiles repeat what they cannot keep.
-    many_repeated = wants_gradient(x, weight) and sizes_satisfy(3 * rows > 4 * max_kept_rows(weight, dtype))
-    return args.reduction == "none" or not many_repeated or cpu_unlabelled.fourth_product_pays(width)
+    if args.reduction == "none":
+        return True
+    # For a sum or a mean, the library needs three products at any size. The tiles need a part of a fourth, for the
+    # logits that they cannot keep.
+    recomputes_over_a_quarter = wants_gradient(x, weight) and sizes_satisfy(3 * rows > 4 * max_kept_rows(weight, dtype))
+    return not recomputes_over_a_quarter or cpu_unlabelled.recomputing_pays(width)
 
 
 def split_loss(x: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
-    return reference.reduce_rows(row_losses(x, weight, args, Shard(weight.shape[0]), x.shape[0]), args)
+    """Return the loss of a head on one device, with its reduction."""
+    losses = row_losses(x, weight, args, Shard(all_rows=weight.shape[0]), noise_rows=x.shape[0])
+    return reference.reduce_rows(losses, args)

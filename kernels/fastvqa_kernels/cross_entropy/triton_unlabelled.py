@@ -1,4 +1,4 @@
-"""The sums over a shard's unlabelled classes in Triton, in chunks of classes."""
+"""The Triton back end of unlabelled.py: the softmax's sums over a shard's unlabelled classes, in chunks of classes."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.labels import NO_LABEL
-from .by_class import GradientBuffers
 from .chunked import max_kept_rows
-from .rows import MARGIN_KINDS, LossArgs
+from .rows import MARGIN_KINDS, GradientBuffers, LossArgs
 from .spans import Span, Sums
 from .triton import row_length
 from .triton_chunks import Head, fill_gradients, span_sums
@@ -17,28 +16,48 @@ from .triton_spans import merge
 
 
 def new_kept(x: Tensor, weight: Tensor, dtype: torch.dtype, keep: bool, args: LossArgs) -> tuple[Tensor, Tensor]:
-    """Room for the product, if it fits. The second tensor is the CPU's."""
-    rows = x.shape[0] if keep and x.shape[0] <= max_kept_rows(weight, dtype) else 0
+    """Allocate x @ weight.T, to keep for the backward pass, or an empty tensor if it is not wanted or is too large.
+
+    The second tensor is always empty. Only the CPU back end uses it.
+    """
+    rows = 0
+    if keep and x.shape[0] <= max_kept_rows(weight, dtype):
+        rows = x.shape[0]
     return x.new_empty(rows, row_length(weight.shape[0]), dtype=dtype), x.new_empty(0)
 
 
 def _head(x: Tensor, weight: Tensor, span: Span, kept: Sequence[Tensor], args: LossArgs) -> Head:
-    args = args._replace(ignore_index=NO_LABEL)  # as the labels say it by now
-    return Head(x.to(span.dtype), weight, span, args, args.kind in MARGIN_KINDS, kept[0] if kept[0].numel() else None)
+    products = kept[0]
+    return Head(
+        x.to(span.dtype),
+        weight,
+        span,
+        args._replace(ignore_index=NO_LABEL),  # which by now marks the missing labels
+        normalises=args.kind in MARGIN_KINDS,
+        kept=products if products.numel() else None,
+    )
 
 
 def forward(x: Tensor, weight: Tensor, span: Span, kept: Sequence[Tensor], args: LossArgs) -> tuple[Sums, Tensor]:
-    """The sums, and the total's slope in the scale."""
-    top, total, logit_sum, by_scale = merge(span_sums(_head(x, weight, span, kept, args)))
-    return Sums(top, total, logit_sum), by_scale
+    """Fill `kept`. Return the sums, and the derivative [B] of their total by the scale."""
+    max_logit, total, logit_sum, total_by_scale = merge(span_sums(_head(x, weight, span, kept, args)))
+    return Sums(max_logit, total, logit_sum), total_by_scale
 
 
 def backward(
-    x: Tensor, weight: Tensor, span: Span, kept: Sequence[Tensor], args: LossArgs, upstream: Tensor, d_x: Tensor | None,
-    d_weight: Tensor | None, d_bias: Tensor | None,
-) -> None:  # fmt: skip
-    """Fills the last three."""
-    unit = None
-    if span.dtype == torch.float16:  # the product's gradient is held as a multiple of this, which keeps it in range
-        unit = F.pad(upstream[1:].abs().nan_to_num(0, 0).flatten(), (0, 1), value=1e-30).amax().view(1)
-    fill_gradients(_head(x, weight, span, kept, args), upstream, None, unit, GradientBuffers(d_x, d_weight, d_bias))
+    x: Tensor,
+    weight: Tensor,
+    span: Span,
+    kept: Sequence[Tensor],
+    args: LossArgs,
+    upstream: Tensor,
+    out: GradientBuffers,
+) -> None:
+    """Fill `out`. `upstream` [3, B] holds the largest logit, and the gradients of the total and of the logits' sum."""
+    gradient_unit = None
+    if span.dtype == torch.float16:
+        # The logits' gradient is held in multiples of the largest upstream one, which keeps it in float16's range.
+        magnitudes = upstream[1:].abs().nan_to_num(nan=0, posinf=0).flatten()
+        gradient_unit = F.pad(magnitudes, (0, 1), value=1e-30).amax().view(1)  # the padding keeps it above 0
+    head = _head(x, weight, span, kept, args)
+    fill_gradients(head, slopes=upstream, grad_losses=None, gradient_unit=gradient_unit, out=out)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._core.triton_common import require
 from .._core.triton_launch import kernel, warps
-from ..cross_entropy.triton_rows import apply_margin, require_radians
+from ..cross_entropy.triton_margins import apply_margin, require_radians
 
 TILE = 1024  # elements for each program of four warps: 16 bytes of half precision for each thread
 
