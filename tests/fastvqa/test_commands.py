@@ -175,7 +175,7 @@ def test_one_question_gets_the_answer_and_confidence_of_its_split(picture_data, 
         ({}, "either --image or --features"),
         ({"features": np.ones((2, 9))}, "width 9, where 8 is expected"),
         ({"features": np.full((2, 8), np.nan)}, "NaN"),
-        ({"risk": 5}, "a share from 0 to 1"),
+        ({"risk": 5}, "a fraction from 0 to 1"),
     ],
 )
 def test_a_question_that_cannot_be_answered(run, arguments, message):
@@ -252,7 +252,11 @@ def test_the_papers_configs_resolve(monkeypatch):
     [
         (["fastvqa"], "python -m fastvqa.predict\n    Answers one question", ["torch"]),
         (["fastvqa.train", "--help"], "--method", ["torch._dynamo", "scipy.sparse", "transformers", "fastvqa.api"]),
-        (["fastvqa.predict", "--help"], "--question", ["torch._dynamo", "transformers", "fastvqa.training", "h5py"]),
+        (
+            ["fastvqa.predict", "--help"],
+            "--question",
+            ["torch._dynamo", "transformers", "fastvqa.runs.training", "h5py"],
+        ),
     ],
 )
 def test_a_command_imports_only_what_it_needs(command, shown, unneeded):
