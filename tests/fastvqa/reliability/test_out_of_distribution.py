@@ -104,7 +104,7 @@ def test_calibrating_on_a_new_kind_makes_it_familiar(sure_run, tmp_path):
 def test_a_stray_row_does_not_widen_the_limits(strays):
     guard = OutOfDistributionDetector.of(torch.randn(50, 8), [Question(0, "", ASKED)], 1)
     usual = torch.stack([torch.linspace(10, 20, 50), torch.zeros(50)], 1)
-    guard.finish(usual, 50, [Question(0, "", ASKED)], 1)
+    guard.set_training_limits(usual, 50, [Question(0, "", ASKED)], 1)
     guard.widen_limits(torch.cat([usual, torch.tensor([[900.0, 1]] * strays)]), 50)
     assert guard(torch.tensor([[20, 0], [60, 0.3]])).tolist() == [[True, True], [False, False]]
 

@@ -73,7 +73,7 @@ def test_a_higher_risk_never_answers_less_and_unknown_questions_never_pass():
     assert coverages == sorted(coverages) == [promise.coverage for promise in promises]
     assert (coverages[0], coverages[-1]) == (0, 0.98)
     for risk in (-0.1, 5, np.nan):
-        with pytest.raises(InputError, match="a share from 0 to 1"):
+        with pytest.raises(InputError, match="a fraction from 0 to 1"):
             result.guarantee(risk)
 
 
