@@ -194,4 +194,5 @@ def test_it_answers_with_no_hub_and_no_cache(exported, painted_source, tmp_path,
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HOME": str(tmp_path)}
     done = python("-X", "importtime", "-m", "fastvqa.predict", *flags, "--json", cwd=tmp_path, **offline)
     assert json.loads(done.stdout) == tiny.printed_json(predict, capsys, *flags)
-    assert "huggingface_hub" not in done.stderr and "transformers" not in done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "torch" in imported and imported.isdisjoint({"huggingface_hub", "transformers"})
