@@ -1,1 +1,1 @@
-"""The Adamax update, and the optimiser that fuses it or AdamW with all else that a step does to the weights."""
+"""The Adamax update, and an optimiser that fuses Adamax or AdamW with everything else that a step does to weights."""

@@ -1,4 +1,8 @@
-"""The updates in Triton. A fused step is five launches, and no sum depends on the order of atomics."""
+"""The Adamax update and the fused optimiser's step in Triton. reference.py has the same in plain PyTorch.
+
+A fused step is five launches, and no sum depends on the order of atomics. G is a working weight's gradient and V its
+parameter. state.py has the equations, and describes the buffers, after which the kernels' pointers are named.
+"""
 
 import torch
 import triton
@@ -6,52 +10,86 @@ import triton.language as tl
 from torch import Tensor
 
 from .._core.triton_launch import kernel
-from . import state as constants
+from . import state as layout
 from .state import State
 
-BLOCK = tl.constexpr(constants.BLOCK)
-EPSILON = tl.constexpr(constants.EPSILON)
-LOWEST_SCALE, HIGHEST_SCALE = tl.constexpr(constants.LOWEST_SCALE), tl.constexpr(constants.HIGHEST_SCALE)
-GROW_AFTER = tl.constexpr(constants.GROW_AFTER)
+# A kernel can read a global only if it is a constexpr.
 INFINITY = tl.constexpr(float("inf"))
+BLOCK = tl.constexpr(layout.BLOCK)
+EPSILON = tl.constexpr(layout.EPSILON)
+MIN_SCALE = tl.constexpr(layout.MIN_SCALE)
+MAX_SCALE = tl.constexpr(layout.MAX_SCALE)
+GROWTH_INTERVAL = tl.constexpr(layout.GROWTH_INTERVAL)
+# The places in `counters`.
+STEP, UPDATES, STREAK, LONGEST_STREAK, BAD_LOSSES, CLEAN, HELD = map(tl.constexpr, range(len(layout.COUNTERS)))
+# The rows of the tables. Row 0 needs no offset: it is G·G, the learning rate, and the factor of G.
+V_DOT_V = tl.constexpr(layout.V_DOT_V)
+WEIGHT_DECAY = tl.constexpr(layout.WEIGHT_DECAY)
+IS_NORMALISED = tl.constexpr(layout.IS_NORMALISED)
+CLIP_GROUP = tl.constexpr(layout.CLIP_GROUP)
+V_FACTOR = tl.constexpr(layout.V_FACTOR)
+STEP_SIZE = tl.constexpr(layout.STEP_SIZE)
+DECAY_FACTOR = tl.constexpr(layout.DECAY_FACTOR)
+BIAS_CORRECTION = tl.constexpr(layout.BIAS_CORRECTION)
+SHOULD_UPDATE = tl.constexpr(layout.SHOULD_UPDATE)
 
 
 @kernel(aligned=["size"])
 def adamax_kernel(
-    parameter: tl.tensor, gradient: tl.tensor, average: tl.tensor, peak: tl.tensor, factor: tl.tensor,
-    step_size: tl.tensor, size: tl.int64, beta1: float, beta2: float, epsilon: float,
-) -> None:  # fmt: skip
+    parameter: tl.tensor,
+    gradient: tl.tensor,
+    average: tl.tensor,
+    peak: tl.tensor,
+    factor: tl.tensor,
+    step_size: tl.tensor,
+    size: tl.int64,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+) -> None:
+    """Apply Adamax to one block of one parameter, unless `factor` is not finite."""
     grad_scale = tl.load(factor).to(tl.float32)
     if tl.abs(grad_scale) < INFINITY:
-        at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        live = at < size
-        g = tl.load(gradient + at, live) * grad_scale
-        mean = beta1 * tl.load(average + at, live) + (1 - beta1) * g
-        top = tl.maximum(beta2 * tl.load(peak + at, live), tl.abs(g) + epsilon)
-        tl.store(average + at, mean, live)
-        tl.store(peak + at, top, live)
-        tl.store(parameter + at, tl.load(parameter + at, live) - tl.load(step_size).to(tl.float32) * mean / top, live)
+        offset = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        in_bounds = offset < size
+        g = tl.load(gradient + offset, in_bounds) * grad_scale
+        new_average = beta1 * tl.load(average + offset, in_bounds) + (1 - beta1) * g
+        new_peak = tl.maximum(beta2 * tl.load(peak + offset, in_bounds), tl.abs(g) + epsilon)
+        tl.store(average + offset, new_average, in_bounds)
+        tl.store(peak + offset, new_peak, in_bounds)
+        value = tl.load(parameter + offset, in_bounds)
+        tl.store(parameter + offset, value - tl.load(step_size).to(tl.float32) * new_average / new_peak, in_bounds)
 
 
 @triton.jit
 def _updated(
-    value: tl.tensor, mean: tl.tensor, second: tl.tensor, gradient: tl.tensor, step_size: tl.tensor,
-    correction: tl.tensor, ADAMW: tl.constexpr, BETA1: tl.constexpr, BETA2: tl.constexpr,
-) -> tuple:  # fmt: skip
-    mean = mean * BETA1 + gradient * (1 - BETA1)
+    value: tl.tensor,
+    first_moment: tl.tensor,
+    second_moment: tl.tensor,
+    gradient: tl.tensor,
+    step_size: tl.tensor,
+    bias_correction: tl.tensor,
+    ADAMW: tl.constexpr,
+    BETA1: tl.constexpr,
+    BETA2: tl.constexpr,
+) -> tuple:
+    """Return the value and its two moments after one update by AdamW or Adamax."""
+    first_moment = first_moment * BETA1 + gradient * (1 - BETA1)
     if ADAMW:
-        second = second * BETA2 + gradient * gradient * (1 - BETA2)
-        divisor = tl.sqrt(second) * correction + EPSILON
+        second_moment = second_moment * BETA2 + gradient * gradient * (1 - BETA2)
+        divisor = tl.sqrt(second_moment) * bias_correction + EPSILON
     else:
-        second = tl.maximum(second * BETA2, tl.abs(gradient) + EPSILON)
-        divisor = second
-    return value - step_size * mean / divisor, mean, second
+        second_moment = tl.maximum(second_moment * BETA2, tl.abs(gradient) + EPSILON)
+        divisor = second_moment
+    return value - step_size * first_moment / divisor, first_moment, second_moment
 
 
 @triton.jit
-def _sum_of_tensor(by_block: tl.tensor, first_block: tl.tensor, tensor: tl.tensor) -> tl.tensor:
-    total, end = tl.zeros([512], tl.float32), tl.load(first_block + tensor + 1)
-    for start in range(tl.load(first_block + tensor), end, 512):
+def _sum_of_blocks(by_block: tl.tensor, first_block: tl.tensor, parameter: tl.tensor) -> tl.tensor:
+    """Return the sum of `by_block` over the blocks of one parameter."""
+    total = tl.zeros([512], tl.float32)
+    end = tl.load(first_block + parameter + 1)
+    for start in range(tl.load(first_block + parameter), end, 512):
         block = start + tl.arange(0, 512)
         total += tl.load(by_block + block, block < end, other=0.0)
     return tl.sum(total, 0)
@@ -59,176 +97,309 @@ def _sum_of_tensor(by_block: tl.tensor, first_block: tl.tensor, tensor: tl.tenso
 
 @kernel()
 def block_dots_kernel(gradient: tl.tensor, master: tl.tensor, block_sums: tl.tensor, normalised_blocks: int) -> None:
+    """Write one block's G·G and G·V. Only a normalised block needs G·V, and the others get 0."""
     block = tl.program_id(0).to(tl.int64)
-    at = block * BLOCK + tl.arange(0, BLOCK)
-    g, v = tl.load(gradient + at).to(tl.float32), tl.load(master + at, block < normalised_blocks, other=0.0)
+    blocks = tl.num_programs(0)
+    offset = block * BLOCK + tl.arange(0, BLOCK)
+    g = tl.load(gradient + offset).to(tl.float32)
+    v = tl.load(master + offset, block < normalised_blocks, other=0.0)
     tl.store(block_sums + block, tl.sum(g * g, 0))
-    tl.store(block_sums + tl.num_programs(0) + block, tl.sum(g * v, 0))
+    tl.store(block_sums + blocks + block, tl.sum(g * v, 0))
 
 
 @kernel()
 def tensor_dots_kernel(block_sums: tl.tensor, first_block: tl.tensor, sums: tl.tensor, blocks: int) -> None:
-    tensor, row = tl.program_id(0), tl.program_id(1)
-    tl.store(sums + row * tl.num_programs(0) + tensor, _sum_of_tensor(block_sums + row * blocks, first_block, tensor))
+    """Write one parameter's G·G (row 0) or G·V (row 1), from those of its blocks."""
+    parameter = tl.program_id(0)
+    row = tl.program_id(1)
+    total = _sum_of_blocks(block_sums + row * blocks, first_block, parameter)
+    tl.store(sums + row * tl.num_programs(0) + parameter, total)
 
 
 @triton.jit
 def _advance_counters(
-    counters: tl.tensor, scale: tl.tensor, proceed: tl.tensor, finite_loss: tl.tensor, LOSS_SCALING: tl.constexpr
+    counters: tl.tensor, scale: tl.tensor, updated: tl.tensor, loss_is_finite: tl.tensor, LOSS_SCALING: tl.constexpr
 ) -> None:
-    step, updates, streak = tl.load(counters), tl.load(counters + 1), tl.where(proceed, 0, tl.load(counters + 2) + 1)
-    longest_streak, bad_losses, clean = tl.load(counters + 3), tl.load(counters + 4), tl.load(counters + 5)
+    """Count a step, which was skipped unless `updated`, and adjust the loss scale."""
+    step = tl.load(counters + STEP)
+    updates = tl.load(counters + UPDATES)
+    streak = tl.where(updated, 0, tl.load(counters + STREAK) + 1)
+    longest_streak = tl.load(counters + LONGEST_STREAK)
+    bad_losses = tl.load(counters + BAD_LOSSES)
+    updates_in_a_row = tl.load(counters + CLEAN)
     loss_scale = tl.load(scale)
     tl.debug_barrier()  # every thread has read what one of them now overwrites
-    tl.store(counters, step + 1)
-    tl.store(counters + 1, updates + proceed.to(tl.int64))
-    tl.store(counters + 2, streak)
-    tl.store(counters + 3, tl.maximum(longest_streak, streak))
-    tl.store(counters + 4, tl.where(finite_loss, 0, bad_losses + 1))
+
+    tl.store(counters + STEP, step + 1)
+    tl.store(counters + UPDATES, updates + updated.to(tl.int64))
+    tl.store(counters + STREAK, streak)
+    tl.store(counters + LONGEST_STREAK, tl.maximum(longest_streak, streak))
+    tl.store(counters + BAD_LOSSES, tl.where(loss_is_finite, 0, bad_losses + 1))
     if LOSS_SCALING:
-        clean = tl.where(proceed, clean + 1, 0)
-        loss_scale *= tl.where(proceed, tl.where(clean % GROW_AFTER == 0, 2.0, 1.0), 0.5)
-        tl.store(counters + 5, clean)
-        tl.store(scale, tl.minimum(tl.maximum(loss_scale, LOWEST_SCALE), HIGHEST_SCALE))
+        updates_in_a_row = tl.where(updated, updates_in_a_row + 1, 0)
+        growth = tl.where(updates_in_a_row % GROWTH_INTERVAL == 0, 2.0, 1.0)
+        loss_scale *= tl.where(updated, growth, 0.5)
+        tl.store(counters + CLEAN, updates_in_a_row)
+        tl.store(scale, tl.minimum(tl.maximum(loss_scale, MIN_SCALE), MAX_SCALE))
+
+
+@triton.jit
+def _one_minus_power(BETA: tl.constexpr, exponent: tl.tensor) -> tl.tensor:
+    """Return 1 − BETA**exponent. It is computed in float64, since the power may be close to 1."""
+    return (1 - tl.exp(exponent * tl.log(tl.full([], BETA, tl.float64)))).to(tl.float32)
 
 
 @kernel()
 def factors_kernel(
-    sums: tl.tensor, gains: tl.tensor, settings: tl.tensor, factors: tl.tensor, loss: tl.tensor, counters: tl.tensor,
-    scale: tl.tensor, loss_sum: tl.tensor, progress: tl.tensor, schedule: tl.tensor, tensors: int, losses: int,
-    steps: int, clip_groups: int, clip: float, ADAMW: tl.constexpr, BETA1: tl.constexpr, BETA2: tl.constexpr,
-    LOSS_SCALING: tl.constexpr, N: tl.constexpr,
-) -> None:  # fmt: skip
-    """reference.choose_factors, in one program."""
-    i = tl.arange(0, N)
-    live = i < tensors
-    gg, gv = tl.load(sums + i, live, other=0.0), tl.load(sums + tensors + i, live, other=0.0)
-    normalised = tl.load(settings + 2 * tensors + i, live, other=0.0) > 0
-    vv, gain = tl.load(sums + 2 * tensors + i, normalised, other=1.0), tl.load(gains + i, normalised, other=1.0)
-    stretch, along = gain / tl.sqrt(vv), gv / vv
-    grad_gain = along * tl.sqrt(vv)
-    across = gg - grad_gain * grad_gain
-    squares = stretch * stretch * tl.where(across < 0, 0.0, across) + grad_gain * grad_gain
+    sums: tl.tensor,
+    gains: tl.tensor,
+    settings: tl.tensor,  # `State.options`; Triton's launcher reserves that name
+    factors: tl.tensor,
+    losses: tl.tensor,  # [loss_count]
+    counters: tl.tensor,
+    scale: tl.tensor,
+    loss_sum: tl.tensor,
+    progress: tl.tensor,
+    schedule: tl.tensor,  # [steps]
+    N: int,  # the number of parameters
+    loss_count: int,
+    steps: int,
+    clip_groups: int,  # 0 for no clipping
+    clip: float,
+    ADAMW: tl.constexpr,
+    BETA1: tl.constexpr,
+    BETA2: tl.constexpr,
+    LOSS_SCALING: tl.constexpr,
+    LANES: tl.constexpr,  # a power of two, at least N
+) -> None:
+    """Choose every parameter's factors, update the gains and advance the counters, all in one program."""
+    parameter = tl.arange(0, LANES)
+    in_bounds = parameter < N
+    g_dot_g = tl.load(sums + parameter, in_bounds, other=0.0)
+    g_dot_v = tl.load(sums + N + parameter, in_bounds, other=0.0)
+    is_normalised = tl.load(settings + IS_NORMALISED * N + parameter, in_bounds, other=0.0) > 0
+    v_dot_v = tl.load(sums + V_DOT_V * N + parameter, is_normalised, other=1.0)
+    gain = tl.load(gains + parameter, is_normalised, other=1.0)
+
+    # dL/dV = gain_over_norm·(G − projection·V). Without weight normalisation that is G itself.
+    gain_over_norm = gain / tl.sqrt(v_dot_v)
+    projection = g_dot_v / v_dot_v
+    grad_gain = projection * tl.sqrt(v_dot_v)
+    orthogonal = g_dot_g - grad_gain * grad_gain  # the squared norm of G's part at right angles to V
+    squared_norms = gain_over_norm * gain_over_norm * tl.where(orthogonal < 0, 0.0, orthogonal) + grad_gain * grad_gain
     mean_loss = 0.0
-    for index in range(losses):
-        mean_loss += tl.load(loss + index) / losses
-    finite_loss = tl.abs(mean_loss) < INFINITY
-    proceed = (tl.sum(squares, 0) < INFINITY) & finite_loss & (tl.load(counters + 6) == 0)
+    for index in range(loss_count):
+        mean_loss += tl.load(losses + index) / loss_count
+    loss_is_finite = tl.abs(mean_loss) < INFINITY
+    should_update = (tl.sum(squared_norms, 0) < INFINITY) & loss_is_finite & (tl.load(counters + HELD) == 0)
 
-    unscale, clip_group = 1 / tl.load(scale), tl.load(settings + 3 * tensors + i, live, other=-1.0)
-    grad_scale = tl.zeros([N], tl.float32) + unscale
+    inverse_scale = 1 / tl.load(scale)
+    clip_group = tl.load(settings + CLIP_GROUP * N + parameter, in_bounds, other=-1.0)
+    grad_scale = tl.zeros([LANES], tl.float32) + inverse_scale
     for group in range(clip_groups):
-        norm = tl.sqrt(tl.sum(tl.where(clip_group == group, squares, 0.0), 0)) * unscale
-        grad_scale *= tl.where(clip_group == group, tl.minimum(clip / (norm + 1e-6), 1.0), 1.0)
-    step, taken = tl.load(counters), (tl.load(counters + 1) + 1).to(tl.float64)
-    lr = tl.load(settings + i, live, other=0.0) * tl.load(schedule + tl.minimum(step, steps - 1))
-    step_size = lr / (1 - tl.exp(taken * tl.log(tl.full([], BETA1, tl.float64)))).to(tl.float32)
-    correction = tl.rsqrt((1 - tl.exp(taken * tl.log(tl.full([], BETA2, tl.float64)))).to(tl.float32))
-    mean, second = tl.load(gains + tensors + i, live, other=0.0), tl.load(gains + 2 * tensors + i, live, other=0.0)
-    gain, mean, second = _updated(
-        gain, mean, second, grad_scale * grad_gain, step_size, correction, ADAMW, BETA1, BETA2
-    )
-    total_loss = tl.load(loss_sum) + tl.where(proceed, mean_loss, 0.0).to(tl.float64)
+        group_norm = tl.sqrt(tl.sum(tl.where(clip_group == group, squared_norms, 0.0), 0)) * inverse_scale
+        grad_scale *= tl.where(clip_group == group, tl.minimum(clip / (group_norm + 1e-6), 1.0), 1.0)
 
-    _advance_counters(counters, scale, proceed, finite_loss, LOSS_SCALING)
-    tl.store(loss_sum, total_loss)
+    step = tl.load(counters + STEP)
+    update_number = (tl.load(counters + UPDATES) + 1).to(tl.float64)
+    lr = tl.load(settings + parameter, in_bounds, other=0.0) * tl.load(schedule + tl.minimum(step, steps - 1))
+    step_size = lr / _one_minus_power(BETA1, update_number)
+    bias_correction = tl.rsqrt(_one_minus_power(BETA2, update_number))
+    first_moment = tl.load(gains + N + parameter, in_bounds, other=0.0)
+    second_moment = tl.load(gains + 2 * N + parameter, in_bounds, other=0.0)
+    gain, first_moment, second_moment = _updated(
+        gain, first_moment, second_moment, grad_scale * grad_gain, step_size, bias_correction, ADAMW, BETA1, BETA2
+    )
+    new_loss_sum = tl.load(loss_sum) + tl.where(should_update, mean_loss, 0.0).to(tl.float64)
+
+    _advance_counters(counters, scale, should_update, loss_is_finite, LOSS_SCALING)  # its barrier precedes all stores
+    tl.store(loss_sum, new_loss_sum)
     tl.store(progress, (step + 1).to(tl.float64) / steps)
-    updating = tl.zeros([N], tl.float32) + proceed.to(tl.float32)
-    tl.store(gains + i, gain, normalised & (updating > 0))
-    tl.store(gains + tensors + i, mean, normalised & (updating > 0))
-    tl.store(gains + 2 * tensors + i, second, normalised & (updating > 0))
-    tl.store(factors + i, grad_scale * stretch, live)
-    tl.store(factors + tensors + i, -grad_scale * stretch * along, live)
-    tl.store(factors + 2 * tensors + i, step_size, live)
-    tl.store(factors + 3 * tensors + i, 1 - lr * tl.load(settings + tensors + i, live, other=0.0), live)
-    tl.store(factors + 4 * tensors + i, correction, live)
-    tl.store(factors + 5 * tensors + i, updating, live)
+    update_flags = tl.zeros([LANES], tl.float32) + should_update.to(tl.float32)
+    updates_gain = is_normalised & (update_flags > 0)
+    tl.store(gains + parameter, gain, updates_gain)
+    tl.store(gains + N + parameter, first_moment, updates_gain)
+    tl.store(gains + 2 * N + parameter, second_moment, updates_gain)
+    tl.store(factors + parameter, grad_scale * gain_over_norm, in_bounds)
+    tl.store(factors + V_FACTOR * N + parameter, -grad_scale * gain_over_norm * projection, in_bounds)
+    tl.store(factors + STEP_SIZE * N + parameter, step_size, in_bounds)
+    weight_decay = tl.load(settings + WEIGHT_DECAY * N + parameter, in_bounds, other=0.0)
+    tl.store(factors + DECAY_FACTOR * N + parameter, 1 - lr * weight_decay, in_bounds)
+    tl.store(factors + BIAS_CORRECTION * N + parameter, bias_correction, in_bounds)
+    tl.store(factors + SHOULD_UPDATE * N + parameter, update_flags, in_bounds)
 
 
 @triton.jit
-def _rounded(value: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """To nearest even in bfloat16, which Triton's interpreter would truncate."""
-    if like.dtype.element_ty == tl.bfloat16:
+def _rounded_for(value: tl.tensor, destination: tl.tensor) -> tl.tensor:
+    """Round to nearest even if the destination holds bfloat16, where Triton's interpreter would truncate."""
+    if destination.dtype.element_ty == tl.bfloat16:
         bits = value.to(tl.uint32, bitcast=True)
         nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
-        value = tl.where(value == value, nearest, value)
+        value = tl.where(value == value, nearest, value)  # keeps NaN
     return value
 
 
 @kernel()
 def update_blocks_kernel(
-    gradient: tl.tensor, master: tl.tensor, mean: tl.tensor, second: tl.tensor, working: tl.tensor, owner: tl.tensor,
-    factors: tl.tensor, block_sums: tl.tensor, tensors: int, normalised_blocks: int, working_blocks: int,
-    ADAMW: tl.constexpr, BETA1: tl.constexpr, BETA2: tl.constexpr,
-) -> None:  # fmt: skip
+    gradient: tl.tensor,
+    master: tl.tensor,
+    first_moment: tl.tensor,
+    second_moment: tl.tensor,
+    working: tl.tensor,
+    owner: tl.tensor,
+    factors: tl.tensor,
+    block_sums: tl.tensor,
+    N: int,  # the number of parameters
+    normalised_blocks: int,
+    working_blocks: int,
+    ADAMW: tl.constexpr,
+    BETA1: tl.constexpr,
+    BETA2: tl.constexpr,
+) -> None:
+    """Update one block of the parameters. Then write its V·V if it is normalised, and otherwise its working weights."""
     block = tl.program_id(0).to(tl.int64)
-    at = block * BLOCK + tl.arange(0, BLOCK)
-    factors += tl.load(owner + block)
-    v = tl.load(master + at)
-    if tl.load(factors + 5 * tensors) > 0:
-        g = tl.load(factors) * tl.load(gradient + at).to(tl.float32) + tl.load(factors + tensors) * v
-        step_size, correction = tl.load(factors + 2 * tensors), tl.load(factors + 4 * tensors)
-        v *= tl.load(factors + 3 * tensors)
-        v, m, s = _updated(v, tl.load(mean + at), tl.load(second + at), g, step_size, correction, ADAMW, BETA1, BETA2)
-        tl.store(master + at, v)
-        tl.store(mean + at, m)
-        tl.store(second + at, s)
+    offset = block * BLOCK + tl.arange(0, BLOCK)
+    factors += tl.load(owner + block)  # now this parameter's column
+    v = tl.load(master + offset)
+    if tl.load(factors + SHOULD_UPDATE * N) > 0:
+        d_v = tl.load(factors) * tl.load(gradient + offset).to(tl.float32) + tl.load(factors + V_FACTOR * N) * v
+        step_size = tl.load(factors + STEP_SIZE * N)
+        bias_correction = tl.load(factors + BIAS_CORRECTION * N)
+        v *= tl.load(factors + DECAY_FACTOR * N)
+        first = tl.load(first_moment + offset)
+        second = tl.load(second_moment + offset)
+        v, first, second = _updated(v, first, second, d_v, step_size, bias_correction, ADAMW, BETA1, BETA2)
+        tl.store(master + offset, v)
+        tl.store(first_moment + offset, first)
+        tl.store(second_moment + offset, second)
     if block < normalised_blocks:
-        tl.store(block_sums + 2 * tl.num_programs(0) + block, tl.sum(v * v, 0))
+        tl.store(block_sums + V_DOT_V * tl.num_programs(0) + block, tl.sum(v * v, 0))
     elif block < working_blocks:
-        tl.store(working + at, _rounded(v, working))
+        tl.store(working + offset, _rounded_for(v, working))
 
 
 @kernel()
 def normalise_kernel(
-    master: tl.tensor, working: tl.tensor, owner: tl.tensor, first_block: tl.tensor, block_sums: tl.tensor,
-    gains: tl.tensor, sums: tl.tensor, tensors: int, blocks: int,
-) -> None:  # fmt: skip
+    master: tl.tensor,
+    working: tl.tensor,
+    owner: tl.tensor,
+    first_block: tl.tensor,
+    block_sums: tl.tensor,
+    gains: tl.tensor,
+    sums: tl.tensor,
+    N: int,  # the number of parameters
+    blocks: int,
+) -> None:
+    """Write one block of a working weight as gain·V/‖V‖. A parameter's first block also stores its V·V."""
     block = tl.program_id(0).to(tl.int64)
-    tensor, at = tl.load(owner + block), block * BLOCK + tl.arange(0, BLOCK)
-    v, vv = tl.load(master + at), _sum_of_tensor(block_sums + 2 * blocks, first_block, tensor)
-    tl.store(working + at, _rounded(v * (tl.load(gains + tensor) / tl.sqrt(vv)), working))
-    tl.store(sums + 2 * tensors + tensor, vv, block == tl.load(first_block + tensor))
+    parameter = tl.load(owner + block)
+    offset = block * BLOCK + tl.arange(0, BLOCK)
+    v = tl.load(master + offset)
+    v_dot_v = _sum_of_blocks(block_sums + V_DOT_V * blocks, first_block, parameter)
+    gain_over_norm = tl.load(gains + parameter) / tl.sqrt(v_dot_v)
+    tl.store(working + offset, _rounded_for(v * gain_over_norm, working))
+    tl.store(sums + V_DOT_V * N + parameter, v_dot_v, block == tl.load(first_block + parameter))
 
 
 def adamax(
-    parameter: Tensor, gradient: Tensor, average: Tensor, peak: Tensor, factor: Tensor, step_size: Tensor,
-    beta1: float, beta2: float, epsilon: float,
-) -> None:  # fmt: skip
-    size, factor, step_size = parameter.numel(), factor.to(parameter.device), step_size.to(parameter.device)
+    parameter: Tensor,
+    gradient: Tensor,
+    average: Tensor,
+    peak: Tensor,
+    factor: Tensor,
+    step_size: Tensor,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+) -> None:
+    """Update one contiguous float32 parameter and its two moments in place, unless `factor` is not finite."""
+    size = parameter.numel()
     with torch.cuda.device_of(parameter):
-        adamax_kernel[(triton.cdiv(size, constants.BLOCK),)](
-            parameter, gradient, average, peak, factor, step_size, size, beta1, beta2, epsilon, num_warps=8
+        adamax_kernel[(triton.cdiv(size, layout.BLOCK),)](
+            parameter=parameter,
+            gradient=gradient,
+            average=average,
+            peak=peak,
+            factor=factor.to(parameter.device),
+            step_size=step_size.to(parameter.device),
+            size=size,
+            beta1=beta1,
+            beta2=beta2,
+            epsilon=epsilon,
+            num_warps=8,
         )
 
 
-def _rule(state: State) -> dict[str, float]:
+def _rule_constants(state: State) -> dict[str, float]:
     return {"ADAMW": state.adamw, "BETA1": state.betas[0], "BETA2": state.betas[1]}
 
 
 def apply_factors(state: State, gradient: Tensor) -> None:
-    blocks, tensors = len(state.master), state.gains.shape[1]
+    """Update the parameters, unless the factors skip this step, and write the working weights from them."""
+    blocks = len(state.master)
+    parameters = state.gains.shape[1]
     with torch.cuda.device_of(gradient):
         update_blocks_kernel[(blocks,)](
-            gradient, state.master, state.mean, state.second, state.working, state.owner, state.factors,
-            state.block_sums, tensors, state.normalised_blocks, len(state.working), **_rule(state), num_warps=8,
-        )  # fmt: skip
+            gradient=gradient,
+            master=state.master,
+            first_moment=state.first_moment,
+            second_moment=state.second_moment,
+            working=state.working,
+            owner=state.owner,
+            factors=state.factors,
+            block_sums=state.block_sums,
+            N=parameters,
+            normalised_blocks=state.normalised_blocks,
+            working_blocks=len(state.working),
+            **_rule_constants(state),
+            num_warps=8,
+        )
         if state.normalised_blocks:
             normalise_kernel[(state.normalised_blocks,)](
-                state.master, state.working, state.owner, state.first_block, state.block_sums, state.gains,
-                state.sums, tensors, blocks,
-            )  # fmt: skip
+                master=state.master,
+                working=state.working,
+                owner=state.owner,
+                first_block=state.first_block,
+                block_sums=state.block_sums,
+                gains=state.gains,
+                sums=state.sums,
+                N=parameters,
+                blocks=blocks,
+            )
 
 
 def step(state: State, gradient: Tensor, loss: Tensor) -> None:
-    blocks, tensors = len(state.master), state.gains.shape[1]
+    """Take one step, given the working weights' gradient [blocks, BLOCK] and a vector of losses to average."""
+    blocks = len(state.master)
+    parameters = state.gains.shape[1]
     with torch.cuda.device_of(gradient):
-        block_dots_kernel[(blocks,)](gradient, state.master, state.block_sums, state.normalised_blocks)
-        tensor_dots_kernel[(tensors, 2)](state.block_sums, state.first_block, state.sums, blocks)
+        block_dots_kernel[(blocks,)](
+            gradient=gradient,
+            master=state.master,
+            block_sums=state.block_sums,
+            normalised_blocks=state.normalised_blocks,
+        )
+        tensor_dots_kernel[(parameters, 2)](
+            block_sums=state.block_sums, first_block=state.first_block, sums=state.sums, blocks=blocks
+        )
         factors_kernel[(1,)](
-            state.sums, state.gains, state.options, state.factors, loss, state.counters, state.scale, state.loss_sum,
-            state.progress, state.schedule, tensors, len(loss), len(state.schedule),
-            state.clip_groups if state.clip else 0, state.clip,
-            **_rule(state), LOSS_SCALING=state.loss_scaling, N=triton.next_power_of_2(max(tensors, 32)),
-        )  # fmt: skip
+            sums=state.sums,
+            gains=state.gains,
+            settings=state.options,
+            factors=state.factors,
+            losses=loss,
+            counters=state.counters,
+            scale=state.scale,
+            loss_sum=state.loss_sum,
+            progress=state.progress,
+            schedule=state.schedule,
+            N=parameters,
+            loss_count=len(loss),
+            steps=len(state.schedule),
+            clip_groups=state.clip_groups if state.clip else 0,
+            clip=state.clip,
+            **_rule_constants(state),
+            LOSS_SCALING=state.loss_scaling,
+            LANES=triton.next_power_of_2(max(parameters, 32)),
+        )
     apply_factors(state, gradient)

@@ -1,4 +1,7 @@
-"""What every back end of the attention takes beside the keys, values and query."""
+"""What every back end of the attention takes, beside the keys, the values and the query.
+
+There are B questions about U images. An image has up to K regions, each with H key units and D value features.
+"""
 
 from typing import NamedTuple
 
@@ -7,21 +10,26 @@ from torch import Tensor
 
 
 class AttentionArgs(NamedTuple):
-    counts: Tensor  # [U]
-    image: Tensor  # [B]
-    seed: Tensor | None  # None without dropout
-    dropout: float  # from `noise.checked_dropout`
+    """The checked arguments of `region_attention`."""
+
+    counts: Tensor  # [U]: each image's number of real regions
+    image: Tensor  # [B]: the image that each question asks about
+    seed: Tensor | None  # 0-d; None without dropout
+    dropout: float  # the probability, as `noise.checked_dropout` rounds it
     backend: str
 
 
 class ProjectedArgs(NamedTuple):
-    """For keys that are made from the values. It ends with the fields of `AttentionArgs`."""
+    """The checked arguments of `projected_attention`, whose keys are linear(values·scale + shift, weight, bias).
+
+    It ends with the fields of `AttentionArgs`, since an operator's record cannot hold another record.
+    """
 
     weight: Tensor  # [H, D]
-    bias: Tensor | None
-    active: Tensor  # [B, H]: where the query counts; it is 0 elsewhere
+    bias: Tensor | None  # [H]
+    active: Tensor  # [B, H]: true where the query passed its ReLU; elsewhere the query is 0
     scale: Tensor | None  # [D]
-    shift: Tensor | None
+    shift: Tensor | None  # [D]
     dtype: torch.dtype  # of the keys and the result
     counts: Tensor
     image: Tensor
@@ -31,4 +39,5 @@ class ProjectedArgs(NamedTuple):
 
     @property
     def attention(self) -> AttentionArgs:
+        """The fields that `region_attention` takes."""
         return AttentionArgs(self.counts, self.image, self.seed, self.dropout, self.backend)

@@ -1,4 +1,4 @@
-"""The bias head in plain PyTorch."""
+"""RMLVQA's bias head in plain PyTorch."""
 
 import torch
 import torch.nn.functional as F
@@ -10,22 +10,27 @@ from .._core.products import to_full_precision
 from .arguments import RULED_OUT, BiasHeadArgs
 
 
-def distributions(logits: Tensor, args: BiasHeadArgs) -> tuple[Tensor, Tensor]:
-    """The log-probabilities, and the tempered probabilities among the possible classes."""
-    assert_in_range("group", args.group, len(args.possible))
-    tempered = torch.where(args.possible[args.group], logits, RULED_OUT) / args.temperature
-    return logits.log_softmax(1), tempered.softmax(1)
-
-
-def at_labels(log_p: Tensor, tempered: Tensor, args: BiasHeadArgs) -> tuple[Tensor, Tensor]:
-    assert_target(args.target, log_p.shape[1])
-    labelled, label = args.target != NO_LABEL, args.target.clamp_min(0)
-    score = torch.where(labelled, args.score, 0)
-    losses = -(score * torch.where(score != 0, log_p.gather(1, label), 0)).sum(1)
-    return losses, torch.where(labelled, 1 - tempered.gather(1, label), 0)
-
-
 def losses_and_margins(x: Tensor, args: BiasHeadArgs) -> tuple[Tensor, Tensor]:
+    """Return each row's cross-entropy [B], and each label's instance margin [B, K].
+
+    The margin is 1 less the label's "tempered" probability: the softmax of logits / temperature, among the classes
+    that are possible in the row's group.
+    """
     x, weight = to_full_precision(x, args.weight)
     logits = F.linear(x, weight).to(x.dtype)
-    return at_labels(*distributions(logits if args.bias is None else logits + args.bias, args), args)
+    if args.bias is not None:
+        logits = logits + args.bias
+
+    assert_in_range("group", args.group, len(args.possible))
+    tempered_logits = torch.where(args.possible[args.group], logits, RULED_OUT) / args.temperature
+    log_probability = logits.log_softmax(1)
+    tempered = tempered_logits.softmax(1)
+
+    assert_target(args.target, logits.shape[1])
+    is_labelled = args.target != NO_LABEL
+    label = args.target.clamp_min(0)
+    score = torch.where(is_labelled, args.score, 0)
+    at_labels = torch.where(score != 0, log_probability.gather(1, label), 0)  # a score of 0 silences even −inf
+    losses = -(score * at_labels).sum(1)
+    margins = torch.where(is_labelled, 1 - tempered.gather(1, label), 0)
+    return losses, margins

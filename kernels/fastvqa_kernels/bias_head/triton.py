@@ -1,7 +1,14 @@
-"""The bias head in Triton, around cuBLAS's three products.
+"""RMLVQA's bias head in Triton, around cuBLAS's three products.
 
-The classes are padded to a multiple of 16, CP, so that rows start on 16 bytes. `terms` [1 + G, CP] holds the bias, with
-−inf at the padding, and then a 1 for each class that is possible in each group.
+There are B rows of M features, each with K labels and one of G groups. The C classes are padded to CP, a multiple of
+16, so that rows start on 16 bytes. The head has two softmaxes: the plain one for the loss, and for the margins a
+"tempered" one, of logits / temperature among the classes that are possible in the row's group.
+
+The kernels share three float32 tables:
+
+    class_table      [1 + G, CP]  the bias, with −inf at the padding; then for each group a 1 at each possible class
+    normalisers      [B, 4]       each softmax's largest logit, and one over its sum of exponentials
+    tempered_labels  [B, K]       each label's tempered probability
 """
 
 import torch
@@ -17,31 +24,48 @@ from .._core.triton_launch import kernel, warps
 from .arguments import RULED_OUT, BiasHeadArgs, Workspace
 
 CLASS_MULTIPLE = tl.constexpr(16)
-BLOCK = tl.constexpr(1024)
+BLOCK = tl.constexpr(1024)  # classes at a time
+COPY_BLOCK = tl.constexpr(8192)  # entries of the weight that one program copies
 ROWS = tl.constexpr(256)  # in a tile of the gradient
-_RULED_OUT, _NO_LABEL = tl.constexpr(RULED_OUT), tl.constexpr(NO_LABEL)
+_RULED_OUT = tl.constexpr(RULED_OUT)
+_NO_LABEL = tl.constexpr(NO_LABEL)
 
 
 @kernel(aligned=["CP", "M"], checked=True)
 def bias_head_pad_kernel(
-    weight: tl.tensor, bias: tl.tensor, possible: tl.tensor, target: tl.tensor, group: tl.tensor, padded: tl.tensor,
-    terms: tl.tensor, B: int, K: int, C: int, CP: int, M: int, G: int,
-) -> None:  # fmt: skip
-    """Each program pads a piece of the weight and a piece of the terms. The first also checks the indices."""
-    if padded is not None:
-        i, width = tl.program_id(0).to(tl.int64) * (8 * BLOCK) + tl.arange(0, 8 * BLOCK), tl.cast(M, tl.int64)
-        tl.store(padded + i, tl.load(weight + i, i < C * width, other=0.0).to(tl.float32), i < CP * width)
+    weight: tl.tensor,  # [C, M], or None if it needs no copy
+    bias: tl.tensor,  # [C], or None
+    possible: tl.tensor,  # [G, C]
+    target: tl.tensor,  # [B, K]
+    group: tl.tensor,  # [B]
+    padded_weight: tl.tensor,  # written: [CP, M], or None
+    class_table: tl.tensor,  # written
+    B: int,
+    K: int,
+    C: int,
+    CP: int,
+    M: int,
+    G: int,
+) -> None:
+    """Write one block of the padded weight and one of the class table. The first program also checks the indices."""
+    if padded_weight is not None:
+        offset = tl.program_id(0).to(tl.int64) * COPY_BLOCK + tl.arange(0, COPY_BLOCK)
+        width = tl.cast(M, tl.int64)
+        values = tl.load(weight + offset, offset < C * width, other=0.0).to(tl.float32)
+        tl.store(padded_weight + offset, values, offset < CP * width)
 
-    pieces = tl.cdiv(CP, BLOCK)
-    row, column = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * BLOCK + tl.arange(0, BLOCK)
+    blocks_per_row = tl.cdiv(CP, BLOCK)
+    row = (tl.program_id(0) // blocks_per_row).to(tl.int64)
+    column = tl.program_id(0) % blocks_per_row * BLOCK + tl.arange(0, BLOCK)
     if row == 0:
-        term = tl.where(column < C, 0.0, -float("inf"))
+        padded_bias = tl.where(column < C, 0.0, -float("inf"))
         if bias is not None:
-            term += tl.load(bias + column, column < C, other=0.0).to(tl.float32)
-        tl.store(terms + column, term, column < CP)
+            padded_bias += tl.load(bias + column, column < C, other=0.0).to(tl.float32)
+        tl.store(class_table + column, padded_bias, column < CP)
     elif row <= G:
-        flag = tl.load(possible + (row - 1) * C + column, column < C, other=1)
-        tl.store(terms + row * CP + column, flag.to(tl.float32), column < CP)
+        # The padding counts as possible, so that it keeps its −inf in the tempered softmax too.
+        is_possible = tl.load(possible + (row - 1) * C + column, column < C, other=1)
+        tl.store(class_table + row * CP + column, is_possible.to(tl.float32), column < CP)
 
     if tl.program_id(0) == 0:
         require_in_range(target, B * K, 0, C, _NO_LABEL, "target is out of range")
@@ -49,153 +73,274 @@ def bias_head_pad_kernel(
 
 
 @triton.jit
-def _flags(terms: tl.tensor, group: tl.tensor, G: int, CP: int) -> tl.tensor:
-    return terms + (1 + tl.minimum(tl.maximum(group, 0), G - 1)) * CP
+def _group_row(class_table: tl.tensor, group: tl.tensor, G: int, CP: int) -> tl.tensor:
+    """Return a pointer to a group's row of the class table. The group is clamped into range."""
+    return class_table + (1 + tl.minimum(tl.maximum(group, 0), G - 1)) * CP
 
 
 @triton.jit
-def _logits(product: tl.tensor, terms: tl.tensor, flags: tl.tensor, column: tl.tensor, live: tl.tensor) -> tuple:
-    """The logits, the same with classes ruled out, and which classes are possible. Lanes not `live` hold −inf."""
-    z = tl.load(product + column, live, other=0.0).to(tl.float32) + tl.load(terms + column, live, other=-float("inf"))
-    is_possible = tl.load(flags + column, live, other=1.0) > 0
-    return z, tl.where(is_possible, z, _RULED_OUT), is_possible
+def _load_logits(
+    product: tl.tensor, bias: tl.tensor, group_row: tl.tensor, column: tl.tensor, mask: tl.tensor
+) -> tuple:
+    """Return these classes' logits, the same with impossible classes ruled out, and which classes are possible.
+
+    Outside the mask both logits are −inf.
+    """
+    logit = tl.load(product + column, mask, other=0.0).to(tl.float32)
+    logit += tl.load(bias + column, mask, other=-float("inf"))
+    is_possible = tl.load(group_row + column, mask, other=1.0) > 0
+    return logit, tl.where(is_possible, logit, _RULED_OUT), is_possible
 
 
 @kernel(aligned=["CP"])
 def bias_head_kernel(
-    product: tl.tensor, terms: tl.tensor, target: tl.tensor, score: tl.tensor, group: tl.tensor, losses: tl.tensor,
-    margins: tl.tensor, normalisers: tl.tensor, tempered_labels: tl.tensor, K: int, C: int, CP: int, G: int,
-    coldness: float, LABELS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program for each row. `coldness` is 1 / temperature."""
+    product: tl.tensor,  # [B, CP]: the logits without their bias
+    class_table: tl.tensor,
+    target: tl.tensor,  # [B, K]
+    score: tl.tensor,  # [B, K]
+    group: tl.tensor,  # [B]
+    losses: tl.tensor,  # written: [B]
+    margins: tl.tensor,  # written: [B, K]
+    normalisers: tl.tensor,  # written
+    tempered_labels: tl.tensor,  # written
+    K: int,
+    C: int,
+    CP: int,
+    G: int,
+    inverse_temperature: float,
+    LABELS: tl.constexpr,  # a power of two, at least K
+) -> None:
+    """Write one row's loss and margins, and what the backward pass needs of its two softmaxes."""
     row = tl.program_id(0).to(tl.int64)
-    product, flags = product + row * CP, _flags(terms, tl.load(group + row), G, CP)
-    top, total, cold_top, cold_total = -float("inf"), 0.0, -float("inf"), 0.0
+    product += row * CP
+    group_row = _group_row(class_table, tl.load(group + row), G, CP)
+
+    max_logit = -float("inf")
+    sum_exp = 0.0
+    tempered_max = -float("inf")  # before the division by the temperature
+    tempered_sum = 0.0
     for start in range(0, CP, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        z, masked, _ = _logits(product, terms, flags, column, column < CP)
-        top, total = accumulate_softmax(top, total, z, 0)
-        new_top = tl.maximum(cold_top, tl.max(masked, 0))
-        origin = tl.where(new_top == -float("inf"), 0.0, new_top)
-        cold_total = cold_total * tl.exp((cold_top - origin) * coldness) + tl.sum(tl.exp((masked - origin) * coldness))
-        cold_top = new_top
-    tl.store(normalisers + 4 * row, top)
-    tl.store(normalisers + 4 * row + 1, 1 / total)
-    tl.store(normalisers + 4 * row + 2, cold_top)
-    tl.store(normalisers + 4 * row + 3, 1 / cold_total)
+        logit, possible_logit, _ = _load_logits(product, class_table, group_row, column, column < CP)
+        max_logit, sum_exp = accumulate_softmax(max_logit, sum_exp, logit, 0)
+        new_max = tl.maximum(tempered_max, tl.max(possible_logit, 0))
+        origin = tl.where(new_max == -float("inf"), 0.0, new_max)  # −inf less −inf would be NaN
+        tempered_sum *= tl.exp((tempered_max - origin) * inverse_temperature)
+        tempered_sum += tl.sum(tl.exp((possible_logit - origin) * inverse_temperature))
+        tempered_max = new_max
+    tl.store(normalisers + 4 * row, max_logit)
+    tl.store(normalisers + 4 * row + 1, 1 / sum_exp)
+    tl.store(normalisers + 4 * row + 2, tempered_max)
+    tl.store(normalisers + 4 * row + 3, 1 / tempered_sum)
 
     k = tl.arange(0, LABELS)
     label = tl.load(target + row * K + k, k < K, other=-1)
-    labelled = (label >= 0) & (label < C)
-    z, masked, _ = _logits(product, terms, flags, label, labelled)
-    weight = tl.load(score + row * K + k, labelled, other=0.0)
-    tl.store(losses + row, tl.sum(weight * tl.where(weight != 0, top - z + tl.log(total), 0.0), 0))
-    tempered = tl.exp((masked - cold_top) * coldness) / cold_total
-    tl.store(margins + row * K + k, tl.where(labelled, 1 - tempered, 0.0), k < K)
+    is_labelled = (label >= 0) & (label < C)
+    label_logit, possible_label_logit, _ = _load_logits(product, class_table, group_row, label, is_labelled)
+    label_score = tl.load(score + row * K + k, is_labelled, other=0.0)
+    nll = tl.where(label_score != 0, max_logit - label_logit + tl.log(sum_exp), 0.0)  # a score of 0 silences even inf
+    tl.store(losses + row, tl.sum(label_score * nll, 0))
+    tempered = tl.exp((possible_label_logit - tempered_max) * inverse_temperature) / tempered_sum
+    tl.store(margins + row * K + k, tl.where(is_labelled, 1 - tempered, 0.0), k < K)
     tl.store(tempered_labels + row * K + k, tempered, k < K)
-
-
-@kernel(aligned=["CP"], unaligned=["grad_losses", "grad_margins"])
-def bias_head_backward_kernel(
-    product: tl.tensor, terms: tl.tensor, target: tl.tensor, score: tl.tensor, group: tl.tensor, normalisers: tl.tensor,
-    tempered_labels: tl.tensor, grad_losses: tl.tensor, grad_margins: tl.tensor, grad_logits: tl.tensor,
-    d_bias: tl.tensor, loss_stride: tl.int64, margin_row_stride: tl.int64, margin_stride: tl.int64, B: int, K: int,
-    C: int, CP: int, G: int, coldness: float,
-) -> None:  # fmt: skip
-    """One program for a few classes of every row, so that it also has their bias's whole gradient."""
-    column = tl.program_id(0) * CLASS_MULTIPLE + tl.arange(0, CLASS_MULTIPLE)
-    by_class = tl.zeros([CLASS_MULTIPLE], tl.float32)
-    for first in range(0, B, ROWS):
-        row = (first + tl.arange(0, ROWS)).to(tl.int64)
-        live, gradient = row < B, tl.zeros([ROWS, CLASS_MULTIPLE], tl.float32)
-        flags = _flags(terms, tl.load(group + row, live, other=0), G, CP)
-        z, masked, is_possible = _logits(
-            product + row[:, None] * CP, terms + 0 * row[:, None], flags[:, None], column[None, :], live[:, None]
-        )
-        if grad_losses is not None:
-            top, share = tl.load(normalisers + 4 * row, live), tl.load(normalisers + 4 * row + 1, live)
-            p = tl.exp(z - top[:, None]) * share[:, None]
-            gradient = _softmax_gradient(p, score + row * K, 1, None, target, row, live, column, K)
-            gradient *= tl.load(grad_losses + row * loss_stride, live)[:, None]
-        if grad_margins is not None:
-            top, share = tl.load(normalisers + 4 * row + 2, live), tl.load(normalisers + 4 * row + 3, live)
-            p = tl.exp((masked - top[:, None]) * coldness) * share[:, None]
-            weights = grad_margins + row * margin_row_stride
-            by_margin = _softmax_gradient(p, weights, margin_stride, tempered_labels, target, row, live, column, K)
-            gradient += tl.where(is_possible, by_margin * coldness, 0.0)
-        gradient = tl.where(live[:, None] & (column < C)[None, :], gradient, 0.0)
-        tl.store(grad_logits + row[:, None] * CP + column[None, :], gradient, live[:, None])
-        by_class += tl.sum(gradient, 0)
-    tl.store(d_bias + column, by_class, column < C)
 
 
 @triton.jit
 def _softmax_gradient(
-    p: tl.tensor, weights: tl.tensor, stride: int, factors: tl.tensor, target: tl.tensor, row: tl.tensor,
-    live: tl.tensor, column: tl.tensor, K: int,
-) -> tl.tensor:  # fmt: skip
-    """Σₖ wₖ·(p − [class is label k]) over a row's labels, where w is `weights`, times `factors` if given."""
-    mass, at_labels = tl.zeros(row.shape, tl.float32), tl.zeros(p.shape, tl.float32)
+    probability: tl.tensor,  # [rows, classes]
+    weights: tl.tensor,  # a pointer to each row's first label weight
+    weight_stride: int,
+    factors: tl.tensor,  # [B, K]: multiplies the weights, or None
+    target: tl.tensor,
+    row: tl.tensor,
+    is_row: tl.tensor,
+    column: tl.tensor,
+    K: int,
+) -> tl.tensor:
+    """Return a tile of Σₖ weightₖ·(probability − one_hot(labelₖ)), summed over each row's labels."""
+    weight_sum = tl.zeros(row.shape, tl.float32)
+    at_labels = tl.zeros(probability.shape, tl.float32)
     for k in range(K):
-        label = tl.load(target + row * K + k, live, other=-1).to(tl.int32)
-        weight = tl.load(weights + k * tl.cast(stride, tl.int64), live)
+        label = tl.load(target + row * K + k, is_row, other=-1).to(tl.int32)
+        weight = tl.load(weights + k * tl.cast(weight_stride, tl.int64), is_row)
         if factors is not None:
-            weight *= tl.load(factors + row * K + k, live)
+            weight *= tl.load(factors + row * K + k, is_row)
         weight = tl.where(label >= 0, weight, 0.0)
-        mass += weight
+        weight_sum += weight
         at_labels += tl.where(label[:, None] == column[None, :], weight[:, None], 0.0)
-    return mass[:, None] * p - at_labels
+    return weight_sum[:, None] * probability - at_labels
 
 
-def _float_sizes(args: BiasHeadArgs) -> list[int]:
-    """Of the terms, each row's four normalisers and the tempered probability of each label."""
+@kernel(aligned=["CP"], unaligned=["grad_losses", "grad_margins"])
+def bias_head_backward_kernel(
+    product: tl.tensor,
+    class_table: tl.tensor,
+    target: tl.tensor,
+    score: tl.tensor,
+    group: tl.tensor,
+    normalisers: tl.tensor,
+    tempered_labels: tl.tensor,
+    grad_losses: tl.tensor,  # [B], or None
+    grad_margins: tl.tensor,  # [B, K], or None
+    d_logits: tl.tensor,  # written: [B, CP]
+    d_bias: tl.tensor,  # written: [C]
+    loss_stride: tl.int64,
+    margin_row_stride: tl.int64,
+    margin_label_stride: tl.int64,
+    B: int,
+    K: int,
+    C: int,
+    CP: int,
+    G: int,
+    inverse_temperature: float,
+) -> None:
+    """Write the logits' gradient for a few classes of every row, and so also the whole gradient of their bias."""
+    column = tl.program_id(0) * CLASS_MULTIPLE + tl.arange(0, CLASS_MULTIPLE)
+    bias_total = tl.zeros([CLASS_MULTIPLE], tl.float32)
+    for first_row in range(0, B, ROWS):
+        row = (first_row + tl.arange(0, ROWS)).to(tl.int64)
+        is_row = row < B
+        gradient = tl.zeros([ROWS, CLASS_MULTIPLE], tl.float32)
+        group_row = _group_row(class_table, tl.load(group + row, is_row, other=0), G, CP)
+        product_row = product + row[:, None] * CP
+        bias_row = class_table + 0 * row[:, None]  # the same for every row, but in the mask's shape
+        logit, possible_logit, is_possible = _load_logits(
+            product_row, bias_row, group_row[:, None], column[None, :], is_row[:, None]
+        )
+        if grad_losses is not None:
+            max_logit = tl.load(normalisers + 4 * row, is_row)
+            inverse_sum = tl.load(normalisers + 4 * row + 1, is_row)
+            probability = tl.exp(logit - max_logit[:, None]) * inverse_sum[:, None]
+            gradient = _softmax_gradient(probability, score + row * K, 1, None, target, row, is_row, column, K)
+            gradient *= tl.load(grad_losses + row * loss_stride, is_row)[:, None]
+        if grad_margins is not None:
+            # A margin is 1 − p, whose gradient is p times that of −log p.
+            tempered_max = tl.load(normalisers + 4 * row + 2, is_row)
+            inverse_sum = tl.load(normalisers + 4 * row + 3, is_row)
+            tempered = tl.exp((possible_logit - tempered_max[:, None]) * inverse_temperature) * inverse_sum[:, None]
+            upstream = grad_margins + row * margin_row_stride
+            from_margins = _softmax_gradient(
+                tempered, upstream, margin_label_stride, tempered_labels, target, row, is_row, column, K
+            )
+            gradient += tl.where(is_possible, from_margins * inverse_temperature, 0.0)
+        gradient = tl.where(is_row[:, None] & (column < C)[None, :], gradient, 0.0)
+        tl.store(d_logits + row[:, None] * CP + column[None, :], gradient, is_row[:, None])
+        bias_total += tl.sum(gradient, 0)
+    tl.store(d_bias + column, bias_total, column < C)
+
+
+def _table_sizes(args: BiasHeadArgs) -> list[int]:
+    """Return the lengths of the class table, the normalisers and the tempered labels, which share one buffer."""
     groups, classes = args.possible.shape
     return [(1 + groups) * round_up(classes, CLASS_MULTIPLE.value), 4 * args.target.shape[0], args.target.numel()]
 
 
 def _needs_copy(x: Tensor, weight: Tensor) -> bool:
+    """Return whether the weight must be padded or cast before the products."""
     return weight.shape[0] % CLASS_MULTIPLE.value != 0 or weight.dtype != x.dtype
 
 
 def new_workspace(x: Tensor, args: BiasHeadArgs) -> Workspace:
-    """The product, the padded weight if one is needed, and the float32 tables."""
-    classes = round_up(args.weight.shape[0], CLASS_MULTIPLE.value)
-    padded = x.new_empty(classes if _needs_copy(x, args.weight) else 0, x.shape[1])
-    return x.new_empty(x.shape[0], classes), padded, args.score.new_empty(sum(_float_sizes(args)))
+    """Allocate the product [B, CP], the padded weight, which is empty if it is not needed, and the three tables."""
+    CP = round_up(args.weight.shape[0], CLASS_MULTIPLE.value)
+    product = x.new_empty(x.shape[0], CP)
+    padded_weight = x.new_empty(CP if _needs_copy(x, args.weight) else 0, x.shape[1])
+    tables = args.score.new_empty(sum(_table_sizes(args)))
+    return product, padded_weight, tables
 
 
 def forward(x: Tensor, args: BiasHeadArgs) -> tuple[Tensor, Tensor, Workspace]:
-    product, padded, floats = workspace = new_workspace(x, args)
-    terms, normalisers, tempered_labels = floats.split(_float_sizes(args))
-    (B, K), (G, C), CP, copies = args.target.shape, args.possible.shape, product.shape[1], _needs_copy(x, args.weight)
-    losses, margins = floats.new_empty(B), floats.new_empty(B, K)
+    """Return the losses [B], the margins [B, K] and the filled workspace."""
+    workspace = new_workspace(x, args)
+    product, padded_weight, tables = workspace
+    class_table, normalisers, tempered_labels = tables.split(_table_sizes(args))
+    B, K = args.target.shape
+    G, C = args.possible.shape
+    CP = product.shape[1]
+    needs_copy = _needs_copy(x, args.weight)
+    losses = tables.new_empty(B)
+    margins = tables.new_empty(B, K)
 
-    programs = max(triton.cdiv(padded.numel(), 8 * BLOCK.value), (1 + G) * triton.cdiv(CP, BLOCK.value))
-    bias_head_pad_kernel[(programs,)](
-        args.weight.contiguous() if copies else None, contiguous_or_none(args.bias),
-        args.possible.contiguous(), args.target, args.group, padded if copies else None, terms,
-        B, K, C, CP, x.shape[1], G, **warps(8),
-    )  # fmt: skip
+    weight_blocks = triton.cdiv(padded_weight.numel(), COPY_BLOCK.value)
+    table_blocks = (1 + G) * triton.cdiv(CP, BLOCK.value)
+    bias_head_pad_kernel[(max(weight_blocks, table_blocks),)](
+        weight=args.weight.contiguous() if needs_copy else None,
+        bias=contiguous_or_none(args.bias),
+        possible=args.possible.contiguous(),
+        target=args.target,
+        group=args.group,
+        padded_weight=padded_weight if needs_copy else None,
+        class_table=class_table,
+        B=B,
+        K=K,
+        C=C,
+        CP=CP,
+        M=x.shape[1],
+        G=G,
+        **warps(8),
+    )
     if B:
-        torch.mm(x, (padded if copies else args.weight).T, out=product)
+        weight = padded_weight if needs_copy else args.weight
+        torch.mm(x, weight.T, out=product)
         bias_head_kernel[(B,)](
-            product, terms, args.target, args.score, args.group, losses, margins, normalisers, tempered_labels,
-            K, C, CP, G, 1 / args.temperature, LABELS=triton.next_power_of_2(max(K, 2)), **warps(4),
-        )  # fmt: skip
+            product=product,
+            class_table=class_table,
+            target=args.target,
+            score=args.score,
+            group=args.group,
+            losses=losses,
+            margins=margins,
+            normalisers=normalisers,
+            tempered_labels=tempered_labels,
+            K=K,
+            C=C,
+            CP=CP,
+            G=G,
+            inverse_temperature=1 / args.temperature,
+            LABELS=triton.next_power_of_2(max(K, 2)),
+            **warps(4),
+        )
     return losses, margins, workspace
 
 
 def backward(
     grad_losses: Tensor | None, grad_margins: Tensor | None, x: Tensor, args: BiasHeadArgs, workspace: Workspace
 ) -> tuple[Tensor, Tensor, Tensor]:
-    product, padded, floats = workspace
-    terms, normalisers, tempered_labels = floats.split(_float_sizes(args))
-    (B, K), (G, C), CP = args.target.shape, args.possible.shape, product.shape[1]
-    grad_logits, d_bias = torch.empty_like(product), (floats if args.bias is None else args.bias).new_empty(C)
+    """Return the gradients of x, the weight and the bias. A result that was not used has the gradient None."""
+    product, padded_weight, tables = workspace
+    class_table, normalisers, tempered_labels = tables.split(_table_sizes(args))
+    B, K = args.target.shape
+    G, C = args.possible.shape
+    CP = product.shape[1]
+    d_logits = torch.empty_like(product)
+    d_bias = tables.new_empty(C) if args.bias is None else args.bias.new_empty(C)
     loss_stride = 0 if grad_losses is None else grad_losses.stride(0)
-    margin_strides = (0, 0) if grad_margins is None else grad_margins.stride()
+    margin_row_stride, margin_label_stride = (0, 0) if grad_margins is None else grad_margins.stride()
+
     bias_head_backward_kernel[(CP // CLASS_MULTIPLE.value,)](
-        product, terms, args.target, args.score, args.group, normalisers, tempered_labels, grad_losses, grad_margins,
-        grad_logits, d_bias, loss_stride, *margin_strides, B, K, C, CP, G, 1 / args.temperature, **warps(8),
-    )  # fmt: skip
-    return grad_logits @ (padded if _needs_copy(x, args.weight) else args.weight), (grad_logits.T @ x)[:C], d_bias
+        product=product,
+        class_table=class_table,
+        target=args.target,
+        score=args.score,
+        group=args.group,
+        normalisers=normalisers,
+        tempered_labels=tempered_labels,
+        grad_losses=grad_losses,
+        grad_margins=grad_margins,
+        d_logits=d_logits,
+        d_bias=d_bias,
+        loss_stride=loss_stride,
+        margin_row_stride=margin_row_stride,
+        margin_label_stride=margin_label_stride,
+        B=B,
+        K=K,
+        C=C,
+        CP=CP,
+        G=G,
+        inverse_temperature=1 / args.temperature,
+        **warps(8),
+    )
+    weight = padded_weight if _needs_copy(x, args.weight) else args.weight
+    d_x = d_logits @ weight
+    d_weight = (d_logits.T @ x)[:C]
+    return d_x, d_weight, d_bias

@@ -1,1 +1,1 @@
-"""Worst cases and projections within a χ² ball, and the KL-weighted loss."""
+"""Distributionally robust reweighting: worst cases and projections within a χ² ball, and the KL-weighted loss."""

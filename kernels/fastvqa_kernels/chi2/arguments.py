@@ -1,4 +1,4 @@
-"""Checks of what every reweighting takes: rows of values, a mask, and one setting for each row."""
+"""Checks of what every reweighting takes: rows of samples, a mask, and one setting for each row."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,14 @@ from .._core.arguments import sizes_satisfy
 
 
 def checked_rows(name: str, x: Tensor, mask: Tensor | None, dim: int | None) -> tuple[Tensor, Tensor | None]:
-    """Return x and its mask with the samples along the last axis, where they are unless `dim` says otherwise."""
+    """Check x and its mask, and return both with the samples along the last axis.
+
+    Args:
+        name: What error messages call x.
+        x: The samples.
+        mask: True at the samples that count. It has x's shape, or one entry for each sample of a row.
+        dim: The axis of the samples. None means the last, and then a column such as [B, 1] is refused.
+    """
     shape = x.shape
     if not shape or not x.is_floating_point():
         raise ValueError(f"{name} must be a floating-point tensor of shape [..., N], got {x.dtype} {list(shape)}")
@@ -30,5 +37,6 @@ def checked_rows(name: str, x: Tensor, mask: Tensor | None, dim: int | None) -> 
 
 
 def check_per_row(name: str, setting: Tensor, x: Tensor) -> None:
+    """Refuse a setting that is neither 0-d nor one value for each row of x [..., N]."""
     if setting.dim() and setting.shape != x.shape[:-1]:
         raise ValueError(f"{name} must be a number or have shape {list(x.shape[:-1])}, got {list(setting.shape)}")

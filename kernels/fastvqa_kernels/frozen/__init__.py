@@ -1,1 +1,1 @@
-"""The layers of a frozen transformer."""
+"""The layers of a frozen transformer, for inference."""

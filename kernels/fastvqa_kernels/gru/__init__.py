@@ -1,1 +1,1 @@
-"""A GRU that skips padding and shares prefixes."""
+"""A GRU that skips padding and, on a CPU, shares the steps of sequences that begin alike."""

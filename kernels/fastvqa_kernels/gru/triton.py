@@ -1,12 +1,21 @@
-"""The GRU in Triton: one launch for each position, with the gates in the product's epilogue.
+"""The GRU in Triton: one launch for each position, with the gates in the epilogue of the hidden product.
 
-Questions are sorted by length on the device and packed position by position: `order[i]` is the i-th longest question,
-and its word t has row `start[t] + i`. Shapes are static, so a tile that has no word leaves at once.
+The names are those of `nn.GRUCell`. For a word vector x and an entering state h:
+
+    r = σ(W_ir·x + b_ir + W_hr·h + b_hr)      hidden_n = W_hn·h + b_hn
+    z = σ(W_iz·x + b_iz + W_hz·h + b_hz)      n = tanh(W_in·x + b_in + r·hidden_n)      h′ = n + z·(h − n)
+
+Sequences are sorted by length on the device, and packed position by position. `order[i]` is the sequence of rank i,
+the i-th longest, and its word t has the packed row `start[t] + i`. Shapes are static, so a tile that has no word
+returns at once.
 
 Widths are padded with zeros, H to HP and E to EP, so that no product needs a mask and cuBLAS gets aligned rows.
-    history  [room, 5·HP + EP]  for each word: the entering state; r, z, n and W_hn·h + b_hn; its vector, then a 1
-    d_gates  [room, 4·HP]       the gradients before the gates n, r and z, and that of W_hn·h + b_hn
-The first three blocks of d_gates face weight_ih, whose padded copy is in that order, and the last three face weight_hh.
+
+    history  [packed_rows, 5·HP + EP]  for each word: h, r, z, n, hidden_n, and then x followed by a 1
+    d_gates  [packed_rows, 4·HP]       the gradients of n, r and z before their activations, and that of hidden_n
+
+The first three blocks of d_gates belong to weight_ih, whose padded copy is in that order, and the last three to
+weight_hh. triton_packing.py has the kernels that sort, pad and unpad.
 """
 
 from typing import NamedTuple
@@ -21,8 +30,9 @@ from .._core.triton_launch import Kernel, config, kernel, warps
 from . import triton_packing as packing
 from .arguments import GRUArgs, Workspace
 
-PADDING = 64
-LATE = 6  # from this position on, few of a batch's questions are left
+PADDING = 64  # the widths and the packed rows are multiples of this
+LATE_POSITION = 6  # from this position on, few of a batch's questions are left
+# A tile is BM sequences by BN hidden units, and its product goes BK deep at a time.
 # A tile's size does not change the order of any sum, so the tuner's choice does not change the result.
 FORWARD_CONFIGS = [
     config(4, 4, BM=64, BN=32, BK=64),
@@ -34,104 +44,160 @@ FLOAT32_CONFIG = config(8, 3, BM=64, BN=32, BK=16)
 
 
 @triton.jit
-def _load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _load_float(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointer, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def _load_biases(bias: tl.tensor, unit: tl.tensor, H: tl.constexpr) -> tuple:
-    return _load(bias + unit, unit < H), _load(bias + H + unit, unit < H), _load(bias + 2 * H + unit, unit < H)
+    """Load these units' biases for the gates r, z and n."""
+    bias_r = _load_float(bias + unit, unit < H)
+    bias_z = _load_float(bias + H + unit, unit < H)
+    bias_n = _load_float(bias + 2 * H + unit, unit < H)
+    return bias_r, bias_z, bias_n
 
 
 @triton.jit
-def _tile(HP: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr) -> tuple:
-    """This program's first rank, its ranks [BM, 1] and its hidden units [1, BN]."""
-    first = tl.program_id(0) // (HP // BN) * BM
+def _program_tile(HP: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr) -> tuple:
+    """Return this program's first rank, its ranks [BM, 1] and its hidden units [1, BN]."""
+    first_rank = tl.program_id(0) // (HP // BN) * BM
     unit = tl.program_id(0) % (HP // BN) * BN + tl.arange(0, BN)
-    return first, (first + tl.arange(0, BM)).to(tl.int64)[:, None], unit[None, :]
+    rank = (first_rank + tl.arange(0, BM)).to(tl.int64)
+    return first_rank, rank[:, None], unit[None, :]
 
 
 @kernel()
 def gru_forward_kernel(
-    from_word: tl.tensor, weight_hh: tl.tensor, bias_ih: tl.tensor, bias_hh: tl.tensor, start: tl.tensor,
-    order: tl.tensor, history: tl.tensor, out: tl.tensor, state: tl.tensor, next_state: tl.tensor, t: int,
-    tuning_key: int, H: tl.constexpr, EP: tl.constexpr, HP: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr,
-) -> None:  # fmt: skip
+    from_word: tl.tensor,  # [packed_rows, 3·HP]: the input products, for n, r and z in turn
+    weight_hh: tl.tensor,  # [3·HP, HP]
+    bias_ih: tl.tensor,  # [3H]
+    bias_hh: tl.tensor,  # [3H]
+    start: tl.tensor,
+    order: tl.tensor,
+    history: tl.tensor,
+    out: tl.tensor,  # written: [B, H], for the sequences that end here
+    carry: tl.tensor,  # [B, HP] by rank: the entering states in float32, which `history` may have rounded
+    next_carry: tl.tensor,  # written: the same for the next position
+    t: int,  # the position
+    tuning_key: int,  # only for the tuner: about how many sequences reach this position
+    H: tl.constexpr,
+    EP: tl.constexpr,
+    HP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    """Advance one tile of the states by the words at position t, and record the gates in `history`."""
     DEPTH: tl.constexpr = BK if HP % BK == 0 else 64
     STRIDE: tl.constexpr = 5 * HP + EP
-    first, i, unit = _tile(HP, BM, BN)
-    here, after = tl.load(start + t), tl.load(start + t + 1)
-    if first >= after - here:
+    first_rank, rank, unit = _program_tile(HP, BM, BN)
+    this_start = tl.load(start + t)
+    next_start = tl.load(start + t + 1)
+    if first_rank >= next_start - this_start:
         return
-    live, goes_on = i < after - here, i < tl.load(start + t + 2) - after
-    record, from_word = history + (here + i) * STRIDE, from_word + (here + i) * 3 * HP + unit
-    word_n = tl.load(from_word, live, other=0.0)  # these loads are in flight during the product
-    word_r = tl.load(from_word + HP, live, other=0.0)
-    word_z = tl.load(from_word + 2 * HP, live, other=0.0)
-    h, question = _load(state + i * HP + unit, live & (t > 0)), tl.load(order + i, live, other=0)
-    input_r, input_z, input_n = _load_biases(bias_ih, unit, H)
-    hidden_r, hidden_z, hidden_n = _load_biases(bias_hh, unit, H)
+    has_word = rank < next_start - this_start
+    has_next_word = rank < tl.load(start + t + 2) - next_start
+    record = history + (this_start + rank) * STRIDE
+    from_word = from_word + (this_start + rank) * 3 * HP + unit
 
-    r, z, memory = tl.zeros([BM, BN], tl.float32), tl.zeros([BM, BN], tl.float32), tl.zeros([BM, BN], tl.float32)
-    weight_r, weight_z = weight_hh + unit.to(tl.int64) * HP, weight_hh + (HP + unit).to(tl.int64) * HP
+    # These loads are in flight during the product.
+    word_n = tl.load(from_word, has_word, other=0.0)
+    word_r = tl.load(from_word + HP, has_word, other=0.0)
+    word_z = tl.load(from_word + 2 * HP, has_word, other=0.0)
+    h = _load_float(carry + rank * HP + unit, has_word & (t > 0))
+    sequence = tl.load(order + rank, has_word, other=0)
+    bias_ir, bias_iz, bias_in = _load_biases(bias_ih, unit, H)
+    bias_hr, bias_hz, bias_hn = _load_biases(bias_hh, unit, H)
+
+    hidden_r = tl.zeros([BM, BN], tl.float32)
+    hidden_z = tl.zeros([BM, BN], tl.float32)
+    hidden_n = tl.zeros([BM, BN], tl.float32)
+    weight_r = weight_hh + unit.to(tl.int64) * HP
+    weight_z = weight_hh + (HP + unit).to(tl.int64) * HP
     weight_n = weight_hh + (2 * HP + unit).to(tl.int64) * HP
-    for depth in range(0, tl.where(t > 0, HP, 0), DEPTH):
+    for depth in range(0, tl.where(t > 0, HP, 0), DEPTH):  # the first state is 0, and needs no product
         k = depth + tl.arange(0, DEPTH)
-        entering = tl.load(record + k[None, :], live, other=0.0)
-        r = dot(entering, tl.load(weight_r + k[:, None]), r, PRECISION)
-        z = dot(entering, tl.load(weight_z + k[:, None]), z, PRECISION)
-        memory = dot(entering, tl.load(weight_n + k[:, None]), memory, PRECISION)
-    r = tl.sigmoid(r + word_r.to(tl.float32) + (input_r + hidden_r))
-    z = tl.sigmoid(z + word_z.to(tl.float32) + (input_z + hidden_z))
-    memory += hidden_n
-    n = 2 * tl.sigmoid(2 * (r * memory + word_n.to(tl.float32) + input_n)) - 1
+        entering = tl.load(record + k[None, :], has_word, other=0.0)
+        hidden_r = dot(entering, tl.load(weight_r + k[:, None]), hidden_r, PRECISION)
+        hidden_z = dot(entering, tl.load(weight_z + k[:, None]), hidden_z, PRECISION)
+        hidden_n = dot(entering, tl.load(weight_n + k[:, None]), hidden_n, PRECISION)
+    r = tl.sigmoid(hidden_r + word_r.to(tl.float32) + (bias_ir + bias_hr))
+    z = tl.sigmoid(hidden_z + word_z.to(tl.float32) + (bias_iz + bias_hz))
+    hidden_n += bias_hn
+    n = 2 * tl.sigmoid(2 * (r * hidden_n + word_n.to(tl.float32) + bias_in)) - 1  # tanh
     h = n + z * (h - n)
 
-    tl.store(record + HP + unit, r, live)
-    tl.store(record + 2 * HP + unit, z, live)
-    tl.store(record + 3 * HP + unit, n, live)
-    tl.store(record + 4 * HP + unit, memory, live)
-    tl.store(next_state + i * HP + unit, h, goes_on)
-    tl.store(history + (after + i) * STRIDE + unit, h, goes_on)
-    tl.store(out + question.to(tl.int64) * H + unit, h, live & ~goes_on & (unit < H))
+    tl.store(record + HP + unit, r, has_word)
+    tl.store(record + 2 * HP + unit, z, has_word)
+    tl.store(record + 3 * HP + unit, n, has_word)
+    tl.store(record + 4 * HP + unit, hidden_n, has_word)
+    tl.store(next_carry + rank * HP + unit, h, has_next_word)
+    tl.store(history + (next_start + rank) * STRIDE + unit, h, has_next_word)
+    tl.store(out + sequence.to(tl.int64) * H + unit, h, has_word & ~has_next_word & (unit < H))
 
 
 @kernel()
 def gru_backward_kernel(
-    grad_output: tl.tensor, weight_hh: tl.tensor, start: tl.tensor, order: tl.tensor, history: tl.tensor,
-    d_gates: tl.tensor, carry: tl.tensor, next_carry: tl.tensor, t: int, tuning_key: int, H: tl.constexpr,
-    EP: tl.constexpr, HP: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-) -> None:  # fmt: skip
-    """`carry` is the part of the state's gradient that passed the next word's update gate."""
+    grad_output: tl.tensor,  # [B, H]
+    weight_hh: tl.tensor,  # [3·HP, HP]
+    start: tl.tensor,
+    order: tl.tensor,
+    history: tl.tensor,
+    d_gates: tl.tensor,  # read at position t + 1, and written at t
+    carry: tl.tensor,  # [B, HP] by rank: the part of the state's gradient that passed the next word's update gate
+    next_carry: tl.tensor,  # written: the same for position t − 1
+    t: int,  # the position
+    tuning_key: int,  # only for the tuner: about how many sequences reach this position
+    H: tl.constexpr,
+    EP: tl.constexpr,
+    HP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    """Take one tile of the states' gradient back through the words at position t."""
     DEPTH: tl.constexpr = BK if HP % BK == 0 else 64
-    first, i, unit = _tile(HP, BM, BN)
-    here, after = tl.load(start + t), tl.load(start + t + 1)
-    if first >= after - here:
+    first_rank, rank, unit = _program_tile(HP, BM, BN)
+    this_start = tl.load(start + t)
+    next_start = tl.load(start + t + 1)
+    if first_rank >= next_start - this_start:
         return
-    going_on = tl.load(start + t + 2) - after
-    live, goes_on, record = i < after - here, i < going_on, history + (here + i) * (5 * HP + EP) + unit
-    h = tl.load(record, live, other=0.0)  # these loads are in flight during the product
-    r = tl.load(record + HP, live, other=0.0)
-    z = tl.load(record + 2 * HP, live, other=0.0)
-    n = tl.load(record + 3 * HP, live, other=0.0)
-    memory = tl.load(record + 4 * HP, live, other=0.0)
-    carried, question = _load(carry + i * HP + unit, goes_on), tl.load(order + i, live, other=0)
+    next_words = tl.load(start + t + 2) - next_start
+    has_word = rank < next_start - this_start
+    has_next_word = rank < next_words
+    record = history + (this_start + rank) * (5 * HP + EP) + unit
 
-    d_h, later = tl.zeros([BM, BN], tl.float32), d_gates + (after + i) * 4 * HP + HP
-    for depth in range(0, tl.where(first < going_on, 3 * HP, 0), DEPTH):
+    # These loads are in flight during the product.
+    h = tl.load(record, has_word, other=0.0)
+    r = tl.load(record + HP, has_word, other=0.0)
+    z = tl.load(record + 2 * HP, has_word, other=0.0)
+    n = tl.load(record + 3 * HP, has_word, other=0.0)
+    hidden_n = tl.load(record + 4 * HP, has_word, other=0.0)
+    carried = _load_float(carry + rank * HP + unit, has_next_word)
+    sequence = tl.load(order + rank, has_word, other=0)
+
+    # The gradient of h′ comes through the next word's gates and its update or, after the last word, from the output.
+    d_state = tl.zeros([BM, BN], tl.float32)
+    next_d_gates = d_gates + (next_start + rank) * 4 * HP + HP
+    for depth in range(0, tl.where(first_rank < next_words, 3 * HP, 0), DEPTH):
         k = depth + tl.arange(0, DEPTH)
         weight = tl.load(weight_hh + k[:, None].to(tl.int64) * HP + unit)
-        d_h = dot(tl.load(later + k[None, :], goes_on, other=0.0), weight, d_h, PRECISION)
-    d_h += carried + _load(grad_output + question.to(tl.int64) * H + unit, live & ~goes_on & (unit < H))
+        d_state = dot(tl.load(next_d_gates + k[None, :], has_next_word, other=0.0), weight, d_state, PRECISION)
+    is_output = has_word & ~has_next_word & (unit < H)
+    d_state += carried + _load_float(grad_output + sequence.to(tl.int64) * H + unit, is_output)
 
-    r, z, n = r.to(tl.float32), z.to(tl.float32), n.to(tl.float32)
-    d_n, d_gates = d_h * (1 - z) * (1 - n * n), d_gates + (here + i) * 4 * HP + unit
-    tl.store(next_carry + i * HP + unit, d_h * z, live)
-    tl.store(d_gates, d_n, live)
-    tl.store(d_gates + HP, d_n * memory.to(tl.float32) * r * (1 - r), live)
-    tl.store(d_gates + 2 * HP, d_h * (h.to(tl.float32) - n) * z * (1 - z), live)
-    tl.store(d_gates + 3 * HP, d_n * r, live)
+    r = r.to(tl.float32)
+    z = z.to(tl.float32)
+    n = n.to(tl.float32)
+    d_n = d_state * (1 - z) * (1 - n * n)
+    d_gates = d_gates + (this_start + rank) * 4 * HP + unit
+    tl.store(next_carry + rank * HP + unit, d_state * z, has_word)
+    tl.store(d_gates, d_n, has_word)
+    tl.store(d_gates + HP, d_n * hidden_n.to(tl.float32) * r * (1 - r), has_word)
+    tl.store(d_gates + 2 * HP, d_state * (h.to(tl.float32) - n) * z * (1 - z), has_word)
+    tl.store(d_gates + 3 * HP, d_n * r, has_word)
 
 
 tuned_forward = gru_forward_kernel.tuned(FORWARD_CONFIGS, key=["tuning_key", "HP"])
@@ -139,107 +205,215 @@ tuned_backward = gru_backward_kernel.tuned(BACKWARD_CONFIGS, key=["tuning_key", 
 
 
 class Layout(NamedTuple):
-    B: int
-    T: int
-    E: int
-    H: int
-    EP: int
-    HP: int
-    room: int
-    pads_hh: bool  # whether the products need a copy of weight_hh
+    """The sizes of one call and of its packed, padded buffers."""
+
+    B: int  # sequences
+    T: int  # positions
+    E: int  # the input width
+    H: int  # the hidden width
+    EP: int  # E + 1, padded; the 1 after each word vector gives the biases' gradients
+    HP: int  # H, padded
+    packed_rows: int  # the capacity, padded
+    copies_hh: bool  # whether weight_hh must be padded or cast
 
     @classmethod
     def of(cls, words: Tensor, args: GRUArgs) -> "Layout":
-        (B, T), E, H = words.shape, args.embedding.shape[1], args.weight_hh.shape[1]
-        ready = H % PADDING == 0 and args.weight_hh.dtype == args.dtype
-        room = round_up(max(args.capacity, 1), PADDING)
-        return cls(B, T, E, H, round_up(E + 1, PADDING), round_up(H, PADDING), room, not ready)
+        """Return the layout of a call."""
+        B, T = words.shape
+        E = args.embedding.shape[1]
+        H = args.weight_hh.shape[1]
+        return cls(
+            B=B,
+            T=T,
+            E=E,
+            H=H,
+            EP=round_up(E + 1, PADDING),
+            HP=round_up(H, PADDING),
+            packed_rows=round_up(max(args.capacity, 1), PADDING),
+            copies_hh=H % PADDING != 0 or args.weight_hh.dtype != args.dtype,
+        )
 
     @property
-    def plan_sizes(self) -> list[int]:
-        """Of tokens, order and start, each of which begins on 16 bytes."""
-        return [self.room, round_up(self.B, 4), self.T + 2]
+    def index_sizes(self) -> list[int]:
+        """The lengths of `tokens`, `order` and `start`, which share one buffer and each begin on 16 bytes."""
+        return [self.packed_rows, round_up(self.B, 4), self.T + 2]
 
-    def weights(self, padded: Tensor, args: GRUArgs) -> tuple[Tensor, Tensor]:
-        """weight_ih and weight_hh as the products read them."""
-        rows, size = 3 * self.HP, 3 * self.HP * self.EP
-        weight_hh = padded[size:].view(rows, self.HP) if self.pads_hh else args.weight_hh.contiguous()
-        return padded[:size].view(rows, self.EP), weight_hh
+    def weights(self, padded_weights: Tensor, args: GRUArgs) -> tuple[Tensor, Tensor]:
+        """Return weight_ih and weight_hh as the products read them, given the flat buffer for their copies."""
+        rows = 3 * self.HP
+        ih_size = rows * self.EP
+        weight_ih = padded_weights[:ih_size].view(rows, self.EP)
+        if self.copies_hh:
+            return weight_ih, padded_weights[ih_size:].view(rows, self.HP)
+        return weight_ih, args.weight_hh.contiguous()
 
 
 def new_workspace(words: Tensor, args: GRUArgs) -> Workspace:
-    """The plan (tokens, order and start), the history and the padded weights."""
+    """Allocate the indices (`tokens`, `order` and `start`), the history, and the padded copies of the weights."""
     layout = Layout.of(words, args)
-    return (
-        words.new_empty(sum(layout.plan_sizes), dtype=torch.int32),
-        words.new_empty(layout.room, 5 * layout.HP + layout.EP, dtype=args.dtype),
-        words.new_empty(3 * layout.HP * (layout.EP + (layout.HP if layout.pads_hh else 0)), dtype=args.dtype),
-    )
+    copied_columns = layout.EP
+    if layout.copies_hh:
+        copied_columns += layout.HP
+    indices = words.new_empty(sum(layout.index_sizes), dtype=torch.int32)
+    history = words.new_empty(layout.packed_rows, 5 * layout.HP + layout.EP, dtype=args.dtype)
+    padded_weights = words.new_empty(3 * layout.HP * copied_columns, dtype=args.dtype)
+    return indices, history, padded_weights
 
 
-def _run_positions(
-    untuned: Kernel, tuned: Kernel, positions: range, layout: Layout, dtype: torch.dtype, *tensors: Tensor
-) -> None:
-    """One launch for each position. Each reads one float32 [B, HP] buffer and writes the other."""
-    buffers = tensors[0].new_empty(2, layout.B, layout.HP, dtype=torch.float32).unbind()
-    constants = {"H": layout.H, "EP": layout.EP, "HP": layout.HP, "PRECISION": dot_precision(dtype)}
+def _run_positions(untuned: Kernel, tuned: Kernel, positions: range, layout: Layout, **tensors: Tensor) -> None:
+    """Launch a kernel on these tensors once for each position. Two carry buffers take turns to be read and written."""
+    history = tensors["history"]
+    is_float32 = history.dtype == torch.float32
+    carries = history.new_empty(2, layout.B, layout.HP, dtype=torch.float32).unbind()
+    shared = {**tensors, "H": layout.H, "EP": layout.EP, "HP": layout.HP, "PRECISION": dot_precision(history.dtype)}
 
     def grid(tile: dict[str, int]) -> tuple[int]:
         return (triton.cdiv(layout.B, tile["BM"]) * (layout.HP // tile["BN"]),)
 
     for t in positions:
-        likely_rows = max(triton.next_power_of_2(layout.B) // (4 if t >= LATE else 1), 64)
-        arguments = *tensors, buffers[t % 2], buffers[1 - t % 2], t, likely_rows
-        if dtype == torch.float32 or t == positions[0]:  # the first launch has no product, so it cannot be the trial
-            tile = FLOAT32_CONFIG if dtype == torch.float32 else tuned.configs[0]
-            untuned[grid](*arguments, **constants, **tile.all_kwargs())
+        likely_rows = triton.next_power_of_2(layout.B)
+        if t >= LATE_POSITION:
+            likely_rows //= 4
+        own = {"carry": carries[t % 2], "next_carry": carries[1 - t % 2], "t": t, "tuning_key": max(likely_rows, 64)}
+        if is_float32:
+            untuned[grid](**shared, **own, **FLOAT32_CONFIG.all_kwargs())
+        elif t == positions[0]:  # the first launch has no product, so the tuner would learn nothing from it
+            untuned[grid](**shared, **own, **tuned.configs[0].all_kwargs())
         else:
-            tuned[grid](*arguments, **constants)
+            tuned[grid](**shared, **own)
 
 
-def _row_programs(*row_counts: int) -> tuple[int]:
+def _row_grid(*row_counts: int) -> tuple[int]:
+    """Return the grid of a packing kernel that works on buffers with so many rows."""
     return (triton.cdiv(max(row_counts), packing.ROWS.value),)
 
 
 def forward(words: Tensor, args: GRUArgs, out: Tensor, workspace: Workspace) -> None:
-    layout, (plan, history, padded) = Layout.of(words, args), workspace
-    B, T, E, H, EP, HP, room, pads_hh = layout
-    tokens, order, start = plan.split(layout.plan_sizes)
-    weight_ih, weight_hh = layout.weights(padded, args)
+    """Fill the workspace, and `out` [B, H] with each sequence's last state."""
+    indices, history, padded_weights = workspace
+    layout = Layout.of(words, args)
+    B, T, E, H, EP, HP, packed_rows, copies_hh = layout
+    tokens, order, start = indices.split(layout.index_sizes)
+    weight_ih, weight_hh = layout.weights(padded_weights, args)
 
-    packing.gru_sort_kernel[(1,)](words, start, order, tokens, B, T, len(args.embedding), args.capacity, **warps(8))
-    packing.gru_pad_kernel[_row_programs(room, 3 * HP, B)](
-        args.embedding.contiguous(), args.weight_ih.contiguous(), args.weight_hh.contiguous() if pads_hh else None,
-        start, tokens, history, weight_ih, weight_hh if pads_hh else None, out, B, T, room, E, H, EP, HP, **warps(8),
-    )  # fmt: skip
-    from_word = history[:, 5 * HP :] @ weight_ih.T
-    tensors = from_word, weight_hh, args.bias_ih.contiguous(), args.bias_hh.contiguous(), start, order, history, out
-    _run_positions(gru_forward_kernel, tuned_forward, range(T), layout, args.dtype, *tensors)
+    packing.gru_sort_kernel[(1,)](
+        words=words,
+        start=start,
+        order=order,
+        tokens=tokens,
+        B=B,
+        T=T,
+        vocabulary=len(args.embedding),
+        capacity=args.capacity,
+        **warps(8),
+    )
+    packing.gru_pad_kernel[_row_grid(packed_rows, 3 * HP, B)](
+        embedding=args.embedding.contiguous(),
+        weight_ih=args.weight_ih.contiguous(),
+        weight_hh=args.weight_hh.contiguous() if copies_hh else None,
+        start=start,
+        tokens=tokens,
+        history=history,
+        padded_ih=weight_ih,
+        padded_hh=weight_hh if copies_hh else None,
+        out=out,
+        B=B,
+        T=T,
+        packed_rows=packed_rows,
+        E=E,
+        H=H,
+        EP=EP,
+        HP=HP,
+        **warps(8),
+    )
+    word_vectors = history[:, 5 * HP :]
+    _run_positions(
+        gru_forward_kernel,
+        tuned_forward,
+        range(T),
+        layout,
+        from_word=word_vectors @ weight_ih.T,
+        weight_hh=weight_hh,
+        bias_ih=args.bias_ih.contiguous(),
+        bias_hh=args.bias_hh.contiguous(),
+        start=start,
+        order=order,
+        history=history,
+        out=out,
+    )
 
 
 def backward(grad_output: Tensor, words: Tensor, args: GRUArgs, workspace: Workspace) -> tuple[Tensor, ...]:
-    layout, (plan, history, padded), vocabulary = Layout.of(words, args), workspace, len(args.embedding)
-    _, T, E, H, EP, HP, room, pads_hh = layout
-    tokens, order, start = plan.split(layout.plan_sizes)
-    weight_ih, weight_hh = layout.weights(padded, args)
-    d_embedding, d_weight_ih, d_weight_hh, d_bias_ih, d_bias_hh = (p.new_empty(p.shape) for p in args.parameters)
+    """Return the gradients of `args.parameters`, each in its parameter's dtype."""
+    indices, history, padded_weights = workspace
+    layout = Layout.of(words, args)
+    _, T, E, H, EP, HP, packed_rows, copies_hh = layout
+    vocabulary = len(args.embedding)
+    tokens, order, start = indices.split(layout.index_sizes)
+    weight_ih, weight_hh = layout.weights(padded_weights, args)
+    gradients = tuple(parameter.new_empty(parameter.shape) for parameter in args.parameters)
+    d_embedding, d_weight_ih, d_weight_hh, d_bias_ih, d_bias_hh = gradients
 
-    d_gates = history.new_empty(room, 4 * HP)
-    packing.gru_clear_kernel[_row_programs(room, vocabulary)](
-        d_gates, d_embedding, start, T, room, vocabulary, E, HP, **warps(8)
-    )
-    tensors = grad_output.contiguous(), weight_hh, start, order, history, d_gates
-    _run_positions(gru_backward_kernel, tuned_backward, range(T - 1, -1, -1), layout, args.dtype, *tensors)
-
-    by_input = d_gates.T @ history[:, 5 * HP :]
-    by_state = torch.mm(d_gates[:, HP:].T, history[:, :HP], out=None if pads_hh else d_weight_hh)
-    packing.gru_unpad_kernel[_row_programs(3 * H)](
-        by_input, by_state if pads_hh else None, d_weight_ih, d_weight_hh, d_bias_ih, d_bias_hh, E, H, EP, HP,
+    d_gates = history.new_empty(packed_rows, 4 * HP)
+    packing.gru_clear_kernel[_row_grid(packed_rows, vocabulary)](
+        d_gates=d_gates,
+        d_embedding=d_embedding,
+        start=start,
+        T=T,
+        packed_rows=packed_rows,
+        vocabulary=vocabulary,
+        E=E,
+        HP=HP,
         **warps(8),
-    )  # fmt: skip
-    side = packing.OWNERS.value
-    packing.gru_embedding_kernel[triton.cdiv(min(vocabulary, room), side), triton.cdiv(E, side)](
-        d_gates[:, : 3 * HP] @ weight_ih, tokens, start, d_embedding, T, room, vocabulary, E, EP,
-        DEPTH=16 if args.dtype == torch.float32 else PADDING, PRECISION=dot_precision(args.dtype), **warps(4),
-    )  # fmt: skip
-    return d_embedding, d_weight_ih, d_weight_hh, d_bias_ih, d_bias_hh
+    )
+    _run_positions(
+        gru_backward_kernel,
+        tuned_backward,
+        range(T - 1, -1, -1),
+        layout,
+        grad_output=grad_output.contiguous(),
+        weight_hh=weight_hh,
+        start=start,
+        order=order,
+        history=history,
+        d_gates=d_gates,
+    )
+
+    word_vectors = history[:, 5 * HP :]
+    entering_states = history[:, :HP]
+    by_input = d_gates.T @ word_vectors
+    by_state = None
+    if copies_hh:
+        by_state = torch.mm(d_gates[:, HP:].T, entering_states)
+    else:
+        torch.mm(d_gates[:, HP:].T, entering_states, out=d_weight_hh)
+    packing.gru_unpad_kernel[_row_grid(3 * H)](
+        by_input=by_input,
+        by_state=by_state,
+        d_weight_ih=d_weight_ih,
+        d_weight_hh=d_weight_hh,
+        d_bias_ih=d_bias_ih,
+        d_bias_hh=d_bias_hh,
+        E=E,
+        H=H,
+        EP=EP,
+        HP=HP,
+        **warps(8),
+    )
+
+    tile = packing.EMBEDDING_TILE.value
+    packing.gru_embedding_kernel[triton.cdiv(min(vocabulary, packed_rows), tile), triton.cdiv(E, tile)](
+        d_input=d_gates[:, : 3 * HP] @ weight_ih,
+        tokens=tokens,
+        start=start,
+        d_embedding=d_embedding,
+        T=T,
+        packed_rows=packed_rows,
+        vocabulary=vocabulary,
+        E=E,
+        EP=EP,
+        DEPTH=16 if args.dtype == torch.float32 else PADDING,
+        PRECISION=dot_precision(args.dtype),
+        **warps(4),
+    )
+    return gradients

@@ -1,1 +1,1 @@
-"""The supervised contrastive term with one denominator for the whole batch."""
+"""The supervised contrastive loss, with one denominator for the whole batch."""
