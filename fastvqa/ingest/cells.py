@@ -1,4 +1,4 @@
-"""Converts one value of a user's record to text, to an id, to a list or to a question's reference answers.
+"""Converts one value of a user's record to text, an id, a number, a list or a question's reference answers.
 
 A format is typed if it has numbers and lists of its own, as JSON and Parquet have. In CSV and Excel files every value
 arrives as text. A value that cannot be converted raises `BadRowError`, to which the caller adds the file and the place.
@@ -20,6 +20,7 @@ from fastvqa.ingest.reading import BadRowError, format_value
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,17})(\.0+)?")  # pandas writes 7 as 7.0 in a column that has a gap
+_ZERO_FRACTION = re.compile(r"(-?\d+)\.0+")
 _STARTS_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*['"{]""")
 _IN_BRACKETS = re.compile(r"\s*\[.*\]\s*")
 _MAX_INTEGER_BITS = 1000  # Python refuses to print a very large integer
@@ -89,6 +90,23 @@ def id_key(identifier: int | str) -> int | str:
     return identifier
 
 
+def as_number(value: Any) -> float:
+    """Return a probability or its logarithm as a float, or NaN if `value` is no number. "80%" and "0,8" give 0.8."""
+    try:
+        text = as_text(value, "a number").replace(",", ".")  # in these ranges, a comma can only be a decimal one
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def without_zero_fraction(text: str) -> str:
+    """Return "2" for "2.0" and "-02" for "-02.00". Any other text is unchanged."""
+    match = _ZERO_FRACTION.fullmatch(text)
+    return match[1] if match else text
+
+
 def as_list(value: Any, parse_text: bool = False) -> list[Any] | None:
     """Return the items of a list, a tuple or an array, and None for any other value.
 
@@ -119,7 +137,7 @@ def as_answers(value: Any, separator: str | None, is_plural: bool, typed: bool) 
     Args:
         value: One answer, a list of answers or of annotators' records, or a dict from answer to score.
         separator: The text that divides several answers in one cell, from --answer-separator.
-        is_plural: Whether the column's name promises a list, as `answers` does.
+        is_plural: Whether the column's name implies a list, as `answers` does.
         typed: Whether the file's format has lists of its own.
     """
     if type(value) is str and not separator and "[" not in value:  # the usual case, kept quick

@@ -16,7 +16,13 @@ from fastvqa.ingest.cells import as_list, as_text, id_key
 from fastvqa.ingest.reading import BadRowError, format_value
 from fastvqa.utils.errors import InputError
 
-NOTATIONS = ("text", "letter", "from-0", "from-1")
+NOTATION_MEANINGS = {  # for messages
+    "text": "by its text",
+    "letter": "by its letter",
+    "from-0": "by its number, counted from 0",
+    "from-1": "by its number, counted from 1",
+}
+NOTATIONS = tuple(NOTATION_MEANINGS)
 _FIRST_NUMBER = {"from-0": 0, "from-1": 1}
 _LETTERED = re.compile(r"\(?(?P<letter>[A-Za-z])(?:[.:)]+\s*(?P<text>.*))?", re.S)  # "B", "(B)", "b." or "B: crow"
 

@@ -1,54 +1,106 @@
-"""Scores another system's answers. Every question counts, unless the system abstained on it."""
+"""Lines up another system's predictions with the annotated questions, ready to be scored.
+
+A question on which the system abstained is left out. One that it simply did not answer counts as wrong, unless the
+user gives --partial.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from fastvqa.data.answers import score_answer
 from fastvqa.data.question import Question
-from fastvqa.ingest.choices import detect_notation, resolve_choice
+from fastvqa.ingest.choices import NOTATION_MEANINGS, detect_notation, resolve_choice
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.prediction_files import read_prediction_file
+from fastvqa.ingest.prediction_files import Prediction, PredictionFile, read_prediction_file
 from fastvqa.ingest.reading import format_count
 from fastvqa.utils.errors import InputError
 
+_NO_PREDICTION = Prediction(answer="", confidence=0.0)
+
 
 class MatchedPredictions(NamedTuple):
-    questions: list[Question]  # those that are scored, in the annotations' order
+    """The questions that are scored, with an answer and a confidence for each."""
+
+    questions: list[Question]  # in the order of the annotations
     answers: list[str]  # empty where there is no prediction
-    confidences: list[float] | None
-    notes: list[str]  # what the user should be told
-    counts: dict[str, int]  # of the questions that are `missing` or `abstained`, where there are any
+    confidences: list[float] | None  # None if the file gives none; 0 where there is no prediction
+    notes: list[str]  # for the user
+    counts: dict[str, int]  # the numbers of `missing` and of `abstained` questions, each only if it is not 0
 
 
 def read_predictions(path: Path, annotations: Path, options: ReadOptions | None = None) -> MatchedPredictions:
+    """Read the predictions in `path`, and match them to the questions in `annotations`."""
     options = options or ReadOptions()
-    questions, by_id, abstained, notes = read_prediction_file(path, annotations, options)
-    if not (kept := [q for q in questions if q.id in by_id or not (options.partial or q.id in abstained)]):
-        raise InputError(f"{path} has no predictions" + (": it abstains on every question" if abstained else ""))
-    answers, confidences = (list(column) for column in zip(*(by_id.get(q.id, ("", 0.0)) for q in kept), strict=True))
-    has_confidence = any(confidence is not None for _, confidence in by_id.values())
-    if has_confidence and None in confidences:
-        raise InputError(f"{path}: id {kept[confidences.index(None)].id} has no confidence, though others have one")
-    if chosen := [(answer, q.choices) for q, answer in zip(kept, answers, strict=True) if answer and q.choices]:
-        notation = options.choice_predictions or detect_notation(chosen, path, "--choice-predictions")
-        answers = [
-            resolve_choice(answer, q.choices, notation) or answer for q, answer in zip(kept, answers, strict=True)
-        ]
-        others = sum(not resolve_choice(*pair, notation) for pair in chosen)
-        notes.append(f"choices: the predictions name them as {notation}; {others:,} do not, and are matched as text")
-    if abstained:
-        notes.append(f"{path.name} abstains on {format_count(len(abstained), 'question')}, which the figures leave out")
-    if missing := len(questions) - len(by_id) - len(abstained):
+    file = read_prediction_file(path, annotations, options)
+    if options.partial:
+        questions = [question for question in file.questions if question.id in file.predictions]
+    else:
+        questions = [question for question in file.questions if question.id not in file.abstained]
+    if not questions:
+        cause = ": it abstains on every question" if file.abstained else ""
+        raise InputError(f"{path} has no predictions{cause}")
+
+    answers = [file.predictions.get(question.id, _NO_PREDICTION).answer for question in questions]
+    confidences = _confidences(file, questions, path)
+    answers, choice_notes = _with_choice_texts(answers, questions, path, options)
+    notes = file.notes + choice_notes
+
+    counts = {}
+    if missing := len(file.questions) - len(file.predictions) - len(file.abstained):
+        counts["missing"] = missing
+    if file.abstained:
+        counts["abstained"] = len(file.abstained)
+        abstentions = format_count(len(file.abstained), "question")
+        notes.append(f"{path.name} abstains on {abstentions}, which the figures leave out")
+    if missing:
         fate = "are left out" if options.partial else "count as wrong; --partial leaves them out"
-        notes.append(f"{path.name} has no answer to {missing:,} of the {len(questions):,} questions, which {fate}")
-    if not kept[0].official and not options.matching:
-        notes += _gain_under_vqa(kept, answers)
-    counts = {name: count for name, count in (("missing", missing), ("abstained", len(abstained))) if count}
-    return MatchedPredictions(kept, answers, confidences if has_confidence else None, notes, counts)
+        notes.append(f"{path.name} has no answer to {missing:,} of the {len(file.questions):,} questions, which {fate}")
+    if not questions[0].official and not options.matching:
+        notes += _note_on_vqa_matching(questions, answers)
+    return MatchedPredictions(questions, answers, confidences, notes, counts)
 
 
-def _gain_under_vqa(questions: list[Question], answers: list[str]) -> list[str]:
-    pairs = zip(questions, answers, strict=True)
-    gained = sum(score_answer(answer, q._replace(official=True))[0] > score_answer(answer, q)[0] for q, answer in pairs)
-    note = f"{format_count(gained, 'prediction')} would score higher under --matching vqa"
-    return [f"{note}, which also ignores punctuation, articles and the spelling of numbers"] if gained else []
+def _confidences(file: PredictionFile, questions: list[Question], path: Path) -> list[float] | None:
+    """Return the confidence for each of `questions`, or None if no prediction has one."""
+    if all(prediction.confidence is None for prediction in file.predictions.values()):
+        return None
+    confidences = []
+    for question in questions:
+        confidence = file.predictions.get(question.id, _NO_PREDICTION).confidence
+        if confidence is None:
+            raise InputError(f"{path}: id {question.id} has no confidence, though others have one")
+        confidences.append(confidence)
+    return confidences
+
+
+def _with_choice_texts(
+    answers: list[str], questions: list[Question], path: Path, options: ReadOptions
+) -> tuple[list[str], list[str]]:
+    """Return the answers with each letter or number that names a choice replaced by that choice's text, and a note."""
+    pairs = list(zip(answers, questions, strict=True))
+    with_choices = [(answer, question.choices) for answer, question in pairs if answer and question.choices]
+    if not with_choices:
+        return answers, []
+    notation = options.choice_predictions or detect_notation(with_choices, path, "--choice-predictions")
+    resolved = [resolve_choice(answer, question.choices, notation) or answer for answer, question in pairs]
+    note = f"choices: a prediction names its choice {NOTATION_MEANINGS[notation]}"
+    unresolved = [answer for answer, choices in with_choices if not resolve_choice(answer, choices, notation)]
+    if unresolved:
+        note += f"; {len(unresolved):,} name none, and are compared with the reference as text"
+    return resolved, [note]
+
+
+def _note_on_vqa_matching(questions: list[Question], answers: list[str]) -> list[str]:
+    """Return a note on the answers that VQA's more lenient matching would score higher, if there are any."""
+    gains = 0
+    for question, answer in zip(questions, answers, strict=True):
+        own_score, _ = score_answer(answer, question)
+        vqa_score, _ = score_answer(answer, question._replace(official=True))
+        if vqa_score > own_score:
+            gains += 1
+    if not gains:
+        return []
+    return [
+        f"{format_count(gains, 'prediction')} would score higher under --matching vqa, which also ignores "
+        "punctuation, articles and the spelling of numbers"
+    ]

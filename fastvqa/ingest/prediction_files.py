@@ -1,18 +1,23 @@
-"""Another system's answers, matched to the annotations that they are to be scored against."""
+"""Reads another system's predictions, and pairs each with its question in a file of annotations.
+
+`columns` gives the file's column names by role: "id", "prediction", "confidence" and so on (see `roles.py`). A reply is
+a record of the predictions together with its question. A bad row is a record that cannot be used. Bad rows are
+collected, and then reported together or left out under --skip-bad-rows.
+"""
 
 import math
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastvqa.data.answers import canonical_answer
 from fastvqa.data.hashes import normalised_text
 from fastvqa.data.question import Question
-from fastvqa.ingest.cells import as_id, as_list, as_text, id_key
-from fastvqa.ingest.choices import NOTATIONS, resolve_choice
+from fastvqa.ingest.cells import as_id, as_list, as_number, as_text, id_key, without_zero_fraction
 from fastvqa.ingest.documents import open_document
+from fastvqa.ingest.joining import join_answers
 from fastvqa.ingest.layouts import columns_of
 from fastvqa.ingest.options import ReadOptions
+from fastvqa.ingest.prediction_column import Reply, rival_columns
 from fastvqa.ingest.question_files import QuestionFile, describe_roles, read_question_file
 from fastvqa.ingest.reading import (
     BadRowError,
@@ -23,225 +28,263 @@ from fastvqa.ingest.reading import (
     format_value,
     skip_or_refuse,
 )
-from fastvqa.ingest.roles import (
-    PREDICTION_NAMES,
-    QUESTION_NAMES,
-    UNAMBIGUOUS_PREDICTION_NAMES,
-    Columns,
-    Roles,
-    value_of,
-)
-from fastvqa.ingest.splits import apply_scoring_rule, divide_by_split, join_answers, usable_rows, with_choice_texts
+from fastvqa.ingest.roles import PREDICTION_NAMES, QUESTION_NAMES, Columns, Roles, value_of
+from fastvqa.ingest.scoring_rule import apply_scoring_rule
+from fastvqa.ingest.splits import divide_by_split, usable_rows, with_choice_texts
 from fastvqa.utils.errors import InputError
 
-_LONGEST_PREDICTION = 100_000  # a language model may go on and on, and is then simply wrong
-_WHOLE = re.compile(r"(-?\d+)\.0+")
-_ID_LIKE = re.compile(r"(id|idx|key|\bno\.?|_no|num|number|#)$", re.I)
-_REFERENCES_AGREE = 0.9  # a column that agrees with the annotations this often may be a copy of them
-# Layouts whose first column is known to be the model's: LLaVA's, and those that `predict` writes.
-_KNOWN = (("text", "prompt", "answer_id"), ("answer", "familiar", "note"), ("answer", "references", "correct"))
+_MAX_PREDICTION_LENGTH = 100_000  # a language model may go on and on, which makes its answer wrong but not a bad row
+_MAX_LOG_PROBABILITY = 1e-6  # rounding can leave one just above 0
+_ID_LIKE_NAME = re.compile(r"(id|idx|key|\bno\.?|_no|num|number|#)$", re.I)
+_FORMULA_GUARD = re.compile(r"^'(?=[-=+@＝＋－＠])")
+
+
+class Prediction(NamedTuple):
+    """Another system's answer to one question."""
+
+    answer: str
+    confidence: float | None  # from 0 to 1, or None if the file gives none
 
 
 class PredictionFile(NamedTuple):
+    """The predictions in one file, and the questions that they are to be scored on."""
+
     questions: list[Question]  # all those of the annotations
-    answers: dict[int | str, tuple[str, float | None]]  # by id, each with its confidence
+    predictions: dict[int | str, Prediction]  # by the question's id
+    abstained: set[int | str]  # the ids of the questions that the system declined to answer
+    notes: list[str]  # for the user
+
+
+class _ParsedReplies(NamedTuple):
+    """What the replies say. The first two fields are those of `PredictionFile`."""
+
+    predictions: dict[int | str, Prediction]
     abstained: set[int | str]
-    notes: list[str]
-
-
-class _Reply(NamedTuple):
-    place: str
-    record: Fields
-    question: Question
+    bad_rows: list[str]
 
 
 def read_prediction_file(path: Path, annotations: Path, options: ReadOptions) -> PredictionFile:
-    file = read_question_file(annotations, True, options)
-    questions, notes = _annotated(file, options)
-    # `--column id=` numbers the annotations' rows, and the predictions must still say which is theirs.
-    chosen = {role: names for role, names in options.chosen_columns.items() if (role, names) != ("id", [""])}
+    """Read the predictions in `path`, and the questions and reference answers in `annotations`.
+
+    Raises:
+        InputError: If it is unclear which column holds the predictions, or which question a prediction belongs to.
+    """
+    annotation_file = read_question_file(annotations, is_one_split=True, options=options)
+    questions, notes = _annotated_questions(annotation_file, options)
+
+    chosen = dict(options.chosen_columns)
+    if chosen.get("id") == [""]:  # this numbers the annotations' rows, and each prediction must still name its row
+        del chosen["id"]
     roles = Roles(PREDICTION_NAMES, chosen)
     document = open_document(path, options, roles)
-    records = [(place, _with_dotted(record)) for table in document.tables for place, record in table.records]
+    records = [(place, _with_dotted_columns(record)) for table in document.tables for place, record in table.records]
     names = columns_of(records)
     columns = roles.columns(names)
+    if not names:
+        raise InputError(f"{path} has no predictions")
     if "prediction" not in columns:
-        raise InputError(f"{path} has no predictions" + (f": {column_advice(names, 'prediction')}" if names else ""))
-    Roles(PREDICTION_NAMES | QUESTION_NAMES, chosen).check_chosen(names + file.columns)
-    id_like = [name for name in file.unused if _ID_LIKE.search(name)]
-    is_numbered = "id" not in (*file.roles, *options.chosen_columns)
-    if id_like and is_numbered and "id" in columns and "question" not in columns:
-        raise InputError(f"{file.path}: give --column id={id_like[0]}, or --column id= to number its rows from 0")
-    has_ids = "id" in columns and not (is_numbered and columns["id"] == ["index"])  # pandas' own count of rows
-    by_picture = not has_ids and "image" in columns and len({q.image for q in questions}) == len(questions)
-    replies, bad_rows = _paired(records, columns, questions, document.typed, names, by_picture)
-    used = {role: own[:1] for role, own in columns.items()}
+        raise InputError(f"{path} has no predictions: {column_advice(names, 'prediction')}")
+    Roles(PREDICTION_NAMES | QUESTION_NAMES, chosen).check_chosen(names + annotation_file.columns)
+
+    key_role = _role_that_pairs(annotation_file, questions, columns, options)
+    replies, unpaired = _pair_with_questions(records, questions, columns, key_role, names=names, typed=document.typed)
+    used = {role: candidates[:1] for role, candidates in columns.items()}
     unused = [name for name in names if name and [name] not in used.values()]
-    if replies and "prediction" not in chosen and (rivals := _rivals(replies, columns, names, unused)):
-        readings = f"the predictions could be in {columns['prediction'][0]} or in {format_list(rivals)}"
-        raise InputError(f"{path}: {readings}; {column_advice(names, 'prediction')}")
-    answers, abstained, unreadable = _answers(replies, columns, document.typed)
-    skipped = skip_or_refuse([f"{path}, {bad}" for bad in bad_rows + unreadable], options.skip_bad_rows, bool(answers))
-    notes += [f"columns of {path.name}: {describe_roles(used, unused)}", *document.notes, *skipped]
-    return PredictionFile(questions, answers, abstained, notes)
+    if replies and "prediction" not in chosen:
+        column = columns["prediction"][0]
+        if rivals := rival_columns(replies, column, names, unused):
+            raise InputError(
+                f"{path}: the predictions could be in {column} or in {format_list(rivals)}; "
+                + column_advice(names, "prediction")
+            )
+
+    parsed = _parse_replies(replies, columns, document.typed)
+    bad_rows = [f"{path}, {bad_row}" for bad_row in unpaired + parsed.bad_rows]
+    skipped_notes = skip_or_refuse(bad_rows, options.skip_bad_rows, any_left=bool(parsed.predictions))
+    notes += [f"columns of {path.name}: {describe_roles(used, unused)}", *document.notes, *skipped_notes]
+    return PredictionFile(questions, parsed.predictions, parsed.abstained, notes)
 
 
-def _annotated(file: QuestionFile, options: ReadOptions) -> tuple[list[Question], list[str]]:
-    """The questions of those of its splits that have answers, and the account of them."""
+def _annotated_questions(file: QuestionFile, options: ReadOptions) -> tuple[list[Question], list[str]]:
+    """Return the questions of a file in its own order, without any split that has no answers, and notes on them."""
     rows, unjoined = join_answers([file])
-    rows, unchosen, notation = with_choice_texts(rows, options)
-    splits, undivided = divide_by_split(rows, "train")
-    rows = [row for split in splits.values() if any(row.question.answers for row in split) for row in split]
-    rows, unusable = usable_rows(sorted(rows, key=lambda row: row.position), file.columns, need_text=False)
-    bad_rows = file.bad_rows + unjoined + unchosen + undivided + unusable
-    skipped = skip_or_refuse(bad_rows, options.skip_bad_rows, bool(rows))
+    rows, unresolved, choice_notes = with_choice_texts(rows, options)
+    splits, without_split = divide_by_split(rows, default="train")
+    labelled_splits = [split for split in splits.values() if any(row.question.answers for row in split)]
+    rows = sorted((row for split in labelled_splits for row in split), key=lambda row: row.position)
+    rows, unusable = usable_rows(rows, file.columns, need_text=False)
+    bad_rows = file.bad_rows + unjoined + unresolved + without_split + unusable
+    skipped_notes = skip_or_refuse(bad_rows, options.skip_bad_rows, any_left=bool(rows))
     if not rows:
-        advice = f"give the file of annotations, not that of questions, or {column_advice(file.columns, 'answer')}"
-        raise InputError(f"{file.path} has no answers; {advice}")
-    questions, rule = apply_scoring_rule({"": rows}, options)
-    rule += [f"choices: the answers name them as {notation}"] if notation else []
-    return questions[""], [f"columns of {file.path.name}: {file.describe()}", *file.notes, *skipped, *rule]
+        raise InputError(
+            f"{file.path} has no answers; give the file of annotations, not that of questions, or "
+            + column_advice(file.columns, "answer")
+        )
+    questions, rule_notes = apply_scoring_rule({"all": rows}, options)
+    notes = [f"columns of {file.path.name}: {file.describe_columns()}", *file.notes, *skipped_notes, *rule_notes]
+    notes += [f"choices: {note}" for note in choice_notes]
+    return questions["all"], notes
 
 
-def _with_dotted(record: Fields | BadRowError) -> Fields | BadRowError:
-    """An object inside a record gives columns such as doc.question_id."""
+def _with_dotted_columns(record: Fields | BadRowError) -> Fields | BadRowError:
+    """Return `record` with each object inside it replaced by columns such as `doc.question_id`."""
     if not isinstance(record, dict):
         return record
-    inner = {name: value for name, value in record.items() if value and isinstance(value, dict)}
-    dotted = {f"{outer}.{name}": value for outer, fields in inner.items() for name, value in fields.items()}
-    return {name: value for name, value in record.items() if name not in inner} | dotted
+    plain = {}
+    dotted = {}
+    for name, value in record.items():
+        if isinstance(value, dict) and value:
+            dotted |= {f"{name}.{inner_name}": inner_value for inner_name, inner_value in value.items()}
+        else:
+            plain[name] = value
+    return plain | dotted
 
 
-def _paired(
-    records: Records, columns: Columns, questions: list[Question], typed: bool, names: list[str], by_picture: bool
-) -> tuple[list[_Reply], list[str]]:
-    """Each record with its question, by id or, as in VizWiz, by picture; and the records that have none."""
-    role = "image" if by_picture else "id"
-    by_key = {q.image if by_picture else id_key(q.id): q for q in questions}
-    replies: dict[int | str, _Reply] = {}
+def _role_that_pairs(
+    annotation_file: QuestionFile, questions: list[Question], columns: Columns, options: ReadOptions
+) -> str:
+    """Return "id" or "image": the role by which each prediction names its question.
+
+    The image serves where the predictions have no ids and each image has one question, as in VizWiz.
+    """
+    # Annotations in which no id column was found have been numbered from 0.
+    were_numbered = "id" not in annotation_file.roles and "id" not in options.chosen_columns
+    if were_numbered and "id" in columns and "question" not in columns:
+        # If they do have ids under an unknown name, the pairs would be wrong, with no question text to reveal it.
+        id_like = [name for name in annotation_file.unused_columns if _ID_LIKE_NAME.search(name)]
+        if id_like:
+            raise InputError(
+                f"{annotation_file.path} has no column that is known to hold the ids. Give --column id={id_like[0]}, "
+                "or --column id= to number its rows from 0"
+            )
+    is_pandas_row_number = were_numbered and columns.get("id") == ["index"]
+    has_ids = "id" in columns and not is_pandas_row_number
+    if not has_ids and "image" in columns and len({q.image for q in questions}) == len(questions):
+        return "image"
+    return "id"
+
+
+def _pair_with_questions(
+    records: Records, questions: list[Question], columns: Columns, key_role: str, *, names: list[str], typed: bool
+) -> tuple[list[Reply], list[str]]:
+    """Return each record with its question, and the bad rows.
+
+    Args:
+        records: The records of the predictions.
+        questions: The annotated questions.
+        columns: The predictions' columns by role.
+        key_role: "id" or "image", whichever names a record's question.
+        names: All the predictions' columns, for an error message.
+        typed: Whether their format has types of its own, as JSON has and CSV has not.
+    """
+    by_key: dict[int | str, Question]
+    if key_role == "image":
+        by_key = {question.image: question for question in questions}
+    else:
+        by_key = {id_key(question.id): question for question in questions}
+    replies: dict[int | str, Reply] = {}
     bad_rows = []
     for place, record in records:
         try:
             if isinstance(record, BadRowError):
                 raise record
-            if (key := as_id(value_of(role, record, columns))) == "":
+            key = as_id(value_of(key_role, record, columns))
+            if key == "":
                 raise BadRowError(f"there is no question_id; {column_advice(names, 'id')}")
-            keys = (str(key), id_key(key), key if typed else _without_apostrophe(str(key)))
-            if (question := next((by_key[own] for own in keys if own in by_key), None)) is None:
-                raise BadRowError(f"the {role} {key} is not in the annotations")
+            question = _find_question(key, by_key, typed)
+            if question is None:
+                raise BadRowError(f"the {key_role} {key} is not in the annotations")
             if question.id in replies:
                 raise BadRowError(f"the id {question.id} is answered twice")
-            asked = as_text(value_of("question", record, columns), "the question", _LONGEST_PREDICTION)
-            # A prompt may add its instructions to the question.
-            if asked and question.text and f" {normalised_text(question.text)} " not in f" {normalised_text(asked)} ":
-                raise BadRowError(
-                    f"the {role} {key} asks {format_value(asked)} here, and {format_value(question.text)} in the annotations; "
-                    "name the ids with --column id=NAME, or ignore the wording with --column question="
-                )
-            replies[question.id] = _Reply(f"{place} (id {question.id})", record, question)
+            _check_wording(value_of("question", record, columns), question, f"the {key_role} {key}")
+            replies[question.id] = Reply(f"{place} (id {question.id})", record, question)
         except BadRowError as error:
             bad_rows.append(f"{place}: {error}")
     return list(replies.values()), bad_rows
 
 
-def _agreement(replies: list[_Reply], name: str) -> float:
-    """The share of the records that hold a reference in this column, which may name choices in a way of its own."""
-
-    def agrees(value: Any, question: Question, notation: str) -> bool:
-        items = as_list(value, parse_text=True) or [value]
-        texts = [_without_zeros(str(item).strip()) for item in (value, *items) if isinstance(item, str | int | float)]
-        texts += [resolve_choice(text, question.choices, notation) for text in texts if question.choices]
-        references = {canonical_answer(_without_zeros(answer), question.official) for answer in question.answers}
-        return any(text and canonical_answer(text, question.official) in references for text in texts)
-
-    notations = NOTATIONS if any(reply.question.choices for reply in replies) else NOTATIONS[:1]
-    counts = (sum(agrees(r.record.get(name), r.question, notation) for r in replies) for notation in notations)
-    return max(counts) / max(1, len(replies))
+def _find_question(key: int | str, by_key: dict[int | str, Question], typed: bool) -> Question | None:
+    """Return the question with this key, whether that was written as text or as a number."""
+    spellings = [str(key), id_key(key)]
+    if not typed:
+        spellings.append(_without_formula_guard(str(key)))
+    return next((by_key[spelling] for spelling in spellings if spelling in by_key), None)
 
 
-def _rivals(replies: list[_Reply], columns: Columns, names: list[str], unused: list[str]) -> list[str]:
-    """The columns that could as well hold the predictions. A log has the references beside them, under any name."""
-    name, plain = (
-        columns["prediction"][0],
-        Roles({"plain": UNAMBIGUOUS_PREDICTION_NAMES}, {}).columns(names).get("plain", []),
-    )
-    if name in plain:
-        return [other for other in plain if any(r.record.get(other) != r.record.get(name) for r in replies)]
-    if any(name == layout[0] and set(layout) <= set(names) for layout in _KNOWN):
-        return []
-    rivals = [other for other in unused if _agreement(replies, other) < 1]
-    filled = [reply for reply in replies if str(reply.record.get(name)).strip() not in ("None", "nan", "", "[]")]
-    if not rivals or _agreement(filled, name) >= _REFERENCES_AGREE:
-        return rivals
-    if name.lower() != "answer" or rivals != unused:
-        return []
-    # It has the references' own name, and no other column holds them. Replies are texts that vary.
-    described = [own[0] for own in Roles(QUESTION_NAMES, {}).columns(rivals).values()]
-    texts = {r: {str(v) for _, record, _ in replies if isinstance(v := record.get(r), str | list)} for r in rivals}
-    return [r for r in rivals if r not in described and sum(math.isnan(_number(t[:100])) for t in texts[r]) > 1]
+def _check_wording(cell: Any, question: Question, subject: str) -> None:
+    """Refuse a record whose own copy of the question is not the annotated one, since the ids must then be wrong.
+
+    The copy need only contain the annotated words, because a prompt may add its instructions.
+    """
+    asked = as_text(cell, "the question", _MAX_PREDICTION_LENGTH)
+    if asked and question.text and f" {normalised_text(question.text)} " not in f" {normalised_text(asked)} ":
+        raise BadRowError(
+            f"{subject} asks {format_value(asked)} here, and {format_value(question.text)} in the annotations; "
+            "name the ids with --column id=NAME, or ignore the wording with --column question="
+        )
 
 
-def _answers(replies: list[_Reply], columns: Columns, typed: bool) -> tuple[dict[Any, Any], set[Any], list[str]]:
-    """The answer and the confidence by id, the ids of abstentions, and the bad rows."""
-    answers, abstained, bad_rows = {}, set(), []
-    name, *others = columns["prediction"]
+def _parse_replies(replies: list[Reply], columns: Columns, typed: bool) -> _ParsedReplies:
+    """Read the answer and the confidence of each reply. One with an empty answer gives no prediction."""
+    parsed = _ParsedReplies(predictions={}, abstained=set(), bad_rows=[])
+    column, *other_columns = columns["prediction"]
     for place, record, question in replies:
         try:
             if as_text(value_of("abstained", record, columns), "abstained").lower() in ("true", "1", "yes"):
-                abstained.add(question.id)
-            elif name not in record and (other := next((o for o in others if record.get(o) and o != "answer"), None)):
-                raise BadRowError(f"it has {other}, and the predictions are in {name}; use one column for them")
-            elif answer := _answer(record.get(name), question, typed):
-                answers[question.id] = answer, _confidence(record, columns)
+                parsed.abstained.add(question.id)
+                continue
+            if column not in record:
+                _check_not_in_other_column(record, column, other_columns)
+            if answer := _read_answer(record.get(column), question, typed):
+                parsed.predictions[question.id] = Prediction(answer, _read_confidence(record, columns))
         except BadRowError as error:
-            bad_rows.append(f"{place}: {error}")
-    return answers, abstained, bad_rows
+            parsed.bad_rows.append(f"{place}: {error}")
+    return parsed
 
 
-def _answer(value: Any, question: Question, typed: bool) -> str:
-    while isinstance(value, list) and len(value) < 2:  # a harness lists its one reply
-        value = value[0] if value else None
-    answer = as_text(value, "the answer", _LONGEST_PREDICTION)
+def _check_not_in_other_column(record: Fields, column: str, other_columns: list[str]) -> None:
+    """Refuse a record that lacks `column` but has its prediction under another name, and would count as unanswered."""
+    for other in other_columns:
+        if record.get(other) and other != "answer":  # `answer` may be the reference, beside a failed call
+            raise BadRowError(f"it has {other}, and the predictions are in {column}; use one column for them")
+
+
+def _read_answer(cell: Any, question: Question, typed: bool) -> str:
+    """Return the predicted answer in `cell`, or the empty text."""
+    while isinstance(cell, list) and len(cell) <= 1:  # an evaluation harness may wrap its one reply in lists
+        cell = cell[0] if cell else None
+    answer = as_text(cell, "the answer", _MAX_PREDICTION_LENGTH)
     if not typed:
-        answer = _without_apostrophe(answer)
-    if answer in question.answers or (question.official and typed and type(value) is str):
+        answer = _without_formula_guard(answer)
+    # Text in a typed file is exactly what the system said, and under a challenge's rule it is scored as it stands.
+    is_verbatim = question.official and typed and type(cell) is str
+    if is_verbatim or answer in question.answers:
         return answer
-    # A column of numbers with one gap or fraction in it is written 2.0, on either side.
-    number = _without_zeros(answer)
-    return next((reference for reference in question.answers if _without_zeros(reference) == number), answer)
+    # A column of numbers with one gap or fraction in it has 2 written as 2.0. That may have happened in either file.
+    number = without_zero_fraction(answer)
+    return next((reference for reference in question.answers if without_zero_fraction(reference) == number), answer)
 
 
-def _without_apostrophe(cell: str) -> str:
-    """A leading one keeps a spreadsheet from taking the cell for a formula."""
-    return re.sub(r"^'(?=[-=+@＝＋－＠])", "", cell)
+def _without_formula_guard(cell: str) -> str:
+    """Remove the leading apostrophe that keeps a spreadsheet from taking a cell such as '=1 for a formula."""
+    return _FORMULA_GUARD.sub("", cell)
 
 
-def _without_zeros(text: str) -> str:
-    return match[1] if (match := _WHOLE.fullmatch(text)) else text
-
-
-def _number(value: Any) -> float:
-    try:
-        text = as_text(value, "the confidence").replace(",", ".")  # in these ranges, a comma can only be a decimal one
-        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        return math.nan
-
-
-def _confidence(record: Fields, columns: Columns) -> float | None:
-    """A log-probability may be a list, with one for each token."""
+def _read_confidence(record: Fields, columns: Columns) -> float | None:
+    """Return a record's confidence, from a probability, a log-probability, or a list of them for each token."""
     if "confidence" in columns:
-        value = value_of("confidence", record, columns)
-        if not 0 <= _number(value) <= 1:
-            advice = "; for a log-probability, use --column logprob=NAME" if _number(value) < 0 else ""
-            raise BadRowError(f"confidence must be a number from 0 to 1, got {format_value(value)}{advice}")
-        return _number(value)
-    if "logprob" not in columns:
-        return None
-    value = value_of("logprob", record, columns)
-    terms = [_number(term) for term in as_list(value, parse_text=True) or [value]]
-    if not all(term <= 1e-6 for term in terms):  # rounding can leave one just above 0
-        raise BadRowError(
-            f"a log-probability must be a number of at most 0, or a list of them, got {format_value(value)}"
-        )
-    return min(1.0, math.exp(sum(terms)))
+        cell = value_of("confidence", record, columns)
+        confidence = as_number(cell)
+        if not 0 <= confidence <= 1:
+            advice = "; for a log-probability, use --column logprob=NAME" if confidence < 0 else ""
+            raise BadRowError(f"confidence must be a number from 0 to 1, got {format_value(cell)}{advice}")
+        return confidence
+    if "logprob" in columns:
+        cell = value_of("logprob", record, columns)
+        terms = [as_number(term) for term in as_list(cell, parse_text=True) or [cell]]
+        if not all(term <= _MAX_LOG_PROBABILITY for term in terms):
+            raise BadRowError(
+                f"a log-probability must be a number of at most 0, or a list of them, got {format_value(cell)}"
+            )
+        return min(1.0, math.exp(sum(terms)))
+    return None

@@ -80,7 +80,7 @@ def write_prepared_data(
 
         if val_from:
             splits = _with_val_from(val_from, splits)
-            notes.append(f"val: half the images of {val_from}")
+            notes.append(f"val: taken from {val_from}, which gave it half of its groups of related images")
         splits, question_openings = with_types(splits)
         write_folder(draft, splits, question_openings, encoder, groups.near, groups.lookalikes)
         return summarise(out, splits, store, encoder, reading_notes=notes, group_notes=describe_groups(groups, splits))

@@ -1,4 +1,8 @@
-"""What `prepare` tells the user about the folder that it made."""
+"""The summary that `prepare` returns and prints: what was read, and what training will make of it.
+
+The vocabulary is the set of answers that a model can give. Here it is the one that training would build with its
+default settings.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -17,27 +21,60 @@ from fastvqa.ingest.names import canonical_spellings
 from fastvqa.ingest.reading import format_count
 from fastvqa.ingest.splits import Splits
 
-_SEPARATORS = (", ", "; ", "|", "#", ";", ",")
+_LIST_SEPARATORS = (", ", "; ", "|", "#", ";", ",")
+_SAMPLE_COUNT = 3
 
 
 class SplitSummary(NamedTuple):
+    """The size of one split, and how it relates to train.
+
+    Attributes:
+        questions: The number of questions.
+        images: The number of different images.
+        answered: Whether the questions have reference answers.
+        answerable: The fraction of the questions that have a reference in the vocabulary, which bounds the accuracy.
+            None if this split or train has no answers.
+        overlap: The images and questions that it shares with train. None for train itself, or if there is no train.
+    """
+
     questions: int
     images: int
     answered: bool
-    answerable: float | None  # the share that has a reference in the default vocabulary
-    overlap: Overlap | None  # with train
+    answerable: float | None
+    overlap: Overlap | None
 
 
 @dataclass(frozen=True)
 class Summary:
+    """What `prepare` made. It can be used wherever the folder's path can.
+
+    Attributes:
+        path: The folder of prepared data.
+        splits: The figures of each split, by name.
+        samples: A few questions, each after the name of its split, by which to check that the files were read rightly.
+        read: Lines that tell how the files were read: which files, which columns, and what was skipped.
+        notes: Lines that tell what training will make of the data.
+    """
+
     path: Path
     splits: dict[str, SplitSummary]
-    samples: list[tuple[str, Question]]  # each with its split
-    read: list[str]  # how the files were read
-    notes: list[str]  # what training will make of them
+    samples: list[tuple[str, Question]]
+    read: list[str]
+    notes: list[str]
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    """The answers that a model could give, in canonical form."""
+
+    answers: set[str]
+    official: bool  # whether that form is the VQA challenge's
+
+    def __contains__(self, answer: str) -> bool:
+        return canonical_answer(answer, self.official) in self.answers
 
 
 def summarise(
@@ -45,70 +82,83 @@ def summarise(
     splits: Splits,
     store: FeatureStore | None,
     encoder: EncoderConfig | None,
+    *,
     reading_notes: list[str],
     group_notes: list[str],
 ) -> Summary:
-    """The vocabulary here is the one that training builds under its default settings."""
-    notes: list[str] = []
-    train, classes = splits.get("train", []), set()
-    identities = {
-        name: QuestionHashes.of(questions, store) for name, questions in splits.items() if train and len(splits) > 1
-    }
-    shared = {name: Overlap.of(split, identities["train"]) for name, split in identities.items() if name != "train"}
-    official = any(q.official for q in train)
-    if train and train[0].answers:
-        settings = resolve({}, len(train))
-        if "val" not in splits:
-            train = split_by_group(train, settings.holdout)[1] or train
-            notes.append(f"There is no val, so training holds out {settings.holdout:.0%} of the training clusters.")
-        answers = answer_spellings(train, settings.min_answer_count)
-        classes = {canonical_answer(answer, official) for answer in answers}
-        types = format_count(len({q.type for q in train}), "question type")
-        notes.append(f"Vocabulary under the {settings.preset} preset: {format_count(len(classes), 'answer')}, {types}.")
-        notes += _lists_among(answers) + _choices_outside(splits, classes, official)
-        cut = count_truncated((q for questions in splits.values() for q in questions), settings.max_words)
-        notes.append(
-            f"Questions cut short at that preset's {settings.max_words} words: {cut:,}."
-            + (" Training keeps more with --max-words." if cut else "")
-        )
-    notes += [f"{name} shares {overlap} with train." for name, overlap in shared.items()] + group_notes
-    if store and encoder:
-        fewest, most = store.counts.min(), store.counts.max()
-        regions = f"{fewest}" if fewest == most else f"{fewest} to {most}"
-        boxes = "" if store.has_boxes() else ", without boxes"
-        precision = f", in {encoder.precision}" if encoder.is_model else ""
-        notes.append(
-            f"Features ({encoder.name}{precision}): {len(store.counts):,} images, "
-            f"{regions} regions of width {store.width}{boxes}."
-        )
-    rows = {}
-    for name, questions in splits.items():
-        answered, answerable = bool(questions[0].answers), None
-        if classes and answered:
-            references = Counter(q.answers for q in questions).items()
-            known = sum(
-                count for own, count in references if any(canonical_answer(a, official) in classes for a in own)
-            )
-            answerable = known / len(questions)
-        names = {q.image for q in questions} - {""}
-        images = len(names if store else set(canonical_spellings(names).values()))
-        rows[name] = SplitSummary(len(questions), images, answered, answerable, shared.get(name))
-    return Summary(path, rows, _samples(splits), reading_notes, notes)
+    """Return the summary of the prepared data in `path`.
 
-
-def _choices_outside(splits: Splits, classes: set[str], official: bool) -> list[str]:
+    Args:
+        path: Its folder.
+        splits: Its questions.
+        store: Its features, or None if it has no images.
+        encoder: What made those features.
+        reading_notes: The lines on how the files were read.
+        group_notes: The lines on the groups of related images.
+    """
+    vocabulary = None
     notes = []
+    train = splits.get("train")
+    if train and train[0].answers:
+        vocabulary, notes = _preview_training(splits)
+    overlaps = _overlaps_with_train(splits, store)
+    notes += [f"{name} shares {overlap} with train." for name, overlap in overlaps.items()]
+    notes += group_notes
+    if store and encoder:
+        notes.append(_describe_features(store, encoder))
+
+    split_summaries = {}
     for name, questions in splits.items():
-        if choices := [choice for q in questions for choice in q.choices]:
-            outside = sum(canonical_answer(choice, official) not in classes for choice in choices)
-            notes.append(f"{name}: {outside:,} of its {len(choices):,} choices lie outside the vocabulary.")
-    return notes
+        split_summaries[name] = SplitSummary(
+            questions=len(questions),
+            images=_count_images(questions, store),
+            answered=bool(questions[0].answers),
+            answerable=_answerable_fraction(questions, vocabulary),
+            overlap=overlaps.get(name),
+        )
+    return Summary(path, split_summaries, _samples(splits), read=reading_notes, notes=notes)
 
 
-def _lists_among(answers: list[str]) -> list[str]:
-    for separator in _SEPARATORS:
+def _preview_training(splits: Splits) -> tuple[_Vocabulary, list[str]]:
+    """Return the vocabulary that training would build with its default settings, and notes on what it would do."""
+    train = splits["train"]
+    official = any(question.official for question in train)
+    settings = resolve({}, len(train))
+    notes = []
+    if "val" not in splits:
+        _, rest = split_by_group(train, settings.holdout)
+        train = rest or train
+        notes.append(
+            f"There is no val, so training will hold out {settings.holdout:.0%} of train's groups of related images."
+        )
+
+    answers = answer_spellings(train, settings.min_answer_count)
+    vocabulary = _Vocabulary({canonical_answer(answer, official) for answer in answers}, official)
+    answer_count = format_count(len(vocabulary.answers), "answer")
+    type_count = format_count(len({question.type for question in train}), "question type")
+    notes.append(
+        f"With the default settings (the {settings.preset} preset), the model will have a vocabulary of "
+        f"{answer_count}, and {type_count}."
+    )
+    notes += _note_on_listed_answers(answers)
+    notes += _notes_on_unknown_choices(splits, vocabulary)
+
+    truncated = count_truncated((q for questions in splits.values() for q in questions), settings.max_words)
+    if truncated:
+        notes.append(
+            f"Training will truncate {format_count(truncated, 'question')} to {settings.max_words} words. "
+            "It keeps more with --max-words."
+        )
+    else:
+        notes.append(f"No question is longer than the {settings.max_words} words that training keeps.")
+    return vocabulary, notes
+
+
+def _note_on_listed_answers(answers: list[str]) -> list[str]:
+    """Return a warning if over a fifth of the vocabulary's answers hold the same separator, as "red, blue" does."""
+    for separator in _LIST_SEPARATORS:
         lists = [answer for answer in answers if separator in answer.strip(separator)]
-        if 5 * len(lists) > len(answers):
+        if len(lists) > len(answers) / 5:
             return [
                 f"{len(lists):,} of the {len(answers):,} answers look like lists, such as {lists[0]!r}, and each is "
                 f"one class. If they are several answers, use --answer-separator '{separator.strip()}'."
@@ -116,7 +166,67 @@ def _lists_among(answers: list[str]) -> list[str]:
     return []
 
 
+def _notes_on_unknown_choices(splits: Splits, vocabulary: _Vocabulary) -> list[str]:
+    """Return a note for each split of multiple-choice questions, on the choices that a model could never give."""
+    notes = []
+    for name, questions in splits.items():
+        if choices := [choice for question in questions for choice in question.choices]:
+            unknown = sum(choice not in vocabulary for choice in choices)
+            notes.append(f"{name}: {unknown:,} of its {len(choices):,} choices lie outside the vocabulary.")
+    return notes
+
+
+def _overlaps_with_train(splits: Splits, store: FeatureStore | None) -> dict[str, Overlap]:
+    """Return what each other split shares with train."""
+    others = [name for name in splits if name != "train"]
+    if not splits.get("train") or not others:
+        return {}
+    train_hashes = QuestionHashes.of(splits["train"], store)
+    return {name: Overlap.of(QuestionHashes.of(splits[name], store), train_hashes) for name in others}
+
+
+def _describe_features(store: FeatureStore, encoder: EncoderConfig) -> str:
+    """Return a line on what made the features, and on their number and shape."""
+    origin = encoder.name
+    if encoder.is_model:
+        origin += f", in {encoder.precision}"
+    regions = str(store.counts.min())
+    if store.counts.max() > store.counts.min():
+        regions += f" to {store.counts.max()}"
+    line = f"Features ({origin}): {len(store.counts):,} images, {regions} regions of width {store.width}"
+    if not store.has_boxes():
+        line += ", without boxes"
+    return line + "."
+
+
+def _count_images(questions: list[Question], store: FeatureStore | None) -> int:
+    """Return the number of different images. Without a store to tell, two spellings of a name count as one."""
+    names = {question.image for question in questions} - {""}
+    if store:
+        return len(names)
+    return len(set(canonical_spellings(names).values()))
+
+
+def _answerable_fraction(questions: list[Question], vocabulary: _Vocabulary | None) -> float | None:
+    """Return the fraction of the questions that have a reference in the vocabulary. None if either has no answers."""
+    if vocabulary is None or not vocabulary.answers or not questions[0].answers:
+        return None
+    answerable = 0
+    for references, count in Counter(question.answers for question in questions).items():
+        if any(reference in vocabulary for reference in references):
+            answerable += count
+    return answerable / len(questions)
+
+
 def _samples(splits: Splits) -> list[tuple[str, Question]]:
-    """Three rows: the first of each split, where a header taken for a question would show, and then later ones."""
-    places = [(name, int(share * (len(rows) - 1))) for share in (0, 1, 0.5) for name, rows in splits.items()]
-    return [(name, splits[name][index]) for name, index in list(dict.fromkeys(places))[:3]]
+    """Return a few questions: the first of each split, and if there is room, the last and the middle ones.
+
+    The first is where a header that was taken for a question would show.
+    """
+    places = []
+    for fraction in (0, 1, 0.5):
+        for name, questions in splits.items():
+            place = (name, int(fraction * (len(questions) - 1)))
+            if place not in places:
+                places.append(place)
+    return [(name, splits[name][index]) for name, index in places[:_SAMPLE_COUNT]]

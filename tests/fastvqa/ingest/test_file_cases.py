@@ -401,7 +401,7 @@ def test_the_summary_says_what_was_read(load):
     for line in (
         "train: train.csv",
         "image = img_id, question = sent, answer = answer; not used: hospital",
-        "words: 2.",
+        "will truncate 2 questions",
     ):
         assert line in load.printed
     assert all(re.search(rf"train +{i} +p{i} .*'a{i}'", load.printed) for i in range(3))
