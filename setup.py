@@ -13,6 +13,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
+# The SIMD instruction sets ("levels") of each processor, with their flags. The kernels are compiled once for each.
 X86 = {
     "sse2": [],
     "avx2": ["-mavx2", "-mfma", "-mf16c"],
@@ -22,9 +23,9 @@ X86 = {
 ARM = {"neon": ["-fno-schedule-insns", "-Wno-ignored-optimization-argument"]}
 LEVELS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
 FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-Wall"]
-OLDEST_TORCH = "-DTORCH_TARGET_VERSION=0x020b000000000000"
-GPUS = (75, 80, 90, 100, 120)
-CURES = {
+OLDEST_TORCH = "-DTORCH_TARGET_VERSION=0x020b000000000000"  # the stable ABI of torch 2.11
+GPUS = (75, 80, 90, 100, 120)  # compute capabilities
+REMEDIES = {
     "_cpu": "The C++ kernels need GCC 11, Clang 14 or later, which CXX may name. "
     "To install without them, and run on slower plain PyTorch, set FASTVQA_NO_BUILD=1.",
     "_cuda": "To install without the CUDA kernel, which nothing uses by default, set FASTVQA_NO_BUILD=cuda.",
@@ -64,18 +65,8 @@ def build_cpu(jobs: dict[str, list[str]], temporary: Path, output: str, *librari
     compiler = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
     objects = {name: str(temporary / f"{name}.o") for name in jobs}
     run_all([[*compiler, "-c", *jobs[name], "-o", objects[name]] for name in jobs])
-    run(
-        [
-            *compiler,
-            "-shared",
-            *objects.values(),
-            f"-L{torch_folder() / 'lib'}",
-            "-ltorch_cpu",
-            *libraries,
-            "-o",
-            output,
-        ]
-    )
+    link_flags = [f"-L{torch_folder() / 'lib'}", "-ltorch_cpu", *libraries]
+    run([*compiler, "-shared", *objects.values(), *link_flags, "-o", output])
 
 
 def build_cuda(sources: list[str], output: str) -> None:
@@ -92,7 +83,7 @@ class Build(build_ext):
     """Builds plain shared libraries, which torch and ctypes load."""
 
     def build_extension(self, extension: Extension) -> None:
-        """Build one library, or stop the install with the cure."""
+        """Build one library, or stop the install with the remedy."""
         name = extension.name.rpartition(".")[2]
         output = self.get_ext_fullpath(extension.name)
         temporary = Path(self.build_temp)
@@ -104,9 +95,9 @@ class Build(build_ext):
             else:
                 build_cuda(extension.sources, output)
         except OSError as error:
-            raise CompileError(f"The compiler did not start: {error}. {CURES[name]}") from error
+            raise CompileError(f"The compiler did not start: {error}. {REMEDIES[name]}") from error
         except subprocess.CalledProcessError as error:
-            raise CompileError(f"{error.cmd[0]} failed; any message of its own is above. {CURES[name]}") from error
+            raise CompileError(f"{error.cmd[0]} failed; any message of its own is above. {REMEDIES[name]}") from error
 
 
 def libraries() -> list[Extension]:

@@ -11,18 +11,21 @@ from typing import TypeVar
 from fastvqa import Predictor
 from fastvqa.ingest.names import IMAGE_SUFFIXES, files_under
 
-PICTURES, QUESTIONS, STARTS = 32, 256, 3
+IMAGES = 32
+QUESTIONS = 256
+STARTS = 3
 T = TypeVar("T")
 
 
 def timed(job: Callable[[], T]) -> tuple[T, float]:
+    """Call `job`, and return its result and the seconds that it took."""
     start = time.perf_counter()
     result = job()
     return result, time.perf_counter() - start
 
 
-def starting(run: Path, question: str, image: Path) -> None:
-    """The quickest of a few starts of each command, taken in turns."""
+def time_command_starts(run: Path, question: str, image: Path) -> None:
+    """Print each command's quickest of a few runs. The commands take turns."""
     commands = {
         "import torch": ["-c", "import torch"],
         "train --help": ["-m", "fastvqa.train", "--help"],
@@ -38,15 +41,21 @@ def starting(run: Path, question: str, image: Path) -> None:
         print(f"{name}: {taken:.2f} s, {taken / best[0]:.2f} times the import")
 
 
-def asking(run: Path, questions: list[str], images: list[Path], other: Path) -> None:
-    one, many = Predictor(run), Predictor(run)
+def time_questions(run: Path, questions: list[str], images: list[Path], other: Path) -> None:
+    """Print the times of `ask` and `ask_many` on the same questions, and how closely their answers agree.
+
+    `other` is an image that is not among `images`, for the warm-up.
+    """
+    one = Predictor(run)
+    many = Predictor(run)
     for predictor in (one, many):
         predictor.ask(questions[0], other)  # the first call is slower
     together, seconds = timed(lambda: many.ask_many(questions, images))
     singly = [timed(lambda pair=pair: one.ask(*pair)) for pair in zip(questions, images, strict=True)]
-    first, later = ([taken for _, taken in part] for part in (singly[:PICTURES], singly[PICTURES:]))
+    first = [taken for _, taken in singly[:IMAGES]]  # each image is new, and must be encoded
+    later = [taken for _, taken in singly[IMAGES:]]
     print(
-        f"ask: {1000 * sum(first) / len(first):.0f} ms for a new picture, {1000 * sum(later) / len(later):.1f} ms again"
+        f"ask: {1000 * sum(first) / len(first):.0f} ms for a new image, {1000 * sum(later) / len(later):.1f} ms again"
     )
     print(f"{QUESTIONS} questions: {sum(first + later):.1f} s by ask, {seconds:.1f} s by ask_many")
     pairs = [(a, b) for a, (b, _) in zip(together, singly, strict=True)]
@@ -55,15 +64,16 @@ def asking(run: Path, questions: list[str], images: list[Path], other: Path) -> 
 
 
 def main() -> None:
+    """Time the commands' starts, and then the run's own training questions."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="a run on data prepared with --images; its questions are asked")
-    parser.add_argument("images", type=Path, help=f"a folder of more than {PICTURES} pictures")
+    parser.add_argument("images", type=Path, help=f"a folder of more than {IMAGES} images")
     options = parser.parse_args()
     train = Predictor(options.run).trained.config.data.open().split("train")
     paths = [options.images / name for name in files_under(options.images, IMAGE_SUFFIXES)]
     questions = [train[index % len(train)].text for index in range(QUESTIONS)]
-    starting(options.run, questions[0], paths[0])
-    asking(options.run, questions, [paths[index % PICTURES] for index in range(QUESTIONS)], paths[PICTURES])
+    time_command_starts(options.run, questions[0], paths[0])
+    time_questions(options.run, questions, [paths[index % IMAGES] for index in range(QUESTIONS)], paths[IMAGES])
 
 
 if __name__ == "__main__":

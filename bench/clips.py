@@ -37,11 +37,13 @@ _NEW_IMAGES = 1000
 
 
 class Subject(NamedTuple):
+    """One patient or scene, with its frames and the questions about them."""
+
     frames: NDArray  # [frames, 1, width]; a single image has one
     asked: list[tuple[str, str]]  # the questions about each frame, with their answers
 
 
-# Draws so many different subjects with so many frames each, or as many as there are.
+# Called as `source(count, frames, random)`. It draws up to `count` different subjects, each with that many frames.
 Source = Callable[[int, int, np.random.Generator], list[Subject]]
 
 
@@ -72,7 +74,7 @@ def synthetic_subjects(count: int, frames: int, random: np.random.Generator) -> 
     """Draw subjects of 64 numbers, on which an honest model errs about half the time."""
     return [
         Subject(centre + _NOISE * random.normal(size=(frames, *centre.shape)), [(leaks.QUESTION, f"class {answer}")])
-        for centre, answer in zip(*leaks.toy_pictures(random, count), strict=True)
+        for centre, answer in zip(*leaks.toy_images(random, count), strict=True)
     ]
 
 
@@ -143,6 +145,7 @@ def one_draw(source: Source, frames: int, singles: int, seed: int, clips: int = 
 
 
 def main() -> None:
+    """Run the draws for each source and clip length, and write the table into docs/confidence.md."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="VQA-Med 2019 as published")
     parser.add_argument("scans", type=Path, help="the same, prepared")

@@ -1,4 +1,4 @@
-"""`python -m bench.clusters`: the time and memory of finding clusters among synthetic features on disk."""
+"""`python -m bench.clusters`: the time and memory of finding groups of related images among synthetic features."""
 
 import argparse
 import resource
@@ -16,23 +16,28 @@ from fastvqa.reliability.leakage.grouping import find_groups
 
 
 def main() -> None:
+    """Write features with planted near-copies to disk, and time the search for them."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pictures", type=int, default=120_000)
-    count, random = parser.parse_args().pictures, np.random.default_rng(0)
+    parser.add_argument("--images", type=int, default=120_000)
+    count = parser.parse_args().images
+    random = np.random.default_rng(0)
     regions = random.standard_normal((9, 1536), np.float32)  # the default encoder's shape
     with tempfile.TemporaryDirectory() as folder:
         with StoreWriter(Path(folder)) as writer:
-            picture = regions
+            image = regions
             for index in range(count):  # every hundredth is a near-copy of the one before
                 fresh = random.standard_normal(1536, np.float32)
-                picture = picture + 0.2 * fresh if index % 100 == 99 else regions + fresh
-                writer.add(Regions(str(index), picture), "synthetic")
+                is_near_copy = index % 100 == 99
+                image = image + 0.2 * fresh if is_near_copy else regions + fresh
+                writer.add(Regions(str(index), image), "synthetic")
         store = FeatureStore.open(Path(folder))
-        questions, start = [Question(index, str(index), "why") for index in range(count)], time.perf_counter()
+        questions = [Question(index, str(index), "why") for index in range(count)]
+        start = time.perf_counter()
         found = find_groups(questions, store).near_copies
-    seconds, memory = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    seconds = time.perf_counter() - start
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(
-        f"{count:,} pictures: {found:,} near-copies of {count // 100:,} planted, in {seconds:.0f} s and {memory:.1f} GB"
+        f"{count:,} images: {found:,} near-copies of {count // 100:,} planted, in {seconds:.0f} s and {memory:.1f} GB"
     )
 
 

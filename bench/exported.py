@@ -19,35 +19,39 @@ from fastvqa.serve.model_images import open_encoder
 from .asking import timed
 
 EXAMPLE = Path(__file__).parents[1] / "examples/onnx_answer.py"
-RISKS, STARTS = (0.1, 0.2, 1.0), 5
+RISKS = (0.1, 0.2, 1.0)
+STARTS = 5
 
 
-def _remembering_the_last(run: Callable[..., Any]) -> Callable[..., Any]:
-    """The risk is no input of the graph, which therefore need not run again for each."""
+def _cache_last_call(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Cache an ONNX session's last result. The risk is no input of the graph, so one call serves every risk."""
     last: dict[bytes, Any] = {}
 
-    def remembering(names: None, inputs: dict[str, np.ndarray]) -> Any:
+    def cached(names: None, inputs: dict[str, np.ndarray]) -> Any:
         key = b"".join(array.tobytes() for array in inputs.values())
         if key not in last:
             last.clear()
             last[key] = run(names, inputs)
         return last[key]
 
-    return remembering
+    return cached
 
 
-def agreement(run: Path, export: Path, split: str) -> None:
-    own, wide, graph = Predictor(run), Predictor(run), runpy.run_path(str(EXAMPLE))["Model"](export)
-    wide.images.encoder = open_encoder(wide.trained, precision="fp32")
-    opened = Evaluator(own.trained)
-    assert opened.store is not None
-    questions = opened.split(split)
-    paths = [opened.store.entries[opened.store.rows[q.image]].path for q in questions]
+def compare_answers(run: Path, export: Path, split: str) -> None:
+    """Print how the answers of the run, at its own precision and in float32, differ from ONNX's on a split."""
+    own = Predictor(run)
+    in_float32 = Predictor(run)
+    graph = runpy.run_path(str(EXAMPLE))["Model"](export)
+    in_float32.images.encoder = open_encoder(in_float32.trained, precision="fp32")
+    evaluator = Evaluator(own.trained)
+    assert evaluator.store is not None
+    questions = evaluator.split(split)
+    paths = [evaluator.store.entries[evaluator.store.rows[q.image]].path for q in questions]
     found = {name: {risk: [] for risk in RISKS} for name in ("the run", "the run in float32", "ONNX")}
-    graph.session.run = _remembering_the_last(graph.session.run)
+    graph.session.run = _cache_last_call(graph.session.run)
     for question, path in zip(questions, paths, strict=True):
         for risk in RISKS:
-            for name, predictor in (("the run", own), ("the run in float32", wide)):
+            for name, predictor in (("the run", own), ("the run in float32", in_float32)):
                 found[name][risk].append(vars(predictor.ask(question.text, path, risk=risk)))
             found["ONNX"][risk].append(graph.ask(question.text, path, risk))
     for name, by_risk in found.items():
@@ -59,24 +63,32 @@ def agreement(run: Path, export: Path, split: str) -> None:
             answered = np.array([row["answer"] is not None for row in rows])
             confidence = np.array([row["confidence"] for row in rows])
             outcomes = metrics.Outcomes.of(questions, [row["answer"] or "" for row in rows], confidence)
-            error, ece = 1 - outcomes.score[answered].mean(), metrics.ece(confidence, outcomes.correct)
-            print(
-                f"  at risk {risk}: answers {answered.mean():.1%}, errs {error:.1%}" + f", ECE {ece:.3f}" * (risk == 1)
-            )
+            error = 1 - outcomes.score[answered].mean()
+            ece = metrics.ece(confidence, outcomes.correct)
+            line = f"  at risk {risk}: answers {answered.mean():.1%}, errs {error:.1%}"
+            if risk == 1:
+                line += f", ECE {ece:.3f}"
+            print(line)
 
 
-def starting(export: Path, image: Path, rival: list[Path] | None) -> None:
-    """The quickest of a few starts of each, taken in turns."""
+def time_first_answer(export: Path, image: Path, rival: list[Path] | None) -> None:
+    """Print how long each command takes to give one answer. The commands take turns.
+
+    `rival` is the checkout of another release and a run of that release, to time as well.
+    """
     question = "what plane is this?"
     flags = "--image", image, "--question", question
+    here = EXAMPLE.parents[1]
+    # Each command's checkout, and its arguments to Python.
     commands = {
-        "the ONNX example": (EXAMPLE.parents[1], EXAMPLE, export, image, question),
-        "predict": (EXAMPLE.parents[1], "-m", "fastvqa.predict", export, *flags),
+        "the ONNX example": (here, [EXAMPLE, export, image, question]),
+        "predict": (here, ["-m", "fastvqa.predict", export, *flags]),
     }
     if rival:
-        commands["the rival's predict"] = rival[0], "-m", "fastvqa.predict", rival[1], *flags
+        rival_checkout, rival_run = rival
+        commands["the rival's predict"] = (rival_checkout, ["-m", "fastvqa.predict", rival_run, *flags])
 
-    def seconds(checkout: Path, *arguments: object) -> float:
+    def seconds(checkout: Path, arguments: list[Any]) -> float:
         command = [sys.executable, *map(str, arguments)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout), str(checkout / "kernels")])}
         return timed(lambda: subprocess.run(command, cwd=checkout, env=environment, check=True, capture_output=True))[1]
@@ -87,6 +99,8 @@ def starting(export: Path, image: Path, rival: list[Path] | None) -> None:
 
 
 def main() -> None:
+    """Run the measurements that the flags ask for."""
+
     def path(text: str) -> Path:
         return Path(text).resolve()
 
@@ -94,13 +108,13 @@ def main() -> None:
     parser.add_argument("run", type=path, help="a run on data prepared with --images")
     parser.add_argument("export", type=path, help="its export, with --onnx")
     parser.add_argument("--split", help="compare their answers on this split")
-    parser.add_argument("--image", type=path, help="time the first answer about this picture")
+    parser.add_argument("--image", type=path, help="time the first answer about this image")
     parser.add_argument("--rival", type=path, nargs=2, metavar=("CHECKOUT", "RUN"), help="also time another release")
     options = parser.parse_args()
     if options.image:
-        starting(options.export, options.image, options.rival)
+        time_first_answer(options.export, options.image, options.rival)
     if options.split:
-        agreement(options.run, options.export, options.split)
+        compare_answers(options.run, options.export, options.split)
 
 
 if __name__ == "__main__":

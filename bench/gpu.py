@@ -32,27 +32,38 @@ COMMAND_TESTS = "tests/fastvqa/test_commands_on_gpu.py"  # their models are buil
 
 
 class Stage(NamedTuple):
-    seconds: float  # its share of the budget
+    """One command of `make gpu`. It is skipped if `skipped_because` gives a reason."""
+
+    seconds: float  # its weight when the budget is divided
     command: list[str]
     skipped_because: str = ""
 
 
 def stages(gpu: bool, timings: Path) -> dict[str, Stage]:
-    """The most telling come first. Those that time something write to `timings`."""
+    """Return the stages by name, the most informative first. Those that time something write to `timings`."""
     python = [sys.executable, "-u"]
-    pytest, check = [*python, *PYTEST.split()], [*python, "-m", "fastvqa_kernels.check"]
+    pytest = [*python, *PYTEST.split()]
+    check = [*python, "-m", "fastvqa_kernels.check"]
 
     def benchmarks(chosen: str, rehearsed: str) -> list[str]:
+        """Return the command for the benchmarks that match `chosen` on a GPU, or `rehearsed` without one."""
         return [*pytest, "-v", "bench", "--benchmark-only", f"--results={timings}", "-k", chosen if gpu else rehearsed]
 
-    interpreter = [] if gpu else ["env", "TRITON_INTERPRET=1"]
-    workers = min(8, os.cpu_count() or 1)
-    tests = [GPU_TESTS, f"-n{workers}"] if gpu else ["test_chi2 and cpu", "-mnot slow"]
-    commands = [f"-n{workers}"] if gpu else ["-k", "prepared"]
+    if gpu:
+        workers = f"-n{min(8, os.cpu_count() or 1)}"
+        interpreter = []
+        tests = [GPU_TESTS, workers]
+        commands = [workers]
+        run_size = []
+        no_sanitizer = "" if shutil.which("compute-sanitizer") else "compute-sanitizer is not on the PATH"
+    else:
+        interpreter = ["env", "TRITON_INTERPRET=1"]
+        tests = ["test_chi2 and cpu", "-mnot slow"]
+        commands = ["-k", "prepared"]
+        run_size = ["--questions", "300", "--images", "100", "--epochs", "1", "--preset", "small"]
+        no_sanitizer = "it needs a GPU"
     # Within one of torch's cached blocks, an access out of bounds would pass. Libraries probe by calls that fail.
     sanitizer = "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
-    no_sanitizer = "" if shutil.which("compute-sanitizer") else "compute-sanitizer is not on the PATH"
-    small = [] if gpu else ["--questions", "300", "--images", "100", "--epochs", "1", "--preset", "small"]
     return {
         "check": Stage(70, [*interpreter, *check, "--backend", "triton"]),  # Triton needs no build
         "build": Stage(50, [*python, "setup.py", "-q", "build_ext", "--inplace"]),
@@ -61,33 +72,38 @@ def stages(gpu: bool, timings: Path) -> dict[str, Stage]:
         "commands": Stage(60, [*pytest, "-q", COMMAND_TESTS, *commands]),
         "encoder": Stage(30, benchmarks("test_encoding", "test_encoding and fp32")),
         "linear-loss": Stage(60, benchmarks("test_linear_loss", "test_linear_loss and 32")),
-        "sanitizer": Stage(35, [*sanitizer.split(), *check], no_sanitizer if gpu else "it needs a GPU"),
+        "sanitizer": Stage(35, [*sanitizer.split(), *check], no_sanitizer),
         "other-timings": Stage(25, benchmarks("not (shuffled or test_linear_loss or test_encoding)", "chi2_dro_loss")),
-        APART: Stage(BUDGET, [*python, "-m", "bench.whole_run", f"--results={timings}", *small]),
+        APART: Stage(BUDGET, [*python, "-m", "bench.whole_run", f"--results={timings}", *run_size]),
     }
 
 
 def deadlines(chosen: dict[str, Stage], start: float) -> dict[str, float]:
-    """The stages divide the budget by their shares. What one leaves unused goes to the next."""
-    total, ends = sum(stage.seconds for stage in chosen.values()), {}
+    """Return when each stage must end. They divide the budget by weight, and unused time goes to the next."""
+    total = sum(stage.seconds for stage in chosen.values())
+    ends = {}
     for name, stage in chosen.items():
-        ends[name] = start = start + BUDGET * stage.seconds / total
+        start += BUDGET * stage.seconds / total
+        ends[name] = start
     return ends
 
 
-def supervise(command: list[str], log: Path, deadline: float, look: Callable[[], None]) -> str:
-    """Runs a command and calls `look` now and then. It returns the outcome by the deadline, and leaves no process."""
+def supervise(command: list[str], log: Path, deadline: float, on_poll: Callable[[], None]) -> str:
+    """Run a command with its output in `log`, and return its outcome in words by the deadline.
+
+    `on_poll` is called regularly meanwhile. No process of the command is left running.
+    """
     with log.open("w") as file:
         process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, start_new_session=True)
 
     def ends_by(moment: float) -> bool:
         while process.poll() is None and time.monotonic() < moment:
-            look()
+            on_poll()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(POLL)
         return process.poll() is not None
 
-    def tell_its_group(number: int) -> None:
+    def signal_process_group(number: int) -> None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, number)
 
@@ -98,16 +114,21 @@ def supervise(command: list[str], log: Path, deadline: float, look: Callable[[],
     except KeyboardInterrupt:
         return "interrupted"
     finally:
-        tell_its_group(signal.SIGINT)  # so that Python says where it was, and pytest what had passed
+        signal_process_group(signal.SIGINT)  # so that Python says where it was, and pytest what had passed
         with suppress(KeyboardInterrupt):
             ends_by(time.monotonic() + GRACE)
-        tell_its_group(signal.SIGKILL)
+        signal_process_group(signal.SIGKILL)
         process.wait()
 
 
 def run_stage(name: str, stage: Stage, deadline: float, timings: Path, report: Report) -> str:
-    """Prints the stage's output as it comes, and keeps the report up to date in case this process is killed."""
-    start, log, shown = time.monotonic(), timings.with_name(f"{name}.log"), ""
+    """Run a stage, print its output as it comes, and return its outcome.
+
+    The report is saved throughout, in case this process is killed.
+    """
+    start = time.monotonic()
+    log = timings.with_name(f"{name}.log")
+    shown = ""
     print(f"\n== {name}: at most {deadline - start:.0f} s", flush=True)
     timings.unlink(missing_ok=True)
     log.touch()
@@ -130,19 +151,24 @@ def run_stage(name: str, stage: Stage, deadline: float, timings: Path, report: R
 
 
 def main() -> None:
+    """Run the chosen stages, print the summary, and exit with 1 unless each passed or was skipped."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("bench/results"), help="the folder for the file")
     parser.add_argument("stages", nargs="*", help="only these, which share the ten minutes and add to the file")
-    options, start, gpu = parser.parse_args(), time.monotonic(), torch.cuda.is_available()
+    options = parser.parse_args()
+    start = time.monotonic()
+    gpu = torch.cuda.is_available()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a stage has its own session, and hears none
         signal.signal(number, signal.default_int_handler)
 
     with tempfile.TemporaryDirectory() as scratch:
-        timings, outcomes = Path(scratch, "timings.json"), []
+        timings = Path(scratch, "timings.json")
+        outcomes = []
         known = stages(gpu, timings)
         if unknown := set(options.stages) - set(known):
             parser.error(f"there is no stage {unknown.pop()}; choose from {', '.join(known)}")
-        chosen = {name: known[name] for name in options.stages or known if options.stages or name != APART}
+        default_names = [name for name in known if name != APART]
+        chosen = {name: known[name] for name in options.stages or default_names}
         options.out.mkdir(parents=True, exist_ok=True)
         report = Report(options.out / ("gpu.json" if gpu else "rehearsal.json"), add=bool(options.stages))
         print(report.content["machine"]["device"] if gpu else "no GPU: a rehearsal on the CPU")

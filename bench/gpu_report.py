@@ -20,7 +20,7 @@ QUERIES = {
     "commit": ["git", "rev-parse", "--short", "HEAD"],
     "driver": ["nvidia-smi", "--query-gpu=driver_version,compute_cap,memory.total", "--format=csv,noheader"],
 }
-# Each with what its rivals' names hold.
+# Each library, with a regular expression that matches its rivals' names in the results.
 PEERS = {"Liger": "liger", "cut-cross-entropy": "cut.cross.entropy", "quack": "quack"}
 
 
@@ -28,16 +28,17 @@ class Report:
     """The machine, each stage's outcome and output, and the timings. `python -m bench.tables` reads the file too."""
 
     def __init__(self, path: Path, add: bool) -> None:
-        """With `add`, it keeps what the file already holds of the same machine and software."""
-        self.path, setting = path, {"machine": measure.machine(), "versions": _versions()}
-        self.content: dict[str, Any] = setting | {"stages": {}, "results": []}
+        """Start a report. With `add`, keep what the file already holds from the same machine and software."""
+        self.path = path
+        environment = {"machine": measure.machine(), "versions": _versions()}
+        self.content: dict[str, Any] = environment | {"stages": {}, "results": []}
         if add and path.exists():
             before = json.loads(path.read_text())
-            if all(before.get(key) == value for key, value in setting.items()):
+            if all(before.get(key) == value for key, value in environment.items()):
                 self.content = before
 
     def record(self, name: str, stage: dict[str, Any], timings: dict[str, Any]) -> None:
-        """Saves a stage as far as it has come. A job that is timed again loses its earlier row."""
+        """Save a stage as far as it has come. A job that is timed again loses its earlier row."""
         rows = self.content["results"] + timings.get("results", [])
         self.content["results"] = list({(row["name"], row["size"], row["dtype"]): row for row in rows}.values())
         if "whole_run" in timings:
@@ -46,7 +47,9 @@ class Report:
         write_json(self.path, self.content)
 
     def summary(self) -> list[str]:
-        rows, stages = self.content["results"], self.content["stages"]
+        """Return Markdown tables of the timings, the stages' outcomes and the targets."""
+        rows = self.content["results"]
+        stages = self.content["stages"]
         outcomes = [[name, stage["outcome"], str(stage["seconds"])] for name, stage in stages.items()]
         return [
             *(summary_lines(rows) if rows else []),
@@ -58,6 +61,7 @@ class Report:
 
 
 def _versions() -> dict[str, str]:
+    """Return the versions of Python and the installed packages, the commit and the GPU's driver."""
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
@@ -69,17 +73,18 @@ def _versions() -> dict[str, str]:
 
 
 def targets(content: dict[str, Any]) -> list[list[str]]:
-    """Each job that has a target, the target, and what was measured."""
+    """Return a row for each job that has a target: the job, the target, and what was measured."""
     rows = [row for row in content["results"] if "seconds" in row]
     steps = {row["name"]: row["seconds"] for row in rows}
-    rmlvqa, glen = steps.get("rmlvqa step, shuffled", {}), steps.get("glen step, shuffled", {})
+    rmlvqa = steps.get("rmlvqa step, shuffled", {})
+    glen = steps.get("glen step, shuffled", {})
     return [
         ["RMLVQA step", "1.0 ms", _milliseconds(rmlvqa)],
         ["GLEN step, three members", "2.5 ms", _milliseconds(glen)],
-        ["RMLVQA step against compiled PyTorch in a graph", "3×", _against_the_graph(rmlvqa)],
-        ["GLEN step against compiled PyTorch in a graph", "3×", _against_the_graph(glen)],
+        ["RMLVQA step against compiled PyTorch in a graph", "3×", _speedup_over_graph(rmlvqa)],
+        ["GLEN step against compiled PyTorch in a graph", "3×", _speedup_over_graph(glen)],
         ["30 epochs", "30 s", _epochs(content.get("whole_run"))],
-        *([f"Worst job against {peer}", "1×", _against_a_peer(rows, names)] for peer, names in PEERS.items()),
+        *([f"Worst job against {peer}", "1×", _worst_speedup(rows, names)] for peer, names in PEERS.items()),
     ]
 
 
@@ -87,7 +92,7 @@ def _milliseconds(seconds: dict[str, float]) -> str:
     return f"{1e3 * seconds['fastvqa']:.2f} ms" if seconds else "not measured"
 
 
-def _against_the_graph(seconds: dict[str, float]) -> str:
+def _speedup_over_graph(seconds: dict[str, float]) -> str:
     theirs = seconds.get("compiled in a graph")
     return f"{theirs / seconds['fastvqa']:.2f}×" if theirs else "not measured"
 
@@ -99,7 +104,8 @@ def _epochs(run: dict[str, Any] | None) -> str:
     return f"{seconds['epochs']:.1f} s, and {sum(seconds.values()):.1f} s from start to report ({run['description']})"
 
 
-def _against_a_peer(rows: list[Row], names: str) -> str:
+def _worst_speedup(rows: list[Row], names: str) -> str:
+    """Describe our lowest speed-up over the rivals whose names match the pattern `names`."""
     speedups = [
         (theirs / row["seconds"]["fastvqa"], f"{row['name']}, {row['size']}")
         for row in rows

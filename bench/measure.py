@@ -25,7 +25,7 @@ def _wait() -> None:
 
 
 def seconds(job: Job, repeats: int = 1) -> float:
-    """Wall time of a call. A GPU is waited for once, after all of them, as in a training loop."""
+    """Return the mean wall time of a call. A GPU is waited for once, after all the calls, as in a training loop."""
     _wait()
     start = time.perf_counter()
     for _ in range(repeats):
@@ -47,7 +47,7 @@ def in_turns(*jobs: Job, budget: float = 0.15) -> list[float]:
 
 
 def on_device(job: Job, repeats: int = 8) -> tuple[float, float]:
-    """The seconds for which a call keeps the GPU busy, and its kernels, copies and fills, from the profiler."""
+    """Return the seconds for which a call keeps the GPU busy, and its number of kernels, copies and fills."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         seconds(job, repeats)
     events = [event for event in profile.events() if event.device_type.name == "CUDA" and not event.is_user_annotation]
@@ -56,21 +56,24 @@ def on_device(job: Job, repeats: int = 8) -> tuple[float, float]:
 
 
 def covered(spans: list[tuple[float, float]]) -> float:
-    """The length of the spans' union, so that kernels on several streams count once."""
-    total, reached = 0.0, -math.inf
+    """Return the length of the spans' union, so that kernels on several streams count once."""
+    total = 0.0
+    reached = -math.inf
     for start, end in sorted(spans):
-        total, reached = total + max(0.0, end - max(start, reached)), max(reached, end)
+        total = total + max(0.0, end - max(start, reached))
+        reached = max(reached, end)
     return total
 
 
 def _resident(field: str) -> int:
+    """Return a memory figure of this process from /proc, in bytes."""
     match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
     assert match
     return int(match[1]) * 1024
 
 
 def peak_bytes(job: Job) -> int | None:
-    """What the job adds at its peak: allocated GPU memory, or on Linux the process's resident memory."""
+    """Return the memory that the job adds at its peak: allocated on a GPU, or else resident. It needs glibc there."""
     gc.collect()
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -87,7 +90,10 @@ def peak_bytes(job: Job) -> int | None:
 
 
 def product_rate(dtype: torch.dtype) -> float:
-    """FLOP/s of a large product, by the fastest library that torch ships. Each row measures it, as machines drift."""
+    """Measure the FLOP/s of a large matrix product, by the fastest library that torch ships.
+
+    It is not cached, because a machine's speed drifts.
+    """
     n = 8192 if DEVICE == "cuda" else 1536
     a = torch.randn(n, n, device=DEVICE).to(dtype)
     return 2 * n**3 / min(seconds(lambda: matmul(a, a.T), 10 if DEVICE == "cuda" else 1) for _ in range(12))
@@ -95,17 +101,19 @@ def product_rate(dtype: torch.dtype) -> float:
 
 @cache
 def bandwidth(size: int) -> float:
-    """Bytes read and written per second by a copy of the job's own `size`, so that the cache helps both alike."""
+    """Measure the bytes per second that a copy moves, at the job's own `size` so that the cache helps both alike."""
     source, destination = torch.ones(2, max(size // 8, 1), device=DEVICE)
     return size / min(seconds(lambda: destination.copy_(source), 100 if DEVICE == "cuda" else 3) for _ in range(10))
 
 
 def machine() -> dict[str, str | int]:
+    """Describe the device, the number of threads and the version of torch."""
     processor = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+    device = f"{processor}, {torch.backends.cpu.get_cpu_capability()}"
+    if DEVICE == "cuda":
+        device = torch.cuda.get_device_name()
     return {
-        "device": torch.cuda.get_device_name()
-        if DEVICE == "cuda"
-        else f"{processor}, {torch.backends.cpu.get_cpu_capability()}",
+        "device": device,
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
     }

@@ -1,5 +1,6 @@
 """A model and its training data at the papers' size. The features and the answers are synthetic."""
 
+import math
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,17 @@ from fastvqa.ingest.splits import read_questions
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
 
-REGIONS, WIDTH, CLASSES, TYPES, PER_IMAGE = 36, 2048, 2274, 65, 5
+REGIONS = 36
+WIDTH = 2048
+CLASSES = 2274
+TYPES = 65
+PER_IMAGE = 5
 SAMPLE = Path(__file__).parents[2] / "shared/data/vqa-v2-sample/vqa_questions_train.gzip"
 
 
 @cache
 def synthetic_texts() -> list[str]:
-    """As long as VQA v2's questions on average, with words from a Zipf law."""
+    """Return questions that are as long as VQA v2's on average, with words from a Zipf law."""
     random = np.random.RandomState(0)
     lengths = np.r_[14, 3 + random.poisson(3.2, 47_999)]
     words = np.split(random.zipf(1.3, lengths.sum()) % 8000, lengths.cumsum()[:-1])
@@ -33,7 +38,7 @@ def synthetic_texts() -> list[str]:
 
 @cache
 def question_texts() -> tuple[str, list[str]]:
-    """Real ones if the sample is at hand, and where they come from."""
+    """Return the name of a source and its questions: VQA v2's if the sample is there, or else synthetic ones."""
     if not SAMPLE.exists():
         return "synthetic", synthetic_texts()
     return "VQA v2", np.random.RandomState(0).permutation([q.text for q in read_questions([SAMPLE])[0]]).tolist()
@@ -42,20 +47,26 @@ def question_texts() -> tuple[str, list[str]]:
 def build(
     texts: list[str], questions: int, device: torch.device, dtype: torch.dtype, **given: Any
 ) -> tuple[VQAModel, BatchSampler]:
-    """Under shuffled batches each question has its own image, as nearly all have in a batch of VQA v2."""
-    settings, random = resolve({"preset": "paper", "epochs": 1} | given, 0), np.random.RandomState(0)
+    """Return a model with the settings `given`, and a sampler over the first `questions` of `texts`.
+
+    Under shuffled batches each question has its own image, as nearly all have in a batch of VQA v2.
+    """
+    settings = resolve({"preset": "paper", "epochs": 1} | given, 0)
+    random = np.random.RandomState(0)
     per_image = PER_IMAGE if settings.batches == "grouped" else 1
-    answers, types = [str(answer) for answer in range(CLASSES)], [str(kind) for kind in range(TYPES)]
+    answers = [str(answer) for answer in range(CLASSES)]
+    types = [str(kind) for kind in range(TYPES)]
     vocabulary = Vocabulary(sorted({word for text in texts for word in words_of(text)}), answers, types, [], False)
     asked = [
         Question(row, str(row // per_image), texts[row], tuple(map(str, labels)), types[row % TYPES])
         for row, labels in enumerate(random.randint(CLASSES, size=(questions, 3)))
     ]
-    images = np.arange(-(-questions // per_image))
+    images = np.arange(math.ceil(questions / per_image))
     store = FeatureStore([Entry(str(image), REGIONS, WIDTH, None, None, 0) for image in images])
     stored = torch.float16 if dtype == torch.float32 else dtype  # as training keeps them
     regions = torch.randn(len(images), REGIONS, WIDTH, device=device, dtype=stored).relu_()
     counts = (torch.rand(TYPES + 1, CLASSES) < 0.005) * 1000.0
     model = VQAModel(Spec(settings, vocabulary.words, WIDTH), counts).to(device)
-    reader, tokenise = ResidentFeatures(regions, images, store.counts), model.backbone.tokenise
+    reader = ResidentFeatures(regions, images, store.counts)
+    tokenise = model.backbone.tokenise
     return model, BatchSampler(Collator(asked, vocabulary, tokenise, store, reader, device), settings)

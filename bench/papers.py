@@ -4,6 +4,7 @@ import argparse
 import random
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -25,33 +26,48 @@ ENSEMBLES = {
     "glen": ("GLEN, our default", {"method": "glen"}),
     "published": ("GLEN as published", {"method": "glen"} | PUBLISHED),
 }
-# A column's heading, its split and key in metrics.json, its scale and its digits.
+
+
+class Column(NamedTuple):
+    """A column of the ensembles' table. By default it shows a percentage."""
+
+    heading: str
+    split: str
+    key: str  # in metrics.json
+    scale: int = 100
+    digits: int = 1
+
+
 COLUMNS = [
-    ("Accuracy", "test", "accuracy", 100, 1),
-    ("Mean confidence", "test", "mean_confidence", 100, 1),
-    ("ECE", "test", "ece", 1, 3),
-    ("OC", "test", "oc", 1, 3),
-    ("AUC", "test", "auc", 100, 1),
-    ("Accuracy on val", "val", "accuracy", 100, 1),
-    ("ECE on val", "val", "ece", 1, 3),
+    Column("Accuracy", "test", "accuracy"),
+    Column("Mean confidence", "test", "mean_confidence"),
+    Column("ECE", "test", "ece", scale=1, digits=3),
+    Column("OC", "test", "oc", scale=1, digits=3),
+    Column("AUC", "test", "auc"),
+    Column("Accuracy on val", "val", "accuracy"),
+    Column("ECE on val", "val", "ece", scale=1, digits=3),
 ]
 TINY = SHORT | {"method": "baseline", "width": 64, "layers": 1, "epochs": 4}
-# BEiT-3 has no pretrained features to start from. It needs longer, and cannot learn an answer from a picture or two.
+# BEiT-3 has no pretrained features to start from. It needs longer, and cannot learn an answer from an image or two.
 FROM_PIXELS = TINY | {"layers": 2, "epochs": 30, "min_answer_count": 20}
 BACKBONES = {"ban": TINY, "movie-mcan": TINY, "vilbert": TINY, "beit3": FROM_PIXELS}
 
 
 def ensembles(data: Path, runs: Path) -> list[str]:
+    """Train each of ENSEMBLES over the seeds, and return the table of their metrics."""
     lines = []
     for name, (label, choices) in ENSEMBLES.items():
         seeds = api.train(data, runs / name, seeds=SEEDS, resume=True, **NARROW, **choices).metrics.values()
-        lines.append([label])
-        for _, split, key, scale, digits in COLUMNS:
-            lines[-1].append(over_seeds([seed["splits"][split][key] for seed in seeds], scale, digits))
-    return table(["", *(column[0] for column in COLUMNS)], lines)
+        line = [label]
+        for column in COLUMNS:
+            values = [seed["splits"][column.split][column.key] for seed in seeds]
+            line.append(over_seeds(values, column.scale, column.digits))
+        lines.append(line)
+    return table(["", *(column.heading for column in COLUMNS)], lines)
 
 
 def backbones(data: Path, runs: Path) -> list[str]:
+    """Train each backbone, and return a table of its accuracy on val with the right images and with wrong ones."""
     dataset = open_data(data)
     val = dataset.split("val")
     images = sorted({question.image for question in val})
@@ -63,13 +79,14 @@ def backbones(data: Path, runs: Path) -> list[str]:
         trained = TrainedModel.load(RunFolder(runs / name), torch.device("cpu"))
         outcomes = (trained.predict(questions, dataset.store).outcomes(questions) for questions in (val, swapped))
         lines.append([f"`{name}`", *(f"{100 * each.score.mean():.1f}" for each in outcomes)])
-    return table(["", "Accuracy on val", "With the pictures shuffled"], lines)
+    return table(["", "Accuracy on val", "With the images shuffled"], lines)
 
 
 STUDIES = {"ensembles": ensembles, "backbones": backbones}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the chosen studies, and write their tables into docs/reproduce.md."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="+", choices=list(STUDIES))
     parser.add_argument("--data", type=Path, default=Path("data/vqa-med"), help="VQA-Med 2019, prepared")

@@ -19,39 +19,39 @@ HOPPER = (9, 0)
 
 
 def is_installed(package: str, since: str = "0") -> bool:
-    """Whether this version of a distribution, or a later one, is installed."""
+    """Return whether version `since` of a distribution, or a later one, is installed."""
     return any(Version(found.version) >= Version(since) for found in metadata.distributions(name=package))
 
 
 def liger(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    """Liger's Triton kernel. By default it sums the weight's gradient in the weight's own dtype."""
+    """Call Liger's Triton kernel. By default it sums the weight's gradient in the weight's own dtype."""
     return import_module("liger_kernel.transformers.functional").liger_fused_linear_cross_entropy(x, weight, target)
 
 
 def liger_scaled(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    """Liger's CuTe kernels for Hopper and Blackwell, which give each row's loss."""
+    """Call Liger's CuTe kernels for Hopper and Blackwell, which give each row's loss."""
     losses = import_module("liger_kernel.ops").LigerFusedLinearScaledCrossEntropyFunction.apply(x, weight, target)
     return losses.sum() / (target != -100).sum()
 
 
 def liger_hopper(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    """Liger's CuTe kernel of the mean loss, for Hopper alone."""
+    """Call Liger's CuTe kernel of the mean loss, for Hopper alone."""
     module = import_module("liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90")
     return module.LigerFusedLinearCrossEntropySM90Function.apply(x, weight, target)
 
 
 def quack(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    """quack's chunked loss, which takes its scaled-exp kernels by itself where they apply."""
+    """Call quack's chunked loss, which takes its scaled-exp kernels by itself where they apply."""
     return import_module("quack.linear_cross_entropy").chunked_linear_cross_entropy(x, weight, target)
 
 
 def cut_cross_entropy(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    """Apple's cut-cross-entropy, which by default skips small gradients."""
+    """Call Apple's cut-cross-entropy, which by default skips small gradients."""
     return import_module("cut_cross_entropy").linear_cross_entropy(x, weight, target)
 
 
 def linear_losses(rows: int, classes: int) -> dict[str, Loss]:
-    """Those that are installed and take a head of this size on this device, by their names in the results."""
+    """Return the installed losses that take a head of this size on this device, by their names in the results."""
     found: dict[str, Loss] = {}
     if hasattr(F, "linear_cross_entropy"):
         found["F.linear_cross_entropy"] = F.linear_cross_entropy

@@ -19,6 +19,7 @@ from .tables import DOCS, plus_minus, replace_block, rounded, table
 RESULTS = Path(__file__).parent / "results" / "quality.json"
 SEEDS = (1, 2, 3)  # the defaults were chosen on val
 QUESTION_ONLY = "question-only"  # trains on the study's data as prepared with --no-images
+# Each training's label in the tables, and its settings.
 TRAININGS: dict[str, tuple[str, dict[str, Any]]] = {
     "baseline": ("baseline", {"method": "baseline"}),
     "rmlvqa": ("RMLVQA", {"method": "rmlvqa"}),
@@ -27,25 +28,40 @@ TRAININGS: dict[str, tuple[str, dict[str, Any]]] = {
     QUESTION_ONLY: ("question only", {"method": "baseline"}),
 }
 PRIORS = {"uniform": "baseline, uniform prior", "estimate": "baseline, estimated prior (transductive)"}
-# A column's heading, its path in metrics.json, its scale and its digits.
-Column = tuple[str, str, int, int]
-ECE: list[Column] = [("ECE", "ece", 1, 3), ("ECE, network alone", "network/uncalibrated/ece", 1, 3)]
-PROMISES: list[Column] = [
-    (f"{heading} {risk}", f"at_risk/{risk}/{key}", 100, 1)
+
+
+class Column(NamedTuple):
+    """A column of a table. By default it shows a percentage."""
+
+    heading: str
+    path: str  # of its metric in metrics.json
+    scale: int = 100
+    digits: int = 1
+
+
+NETWORK_ACCURACY = Column("Without the memory", "network/accuracy")
+ECE = [
+    Column("ECE", "ece", scale=1, digits=3),
+    Column("ECE, network alone", "network/uncalibrated/ece", scale=1, digits=3),
+]
+AT_RISK = [
+    Column(f"{heading} {risk}", f"at_risk/{risk}/{key}")
     for risk in (0.1, 0.2)
     for heading, key in (("Coverage at risk", "coverage"), ("Its error at", "risk"))
 ]
-ANSWER_TYPES: list[Column] = [(name.title(), f"by_answer_type/{name}", 100, 1) for name in ("closed", "open")]
+ANSWER_TYPES = [Column(name.title(), f"by_answer_type/{name}") for name in ("closed", "open")]
 
 
 class Study(NamedTuple):
+    """What the table of one data set shows."""
+
     splits: Sequence[str]  # accuracy is shown for each, and everything else for the first
     columns: Sequence[Column] = ECE
     is_shifted: bool = False  # whether correcting the prior gets rows, and each seed's gain a column
 
 
 STUDIES = {
-    "vqa-med": Study(["test", "val"], ECE + PROMISES),
+    "vqa-med": Study(["test", "val"], ECE + AT_RISK),
     "vqa-med-cp": Study(["test", "test_id"], is_shifted=True),
     "vqa-rad": Study(["test"], ANSWER_TYPES + ECE),
     "vqa-rad-cp": Study(["test", "val"], is_shifted=True),
@@ -54,23 +70,25 @@ STUDIES = {
 
 
 def train(study: str, training: str, data: Path, runs: Path) -> None:
-    """Runs that are finished stay as they are."""
+    """Train one of TRAININGS on a study's data with each seed. Finished runs stay as they are."""
     folder = data / (f"{study}-no-images" if training == QUESTION_ONLY else study)
     source = None if study == "synthetic" else folder
     api.train(source, runs / study / training, seeds=SEEDS, resume=True, **TRAININGS[training][1])
 
 
 def _entry(label: str, scored: Results, network: Results, baseline: Results) -> dict[str, Any]:
-    """One line of a table. `network` is the same training without its memory."""
-    split, first = scored.rows[0].split, scored.rows[0].metrics
+    """Return the figures of one line of a table. `network` is the same training without its retrieval head."""
+    split = scored.rows[0].split
+    first = scored.rows[0].metrics
     metrics = first | {f"network/{name}": spread for name, spread in network.rows[0].metrics.items()}
-    shown = {"network/accuracy", *(path for study in STUDIES.values() for _, path, _, _ in study.columns)}
-    ours, theirs = ([run.outcomes[split].score for run in each.runs] for each in (scored, baseline))
-    clusters = group_indices(scored.runs[0].outcomes[split].questions)
+    shown = {NETWORK_ACCURACY.path, *(column.path for study in STUDIES.values() for column in study.columns)}
+    ours = [run.outcomes[split].score for run in scored.runs]
+    theirs = [run.outcomes[split].score for run in baseline.runs]
+    groups = group_indices(scored.runs[0].outcomes[split].questions)
     return {
         "label": label,
         "accuracy": {row.split: row.metrics["accuracy"] for row in scored.rows},
-        "difference": paired_bootstrap(np.mean(ours, 0) - np.mean(theirs, 0), clusters),
+        "difference": paired_bootstrap(np.mean(ours, 0) - np.mean(theirs, 0), groups),
         "gains": [float((a - b).mean()) for a, b in zip(ours, theirs, strict=True)],
         "memory_weights": [run.metrics["memory_weight"] for run in scored.runs],
         "metrics": {name: spread for name, spread in metrics.items() if name in shown},
@@ -78,41 +96,53 @@ def _entry(label: str, scored: Results, network: Results, baseline: Results) -> 
 
 
 def score(study: str, runs: Path) -> list[dict[str, Any]]:
-    """Every training that has been run, each against the baseline."""
+    """Evaluate every finished training of a study, and return its figures beside the baseline's."""
 
-    def with_and_without_memory(name: str, prior: str = "train") -> tuple[Results, Results]:
+    def with_and_without_retrieval(name: str, prior: str = "train") -> tuple[Results, Results]:
         evaluate = partial(api.evaluate, runs / study / name, split=STUDIES[study].splits, prior=prior)
         scored = evaluate()
-        return scored, evaluate(memory=False) if any(run.metrics["memory_weight"] for run in scored.runs) else scored
+        if any(run.metrics["memory_weight"] for run in scored.runs):
+            return scored, evaluate(memory=False)
+        return scored, scored
 
     finished = [name for name in TRAININGS if len(list((runs / study / name).glob("*/metrics.json"))) == len(SEEDS)]
-    lines = {TRAININGS[name][0]: with_and_without_memory(name) for name in finished}
+    lines = {TRAININGS[name][0]: with_and_without_retrieval(name) for name in finished}
     if STUDIES[study].is_shifted:
-        lines |= {label: with_and_without_memory("baseline", prior) for prior, label in PRIORS.items()}
+        lines |= {label: with_and_without_retrieval("baseline", prior) for prior, label in PRIORS.items()}
     return [_entry(label, *results, lines["baseline"][0]) for label, results in lines.items()]
 
 
 def _spread(spread: Sequence[float] | None, scale: int, digits: int) -> str:
+    """Format a mean and a standard deviation, or nothing if the metric is missing."""
     return "" if spread is None else plus_minus(spread[0], spread[1], scale, digits)
 
 
-def write_table(study: str, entries: Sequence[dict[str, Any]]) -> None:
-    (first, *others), columns, is_shifted = STUDIES[study]
-    columns, lines = [("Without the memory", "network/accuracy", 100, 1), *columns], []
+def _gain(entry: dict[str, Any], is_shifted: bool) -> str:
+    """Format the gain in accuracy over the baseline: each seed's on shifted data, or else the mean and its interval."""
+    if is_shifted:
+        return ", ".join(f"{100 * gain:+.1f}" for gain in entry["gains"])
+    mean, low, high = entry["difference"]
+    return f"{100 * mean:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+
+
+def write_table(name: str, entries: Sequence[dict[str, Any]]) -> None:
+    """Write a study's table into docs/results.md. The first of the `entries` is the baseline."""
+    study = STUDIES[name]
+    columns = [NETWORK_ACCURACY, *study.columns]
+    lines = []
     for entry in entries:
-        accuracy, *more = (_spread(entry["accuracy"][split], 100, 1) for split in (first, *others))
-        gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in entry["difference"]))
-        if is_shifted:
-            gain = ", ".join(f"{100 * x:+.1f}" for x in entry["gains"])
-        without, *cells = (_spread(entry["metrics"].get(path), scale, digits) for _, path, scale, digits in columns)
-        lines.append([entry["label"], accuracy, gain * (entry is not entries[0]), without, *more, *cells])
-    headings = [column[0] for column in columns]
-    against = "Each seed against the baseline's" if is_shifted else "Against the baseline"
-    header = ["", first, against, headings[0], *others, *headings[1:]]
-    replace_block(DOCS / "results.md", study, table(header, lines))
+        accuracies = [_spread(entry["accuracy"][split], 100, 1) for split in study.splits]
+        gain = "" if entry is entries[0] else _gain(entry, study.is_shifted)
+        cells = [_spread(entry["metrics"].get(column.path), column.scale, column.digits) for column in columns]
+        lines.append([entry["label"], accuracies[0], gain, cells[0], *accuracies[1:], *cells[1:]])
+    headings = [column.heading for column in columns]
+    against = "Each seed against the baseline's" if study.is_shifted else "Against the baseline"
+    header = ["", study.splits[0], against, headings[0], *study.splits[1:], *headings[1:]]
+    replace_block(DOCS / "results.md", name, table(header, lines))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Train and score the chosen studies, save their results, and write their tables."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="+", choices=list(STUDIES))
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds prepared data under each study's name")
@@ -124,7 +154,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if not (STUDIES[study].is_shifted and training == QUESTION_ONLY):
                 train(study, training, options.data, options.runs)
         entries = score(study, options.runs)
-        results = (json.loads(RESULTS.read_text()) if RESULTS.exists() else {}) | {study: entries}
+        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+        results[study] = entries
         text = json.dumps(rounded(results), sort_keys=True)
         RESULTS.write_text(text.replace('{"accuracy": {', '\n{"accuracy": {') + "\n")
         write_table(study, entries)

@@ -25,9 +25,9 @@ SETTINGS = {"epochs": 2, "width": 64, "word_width": 16, "device": "cpu"}
 
 
 def write_data(folder: Path, questions: int, wordings: int) -> None:
-    """Writes prepared data in which an answer always goes with the same one of the `wordings`."""
+    """Write prepared data in which an answer always goes with the same one of the `wordings`."""
     random = np.random.default_rng(0)
-    looks = random.normal(size=(RARE + COMMON, 1, WIDTH))
+    centres = random.normal(size=(RARE + COMMON, 1, WIDTH))
     rare = np.arange(RARE)
     answers = {
         "train": np.r_[rare, rare, RARE + np.arange(questions - 2 * RARE) % COMMON],
@@ -41,12 +41,13 @@ def write_data(folder: Path, questions: int, wordings: int) -> None:
         for name, own in answers.items():
             for number, answer in enumerate(random.permutation(own).tolist()):
                 image = f"{name}{number}"
-                writer.add(Regions(image, looks[answer] + NOISE * random.normal(size=(1, WIDTH))), "")
+                writer.add(Regions(image, centres[answer] + NOISE * random.normal(size=(1, WIDTH))), "")
                 splits[name].append(Question(number, image, f"What is part{answer % wordings}?", (f"thing {answer}",)))
     write_folder(folder, *with_types(splits), EncoderConfig("imported", "synthetic"), near=False)
 
 
 def main() -> None:
+    """Train at each size, and print the accuracy on rare and on common answers."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="+", type=int, metavar="QUESTIONS")
     parser.add_argument("--wordings", type=int, default=1, help="different questions that are asked")

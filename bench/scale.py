@@ -17,7 +17,9 @@ import numpy as np
 
 
 def write_questions(folder: Path, images: int) -> None:
-    random, ids = np.random.RandomState(0), range(5 * images)
+    """Write five questions for each image, with ten answers each, in VQA v2's two JSON files."""
+    random = np.random.RandomState(0)
+    ids = range(5 * images)
 
     def text() -> str:
         return " ".join(f"w{word % 8000}" for word in random.zipf(1.3, 3 + random.poisson(3.2)))
@@ -35,8 +37,10 @@ def write_questions(folder: Path, images: int) -> None:
 
 
 def write_table(folder: Path, images: int) -> None:
+    """Write five questions for each image, with one answer each, as questions.csv."""
     random = np.random.RandomState(0)
-    words, answers = random.zipf(1.3, (5 * images, 6)) % 8000, random.zipf(1.4, 5 * images) % 3000
+    words = random.zipf(1.3, (5 * images, 6)) % 8000
+    answers = random.zipf(1.4, 5 * images) % 3000
     with (folder / "questions.csv").open("w") as file:
         file.write("question_id,image,question,answer\n")
         for number, (row, answer) in enumerate(zip(words, answers, strict=True)):
@@ -44,6 +48,7 @@ def write_table(folder: Path, images: int) -> None:
 
 
 def write_features(path: Path, images: int) -> None:
+    """Write random boxes and features as a bottom-up TSV file."""
     random = np.random.default_rng(0)
 
     def values(width: int) -> bytes:
@@ -54,6 +59,7 @@ def write_features(path: Path, images: int) -> None:
 
 
 def report(label: str, *arguments: object) -> None:
+    """Run `python -m ARGUMENTS`, and print its wall time, CPU time and peak memory."""
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -64,6 +70,7 @@ def report(label: str, *arguments: object) -> None:
 
 
 def main() -> None:
+    """Write data of each size, and measure the commands on it."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", type=int, nargs="+", metavar="IMAGES")
     parser.add_argument("--no-images", action="store_true", help="questions alone, which reaches VQA v2's size quickly")
@@ -73,7 +80,10 @@ def main() -> None:
     for images in options.sizes:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            (write_table if options.csv else write_questions)(folder, images)
+            if options.csv:
+                write_table(folder, images)
+            else:
+                write_questions(folder, images)
             if not options.no_images:
                 write_features(folder / "features", images)
             source = ["--no-images"] if options.no_images else ["--features", folder / "features"]

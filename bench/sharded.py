@@ -12,10 +12,13 @@ import fastvqa_kernels as fk
 
 from .measure import DEVICE, peak_bytes
 
-ROWS, WIDTH, CLASSES = 256, 128, 1_000_000
+ROWS = 256
+WIDTH = 128
+CLASSES = 1_000_000
 
 
 def main() -> None:
+    """Measure the peak memory of a forward and backward pass, and print that of the first process."""
     mesh = init_device_mesh(DEVICE, (int(os.environ["WORLD_SIZE"]),))
     tensors = torch.randn(ROWS, WIDTH), torch.randn(CLASSES, WIDTH), torch.randint(CLASSES, (ROWS,))
     x, weight, target = (distribute_tensor(tensor, mesh, [Shard(0)]) for tensor in tensors)

@@ -20,12 +20,16 @@ from fastvqa.runs.inference import collator_for
 
 from .paper_size import synthetic_texts
 
-QUESTIONS, PER_IMAGE, CLASSES, REGIONS, WIDTH = 12_792, 4, 1549, 9, 1536
+QUESTIONS = 12_792
+PER_IMAGE = 4
+CLASSES = 1549
+REGIONS = 9
+WIDTH = 1536
 VQA_MED = Path(__file__).parents[2] / "shared/data/vqa-med-2019/traindf.csv"
 
 
 def questions() -> tuple[str, list[Question]]:
-    """Real ones if they are at hand, and where they come from."""
+    """Return the name of a source and its questions: VQA-Med's if they are there, or else synthetic ones."""
     if VQA_MED.exists():
         return "VQA-Med", read_questions([VQA_MED])[0]
     texts = enumerate(synthetic_texts()[:QUESTIONS])
@@ -33,7 +37,9 @@ def questions() -> tuple[str, list[Question]]:
 
 
 def build(asked: list[Question], device: torch.device, dtype: torch.dtype) -> tuple[VQAModel, BatchSampler]:
-    settings, random = resolve({"preset": "small"}, len(asked)), np.random.default_rng(0)
+    """Return a model of the `small` preset, and a sampler over the questions `asked` with random features."""
+    settings = resolve({"preset": "small"}, len(asked))
+    random = np.random.default_rng(0)
     keys = sorted({question.image for question in asked})
     images = [Regions(key, random.standard_normal((REGIONS, WIDTH), np.float32).astype(np.float16)) for key in keys]
     splits, openings = with_types({"train": asked})

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # one benchmark's results, as conftest.py saves them
 DOCS = Path(__file__).parents[1] / "docs"
 # What the page opens with: a description, the job's name, and the start of its size.
 HEADLINES = [
-    ("Encoding pictures in int8, the default", "encoding with SigLIP base", "8 JPEG files, int8"),
+    ("Encoding images in int8, the default", "encoding with SigLIP base", "8 JPEG files, int8"),
     ("RMLVQA training step, shuffled batches", "rmlvqa step, shuffled", "B=512"),
     ("RMLVQA training step, batches grouped by image", "rmlvqa step, grouped", "B=512"),
     ("GLEN training step, three members", "glen step, shuffled", "B="),
@@ -26,7 +26,7 @@ HEADLINES = [
 
 
 def replace_block(page: Path, name: str, lines: list[str]) -> None:
-    """Rewrites what stands between <!-- name --> and <!-- /name -->."""
+    """Rewrite what stands between <!-- name --> and <!-- /name --> in a page."""
     block = f"<!-- {name} -->\n" + "\n".join(lines) + f"\n<!-- /{name} -->"
     text, found = re.subn(f"<!-- {name} -->.*?<!-- /{name} -->", lambda _: block, page.read_text(), flags=re.S)
     if not found:
@@ -35,64 +35,90 @@ def replace_block(page: Path, name: str, lines: list[str]) -> None:
 
 
 def table(header: list[str], rows: list[list[str]]) -> list[str]:
+    """Return the lines of a Markdown table."""
     return ["| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows]]
 
 
 def plus_minus(mean: float, deviation: float, scale: int = 1, digits: int = 3) -> str:
+    """Format a mean and a deviation, both multiplied by `scale`."""
     return f"{scale * mean:.{digits}f} ± {scale * deviation:.{digits}f}"
 
 
 def over_seeds(values: Sequence[float], scale: int = 1, digits: int = 3) -> str:
+    """Format the mean and the standard deviation of one value for each seed."""
     return plus_minus(statistics.fmean(values), statistics.stdev(values), scale, digits)
 
 
 def rounded(results: Any) -> Any:
-    """With five decimals, which keeps the files of results short."""
+    """Return a copy of JSON data with five decimals, which keeps the files of results short."""
     return json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 5))
 
 
 def _ms(seconds: float | None) -> str:
-    return "" if seconds is None else f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
+    """Format a time in milliseconds, with at least three significant digits."""
+    if seconds is None:
+        return ""
+    if seconds < 0.1:
+        return f"{seconds * 1e3:.3g}"
+    return f"{seconds * 1e3:.0f}"
 
 
 def _best_rival(values: dict[str, Any]) -> Any:
+    """Return the lowest of the rivals' values."""
     return min(value for who, value in values.items() if who != "fastvqa")
 
 
-def _raced(row: Row) -> bool:
-    """A race that was cut short leaves only our own time."""
+def _has_rivals(row: Row) -> bool:
+    """Return whether any rival was timed. A benchmark that was interrupted leaves only our own time."""
     return len(row.get("seconds", {})) > 1
 
 
 def speedup(row: Row) -> float:
+    """Return the best rival's time over ours."""
     return _best_rival(row["seconds"]) / row["seconds"]["fastvqa"]
 
 
 def _on_device(row: Row) -> str:
+    """Format each contender's time on the GPU, with its number of launches."""
     return ", ".join(f"{who} {_ms(busy)} ({count:.0f})" for who, (busy, count) in row.get("on_device", {}).items())
 
 
+def _summary_cells(row: Row) -> list[str]:
+    """Return one benchmark's cells for `summary_lines`. Those that were not measured are empty."""
+    seconds = row.get("seconds", {})
+    own_columns = ("fastvqa", "eager", "compiled")
+    others = {who: time for who, time in seconds.items() if who not in own_columns}
+    others |= row.get("floor_seconds", {})
+    cells = [row["name"], f"{row['size']} {row['dtype']}".removesuffix(" float32")]
+    cells += [_ms(seconds.get(who)) for who in own_columns]
+    cells.append(", ".join(f"{who} {_ms(time)}" for who, time in others.items()))
+    if _has_rivals(row):
+        cells += [f"{speedup(row):.2f}×", f"{row['share_of_limit']:.0%} {row['limit']}"]
+    else:
+        cells += ["", ""]
+    peaks = row["peak_bytes"]
+    if len(peaks) > 1 and peaks["fastvqa"] is not None:
+        cells.append(f"{peaks['fastvqa'] / 1e6:.0f} / {_best_rival(peaks) / 1e6:.0f}")
+    else:
+        cells.append("")
+    return cells
+
+
 def summary_lines(rows: list[Row]) -> list[str]:
+    """Return the table of every benchmark's times and peak memory."""
     header = ["Job", "Size", "fastvqa ms", "Eager ms", "Compiled ms", "Others ms", "Speed-up", "Of limit"]
-    cells, on_gpu = [], any("on_device" in row for row in rows)
-    for row in rows:
-        seconds, peaks = row.get("seconds", {}), row["peak_bytes"]
-        others = {who: s for who, s in seconds.items() if who not in ("fastvqa", "eager", "compiled")}
-        line = [row["name"], f"{row['size']} {row['dtype']}".removesuffix(" float32")]
-        line += [_ms(seconds.get(who)) for who in ("fastvqa", "eager", "compiled")]
-        line.append(", ".join(f"{who} {_ms(s)}" for who, s in (others | row.get("floor_seconds", {})).items()))
-        line += [f"{speedup(row):.2f}×", f"{row['share_of_limit']:.0%} {row['limit']}"] if _raced(row) else ["", ""]
-        has_peaks = len(peaks) > 1 and peaks["fastvqa"] is not None
-        line.append(f"{peaks['fastvqa'] / 1e6:.0f} / {_best_rival(peaks) / 1e6:.0f}" if has_peaks else "")
-        cells.append(line + [_on_device(row)] * on_gpu)
-    return table([*header, "Peak MB, ours / best"] + ["Device ms (launches)"] * on_gpu, cells)
+    header.append("Peak MB, ours / best")
+    if any("on_device" in row for row in rows):
+        return table([*header, "Device ms (launches)"], [[*_summary_cells(row), _on_device(row)] for row in rows])
+    return table(header, [_summary_cells(row) for row in rows])
 
 
 def headline_lines(rows: list[Row]) -> list[str]:
+    """Return the table of those HEADLINES that were measured."""
     cells = []
     for description, name, size in HEADLINES:
         row = next((row for row in rows if row["name"] == name and row["size"].startswith(size)), None)
-        if row is not None and _raced(row):
+        if row is not None and _has_rivals(row):
             times = [_ms(row["seconds"]["fastvqa"]), _ms(_best_rival(row["seconds"]))]
             limit = f"{row['share_of_limit']:.0%} {row['limit']}"
             cells.append([description, row["size"], *times, f"{speedup(row):.2f}×", limit])
@@ -107,16 +133,16 @@ def small_call_lines(rows: list[Row]) -> list[str]:
         ratios = [row["fastvqa"] / row["eager"] for row in sweep]
         sizes = f"{sweep[0]['size']} to {sweep[-1]['size']}"
         smallest = f"{sweep[0]['fastvqa'] * 1e6:.1f} / {sweep[0]['eager'] * 1e6:.1f}"
-        cells.append(
-            [name, passes, sizes, smallest, " ".join(f"{ratio:.2f}" for ratio in ratios), f"{max(ratios):.2f}"]
-        )
+        by_size = " ".join(f"{ratio:.2f}" for ratio in ratios)
+        cells.append([name, passes, sizes, smallest, by_size, f"{max(ratios):.2f}"])
     return table(["Call", "Passes", "Sizes", "Smallest µs, ours / eager", "Ours over eager, by size", "Worst"], cells)
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:
+    """Save a bar chart of each job's speed-up."""
     from matplotlib.figure import Figure
 
-    timed = [row for row in reversed(rows) if _raced(row)]
+    timed = [row for row in reversed(rows) if _has_rivals(row)]
     figure = Figure(figsize=(9, 1 + 0.22 * len(timed)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{row['name']}, {row['size']} {row['dtype']}".removesuffix(" float32") for row in timed]
@@ -128,19 +154,21 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
 
 
 def main() -> None:
+    """Write the tables and the plot of one file of results."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="bench/results/cpu.json or bench/results/gpu.json")
     path = parser.parse_args().results
     saved = json.loads(path.read_text())
     title = "{device}, {threads} threads, torch {torch}".format(**saved["machine"])
-    picture = f"![Speed-up of each job]({path.stem}.png)"
-    replace_block(DOCS / "performance.md", path.stem, [f"{title}.", "", *summary_lines(saved["results"]), "", picture])
-    replace_block(
-        DOCS / "performance.md", f"{path.stem} headlines", [f"{title}.", "", *headline_lines(saved["results"])]
-    )
+    image = f"![Speed-up of each job]({path.stem}.png)"
+    blocks = {
+        path.stem: [*summary_lines(saved["results"]), "", image],
+        f"{path.stem} headlines": headline_lines(saved["results"]),
+    }
     if saved.get("small_calls"):
-        lines = [f"{title}.", "", *small_call_lines(saved["small_calls"])]
-        replace_block(DOCS / "performance.md", f"{path.stem} small calls", lines)
+        blocks[f"{path.stem} small calls"] = small_call_lines(saved["small_calls"])
+    for name, lines in blocks.items():
+        replace_block(DOCS / "performance.md", name, [f"{title}.", "", *lines])
     plot(saved["results"], title, DOCS / f"{path.stem}.png")
 
 

@@ -26,10 +26,13 @@ device = torch.device(DEVICE)
 
 
 def installed(*packages):
+    """Return whether all the packages can be imported."""
     return all(importlib.util.find_spec(package) for package in packages)
 
 
 class Outputs(torch.nn.Module):
+    """A vision model that returns a plain tuple, for the ONNX exporter."""
+
     def __init__(self, model):
         super().__init__()
         self.model = model
@@ -52,7 +55,7 @@ class Runtime:
 
 
 def runtimes(model, side, path):
-    """OpenVINO computes in bfloat16 where that is native."""
+    """Export the model to `path`, and load it in each installed runtime. OpenVINO uses bfloat16 where it is native."""
     if DEVICE != "cpu" or not installed("onnxscript") or not (installed("openvino") or installed("onnxruntime")):
         return {}
     torch.onnx.export(Outputs(model).eval(), (torch.zeros(PICTURES, 3, side, side),), path, verbose=False)
@@ -74,6 +77,7 @@ def runtimes(model, side, path):
 
 @pytest.fixture(scope="module")
 def rivals(tmp_path_factory):
+    """Return each rival's encoder by name, all with the same random weights."""
     folder, config = tmp_path_factory.mktemp("siglip"), transformers.SiglipVisionConfig(**SIZES)
     torch.manual_seed(0)
     transformers.SiglipVisionModel(config).save_pretrained(folder)
@@ -89,6 +93,7 @@ def rivals(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pictures(tmp_path_factory):
+    """Write synthetic JPEG files, and return their paths."""
     folder, random = tmp_path_factory.mktemp("pictures"), np.random.RandomState(0)
     for number in range(PICTURES):
         small = Image.fromarray(random.randint(256, size=(60, 80, 3), dtype=np.uint8))
@@ -97,6 +102,7 @@ def pictures(tmp_path_factory):
 
 
 def flops(config):
+    """Return the floating-point operations of the transformer's layers on one image."""
     tokens, width = (config.image_size // config.patch_size) ** 2, config.hidden_size
     return 2 * config.num_hidden_layers * tokens * width * (4 * width + 2 * config.intermediate_size + 2 * tokens)
 

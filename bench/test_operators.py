@@ -14,6 +14,7 @@ from fastvqa_kernels._core.products import matmul, onednn_is_faster
 from . import baselines, peers
 from .measure import DEVICE
 
+# A head's size is (rows, width, classes). A low-rank head has its rank as a fourth number.
 HEADS = [(32, 1024, 3129), (512, 1024, 3129), (256, 256, 100_000)]
 # One between VQA's two batches, and two heads that no constant was tuned on.
 OTHER_HEADS = [(128, 1024, 3129), (200, 768, 2274), (80, 2048, 1000)]
@@ -31,7 +32,7 @@ def dtype(request):
 
 
 def on_gpu(*sizes):
-    """Sizes that would make the CPU's suite too long."""
+    """Return the sizes on a GPU alone, because they would make the CPU's suite too long."""
     return list(sizes) if DEVICE == "cuda" else []
 
 
@@ -44,6 +45,7 @@ def labels(classes, *shape):
 
 
 def job(function, *inputs, grad_output=None):
+    """Return a call of `function` without arguments, which includes the backward pass if an input needs a gradient."""
     leaves = [tensor for tensor in inputs if isinstance(tensor, torch.Tensor) and tensor.requires_grad]
     if leaves:
         return lambda: torch.autograd.grad(function(*inputs), leaves, grad_output)
@@ -51,20 +53,25 @@ def job(function, *inputs, grad_output=None):
 
 
 def contenders(ours, theirs, *inputs, grad_output=None, others=None):
+    """Return our job, and the rivals' jobs by name: `theirs` eager and compiled, and any `others`."""
     rivals = {"eager": theirs, "compiled": torch.compile(theirs, dynamic=False), **(others or {})}
     make = partial(job, grad_output=grad_output)
     return make(ours, *inputs), {who: make(function, *inputs) for who, function in rivals.items()}
 
 
 def head(dtype, rows, width, classes):
+    """Return a head's random input and weight, which both need gradients."""
     return random(dtype, rows, width, gradient=True), random(dtype, classes, width, scale=width**-0.5, gradient=True)
 
 
 def head_floor(x, weight):
+    """Return the keywords for `race` that give a head's FLOPs, and its three bare matrix products as floors."""
     limit = {"flops": 6 * len(x) * weight.numel(), "dtype": x.dtype}
     if len(weight) >= MILLION[2]:  # the bare products would make the suite too long
         return limit
-    x, weight, grad_logits = x.detach(), weight.detach(), random(x.dtype, len(x), len(weight))
+    x = x.detach()
+    weight = weight.detach()
+    grad_logits = random(x.dtype, len(x), len(weight))
 
     def products(multiply):
         return lambda: (multiply(x, weight.T), multiply(grad_logits, weight), multiply(grad_logits.T, x))
@@ -80,7 +87,9 @@ def describe(size):
 
 
 def margin_inputs(dtype, rows, width, classes):
-    score, table = torch.rand(rows, 3, device=DEVICE), torch.rand(65, classes, device=DEVICE)
+    """Return the arguments of `margin_loss`, with three labels a row and 65 question types."""
+    score = torch.rand(rows, 3, device=DEVICE)
+    table = torch.rand(65, classes, device=DEVICE)
     return *head(dtype, rows, width, classes), labels(classes, rows, 3), score, table, labels(65, rows)
 
 
@@ -97,7 +106,8 @@ def test_margin_loss(race, dtype, size):
 
 @pytest.mark.parametrize("size", [*HEADS[1:], MILLION], ids=describe)
 def test_arcface(race, dtype, size):
-    (x, weight), target = head(dtype, *size), labels(size[2], size[0])
+    x, weight = head(dtype, *size)
+    target = labels(size[2], size[0])
     module = fk.AngularMarginLoss(*size[1:]).to(DEVICE, dtype)
     ours = job(lambda x, _: module(x, target), x, module.weight)
     _, rivals = contenders(None, baselines.arcface, x, weight, target)
@@ -142,7 +152,8 @@ def test_binary_loss(race, dtype, size):
 def test_chunked_linear_loss(race, dtype, reduction):
     size = (1536 if DEVICE == "cuda" else 768, 256, 100_000)
     inputs = *head(dtype, *size), labels(size[2], size[0])
-    ours, theirs = (partial(f, reduction=reduction) for f in (fk.linear_cross_entropy, baselines.linear_loss))
+    ours = partial(fk.linear_cross_entropy, reduction=reduction)
+    theirs = partial(baselines.linear_loss, reduction=reduction)
     jobs = contenders(lambda *a: ours(*a).float().sum(), lambda *a: theirs(*a).float().sum(), *inputs)
     race(
         f"linear_cross_entropy, chunked, {reduction}",
@@ -156,15 +167,16 @@ def test_chunked_linear_loss(race, dtype, reduction):
 @pytest.mark.parametrize("name", ["linear_cross_entropy", "angular_margin_cross_entropy", "lowrank_cross_entropy"])
 def test_memory(race, dtype, name):
     if name == "linear_cross_entropy":
-        ours, theirs, inputs = (
-            fk.linear_cross_entropy,
-            baselines.linear_loss,
-            (*head(dtype, *MEMORY), labels(MEMORY[2], MEMORY[0])),
-        )
+        ours = fk.linear_cross_entropy
+        theirs = baselines.linear_loss
+        inputs = (*head(dtype, *MEMORY), labels(MEMORY[2], MEMORY[0]))
     elif name == "lowrank_cross_entropy":
-        ours, theirs, inputs = lowrank_loss, baselines.lowrank_loss, lowrank_inputs(dtype, *MEMORY, 64)
+        ours = lowrank_loss
+        theirs = baselines.lowrank_loss
+        inputs = lowrank_inputs(dtype, *MEMORY, 64)
     else:
-        theirs, inputs = baselines.arcface, (*head(dtype, *MEMORY), labels(MEMORY[2], MEMORY[0]))
+        theirs = baselines.arcface
+        inputs = (*head(dtype, *MEMORY), labels(MEMORY[2], MEMORY[0]))
         ours = partial(fk.angular_margin_cross_entropy, target_margin=0.5, scale=64.0)
     race(
         f"{name}, memory",
@@ -177,12 +189,14 @@ def test_memory(race, dtype, name):
 
 
 def members(dtype, count, rows, width, classes, rank, gradient=False):
+    """Return z, u, v and the bias of low-rank heads. `count` is their leading shape: [] for one, [3] for three."""
     shapes = (rows, width), (width, rank), (rank, classes), (classes,)
     scales = 1, width**-0.5, rank**-0.5, 1
     return [random(dtype, *count, *shape, scale=s, gradient=gradient) for shape, s in zip(shapes, scales, strict=True)]
 
 
 def lowrank_floor(z, u, v, _):
+    """Return the keywords for `race` that give a low-rank head's FLOPs, and its bare products as a floor."""
     flops = 2 * z.shape[-2] * (u.numel() + v.numel())
     return {"floors": {"bare torch.matmul": lambda: z @ u @ v}, "flops": flops, "dtype": z.dtype}
 
@@ -231,6 +245,10 @@ def test_lowrank_loss(race, dtype, size):
     race("lowrank_cross_entropy", with_rank(size), *jobs, flops=6 * rows * rank * (width + classes), dtype=dtype)
 
 
+def summed_chi2_loss(losses, radius):
+    return fk.chi2_dro_loss(losses, radius).sum()
+
+
 CHI2 = {
     "chi2_dro_weights": baselines.chi2_weights,
     "chi2_dro_loss": lambda losses, radius: baselines.chi2_loss(losses, radius).sum(),
@@ -245,9 +263,12 @@ CHI2_CASES += [("chi2_dro_loss", (3, 512)), ("chi2_project", (64, 4096))]
 def test_chi2(race, name, size, backend):
     if reason := why_unavailable(backend, DEVICE):
         pytest.skip(reason)
-    losses, radius, ours = torch.empty(size, device=DEVICE).exponential_(), 2.0, getattr(fk, name)
+    losses = torch.empty(size, device=DEVICE).exponential_()
+    radius = 2.0
+    ours = getattr(fk, name)
     if name == "chi2_dro_loss":
-        losses, ours = losses.requires_grad_(), lambda *a: fk.chi2_dro_loss(*a).sum()
+        losses = losses.requires_grad_()
+        ours = summed_chi2_loss
     assert (fk.chi2_dro_weights(losses, radius) == 0).any(), "the radius must clip some weights"
     torch.testing.assert_close(ours(losses, radius), CHI2[name](losses, radius), rtol=1e-2, atol=1e-5)
     with nullcontext() if DEVICE == "cpu" else fk.backend(backend):  # forcing it would close the small calls' shortcut

@@ -30,10 +30,12 @@ class Call(NamedTuple):
 
 
 def leaf(*shape, scale=1.0):
+    """Return a random tensor that needs a gradient."""
     return (torch.randn(shape) * scale).requires_grad_()
 
 
 def same_arguments(ours, eager, *arguments, agree=True):
+    """Return the `Call` of two functions that take the same arguments."""
     leaves = tuple(value for value in arguments if isinstance(value, Tensor) and value.requires_grad)
     return Call(partial(ours, *arguments), partial(eager, *arguments), leaves, agree)
 
@@ -98,6 +100,7 @@ def supcon(rows, width):
 
 
 def layer(width, outputs):
+    """Return a linear layer's random weight and bias."""
     return leaf(outputs, width, scale=width**-0.5), leaf(outputs)
 
 
@@ -127,6 +130,7 @@ def arcface_loss(rows, width, classes):
 
 
 def low_rank_head(members, rows, width, classes):
+    """Return z, u, v and the bias of low-rank heads. `members` is their leading shape: [] for one."""
     rank = min(width // 4, 64)
     u = leaf(*members, width, rank, scale=width**-0.5)
     return leaf(*members, rows, width), u, leaf(*members, rank, classes, scale=rank**-0.5), leaf(*members, classes)
@@ -201,6 +205,7 @@ def self_attention(rows, tokens, width):
 
 
 def with_gradients(tensors, size):
+    """Return `tensors` parameters of `size` elements, each with a random gradient."""
     parameters = [leaf(size) for _ in range(tensors)]
     for parameter in parameters:
         parameter.grad = torch.randn(size)
@@ -218,7 +223,7 @@ def adamax_step(tensors, size):
 
 
 def fused_optimiser(rule, tensors, size):
-    """Against torch's step alone, though ours also takes the gradient's norm."""
+    """Compare with torch's step alone, though ours also takes the gradient's norm."""
     parameters = with_gradients(tensors, size)
     optimiser = fk.FusedOptimiser([fk.Weight(parameter, 1e-3) for parameter in parameters], torch.ones(1), rule=rule)
     ours = partial(optimiser.step, [parameter.grad for parameter in parameters], torch.tensor(1.0))
@@ -227,6 +232,8 @@ def fused_optimiser(rule, tensors, size):
 
 
 class Sweep(NamedTuple):
+    """A function that makes a `Call` from a size, and the sizes to time."""
+
     make: Callable[..., Call]
     sizes: list[tuple[int, ...]]
 
@@ -270,6 +277,7 @@ SWEEPS = {
 
 
 def both_passes(forward, leaves):
+    """Return a job that runs `forward`, and then the backward pass to `leaves`."""
     results = forward()
     grad_outputs = torch.rand_like(results) if isinstance(results, Tensor) else tuple(map(torch.rand_like, results))
     return lambda: torch.autograd.grad(forward(), leaves, grad_outputs)

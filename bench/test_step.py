@@ -24,6 +24,7 @@ dtype = DTYPES[choose_precision("auto", device)]
 
 
 def build(method, batches, rows=BATCH):
+    """Return a model at the papers' size, its sampler, and the size as the results describe it."""
     origin, texts = paper_size.question_texts()
     given = {"method": method, "batches": batches, "batch_size": rows}
     model, sampler = paper_size.build(texts, rows * STEPS_PER_EPOCH, device, dtype, **given)
@@ -31,10 +32,14 @@ def build(method, batches, rows=BATCH):
 
 
 def forward_flops(model, batch):
-    """Of the dense products, with each distinct image and each distinct question prefix once."""
+    """Return the FLOPs of a forward pass's dense products: those of the attention's keys, and all others.
+
+    Each distinct image and each distinct question prefix counts once.
+    """
     prefixes = {tuple(row[:end]) for row in batch.words.tolist() for end in range(1, len(row) + 1) if row[end - 1]}
     member = model.members[0]
-    cell, key = member.backbone.question.cell, member.backbone.key.direction
+    cell = member.backbone.question.cell
+    key = member.backbone.key.direction
     dense = sum(p.numel() for name, p in member.named_parameters() if name.endswith("direction")) - key.numel()
     keys = batch.regions.shape[:2].numel() * key.numel()
     rest = len(batch.words) * dense
@@ -43,12 +48,14 @@ def forward_flops(model, batch):
 
 
 def in_a_graph(job):
-    """It is captured at its first call, within the race, so that a failure costs only its own figure."""
+    """Return `job` as a CUDA graph. Its first call captures it, so that a failure costs only its own figure."""
     captured = cache(lambda: capture_graphs([job], lambda: None)[0])
     return lambda: captured()()
 
 
 def plain_steps(model, batch):
+    """Return plain PyTorch's training steps by name: eager and compiled, and on a GPU each in a CUDA graph too."""
+
     def step_of(plain):
         def job():
             with autocast(device, dtype):
@@ -79,7 +86,9 @@ def test_small_preset_step(race):
 
 
 def race_step(race, name, size, model, sampler):
-    epoch, numbers = sampler.epoch(0), count()
+    """Time our fastest step beside the plain ones, as in the second half of training."""
+    epoch = sampler.epoch(0)
+    numbers = count()
     batch = sampler.collator.batch(epoch[0], dtype)
     rivals = plain_steps(model, per_question(batch))
     step = fastest_step(model, sampler, dtype, compiled=None)
@@ -101,7 +110,9 @@ def race_step(race, name, size, model, sampler):
 def test_evaluation(race):
     model, sampler, size = build("rmlvqa", "grouped")
     batch = sampler.collator.batch(sampler.epoch(0)[0])
-    padded, eager, compiled = per_question(batch), Plain(model), Plain(model, compiled=True)
+    padded = per_question(batch)
+    eager = Plain(model)
+    compiled = Plain(model, compiled=True)
 
     @torch.no_grad()
     def ours():

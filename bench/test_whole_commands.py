@@ -18,13 +18,13 @@ from .scale import write_table
 
 IMAGES = {"small": 200, "large": 10_000}  # with five questions each
 COMMANDS = {
-    "prepare": "questions.csv --images pictures --encoder encoder --out data",
+    "prepare": "questions.csv --images images --encoder encoder --out data",
     "train": "--data data --preset small --epochs 2 --out run",
     "evaluate": "run",
     "calibrate": "run --out calibrated",
     "predict, a split": "run --split train --out answers.csv",
-    "predict, a file": "run --questions questions.csv --images pictures --out file-answers.csv",
-    "predict, one question": "run --image pictures/0.jpg --question w1",
+    "predict, a file": "run --questions questions.csv --images images --out file-answers.csv",
+    "predict, one question": "run --image images/0.jpg --question w1",
     "export": "run --out exported",
     "export, with ONNX": "run --out exported-onnx --onnx",
 }
@@ -32,11 +32,13 @@ COMMANDS = {
 
 @pytest.fixture(scope="module", params=IMAGES)
 def folder(request, tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp(request.param, numbered=False), np.random.RandomState(0)
+    """Yield a folder with synthetic questions, their images and a tiny encoder."""
+    folder = tmp_path_factory.mktemp(request.param, numbered=False)
+    random = np.random.RandomState(0)
     write_table(folder, IMAGES[request.param])
-    (folder / "pictures").mkdir()
+    (folder / "images").mkdir()
     for number in range(IMAGES[request.param]):
-        Image.fromarray(random.randint(256, size=(48, 64, 3), dtype=np.uint8)).save(folder / f"pictures/{number}.jpg")
+        Image.fromarray(random.randint(256, size=(48, 64, 3), dtype=np.uint8)).save(folder / f"images/{number}.jpg")
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64}
     transformers.ViTModel(transformers.ViTConfig(image_size=48, **sizes)).save_pretrained(folder / "encoder")
     transformers.ViTImageProcessor(size={"height": 48, "width": 48}).save_pretrained(folder / "encoder")
@@ -45,6 +47,7 @@ def folder(request, tmp_path_factory):
 
 
 def run(name, folder, checkout):
+    """Run one of COMMANDS in `folder`, with the code of `checkout`."""
     command = [sys.executable, "-m", f"fastvqa.{name.split(',')[0]}", *COMMANDS[name].split()]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout), str(checkout / "kernels")])}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)

@@ -27,9 +27,10 @@ DISTINCT = 64  # images, of which the others are copies
 
 
 def write_data(folder: Path, questions: int, images: int) -> None:
+    """Write prepared data with `questions` training questions, and a val and a test split beside them."""
     random, texts = np.random.RandomState(0), paper_size.synthetic_texts()
     held_out = min(VAL, questions // 10)
-    # Val and test share pictures that train lacks, since calibration leaves out copies of trained ones.
+    # Val and test share images that train lacks, since calibration leaves out copies of trained ones.
     trained = images * questions // (questions + 2 * held_out)
     features = random.rand(min(trained, DISTINCT), paper_size.REGIONS, paper_size.WIDTH)
     originals = [Regions(str(image), regions) for image, regions in enumerate(features)]
@@ -59,7 +60,7 @@ def write_data(folder: Path, questions: int, images: int) -> None:
 
 
 def timed_run(run: Path, flags: list[str]) -> dict[str, float]:
-    """The seconds of each phase, from when the run prints its lines and writes its files."""
+    """Train, and return the seconds of each phase, judged by when the run prints its lines and writes its files."""
     start, command = time.time(), [sys.executable, "-m", "fastvqa.train", "--out", str(run), *flags]
     lines = []
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
@@ -85,6 +86,7 @@ def timed_run(run: Path, flags: list[str]) -> dict[str, float]:
 
 
 def main() -> None:
+    """Write the data, time a run on it, and print the phases."""
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to fastvqa.train.", allow_abbrev=False)
     parser.add_argument("--questions", type=int, default=438_000)
     parser.add_argument("--images", type=int, default=121_000, help="each takes 147 kB of the temporary folder")

@@ -1,17 +1,19 @@
-"""An ArcFace loss in a plain training loop, on synthetic clusters."""
+"""An ArcFace loss in a plain training loop, on synthetic data."""
 
 import torch
 from torch import nn
 
 import fastvqa_kernels as fk
 
-CLASSES, WIDTH = 200, 64
+CLASSES = 200
+WIDTH = 64
 
 torch.manual_seed(0)
 centres = torch.randn(CLASSES, 32)
 
 
 def sample(count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Draw noisy points around the classes' centres, and return them with their labels."""
     labels = torch.randint(CLASSES, (count,))
     return centres[labels] + 0.5 * torch.randn(count, 32), labels
 

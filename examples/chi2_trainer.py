@@ -11,7 +11,7 @@ import fastvqa_kernels as fk
 
 
 def chi2_loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any = None) -> torch.Tensor:
-    """The mean loss under the worst reweighting of the batch within the radius."""
+    """Return the mean loss under the worst reweighting of the batch within the radius."""
     loss = fk.chi2_dro_loss(F.cross_entropy(outputs.logits, labels, reduction="none"), radius=0.1)
     # Trainer leaves it to this function to share the loss among the batches that one step accumulates.
     return loss if num_items_in_batch is None else loss * len(labels) / num_items_in_batch

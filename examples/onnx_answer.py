@@ -20,19 +20,22 @@ import onnxruntime
 
 
 class Model:
+    """An exported model, which answers open questions about image files."""
+
     def __init__(self, folder: Path) -> None:
         self.session = onnxruntime.InferenceSession(folder / "model.onnx")
         self.settings = json.loads((folder / "onnx.json").read_bytes())
         vocabulary = json.loads((folder / "vocabulary.json").read_bytes())
         self.answers = vocabulary["answers"]
-        self.numbers = {word: number for number, word in enumerate(vocabulary["words"], 2)}  # 0 pads, 1 is unknown
-        if {each.name for each in self.session.get_inputs()} != {"words", "phrases", "image", "pixels"} or (
-            "side" not in self.settings
-        ):
+        self.token_ids = {word: number for number, word in enumerate(vocabulary["words"], 2)}  # 0 pads, 1 is unknown
+        inputs = {each.name for each in self.session.get_inputs()}
+        if inputs != {"words", "phrases", "image", "pixels"} or "side" not in self.settings:
             raise ValueError("this model takes other inputs than an open question's words and an encoder's pixels")
 
     def pixels(self, path: Path) -> np.ndarray:
-        side, draft_side = self.settings["side"], self.settings["draft_side"]
+        """Read an image as the encoder takes it: upright, on white, and resized to [side, side, 3]."""
+        side = self.settings["side"]
+        draft_side = self.settings["draft_side"]
         with Image.open(path) as file:
             if file.mode.startswith(("I", "F")):
                 raise ValueError(f"{path} has more than 8 bits, which Pillow would clip; scale it first")
@@ -42,16 +45,21 @@ class Model:
         on_white = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
         return np.asarray(on_white.resize((side, side), self.settings["resample"]))
 
-    def ask(self, question: str, picture: Path, risk: float) -> dict:
+    def ask(self, question: str, image: Path, risk: float) -> dict:
+        """Return the answer, its confidence, and whether the input is in-distribution (`familiar`).
+
+        The answer is None where the model abstains, to keep its error rate within `risk`.
+        """
         words = re.findall(self.settings["word_pattern"], question.casefold().replace("’", "'"))
         if not words or not 0 <= risk <= 1:
-            raise ValueError("a question needs a word, and a risk is a share from 0 to 1")
+            raise ValueError("a question needs a word, and a risk is a fraction from 0 to 1")
+        # The out-of-distribution check takes hashes of the words, and of each pair of neighbours.
         phrases = {*words, *map(" ".join, pairwise(["", *words, ""]))}
         inputs = {
-            "words": np.int64([[self.numbers.get(word, 1) for word in words[: self.settings["max_words"]]]]),
+            "words": np.int64([[self.token_ids.get(word, 1) for word in words[: self.settings["max_words"]]]]),
             "phrases": np.int64([list({zlib.crc32(phrase.encode()) for phrase in phrases})]),
             "image": np.int64([0]),  # each question's row in `pixels`
-            "pixels": self.pixels(picture)[None],
+            "pixels": self.pixels(image)[None],
         }
         answers, _, confidence, familiar, risk_score = (output[0] for output in self.session.run(None, inputs))
         thresholds = [threshold for level, threshold in self.settings["thresholds"] if level <= risk]
@@ -63,8 +71,8 @@ class Model:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("picture", type=Path)
+    parser.add_argument("image", type=Path)
     parser.add_argument("question")
     parser.add_argument("--risk", type=float, default=0.2)
     options = parser.parse_args()
-    print(json.dumps(Model(options.folder).ask(options.question, options.picture, options.risk)))
+    print(json.dumps(Model(options.folder).ask(options.question, options.image, options.risk)))

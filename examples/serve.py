@@ -16,12 +16,14 @@ from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastvqa import Answer, InputError, Predictor
 
 LARGEST_UPLOAD = 20_000_000  # bytes
-THREADS = 2  # each may hold a picture at its full size
+THREADS = 2  # each may hold an image at its full size
 CONNECTIONS = 64  # each may hold an upload
 
 
 def make_app(predictor: Predictor) -> FastAPI:
-    app, threads = FastAPI(docs_url=None, redoc_url=None), anyio.CapacityLimiter(THREADS)
+    """Return an app whose one route, POST /ask, answers a question about the uploaded image."""
+    app = FastAPI(docs_url=None, redoc_url=None)
+    threads = anyio.CapacityLimiter(THREADS)
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])  # or any web page could ask
 
     @app.post("/ask")
@@ -31,17 +33,17 @@ def make_app(predictor: Predictor) -> FastAPI:
         risk: float | None = None,
         choices: Annotated[list[str] | None, Query()] = None,
     ) -> Answer:
-        """The request's body is the picture's file."""
+        """Answer a question about the image file that is the request's body."""
         if request.headers.get("content-type", "").startswith("multipart/"):
-            raise HTTPException(415, "send the picture's bytes as the body, and not in a form")
-        picture = io.BytesIO()
+            raise HTTPException(415, "send the image's bytes as the body, and not in a form")
+        image = io.BytesIO()
         async for chunk in request.stream():
-            if picture.tell() + len(chunk) > LARGEST_UPLOAD:
-                raise HTTPException(413, f"a picture may have at most {LARGEST_UPLOAD:,} bytes")
-            picture.write(chunk)
+            if image.tell() + len(chunk) > LARGEST_UPLOAD:
+                raise HTTPException(413, f"an image may have at most {LARGEST_UPLOAD:,} bytes")
+            image.write(chunk)
 
         def answer() -> Answer:
-            return predictor.ask(question, picture if picture.tell() else None, choices=choices, risk=risk)
+            return predictor.ask(question, image if image.tell() else None, choices=choices, risk=risk)
 
         try:
             return await anyio.to_thread.run_sync(answer, limiter=threads)

@@ -1,4 +1,4 @@
-"""ArcFace with its classes shared out among the processes, on synthetic clusters.
+"""ArcFace with its classes shared out among the processes, on synthetic data.
 
 torchrun --standalone --nproc-per-node 2 sharded_arcface.py
 """
@@ -15,7 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastvqa_kernels as fk
 
-CLASSES, WIDTH, BATCH = 1001, 64, 512
+CLASSES = 1001
+WIDTH = 64
+BATCH = 512
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
@@ -30,6 +32,7 @@ optimiser = torch.optim.AdamW([{"params": embed.parameters()}, {"params": criter
 
 
 def sample(count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Draw noisy points around the classes' centres, and return them with their labels."""
     labels = torch.randint(CLASSES, (count,), device=device)
     return centres[labels] + 0.5 * torch.randn(count, 32, device=device), labels
 

@@ -210,7 +210,7 @@ def test_the_val_of_a_stored_run_is_found_in_its_data(selections, tmp_path):
 
 
 def mean_confidence_and_accuracy(run):
-    pictures, classes = leaks.toy_pictures(np.random.default_rng(1), 1000)
+    pictures, classes = leaks.toy_images(np.random.default_rng(1), 1000)
     answers = Predictor(run, "cpu").ask_many([leaks.QUESTION] * 1000, features=list(pictures), top=1)
     right = [answer.answer == f"class {c}" for answer, c in zip(answers, classes, strict=True)]
     return np.mean([answer.confidence for answer in answers]), np.mean(right)
