@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fastvqa import InputError, Predictor, evaluate, predict, train
-from fastvqa.engine.plugins import resolve
+from fastvqa.engine.plugins import checked_choices, resolve
 from fastvqa.methods import METHODS, Baseline, Setting
 from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.runs import migrations
@@ -32,6 +32,19 @@ class Sharp(Baseline):
 
 class Clashing(Baseline):
     options = {"lr": Setting(1.0, "a second learning rate")}
+
+
+class Particular(Baseline):
+    options = {"floor": Setting(0.0, "a lower bound"), "ceiling": Setting(1.0, "an upper bound")}
+
+    @classmethod
+    def superseded_settings(cls, base, overrides):
+        return {"floor"} if "ceiling" in overrides else set()
+
+    @classmethod
+    def check_settings(cls, settings):
+        if settings.floor > settings.ceiling:
+            raise InputError("--floor is above --ceiling")
 
 
 SHARP = f"{__name__}:Sharp"
@@ -158,3 +171,11 @@ def test_resume_alone_names_the_stopped_run(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="which stopped run to resume: --out runs/glen"):
         train.main(["--resume"])
     assert [path.name for path in Path("runs").iterdir()] == ["glen"]
+
+
+def test_a_user_s_class_has_its_own_rules_for_combining_settings(tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text(f'method = "{__name__}:Particular"\nfloor = 2.0')
+    with pytest.raises(InputError, match="--floor is above --ceiling"):
+        resolve(checked_choices({}, config), 10)
+    assert resolve(checked_choices({"ceiling": 0.5}, config), 10).floor == 0
