@@ -15,7 +15,7 @@ class FusedModel:
     """What fastvqa's own vision transformer, `fastvqa.vision.vit`, needs to run a pretrained model."""
 
     file: str  # the name of the model's file of weights
-    architecture: dict[str, Any]  # the fields of `fastvqa.vision.vit.Architecture`
+    architecture: dict[str, Any]  # the fields of `fastvqa.vision.vit_checkpoint.Architecture`
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class EncoderConfig:
         vouched: Whether the user declared that these unnamed imported features are of the same kind as a run's.
         revision: The model's commit on the Hub, or None for a folder.
         grid: The model's patches are averaged into `grid` × `grid` regions. 0 keeps the patches themselves.
-        white: The rule that scales an image of more than 8 bits down to 8 (see `fastvqa.vision.images`).
+        white: The rule that scales an image of more than 8 bits down to 8 (see `fastvqa.vision.bit_depth`).
         reduced_decoding: Whether a large JPEG file is decoded at a reduced size, which is faster.
         preprocessing: The fields of `fastvqa.vision.preprocessing.Preprocessing`. Until the model has been loaded,
             and in older data, some or all of them are missing.

@@ -69,7 +69,11 @@ def write_folder(
 
 
 def read_folder(
-    folder: Path, manifest: dict[str, Any], fingerprint: str, image_loader: Callable[[EncoderConfig], ImageLoader], find_groups: GroupSearch
+    folder: Path,
+    manifest: dict[str, Any],
+    fingerprint: str,
+    image_loader: Callable[[EncoderConfig], ImageLoader],
+    find_groups: GroupSearch,
 ) -> VQADataset:
     """Verify the checksums of prepared data, and open it. A split's questions are read when they are first used.
 

@@ -1,4 +1,10 @@
-"""One image's features from a .npy, .npz or .pth file, with axes that are known or refused."""
+"""Reads one image's region features from another tool's .npy, .npz or .pth file, or from arrays in memory.
+
+Feature extractors disagree on what they call the features, the boxes and the image's size, and on the order of the
+axes. This module knows the usual names and layouts, and refuses an array whose axes it cannot tell apart. Throughout,
+"width" is the length of a region's feature vector, `key` is the image's name in the feature store, and `where` names
+the source in error messages. No file is loaded in a way that could run code.
+"""
 
 import base64
 import pickle
@@ -15,36 +21,54 @@ from fastvqa.data.regions import MAX_REGIONS, MAX_WIDTH, Regions
 from fastvqa.utils.errors import InputError, as_input_error
 from fastvqa.utils.pickles import load_plain
 
-MAX_FILE_BYTES = 9 * MAX_REGIONS * MAX_WIDTH  # float64, with room for the boxes
-TOO_LARGE = f"is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}"
-_FEATURES = ("features", "x", "feat", "feats", "image_features", "arr_0")
-_BOXES = ("boxes", "bbox", "image_bb")
-_SIZES = (("image_width", "image_height"), ("image_w", "image_h"), ("img_w", "img_h"))
+_MAX_VALUES = MAX_REGIONS * MAX_WIDTH
+MAX_FILE_BYTES = 9 * _MAX_VALUES  # 8 for each float64, and room for the boxes
+TOO_LARGE = f"is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}"  # the end of an error message
+
+# The names that extractors give the fields, in order of preference.
+_FEATURE_NAMES = ("features", "x", "feat", "feats", "image_features", "arr_0")
+_BOX_NAMES = ("boxes", "bbox", "image_bb")
+_SIZE_NAMES = (("image_width", "image_height"), ("image_w", "image_h"), ("img_w", "img_h"))
+
+# Without boxes, a matrix with this many rows or more, and this many columns or fewer, may well be [width, regions].
+_MIN_USUAL_WIDTH = 512
+_MAX_USUAL_REGIONS = 100
 
 
 def read_array(path: Path) -> NDArray[Any]:
+    """Map a .npy file into memory, read-only. One that holds pickled objects is refused."""
     with as_input_error(path, ValueError, EOFError, problem="is not a whole .npy array of numbers"):
-        return np.lib.format.open_memmap(path, "r")  # which refuses pickled objects
+        return np.lib.format.open_memmap(path, "r")
 
 
 def read_regions(path: Path, key: str) -> Regions:
-    """MMF keeps the boxes of NAME.npy in NAME_info.npy."""
-    suffix, info = path.suffix.lower(), path.with_name(f"{path.stem}_info.npy")
-    _check_size(path)
+    """Read one image's regions from a .npz, .pth or .pt file, or from a .npy file of any other suffix.
+
+    If `NAME_info.npy` lies beside it, as MMF writes it, that file supplies the boxes and the image's size.
+
+    Raises:
+        InputError: If the file is damaged or too large, or its features cannot be identified.
+    """
+    _check_file_size(path)
+    suffix = path.suffix.lower()
     if suffix == ".npz":
-        fields = _npz_fields(path)
+        fields = _read_npz(path)
     elif suffix in (".pth", ".pt"):
-        fields = _torch_fields(path)
+        fields = _read_torch(path)
     else:
         fields = {"features": read_array(path)}
-    if info.is_file():
-        _check_size(info)
-        notes = load_plain(info.read_bytes(), str(info))
-        fields = (notes if isinstance(notes, dict) else {}) | fields
+
+    info_path = path.with_name(f"{path.stem}_info.npy")
+    if info_path.is_file():
+        _check_file_size(info_path)
+        info = load_plain(info_path.read_bytes(), str(info_path))
+        if isinstance(info, dict):
+            fields = info | fields
     return regions_from_fields(fields, key, str(path))
 
 
-def _check_size(path: Path) -> None:
+def _check_file_size(path: Path) -> None:
+    """Refuse a file that is too large to be one image's features. A zip archive counts at its unpacked size."""
     size = path.stat().st_size
     if path.suffix.lower() != ".npy" and zipfile.is_zipfile(path):
         with as_input_error(path, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
@@ -53,32 +77,87 @@ def _check_size(path: Path) -> None:
         raise InputError(f"{path} {TOO_LARGE}")
 
 
-def _npz_fields(path: Path) -> dict[str, Any]:
-    names = (*_FEATURES, *_BOXES, *(name for pair in _SIZES for name in pair))
+def _read_npz(path: Path) -> dict[str, Any]:
+    """Return the arrays of a .npz file by name. Those that are not needed are not loaded, and are None."""
+    known_names = set(_FEATURE_NAMES).union(_BOX_NAMES, *_SIZE_NAMES)
     with as_input_error(path, Exception, problem="is not a whole .npz file of numbers"), path.open("rb") as file:
         arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
-        return {name: arrays[name] if name in names or len(arrays) == 1 else None for name in arrays}
+        fields: dict[str, Any] = dict.fromkeys(arrays)
+        for name in arrays:
+            if name in known_names or len(arrays) == 1:
+                fields[name] = arrays[name]
+        return fields
 
 
-def _torch_fields(path: Path) -> dict[str, Any]:
+def _read_torch(path: Path) -> dict[str, Any]:
+    """Return the fields of a file from `torch.save`. Anything but a dict is taken to be the features."""
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(f"{path} is damaged, or holds more than tensors, and loading that could run code") from error
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InputError(f"{path} is cut off or damaged: {error}") from error
-    return content if isinstance(content, dict) else {"features": content}
+    if isinstance(content, dict):
+        return content
+    return {"features": content}
 
 
-def _numbers(value: Any, where: str) -> NDArray[Any]:
+def regions_from_fields(fields: Mapping[str, Any], key: str, where: str) -> Regions:
+    """Return the regions in a record of named arrays: features and, optionally, boxes and the image's size.
+
+    Raises:
+        InputError: If no field is recognisably the features, or a field does not hold what its name says.
+    """
+    features = _find_features(fields, where)
+    boxes = next((fields[name] for name in _BOX_NAMES if fields.get(name) is not None), None)
+    with as_input_error(where, ValueError, TypeError, OverflowError, RuntimeError, problem="is damaged"):
+        if isinstance(features, str | bytes) and boxes is not None:  # ViLBERT's LMDB keeps both as base64 of float32
+            boxes = np.frombuffer(base64.b64decode(boxes), "<f4").reshape(-1, 4)
+            features = np.frombuffer(base64.b64decode(features), "<f4").reshape(len(boxes), -1)
+        size = _find_size(fields)
+    if boxes is not None:
+        boxes = _boxes_in_pixels(_as_array(boxes, where), size)
+    return regions_from_array(key, _as_array(features, where), boxes, size, where)
+
+
+def _find_features(fields: Mapping[str, Any], where: str) -> Any:
+    """Return the field that has one of the usual names of features, or else the only field."""
+    for name in _FEATURE_NAMES:
+        if name in fields:
+            return fields[name]
+    if len(fields) == 1:
+        return next(iter(fields.values()))
+    names = ", ".join(map(str, list(fields)[:20]))
+    raise InputError(f"{where} has {names}, and the features must be named one of {', '.join(_FEATURE_NAMES)}")
+
+
+def _find_size(fields: Mapping[str, Any]) -> tuple[int, int] | None:
+    """Return the image's width and height in pixels, or None if the fields do not give a positive size."""
+    for width_name, height_name in _SIZE_NAMES:
+        if fields.get(width_name) is not None and height_name in fields:
+            size = (_as_int(fields[width_name]), _as_int(fields[height_name]))
+            return size if min(size) > 0 else None
+    return None
+
+
+def _as_int(value: Any) -> int:
+    """Convert a number, its text, or an array or tensor of one element."""
+    if hasattr(value, "item"):
+        value = value.item()
+    return int(value)
+
+
+def _as_array(value: Any, where: str) -> NDArray[Any]:
+    """Convert a dense tensor, or a list of boxes, to an array. Refuse all else but an array of numbers."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
-        if value.numel() > MAX_REGIONS * MAX_WIDTH:  # an expanded tensor is small on disk
+        if value.numel() > _MAX_VALUES:  # an expanded tensor is small on disk, so the file's size did not show this
             raise InputError(f"{where}: {tuple(value.shape)} {TOO_LARGE}")
         value = value.detach().cpu().float().numpy()
     if isinstance(value, list) and len(value) <= MAX_REGIONS and all(_is_box(row) for row in value):
         value = np.array(value)
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiu":
-        raise InputError(f"{where}: expected an array of numbers, got {getattr(value, 'dtype', type(value).__name__)}")
+        found = getattr(value, "dtype", type(value).__name__)
+        raise InputError(f"{where}: expected an array of numbers, got {found}")
     return np.asarray(value)
 
 
@@ -86,55 +165,88 @@ def _is_box(row: Any) -> bool:
     return isinstance(row, list | tuple) and len(row) == 4 and all(isinstance(side, int | float) for side in row)
 
 
-def regions_from_fields(fields: Mapping[str, Any], key: str, where: str) -> Regions:
-    """From named arrays, under the names that the usual extractors give them."""
-    name = next((name for name in _FEATURES if name in fields), next(iter(fields)) if len(fields) == 1 else None)
-    if name is None:
-        names = ", ".join(map(str, list(fields)[:20]))
-        raise InputError(f"{where} has {names}, and the features must be named one of {', '.join(_FEATURES)}")
-    features, boxes = fields[name], next((fields[name] for name in _BOXES if fields.get(name) is not None), None)
-    sides = next(([fields[w], fields[h]] for w, h in _SIZES if fields.get(w) is not None and h in fields), None)
-    with as_input_error(where, ValueError, TypeError, OverflowError, RuntimeError, problem="is damaged"):
-        if isinstance(features, str | bytes) and boxes is not None:  # ViLBERT's LMDB keeps the cells of a TSV row
-            boxes = np.frombuffer(base64.b64decode(boxes), "<f4").reshape(-1, 4)
-            features = np.frombuffer(base64.b64decode(features), "<f4").reshape(len(boxes), -1)
-        width, height = (int(side.item() if hasattr(side, "item") else side) for side in sides or (0, 0))
-    size = (width, height) if width > 0 and height > 0 else None
-    boxes = None if boxes is None else _numbers(boxes, where)
-    if size and boxes is not None and boxes.shape[-1:] == (4,) and boxes.size and boxes.max() <= 1:
-        boxes = boxes * np.tile(size, 2)  # they are shares already
-    return regions_from_array(key, _numbers(features, where), boxes, size, where)
+def _boxes_in_pixels(boxes: NDArray[Any], size: tuple[int, int] | None) -> NDArray[Any]:
+    """Scale boxes that are fractions of the image's sides up to pixels, if the image's size is known."""
+    has_shape_of_boxes = boxes.shape[-1:] == (4,) and boxes.size > 0  # any other shape is refused when it is stored
+    if size and has_shape_of_boxes and boxes.max() <= 1:
+        return boxes * np.tile(size, 2)
+    return boxes
 
 
 def regions_from_array(
     key: str, array: NDArray[Any], boxes: NDArray[Any] | None, size: tuple[int, int] | None, where: str
 ) -> Regions:
-    """`array` is [width], [regions, width], [h, w, width] or [width, h, w], perhaps in a batch of one."""
+    """Arrange one image's features as [regions, width].
+
+    Args:
+        key: The image's name in the feature store.
+        array: One vector [width], a matrix [regions, width], or a feature map [H, W, width] or [width, H, W]. Any of
+            them may be in a batch of one. With boxes, a matrix may also be [width, regions].
+        boxes: [regions, 4] in pixels, perhaps in a batch of one, or None. A feature map without boxes gets its cells.
+        size: The image's width and height in pixels, or None.
+        where: The source, for error messages.
+
+    Raises:
+        InputError: If the array is too large, or it is not clear which of its axes is the width.
+    """
     shape = array.shape
-    if array.size > MAX_REGIONS * MAX_WIDTH:
+    if array.size > _MAX_VALUES:
         raise InputError(f"{where}: {shape} {TOO_LARGE}")
     while array.ndim > 2 and len(array) == 1:
         array = array[0]
     if boxes is not None and boxes.ndim == 3 and len(boxes) == 1:
         boxes = boxes[0]
-    if array.ndim < 2 or not array.size:
-        return Regions(key, array.reshape(1, -1) if array.ndim == 1 else array, boxes, size)
-    if array.ndim == 2 and boxes is not None:  # their number says which axis is the regions'
-        return Regions(key, array.T if len(array) != boxes.size // 4 == array.shape[1] else array, boxes, size)
-    if array.ndim == 2 and not (len(array) >= 512 and array.shape[1] <= 100):
-        return Regions(key, array)
-    if array.ndim == 3 and _is_width(*array.shape):
-        array = array.transpose(1, 2, 0)
-    elif array.ndim != 3 or not _is_width(*array.shape[::-1]):
+
+    if array.ndim == 1:
+        return Regions(key, array.reshape(1, -1), boxes, size)
+    if array.ndim == 0 or not array.size:  # which is refused when it is stored
+        return Regions(key, array, boxes, size)
+    if array.ndim == 2:
+        regions = _regions_from_matrix(key, array, boxes, size)
+    else:
+        regions = _regions_from_feature_map(key, array, boxes, size)
+    if regions is None:
         raise InputError(
             f"{where}: which axis of {list(shape)} is the width cannot be told; save it as [regions, width]"
         )
-    height, width = array.shape[:2]
+    return regions
+
+
+def _regions_from_matrix(
+    key: str, matrix: NDArray[Any], boxes: NDArray[Any] | None, size: tuple[int, int] | None
+) -> Regions | None:
+    """Return the regions of a matrix, or None if it looks transposed and there are no boxes to tell."""
+    rows, columns = matrix.shape
     if boxes is None:
-        rows, columns = np.divmod(np.arange(height * width), width)
-        boxes, size = np.stack([columns, rows, columns + 1, rows + 1], 1), None  # their extent is the picture
-    return Regions(key, array.reshape(height * width, -1), boxes, size)
+        may_be_transposed = rows >= _MIN_USUAL_WIDTH and columns <= _MAX_USUAL_REGIONS
+        return None if may_be_transposed else Regions(key, matrix)
+    box_count = boxes.size // 4
+    if rows != box_count and columns == box_count:
+        matrix = matrix.T
+    return Regions(key, matrix, boxes, size)
 
 
-def _is_width(length: int, *sides: int) -> bool:
-    return length > max(sides) and (sides[0] == sides[1] or length >= 2 * max(sides))
+def _regions_from_feature_map(
+    key: str, array: NDArray[Any], boxes: NDArray[Any] | None, size: tuple[int, int] | None
+) -> Regions | None:
+    """Return a region for each cell of [H, W, width] or [width, H, W], or None if the array is clearly neither."""
+    if array.ndim != 3:
+        return None
+    first, middle, last = array.shape
+    if _is_clearly_the_width(first, sides=(middle, last)):
+        array = array.transpose(1, 2, 0)
+    elif not _is_clearly_the_width(last, sides=(first, middle)):
+        return None
+    rows, columns, _ = array.shape
+    if boxes is None:
+        row, column = np.divmod(np.arange(rows * columns), columns)
+        boxes = np.stack([column, row, column + 1, row + 1], 1)
+        size = None  # these boxes are measured in cells, and without a size their extent is taken for the whole image
+    return Regions(key, array.reshape(rows * columns, -1), boxes, size)
+
+
+def _is_clearly_the_width(length: int, sides: tuple[int, int]) -> bool:
+    """Return whether an axis is longer than both of two equal `sides`, or at least twice as long as unequal ones."""
+    if sides[0] == sides[1]:
+        return length > sides[0]
+    return length >= 2 * max(sides)

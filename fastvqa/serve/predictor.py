@@ -131,7 +131,7 @@ class Predictor:
         except UnreadableImageError as error:
             if not isinstance(images, list | tuple):
                 raise
-            index = next(index for index, image in enumerate(images) if image is error.picture)
+            index = next(index for index, image in enumerate(images) if image is error.image)
             raise InputError(f"images[{index}]: {error}") from error
 
     def attention(

@@ -1,8 +1,12 @@
-"""Under torchrun the first process prepares the data, and deals the pictures out among all of them."""
+"""Encodes images in all of torchrun's processes, while rank 0 alone prepares the data.
+
+The work goes in rounds. Rank 0 broadcasts the encoder's config and some images, every process (rank 0 included) encodes
+its part of them, and rank 0 gathers the results. A broadcast of None tells the other processes, the workers, to stop.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -14,66 +18,100 @@ from fastvqa.vision.encoder import Encoder
 from fastvqa.vision.images import ImageInput, encode_readable
 
 T = TypeVar("T")
-_SHARE = 256  # pictures for each process in one round
-# A script under torchrun may call `api.prepare` in one process alone, so a process group does not say this.
-_helped = ContextVar("helped", default=False)
+_IMAGES_PER_PROCESS = 256  # in one round
+# Whether workers are waiting for rounds. That a process group exists does not say so, since a script under torchrun may
+# call `api.prepare` in one process alone.
+_has_workers = ContextVar("has_workers", default=False)
+
+
+class _Part(NamedTuple):
+    """One process's results in a round."""
+
+    encoded: list[Regions]
+    unreadable: dict[str, str]  # the error's message, for the key of each image that could not be read
 
 
 def run_with_workers(action: Callable[[], T], device: str | None) -> T:
-    """Runs `action` in the first process, while the others serve its calls of `encode_distributed`."""
+    """Run `action` on rank 0, while the other processes encode images for its calls of `encode_distributed`.
 
-    def lead() -> T:
-        _helped.set(distributed.world_size() > 1)
-        # Any other error may come in mid-round, when the others are not listening. torchrun ends them with this one.
+    Every process must call this. With one process, it just runs `action`.
+
+    Args:
+        action: The whole job, such as preparing a data set.
+        device: The workers' device, as `--device` names it.
+
+    Returns:
+        The result of `action`, in every process.
+    """
+
+    def run_and_stop_workers() -> T:
+        _has_workers.set(distributed.world_size() > 1)
         try:
             result = action()
         except (InputError, OSError):
+            # These errors come only between rounds. Any other may come in the middle of one, when the workers are not
+            # waiting for a broadcast; it ends this process, and torchrun then ends the workers.
             distributed.broadcast(None)
             raise
         finally:
-            _helped.set(False)
+            _has_workers.set(False)
         distributed.broadcast(None)
         return result
 
-    with distributed.process_group(torch.device("cpu")):  # only objects pass between them
-        return distributed.run_on_rank0(lead, others=lambda: _serve(device))
+    with distributed.process_group(torch.device("cpu")):  # only Python objects pass between the processes
+        return distributed.run_on_rank0(run_and_stop_workers, others=lambda: _work(device))
 
 
 def encode_distributed(
-    encoder: Encoder, pictures: Mapping[str, ImageInput], keys: Sequence[str], causes: dict[str, str]
+    encoder: Encoder, images: Mapping[str, ImageInput], keys: Sequence[str], unreadable: dict[str, str]
 ) -> Iterator[Regions]:
-    """`encode_readable`, with the same results in the same order."""
-    if not _helped.get():
-        yield from encode_readable(encoder, pictures, keys, causes)
+    """Do `encode_readable`, with the help of any workers of `run_with_workers`. The results and their order are equal.
+
+    Args:
+        encoder: Rank 0's encoder. Each worker loads its own from this one's config.
+        images: The image of each key.
+        keys: Which images to encode.
+        unreadable: The key of each image that cannot be read is added to this, with the error's message.
+    """
+    if not _has_workers.get():
+        yield from encode_readable(encoder, images, keys, unreadable)
         return
-    step = _SHARE * distributed.world_size()
-    for start in range(0, len(keys), step):
-        wanted = {key: pictures[key] for key in keys[start : start + step]}
-        distributed.broadcast((encoder.config, wanted))
-        for share in distributed.gather_to_rank0(_own_share(encoder, wanted)):
-            if isinstance(share, Exception):
-                raise share
-            causes |= share[1]
-            yield from share[0]
+    round_size = _IMAGES_PER_PROCESS * distributed.world_size()
+    for start in range(0, len(keys), round_size):
+        round_images = {key: images[key] for key in keys[start : start + round_size]}
+        distributed.broadcast((encoder.config, round_images))
+        for part in distributed.gather_to_rank0(_encode_own_part(encoder, round_images)):
+            if isinstance(part, Exception):
+                raise part
+            unreadable.update(part.unreadable)
+            yield from part.encoded
 
 
-def _serve(device: str | None) -> None:
+def _work(device: str | None) -> None:
+    """Take part in rank 0's rounds until it says to stop. The encoder is loaded in the first round."""
     encoder = None
-    while (job := distributed.broadcast(None)) is not None:
-        record, wanted = job
+    while (job := distributed.broadcast(None)) is not None:  # a worker only receives, so its own value is ignored
+        config, round_images = job
         try:
-            encoder = encoder or Encoder(record, choose_device(device))
+            if encoder is None:
+                encoder = Encoder(config, choose_device(device))
         except (InputError, OSError) as error:
             distributed.gather_to_rank0(error)
         else:
-            distributed.gather_to_rank0(_own_share(encoder, wanted))
+            distributed.gather_to_rank0(_encode_own_part(encoder, round_images))
 
 
-def _own_share(encoder: Encoder, wanted: dict[str, ImageInput]) -> tuple[list[Regions], dict[str, str]] | Exception:
-    """A complaint is returned, since every process must reach the round's end."""
-    first, last = (len(wanted) * (distributed.rank() + end) // distributed.world_size() for end in (0, 1))
-    causes: dict[str, str] = {}
+def _encode_own_part(encoder: Encoder, round_images: dict[str, ImageInput]) -> _Part | Exception:
+    """Encode this process's consecutive part of a round's images.
+
+    An expected error is returned and not raised, since every process must reach the gather that ends the round.
+    """
+    keys = list(round_images)
+    start = len(keys) * distributed.rank() // distributed.world_size()
+    end = len(keys) * (distributed.rank() + 1) // distributed.world_size()
+    unreadable: dict[str, str] = {}
     try:
-        return list(encode_readable(encoder, wanted, list(wanted)[first:last], causes)), causes
+        encoded = list(encode_readable(encoder, round_images, keys[start:end], unreadable))
     except (InputError, OSError) as error:
         return error
+    return _Part(encoded, unreadable)

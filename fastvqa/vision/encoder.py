@@ -25,7 +25,8 @@ from fastvqa.utils.errors import InputError
 from fastvqa.vision.images import FULL_SIZE, ImageInput, open_image
 from fastvqa.vision.preprocessing import Preprocessing
 from fastvqa.vision.transformers_model import TransformersModel
-from fastvqa.vision.vit import Architecture, VisionTransformer
+from fastvqa.vision.vit import VisionTransformer
+from fastvqa.vision.vit_checkpoint import Architecture
 
 _GPU_BATCH_SIZE = 32
 _MAX_CPU_DECODERS = 4  # threads; each may hold an image at its full size

@@ -23,7 +23,7 @@ from fastvqa.utils.errors import InputError
 from fastvqa.vision.encoder import Encoder, precision_on
 from fastvqa.vision.images import ImageInput, UnreadableImageError
 from fastvqa.vision.transformers_model import TransformersModel
-from fastvqa.vision.vit import Architecture, MissingWeightError
+from fastvqa.vision.vit_checkpoint import Architecture, MissingWeightError
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
 DEFAULT_GRID = 3  # left, middle and right; top, middle and bottom

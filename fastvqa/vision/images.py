@@ -1,4 +1,8 @@
-"""Files, arrays and PIL images as RGB pictures, as their owners see them."""
+"""Decodes files, arrays and PIL images into 8-bit RGB images that look as a viewer would show them.
+
+An image is turned upright by its EXIF orientation, laid over white where it is transparent, and scaled down if it has
+more than 8 bits (see `fastvqa.vision.bit_depth`). DICOM files are read by `fastvqa.vision.dicom`.
+"""
 
 import struct
 import warnings
@@ -13,21 +17,20 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from fastvqa.data.encoder_config import DEFAULT_WHITE, EncoderConfig
+from fastvqa.data.store import ImageLoader
 from fastvqa.utils.errors import InputError
-from fastvqa.vision import dicom
+from fastvqa.vision import bit_depth, dicom
 
 ImageInput = str | PathLike[str] | IO[bytes] | Image.Image | NDArray[Any]
-ImageLoader = Callable[[ImageInput], Image.Image]
 Encoded = TypeVar("Encoded")
 
-FULL_SIZE = "full size"
-MAX_PIXELS = 170_000_000  # just below the size at which Pillow itself refuses
-# Pillow would hand some other formats to outside programs.
+FULL_SIZE = "full size"  # the key in `Image.info` for the original size of a JPEG that may have been decoded smaller
+MAX_PIXELS = 170_000_000  # just below the size at which Pillow itself refuses an image
+# The formats that are read. Pillow would hand some others to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-_DEEP_MODES = ("I", "F")
-_AT_ONCE = 1024  # pictures given to an encoder; a multiple of its batch size
-_NO_DATA_TAG = 42113  # GDAL's
-_TURNS = {  # by EXIF's orientation
+_CHUNK_SIZE = 1024  # images given to an encoder in one call; a multiple of its batch size
+# What makes an image upright, for each value of its EXIF orientation.
+_UPRIGHT_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -36,92 +39,142 @@ _TURNS = {  # by EXIF's orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = [_TURNS[orientation] for orientation in (5, 6, 7, 8)]
+_SWAPS_WIDTH_AND_HEIGHT = [_UPRIGHT_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8)]
 
 
 class UnreadableImageError(InputError):
-    """`picture` is the very object that was given, by which a caller finds it among many."""
+    """An image could not be decoded.
 
-    def __init__(self, message: str, picture: ImageInput | None = None) -> None:
+    Attributes:
+        image: The very object that was given, so that a caller can find it among many with `is`.
+    """
+
+    def __init__(self, message: str, image: ImageInput | None = None) -> None:
         super().__init__(message)
-        self.picture = picture
+        self.image = image
+
+
+def open_image(image: ImageInput, white: str = DEFAULT_WHITE, draft_side: int | None = None) -> Image.Image:
+    """Decode an image into upright 8-bit RGB.
+
+    Args:
+        image: A path; a file opened for bytes, which is read from its start and left open; a PIL image; or an array
+            [H, W] or [H, W, channels], with 1, 3 (RGB) or 4 (RGBA) channels.
+        white: The rule that scales an image of more than 8 bits, as `fastvqa.vision.bit_depth` describes.
+        draft_side: If given, a JPEG file may be decoded at a reduced size, with sides of at least this many pixels.
+            Its original width and height are then in `info[FULL_SIZE]`.
+
+    Raises:
+        UnreadableImageError: If the image is missing, damaged, too large or of an unsupported kind.
+    """
+    try:
+        return _decode(image, white, draft_side)
+    except MemoryError:
+        raise
+    except Exception as error:  # on a damaged file, decoders raise errors of every kind
+        cause = str(error)
+        if isinstance(error, Image.UnidentifiedImageError):  # whose text only repeats the file's name or address
+            cause = "it is damaged, or not in a format that fastvqa reads"
+        raise UnreadableImageError(f"{_describe(image)} cannot be read as an image: {cause}", image) from error
 
 
 def image_loader(encoder: EncoderConfig | None) -> ImageLoader:
-    """Reads pictures as they were read for the data, or the run, that has this record of its encoder."""
-    return partial(open_image, white=encoder.white if encoder else DEFAULT_WHITE)
-
-
-def open_image(picture: ImageInput, white: str = DEFAULT_WHITE, enough: int | None = None) -> Image.Image:
-    """An array is [H, W] or [H, W, 1, 3 or 4], in RGB order. An open file is read from its start, and left open.
-
-    A JPEG file may come smaller, down to sides of `enough` pixels, and then has its own size as `info[FULL_SIZE]`.
-    """
-    try:
-        if isinstance(picture, np.ndarray):
-            return _as_rgb(_from_array(picture, white), white)
-        if isinstance(picture, Image.Image):
-            return _as_rgb(picture, white)
-        if not isinstance(picture, str | PathLike) and not hasattr(picture, "read"):
-            raise ValueError("give a path, a file opened for bytes, a PIL image or a NumPy array")
-        if dicom.is_dicom(picture):
-            return Image.fromarray(dicom.display_pixels(picture, _check_size)).convert("RGB")
-        with _open(picture) as opened:
-            _check_size(*(size := opened.size))
-            is_jpeg = enough and opened.draft(None, (enough, enough))
-            image = _as_rgb(opened, white)
-            if is_jpeg:
-                image.info[FULL_SIZE] = size[::-1] if _turn(opened) in _SIDEWAYS else size
-            return image
-    except MemoryError:
-        raise
-    except Exception as error:  # decoders meet a damaged file with errors of every kind
-        name = picture if isinstance(picture, str | PathLike) else f"this {type(picture).__name__}"
-        raise UnreadableImageError(f"{name} cannot be read as an image: {error}", picture) from error
+    """Return a function that decodes images at their full size, with the scaling that this encoder's images had."""
+    white = encoder.white if encoder else DEFAULT_WHITE
+    return partial(open_image, white=white)
 
 
 def encode_readable(
     encode: Callable[[list[ImageInput], list[str]], Iterable[Encoded]],
-    pictures: Mapping[str, ImageInput],
+    images: Mapping[str, ImageInput],
     keys: Sequence[str],
-    causes: dict[str, str],
+    unreadable: dict[str, str],
 ) -> Iterator[Encoded]:
-    """Encodes the pictures of `keys`. One that cannot be read goes into `causes`, and the others go on without it."""
-    for start in range(0, len(keys), _AT_ONCE):
-        waiting = list(keys[start : start + _AT_ONCE])
+    """Yield the encoding of each image that can be read, in the order of `keys`, and skip the others.
+
+    Args:
+        encode: Takes images and their keys, and yields one result for each in order, as an `Encoder` does.
+        images: The image of each key.
+        keys: Which images to encode.
+        unreadable: The key of each skipped image is added to this, with the error's message.
+    """
+    for start in range(0, len(keys), _CHUNK_SIZE):
+        waiting = list(keys[start : start + _CHUNK_SIZE])
+        # An unreadable image ends a call of `encode`, which is then made again for the images that are still waiting.
         while waiting:
             try:
-                for encoded in encode([pictures[key] for key in waiting], list(waiting)):
+                for encoded in encode([images[key] for key in waiting], list(waiting)):
                     del waiting[0]
                     yield encoded
             except UnreadableImageError as error:
-                key = next(key for key in waiting if pictures[key] is error.picture)
-                causes[key] = str(error)
-                waiting.remove(key)
+                failed_key = next(key for key in waiting if images[key] is error.image)
+                unreadable[failed_key] = str(error)
+                waiting.remove(failed_key)
 
 
 def has_high_bit_depth(path: str) -> bool:
-    """Whether a picture has more than 8 bits, by its header. One that cannot be opened is taken to have 8."""
+    """Return whether a file's header says that its image has more than 8 bits. False if it cannot be opened."""
     try:
-        with _open(path) as image:
-            return image.mode.startswith(_DEEP_MODES)
+        with _open_with_pillow(path) as image:
+            return bit_depth.is_deep_grey(image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         return False
 
 
-def _open(file: Any) -> Image.Image:
-    Image.init()
+def _describe(image: ImageInput) -> str:
+    """Return what an error message calls an image."""
+    if isinstance(image, str | PathLike):
+        return str(image)
+    if isinstance(image, np.ndarray):
+        return "the given array"
+    if hasattr(image, "read"):
+        return "the given file"
+    return f"the given {type(image).__name__}"
+
+
+def _decode(image: ImageInput, white: str, draft_side: int | None) -> Image.Image:
+    """Do the work of `open_image`, and let any error through."""
+    if isinstance(image, np.ndarray):
+        return _to_upright_rgb(_from_array(image, white), white)
+    if isinstance(image, Image.Image):
+        return _to_upright_rgb(image, white)
+    if not isinstance(image, str | PathLike) and not hasattr(image, "read"):
+        raise ValueError("give a path, a file opened for bytes, a PIL image or a NumPy array")
+    if dicom.is_dicom(image):
+        return Image.fromarray(dicom.display_pixels(image, _check_size)).convert("RGB")
+
+    with _open_with_pillow(image) as opened:
+        full_size = opened.size
+        _check_size(*full_size)
+        # Only a JPEG's decoder can reduce the size; for other formats, `draft` returns None.
+        is_draft = draft_side and opened.draft(None, (draft_side, draft_side))
+        decoded = _to_upright_rgb(opened, white)
+        if is_draft:
+            is_sideways = _upright_transpose(opened) in _SWAPS_WIDTH_AND_HEIGHT
+            decoded.info[FULL_SIZE] = full_size[::-1] if is_sideways else full_size
+        return decoded
+
+
+def _open_with_pillow(file: Any) -> Image.Image:
+    """Read the header of a file in one of `_FORMATS`. `_check_size` takes the place of Pillow's warning about size."""
+    Image.init()  # which fills `Image.OPEN` with the formats that this build of Pillow has
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
 def _from_array(array: NDArray[Any], white: str) -> Image.Image:
+    """Convert an array of numbers, [H, W] or [H, W, channels], into an image of at most 8 bits."""
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
-    if array.dtype.kind not in "biuf" or not array.size or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+    has_numbers = array.dtype.kind in "biuf" and array.size > 0
+    is_grey = array.ndim == 2
+    is_colour = array.ndim == 3 and array.shape[2] in (3, 4)
+    if not has_numbers or not (is_grey or is_colour):
         raise ValueError(f"it must be numbers [height, width] or [height, width, 3], got {array.dtype} {array.shape}")
-    _check_size(array.shape[1], array.shape[0])
-    return Image.fromarray(array if array.dtype in (np.uint8, np.bool_) else _eight_bits(array, white))
+    _check_size(width=array.shape[1], height=array.shape[0])
+    if array.dtype not in (np.uint8, np.bool_):
+        array = bit_depth.array_to_eight_bits(array, white)
+    return Image.fromarray(array)
 
 
 def _check_size(width: int, height: int) -> None:
@@ -129,51 +182,28 @@ def _check_size(width: int, height: int) -> None:
         raise ValueError(f"{width} × {height} is past the limit of {MAX_PIXELS:,} pixels")
 
 
-def _eight_bits(array: NDArray[Any], white: str) -> NDArray[np.uint8]:
-    """Pillow would clip at 255. Scans often use 10 or 12 of their 16 bits, so the picture itself says what is white."""
-    values = array.astype(np.float32)
-    if not np.isfinite(values).all():
-        raise ValueError("it holds NaN or infinity")
-    values -= min(values.min(), 0)
-    brightest, is_float = float(values.max()), array.dtype.kind == "f"
-    if white != "power of two":
-        level = max(brightest, 1 if is_float else 255)
-    else:
-        level = 1 if is_float and brightest <= 1 else 2 ** max(8, int(brightest).bit_length()) - 1
-    return (values * (255 / level)).round().clip(0, 255).astype(np.uint8)
+def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
+    """Return the transposition that the image's EXIF orientation asks for, if any.
 
-
-def _deep_grey(image: Image.Image, white: str) -> Image.Image:
-    """A pixel that holds no data is black, and has no say in the scale."""
-    values = np.asarray(image)
-    if white != DEFAULT_WHITE:
-        return Image.fromarray(_eight_bits(values, white))
-    tags = getattr(image, "tag_v2", {})
-    has_data = np.isfinite(values)
-    with suppress(KeyError, ValueError), np.errstate(over="ignore"):
-        has_data &= values.astype(np.float32) != np.float32(tags[_NO_DATA_TAG])
-    if not np.isfinite(values).any():
-        raise ValueError("it holds only NaN or infinity")
-    grey = _eight_bits(np.where(has_data, values, 0), white)
-    white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0  # Pillow heeds that only up to 8 bits
-    return Image.fromarray((255 - grey if white_is_zero else grey) * has_data)
-
-
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    """`ImageOps.exif_transpose` also writes every other tag back, and fails on one that is malformed."""
-    with suppress(SyntaxError, struct.error):  # damaged EXIF, which viewers pass over
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    `ImageOps.exif_transpose` is not used, because it also writes every other tag back, and fails on a malformed one.
+    """
+    with suppress(SyntaxError, struct.error):  # damaged EXIF, which viewers ignore too
+        return _UPRIGHT_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
 
 
-def _as_rgb(image: Image.Image, white: str) -> Image.Image:
+def _to_upright_rgb(image: Image.Image, white: str) -> Image.Image:
+    """Return an upright 8-bit RGB copy of an image, without metadata."""
     _check_size(*image.size)
-    image.load()  # which turns a TIFF
-    turn = _turn(image)
-    if image.mode.startswith(_DEEP_MODES):
-        image = _deep_grey(image, white)
+    image.load()  # before the orientation is read, since Pillow makes a TIFF upright while it loads it
+    transpose = _upright_transpose(image)
+    if bit_depth.is_deep_grey(image):
+        image = bit_depth.grey_to_eight_bits(image, white)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     image = image.convert("RGB")
-    image.info = {}  # or it would be turned again when it is read again
-    return image if turn is None else image.transpose(turn)
+    image.info = {}  # with its EXIF, the result would be turned a second time if it were opened again
+    if transpose is None:
+        return image
+    return image.transpose(transpose)

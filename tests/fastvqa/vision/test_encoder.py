@@ -21,7 +21,7 @@ from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.prepared import open_data
 from fastvqa.utils import hub
-from fastvqa.vision import vit
+from fastvqa.vision import vit, vit_checkpoint
 from fastvqa.vision.encoder import Encoder
 from fastvqa.vision.encoder_choice import _TOLERANCE, choose_encoder
 from fastvqa.vision.transformers_model import TransformersModel
@@ -105,7 +105,7 @@ def test_a_fault_in_the_fused_encoder_leaves_transformers_in_charge(tmp_path, mo
 
 def test_a_checkpoint_in_another_spelling_is_not_blamed_on_the_precision(tmp_path, monkeypatch):
     save("vit", tmp_path)
-    monkeypatch.setitem(vit._NAMES["vit"], "last_norm", "another_name")
+    monkeypatch.setitem(vit_checkpoint._WEIGHT_NAMES["vit"], "last_norm", "another_name")
     assert choose_encoder(str(tmp_path), CPU).config.fused is None
     with pytest.raises(InputError, match="that the fused encoder can read"):
         choose_encoder(str(tmp_path), CPU, precision="int8")
@@ -137,7 +137,9 @@ def test_a_stored_run_keeps_its_grid_and_its_filter(tmp_path):
     edit(tmp_path / "preprocessor_config.json", resample=int(Image.Resampling.BILINEAR))
     weights = tf.AutoModel.from_pretrained(tmp_path).state_dict()
     digest = hashlib.sha256(b"".join(t.numpy().tobytes() for name, t in weights.items() if "pooler" not in name))
-    released = EncoderConfig.from_json(upgrade_encoder({"kind": "model", "name": str(tmp_path), "sha256": digest.hexdigest()}))
+    released = EncoderConfig.from_json(
+        upgrade_encoder({"kind": "model", "name": str(tmp_path), "sha256": digest.hexdigest()})
+    )
     np.testing.assert_allclose(encoded(Encoder(released, CPU)), bicubic.last_hidden_state[:, 1:], atol=1e-5)
     records = [choose_encoder(str(tmp_path), CPU, grid).config for grid in (0, 2, 3)]
     assert [record.sha256 == released.sha256 for record in records] == [True, False, False]
@@ -192,9 +194,7 @@ def test_the_hubs_revision_is_pinned(name, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     encoder = choose_encoder("some/model", CPU)
     (repository / "refs/main").write_text(second)
-    assert encoder.config.revision == first and np.array_equal(
-        encoded(Encoder(encoder.config, CPU)), encoded(encoder)
-    )
+    assert encoder.config.revision == first and np.array_equal(encoded(Encoder(encoder.config, CPU)), encoded(encoder))
     assert choose_encoder("some/model", CPU).config.sha256 != encoder.config.sha256
     shutil.rmtree(repository)
     with pytest.raises(InputError, match="some/model"):
