@@ -39,7 +39,7 @@ class Column(NamedTuple):
     digits: int = 1
 
 
-NETWORK_ACCURACY = Column("Without the memory", "network/accuracy")
+NETWORK_ACCURACY = Column("Without the retrieval head", "network/accuracy")
 ECE = [
     Column("ECE", "ece", scale=1, digits=3),
     Column("ECE, network alone", "network/uncalibrated/ece", scale=1, digits=3),

@@ -76,7 +76,7 @@ def cost_of_the_check(evaluator: Evaluator, fingerprints: TrainingFingerprints |
         ece[state] = metrics.ece(predictions.confidence, predictions.outcomes(test).correct)
     added_time = min(times["on"]) / min(times["off"]) - 1
     return (
-        f"On its own test, the guard takes coverage from {coverage['off']:.1f}% to {coverage['on']:.1f}%, and the ECE "
+        f"On its own test, the check takes coverage from {coverage['off']:.1f}% to {coverage['on']:.1f}%, and the ECE "
         f"from {ece['off']:.3f} to {ece['on']:.3f}. It adds {added_time:.0%} to the time of answering val."
     )
 
