@@ -24,7 +24,8 @@ The last two columns give the default under each preset. \
 A run gets `paper` from {MIN_PAPER_QUESTIONS:,} training questions, and
 `small` below that. Each of these overrides those before it: the preset, the backbone, the method, the source of
 `--init-from`, your config file, and your flags. A setting that the chosen method and backbone do not have is refused.
-Some of UpDn's defaults depend on the amount of data, and are format_value for {TYPICAL:,} questions. [Training](training.md)
+Some of UpDn's defaults depend on the amount of data, and are shown for {TYPICAL:,} questions. \
+[Training](training.md)
 gives the others, and explains the flags that are not settings.
 """
 
