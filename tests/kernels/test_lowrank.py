@@ -138,7 +138,7 @@ def test_every_route_of_a_wide_loss_on_the_cpu(rows):
 
 @pytest.mark.parametrize("fused", ["triton"], indirect=True)
 def test_a_program_that_takes_many_tiles(fused, monkeypatch):
-    monkeypatch.setattr("fastvqa_kernels.lowrank.triton_tiles.MOST_SPANS", 2)
+    monkeypatch.setattr("fastvqa_kernels.lowrank.triton_tiles.MAX_SPANS", 2)
     (target, score), inputs = oracle.labels(70, 300), heads([], 70, 4, 8, 300)
     inputs[3][:64] = -torch.inf  # a span's whole first tile
     target = torch.where((target >= 0) & (target < 64), 299, target)

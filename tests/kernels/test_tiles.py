@@ -27,7 +27,7 @@ LOSSES = ["angular_margin_cross_entropy", "linear_cross_entropy", "linear_binary
 @pytest.fixture(autouse=True)
 def tiny_tiles(monkeypatch, not_whole):
     monkeypatch.setattr(split, "suits", lambda *_: True)
-    monkeypatch.setattr(routes, "loss_inside", lambda *_: False)
+    monkeypatch.setattr(routes, "loss_fuses_product", lambda *_: False)
     monkeypatch.setattr(cpu_unlabelled, "TILE", 3)
     monkeypatch.setattr(cpu_unlabelled, "count_parts", lambda _: 3)
 

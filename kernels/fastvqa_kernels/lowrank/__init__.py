@@ -1,1 +1,1 @@
-"""Low-rank heads and their ensembles."""
+"""Low-rank heads, whose logits are z @ u @ v + bias, and ensembles of them."""

@@ -1,7 +1,10 @@
-"""The cross-entropy of hidden @ v + bias as an operator pair, with the product inside the Triton kernels."""
+"""The cross-entropy of hidden [B, R] @ v [R, C] + bias as an operator, with the product fused into Triton kernels.
+
+Where that does not suit, `lowrank_loss` treats v as the weight of an ordinary linear head.
+"""
 
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,96 +15,106 @@ from .._core.registration import Gradients, Saved, operator, register_derivative
 from ..cross_entropy import head, reference, split
 from ..cross_entropy.rows import LossArgs
 from . import routes
-
-
-class LowRankArgs(NamedTuple):
-    """The fields of `LossArgs` that the low-rank kernels take."""
-
-    target: Tensor  # [B, K]
-    score: Tensor | None  # [B, K]; None means 1
-    reduction: str
-    backend: str
-    bias: Tensor | None  # [C]
-    smoothing: float
-
-    def for_head(self) -> LossArgs:
-        return LossArgs(self.target, self.score, self.reduction, self.backend, bias=self.bias, smoothing=self.smoothing)
+from .arguments import LowRankArgs
 
 
 def _kernels(backend: str) -> ModuleType:
     return backend_module("lowrank", f"{backend}_loss")
 
 
-def _new_results(hidden: Tensor, v: Tensor, keep: bool, args: LowRankArgs) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's loss, each label's loss before its score, and what the back end keeps for the backward pass."""
+def _new_row_results(hidden: Tensor, keep: bool, args: LowRankArgs) -> tuple[Tensor, Tensor, Tensor]:
+    """Allocate each row's loss [B], each label's loss before its score [B, K], and what the backward pass needs."""
     rows, rank = hidden.shape
+    kept_width = _kernels(args.backend).kept_width(rank) if keep else 0
     losses = hidden.new_empty(rows, dtype=torch.float32)
-    width = _kernels(args.backend).kept_width(rows, rank, v.shape[1]) if keep else 0
-    return losses, losses.new_empty(args.target.shape), losses.new_empty(rows, width)
+    nll = losses.new_empty(args.target.shape)
+    kept = losses.new_empty(rows, kept_width)
+    return losses, nll, kept
 
 
-def _fake_loss(hidden: Tensor, v: Tensor, keep: bool, args: LowRankArgs) -> tuple[Tensor, ...]:
-    losses, nll, kept = _new_results(hidden, v, keep, args)
+def _fake_outputs(hidden: Tensor, v: Tensor, keep: bool, args: LowRankArgs) -> tuple[Tensor, ...]:
+    losses, nll, kept = _new_row_results(hidden, keep, args)
     loss = losses if args.reduction == "none" else losses.new_empty(())
-    return loss, losses.new_empty(() if args.reduction == "mean" else 0), nll, kept
+    inverse_count = losses.new_empty(() if args.reduction == "mean" else 0)
+    return loss, inverse_count, nll, kept
 
 
-@operator(_fake_loss)
+@operator(_fake_outputs)
 def _lowrank_loss(hidden: Tensor, v: Tensor, keep: bool, args: LowRankArgs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The loss, one over a mean's divisor, and the last two of `_new_results`."""
-    losses, nll, kept = _new_results(hidden, v, keep, args)
-    inputs, counts = (hidden.contiguous(), v, args.bias, args.target, args.score), torch.empty_like(losses)
-    _kernels(args.backend).forward(*inputs, args.smoothing, losses, counts, nll, kept if keep else None)
+    """Return the loss, one over a mean's divisor, each label's loss before its score, and what the backward pass needs.
+
+    The second is empty unless the reduction is "mean", and the last unless `keep` is true.
+    """
+    losses, nll, kept = _new_row_results(hidden, keep, args)
+    counts = torch.empty_like(losses)
+    _kernels(args.backend).forward(
+        hidden.contiguous(), v, args, losses=losses, counts=counts, nll=nll, kept=kept if keep else None
+    )
     if args.reduction == "mean":
-        loss, share = backend_module("cross_entropy", args.backend).mean(losses, counts)
-        return loss, share, nll, kept
-    return losses.sum() if args.reduction == "sum" else losses, losses.new_empty(0), nll, kept
+        loss, inverse_count = backend_module("cross_entropy", args.backend).mean(losses, counts)
+        return loss, inverse_count, nll, kept
+    loss = losses.sum() if args.reduction == "sum" else losses
+    return loss, losses.new_empty(0), nll, kept
 
 
 def _new_gradients(
-    grad_output: Tensor, share: Tensor | None, hidden: Tensor, v: Tensor, kept: Tensor, args: LowRankArgs
+    grad_output: Tensor, inverse_count: Tensor | None, hidden: Tensor, v: Tensor, kept: Tensor, args: LowRankArgs
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each in its input's dtype and layout, which spares autograd a copy."""
+    """Allocate each gradient in its input's dtype and layout, which spares autograd a copy."""
     d_bias = kept.new_empty(0) if args.bias is None else torch.empty_like(args.bias)
     return hidden.new_empty(hidden.shape), torch.empty_like(v), d_bias
 
 
 @operator(_new_gradients)
 def _lowrank_loss_backward(
-    grad_output: Tensor, share: Tensor | None, hidden: Tensor, v: Tensor, kept: Tensor, args: LowRankArgs
+    grad_output: Tensor, inverse_count: Tensor | None, hidden: Tensor, v: Tensor, kept: Tensor, args: LowRankArgs
 ) -> tuple[Tensor, Tensor, Tensor]:
-    d_hidden, d_v, d_bias = _new_gradients(grad_output, share, hidden, v, kept, args)
-    inputs = hidden.contiguous(), v, args.bias, args.target, args.score, args.smoothing, kept
-    _kernels(args.backend).backward(grad_output, share, *inputs, d_hidden, d_v, None if args.bias is None else d_bias)
+    """Return the gradients of hidden, v and the bias."""
+    d_hidden, d_v, d_bias = _new_gradients(grad_output, inverse_count, hidden, v, kept, args)
+    _kernels(args.backend).backward(
+        hidden.contiguous(),
+        v,
+        args,
+        grad_output=grad_output,
+        inverse_count=inverse_count,
+        kept=kept,
+        d_hidden=d_hidden,
+        d_v=d_v,
+        d_bias=None if args.bias is None else d_bias,
+    )
     return d_hidden, d_v, d_bias
 
 
 def _backward(saved: Saved, grad_output: Tensor) -> Gradients:
-    share, gradients = saved.share if saved.args.reduction == "mean" else None, dict[str, Any]()
+    inverse_count = saved.inverse_count if saved.args.reduction == "mean" else None
+    gradients: dict[str, Any] = {}
     if saved.needs & {"hidden", "v", "bias"}:
-        # Nothing is kept in a program that was exported without these gradients.
-        kept = saved.kept if saved.keep else _lowrank_loss(saved.hidden, saved.v, True, saved.args)[3]
-        gradients["hidden"], gradients["v"], gradients["bias"] = _lowrank_loss_backward(
-            grad_output, share, saved.hidden, saved.v, kept, saved.args
+        kept = saved.kept
+        if not saved.keep:  # in a program that was exported without these gradients
+            _, _, _, kept = _lowrank_loss(saved.hidden, saved.v, True, saved.args)
+        d_hidden, d_v, d_bias = _lowrank_loss_backward(
+            grad_output, inverse_count, saved.hidden, saved.v, kept, saved.args
         )
+        gradients = {"hidden": d_hidden, "v": d_v, "bias": d_bias}
     if "score" in saved.needs:
-        gradients["score"] = (grad_output if share is None else grad_output * share).unsqueeze(-1) * saved.nll
+        d_losses = grad_output if inverse_count is None else grad_output * inverse_count
+        gradients["score"] = d_losses.unsqueeze(-1) * saved.nll
     return gradients
 
 
-register_derivatives(
-    _lowrank_loss,
-    _backward,
-    lambda hidden, v, keep, args: reference.head_loss(hidden, v.T, args.for_head()),
-    outputs=("_", "share", "nll", "kept"),
-)
+def _reference(hidden: Tensor, v: Tensor, keep: bool, args: LowRankArgs) -> Tensor:
+    return reference.head_loss(hidden, v.T, args.as_loss_args())
+
+
+register_derivatives(_lowrank_loss, _backward, _reference, outputs=("_", "inverse_count", "nll", "kept"))
 
 
 def lowrank_loss(hidden: Tensor, v: Tensor, args: LossArgs) -> Tensor:
-    """The loss on a fused back end. hidden [B, R] has the product's dtype."""
-    if routes.loss_inside(args.backend, hidden, v.shape[1], args.target.shape[1]):
-        own_args = LowRankArgs(args.target, args.score, args.reduction, args.backend, args.bias, args.smoothing)
-        return _lowrank_loss(hidden, v, wants_gradient(hidden, v, args.bias), own_args)[0]
+    """Return the loss of hidden @ v + bias on the `cpu` or `triton` back end. hidden has the product's dtype."""
+    if routes.loss_fuses_product(args.backend, hidden, v.shape[1], args.target.shape[1]):
+        lowrank_args = LowRankArgs(args.target, args.score, args.reduction, args.backend, args.bias, args.smoothing)
+        keep = wants_gradient(hidden, v, args.bias)
+        return _lowrank_loss(hidden, v, keep, lowrank_args)[0]
     if split.suits(hidden, v.T, args):
         return split.split_loss(hidden, v.T, args)
     return head.head_loss(hidden, v.to(hidden.dtype).T, args)

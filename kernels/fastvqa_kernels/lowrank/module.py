@@ -1,4 +1,4 @@
-"""Factorising a layer, and the module that replaces it."""
+"""Factorising a linear layer at a low rank, and the module that takes its place."""
 
 import torch
 from torch import Tensor, nn
@@ -9,24 +9,54 @@ from .._core.products import linear, to_full_precision
 from .op import lowrank_cross_entropy, lowrank_predict, lowrank_softmax
 
 
-def _check_rank(rank: int, most: int) -> None:
-    if not 1 <= rank <= most:
-        raise ValueError(f"rank must be from 1 to {most}, got {rank}")
+def _check_rank(rank: int, max_rank: int) -> None:
+    if not 1 <= rank <= max_rank:
+        raise ValueError(f"rank must be from 1 to {max_rank}, got {rank}")
 
 
 @torch.no_grad()
 def lowrank_factor(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """u [M, R] and v [R, C] with u @ v ≈ weight.T, by truncated SVD. Their leading ranks serve any lower rank."""
+    """Factorise a linear layer's weight by truncated SVD, so that u @ v ≈ weight.T.
+
+    Args:
+        weight: The weight, [C, M].
+        rank: The rank R, from 1 to min(C, M).
+
+    Returns:
+        u [M, R] and v [R, C], in the weight's dtype. For any lower rank r, take `u[:, :r]` and `v[:r]`.
+
+    Raises:
+        ValueError: If the weight is no matrix, or the rank is out of range.
+    """
     check_shape("weight", weight, "C", "M")
     _check_rank(rank, min(weight.shape))
-    left, singular, right = torch.linalg.svd(to_full_precision(weight)[0].T, full_matrices=False)
+    (precise_weight,) = to_full_precision(weight)
+    left, singular, right = torch.linalg.svd(precise_weight.T, full_matrices=False)
     root = singular[:rank].sqrt()  # shared evenly, which keeps both factors within half precision's range
-    u, v = left[:, :rank] * root, root[:, None] * right[:rank]
+    u = left[:, :rank] * root
+    v = root[:, None] * right[:rank]
     return u.to(weight.dtype).contiguous(), v.to(weight.dtype).contiguous()
 
 
 class LowRankHead(nn.Module):
-    """A linear layer with R·(M + C) weights. Calling it gives logits; its methods are the fused forms."""
+    """A linear layer of rank R, which has R·(M + C) weights in the place of M·C.
+
+    Calling it gives the logits z @ u @ v + bias. `softmax`, `predict` and `cross_entropy` are the fused forms.
+
+    Args:
+        in_features: The width M of the input.
+        num_classes: The number of classes, C.
+        rank: The rank R, from 1 to min(M, C).
+        bias: Whether the layer has a bias.
+
+    Attributes:
+        u: The first factor, [M, R].
+        v: The second factor, [R, C].
+        bias: The bias, [C], or None.
+
+    Raises:
+        ValueError: If the rank is out of range.
+    """
 
     def __init__(self, in_features: int, num_classes: int, rank: int, *, bias: bool = True) -> None:
         super().__init__()
@@ -37,12 +67,23 @@ class LowRankHead(nn.Module):
 
     @classmethod
     def from_factors(cls, u: Tensor, v: Tensor, bias: Tensor | None = None) -> "LowRankHead":
-        """A head that holds copies of these."""
+        """Make a head that holds copies of these factors.
+
+        Args:
+            u: The first factor, [M, R].
+            v: The second factor, [R, C].
+            bias: The bias, [C].
+
+        Returns:
+            The head, with the factors' dtype and device.
+        """
         check_shape("u", u, "M", "R")
-        check_shape("v", v, u.shape[1], "C")
-        check_shape("bias", bias, v.shape[1])
-        with torch.device("meta"):
-            head = cls(u.shape[0], v.shape[1], u.shape[1], bias=False)
+        in_features, rank = u.shape
+        check_shape("v", v, rank, "C")
+        classes = v.shape[1]
+        check_shape("bias", bias, classes)
+        with torch.device("meta"):  # its initial weights are replaced at once, so none are drawn
+            head = cls(in_features, classes, rank, bias=False)
         for name, value in (("u", u), ("v", v), ("bias", bias)):
             if value is not None:
                 setattr(head, name, nn.Parameter(value.detach().clone(memory_format=torch.contiguous_format)))
@@ -50,25 +91,63 @@ class LowRankHead(nn.Module):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, rank: int) -> "LowRankHead":
-        return cls.from_factors(*lowrank_factor(linear.weight, rank), linear.bias)
+        """Make a head that approximates a linear layer, by `lowrank_factor`.
+
+        Args:
+            linear: The layer, which is not changed.
+            rank: The rank R, from 1 to the smaller of the layer's two sizes.
+
+        Returns:
+            The head, with a copy of the layer's bias.
+        """
+        u, v = lowrank_factor(linear.weight, rank)
+        return cls.from_factors(u, v, linear.bias)
 
     def align(self) -> "LowRankHead":
-        """Lays `v` out class by class, as `channels_last` does for pictures. Shapes and values stay as they are.
+        """Lay `v` out class by class, as `channels_last` does for images. Shapes and values stay as they are.
 
         At a rank that is a multiple of 8, the GPU kernels then read `v` in place and make no aligned copy of it.
+
+        Returns:
+            This head.
         """
         self.v.data = self.v.data.T.contiguous().T
         return self
 
     def forward(self, z: Tensor) -> Tensor:
+        """Compute the logits.
+
+        Args:
+            z: The features, [..., M].
+
+        Returns:
+            The logits, [..., C].
+        """
         return linear(linear(z, self.u.T), self.v.T, self.bias)
 
     @fsdp_forward_method
     def softmax(self, z: Tensor) -> Tensor:
+        """Compute the probabilities with `lowrank_softmax`.
+
+        Args:
+            z: The features, [B, M].
+
+        Returns:
+            The probabilities, [B, C].
+        """
         return lowrank_softmax(z, self.u, self.v, self.bias)
 
     @fsdp_forward_method
     def predict(self, z: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
+        """Find each row's likeliest classes with `lowrank_predict`. There is no gradient.
+
+        Args:
+            z: The features, [B, M].
+            k: How many classes to give, from 1 to C.
+
+        Returns:
+            The probabilities in falling order, and their classes, each [B, k].
+        """
         return lowrank_predict(z, self.u, self.v, self.bias, k=k)
 
     @fsdp_forward_method
@@ -81,9 +160,22 @@ class LowRankHead(nn.Module):
         label_smoothing: float = 0.0,
         reduction: str = "mean",
     ) -> Tensor:
+        """Compute the loss with `lowrank_cross_entropy`, which says more of these arguments.
+
+        Args:
+            z: The features, [..., M].
+            target: Integer labels, [...] or [..., K], or class probabilities, [..., C].
+            score: What each label counts for, shaped like `target`.
+            label_smoothing: The fraction of each label's score that is spread over all classes.
+            reduction: "mean", "sum" or "none".
+
+        Returns:
+            The loss: 0-d, or [...] with `reduction="none"`.
+        """
         return lowrank_cross_entropy(
             z, self.u, self.v, target, score, bias=self.bias, label_smoothing=label_smoothing, reduction=reduction
         )
 
     def extra_repr(self) -> str:
+        """Return the sizes, for printing the module."""
         return f"{self.u.shape[0]}, {self.v.shape[1]}, rank={self.u.shape[1]}"

@@ -1,4 +1,9 @@
-"""The low-rank functions: p = softmax(z @ u @ v + bias). They check their arguments and pick a route."""
+"""The public functions of low-rank heads, whose logits are z @ u @ v + bias. They check the call and pick a route.
+
+z @ u is called `hidden`. A small eager call on a CPU first tries a shortcut straight to C++, which returns None for
+whatever it does not take. Other calls on a CPU run "whole", with both products in one C++ call, where that is faster.
+The rest compute `hidden` with the library, and pass it to softmax.py or loss.py.
+"""
 
 import math
 
@@ -21,31 +26,39 @@ from . import cpu_whole, reference, softmax
 from .loss import lowrank_loss
 
 
-def _check_factors(members: tuple[int, ...], width: int, u: Tensor, v: Tensor, bias: Tensor | None) -> None:
-    check_shape("u", u, *members, width, "R")
-    check_shape("v", v, *members, u.shape[-1], "C")
-    check_shape("bias", bias, *members, v.shape[-1])
+def _check_factors(member_axes: tuple[int, ...], width: int, u: Tensor, v: Tensor, bias: Tensor | None) -> None:
+    """Check u, v and the bias against z's width. `member_axes` is (E,) for an ensemble, and otherwise empty."""
+    check_shape("u", u, *member_axes, width, "R")
+    check_shape("v", v, *member_axes, u.shape[-1], "C")
+    check_shape("bias", bias, *member_axes, v.shape[-1])
     if v.numel() == 0:
         raise ValueError(f"v needs at least one member, rank and class, got shape {list(v.shape)}")
 
 
 def _check_heads(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: bool) -> None:
+    """Check the arguments of a softmax or a prediction."""
     if is_dtensor(z) or is_dtensor(u) or is_dtensor(v) or is_dtensor(bias):
         raise TypeError("of the low-rank functions only the loss takes a DTensor: pass its full_tensor()")
-    check_shape("z", z, *(("E", "B", "M") if ensemble else ("B", "M")))
+    if ensemble:
+        check_shape("z", z, "E", "B", "M")
+    else:
+        check_shape("z", z, "B", "M")
     _check_factors(z.shape[:-2], z.shape[-1], u, v, bias)
 
 
 def _product(z: Tensor, u: Tensor) -> Tensor:
+    """Return z @ u for one head or for each member. `linear` takes it to oneDNN where that is faster."""
     if z.dim() == 2:
-        return linear(z, u.T) if suits_onednn(z, u.shape[1]) else torch.mm(z, u)
-    if suits_onednn(z, u.shape[2]) and suits_onednn(z[0], u.shape[2]):  # the first spares a small call the view
-        return torch.stack([linear(a, b.T) for a, b in zip(z, u, strict=True)])
+        if suits_onednn(z, u.shape[1]):
+            return linear(z, u.T)
+        return torch.mm(z, u)
+    if suits_onednn(z, u.shape[2]) and suits_onednn(z[0], u.shape[2]):  # the first test spares a small call the view
+        return torch.stack([linear(member_z, member_u.T) for member_z, member_u in zip(z, u, strict=True)])
     return torch.bmm(z, u)
 
 
 def _hidden(z: Tensor, u: Tensor, v: Tensor) -> Tensor:
-    """z @ u for one head or for each member, in the dtype of both products."""
+    """Return z @ u for one head or for each member, in the dtype of both products."""
     dtype = product_dtype(z, u, v)
     with without_autocast(z):
         return _product(z.to(dtype), u.to(dtype))
@@ -53,15 +66,19 @@ def _hidden(z: Tensor, u: Tensor, v: Tensor) -> Tensor:
 
 def _second_layer(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return z @ u, v and the bias, each with a member axis."""
+    hidden = _hidden(z, u, v)
     if z.dim() == 3:
-        return _hidden(z, u, v), v, bias
-    return _hidden(z, u, v)[None], v[None], None if bias is None else bias[None]
+        return hidden, v, bias
+    if bias is not None:
+        bias = bias[None]
+    return hidden[None], v[None], bias
 
 
 def _softmax(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: bool) -> Tensor:
-    mean = cpu_whole.small_softmax(z, u, v, bias, ensemble)
-    if mean is not None:
-        return mean
+    """Return the probabilities of one head, or the mean of an ensemble's."""
+    result = cpu_whole.small_softmax(z, u, v, bias, ensemble)
+    if result is not None:
+        return result
     _check_heads(z, u, v, bias, ensemble)
     backend = choose_backend(z, u, v, bias)
     if backend == "reference":
@@ -73,22 +90,65 @@ def _softmax(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None, ensemble: boo
 
 
 def lowrank_softmax(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-    """softmax(z @ u @ v + bias) for z [B, M], u [M, R], v [R, C] and bias [C]."""
-    return _softmax(z, u, v, bias, False)
+    """Compute softmax(z @ u @ v + bias).
+
+    Args:
+        z: The features, [B, M].
+        u: The first factor, [M, R].
+        v: The second factor, [R, C].
+        bias: The classes' biases, [C].
+
+    Returns:
+        The probabilities, [B, C], in at least float32.
+
+    Raises:
+        TypeError: If a tensor is not floating-point, or is a DTensor.
+        ValueError: If a shape is wrong, or v is empty.
+    """
+    return _softmax(z, u, v, bias, ensemble=False)
 
 
 def lowrank_ensemble_softmax(z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The members' mean probability, [B, C]. Each argument has a leading member axis; pad lower ranks with zeros."""
-    return _softmax(z, u, v, bias, True)
+    """Compute the mean of softmax(z @ u @ v + bias) over the E members of an ensemble.
+
+    Args:
+        z: Each member's features, [E, B, M].
+        u: The first factors, [E, M, R]. Pad a member of a lower rank with zeros.
+        v: The second factors, [E, R, C].
+        bias: The classes' biases, [E, C].
+
+    Returns:
+        The mean probabilities, [B, C], in at least float32.
+
+    Raises:
+        TypeError: If a tensor is not floating-point, or is a DTensor.
+        ValueError: If a shape is wrong, or v is empty.
+    """
+    return _softmax(z, u, v, bias, ensemble=True)
 
 
 def lowrank_predict(
     z: Tensor, u: Tensor, v: Tensor, bias: Tensor | None = None, *, k: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """The k likeliest classes of one head or an ensemble, as (probability, class), each [B, k]. No gradient."""
-    small = small_operator("small_predict", z, u, v, bias)
-    if small and type(k) is int:
-        probability, index = small(z, u, v, bias, k)
+    """Find each row's k likeliest classes, under one head or an ensemble's mean probability. There is no gradient.
+
+    Args:
+        z: The features, [B, M], or for an ensemble [E, B, M].
+        u: The first factor, [M, R] or [E, M, R].
+        v: The second factor, [R, C] or [E, R, C].
+        bias: The classes' biases, [C] or [E, C].
+        k: How many classes to give, from 1 to C.
+
+    Returns:
+        The probabilities in falling order, and their classes, each [B, k].
+
+    Raises:
+        TypeError: If a tensor is not floating-point, or is a DTensor.
+        ValueError: If a shape is wrong, v is empty, or k is out of range.
+    """
+    small_predict = small_operator("small_predict", z, u, v, bias)
+    if small_predict and type(k) is int:
+        probability, index = small_predict(z, u, v, bias, k)
         if probability is not None:
             return probability, index
     with torch.no_grad():
@@ -100,34 +160,78 @@ def lowrank_predict(
             probability, index = reference.softmax(z, u, v, bias).topk(k)
             return probability, index
         dtype = product_dtype(z, u, v)
-        if backend == "cpu" and k <= softmax.MOST_K_INSIDE and cpu_whole.suits(z, u, v, dtype):
+        if backend == "cpu" and k <= softmax.MAX_FUSED_K and cpu_whole.suits(z, u, v, dtype):
             return cpu_whole.whole_predict(z, u, v, bias, k, dtype)
         return softmax.lowrank_predict(*_second_layer(z, u, v, bias), k, backend)
 
 
+def _loss(z: Tensor, u: Tensor, v: Tensor, args: LossArgs) -> Tensor:
+    """Return the loss of z [B, M], for checked arguments on one device."""
+    first_layer = reference.hidden if args.backend == "reference" else _hidden
+    if args.target.is_floating_point():
+        logits = probabilities.logits(first_layer(z, u, v), v.T, args.bias, args.backend)
+        return probabilities.loss(logits, args)
+    if args.backend == "reference":
+        return reference_loss(first_layer(z, u, v), v.T, args)
+    dtype = product_dtype(z, u, v)
+    if whole_head.suits(z, u, v, dtype, args):
+        return whole_head.whole_loss(z, u, v, dtype, args)
+
+    def loss_of_rows(rows: Tensor, row_args: LossArgs) -> Tensor:
+        return lowrank_loss(first_layer(rows, u, v), v, row_args)
+
+    return on_labelled_rows(loss_of_rows, z, u.numel() + v.numel(), args)
+
+
 def lowrank_cross_entropy(
-    z: Tensor,  # [..., M]
-    u: Tensor,  # [M, R]
-    v: Tensor,  # [R, C]
-    target: Tensor,  # [...], [..., K] for soft labels, or probabilities [..., C]
-    score: Tensor | None = None,  # shaped like target
+    z: Tensor,
+    u: Tensor,
+    v: Tensor,
+    target: Tensor,
+    score: Tensor | None = None,
     *,
-    bias: Tensor | None = None,  # [C]
+    bias: Tensor | None = None,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
 ) -> Tensor:
-    """The cross-entropy of z @ u @ v + bias, against one label, sparse soft labels or probabilities for each row."""
-    loss = shortcut.loss(z, u, v, bias, target, score, None, False, reduction, label_smoothing, NO_LABEL)
+    """Compute the cross-entropy of the logits z @ u @ v + bias.
+
+    Args:
+        z: The features, [..., M].
+        u: The first factor, [M, R].
+        v: The second factor, [R, C]. It may be a DTensor that is sharded by class.
+        target: One integer label for each row, [...], or K of them, [..., K], where −100 means no label. A
+            floating-point target holds class probabilities, [..., C].
+        score: What each integer label counts for, shaped like `target`. It defaults to 1.
+        bias: The classes' biases, [C].
+        label_smoothing: The fraction of each label's score that is spread over all classes, from 0 to 1.
+        reduction: "mean" over the rows that have a label, "sum", or "none".
+
+    Returns:
+        The loss: 0-d, or [...] with `reduction="none"`.
+
+    Raises:
+        TypeError: If a tensor has the wrong kind of dtype, or the target looks like one-hot integers.
+        ValueError: If a shape is wrong, v is empty, or an option is out of range.
+    """
+    loss = shortcut.loss(
+        z, u, v, bias,
+        target, score,
+        None, False,  # no class weights, and not binary
+        reduction, label_smoothing, NO_LABEL,
+    )  # fmt: skip
     if loss is not None:
         return loss
+
     leading = z.shape[:-1]
     check_shape("z", z, *leading, "M")
     _check_factors((), z.shape[-1], u, v, bias)
     check_loss_options(reduction, label_smoothing)
+    classes = v.shape[1]
     if target.is_floating_point():
-        probabilities.check(target, score, z, v.shape[1], v, bias)
+        probabilities.check(target, score, z, classes, v, bias)
     else:
-        target, score = flat_labels(leading, v.shape[1], full_tensor(target), full_tensor(score))
+        target, score = flat_labels(leading, classes, full_tensor(target), full_tensor(score))
     args = LossArgs(
         target,
         score,
@@ -136,22 +240,12 @@ def lowrank_cross_entropy(
         bias=contiguous_or_none(bias),
         smoothing=as_number("label_smoothing", label_smoothing),
     )
-    rows = full_tensor(z) if z.dim() == 2 else full_tensor(z).reshape(math.prod(leading), z.shape[-1])
+    rows = full_tensor(z)
+    if z.dim() != 2:
+        rows = rows.reshape(math.prod(leading), z.shape[-1])
     if is_dtensor(z) or is_dtensor(v) or is_dtensor(bias):
         from ..cross_entropy.sharded import sharded_loss  # which imports torch.distributed.tensor
 
-        return sharded_loss(z, _hidden(rows, full_parameter_for_head(u, z, v, bias), v), v.T, args)
+        hidden = _hidden(rows, full_parameter_for_head(u, z, v, bias), v)
+        return sharded_loss(z, hidden, v.T, args)
     return with_leading_axes(_loss(rows, full_parameter(u), v, args), z, reduction)
-
-
-def _loss(z: Tensor, u: Tensor, v: Tensor, args: LossArgs) -> Tensor:
-    """Pick the route for checked arguments on one device."""
-    first_layer = reference.hidden if args.backend == "reference" else _hidden
-    if args.target.is_floating_point():
-        return probabilities.loss(probabilities.logits(first_layer(z, u, v), v.T, args.bias, args.backend), args)
-    if args.backend == "reference":
-        return reference_loss(first_layer(z, u, v), v.T, args)
-    dtype = product_dtype(z, u, v)
-    if whole_head.suits(z, u, v, dtype, args):
-        return whole_head.whole_loss(z, u, v, dtype, args)
-    return on_labelled_rows(lambda z, args: lowrank_loss(first_layer(z, u, v), v, args), z, u.numel() + v.numel(), args)

@@ -1,1 +1,1 @@
-"""Angular margins."""
+"""Angular margins: ArcFace, CosFace, and the margins by class of RMLVQA and AdaVQA."""

@@ -1,120 +1,94 @@
-"""The angular-margin loss."""
+"""The angular-margin loss. It checks the call, and hands it to the heads of cross_entropy/ as a `LossArgs`.
 
-from typing import Any
+That record holds an option which may be a number or a tensor as two fields: the tensor or None, and a `fixed_` number.
+"""
 
 import torch
 from torch import Tensor
 
-from .._core.arguments import as_index, as_number, check_constant, check_shape, contiguous_or_none
-from .._core.backends import backend_module, choose_backend
+from .._core.arguments import as_index, as_number, check_constant, check_shape
+from .._core.backends import choose_backend
 from .._core.dtensors import full_parameter_for_head, full_tensor
 from .._core.labels import check_loss_options, flat_labels
-from .._core.memory import empty
 from .._core.noise import draw_seed
 from .._core.products import product_dtype
-from .._core.registration import Gradients, Saved, operator, register_derivatives
 from ..cross_entropy import by_class, head, probabilities
 from ..cross_entropy.op import flat_head, head_loss, with_leading_axes
 from ..cross_entropy.reference import margin_cross_entropy
 from ..cross_entropy.rows import LossArgs
 from . import reference
 from .arguments import check_kind, check_radians, split_number, split_scalar
+from .normalise import unit_pair
 
 
-def _new_units(x: Tensor, weight: Tensor, dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
-    return empty(x, x.shape, dtype), empty(weight, weight.shape, dtype)
-
-
-@operator(_new_units)
-def _unit_pair(x: Tensor, weight: Tensor, dtype: torch.dtype, backend: str) -> tuple[Tensor, Tensor]:
-    """The rows of both at length 1, in the product's dtype."""
-    unit_x, unit_weight = _new_units(x, weight, dtype)
-    backend_module("margin", backend).unit_pair(x.contiguous(), None, unit_x, weight.contiguous(), None, unit_weight)
-    return unit_x, unit_weight
-
-
-def _new_unit_gradients(
-    x: Tensor, weight: Tensor, grad_x: Tensor | None, grad_weight: Tensor | None, *_: Any
-) -> tuple[Tensor, Tensor]:
-    return empty(x, 0 if grad_x is None else x.shape), empty(weight, 0 if grad_weight is None else weight.shape)
-
-
-@operator(_new_unit_gradients)
-def _unit_pair_backward(
-    x: Tensor, weight: Tensor, grad_x: Tensor | None, grad_weight: Tensor | None, backend: str
-) -> tuple[Tensor, Tensor]:
-    d_x, d_weight = _new_unit_gradients(x, weight, grad_x, grad_weight)
-    of_x, of_weight = (
-        (x.contiguous(), contiguous_or_none(grad_x), d_x),
-        (weight.contiguous(), contiguous_or_none(grad_weight), d_weight),
-    )
-    backend_module("margin", backend).unit_pair(*of_x, *of_weight)
-    return d_x, d_weight
-
-
-def _units_backward(saved: Saved, grad_x: Tensor | None, grad_weight: Tensor | None) -> Gradients:
-    d_x, d_weight = _unit_pair_backward(saved.x, saved.weight, grad_x, grad_weight, saved.backend)
-    return {"x": None if grad_x is None else d_x, "weight": None if grad_weight is None else d_weight}
-
-
-register_derivatives(
-    _unit_pair,
-    _units_backward,
-    lambda x, weight, *_: (reference.unit_rows(x.float()), reference.unit_rows(weight.float())),
-    outputs=("_", "_"),
-    results=2,
-)
-
-
-def _margin_table(
+def _checked_class_margins(
     table: Tensor | None, group: Tensor | None, leading: torch.Size, classes: int
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The class margins as [G, C], and the groups as [B]."""
+    """Return the class margins as a table [G, C], and each row's group [B]. Either is None if it was not given."""
     check_constant("class_margin", table)
+    if table is None:
+        if group is not None:
+            raise ValueError(f"group needs a class_margin table of shape [G, {classes}]")
+        return None, None
     if group is None:
-        if table is None:
-            return None, None
         if table.dim() == 2:
             raise ValueError("a class_margin table [G, C] needs group")
-        check_shape("class_margin", table, *[classes][: table.dim()])
+        if table.dim() > 0:
+            check_shape("class_margin", table, classes)
         return table.expand(1, classes).contiguous(), None
-    if table is None:
-        raise ValueError(f"group needs a class_margin table of shape [G, {classes}]")
     check_shape("class_margin", table, "G", classes)
     if group.shape != leading:
         raise ValueError(f"group must have shape {list(leading)}, got {list(group.shape)}")
     return table.contiguous(), as_index("group", group).view(-1)
 
 
-def _seed(seed: int | Tensor | None, device: torch.device) -> Tensor:
+def _margin_of_each_label(margin: Tensor, target: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Return a target margin, which is one value or one for each label, in the target's shape."""
+    if margin.dim() == 0:
+        margin = full_parameter_for_head(margin, x, weight)
+    elif margin.shape == (1,):  # FSDP2 takes no 0-d parameter
+        margin = margin[0]
+    else:
+        check_shape("target_margin", margin, *target.shape)
+    return margin.expand(target.shape)
+
+
+def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
+    """Return the noise's seed as a 0-d tensor on the device. Without one, draw it from torch's generator."""
+    if seed is None:
+        return draw_seed(device)
     if isinstance(seed, Tensor):
         return as_index("seed", full_tensor(seed)).to(device).reshape(())
-    return draw_seed(device) if seed is None else torch.full((), seed, dtype=torch.int64, device=device)
+    return torch.full((), seed, dtype=torch.int64, device=device)
 
 
 def _margin_loss(rows: Tensor, weight: Tensor, args: LossArgs) -> Tensor:
+    """Return the loss of rows [B, M] and a weight, neither normalised yet, where `head_loss` has no faster route."""
     if args.backend == "reference":
         return margin_cross_entropy(rows, weight, args)
     dtype = product_dtype(rows, weight)
     if by_class.tiles_suit(rows, weight, dtype, args):
         return by_class.tiled_loss(rows, weight, dtype, args)
-    unit_x, unit_weight = _unit_pair(rows, weight, dtype, args.backend)
-    if not torch.compiler.is_exporting():  # an exported program may be asked for other gradients later
-        # Autograd would have both ask for a gradient if either did, and a frozen one would cost a product.
-        unit_x = unit_x if rows.requires_grad else unit_x.detach()
-        unit_weight = unit_weight if weight.requires_grad else unit_weight.detach()
+    unit_x, unit_weight = unit_pair(rows, weight, dtype, args.backend)
+    # Autograd would have both ask for a gradient if either did, and a frozen one would cost a product.
+    # An exported program keeps both, since it may be asked for other gradients later.
+    if not torch.compiler.is_exporting():
+        if not rows.requires_grad:
+            unit_x = unit_x.detach()
+        if not weight.requires_grad:
+            unit_weight = unit_weight.detach()
     return head.head_loss(unit_x, unit_weight, args)
 
 
 def angular_margin_cross_entropy(
-    x: Tensor,  # [..., M]
-    weight: Tensor,  # [C·sub_centers, M]
-    target: Tensor,  # [...], [..., K] for soft labels, or probabilities [..., C]
-    score: Tensor | None = None,  # shaped like target
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    score: Tensor | None = None,
     *,
-    class_margin: float | Tensor = 0.0,  # a number, [C] or [G, C]
-    group: Tensor | None = None,  # [...]
-    target_margin: float | Tensor | None = None,  # a number, or shaped like target
+    class_margin: float | Tensor = 0.0,
+    group: Tensor | None = None,
+    target_margin: float | Tensor | None = None,
     blend: float | Tensor = 1.0,
     noise_std: float = 0.0,
     seed: int | Tensor | None = None,
@@ -123,13 +97,42 @@ def angular_margin_cross_entropy(
     sub_centers: int = 1,
     reduction: str = "mean",
 ) -> Tensor:
-    """The cross-entropy of margin logits on the cosines between x's and weight's rows.
+    """Compute the cross-entropy of margin logits on the cosines between the rows of x and of the weight.
 
-    Every class gets class_margin + N(0, noise_std). At a labelled class that margin m becomes
-    (1 − blend)·m + blend·target_margin. A class's cosine is the largest among its `sub_centers` rows of the weight.
-    Among probabilities, every class that is above its row's smallest counts as labelled.
+    Every class gets the margin m = class_margin + N(0, noise_std). Given a `target_margin`, a labelled class gets
+    (1 − blend)·m + blend·target_margin instead. Margins are in radians.
+
+    Args:
+        x: The features, [..., M]. They need not be normalised.
+        weight: The classes' weights, [C·sub_centers, M]. It may be a DTensor that is sharded by class.
+        target: One integer label for each row, [...], or K of them, [..., K], where −100 means no label. A
+            floating-point target holds class probabilities, [..., C], and then every class above its row's smallest
+            counts as labelled.
+        score: What each integer label counts for, shaped like `target`. It defaults to 1.
+        class_margin: The margin of every class, labelled or not: a number, [C], or a table [G, C]. It gets no gradient.
+        group: The line of that table that each row takes, [...].
+        target_margin: The margin of the labelled classes: one value, or a tensor shaped like `target`.
+        blend: The weight of `target_margin` at a labelled class. As a 0-d tensor it can change without recompiling. It
+            gets no gradient.
+        noise_std: The standard deviation of the Gaussian noise in the class margins.
+        seed: The noise depends on this, the row and the class, and is the same on every back end. If it is None, one
+            is drawn from torch's generator.
+        scale: The scale s of the logits: a number, or a tensor of one value.
+        kind: "arc" for the logits s·cos(θ + m), or "cos" for s·(cos θ − m).
+        sub_centers: How many adjacent rows of the weight each class has. The nearest gives its cosine.
+        reduction: "mean" over the rows that have a label, "sum", or "none".
+
+    Returns:
+        The loss: 0-d, or [...] with `reduction="none"`.
+
+    Raises:
+        TypeError: If a tensor has the wrong kind of dtype, or the target looks like one-hot integers.
+        ValueError: If a shape is wrong, an option is out of range, a number given as a margin is beyond ±π, or an
+            argument that gets no gradient requires one.
     """
-    rows, device, leading = flat_head(x, weight), x.device, x.shape[:-1]
+    rows = flat_head(x, weight)
+    device = x.device
+    leading = x.shape[:-1]
     check_loss_options(reduction)
     check_kind(kind, sub_centers)
     check_radians("class_margin", class_margin)
@@ -139,47 +142,48 @@ def angular_margin_cross_entropy(
     noise_std = as_number("noise_std", noise_std)
     if not noise_std >= 0:
         raise ValueError(f"noise_std must be at least 0, got {noise_std}")
+    if isinstance(blend, Tensor):
+        check_constant("blend", blend)
 
     classes = weight.shape[0] // sub_centers
-    if target.is_floating_point():
+    has_probabilities = target.is_floating_point()
+    if has_probabilities:
         probabilities.check(target, score, x, classes, weight)
         labels = target.reshape(rows.shape[0], classes)
     else:
         labels, score = flat_labels(leading, classes, full_tensor(target), full_tensor(score))
-    table, fixed_class_margin = split_number(class_margin, device)
-    table, group = _margin_table(table, full_tensor(group), leading, classes)
-    label_margin, fixed_target_margin = split_number(0.0 if target_margin is None else target_margin, device)
-    if label_margin is not None:
-        if label_margin.dim() == 0:
-            label_margin = full_parameter_for_head(label_margin, x, weight)
-        elif label_margin.shape == (1,):  # FSDP2 takes no 0-d parameter
-            label_margin = label_margin[0]
-        if label_margin.dim():
-            check_shape("target_margin", label_margin, *target.shape)
-        label_margin = label_margin.expand(target.shape).reshape(labels.shape).contiguous()
-    check_constant("blend", blend if isinstance(blend, Tensor) else None)
-    share, fixed_blend = split_scalar("blend", 0.0 if target_margin is None else blend, device)
-    learned_scale, fixed_scale = split_scalar("scale", scale, device)
+
+    class_table, fixed_class_margin = split_number(class_margin, device)
+    class_table, group = _checked_class_margins(class_table, full_tensor(group), leading, classes)
+    if target_margin is None:  # the labelled classes then keep their class margins
+        target_margin = 0.0
+        blend = 0.0
+    label_margins, fixed_target_margin = split_number(target_margin, device)
+    if label_margins is not None:
+        label_margins = _margin_of_each_label(label_margins, target, x, weight).reshape(labels.shape).contiguous()
+    blend_tensor, fixed_blend = split_scalar("blend", blend, device)
+    scale_tensor, fixed_scale = split_scalar("scale", scale, device)
+
     args = LossArgs(
         labels,
         score,
         reduction=reduction,
-        backend=choose_backend(x, weight, labels, score, table, group, label_margin),
+        backend=choose_backend(x, weight, labels, score, class_table, group, label_margins),
         kind=kind,
         sub_centers=sub_centers,
-        class_margin=table,
+        class_margin=class_table,
         fixed_class_margin=fixed_class_margin,
         group=group,
-        seed=_seed(seed, device) if noise_std > 0 else None,
+        seed=_seed_tensor(seed, device) if noise_std > 0 else None,
         noise_std=noise_std,
-        target_margin=label_margin,
+        target_margin=label_margins,
         fixed_target_margin=fixed_target_margin,
-        blend=share,
+        blend=blend_tensor,
         fixed_blend=fixed_blend,
-        scale=learned_scale,
+        scale=scale_tensor,
         fixed_scale=fixed_scale,
     )
-    if target.is_floating_point():
+    if has_probabilities:
         loss = probabilities.loss(reference.logits_for_probabilities(rows, weight, args), args)
         return with_leading_axes(loss, x, reduction)
     return head_loss(x, rows, weight, args, _margin_loss)

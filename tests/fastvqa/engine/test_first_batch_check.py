@@ -27,7 +27,7 @@ from fastvqa_kernels.cross_entropy.cpu_whole import _whole_loss, _whole_loss_bac
 from fastvqa_kernels.cross_entropy.head import _head_loss_backward
 from fastvqa_kernels.gru.op import _prefix_gru_backward
 from fastvqa_kernels.hashed_dropout.op import _dropout
-from fastvqa_kernels.margin.op import _unit_pair_backward
+from fastvqa_kernels.margin.normalise import _unit_pair_backward
 from fastvqa_kernels.supcon.op import _supcon_backward
 from tests.support import tiny
 from tests.support.stepping import build
