@@ -4,6 +4,7 @@ import base64
 import datetime
 import gc
 import json
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -179,6 +180,19 @@ def test_cells_as_the_sheet_shows_them(read, tmp_path):
     workbook.save(tmp_path / "in")
     assert [q.answers[0] for q in read()] == list(cells)
     assert [q.image for q in read()[:4]] == ["a.png", "a.png", "a.png", ""]
+
+
+def test_merged_cells_are_found_however_their_xml_is_spelt(read, tmp_path):
+    workbook = pytest.importorskip("openpyxl").Workbook()
+    for row in (["image", "question", "answer"], ["a.png", "Why?", "x"], [None, "How?", "y"]):
+        workbook.active.append(row)
+    workbook.active.merge_cells("A2:A3")
+    workbook.save(tmp_path / "usual.xlsx")
+    with zipfile.ZipFile(tmp_path / "usual.xlsx") as usual, zipfile.ZipFile(tmp_path / "in", "w") as respelt:
+        assert b'mergeCell ref="A2:A3"' in usual.read("xl/worksheets/sheet1.xml")
+        for name in usual.namelist():
+            respelt.writestr(name, usual.read(name).replace(b'mergeCell ref="A2:A3"', b"mergeCell\n ref='A2:A3'"))
+    assert [q.image for q in read()] == ["a.png", "a.png"]
 
 
 def test_a_header_that_is_merged_over_two_rows(read, tmp_path):
