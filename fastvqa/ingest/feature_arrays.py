@@ -42,7 +42,7 @@ def read_array(path: Path) -> NDArray[Any]:
 
 
 def read_regions(path: Path, key: str) -> Regions:
-    """Read one image's regions from a .npz, .pth or .pt file, or from a .npy file of any other suffix.
+    """Read one image's regions from a .npz, .pth or .pt file. A file with any other suffix is read as .npy.
 
     If `NAME_info.npy` lies beside it, as MMF writes it, that file supplies the boxes and the image's size.
 

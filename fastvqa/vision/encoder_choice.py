@@ -64,7 +64,7 @@ def choose_encoder(
     pixels = _sample_pixels(reference, images)
     fused = _fused_model(reference)
     expected = reference.features(pixels)
-    # Where the fused encoder is tried, the comparison with it would reveal random features too.
+    # The families that the fused encoder knows are deterministic. Any other model is run twice to check that.
     if not fused and _relative_error(reference.features(pixels), expected) > _TOLERANCE["fp32"]:
         raise InputError(f"--encoder {name} gives other features each time for one image, as a masking model does")
     del reference  # so that two models are never in memory

@@ -268,3 +268,8 @@ def test_features_with_one_checksum_are_two_pictures(tmp_path):
     for store in (new, without_hashes):
         assert QuestionHashes.of([b, c], store).repeats_image(QuestionHashes.of([a], new)).tolist() == [False, True]
         assert find_groups([a, b, c], store, near=False).joined == {"c.npy": "a.npy"}
+
+
+def test_an_upload_that_is_no_image_is_described_in_plain_words():
+    with pytest.raises(InputError, match=r"^the given file cannot be read as an image: .* format that fastvqa reads$"):
+        open_image(io.BytesIO(b"not an image"))
