@@ -1,4 +1,8 @@
-"""Fused operators for margin losses, low-rank heads and χ² reweighting. See docs/operators.md."""
+"""Fused PyTorch operators for classification heads, margin losses, low-rank heads and χ² reweighting.
+
+Import the package as `fk`. An operator runs on C++ kernels on a CPU, on Triton kernels on a GPU, and otherwise in
+plain PyTorch. `backend` forces one of those. docs/operators.md is the guide.
+"""
 
 from ._core.backends import BackendError, backend, backend_for, compile_ahead, forced_backend
 from ._core.comparison import gradient_errors

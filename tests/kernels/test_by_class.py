@@ -14,7 +14,7 @@ from fastvqa_kernels.cross_entropy.rows import LossArgs
 
 from . import oracle
 from .conftest import forced
-from .test_contracts import Recorder, sliced, transposed
+from .contracts import Recorder, sliced, transposed
 
 triton_spans = pytest.importorskip("fastvqa_kernels.cross_entropy.triton_spans")
 ROWS, WIDTH, CLASSES = 7, 5, 41

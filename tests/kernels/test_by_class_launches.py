@@ -8,27 +8,11 @@ import torch
 
 import fastvqa_kernels as fk
 
-from .dry_run import dry_run
+from .head_traces import ARCFACE, launches_of_tiles, meta, trace_of
 from .launcher import launch_on
 
 binder = pytest.importorskip("tests.binder")
 LANGUAGE_MODEL = (8192, 2304, 256_000)
-ARCFACE = partial(fk.angular_margin_cross_entropy, target_margin=0.5, scale=64.0)
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
-
-
-def trace_of(loss, size, dtype=torch.bfloat16, labels=(), frozen=False, capability=90, centers=1):
-    rows, width, classes = size
-    x, weight = meta(rows, width, dtype=dtype), meta(classes * centers, width, dtype=dtype).requires_grad_(not frozen)
-    target = meta(rows, *labels, dtype=torch.int64)
-    with dry_run(capability) as trace:
-        out = loss(x, weight, target)
-        torch.autograd.grad(out, [x] if frozen else [x, weight], torch.empty_like(out))
-    assert not trace.host and not trace.unaligned, trace
-    return trace
 
 
 def whole_products(trace, size):
@@ -109,12 +93,6 @@ def launches_of_every_form(dtype):
         trace_of(ARCFACE, (32, 512, classes), dtype),
     ]
     return [launch for trace in traces for launch in trace.launches]
-
-
-def launches_of_tiles(dtype, capability):
-    learned = partial(ARCFACE, scale=meta(dtype=torch.float32))
-    plain = trace_of(ARCFACE, (256, 128, 20_001), dtype, capability=capability)
-    return plain.launches + trace_of(learned, (256, 96, 20_001), dtype, capability=capability).launches
 
 
 @pytest.mark.slow

@@ -7,21 +7,10 @@ import fastvqa_kernels as fk
 from tests.support import golden
 
 from . import oracle
+from .chi2_inputs import draw
 
 RADII = st.sampled_from([0.0, 1e-3, 0.1, 1.0, 7.0, 1e4, float("inf")])
 SHAPES = st.sampled_from(["normal", "skewed", "ties", "outlier", "geometric"])
-
-
-def draw(n, shape):
-    torch.manual_seed(n)
-    x = torch.randn(2, n)
-    return {
-        "normal": x,
-        "skewed": x.exp().square(),
-        "ties": x.round(),
-        "outlier": x - 1e6 * (torch.arange(n) == 0),
-        "geometric": -(1.5 ** (torch.arange(n) % 150)).expand(2, n),
-    }[shape]
 
 
 def assert_feasible(w, radius):

@@ -5,8 +5,8 @@ import torch
 
 import fastvqa_kernels as fk
 
+from .chi2_inputs import draw
 from .dry_run import dry_run
-from .test_chi2 import draw
 
 pytest.importorskip("triton")
 

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fastvqa_kernels as fk
 from fastvqa_kernels import check
 
 from . import oracle
+from .contracts import Recorder, sliced, transposed
+from .heads import HEAD_LOSSES
 
 OPERATORS = [name for name in check.cases("triton", "cpu") if name != "lowrank_predict"]
 LOSSES = {
@@ -24,14 +25,7 @@ def case(name):
         return check.cases("triton", device.type)[name]
 
 
-def transposed(tensor):
-    return tensor if tensor.dim() < 2 else tensor.mT.contiguous().mT
-
-
-def sliced(tensor):
-    return tensor.repeat_interleave(2, -1)[..., 1::2]
-
-
+@pytest.mark.also_on("tiles", name=HEAD_LOSSES)
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("layout", [transposed, sliced, lambda t: t[:1].expand(t.shape)], ids=["T", "slice", "expand"])
 def test_strides_and_ownership(fused, name, layout):
@@ -69,17 +63,7 @@ def test_strided_labels_and_margins(fused):
     assert loss(sliced) == loss(transposed) == loss(lambda tensor: tensor)
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "fastvqa":
-            self.calls.append((func, args))
-        return func(*args, **(kwargs or {}))
-
-
+@pytest.mark.also_on("tiles", name=HEAD_LOSSES[:2])
 @pytest.mark.parametrize("name", [*OPERATORS, "lowrank_predict"])
 @pytest.mark.slow
 def test_opcheck(fused, name):
@@ -102,6 +86,7 @@ def test_opcheck(fused, name):
         torch.library.opcheck(op, tuple(arguments), test_utils=checks + more)
 
 
+@pytest.mark.also_on("tiles", backend=["cpu"], name=HEAD_LOSSES[:2])
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.slow
 def test_compiles_whole(backend, name):
@@ -169,6 +154,7 @@ def test_seed_blend_and_nothing_else_changes_without_recompiling(fused):
     assert ["fastvqa" in graph.code for graph in graphs] == [True, False]
 
 
+@pytest.mark.also_on("bf16-tiles", name=HEAD_LOSSES, half=[torch.bfloat16])
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 def test_autocast(backend, name, half):
@@ -185,6 +171,7 @@ def loss(request):
     return LOSSES[request.param]
 
 
+@pytest.mark.also_on("library", "tiles")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_no_labels(backend, loss, compiled):
     target = torch.full((16,), -100)
@@ -193,6 +180,7 @@ def test_no_labels(backend, loss, compiled):
     assert all((tensor == 0).all() for tensor in found)
 
 
+@pytest.mark.also_on("library", "tiles")
 @pytest.mark.parametrize("label", [-1, 5, 2**33])
 def test_bad_labels(backend, loss, label):
     x, weight, target = torch.randn(16, 4), torch.randn(5, 4), torch.randint(5, (16,))
@@ -206,6 +194,7 @@ def test_bad_labels(backend, loss, label):
         fk.angular_margin_logits(torch.rand(16, 5), 0.5, target=target)
 
 
+@pytest.mark.also_on("library", "tiles")
 def test_nan_stays_in_its_row(backend, loss):
     x, weight, target = torch.randn(16, 4), torch.randn(21, 4), torch.randint(21, (16,))
     expected = oracle.results(lambda x: loss(x, weight, target, reduction="none"), [x])
@@ -214,6 +203,7 @@ def test_nan_stays_in_its_row(backend, loss):
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 
+@pytest.mark.also_on("wider-tiles", name=["linear"])
 @pytest.mark.parametrize("name", ["linear", "lowrank"])
 def test_padding_lanes_and_masked_classes(backend, name):
     x, weight, target = torch.randn(16, 4), torch.zeros(2051, 4), torch.full((16,), 2050)
@@ -231,6 +221,7 @@ def test_softmax_padding_lanes_and_masked_classes(backend, rank):
     torch.testing.assert_close(p[:, 1088:], torch.full((16, 3), 1 / 3))
 
 
+@pytest.mark.also_on("wider-tiles")
 def test_margin_padding_lanes(backend):
     x, weight = torch.ones(1, 2), -torch.ones(3, 2)
     assert fk.angular_margin_cross_entropy(x, weight, torch.tensor([0]), scale=500.0).item() == pytest.approx(

@@ -9,6 +9,8 @@ import fastvqa_kernels as fk
 from fastvqa_kernels import check
 from fastvqa_kernels._core.registration import operator, register_derivatives
 
+from .heads import HEAD_LOSSES
+
 CASES = {name: case for name, case in check.cases("cpu", "cpu").items() if name != "lowrank_predict"}
 each_operator = pytest.mark.parametrize("name", CASES)
 
@@ -35,6 +37,7 @@ def penalty_gradients(total, leaves):
     return torch.autograd.grad(value + sum(gradient.square().sum() for gradient in gradients), leaves)
 
 
+@pytest.mark.also_on("tiles", name=HEAD_LOSSES)
 @each_operator
 def test_a_gradient_penalty_is_right(name):
     total, leaves = scalar(name)

@@ -10,9 +10,6 @@ import fastvqa_kernels as fk
 from fastvqa_kernels._core import products
 from fastvqa_kernels.frozen import reference
 
-from . import test_tiles
-
-in_bf16 = test_tiles.in_bf16
 pytestmark = pytest.mark.parametrize("backend", ["reference", "cpu"], indirect=True)
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]

@@ -12,9 +12,8 @@ from fastvqa_kernels import check
 from tests.support import ROOT
 
 from .dry_run import dry_run
+from .head_traces import launches_of_tiles, sharded_trace
 from .launcher import launch_on
-from .test_by_class_launches import launches_of_tiles
-from .test_sharded_launches import trace_of as sharded_trace
 
 binder = pytest.importorskip("tests.binder")
 # tests/fastvqa/engine/test_step_builds.py launches these in bfloat16, at the papers' size.

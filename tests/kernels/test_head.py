@@ -11,6 +11,7 @@ from fastvqa_kernels.cross_entropy import chunked
 from . import oracle
 
 
+@pytest.mark.also_on("library", "tiles")
 @given(
     st.integers(0, 6), st.integers(1, 40), st.integers(1, 90), st.integers(1, 4), st.sampled_from([0.0, 0.1]),
     st.sampled_from(["none", "sum", "mean"]),

@@ -34,6 +34,7 @@ def head(leading, classes, width=3):
     return [torch.randn(*leading, width), torch.randn(classes, width), torch.randn(classes)]
 
 
+@pytest.mark.also_on("library", "tiles")
 @given(
     LEADING, st.integers(1, 40), st.booleans(), st.sampled_from([-100, 0, 255]), st.sampled_from([0.0, 0.2]),
     st.sampled_from([None, 1.5, 1e4]), st.sampled_from([0.0, 0.03]), REDUCTIONS, st.booleans(),
@@ -73,6 +74,7 @@ def dense(target, score, classes):
     return (F.one_hot(target.clamp(min=0), classes) * (score * (target >= 0))[..., None]).sum(-2)
 
 
+@pytest.mark.also_on("tiles")
 def test_soft_labels_with_class_weights_are_torchs_probabilities(backend):
     target, class_weight = torch.randint(5, (2, 3, 4)), torch.rand(5)
     assert_matches(
@@ -87,6 +89,7 @@ def test_another_ignore_index_makes_minus_100_an_error(backend):
         fk.linear_cross_entropy(torch.ones(1, 2), torch.ones(3, 2), torch.tensor([-100]), ignore_index=0)
 
 
+@pytest.mark.also_on("library", "tiles")
 @given(LEADING, st.integers(1, 40), st.integers(0, 4), st.sampled_from([1, 30]), REDUCTIONS, st.booleans())
 @example((2, 3), 7, 3, 1, "none", True)
 @example((2, 3), 7, 3, 1, "mean", True)
@@ -106,6 +109,7 @@ def test_binary_cross_entropy_is_torchs(backend, leading, classes, count, spread
     assert_matches(ours, theirs, [*head(leading, classes), score], in_chunks)
 
 
+@pytest.mark.also_on("tiles")
 def test_binary_cross_entropy_keeps_small_losses_and_masked_classes(backend):
     bias = torch.tensor([80.0, -20, -20, -torch.inf])
 
@@ -116,6 +120,7 @@ def test_binary_cross_entropy_keeps_small_losses_and_masked_classes(backend):
     assert [value.item(), gradient.item() / -1.25] == pytest.approx([2 * math.exp(-20)] * 2, rel=1e-4)
 
 
+@pytest.mark.also_on("tiles")
 @given(LEADING, st.integers(2, 20), st.sampled_from([("arc", 1), ("arc", 3), ("cos", 1)]), REDUCTIONS, st.booleans())
 @example((2, 3), 5, ("arc", 3), "none", True)
 @example((2, 3), 5, ("cos", 1), "mean", True)
@@ -151,6 +156,7 @@ def test_margin_module_is_pytorch_metric_learnings(backend, leading, classes, fo
     torch.testing.assert_close(module.logits(x), rival.get_logits(x.view(-1, 5)).view(*leading, classes))
 
 
+@pytest.mark.also_on("library", "tiles")
 def test_sub_centers_with_every_other_margin_option(backend):
     (target, score), table, group = oracle.labels(6, 9), torch.rand(2, 9) / 3, torch.randint(2, (6,))
 
@@ -179,6 +185,7 @@ def test_margin_logits_learn_their_scale_and_take_leading_axes(backend):
     )
 
 
+@pytest.mark.also_on("tiles")
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_input_leaves_the_other_gradient_as_it_was(fused, frozen):
     inputs, target = [torch.randn(3, 4), torch.randn(5, 4)], torch.arange(3)
@@ -214,6 +221,7 @@ def test_a_language_model_with_tied_weights(wrap):
         torch.testing.assert_close(*(oracle.results(partial(f, words=words), inputs) for f in (wrapped, theirs)))
 
 
+@pytest.mark.also_on("tiles")
 def test_degrees_are_refused(backend):
     x, weight, target = torch.randn(2, 4), torch.randn(3, 4), torch.tensor([0, 1])
     for call in (lambda: fk.AngularMarginLoss(4, 3, margin=28.6), lambda: fk.angular_margin_logits(x, 28.6)):

@@ -7,22 +7,14 @@ from hypothesis import strategies as st
 import fastvqa_kernels as fk
 
 from . import oracle
+from .heads import heads, logits
 
 SIZES = st.tuples(
     st.sampled_from([0, 1, 2, 5, 11]), st.integers(1, 20), st.sampled_from([1, 5, 16, 33, 130]), st.integers(1, 140)
 )
 
 
-def heads(members, rows, width, rank, classes, dtype=torch.float32):
-    z, u = torch.randn(*members, rows, width), torch.randn(*members, width, rank) / width**0.5
-    v, bias = torch.randn(*members, rank, classes) / rank**0.5, torch.randn(*members, classes)
-    return [tensor.to(dtype) for tensor in (z, u, v, bias)]
-
-
-def logits(z, u, v, bias):
-    return (z @ u @ v + bias.unsqueeze(-2)).to(torch.promote_types(z.dtype, torch.float32))
-
-
+@pytest.mark.also_on("library")
 @given(SIZES, st.integers(0, 2))
 @example((101, 4, 3, 70), 2)
 @example((3, 4, 1, 1103), 0)
@@ -35,6 +27,8 @@ def test_softmax_matches_float64(backend, dtype, size, members):
     oracle.assert_as_exact_as_torch(ours, plain, heads([members] if members else [], *size, dtype))
 
 
+@pytest.mark.also_on("tiles", backend=["cpu"])
+@pytest.mark.also_on("library")
 @given(SIZES, st.sampled_from([0.0, 0.1]), st.sampled_from(["none", "mean"]))
 @example((101, 4, 40, 70), 0.1, "none")
 @example((3, 4, 1, 1103), 0.0, "mean")
@@ -49,6 +43,7 @@ def test_loss_matches_float64(backend, dtype, size, smoothing, reduction):
     )
 
 
+@pytest.mark.also_on("library")
 @given(SIZES, st.sampled_from([[], [2]]), st.sampled_from([1, 3, 20]))
 @example((17, 4, 3, 65), [2], 3)
 def test_predict_gives_the_likeliest_classes(backend, size, members, k):
@@ -115,6 +110,7 @@ def test_a_wrong_argument_is_named(name, call):
         call(*heads([], 3, 4, 2, 5))
 
 
+@pytest.mark.also_on("library")
 @pytest.mark.parametrize(("rows", "rank"), [(47, 16), (149, 16), (40, 130), (80, 130)])
 def test_every_route_of_a_wide_ensemble_on_the_cpu(rows, rank):
     """On the library's route, one product and one for each member."""
@@ -171,6 +167,7 @@ def test_scores_alone_get_their_gradient(backend):
     )
 
 
+@pytest.mark.also_on("tiles", backend=["cpu"], rank=[5])
 @pytest.mark.parametrize("rank", [5, 8])
 def test_an_aligned_head_trains_and_loads_like_any_other(backend, rank):
     z, target, plain = torch.randn(9, 8), torch.randint(67, (9,)), fk.LowRankHead(8, 67, rank)

@@ -16,6 +16,7 @@ KINDS = st.sampled_from(["arc", "cos"])
 REDUCTIONS = st.sampled_from(["none", "sum", "mean"])
 
 
+@pytest.mark.also_on("library", "tiles")
 @given(st.integers(0, 6), st.integers(24, 70), st.integers(1, 90), st.integers(1, 4), KINDS, REDUCTIONS, st.booleans())
 @example(0, 24, 5, 2, "arc", "mean", True)
 @example(1, 24, 1, 1, "arc", "none", True)
@@ -95,6 +96,7 @@ def test_golden_values(backend):
             torch.testing.assert_close(fk.angular_margin_logits(c["cosine"], 1 - prior), c["margin_logits"])
 
 
+@pytest.mark.also_on("tiles")
 @pytest.mark.parametrize("x", [[1.0, 0.0], [-1.0, 0.0], [0.0, 0.0]])
 def test_poles_and_the_zero_vector_are_finite(backend, dtype, x):
     def loss(x, weight):
@@ -106,6 +108,7 @@ def test_poles_and_the_zero_vector_are_finite(backend, dtype, x):
         assert found[0].item() == pytest.approx(0.02945, abs=1e-5)
 
 
+@pytest.mark.also_on("bf16-tiles", centers=[3])
 @pytest.mark.parametrize("centers", [1, 3])
 def test_a_cosine_near_1_keeps_its_angle_in_bfloat16(fused, monkeypatch, centers):
     """bfloat16 has nothing between 0.996 and 1. The margin brings the label down among the other classes."""
@@ -129,6 +132,7 @@ def test_past_pi(backend):
     assert logits[0].tolist() == pytest.approx([-0.9997, -1.1794, -1.2245, -1.2397], abs=1e-4)
 
 
+@pytest.mark.also_on("tiles")
 def test_large_half_features_are_normalised_in_float32(backend):
     x, weight, target = torch.randn(4, 64).sign(), torch.randn(9, 64).sign(), torch.arange(4)
     large = fk.angular_margin_cross_entropy((x * 3e4).half(), (weight * 3e4).half(), target)
@@ -172,6 +176,7 @@ def test_module_agrees_with_pytorch_metric_learning(backend):
     torch.testing.assert_close(ours.logits(x), theirs.get_logits(x), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.also_on("tiles")
 @pytest.mark.parametrize("group", [-1, 2])
 def test_a_group_out_of_range_raises(backend, group):
     with oracle.raises_on_host("group.* out of range"):

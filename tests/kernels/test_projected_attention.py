@@ -9,7 +9,7 @@ from fastvqa_kernels._core import native, noise, products
 from fastvqa_kernels.attention import cpu, projected
 
 from . import oracle
-from .test_contracts import Recorder, sliced
+from .contracts import Recorder, sliced
 
 SEED = 9 + (5 << 32)
 

@@ -6,7 +6,8 @@ import torch
 import fastvqa_kernels as fk
 from fastvqa_kernels._core.registration import Operator
 
-from . import oracle, test_contracts
+from . import oracle
+from .contracts import sliced, transposed
 
 LABEL = torch.tensor([0, 8, -100, 3, 3])
 TARGET = torch.stack([LABEL, LABEL.flip(0)], 1)
@@ -68,7 +69,7 @@ def test_other_layouts_and_frozen_inputs(name):
         def of_one(tensor, place=place):
             return function(*inputs[:place], tensor, *inputs[place + 1 :])
 
-        for laid_out in (tensor, test_contracts.transposed(tensor), test_contracts.sliced(tensor)):
+        for laid_out in (tensor, transposed(tensor), sliced(tensor)):
             torch.testing.assert_close(oracle.results(of_one, [laid_out]), [expected[0], expected[1 + place]])
 
 

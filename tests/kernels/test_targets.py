@@ -181,6 +181,7 @@ def test_probabilities_compile_whole(name):
     torch.testing.assert_close(compiled(*inputs), CALLS[name](*inputs))
 
 
+@pytest.mark.also_on("library", "tiles")
 @REDUCTIONS
 def test_pos_weight_is_torchs(backend, dtype, reduction):
     target, score = oracle.labels(6, 13)

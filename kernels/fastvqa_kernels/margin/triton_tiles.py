@@ -20,8 +20,8 @@ from torch import Tensor
 from .._core import backends
 from .._core.triton_blocks import dot
 from .._core.triton_launch import kernel, warps
-from ..cross_entropy.by_class import GradientBuffers, Kept
-from ..cross_entropy.rows import LossArgs, RowResults
+from ..cross_entropy.by_class import Kept
+from ..cross_entropy.rows import GradientBuffers, LossArgs, RowResults
 from ..cross_entropy.triton_spans import FLOAT16_LARGEST, LABEL_GRADIENTS, MAX_LOGIT, PROGRAMS, TOTAL, join, store_sums
 from .triton import unit_pair
 
