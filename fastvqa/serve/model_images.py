@@ -17,7 +17,7 @@ from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,13 +29,16 @@ from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.store_writer import StoreWriter
 from fastvqa.ingest.feature_arrays import read_regions, regions_from_array
-from fastvqa.ingest.image_sources import ImageFiles, ImageSource, PreparedFeatures
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.public import preserved_generators
 from fastvqa.vision.encoder import Encoder
 from fastvqa.vision.images import ImageInput, encode_readable, image_loader
+
+# Imported only where a source is read, since it loads the file readers, which one question does not need.
+if TYPE_CHECKING:
+    from fastvqa.ingest.image_sources import ImageSource, PreparedFeatures
 
 Features = NDArray[Any] | str | PathLike[str]  # [regions, width] or a grid, or a .npy, .npz or .pth file
 Boxes = NDArray[Any]  # [regions, 4] as fractions of the image's sides
@@ -77,7 +80,7 @@ class ModelImages:
         """Return the model's own encoder, whatever the images."""
         return self.encoder
 
-    def check_compatible(self, prepared: PreparedFeatures) -> None:
+    def check_compatible(self, prepared: "PreparedFeatures") -> None:
         """Refuse prepared data whose features were not made as the model's were."""
         Evaluator(self._trained, prepared.folder)
 
@@ -134,7 +137,7 @@ class ModelImages:
         return regions
 
     def store_from_source(
-        self, source: ImageSource, keys: list[str], scratch: Path, skip_unreadable: bool
+        self, source: "ImageSource", keys: list[str], scratch: Path, skip_unreadable: bool
     ) -> FeatureStore | None:
         """Return a store with the images that have these sorted `keys` in `source`.
 
@@ -147,6 +150,8 @@ class ModelImages:
         Returns:
             The store. None if no image can be read or, without `skip_unreadable`, as soon as one cannot.
         """
+        from fastvqa.ingest.image_sources import ImageFiles, PreparedFeatures
+
         if isinstance(source, PreparedFeatures):  # which is read where it lies
             return Evaluator(self._trained, source.folder).store
         if self._backbone.reads_pixels:
@@ -164,8 +169,10 @@ class ModelImages:
             raise InputError(f"{self._backbone_name} needs the regions' boxes, and these features have none")
         return store
 
-    def _store_of_pixels(self, source: ImageSource, keys: list[str], skip_unreadable: bool) -> FeatureStore | None:
+    def _store_of_pixels(self, source: "ImageSource", keys: list[str], skip_unreadable: bool) -> FeatureStore | None:
         """Do `store_from_source` for a backbone that reads pixels. Each file is decoded once, to see that it can be."""
+        from fastvqa.ingest.image_sources import ImageFiles
+
         if not isinstance(source, ImageFiles):
             raise InputError(f"{self._backbone_name} reads pixels, so give --images")
         files = source.files(keys)
@@ -175,7 +182,7 @@ class ModelImages:
         return FeatureStore.from_images(files, self.load_image)
 
 
-def _process_images(steps: Iterator[object], source: ImageSource, count: int, skip_unreadable: bool) -> bool:
+def _process_images(steps: Iterator[object], source: "ImageSource", count: int, skip_unreadable: bool) -> bool:
     """Run `steps`, one for each of `count` images, under a progress bar. Return whether the result can be used."""
     for _ in tqdm(steps, total=count, unit=" images"):
         if source.unreadable and not skip_unreadable:

@@ -37,3 +37,8 @@ def test_importing_and_using_the_engine_loads_no_tool_and_none_of_their_librarie
 def test_a_tool_would_be_noticed():
     loaded = modules_after("import sys, fastvqa.vision.images")
     assert loaded & TOOLS and loaded & LIBRARIES
+
+
+@pytest.mark.slow
+def test_asking_one_question_does_not_wait_for_the_file_readers():
+    assert not modules_after("import sys, fastvqa.predict") & {"h5py", "pyarrow", "matplotlib", "transformers"}
