@@ -150,7 +150,7 @@ class RiskBound:
         """Say that val does not support `risk`, and what it does support."""
         size = f"{self.questions:,} questions"
         if self.pictures < self.questions:
-            size += f" on {self.pictures:,} pictures"
+            size += f" on {self.pictures:,} independent images"
         refusal = f"A val of {size} cannot support a risk of {risk:g}"
         if self.lowest_risk < 1:
             return f"{refusal}; the lowest that it supports is {self.lowest_risk:g}."
@@ -168,7 +168,7 @@ class RiskBound:
         is_too_small = flawless_size > self.questions
         if self.needs_better_model(risk):
             advice = (
-                f"Even its most confident answers erred {self.observed[0][0]:.0%} of the time. "
+                f"Even the model's most confident answers erred {self.observed[0][0]:.0%} of the time. "
                 "That risk would take a better model"
             )
             if is_too_small:

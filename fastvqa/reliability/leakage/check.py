@@ -40,8 +40,8 @@ _BY_RESEMBLANCE = (
     "a group column if subjects recur, or with --no-near-copies if they do not."
 )
 _RESEMBLANCE_UNCHECKED = (
-    "Pictures that look alike count as unrelated here. If val shows trained subjects again, its figures and its "
-    "promise hold for those subjects, and not for new ones."
+    "Images that look alike count as unrelated here. If val shows subjects of training again, its figures and its "
+    "risk guarantee hold for those subjects, and not for new ones."
 )
 _UNCHECKED = "The run's training data is gone, so nothing checks that these questions are new to the model."
 _OTHER_KEY = (
@@ -79,8 +79,8 @@ class CheckedVal(NamedTuple):
         may_be_large_enough = _BY_RESEMBLANCE in self.warnings and self.group_count >= _MIN_GROUPS
         if independent_count < _MIN_GROUPS and not may_be_large_enough:
             notes.append(
-                f"Val is too small for a sound confidence or a low risk: its unrelated pictures number "
-                f"{independent_count}. Label a few hundred that no run has trained on, as a val split or for "
+                f"Val is too small for a sound confidence or a low risk: it has only {independent_count} "
+                "independent images. Label a few hundred that no run has trained on, as a val split or for "
                 "`python -m fastvqa.calibrate`."
             )
         return [*notes, *self.warnings]
