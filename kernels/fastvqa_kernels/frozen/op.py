@@ -104,10 +104,7 @@ class FrozenLinear:
                 out = small_linear(x, residual, *self._small_layer)
                 if out is not None:
                     return out
-        return self._checked_call(x, residual)
 
-    def _checked_call(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        """Check the inputs, and apply the layer on its back end."""
         leading = x.shape[:-1]
         check_shape("x", x, *leading, self.in_features)
         check_shape("residual", residual, *leading, self.out_features)
@@ -129,9 +126,8 @@ class FrozenLinear:
             x = x.float()
         if len(leading) == 1:
             return _frozen_linear(x, *layer, residual, out_dtype)
-        if residual is not None:
-            residual = residual.reshape(-1, self.out_features)
-        out = _frozen_linear(x.reshape(-1, self.in_features), *layer, residual, out_dtype)
+        residual_rows = None if residual is None else residual.reshape(-1, self.out_features)
+        out = _frozen_linear(x.reshape(-1, self.in_features), *layer, residual_rows, out_dtype)
         return out.view(*leading, self.out_features)
 
 

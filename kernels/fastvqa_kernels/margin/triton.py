@@ -129,9 +129,13 @@ def margin_logits(
     size = cosine.numel()
     if size == 0:
         return
-    margin_axes = "".join(axis for axis, length in zip("BC", margin.shape, strict=True) if length > 1)
+    margin_axes = ""
+    if margin.shape[0] > 1:
+        margin_axes += "B"
+    if margin.shape[1] > 1:
+        margin_axes += "C"
     gradient_is_one_row = grad_output is not None and grad_output.shape != cosine.shape
-    margin_logits_kernel[(triton.cdiv(size, TILE),)](
+    margin_logits_kernel[((size + TILE - 1) // TILE,)](
         cosine=cosine,
         margin=margin,
         target=target,
@@ -223,7 +227,9 @@ def unit_pair(
     width = x.shape[1]
     block = min(max(1 << (width - 1).bit_length(), 8), TILE)
     tile_rows = 2 * TILE // block
-    tiles = triton.cdiv(x_rows, tile_rows) + triton.cdiv(weight_rows, tile_rows)
+    x_tiles = (x_rows + tile_rows - 1) // tile_rows
+    weight_tiles = (weight_rows + tile_rows - 1) // tile_rows
+    tiles = x_tiles + weight_tiles
     if tiles == 0:
         return
     unit_pair_kernel[(tiles,)](
