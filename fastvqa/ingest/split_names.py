@@ -62,10 +62,12 @@ def split_in_file_name(file_name: str) -> str | None:
     return splits.pop() if len(splits) == 1 else None
 
 
-def check_split_name(name: str) -> None:
-    """Refuse a split's name that could not safely be part of a file name."""
+def check_split_name(name: str, where: str) -> None:
+    """Refuse a split's name that could not safely be part of a file name. `where` is the row or flag that gave it."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", name):
-        raise InputError(f"a split's name must be up to 40 letters from a to z, digits, - and _, got {name[:60]!r}")
+        raise InputError(
+            f"{where}: a split's name must be up to 40 letters from a to z, digits, - and _, got {name[:60]!r}"
+        )
 
 
 def in_split_order(splits: Mapping[str, T]) -> dict[str, T]:

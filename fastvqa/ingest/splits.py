@@ -93,8 +93,8 @@ def read_splits(
     bad_rows = [bad_row for file in files for bad_row in file.bad_rows] + gathered.bad_rows
     every_split_has_rows = bool(gathered.splits) and all(gathered.splits.values())
     skipped_notes = skip_or_refuse(bad_rows, options.skip_bad_rows, any_left=every_split_has_rows)
-    for name in gathered.splits:
-        check_split_name(name)
+    for name, rows in gathered.splits.items():
+        check_split_name(name, rows[0].where)
     _check_train_has_answers(gathered.splits, files)
 
     splits, rule_notes = apply_scoring_rule(gathered.splits, options)

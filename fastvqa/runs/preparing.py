@@ -112,7 +112,7 @@ def _given_splits(split: Mapping[str, StrPath | Sequence[StrPath]]) -> dict[str,
         # `dev` keeps its name here, since the user may also have a val.
         if name != "dev" and normalise_split_name(written_name) == "val":
             name = "val"
-        check_split_name(name)
+        check_split_name(name, "--split")
         paths = as_paths(files)
         if name in given or not paths:
             raise InputError(f"--split {name} takes at least one file, and may be given once")

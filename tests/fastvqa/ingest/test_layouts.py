@@ -84,6 +84,7 @@ BROKEN = {
     "line 7: the text is not UTF-8": CLEAN.encode("cp1251"),
     "two columns named 'answer'": "question,answer,Answer\na,b,c\n",
     "its first row has the cells 'q', 'a'.*--column.*--header": "q,a\nx,y\n",
+    "line 3 .*: a split's name must be": "question,answer,split\na,x,train\nb,y,épreuve\n",
     "it is empty": "",
     "has no questions": "question,answer\n",
     "column .*: the file is cut off": json.dumps(RECORDS)[:-5],
