@@ -131,7 +131,7 @@ def _with_dotted_columns(record: Fields | BadRowError) -> Fields | BadRowError:
     if not isinstance(record, dict):
         return record
     plain = {}
-    dotted = {}
+    dotted: Fields = {}
     for name, value in record.items():
         if isinstance(value, dict) and value:
             dotted |= {f"{name}.{inner_name}": inner_value for inner_name, inner_value in value.items()}

@@ -97,7 +97,7 @@ def summarise(
         group_notes: The lines on the groups of related images.
     """
     vocabulary = None
-    notes = []
+    notes: list[str] = []
     train = splits.get("train")
     if train and train[0].answers:
         vocabulary, notes = _preview_training(splits)
