@@ -1,7 +1,9 @@
 """The commands as functions.
 
 Each takes its command's flags as keywords, with underscores for hyphens. It raises `fastvqa.InputError` for anything
-that the user can put right, and leaves torch's random generators as it found them.
+that the user can put right, and leaves torch's random generators as it found them. The decorator
+`raises_input_errors` sees to that. Its argument lists the keywords that `**others` accepts: those for reading files,
+and `ROLES`, which are `backbone`, `method` and `member`.
 """
 
 from collections.abc import Sequence

@@ -2,6 +2,16 @@
 
 Each setting is a flag of `fastvqa.train`, a key of its TOML config file and a key of run.json. A preset is a set of
 defaults: `paper` has those of the papers, and `small` has those that suit small data sets.
+
+`fastvqa.engine.plugins.resolve` gives a new run its values. Each of these overrides those before it:
+
+1. the `Setting`'s own default, under the preset;
+2. the `Configurable.defaults` of the backbone, and then those of the method;
+3. the settings that describe the model, from the run that `--init-from` names;
+4. the config file;
+5. the flags or keywords.
+
+The last three are merged by `layered`. In the help texts, a group is the questions about one image or related images.
 """
 
 import difflib
@@ -97,7 +107,7 @@ class DefaultContext(NamedTuple):
 
     preset: str
     training_questions: int
-    choices: Mapping[str, Any]  # the settings that the user gave
+    choices: Mapping[str, Any]  # the settings that the user gave, by name; unrelated to `Setting.choices`
 
 
 class Settings(SimpleNamespace):

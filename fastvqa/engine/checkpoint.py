@@ -31,7 +31,7 @@ class Progress:
 
     step: int = 0  # the number of steps done
     seconds: float = 0.0  # spent on loading batches and stepping
-    updates: int = 0  # the steps that were not skipped, up to the last whole epoch
+    updates: int = 0  # the steps whose update the optimiser applied and did not skip, up to the last whole epoch
     history: list[dict[str, Any]] = field(default_factory=list)  # each epoch's `epoch`, `loss` and `val_accuracy`
 
 
@@ -72,10 +72,12 @@ class Checkpointer(ThreadPoolExecutor):
     def _weights(self) -> dict[str, Tensor]:
         """Return the model's tensors that a checkpoint holds.
 
-        Frozen weights are left out, since the backbone loads them again by name. After --init-from it cannot.
+        Frozen weights are left out, since a pretrained backbone loads them again when it is built. They are kept in a
+        run with --init-from, where they came from another run and may differ from the pretrained ones.
         """
         model = self.step.model
-        return named_tensors(model, frozen=bool(model.settings.init_from))
+        includes_frozen = bool(model.settings.init_from)
+        return named_tensors(model, frozen=includes_frozen)
 
     def _save(self, progress: Progress, wait: bool) -> None:
         if self._last_write is not None:

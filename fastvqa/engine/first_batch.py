@@ -56,7 +56,7 @@ def check_step(step: Step, indices: Indices) -> dict[str, float]:
     limits = _limits(step)
     faults = []
     for name, error in errors.by_operator.items():
-        if error > limits["operators"]:
+        if error > limits["operators"]:  # a NaN has been recorded as infinity
             faults.append(f"{error:.1e} in the gradient of {name}")
     for name, error in errors.of_step.items():
         if not error <= limits[name]:  # so that NaN fails
@@ -84,7 +84,7 @@ def _measure(step: Step, indices: Indices) -> _Errors:
         if isinstance(step.optimiser, FusedStepOptimiser):
             with _same_dropout(step, indices):
                 expected = reference_step(step, indices)
-        else:  # the backbone may be large, and may have a library's dropout
+        else:  # the eager step, which also serves large backbones and those with a library's own dropout
             indices = indices[:_FEW_QUESTIONS]
             stack.enter_context(_without_dropout(step.model))
             expected = reference_step(step, indices)
@@ -94,7 +94,7 @@ def _measure(step: Step, indices: Indices) -> _Errors:
         loss_scales = _LOSS_SCALES if step.dtype == torch.float16 else (1.0,)
         for loss_scale in loss_scales:
             found, update_error = real_step(step, indices, loss_scale)
-            if _is_finite_in_every_process(found.loss):
+            if _is_finite_in_every_process(found.loss):  # `real_step` reports a NaN loss if the gradients overflow
                 break
         by_operator = operator_errors(step, indices, loss_scale)
 
@@ -161,7 +161,10 @@ def _same_dropout(step: Step, indices: Indices) -> Iterator[None]:
 
 @contextmanager
 def _without_dropout(model: VQAModel) -> Iterator[None]:
-    """Turn dropout off, since not every library's is the same on every back end. Margin noise is, and stays on."""
+    """Turn dropout off, since a library's own dropout may draw other masks on another back end.
+
+    The noise that a method adds to its loss's margins is the same on every back end, and so stays on.
+    """
     model.eval()
     for member in model.members:
         member.method.training = True  # the method alone, and not its layers

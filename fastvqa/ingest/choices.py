@@ -153,6 +153,7 @@ def _is_plausible(rival: str, best: str, resolved: dict[str, list[str]], answers
 
     Counting is not enough. A script that queries a model often writes a fixed number, such as 0 or 4, whenever a call
     fails. Many such placeholders can put the wrong notation in the lead, and all real answers would then be misread.
+    With three choices, the answers 0, 0, 0, 1, 2, 3 fit `from-0` best, and yet the 3 suggests `from-1` with failures.
 
     Args:
         rival: The notation in question.
@@ -182,7 +183,7 @@ def _is_plausible(rival: str, best: str, resolved: dict[str, list[str]], answers
     compete = both_are_numbers or 2 * conflicts >= best_count
     if compete and only_rival_resolves:
         return True
-    # 0 is the usual placeholder, so `best` must not owe its lead to zeros.
+    # Otherwise the count is taken again without the zeros, since 0 is the usual placeholder, to see if `rival` leads.
     return _count_nonzero(only_rival_resolves) > _count_nonzero(only_best_resolves)
 
 

@@ -75,7 +75,7 @@ class ImageSource(ABC):
 
     @abstractmethod
     def write(self, keys: Sequence[str], writer: StoreWriter) -> Iterator[None]:
-        """Write the features of these images, and yield after each one. `keys` are sorted."""
+        """Write the features of these images, whose `keys` are sorted. Yield after each, to show progress."""
 
 
 def _file_cache_key(path: Path) -> list[Any]:
@@ -170,7 +170,8 @@ class ImportedFeatures(ImageSource):
 
     def plan(self, keys: Sequence[str]) -> EncoderConfig:
         """Return a config that has only the features' name."""
-        # By giving the name of unnamed features, the user declares that they are of one kind with a run's unnamed ones.
+        # Features without a name may have come from any extractor. By spelling out the default name in --features-name,
+        # the user vouches that these are of the same kind as the unnamed ones on which a run was trained.
         return EncoderConfig("imported", self._name or UNNAMED_FEATURES, vouched=self._name == UNNAMED_FEATURES)
 
     def cache_keys(self, keys: Sequence[str]) -> dict[str, Any]:
@@ -287,6 +288,7 @@ class ExtendedFeatures(ImageFiles):
             )
         encoders.check_compatible(prepared)
         self._prepared = prepared
+        # The prepared data's embedded images can be used too, unless a given file has the same key.
         self.embedded_keys = set(embedded) | (set(prepared.embedded_keys) - self.paths.keys())
         # For each image whose features will be copied, its key in the prepared data. `match` and `plan` add to this.
         self._old_keys = {key: key for key in self.embedded_keys if key in prepared.embedded_keys}
@@ -298,7 +300,8 @@ class ExtendedFeatures(ImageFiles):
         in_files = self.index.match(names)
         in_prepared = self._prepared.match(names)
         if in_files.found and len(in_prepared.dropped_folders) > len(in_files.dropped_folders):
-            # The prepared data fits only if more of each path is ignored. But a missing new/7.jpg is not the old 7.jpg.
+            # `dropped_folders` is the start of the names, such as "new/", that had to be ignored for them to match. If
+            # the prepared data needs more ignored than the files do, it is not used: new/7.jpg is not the old 7.jpg.
             in_prepared = NameMatches({}, dict.fromkeys(names, self._prepared.index.absent_cause), "")
 
         self._old_keys_by_name = {}
@@ -340,7 +343,8 @@ class ExtendedFeatures(ImageFiles):
 
     def plan(self, keys: Sequence[str]) -> EncoderConfig:
         """Find the given files that the prepared data already holds. No encoder is loaded yet: none may be needed."""
-        # A hash that was taken after an image was encoded may be that of a file that had changed in between.
+        # An entry's `identity` is its file's content hash. If it was `hashed_later` than it was encoded, the file may
+        # have changed in between, and so the hash is not trusted.
         entries = self._prepared.store.entries
         trusted_hashes = {entry.key: entry.identity for entry in entries if entry.identity and not entry.hashed_later}
         old_key_of_hash = {file_hash: old_key for old_key, file_hash in trusted_hashes.items()}

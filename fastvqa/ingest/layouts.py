@@ -11,7 +11,7 @@ Data sets nest their questions in many ways:
 
 `RecordFlattener` walks down such a tree. A node is any value in it. A node is either a record or has children, and
 each child inherits fields from the nodes above it, such as the name of its image. What the tree says through its keys
-becomes the columns KEY, VALUE, PARENT and SECTION of `roles.py`.
+becomes columns: KEY for a question's id, PARENT for its image, SECTION for its split, and VALUE for a bare answer.
 
 Throughout, `columns` gives a node's field names by role ("id", "question", "answer" and so on). The same walk reads
 files of another system's predictions, where the role "prediction" takes the place of "answer".
@@ -98,10 +98,11 @@ class RecordFlattener:
         """Yield the records at and below `node`, each with the `inherited` fields."""
         # A small pickle can hold the same list many times over, so the walk itself needs a limit.
         self._visited_nodes += 1
-        check_size(self.path, records=self._visited_nodes // 2)
+        check_size(self.path, records=self._visited_nodes // 2)  # allows each record one node around it
         if depth > _MAX_DEPTH:
             raise InputError(f"{self.path} is nested too deeply; save it as a plain list of records")
-        if isinstance(node, AnnotatorAnswer):  # the JSON parser has shortened the inner object of {id: {"answer": ...}}
+        # The JSON parser shortens an object such as {"answer": "red"} to its text. Here it was a whole record.
+        if isinstance(node, AnnotatorAnswer):
             node = {"answer": str(node)}
         try:
             children = self._children(node, depth)
@@ -218,22 +219,26 @@ class RecordFlattener:
         if not record_keys:
             return self._children_without_questions(node, columns, depth)
         wrapper_keys = [key for key in _WRAPPER_KEYS if key in record_keys]
-        if not wrapper_keys and not columns and _keys_are_data(node, record_keys):
+        has_known_field_name = bool(wrapper_keys or columns)
+        if not has_known_field_name and _keys_are_data(node, record_keys):  # {"17": {...}, "18": {...}}
             return self._children_by_key(node)
 
-        # A file with both "questions" and "annotations" at the top has two tables, which are later joined by id.
-        as_separate_tables = depth == 0 and len(wrapper_keys) > 1
         if self.roles.for_predictions:
             if any(self._is_record(node[key]) for key in record_keys):
                 return None  # one line of an evaluation log, with a copy of the question's record inside it
-            record_keys = wrapper_keys[:1] or record_keys
+            record_keys = wrapper_keys[:1] or record_keys  # of several wrappers, only the likeliest is read
+            fields = self._inheritable_fields(node, columns, record_keys)
+            wraps_many_predictions = depth == 0 and len(node[record_keys[0]]) > 1
+            if wraps_many_predictions:
+                # In {"model": "x", "results": [...]}, the plain value describes the file, and is not inherited.
+                fields = {key: value for key, value in fields.items() if isinstance(value, _Nested)}
         elif "images" not in record_keys and _is_image_table(node.get("images")):
             return self._children_beside_image_table(node, depth)
+        else:  # {"info": ..., "questions": [...]} or {"image": "a.jpg", "qas": [...]}
+            fields = self._inheritable_fields(node, columns, record_keys)
 
-        fields = self._inheritable_fields(node, columns, record_keys)
-        if self.roles.for_predictions and depth == 0 and len(node[record_keys[0]]) > 1:
-            # A single value beside all the predictions, such as the model's name, is no column of theirs.
-            fields = {key: value for key, value in fields.items() if isinstance(value, _Nested)}
+        # A file with both "questions" and "annotations" at the top has two tables, which are later joined by id.
+        as_separate_tables = depth == 0 and len(wrapper_keys) > 1
         return [(node[key], fields | _fields_from_list_name(key, as_separate_tables)) for key in record_keys]
 
     def _children_beside_image_table(self, node: Fields, depth: int) -> _Children:
@@ -288,7 +293,7 @@ class RecordFlattener:
         nested_keys = [key for key, value in fields.items() if isinstance(value, _Nested) and key not in image_keys]
         if self.roles.for_predictions:
             # Any of these might hold the real predictions. In brackets they take no role, but remain columns, so that
-            # the reader can see the doubt and ask the user.
+            # `read_prediction_file` can ask the user which column is meant.
             bracketed = [*nested_keys, *columns.get("prediction", ())]
             return {f"({key})" if key in bracketed else key: value for key, value in fields.items()}
         if "id" in columns and "image" not in columns and columns["id"][0] not in child_keys:
@@ -323,7 +328,7 @@ def _bare_predictions(node: Fields) -> _Children | None:
     wrapper = next((key for key in _WRAPPER_KEYS if isinstance(node.get(key), dict)), None)
     if wrapper is not None:
         answers = node[wrapper]
-        # Another nested value might hold the real predictions. It becomes an empty column, so that the reader can ask.
+        # Another nested value might hold the real predictions. It becomes an empty column, so that the user is asked.
         siblings = [key for key, value in node.items() if key != wrapper and isinstance(value, _Nested)]
         inherited: Fields = {f"({key})": None for key in siblings}
     else:
@@ -336,7 +341,7 @@ def _bare_predictions(node: Fields) -> _Children | None:
 
 
 def _is_word(key: Any) -> bool:
-    """Return whether a key has only letters and underscores, as a field's name has and an id or a file name has not."""
+    """Return whether a key has only letters and underscores, like a field's name and unlike an id or a file name."""
     return str(key).replace("_", "").isalpha()
 
 

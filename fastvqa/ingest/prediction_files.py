@@ -1,8 +1,8 @@
 """Reads another system's predictions, and pairs each with its question in a file of annotations.
 
-`columns` gives the file's column names by role: "id", "prediction", "confidence" and so on (see `roles.py`). A reply is
-a record of the predictions together with its question. A bad row is a record that cannot be used. Bad rows are
-collected, and then reported together or left out under --skip-bad-rows.
+For each role, such as "id", "prediction" or "confidence", `columns` lists the file's columns that could have it. The
+first is the one that is read. A reply is a record of the predictions together with its question. A bad row is a record
+that cannot be used. Bad rows are collected, and then reported together or left out under --skip-bad-rows.
 """
 
 import math
@@ -84,13 +84,17 @@ def read_prediction_file(path: Path, annotations: Path, options: ReadOptions) ->
         raise InputError(f"{path} has no predictions")
     if "prediction" not in columns:
         raise InputError(f"{path} has no predictions: {column_advice(names, 'prediction')}")
+    # --column serves both files, so each name that it gives need be in only one of them.
     Roles(PREDICTION_NAMES | QUESTION_NAMES, chosen).check_chosen(names + annotation_file.columns)
 
     key_role = _role_that_pairs(annotation_file, questions, columns, options)
     replies, unpaired = _pair_with_questions(records, questions, columns, key_role, names=names, typed=document.typed)
     used = {role: candidates[:1] for role, candidates in columns.items()}
-    unused = [name for name in names if name and [name] not in used.values()]
+    used_names = {name for first_candidate in used.values() for name in first_candidate}
+    unused = [name for name in names if name and name not in used_names]
     if replies and "prediction" not in chosen:
+        # The column was picked by its name alone. One such as `answer` may be a log's copy of the references, and would
+        # score near 100%. So the user must choose if another column, a rival, could as well hold the predictions.
         column = columns["prediction"][0]
         if rivals := rival_columns(replies, column, names, unused):
             raise InputError(
@@ -157,6 +161,7 @@ def _role_that_pairs(
                 f"{annotation_file.path} has no column that is known to hold the ids. Give --column id={id_like[0]}, "
                 "or --column id= to number its rows from 0"
             )
+    # A column `index` is taken for the row numbers that pandas writes, unless the annotations have ids for it to match.
     is_pandas_row_number = were_numbered and columns.get("id") == ["index"]
     has_ids = "id" in columns and not is_pandas_row_number
     if not has_ids and "image" in columns and len({q.image for q in questions}) == len(questions):
@@ -245,7 +250,8 @@ def _parse_replies(replies: list[Reply], columns: Columns, typed: bool) -> _Pars
 def _check_not_in_other_column(record: Fields, column: str, other_columns: list[str]) -> None:
     """Refuse a record that lacks `column` but has its prediction under another name, and would count as unanswered."""
     for other in other_columns:
-        if record.get(other) and other != "answer":  # `answer` may be the reference, beside a failed call
+        # Where the system failed to reply, a log may have no prediction and still have the reference, as `answer`.
+        if record.get(other) and other != "answer":
             raise BadRowError(f"it has {other}, and the predictions are in {column}; use one column for them")
 
 
@@ -256,7 +262,7 @@ def _read_answer(cell: Any, question: Question, typed: bool) -> str:
     answer = as_text(cell, "the answer", _MAX_PREDICTION_LENGTH)
     if not typed:
         answer = _without_formula_guard(answer)
-    # Text in a typed file is exactly what the system said, and under a challenge's rule it is scored as it stands.
+    # Text in a typed file is exactly what the system said, and the `official` VQA scoring takes it as it stands.
     is_verbatim = question.official and typed and type(cell) is str
     if is_verbatim or answer in question.answers:
         return answer

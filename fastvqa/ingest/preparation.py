@@ -71,8 +71,8 @@ def write_prepared_data(
 
         to_group = _all_questions(splits)
         if store and "group" not in options.chosen_columns and any(entry.group for entry in store.entries):
-            # The questions are listed again with their DICOM patients. Both the patients and any groups that a column
-            # gave then join images together.
+            # A question has only one `group`, and its DICOM patient replaces the one that a column gave. Both must
+            # keep images together, so `find_groups` gets every question twice: before and after the replacement.
             splits = _with_dicom_patients(splits, store)
             to_group += _all_questions(splits)
         groups = find_groups(to_group, store, near_copies)
@@ -81,7 +81,7 @@ def write_prepared_data(
         if val_from:
             splits = _with_val_from(val_from, splits)
             notes.append(f"val: taken from {val_from}, which gave it half of its groups of related images")
-        splits, question_openings = with_types(splits)
+        splits, question_openings = with_types(splits)  # an opening such as "how many" serves as a question's type
         write_folder(draft, splits, question_openings, encoder, groups.near, groups.lookalikes)
         return summarise(out, splits, store, encoder, reading_notes=notes, group_notes=describe_groups(groups, splits))
 
@@ -146,7 +146,7 @@ def _garbage_collector_paused() -> Iterator[Callable[[], None]]:
     was_enabled = gc.isenabled()
 
     def resume() -> None:
-        # If another thread had paused it, that thread resumes it, perhaps before this one ends.
+        # If it was off already, whoever turned it off decides when it is on again. That may be another thread.
         if was_enabled:
             gc.enable()
 
@@ -168,4 +168,4 @@ def _draft_of(out: Path) -> Iterator[Path]:
             if holds_features(draft):
                 log(f"the features made so far are kept in {draft}; the same command goes on from there")
             raise
-    remove(out / ORIGIN_FILE)
+    remove(out / ORIGIN_FILE)  # it only tells a later attempt which of a draft's features are still valid

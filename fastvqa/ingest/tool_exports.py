@@ -34,11 +34,12 @@ def turn_kind(turn: Any) -> str | None:
 def conversation_records(conversation: Fields, columns: Columns) -> list[Fields]:
     """Return a record for each question of a LLaVA conversation or of a list of chat messages.
 
-    Every record gets the object's other fields. The first keeps its id, and the later ones get ID-2, ID-3 and so on.
+    Every record gets the object's other fields, except any that could be taken for its question. The first keeps the
+    object's id, and the later ones get ID-2, ID-3 and so on.
 
     Args:
         conversation: An object, one of whose fields may be a list of turns.
-        columns: The object's field names, by role.
+        columns: For each role, such as "id" or "question", the object's fields that could have it, the likeliest first.
     """
     turns_key = next((key for key, value in conversation.items() if _is_list_of_turns(value)), None)
     if turns_key is None:

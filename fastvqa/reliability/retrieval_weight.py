@@ -1,7 +1,7 @@
 """Decides whether a model uses its retrieval head, and with what weight beside the network's log-probabilities.
 
-Each candidate weight is judged by its gains: for every question, the VQA score with the head at that weight, less the
-score without the head. `z_score` gives their sum in standard errors.
+Each candidate weight is judged by its gains: for every question, the answer's score (from 0 for wrong to 1 for right)
+with the head at that weight, less its score without the head. `z_score` gives their sum in standard errors.
 """
 
 from collections.abc import Sequence
@@ -74,7 +74,8 @@ class _Judge:
     def helps(self, gains: Floats, answers: Sequence[str], was_chosen_earlier: bool) -> bool:
         """Return whether the weight that gave these `gains` and `answers` is worth using.
 
-        A new weight must gain more than one standard error. One that an earlier val chose stays unless it loses one.
+        A new weight must raise the accuracy by more than one standard error. A weight that an earlier val chose need
+        only lower it by less than one standard error.
         """
         min_z_score = -1 if was_chosen_earlier else 1
         is_more_accurate = z_score(gains, self.groups) > min_z_score

@@ -8,6 +8,7 @@ so they hold only for questions like val's. Any other question gets the risk sco
 - one in a format that val lacks. A question is open, or has choices of which the model knows all, some or none.
 
 Shapes: B questions, C answers in the vocabulary, K choices (0 if no question has any), and the k best answers.
+`restrict_to_choices` gives C + K columns, of which an open question uses the first C, and any other the last K.
 """
 
 from collections.abc import Sequence
@@ -123,18 +124,21 @@ class Scorer(nn.Module):
         is_calibrated = has_known_word & inputs_in_distribution & format_is_calibrated
         is_guaranteed = has_known_word & inputs_in_distribution & format_in_val
 
-        # 3. Take the confidence, and the risk score from it. The adjustments that follow would reorder the questions.
+        # 3. Take the confidence, and the risk score from it. The risk score comes before step 4, whose adjustments
+        # reorder the questions and are fitted on all of val, including the part that tests the thresholds.
         confidence = calibration.confidence(
             outputs, log_p, has_known_word=has_known_word, in_distribution=is_calibrated, choices=choices
         )
         risk_score = torch.where(is_guaranteed, calibration.risk_score(confidence, uncalibrated_confidence), NEVER)
 
-        # 4. Adjust the confidence that is reported: for the answer, for the prior, and for unknown choices.
+        # 4. Adjust the confidence that is reported: by how far this answer can be trusted, for the prior correction,
+        # and for choices outside the vocabulary.
         adjusted = calibration.adjust_for_answer(confidence, uncalibrated.indices)
         confidence = torch.where(is_calibrated, adjusted, confidence)
         if prior_shift is not None:
             before_shift = restrict_to_choices(rescaled, choices).amax(1).double().exp()
             adjusted = calibration.adjust_for_prior(confidence, before=before_shift, after=best_softmax[:, 0])
+            # Unlike `is_calibrated`, this includes a question with no known word, whose answer the shift also changes.
             confidence = torch.where(inputs_in_distribution & format_is_calibrated, adjusted, confidence)
         # Unless val shows otherwise, a choice outside the vocabulary is as likely to be right as a known one.
         confidence = torch.where(format_in_val, confidence, confidence * known_fraction(choices))

@@ -18,14 +18,14 @@ _CLASS_SETTINGS = ("backbone", "method", "member")  # which `Predictor` needs ag
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFacts:
-    """What the card says of a model, apart from its figures."""
+    """What the card says of a model, apart from its metrics."""
 
     name: str
     settings: Settings
-    training_data: str  # its name
-    is_synthetic: bool  # whether the training data is
+    training_data: str  # the name of the data on which it was trained
+    is_synthetic: bool  # whether that data is synthetic
     recalibration_data: str | None  # the name of the data on which it was calibrated, if not the training data
-    encoder_name: str | None  # of what made its image features; None for a model that reads only the question
+    encoder_name: str | None  # names what made its image features; None for a model that reads only the question
     encoder_precision: str | None
     includes_encoder: bool  # whether the export holds the encoder's weights
     base_model: str | None  # the name on the Hub of the encoder that it holds, if that has one
@@ -41,7 +41,9 @@ class ModelFacts:
 def write_card(path: Path, model: ModelFacts, metrics: figures.Metrics) -> None:
     """Write the card of a model whose metrics.json holds `metrics`."""
     classes = {name: getattr(model.settings, name) for name in _CLASS_SETTINGS}
-    guarantees = metrics.get("risk")  # missing in the earliest runs, and None in others that have no thresholds
+    # The thresholds that guarantee each error rate. The earliest runs lack the key, and others may hold None.
+    guarantees = metrics.get("risk")
+    verdict = figures.verdict(metrics | {"risk": guarantees})  # sentences that sum up the results; they need the key
     guarantee_table = ""
     guarantee_note = ""
     if guarantees:
@@ -56,7 +58,7 @@ def write_card(path: Path, model: ModelFacts, metrics: figures.Metrics) -> None:
         header=_yaml_header(model, metrics),
         description=figures.describe(metrics | {"data": model.training_data}),
         own_classes={name: value for name, value in classes.items() if is_import_path(value)},
-        verdict=[*figures.verdict(metrics | {"risk": guarantees}), *metrics.get("calibration_notes", ())],
+        verdict=[*verdict, *metrics.get("calibration_notes", ())],
         summary_table=markdown_table(figures.summary_table(rows_of(metrics["splits"]))),
         guarantee_table=guarantee_table,
         guarantee_note=guarantee_note,

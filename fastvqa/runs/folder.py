@@ -44,7 +44,7 @@ class RunFolder:
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.best = self.path / "best.safetensors"  # the weights of the best epoch so far
         self.model = self.path / "model.safetensors"  # the trained and calibrated model
-        self.heads = self.path / "heads.safetensors"  # GLEN's last layers before factorising
+        self.heads = self.path / "heads.safetensors"  # a GLEN ensemble's last layers, before their rank was cut
         self.report = self.path / "report.html"
         self.metrics = self.path / "metrics.json"  # written last
         self.encoder = self.path / "encoder"  # an exported model's copy of its image encoder
@@ -54,7 +54,11 @@ class RunFolder:
     def default_path(method: str | None, resume: bool) -> Path:
         """Choose the folder for a run without `--out`, among runs/METHOD, runs/METHOD-2 and so on.
 
-        To resume, it is the last of those that exists. Otherwise the first free one is created, and so reserved.
+        To resume, it is the last of those that exists. For a new run, or if none exists, the first free one is created,
+        and so reserved.
+
+        Raises:
+            InputError: For `resume` without a `method`, if a run in runs/ is stopped and the one chosen here is not.
         """
         name = (method or GENERAL["method"].default).rpartition(":")[2].lower()
         existing = list(takewhile(Path.exists, _numbered_paths(name)))
@@ -218,6 +222,7 @@ class RunFolder:
             except InputError as error:
                 raise InputError(f"{self.manifest} cannot be opened: {error}") from error
 
+            # `given` holds the settings that the user chose. Any that this run can no longer take are dropped.
             used = used_settings(vars(settings), self.backbone)
             still_given = [name for name in fields["given"] if name in used and not used[name].retired]
             fields.update(
@@ -263,7 +268,7 @@ class RunFolder:
 
     def read_model(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Return the finished model's tensors, and the metadata that was saved with them."""
-        if not (self.model.exists() or self.metrics.exists()):
+        if not (self.model.exists() or self.metrics.exists()):  # with metrics alone, the model is reported as missing
             raise InputError(
                 f"{self.path} is not finished; `python -m fastvqa.train --resume --out {self.path}` continues it"
             )
@@ -272,7 +277,7 @@ class RunFolder:
             return tensors, migrations.upgrade_model_metadata(metadata)
 
     def read_fingerprints(self) -> TrainingFingerprints:
-        """Read the stored training fingerprints. `fastvqa.runs.fingerprints` also makes up for what they lack."""
+        """Read the training fingerprints as stored. `fastvqa.runs.fingerprints` recomputes any that are missing."""
         has_images = self._read_manifest()["encoder"] is not None
         tensors, _ = files.read_tensors(self.fingerprints)
         return TrainingFingerprints.from_tensors(migrations.upgrade_fingerprints(tensors, has_images))

@@ -60,13 +60,14 @@ def add_onnx(exported: RunFolder, trained: TrainedModel) -> None:
     synthetic = _synthetic_case(trained, encoder)
     real = _val_case(trained, encoder)
     del encoder  # the graph loads its own
+    example = synthetic.first(3)  # traced at one batch size and checked at others, to show that the size is not fixed
     cases = [synthetic, synthetic.first(1)]
     if real:
         cases.append(real)
     expected = [_expected(trained, case) for case in cases]
     settings = trained.config.settings
     refusal = f"ONNX cannot take {settings.method} on {settings.backbone}, so export it without --onnx"
-    found = _write_and_run(exported, synthetic.first(3), cases, refusal)
+    found = _write_and_run(exported, example, cases, refusal)
     for outputs, wanted in zip(found, expected, strict=True):
         fault = _difference(wanted, outputs)
         if fault:

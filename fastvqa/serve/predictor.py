@@ -188,9 +188,10 @@ class Predictor:
         Each argument has an item for each question.
 
         Returns:
-            For each question, the key of what it is about; and what each of those keys stands for.
+            For each question, the key of what it is about; and what each of those keys stands for. A key is the row of
+            the first question with that image, those features and those boxes.
         """
-        # One object may be given for many questions, and is hashed once.
+        # One object may be given for many questions, so objects are told apart by `id` first, and each is hashed once.
         objects = {id(value): value for value in (*images, *features, *boxes)}
         content_ids = {address: self._content_id(value) for address, value in objects.items()}
         key_of_contents: dict[tuple[Hashable, ...], str] = {}
@@ -211,7 +212,7 @@ class Predictor:
             return None
         if isinstance(value, str | PathLike):
             return os.path.abspath(value)
-        if not isinstance(value, np.ndarray):
+        if not isinstance(value, np.ndarray):  # features and boxes are arrays or paths, so this is taken for an image
             value = self.images.load_image(value)
         array = np.ascontiguousarray(value)
         return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).digest()

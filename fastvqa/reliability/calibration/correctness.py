@@ -3,7 +3,11 @@
 Unlike a softmax, this leaves room for the right answer to lie outside the vocabulary. The logistic model itself is
 `CorrectnessModel`. This module gives it its inputs, and decides what to say where it does not apply.
 
+An open question has no choices. An unanswerable one has its right answer outside the vocabulary. The selection split is
+the part of val that may decide the order of the confidences; the rest is kept to test the risk thresholds.
+
 Shapes: B questions, C answers in the vocabulary, K choices (0 if no question has any), and H heads of the model.
+`restrict_to_choices` gives C + K columns, of which an open question uses the first C, and any other the last K.
 """
 
 from collections.abc import Sequence
@@ -63,7 +67,8 @@ class CorrectnessCalibration(Calibration):
         is_unanswerable = (val.target[:, 0] < 0).cpu().numpy()
         answer_count = len(val.vocabulary.answers)
 
-        # Training shows how many questions are unanswerable only if val is like it. A choice can always be picked.
+        # Val is reweighted to have about as many unanswerable questions as the larger training set suggests. That needs
+        # a val that was split off from it, and open questions, since one with choices can always be answered.
         train = context.train if context.is_held_out and is_open.all() else ()
         importance = importance_weights(is_unanswerable, train, val.vocabulary, val.model.settings.min_answer_count)
         # Under another prior than training's, some answers deserve more trust than others at the same log-odds.
@@ -81,8 +86,8 @@ class CorrectnessCalibration(Calibration):
             probability = self.logistic(log_odds, classes)
             self.corrections = self.logistic.fit_corrections(probability[is_usable], correct[is_usable], answers)
 
-        self.discount = 1.0  # which `adjust_for_answer` reads
-        if context.overlapping_groups:
+        self.discount = 1.0  # reset first, so that `adjust_for_answer` below gives the undiscounted confidence
+        if context.overlapping_groups:  # the model was trained on some of val's images
             is_new = is_usable & [group_of(question) not in context.overlapping_groups for question in val.questions]
             confidence = self.adjust_for_answer(self.logistic(log_odds, classes), classes).numpy()
             chance = chance_accuracy(val.choices, answer_count).mean().item()
@@ -97,7 +102,7 @@ class CorrectnessCalibration(Calibration):
 
     def _fit_temperatures(self, val: EncodedQuestions) -> None:
         """Fit the temperature of the reported probabilities, and one for each head's logits."""
-        self.scale.fill_(1 / fit_temperature_in_chunks(val.log_probabilities()))
+        self.scale.fill_(1 / fit_temperature_in_chunks(val.log_probabilities()))  # `rescale` multiplies by it
         # The heads' temperatures change the order of the confidences, so only the selection split may fit them.
         sample = val.selection_split().sample()
         temperatures = []

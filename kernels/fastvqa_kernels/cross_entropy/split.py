@@ -1,8 +1,9 @@
 """A head's loss split in two, for a head that is very large or whose classes are sharded among processes.
 
-1. A fused kernel (unlabelled.py) computes the softmax's sums over the classes that are not among a row's labels.
-2. The few remaining classes, called the listed ones, get their logits here, in plain PyTorch and in float32. So
-   autograd takes care of the scores, the labels' margins and the reduction.
+1. A fused kernel (unlabelled.py) computes the softmax's sums over all but a few of the classes.
+2. Those few, which are a row's labels and any boundary classes (see below), are called its listed classes. They get
+   their logits here, in plain PyTorch and in float32. So autograd takes care of the scores, the labels' margins and the
+   reduction.
 
 A class may have several consecutive rows of the weight, its sub-centres, and its product with x is the largest of
 theirs. A boundary class is one whose sub-centres lie on more than one process, so that no process's kernel can find
@@ -92,9 +93,14 @@ def _summarise_shard(
 ) -> Tensor:
     """Return all that the other processes need to know of this shard, as one tensor [B, 3 + N] to gather.
 
-    The first three columns are the fields of `Sums`, over the shard's classes that the row does not list. The other N
-    are the row's products with its listed classes: for each, the largest among the sub-centres that this shard holds,
-    or −inf if it holds none. They include the bias, but no margin and no cap.
+    The first three columns are the fields of `Sums`, over the shard's classes that the row does not list:
+
+        max_logit   their largest logit
+        total       Σ exp(logit − max_logit), or for the binary loss Σ softplus(logit)
+        logit_sum   Σ class_weight·logit, which only label smoothing needs
+
+    The other N are the row's products with its listed classes: for each, the largest among the sub-centres that this
+    shard holds, or −inf if it holds none. They include the bias, but no margin and no soft cap.
     """
     labels = _find_sub_centers(target, weight, shard, args.sub_centers)
     boundary = _find_sub_centers(boundary_classes, weight, shard, args.sub_centers)
@@ -187,7 +193,7 @@ def row_losses(x: Tensor, weight: Tensor, args: LossArgs, shard: Shard, noise_ro
         if args.kind in MARGIN_KINDS:
             x = reference.unit_rows(x)
         x = shard.with_summed_gradient(x)
-        # They are filled on the device, since a copy from the host would make it wait.
+        # The boundary classes' ids are written on the device, since copying them there would make the host wait.
         singles = [target.new_full((1,), index) for index in shard.boundary_classes]
         boundary_classes = torch.cat([target.new_empty(0), *singles])
 
@@ -206,7 +212,7 @@ def row_losses(x: Tensor, weight: Tensor, args: LossArgs, shard: Shard, noise_ro
 
 
 def suits(x: Tensor, weight: Tensor, args: LossArgs) -> bool:
-    """Return whether a head on one device is faster on this route, in the C++ tiles, than on the library's products."""
+    """Return whether a head on one device is faster in `split_loss`, with its C++ tiles, than in torch's matmul."""
     if args.backend != "cpu" or weight.shape[0] < cpu_unlabelled.MIN_COLUMNS or args.target.shape[1] > MAX_LABELS:
         return False
     rows, width = x.shape
@@ -215,8 +221,8 @@ def suits(x: Tensor, weight: Tensor, args: LossArgs) -> bool:
         return False
     if args.reduction == "none":
         return True
-    # For a sum or a mean, the library needs three products at any size. The tiles need a part of a fourth, for the
-    # logits that they cannot keep.
+    # For a sum or a mean, torch needs three matrix products at any size: the logits, and the gradients of x and of the
+    # weight. The tiles also compute again, in the backward pass, the logits that they had no room to keep.
     recomputes_over_a_quarter = wants_gradient(x, weight) and sizes_satisfy(3 * rows > 4 * max_kept_rows(weight, dtype))
     return not recomputes_over_a_quarter or cpu_unlabelled.recomputing_pays(width)
 

@@ -6,16 +6,17 @@ The names are those of `nn.GRUCell`. For a word vector x and an entering state h
     z = σ(W_iz·x + b_iz + W_hz·h + b_hz)      n = tanh(W_in·x + b_in + r·hidden_n)      h′ = n + z·(h − n)
 
 Sequences are sorted by length on the device, and packed position by position. `order[i]` is the sequence of rank i,
-the i-th longest, and its word t has the packed row `start[t] + i`. Shapes are static, so a tile that has no word
-returns at once.
+the i-th longest, and its word t has the packed row `start[t] + i`. So `start[t + 1] − start[t]` sequences
+reach position t, and `start` has T + 2 entries so that the last position can look one ahead. `tokens` has the word id
+of each packed row. Shapes are static, so a tile that has no word returns at once.
 
 Widths are padded with zeros, H to HP and E to EP, so that no product needs a mask and cuBLAS gets aligned rows.
 
     history  [packed_rows, 5·HP + EP]  for each word: h, r, z, n, hidden_n, and then x followed by a 1
     d_gates  [packed_rows, 4·HP]       the gradients of n, r and z before their activations, and that of hidden_n
 
-The first three blocks of d_gates belong to weight_ih, whose padded copy is in that order, and the last three to
-weight_hh. triton_packing.py has the kernels that sort, pad and unpad.
+The blocks n, r and z of d_gates give the gradient of weight_ih, whose padded copy is in that order. The blocks r, z and
+hidden_n give that of weight_hh. triton_packing.py has the kernels that sort, pad and unpad.
 """
 
 from typing import NamedTuple
@@ -33,6 +34,7 @@ from .arguments import GRUArgs, Workspace
 PADDING = 64  # the widths and the packed rows are multiples of this
 LATE_POSITION = 6  # from this position on, few of a batch's questions are left
 # A tile is BM sequences by BN hidden units, and its product goes BK deep at a time.
+# The first two numbers of a config are its warps and its pipeline stages.
 # A tile's size does not change the order of any sum, so the tuner's choice does not change the result.
 FORWARD_CONFIGS = [
     config(4, 4, BM=64, BN=32, BK=64),
@@ -213,7 +215,7 @@ class Layout(NamedTuple):
     H: int  # the hidden width
     EP: int  # E + 1, padded; the 1 after each word vector gives the biases' gradients
     HP: int  # H, padded
-    packed_rows: int  # the capacity, padded
+    packed_rows: int  # the most words that the batch may have, padded
     copies_hh: bool  # whether weight_hh must be padded or cast
 
     @classmethod
@@ -381,8 +383,8 @@ def backward(grad_output: Tensor, words: Tensor, args: GRUArgs, workspace: Works
 
     word_vectors = history[:, 5 * HP :]
     entering_states = history[:, :HP]
-    by_input = d_gates.T @ word_vectors
-    by_state = None
+    by_input = d_gates.T @ word_vectors  # the padded gradient of weight_ih and, in column E, those of the biases
+    by_state = None  # the padded gradient of weight_hh, unless it can be written in place
     if copies_hh:
         by_state = torch.mm(d_gates[:, HP:].T, entering_states)
     else:
