@@ -18,13 +18,14 @@ _cudnn_lock = threading.Lock()
 _cudnn_was_enabled: list[bool] = []
 
 
-def choose_device(name: str | None) -> torch.device:
+def choose_device(name: str | torch.device | None) -> torch.device:
     """Return the device that `--device` names, and make it the current GPU if it is one.
 
     None takes a GPU if there is one. Plain "cuda" is this process's own GPU under torchrun, and otherwise the first.
     """
     if not name:
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    name = str(name)
     if name == "cpu":
         return torch.device("cpu")
     kind, _, index = name.partition(":")

@@ -14,7 +14,7 @@ from torch import Tensor
 from fastvqa.data.batch import NO_LABEL
 from fastvqa.data.vocabulary import MAX_CLASSES
 from fastvqa.engine.best_epoch import BestEpoch
-from fastvqa.engine.device import choose_device
+from fastvqa.engine.device import autocast, choose_device
 from fastvqa.engine.kernel_check import KernelCheck
 from fastvqa.engine.plugins import resolve
 from fastvqa.engine.tensor_data import TensorCollator, TensorData, check_range
@@ -42,7 +42,7 @@ _MAX_FITTING_QUESTIONS = 8192  # of val, on which a method fits its temperature;
 
 
 def build_model(
-    train: TensorData, *, vocabulary_size: int, classes: int, device: str | None = None, **settings: Any
+    train: TensorData, *, vocabulary_size: int, classes: int, device: str | torch.device | None = None, **settings: Any
 ) -> VQAModel:
     """Build an untrained model for this training data.
 
@@ -93,8 +93,9 @@ def fit(model: VQAModel, train: TensorData, val: TensorData, *, compile: bool | 
         `backend`, `precision`, `step`, `kept_epoch`, `steps`, `skipped_steps` and `train_seconds`.
 
     Raises:
-        InputError: If the data does not suit the model, or the loss does not stay finite.
+        InputError: If the data does not suit the model, or training diverges.
     """
+    _check_is_model(model)
     for name, data in (("train", train), ("val", val)):
         _check_is_data(name, data)
         _check_answers(name, data, classes=model.counts.shape[1])
@@ -117,19 +118,32 @@ def predict(model: VQAModel, data: TensorData) -> Tensor:
     It puts the model in evaluation mode. Kernels that disagree with plain PyTorch on the first batch are not used.
 
     Raises:
-        InputError: If the data does not suit the model.
+        InputError: If the data does not suit the model, or the model's output is not finite.
     """
+    _check_is_model(model)
     _check_is_data("data", data)
     _check_inputs("data", data, model)
     collator = TensorCollator(data, model.device)
     first_rows = collator.by_image(_evaluation_batch_size(model))[0]
-    with KernelCheck(model, checks_cpu=True).context(len(first_rows), lambda: collator.batch(first_rows)):
-        return _for_each_question(model, collator, lambda features: model.log_probabilities(features).exp())
+    with (
+        autocast(model.device, torch.float32),  # the temperature was fitted in float32, whatever the caller's autocast
+        KernelCheck(model, checks_cpu=True).context(len(first_rows), lambda: collator.batch(first_rows)),
+    ):
+        probabilities = _for_each_question(model, collator, lambda features: model.log_probabilities(features).exp())
+    nan_rows = probabilities.isnan().any(1).nonzero()
+    if len(nan_rows):
+        raise InputError(f"the model's output for row {int(nan_rows[0])} of data is not finite")
+    return probabilities
 
 
 def _check_size(name: str, size: Any, smallest: int) -> None:
     if not isinstance(size, Integral) or int(size) < smallest:
         raise InputError(f"{name} must be an int of at least {smallest}, got {size!r}")
+
+
+def _check_is_model(model: Any) -> None:
+    if not isinstance(model, VQAModel):
+        raise InputError(f"model must come from fastvqa.engine.build_model, got {type(model).__name__}")
 
 
 def _check_is_data(name: str, data: Any) -> None:
@@ -203,6 +217,8 @@ def _accuracy(model: VQAModel, collator: TensorCollator) -> float:
 def _fit_methods(model: VQAModel, val: TensorCollator) -> None:
     """Have each member's method fit on val what it needs to give probabilities, such as RMLVQA's temperature."""
     features = _for_each_question(model, val, lambda features: torch.stack(features, 1))  # [N, members, width]
+    if not features.isfinite().all():
+        raise InputError("training diverged: the model's output on val is not finite. Try a lower lr")
     rows = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:_MAX_FITTING_QUESTIONS]
     target = val.target[rows].to(model.device)
     score = val.score[rows].to(model.device)

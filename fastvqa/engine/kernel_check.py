@@ -11,7 +11,7 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
 from fastvqa.engine.device import allows_low_precision_matmul, plain_pytorch, uses_cudnn
 from fastvqa.methods.model import VQAModel
-from fastvqa.utils.console import log
+from fastvqa.utils.console import warn
 from fastvqa.utils.errors import one_line
 
 # The largest relative errors that pass.
@@ -66,7 +66,7 @@ class KernelCheck:
         backend = fk.backend_for(self.model.counts)
         if fk.forced_backend():
             raise fk.BackendError(f"the forced {backend} back end is unusable for this model: {fault}")
-        log(f"the {backend} back end is not used, since {fault}. Answering with slower plain PyTorch instead")
+        warn(f"the {backend} back end is not used, since {fault}. Answering with slower plain PyTorch instead")
         self._has_failed = True
 
 

@@ -20,7 +20,7 @@ from fastvqa.engine.optimiser import ApexOptimiser, FusedStepOptimiser, Optimise
 from fastvqa.engine.sampler import BatchSampler
 from fastvqa.engine.step import CUDAGraphStep, Step
 from fastvqa.methods.model import VQAModel
-from fastvqa.utils.console import log
+from fastvqa.utils.console import log, warn
 from fastvqa.utils.distributed import rank, world_size
 from fastvqa.utils.errors import InputError, one_line
 
@@ -48,14 +48,14 @@ def choose_step(model: VQAModel, sampler: BatchSampler, dtype: torch.dtype, comp
             return _checked_step(model, sampler, dtype, compiled), backend
         except UnusableStep as cause:
             kind = "compiled" if compiled else "CUDA-graph"
-            log(f"the {kind} step is not used, since {cause}. Trying it with no compiler and no CUDA graph")
+            warn(f"the {kind} step is not used, since {cause}. Trying it with no compiler and no CUDA graph")
 
     try:
         return _checked_step(model, sampler, dtype, compiled=False), backend
     except UnusableStep as cause:
         if fk.forced_backend():
             raise fk.BackendError(f"the step on the forced {backend} back end is unusable: {cause}") from None
-        log(f"the step on the {backend} back end is not used, since {cause}. Training on slower plain PyTorch instead")
+        warn(f"the step on the {backend} back end is not used, since {cause}. Training on slower plain PyTorch instead")
 
     with fk.backend("reference"):
         return eager_step(model, sampler, dtype, compiled=False), "reference"

@@ -115,6 +115,8 @@ class TensorData:
             _check_shape("answers", self.answers, len(self))
         else:
             _check_shape("answers", self.answers, len(self), "A")
+            if self.scores is None and _is_one_hot(self.answers):
+                raise InputError("answers must hold classes, and these rows are one-hot; give answers.argmax(1)")
         if self.scores is not None:
             _check_shape("scores", self.scores, *self.answers.shape)
             check_range("scores", self.scores, 0, 1)
@@ -176,6 +178,12 @@ def _check_shape(name: str, tensor: Tensor, *sizes: int | str) -> None:
         raise InputError(f"{name} must have the shape [{', '.join(map(str, sizes))}], got {list(tensor.shape)}")
     if not tensor.numel():
         raise InputError(f"{name} is empty: its shape is {list(tensor.shape)}")
+
+
+def _is_one_hot(answers: Tensor) -> bool:
+    """Return whether each row of [N, A] is a single 1 among zeros. Read as classes, both 0 and 1 would be right."""
+    is_binary = ((answers == 0) | (answers == 1)).all()
+    return answers.shape[1] > 1 and bool(is_binary and (answers.sum(1) == 1).all())
 
 
 def _first(mask: Tensor) -> int:

@@ -201,9 +201,8 @@ class VQAModel(nn.Module):
         That is their mean or, under GLEN, a weighted mean that favours the questions with a high loss.
         """
         if self.settings.weighting != "kl":
-            radii = (
-                self.strengths if self.settings.radii else 0.0
-            )  # a χ² ball of radius 0 gives the mean, in one launch
+            # A χ² ball of radius 0 gives the mean, in one launch.
+            radii = self.strengths if self.settings.radii else 0.0
             return fk.chi2_dro_loss(losses, radii, mask=is_labelled, dim=-1)
         if self.settings.kl_gradient:
             return fk.kl_dro_loss(losses, self.strengths, mask=is_labelled, dim=-1)

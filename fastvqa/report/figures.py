@@ -281,7 +281,7 @@ def guarantee_note(guarantees: Metrics) -> str:
         return "Val supports no risk guarantee."
     return (
         f"The lowest risk that val supports is {_risk_text(guarantees['lowest'])}. Each guarantee holds with "
-        f"{guarantees['certainty']:.0%} confidence. None applies to a split whose answers have other frequencies "
+        f"{guarantees['certainty']:.0%} certainty. None applies to a split whose answers have other frequencies "
         "than val's."
     )
 

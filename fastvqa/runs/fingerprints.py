@@ -12,7 +12,7 @@ from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.runs import migrations
 from fastvqa.runs.config import RunConfig
 from fastvqa.runs.folder import RunFolder
-from fastvqa.utils.console import log
+from fastvqa.utils.console import warn
 from fastvqa.utils.errors import InputError
 
 
@@ -33,7 +33,7 @@ def training_fingerprints(folder: RunFolder, at_hand: VQADataset) -> TrainingFin
 
 def warn_of_unknown_source(source: RunFolder) -> None:
     """Tell the user that the leakage check cannot cover what the run of `--init-from` was trained on."""
-    log(f"{source.path} or its training data is gone, so nothing checks that val is new to its weights")
+    warn(f"{source.path} or its training data is gone, so nothing checks that val is new to its weights")
 
 
 def _read_or_rebuild(

@@ -17,7 +17,7 @@ from fastvqa.runs.finishing import finish_run
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.settings import ENSEMBLE_METHOD, GENERAL
-from fastvqa.utils.console import log
+from fastvqa.utils.console import log, warn
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, read_tensors
 from fastvqa.utils.outputs import atomic_directory
@@ -66,7 +66,7 @@ def recalibrate(
         if had_retrieval_head and trained.model.memory is None:
             log("the retrieval head does not help on these questions, so the new run answers without it")
         for note in trained.fitted.notes:
-            log(note)
+            warn(note)
 
         if not changes_rank and trained.fitted.rank and folder.heads.exists():
             trained.dense_heads, _ = read_tensors(folder.heads)  # so that the new run can take another rank later
@@ -130,4 +130,4 @@ def _add_ood_detector(evaluator: Evaluator) -> None:
             evaluator = Evaluator(evaluator.trained, evaluator.trained.config.data.open())
         evaluator.fit_ood_detector()
     except InputError as error:
-        log(f"the new run will not detect out-of-distribution inputs, since {error}")
+        warn(f"the new run will not detect out-of-distribution inputs, since {error}")

@@ -35,7 +35,7 @@ from fastvqa.runs.inference import EncodedBatch, collator_for, map_batches
 from fastvqa.runs.initial_model import model_to_resume, new_model
 from fastvqa.runs.model_file import FitResults
 from fastvqa.runs.trained import TrainedModel
-from fastvqa.utils.console import log
+from fastvqa.utils.console import log, warn
 from fastvqa.utils.distributed import run_on_rank0
 from fastvqa.utils.errors import InputError
 
@@ -98,11 +98,11 @@ class _Training:
             f"{len(self.vocabulary.answers):,} answers"
         )
         for note in [*self.checked_val.notes(), *self.data.grouping.notes()]:
-            log(note)
+            warn(note)
         max_words = self.settings.max_words
         truncated = count_truncated(self.train, max_words)
         if truncated:
-            log(
+            warn(
                 f"{truncated:,} of {len(self.train):,} training questions have more than {max_words} words, "
                 "and are truncated; --max-words keeps more"
             )

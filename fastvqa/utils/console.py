@@ -66,7 +66,7 @@ def log(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    """Log something that limits how far a result can be trusted, at the level WARNING."""
+    """Log at the level WARNING: something that limits how far a result can be trusted, or a slower fallback."""
     if is_rank0():
         _logger.warning(printable(text))
 

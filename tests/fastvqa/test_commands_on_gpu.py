@@ -24,7 +24,7 @@ CUDA = "--device", "cuda"
 @pytest.fixture(autouse=True)
 def no_kernel_is_rejected(monkeypatch):
     """Or plain PyTorch would give the right answers, and hide that the kernels do not."""
-    monkeypatch.setattr("fastvqa.engine.kernel_check.log", pytest.fail)
+    monkeypatch.setattr("fastvqa.engine.kernel_check.warn", pytest.fail)
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ from tqdm import tqdm
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
 from fastvqa.data.feature_readers import ResidentFeatures
-from fastvqa.utils.console import log
+from fastvqa.utils.console import warn
 from fastvqa.utils.distributed import rank, world_size
 
 _VERSION = 2  # raise it when a backbone's towers come to compute something else
@@ -125,7 +125,7 @@ def serve_outputs(towers: Sequence[Tower], collator: Collator, digest: str | Non
     try:
         outputs = _all_outputs(towers, collator, path)
     except (sqlite3.Error, OSError, UnicodeDecodeError) as error:
-        log(f"the frozen model's outputs cannot be cached in {path} ({error}), so they are computed without the cache")
+        warn(f"the frozen model's outputs cannot be cached in {path} ({error}), so they are computed without the cache")
         is_damaged = type(error) is sqlite3.DatabaseError  # a busy or read-only file raises a subclass
         if path and is_damaged:
             with suppress(OSError):

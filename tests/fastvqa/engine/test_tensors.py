@@ -196,3 +196,35 @@ def test_bare_tensors_are_refused(tensors):
     model = build_model(tensors, **SMALL | {"classes": np.int64(4)})
     with pytest.raises(InputError, match="TensorData, got tuple"):
         predict(model, (tensors.words, tensors.regions))
+
+
+def test_a_model_from_elsewhere_is_refused(tensors):
+    with pytest.raises(InputError, match="build_model, got Linear"):
+        fit(torch.nn.Linear(2, 2), tensors, tensors)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_one_hot_answers_are_refused(tensors, classes):
+    with pytest.raises(InputError, match="one-hot"):
+        replace(tensors, answers=torch.nn.functional.one_hot(tensors.answers % classes))
+
+
+def test_two_classes_may_be_listed_with_scores_or_in_a_column(tensors):
+    both = replace(tensors, answers=torch.tensor([[0, 1]] * 12), scores=torch.tensor([[0.3, 0.9]] * 12))
+    assert both.labels()[0].tolist() == [[1, 0]] * 12
+    assert replace(tensors, answers=torch.ones(12, 1, dtype=torch.int64)).labels()[0].tolist() == [[1]] * 12
+
+
+def test_a_model_that_diverged_gives_no_probabilities(tensors):
+    model = build_model(tensors, **SMALL | {"lr": 1e30, "keep": "last"})
+    with pytest.raises(InputError, match="training diverged"):
+        fit(model, tensors, tensors)
+    with pytest.raises(InputError, match="row 0 of data is not finite"):
+        predict(model, tensors)
+
+
+def test_a_torch_device_and_the_callers_autocast_change_nothing(tensors):
+    expected = predict(build_model(tensors, **SMALL), tensors)
+    model = build_model(tensors, **SMALL | {"device": torch.device("cpu")})
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(predict(model, tensors), expected, rtol=0, atol=0)
