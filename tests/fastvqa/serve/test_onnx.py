@@ -234,6 +234,6 @@ def test_a_planted_fault_is_caught(operator, wrong, fault, painted_run, tmp_path
 
 @pytest.mark.slow
 def test_a_gru_with_its_gates_in_torch_s_order_is_caught(painted_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("fastvqa.serve.onnx_operators._GATES", {"GRU": [0, 1, 2]})
+    monkeypatch.setattr("fastvqa.serve.onnx_operators._TORCH_GATE_INDICES", {"GRU": [0, 1, 2]})
     with pytest.raises(InputError, match=r"the graph (gives other answers|has a confidence)"):
         api.export(painted_run, out=tmp_path / "e", onnx=True)
