@@ -281,7 +281,9 @@ def run_study(study: str, methods: Sequence[str], earlier: list[Result], data: P
 def main() -> None:
     """Run the chosen studies, save their results, and write the tables of all saved results."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="*", choices=[*TEST_SPLITS, *FIXED_STUDIES, "shift"])
+    studies = [*TEST_SPLITS, *FIXED_STUDIES, "shift"]
+    # Python 3.11 checks an empty list against the choices too.
+    parser.add_argument("studies", nargs="*", choices=[*studies, []], metavar="STUDY", help=", ".join(studies))
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds prepared data under each set's name")
     parser.add_argument("--runs", type=Path, help="keeps the runs as SET/METHOD/seed-N, and reuses those it finds")
     parser.add_argument("--only", nargs="+", choices=METHODS, default=list(METHODS), help="keep the others' rows")

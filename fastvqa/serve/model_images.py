@@ -126,12 +126,10 @@ class ModelImages:
         """Return the regions in an array or a file. `boxes` take the place of any that the file has."""
         if isinstance(features, np.ndarray):
             regions = regions_from_array(key, features, boxes, (1, 1), "features")
-        elif isinstance(features, str | PathLike):
+        else:
             regions = read_regions(Path(features), key)
             if boxes is not None:
                 regions = regions._replace(boxes=boxes, size=(1, 1))
-        else:
-            raise InputError(f"features must be a NumPy array or a file's path, got {type(features).__name__}")
         if regions.boxes is None and self._backbone.reads_boxes:
             raise InputError(f"{self._backbone_name} also needs the regions' boxes: give --boxes")
         return regions

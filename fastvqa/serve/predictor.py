@@ -175,6 +175,7 @@ class Predictor:
         images = _one_for_each(images, count, "images")
         features = _one_for_each(features, count, "features")
         boxes = _one_for_each(boxes, count, "boxes")
+        _check_features_and_boxes(features, boxes)
         choices = _choices_for_each(choices, count)
         keys, inputs = self._distinct_inputs(images, features, boxes)
         questions = [Question(row, keys[row], text, choices=choices[row]) for row, text in enumerate(texts)]
@@ -236,8 +237,17 @@ def _check_texts(texts: Sequence[str]) -> None:
             continue
         message = f"a question needs at least one word and at most {MAX_QUESTION_LENGTH:,} characters"
         if len(texts) > 1:
-            message += f"; questions[{row}] has not"
+            message = f"questions[{row}] cannot be asked: {message}"
         raise InputError(message)
+
+
+def _check_features_and_boxes(features: Sequence[Any], boxes: Sequence[Any]) -> None:
+    for value in features:
+        if not isinstance(value, np.ndarray | str | PathLike | None):
+            raise InputError(f"features must be a NumPy array or a file's path, got {type(value).__name__}")
+    for value in boxes:
+        if not isinstance(value, np.ndarray | None):
+            raise InputError(f"boxes must be a NumPy array, got {type(value).__name__}")
 
 
 def _one_for_each(value: Any, count: int, name: str) -> Sequence[Any]:

@@ -205,3 +205,18 @@ def test_ids_and_text_go_back_as_they_came(run, source, tmp_path, capsys):
     assert list(first) == ["questionId", "prediction"] and first["questionId"] == "201030415"
     rows = [(row["image"], row["question"], row["references"]) for row in read_table(tmp_path / "a.csv")]
     assert rows == [("test0", f"'{text}", "-5") for text in texts.values()]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"features": torch.zeros(3, 8)}, "features must be a NumPy array or a file's path, got Tensor"),
+        ({"features": np.zeros((1, 8)), "boxes": [[0, 0, 1, 1]]}, "boxes must be a NumPy array, got list"),
+    ],
+)
+def test_features_and_boxes_of_another_type_are_not_taken_for_images(run, inputs, message):
+    predictor = Predictor(run, "cpu")
+    with pytest.raises(InputError, match=message):
+        predictor.ask(COLOUR, **inputs)
+    with pytest.raises(InputError, match=message):
+        predictor.ask_many([COLOUR], [None], **{name: [value] for name, value in inputs.items()})
