@@ -43,13 +43,15 @@ class _Errors(NamedTuple):
 
 
 def check_step(step: Step, indices: Indices) -> dict[str, float]:
-    """Compare the step with plain PyTorch on this batch. The model and the optimiser stay as they were.
+    """Compare the step with plain PyTorch on this batch. The weights stay as they were.
+
+    The optimiser must not have taken a step yet: the trial update is undone by setting its moments back to 0.
 
     Returns:
         The relative errors of the loss, the gradient, the update, the evaluation and the worst of the operators.
 
     Raises:
-        UnusableStep: In every process, if an error is past its limit in any.
+        UnusableStep: In every process, if an error is NaN or past its limit in any.
         InputError: If the loss is not finite even in plain PyTorch.
     """
     errors = _measure(step, indices)

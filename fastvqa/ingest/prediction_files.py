@@ -73,7 +73,8 @@ def read_prediction_file(path: Path, annotations: Path, options: ReadOptions) ->
     questions, notes = _annotated_questions(annotation_file, options)
 
     chosen = dict(options.chosen_columns)
-    if chosen.get("id") == [""]:  # this numbers the annotations' rows, and each prediction must still name its row
+    # An empty `--column id=` numbers the annotations' rows. Each prediction must still name its row in an id column.
+    if chosen.get("id") == [""]:
         del chosen["id"]
     roles = Roles(PREDICTION_NAMES, chosen)
     document = open_document(path, options, roles)

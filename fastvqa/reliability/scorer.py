@@ -1,7 +1,8 @@
 """Turns a model's features into its answers, their confidence and their risk score, both in fitting and in serving.
 
-The risk score is what `--risk` compares with a threshold, to answer or to abstain. The thresholds are tested on val,
-so they hold only for questions like val's. Any other question gets the risk score `NEVER`, which passes none:
+Despite its name, a higher risk score is safer: under `--risk`, a question is answered if its risk score reaches a
+threshold. One part of val, the selection split, fits the risk score, and the rest tests the thresholds. So they hold
+only for questions like val's. Any other question gets the risk score `NEVER`, which is below every threshold:
 
 - one of which the model knows no word;
 - one whose image or wording is out of distribution;
@@ -62,7 +63,8 @@ class Scorer(nn.Module):
         formats: The question formats that were common in val. `fit` sets them.
     """
 
-    prior: Tensor  # [question types + 1, C]: the prior over answers that the model acts on, for prior correction
+    # The prior over answers that the model acts on, for prior correction. The last row is for any unknown type.
+    prior: Tensor  # [question types + 1, C]
 
     def __init__(
         self, model: VQAModel, detector: OutOfDistributionDetector | None = None, formats: Sequence[int] = (OPEN,)

@@ -64,7 +64,7 @@ class CorrectnessCalibration(Calibration):
         log_odds, classes = self._inputs_for_val(val, is_usable)
         correct = val.outcomes(classes).correct
         is_open = (choice_counts(val.choices) == 0).cpu().numpy()
-        is_unanswerable = (val.target[:, 0] < 0).cpu().numpy()
+        is_unanswerable = (val.target[:, 0] < 0).cpu().numpy()  # no reference answer has a class
         answer_count = len(val.vocabulary.answers)
 
         # Val is reweighted to have about as many unanswerable questions as the larger training set suggests. That needs
@@ -164,7 +164,8 @@ class CorrectnessCalibration(Calibration):
 
         No label shows how the model does on out-of-distribution inputs, so there it is at most chance accuracy.
         """
-        with_unknown_choices = len(self.logistic.ranking) > len(outputs.heads)  # it was fitted with the extra columns
+        # `ranking` has a weight for each input, so it is longer if it was fitted with the extra columns of `_inputs`.
+        with_unknown_choices = len(self.logistic.ranking) > len(outputs.heads)
         probability = self.logistic(*self._inputs(outputs, choices, with_unknown_choices))
         chance = chance_accuracy(choices, outputs.log_p.shape[1])
         if_words_known = torch.where(in_distribution, probability, probability.minimum(chance))
@@ -178,7 +179,10 @@ class CorrectnessCalibration(Calibration):
         return self.discount * confidence
 
     def adjust_for_prior(self, confidence: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        """Return an estimate for the corrected answer, since the logistic model judged the uncorrected one."""
+        """Return an estimate for the corrected answer, since the logistic model judged the uncorrected one.
+
+        `before` and `after` [B] are the largest softmax probability without and with the prior correction.
+        """
         return carry_confidence(confidence, before, after)
 
     def probabilities(self, top: Tensor, confidence: Tensor, choices: Tensor) -> Tensor:

@@ -7,7 +7,11 @@
 
 A class may have several consecutive rows of the weight, its sub-centres, and its product with x is the largest of
 theirs. A boundary class is one whose sub-centres lie on more than one process, so that no process's kernel can find
-that largest product. Each row lists its K labels, and then all the boundary classes.
+that largest product. Each kernel leaves out the classes that its shard holds only in part, and each row lists its K
+labels, and then all the boundary classes.
+
+`target` [B, K] has the labels' classes, and `score` [B, K] their weights in the loss. With a loss in MARGIN_KINDS, the
+products are cosines, which get a margin before they become logits. `LossArgs` describes these options.
 
 A head on one device is a single shard, and has no boundary class. Shapes have B rows, M features, K labels to a row,
 N listed classes to a row, and S sub-centres to a class.
@@ -183,7 +187,8 @@ def row_losses(x: Tensor, weight: Tensor, args: LossArgs, shard: Shard, noise_ro
         weight: This shard's rows of the weight, not yet normalised.
         args: The labels and the options. Its bias is this shard's, and all else is the whole head's.
         shard: Where those rows lie in the whole weight.
-        noise_rows: The margins' noise repeats after so many rows.
+        noise_rows: Row i gets the margins' noise of row i % noise_rows. Where x joins several processes' batches, this
+            is the size to which each is padded, and otherwise it is B.
     """
     dtype = product_dtype(x, weight)
     all_classes = shard.all_rows // args.sub_centers

@@ -5,6 +5,9 @@ The names are those of `nn.GRUCell`. For a word vector x and an entering state h
     r = σ(W_ir·x + b_ir + W_hr·h + b_hr)      hidden_n = W_hn·h + b_hn
     z = σ(W_iz·x + b_iz + W_hz·h + b_hz)      n = tanh(W_in·x + b_in + r·hidden_n)      h′ = n + z·(h − n)
 
+`words` [B, T] holds word ids. A sequence ends before its first 0, and an empty one has the output 0. It is an error for
+the batch to have more than `args.capacity` words.
+
 Sequences are sorted by length on the device, and packed position by position. `order[i]` is the sequence of rank i,
 the i-th longest, and its word t has the packed row `start[t] + i`. So `start[t + 1] − start[t]` sequences
 reach position t, and `start` has T + 2 entries so that the last position can look one ahead. `tokens` has the word id
