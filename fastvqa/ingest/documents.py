@@ -1,7 +1,8 @@
 """Opens a user's file as tables of flat records, whatever its format.
 
-The format is recognised from the content, so a wrong or missing suffix does no harm. JSON is parsed here, and the
-other formats go to `columnar`, `workbooks` and `spreadsheets`.
+The format is recognised from the content, so a suffix is not needed. Its one effect is that text in a .json or .jsonl
+file is always taken for JSON. JSON is parsed here, and the other formats go to `columnar`, `workbooks` and
+`spreadsheets`.
 """
 
 import codecs

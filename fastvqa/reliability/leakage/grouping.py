@@ -71,6 +71,7 @@ def find_groups(
         return exact_grouping
 
     # If much was merged by looks alone, the sets may be classes and not subjects, and the user is warned.
+    # Sets that a group column had already merged are in no doubt, and do not count.
     merged_by_looks = len(grouping.joined) - len(exact_grouping.joined)
     are_many = merged_by_looks > len(originals) / 10
     is_one_large = merged_by_looks > 0 and set_sizes.max() > max(2, len(originals) / 20)

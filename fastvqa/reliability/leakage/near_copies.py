@@ -28,7 +28,9 @@ _MIN_IMAGES = 20  # among fewer, nothing says what is close
 
 _FALSE_COPY_RATE = 0.002  # the probability that an image is taken for a near-copy of an unrelated one
 _MAX_COPY_DISTANCE = 0.5  # in local scales
-_MAX_GAP_FRACTION = 0.7  # of the distance to the next group, where groups are too few to give local scales
+# Where groups are too few to give local scales, a near-copy lies within this fraction of the distance to the next
+# group. That is about the gap that makes a set tight in `tight_groups`.
+_MAX_GAP_FRACTION = 0.7
 
 # A looser resemblance, as between two scans of one patient, is judged by the fraction of groups that have it.
 _FALSE_RESEMBLANCE_RATE = 0.02  # that fraction by chance
