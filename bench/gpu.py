@@ -54,13 +54,13 @@ def stages(gpu: bool, timings: Path) -> dict[str, Stage]:
         interpreter = []
         tests = [GPU_TESTS, workers]
         commands = [workers]
-        run_size = []
+        run_size = ""
         no_sanitizer = "" if shutil.which("compute-sanitizer") else "compute-sanitizer is not on the PATH"
     else:
         interpreter = ["env", "TRITON_INTERPRET=1"]
         tests = ["test_chi2 and cpu", "-mnot slow"]
         commands = ["-k", "prepared"]
-        run_size = ["--questions", "300", "--images", "100", "--epochs", "1", "--preset", "small"]
+        run_size = "--questions=300 --test-questions=100 --images=100 --no-idle-step --epochs=1 --preset=small"
         no_sanitizer = "it needs a GPU"
     # Within one of torch's cached blocks, an access out of bounds would pass. Libraries probe by calls that fail.
     sanitizer = "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
@@ -74,7 +74,7 @@ def stages(gpu: bool, timings: Path) -> dict[str, Stage]:
         "linear-loss": Stage(60, benchmarks("test_linear_loss", "test_linear_loss and 32")),
         "sanitizer": Stage(35, [*sanitizer.split(), *check], no_sanitizer),
         "other-timings": Stage(25, benchmarks("not (shuffled or test_linear_loss or test_encoding)", "chi2_dro_loss")),
-        APART: Stage(BUDGET, [*python, "-m", "bench.whole_run", f"--results={timings}", *run_size]),
+        APART: Stage(BUDGET, [*python, "-m", "bench.whole_run", f"--results={timings}", *run_size.split()]),
     }
 
 

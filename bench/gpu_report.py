@@ -100,8 +100,7 @@ def _speedup_over_graph(seconds: dict[str, float]) -> str:
 def _epochs(run: dict[str, Any] | None) -> str:
     if run is None:
         return "not measured: make gpu STAGES=whole-run"
-    seconds = run["seconds"]
-    return f"{seconds['epochs']:.1f} s, and {sum(seconds.values()):.1f} s from start to report ({run['description']})"
+    return f"{run['train_seconds']:.1f} s, and {run['train']['wall']:.1f} s from start to report ({run['description']})"
 
 
 def _worst_speedup(rows: list[Row], names: str) -> str:

@@ -1,111 +1,154 @@
-"""`python -m bench.whole_run`: a paper-size training run from its start to its report, timed by phase.
+"""`python -m bench.whole_run`: times `prepare` and `train` at the papers' size, from source files to the report.
 
-The data is synthetic, with the sizes of VQA-CP v2's training split and ten answers to a question.
+It writes synthetic files with the sizes of VQA-CP v2, and runs both commands on them with the paper preset's defaults.
+On a GPU the step and the model are real, and an image has 36 × 2,048 features, and the files take 37 GB of the
+temporary folder.
+Without one, it measures the host's share: the step is idle, the model is tiny, and an image has 1 × 128.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+import torch
 
-from fastvqa.data.encoder_config import EncoderConfig
-from fastvqa.data.folder import write_folder
-from fastvqa.data.question import Question
-from fastvqa.data.regions import Regions, to_stored_arrays
-from fastvqa.data.store_writer import StoreWriter
 from fastvqa.utils.files import write_json
 
-from . import paper_size
+from . import source_files, timed_train
+from .source_files import Sizes
 
-VAL = 10_000  # questions, and as many for test
-DISTINCT = 64  # images, of which the others are copies
+TINY_MODEL = ["--width", "16", "--word-width", "16"]
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
-
-def write_data(folder: Path, questions: int, images: int) -> None:
-    """Write prepared data with `questions` training questions, and a val and a test split beside them."""
-    random, texts = np.random.RandomState(0), paper_size.synthetic_texts()
-    held_out = min(VAL, questions // 10)
-    # Val and test share images that train lacks, since calibration leaves out copies of trained ones.
-    trained = images * questions // (questions + 2 * held_out)
-    features = random.rand(min(trained, DISTINCT), paper_size.REGIONS, paper_size.WIDTH)
-    originals = [Regions(str(image), regions) for image, regions in enumerate(features)]
-    arrays = [to_stored_arrays(original, "synthetic features", None) for original in originals]
-    with StoreWriter(folder) as store:
-        for original in originals:
-            store.add(original, "synthetic features")
-        for image in range(DISTINCT, trained):  # checking each copy again would take longer than writing it
-            store.append(store.entries[str(image % DISTINCT)]._replace(key=str(image)), *arrays[image % DISTINCT])
-        for image in range(trained, images):
-            regions = arrays[image % len(arrays)][0].copy()
-            regions[0] = random.rand(paper_size.WIDTH)
-            store.add(Regions(str(image), regions), "synthetic features")
-
-    def question(number: int) -> Question:
-        usual, other = str(number % paper_size.CLASSES), str(number * 7 % paper_size.CLASSES)
-        answers, kind = (usual,) * 7 + (other,) * 3, str(number % paper_size.TYPES)
-        image = number % trained if number < questions else trained + number % (images - trained)
-        return Question(number, str(image), texts[number % len(texts)], answers, kind, "other", usual, True)
-
-    ends = {"train": questions, "val": questions + held_out, "test": questions + 2 * held_out}
-    starts = [0, *ends.values()]
-    splits = {
-        name: list(map(question, range(start, end))) for start, (name, end) in zip(starts, ends.items(), strict=False)
-    }
-    write_folder(folder, splits, [], EncoderConfig("synthetic", "synthetic"), near=False)
+Cost = dict[str, float]  # "wall" and "cpu" in seconds, and for a whole command "peak_bytes"
 
 
-def timed_run(run: Path, flags: list[str]) -> dict[str, float]:
-    """Train, and return the seconds of each phase, judged by when the run prints its lines and writes its files."""
-    start, command = time.time(), [sys.executable, "-m", "fastvqa.train", "--out", str(run), *flags]
-    lines = []
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        for line in filter(str.strip, process.stderr or ()):
-            lines.append((time.time(), line))
-            print(f"{time.time() - start:6.1f} s  {line.rstrip()}", file=sys.stderr, flush=True)
-    if process.returncode:
-        sys.exit(f"fastvqa.train ended with exit code {process.returncode}")
-    read, ready, trained = (
-        max(when for when, line in lines if words in line)
-        for words in ("training questions,", "; back end", " samples")
+def parse_flags() -> tuple[argparse.Namespace, list[str]]:
+    """Return this command's options, and the flags that are left for `train`."""
+    has_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to fastvqa.train.", allow_abbrev=False)
+    source_files.add_flags(parser, Sizes(regions=36, width=2048) if has_gpu else Sizes())
+    parser.add_argument("--source", type=Path, help="files from bench.source_files, to use instead of new ones")
+    parser.add_argument(
+        "--idle-step",
+        action=argparse.BooleanOptionalAction,
+        default=not has_gpu,
+        help=f"a step that does nothing, and a model with {' '.join(TINY_MODEL)}; the default without a GPU",
     )
-    fitted = (run / "model.safetensors").stat().st_mtime
-    stepping = json.loads((run / "metrics.json").read_text())["train_seconds"]
+    parser.add_argument("--threads", type=int, help="of torch and BLAS in both commands")
+    parser.add_argument("--tree", type=Path, default=Path(__file__).parents[1], help="the checkout to time")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the data and the run in this new folder")
+    parser.add_argument("--results", type=Path, help="save the figures to this JSON file")
+    options, train_flags = parser.parse_known_args()
+    if not (options.tree / "fastvqa").is_dir():  # or the installed fastvqa would be timed in its place
+        parser.error(f"{options.tree} is not a checkout of fastvqa")
+    if options.keep and options.keep.exists():
+        parser.error(f"{options.keep} exists already")
+    return options, train_flags
+
+
+def command_environment(tree: Path, threads: int | None) -> dict[str, str]:
+    """Return the environment in which Python imports fastvqa and its kernels from `tree`."""
+    tree = tree.resolve()
+    environment = os.environ | {"PYTHONPATH": f"{tree}{os.pathsep}{tree / 'kernels'}"}
+    if threads:
+        environment |= dict.fromkeys(THREAD_VARIABLES, str(threads))
+    return environment
+
+
+def run_python(name: str, arguments: list[Any], environment: dict[str, str]) -> Cost:
+    """Run Python with these arguments in a child process, and return what that cost. Its output goes to stderr."""
+    start = time.perf_counter()
+    command = [sys.executable, "-P", *map(str, arguments)]  # -P keeps the current folder's fastvqa off the path
+    with subprocess.Popen(command, env=environment, stdout=sys.stderr) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{name} ended with exit code {os.waitstatus_to_exitcode(status)}")
     return {
-        "starting and reading questions": read - start,
-        "loading features, building and checking the step": ready - read,
-        "epochs": stepping,
-        "val accuracy and checkpoints": trained - ready - stepping,
-        "fitting on val": fitted - trained,
-        "scoring and report": time.time() - fitted,
+        "wall": time.perf_counter() - start,
+        "cpu": usage.ru_utime + usage.ru_stime,
+        "peak_bytes": usage.ru_maxrss * 1024,
     }
+
+
+def find_or_write_source(folder: Path, options: argparse.Namespace) -> tuple[Path, str]:
+    """Return the folder of the source files, and their description."""
+    if options.source:
+        return options.source, f"the files in {options.source}"
+    source = folder / "source"
+    sizes = source_files.sizes_from(options)
+    # In another process, since Linux counts this one's peak memory towards that of each later child.
+    with ProcessPoolExecutor(1, get_context("spawn")) as writer:
+        writer.submit(source_files.write_source, source, sizes, options.format).result()
+    return source, f"{sizes}, from {options.format} files"
+
+
+def time_commands(folder: Path, options: argparse.Namespace, train_flags: list[str]) -> dict[str, Any]:
+    """Prepare and train in `folder`, and return the figures."""
+    source, data_description = find_or_write_source(folder, options)
+    environment = command_environment(options.tree, options.threads)
+    data = folder / "data"
+    run = folder / "run"
+    phases_file = folder / "phases.json"
+
+    prepare_flags = [*source_files.prepare_arguments(source), "--out", data]
+    prepare = run_python("prepare", ["-m", "fastvqa.prepare", *prepare_flags], environment)
+    print(_row("prepare", prepare), file=sys.stderr, flush=True)  # in case training runs out of time
+
+    launcher = [timed_train.__file__, phases_file, "idle" if options.idle_step else "real"]
+    model_flags = TINY_MODEL if options.idle_step else []
+    flags = ["--preset", "paper", "--data", data, "--out", run, *model_flags, *train_flags]
+    train = run_python("train", [*launcher, *flags], environment)
+
+    phases = json.loads(phases_file.read_text())
+    phases["exiting"] = {kind: train[kind] - sum(cost[kind] for cost in phases.values()) for kind in ("wall", "cpu")}
+    metrics = json.loads((run / "metrics.json").read_text())
+    step = "{steps:,} {step} steps, back end {backend}, {precision}".format(**metrics)
+    if options.idle_step:
+        step = f"{metrics['steps']:,} idle steps, {' '.join(TINY_MODEL)}, back end {metrics['backend']}"
+    return {
+        "description": f"{data_description}; {step}",
+        "prepare": prepare,
+        "train": train,
+        "phases": phases,
+        "beside_steps": {kind: train[kind] - steps for kind, steps in phases[timed_train.STEPS].items()},
+        "train_seconds": metrics["train_seconds"],  # the run's own figure for its epochs, which includes shuffling
+    }
+
+
+def table(figures: dict[str, Any]) -> list[str]:
+    """Return the lines of a Markdown table of the figures."""
+    return [
+        "| | Wall, s | CPU, s | Peak memory, GB |",
+        "| --- | --- | --- | --- |",
+        _row("`prepare`", figures["prepare"]),
+        _row("`train`", figures["train"]),
+        *(_row(f"- {phase}", cost) for phase, cost in figures["phases"].items()),
+        _row("`train` beside its steps", figures["beside_steps"]),
+    ]
+
+
+def _row(label: str, cost: Cost) -> str:
+    memory = f"{cost['peak_bytes'] / 1e9:.2f}" if "peak_bytes" in cost else ""
+    return f"| {label} | {cost['wall']:.1f} | {cost['cpu']:.1f} | {memory} |"
 
 
 def main() -> None:
-    """Write the data, time a run on it, and print the phases."""
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to fastvqa.train.", allow_abbrev=False)
-    parser.add_argument("--questions", type=int, default=438_000)
-    parser.add_argument("--images", type=int, default=121_000, help="each takes 147 kB of the temporary folder")
-    parser.add_argument("--results", type=Path, help="save the phases to this JSON file")
-    options, flags = parser.parse_known_args()
-    with tempfile.TemporaryDirectory() as name:
-        data = Path(name, "synthetic")
-        data.mkdir()
-        write_data(data, options.questions, options.images)
-        run = Path(name, "run")
-        phases = timed_run(run, ["--preset", "paper", "--data", str(data), *flags])
-        metrics = json.loads((run / "metrics.json").read_text())
-    size = f"{options.questions:,} synthetic questions on {options.images:,} images"
-    step = "back end {backend}, {precision}, {step} step, {steps:,} steps".format(**metrics)
+    """Time both commands, and print the figures."""
+    options, train_flags = parse_flags()
+    with tempfile.TemporaryDirectory() as temporary:
+        figures = time_commands(options.keep or Path(temporary), options, train_flags)
+    print(figures["description"], "", *table(figures), sep="\n")
     if options.results:
-        write_json(options.results, {"whole_run": {"description": f"{size}; {step}", "seconds": phases}})
-    print(f"whole run, {size}: {sum(phases.values()):.1f} s")
-    print(step)
-    print("; ".join(f"{phase} {seconds:.1f} s" for phase, seconds in phases.items()))
+        write_json(options.results, {"whole_run": figures})
 
 
 if __name__ == "__main__":

@@ -112,7 +112,7 @@ def test_the_summary_gives_each_target_its_figure():
     loss = {"name": "loss", "size": "small", "seconds": {"fastvqa": 2, "Liger": 3, "cut-cross-entropy": 8, "quack": 5}}
     rows = [ROW, loss, loss | {"size": "large", "seconds": {"fastvqa": 2, "Liger": 1}}, {"name": "memory"}]
     rows.append({"name": "glen step, shuffled", "seconds": {"fastvqa": 0.004, "compiled": 0.02}})
-    run = {"description": "synthetic", "seconds": {"starting": 5, "epochs": 31}}
+    run = {"description": "synthetic", "train_seconds": 31, "train": {"wall": 36}}
     assert [figure for *_, figure in gpu_report.targets({"results": rows, "whole_run": run})] == [
         "2.00 ms",
         "4.00 ms",
@@ -153,8 +153,10 @@ def test_a_rival_that_ends_the_process_leaves_our_own_time_on_a_gpu(tmp_path):
 @pytest.mark.slow
 def test_the_whole_run_rehearses(tmp_path):
     printed = python("-m", "bench.gpu", "--out", tmp_path, gpu.APART, CUDA_VISIBLE_DEVICES="").stdout
-    seconds = json.loads((tmp_path / "rehearsal.json").read_text())["whole_run"]["seconds"]
-    assert min(seconds.values()) > 0 and f"| 30 epochs | 30 s | {seconds['epochs']:.1f} s" in printed
+    run = json.loads((tmp_path / "rehearsal.json").read_text())["whole_run"]
+    assert f"| 30 epochs | 30 s | {run['train_seconds']:.1f} s" in printed
+    assert "idle" not in run["description"]
+    assert 0 < run["phases"]["steps"]["wall"] < run["train"]["wall"]
 
 
 @pytest.mark.slow
