@@ -1,8 +1,7 @@
 """`python -m bench.whole_run`: times `prepare` and `train` at the papers' size, from source files to the report.
 
 It writes synthetic files with the sizes of VQA-CP v2, and runs both commands on them with the paper preset's defaults.
-On a GPU the step and the model are real, and an image has 36 × 2,048 features, and the files take 37 GB of the
-temporary folder.
+On a GPU the step is real and an image has 36 × 2,048 features, so the temporary folder needs 37 GB.
 Without one, it measures the host's share: the step is idle, the model is tiny, and an image has 1 × 128.
 """
 
