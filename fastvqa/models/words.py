@@ -113,8 +113,7 @@ def recurrent_states(network: nn.LSTM | nn.GRU, vectors: Tensor) -> Tensor:
     vanish. And on most processors oneDNN has no LSTM in half precision.
     """
     with torch.autocast(vectors.device.type, enabled=False):
-        states, _ = network(vectors)
-        return states
+        return network(vectors)[0]  # not unpacked, since the layer's replacement in an ONNX graph gives no last state
 
 
 def mean_over_words(states: Tensor, words: Tensor) -> Tensor:
