@@ -19,6 +19,7 @@ from PIL import Image, ImageEnhance
 
 from fastvqa import Predictor, api
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
@@ -119,11 +120,13 @@ def on_new_subjects(run: Path, subjects: list[Subject]) -> NDArray:
     """Return [2, RISKS]: whether the answers that pass err more than each risk, and the fraction that passes."""
     trained = Predictor(run, "cpu").trained
     store = FeatureStore.in_memory([Regions(str(n), subject.frames[0]) for n, subject in enumerate(subjects)], "new")
-    questions = [
-        Question(f"{n} {text}", str(n), text, (answer,))
-        for n, subject in enumerate(subjects)
-        for text, answer in subject.asked
-    ]
+    questions = Questions.of(
+        [
+            Question(f"{n} {text}", str(n), text, (answer,))
+            for n, subject in enumerate(subjects)
+            for text, answer in subject.asked
+        ]
+    )
     outcomes = trained.predict(questions, store).outcomes(questions)
     passes = np.array([trained.guarantee(risk).passes(outcomes.risk_score) for risk in RISKS])
     return np.array([passes @ (1 - outcomes.score) > np.array(RISKS) * passes.sum(1), passes.mean(1)])

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.store_writer import StoreWriter
@@ -31,7 +32,7 @@ def main() -> None:
                 image = image + 0.2 * fresh if is_near_copy else regions + fresh
                 writer.add(Regions(str(index), image), "synthetic")
         store = FeatureStore.open(Path(folder))
-        questions = [Question(index, str(index), "why") for index in range(count)]
+        questions = Questions.of([Question(index, str(index), "why") for index in range(count)])
         start = time.perf_counter()
         found = find_groups(questions, store).near_copies
     seconds = time.perf_counter() - start

@@ -18,7 +18,7 @@ from fastvqa.data import synthetic
 from fastvqa.data.dataset import VQADataset
 from fastvqa.data.folder import MANIFEST, write_folder
 from fastvqa.data.groups import split_by_group
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import BOXES, FEATURES, INDEX
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
@@ -53,7 +53,7 @@ def finished_run(folder: Path, data: Path | None, **settings: Any) -> RunFolder:
     return RunFolder(folder)
 
 
-def score(trained: TrainedModel, questions: Sequence[Question], data: VQADataset) -> Result:
+def score(trained: TrainedModel, questions: Questions, data: VQADataset) -> Result:
     """Return the model's accuracy and the measures of its confidence on these questions."""
     summary = metrics.summarise(trained.predict(questions, data.store).outcomes(questions))
     kept = {name: summary[name] for name in ("accuracy", "mean_confidence", "ece", "auc")}
@@ -131,7 +131,7 @@ def sizes(_: Path, runs: Path) -> Iterator[Result]:
 def resplit(source: Path, seed: int, folder: Path) -> None:
     """Write all of the data's questions to `folder`, split by image into 60% train, 20% val and 20% test."""
     data = open_data(source)
-    questions = data.grouping.apply([q for name in data.answered for q in data.split(name)])
+    questions = data.grouping.apply(Questions.concatenate([data.split(name) for name in data.answered]))
     test, rest = split_by_group(questions, 0.2, f"test {seed}")
     val, train = split_by_group(rest, 0.25, f"val {seed}")
     folder.mkdir(parents=True, exist_ok=True)
@@ -173,7 +173,7 @@ def shift(methods: Sequence[str], data_folder: Path, runs: Path) -> Iterator[Res
     for method in methods:
         for seed in SEEDS:
             trained = load(finished_run(runs / "vqa-rad-cp" / method / f"seed-{seed}", path, method=method, seed=seed))
-            test = [data.split("test")[row] for row in np.random.default_rng(seed).permutation(data.sizes["test"])]
+            test = data.split("test")[np.random.default_rng(seed).permutation(data.sizes["test"])]
             labelled = test[:LABELLED]
             rest = test[LABELLED:]
             before = score(trained, rest, data)

@@ -11,6 +11,7 @@ import torch
 from fastvqa.data.collator import Collator
 from fastvqa.data.feature_readers import ResidentFeatures
 from fastvqa.data.question import Question, words_of
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import Entry, FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.plugins import resolve
@@ -57,10 +58,12 @@ def build(
     answers = [str(answer) for answer in range(CLASSES)]
     types = [str(kind) for kind in range(TYPES)]
     vocabulary = Vocabulary(sorted({word for text in texts for word in words_of(text)}), answers, types, [], False)
-    asked = [
-        Question(row, str(row // per_image), texts[row], tuple(map(str, labels)), types[row % TYPES])
-        for row, labels in enumerate(random.randint(CLASSES, size=(questions, 3)))
-    ]
+    asked = Questions.of(
+        [
+            Question(row, str(row // per_image), texts[row], tuple(map(str, labels)), types[row % TYPES])
+            for row, labels in enumerate(random.randint(CLASSES, size=(questions, 3)))
+        ]
+    )
     images = np.arange(math.ceil(questions / per_image))
     store = FeatureStore([Entry(str(image), REGIONS, WIDTH, None, None, 0) for image in images])
     stored = torch.float16 if dtype == torch.float32 else dtype  # as training keeps them
@@ -68,5 +71,5 @@ def build(
     counts = (torch.rand(TYPES + 1, CLASSES) < 0.005) * 1000.0
     model = VQAModel(Spec(settings, vocabulary.words, WIDTH), counts).to(device)
     reader = ResidentFeatures(regions, images, store.counts)
-    tokenise = model.backbone.tokenise
+    tokenise = model.backbone.tokenise_questions
     return model, BatchSampler(Collator(asked, vocabulary, tokenise, store, reader, device), settings)

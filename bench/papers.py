@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fastvqa import api
+from fastvqa.data.questions import Questions
 from fastvqa.ingest.prepared import open_data
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
@@ -72,7 +73,7 @@ def backbones(data: Path, runs: Path) -> list[str]:
     val = dataset.split("val")
     images = sorted({question.image for question in val})
     other = dict(zip(images, random.Random(0).sample(images, len(images)), strict=True))
-    swapped = [question._replace(image=other[question.image]) for question in val]
+    swapped = Questions.of([question._replace(image=other[question.image]) for question in val])
     lines = []
     for name, choices in BACKBONES.items():
         api.train(data, runs / name, backbone=name, resume=True, **choices)

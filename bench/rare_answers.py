@@ -14,6 +14,7 @@ from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.folder import write_folder
 from fastvqa.data.question import Question
 from fastvqa.data.question_types import with_types
+from fastvqa.data.questions import Questions
 from fastvqa.data.regions import Regions
 from fastvqa.data.store_writer import StoreWriter
 
@@ -43,7 +44,8 @@ def write_data(folder: Path, questions: int, wordings: int) -> None:
                 image = f"{name}{number}"
                 writer.add(Regions(image, centres[answer] + NOISE * random.normal(size=(1, WIDTH))), "")
                 splits[name].append(Question(number, image, f"What is part{answer % wordings}?", (f"thing {answer}",)))
-    write_folder(folder, *with_types(splits), EncoderConfig("imported", "synthetic"), near=False)
+    tables = {name: Questions.of(questions) for name, questions in splits.items()}
+    write_folder(folder, *with_types(tables), EncoderConfig("imported", "synthetic"), near=False)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import torch
 
 from fastvqa.data.question import Question
 from fastvqa.data.question_types import with_types
+from fastvqa.data.questions import Questions
 from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
@@ -28,15 +29,17 @@ WIDTH = 1536
 VQA_MED = Path(__file__).parents[2] / "shared/data/vqa-med-2019/traindf.csv"
 
 
-def questions() -> tuple[str, list[Question]]:
+def questions() -> tuple[str, Questions]:
     """Return the name of a source and its questions: VQA-Med's if they are there, or else synthetic ones."""
     if VQA_MED.exists():
-        return "VQA-Med", read_questions([VQA_MED])[0]
+        return "VQA-Med", Questions.of(read_questions([VQA_MED])[0])
     texts = enumerate(synthetic_texts()[:QUESTIONS])
-    return "synthetic", [Question(row, str(row // PER_IMAGE), text, (str(row % CLASSES),), "") for row, text in texts]
+    return "synthetic", Questions.of(
+        [Question(row, str(row // PER_IMAGE), text, (str(row % CLASSES),), "") for row, text in texts]
+    )
 
 
-def build(asked: list[Question], device: torch.device, dtype: torch.dtype) -> tuple[VQAModel, BatchSampler]:
+def build(asked: Questions, device: torch.device, dtype: torch.dtype) -> tuple[VQAModel, BatchSampler]:
     """Return a model of the `small` preset, and a sampler over the questions `asked` with random features."""
     settings = resolve({"preset": "small"}, len(asked))
     random = np.random.default_rng(0)

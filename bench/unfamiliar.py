@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from fastvqa import Predictor
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
@@ -36,7 +36,7 @@ OFF_TOPIC = (
 )
 
 
-def row(label: str, trained: TrainedModel, questions: Sequence[Question], store: FeatureStore | None) -> list[str]:
+def row(label: str, trained: TrainedModel, questions: Questions, store: FeatureStore | None) -> list[str]:
     """Return a row of the table: how many questions are flagged as out-of-distribution, and how many are answered."""
     predictions = trained.predict(questions, store, risk=RISK)
     return [
@@ -54,7 +54,7 @@ def cpu_seconds(job: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def cost_of_the_check(evaluator: Evaluator, fingerprints: TrainingFingerprints | None, test: Sequence[Question]) -> str:
+def cost_of_the_check(evaluator: Evaluator, fingerprints: TrainingFingerprints | None, test: Questions) -> str:
     """Return a sentence on what the out-of-distribution check costs in coverage, ECE and time.
 
     It calibrates the model again with and without the check, and leaves it without.
@@ -105,10 +105,10 @@ def main() -> None:
     test = evaluator.split("test")
     artificial_store = artificial_images(trained)
 
-    def about(images: Sequence[str]) -> list[Question]:
-        return [question._replace(image=image) for question, image in zip(test, cycle(images))]
+    def about(images: Sequence[str]) -> Questions:
+        return Questions.of(question._replace(image=image) for question, image in zip(test, cycle(images)))
 
-    off_topic = [question._replace(text=text) for question in test[:100] for text in OFF_TOPIC]
+    off_topic = Questions.of(question._replace(text=text) for question in test[:100] for text in OFF_TOPIC)
     rows = [
         row("its own test", trained, test, evaluator.store),
         row("its test questions, of photos", trained, about(list(photos.store.rows)), photos.store),

@@ -1,4 +1,4 @@
-"""Decides when two answers are the same, and scores an answer against the reference answers of a question.
+"""Decides when two answers are the same, and tallies the reference answers of each question.
 
 Two spellings are one answer if they have the same canonical answer. There are two ways to make that: the official
 normalisation of the VQA challenge (`normalise`), for data in its formats, and a light one for all other data (`fold`).
@@ -7,11 +7,10 @@ The official rules are reproduced exactly, quirks included, so that accuracies c
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from fastvqa.data.question import Question
+from fastvqa.data.columns import Column, ListColumn, Mask
+from fastvqa.data.questions import Questions
 
 # With this many references, a question counts as answered by a crowd, and an answer is worth more the more annotators
 # gave it. With fewer, one annotator's word is all there is, and any match counts in full.
@@ -53,14 +52,15 @@ def _official_replacements() -> dict[str, str]:
 _REPLACEMENTS = _official_replacements()
 
 
-def _clean_whitespace(answer: str) -> str:
+def clean_whitespace(answer: str) -> str:
+    """Turn newlines and tabs into spaces, and strip the space around an answer."""
     return answer.replace("\n", " ").replace("\t", " ").strip()
 
 
 @lru_cache(maxsize=1 << 18)
 def normalise(answer: str) -> str:
     """Apply the VQA challenge's normalisation of punctuation, case, number words, articles and contractions."""
-    original = _clean_whitespace(answer)
+    original = clean_whitespace(answer)
     has_thousands_comma = _COMMA_BETWEEN_DIGITS.search(original)
     text = original
     for mark in _PUNCTUATION:
@@ -88,7 +88,7 @@ def fold(answer: str) -> str:
     return unicodedata.normalize("NFC", single_spaced.casefold())
 
 
-def _fold_without_outer_punctuation(answer: str) -> str:
+def fold_without_outer_punctuation(answer: str) -> str:
     """Fold an answer, and strip the punctuation around it unless that is all it has."""
     folded = fold(answer)
     return folded.strip(f"{_PUNCTUATION}. ") or folded
@@ -99,82 +99,17 @@ def canonical_answer(answer: str, official: bool) -> str:
     return normalise(answer) if official else fold(answer)
 
 
-def soft_targets(references: Sequence[str], official: bool, alternatives: bool = False) -> dict[str, float]:
-    """Return the training target, from 0 to 1, of each canonical answer among the references, the most frequent first.
+def answer_tally(questions: Questions, official: bool) -> ListColumn[tuple[str, int]]:
+    """Return each question's canonical answers, the most frequent first, each with how many annotators gave it."""
 
-    Args:
-        references: A question's reference answers, one for each annotator.
-        official: Whether the VQA challenge's normalisation applies.
-        alternatives: Whether each reference is right in full, however many there are.
-    """
-    counts = Counter(canonical_answer(answer, official) for answer in references).most_common()
-    if alternatives or len(references) < MIN_CROWD_SIZE:
-        return {answer: 1.0 for answer, _ in counts}
-    # With ten annotators, this is the VQA accuracy that the answer would get.
-    return {answer: min(1.0, 0.3 * count) for answer, count in counts}
+    def compute() -> ListColumn[tuple[str, int]]:
+        canonical = questions.answers.map(lambda answer: canonical_answer(answer, official))
+        answers, counts = canonical.tally()
+        return ListColumn(Column.pairs(answers.items, Column.of_integers(counts)), answers.lengths)
+
+    return questions.derived("official_tally" if official else "plain_tally", compute)
 
 
-def vqa_accuracy(
-    prediction: str, references: Sequence[str], official: bool, alternatives: bool = False, textvqa: bool = False
-) -> tuple[float, bool]:
-    """Score one prediction. An empty prediction is always wrong.
-
-    Args:
-        prediction: The predicted answer.
-        references: The question's reference answers, one for each annotator.
-        official: Whether the VQA challenge's normalisation applies.
-        alternatives: Whether each reference is right in full, however many there are.
-        textvqa: Whether TextVQA's normalisation applies instead.
-
-    Returns:
-        The VQA accuracy, from 0 to 1, and whether the prediction is (one of) the most frequent of the references.
-    """
-    if not prediction.strip():
-        return 0.0, False
-    is_crowd = len(references) >= MIN_CROWD_SIZE and not alternatives
-    canonical = _normalisation(prediction, references, official=official, textvqa=textvqa, is_crowd=is_crowd)
-    answers = list(map(canonical, references))
-    matches = answers.count(canonical(prediction))
-    if matches == 0:
-        return 0.0, False
-    total = len(answers)
-    # The test for half of the references only saves counting them.
-    is_most_frequent = alternatives or 2 * matches >= total or matches == max(Counter(answers).values())
-    if not is_crowd:
-        return 1.0, is_most_frequent
-    # Each annotator is left out in turn, and three matches among the others make an answer wholly right.
-    score_without_a_match = min(1, (matches - 1) / 3)
-    score_without_another = min(1, matches / 3)
-    accuracy = (matches * score_without_a_match + (total - matches) * score_without_another) / total
-    return accuracy, is_most_frequent
-
-
-def _normalisation(
-    prediction: str, references: Sequence[str], official: bool, textvqa: bool, is_crowd: bool
-) -> Callable[[str], str]:
-    """Return the function by which `vqa_accuracy` makes the prediction and the references comparable."""
-    canonical: Callable[[str], str]
-    if textvqa:
-        canonical = normalise_textvqa
-    elif not official:
-        canonical = fold
-    elif is_crowd and len({_clean_whitespace(answer) for answer in references}) == 1:
-        canonical = _clean_whitespace  # the official scorer asks for the exact string when all annotators agree
-    else:
-        canonical = normalise
-    if not is_crowd and not canonical(prediction):
-        # The option "A" is dropped as an article, and would then equal "the", "?" and all else that leaves nothing.
-        return _fold_without_outer_punctuation
-    return canonical
-
-
-def score_answer(prediction: str, question: Question) -> tuple[float, bool]:
-    """Return the `vqa_accuracy` of a prediction, by the question's own references and rules."""
-    return vqa_accuracy(prediction, question.answers, question.official, question.alternatives, question.textvqa)
-
-
-def is_consensus(prediction: str, question: Question) -> bool:
-    """Return whether a prediction is VQA's `multiple_choice_answer`, which is one answer even where annotators tie."""
-    if question.consensus is None:
-        return False
-    return canonical_answer(prediction, question.official) == canonical_answer(question.consensus, question.official)
+def are_all_right(questions: Questions) -> Mask:
+    """Return, for each question, whether each reference is right in full: they are alternatives, or only a few."""
+    return questions.alternatives.is_truthy() | (questions.answers.lengths < MIN_CROWD_SIZE)

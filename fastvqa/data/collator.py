@@ -1,14 +1,14 @@
 """Turns questions into batches. A question is named by its row: its position in the collator's list of questions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from fastvqa.data.batch import NO_LABEL, Batch
 from fastvqa.data.feature_readers import FeatureReader, Indices, to_device
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 
@@ -21,7 +21,7 @@ class Collator:
     Args:
         questions: The questions.
         vocabulary: Gives the answers' classes and the question types' indices.
-        tokenise: The backbone's function from texts to token ids [N, T], padded with 0.
+        tokenise: The backbone's function from questions to token ids [N, T], padded with 0.
         store: The features of the questions' images, or None for data without images.
         source: Loads the images of some of the store's rows.
         device: Where the batches go.
@@ -36,9 +36,9 @@ class Collator:
 
     def __init__(
         self,
-        questions: Sequence[Question],
+        questions: Questions,
         vocabulary: Vocabulary,
-        tokenise: Callable[[Sequence[str]], torch.Tensor],
+        tokenise: Callable[[Questions], torch.Tensor],
         store: FeatureStore | None,
         source: FeatureReader,
         device: torch.device,
@@ -46,11 +46,11 @@ class Collator:
         self.questions = questions
         self.source = source
         self.device = device
-        self.words = tokenise([question.text for question in questions]).numpy()
+        self.words = tokenise(questions).numpy()
         self.question_type = vocabulary.type_indices(questions)
         self.target, self.score = vocabulary.targets(questions)
         if store:
-            self.image = np.array([store.rows[question.image] for question in questions])
+            self.image = questions.image.array(store.rows.__getitem__, np.int64)
         else:
             self.image = np.arange(len(questions))
 

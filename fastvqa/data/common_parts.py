@@ -4,37 +4,42 @@ A group holds related questions, such as those about one patient. A model's file
 use. A part that only one group uses, such as a name, could point to that patient.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from typing import TypeVar
 
-from fastvqa.data.groups import group_of
-from fastvqa.data.question import Question
+import numpy as np
+
+from fastvqa.data.columns import Column, Integers, ListColumn
+from fastvqa.data.groups import group_indices
+from fastvqa.data.questions import Questions
 
 Part = TypeVar("Part", bound=Hashable)
 
 
-def common_parts(
-    questions: Iterable[Question], parts_of: Callable[[str], Iterable[Part]], min_groups: int, field: str = "text"
-) -> set[Part]:
+def common_parts(questions: Questions, texts: Column[str], parts: ListColumn[Part], min_groups: int) -> set[Part]:
     """Return the parts that occur in the questions of at least `min_groups` groups.
 
     Args:
         questions: The questions to search.
-        parts_of: Returns the parts of a text, such as its words. It is called once for each distinct text.
+        texts: One of their columns, such as their text or their type.
+        parts: The parts, such as the words, of each of `texts.distinct()`.
         min_groups: How many groups must use a part.
-        field: The field of `Question` that holds the text.
     """
-    # Both tables stop collecting groups at `min_groups`, which keeps them small on large data.
-    groups_by_text: dict[str, set[str]] = defaultdict(set)
-    for question in questions:
-        groups = groups_by_text[getattr(question, field)]
-        if len(groups) < min_groups:
-            groups.add(group_of(question))
+    if min_groups <= 1:
+        return set(parts.items.distinct())
+    text_codes, groups = _distinct_pairs(texts.compact().codes, group_indices(questions))
+    # No text needs more than `min_groups` of its groups, which keeps the rest small on large data.
+    place_within_text = np.arange(len(text_codes)) - np.searchsorted(text_codes, text_codes)
+    is_needed = place_within_text < min_groups
+    used = parts.take(text_codes[is_needed])
+    part_codes, _ = _distinct_pairs(used.items.codes, groups[is_needed].repeat(used.lengths))
+    common_codes = np.flatnonzero(np.bincount(part_codes) >= min_groups)
+    return {parts.items.values[code] for code in common_codes.tolist()}
 
-    groups_by_part: dict[Part, set[str]] = defaultdict(set)
-    for text, groups in groups_by_text.items():
-        for part in parts_of(text):
-            if len(groups_by_part[part]) < min_groups:
-                groups_by_part[part] |= groups
-    return {part for part, groups in groups_by_part.items() if len(groups) >= min_groups}
+
+def _distinct_pairs(first: Integers, second: Integers) -> tuple[Integers, Integers]:
+    """Return the distinct pairs of two arrays of natural numbers, as two arrays, sorted by the first."""
+    base = np.int64(second.max(initial=0)) + 1
+    numbers = np.sort(first * base + second)
+    is_new = np.diff(numbers, prepend=-1) != 0
+    return np.divmod(numbers[is_new], base)

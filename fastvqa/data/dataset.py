@@ -4,15 +4,15 @@ A group is a set of related questions, such as those about one image, that a spl
 (see `fastvqa.data.groups`).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from typing import Protocol
 
 from fastvqa.data.encoder_config import EncoderConfig
-from fastvqa.data.groups import Grouping, group_of, split_by_group
-from fastvqa.data.question import Question
+from fastvqa.data.groups import Grouping, split_by_group
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.utils.errors import InputError
 
@@ -34,7 +34,7 @@ class SplitRule(IntEnum):
 class GroupSearch(Protocol):
     """A search for related images, such as `fastvqa.reliability.leakage.grouping.find_groups`."""
 
-    def __call__(self, questions: Sequence[Question], store: FeatureStore | None, *, tight: bool) -> Grouping:
+    def __call__(self, questions: Questions, store: FeatureStore | None, *, tight: bool) -> Grouping:
         """Return the groups to merge. With `tight`, look for tight groups as well as for copies and near-copies."""
 
 
@@ -47,7 +47,7 @@ class VQADataset:
     fingerprint: str  # changes whenever the content does; a run recognises its data by it
     sizes: dict[str, int]  # the number of questions in each split
     answered: list[str]  # the names of the splits that have answers
-    load: Callable[[str], list[Question]]  # returns a split's questions; `split` checks the name first
+    load: Callable[[str], Questions]  # returns a split's questions; `split` checks the name first
     openings: list[str]  # the opening words, such as "how many", that give a question its type
     store: FeatureStore | None  # None for data without images
     encoder: EncoderConfig | None  # what made the store's features
@@ -57,7 +57,7 @@ class VQADataset:
     lookalikes: int = 0  # the `Grouping.lookalikes` of that search
     find_groups: GroupSearch | None = None  # needed only for older data, whose stored groups are incomplete
 
-    def split(self, name: str) -> list[Question]:
+    def split(self, name: str) -> Questions:
         """Return the questions of a split, with their groups as they are stored."""
         if name not in self.sizes:
             raise InputError(f"{self.name} has no split {name!r}; it has {', '.join(self.sizes)}")
@@ -72,9 +72,7 @@ class VQADataset:
             return self._search_groups(tight=True)
         return Grouping(joined={}, near=bool(self.near_copies), lookalikes=self.lookalikes)
 
-    def train_and_val(
-        self, holdout: float, rule: int = SplitRule.TIGHT_GROUPS
-    ) -> tuple[list[Question], list[Question]]:
+    def train_and_val(self, holdout: float, rule: int = SplitRule.TIGHT_GROUPS) -> tuple[Questions, Questions]:
         """Return the questions to train on, and those to calibrate on.
 
         Args:
@@ -120,18 +118,18 @@ class VQADataset:
         """Search the images of all splits for related ones."""
         if self.find_groups is None:
             raise ValueError(f"the stored groups of {self.name} are incomplete, so it needs `find_groups`")
-        questions = [question for name in self.sizes for question in self.load(name)]
+        questions = Questions.concatenate([self.load(name) for name in self.sizes])
         return self.find_groups(questions, self.store, tight=tight)
 
 
-def _is_mostly_in_train(val: list[Question], train: list[Question]) -> bool:
+def _is_mostly_in_train(val: Questions, train: Questions) -> bool:
     """Return whether train's groups cover most of val, and leave too little of it to fit a confidence."""
     # Other questions have groups named after their ids, which may repeat between splits by chance.
-    train_groups = {group_of(question) for question in train if question.image or question.cluster}
-    independent = sum(group_of(question) not in train_groups for question in val)
+    has_named_group = train.image.is_truthy() | train.cluster.is_truthy()
+    train_groups = train.group_names.take(has_named_group).distinct()
+    independent = int((~val.group_names.is_in(train_groups)).sum())
     return independent < min(MIN_VAL_QUESTIONS, len(val) / 2)
 
 
-def _share_an_answer(some: list[Question], others: list[Question]) -> bool:
-    answers = {answer for question in some for answer in question.answers}
-    return any(not answers.isdisjoint(question.answers) for question in others)
+def _share_an_answer(some: Questions, others: Questions) -> bool:
+    return not set(some.answers.items.distinct()).isdisjoint(others.answers.items.distinct())

@@ -3,37 +3,39 @@
 The folder holds:
 
 - `data.json`, the manifest, which describes the rest and has its checksums;
-- `NAME.split.jsonl` for each split, with one `Question` on each line, as a JSON list of its fields;
+- `NAME.split.safetensors` for each split, with the columns of its questions (see `fastvqa.data.question_file`);
 - the files of the feature store (see `fastvqa.data.store`), unless the data has no images.
 """
 
 import hashlib
-import json
-import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fastvqa.data.answers import answer_tally
 from fastvqa.data.dataset import GroupSearch, VQADataset
 from fastvqa.data.encoder_config import EncoderConfig
-from fastvqa.data.question import Question
+from fastvqa.data.overlap import QuestionHashes
+from fastvqa.data.question_file import write_questions
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import INDEX, FeatureStore, ImageLoader
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import reading, write_json
 
-FORMAT = 4
+FORMAT = 5
 MANIFEST = "data.json"
+SPLIT_SUFFIX = ".split.safetensors"
 
 
 def write_folder(
     folder: Path,
-    splits: dict[str, list[Question]],
+    splits: dict[str, Questions],
     openings: list[str],
     encoder: EncoderConfig | None,
     near: bool,
     lookalikes: int = 0,
-) -> None:
+) -> dict[str, Questions]:
     """Write the questions and the manifest. The feature store, if there is one, must be in the folder already.
 
     Args:
@@ -43,16 +45,20 @@ def write_folder(
         encoder: What made the features, or None for data without images.
         near: Whether near-copies of an image were merged into one group.
         lookalikes: The `Grouping.lookalikes` of the search for them.
+
+    Returns:
+        The splits, with the derived columns that were computed for the files.
     """
-    to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+    store = FeatureStore.open(folder) if encoder else None
+    splits = {name: _with_derived_columns(questions, store) for name, questions in splits.items()}
     descriptions = {}
     for name, questions in splits.items():
-        path = _split_file(folder, name)
-        with path.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(to_json(question) + "\n" for question in questions)
+        path = folder / (name + SPLIT_SUFFIX)
+        write_questions(path, questions)
         descriptions[name] = {
+            "file": path.name,
             "questions": len(questions),
-            "answered": bool(questions[0].answers),
+            "answered": questions.is_labelled,
             "sha256": _sha256(path),
         }
     manifest = {
@@ -66,6 +72,18 @@ def write_folder(
         "images_sha256": _sha256(folder / INDEX) if encoder else None,
     }
     write_json(folder / MANIFEST, manifest)
+    return splits
+
+
+def _with_derived_columns(questions: Questions, store: FeatureStore | None) -> Questions:
+    """Compute the columns that depend only on the data, so that no run needs to."""
+    derived: dict[str, Any] = {"words": questions.words, "group_names": questions.group_names}
+    answer_tally(questions, questions.any_official)  # which the questions then keep
+    if store:
+        hashes = QuestionHashes.of(questions, store)
+        derived["image_hashes"] = hashes.pictures
+        derived["question_hashes"] = hashes.questions
+    return questions.replace(**derived)
 
 
 def read_folder(
@@ -74,6 +92,7 @@ def read_folder(
     fingerprint: str,
     image_loader: Callable[[EncoderConfig], ImageLoader],
     find_groups: GroupSearch,
+    read_split: Callable[[Path, int], Questions],
 ) -> VQADataset:
     """Verify the checksums of prepared data, and open it. A split's questions are read when they are first used.
 
@@ -85,20 +104,21 @@ def read_folder(
         fingerprint: The hash by which runs recognise this data.
         image_loader: Returns the loader that decodes images as they were decoded for an encoder.
         find_groups: The search for related images, which older data did not have when it was prepared.
+        read_split: Opens the file of a split, given its number of questions. It depends on the format.
 
     Raises:
         InputError: If a file is missing or damaged.
     """
 
     @cache
-    def load(name: str) -> list[Question]:
-        with _split_file(folder, name).open("rb") as lines:
-            return [Question(*map(_interned, json.loads(line))) for line in lines]
+    def load(name: str) -> Questions:
+        split = manifest["splits"][name]
+        return read_split(folder / split["file"], split["questions"])
 
     with reading(folder / MANIFEST):
         splits = manifest["splits"]
-        for name, split in splits.items():
-            _verify(_split_file(folder, name), split["sha256"])
+        for split in splits.values():
+            _verify(folder / split["file"], split["sha256"])
         encoder = None
         store = None
         if manifest["encoder"]:
@@ -122,10 +142,6 @@ def read_folder(
         )
 
 
-def _split_file(folder: Path, name: str) -> Path:
-    return folder / f"{name}.split.jsonl"
-
-
 def _sha256(path: Path) -> str:
     with reading(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -134,15 +150,3 @@ def _sha256(path: Path) -> str:
 def _verify(path: Path, expected_sha256: str) -> None:
     if _sha256(path) != expected_sha256:
         raise InputError(f"{path} is damaged or was edited: its checksum is not that in {MANIFEST}")
-
-
-def _interned(field: Any) -> Any:
-    """Return a question's stored field with its strings interned, and a list as a tuple.
-
-    Most of the strings repeat thousands of times, and are then kept in memory only once.
-    """
-    if type(field) is list:
-        return tuple(map(sys.intern, field))
-    if type(field) is str:
-        return sys.intern(field)
-    return field

@@ -7,30 +7,18 @@ module only uses the result.
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from functools import cache
-from itertools import compress
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 
 
-def group_of(question: Question) -> str:
-    """Return the name of a question's group.
-
-    That is the name given to it when groups were merged, or else its image's. A question with neither is a group alone.
-    """
-    return question.cluster or question.image or f"question {question.id}"
-
-
-def group_indices(questions: Sequence[Question]) -> NDArray[np.int64]:
+def group_indices(questions: Questions) -> NDArray[np.int64]:
     """Return each question's group as a number, counting from 0 in order of first appearance."""
-    index_of: dict[str, int] = {}
-    indices = [index_of.setdefault(group_of(question), len(index_of)) for question in questions]
-    return np.array(indices, dtype=np.int64)
+    return questions.group_names.compact().codes.astype(np.int64)
 
 
 class Grouping(NamedTuple):
@@ -43,13 +31,12 @@ class Grouping(NamedTuple):
     groups: int = 0  # distinct subjects (values of `Question.group`)
     lookalikes: int = 0  # `near_copies` again, if they are so many that their sets might be classes; otherwise 0
 
-    def apply(self, questions: Sequence[Question]) -> list[Question]:
+    def apply(self, questions: Questions) -> Questions:
         """Return the questions, with each one of a merged group moved into the larger group."""
-        regrouped = []
-        for question in questions:
-            larger_group = self.joined.get(group_of(question))
-            regrouped.append(question._replace(cluster=larger_group) if larger_group else question)
-        return regrouped
+        if not self.joined:
+            return questions
+        larger_groups = questions.group_names.map(lambda name: self.joined.get(name, ""))
+        return questions.replace(cluster=larger_groups.where(larger_groups.is_truthy(), questions.cluster))
 
     def notes(self) -> list[str]:
         """Return a warning for the user if the sets of similar images might be classes, and not subjects."""
@@ -69,15 +56,12 @@ def hash_fraction(group: str, salt: str) -> float:
     return int.from_bytes(digest[:6]) / 2**48
 
 
-def hash_fractions(questions: Sequence[Question], salt: str) -> NDArray[np.float64]:
+def hash_fractions(questions: Questions, salt: str) -> NDArray[np.float64]:
     """Return the `hash_fraction` of each question's group."""
-    fraction_of = cache(lambda group: hash_fraction(group, salt))
-    return np.array([fraction_of(group_of(question)) for question in questions])
+    return questions.group_names.array(lambda group: hash_fraction(group, salt), np.float64)
 
 
-def split_by_group(
-    questions: Sequence[Question], fraction: float, salt: str = ""
-) -> tuple[list[Question], list[Question]]:
+def split_by_group(questions: Questions, fraction: float, salt: str = "") -> tuple[Questions, Questions]:
     """Split the questions in two, keeping each group whole.
 
     The groups are chosen by a hash of their names, so neither a seed nor the order of the questions changes the split.
@@ -94,4 +78,4 @@ def split_by_group(
     sorted_draws = np.unique(draws)  # one for each group
     chosen_count = max(1, round(fraction * len(sorted_draws)))
     is_chosen = draws <= sorted_draws[chosen_count - 1]
-    return list(compress(questions, is_chosen)), list(compress(questions, ~is_chosen))
+    return questions[is_chosen], questions[~is_chosen]

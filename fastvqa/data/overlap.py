@@ -5,15 +5,15 @@ Two questions are the same if they have the same image and the same words, whate
 
 import re
 import zlib
-from collections.abc import Sequence
-from functools import cache
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.data.hashes import NO_HASH, Hashes, hash_texts, normalised_text
-from fastvqa.data.question import Question
+from fastvqa.data.columns import Column
+from fastvqa.data.hashes import NO_HASH, Hashes, hash_bytes, hash_texts, is_among, normalised_texts
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 
 
@@ -29,27 +29,28 @@ class QuestionHashes(NamedTuple):
     questions: Hashes  # [N, 2] of its image and its words together
 
     @classmethod
-    def of(cls, questions: Sequence[Question], store: FeatureStore | None) -> "QuestionHashes":
+    def of(cls, questions: Questions, store: FeatureStore | None) -> "QuestionHashes":
         """Hash the questions, whose images are in `store`. Without a store, an image is known only by its name."""
+        subjects = hash_texts(questions.group)
+        stored_images = questions.find("image_hashes")
+        stored_questions = questions.find("question_hashes")
+        if store and stored_images is not None and stored_questions is not None:
+            return cls(pictures=stored_images, groups=subjects, questions=stored_questions)
 
-        @cache
-        def identifiers_of(image: str) -> tuple[str, str]:
-            if store:
-                return store.content_hashes(image)
-            name = _normalised_file_name(image)
-            return name, name
-
-        normalised = cache(normalised_text)
-        images = []
-        images_with_words = []
-        for question in questions:
-            for identifier in identifiers_of(question.image):
-                images.append(identifier)
-                images_with_words.append(f"{identifier} {normalised(question.text)}")
+        if store:
+            identifiers = questions.image.map(store.content_hashes)
+            by_file = identifiers.map(itemgetter(0))
+            by_features = identifiers.map(itemgetter(1))
+        else:
+            by_file = by_features = questions.image.map(_normalised_file_name)
+        texts = normalised_texts(questions)
+        of_files = _hashes_with_words(by_file, texts)
+        are_same = by_file.values == by_features.values and np.array_equal(by_file.codes, by_features.codes)
+        of_features = of_files if are_same else _hashes_with_words(by_features, texts)
         return cls(
-            pictures=hash_texts(images).reshape(-1, 2),
-            groups=hash_texts([question.group for question in questions]),
-            questions=hash_texts(images_with_words).reshape(-1, 2),
+            pictures=np.stack([hash_texts(by_file), hash_texts(by_features)], 1),
+            groups=subjects,
+            questions=np.stack([of_files, of_features], 1),
         )
 
     def union(self, *others: "QuestionHashes") -> "QuestionHashes":
@@ -59,12 +60,18 @@ class QuestionHashes(NamedTuple):
 
     def repeats_question(self, other: "QuestionHashes") -> NDArray[np.bool_]:
         """Return [N]: whether `other` has each question too, about the same image."""
-        return np.asarray(np.isin(self.questions, other.questions).any(1))
+        return np.asarray(is_among(self.questions, other.questions).any(1))
 
     def repeats_image(self, other: "QuestionHashes") -> NDArray[np.bool_]:
         """Return [N]: whether `other` has each question's image too."""
-        is_shared = np.isin(self.pictures, other.pictures) & (self.pictures != NO_HASH)
+        is_shared = is_among(self.pictures, other.pictures) & (self.pictures != NO_HASH)
         return is_shared.any(1)
+
+
+def _hashes_with_words(images: Column[str], texts: Column[str]) -> Hashes:
+    """Return, for each row, the hash of its image's identifier and its text, with a space between them."""
+    prefixes = images.map(lambda identifier: f"{identifier} ".encode())
+    return hash_bytes(map(bytes.__add__, prefixes, texts.map(str.encode)))
 
 
 def _normalised_file_name(name: str) -> str:
@@ -99,19 +106,14 @@ class Overlap(NamedTuple):
         return f"{self.images:,} of its {self.of_images:,} images and {questions}"
 
 
-def split_checksum(questions: Sequence[Question], store: FeatureStore | None = None) -> int:
+def split_checksum(questions: Questions, store: FeatureStore | None = None) -> int:
     """Return a checksum of a split's images and texts, in any order.
 
     A run uses it to recognise the split on which its confidence was fitted. With a `store`, an image counts by the
     hash of its features; without one, by its name.
     """
-
-    @cache
-    def identifier_of(image: str) -> str:
-        if not store:
-            return image
-        _, features_hash = store.content_hashes(image)
-        return features_hash
-
-    lines = sorted(f"{identifier_of(question.image)} {question.text}" for question in questions)
+    images = questions.image
+    if store:
+        images = images.map(lambda image: store.content_hashes(image)[1])
+    lines = sorted(map("{} {}".format, images, questions.text))
     return zlib.crc32("\n".join(lines).encode())

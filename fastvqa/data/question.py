@@ -2,7 +2,6 @@
 
 import re
 import sys
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import regex
@@ -29,7 +28,7 @@ _ASCII_WORD = re.compile(r"\w+|'s\b|[$+<=>^`|~]", re.ASCII)  # the same rule for
 class Question(NamedTuple):
     """One question about one image, with its reference answers.
 
-    Prepared data stores a question as the list of its fields, so their order is part of that format.
+    Prepared data stores the fields under these names and, up to format 4, in this order.
 
     Attributes:
         id: Its identifier in the user's file.
@@ -43,7 +42,7 @@ class Question(NamedTuple):
         named_image: The image's name as the question's own file wrote it, when `image` is a key of the store.
         alternatives: Whether each of `answers` is right in full, however many there are.
         cluster: The name of its group: the related questions that a split keeps together. fastvqa sets it when it
-            merges groups, and until then the group is named by `image`. Read it with `fastvqa.data.groups.group_of`.
+            merges groups, and until then the group is named by `image`. Read it as `Questions.group_names`.
         group: Its subject: the patient, study or video that the user's `group` column or a DICOM file names. Questions
             about one subject are merged into one group, and so are those about copies of one image.
         choices: The answers to choose from, if it is a multiple-choice question.
@@ -83,10 +82,3 @@ def plain_word_pattern() -> str:
         return f"[{ranges}]"
 
     return _WORD_RULE.format(**{name: as_ranges(pattern) for name, pattern in _CHARACTER_CLASSES.items()})
-
-
-def count_truncated(questions: Iterable[Question], max_words: int) -> int:
-    """Return how many of the questions have more than `max_words` words."""
-    # A text with no more characters than that need not be split.
-    long_texts = (question.text for question in questions if len(question.text) > max_words)
-    return sum(len(words_of(text)) > max_words for text in long_texts)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from fastvqa.data.dataset import VQADataset
 from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 
@@ -119,7 +120,7 @@ def synthetic_data() -> VQADataset:
         fingerprint=NAME,
         sizes={name: len(questions) for name, questions in splits.items()},
         answered=list(splits),
-        load=splits.__getitem__,
+        load={name: Questions.of(questions) for name, questions in splits.items()}.__getitem__,
         openings=sorted(attribute.question_type for attribute in ATTRIBUTES),
         store=FeatureStore.in_memory(images, NAME),
         encoder=EncoderConfig(kind="synthetic", name=NAME),

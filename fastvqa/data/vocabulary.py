@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastvqa.data.answers import MIN_CROWD_SIZE, canonical_answer, soft_targets
+from fastvqa.data.answers import answer_tally, are_all_right, canonical_answer
 from fastvqa.data.batch import NO_LABEL
+from fastvqa.data.columns import Column, Integers, ListColumn
 from fastvqa.data.common_parts import common_parts
-from fastvqa.data.question import Question, words_of
-from fastvqa.data.question_types import openings_of, type_of
+from fastvqa.data.question_types import matching_openings, types_by_opening
+from fastvqa.data.questions import Questions
 from fastvqa.utils.errors import InputError
 
 MAX_CLASSES = 100_000
@@ -30,36 +32,40 @@ NO_CHOICE = -1  # pads the result of `Vocabulary.choices`
 UNKNOWN_CHOICE = -2  # stands there for a choice that is not among the answers
 
 
-def answer_spellings(questions: Sequence[Question], min_count: int) -> list[str]:
+def answer_spellings(questions: Questions, min_count: int) -> list[str]:
     """Return the answers that are a best answer to at least `min_count` questions, the most frequent first.
 
     Each is given in the spelling that the references use most often.
     """
-    official = any(question.official for question in questions)
-    question_counts = Counter(answer for question in questions for answer in _best_answers(question, official))
+    official = questions.any_official
+    question_counts = _best_answers(questions, official).counts()
     frequent = [answer for answer, count in question_counts.items() if count >= min_count]
     frequent.sort(key=lambda answer: (-question_counts[answer], answer))
 
-    spelling_counts = Counter(answer.strip() for question in questions for answer in question.answers)
+    spelling_counts = Counter(questions.answers.items.map(str.strip).counts())
     usual_spelling: dict[str, str] = {}
+    unspelt = set(frequent)
     for spelling, _ in spelling_counts.most_common():
-        usual_spelling.setdefault(canonical_answer(spelling, official), spelling)
+        if not unspelt:  # then the many rare spellings need not be normalised
+            break
+        answer = canonical_answer(spelling, official)
+        if answer in unspelt:
+            unspelt.remove(answer)
+            usual_spelling[answer] = spelling
     return [usual_spelling.get(answer, answer) for answer in frequent]
 
 
-def _best_answers(question: Question, official: bool) -> list[str]:
-    """Return the canonical answers for which a question counts: its consensus, or else its most frequent reference.
+def _best_answers(questions: Questions, official: bool) -> Column[str]:
+    """Return the canonical answers for which the questions count: each one's consensus, or else its most frequent.
 
     Where every reference is right in full, as with alternatives or only a few annotators, they all count.
     """
-    if question.consensus is not None:
-        return [canonical_answer(question.consensus, official)]
-    if len(question.answers) == 1:  # the usual case, which needs no counting
-        return [canonical_answer(question.answers[0], official)]
-    by_frequency = list(soft_targets(question.answers, official))
-    if question.alternatives or len(question.answers) < MIN_CROWD_SIZE:
-        return by_frequency
-    return by_frequency[:1]
+    has_consensus = questions.consensus.array(lambda answer: answer is not None, bool)
+    by_consensus = questions.consensus.take(has_consensus).map(lambda answer: canonical_answer(answer or "", official))
+    others = questions[~has_consensus]
+    tally = answer_tally(others, official)
+    is_best = (tally.item_positions() == 0) | are_all_right(others).repeat(tally.lengths)
+    return Column.concatenate([by_consensus, tally.items.take(is_best).map(itemgetter(0))])
 
 
 def _check_answer_count(count: int, min_count: int) -> None:
@@ -91,9 +97,7 @@ class Vocabulary:
     official: bool  # whether answers are compared after the VQA challenge's normalisation
 
     @classmethod
-    def build(
-        cls, questions: Sequence[Question], openings: list[str], min_count: int, min_groups: int = 1
-    ) -> "Vocabulary":
+    def build(cls, questions: Questions, openings: list[str], min_count: int, min_groups: int = 1) -> "Vocabulary":
         """Build the vocabulary of some training questions.
 
         Args:
@@ -108,118 +112,141 @@ class Vocabulary:
         """
         answers = answer_spellings(questions, min_count)
         _check_answer_count(len(answers), min_count)
-        types = sorted({question.type for question in questions})
+        types = sorted(questions.type.distinct())
         if len(types) > MAX_TYPES:
             raise InputError(f"the train split has {len(types):,} question types, past the limit of {MAX_TYPES:,}")
-        words = sorted(common_parts(questions, words_of, min_groups))
+        words_by_text = questions.one_for_each_text().words
+        words = sorted(common_parts(questions, questions.text, words_by_text, min_groups))
         if min_groups > 1:
             if not words:
                 raise InputError(
                     f"no word occurs in the training questions of {min_groups} groups of related images, so the "
                     "model would know none. Add data, or give --min-word-groups 1 if every word may be shared"
                 )
-            types = sorted(common_parts(questions, lambda name: [name], min_groups, field="type"))
-            openings = sorted(common_parts(questions, openings_of, min_groups).intersection(openings))
-        official = any(question.official for question in questions)
+            each_type_alone = ListColumn.of([name] for name in questions.type.distinct())
+            types = sorted(common_parts(questions, questions.type, each_type_alone, min_groups))
+            openings_by_text = matching_openings(words_by_text, openings)
+            openings = sorted(common_parts(questions, questions.text, openings_by_text, min_groups))
+        official = questions.any_official
         return cls(words=words, answers=answers, types=types, openings=openings, official=official)
 
     def checksum(self) -> int:
         """Return a checksum of the words, answers and types, by which a model recognises its own vocabulary."""
         return zlib.crc32("\n".join([*self.words, *self.answers, *self.types]).encode())
 
+    def has_word(self, word: str) -> bool:
+        """Return whether `word` is one of `words`."""
+        return word in self._word_set
+
+    @cached_property
+    def _word_set(self) -> set[str]:
+        return set(self.words)
+
     @cached_property
     def _classes(self) -> dict[str, int]:
         """The class of each canonical answer."""
         return {canonical_answer(answer, self.official): index for index, answer in enumerate(self.answers)}
 
-    def targets(self, questions: Sequence[Question]) -> tuple[Tensor, Tensor]:
+    def targets(self, questions: Questions) -> tuple[Tensor, Tensor]:
         """Return the questions' labels. Answers outside the vocabulary are left out.
 
         Returns:
             The classes [N, A] of each question's answers, the best first and padded with `NO_LABEL`, and their soft
             targets [N, A], padded with 0. A is the most that any question has, and at least 1.
         """
-        class_of = self._classes
-        labels = []  # for each question, pairs of a class and its soft target
-        for question in questions:
-            score_of = soft_targets(question.answers, self.official, question.alternatives)
-            labels.append([(class_of[answer], score) for answer, score in score_of.items() if answer in class_of])
-        shape = (len(labels), max(1, *map(len, labels)))
-        classes = np.full(shape, NO_LABEL)
-        scores = np.zeros(shape, dtype=np.float32)
-        for row, pairs in enumerate(labels):
-            for column, (answer_class, score) in enumerate(pairs):
-                classes[row, column] = answer_class
-                scores[row, column] = score
-        return torch.from_numpy(classes), torch.from_numpy(scores)
+        tally = answer_tally(questions, self.official)
+        classes, annotators = self._classes_and_counts(tally)
+        # With ten annotators, this is the VQA accuracy that the answer would get.
+        crowd_scores = np.minimum(1.0, 0.3 * annotators)
+        scores = np.where(are_all_right(questions).repeat(tally.lengths), 1, crowd_scores).astype(np.float32)
+        is_known = classes != NO_LABEL
+        known = tally.filter(is_known)
+        class_table = known.padded(classes[is_known], NO_LABEL, min_width=1)
+        score_table = known.padded(scores[is_known], 0, min_width=1)
+        return torch.from_numpy(class_table), torch.from_numpy(score_table)
 
-    def choices(self, questions: Sequence[Question]) -> Tensor:
+    def _classes_and_counts(self, tally: ListColumn[tuple[str, int]]) -> tuple[Integers, Integers]:
+        """Return, for each item of an `answer_tally`, its class or `NO_LABEL`, and its number of annotators."""
+        class_of = self._classes
+        classes = tally.items.array(lambda item: class_of.get(item[0], NO_LABEL), np.int64)
+        return classes, tally.items.array(itemgetter(1), np.int64)
+
+    def choices(self, questions: Questions) -> Tensor:
         """Return the classes [N, K] of each question's distinct choices, in a shuffled but fixed order.
 
         A choice outside the vocabulary is `UNKNOWN_CHOICE`, and `NO_CHOICE` pads. K is 0 if no question has choices.
         """
-        offered = [self._shuffled_choices(question) for question in questions]
-        classes = np.full((len(offered), max(map(len, offered), default=0)), NO_CHOICE)
-        for row, choices in enumerate(offered):
-            for column, choice in enumerate(choices):
-                classes[row, column] = self._classes.get(choice.canonical, UNKNOWN_CHOICE)
-        return torch.from_numpy(classes)
+        offered = self._offered_choices(questions)
+        classes = offered.items.array(lambda choice: self._classes.get(choice.canonical, UNKNOWN_CHOICE), np.int64)
+        return torch.from_numpy(offered.padded(classes, NO_CHOICE))
 
-    def _shuffled_choices(self, question: Question) -> list[_Choice]:
+    def _offered_choices(self, questions: Questions) -> ListColumn[_Choice]:
+        """Return the `_shuffled_choices` of each question."""
+        if not questions.choices.lengths.any():
+            return ListColumn(Column.of([]), questions.choices.lengths)
+        return ListColumn.of(map(self._shuffled_choices, questions.text, questions.choices))
+
+    def _shuffled_choices(self, text: str, choices: Sequence[str]) -> list[_Choice]:
         """Return a question's distinct choices, ordered by a hash, since a file may always list the right one first."""
-        if not question.choices:
-            return []
         first_spelling: dict[str, str] = {}
-        for text in question.choices:
-            first_spelling.setdefault(canonical_answer(text, self.official), text)
+        for choice in choices:
+            first_spelling.setdefault(canonical_answer(choice, self.official), choice)
 
         def position(canonical: str) -> bytes:
-            return hashlib.sha256(ascii((question.text, canonical)).encode()).digest()
+            return hashlib.sha256(ascii((text, canonical)).encode()).digest()
 
         return [_Choice(canonical, first_spelling[canonical]) for canonical in sorted(first_spelling, key=position)]
 
-    def answer(self, question: Question, column: int) -> str:
-        """Return the answer for which a column of a question's scores stands.
+    def answer(self, questions: Questions, row: int, column: int) -> str:
+        """Return the answer for which a column of one question's scores stands.
 
         The first C columns are the classes. Any further ones are the question's choices, in the order of `choices`.
         """
         if column < len(self.answers):
             return self.answers[column]
-        return self._shuffled_choices(question)[column - len(self.answers)].text
+        choices = self._shuffled_choices(questions.text[row], questions.choices[row])
+        return choices[column - len(self.answers)].text
 
-    def answers_to(self, questions: Sequence[Question], columns: Tensor | NDArray[np.int64]) -> list[str]:
+    def answers_to(self, questions: Questions, columns: Tensor | NDArray[np.int64]) -> Column[str]:
         """Return the `answer` of each question, given one column for each."""
-        return [self.answer(question, column) for question, column in zip(questions, columns.tolist(), strict=True)]
+        numbers = columns.cpu().numpy() if isinstance(columns, Tensor) else columns
+        if (numbers < len(self.answers)).all():
+            return Column(self.answers, numbers)
+        return Column.of(self.answer(questions, row, column) for row, column in enumerate(numbers.tolist()))
 
-    def type_indices(self, questions: Sequence[Question]) -> Tensor:
+    def type_indices(self, questions: Questions) -> Tensor:
         """Return [N]: the index of each question's type in `types`.
 
         If its own type is not there, its opening words decide. If that type is not there either, its index is
         `len(types)`, which stands for every type that training did not have, or had in too few groups.
         """
         index_of = {name: index for index, name in enumerate(self.types)}
-        openings = set(self.openings)
-        indices = []
-        for question in questions:
-            name = question.type if question.type in index_of else type_of(question.text, openings)
-            indices.append(index_of.get(name, len(index_of)))
-        return torch.tensor(indices)
+        unknown = len(self.types)
 
-    def counts(self, questions: Sequence[Question]) -> Tensor:
+        def indices_of(names: Column[str]) -> NDArray[np.int64]:
+            return names.array(lambda name: index_of.get(name, unknown), np.int64)
+
+        indices = indices_of(questions.type)
+        is_unknown = indices == unknown
+        if is_unknown.any():
+            indices[is_unknown] = indices_of(types_by_opening(questions[is_unknown], self.openings))
+        return torch.from_numpy(indices)
+
+    def counts(self, questions: Questions) -> Tensor:
         """Return [types + 1, C]: how many annotators gave each answer to each type of question.
 
         The last row is that of the unknown types.
         """
-        question_types = zip(questions, self.type_indices(questions).tolist(), strict=True)
-        tally = Counter((type_index, answer) for question, type_index in question_types for answer in question.answers)
+        tally = answer_tally(questions, self.official)
+        classes, annotators = self._classes_and_counts(tally)
+        types = self.type_indices(questions).numpy().repeat(tally.lengths)
+        is_known = classes != NO_LABEL
         counts = np.zeros((len(self.types) + 1, len(self.answers)), dtype=np.float32)
-        for (type_index, answer), count in tally.items():
-            answer_class = self._classes.get(canonical_answer(answer, self.official))
-            if answer_class is not None:
-                counts[type_index, answer_class] += count
+        cells = types[is_known] * len(self.answers) + classes[is_known]
+        np.add.at(counts.reshape(-1), cells, annotators[is_known].astype(np.float32))
         return torch.from_numpy(counts)
 
-    def have_rare_answers(self, questions: Sequence[Question], counts: Tensor) -> NDArray[np.bool_]:
+    def have_rare_answers(self, questions: Questions, counts: Tensor) -> NDArray[np.bool_]:
         """Return [N]: whether each question's best answer was rare in training, or never occurred.
 
         An answer is rare if its count is below the mean count of the answers that occurred for that type of question.

@@ -5,13 +5,12 @@ patient's name. So rare tokens get no gradient, and their rows only decay, as th
 if too few groups used it, where a group is a set of related images, such as one patient's.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
+from fastvqa.data.columns import ListColumn
 from fastvqa.data.common_parts import common_parts
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.methods.model import VQAModel
 
 
@@ -21,14 +20,13 @@ def trained_token_tables(model: VQAModel) -> list[nn.Embedding]:
     return [table for table in tables if table.weight.requires_grad]
 
 
-def freeze_rare_tokens(model: VQAModel, train: Sequence[Question], min_groups: int) -> None:
+def freeze_rare_tokens(model: VQAModel, train: Questions, min_groups: int) -> None:
     """Stop the gradient of the tokens that fewer than `min_groups` groups used. The model still reads them."""
     tables = trained_token_tables(model)
     if not tables or min_groups == 1:
         return
-    texts = list({question.text for question in train})
-    tokens_of = dict(zip(texts, model.backbone.tokenise(texts).numpy(), strict=True))
-    common = common_parts(train, lambda text: tokens_of[text].tolist(), min_groups)
+    tokens_by_text = ListColumn.of(model.backbone.tokenise(train.text.distinct()).tolist())
+    common = common_parts(train, train.text, tokens_by_text, min_groups)
     common_rows = [token - 1 for token in common if token]  # `tokenise` adds 1 to each row, since 0 pads
     for table in tables:
         is_common = torch.zeros(table.num_embeddings, dtype=torch.bool)

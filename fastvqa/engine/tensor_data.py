@@ -9,6 +9,7 @@ from torch import Tensor
 from fastvqa.data.batch import NO_LABEL
 from fastvqa.data.collator import Collator
 from fastvqa.data.feature_readers import Indices, ResidentFeatures
+from fastvqa.data.questions import Questions
 from fastvqa.data.vocabulary import MAX_TYPES
 from fastvqa.utils.errors import InputError
 
@@ -152,7 +153,7 @@ class TensorCollator(Collator):
     """Makes batches of `TensorData`. It fills the tables that `Collator` would build from the questions' text."""
 
     def __init__(self, data: TensorData, device: torch.device) -> None:
-        self.questions = ()
+        self.questions = Questions.of([])
         self.device = device
         self.words = _host_ids(data.words[:, : data.longest_question]).numpy()
         self.question_type = data.types()

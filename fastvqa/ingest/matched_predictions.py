@@ -7,8 +7,10 @@ user gives --partial.
 from pathlib import Path
 from typing import NamedTuple
 
-from fastvqa.data.answers import score_answer
+from fastvqa.data.columns import Column
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
+from fastvqa.data.scoring import score_answers
 from fastvqa.ingest.choices import NOTATION_MEANINGS, detect_notation, resolve_choice
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.prediction_files import Prediction, PredictionFile, read_prediction_file
@@ -92,12 +94,11 @@ def _with_choice_texts(
 
 def _note_on_vqa_matching(questions: list[Question], answers: list[str]) -> list[str]:
     """Return a note on the answers that VQA's more lenient matching would score higher, if there are any."""
-    gains = 0
-    for question, answer in zip(questions, answers, strict=True):
-        own_score, _ = score_answer(answer, question)
-        vqa_score, _ = score_answer(answer, question._replace(official=True))
-        if vqa_score > own_score:
-            gains += 1
+    table = Questions.of(questions)
+    predictions = Column.of(answers)
+    own = score_answers(predictions, table)
+    lenient = score_answers(predictions, table.replace(official=Column.repeat(True, len(table))))
+    gains = int((lenient.accuracy > own.accuracy).sum())
     if not gains:
         return []
     return [

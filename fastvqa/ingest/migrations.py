@@ -1,12 +1,20 @@
 """Upgrades the stored descriptions of prepared data and of image encoders to today's format, in memory.
 
-Besides `fastvqa.runs.migrations`, no other module asks which release wrote a file. The stored questions and the index
-of images need no upgrade: each field that older ones lack has a default that says what its absence meant.
+Besides `fastvqa.runs.migrations`, no other module asks which release wrote a file. Each field that older questions or
+an older index of images lack has a default that says what its absence meant.
 """
 
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from PIL.Image import Resampling
+
+from fastvqa.data.question import Question
+from fastvqa.data.question_file import read_questions
+from fastvqa.data.questions import Questions
 
 # What the manifest of prepared data meant before it had these keys.
 _EARLIER_DATA: dict[str, Any] = {"near_copies": None, "tight_groups": False, "lookalikes": 0}
@@ -24,7 +32,28 @@ _EARLIER_ENCODER: dict[str, Any] = {
 
 def upgrade_data_manifest(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the manifest of prepared data, of any format, with every key of today's format."""
-    return _EARLIER_DATA | stored | {"encoder": upgrade_encoder(stored["encoder"])}
+    splits = {name: {"file": f"{name}.split.jsonl"} | split for name, split in stored["splits"].items()}
+    return _EARLIER_DATA | stored | {"splits": splits, "encoder": upgrade_encoder(stored["encoder"])}
+
+
+def split_reader(stored: dict[str, Any]) -> Callable[[Path, int], Questions]:
+    """Return the function that opens a split's file, for prepared data with this manifest."""
+    return read_questions if stored["format"] >= 5 else _read_question_lines
+
+
+def _read_question_lines(path: Path, length: int) -> Questions:
+    """Read a split of formats 1 to 4, which has one question on each line, as a JSON list of its fields."""
+    with path.open("rb") as lines:
+        return Questions.of(Question(*map(_interned, json.loads(line))) for line in lines)
+
+
+def _interned(field: Any) -> Any:
+    """Return a stored field with its strings interned, since most repeat thousands of times, and a list as a tuple."""
+    if type(field) is list:
+        return tuple(map(sys.intern, field))
+    if type(field) is str:
+        return sys.intern(field)
+    return field
 
 
 def upgrade_encoder(stored: dict[str, Any] | None) -> dict[str, Any] | None:

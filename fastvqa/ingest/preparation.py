@@ -16,6 +16,7 @@ from fastvqa.data.folder import MANIFEST, write_folder
 from fastvqa.data.groups import split_by_group
 from fastvqa.data.question import Question
 from fastvqa.data.question_types import with_types
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import EMBEDDED_IMAGES, FeatureStore
 from fastvqa.ingest.extraction import ORIGIN_FILE, extract_features, holds_features, remove_features
 from fastvqa.ingest.image_keys import match_images, rows_with_faults, with_image_keys
@@ -69,21 +70,22 @@ def write_prepared_data(
             encoder = None
             store = None
 
-        to_group = _all_questions(splits)
+        tables = {name: Questions.of(questions) for name, questions in splits.items()}
+        to_group = list(tables.values())
         if store and "group" not in options.chosen_columns and any(entry.group for entry in store.entries):
             # A question has only one `group`, and its DICOM patient replaces the one that a column gave. Both must
             # keep images together, so `find_groups` gets every question twice: before and after the replacement.
-            splits = _with_dicom_patients(splits, store)
-            to_group += _all_questions(splits)
-        groups = find_groups(to_group, store, near_copies)
-        splits = {name: groups.apply(questions) for name, questions in splits.items()}
+            tables = {name: _with_dicom_patients(questions, store) for name, questions in tables.items()}
+            to_group += tables.values()
+        groups = find_groups(Questions.concatenate(to_group), store, near_copies)
+        tables = {name: groups.apply(questions) for name, questions in tables.items()}
 
         if val_from:
-            splits = _with_val_from(val_from, splits)
+            tables = _with_val_from(val_from, tables)
             notes.append(f"val: taken from {val_from}, which gave it half of its groups of related images")
-        splits, question_openings = with_types(splits)  # an opening such as "how many" serves as a question's type
-        write_folder(draft, splits, question_openings, encoder, groups.near, groups.lookalikes)
-        return summarise(out, splits, store, encoder, reading_notes=notes, group_notes=describe_groups(groups, splits))
+        tables, question_openings = with_types(tables)  # an opening such as "how many" serves as a question's type
+        tables = write_folder(draft, tables, question_openings, encoder, groups.near, groups.lookalikes)
+        return summarise(out, tables, store, encoder, reading_notes=notes, group_notes=describe_groups(groups, tables))
 
 
 def _all_questions(splits: Splits) -> list[Question]:
@@ -115,10 +117,10 @@ def _store_features(
     return splits, encoder
 
 
-def _with_dicom_patients(splits: Splits, store: FeatureStore) -> Splits:
+def _with_dicom_patients(questions: Questions, store: FeatureStore) -> Questions:
     """Return the questions with the patient that their image's DICOM file names, where it names one, as their group."""
-    patients = {entry.key: entry.group for entry in store.entries}
-    return {name: [q._replace(group=patients[q.image] or q.group) for q in splits[name]] for name in splits}
+    patients = questions.image.map(lambda key: store.entries[store.rows[key]].group)
+    return questions.replace(group=patients.where(patients.is_truthy(), questions.group))
 
 
 def _check_val_from(name: str, splits: Splits) -> None:
@@ -129,7 +131,7 @@ def _check_val_from(name: str, splits: Splits) -> None:
         raise InputError(f"--val-from {name} needs answers, and that split has none")
 
 
-def _with_val_from(name: str, splits: Splits) -> Splits:
+def _with_val_from(name: str, splits: dict[str, Questions]) -> dict[str, Questions]:
     """Return `splits` with half of the groups of the split `name` moved to val."""
     val, rest = split_by_group(splits[name], 0.5)
     if not rest:
@@ -161,7 +163,7 @@ def _garbage_collector_paused() -> Iterator[Callable[[], None]]:
 def _draft_of(out: Path) -> Iterator[Path]:
     """Yield a draft folder that becomes `out` on success. After a failure, it is kept if it holds any features."""
     with atomic_directory(out, is_worth_keeping=holds_features, manifest=MANIFEST) as draft:
-        remove(*draft.glob("*.split.jsonl"))  # an earlier attempt may have had other splits
+        remove(*draft.glob("*.split.*"))  # an earlier attempt may have had other splits
         try:
             yield draft
         except BaseException:

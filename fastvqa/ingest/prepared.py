@@ -7,7 +7,7 @@ from pathlib import Path
 from fastvqa.data.dataset import VQADataset
 from fastvqa.data.folder import FORMAT, MANIFEST, read_folder
 from fastvqa.data.synthetic import NAME, synthetic_data
-from fastvqa.ingest.migrations import upgrade_data_manifest
+from fastvqa.ingest.migrations import split_reader, upgrade_data_manifest
 from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.utils.files import read_manifest, reading
 from fastvqa.vision.images import image_loader
@@ -29,4 +29,5 @@ def open_data(path: Path | None) -> VQADataset:
     # Runs know their data by this hash. It is taken before the upgrade, so that it is the same in every release.
     fingerprint = hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
     with reading(path / MANIFEST):
-        return read_folder(path, upgrade_data_manifest(stored), fingerprint, image_loader, find_groups)
+        manifest = upgrade_data_manifest(stored)
+        return read_folder(path, manifest, fingerprint, image_loader, find_groups, split_reader(stored))

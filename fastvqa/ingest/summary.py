@@ -4,7 +4,7 @@ The vocabulary is the set of answers that a model can give. Here it is the one t
 default settings.
 """
 
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,13 +13,13 @@ from fastvqa.data.answers import canonical_answer
 from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.groups import split_by_group
 from fastvqa.data.overlap import Overlap, QuestionHashes
-from fastvqa.data.question import Question, count_truncated
+from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import answer_spellings
 from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.names import canonical_spellings
 from fastvqa.ingest.reading import format_count
-from fastvqa.ingest.splits import Splits
 
 _LIST_SEPARATORS = (", ", "; ", "|", "#", ";", ",")
 _SAMPLE_COUNT = 3
@@ -79,7 +79,7 @@ class _Vocabulary:
 
 def summarise(
     path: Path,
-    splits: Splits,
+    splits: Mapping[str, Questions],
     store: FeatureStore | None,
     encoder: EncoderConfig | None,
     *,
@@ -99,7 +99,7 @@ def summarise(
     vocabulary = None
     notes: list[str] = []
     train = splits.get("train")
-    if train and train[0].answers:
+    if train and train.is_labelled:
         vocabulary, notes = _preview_training(splits)
     overlaps = _overlaps_with_train(splits, store)
     notes += [f"{name} shares {overlap} with train." for name, overlap in overlaps.items()]
@@ -112,17 +112,17 @@ def summarise(
         split_summaries[name] = SplitSummary(
             questions=len(questions),
             images=_count_images(questions, store),
-            answered=bool(questions[0].answers),
+            answered=questions.is_labelled,
             answerable=_answerable_fraction(questions, vocabulary),
             overlap=overlaps.get(name),
         )
     return Summary(path, split_summaries, _samples(splits), read=reading_notes, notes=notes)
 
 
-def _preview_training(splits: Splits) -> tuple[_Vocabulary, list[str]]:
+def _preview_training(splits: Mapping[str, Questions]) -> tuple[_Vocabulary, list[str]]:
     """Return the vocabulary that training would build with its default settings, and notes on what it would do."""
     train = splits["train"]
-    official = any(question.official for question in train)
+    official = train.any_official
     settings = resolve({}, len(train))
     notes = []
     if "val" not in splits:
@@ -135,7 +135,7 @@ def _preview_training(splits: Splits) -> tuple[_Vocabulary, list[str]]:
     answers = answer_spellings(train, settings.min_answer_count)
     vocabulary = _Vocabulary({canonical_answer(answer, official) for answer in answers}, official)
     answer_count = format_count(len(vocabulary.answers), "answer")
-    type_count = format_count(len({question.type for question in train}), "question type")
+    type_count = format_count(len(train.type.distinct()), "question type")
     notes.append(
         f"With the default settings (the {settings.preset} preset), the model will have a vocabulary of "
         f"{answer_count}, and {type_count}."
@@ -143,7 +143,7 @@ def _preview_training(splits: Splits) -> tuple[_Vocabulary, list[str]]:
     notes += _note_on_listed_answers(answers)
     notes += _notes_on_unknown_choices(splits, vocabulary)
 
-    truncated = count_truncated((q for questions in splits.values() for q in questions), settings.max_words)
+    truncated = sum(questions.count_longer_than(settings.max_words) for questions in splits.values())
     if truncated:
         notes.append(
             f"Training will truncate {format_count(truncated, 'question')} to {settings.max_words} words. "
@@ -166,17 +166,18 @@ def _note_on_listed_answers(answers: list[str]) -> list[str]:
     return []
 
 
-def _notes_on_unknown_choices(splits: Splits, vocabulary: _Vocabulary) -> list[str]:
+def _notes_on_unknown_choices(splits: Mapping[str, Questions], vocabulary: _Vocabulary) -> list[str]:
     """Return a note for each split of multiple-choice questions, on the choices that a model could never give."""
     notes = []
     for name, questions in splits.items():
-        if choices := [choice for question in questions for choice in question.choices]:
-            unknown = sum(choice not in vocabulary for choice in choices)
+        choices = questions.choices.items
+        if choices:
+            unknown = (~choices.array(vocabulary.__contains__, bool)).sum()
             notes.append(f"{name}: {unknown:,} of its {len(choices):,} choices lie outside the vocabulary.")
     return notes
 
 
-def _overlaps_with_train(splits: Splits, store: FeatureStore | None) -> dict[str, Overlap]:
+def _overlaps_with_train(splits: Mapping[str, Questions], store: FeatureStore | None) -> dict[str, Overlap]:
     """Return what each other split shares with train."""
     others = [name for name in splits if name != "train"]
     if not splits.get("train") or not others:
@@ -199,26 +200,23 @@ def _describe_features(store: FeatureStore, encoder: EncoderConfig) -> str:
     return line + "."
 
 
-def _count_images(questions: list[Question], store: FeatureStore | None) -> int:
+def _count_images(questions: Questions, store: FeatureStore | None) -> int:
     """Return the number of different images. Without a store to tell, two spellings of a name count as one."""
-    names = {question.image for question in questions} - {""}
+    names = set(questions.image.distinct()) - {""}
     if store:
         return len(names)
     return len(set(canonical_spellings(names).values()))
 
 
-def _answerable_fraction(questions: list[Question], vocabulary: _Vocabulary | None) -> float | None:
+def _answerable_fraction(questions: Questions, vocabulary: _Vocabulary | None) -> float | None:
     """Return the fraction of the questions that have a reference in the vocabulary. None if either has no answers."""
-    if vocabulary is None or not vocabulary.answers or not questions[0].answers:
+    if vocabulary is None or not vocabulary.answers or not questions.is_labelled:
         return None
-    answerable = 0
-    for references, count in Counter(question.answers for question in questions).items():
-        if any(reference in vocabulary for reference in references):
-            answerable += count
-    return answerable / len(questions)
+    is_known = questions.answers.items.array(vocabulary.__contains__, bool)
+    return float((questions.answers.count_where(is_known) > 0).mean())
 
 
-def _samples(splits: Splits) -> list[tuple[str, Question]]:
+def _samples(splits: Mapping[str, Questions]) -> list[tuple[str, Question]]:
     """Return a few questions: the first of each split, and if there is room, the last and the middle ones.
 
     The first is where a header that was taken for a question would show.

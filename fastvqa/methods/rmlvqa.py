@@ -165,14 +165,18 @@ class RMLVQA(Method):
         """Return the log of the heads' mixture [B, C], by which the paper picks its answer."""
         settings = self.settings
         if settings.inference == "printed":
-            scaled = logits | {"cosine": settings.scale * logits["cosine"]}
+            cosine = settings.scale * logits["cosine"]
         else:  # the authors' code scales each row of logits to length 1
-            scaled = {name: fk.unit_rows(head_logits) for name, head_logits in logits.items()}
-        cosine_log_p = scaled["cosine"].log_softmax(-1)
+            cosine = fk.unit_rows(logits["cosine"])
         if not settings.bias_head:
-            return cosine_log_p
-        bias_log_p = (scaled["bias"] / settings.tau).log_softmax(-1)
-        return torch.logaddexp(cosine_log_p + self.alpha.log(), bias_log_p + (1 - self.alpha).log())
+            return cosine.log_softmax(-1)
+        if settings.inference == "printed":
+            bias_log_p = (logits["bias"] / settings.tau).log_softmax(-1)
+            return torch.logaddexp(cosine.log_softmax(-1) + self.alpha.log(), bias_log_p + (1 - self.alpha).log())
+        # Rows of length 1 give no tiny probability, so these can be mixed directly, in a tenth of logaddexp's time.
+        bias_p = (fk.unit_rows(logits["bias"]) / settings.tau).softmax(-1)
+        mixture = (bias_p * (1 - self.alpha)).addcmul_(cosine.softmax(-1), self.alpha)
+        return mixture.clamp_min_(torch.finfo(mixture.dtype).tiny).log_()
 
     def combine(self, logits: dict[str, Tensor]) -> Tensor:
         """Return log-probabilities [B, C]: the mixture, under the temperature that `fit` chose."""

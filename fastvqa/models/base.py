@@ -6,6 +6,7 @@ In shapes, a batch has B questions of T tokens about U distinct images, each wit
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
@@ -15,7 +16,9 @@ from torch import Tensor, nn
 
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
+from fastvqa.data.columns import ListColumn
 from fastvqa.data.question import words_of
+from fastvqa.data.questions import Questions
 from fastvqa.settings import Configurable, Options, Setting, Settings
 from fastvqa.utils.errors import InputError
 
@@ -118,13 +121,26 @@ class Backbone(nn.Module, Configurable):
         Returns:
             [N, T] ids below `vocabulary_size`, padded on the right with 0. Every row has at least one token.
         """
-        ids = {word: index for index, word in enumerate(self.spec.words, FIRST_WORD)}
-        limit = self.spec.settings.max_words
-        rows = []
-        for text in texts:
-            row = [ids.get(word, UNKNOWN_WORD) for word in words_of(text)[:limit]]
-            rows.append(row or [UNKNOWN_WORD])
-        return pad_rows(rows)
+        return self.word_ids(ListColumn.of(map(words_of, texts)))
+
+    def tokenise_questions(self, questions: Questions) -> Tensor:
+        """Return what `tokenise` gives for the questions' texts, with the least work: each distinct text once."""
+        if type(self).tokenise is Backbone.tokenise:
+            return self.word_ids(questions.words)
+        texts = questions.text.compact()
+        return self.tokenise(texts.values)[torch.from_numpy(texts.codes).long()]
+
+    def word_ids(self, words: ListColumn[str]) -> Tensor:
+        """Return the ids [N, T] that the default `tokenise` gives to questions with these words."""
+        words = words.truncate(self.spec.settings.max_words)
+        id_of = self._id_of_word
+        ids = words.padded(words.items.array(lambda word: id_of.get(word, UNKNOWN_WORD), np.int64), 0, min_width=1)
+        ids[words.lengths == 0, 0] = UNKNOWN_WORD
+        return torch.from_numpy(ids)
+
+    @cached_property
+    def _id_of_word(self) -> dict[str, int]:
+        return {word: index for index, word in enumerate(self.spec.words, FIRST_WORD)}
 
     def region_weights(self, batch: Batch) -> Tensor:
         """Return each question's attention [B, K], which sums to 1 over its image's regions."""

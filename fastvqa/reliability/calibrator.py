@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from fastvqa.data.columns import Column
 from fastvqa.data.overlap import split_checksum
 from fastvqa.reliability import metrics
 from fastvqa.reliability.correctness_model import CorrectnessModel
@@ -146,10 +147,9 @@ def _checksum(outcomes: Outcomes) -> int:
     There are no image files to hash here, and annotations may lack even the images' names and the questions' text. So
     the ids and the reference answers count too.
     """
-    described = [
-        question._replace(text=f"{question.id} {question.text} {question.answers}") for question in outcomes.questions
-    ]
-    return split_checksum(described)
+    questions = outcomes.questions
+    descriptions = Column.of(map("{} {} {}".format, questions.id, questions.text, questions.answers))
+    return split_checksum(questions.replace(text=descriptions))
 
 
 def _raw_confidence(outcomes: Outcomes) -> Floats:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
 from fastvqa.methods.temperature import LabelledLogits
@@ -50,7 +50,7 @@ class EncodedQuestions:
 
     model: VQAModel
     vocabulary: Vocabulary
-    questions: Sequence[Question]
+    questions: Questions
     target: Tensor  # [N, A]: the classes of the reference answers, the best first; negative where there is none
     score: Tensor  # [N, A]: the VQA accuracy of each
     choices: Tensor  # [N, K]

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtr
 
-from fastvqa.data.groups import group_indices, group_of
+from fastvqa.data.groups import group_indices
 from fastvqa.reliability.metrics import COSTS, Floats, Outcomes, Thresholds, best_threshold
 from fastvqa.reliability.risk import DELTA, MAX_BET, MIN_OBSERVED_ANSWERS, TESTED_RISKS, RiskBound
 from fastvqa.reliability.val_split import selection_mask
@@ -67,7 +67,7 @@ def choose_thresholds(
     rows = ~is_selection if can_overfit else slice(None)
     phi = {str(cost): best_threshold(outcomes.confidence[rows], outcomes.score[rows], cost) for cost in COSTS}
 
-    overlaps = [group_of(question) in overlapping_groups for question in outcomes.questions]
+    overlaps = outcomes.questions.group_names.is_in(overlapping_groups)
     bound = bound_risk(
         outcomes.risk_score,
         outcomes.score,

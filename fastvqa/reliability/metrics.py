@@ -5,7 +5,6 @@ In selective prediction, only the answers whose confidence reaches a threshold a
 coverage, and 1 minus their mean score is the risk.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,8 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastvqa.data.answers import is_consensus, score_answer
+from fastvqa.data.columns import Column
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
+from fastvqa.data.scoring import match_consensus, score_answers
 
 Floats = NDArray[np.float64]
 Thresholds = dict[str, float | None]  # by risk or by cost, written as text; None means never to answer
@@ -28,8 +29,8 @@ _ROUNDING = 1e-12  # a figure that equals its limit on paper must not miss it by
 class Outcomes:
     """A model's scored answers to the labelled questions of a split. Each array has an entry for each question."""
 
-    questions: Sequence[Question]
-    answers: Sequence[str]
+    questions: Questions
+    answers: Column[str]
     score: Floats
     correct: Floats  # 1 or 0
     confidence: Floats | None
@@ -42,8 +43,10 @@ class Outcomes:
     @classmethod
     def of(cls, questions: Sequence[Question], answers: Sequence[str], confidence: ArrayLike | None) -> "Outcomes":
         """Score each answer against its question's reference answers."""
-        judged = [score_answer(answer, question) for question, answer in zip(questions, answers, strict=True)]
-        score, correct = np.array(judged, dtype=np.float64).reshape(-1, 2).T
+        questions = Questions.of(questions)
+        answers = Column.of(answers)
+        score, is_correct = score_answers(answers, questions)
+        correct = _floats(is_correct)
         if confidence is None:
             return cls(questions, answers, score, correct, confidence=None)
         return cls(questions, answers, score, correct, _floats(confidence))
@@ -203,10 +206,11 @@ def z_score(changes: Floats, groups: NDArray[np.int64] | None = None) -> float:
 
 def mean_by(names: Sequence[str], values: Floats) -> dict[str, float]:
     """Return the mean of the values that share each name, sorted by name. The empty name is left out."""
-    values_by_name = defaultdict(list)
-    for name, value in zip(names, values.tolist(), strict=True):
-        values_by_name[name].append(value)
-    return {name: float(np.mean(values_by_name[name])) for name in sorted(values_by_name) if name}
+    column = Column.of(names).compact()
+    ends = np.cumsum(np.bincount(column.codes))
+    values_by_code = np.split(values[np.argsort(column.codes, kind="stable")], ends[:-1])
+    values_by_name = dict(zip(column.values, values_by_code, strict=True))
+    return {name: float(values_by_name[name].mean()) for name in sorted(values_by_name) if name}
 
 
 def mixture(first: Outcomes, second: Outcomes, fraction: float = 0.9) -> Outcomes:
@@ -231,8 +235,10 @@ def _concatenate(
             joined[name] = _concatenate(of_first, first_rows, of_second, second_rows)
         elif isinstance(of_first, np.ndarray):
             joined[name] = np.concatenate([of_first[first_rows], of_second[second_rows]])
+        elif isinstance(of_first, Questions):
+            joined[name] = of_first[first_rows] + of_second[second_rows]
         else:
-            joined[name] = [of_first[row] for row in first_rows] + [of_second[row] for row in second_rows]
+            joined[name] = Column.concatenate([of_first.take(first_rows), of_second.take(second_rows)])
     return Outcomes(**joined)
 
 
@@ -277,21 +283,25 @@ def summarise(
 def _accuracy_metrics(outcomes: Outcomes) -> dict[str, Any]:
     """Return the figures that need no confidence."""
     score = outcomes.score
-    answer_types = [question.answer_type for question in outcomes.questions]
-    question_types = [question.type for question in outcomes.questions]
+    answer_types = outcomes.questions.answer_type
+    question_types = outcomes.questions.type
     summary: dict[str, Any] = {
         "questions": len(score),
         "accuracy": float(score.mean()),
         "by_answer_type": mean_by(answer_types, score),
-        "questions_by_answer_type": dict(Counter(name for name in answer_types if name)),
+        "questions_by_answer_type": _count_named(answer_types),
         "by_question_type": mean_by(question_types, score),
-        "questions_by_question_type": dict(Counter(name for name in question_types if name)),
+        "questions_by_question_type": _count_named(question_types),
     }
     if outcomes.in_distribution is not None and outcomes.is_rare is not None:
         summary["unfamiliar"] = float(1 - outcomes.in_distribution.mean())
         summary["accuracy_shuffled_pictures"] = _mean_if_any(outcomes.shuffled_score)
         summary["accuracy_rare"] = _mean_if_any(score[outcomes.is_rare])
     return summary
+
+
+def _count_named(names: Column[str]) -> dict[str, int]:
+    return {name: count for name, count in names.counts().items() if name}
 
 
 def _mean_if_any(values: Floats | None) -> float | None:
@@ -316,9 +326,8 @@ def _confidence_metrics(outcomes: Outcomes, bins: int) -> dict[str, Any]:
         "coverage": {str(risk): at_risk(frontier, risk)[1] for risk in RISKS},
     }
     # GLEN's published figures count an answer as right only if it is the data set's own consensus answer.
-    if all(question.consensus for question in outcomes.questions):
-        pairs = zip(outcomes.answers, outcomes.questions, strict=True)
-        matches = [is_consensus(answer, question) for answer, question in pairs]
+    if all(outcomes.questions.consensus.distinct()):
+        matches = match_consensus(outcomes.answers, outcomes.questions)
         summary["ece_consensus"] = ece(confidence, matches, bins)
     return summary
 

@@ -11,16 +11,14 @@ several groups of related images used are kept, and a rarer one, such as a patie
 """
 
 import zlib
-from collections import Counter
-from collections.abc import Sequence
-from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fastvqa.data.columns import Column, Integers, ListColumn, padded_table
 from fastvqa.data.common_parts import common_parts
-from fastvqa.data.question import Question, words_of
-from fastvqa.models.base import pad_rows
+from fastvqa.data.questions import Questions
 from fastvqa.utils.axes import principal_axes
 from fastvqa.utils.weights import Buffers
 
@@ -56,7 +54,7 @@ class OutOfDistributionDetector(Buffers):
     limits: Tensor  # the same, widened to take in val
 
     @classmethod
-    def of(cls, images: Tensor, questions: Sequence[Question], min_groups: int) -> "OutOfDistributionDetector":
+    def of(cls, images: Tensor, questions: Questions, min_groups: int) -> "OutOfDistributionDetector":
         """Return a detector that can measure distances, but has no limits yet.
 
         Args:
@@ -72,7 +70,7 @@ class OutOfDistributionDetector(Buffers):
         residual_variance = ((pca.total - pca.variances.sum()) / other_directions).clamp_min(1e-6)
         variances = torch.cat([pca.variances.clamp_min(residual_variance), residual_variance[None]])
         no_limits = torch.tensor([[0, 0], [torch.inf, torch.inf]], dtype=torch.float32)
-        phrases, rarities = _phrase_table(questions, min_groups)
+        phrases, rarities = _phrases_and_rarities(questions, min_groups)
         return cls(
             {
                 "centre": pca.centre.float(),
@@ -86,9 +84,7 @@ class OutOfDistributionDetector(Buffers):
             }
         )
 
-    def set_training_limits(
-        self, distances: Tensor, group_count: int, train: Sequence[Question], min_groups: int
-    ) -> None:
+    def set_training_limits(self, distances: Tensor, group_count: int, train: Questions, min_groups: int) -> None:
         """Take limits from the training questions that were withheld from `of`, and then learn their phrases too.
 
         Args:
@@ -98,7 +94,7 @@ class OutOfDistributionDetector(Buffers):
             min_groups: As in `of`.
         """
         self.training_limits = _limits(distances, group_count)
-        phrases, rarities = _phrase_table(train, min_groups)
+        phrases, rarities = _phrases_and_rarities(train, min_groups)
         self.phrases = phrases.to(distances.device)
         self.rarities = rarities.to(distances.device)
 
@@ -117,7 +113,7 @@ class OutOfDistributionDetector(Buffers):
         return (torch.cat([along_axes, residual[:, None]], 1) / self.variances).sum(1)
 
     def wording_distance(self, phrases: Tensor) -> Tensor:
-        """Return the fraction [B] of each question's `phrases_of` that is new, each phrase weighted by its rarity."""
+        """Return the fraction [B] of each row of a `phrase_table` that is new, each phrase weighted by its rarity."""
         positions = torch.searchsorted(self.phrases, phrases).clamp_max(len(self.phrases) - 1)
         is_known = self.phrases[positions] == phrases
         is_new = ~is_known & (phrases != _PADDING)
@@ -133,35 +129,58 @@ class OutOfDistributionDetector(Buffers):
         """Return whether the image is in-distribution, and whether the wording is, as [B, 2]."""
         return (distances >= self.limits[0]) & (distances <= self.limits[1])
 
-    def has_rare_phrases(self, train: Sequence[Question], min_groups: int) -> bool:
+    def has_rare_phrases(self, train: Questions, min_groups: int) -> bool:
         """Return whether it holds a phrase that fewer than `min_groups` groups of `train` used."""
-        allowed = {_PLACEHOLDER, *common_parts(train, _phrase_hashes, min_groups)}
+        phrases_by_text = phrases_of(train.one_for_each_text().words)
+        allowed = {_PLACEHOLDER, *common_parts(train, train.text, phrases_by_text, min_groups)}
         return not allowed.issuperset(self.phrases.tolist())
 
 
-def phrases_of(texts: Sequence[str]) -> Tensor:
-    """Return the hashes of each text's distinct phrases, padded to [B, the most phrases of any]."""
-    hashes_by_text = {text: sorted(_phrase_hashes(text)) for text in set(texts)}
-    return pad_rows([hashes_by_text[text] for text in texts], _PADDING)
+def phrases_of(words: ListColumn[str]) -> ListColumn[int]:
+    """Return the hashes of the distinct phrases in each row of `words`, in ascending order.
+
+    The first and the last word also pair with the text's edge, which is written as an empty word.
+    """
+    rows, hashes = _phrase_hashes(words)
+    return ListColumn(Column.of_integers(hashes), np.bincount(rows, minlength=len(words)))
 
 
-def _phrase_hashes(text: str) -> set[int]:
-    """Hash a text's words and pairs of words. The first and the last word also pair with the text's edge."""
-    words = words_of(text)
-    pairs = [" ".join(pair) for pair in pairwise(["", *words, ""])]
-    return {zlib.crc32(phrase.encode()) for phrase in (*words, *pairs)}
+def phrase_table(words: ListColumn[str]) -> Tensor:
+    """Return each row's `phrases_of`, padded to [N, the most phrases of any]."""
+    rows, hashes = _phrase_hashes(words)
+    return torch.from_numpy(padded_table(hashes, np.bincount(rows, minlength=len(words)), _PADDING))
 
 
-def _phrase_table(questions: Sequence[Question], min_groups: int) -> tuple[Tensor, Tensor]:
+def _phrase_hashes(words: ListColumn[str]) -> tuple[Integers, Integers]:
+    """Return the row and the CRC-32 of each distinct phrase of each row, sorted by row and then by hash."""
+    items = words.items.compact()
+    encoded = [word.encode() for word in items.values]
+    word_hashes = np.array([zlib.crc32(word) for word in encoded], np.int64)
+    # A row of n words has n + 1 pairs. The hash of "left right" goes on from that of "left ".
+    edge = len(encoded)
+    encoded.append(b"")
+    left_hashes = np.array([zlib.crc32(word + b" ") for word in encoded])
+    left = left_hashes[np.insert(items.codes, words.offsets[:-1], edge)].tolist()
+    right = map(encoded.__getitem__, np.insert(items.codes, words.offsets[1:], edge).tolist())
+    pair_hashes = np.fromiter(map(zlib.crc32, right, left), np.int64, len(left))
+    pair_rows = np.arange(len(words)).repeat(words.lengths + 1)
+    # With the row above the 32 bits of the hash, one sort orders every row and brings its repeats together.
+    rows = np.concatenate([words.item_rows(), pair_rows])
+    keys = np.sort(rows << 32 | np.concatenate([word_hashes[items.codes], pair_hashes]))
+    keys = keys[np.diff(keys, prepend=-1) != 0]
+    return keys >> 32, keys & 0xFFFFFFFF
+
+
+def _phrases_and_rarities(questions: Questions, min_groups: int) -> tuple[Tensor, Tensor]:
     """Return a detector's `phrases` and `rarities`. A phrase in every question, as in a prompt, weighs almost 0."""
-    texts = {question.text for question in questions}
-    text_counts = Counter(phrase for text in texts for phrase in _phrase_hashes(text))
-    phrases = sorted(common_parts(questions, _phrase_hashes, min_groups))
+    phrases_by_text = phrases_of(questions.one_for_each_text().words)
+    phrases = sorted(common_parts(questions, questions.text, phrases_by_text, min_groups))
     if not phrases:
         phrases = [_PLACEHOLDER]
-    counts = [text_counts[phrase] for phrase in phrases]
-    counts.append(0)  # for any other phrase
-    rarities = ((len(texts) + 1) / (torch.tensor(counts) + 0.5)).log()
+    all_phrases = phrases_by_text.items  # whose values are sorted
+    text_counts = np.append(np.bincount(all_phrases.codes), 0)  # the placeholder sorts last, and gets that 0
+    counts = np.append(text_counts[np.searchsorted(all_phrases.values, phrases)], 0)  # and so does any other phrase
+    rarities = ((len(phrases_by_text) + 1) / (torch.from_numpy(counts) + 0.5)).log()
     return torch.tensor(phrases, dtype=torch.int64), rarities
 
 

@@ -19,7 +19,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastvqa.data.groups import group_of
 from fastvqa.methods.model import Retriever, VQAModel
 from fastvqa.reliability.calibration import CALIBRATIONS, ValContext
 from fastvqa.reliability.encoded import Chunk, EncodedQuestions
@@ -52,6 +51,13 @@ class Scores(NamedTuple):
     risk_score: Tensor  # [B]
     uncalibrated_classes: Tensor  # [B]: the model's answer before calibration and prior correction
     uncalibrated_confidence: Tensor  # [B]: the model's own probability of that answer
+
+
+def ranked_log_probabilities(rescaled: Tensor, choices: Tensor, prior_shift: Tensor | None) -> Tensor:
+    """Return what the answers are ranked by, [B, C + K]: `rescaled`, after any prior correction, among any choices."""
+    if prior_shift is not None:
+        rescaled = (rescaled + prior_shift).log_softmax(-1)
+    return restrict_to_choices(rescaled, choices)
 
 
 class Scorer(nn.Module):
@@ -108,10 +114,7 @@ class Scorer(nn.Module):
         uncalibrated = restrict_to_choices(outputs.log_p, choices).max(1)
         uncalibrated_confidence = uncalibrated.values.double().exp().clamp_max(1)
         rescaled = calibration.rescale(outputs.log_p)
-        log_p = rescaled
-        if prior_shift is not None:
-            log_p = (rescaled + prior_shift).log_softmax(-1)
-        log_p = restrict_to_choices(log_p, choices)
+        log_p = ranked_log_probabilities(rescaled, choices, prior_shift)
         best = log_p.topk(min(top, log_p.shape[1]))
         best_softmax = best.values.double().exp()
 
@@ -172,7 +175,7 @@ class Scorer(nn.Module):
         if retrieval_head:
             choose_retrieval_weight(retrieval_head, selection)
         if self.familiarity:
-            group_count = len(set(map(group_of, selection.questions)))
+            group_count = len(selection.questions.group_names.distinct())
             self.familiarity.widen_limits(selection.distances, group_count)
         self.formats = common_formats(selection.choices)
 

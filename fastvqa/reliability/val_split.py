@@ -6,19 +6,19 @@ the temperatures and so on. The risk-calibration split makes none, and so can te
 Questions about related images form a group, which is never divided. A hash of the group's name decides its split.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastvqa.data.groups import Grouping, hash_fraction, hash_fractions
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 
 SELECTION_FRACTION = 0.25  # of val's groups
 _SALT = "fitting "  # another would move the groups of existing runs to other splits
 
 
-def selection_mask(questions: Sequence[Question], fraction: float = SELECTION_FRACTION) -> NDArray[np.bool_]:
+def selection_mask(questions: Questions, fraction: float = SELECTION_FRACTION) -> NDArray[np.bool_]:
     """Return whether each question is in the selection split, which has about `fraction` of the groups, at least one.
 
     A group's split does not depend on the seed, the order or the other groups, and a larger `fraction` only adds
@@ -28,13 +28,13 @@ def selection_mask(questions: Sequence[Question], fraction: float = SELECTION_FR
     return hashes <= max(fraction, hashes.min())
 
 
-def selection_first(questions: Sequence[Question]) -> list[Question]:
+def selection_first(questions: Questions) -> Questions:
     """Sort the questions so that the selection split of any fraction is a prefix of them."""
     order = np.argsort(hash_fractions(questions, _SALT), kind="stable")
-    return [questions[row] for row in order]
+    return questions[order]
 
 
-def pin_to_splits(questions: Sequence[Question], is_selection: Mapping[str, bool]) -> list[Question]:
+def pin_to_splits(questions: Questions, is_selection: Mapping[str, bool]) -> Questions:
     """Return the questions, with groups renamed where needed so that `selection_mask` agrees with `is_selection`.
 
     `is_selection` is keyed by a group's name. Groups that it does not hold are left as they are.

@@ -15,7 +15,7 @@ import numpy as np
 
 from fastvqa.data.groups import group_indices
 from fastvqa.data.hashes import text_and_answer_hashes
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.reliability.metrics import Floats, Outcomes
 from fastvqa.settings import Settings
 
@@ -209,18 +209,18 @@ def _accuracy_difference(first: Sequence[ScoredRun], other: Sequence[ScoredRun],
     return paired_bootstrap(other_scores - first_scores, group_indices(first_questions))
 
 
-def _sorted_mean_scores(repeats: Sequence[ScoredRun], split: str) -> tuple[list[Question], Floats]:
+def _sorted_mean_scores(repeats: Sequence[ScoredRun], split: str) -> tuple[Questions, Floats]:
     """Return the split's questions in an order that does not depend on their file, and their mean scores over seeds."""
     questions = repeats[0].outcomes[split].questions
-    sort_keys = [(str(question.id), question.text, question.answers) for question in questions]
+    sort_keys = list(zip(questions.id.map(str), questions.text, questions.answers, strict=True))
     order = sorted(range(len(questions)), key=sort_keys.__getitem__)
     mean_scores = np.mean([run.outcomes[split].score for run in repeats], 0)
-    return [questions[row] for row in order], mean_scores[order]
+    return questions[np.array(order)], mean_scores[order]
 
 
-def _are_same_questions(first: Sequence[Question], second: Sequence[Question]) -> bool:
+def _are_same_questions(first: Questions, second: Questions) -> bool:
     """Return whether two lists agree, place by place, in their ids and the content hashes of text and answers."""
-    if [str(question.id) for question in first] != [str(question.id) for question in second]:
+    if first.id.map(str) != second.id.map(str):
         return False
     return np.array_equal(text_and_answer_hashes(first), text_and_answer_hashes(second))
 

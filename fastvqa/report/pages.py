@@ -120,12 +120,12 @@ def _run_charts(run: ScoredRun, rows: Sequence[Row], rank_trials: Sequence[Seque
 
 def _table_against_prior(outcomes: Outcomes, prior_outcomes: Outcomes) -> Table:
     """Return the model's accuracy on each question type, beside that of giving the commonest training answer."""
-    types = [question.type for question in outcomes.questions]
+    types = outcomes.questions.type
     model_accuracy = mean_by(types, outcomes.score)
     prior_accuracy = mean_by(types, prior_outcomes.score)
     prior_answer = dict(zip(types, prior_outcomes.answers, strict=True))
     lines = []
-    for name, count in Counter(types).most_common():
+    for name, count in Counter(types.counts()).most_common():
         accuracies = [figures.percent(prior_accuracy[name]), figures.percent(model_accuracy[name])]
         lines.append([name, prior_answer[name], f"{count:,}", *accuracies])
     return Table(["question type", "prior's answer", "questions", "training prior", "model"], lines, labels=2)

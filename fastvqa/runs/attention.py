@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageStat
 
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 from fastvqa.report.attention_map import Attention
@@ -45,8 +46,9 @@ def attention_map(trained: TrainedModel, question: Question, store: FeatureStore
 def _own_attention(trained: TrainedModel, question: Question, store: FeatureStore) -> Floats:
     """Return the backbone's attention weight for each region, averaged over the members of an ensemble."""
     model = trained.model.eval()
-    batch = collator_for(model, trained.vocabulary, [question], store).batch(np.arange(1))
-    with trained.checked_kernels([question], store):
+    questions = Questions.of([question])
+    batch = collator_for(model, trained.vocabulary, questions, store).batch(np.arange(1))
+    with trained.checked_kernels(questions, store):
         weights = torch.stack([member.backbone.region_weights(batch)[0] for member in model.members]).mean(0)
     return weights.float().cpu().numpy()
 
@@ -96,7 +98,7 @@ def _probability_drops(trained: TrainedModel, question: Question, copies: Featur
 
     The first image of `copies` is whole, and each other has one part hidden.
     """
-    log_p = trained.distribution([question._replace(image=key) for key in copies.rows], copies)
+    log_p = trained.distribution(Questions.of(question._replace(image=key) for key in copies.rows), copies)
     best_answer = log_p[0].argmax()
     probabilities = log_p[:, best_answer].double().exp().numpy()
     drops = (probabilities[0] - probabilities[1:]).clip(min=0)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from fastvqa.data.dataset import SplitRule, VQADataset
 from fastvqa.data.encoder_config import EncoderConfig
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.ingest.prepared import open_data
 from fastvqa.report.comparison import TrainingSetup
 from fastvqa.settings import Settings, flag
@@ -90,7 +90,7 @@ class RunConfig:
     split_rule: int = SplitRule.TIGHT_GROUPS.value
     is_exported: bool = False
 
-    def train_and_val(self, data: VQADataset) -> tuple[list[Question], list[Question]]:
+    def train_and_val(self, data: VQADataset) -> tuple[Questions, Questions]:
         """Return the questions of `data` that this run trains on, and those that it calibrates on."""
         return data.train_and_val(self.settings.holdout, self.split_rule)
 

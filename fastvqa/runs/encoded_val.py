@@ -1,6 +1,6 @@
 """Runs the backbone over val once, so that calibration can pass over the resulting features many times."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -8,7 +8,7 @@ from tempfile import SpooledTemporaryFile
 import torch
 from torch import Tensor
 
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
@@ -26,7 +26,7 @@ _MIN_QUESTIONS_AT_ONCE = 1024
 def encode_val(
     model: VQAModel,
     vocabulary: Vocabulary,
-    questions: Sequence[Question],
+    questions: Questions,
     store: FeatureStore | None,
     scratch: Path | None = None,
     detector: OutOfDistributionDetector | None = None,
@@ -76,14 +76,15 @@ def encode_val(
 def _encode_chunk(
     model: VQAModel,
     vocabulary: Vocabulary,
-    questions: Sequence[Question],
+    questions: Questions,
     store: FeatureStore | None,
     detector: OutOfDistributionDetector | None,
 ) -> list[Tensor]:
     """Return each question's features, side by side in one row, and its distances [N, 2] from the training data."""
+    measure = distances_from_training(detector, questions)
 
     def features_and_distances(batch: EncodedBatch) -> list[Tensor]:
-        return [torch.cat(batch.features, 1), distances_from_training(detector, questions, batch)]
+        return [torch.cat(batch.features, 1), measure(batch)]
 
     collator = collator_for(model, vocabulary, questions, store)
     return map_batches(model, collator, features_and_distances, shared=False)

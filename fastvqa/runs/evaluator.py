@@ -13,7 +13,7 @@ from typing import Any
 
 from fastvqa.data.dataset import VQADataset
 from fastvqa.data.overlap import split_checksum
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
 from fastvqa.reliability.calibration import ValContext
@@ -52,21 +52,21 @@ class Evaluator:
         self.val_is_held_out = self.is_training_data and "val" not in data.sizes
 
     @cached_property
-    def _training_splits(self) -> dict[str, list[Question]]:
+    def _training_splits(self) -> dict[str, Questions]:
         """Train and val as training divided them. It is only for the training data."""
         train, val = self.trained.config.train_and_val(self.data)
         return {"train": train, "val": val}
 
-    def split(self, name: str) -> list[Question]:
+    def split(self, name: str) -> Questions:
         """Return a split's questions. The training data's train is without those that training held out."""
         if (name == "train" and self.is_training_data) or (name == "val" and self.val_is_held_out):
             return self._training_splits[name]
         return self.data.split(name)
 
-    def labelled_split(self, name: str) -> list[Question]:
+    def labelled_split(self, name: str) -> Questions:
         """Return a split's questions, or raise `InputError` if they have no answers."""
         questions = self.split(name)
-        if not questions[0].answers:
+        if not questions.is_labelled:
             raise InputError(f"the {name} split of {self.data.name} has no answers to score against")
         return questions
 
@@ -139,9 +139,8 @@ class Evaluator:
             notes.append(f"Train overlaps most of val, so {added:,} of its questions were held out to calibrate.")
         fitted.notes = notes
 
-        train = self.split("train") if self.is_training_data else []
         context = ValContext(
-            train=self.data.grouping.apply(train),
+            train=self.data.grouping.apply(self.split("train")) if self.is_training_data else None,
             is_held_out=is_training_val and self.val_is_held_out,
             may_be_shifted=not is_training_val,
             overlapping_groups=val.overlapping_groups,
@@ -231,9 +230,7 @@ class Evaluator:
             "splits": splits,
         }
 
-    def _leakage_summary(
-        self, questions: Sequence[Question], fingerprints: TrainingFingerprints | None
-    ) -> dict[str, Any]:
+    def _leakage_summary(self, questions: Questions, fingerprints: TrainingFingerprints | None) -> dict[str, Any]:
         """Return the metrics that say whether a split calibrated the model, and how much of it overlaps training."""
         fitted = self.trained.fitted
         name_checksum = split_checksum(questions)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from fastvqa.data.questions import Questions
 from fastvqa.ingest.matched_predictions import read_predictions
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.reliability.calibrator import Calibrator
@@ -48,7 +49,7 @@ def calibrate_predictions(predictions: Path, annotations: Path, reading: ReadOpt
         outcomes, counts = _read_outcomes(predictions, annotations, reading)
         calibrator = Calibrator.fit(outcomes)
         calibrator.save(draft)
-    if not any(question.image or question.group for question in outcomes.questions):
+    if not any(outcomes.questions.image.distinct()) and not any(outcomes.questions.group.distinct()):
         warn(f"{annotations.name} names no images, so the risk guarantees assume that no two questions share one")
     return calibrator.summarise(outcomes) | counts
 
@@ -57,5 +58,6 @@ def _read_outcomes(predictions: Path, annotations: Path, reading: ReadOptions) -
     """Return how each prediction fares against its annotation, and how many were abstentions or missing."""
     questions, answers, confidences, notes, counts = read_predictions(predictions, annotations, reading)
     log("\n".join(notes))
-    grouped = find_groups(questions, None).apply(questions)
+    table = Questions.of(questions)
+    grouped = find_groups(table, None).apply(table)
     return Outcomes.of(grouped, answers, confidences), counts

@@ -1,15 +1,16 @@
 """The last stage of a run: scores its saved model, and writes report.html and metrics.json."""
 
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from fastvqa.data.columns import Column
 from fastvqa.data.dataset import VQADataset
 from fastvqa.data.overlap import Overlap
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.methods.model import VQAModel
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.metrics import Outcomes
@@ -79,7 +80,7 @@ def write_run_report(
     write_report(path, scored, details, evaluator.trained.fitted.trials)
 
 
-def _most_common_answers(trained: TrainedModel, questions: Sequence[Question]) -> list[str]:
+def _most_common_answers(trained: TrainedModel, questions: Questions) -> Column[str]:
     """Answer each question with the answer, or the choice, that was most common for its question type in training."""
     vocabulary = trained.vocabulary
     counts = trained.model.counts.cpu()  # [question types, answers]

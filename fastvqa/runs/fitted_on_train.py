@@ -6,13 +6,11 @@
 Both are fitted in this process alone. A group is a set of related images, whose questions are always kept together.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from fastvqa.data.groups import group_of, split_by_group
-from fastvqa.data.question import Question
+from fastvqa.data.groups import split_by_group
+from fastvqa.data.questions import Questions
 from fastvqa.data.sampling import sample_groups
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
@@ -30,7 +28,7 @@ _MAX_FOR_KEY_AXES = 16_384  # questions from which the retrieval head takes the 
 
 
 def build_ood_detector(
-    model: VQAModel, vocabulary: Vocabulary, train: Sequence[Question], store: FeatureStore | None
+    model: VQAModel, vocabulary: Vocabulary, train: Questions, store: FeatureStore | None
 ) -> OutOfDistributionDetector:
     """Fit an out-of-distribution detector to the training questions.
 
@@ -49,16 +47,15 @@ def build_ood_detector(
 
     held_out = sample_groups(held_out, max_questions // 4)
     collator = collator_for(model, vocabulary, held_out, store)
-    (distances,) = map_batches(
-        model, collator, lambda batch: [distances_from_training(detector, held_out, batch)], shared=False
-    )
-    group_count = len(set(map(group_of, held_out)))
+    measure = distances_from_training(detector, held_out)
+    (distances,) = map_batches(model, collator, lambda batch: [measure(batch)], shared=False)
+    group_count = len(held_out.group_names.distinct())
     detector.set_training_limits(distances.to(model.device), group_count, train, min_groups)
     return detector
 
 
 def build_retrieval_head(
-    model: VQAModel, vocabulary: Vocabulary, train: Sequence[Question], store: FeatureStore
+    model: VQAModel, vocabulary: Vocabulary, train: Questions, store: FeatureStore
 ) -> RetrievalHead | None:
     """Fit a retrieval head to all the training questions.
 

@@ -16,15 +16,16 @@ from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
 from fastvqa.data.feature_readers import feature_reader
 from fastvqa.data.folder import MANIFEST
-from fastvqa.data.question import Question, words_of
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
 from fastvqa.models.image_vectors import image_vectors
-from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector, phrases_of
+from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector, phrase_table
 from fastvqa.utils.distributed import all_gather_objects, rank, world_size
 
 Encode = Callable[[Batch], list[Tensor]]
+_TEXTS_AT_ONCE = 16_384  # whose phrases are padded to the longest among them
 
 
 class EncodedBatch(NamedTuple):
@@ -38,7 +39,7 @@ class EncodedBatch(NamedTuple):
 def collator_for(
     model: VQAModel,
     vocabulary: Vocabulary,
-    questions: Sequence[Question],
+    questions: Questions,
     store: FeatureStore | None,
     kept_as: torch.dtype | None = None,
     reserve: int | None = None,
@@ -59,9 +60,9 @@ def collator_for(
     inputs_never_change = backbone.has_fixed_pixels or not backbone.reads_pixels
     images_to_keep: set[str] = set()
     if kept_as is not None and inputs_never_change:
-        images_to_keep = {question.image for question in questions}
+        images_to_keep = set(questions.image.distinct())
     reader = feature_reader(store, pixels, model.device, images_to_keep, kept_as or torch.float32, reserve)
-    collator = Collator(questions, vocabulary, backbone.tokenise, store, reader, model.device)
+    collator = Collator(questions, vocabulary, backbone.tokenise_questions, store, reader, model.device)
     # A frozen backbone's outputs are worth caching on disk only for prepared data, which will be used again.
     is_prepared_data = bool(store and store.folder and (store.folder / MANIFEST).exists())
     return backbone.precompute(collator, lasting=is_prepared_data)
@@ -118,23 +119,30 @@ def map_batches(
     return [result[question_order] for result in results]
 
 
-def has_known_word(model: VQAModel, vocabulary: Vocabulary, questions: Sequence[Question]) -> Tensor:
+def has_known_word(model: VQAModel, vocabulary: Vocabulary, questions: Questions) -> Tensor:
     """Return whether each question [N] has a word of the vocabulary, in as much of it as the model reads."""
-    known_words = set(vocabulary.words)
-    max_words = getattr(model.settings, "max_words", None)
-    is_known = [not known_words.isdisjoint(words_of(question.text)[:max_words]) for question in questions]
-    return torch.tensor(is_known, device=model.device)
+    words = questions.words.truncate(getattr(model.settings, "max_words", None))
+    known_counts = words.count_where(words.items.array(vocabulary.has_word, bool))
+    return torch.from_numpy(known_counts > 0).to(model.device)
 
 
 def distances_from_training(
-    detector: OutOfDistributionDetector | None, questions: Sequence[Question], batch: EncodedBatch
-) -> Tensor:
-    """Return how far each image of the batch is from the training data, and how far each wording is, as [B, 2].
+    detector: OutOfDistributionDetector | None, questions: Questions
+) -> Callable[[EncodedBatch], Tensor]:
+    """Return a function that measures a batch of these questions against the training data.
 
-    `questions` are all those of the batch's collator. Without a detector, every distance is 0.
+    It gives [B, 2]: how far each image is, and how far each wording is. Without a detector, every distance is 0.
     """
     if detector is None:
-        return batch.features[0].new_zeros(len(batch.rows), 2)
-    texts = [questions[row].text for row in batch.rows.tolist()]
-    phrases = phrases_of(texts).to(batch.inputs.words.device)
-    return detector.distances(image_vectors(batch.inputs, batch.features), phrases)
+        return lambda batch: batch.features[0].new_zeros(len(batch.rows), 2)
+    by_text = questions.one_for_each_text().words
+    device = detector.phrases.device
+    blocks = [by_text[start : start + _TEXTS_AT_ONCE] for start in range(0, len(by_text), _TEXTS_AT_ONCE)]
+    text_distances = torch.cat([detector.wording_distance(phrase_table(block).to(device)) for block in blocks])
+    wording_distances = text_distances[torch.from_numpy(questions.text.compact().codes).long()]
+
+    def measure(batch: EncodedBatch) -> Tensor:
+        image_distances = detector.image_distance(image_vectors(batch.inputs, batch.features))
+        return torch.stack([image_distances, wording_distances[batch.rows]], 1)
+
+    return measure

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastvqa.data.dataset import VQADataset
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
@@ -30,7 +30,7 @@ class InitialModel(NamedTuple):
     fingerprints: TrainingFingerprints | None  # hashes of all that it is trained on; None if those are lost
 
 
-def model_to_resume(folder: RunFolder, config: RunConfig, data: VQADataset, train: list[Question]) -> InitialModel:
+def model_to_resume(folder: RunFolder, config: RunConfig, data: VQADataset, train: Questions) -> InitialModel:
     """Build a model of the shapes of the checkpoint in `folder`, with the frozen weights that a checkpoint leaves out.
 
     Raises:
@@ -46,7 +46,7 @@ def model_to_resume(folder: RunFolder, config: RunConfig, data: VQADataset, trai
     return InitialModel(model, config, vocabulary, fingerprints)
 
 
-def new_model(folder: RunFolder, config: RunConfig, data: VQADataset, train: list[Question]) -> InitialModel:
+def new_model(folder: RunFolder, config: RunConfig, data: VQADataset, train: Questions) -> InitialModel:
     """Build the model of a new run in `folder`, which will train on the questions `train` of `data`."""
     settings = config.settings
     vocabulary = _new_vocabulary(settings, data, train)
@@ -64,7 +64,7 @@ def new_model(folder: RunFolder, config: RunConfig, data: VQADataset, train: lis
     return initial
 
 
-def _from_scratch(config: RunConfig, vocabulary: Vocabulary, data: VQADataset, train: list[Question]) -> InitialModel:
+def _from_scratch(config: RunConfig, vocabulary: Vocabulary, data: VQADataset, train: Questions) -> InitialModel:
     """Build a model whose weights are random, apart from any pretrained ones that its settings name."""
     fingerprints = run_on_rank0(lambda: TrainingFingerprints.of(train, data))
     model = _build(config, vocabulary, train, None)
@@ -74,7 +74,7 @@ def _from_scratch(config: RunConfig, vocabulary: Vocabulary, data: VQADataset, t
 
 
 def _from_source(
-    source: RunFolder, config: RunConfig, vocabulary: Vocabulary, data: VQADataset, train: list[Question]
+    source: RunFolder, config: RunConfig, vocabulary: Vocabulary, data: VQADataset, train: Questions
 ) -> InitialModel:
     """Build a model with the weights of the run that `--init-from` names, and with that run's words and answers too."""
     warm_start = WarmStart(source, data)
@@ -95,7 +95,7 @@ def _from_source(
     return InitialModel(model, config, vocabulary, fingerprints)
 
 
-def _new_vocabulary(settings: Settings, data: VQADataset, train: list[Question]) -> Vocabulary:
+def _new_vocabulary(settings: Settings, data: VQADataset, train: Questions) -> Vocabulary:
     """Build the vocabulary. If there are too few groups of images for one, the error says what may have merged them."""
     try:
         return Vocabulary.build(train, data.openings, settings.min_answer_count, settings.min_word_groups)
@@ -103,7 +103,7 @@ def _new_vocabulary(settings: Settings, data: VQADataset, train: list[Question])
         raise InputError(". ".join([str(error), *data.grouping.notes()])) from error
 
 
-def _build(config: RunConfig, vocabulary: Vocabulary, train: list[Question], saved_backbone: Path | None) -> VQAModel:
+def _build(config: RunConfig, vocabulary: Vocabulary, train: Questions, saved_backbone: Path | None) -> VQAModel:
     """Build the network. With `saved_backbone`, the backbone reads its files from there, and not by its name."""
     spec = Spec(config.settings, vocabulary.words, config.region_width, saved_backbone)
     return VQAModel(spec, vocabulary.counts(train), config.shares_frozen)

@@ -19,7 +19,7 @@ from torch import Tensor
 from fastvqa.data.dataset import SplitRule, VQADataset
 from fastvqa.data.hashes import hash_texts
 from fastvqa.data.overlap import split_checksum
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.secret_key import key_id, keyed_hashes
 from fastvqa.data.synthetic import NAME as SYNTHETIC
 from fastvqa.engine.plugins import known_settings, used_settings
@@ -234,7 +234,7 @@ def add_missing_vals(
     return fingerprints
 
 
-def val_for_epochs(config: RunConfig, whole_val: list[Question], checked_val: list[Question]) -> list[Question]:
+def val_for_epochs(config: RunConfig, whole_val: Questions, checked_val: Questions) -> Questions:
     """Return the val on which to score a run's epochs, which is `checked_val`: what the leakage check left of it.
 
     A run that began before there was such a check keeps `whole_val`, so that its new epochs compare with its old ones.

@@ -1,6 +1,5 @@
 """A trained model's answers to a list of questions, as text and NumPy arrays, with its reasons for any doubt."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import compress
@@ -8,7 +7,8 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvqa.data.question import Question
+from fastvqa.data.columns import Column
+from fastvqa.data.questions import Questions
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.multiple_choice import ALL_KNOWN, NONE_KNOWN, OPEN, SOME_KNOWN
@@ -45,7 +45,7 @@ class Predictions:
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, questions: Sequence[Question], scores: Scores, guarantee: Guarantee | None = None
+        self, vocabulary: Vocabulary, questions: Questions, scores: Scores, guarantee: Guarantee | None = None
     ) -> None:
         self._vocabulary = vocabulary
         self._questions = questions
@@ -63,7 +63,7 @@ class Predictions:
         self.format_in_val = scores.format_in_val.cpu().numpy()
 
     @cached_property
-    def answers(self) -> list[str]:
+    def answers(self) -> Column[str]:
         """The best answer to each question."""
         return self._vocabulary.answers_to(self._questions, self.classes[:, 0])
 
@@ -76,10 +76,11 @@ class Predictions:
 
     def top(self, row: int) -> list[tuple[str, float]]:
         """Return the best answers to one question, each with its probability, the best first."""
-        question = self._questions[row]
         ranked = zip(self.classes[row].tolist(), self.probabilities[row].tolist(), strict=True)
         return [
-            (self._vocabulary.answer(question, number), probability) for number, probability in ranked if number >= 0
+            (self._vocabulary.answer(self._questions, row, number), probability)
+            for number, probability in ranked
+            if number >= 0
         ]
 
     def note(self, row: int) -> str:
@@ -96,7 +97,7 @@ class Predictions:
             return self.guarantee.explanation
         return f"The model is not confident enough for a risk of {self.guarantee.risk:g}."
 
-    def outcomes(self, questions: Sequence[Question]) -> Outcomes:
+    def outcomes(self, questions: Questions) -> Outcomes:
         """Score the answers against the labels of `questions`, and also the answers from before calibration."""
         calibrated = Outcomes.of(questions, self.answers, self.confidence)
         uncalibrated = calibrated

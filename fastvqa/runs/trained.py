@@ -4,7 +4,6 @@ A risk guarantee is a threshold, tested on val, such that the answers that pass 
 A store holds the features of the questions' images, and is None for a model that sees no images.
 """
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,8 @@ from torch import Tensor
 
 import fastvqa_kernels as fk
 from fastvqa.data.batch import Batch
-from fastvqa.data.question import Question
+from fastvqa.data.columns import Column
+from fastvqa.data.questions import Questions
 from fastvqa.data.sampling import with_swapped_images
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
@@ -30,7 +30,7 @@ from fastvqa.reliability.multiple_choice import restrict_to_choices
 from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.reliability.rank import choose_rank
 from fastvqa.reliability.risk import DELTA, Guarantee
-from fastvqa.reliability.scorer import Scorer, Scores
+from fastvqa.reliability.scorer import Scorer, Scores, ranked_log_probabilities
 from fastvqa.runs import migrations
 from fastvqa.runs.config import RunConfig
 from fastvqa.runs.encoded_val import encode_val
@@ -98,9 +98,7 @@ class TrainedModel:
         encoder = self.config.encoder
         return encoder is not None and encoder.is_model and not self.model.backbone.reads_pixels
 
-    def checked_kernels(
-        self, questions: Sequence[Question], store: FeatureStore | None
-    ) -> AbstractContextManager[None]:
+    def checked_kernels(self, questions: Questions, store: FeatureStore | None) -> AbstractContextManager[None]:
         """Return the context in which to run the model on these questions.
 
         On a GPU, their first batch checks the fused kernels against plain PyTorch, which is used if the kernels fail.
@@ -114,7 +112,7 @@ class TrainedModel:
 
     def fit(
         self,
-        val: Sequence[Question],
+        val: Questions,
         store: FeatureStore | None,
         context: ValContext,
         *,
@@ -189,7 +187,7 @@ class TrainedModel:
 
     def predict(
         self,
-        questions: Sequence[Question],
+        questions: Questions,
         store: FeatureStore | None,
         *,
         prior: str = "train",
@@ -211,6 +209,7 @@ class TrainedModel:
         collator = collator_for(self.model, self.vocabulary, questions, store)
         is_known = has_known_word(self.model, self.vocabulary, questions)
         choices = self.vocabulary.choices(questions).to(self.model.device)
+        measure_distances = distances_from_training(self.scorer.familiarity, questions)
 
         with self.checked_kernels(questions, store):
             shift_by_type = prior_shift(self.scorer, prior, collator)
@@ -220,7 +219,7 @@ class TrainedModel:
                 return self.scorer(
                     batch.features,
                     has_known_word=is_known[batch.rows],
-                    distances=distances_from_training(self.scorer.familiarity, questions, batch),
+                    distances=measure_distances(batch),
                     choices=choices[batch.rows],
                     prior_shift=None if shift_by_type is None else shift_by_type[question_types],
                     top=top,
@@ -233,7 +232,22 @@ class TrainedModel:
             raise InputError(f"the model's output for question {questions[int(nan_rows[0])].id} is not finite")
         return Predictions(self.vocabulary, questions, scores, guarantee)
 
-    def distribution(self, questions: Sequence[Question], store: FeatureStore | None) -> Tensor:
+    def _best_answers(self, questions: Questions, store: FeatureStore | None, prior: str) -> Column[str]:
+        """Return the answers that `predict` gives, without the work of their confidences."""
+        collator = collator_for(self.model, self.vocabulary, questions, store)
+        choices = self.vocabulary.choices(questions).to(self.model.device)
+        with self.checked_kernels(questions, store):
+            shift_by_type = prior_shift(self.scorer, prior, collator)
+
+            def best_answer(batch: EncodedBatch) -> list[Tensor]:
+                shift = None if shift_by_type is None else shift_by_type[batch.inputs.group]
+                rescaled = self.scorer.log_probabilities(batch.features)
+                return [ranked_log_probabilities(rescaled, choices[batch.rows], shift).topk(1).indices[:, 0]]
+
+            (columns,) = map_batches(self.model, collator, best_answer)
+        return self.vocabulary.answers_to(questions, columns)
+
+    def distribution(self, questions: Questions, store: FeatureStore | None) -> Tensor:
         """Return the log-probabilities by which the model chooses its answers, computed in this process alone.
 
         They are [questions, C + K]: a column for each of the C answers of the vocabulary, then for each of K choices.
@@ -245,16 +259,16 @@ class TrainedModel:
             )
         return restrict_to_choices(log_p, self.vocabulary.choices(questions))
 
-    def outcomes(self, questions: Sequence[Question], store: FeatureStore | None, prior: str = "train") -> Outcomes:
+    def outcomes(self, questions: Questions, store: FeatureStore | None, prior: str = "train") -> Outcomes:
         """Answer labelled questions, and score the answers.
 
         Each is also asked about another question's image, to show how much the model relies on what it sees.
         """
         outcomes = self.predict(questions, store, prior=prior).outcomes(questions)
-        swapped = with_swapped_images(questions) if store else []
+        swapped = with_swapped_images(questions) if store else None
         swapped_score = None
         if swapped:
-            answers = self.predict(swapped, store, prior=prior).answers
+            answers = self._best_answers(swapped, store, prior)
             swapped_score = Outcomes.of(questions, answers, None).score
         is_rare = self.vocabulary.have_rare_answers(questions, self.model.counts.cpu())
         return replace(outcomes, shuffled_score=swapped_score, is_rare=is_rare)

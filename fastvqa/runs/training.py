@@ -3,10 +3,8 @@
 With several processes, all of them train, and the first alone calibrates and writes files.
 """
 
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +12,7 @@ from torch import Tensor
 
 from fastvqa.data.collator import Collator
 from fastvqa.data.dataset import VQADataset
-from fastvqa.data.question import Question, count_truncated
+from fastvqa.data.questions import Questions
 from fastvqa.data.sampling import sample_groups
 from fastvqa.engine.batches import step_memory_bound
 from fastvqa.engine.best_epoch import BestEpoch
@@ -100,14 +98,14 @@ class _Training:
         for note in [*self.checked_val.notes(), *self.data.grouping.notes()]:
             warn(note)
         max_words = self.settings.max_words
-        truncated = count_truncated(self.train, max_words)
+        truncated = self.train.count_longer_than(max_words)
         if truncated:
             warn(
                 f"{truncated:,} of {len(self.train):,} training questions have more than {max_words} words, "
                 "and are truncated; --max-words keeps more"
             )
 
-    def _collator(self, questions: Sequence[Question], dtype: torch.dtype) -> Collator:
+    def _collator(self, questions: Questions, dtype: torch.dtype) -> Collator:
         """Return a collator that keeps the questions' images in memory, if that leaves room for a training step."""
         store = self.data.store
         reserve = step_memory_bound(self.model, store)
@@ -140,12 +138,12 @@ class _Training:
                     log_epoch=log_epoch,
                 )
 
-    def _val_for_epochs(self) -> Sequence[Question]:
+    def _val_for_epochs(self) -> Questions:
         """Return the sample of val that is scored after each epoch."""
         val = migrations.val_for_epochs(self.config, self.val, self.checked_val.questions)
         if self.settings.keep == "best":
             # Only val's selection split may choose an epoch, since the rest must stay untouched to test the risk.
-            val = list(compress(val, selection_mask(val)))
+            val = val[selection_mask(val)]
         return sample_groups(val, _MAX_VAL_PER_EPOCH)
 
     def _start_folder(self) -> None:

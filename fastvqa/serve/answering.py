@@ -1,12 +1,12 @@
 """The job behind `predict`: answers many questions into a file, or draws where the model looked for one."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import EMBEDDED_IMAGES, FeatureStore
 from fastvqa.ingest.image_keys import match_images, rows_with_faults
 from fastvqa.ingest.image_resolver import ImageResolver
@@ -56,7 +56,7 @@ class Output:
         self,
         draft: Path,
         trained: TrainedModel,
-        questions: Sequence[Question],
+        questions: Questions,
         store: FeatureStore | None,
         skipped: submission.Skipped,
     ) -> list[dict[str, Any]]:
@@ -69,7 +69,7 @@ class Output:
             store: Their images' features, or None for a model that takes no images.
             skipped: The questions that are not to be asked, and get a row with the reason instead.
         """
-        asked = [question for question in questions if question.id not in skipped]
+        asked = submission.asked_questions(questions, skipped)
         predictions = trained.predict(asked, store, prior=self.prior, top=self.top or 1, risk=self.risk)
         if self.is_table:
             rows = submission.write_table(draft, questions, predictions, skipped)
@@ -131,7 +131,7 @@ def answer_files(predictor: Predictor, files: QuestionFiles, output: Output, dra
         questions, remarks, columns = read_questions(files.paths, files.reading, resolver.embedded_folder(scratch))
         log("\n".join(remarks))
         if trained.config.encoder is None:  # trained with --no-images
-            return output.write(draft, trained, questions, store=None, skipped={})
+            return output.write(draft, trained, Questions.of(questions), store=None, skipped={})
 
         source = resolver.resolve(questions, scratch)
         if source is None:
@@ -149,7 +149,7 @@ def answer_files(predictor: Predictor, files: QuestionFiles, output: Output, dra
             raise InputError(rows_with_faults({"": questions}, faults)[0] + remedy)
 
         skipped = {question.id: faults[question.image] for question in questions if question.image in faults}
-        keyed_questions = [_with_image_key(question, keys) for question in questions]
+        keyed_questions = Questions.of(_with_image_key(question, keys) for question in questions)
         return output.write(draft, trained, keyed_questions, store, skipped)
 
 

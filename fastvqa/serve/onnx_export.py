@@ -11,7 +11,9 @@ import numpy as np
 import onnxruntime
 import torch
 
+from fastvqa.data.columns import ListColumn
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.regions import Regions
 from fastvqa.data.sampling import sample_groups
 from fastvqa.data.store import FeatureStore
@@ -34,7 +36,7 @@ _SYNTHETIC_REGION_COUNTS = {"0": 9, "1": 4, "2": 16}  # by the key of each synth
 class _Case(NamedTuple):
     """A batch of questions on which the graph is checked. Its fields are the arguments of `Graph.inputs`."""
 
-    questions: list[Question]
+    questions: Questions
     store: FeatureStore | None  # what the run reads of their images
     images: dict[str, ImageInput]  # the images themselves, by key, if the model reads or encodes them
 
@@ -132,7 +134,7 @@ def _difference(expected: _Expected, outputs: dict[str, np.ndarray]) -> str | No
     return f"has a confidence that is {worst:.2g} from the run's"
 
 
-def _case_of_images(questions: list[Question], images: dict[str, ImageInput], encoder: Encoder | None) -> _Case:
+def _case_of_images(questions: Questions, images: dict[str, ImageInput], encoder: Encoder | None) -> _Case:
     """Return a case whose images go through `encoder` or, without one, to a backbone that reads pixels."""
     if encoder is None:
         return _Case(questions, FeatureStore.from_images(images, open_image), images)
@@ -147,9 +149,10 @@ def _synthetic_case(trained: TrainedModel, encoder: Encoder | None) -> _Case:
     texts = [" ".join(random.choice(vocabulary.words, length)) for length in (1, 7, 4, 20)]
     texts.append("qzx xzq")
     image_keys = ["0", "1", "0", "1", "2"]
-    questions = [Question(row, image_keys[row], text) for row, text in enumerate(texts)]
+    rows = [Question(row, image_keys[row], text) for row, text in enumerate(texts)]
     if trained.fitted.had_choices:
-        questions[1] = questions[1]._replace(choices=(*vocabulary.answers[:2], "qzx"))
+        rows[1] = rows[1]._replace(choices=(*vocabulary.answers[:2], "qzx"))
+    questions = Questions.of(rows)
     if encoder or trained.model.backbone.reads_pixels:
         images: dict[str, ImageInput] = {
             key: random.randint(256, size=(60, 80, 3), dtype=np.uint8) for key in _SYNTHETIC_REGION_COUNTS
@@ -172,12 +175,12 @@ def _val_case(trained: TrainedModel, encoder: Encoder | None) -> _Case | None:
         val = evaluator.split(trained.config.calibration_split)
         questions = sample_groups(val, _VAL_QUESTIONS)[:_VAL_QUESTIONS]
         if not trained.fitted.had_choices:  # then the graph has no input for them
-            questions = [question._replace(choices=()) for question in questions]
+            questions = questions.replace(choices=ListColumn.of([()] * len(questions)))
         store = evaluator.store
         takes_pixels = encoder is not None or trained.model.backbone.reads_pixels
         if store is None or not takes_pixels:
             return _Case(questions, store, {})
-        paths = {question.image: store.entries[store.rows[question.image]].path or "" for question in questions}
+        paths = {key: store.entries[store.rows[key]].path or "" for key in questions.image.distinct()}
         if all(os.path.isfile(path) for path in paths.values()):
             return _case_of_images(questions, dict(paths), encoder)
     return None

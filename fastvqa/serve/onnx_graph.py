@@ -6,7 +6,7 @@ docs/exporting.md describes the graph's inputs and outputs. This module needs th
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,13 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import NO_LABEL, Batch
 from fastvqa.data.collator import Collator
 from fastvqa.data.feature_readers import feature_reader
-from fastvqa.data.question import Question, plain_word_pattern
+from fastvqa.data.question import plain_word_pattern
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import NO_CHOICE
 from fastvqa.models.base import UNKNOWN_WORD, Backbone
 from fastvqa.models.image_vectors import image_vectors
-from fastvqa.reliability.out_of_distribution import phrases_of
+from fastvqa.reliability.out_of_distribution import phrase_table
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.serve.model_images import open_encoder
 from fastvqa.serve.onnx_operators import OPSET, TRANSLATIONS, replace_recurrent_layers
@@ -71,7 +72,7 @@ class Graph(nn.Module):
             self.tower = self.encoder.model.model
 
     def inputs(
-        self, questions: Sequence[Question], store: FeatureStore | None, images: Mapping[str, ImageInput]
+        self, questions: Questions, store: FeatureStore | None, images: Mapping[str, ImageInput]
     ) -> dict[str, Tensor]:
         """Return the graph's inputs for some questions, by name. Which inputs there are depends on the model.
 
@@ -84,10 +85,9 @@ class Graph(nn.Module):
         backbone = self.backbone
         device = trained.model.device
         reader = feature_reader(store, backbone.pixels if backbone.reads_pixels else None, device)
-        collator = Collator(questions, trained.vocabulary, backbone.tokenise, store, reader, device)
+        collator = Collator(questions, trained.vocabulary, backbone.tokenise_questions, store, reader, device)
         batch = collator.batch(np.arange(len(questions)))
-        texts = [question.text for question in questions]
-        inputs = {"words": Backbone.tokenise(backbone, texts), "phrases": phrases_of(texts)}
+        inputs = {"words": backbone.word_ids(questions.words), "phrases": phrase_table(questions.words)}
         has_own_tokenizer = type(backbone).tokenise is not Backbone.tokenise
         if has_own_tokenizer:
             inputs["tokens"] = batch.words

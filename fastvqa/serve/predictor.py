@@ -11,6 +11,7 @@ import numpy as np
 
 from fastvqa.data.answers import fold
 from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS, MAX_QUESTION_LENGTH, Question, words_of
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.engine.device import choose_device
 from fastvqa.models.layers import fold_weight_norms
@@ -168,7 +169,7 @@ class Predictor:
 
     def _model_inputs(
         self, texts: Sequence[str], images: Any, features: Any, boxes: Any, choices: Any
-    ) -> tuple[list[Question], FeatureStore | None]:
+    ) -> tuple[Questions, FeatureStore | None]:
         """Check the arguments of `ask_many`, and return them as questions and a store of their images' features."""
         _check_texts(texts)
         count = len(texts)
@@ -179,7 +180,7 @@ class Predictor:
         choices = _choices_for_each(choices, count)
         keys, inputs = self._distinct_inputs(images, features, boxes)
         questions = [Question(row, keys[row], text, choices=choices[row]) for row, text in enumerate(texts)]
-        return questions, self.images.store_from_values(inputs)
+        return Questions.of(questions), self.images.store_from_values(inputs)
 
     def _distinct_inputs(
         self, images: Sequence[Any], features: Sequence[Any], boxes: Sequence[Any]

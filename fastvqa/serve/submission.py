@@ -4,12 +4,13 @@ Every question keeps its place in the file, even one that was skipped because it
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fastvqa.data.answers import score_answer
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
+from fastvqa.data.scoring import AnswerScores, score_answers
 from fastvqa.runs.predictions import Predictions
 from fastvqa.utils.files import as_csv, write_json, write_text
 
@@ -17,16 +18,22 @@ FORMATS = ("vqa", "vizwiz", "gqa")
 Skipped = Mapping[int | str, str]  # for the id of each question that was not asked, the reason
 
 
-def default_format(questions: Sequence[Question]) -> str:
+def asked_questions(questions: Questions, skipped: Skipped) -> Questions:
+    """Return the questions that were not skipped."""
+    return questions[~questions.id.is_in(skipped)] if skipped else questions
+
+
+def default_format(questions: Questions) -> str:
     """Return "vizwiz" if all the images have VizWiz's names, and otherwise "vqa"."""
-    if all(_image_name(question).startswith("VizWiz_") for question in questions):
+    names = questions.named_image.where(questions.named_image.is_truthy(), questions.image)
+    if all(name.startswith("VizWiz_") for name in names.distinct()):
         return "vizwiz"
     return "vqa"
 
 
 def write_submission(
     path: Path,
-    questions: Sequence[Question],
+    questions: Questions,
     predictions: Predictions,
     skipped: Skipped,
     *,
@@ -69,9 +76,7 @@ def write_submission(
     return entries
 
 
-def write_table(
-    path: Path, questions: Sequence[Question], predictions: Predictions, skipped: Skipped
-) -> list[dict[str, Any]]:
+def write_table(path: Path, questions: Questions, predictions: Predictions, skipped: Skipped) -> list[dict[str, Any]]:
     """Write a CSV file with a row for each question, and return the rows. The arguments are `write_submission`'s."""
     header = ["question_id", "image", "question", "references", "answer", "confidence", "correct", "accuracy"]
     if predictions.guarantee:
@@ -79,18 +84,19 @@ def write_table(
     for place in range(2, predictions.classes.shape[1] + 1):
         header += [f"answer_{place}", f"probability_{place}"]
     header += ["familiar", "note"]
+    scores = score_answers(predictions.answers, asked_questions(questions, skipped))
     entries = []
     for question, row in _with_rows(questions, skipped):
         cells = _question_cells(question) | _details(question, predictions, row, skipped)
         if row is not None:
-            cells |= _answer_cells(question, predictions, row)
+            cells |= _answer_cells(question, predictions, scores, row)
         entries.append({name: cells.get(name) for name in header})
     table = as_csv([header, *(entry.values() for entry in entries)])
     write_text(path, table, "utf-8-sig")  # Excel knows UTF-8 by its byte-order mark
     return entries
 
 
-def _with_rows(questions: Sequence[Question], skipped: Skipped) -> Iterator[tuple[Question, int | None]]:
+def _with_rows(questions: Questions, skipped: Skipped) -> Iterator[tuple[Question, int | None]]:
     """Yield each question with its row among the predictions, or with None if it was skipped."""
     row = 0
     for question in questions:
@@ -146,12 +152,13 @@ def _question_cells(question: Question) -> dict[str, Any]:
     }
 
 
-def _answer_cells(question: Question, predictions: Predictions, row: int) -> dict[str, Any]:
+def _answer_cells(question: Question, predictions: Predictions, scores: AnswerScores, row: int) -> dict[str, Any]:
     """Return the cells of the answer, of its score if the question has references, and of the runners-up."""
     answer = _given_answer(predictions, row)
     cells: dict[str, Any] = {"answer": answer}
     if answer is not None and question.answers:
-        cells["accuracy"], cells["correct"] = score_answer(answer, question)
+        cells["accuracy"] = float(scores.accuracy[row])
+        cells["correct"] = bool(scores.is_correct[row])
     runners_up = predictions.top(row)[1:]  # fewer than the columns, if the question has few choices
     for place, (runner_up, probability) in enumerate(runners_up, start=2):
         cells[f"answer_{place}"] = runner_up

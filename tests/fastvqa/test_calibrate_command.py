@@ -10,6 +10,7 @@ import torch
 from scipy.special import expit, logit
 
 from fastvqa import Calibrator, InputError, Predictor, api, calibrate, evaluate
+from fastvqa.data.questions import Questions
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import encoded, prior
 from fastvqa.reliability.calibration import ValContext
@@ -72,7 +73,7 @@ def test_the_testing_pictures_shape_no_answer_and_no_order(glen_run, data, kind)
     dataset = open_data(data)
     val = dataset.split("val") + dataset.split("test")
     kept = selection_mask(val, 0.5 if kind in ("vector", "selector") else 0.25)
-    relabelled = [q if keep else q._replace(answers=("red",)) for q, keep in zip(val, kept, strict=True)]
+    relabelled = Questions.of([q if keep else q._replace(answers=("red",)) for q, keep in zip(val, kept, strict=True)])
     first, second = (refit(load(glen_run, dense=True), dataset, questions, kind, 0) for questions in (val, relabelled))
     assert first.fitted.trials == second.fitted.trials and first.fitted.risk != second.fitted.risk
     first, second = ask(first, data, "train"), ask(second, data, "train")

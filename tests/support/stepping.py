@@ -7,6 +7,7 @@ import fastvqa_kernels as fk
 from fastvqa.data.collator import Collator
 from fastvqa.data.feature_readers import feature_reader
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
@@ -24,23 +25,25 @@ def build(resident=True, steady=False, dtype=torch.float32, questions=29, **give
     """With `steady` there is no dropout and no noise. The last batch of an epoch is short."""
     random, device = np.random.RandomState(0), torch.device("cpu")
     images = [Regions(str(image), random.randn(random.randint(1, 8), 10)) for image in range(9)]
-    asked = [
-        Question(
-            number,
-            str(random.randint(9)),
-            " ".join(random.choice(list("abcde"), random.randint(1, 5))),
-            tuple(random.choice(list("pqrstuv"), random.randint(1, 3))),
-            f"type {random.randint(3)}",
-        )
-        for number in range(questions)
-    ]
+    asked = Questions.of(
+        [
+            Question(
+                number,
+                str(random.randint(9)),
+                " ".join(random.choice(list("abcde"), random.randint(1, 5))),
+                tuple(random.choice(list("pqrstuv"), random.randint(1, 3))),
+                f"type {random.randint(3)}",
+            )
+            for number in range(questions)
+        ]
+    )
     settings = resolve(SMALL | given, 0)
     if steady:
         settings = settings.replace(**{name: 0.0 for name in vars(settings) if name.endswith(("dropout", "noise_std"))})
     store, vocabulary = FeatureStore.in_memory(images, "test"), Vocabulary.build(asked, [], 1)
     model = VQAModel(Spec(settings, vocabulary.words, 10), vocabulary.counts(asked))
     reader = feature_reader(store, None, device, store.rows if resident else (), dtype)
-    collator = Collator(asked, vocabulary, model.backbone.tokenise, store, reader, device)
+    collator = Collator(asked, vocabulary, model.backbone.tokenise_questions, store, reader, device)
     return model, BatchSampler(collator, settings)
 
 

@@ -1,8 +1,12 @@
 """Checks on what runs and exports store."""
 
+import hashlib
+import json
+
 import pytest
 import torch
 
+from fastvqa.ingest.prepared import open_data
 from fastvqa.utils.files import read_tensors
 from tests.support import RELEASED_FOLDERS
 
@@ -29,3 +33,15 @@ def assert_close_runs(first, second, error):
     assert losses[0] == pytest.approx(losses[1], rel=error)
     trained = [name for name in a if "backbone" in name]
     torch.testing.assert_close([a[name] for name in trained], [b[name] for name in trained], atol=10 * error, rtol=0)
+
+
+def with_question_lines(data):
+    """Rewrite prepared data's questions as formats 1 to 4 stored them, and return the manifest that says so."""
+    manifest = json.loads((data / "data.json").read_text())
+    prepared = open_data(data)
+    for name, split in manifest["splits"].items():
+        content = "".join(json.dumps(question) + "\n" for question in prepared.split(name)).encode()
+        (data / f"{name}.split.jsonl").write_bytes(content)
+        (data / split.pop("file")).unlink()
+        split["sha256"] = hashlib.sha256(content).hexdigest()
+    return manifest

@@ -6,13 +6,13 @@ the thresholds of the risk guarantee, and so must not influence any answer, or t
 Shapes: B questions, C answers in the vocabulary, and K choices of a multiple-choice question (0 if none has any).
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.methods.model import Outputs, VQAModel
 from fastvqa.methods.temperature import fit_temperature_in_chunks
 from fastvqa.reliability.encoded import EncodedQuestions
@@ -23,7 +23,7 @@ from fastvqa.utils.errors import InputError
 class ValContext(NamedTuple):
     """How the val on which a calibration is fitted relates to the training questions."""
 
-    train: Sequence[Question] = ()  # the training questions, if they are still available
+    train: Questions | None = None  # the training questions, if they are still available
     is_held_out: bool = False  # whether val was split off from them, and so has their distribution
     may_be_shifted: bool = False  # whether it is other data than the run's own val, so its answers' prior may differ
     overlapping_groups: Collection[str] = ()  # val's groups that the model was also trained on

@@ -19,7 +19,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastvqa.data.groups import group_of
 from fastvqa.data.vocabulary import UNKNOWN_CHOICE
 from fastvqa.methods.model import Outputs, VQAModel
 from fastvqa.methods.temperature import fit_temperature, fit_temperature_in_chunks
@@ -69,7 +68,7 @@ class CorrectnessCalibration(Calibration):
 
         # Val is reweighted to have about as many unanswerable questions as the larger training set suggests. That needs
         # a val that was split off from it, and open questions, since one with choices can always be answered.
-        train = context.train if context.is_held_out and is_open.all() else ()
+        train = context.train if context.is_held_out and is_open.all() else None
         importance = importance_weights(is_unanswerable, train, val.vocabulary, val.model.settings.min_answer_count)
         # Under another prior than training's, some answers deserve more trust than others at the same log-odds.
         answers = None
@@ -88,7 +87,7 @@ class CorrectnessCalibration(Calibration):
 
         self.discount = 1.0  # reset first, so that `adjust_for_answer` below gives the undiscounted confidence
         if context.overlapping_groups:  # the model was trained on some of val's images
-            is_new = is_usable & [group_of(question) not in context.overlapping_groups for question in val.questions]
+            is_new = is_usable & ~val.questions.group_names.is_in(context.overlapping_groups)
             confidence = self.adjust_for_answer(self.logistic(log_odds, classes), classes).numpy()
             chance = chance_accuracy(val.choices, answer_count).mean().item()
             self.discount = _discount(confidence, correct, is_new, chance)

@@ -4,18 +4,16 @@ A small val shows that fraction only roughly. The training questions show it far
 images left out in turn.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
 from fastvqa.data.groups import group_indices
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.reliability.metrics import Floats
 
 
-def unanswerable_fraction(train: Sequence[Question], vocabulary: Vocabulary, min_count: int) -> float:
+def unanswerable_fraction(train: Questions, vocabulary: Vocabulary, min_count: int) -> float:
     """Return the fraction of `train` that would be unanswerable, had each question's own group been left out.
 
     An answer enters the vocabulary if it is a best answer of at least `min_count` questions. With one question to a
@@ -37,11 +35,11 @@ def unanswerable_fraction(train: Sequence[Question], vocabulary: Vocabulary, min
 
 
 def importance_weights(
-    is_unanswerable: NDArray[np.bool_], train: Sequence[Question], vocabulary: Vocabulary, min_count: int
+    is_unanswerable: NDArray[np.bool_], train: Questions | None, vocabulary: Vocabulary, min_count: int
 ) -> Floats:
     """Return a weight for each question of val, such that the unanswerable ones make up their estimated fraction.
 
-    The weights have a mean of 1. `train` must have val's distribution; if it is empty, every weight is 1.
+    The weights have a mean of 1. `train` must have val's distribution; without it, every weight is 1.
     """
     val_size = len(is_unanswerable)
     if not train or is_unanswerable.all() or not is_unanswerable.any():

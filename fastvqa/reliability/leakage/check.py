@@ -11,20 +11,19 @@ Val is divided by group into a selection split, which makes choices such as the 
 which tests the guarantee. A group that once made a choice must never test, so the check keeps each in its split.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastvqa.data.dataset import MIN_VAL_QUESTIONS, VQADataset
-from fastvqa.data.groups import group_indices, group_of
+from fastvqa.data.groups import group_indices
 from fastvqa.data.hashes import group_content_hashes, text_and_answer_hashes
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
-from fastvqa.reliability.leakage.fingerprints import Fingerprints, TrainingFingerprints
+from fastvqa.reliability.leakage.fingerprints import Fingerprints, TrainingFingerprints, one_for_each_image
 from fastvqa.reliability.val_split import pin_to_splits, selection_mask
 from fastvqa.utils.errors import InputError
 
@@ -53,7 +52,7 @@ _OTHER_KEY = (
 class CheckedVal(NamedTuple):
     """The part of a val that may calibrate a run, and what the leakage check found."""
 
-    questions: list[Question]
+    questions: Questions
     overlapping_groups: set[str]  # the groups among `questions` that overlap training; they must test no threshold
     repeated_count: int  # of val's questions, those that were trained on
     overlapping_count: int  # of its other questions, those in a group that overlaps training
@@ -106,7 +105,7 @@ class LeakageCheck:
     fingerprints: TrainingFingerprints | None  # None if they can no longer be known
     holds_all_training_data: bool  # whether `data` holds all that the weights were trained on
 
-    def for_calibration(self, val: Sequence[Question]) -> CheckedVal:
+    def for_calibration(self, val: Questions) -> CheckedVal:
         """Return the part of `val` that may calibrate the run, with each group in the split that it had before.
 
         Groups that overlap training are left out, unless too few questions would remain.
@@ -122,16 +121,16 @@ class LeakageCheck:
                 "it, so they cannot show how often it is right; give it new ones"
             )
         overlapping, warnings = self._overlapping_groups(val)
-        new = list(compress(val, ~is_repeated))
+        new = val[~is_repeated]
         independent = _outside(new, overlapping)
         has_enough = len(independent) >= min(MIN_VAL_QUESTIONS, len(new))
         usable = independent if has_enough else new
 
         pinned = pin_to_splits(usable, self._earlier_splits(usable))  # which may rename groups
-        overlaps = [group_of(question) in overlapping for question in usable]
+        overlaps = usable.group_names.is_in(overlapping)
         return CheckedVal(
             questions=pinned,
-            overlapping_groups=_groups(compress(pinned, overlaps)),
+            overlapping_groups=_groups(pinned[overlaps]),
             repeated_count=int(is_repeated.sum()),
             overlapping_count=len(new) - len(independent),
             group_count=len(_groups(new)),
@@ -145,21 +144,21 @@ class LeakageCheck:
         is_selection = selection_mask(val.questions)
         return self.fingerprints.with_val(val.questions, is_selection, self.store, self.data.grouping.near)
 
-    def count_overlapping(self, questions: Sequence[Question]) -> int | None:
+    def count_overlapping(self, questions: Questions) -> int | None:
         """Count the questions that are repeated or in an overlapping group. Returns None if that cannot be known."""
         if self.fingerprints is None:
             return None
         questions = self.data.grouping.apply(questions)
         overlapping, _ = self._overlapping_groups(questions)
-        overlaps = [group_of(question) in overlapping for question in questions]
+        overlaps = questions.group_names.is_in(overlapping)
         return int((self._is_repeated(questions) | overlaps).sum())
 
-    def _is_repeated(self, questions: Sequence[Question]) -> NDArray[np.bool_]:
+    def _is_repeated(self, questions: Questions) -> NDArray[np.bool_]:
         """Return whether each question was itself trained on."""
         if self.fingerprints is None:
             return np.zeros(len(questions), bool)
         trained = self.fingerprints.trained
-        has_image = np.array([bool(question.image) for question in questions])
+        has_image = questions.image.is_truthy()
         same_image_and_words = trained.identify(questions, self.store).repeats_question(trained.identities) & has_image
         if self.store:
             return same_image_and_words
@@ -169,7 +168,7 @@ class LeakageCheck:
         name_is_conclusive = has_image & self.holds_all_training_data
         return same_image_and_words | (same_words_and_answers & ~name_is_conclusive)
 
-    def _overlapping_groups(self, questions: Sequence[Question]) -> tuple[set[str], list[str]]:
+    def _overlapping_groups(self, questions: Questions) -> tuple[set[str], list[str]]:
         """Return the questions' groups that overlap training, and the warnings about that finding."""
         if self.fingerprints is None:
             return set(), [_UNCHECKED]
@@ -189,7 +188,7 @@ class LeakageCheck:
             warnings.append(_RESEMBLANCE_UNCHECKED)
         return matches.by_either | resembling, warnings
 
-    def _earlier_splits(self, val: Sequence[Question]) -> dict[str, bool]:
+    def _earlier_splits(self, val: Questions) -> dict[str, bool]:
         """Return, for each group that an earlier val had under any name, whether it was in the selection split."""
         if self.fingerprints is None or not self.fingerprints.knows_val:
             return {}
@@ -200,26 +199,24 @@ class LeakageCheck:
         if self.store is None:
             # Without images, a renamed group is recognised by the words and answers of its questions.
             contents = group_content_hashes(val)
-            selected |= _groups(compress(val, np.isin(contents, selection.texts))) - tested
-            tested |= _groups(compress(val, np.isin(contents, risk_calibration.texts)))
+            selected |= _groups(val[np.isin(contents, selection.texts)]) - tested
+            tested |= _groups(val[np.isin(contents, risk_calibration.texts)])
         selected |= self._resembling(_outside(val, selected | tested), selection)
         # A group that matches both splits has made choices, so the selection split wins.
         return dict.fromkeys(tested, False) | dict.fromkeys(selected, True)
 
-    def _matches(self, questions: Sequence[Question], known: Fingerprints) -> _Matches:
+    def _matches(self, questions: Questions, known: Fingerprints) -> _Matches:
         """Find the questions' groups that share an image or a subject with `known`.
 
         A group may span several splits of the data, and a match by any of its members counts.
         """
         groups = _groups(questions)
-        members = []
-        for split in self.data.sizes:
-            regrouped = self.data.grouping.apply(self.data.split(split))
-            members += [question for question in regrouped if group_of(question) in groups]
+        splits = [self.data.grouping.apply(self.data.split(name)) for name in self.data.sizes]
+        members = Questions.concatenate([split[split.group_names.is_in(groups)] for split in splits])
         has_known_image = known.identify(members, self.store).repeats_image(known.identities)
         return _Matches(
-            by_image=_groups(compress(members, has_known_image)),
-            by_subject=_groups(compress(members, known.has_subjects_of(members))),
+            by_image=_groups(members[has_known_image]),
+            by_subject=_groups(members[known.has_subjects_of(members)]),
         )
 
     def _can_check_resemblance(self, known: Fingerprints) -> bool:
@@ -228,23 +225,21 @@ class LeakageCheck:
             return False
         return len(known.sketch.centre) == self.store.width
 
-    def _resembling(self, questions: Sequence[Question], known: Fingerprints) -> set[str]:
+    def _resembling(self, questions: Questions, known: Fingerprints) -> set[str]:
         """Return the questions' groups in which an image closely resembles one of `known`."""
         if not self._can_check_resemblance(known):
             return set()
         assert self.store and known.sketch
-        question_by_row = {self.store.rows[question.image]: question for question in questions}
-        rows = sorted(question_by_row)
-        one_per_image = [question_by_row[row] for row in rows]
+        one_per_image, rows = one_for_each_image(questions, self.store)
         is_alike = known.sketch.resembles(self.store, rows, group_indices(one_per_image))
-        return _groups(compress(one_per_image, is_alike))
+        return _groups(one_per_image[np.array(is_alike, bool)])
 
 
-def _groups(questions: Iterable[Question]) -> set[str]:
+def _groups(questions: Questions) -> set[str]:
     """Return the names of the questions' groups."""
-    return {group_of(question) for question in questions}
+    return set(questions.group_names.distinct())
 
 
-def _outside(questions: Sequence[Question], groups: set[str]) -> list[Question]:
+def _outside(questions: Questions, groups: set[str]) -> Questions:
     """Return the questions that are in none of these groups."""
-    return [question for question in questions if group_of(question) not in groups]
+    return questions[~questions.group_names.is_in(groups)]

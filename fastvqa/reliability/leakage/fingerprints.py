@@ -8,9 +8,6 @@ therefore hashed again under the user's secret key. DICOM patients were already 
 prepared, and are kept as they are.
 """
 
-from collections import Counter
-from collections.abc import Sequence
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +17,9 @@ from torch import Tensor
 
 from fastvqa.data.dataset import VQADataset
 from fastvqa.data.groups import group_indices
-from fastvqa.data.hashes import Hashes, group_content_hashes, hash_texts, normalised_text, text_and_answer_hashes
+from fastvqa.data.hashes import Hashes, group_content_hashes, hash_texts, normalised_texts, text_and_answer_hashes
 from fastvqa.data.overlap import QuestionHashes
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.secret_key import key_id, keyed_hashes
 from fastvqa.data.store import FeatureStore
 from fastvqa.reliability.leakage.near_copies import Sketch
@@ -42,7 +39,7 @@ class Fingerprints(NamedTuple):
     sketch: Sketch | None = None  # of the images; None if their near-copies are to count as unrelated
 
     def with_questions(
-        self, questions: Sequence[Question], store: FeatureStore | None, texts: Hashes, with_sketch: bool
+        self, questions: Questions, store: FeatureStore | None, texts: Hashes, with_sketch: bool
     ) -> "Fingerprints":
         """Return these fingerprints together with those of more questions.
 
@@ -56,34 +53,32 @@ class Fingerprints(NamedTuple):
         sketch = self.sketch
         if store and with_sketch:
             has_new_image = ~hashes.repeats_image(self.identities)
-            sketch = self._extended_sketch(list(compress(questions, has_new_image)), store)
+            sketch = self._extended_sketch(questions[has_new_image], store)
         keys = self.keys
         if _have_guessable_names(questions, store):
             keys = np.union1d(keys, key_id())
         hashes = hashes._replace(groups=np.r_[hashes.groups, _dicom_markers(questions)])
         return Fingerprints(hashes.union(self.identities), np.union1d(self.texts, texts), keys, sketch)
 
-    def _extended_sketch(self, questions: Sequence[Question], store: FeatureStore) -> Sketch | None:
+    def _extended_sketch(self, questions: Questions, store: FeatureStore) -> Sketch | None:
         """Return the sketch with these questions' images added. One of another feature width is replaced."""
         if not questions:
             return self.sketch
-        question_rows = [store.rows[question.image] for question in questions]
-        group_by_row = dict(zip(question_rows, group_indices(questions), strict=True))
-        rows = sorted(group_by_row)
-        groups = np.array([group_by_row[row] for row in rows])
+        one_per_image, rows = one_for_each_image(questions, store)
+        groups = group_indices(one_per_image)
         if self.sketch and len(self.sketch.centre) == store.width:
             return self.sketch.with_images(store, rows, groups)
         return Sketch.of(store, rows, groups)
 
-    def identify(self, questions: Sequence[Question], store: FeatureStore | None) -> QuestionHashes:
+    def identify(self, questions: Questions, store: FeatureStore | None) -> QuestionHashes:
         """Hash the questions in the way that `identities` were hashed, so that the two can be compared."""
         if len(self.keys):
             return _keyed_question_hashes(questions, store)
         return QuestionHashes.of(questions, store)
 
-    def has_subjects_of(self, questions: Sequence[Question]) -> NDArray[np.bool_]:
+    def has_subjects_of(self, questions: Questions) -> NDArray[np.bool_]:
         """Return whether each question's subject is among these fingerprints."""
-        return self._has_subjects(hash_texts([question.group for question in questions]))
+        return self._has_subjects(hash_texts(questions.group))
 
     def _has_subjects(self, plain_hashes: Hashes) -> NDArray[np.bool_]:
         """Return whether each hash is held among the subjects, either as it is or under the user's key.
@@ -101,7 +96,7 @@ class Fingerprints(NamedTuple):
             return False
         return bool((self.keys != key_id()).any())
 
-    def cannot_compare_names(self, questions: Sequence[Question], store: FeatureStore | None) -> bool:
+    def cannot_compare_names(self, questions: Questions, store: FeatureStore | None) -> bool:
         """Return whether both these fingerprints and the questions have names, but hashed under different keys."""
         is_held = self._has_subjects(_dicom_markers(questions))
         both_have_dicom_patients = is_held[:1].any()
@@ -138,7 +133,7 @@ class TrainingFingerprints(NamedTuple):
 
     @classmethod
     def of(
-        cls, train: Sequence[Question], data: VQADataset, source: "TrainingFingerprints | None" = None
+        cls, train: Questions, data: VQADataset, source: "TrainingFingerprints | None" = None
     ) -> "TrainingFingerprints":
         """Return the fingerprints after training on these questions of `data`, from weights that had `source`'s."""
         if source is None:
@@ -154,7 +149,7 @@ class TrainingFingerprints(NamedTuple):
         return bool(len(self.selection.identities.questions))
 
     def with_val(
-        self, val: Sequence[Question], is_selection: NDArray[np.bool_], store: FeatureStore | None, near: bool
+        self, val: Questions, is_selection: NDArray[np.bool_], store: FeatureStore | None, near: bool
     ) -> "TrainingFingerprints":
         """Return the fingerprints after calibrating on `val`.
 
@@ -168,7 +163,7 @@ class TrainingFingerprints(NamedTuple):
 
         def extended(known: Fingerprints, is_added: NDArray[np.bool_], with_sketch: bool) -> Fingerprints:
             texts = _EMPTY if group_contents is None else group_contents[is_added]
-            return known.with_questions(list(compress(val, is_added)), store, texts, with_sketch)
+            return known.with_questions(val[is_added], store, texts, with_sketch)
 
         return self._replace(
             selection=extended(self.selection, is_selection, with_sketch=near),
@@ -191,12 +186,19 @@ class TrainingFingerprints(NamedTuple):
         )
 
 
-def _rare_wordings(questions: Sequence[Question]) -> Hashes:
+def one_for_each_image(questions: Questions, store: FeatureStore) -> tuple[Questions, list[int]]:
+    """Return one question about each distinct image, and those images' rows in the store, in the order of the rows."""
+    first_questions = questions[questions.image.first_rows]
+    rows = first_questions.image.array(store.rows.__getitem__, np.int64)
+    order = np.argsort(rows)
+    return first_questions[order], rows[order].tolist()
+
+
+def _rare_wordings(questions: Questions) -> Hashes:
     """Hash what a model without images may learn by heart: the rare wordings, with their answers."""
-    wordings = [normalised_text(question.text) for question in questions]
-    counts = Counter(wordings)
-    is_rare = [counts[wording] < _COMMON_WORDING for wording in wordings]
-    return text_and_answer_hashes(list(compress(questions, is_rare)))
+    wordings = normalised_texts(questions).codes
+    is_rare = np.bincount(wordings)[wordings] < _COMMON_WORDING
+    return text_and_answer_hashes(questions[is_rare])
 
 
 def _is_dicom_patient(subject: str) -> bool:
@@ -204,17 +206,17 @@ def _is_dicom_patient(subject: str) -> bool:
     return bool(key_prefix(subject))
 
 
-def _have_guessable_names(questions: Sequence[Question], store: FeatureStore | None) -> bool:
+def _have_guessable_names(questions: Questions, store: FeatureStore | None) -> bool:
     """Return whether any question is known by a plain name: its subject's or, without a store, its image's."""
-    if store is None and any(question.image for question in questions):
+    if store is None and any(questions.image.distinct()):
         return True
-    return any(question.group and not _is_dicom_patient(question.group) for question in questions)
+    return any(subject and not _is_dicom_patient(subject) for subject in questions.group.distinct())
 
 
-def _keyed_question_hashes(questions: Sequence[Question], store: FeatureStore | None) -> QuestionHashes:
+def _keyed_question_hashes(questions: Questions, store: FeatureStore | None) -> QuestionHashes:
     """Hash the questions, with every hash that comes from a plain name hashed again under the user's key."""
     hashes = QuestionHashes.of(questions, store)
-    is_plain = np.array([not _is_dicom_patient(question.group) for question in questions], bool)
+    is_plain = ~questions.group.array(_is_dicom_patient, bool)
     hashes.groups[is_plain] = keyed_hashes(hashes.groups[is_plain])
     images_are_names = store is None and hashes.pictures.any()
     if images_are_names:
@@ -222,12 +224,12 @@ def _keyed_question_hashes(questions: Sequence[Question], store: FeatureStore | 
     return hashes
 
 
-def _dicom_markers(questions: Sequence[Question]) -> Hashes:
+def _dicom_markers(questions: Questions) -> Hashes:
     """Return hashes that record which keys hashed the questions' DICOM patients. They are stored among the subjects.
 
     The first says that there are DICOM patients at all, and one follows for each key. Without patients, there is none.
     """
-    prefixes = sorted({key_prefix(question.group) for question in questions} - {""})
+    prefixes = sorted(set(map(key_prefix, questions.group.distinct())) - {""})
     if not prefixes:
         return _EMPTY
     return hash_texts([GROUP_PREFIX, *prefixes])

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastvqa.data.groups import Grouping, group_of
-from fastvqa.data.question import Question
+from fastvqa.data.columns import Column
+from fastvqa.data.groups import Grouping
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.reliability.leakage.near_copies import Sketch, near_copies
 from fastvqa.reliability.leakage.spanning_tree import Indices, components
@@ -41,9 +42,7 @@ class _ExactMatches(NamedTuple):
     subject_count: int
 
 
-def find_groups(
-    questions: Sequence[Question], store: FeatureStore | None, near: bool = True, tight: bool = True
-) -> Grouping:
+def find_groups(questions: Questions, store: FeatureStore | None, near: bool = True, tight: bool = True) -> Grouping:
     """Find which of the questions' groups are related, and so merge.
 
     A merged group takes the name of its alphabetically first member. Splits go by a hash of the name, so a group that
@@ -80,9 +79,9 @@ def find_groups(
     return grouping
 
 
-def _match_exactly(questions: Sequence[Question], store: FeatureStore | None) -> _ExactMatches:
+def _match_exactly(questions: Questions, store: FeatureStore | None) -> _ExactMatches:
     """Link each group to the first one that has the same subject, and to the first that has the same image."""
-    members = sorted({(group_of(question), question.image, question.group) for question in questions})
+    members = sorted(set(zip(questions.group_names, questions.image, questions.group, strict=True)))
     names = sorted({name for name, _, _ in members})
     index_of = {name: index for index, name in enumerate(names)}
     first_with_subject: dict[str, int] = {}
@@ -99,14 +98,12 @@ def _match_exactly(questions: Sequence[Question], store: FeatureStore | None) ->
 
     copy_count = 0
     if store:
-        copy_count = len({question.image for question in questions}) - len(originals)
+        copy_count = len(questions.image.distinct()) - len(originals)
     by_row = sorted(originals.values(), key=lambda original: original.row)
     return _ExactMatches(names, links, by_row, copy_count, subject_count=len(first_with_subject))
 
 
-def _near_pairs(
-    questions: Sequence[Question], store: FeatureStore, originals: Sequence[_Original], tight: bool
-) -> Indices:
+def _near_pairs(questions: Questions, store: FeatureStore, originals: Sequence[_Original], tight: bool) -> Indices:
     """Return pairs [P, 2] of indices into `originals` that connect each set of near-copies."""
     points = Sketch.of(store, [original.row for original in originals]).points
     tight_pairs = np.empty((0, 2), np.int64)
@@ -116,9 +113,9 @@ def _near_pairs(
     return np.concatenate([tight_pairs, near_copies(points, tight_sets)])
 
 
-def _labels(questions: Sequence[Question], store: FeatureStore, originals: Sequence[_Original]) -> Labels:
+def _labels(questions: Questions, store: FeatureStore, originals: Sequence[_Original]) -> Labels:
     """Return, for each of `originals`, the answer to each question that is asked about it or about a copy of it."""
-    hash_of = {image: store.content_hashes(image)[0] for image in {question.image for question in questions}}
+    hash_of = {image: store.content_hashes(image)[0] for image in questions.image.distinct()}
     labels: dict[str, dict[str, str]] = {original.content_hash: {} for original in originals}
     for question in questions:
         if question.answers:
@@ -139,21 +136,22 @@ def _merge(names: Sequence[str], links: Sequence[_Link]) -> dict[str, str]:
     return joined
 
 
-def _groups_are_classes(questions: Sequence[Question]) -> bool:
+def _groups_are_classes(questions: Questions) -> bool:
     """Return whether nearly all questions have an answer that no other group has, as the photos of one product do."""
-    labelled = [question for question in questions if question.answers]
-    answers_in_groups = {(question.answers[0], group_of(question)) for question in labelled}
+    labelled = questions[questions.answers.lengths > 0]
+    first_answers = labelled.answers.truncate(1).items
+    answers_in_groups = Column.pairs(first_answers, labelled.group_names).distinct()
     group_counts = Counter(answer for answer, _ in answers_in_groups)
-    exclusive_count = sum(group_counts[question.answers[0]] == 1 for question in labelled)
+    exclusive_count = int(first_answers.array(lambda answer: group_counts[answer] == 1, bool).sum())
     return exclusive_count > 0.95 * len(labelled)
 
 
-def describe_groups(grouping: Grouping, splits: Mapping[str, Sequence[Question]]) -> list[str]:
+def describe_groups(grouping: Grouping, splits: Mapping[str, Questions]) -> list[str]:
     """Return notes for the user: how many groups there are, and which of them the user's own splits divide.
 
     `grouping` must already have been applied to the questions.
     """
-    sizes_by_split = {name: Counter(map(group_of, questions)) for name, questions in splits.items()}
+    sizes_by_split = {name: Counter(questions.group_names.counts()) for name, questions in splits.items()}
     sizes: Counter[str] = sum(sizes_by_split.values(), Counter())
     largest = max(sizes.values())
     notes = [

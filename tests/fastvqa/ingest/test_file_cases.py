@@ -14,7 +14,6 @@ import pytest
 import torch
 from PIL import Image
 
-from fastvqa.data.answers import score_answer, soft_targets
 from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest import reading
@@ -28,6 +27,7 @@ from fastvqa.vision import images
 from fastvqa.vision.encoder import Encoder
 from tests.support import RELEASED_FOLDERS, tiny
 from tests.support.published import png, write, write_parquet, write_workbook
+from tests.support.scoring import score_answer, soft_targets
 
 TRIALS = 60
 HEAD = "image,question,answer\n"
@@ -83,7 +83,7 @@ def test_answers_that_look_like_lists_get_a_notice(load):
     assert "--answer-separator ','" in load.printed
     _, four, *_ = load(table, "--answer-separator", ",")["train"]
     assert "--answer-separator" not in load.printed and score_answer("C", four) == (1, True)
-    assert soft_targets(four.answers, False, four.alternatives) == dict.fromkeys("abcd", 1)
+    assert soft_targets(four.answers, False, four.alternatives, "abcd") == dict.fromkeys("abcd", 1)
 
 
 def test_typography_makes_no_class_of_its_own(load):

@@ -7,6 +7,7 @@ import pytest
 
 from fastvqa.data.question import Question
 from fastvqa.data.question_types import with_types
+from fastvqa.data.questions import Questions
 from fastvqa.ingest import reading
 from fastvqa.ingest.names import FilenameIndex
 from fastvqa.ingest.options import ReadOptions
@@ -159,8 +160,12 @@ def test_a_split_column_divides_one_file(tmp_path):
 
 
 def test_question_types_come_from_the_training_questions_alone():
-    train = [Question(i, "", f"How many w{i}?") for i in range(30)] + [Question(30, "", "Why?")]
-    splits, openings = with_types({"train": train, "test": [Question(i, "", "Is it red?") for i in range(50)]})
+    train = Questions.of([Question(i, "", f"How many w{i}?") for i in range(30)]) + Questions.of(
+        [Question(30, "", "Why?")]
+    )
+    splits, openings = with_types(
+        {"train": train, "test": Questions.of([Question(i, "", "Is it red?") for i in range(50)])}
+    )
     assert openings == ["how many"]
     assert [q.type for q in (splits["train"][0], splits["train"][30], splits["test"][0])] == [
         "how many",

@@ -16,6 +16,7 @@ from fastvqa.vision.encoder import Encoder
 from tests.support import tiny
 from tests.support.images import NOISE, RAMP, dicom, saved
 from tests.support.published import write_parquet
+from tests.support.stored import with_question_lines
 
 
 def draw(folder, **numbers):
@@ -115,7 +116,7 @@ def test_pictures_inside_a_file_are_known_by_their_content(prepare, encoder, enc
 
 
 def as_an_earlier_release_wrote_it(data, number):
-    index, manifest = data / "images.jsonl", json.loads((data / "data.json").read_text())
+    index, manifest = data / "images.jsonl", with_question_lines(data)
     index.write_text("".join(json.dumps(dict([*json.loads(line).items()][:6])) + "\n" for line in index.open()))
     manifest |= {"format": number, "images_sha256": hashlib.sha256(index.read_bytes()).hexdigest()}
     manifest["encoder"] = {key: manifest["encoder"][key] for key in ("kind", "name", "sha256", "grid")}

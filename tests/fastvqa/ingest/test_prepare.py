@@ -260,7 +260,7 @@ def test_the_summary_and_val_from(source, tmp_path, capsys):
     assert len(val) == len(test) == 7 and val.isdisjoint(test)
 
 
-@pytest.mark.parametrize("name", ["data.json", "train.split.jsonl", "images.jsonl", "features.f16", "boxes.f32"])
+@pytest.mark.parametrize("name", ["data.json", "train.split.safetensors", "images.jsonl", "features.f16", "boxes.f32"])
 def test_a_damaged_data_folder_is_refused_by_name(data, tmp_path, name):
     path = shutil.copytree(data, tmp_path / "d") / name
     path.write_bytes(path.read_bytes()[:-20])

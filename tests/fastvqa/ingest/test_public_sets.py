@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from fastvqa.data.answers import score_answer
 from fastvqa.ingest.prepared import open_data
 from tests.support import ROOT, published, shared, tiny
+from tests.support.scoring import score_answer
 
 WHOLE = {"train": "train", "val": "val", "test": "test"}
 # By the name of the data folder: what writes the stand-in, and which of its splits each prepared split must be.

@@ -8,6 +8,7 @@ from torch import nn
 import fastvqa
 from fastvqa import Predictor, api, predict
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
@@ -42,7 +43,7 @@ def test_answers_outside_the_vocabulary_lower_the_confidence(tmp_path, method):
 
 def test_an_answer_that_one_picture_alone_has_counts_as_unseen():
     asked = [("a", "yes"), ("b", "yes"), ("c", "yes"), ("c", "liver"), ("c", "liver"), ("d", "lung"), ("e", "lung")]
-    train = [Question(index, image, "what", (answer,)) for index, (image, answer) in enumerate(asked)]
+    train = Questions.of([Question(index, image, "what", (answer,)) for index, (image, answer) in enumerate(asked)])
     shares = [unanswerable_fraction(train, Vocabulary.build(train, [], count), count) for count in (1, 2)]
     assert shares == pytest.approx([2 / 7, 4 / 7])
 

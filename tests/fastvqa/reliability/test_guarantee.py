@@ -10,8 +10,8 @@ import pytest
 from bench import leaks
 from fastvqa import InputError, Predictor, api, train
 from fastvqa.data.dataset import SplitRule
-from fastvqa.data.groups import group_of
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
@@ -19,6 +19,7 @@ from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.report.figures import verdict
 from fastvqa.runs import finishing
 from tests.support import shared, tiny
+from tests.support.stored import with_question_lines
 
 RISK = np.array([0.2])
 SINGLE = leaks.Repeats("", 900, 1, 0.0)
@@ -48,17 +49,17 @@ def test_near_copies_taken_for_unrelated_pictures_would_break_the_promise():
 def test_unrelated_pictures_are_seldom_joined(width):
     random = np.random.default_rng(width)
     store = FeatureStore.in_memory([Regions(str(n), random.normal(size=(2, width))) for n in range(1000)], "")
-    assert len(find_groups([Question(n, str(n), "why") for n in range(1000)], store).joined) <= 10
+    assert len(find_groups(Questions.of([Question(n, str(n), "why") for n in range(1000)]), store).joined) <= 10
 
 
 def test_groups_and_copies_join_through_each_other():
     features = {"a": 1, "b": 1, "c": 2, "d": 3, "e": 4}
     store = FeatureStore.in_memory([Regions(key, np.full((1, 3), value)) for key, value in features.items()], "")
-    questions = [
-        Question(0, image, "why", group=group) for image, group in zip("abcde", ["", "p", "p", "q", ""], strict=True)
-    ]
-    assert list(map(group_of, find_groups(questions, store).apply(questions))) == list("aaade")
-    assert list(map(group_of, find_groups(questions, None).apply(questions))) == list("abbde")
+    questions = Questions.of(
+        [Question(0, image, "why", group=group) for image, group in zip("abcde", ["", "p", "p", "q", ""], strict=True)]
+    )
+    assert list(find_groups(questions, store).apply(questions).group_names) == list("aaade")
+    assert list(find_groups(questions, None).apply(questions).group_names) == list("abbde")
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_data_that_was_stored_without_clusters_gets_them(tmp_path):
         api.prepare(table, features=tmp_path / "features", near_copies=near, out=tmp_path / str(near)).path
         for near in (True, False)
     )
-    manifest = json.loads((old / "data.json").read_text())
+    manifest = with_question_lines(old)
     del manifest["near_copies"]
     (old / "data.json").write_text(json.dumps(manifest | {"format": 2}))
     assert (
@@ -267,10 +268,12 @@ def test_only_the_search_of_format_3_leaves_apart_the_look_alikes_that_the_answe
     random = np.random.default_rng(0)
     kinds = random.normal(size=(80, 1, 64))
     pictures = [Regions(str(n), kinds[n % 80] + 0.2 * random.normal(size=(1, 64))) for n in range(400)]
-    questions = [Question(n, str(n), "what?", (f"{n % count} of {count}",)) for n in range(400) for count in answers]
+    questions = Questions.of(
+        [Question(n, str(n), "what?", (f"{n % count} of {count}",)) for n in range(400) for count in answers]
+    )
     for tight, wanted in ((False, clusters), (True, 80)):
         found = find_groups(questions, FeatureStore.in_memory(pictures, ""), tight=tight)
-        assert len(set(map(group_of, found.apply(questions)))) == wanted
+        assert len(set(found.apply(questions).group_names)) == wanted
 
 
 def test_a_patient_s_whole_record_names_a_group(tmp_path):

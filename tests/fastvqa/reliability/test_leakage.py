@@ -13,6 +13,7 @@ from PIL import Image
 from bench import leaks
 from fastvqa import InputError, Predictor, api, evaluate
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability.val_split import selection_mask
 from fastvqa.runs import finishing
@@ -109,7 +110,7 @@ def test_unkeyed_hashes_of_a_stored_run_find_their_overlap_and_are_not_passed_on
 
 
 def test_a_stored_run_with_dicom_and_column_groups_passes_on_no_unkeyed_hash(table, trained, tmp_path):
-    patients = [Question(n, "", "", (), "", "")._replace(group=f"DICOM key {n}") for n in range(2)]
+    patients = Questions.of([Question(n, "", "", (), "", "")._replace(group=f"DICOM key {n}") for n in range(2)])
     tensors = read_tensors(trained / "seen.safetensors")[0]
     old = {name: tensors[name] for name in ("pictures", "questions", "wordings")}
     old["groups"] = torch.tensor(plain_hashes([*range(100_000, 100_200), "DICOM", "DICOM key", "DICOM key 0"]))

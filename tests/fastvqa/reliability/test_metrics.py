@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 from fastvqa import api
 from fastvqa.data import answers
 from fastvqa.data.question import Question, words_of
+from fastvqa.data.questions import Questions
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest.matched_predictions import read_predictions
 from fastvqa.reliability import metrics
 from tests.support import shared, shared_golden
+from tests.support.scoring import soft_targets, vqa_accuracy
 
 
 def test_normalisation_is_the_official_one():
@@ -33,22 +35,22 @@ def test_scores_are_the_official_ones():
 @pytest.mark.parametrize(("matches", "accuracy"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (4, 1), (9, 1)])
 def test_each_annotator_is_left_out_in_turn(matches, accuracy):
     references = ["Two"] * matches + ["cat"] * (10 - matches)
-    assert answers.vqa_accuracy("2", references, official=True) == (pytest.approx(accuracy), matches >= 5)
+    assert vqa_accuracy("2", references, official=True) == (pytest.approx(accuracy), matches >= 5)
 
 
 def test_unanimous_annotators_need_the_exact_string():
-    assert answers.vqa_accuracy("Blue.", ["blue"] * 10, official=True)[0] == 0
-    assert answers.vqa_accuracy("Blue.", ["blue"] * 9 + ["red"], official=True)[0] == 1
-    assert answers.vqa_accuracy(" BLUE ", ["blue"], official=False) == (1, True)
+    assert vqa_accuracy("Blue.", ["blue"] * 10, official=True)[0] == 0
+    assert vqa_accuracy("Blue.", ["blue"] * 9 + ["red"], official=True)[0] == 1
+    assert vqa_accuracy(" BLUE ", ["blue"], official=False) == (1, True)
 
 
 def test_spellings_of_one_answer_add_up():
-    assert answers.soft_targets(["two", "two", "2", "2", "cat"], official=True) == {"2": 1.0, "cat": 0.3}
+    assert soft_targets(["two", "two", "2", "2", "cat"], True, False, ["cat", "2"]) == {"2": 1.0, "cat": 0.3}
 
 
 def test_users_answers_stay_apart_and_keep_their_spelling():
     given = ["B+", "B-", "None", "0", "-5", "5"]
-    questions = [Question(i, "", "q", (answer,)) for i, answer in enumerate([*given, "B+", "b+"])]
+    questions = Questions.of([Question(i, "", "q", (answer,)) for i, answer in enumerate([*given, "B+", "b+"])])
     vocabulary = Vocabulary.build(questions, [], 1)
     assert sorted(vocabulary.answers) == sorted(given)
     target, score = vocabulary.targets(questions)
@@ -99,7 +101,7 @@ def test_thresholds_against_trying_them_all(rows):
 
 
 def test_overconfidence_and_the_mixture():
-    questions = [Question(i, "", "q", ("a",)) for i in range(90)]
+    questions = Questions.of([Question(i, "", "q", ("a",)) for i in range(90)])
     right = metrics.Outcomes.of(questions, ["a"] * 90, [0.9] * 90)
     wrong = metrics.Outcomes.of(questions, ["b"] * 90, [0.6] * 90)
     mixed = metrics.summarise(metrics.mixture(right, wrong))

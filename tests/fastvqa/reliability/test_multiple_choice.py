@@ -13,6 +13,7 @@ from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.folder import write_folder
 from fastvqa.data.question import Question
 from fastvqa.data.question_types import with_types
+from fastvqa.data.questions import Questions
 from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.store_writer import StoreWriter
@@ -35,7 +36,7 @@ def task(count, seed, choices=3, classes=KNOWN):
         questions.append(Question(number, f"{seed}-{number}", QUESTION, names[:1], choices=names[:choices]))
         features = random.normal(size=(1, WIDTH)) + 2 * (np.arange(WIDTH) == offered[0]) * (offered[0] < KNOWN)
         pictures.append(Regions(questions[-1].image, features))
-    return questions, pictures
+    return Questions.of(questions), pictures
 
 
 def asked(*arguments, **options):
@@ -76,7 +77,11 @@ def test_the_probabilities_are_shared_among_the_choices():
 def test_a_run_s_figures_and_files_are_about_the_chosen_answer(chosen, tmp_path):
     test, trained = json.loads((chosen / "metrics.json").read_text())["splits"]["test"], Predictor(chosen).trained
     questions, store = asked(600, 2)
-    without = trained.predict([q._replace(choices=()) for q in questions], store).outcomes(questions).score.mean()
+    without = (
+        trained.predict(Questions.of([q._replace(choices=()) for q in questions]), store)
+        .outcomes(questions)
+        .score.mean()
+    )
     assert test["accuracy"] > without + 0.15 and test["ece"] < 0.06
     assert test["uncalibrated"]["accuracy"] == test["accuracy"]
     assert trained.fitted.history[-1]["val_accuracy"] == pytest.approx(test["accuracy"], abs=0.06)
@@ -123,7 +128,7 @@ def test_the_promise_holds_among_choices_with_a_memory(chosen, tmp_path):
 @pytest.mark.parametrize("calibration", CALIBRATIONS)
 def test_every_calibration_takes_a_val_of_every_form(chosen, calibration):
     questions, store = asked(600, 4, classes=KNOWN + 4)
-    questions = [q._replace(choices=q.choices[: q.id % 4]) for q in questions]
+    questions = Questions.of([q._replace(choices=q.choices[: q.id % 4]) for q in questions])
     trained = fitted_on(chosen, (questions, store), calibration, ValContext(may_be_shifted=True))
     for prior in ("train", "uniform", "estimate"):
         together = trained.predict(questions, store, top=4, prior=prior)
@@ -131,16 +136,16 @@ def test_every_calibration_takes_a_val_of_every_form(chosen, calibration):
         assert ((together.confidence > 0) & (together.confidence <= 1)).all()
     together = trained.predict(questions[:12], store, top=4)
     for row, question in enumerate(questions[:12]):
-        alone = trained.predict([question], store, top=4)
+        alone = trained.predict(Questions.of([question]), store, top=4)
         assert dict(alone.top(0)) == pytest.approx(dict(together.top(row)), abs=1e-5)
         assert len(alone.top(0)) == (len(question.choices) or 4)
 
 
 def test_a_temperature_is_fitted_among_the_choices(chosen):
     questions, store = asked(1500, 5, choices=2)
-    own = Predictor(chosen).trained.predict([q._replace(choices=()) for q in questions], store, top=2)
+    own = Predictor(chosen).trained.predict(Questions.of([q._replace(choices=()) for q in questions]), store, top=2)
     rivals = [next(text for text, _ in own.top(row) if text != q.answers[0]) for row, q in enumerate(questions)]
-    hard = [q._replace(choices=(q.answers[0], rival)) for q, rival in zip(questions, rivals, strict=True)]
+    hard = Questions.of([q._replace(choices=(q.answers[0], rival)) for q, rival in zip(questions, rivals, strict=True)])
     easy_scale, hard_scale = (
         fitted_on(chosen, (val, store), "temperature").scorer.calibration.scale for val in (questions, hard)
     )
@@ -167,14 +172,14 @@ def test_a_promise_is_not_carried_to_another_form(chosen, val, new, note):
 def test_one_stray_question_in_val_vouches_for_no_form(chosen):
     questions, store = asked(400, 8)
     for stray in range(8):
-        val = [q._replace(choices=()) if q.id == stray else q for q in questions]
-        assert not fitted_on(chosen, (val, store)).predict([val[stray]], store, risk=1).answered.any()
+        val = Questions.of([q._replace(choices=()) if q.id == stray else q for q in questions])
+        assert not fitted_on(chosen, (val, store)).predict(val[stray : stray + 1], store, risk=1).answered.any()
 
 
 def test_unknown_choices_are_a_guess_that_their_order_does_not_help(chosen):
     questions, store = asked(600, 9, choices=4)
-    questions = [q._replace(choices=tuple(f"{q.id} {text}" for text in q.choices)) for q in questions]
-    questions = [q._replace(answers=q.choices[:1]) for q in questions]
+    questions = Questions.of([q._replace(choices=tuple(f"{q.id} {text}" for text in q.choices)) for q in questions])
+    questions = Questions.of([q._replace(answers=q.choices[:1]) for q in questions])
     for trained in (Predictor(chosen).trained, fitted_on(chosen, (questions, store))):
         predictions = trained.predict(questions, store, risk=1)
         assert (predictions.confidence == 0.25).all() and not predictions.answered.any()

@@ -10,7 +10,8 @@ from PIL import Image
 
 from fastvqa import InputError, Predictor, api, predict, train
 from fastvqa.data.question import Question
-from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector, phrases_of
+from fastvqa.data.questions import Questions
+from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector, phrase_table
 from fastvqa.report.figures import verdict
 from fastvqa.runs import finishing
 from tests.support import RELEASED_FOLDERS, shared, tiny
@@ -102,9 +103,9 @@ def test_calibrating_on_a_new_kind_makes_it_familiar(sure_run, tmp_path):
 
 @pytest.mark.parametrize("strays", [1, 2])
 def test_a_stray_row_does_not_widen_the_limits(strays):
-    guard = OutOfDistributionDetector.of(torch.randn(50, 8), [Question(0, "", ASKED)], 1)
+    guard = OutOfDistributionDetector.of(torch.randn(50, 8), Questions.of([Question(0, "", ASKED)]), 1)
     usual = torch.stack([torch.linspace(10, 20, 50), torch.zeros(50)], 1)
-    guard.set_training_limits(usual, 50, [Question(0, "", ASKED)], 1)
+    guard.set_training_limits(usual, 50, Questions.of([Question(0, "", ASKED)]), 1)
     guard.widen_limits(torch.cat([usual, torch.tensor([[900.0, 1]] * strays)]), 50)
     assert guard(torch.tensor([[20, 0], [60, 0.3]])).tolist() == [[True, True], [False, False]]
 
@@ -113,9 +114,13 @@ def test_a_fixed_instruction_does_not_hide_a_new_question():
     instruction = (
         " Look at the picture carefully and answer with a single word, without any explanation of your choice."
     )
-    train = [Question(0, "", f"Is this {thing}?{instruction}") for thing in ("a ct", "an mri", "old")]
+    train = Questions.of([Question(0, "", f"Is this {thing}?{instruction}") for thing in ("a ct", "an mri", "old")])
     guard = OutOfDistributionDetector.of(torch.randn(50, 8), train, 1)
-    known, new = guard.wording_distance(phrases_of([f"Is this a {thing}?{instruction}" for thing in ("ct", "banana")]))
+    known, new = guard.wording_distance(
+        phrase_table(
+            Questions.of(Question(0, "", f"Is this a {thing}?{instruction}") for thing in ("ct", "banana")).words
+        )
+    )
     assert known == 0 and new > 0.3
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fastvqa import Predictor, api
+from fastvqa.data.questions import Questions
 from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.rmlvqa import RMLVQA
 from fastvqa.reliability import retrieval as module
@@ -136,7 +137,9 @@ def test_a_question_alone_gets_the_confidence_that_it_has_in_its_split(rare_answ
     predictor, data = Predictor(tmp_path / "r", "cpu"), open_data(rare_answers)
     questions = data.split("test")
     together = predictor.trained.predict(questions, data.store)
-    alone = [predictor.trained.predict([question], data.store).confidence[0] for question in questions[:20]]
+    alone = [
+        predictor.trained.predict(Questions.of([question]), data.store).confidence[0] for question in questions[:20]
+    ]
     assert predictor.trained.model.memory and alone == pytest.approx(together.confidence[:20], abs=1e-4)
 
 
@@ -168,7 +171,11 @@ def test_only_the_fitting_part_of_val_weighs_it(rare_answers, tmp_path, monkeypa
         scorer, "choose_retrieval_weight", lambda memory, part: seen.extend(part.questions) or weigh(memory, part)
     )
     api.train(rare_answers, tmp_path / "r", **SHORT)
-    assert seen and selection_mask(seen).all() and not selection_mask(open_data(rare_answers).split("val")).all()
+    assert (
+        seen
+        and selection_mask(Questions.of(seen)).all()
+        and not selection_mask(open_data(rare_answers).split("val")).all()
+    )
 
 
 def test_a_run_that_does_not_use_it_stores_none(rare_answers, tmp_path):

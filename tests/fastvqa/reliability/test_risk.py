@@ -7,6 +7,7 @@ import torch
 from bench.risk import RISKS, WORLDS, World, draw_val, simulate
 from fastvqa import InputError
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.reliability.correctness_model import CorrectnessModel, one_hot
 from fastvqa.reliability.learn_then_test import bound_risk
 from fastvqa.reliability.risk import NEVER
@@ -93,11 +94,11 @@ def test_the_advised_size_of_val_is_about_what_it_takes(sizes):
 
 def split_val(questions):
     rows = selection_mask(questions)
-    return [[q for q, fits in zip(questions, rows, strict=True) if fits == side] for side in (True, False)]
+    return [questions[rows], questions[~rows]]
 
 
 def test_a_picture_keeps_its_side_in_any_company():
-    questions = [Question(index, f"{index // 3}.jpg", "why") for index in range(3000)]
+    questions = Questions.of([Question(index, f"{index // 3}.jpg", "why") for index in range(3000)])
     fitting, testing = split_val(questions)
     assert len(fitting) / 3000 == pytest.approx(SELECTION_FRACTION, abs=0.04)
     assert not {q.image for q in fitting} & {q.image for q in testing}

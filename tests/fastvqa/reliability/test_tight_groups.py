@@ -11,11 +11,13 @@ from bench import clips
 from fastvqa import InputError, Predictor, api
 from fastvqa.data.groups import group_indices
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.runs import finishing
+from tests.support.stored import with_question_lines
 
 SHORT = clips.SETTINGS | {"epochs": 1, "width": 16}
 
@@ -28,10 +30,12 @@ def no_report(monkeypatch):
 def clusters_of(points, answers=None, texts=None):
     """Each point's cluster, numbered in the order in which they appear."""
     store = FeatureStore.in_memory([Regions(str(n), point[None]) for n, point in enumerate(points)], "")
-    questions = [
-        Question(n, str(n), "what?" if texts is None else texts[n], () if answers is None else (str(answers[n]),))
-        for n in range(len(points))
-    ]
+    questions = Questions.of(
+        [
+            Question(n, str(n), "what?" if texts is None else texts[n], () if answers is None else (str(answers[n]),))
+            for n in range(len(points))
+        ]
+    )
     return group_indices(find_groups(questions, store).apply(questions))
 
 
@@ -150,7 +154,7 @@ def test_data_of_format_3_gets_its_tight_groups_and_a_stored_run_keeps_its_val(t
     random = np.random.default_rng(0)
     clips.prepare_subjects(clips.synthetic_subjects(10, 20, random), tmp_path / "data", random)
     old = api.prepare(tmp_path / "data.csv", features=tmp_path / "data", near_copies=False, out=tmp_path / "old").path
-    manifest = json.loads((old / "data.json").read_text()) | {"format": 3, "near_copies": True}
+    manifest = with_question_lines(old) | {"format": 3, "near_copies": True}
     manifest.pop("tight_groups", None)
     (old / "data.json").write_text(json.dumps(manifest))
     assert open_data(old).train_and_val(0.1) == open_data(tmp_path / "data").train_and_val(0.1)

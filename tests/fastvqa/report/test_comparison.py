@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from fastvqa import InputError, api, evaluate, train
+from fastvqa.data.questions import Questions
 from fastvqa.report.comparison import compare, paired_bootstrap
 from fastvqa.report.styles import STYLES
 from fastvqa.utils.files import read_tensors
@@ -55,7 +56,7 @@ def test_rows_give_the_mean_the_spread_and_the_difference(results, seeds, run):
 def test_other_questions_get_no_difference(results):
     *same, last = results.runs
     outcomes = last.outcomes["test"]
-    other = replace(outcomes, questions=[q._replace(text="Other?") for q in outcomes.questions])
+    other = replace(outcomes, questions=Questions.of([q._replace(text="Other?") for q in outcomes.questions]))
     assert compare([*same, replace(last, outcomes={"test": other})])[1].difference is None
     backwards = replace(outcomes, questions=outcomes.questions[::-1], score=outcomes.score[::-1])
     assert compare([*same, replace(last, outcomes={"test": backwards})]) == results.rows
@@ -66,7 +67,7 @@ def test_questions_are_paired_by_their_content_and_their_ids(results):
     outcomes = last.outcomes["test"]
 
     def difference(change):
-        changed = replace(outcomes, questions=[change(q) for q in outcomes.questions])
+        changed = replace(outcomes, questions=Questions.of([change(q) for q in outcomes.questions]))
         return compare([*same, replace(last, outcomes={"test": changed})])[1].difference
 
     assert difference(lambda q: q._replace(text=q.text.upper())) == results.rows[1].difference

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from fastvqa import Predictor, api, evaluate
+from fastvqa.data.questions import Questions
 from fastvqa.ingest.prepared import open_data
 from fastvqa.models.base import Encoding
 from fastvqa.report.attention_map import Attention
@@ -85,7 +86,7 @@ def test_the_attention_is_what_the_model_weighs_its_regions_by(predictor, pictur
     data, backbone, seen = open_data(picture_data), predictor.trained.model.backbone, []
     question = data.split("test")[0]
     with backbone.from_image.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
-        predictor.trained.predict([question], data.store)
+        predictor.trained.predict(Questions.of([question]), data.store)
     with backbone.key.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
         attention = attention_map(predictor.trained, question, data.store)
     torch.testing.assert_close(torch.from_numpy(attention.weights) @ seen[1], seen[0])

@@ -14,9 +14,9 @@ from PIL import Image, ImageOps
 
 from fastvqa import InputError, Predictor, api
 from fastvqa.data.encoder_config import EncoderConfig
-from fastvqa.data.groups import group_of
 from fastvqa.data.overlap import QuestionHashes
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability.leakage.grouping import find_groups
@@ -222,7 +222,7 @@ def test_a_dicom_patient_is_a_group_and_cannot_be_found_from_it(prepare, tmp_pat
     files = scans(["MRN-70412", "MRN-70412", "MRN-55555", "MRN-66666", "", "Anonymous", "Anonymous"], suffix="")
     summary = prepare(files)
     first, second, third, _, *nameless = groups = [q.group for q in train_of(summary)]
-    assert first == second != third and not any(nameless) and len(set(map(group_of, train_of(summary)))) == 6
+    assert first == second != third and not any(nameless) and len(set(train_of(summary).group_names)) == 6
     stored = b"".join(tiny.snapshot(summary.path).values()).lower()
     key = Path(os.environ["XDG_CONFIG_HOME"], "fastvqa", "patients.key")
     assert b"mrn-" not in stored and key.read_bytes().hex().encode() not in stored and key.stat().st_mode & 0o077 == 0
@@ -231,7 +231,7 @@ def test_a_dicom_patient_is_a_group_and_cannot_be_found_from_it(prepare, tmp_pat
     assert [q.group for q in train_of(reused)] == [q.group for q in train_of(prepare(files, "again"))] == groups
     assert not any(q.group for q in train_of(prepare(files, "ignored", column="group=")))
     both = train_of(prepare(files, "both", columns={"study_id": "abccdef"}))
-    assert len(set(map(group_of, both))) == 5
+    assert len(set(both.group_names)) == 5
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "another user"))
     assert train_of(prepare(files, "theirs"))[0].group.split()[-1] != first.split()[-1]
 
@@ -266,8 +266,10 @@ def test_features_with_one_checksum_are_two_pictures(tmp_path):
     assert len({entry.crc32 for entry in new.entries}) == 1
     a, b, c = (Question(0, f"{name}.npy", "Wet?") for name in "abc")
     for store in (new, without_hashes):
-        assert QuestionHashes.of([b, c], store).repeats_image(QuestionHashes.of([a], new)).tolist() == [False, True]
-        assert find_groups([a, b, c], store, near=False).joined == {"c.npy": "a.npy"}
+        assert QuestionHashes.of(Questions.of([b, c]), store).repeats_image(
+            QuestionHashes.of(Questions.of([a]), new)
+        ).tolist() == [False, True]
+        assert find_groups(Questions.of([a, b, c]), store, near=False).joined == {"c.npy": "a.npy"}
 
 
 def test_an_upload_that_is_no_image_is_described_in_plain_words():
