@@ -19,7 +19,7 @@ from fastvqa.data.dataset import VQADataset
 from fastvqa.data.folder import MANIFEST, write_folder
 from fastvqa.data.groups import split_by_group
 from fastvqa.data.questions import Questions
-from fastvqa.data.store import BOXES, FEATURES, INDEX
+from fastvqa.data.store_writer import StoreWriter
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
 from fastvqa.reliability.calibration import ValContext
@@ -135,9 +135,11 @@ def resplit(source: Path, seed: int, folder: Path) -> None:
     test, rest = split_by_group(questions, 0.2, f"test {seed}")
     val, train = split_by_group(rest, 0.25, f"val {seed}")
     folder.mkdir(parents=True, exist_ok=True)
-    for name in (FEATURES, BOXES, INDEX):
-        (folder / name).unlink(missing_ok=True)
-        (folder / name).symlink_to((source / name).resolve())
+    assert data.store
+    with StoreWriter(folder) as writer:
+        for entry, arrays in zip(data.store.entries, data.store.read(range(len(data.store.entries))), strict=True):
+            if entry.key not in writer.entries:
+                writer.append(entry, *arrays)
     write_folder(folder, {"train": train, "val": val, "test": test}, data.openings, data.encoder, data.grouping.near)
 
 

@@ -10,9 +10,10 @@ import torch
 
 from fastvqa.data.collator import Collator
 from fastvqa.data.feature_readers import ResidentFeatures
+from fastvqa.data.image_index import Entry
 from fastvqa.data.question import Question, words_of
 from fastvqa.data.questions import Questions
-from fastvqa.data.store import Entry, FeatureStore
+from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.engine.plugins import resolve
 from fastvqa.engine.sampler import BatchSampler

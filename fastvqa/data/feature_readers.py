@@ -73,13 +73,13 @@ def feature_reader(
         InputError: If the backbone reads pixels, and the data has no image files.
     """
     if pixels:
-        if store is None or store.entries[0].path is None:
+        if store is None or store.entries.column("path")[0] is None:
             raise InputError("this backbone reads pixels, so it needs data prepared with --images")
         return _pixel_reader(store, pixels, device, cache_bytes=_MAX_RESIDENT_CPU_BYTES if reused else 0)
     if store is None:
         return ResidentFeatures(torch.empty(1, 0, 0, device=device))
 
-    rows = np.unique([store.rows[key] for key in reused])
+    rows = np.unique(np.fromiter(map(store.rows.__getitem__, reused), np.int64))
     needed_bytes = len(rows) * store.counts.max() * store.width * FEATURE_BYTES
     available_bytes = _resident_budget(device, reserve)
     if 0 < needed_bytes <= available_bytes:

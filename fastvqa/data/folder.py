@@ -16,6 +16,7 @@ from typing import Any
 from fastvqa.data.answers import answer_tally
 from fastvqa.data.dataset import GroupSearch, VQADataset
 from fastvqa.data.encoder_config import EncoderConfig
+from fastvqa.data.image_index import ImageIndex
 from fastvqa.data.overlap import QuestionHashes
 from fastvqa.data.question_file import write_questions
 from fastvqa.data.questions import Questions
@@ -69,6 +70,7 @@ def write_folder(
         "tight_groups": True,
         "lookalikes": lookalikes,
         "encoder": encoder.to_json() if encoder else None,
+        "images_file": INDEX,
         "images_sha256": _sha256(folder / INDEX) if encoder else None,
     }
     write_json(folder / MANIFEST, manifest)
@@ -93,6 +95,7 @@ def read_folder(
     image_loader: Callable[[EncoderConfig], ImageLoader],
     find_groups: GroupSearch,
     read_split: Callable[[Path, int], Questions],
+    read_index: Callable[[Path], ImageIndex],
 ) -> VQADataset:
     """Verify the checksums of prepared data, and open it. A split's questions are read when they are first used.
 
@@ -105,6 +108,7 @@ def read_folder(
         image_loader: Returns the loader that decodes images as they were decoded for an encoder.
         find_groups: The search for related images, which older data did not have when it was prepared.
         read_split: Opens the file of a split, given its number of questions. It depends on the format.
+        read_index: Opens the index of the images, which depends on the format too.
 
     Raises:
         InputError: If a file is missing or damaged.
@@ -123,8 +127,9 @@ def read_folder(
         store = None
         if manifest["encoder"]:
             encoder = EncoderConfig.from_json(manifest["encoder"])
-            _verify(folder / INDEX, manifest["images_sha256"])
-            store = FeatureStore.open(folder, image_loader(encoder))
+            index_file = folder / manifest["images_file"]
+            _verify(index_file, manifest["images_sha256"])
+            store = FeatureStore.open(folder, image_loader(encoder), read_index(index_file))
         return VQADataset(
             name=folder.resolve().name,
             path=str(folder.resolve()),

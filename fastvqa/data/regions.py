@@ -3,9 +3,11 @@
 A region is a part of an image, such as a detected object or a cell of a grid. It has a feature vector and a box.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from fastvqa.utils.errors import InputError
@@ -13,6 +15,9 @@ from fastvqa.utils.errors import InputError
 MAX_REGIONS = 4096  # of one image
 MAX_WIDTH = 16_384  # of one region's feature vector
 WHOLE_IMAGE_BOX = np.array([0.0, 0, 1, 1])  # the stored box of a region that came without one
+
+_MAX_FLOAT16 = float(np.finfo(np.float16).max)
+_MIN_VALUES_FOR_TORCH = 2048  # from here on, its speed with float16 outweighs the higher cost of a call
 
 
 class Regions(NamedTuple):
@@ -40,23 +45,37 @@ def to_stored_arrays(image: Regions, where: str, width: int | None) -> tuple[NDA
     Raises:
         InputError: If the features or the boxes have a wrong shape, or values that cannot be stored.
     """
-    _check_features(image.features, where, width)
-    boxes = _relative_boxes(image, where)
-    return np.ascontiguousarray(image.features, dtype="<f2"), np.ascontiguousarray(boxes, dtype="<f4")
+    _check_shape(image.features, where, width)
+    features = _as_float16(image.features, where)
+    return features, np.ascontiguousarray(_relative_boxes(image, where), dtype="<f4")
 
 
-def _check_features(features: NDArray[Any], where: str, width: int | None) -> None:
-    """Refuse features that are not a matrix, within the size limits, of numbers that fit into float16."""
+def _check_shape(features: NDArray[Any], where: str, width: int | None) -> None:
+    """Refuse features that are not a matrix, within the size limits, of numbers."""
     if features.ndim != 2 or features.dtype.kind not in "fiu" or not features.size:
         raise InputError(f"{where}: features must be numbers [regions, width], got {features.dtype} {features.shape}")
     if len(features) > MAX_REGIONS or features.shape[1] > MAX_WIDTH:
         raise InputError(f"{where}: {features.shape} is past the limit of {MAX_REGIONS} regions of width {MAX_WIDTH}")
     if width is not None and features.shape[1] != width:
         raise InputError(f"{where}: features have width {features.shape[1]}, where {width} is expected")
-    largest = max(float(features.max()), -float(features.min()))
-    if not np.isfinite(largest):
+
+
+def _as_float16(features: NDArray[Any], where: str) -> NDArray[np.float16]:
+    """Return the features as a contiguous array of float16, and refuse values that do not fit into that type."""
+    if features.size < _MIN_VALUES_FOR_TORCH or features.dtype not in (np.float16, np.float32):
+        _check_range(float(features.min()), float(features.max()), where)
+        return np.ascontiguousarray(features, dtype="<f2")
+    tensor = torch.from_numpy(np.require(features, requirements=["C", "A", "W"]))
+    lowest, highest = torch.aminmax(tensor)
+    _check_range(lowest.item(), highest.item(), where)
+    return tensor.half().numpy()
+
+
+def _check_range(lowest: float, highest: float, where: str) -> None:
+    largest = max(highest, -lowest)
+    if not math.isfinite(largest):
         raise InputError(f"{where}: features hold NaN or infinity")
-    if largest > float(np.finfo(np.float16).max):
+    if largest > _MAX_FLOAT16:
         raise InputError(f"{where}: features are too large: {largest:.3g} is past float16's range of ±65504")
 
 
@@ -65,9 +84,9 @@ def _relative_boxes(image: Regions, where: str) -> NDArray[Any]:
     boxes = image.boxes
     count = len(image.features)
     if boxes is None:
-        return np.tile(WHOLE_IMAGE_BOX, (count, 1))
+        return WHOLE_IMAGE_BOX[None].repeat(count, 0)
     if boxes.shape != (count, 4) or not np.isfinite(boxes).all():
         raise InputError(f"{where}: boxes must be {count} rows of 4 finite numbers, got shape {boxes.shape}")
     # If the image's size is not known, the extent of its boxes is the best guess at it.
-    size = image.size or boxes[:, 2:].max(0)
-    return boxes / np.tile(np.maximum(size, 1), 2)
+    sides = np.maximum(image.size or boxes[:, 2:].max(0), 1)
+    return boxes / np.concatenate([sides, sides])

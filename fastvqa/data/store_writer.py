@@ -1,25 +1,46 @@
 """Writes a feature store, one image at a time, so that interrupted work can be resumed.
 
-`fastvqa.data.store` describes the three files: the features, the boxes, and an index with one line for each image.
+`fastvqa.data.store` describes the files. The index cannot be appended to, so while a store is written a journal takes
+its place. Each line of the journal is a JSON list of some images, each as its entry and the checksum of its mean.
 """
 
 import json
+import time
+import zlib
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastvqa.data.hashes import content_hash
+from fastvqa.data.image_index import Entry, ImageIndex
 from fastvqa.data.regions import Regions, to_stored_arrays
-from fastvqa.data.store import BOX_BYTES, BOXES, FEATURE_BYTES, FEATURES, INDEX, Entry
+from fastvqa.data.store import (
+    BOX_BYTES,
+    BOXES,
+    FEATURE_BYTES,
+    FEATURES,
+    INDEX,
+    MEAN_BYTES,
+    MEANS,
+    describe,
+    mean_feature,
+)
+from fastvqa.utils.files import atomic_file, remove
+
+JOURNAL = "images.journal"
+STORE_FILES = (INDEX, JOURNAL, FEATURES, BOXES, MEANS)
+
+_JOURNAL_SECONDS = 0.1  # at least, between two lines of the journal
 
 
 class StoreWriter(ExitStack):
     """A context manager that appends images to the store in `folder`, which it creates if there is none.
 
-    Of an existing store it keeps the images that were written in full, and removes whatever follows them.
+    Of an existing store it keeps the images that were written in full, and removes whatever follows them. The store
+    can be opened once the block has ended without an error.
 
     Attributes:
         folder: Where the store's files are.
@@ -32,33 +53,34 @@ class StoreWriter(ExitStack):
         self.folder = folder
         self.entries: dict[str, Entry] = {}
         self.width: int | None = None
+        self._mean_checksums: list[int] = []
+        self._unrecorded: list[tuple[Entry, int]] = []  # the images that the journal lacks so far
+        self._next_record_time = 0.0
+        self.push(self._replace_journal)  # which runs last, when the files are closed
         self._features = self.enter_context((folder / FEATURES).open("a+b"))
         self._boxes = self.enter_context((folder / BOXES).open("a+b"))
-        self._index = self.enter_context((folder / INDEX).open("a+b"))
+        self._means = self.enter_context((folder / MEANS).open("a+b"))
         self._resume()
+        with atomic_file(folder / JOURNAL) as draft:
+            draft.write_bytes(self._next_line())
+        remove(folder / INDEX)
+        self._journal = self.enter_context((folder / JOURNAL).open("ab"))
+        self.callback(self._record)
 
     def _resume(self) -> None:
-        """Take over the images that all three files hold in full, and truncate each file after the last of them."""
-        features_size = self._features.tell()  # a file that is opened for appending is positioned at its end
-        boxes_size = self._boxes.tell()
-        features_end = boxes_end = index_end = 0
-        self._index.seek(0)
-        for line in self._index:
-            if not line.endswith(b"\n"):
+        """Take over the images that all the arrays hold in full, and truncate each file after the last of them."""
+        files = (self._features, self._boxes, self._means)
+        sizes = [file.tell() for file in files]  # a file that is opened for appending is positioned at its end
+        ends = [0] * len(files)
+        for entry, mean_checksum in _recorded_images(self.folder):
+            next_ends = [end + size for end, size in zip(ends, _stored_bytes(entry), strict=True)]
+            if any(end > size for end, size in zip(next_ends, sizes, strict=True)):
                 break
-            entry = Entry(**json.loads(line))
-            features_bytes = entry.regions * entry.width * FEATURE_BYTES
-            boxes_bytes = entry.regions * BOX_BYTES
-            if features_end + features_bytes > features_size or boxes_end + boxes_bytes > boxes_size:
-                break
-            features_end += features_bytes
-            boxes_end += boxes_bytes
-            index_end += len(line)
-            self.entries[entry.key] = entry
-            self.width = entry.width
-        _truncate(self._features, features_end)
-        _truncate(self._boxes, boxes_end)
-        _truncate(self._index, index_end)
+            ends = next_ends
+            self._take(entry, mean_checksum)
+        for file, end in zip(files, ends, strict=True):
+            file.truncate(end)
+            file.seek(end)
 
     def add(self, image: Regions, where: str) -> None:
         """Check an image's regions, hash them and its file, and append them.
@@ -70,24 +92,67 @@ class StoreWriter(ExitStack):
         features, boxes = to_stored_arrays(image, where, self.width)
         features_hash = content_hash(features.data)
         file_hash = content_hash(self.folder / image.path) if image.path else features_hash
-        entry = Entry.of(image, features, boxes)._replace(identity=file_hash, digest=features_hash)
+        entry = describe(image, features, boxes, identity=file_hash, digest=features_hash)
         self.append(entry, features, boxes)
 
     def append(self, entry: Entry, features: NDArray[np.float16], boxes: NDArray[np.float32]) -> None:
         """Append an image that is in the stored form already, such as one read from another store."""
-        line = json.dumps(entry._asdict()).encode() + b"\n"
-        _write_through(self._features, features.tobytes())
-        _write_through(self._boxes, boxes.tobytes())
-        _write_through(self._index, line)  # last, so that the index lists only what the arrays hold
+        self._features.write(features.data)
+        self._boxes.write(boxes.data)
+        mean_checksum = 0
+        if entry.regions > 1:
+            mean = mean_feature(features).data
+            self._means.write(mean)
+            mean_checksum = zlib.crc32(mean)
+        self._take(entry, mean_checksum)
+        if time.monotonic() >= self._next_record_time:
+            self._record()
+
+    def _take(self, entry: Entry, mean_checksum: int) -> None:
+        """Count an image, whose arrays are written, as a part of the store."""
+        self._unrecorded.append((entry, mean_checksum))
+        self._mean_checksums.append(mean_checksum)
         self.entries[entry.key] = entry
         self.width = entry.width
 
+    def _next_line(self) -> bytes:
+        """Return the journal's line for the images that it lacks, which then count as recorded."""
+        images = self._unrecorded
+        self._unrecorded = []
+        return json.dumps(images, check_circular=False).encode() + b"\n" if images else b""
 
-def _truncate(file: BinaryIO, size: int) -> None:
-    file.truncate(size)
-    file.seek(size)
+    def _record(self) -> None:
+        """Bring the journal up to date. The arrays go first, so that it lists only what they hold."""
+        for file in (self._features, self._boxes, self._means):
+            file.flush()
+        self._journal.write(self._next_line())
+        self._journal.flush()
+        self._next_record_time = time.monotonic() + _JOURNAL_SECONDS
+
+    def _replace_journal(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """Write the index in the place of the journal, unless the block ended with an error."""
+        if error_type:
+            return
+        if self.entries:
+            index = ImageIndex.of(list(self.entries.values()), np.array(self._mean_checksums, np.uint32))
+            index.write(self.folder / INDEX)
+        remove(self.folder / JOURNAL)
 
 
-def _write_through(file: BinaryIO, content: bytes) -> None:
-    file.write(content)
-    file.flush()
+def _recorded_images(folder: Path) -> Iterator[tuple[Entry, int]]:
+    """Yield each image's entry and the checksum of its mean, from the index or else from the journal's whole lines."""
+    if (folder / INDEX).exists():
+        index = ImageIndex.read(folder / INDEX)
+        assert index.mean_checksums is not None
+        yield from zip(index, index.mean_checksums.tolist(), strict=True)
+    elif (folder / JOURNAL).exists():
+        whole_lines = (folder / JOURNAL).read_bytes().split(b"\n")[:-1]
+        for line in whole_lines:
+            for fields, mean_checksum in json.loads(line):
+                yield Entry(*fields), mean_checksum
+
+
+def _stored_bytes(entry: Entry) -> list[int]:
+    """Return how many bytes an image takes among the features, the boxes and the means."""
+    mean_bytes = entry.width * MEAN_BYTES if entry.regions > 1 else 0
+    return [entry.regions * entry.width * FEATURE_BYTES, entry.regions * BOX_BYTES, mean_bytes]

@@ -10,8 +10,8 @@ from typing import Any
 from tqdm import tqdm
 
 from fastvqa.data.encoder_config import EncoderConfig
-from fastvqa.data.store import BOXES, EMBEDDED_IMAGES, FEATURES, INDEX
-from fastvqa.data.store_writer import StoreWriter
+from fastvqa.data.store import EMBEDDED_IMAGES, INDEX
+from fastvqa.data.store_writer import JOURNAL, STORE_FILES, StoreWriter
 from fastvqa.ingest.image_sources import ImageSource
 from fastvqa.utils.files import read_json, remove, write_json
 
@@ -20,8 +20,7 @@ ORIGIN_FILE = "origin.json"  # {"encoder": the encoder's config, "images": each 
 
 def holds_features(draft: Path) -> bool:
     """Return whether the features of at least one image have been written to `draft`."""
-    index = draft / INDEX
-    return index.exists() and index.stat().st_size > 0
+    return any(path.exists() and path.stat().st_size > 0 for path in (draft / INDEX, draft / JOURNAL))
 
 
 def extract_features(draft: Path, source: ImageSource, keys: list[str]) -> EncoderConfig:
@@ -58,7 +57,7 @@ def _can_resume(draft: Path, origin: dict[str, Any]) -> bool:
 
 
 def _remove_store(draft: Path) -> None:
-    remove(draft / INDEX, draft / FEATURES, draft / BOXES)
+    remove(*[draft / name for name in STORE_FILES], draft / "images.jsonl")  # the index in an earlier release's draft
 
 
 def _remove_embedded_images(draft: Path, keep: set[str]) -> None:

@@ -7,6 +7,7 @@ the source in error messages. No file is loaded in a way that could run code.
 """
 
 import base64
+import os
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -34,8 +35,11 @@ _SIZE_NAMES = (("image_width", "image_height"), ("image_w", "image_h"), ("img_w"
 _MIN_USUAL_WIDTH = 512
 _MAX_USUAL_REGIONS = 100
 
+_NPY_HEADER_BYTES = 128  # to which NumPy pads the header of an array of numbers
+_npy_layouts: dict[tuple[bytes, int], tuple[tuple[int, ...], np.dtype[Any]]] = {}  # by a file's header and size
 
-def read_array(path: Path) -> NDArray[Any]:
+
+def read_array(path: Path) -> np.memmap:
     """Map a .npy file into memory, read-only. One that holds pickled objects is refused."""
     with as_input_error(path, ValueError, EOFError, problem="is not a whole .npy array of numbers"):
         return np.lib.format.open_memmap(path, "r")
@@ -56,12 +60,13 @@ def read_regions(path: Path, key: str) -> Regions:
     elif suffix in (".pth", ".pt"):
         fields = _read_torch(path)
     else:
-        fields = {"features": read_array(path)}
+        fields = {"features": _read_npy(path)}
 
-    info_path = path.with_name(f"{path.stem}_info.npy")
-    if info_path.is_file():
+    info_name = f"{os.path.splitext(path)[0]}_info.npy"
+    if os.path.isfile(info_name):
+        info_path = Path(info_name)
         _check_file_size(info_path)
-        info = load_plain(info_path.read_bytes(), str(info_path))
+        info = load_plain(info_path.read_bytes(), info_name)
         if isinstance(info, dict):
             fields = info | fields
     return regions_from_fields(fields, key, str(path))
@@ -75,6 +80,25 @@ def _check_file_size(path: Path) -> None:
             size = sum(entry.file_size for entry in archive.infolist())
     if size > MAX_FILE_BYTES:
         raise InputError(f"{path} {TOO_LARGE}")
+
+
+def _read_npy(path: Path) -> NDArray[Any]:
+    """Read a .npy file of numbers.
+
+    Parsing a header takes NumPy longer than reading a small array, and a folder's files share a few headers. So a file
+    that begins and is as long as one that NumPy has read is taken for an array of the same layout.
+    """
+    content = np.fromfile(path, np.uint8)
+    start = content[:_NPY_HEADER_BYTES].tobytes()
+    layout = _npy_layouts.get((start, len(content)))
+    if layout:
+        shape, dtype = layout
+        return content[_NPY_HEADER_BYTES:].view(dtype).reshape(shape)
+    array = read_array(path)
+    has_usual_layout = array.offset == _NPY_HEADER_BYTES and array.offset + array.nbytes == len(content)
+    if has_usual_layout and array.flags.c_contiguous and len(_npy_layouts) < MAX_REGIONS:
+        _npy_layouts[start, len(content)] = (array.shape, array.dtype)
+    return array
 
 
 def _read_npz(path: Path) -> dict[str, Any]:

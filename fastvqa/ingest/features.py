@@ -6,6 +6,7 @@ reported before the slow work begins.
 """
 
 import base64
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -33,6 +34,7 @@ from fastvqa.utils.pickles import load_plain
 LMDB_FILE = "data.mdb"  # the database inside an LMDB folder
 _LMDB_SIGNATURE = (0xBEEFC0DE).to_bytes(4, "little")  # at bytes 16 to 20
 _PICKLE_STARTS = (b"\x80", b"(", b"}")  # how a pickled dict begins, in each protocol
+_HDF5_BLOCK_BYTES = 1 << 16
 _MAX_TSV_ROW_BYTES = 6 * MAX_REGIONS * MAX_WIDTH  # a float32 takes under 6 characters in base64
 
 
@@ -115,7 +117,8 @@ def _list_folder(folder: Path) -> list[LazyFeatures]:
         if files_under(folder, IMAGE_SUFFIXES):
             message += "; for images, use --images"
         raise InputError(message)
-    return [LazyFeatures(name, str(folder / name), partial(read_regions, folder / name, name)) for name in names]
+    paths = {name: folder / name for name in names}
+    return [LazyFeatures(name, str(path), partial(read_regions, path, name)) for name, path in paths.items()]
 
 
 def _list_lmdb(path: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
@@ -151,10 +154,12 @@ def _list_lmdb(path: Path, stack: ExitStack) -> Iterator[LazyFeatures]:
 def _list_tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
     """List a TSV file with one row for each image, by noting where each row starts."""
 
-    def read(offset: int, name: str, where: str) -> Regions:
+    def read(offset: int, length: int, name: str, where: str) -> Regions:
         file.seek(offset)
-        cells = file.readline().rstrip(b"\r\n").split(b"\t")
-        return _decode_tsv_row(cells, name, where)
+        # The last cell is nearly all of the row, and `rpartition` passes over it far faster than `split`.
+        others, tab, last = file.read(length).rpartition(b"\t")
+        cells = others.split(b"\t") if tab else []
+        return _decode_tsv_row([*cells, last.rstrip(b"\r\n")], name, where)
 
     offset = 0
     lines = iter(partial(file.readline, _MAX_TSV_ROW_BYTES), b"")
@@ -167,7 +172,7 @@ def _list_tsv(path: Path, file: IO[bytes]) -> Iterator[LazyFeatures]:
             is_header = name.lower() in ("image_id", "img_id")
             if name and not is_header:
                 where = f"{path}, row {number} (image {name})"
-                yield LazyFeatures(name, where, partial(read, offset, name, where))
+                yield LazyFeatures(name, where, partial(read, offset, len(line), name, where))
             offset += len(line)
 
 
@@ -204,11 +209,19 @@ def _list_hdf5(path: Path, index: Path, stack: ExitStack) -> Iterator[LazyFeatur
     spans = _hdf5_array(file, "pos_boxes", path)
     row_count = _count_hdf5_images(features, spans, path)
 
+    feature_rows = _Hdf5Rows(features)
+    box_rows = _Hdf5Rows(boxes)
+    span_rows = _Hdf5Rows(spans)
+
     def read(name: str, row: int, where: str) -> Regions:
         with as_input_error(where, OSError, ValueError, IndexError, TypeError, problem="cannot be read"):
-            selection = row if spans is None else _region_slice(spans[row], len(features))
-            image_features = features[selection]
-            image_boxes = None if boxes is None else boxes[selection]
+            if spans is None:
+                image_features = feature_rows.read(row)
+                image_boxes = None if boxes is None else box_rows.read(row)
+            else:
+                selection = _region_slice(span_rows.read(row), len(features))
+                image_features = features[selection]
+                image_boxes = None if boxes is None else boxes[selection]
             return regions_from_array(name, image_features, image_boxes, None, where)
 
     rows = _read_index(index)
@@ -218,6 +231,25 @@ def _list_hdf5(path: Path, index: Path, stack: ExitStack) -> Iterator[LazyFeatur
             raise InputError(f"{index}: image {name} has row {row}, and {path} has {row_count} rows")
         where = f"{path}, row {row} (image {name})"
         yield LazyFeatures(name, where, partial(read, name, row, where))
+
+
+class _Hdf5Rows:
+    """Reads the rows of an HDF5 array, with small ones in blocks, since a read costs far more than their bytes."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self._start = 0
+        self._block: Any = ()
+
+    def read(self, row: int) -> Any:
+        if not 0 <= row - self._start < len(self._block):
+            row_bytes = math.prod(self._array.shape[1:]) * self._array.dtype.itemsize
+            try:
+                self._block = self._array[row : row + 1 + _HDF5_BLOCK_BYTES // max(1, row_bytes)]
+            except OSError:  # the damage may lie in a later row, which may not be needed
+                return self._array[row]
+            self._start = row
+        return self._block[row - self._start]
 
 
 def _hdf5_array(file: h5py.File, name: str, path: Path) -> Any:

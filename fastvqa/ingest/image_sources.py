@@ -10,6 +10,7 @@ An embedded image is one that came inside a file of questions, and its key is it
 """
 
 import heapq
+import os
 import shutil
 import zlib
 from abc import ABC, abstractmethod
@@ -175,13 +176,17 @@ class ImportedFeatures(ImageSource):
         return EncoderConfig("imported", self._name or UNNAMED_FEATURES, vouched=self._name == UNNAMED_FEATURES)
 
     def cache_keys(self, keys: Sequence[str]) -> dict[str, Any]:
-        """Return a checksum of the files that hold many images, followed by the cache key of the image's own file."""
+        """Return a checksum of the files that hold many images, followed by what identifies the image's own file."""
         shared_files = [file for path in self._paths for file in (path, path / LMDB_FILE) if file.is_file()]
         checksum = zlib.crc32(ascii([_file_cache_key(file) for file in shared_files]).encode())
-        cache_keys = {}
-        for key in keys:
-            own_files = [folder / key for folder in self._folders if (folder / key).is_file()]
-            cache_keys[key] = [checksum, *map(_file_cache_key, own_files)]
+        cache_keys: dict[str, list[Any]] = {key: [checksum] for key in keys}
+        for folder in self._folders:
+            root = str(folder.resolve())  # once, since resolving a path takes longer than reading a small file
+            for key in keys:
+                path = os.path.join(root, key)
+                if os.path.isfile(path):
+                    status = os.stat(path)
+                    cache_keys[key].append([path, status.st_ino, status.st_size, status.st_mtime_ns])
         return cache_keys
 
     def write(self, keys: Sequence[str], writer: StoreWriter) -> Iterator[None]:

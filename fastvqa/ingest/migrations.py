@@ -12,12 +12,19 @@ from typing import Any
 
 from PIL.Image import Resampling
 
+from fastvqa.data.image_index import Entry, ImageIndex
 from fastvqa.data.question import Question
 from fastvqa.data.question_file import read_questions
 from fastvqa.data.questions import Questions
+from fastvqa.utils.files import reading
 
 # What the manifest of prepared data meant before it had these keys.
-_EARLIER_DATA: dict[str, Any] = {"near_copies": None, "tight_groups": False, "lookalikes": 0}
+_EARLIER_DATA: dict[str, Any] = {
+    "near_copies": None,
+    "tight_groups": False,
+    "lookalikes": 0,
+    "images_file": "images.jsonl",
+}
 # How a pretrained encoder behaved before its config had these keys.
 _EARLIER_ENCODER: dict[str, Any] = {
     "grid": "0",
@@ -45,6 +52,14 @@ def _read_question_lines(path: Path, length: int) -> Questions:
     """Read a split of formats 1 to 4, which has one question on each line, as a JSON list of its fields."""
     with path.open("rb") as lines:
         return Questions.of(Question(*map(_interned, json.loads(line))) for line in lines)
+
+
+def read_index(path: Path) -> ImageIndex:
+    """Open the index of a data set's images. That of formats 1 to 4 has a line of JSON for each image, and no means."""
+    if path.suffix != ".jsonl":
+        return ImageIndex.read(path)
+    with reading(path), path.open("rb") as lines:
+        return ImageIndex.of([Entry(**json.loads(line)) for line in lines])
 
 
 def _interned(field: Any) -> Any:

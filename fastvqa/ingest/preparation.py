@@ -77,7 +77,7 @@ def write_prepared_data(
             # keep images together, so `find_groups` gets every question twice: before and after the replacement.
             tables = {name: _with_dicom_patients(questions, store) for name, questions in tables.items()}
             to_group += tables.values()
-        groups = find_groups(Questions.concatenate(to_group), store, near_copies)
+        groups = find_groups(Questions.concatenate(to_group), store, near_copies, approximate=True)
         tables = {name: groups.apply(questions) for name, questions in tables.items()}
 
         if val_from:

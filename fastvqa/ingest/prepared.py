@@ -7,7 +7,7 @@ from pathlib import Path
 from fastvqa.data.dataset import VQADataset
 from fastvqa.data.folder import FORMAT, MANIFEST, read_folder
 from fastvqa.data.synthetic import NAME, synthetic_data
-from fastvqa.ingest.migrations import split_reader, upgrade_data_manifest
+from fastvqa.ingest.migrations import read_index, split_reader, upgrade_data_manifest
 from fastvqa.reliability.leakage.grouping import find_groups
 from fastvqa.utils.files import read_manifest, reading
 from fastvqa.vision.images import image_loader
@@ -30,4 +30,4 @@ def open_data(path: Path | None) -> VQADataset:
     fingerprint = hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
     with reading(path / MANIFEST):
         manifest = upgrade_data_manifest(stored)
-        return read_folder(path, manifest, fingerprint, image_loader, find_groups, split_reader(stored))
+        return read_folder(path, manifest, fingerprint, image_loader, find_groups, split_reader(stored), read_index)

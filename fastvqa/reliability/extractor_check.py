@@ -32,7 +32,7 @@ def is_from_another_extractor(store: FeatureStore, centre: Tensor, deviation: Te
         return False
     image_count = len(store.entries)
     rows = range(0, image_count, math.ceil(image_count / _MAX_IMAGES))
-    images = torch.stack([torch.from_numpy(regions).float().mean(0) for regions, _ in store.read(rows)])
+    images = torch.from_numpy(store.means(rows))
 
     training_mean_square = (centre.square() + deviation.square()).mean()
     magnitude_ratio = (images.square().mean() / training_mean_square).sqrt()

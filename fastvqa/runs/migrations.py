@@ -27,7 +27,7 @@ from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.prepared import open_data
 from fastvqa.methods.glen_settings import ENSEMBLE
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
-from fastvqa.reliability.leakage.spanning_tree import components
+from fastvqa.reliability.leakage.spanning_tree import components, spanning_tree
 from fastvqa.reliability.leakage.tight_groups import tight_links
 from fastvqa.reliability.val_split import selection_mask
 from fastvqa.runs.config import RunConfig
@@ -203,8 +203,7 @@ def _infer_groups(points: Tensor) -> np.ndarray:
     With no answers at hand, every tight set of images is taken for one subject, unless it holds most of the images.
     """
     count = len(points)
-    no_answers: list[Any] = [{}] * count
-    groups = components(count, tight_links(points, no_answers))
+    groups = components(count, tight_links(spanning_tree(points), points.shape[1], labels=lambda image: {}))
     is_in_majority = np.bincount(groups)[groups] > count / 2
     group_of_its_own = count + np.arange(count)
     return np.where(is_in_majority, group_of_its_own, groups)

@@ -111,7 +111,7 @@ class Fingerprints(NamedTuple):
         # These are copies: safetensors refuses tensors that share memory, as those of two sets of fingerprints may.
         tensors = {name: torch.tensor(array) for name, array in arrays.items()}
         if self.sketch:
-            tensors |= self.sketch._asdict()
+            tensors |= self.sketch.tensors()
         return tensors
 
     @classmethod
@@ -120,7 +120,7 @@ class Fingerprints(NamedTuple):
         identities = QuestionHashes(*(tensors[name].numpy() for name in QuestionHashes._fields))
         sketch = None
         if "points" in tensors:
-            sketch = Sketch(*(tensors[name] for name in Sketch._fields))
+            sketch = Sketch.from_tensors(tensors)
         return cls(identities, texts=tensors["wordings"].numpy(), keys=tensors["keys"].numpy(), sketch=sketch)
 
 

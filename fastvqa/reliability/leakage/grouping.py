@@ -5,44 +5,45 @@ Each image, with its questions, starts as a group of its own. Groups merge where
 - the same subject, which is a value of `Question.group`, such as a patient;
 - exact copies of one image;
 - near-copies, which `tight_groups` finds as whole sets, and `near_copies` as pairs.
+
+Among many images, near-copies are searched through the approximate index of `cell_index`.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from fastvqa.data.columns import Column
+from fastvqa.data.columns import Column, Integers
 from fastvqa.data.groups import Grouping
 from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
-from fastvqa.reliability.leakage.near_copies import Sketch, near_copies
-from fastvqa.reliability.leakage.spanning_tree import Indices, components
+from fastvqa.reliability.leakage.cell_index import CellIndex, Indices, needs_index, one_thread
+from fastvqa.reliability.leakage.near_copies import Sketch, near_copies, probed_near_copies
+from fastvqa.reliability.leakage.spanning_tree import components, probed_spanning_tree, spanning_tree
 from fastvqa.reliability.leakage.tight_groups import Labels, tight_links
 
-_Link = tuple[int, int]  # the indices of two groups that merge
-
-
-class _Original(NamedTuple):
-    """The first of the copies of an image."""
-
-    content_hash: str
-    group: int  # its group's index
-    row: int  # in the store
+_NO_LINKS = np.empty((0, 2), np.int64)
+_MAX_CATEGORY_GROWTH = 0.05  # the `max_growth` of `tight_links`, among many images
 
 
 class _ExactMatches(NamedTuple):
-    """What subjects and content hashes alone say about the groups."""
+    """What subjects and content hashes alone say about the groups. An original is the first of an image's copies."""
 
     names: list[str]  # of the groups before any merging, sorted; a group's index is its place here
-    links: list[_Link]
-    originals: list[_Original]  # one for each distinct image, by row
-    copy_count: int
+    links: Indices  # [L, 2]: the indices of two groups that merge
     subject_count: int
+    copy_count: int = 0
+    original_rows: Indices = _NO_LINKS[:, 0]  # [O]: each original's row in the store, ascending
+    original_groups: Indices = _NO_LINKS[:, 0]  # [O]: the index of each original's group
+    original_of_question: Indices = _NO_LINKS[:, 0]  # [N]: the index of the original of each question's image
 
 
-def find_groups(questions: Questions, store: FeatureStore | None, near: bool = True, tight: bool = True) -> Grouping:
+def find_groups(
+    questions: Questions, store: FeatureStore | None, near: bool = True, tight: bool = True, approximate: bool = False
+) -> Grouping:
     """Find which of the questions' groups are related, and so merge.
 
     A merged group takes the name of its alphabetically first member. Splits go by a hash of the name, so a group that
@@ -53,27 +54,28 @@ def find_groups(questions: Questions, store: FeatureStore | None, near: bool = T
         store: Their images. Without it, only subjects merge groups.
         near: Whether near-copies count as related.
         tight: Whether to search for tight sets too. Without it, the search is the one that runs of format 3 used.
+        approximate: Whether many images may be searched through an index. A search that must repeat what an earlier
+            release found compares all pairs.
     """
     exact = _match_exactly(questions, store)
     exact_grouping = Grouping(_merge(exact.names, exact.links), copies=exact.copy_count, groups=exact.subject_count)
     if not (store and near):
         return exact_grouping
 
-    originals = exact.originals
-    pairs = _near_pairs(questions, store, originals, tight)
-    near_links = [(originals[one].group, originals[other].group) for one, other in pairs.tolist()]
-    set_sizes = np.bincount(components(len(originals), pairs))
-    near_copy_count = len(originals) - len(set_sizes)
-    joined = _merge(exact.names, exact.links + near_links)
+    original_count = len(exact.original_rows)
+    pairs = _near_pairs(questions, store, exact, tight, approximate)
+    set_sizes = np.bincount(components(original_count, pairs))
+    near_copy_count = original_count - len(set_sizes)
+    joined = _merge(exact.names, np.concatenate([exact.links, exact.original_groups[pairs]]))
     grouping = exact_grouping._replace(joined=joined, near=True, near_copies=near_copy_count)
-    if not tight and near_copy_count > len(originals) / 2 and _groups_are_classes(grouping.apply(questions)):
+    if not tight and near_copy_count > original_count / 2 and _groups_are_classes(grouping.apply(questions)):
         return exact_grouping
 
     # If much was merged by looks alone, the sets may be classes and not subjects, and the user is warned.
     # Sets that a group column had already merged are in no doubt, and do not count.
     merged_by_looks = len(grouping.joined) - len(exact_grouping.joined)
-    are_many = merged_by_looks > len(originals) / 10
-    is_one_large = merged_by_looks > 0 and set_sizes.max() > max(2, len(originals) / 20)
+    are_many = merged_by_looks > original_count / 10
+    is_one_large = merged_by_looks > 0 and set_sizes.max() > max(2, original_count / 20)
     if are_many or is_one_large:
         return grouping._replace(lookalikes=near_copy_count)
     return grouping
@@ -81,59 +83,83 @@ def find_groups(questions: Questions, store: FeatureStore | None, near: bool = T
 
 def _match_exactly(questions: Questions, store: FeatureStore | None) -> _ExactMatches:
     """Link each group to the first one that has the same subject, and to the first that has the same image."""
-    members = sorted(set(zip(questions.group_names, questions.image, questions.group, strict=True)))
-    names = sorted({name for name, _, _ in members})
-    index_of = {name: index for index, name in enumerate(names)}
-    first_with_subject: dict[str, int] = {}
-    originals: dict[str, _Original] = {}  # by content hash
-    links = []
-    for name, image, subject in members:
-        group = index_of[name]
-        if subject:
-            links.append((group, first_with_subject.setdefault(subject, group)))
-        if store:
-            content_hash, _ = store.content_hashes(image)
-            original = originals.setdefault(content_hash, _Original(content_hash, group, store.rows[image]))
-            links.append((group, original.group))
+    names = sorted(questions.group_names.distinct())
+    groups = _ranks(questions.group_names)
+    has_subject = questions.group.is_truthy()
+    subjects = questions.group.take(has_subject).compact()
+    subject_links = _links_to_first(groups[has_subject], subjects.codes)
+    if not store:
+        return _ExactMatches(names, subject_links, subject_count=len(subjects.values))
 
-    copy_count = 0
-    if store:
-        copy_count = len(questions.image.distinct()) - len(originals)
-    by_row = sorted(originals.values(), key=lambda original: original.row)
-    return _ExactMatches(names, links, by_row, copy_count, subject_count=len(first_with_subject))
-
-
-def _near_pairs(questions: Questions, store: FeatureStore, originals: Sequence[_Original], tight: bool) -> Indices:
-    """Return pairs [P, 2] of indices into `originals` that connect each set of near-copies."""
-    points = Sketch.of(store, [original.row for original in originals]).points
-    tight_pairs = np.empty((0, 2), np.int64)
-    if tight:
-        tight_pairs = tight_links(points, _labels(questions, store, originals))
-    tight_sets = components(len(points), tight_pairs)
-    return np.concatenate([tight_pairs, near_copies(points, tight_sets)])
+    contents = questions.image.map(lambda image: store.content_hashes(image)[0])
+    rows = questions.image.array(store.rows.__getitem__, np.int64)
+    by_name = np.argsort(groups * len(questions) + _ranks(questions.image))  # by group, and then by image
+    originals = by_name[contents.take(by_name).first_rows]  # a question about each
+    originals = originals[np.argsort(rows[originals])]
+    original_of_content = np.empty(len(contents.values), np.int64)
+    original_of_content[contents.codes[originals]] = np.arange(len(originals))
+    return _ExactMatches(
+        names=names,
+        links=np.concatenate([subject_links, _links_to_first(groups, contents.codes)]),
+        subject_count=len(subjects.values),
+        copy_count=len(questions.image.distinct()) - len(originals),
+        original_rows=rows[originals],
+        original_groups=groups[originals],
+        original_of_question=original_of_content[contents.codes],
+    )
 
 
-def _labels(questions: Questions, store: FeatureStore, originals: Sequence[_Original]) -> Labels:
-    """Return, for each of `originals`, the answer to each question that is asked about it or about a copy of it."""
-    hash_of = {image: store.content_hashes(image)[0] for image in questions.image.distinct()}
-    labels: dict[str, dict[str, str]] = {original.content_hash: {} for original in originals}
-    for question in questions:
-        if question.answers:
-            answer = question.consensus or question.answers[0]
-            labels[hash_of[question.image]][question.text.casefold()] = answer.casefold()
-    return list(labels.values())
+def _ranks(column: Column[str]) -> Indices:
+    """Return the place of each row's value among the column's distinct values, when those are sorted."""
+    values = column.distinct()
+    ranks = np.empty(len(values), np.int64)
+    ranks[sorted(range(len(values)), key=values.__getitem__)] = np.arange(len(values))
+    return ranks[column.compact().codes]
 
 
-def _merge(names: Sequence[str], links: Sequence[_Link]) -> dict[str, str]:
+def _links_to_first(groups: Indices, codes: Integers) -> Indices:
+    """Return links [L, 2] from each of `groups` [N] to the lowest other one that has the same one of `codes` [N]."""
+    first = np.full(int(codes.max(initial=0)) + 1, groups.max(initial=0))
+    np.minimum.at(first, codes, groups)
+    return np.stack([groups, first[codes]], 1)[groups != first[codes]]
+
+
+def _near_pairs(
+    questions: Questions, store: FeatureStore, exact: _ExactMatches, tight: bool, approximate: bool
+) -> Indices:
+    """Return pairs [P, 2] of indices of originals that connect each set of near-copies."""
+    points = Sketch.of(store, exact.original_rows.tolist()).points
+    count, dimensions = points.shape
+    labels = _labels(questions, exact.original_of_question)
+    if approximate and tight and needs_index(count, count):
+        with one_thread():
+            probes = CellIndex(points).search_own_points()
+            tight_pairs = tight_links(probed_spanning_tree(probes), dimensions, labels, _MAX_CATEGORY_GROWTH)
+            return np.concatenate([tight_pairs, probed_near_copies(probes, components(count, tight_pairs))])
+    tight_pairs = tight_links(spanning_tree(points), dimensions, labels) if tight else _NO_LINKS
+    return np.concatenate([tight_pairs, near_copies(points, components(count, tight_pairs))])
+
+
+def _labels(questions: Questions, original_of_question: Indices) -> Labels:
+    """Return the function that gives the answer to each question about an original, or about a copy of it."""
+    by_original = np.argsort(original_of_question, kind="stable")
+    starts = np.r_[0, np.bincount(original_of_question).cumsum()]
+
+    @cache
+    def labels_of(original: int) -> dict[str, str]:
+        labels = {}
+        for row in by_original[starts[original] : starts[original + 1]].tolist():
+            if answers := questions.answers[row]:
+                labels[questions.text[row].casefold()] = (questions.consensus[row] or answers[0]).casefold()
+        return labels
+
+    return labels_of
+
+
+def _merge(names: Sequence[str], links: Indices) -> dict[str, str]:
     """Map each linked group's name to the first name in its connected component, unless it is that first one."""
-    component_of = components(len(names), np.array(links, dtype=np.int64).reshape(-1, 2)).tolist()
-    first_names: dict[int, str] = {}
-    joined = {}
-    for name, component in zip(names, component_of, strict=True):
-        first_name = first_names.setdefault(component, name)
-        if first_name != name:
-            joined[name] = first_name
-    return joined
+    merges = _links_to_first(np.arange(len(names)), components(len(names), links))
+    return {names[group]: names[first] for group, first in merges.tolist()}
 
 
 def _groups_are_classes(questions: Questions) -> bool:

@@ -10,20 +10,34 @@ the unrelated ones.
 
 import math
 from collections.abc import Sequence
-from functools import cache
-from typing import NamedTuple
+from dataclasses import dataclass, fields, replace
+from functools import cache, cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastvqa.data.store import FeatureStore
-from fastvqa.reliability.leakage.spanning_tree import Indices, row_blocks
+from fastvqa.reliability.leakage.cell_index import (
+    CellIndex,
+    Indices,
+    Mask,
+    Probes,
+    closeness_blocks,
+    nearest_of_all,
+    needs_index,
+    one_thread,
+)
+from fastvqa.reliability.leakage.spanning_tree import pair_distances, row_blocks
 from fastvqa.utils.deviation import floor_deviation
 
 _WIDTH = 128  # of the random projection, which keeps distances within a few percent
 _SAMPLE_SIZE = 2048  # images that give the channels' deviations, and among which local scales are taken
 _NEIGHBOUR_FRACTION = 0.03
+_BOUND_SAMPLE_SIZE = 256  # of those images, the ones that give a quick upper bound on a local scale
+_BOUND_SLACK = 1.01  # for rounding
+_PROJECTED_VALUES = 1 << 19  # at once, so that they stay in the CPU's cache
 _MIN_IMAGES = 20  # among fewer, nothing says what is close
 
 _FALSE_COPY_RATE = 0.002  # the probability that an image is taken for a near-copy of an unrelated one
@@ -38,10 +52,11 @@ _SIGNIFICANT_FRACTION = 0.1  # above this, the resembling images count
 _MAJORITY_FRACTION = 0.5  # above this, all images count
 
 
-class Sketch(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Sketch:
     """Images as short vectors: each one's mean over its regions, standardised and randomly projected.
 
-    Runs store the fields under these names.
+    Runs store the fields under these names. All its work runs on one thread, so that no result depends on their number.
     """
 
     centre: Tensor  # [D]
@@ -50,12 +65,13 @@ class Sketch(NamedTuple):
     point_groups: Tensor  # [N]: the number of each point's group
 
     @classmethod
+    @one_thread()
     def of(cls, store: FeatureStore, rows: Sequence[int], groups: Indices | None = None) -> "Sketch":
         """Sketch these rows of the store. Without `groups`, each image is a group of its own."""
         if groups is None:
             groups = np.arange(len(rows))
         sample_rows = [rows[index] for index in _sample_indices(len(rows))]
-        deviation, centre = torch.std_mean(_region_means(store, sample_rows), 0, correction=0)
+        deviation, centre = torch.std_mean(torch.from_numpy(store.means(sample_rows)), 0, correction=0)
         empty = cls(
             centre=centre,
             deviation=floor_deviation(deviation, epsilon=1e-12),
@@ -64,14 +80,26 @@ class Sketch(NamedTuple):
         )
         return empty.with_images(store, rows, groups)
 
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Sketch":
+        """Invert `tensors`. Any other tensors are ignored."""
+        return cls(*(tensors[field.name] for field in fields(cls)))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the fields, by name."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @one_thread()
     def with_images(self, store: FeatureStore, rows: Sequence[int], groups: Indices) -> "Sketch":
         """Return the sketch with these rows of the store added. Their `groups` are new ones, numbered from 0."""
         first_free_group = int(self.point_groups.max()) + 1 if len(self.points) else 0
-        return self._replace(
+        return replace(
+            self,
             points=torch.cat([self.points, self._project(store, rows)]),
             point_groups=torch.cat([self.point_groups, torch.from_numpy(groups) + first_free_group]),
         )
 
+    @one_thread()
     def resembles(self, store: FeatureStore, rows: Sequence[int], groups: Indices) -> list[bool]:
         """Return whether each of these images is a near-copy of one in the sketch, or seems to show the same subject.
 
@@ -80,17 +108,31 @@ class Sketch(NamedTuple):
         """
         if len(self.points) < _MIN_IMAGES or not rows:
             return [False] * len(rows)
+        verdicts = self._verdicts.setdefault(store, {})
+        key = np.r_[rows, groups].tobytes()
+        if key not in verdicts:
+            verdicts[key] = self._judge(store, rows, groups)
+        return list(verdicts[key])
+
+    def _judge(self, store: FeatureStore, rows: Sequence[int], groups: Indices) -> list[bool]:
+        """Compute the result of `resembles`."""
         points = self._project(store, rows)
         nearest = self._nearest(points)
         distance = (points - self.points[nearest]).norm(dim=1)
 
-        unrelated = _first_of_each_group(self.points, self.point_groups.numpy()).unique(dim=0)
-        if len(unrelated) < _MIN_IMAGES:
+        reference = self._reference
+        if reference is None:
             return (distance <= _MAX_GAP_FRACTION * self._gap_to_other_groups(nearest)).tolist()
-        reference = _Reference(unrelated)
-        distance /= torch.minimum(reference.local_scale(points), reference.local_scale(self.points[nearest]))
-        is_copy = distance <= reference.copy_distance()
-        is_similar = distance <= reference.distance_by_chance(_FALSE_RESEMBLANCE_RATE)
+        copy_distance = reference.copy_distance()
+        similar_distance = reference.distance_by_chance(_FALSE_RESEMBLANCE_RATE)
+        may_be_close = distance <= reference.local_scale_bound(points) * max(copy_distance, similar_distance)
+        scale = torch.minimum(
+            reference.local_scale(points[may_be_close]), reference.local_scale(self.points[nearest[may_be_close]])
+        )
+        relative_distance = torch.full_like(distance, torch.inf)
+        relative_distance[may_be_close] = distance[may_be_close] / scale
+        is_copy = relative_distance <= copy_distance
+        is_similar = relative_distance <= similar_distance
 
         similar_by_group = _first_of_each_group(is_similar[~is_copy], groups[~is_copy.numpy()])
         similar_fraction = similar_by_group.float().mean()
@@ -100,19 +142,40 @@ class Sketch(NamedTuple):
             return (is_similar | is_copy).tolist()
         return is_copy.tolist()
 
+    @cached_property
+    def _reference(self) -> "_Reference | None":
+        """What is close among these images, or None if too few of them are unrelated."""
+        unrelated = _distinct_rows(_first_of_each_group(self.points, self.point_groups.numpy()))
+        if len(unrelated) < _MIN_IMAGES:
+            return None
+        return _Reference(unrelated)
+
+    @cached_property
+    def _verdicts(self) -> WeakKeyDictionary[FeatureStore, dict[bytes, list[bool]]]:
+        """The results of `resembles` so far, since a run asks several times about its val."""
+        return WeakKeyDictionary()
+
+    @cached_property
+    def _index(self) -> CellIndex:
+        return CellIndex(self.points)
+
     def _project(self, store: FeatureStore, rows: Sequence[int]) -> Tensor:
         """Return these rows of the store as points."""
-        projection = torch.eye(store.width) if store.width <= _WIDTH else _random_projection(store.width)
-        points = []
-        for start in range(0, len(rows), _SAMPLE_SIZE):
-            means = _region_means(store, rows[start : start + _SAMPLE_SIZE])
-            points.append((means - self.centre) / self.deviation @ projection)
-        return torch.cat(points)
+        points = torch.empty(len(rows), min(store.width, _WIDTH))
+        block_size = _PROJECTED_VALUES // store.width
+        for start in range(0, len(rows), block_size):
+            block = slice(start, start + block_size)
+            standardised = torch.from_numpy(store.means(rows[block])).sub_(self.centre).div_(self.deviation)
+            if store.width > _WIDTH:
+                standardised = standardised @ _random_projection(store.width)
+            points[block] = standardised
+        return points
 
     def _nearest(self, points: Tensor) -> Tensor:
-        """Return the index of the sketch's point that is nearest to each of `points`."""
-        blocks = row_blocks(points, columns=len(self.points))
-        return torch.cat([torch.cdist(block, self.points).argmin(1) for block in blocks])
+        """Return the index of the sketch's point that is nearest to each of `points`, by the index if they are many."""
+        if needs_index(len(points), len(self.points)):
+            return torch.from_numpy(self._index.search(points).best())
+        return torch.from_numpy(nearest_of_all(points, self.points))
 
     def _gap_to_other_groups(self, indices: Tensor) -> Tensor:
         """Return the distance from each of these points of the sketch to the nearest in another group, or else 0."""
@@ -157,6 +220,44 @@ def near_copies(points: Tensor, groups: Indices) -> Indices:
     return torch.cat(pairs).numpy()
 
 
+def probed_near_copies(probes: Probes, groups: Indices) -> Indices:
+    """Do `near_copies` for an index's points, given the probes of those same points.
+
+    A pair is missed only if neither of its points probed the other's cell.
+    """
+    points = probes.queries
+    unrelated = _first_of_each_group(points, groups)
+    if len(unrelated) < _MIN_IMAGES:
+        return np.empty((0, 2), np.int64)
+    reference = _Reference(unrelated)
+    squared_bound = (reference.local_scale_bound(points) * reference.copy_distance()).square().numpy()[:, None]
+    may_have_copy = probes.distances <= squared_bound
+
+    def is_not_earlier(rows: Indices, others: Indices) -> Mask:
+        return np.equal(groups[rows], groups[others]) | (others > rows)
+
+    def is_not_later(rows: Indices, others: Indices) -> Mask:
+        return np.equal(groups[rows], groups[others]) | (others < rows)
+
+    found = []
+    for excluded in (is_not_earlier, is_not_later):
+        repeated = probes.copy()
+        repeated.repeat(may_have_copy, excluded)
+        rows, columns = np.nonzero(repeated.distances <= squared_bound)
+        others = repeated.nearest[rows, columns]
+        found.append(np.stack([np.maximum(rows, others), np.minimum(rows, others)], 1))
+    pairs = np.concatenate(found)
+
+    distance = pair_distances(points, pairs)
+    by_distance = np.argsort(distance.numpy(), kind="stable")
+    _, first_of_each_later = np.unique(pairs[by_distance, 0], return_index=True)
+    nearest = by_distance[first_of_each_later]
+    later, earlier = pairs[nearest].T
+    scale = torch.minimum(reference.local_scale(points[later]), reference.local_scale(points[earlier]))
+    is_copy = distance[nearest] <= scale * reference.copy_distance()
+    return pairs[nearest[is_copy.numpy()]]
+
+
 class _Reference:
     """A sample of some unrelated images, which says what is close in this data."""
 
@@ -171,27 +272,44 @@ class _Reference:
         _, outer = self._radii(points)
         return outer
 
+    def local_scale_bound(self, points: Tensor) -> Tensor:
+        """Return an upper bound [N] on `local_scale`: the radius that holds as many neighbours in a subsample."""
+        part = self.sample[:: max(1, len(self.sample) // _BOUND_SAMPLE_SIZE)]
+        rank = len(part) - self.neighbour_count
+        closeness = np.empty(len(points), np.float32)
+        for rows, block in closeness_blocks(points, part):
+            closeness[rows] = np.partition(block, rank, axis=1)[:, rank]
+        squared_norms = torch.linalg.vector_norm(points, dim=1).square()
+        rounding = 1e-5 * squared_norms  # of the difference below, which matters if the radius is tiny
+        return (squared_norms - 2 * torch.from_numpy(closeness) + rounding).clamp_min(0).sqrt() * _BOUND_SLACK
+
     def copy_distance(self) -> float:
         """Return the distance, in local scales, within which two images are near-copies."""
         return min(_MAX_COPY_DISTANCE, self.distance_by_chance(_FALSE_COPY_RATE))
 
     def distance_by_chance(self, probability: float) -> float:
         """Return the distance, in local scales, within which an image has an unrelated one with this probability."""
-        inner, outer = self._radii(self.sample)
         # In m dimensions, the number of neighbours within a radius grows as its m-th power. So each halving of that
         # number shrinks the radius by the same factor. Halve it until it is down to `probability`.
-        shrinkage = (inner / outer).nan_to_num(0).quantile(0.75).item()
         neighbours_among_all = self.neighbour_count / len(self.sample) * self.image_count
         halving = self.neighbour_count / (self.neighbour_count // 2)  # about 2
         halvings = math.log(neighbours_among_all / probability) / math.log(halving)
-        return float(shrinkage**halvings)
+        return float(self._shrinkage**halvings)
+
+    @cached_property
+    def _shrinkage(self) -> float:
+        """The factor by which a radius shrinks when it is to hold half as many neighbours."""
+        inner, outer = self._radii(self.sample)
+        return (inner / outer).nan_to_num(0).quantile(0.75).item()
 
     def _radii(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the radii [N] around each point that hold half of its neighbours in the sample, and all of them."""
         radii = []
         for block in points.split(_SAMPLE_SIZE):
-            distances = torch.cdist(block, self.sample).topk(self.neighbour_count, largest=False).values
-            radii.append(distances[:, [self.neighbour_count // 2 - 1, -1]])
+            distances = torch.cdist(block, self.sample).numpy()
+            distances.partition(self.neighbour_count - 1, axis=1)  # several times faster than torch's topk
+            nearest = np.sort(distances[:, : self.neighbour_count], axis=1)
+            radii.append(torch.from_numpy(nearest[:, [self.neighbour_count // 2 - 1, -1]]))
         inner, outer = torch.cat(radii).unbind(1)
         return inner, outer
 
@@ -207,9 +325,13 @@ def _sample_indices(count: int) -> list[int]:
     return sorted(np.random.RandomState(0).permutation(count)[:_SAMPLE_SIZE].tolist())
 
 
-def _region_means(store: FeatureStore, rows: Sequence[int]) -> Tensor:
-    """Return each image's mean over its regions, as [N, D]."""
-    return torch.stack([torch.from_numpy(regions).float().mean(0) for regions, _ in store.read(rows)])
+def _distinct_rows(points: Tensor) -> Tensor:
+    """Return `points.unique(dim=0)`, the distinct rows in lexicographic order, in a small part of its time."""
+    bits = (points + 0.0).view(torch.int32).numpy()  # adding zero turns −0 into 0
+    # These bytes sort as the floats do: a negative number has all its bits flipped, and any other its sign bit.
+    keys = (bits ^ ((bits >> 31) | np.int32(-(2**31)))).astype(">i4")
+    _, rows = np.unique(keys.view(f"S{keys[0].nbytes}"), return_index=True)
+    return points[rows]
 
 
 @cache

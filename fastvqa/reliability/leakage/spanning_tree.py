@@ -1,5 +1,10 @@
-"""The exact minimum spanning tree of points in many dimensions, by Borůvka's algorithm, in bounded memory."""
+"""The minimum spanning tree of points in many dimensions, by Borůvka's algorithm, in bounded memory.
 
+Each point starts as a component of its own. In each round, every component links to the nearest point outside it.
+`spanning_tree` compares all pairs of points, and `probed_spanning_tree` only those that an index's probes reach.
+"""
+
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +14,12 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 from torch import Tensor
 
+from fastvqa.reliability.leakage.cell_index import Indices, Mask, Probes
+
 _CACHED_NEIGHBOURS = 16  # of each point, so that most points need only one search
+_SEARCHED_PER_COMPONENT = 32  # points that are compared with all others, where no probe leads out of any component
 _BLOCK = 1 << 24  # distances in memory at once
 _MIN_LENGTH = 1e-12  # SciPy reads a length of 0 as no edge
-
-Indices = NDArray[np.int64]
 
 
 class Edges(NamedTuple):
@@ -36,10 +42,7 @@ def components(count: int, pairs: Indices) -> Indices:
 
 
 def spanning_tree(points: Tensor) -> Edges:
-    """Return the N − 1 edges of the tree over `points` [N, D], from the shortest to the longest.
-
-    Each point starts as a component of its own. In each round, every component links to the nearest point outside it.
-    """
+    """Return the N − 1 edges of the exact tree over `points` [N, D], from the shortest to the longest."""
     count = len(points)
     all_rows = np.arange(count)
     component = all_rows
@@ -60,13 +63,76 @@ def spanning_tree(points: Tensor) -> Edges:
             neighbours[stale], distances[stale] = _nearest_outside(points, stale, component)
             outside_distances[stale] = distances[stale]
 
-        by_distance = np.argsort(outside_distances.min(1), kind="stable")
-        _, first_of_each_component = np.unique(component[by_distance], return_index=True)
-        starts = by_distance[first_of_each_component]
-        ends = neighbours[starts, outside_distances[starts].argmin(1)]
-        links = np.concatenate([links, np.stack([starts, ends], 1)])
+        links = np.concatenate([links, _shortest_exits(all_rows, component, neighbours, outside_distances)])
         component = components(count, links)
     return _without_cycles(points, links)
+
+
+def probed_spanning_tree(probes: Probes) -> Edges:
+    """Return the N − 1 edges of the tree over an index's points, given the probes of those same points.
+
+    An edge is missed, and a longer one takes its place, only where no probe reaches it.
+    """
+    probes = probes.copy()
+    points = probes.queries
+    all_rows = np.arange(len(points))
+    component = all_rows
+    links = np.empty((0, 2), np.int64)
+    while component.max() > 0:
+        is_inside = component[probes.nearest] == component[:, None]
+        shortest_exit = np.full(len(points), np.inf, np.float32)  # by component, as far as the probes show
+        np.minimum.at(shortest_exit, component, np.where(is_inside, np.inf, probes.distances).min(1))
+
+        # A cell whose nearest point has joined the query's component may hold another that is the shortest way out.
+        is_stale = is_inside & (probes.distances < shortest_exit[component, None])
+        probes.repeat(is_stale, partial(_is_same_component, component))
+        outside_distances = np.where(is_inside & ~is_stale, np.inf, probes.distances)
+
+        exits = _shortest_exits(all_rows, component, probes.nearest, outside_distances)
+        if not len(exits):
+            rows = _sample_of_each(component)
+            exits = _shortest_exits(rows, component, *_nearest_outside(points, rows, component))
+        links = np.concatenate([links, exits])
+        component = components(len(points), links)
+    return _without_cycles(points, links)
+
+
+def _is_same_component(component: Indices, rows: Indices, others: Indices) -> Mask:
+    return np.equal(component[rows], component[others])
+
+
+def _sample_of_each(component: Indices) -> Indices:
+    """Return the indices of up to `_SEARCHED_PER_COMPONENT` evenly spaced points of each component."""
+    samples = []
+    for members in np.split(np.argsort(component, kind="stable"), np.bincount(component).cumsum()[:-1]):
+        samples.append(members[:: 1 + len(members) // _SEARCHED_PER_COMPONENT])
+    return np.concatenate(samples)
+
+
+def _shortest_exits(
+    rows: Indices, component: Indices, neighbours: NDArray[np.int32] | Indices, distances: NDArray[np.float32]
+) -> Indices:
+    """Return the shortest link [E, 2] out of each component that has one.
+
+    Args:
+        rows: [R], the points at which a link may start.
+        component: [N], the number of every point's component.
+        neighbours: [R, K], the points at which their links may end.
+        distances: [R, K], the lengths of those links. An infinite one is no link.
+    """
+    columns = distances.argmin(1)
+    shortest = distances[np.arange(len(rows)), columns]
+    by_distance = np.argsort(shortest, kind="stable")
+    _, first_of_each_component = np.unique(component[rows[by_distance]], return_index=True)
+    starts = by_distance[first_of_each_component]
+    starts = starts[np.isfinite(shortest[starts])]
+    return np.stack([rows[starts], neighbours[starts, columns[starts]]], 1)
+
+
+def pair_distances(points: Tensor, pairs: Indices) -> Tensor:
+    """Return the distance between the two points of each of `pairs` [P, 2], free of a matrix product's rounding."""
+    blocks = torch.from_numpy(pairs).split(4096)
+    return torch.cat([(points[block[:, 0]] - points[block[:, 1]]).norm(dim=1) for block in blocks])
 
 
 def _nearest_outside(points: Tensor, rows: Indices, component: Indices) -> tuple[Indices, NDArray[np.float32]]:
@@ -94,7 +160,7 @@ def _without_cycles(points: Tensor, links: Indices) -> Edges:
     Equal distances can make a cycle.
     """
     links = np.unique(np.sort(links, 1), axis=0)
-    lengths = (points[links[:, 0]] - points[links[:, 1]]).norm(dim=1).double().clamp_min(_MIN_LENGTH).numpy()
+    lengths = pair_distances(points, links).double().clamp_min(_MIN_LENGTH).numpy()
     graph = sparse.coo_array((lengths, tuple(links.T.astype(np.int32))), shape=(len(points), len(points)))
     tree = minimum_spanning_tree(graph).tocoo()
     order = np.argsort(tree.data, kind="stable")

@@ -8,17 +8,16 @@ A large tight set may be a whole category of image, such as the chest X-rays amo
 images' answers tell the two apart.
 """
 
-from bisect import insort
+import heapq
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 
 import numpy as np
-from torch import Tensor
 
-from fastvqa.reliability.leakage.spanning_tree import Edges, Indices, spanning_tree
+from fastvqa.reliability.leakage.cell_index import Indices
+from fastvqa.reliability.leakage.spanning_tree import Edges
 
-Labels = Sequence[Mapping[str, str]]  # for each image, the answer to each question that is asked about it
+Labels = Callable[[int], Mapping[str, str]]  # given an image, the answer to each question that is asked about it
 
 _GAP = 1.4  # how many times longer the outer link must be than the inner ones, for a large set in many dimensions
 _MANY_DIMENSIONS = 16  # in fewer, chance leaves wider gaps, and so a wider one is required
@@ -32,34 +31,77 @@ _MAX_DISAGREEMENT = 0.2  # among the answers about one subject
 _MAX_COMPARED_PAIRS = 500
 
 
-@dataclass
 class _Component:
-    """Images that have been joined so far."""
+    """Images that have been joined so far, with the links between them that lie inside no tight set.
 
-    image_count: int = 1
-    # The indices of its edges in the tree, and so by rising length. Edges inside a tight set are left out.
-    links: list[int] = field(default_factory=list)
+    A link is the index of an edge of the tree, so a higher one is longer. The links are kept in two heaps, which meet
+    at `_INNER_QUANTILE`.
+    """
+
+    __slots__ = ("category_size", "image_count", "long_links", "negated_short_links")
+
+    def __init__(self) -> None:
+        self.image_count = 1
+        self.category_size = 0  # its number of images when it was last judged to be a category
+        self.long_links: list[int] = []  # the first is the link at the quantile
+        self.negated_short_links: list[int] = []
+
+    def link_count(self) -> int:
+        return len(self.long_links) + len(self.negated_short_links)
+
+    def links(self) -> list[int]:
+        """Return the links, in no order."""
+        return self.long_links + [-link for link in self.negated_short_links]
+
+    def add(self, link: int) -> None:
+        short = self.negated_short_links
+        if len(short) < int(_INNER_QUANTILE * (self.link_count() + 1)):
+            heapq.heappush(short, -heapq.heappushpop(self.long_links, link))
+        else:
+            heapq.heappush(self.long_links, -heapq.heappushpop(short, -link))
+
+    def drop_links(self) -> list[int]:
+        """Remove the links, and return them."""
+        links = self.links()
+        self.long_links = []
+        self.negated_short_links = []
+        return links
 
 
-def tight_links(points: Tensor, labels: Labels) -> Indices:
-    """Return pairs [P, 2] of rows of `points` [N, D] that connect each tight set that seems to be one subject."""
-    tree = spanning_tree(points)
-    gap = _GAP ** max(1, _MANY_DIMENSIONS / points.shape[1])
-    parents = list(range(len(points)))  # a union-find forest
-    component_at = [_Component() for _ in parents]  # valid at its roots
+def tight_links(tree: Edges, dimensions: int, labels: Labels, max_growth: float = 0) -> Indices:
+    """Return pairs [P, 2] of points that connect each tight set that seems to be one subject.
+
+    Args:
+        tree: The points' minimum spanning tree.
+        dimensions: The number of each point's coordinates.
+        labels: The answers about each point's image.
+        max_growth: The fraction by which a category may grow before it is judged again. Judging it after every single
+            image would take a time that grows with the square of its size.
+    """
+    gap = _GAP ** max(1, _MANY_DIMENSIONS / dimensions)
+    lengths = tree.lengths.tolist()
+    parents = list(range(len(lengths) + 1))  # a union-find forest
+    component_at: dict[int, _Component] = {}  # by its root; a single image has none
     found: list[int] = []
-    for link, (ends, length) in enumerate(zip(tree.ends.tolist(), tree.lengths.tolist(), strict=True)):
-        # This link is the shortest way out of both components that it joins, so now is the time to judge them.
-        roots = [_root(parents, end) for end in ends]
-        for root in roots:
-            component = component_at[root]
-            if _is_tight(component, length, tree, gap) and not _is_category(component, tree, labels):
-                found += component.links
-                component.links = []
 
-        smaller, larger = sorted(roots, key=lambda root: len(component_at[root].links))
-        parents[smaller] = larger
-        _absorb(component_at[larger], component_at[smaller], link)
+    def judge(component: _Component, outer_length: float) -> None:
+        is_known_category = component.image_count <= component.category_size * (1 + max_growth)
+        if is_known_category or not _is_tight(component, outer_length, lengths, gap):
+            return
+        if _is_category(component, tree, labels):
+            component.category_size = component.image_count
+        else:
+            found.extend(sorted(component.drop_links()))
+
+    for link, (one, other) in enumerate(zip(*tree.ends.T.tolist(), strict=True)):
+        # This link is the shortest way out of both components that it joins, so now is the time to judge them.
+        root = _root(parents, one)
+        other_root = _root(parents, other)
+        parts = [component_at.pop(key) for key in (root, other_root) if key in component_at]
+        for part in parts:
+            judge(part, lengths[link])
+        parents[other_root] = root
+        component_at[root] = _joined(parts, link)
     return tree.ends[found]
 
 
@@ -71,21 +113,26 @@ def _root(parents: list[int], node: int) -> int:
     return node
 
 
-def _absorb(component: _Component, other: _Component, link: int) -> None:
-    """Move the images and links of `other` into `component`, together with the `link` that joins the two."""
-    component.image_count += other.image_count
-    for added in (*other.links, link):
-        insort(component.links, added)
-    other.links = []
+def _joined(parts: list[_Component], link: int) -> _Component:
+    """Join two components by a link, and return the one that took in the other. `parts` leaves out single images."""
+    if len(parts) == 2:
+        smaller, joined = sorted(parts, key=_Component.link_count)
+        joined.image_count += smaller.image_count
+        for moved in smaller.links():
+            joined.add(moved)
+    else:
+        joined = parts[0] if parts else _Component()
+        joined.image_count += 1
+    joined.add(link)
+    return joined
 
 
-def _is_tight(component: _Component, outer_length: float, tree: Edges, gap: float) -> bool:
+def _is_tight(component: _Component, outer_length: float, lengths: list[float], gap: float) -> bool:
     """Return whether the outer link is far longer than the inner ones. The fewer those are, the longer it must be."""
-    links = component.links
-    if component.image_count < 3 or not links:  # chance often sets a pair apart, so `near_copies` judges pairs
+    if component.image_count < 3:  # chance often sets a pair apart, so `near_copies` judges pairs
         return False
-    inner_length = tree.lengths[links[int(_INNER_QUANTILE * len(links))]]
-    required_ratio = gap ** (1 + 0.5 / len(links))
+    inner_length = lengths[component.long_links[0]]
+    required_ratio = gap ** (1 + 0.5 / component.link_count())
     return bool(outer_length >= inner_length * required_ratio)
 
 
@@ -98,8 +145,8 @@ def _is_category(component: _Component, tree: Edges, labels: Labels) -> bool:
     if component.image_count <= max(_LARGE_COUNT, _LARGE_FRACTION * total):
         return False
 
-    stride = 1 + len(component.links) // _MAX_COMPARED_PAIRS
-    neighbours = tree.ends[component.links[::stride]]
+    stride = 1 + component.link_count() // _MAX_COMPARED_PAIRS
+    neighbours = tree.ends[np.sort(component.links())[::stride]]
     if _disagreement(neighbours, labels) > _MAX_DISAGREEMENT:
         return True
     if _have_distinct_questions(np.unique(neighbours), labels):
@@ -113,13 +160,13 @@ def _disagreement(pairs: Indices, labels: Labels) -> float:
     """Return the fraction of differing answers, among the questions that are asked about both images of a pair."""
     differs = []
     for one, other in pairs.tolist():
-        for question in labels[one].keys() & labels[other].keys():
-            differs.append(labels[one][question] != labels[other][question])
+        for question in labels(one).keys() & labels(other).keys():
+            differs.append(labels(one)[question] != labels(other)[question])
     return sum(differs) / max(1, len(differs))
 
 
 def _have_distinct_questions(images: Indices, labels: Labels) -> bool:
     """Return whether most questions about these images are asked only once, so that learning one answers no other."""
-    counts = Counter(question for image in images.tolist() for question in labels[image])
+    counts = Counter(question for image in images.tolist() for question in labels(image))
     asked_once = sum(count == 1 for count in counts.values())
     return 2 * asked_once > counts.total()

@@ -45,3 +45,15 @@ def test_packed_features_past_the_limit_are_refused(tmp_path):
     torch.save(torch.zeros(1).expand(10**6, 10**6), tmp_path / "a.pth")
     with pytest.raises(InputError, match="past the limit"):
         read_regions(tmp_path / "a.pth", "a")
+
+
+def test_files_with_one_header_keep_their_own_values_and_a_short_one_is_refused(tmp_path):
+    arrays = np.random.default_rng(0).normal(size=(2, 3, 5))
+    for order in "CF":
+        for array in arrays:
+            np.save(tmp_path / "a.npy", np.asarray(array, order=order))
+            assert np.array_equal(read_regions(tmp_path / "a.npy", "a").features, array)
+    np.save(tmp_path / "b.npy", arrays[0])
+    (tmp_path / "b.npy").write_bytes((tmp_path / "b.npy").read_bytes()[:-8])
+    with pytest.raises(InputError, match="not a whole"):
+        read_regions(tmp_path / "b.npy", "b")

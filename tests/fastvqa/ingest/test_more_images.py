@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from fastvqa import api
+from fastvqa.data.image_index import ImageIndex
 from fastvqa.data.store_writer import StoreWriter
 from fastvqa.ingest.prepared import open_data
 from fastvqa.utils.errors import InputError
@@ -116,8 +117,12 @@ def test_pictures_inside_a_file_are_known_by_their_content(prepare, encoder, enc
 
 
 def as_an_earlier_release_wrote_it(data, number):
+    entries = ImageIndex.read(data / "images.safetensors")
     index, manifest = data / "images.jsonl", with_question_lines(data)
-    index.write_text("".join(json.dumps(dict([*json.loads(line).items()][:6])) + "\n" for line in index.open()))
+    index.write_text("".join(json.dumps(dict([*entry._asdict().items()][:6])) + "\n" for entry in entries))
+    (data / "images.safetensors").unlink()
+    (data / "means.f32").unlink()
+    del manifest["images_file"]
     manifest |= {"format": number, "images_sha256": hashlib.sha256(index.read_bytes()).hexdigest()}
     manifest["encoder"] = {key: manifest["encoder"][key] for key in ("kind", "name", "sha256", "grid")}
     del manifest["near_copies"]

@@ -223,7 +223,7 @@ def test_extraction_goes_on_where_it_stopped(source, data, tmp_path, monkeypatch
     monkeypatch.setattr(StoreWriter, "add", add_or_stop)
     with pytest.raises(KeyboardInterrupt):
         tiny.prepare(source, "--features", features, "--out", tmp_path / "out")
-    for name in ("features.f16", "images.jsonl"):  # as a kill in mid-write leaves them
+    for name in ("features.f16", "means.f32", "images.journal"):  # as a kill in mid-write leaves them
         with (tmp_path / "out.partial" / name).open("ab") as file:
             file.write(b'{"ke')
     if changed:
@@ -260,7 +260,9 @@ def test_the_summary_and_val_from(source, tmp_path, capsys):
     assert len(val) == len(test) == 7 and val.isdisjoint(test)
 
 
-@pytest.mark.parametrize("name", ["data.json", "train.split.safetensors", "images.jsonl", "features.f16", "boxes.f32"])
+@pytest.mark.parametrize(
+    "name", ["data.json", "train.split.safetensors", "images.safetensors", "features.f16", "boxes.f32", "means.f32"]
+)
 def test_a_damaged_data_folder_is_refused_by_name(data, tmp_path, name):
     path = shutil.copytree(data, tmp_path / "d") / name
     path.write_bytes(path.read_bytes()[:-20])
