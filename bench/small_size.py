@@ -32,7 +32,7 @@ VQA_MED = Path(__file__).parents[2] / "shared/data/vqa-med-2019/traindf.csv"
 def questions() -> tuple[str, Questions]:
     """Return the name of a source and its questions: VQA-Med's if they are there, or else synthetic ones."""
     if VQA_MED.exists():
-        return "VQA-Med", Questions.of(read_questions([VQA_MED])[0])
+        return "VQA-Med", read_questions([VQA_MED]).questions
     texts = enumerate(synthetic_texts()[:QUESTIONS])
     return "synthetic", Questions.of(
         [Question(row, str(row // PER_IMAGE), text, (str(row % CLASSES),), "") for row, text in texts]

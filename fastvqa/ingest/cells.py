@@ -7,7 +7,6 @@ arrives as text. A value that cannot be converted raises `BadRowError`, to which
 import json
 import math
 import re
-import sys
 import unicodedata
 from contextlib import suppress
 from typing import Any
@@ -24,7 +23,9 @@ _ZERO_FRACTION = re.compile(r"(-?\d+)\.0+")
 _STARTS_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*['"{]""")
 _IN_BRACKETS = re.compile(r"\s*\[.*\]\s*")
 _MAX_INTEGER_BITS = 1000  # Python refuses to print a very large integer
-_MMF_MARKER = "<copy>"  # MMF adds this to a question's answers, and it is not one
+_MAX_WHOLE_NUMBER = 10**18 - 1  # the largest that `_WHOLE_NUMBER` matches
+_MMF_MARKER = "<copy>"  # MMF adds this to the list of a question's answers, and it is not one
+_ANNOTATOR_KEYS = {"answer", "answer_id", "answer_confidence", "raw_answer"}
 
 
 class WrittenNumber(str):
@@ -38,6 +39,15 @@ class AnnotatorAnswer(str):
     """
 
     __slots__ = ()
+
+
+class _UnlistedAnswer(str):
+    """An answer that is a whole cell, and so is not MMF's marker even if it reads like it."""
+
+
+def is_annotator_record(record: dict[str, Any]) -> bool:
+    """Return whether a JSON object is only an annotator's answer, so that an `AnnotatorAnswer` can stand for it."""
+    return type(record.get("answer")) in (str, int, WrittenNumber) and record.keys() <= _ANNOTATOR_KEYS
 
 
 def as_text(value: Any, name: str, limit: int = MAX_ANSWER_LENGTH) -> str:
@@ -62,7 +72,7 @@ def as_text(value: Any, name: str, limit: int = MAX_ANSWER_LENGTH) -> str:
         if _SURROGATE.search(text):
             raise BadRowError(f"{name} holds half of a character, and so is not valid Unicode")
         text = unicodedata.normalize("NFC", text)
-    return sys.intern(text)  # answers and image names repeat many times in a large file
+    return text
 
 
 def as_id(value: Any, typed: bool = True) -> int | str:
@@ -70,6 +80,8 @@ def as_id(value: Any, typed: bool = True) -> int | str:
 
     In a typed format, an id that was text stays text. In any other, an id that reads as a whole number becomes one.
     """
+    if type(value) is int and 0 <= value <= _MAX_WHOLE_NUMBER:  # the usual case, kept quick
+        return value
     if not typed and isinstance(value, str):
         match = _WHOLE_NUMBER.fullmatch(value.strip())
         if match:
@@ -131,8 +143,8 @@ def _parse_list(text: str) -> list[Any] | None:
     return as_list(parse_printed_list(text))
 
 
-def as_answers(value: Any, separator: str | None, is_plural: bool, typed: bool) -> tuple[tuple[str, ...], bool]:
-    """Return a question's reference answers, and whether they came as annotators' records, as in VQA.
+def answer_items(value: Any, separator: str | None, is_plural: bool, typed: bool) -> list[Any]:
+    """Return an item for each reference answer in a cell. `answer_text` gives an item's text.
 
     Args:
         value: One answer, a list of answers or of annotators' records, or a dict from answer to score.
@@ -141,27 +153,22 @@ def as_answers(value: Any, separator: str | None, is_plural: bool, typed: bool) 
         typed: Whether the file's format has lists of its own.
     """
     if type(value) is str and not separator and "[" not in value:  # the usual case, kept quick
-        text = as_text(value, "an answer")
-        if not text:
-            return (), False
-        return (text,), False
+        return [_UnlistedAnswer(value) if _MMF_MARKER in value else value]
     if isinstance(value, dict):
         if not isinstance(value.get("answer"), list):
-            return _answers_from_scores(value), False
+            return _answers_from_scores(value)
         # Hugging Face stores a list of records as a record of lists.
         value = [{"answer": answer} for answer in value["answer"]]
 
-    items = _answer_items(value, is_plural, typed)
-    from_annotators = bool(items) and all(isinstance(item, AnnotatorAnswer | dict) for item in items)
+    items = _listed_items(value, is_plural, typed)
     if separator and len(items) == 1 and isinstance(items[0], str) and separator in items[0]:
         items = items[0].split(separator)
-        from_annotators = False
     if len(items) > MAX_ANSWERS:
         raise BadRowError(f"it has {len(items):,} answers, past the limit of {MAX_ANSWERS}")
-    return _answer_texts(items, keep_empty=from_annotators), from_annotators
+    return items
 
 
-def _answer_items(value: Any, is_plural: bool, typed: bool) -> list[Any]:
+def _listed_items(value: Any, is_plural: bool, typed: bool) -> list[Any]:
     """Return the items of a cell that lists answers, or else the cell as the one item."""
     starts_list_of_texts = isinstance(value, str) and bool(_STARTS_LIST_OF_TEXTS.match(value))
     # A format with lists of its own has no need to print one, so there "[1991, 1994]" is one answer.
@@ -176,24 +183,26 @@ def _answer_items(value: Any, is_plural: bool, typed: bool) -> list[Any]:
     return [value]
 
 
-def _answer_texts(items: list[Any], keep_empty: bool) -> tuple[str, ...]:
-    """Return the text of each item. An annotator's empty answer is to be kept, since VQA's accuracy counts it."""
-    texts = []
-    for item in items:
-        if isinstance(item, dict):
-            item = item.get("answer", item)
-        text = as_text(item, "an answer")
-        if (text or keep_empty) and text != _MMF_MARKER:
-            texts.append(text)
-    return tuple(texts)
+def answer_text(item: Any) -> str | None:
+    """Return the text of one of the `answer_items`, or None if it is only a marker."""
+    if isinstance(item, dict):
+        item = item.get("answer", item)
+    text = as_text(item, "an answer")
+    if text == _MMF_MARKER and not isinstance(item, _UnlistedAnswer):
+        return None
+    return text
 
 
-def _answers_from_scores(scores: dict[Any, Any]) -> tuple[str, ...]:
+def is_from_annotator(item: Any) -> bool:
+    """Return whether one of the `answer_items` is an annotator's record."""
+    return isinstance(item, AnnotatorAnswer | dict)
+
+
+def _answers_from_scores(scores: dict[Any, Any]) -> list[Any]:
     """Return the answers of a dict such as PathVQA's {"red": 1}, in which every score must be 1."""
     are_ones = all(isinstance(score, str | int | float) and str(score) in ("1", "1.0") for score in scores.values())
     if len(scores) > MAX_ANSWERS or not are_ones:
         raise BadRowError(
             f"answers with scores other than 1 cannot be read, got {format_value(scores)}; list each reference"
         )
-    texts = [as_text(answer, "an answer") for answer in scores]
-    return tuple(text for text in texts if text)
+    return list(scores)

@@ -11,6 +11,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from fastvqa.data.answers import fold
+from fastvqa.data.columns import Column
 from fastvqa.data.question import MAX_ANSWERS
 from fastvqa.ingest.cells import as_list, as_text, id_key
 from fastvqa.ingest.reading import BadRowError, format_value
@@ -95,6 +96,11 @@ def resolve_choice(answer: str, choices: Sequence[str], notation: str) -> str:
     return _choice_at(number - _FIRST_NUMBER[notation], choices)
 
 
+def resolve_choices(answers: Column[tuple[str, tuple[str, ...]]], notation: str) -> Column[str]:
+    """Apply `resolve_choice` to a column of answers, each with the choices of its question."""
+    return answers.map(lambda pair: resolve_choice(*pair, notation))
+
+
 def _resolve_text(answer: str, choices: Sequence[str]) -> str:
     """Return the choice that equals `answer`, if need be but for case, spacing, or the ".0" of a whole number."""
     if answer in choices:
@@ -118,7 +124,7 @@ def _choice_at(index: int, choices: Sequence[str]) -> str:
     return choices[index] if 0 <= index < len(choices) else ""
 
 
-def detect_notation(answers: Sequence[tuple[str, Sequence[str]]], where: object, flag: str) -> str:
+def detect_notation(answers: Sequence[tuple[str, tuple[str, ...]]], where: object, flag: str) -> str:
     """Return the notation that resolves the most answers.
 
     Args:
@@ -129,9 +135,10 @@ def detect_notation(answers: Sequence[tuple[str, Sequence[str]]], where: object,
     Raises:
         InputError: If another notation is plausible too, and would resolve some answer differently.
     """
+    pairs = Column.of(answers)
     resolved = {}
     for notation in NOTATIONS:
-        resolved[notation] = [resolve_choice(answer, choices, notation) for answer, choices in answers]
+        resolved[notation] = list(resolve_choices(pairs, notation))
     best = max(NOTATIONS, key=lambda notation: _count_resolved(resolved[notation]))
     texts = [answer for answer, _ in answers]
     plausible = [notation for notation in NOTATIONS if _is_plausible(notation, best, resolved, texts)]

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from fastvqa.ingest.arrow_blocks import ArrowBlock, decode_value
+from fastvqa.ingest.blocks import Cells, ListCells
 from fastvqa.ingest.layouts import RecordFlattener, columns_of
-from fastvqa.ingest.reading import Document, Fields, RecordTable, check_size
+from fastvqa.ingest.reading import Document, Fields, Records, RecordTable, check_size
 from fastvqa.ingest.roles import Columns, Roles
 from fastvqa.utils.errors import as_input_error
 
@@ -20,6 +20,7 @@ _ARROW_FILE_SIGNATURE = b"ARROW1"
 _ARROW_STREAM_SIGNATURE = b"\xff\xff\xff\xff"
 SIGNATURES = (_PARQUET_SIGNATURE, _ARROW_FILE_SIGNATURE, _ARROW_STREAM_SIGNATURE)  # how such files begin
 _BATCH_ROWS = 256
+_BLOCK_BYTES = 1 << 26  # batches are gathered into a block until they hold this much
 
 
 def open_columnar(path: Path, signature: bytes, roles: Roles) -> Document:
@@ -37,14 +38,12 @@ def open_columnar(path: Path, signature: bytes, roles: Roles) -> Document:
     if not roles.for_predictions and _has_one_question_per_row(schema, columns):
         with_role = {name for names in columns.values() for name in names}
         names_to_read = [name for name in stored_names if name in with_role]  # the others may be large
-        record_columns = stored_names
-    else:
-        # The columns of nested records are known only after flattening, which takes a first pass over the file.
-        names_to_read = stored_names
-        record_columns = columns_of(RecordFlattener(path, roles).records(_read_rows(path, signature, names_to_read)))
+        return Document([RecordTable(stored_names, _read_blocks(path, signature, names_to_read))], typed=True)
+    # The columns of nested records are known only after flattening, which takes a first pass over the file.
+    record_columns = columns_of(RecordFlattener(path, roles).records(_read_rows(path, signature, stored_names)))
     flattener = RecordFlattener(path, roles)
-    records = flattener.records(_read_rows(path, signature, names_to_read))
-    return Document([RecordTable(record_columns, records)], typed=True, notes=flattener.notes)
+    records = flattener.records(_read_rows(path, signature, stored_names))
+    return Document([RecordTable(record_columns, records, block_rows=_BATCH_ROWS)], typed=True, notes=flattener.notes)
 
 
 def _has_one_question_per_row(schema: Any, columns: Columns) -> bool:
@@ -55,21 +54,70 @@ def _has_one_question_per_row(schema: Any, columns: Columns) -> bool:
     return field.type.num_fields == 0
 
 
+class _FileBlock(ArrowBlock):
+    """A block that blames its file for a value that cannot be converted, or for metadata that is not Hugging Face's."""
+
+    def __init__(self, path: Path, batches: list[Any]) -> None:
+        import pyarrow as pa
+
+        super().__init__(pa.Table.from_batches(batches), _features_of(batches[0]))
+        self._path = path
+
+    def cells(self, name: str) -> Cells:
+        with as_input_error(self._path, Exception):
+            return super().cells(name)
+
+    def answer_lists(self, name: str) -> ListCells | None:
+        with as_input_error(self._path, Exception):
+            return super().answer_lists(name)
+
+
+def _read_blocks(path: Path, signature: bytes, names: list[str]) -> Records:
+    """Yield the columns `names` of a file in which each row is a record."""
+    number = 1
+    batches = []
+    size = 0
+    with as_input_error(path, Exception):
+        for batch in _checked_batches(path, signature, names):
+            batches.append(batch)
+            size += batch.nbytes
+            if size > _BLOCK_BYTES:
+                block = _FileBlock(path, batches)
+                yield number, block
+                number += len(block)
+                check_size(path, records=number // 2)  # as `RecordFlattener` counts them
+                batches = []
+                size = 0
+        if batches:
+            yield number, _FileBlock(path, batches)
+
+
 def _read_rows(path: Path, signature: bytes, names: list[str]) -> Iterator[Fields]:
     """Yield each row as a dict of the columns `names`."""
     import pyarrow as pa
 
     with as_input_error(path, Exception):  # pyarrow's errors, and those from metadata that is not Hugging Face's
-        for whole_batch in _read_batches(path, signature):
-            check_size(path, whole_batch.nbytes, whole_batch.num_rows)
-            batch = whole_batch.select(names)
-            batch.validate(full=True)
+        for batch in _checked_batches(path, signature, names):
             row_type = pa.struct(batch.schema)
-            metadata = json.loads((whole_batch.schema.metadata or {}).get(b"huggingface", "{}"))
-            features = metadata.get("info", {}).get("features")
-            for start in range(0, batch.num_rows, _BATCH_ROWS):
-                for row in batch.slice(start, _BATCH_ROWS).to_pylist():
-                    yield _decode_value(row, row_type, features)
+            features = _features_of(batch)
+            for row in batch.to_pylist():
+                yield decode_value(row, row_type, features)
+
+
+def _features_of(batch: Any) -> Any:
+    """Return Hugging Face's description of each column, or None."""
+    metadata = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+    return metadata.get("info", {}).get("features")
+
+
+def _checked_batches(path: Path, signature: bytes, names: list[str]) -> Iterator[Any]:
+    """Yield the columns `names` in batches of up to `_BATCH_ROWS` rows, and refuse any that is damaged or too large."""
+    for whole_batch in _read_batches(path, signature):
+        check_size(path, whole_batch.nbytes, whole_batch.num_rows)
+        batch = whole_batch.select(names)
+        batch.validate(full=True)
+        for start in range(0, batch.num_rows, _BATCH_ROWS):
+            yield batch.slice(start, _BATCH_ROWS)
 
 
 def _read_batches(path: Path, signature: bytes) -> Iterator[Any]:
@@ -88,34 +136,3 @@ def _read_batches(path: Path, signature: bytes) -> Iterator[Any]:
             yield from map(reader.get_batch, range(reader.num_record_batches))
         else:
             yield from pa.ipc.open_stream(file)
-
-
-def _decode_value(value: Any, arrow_type: Any, feature: Any) -> Any:
-    """Return a stored value as its author meant it, at any depth of lists and records.
-
-    A Hugging Face ClassLabel becomes the name of its class, or None for −1. A float32 keeps its own few digits, so
-    that 0.1 does not become 0.10000000149.
-
-    Args:
-        value: The value as pyarrow converted it to Python.
-        arrow_type: Its type in the file's schema.
-        feature: Hugging Face's description of it in the file's metadata, or None.
-    """
-    if isinstance(feature, list):  # an older way to describe a list
-        feature = {"feature": feature[0]}
-    feature = feature or {}
-    if isinstance(value, dict):
-        field_features = feature.get("feature", feature)
-        decoded = {}
-        for (name, item), field in zip(value.items(), arrow_type, strict=True):
-            if not isinstance(item, str):  # most cells are text, which needs no call
-                item = _decode_value(item, field.type, field_features.get(name))
-            decoded[name] = item
-        return decoded
-    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
-        return [_decode_value(item, arrow_type.value_type, feature.get("feature", feature)) for item in value]
-    if isinstance(value, int) and feature.get("_type") == "ClassLabel":
-        return feature["names"][value] if 0 <= value < len(feature["names"]) else None
-    if isinstance(value, float) and arrow_type == "float32":
-        return float(str(np.float32(value)))
-    return value

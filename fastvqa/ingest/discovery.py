@@ -207,16 +207,12 @@ def _with_images_beside_file(file: QuestionFile, source: Path) -> QuestionFile:
     folder = file.path.parent
     if folder == source or not file.rows:
         return file
-    first_image = file.rows[0].question.image[:200]  # the system refuses to look up a very long name
+    first_image = file.rows.image[0][:200]  # the system refuses to look up a very long name
     if not first_image or not (folder / first_image).is_file():
         return file
     prefix = folder.relative_to(source).as_posix()
-    rows = []
-    for row in file.rows:
-        if row.question.image:
-            row = row.with_question(image=f"{prefix}/{row.question.image}")
-        rows.append(row)
-    return file._replace(rows=rows)
+    images = file.rows.image.map(lambda image: f"{prefix}/{image}" if image else "")
+    return file._replace(rows=file.rows.replace(image=images))
 
 
 def _nothing_found_error(source: Path, paths: Sequence[Path], rejections: _Rejections) -> InputError:

@@ -17,8 +17,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
-from fastvqa.ingest import columnar, spreadsheets, workbooks
-from fastvqa.ingest.cells import AnnotatorAnswer, WrittenNumber
+from fastvqa.ingest import columnar, json_runs, spreadsheets, workbooks
+from fastvqa.ingest.cells import AnnotatorAnswer, WrittenNumber, is_annotator_record
 from fastvqa.ingest.layouts import ObjectWithRepeatedKey, RecordFlattener
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.reading import Document, NoQuestionsError, check_size, format_value
@@ -33,11 +33,10 @@ _OLD_OFFICE_SIGNATURE = b"\xd0\xcf\x11\xe0"
 _NPY_OR_PICKLE_SIGNATURE = re.compile(rb"\x93NUMPY|\x80[\x02-\x05]")
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[]["{]|[{[]\s*$)')  # a bracket alone might begin a table's title
 _NOT_SPACE = re.compile(r"\S")
-_READ_SIZE = 1 << 24  # bytes
+_READ_SIZE = 1 << 16  # bytes; the memory of so small a piece is used again for the next
 
 # These fields are dropped while parsing, so that the questions of GQA and CLEVR fit in memory.
 _BULKY_KEYS = ("groups", "types", "semantic", "semanticStr", "entailed", "equivalent", "fullAnswer", "program")
-_ANNOTATOR_KEYS = {"answer", "answer_id", "answer_confidence", "raw_answer"}
 _shared_annotator_answer = lru_cache(maxsize=1 << 18)(AnnotatorAnswer)  # one object for each text, to save memory
 
 
@@ -89,7 +88,26 @@ def open_document(path: Path, options: ReadOptions, roles: Roles) -> Document:
     if not is_json:
         return spreadsheets.open_text(text, path, roles, options)
     dropped_keys = frozenset(key for key in _BULKY_KEYS if not roles.columns([key]))  # unless --column names one
+    if len(text) > json_runs.MIN_LENGTH and not roles.for_predictions:
+        document = _open_json_with_runs(text, path, roles, dropped_keys)
+        if document is not None:
+            return document
     return RecordFlattener(path, roles).document(list(json_values(text, path, dropped_keys)))
+
+
+def _open_json_with_runs(text: str, path: Path, roles: Roles, dropped_keys: frozenset[str]) -> Document | None:
+    """Open a large JSON file, with its runs of like records as blocks.
+
+    Return None if the file has a fault, which `json_values` describes better, or if a run was not read as records
+    after all, as in {"question": [...], "answer": [{"id": 1, "answer": "red"}, ...]}.
+    """
+    flattener = RecordFlattener(path, roles)
+    parser = json_runs.RunParser(text, _json_decoder(dropped_keys), flattener.is_record)
+    try:
+        document = flattener.document(parser.values())
+    except (InputError, RecursionError, ValueError):
+        return None
+    return document if flattener.run_count == parser.run_count else None
 
 
 def _open_pickle(content: bytes, path: Path, roles: Roles) -> Document:
@@ -139,18 +157,7 @@ def json_values(text: str, path: Path, dropped_keys: frozenset[str] = frozenset(
     A number with a fraction is kept as a `WrittenNumber`, and NaN and Infinity become None. An object that is only an
     annotator's answer is shortened to an `AnnotatorAnswer`. Objects lose the fields in `dropped_keys`.
     """
-
-    def build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | AnnotatorAnswer:
-        record = dict(pairs)
-        if len(record) < len(pairs):
-            return ObjectWithRepeatedKey(pairs)
-        if type(record.get("answer")) in (str, int, WrittenNumber) and record.keys() <= _ANNOTATOR_KEYS:
-            return _shared_annotator_answer(str(record["answer"]))
-        if dropped_keys.isdisjoint(record):
-            return record
-        return {sys.intern(key): value for key, value in pairs if key not in dropped_keys}
-
-    decoder = json.JSONDecoder(object_pairs_hook=build_object, parse_float=WrittenNumber, parse_constant=lambda _: None)
+    decoder = _json_decoder(dropped_keys)
     position = 0
     try:
         while next_value := _NOT_SPACE.search(text, position):
@@ -160,6 +167,22 @@ def json_values(text: str, path: Path, dropped_keys: frozenset[str] = frozenset(
         raise InputError(f"{path}, line {error.lineno}, column {error.colno}: {_json_fault(error, text)}") from error
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is nested too deeply, or has a number that is too long") from error
+
+
+def _json_decoder(dropped_keys: frozenset[str]) -> json.JSONDecoder:
+    """Return the decoder that gives values as `json_values` describes them."""
+
+    def build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | AnnotatorAnswer:
+        record = dict(pairs)
+        if len(record) < len(pairs):
+            return ObjectWithRepeatedKey(pairs)
+        if "answer" in record and is_annotator_record(record):
+            return _shared_annotator_answer(str(record["answer"]))
+        if dropped_keys.isdisjoint(record):
+            return record
+        return {sys.intern(key): value for key, value in pairs if key not in dropped_keys}
+
+    return json.JSONDecoder(object_pairs_hook=build_object, parse_float=WrittenNumber, parse_constant=lambda _: None)
 
 
 def _json_fault(error: json.JSONDecodeError, text: str) -> str:

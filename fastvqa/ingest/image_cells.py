@@ -6,7 +6,7 @@ hash, because its name may be missing or may be shared with other images.
 
 import base64
 import re
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ _IMAGE_RECORD_KEYS = ("bytes", "path", "file_name", "url")  # as in Hugging Face
 _DESCRIPTION = "the image's name"  # for error messages
 
 
-def read_image_cells(cells: list[Any], embedded_folder: Path | None) -> tuple[str, str]:
+def read_image_cells(cells: Sequence[Any], embedded_folder: Path | None) -> tuple[str, str]:
     """Return the values for `Question.image` and `Question.named_image`.
 
     For an image that is only named, they are its name and the empty text. For an embedded one, they are its content
@@ -32,14 +32,14 @@ def read_image_cells(cells: list[Any], embedded_folder: Path | None) -> tuple[st
             serve to name an embedded image.
         embedded_folder: Where to save an embedded image, under its hash. With None it is not saved.
     """
-    cell = cells[0] if cells else None
-    if isinstance(cell, str) and len(cell) < _MIN_BASE64_LENGTH:  # the usual case, kept quick
+    cell = cells[0]
+    if type(cell) is int or (isinstance(cell, str) and len(cell) < _MIN_BASE64_LENGTH):  # the usual cases, kept quick
         return as_text(cell, _DESCRIPTION), ""
     content, own_name = _content_and_name(cell)
     if not isinstance(content, bytes):
         return as_text(own_name, _DESCRIPTION), ""
 
-    key = sys.intern(content_hash(content))
+    key = content_hash(content)
     if embedded_folder:
         _save(content, embedded_folder / key)
     names = [name for name in (*cells[1:], own_name) if isinstance(name, str | int) and name != ""]

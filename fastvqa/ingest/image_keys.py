@@ -8,7 +8,10 @@ content hash instead, and `Question.named_image` has the name.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fastvqa.data.question import Question
+import numpy as np
+
+from fastvqa.data.columns import Column
+from fastvqa.data.questions import Questions
 from fastvqa.ingest.image_sources import ImageSource
 from fastvqa.ingest.names import canonical_spellings
 from fastvqa.ingest.reading import column_advice, skip_or_refuse
@@ -35,7 +38,7 @@ def match_images(splits: Splits, source: ImageSource, columns: list[str], skip_b
         columns: The columns of the questions' files, for error messages.
         skip_bad_rows: Whether a question without an image is only noted, and not an error.
     """
-    names = {q.image: q.named_image or q.image for questions in splits.values() for q in questions if q.image}
+    names = _names_by_image(splits)
     advice = column_advice(columns, "image")
     if not names:
         raise InputError(f"there is no image: {advice}. For questions alone, prepare and train with --no-images")
@@ -58,7 +61,7 @@ def match_images(splits: Splits, source: ImageSource, columns: list[str], skip_b
     notes = []
     if dropped_folders:
         notes.append(f"images: every name begins with {dropped_folders}/, which was left out to find them")
-    every_split_has_images = all(any(q.image in keys for q in questions) for questions in splits.values())
+    every_split_has_images = not any(keys.keys().isdisjoint(split.image.distinct()) for split in splits.values())
     try:
         notes += skip_or_refuse(rows_with_faults(splits, faults), skip_bad_rows, any_left=every_split_has_images)
     except InputError as error:
@@ -66,6 +69,28 @@ def match_images(splits: Splits, source: ImageSource, columns: list[str], skip_b
             raise
         raise InputError(f"{error}. If the wrong column was taken for the image, {advice}") from None
     return ImageMatches(keys, faults, notes)
+
+
+def given_names(questions: Questions) -> Column[str]:
+    """Return the name that the user's file gave to each question's image, before the image is given its key."""
+    return questions.named_image.where(questions.named_image.is_truthy(), questions.image)
+
+
+def _names_by_image(splits: Splits) -> dict[str, str]:
+    """Return the name of each `Question.image`. Where the questions give it several, the last one counts."""
+    names: dict[str, str] = {}
+    for questions in splits.values():
+        images = questions.image.compact()
+        last_rows = np.zeros(len(images.values), np.int64)
+        np.maximum.at(last_rows, images.codes, np.arange(len(images)))
+        names.update(zip(images.values, given_names(questions).take(last_rows), strict=True))
+    names.pop("", None)
+    return names
+
+
+def distinct_images(splits: Splits) -> set[str]:
+    """Return every `Question.image` that occurs."""
+    return {image for questions in splits.values() for image in questions.image.distinct()}
 
 
 def _names_of_several_images(names: Mapping[str, str]) -> set[str]:
@@ -89,7 +114,9 @@ def rows_with_faults(splits: Splits, faults: Mapping[str, str]) -> list[str]:
     lines = []
     for name, questions in splits.items():
         prefix = f"split {name}, " if name else ""
-        lines += [f"{prefix}id {q.id}: {faults[q.image]}" for q in questions if q.image in faults]
+        faulty = questions[questions.image.is_in(faults)]
+        for identifier, image in zip(faulty.id, faulty.image, strict=True):
+            lines.append(f"{prefix}id {identifier}: {faults[image]}")
     return lines
 
 
@@ -104,20 +131,25 @@ def with_image_keys(splits: Splits, keys: dict[str, str] | None) -> Splits:
         splits: The questions.
         keys: The key of each `Question.image`, or None for data without images.
     """
-    spellings = canonical_spellings({q.image for questions in splits.values() for q in questions})
+    spellings = canonical_spellings(distinct_images(splits))
     key_of = keys or {name: name for name in spellings}
     group_of_key: dict[str, str] = {}
     for name, spelling in spellings.items():
         if name in key_of:
             group_of_key.setdefault(key_of[name], spelling)
 
-    def with_key(question: Question) -> Question:
-        key = key_of[question.image]
-        group = group_of_key[key]
-        if group == key:  # the stored field stays empty where the key itself names the group
-            group = ""
-        if not keys and not group:
-            return question
-        return question._replace(image=key, named_image=question.named_image or question.image, cluster=group)
+    # The stored field stays empty where the key itself names the group.
+    group_of_key = {key: group for key, group in group_of_key.items() if group != key}
 
-    return {name: [with_key(q) for q in questions if q.image in key_of] for name, questions in splits.items()}
+    def with_keys(questions: Questions) -> Questions:
+        has_key = questions.image.is_in(key_of)
+        if not has_key.all():
+            questions = questions[has_key]
+        images = questions.image.map(key_of.__getitem__)
+        groups = images.map(lambda key: group_of_key.get(key, ""))
+        names = given_names(questions)
+        if not keys:
+            names = names.where(groups.is_truthy(), questions.named_image)
+        return questions.replace(image=images, named_image=names, cluster=groups)
+
+    return {name: with_keys(questions) for name, questions in splits.items()}

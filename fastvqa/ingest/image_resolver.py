@@ -20,7 +20,7 @@ import torch
 
 from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.folder import MANIFEST
-from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.data.store import EMBEDDED_IMAGES
 from fastvqa.engine.device import choose_device
 from fastvqa.ingest.image_sources import (
@@ -92,12 +92,13 @@ class ImageResolver:
         """Return the place in `store_folder` for embedded images, or None if they need not be saved."""
         return store_folder / EMBEDDED_IMAGES if self._can_encode else None
 
-    def resolve(self, questions: Iterable[Question], store_folder: Path) -> ImageSource | None:
+    def resolve(self, questions: Questions, store_folder: Path) -> ImageSource | None:
         """Return the source for the images of `questions`, or None if neither the flags nor the questions give any."""
         if self._features and not self._has_prepared_data:
             return ImportedFeatures(self._features, self._features_name, self._open_files)
         # As a question is read, it gets a `named_image` only if its image is embedded.
-        embedded = {q.image: store_folder / EMBEDDED_IMAGES / q.image for q in questions if q.named_image}
+        hashes = questions.image.take(questions.named_image.is_truthy()).distinct()
+        embedded = {key: store_folder / EMBEDDED_IMAGES / key for key in hashes}
         if self._has_prepared_data:
             # Embedded images go by their content, since the prepared data may have another image of the same name.
             has_new_embedded = self._can_encode and any(key not in self._prepared.embedded_keys for key in embedded)

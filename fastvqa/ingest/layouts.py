@@ -19,12 +19,16 @@ files of another system's predictions, where the role "prediction" takes the pla
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fastvqa.ingest.arrow_blocks import JsonBlock
+from fastvqa.ingest.blocks import Block
 from fastvqa.ingest.cells import AnnotatorAnswer, as_list
+from fastvqa.ingest.json_runs import RecordRun
 from fastvqa.ingest.reading import (
     BadRowError,
     Document,
@@ -56,10 +60,18 @@ class ObjectWithRepeatedKey(dict[str, Any]):
         self.key = Counter(key for key, _ in pairs).most_common(1)[0][0]
 
 
-def columns_of(records: Records) -> list[str]:
+def columns_of(records: Iterable[tuple[object, Fields | BadRowError | Block]]) -> list[str]:
     """Return every field name that occurs in `records`, in order of first appearance."""
-    distinct_key_lists = dict.fromkeys(tuple(record) for _, record in records if isinstance(record, dict))
+    distinct_key_lists = dict.fromkeys(map(_field_names, map(itemgetter(1), records)))
     return list(dict.fromkeys(name for keys in distinct_key_lists for name in keys))
+
+
+def _field_names(record: Fields | BadRowError | Block) -> tuple[str, ...]:
+    if isinstance(record, dict):
+        return tuple(record)
+    if isinstance(record, JsonBlock):
+        return tuple(record.inherited | dict.fromkeys(record.table.column_names))
+    return ()
 
 
 class RecordFlattener:
@@ -67,40 +79,52 @@ class RecordFlattener:
 
     Attributes:
         notes: What was skipped, for the user. It is complete once all the records have been read.
+        run_count: How many `RecordRun` objects it has read as records.
     """
 
     def __init__(self, path: Path, roles: Roles) -> None:
         self.path = path
         self.roles = roles
         self.notes: list[str] = []
+        self.run_count = 0
         self._visited_nodes = 0
         self._inactive_records = 0
 
     def document(self, values: list[Any]) -> Document:
         """Return the records in a file's top-level `values`, with a table for each separate list of them."""
-        tables: dict[str, list[tuple[str, Fields | BadRowError]]] = {}
+        tables: dict[str, list[tuple[int, Fields | BadRowError | Block]]] = {}
         table_name = ""
-        for place, record in self.records(values):
+        for number, record in self.records(values):
             if isinstance(record, dict):  # a bad row stays in the table of the record before it
                 table_name = record.pop(_TABLE, "")
-            tables.setdefault(table_name, []).append((place, record))
+            elif isinstance(record, JsonBlock):
+                table_name = record.inherited.pop(_TABLE, "")
+            tables.setdefault(table_name, []).append((number, record))
         return Document([RecordTable(columns_of(rows), rows) for rows in tables.values()], typed=True, notes=self.notes)
 
     def records(self, values: Iterable[Any]) -> Records:
-        """Yield the records in a file's top-level `values`, each after its place, such as "record 7"."""
-        records = (record for value in values for record in self._flatten(value, inherited={}, depth=0))
-        for number, record in enumerate(records, 1):
-            yield f"record {number}", record
+        """Yield the records in a file's top-level `values`, each after its number."""
+        number = 1
+        for value in values:
+            for record in self._flatten(value, inherited={}, depth=0):
+                yield number, record
+                number += len(record) if isinstance(record, JsonBlock) else 1
         if self._inactive_records:
             self.notes.append(f"skipped: {format_count(self._inactive_records, 'inactive record')} in {self.path.name}")
 
-    def _flatten(self, node: Any, inherited: Fields, depth: int) -> Iterator[Fields | BadRowError]:
+    def _flatten(self, node: Any, inherited: Fields, depth: int) -> Iterator[Fields | BadRowError | Block]:
         """Yield the records at and below `node`, each with the `inherited` fields."""
         # A small pickle can hold the same list many times over, so the walk itself needs a limit.
         self._visited_nodes += 1
         check_size(self.path, records=self._visited_nodes // 2)  # allows each record one node around it
         if depth > _MAX_DEPTH:
             raise InputError(f"{self.path} is nested too deeply; save it as a plain list of records")
+        if isinstance(node, RecordRun):
+            block = JsonBlock(node.pieces, dict(inherited))
+            self.run_count += 1
+            self._visited_nodes += len(block) - 1
+            yield block
+            return
         # The JSON parser shortens an object such as {"answer": "red"} to its text. Here it was a whole record.
         if isinstance(node, AnnotatorAnswer):
             node = {"answer": str(node)}
@@ -125,7 +149,7 @@ class RecordFlattener:
                 raise BadRowError(f"expected an object with named fields, got {format_value(node)}")
             return ((item, {}) for item in items)
 
-        is_record = self._is_record(node)
+        is_record = self.is_record(node)
         if isinstance(node, ObjectWithRepeatedKey):
             if is_record:
                 raise BadRowError(f"the key {node.key!r} comes twice")
@@ -149,7 +173,7 @@ class RecordFlattener:
             return self.roles.columns(node)
         return {}
 
-    def _is_record(self, node: Any) -> bool:
+    def is_record(self, node: Any) -> bool:
         """Return whether `node` is plainly one question, or the answers to one question, whatever else it holds."""
         columns = self._columns(node)
         if "question" in columns and columns["question"][0] != "text":  # `text` may be the caption of an image
@@ -224,7 +248,7 @@ class RecordFlattener:
             return self._children_by_key(node)
 
         if self.roles.for_predictions:
-            if any(self._is_record(node[key]) for key in record_keys):
+            if any(self.is_record(node[key]) for key in record_keys):
                 return None  # one line of an evaluation log, with a copy of the question's record inside it
             record_keys = wrapper_keys[:1] or record_keys  # of several wrappers, only the likeliest is read
             fields = self._inheritable_fields(node, columns, record_keys)
@@ -257,7 +281,7 @@ class RecordFlattener:
         """Return SECTION if `key` is a split, KEY if it is one question's id, and PARENT if it is an image."""
         if _is_split(key):
             return SECTION
-        is_one_question = self._is_record(child) or self.roles.answer_role in self._columns(child)
+        is_one_question = self.is_record(child) or self.roles.answer_role in self._columns(child)
         if is_one_question or self.roles.for_predictions:
             return KEY
         return PARENT

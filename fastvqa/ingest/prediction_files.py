@@ -10,8 +10,11 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastvqa.data.hashes import normalised_text
 from fastvqa.data.question import Question
+from fastvqa.ingest.blocks import Block
 from fastvqa.ingest.cells import as_id, as_list, as_number, as_text, id_key, without_zero_fraction
 from fastvqa.ingest.documents import open_document
 from fastvqa.ingest.joining import join_answers
@@ -19,10 +22,10 @@ from fastvqa.ingest.layouts import columns_of
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.prediction_column import Reply, rival_columns
 from fastvqa.ingest.question_files import QuestionFile, describe_roles, read_question_file
+from fastvqa.ingest.question_rows import QuestionRows
 from fastvqa.ingest.reading import (
     BadRowError,
     Fields,
-    Records,
     column_advice,
     format_list,
     format_value,
@@ -37,6 +40,8 @@ _MAX_PREDICTION_LENGTH = 100_000  # a language model may go on and on, which mak
 _MAX_LOG_PROBABILITY = 1e-6  # rounding can leave one just above 0
 _ID_LIKE_NAME = re.compile(r"(id|idx|key|\bno\.?|_no|num|number|#)$", re.I)
 _FORMULA_GUARD = re.compile(r"^'(?=[-=+@＝＋－＠])")
+
+_PlacedRecords = list[tuple[str, Fields | BadRowError]]  # each record, or its fault, after its place
 
 
 class Prediction(NamedTuple):
@@ -78,7 +83,11 @@ def read_prediction_file(path: Path, annotations: Path, options: ReadOptions) ->
         del chosen["id"]
     roles = Roles(PREDICTION_NAMES, chosen)
     document = open_document(path, options, roles)
-    records = [(place, _with_dotted_columns(record)) for table in document.tables for place, record in table.records]
+    records = [
+        (f"{table.row_word} {number}", _with_dotted_columns(record))
+        for table in document.tables
+        for number, record in table.records
+    ]
     names = columns_of(records)
     columns = roles.columns(names)
     if not names:
@@ -115,8 +124,8 @@ def _annotated_questions(file: QuestionFile, options: ReadOptions) -> tuple[list
     rows, unjoined = join_answers([file])
     rows, unresolved, choice_notes = with_choice_texts(rows, options)
     splits, without_split = divide_by_split(rows, default="train")
-    labelled_splits = [split for split in splits.values() if any(row.question.answers for row in split)]
-    rows = sorted((row for split in labelled_splits for row in split), key=lambda row: row.position)
+    rows = QuestionRows.concatenate([split for split in splits.values() if split.has_answers.any()])
+    rows = rows.take(np.argsort(rows.position, kind="stable"))
     rows, unusable = usable_rows(rows, file.columns, need_text=False)
     bad_rows = file.bad_rows + unjoined + unresolved + without_split + unusable
     skipped_notes = skip_or_refuse(bad_rows, options.skip_bad_rows, any_left=bool(rows))
@@ -128,12 +137,13 @@ def _annotated_questions(file: QuestionFile, options: ReadOptions) -> tuple[list
     questions, rule_notes = apply_scoring_rule({"all": rows}, options)
     notes = [f"columns of {file.path.name}: {file.describe_columns()}", *file.notes, *skipped_notes, *rule_notes]
     notes += [f"choices: {note}" for note in choice_notes]
-    return questions["all"], notes
+    return list(questions["all"]), notes
 
 
-def _with_dotted_columns(record: Fields | BadRowError) -> Fields | BadRowError:
+def _with_dotted_columns(record: Fields | BadRowError | Block) -> Fields | BadRowError:
     """Return `record` with each object inside it replaced by columns such as `doc.question_id`."""
     if not isinstance(record, dict):
+        assert isinstance(record, BadRowError), "only files of questions are read in blocks"
         return record
     plain = {}
     dotted: Fields = {}
@@ -171,7 +181,13 @@ def _role_that_pairs(
 
 
 def _pair_with_questions(
-    records: Records, questions: list[Question], columns: Columns, key_role: str, *, names: list[str], typed: bool
+    records: _PlacedRecords,
+    questions: list[Question],
+    columns: Columns,
+    key_role: str,
+    *,
+    names: list[str],
+    typed: bool,
 ) -> tuple[list[Reply], list[str]]:
     """Return each record with its question, and the bad rows.
 

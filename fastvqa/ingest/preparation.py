@@ -14,12 +14,11 @@ from pathlib import Path
 from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.folder import MANIFEST, write_folder
 from fastvqa.data.groups import split_by_group
-from fastvqa.data.question import Question
 from fastvqa.data.question_types import with_types
 from fastvqa.data.questions import Questions
 from fastvqa.data.store import EMBEDDED_IMAGES, FeatureStore
 from fastvqa.ingest.extraction import ORIGIN_FILE, extract_features, holds_features, remove_features
-from fastvqa.ingest.image_keys import match_images, rows_with_faults, with_image_keys
+from fastvqa.ingest.image_keys import distinct_images, match_images, rows_with_faults, with_image_keys
 from fastvqa.ingest.image_resolver import ImageResolver
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.reading import skip_or_refuse
@@ -70,26 +69,21 @@ def write_prepared_data(
             encoder = None
             store = None
 
-        tables = {name: Questions.of(questions) for name, questions in splits.items()}
-        to_group = list(tables.values())
+        to_group = list(splits.values())
         if store and "group" not in options.chosen_columns and any(entry.group for entry in store.entries):
             # A question has only one `group`, and its DICOM patient replaces the one that a column gave. Both must
             # keep images together, so `find_groups` gets every question twice: before and after the replacement.
-            tables = {name: _with_dicom_patients(questions, store) for name, questions in tables.items()}
-            to_group += tables.values()
+            splits = {name: _with_dicom_patients(questions, store) for name, questions in splits.items()}
+            to_group += splits.values()
         groups = find_groups(Questions.concatenate(to_group), store, near_copies, approximate=True)
-        tables = {name: groups.apply(questions) for name, questions in tables.items()}
+        splits = {name: groups.apply(questions) for name, questions in splits.items()}
 
         if val_from:
-            tables = _with_val_from(val_from, tables)
+            splits = _with_val_from(val_from, splits)
             notes.append(f"val: taken from {val_from}, which gave it half of its groups of related images")
-        tables, question_openings = with_types(tables)  # an opening such as "how many" serves as a question's type
-        tables = write_folder(draft, tables, question_openings, encoder, groups.near, groups.lookalikes)
-        return summarise(out, tables, store, encoder, reading_notes=notes, group_notes=describe_groups(groups, tables))
-
-
-def _all_questions(splits: Splits) -> list[Question]:
-    return [question for questions in splits.values() for question in questions]
+        splits, question_openings = with_types(splits)  # an opening such as "how many" serves as a question's type
+        splits = write_folder(draft, splits, question_openings, encoder, groups.near, groups.lookalikes)
+        return summarise(out, splits, store, encoder, reading_notes=notes, group_notes=describe_groups(groups, splits))
 
 
 def _store_features(
@@ -101,17 +95,17 @@ def _store_features(
         The questions with their images' keys in the store, and the config of what made the features. With
         `skip_bad_rows`, the questions whose image is missing or unreadable are left out.
     """
-    source = resolver.resolve(_all_questions(splits), draft)
+    source = resolver.resolve(Questions.concatenate(list(splits.values())), draft)
     if source is None:
         raise InputError("the questions' files hold no images, so give --images, --features or --no-images")
     matches = match_images(splits, source, columns, skip_bad_rows)
     splits = with_image_keys(splits, matches.keys)
-    encoder = extract_features(draft, source, sorted({question.image for question in _all_questions(splits)}))
+    encoder = extract_features(draft, source, sorted(distinct_images(splits)))
     notes += matches.notes + source.notes
 
     if unreadable := source.unreadable:
         bad_rows = rows_with_faults(splits, unreadable)
-        splits = {name: [q for q in questions if q.image not in unreadable] for name, questions in splits.items()}
+        splits = {name: questions[~questions.image.is_in(unreadable)] for name, questions in splits.items()}
         notes += skip_or_refuse(bad_rows, skip_bad_rows, any_left=all(splits.values()))
         remove(*[draft / EMBEDDED_IMAGES / key for key in unreadable if key in source.embedded_keys])
     return splits, encoder
@@ -127,11 +121,11 @@ def _check_val_from(name: str, splits: Splits) -> None:
     """Refuse --val-from unless there is no val yet, and the split `name` exists and has answers."""
     if "val" in splits or name not in splits:
         raise InputError(f"--val-from needs a split {name!r} and no val, and the splits are {', '.join(splits)}")
-    if not splits[name][0].answers:
+    if not splits[name].is_labelled:
         raise InputError(f"--val-from {name} needs answers, and that split has none")
 
 
-def _with_val_from(name: str, splits: dict[str, Questions]) -> dict[str, Questions]:
+def _with_val_from(name: str, splits: Splits) -> Splits:
     """Return `splits` with half of the groups of the split `name` moved to val."""
     val, rest = split_by_group(splits[name], 0.5)
     if not rest:

@@ -1,4 +1,4 @@
-"""Reads one file of questions or annotations into rows, each with a `Question`.
+"""Reads one file of questions or annotations into `QuestionRows`.
 
 A role is what a column is used for, such as `id`, `question` or `answer` (see `roles.py`). A row may still lack its
 text or its answers, which `joining.py` takes from another file. A bad row is a record that cannot be used. Bad rows
@@ -7,61 +7,47 @@ are collected, and the caller decides whether to skip them.
 A file may also hold a table of images, like COCO's, which gives the file name for each image id.
 """
 
-import json
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
-from fastvqa.data.answers import fold
-from fastvqa.data.question import MAX_QUESTION_LENGTH, Question
-from fastvqa.ingest.cells import as_answers, as_id, as_list, as_text
-from fastvqa.ingest.choices import as_choices
+import numpy as np
+
+from fastvqa.data.columns import Column, Integers
+from fastvqa.ingest.blocks import Block, DictBlock
+from fastvqa.ingest.cells import as_text
 from fastvqa.ingest.documents import open_document
-from fastvqa.ingest.image_cells import read_image_cells
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.reading import BadRowError, Fields, NoQuestionsError, RecordTable, format_list, format_value
-from fastvqa.ingest.roles import QUESTION_NAMES, Columns, Roles, column_name, image_table_columns, value_of
+from fastvqa.ingest.question_columns import BlockConverter
+from fastvqa.ingest.question_rows import QuestionRows
+from fastvqa.ingest.reading import BadRowError, Fields, NoQuestionsError, RecordTable, format_list
+from fastvqa.ingest.roles import QUESTION_NAMES, Columns, Roles, column_name, image_table_columns
 from fastvqa.ingest.split_names import normalise_split_name, standard_split
 from fastvqa.utils.errors import InputError
 
-_NO_COLUMN = "(absent)"  # stands for the column of a role that has none; no record has this key
-_NO_GROUP = ("null", "none", "nan", "n/a", "na", "-", "unknown")
-_PLURAL_ANSWER_COLUMNS = ("answers", "direct_answers", "all_answers", "valid_answers")
-
-# Makes a question of a record, and also tells whether its answers came as annotators' records.
-_RecordReader = Callable[[Fields], tuple[Question, bool]]
-# For each column that might give the split, its value in each row, by the row's index.
-_SplitLabels = dict[str, dict[int, str]]
+_SplitLabels = dict[str, Column[str | None]]  # each row's value, if any, in each column that might give the split
 
 
-class QuestionRow(NamedTuple):
-    """A question, with the place that it came from."""
+class _NumberedBlock(NamedTuple):
+    """A block with the places of its records."""
 
-    question: Question  # its id is empty if the file gives none
-    path: Path
-    place: str  # such as "line 7"
-    position: int  # its index among the file's records, bad ones included
-    from_annotators: bool  # whether its answers came as annotators' records, as in VQA
-    split: str = ""  # the split that its own record gives, if any
+    block: Block
+    numbers: Integers  # of each record in its file
+    faults: dict[int, str]  # by index, the cause of each row that could not be read as a record
 
-    @property
-    def where(self) -> str:
-        """The file, the place and the id, for the start of a message."""
-        if self.question.id == "":
-            return f"{self.path}, {self.place}"
-        return f"{self.path}, {self.place} (id {self.question.id})"
 
-    def with_question(self, **changes: Any) -> Self:
-        """Return this row with some fields of its question changed."""
-        return self._replace(question=self.question._replace(**changes))
+class _ReadBlock(NamedTuple):
+    """The usable records of a block."""
+
+    rows: QuestionRows
+    split_labels: _SplitLabels
 
 
 class QuestionFile(NamedTuple):
     """What was read from one file."""
 
     path: Path
-    rows: list[QuestionRow]
+    rows: QuestionRows
     bad_rows: list[str]  # the place and the cause of each
     notes: list[str]  # for the user
     columns: list[str]
@@ -73,12 +59,12 @@ class QuestionFile(NamedTuple):
     @property
     def has_text(self) -> bool:
         """Whether any row has the text of a question."""
-        return any(row.question.text for row in self.rows)
+        return bool(self.rows.has_text.any())
 
     @property
     def has_answers(self) -> bool:
         """Whether any row has an answer."""
-        return any(row.question.answers for row in self.rows)
+        return bool(self.rows.has_answers.any())
 
     @property
     def unused_columns(self) -> list[str]:
@@ -117,25 +103,99 @@ def read_question_file(
     roles = Roles(QUESTION_NAMES, options.chosen_columns)
     document = open_document(path, options, roles)
     file = QuestionFile(
-        path, rows=[], bad_rows=[], notes=[], columns=[], roles={}, headerless=document.headerless, image_files={}
+        path,
+        QuestionRows.empty(),
+        bad_rows=[],
+        notes=[],
+        columns=[],
+        roles={},
+        headerless=document.headerless,
+        image_files={},
     )
-    split_labels: _SplitLabels = {}
+    parts = []
+    position = 0
     for table in document.tables:
         columns = roles.columns(table.columns)
-        if "question" in columns or "answer" in columns:
-            _add_columns(file, table.columns, columns)
-            read_record = _record_reader(columns, document.typed, options, embedded_folder)
-            _add_rows(file, table, columns, read_record, split_labels)
-        else:
+        if "question" not in columns and "answer" not in columns:
             _add_image_table(file, table)
-    if not (file.rows or file.bad_rows or file.image_files):
+            continue
+        _add_columns(file, table.columns, columns)
+        for numbered in _blocks(table):
+            converter = BlockConverter(numbered.block, columns, document.typed, options.answer_separator)
+            parts.append(_read_block(file, table.row_word, numbered, position, converter, embedded_folder))
+            position += len(numbered.block)
+    rows = QuestionRows.concatenate([part.rows for part in parts])
+    if not (rows or file.bad_rows or file.image_files):
         raise NoQuestionsError(f"{path} has no questions")
     file.notes.extend(document.notes)
 
     # In a format without types, the ids are numbers only if all of them can be. An id of 007 makes the others text too.
-    if not document.typed and any(isinstance(row.question.id, str) and row.question.id for row in file.rows):
-        file.rows[:] = [row.with_question(id=str(row.question.id)) for row in file.rows]
-    return _with_splits(file, split_labels, roles, is_one_split)
+    if not document.typed and any(isinstance(identifier, str) and identifier for identifier in rows.id.distinct()):
+        rows = rows.replace(id=rows.id.map(str))
+    return _with_splits(file._replace(rows=rows), _split_labels(parts), roles, is_one_split)
+
+
+def _blocks(table: RecordTable) -> Iterator[_NumberedBlock]:
+    """Yield the blocks of a table, and its single records gathered into blocks."""
+    records: list[Fields] = []
+    numbers: list[int] = []
+    faults: dict[int, str] = {}
+    for number, record in table.records:
+        is_block = not isinstance(record, dict | BadRowError)
+        if records and (is_block or len(records) == table.block_rows):
+            yield _NumberedBlock(DictBlock(records), np.array(numbers), faults)
+            records = []
+            numbers = []
+            faults = {}
+        if isinstance(record, BadRowError):
+            faults[len(records)] = str(record)
+            record = {}
+        if isinstance(record, dict):
+            records.append(record)
+            numbers.append(number)
+        else:
+            yield _NumberedBlock(record, number + np.arange(len(record)), {})
+    if records:
+        yield _NumberedBlock(DictBlock(records), np.array(numbers), faults)
+
+
+def _read_block(
+    file: QuestionFile,
+    row_word: str,
+    numbered: _NumberedBlock,
+    first_position: int,
+    converter: BlockConverter,
+    embedded_folder: Path | None,
+) -> _ReadBlock:
+    """Return the usable records of a block, and add the others to the bad rows of `file`."""
+    count = len(numbered.block)
+    converter.causes |= numbered.faults
+    rows = QuestionRows(
+        **converter.fields(embedded_folder),
+        split=Column.repeat("", count),
+        origin=Column.repeat((file.path, row_word), count),
+        number=numbered.numbers,
+        position=first_position + np.arange(count),
+    )
+    split_labels = converter.split_labels()
+    is_good = np.ones(count, bool)
+    for row, fault in sorted(converter.bad_rows().items()):
+        file.bad_rows.append(f"{file.path}, {rows.place(row)}{fault}")
+        is_good[row] = False
+    return _ReadBlock(rows.take(is_good), {name: labels.take(is_good) for name, labels in split_labels.items()})
+
+
+def _split_labels(parts: Sequence[_ReadBlock]) -> _SplitLabels:
+    """Return the columns that might give the split and are not empty, in the order of their first values."""
+    columns: _SplitLabels = {}
+    first_rows = {}
+    for name in dict.fromkeys(name for part in parts for name in part.split_labels):
+        pieces = [part.split_labels.get(name, Column.repeat(None, len(part.rows))) for part in parts]
+        columns[name] = Column.concatenate(pieces)
+        has_label = ~columns[name].is_in([None])
+        if has_label.any():
+            first_rows[name] = int(has_label.argmax())
+    return {name: columns[name] for name in sorted(first_rows, key=first_rows.__getitem__)}
 
 
 def _add_columns(file: QuestionFile, names: list[str], columns: Columns) -> None:
@@ -159,116 +219,29 @@ def _add_image_table(file: QuestionFile, table: RecordTable) -> None:
             is_table=bool(table.columns),
         )
     id_column, name_column = columns
-    for place, record in table.records:
-        if isinstance(record, BadRowError):
-            raise InputError(f"{path}, {place}: {record}")
-        image_id = as_text(record.get(id_column), f"{path}, {place}: {id_column}")
-        file_name = as_text(record.get(name_column), f"{path}, {place}: {name_column}")
-        if file_name and file.image_files.setdefault(image_id, file_name) != file_name:
-            raise InputError(f"{path}: the table of images has two files for the id {image_id}; keep one of them")
-
-
-def _add_rows(
-    file: QuestionFile, table: RecordTable, columns: Columns, read_record: _RecordReader, split_labels: _SplitLabels
-) -> None:
-    """Add each record of `table` to the rows or the bad rows of `file`, and its possible splits to `split_labels`."""
-    rows = file.rows
-    bad_rows = file.bad_rows
-    path = file.path
-    for place, record in table.records:
-        if isinstance(record, BadRowError):
-            bad_rows.append(f"{path}, {place}: {record}")
-            continue
-        try:
-            question, from_annotators = read_record(record)
-            for name in columns.get("split", ()):
-                if isinstance(record.get(name), str | int | float):
-                    split_labels.setdefault(name, {})[len(rows)] = as_text(record[name], "the split")
-        except BadRowError as error:
-            bad_rows.append(f"{path}, {_place_with_id(place, record, columns)}: {error}")
-            continue
-        position = len(rows) + len(bad_rows)
-        rows.append(QuestionRow(question, path, place, position, from_annotators))
-
-
-def _place_with_id(place: str, record: Fields, columns: Columns) -> str:
-    """Return the place of a bad record, followed by its id if it has a readable one."""
-    identifier = value_of("id", record, columns)
-    if not isinstance(identifier, str | int) or identifier == "":
-        return place
-    short_id = format_value(identifier).strip("'")
-    return f"{place} (id {short_id})"
-
-
-def _record_reader(columns: Columns, typed: bool, options: ReadOptions, embedded_folder: Path | None) -> _RecordReader:
-    """Return a function that makes a question of each record in one table.
-
-    Each role is read from the same column in every record, whatever other fields the record has or lacks.
-    """
-    column = {role: columns.get(role, [_NO_COLUMN])[0] for role in QUESTION_NAMES}
-    image_columns = columns.get("image", ())
-    choice_columns = columns.get("choices", ())
-    separator = options.answer_separator
-    is_plural = column_name(column["answer"]) in _PLURAL_ANSWER_COLUMNS
-    # Where some records have `answers` and others `answer`, the latter must not pass for unanswered.
-    unused_answer_columns = columns.get("answer", [])[1:]
-    second_answer = next((name for name in unused_answer_columns if column_name(name) == "answer"), _NO_COLUMN)
-
-    def read(record: Fields) -> tuple[Question, bool]:
-        cell = record.get
-        answers, from_annotators = as_answers(cell(column["answer"]), separator, is_plural, typed)
-        if not answers and cell(second_answer):
-            raise BadRowError(
-                f"it has {second_answer}, and the answers are in {column['answer']}; use one column for them"
-            )
-        image, named_image = read_image_cells([*map(cell, image_columns)], embedded_folder)
-        # This runs for every record, so the roles that the table lacks are not even converted.
-        consensus = as_text(cell(column["consensus"]), "multiple_choice_answer") if "consensus" in columns else ""
-        question = Question(
-            id=as_id(cell(column["id"]), typed),
-            image=image,
-            text=as_text(cell(column["question"]), "the question", MAX_QUESTION_LENGTH),
-            answers=answers,
-            type=_as_type(cell(column["question_type"])) if "question_type" in columns else "",
-            answer_type=_as_type(cell(column["answer_type"])) if "answer_type" in columns else "",
-            consensus=consensus or None,
-            named_image=named_image,
-            group=_as_group(cell(column["group"])) if "group" in columns else "",
-            choices=as_choices([*map(cell, choice_columns)], separator) if choice_columns else (),
-        )
-        return question, from_annotators
-
-    return read
-
-
-def _as_group(value: Any) -> str:
-    """Return the name of a patient, study or video, or the empty text. A list or an object counts as one name."""
-    if isinstance(value, dict | list | tuple):
-        if not value:
-            return ""
-        value = json.dumps(value, sort_keys=True, default=str)
-    group = fold(as_text(value, "the group (--column group= ignores it)", MAX_QUESTION_LENGTH))
-    return "" if group in _NO_GROUP else sys.intern(group)
-
-
-def _as_type(value: Any) -> str:
-    """Return the name of a question type or an answer type. A list of types, as in InfographicVQA, is one type."""
-    items = as_list(value, parse_text=True)
-    if items is None:
-        items = [value]
-    names = sorted(fold(as_text(item, "a type")) for item in items)
-    return sys.intern(", ".join(names))
+    for block, numbers, faults in _blocks(table):
+        ids = block.cells(id_column)
+        names = block.cells(name_column)
+        for row, number in enumerate(numbers.tolist()):
+            where = f"{path}, {table.row_word} {number}"
+            if row in faults:
+                raise InputError(f"{where}: {faults[row]}")
+            image_id = as_text(ids.at(row), f"{where}: {id_column}")
+            file_name = as_text(names.at(row), f"{where}: {name_column}")
+            if file_name and file.image_files.setdefault(image_id, file_name) != file_name:
+                raise InputError(f"{path}: the table of images has two files for the id {image_id}; keep one of them")
 
 
 def _with_splits(file: QuestionFile, split_labels: _SplitLabels, roles: Roles, is_one_split: bool) -> QuestionFile:
     """Return `file` with each row's split, taken from the first column that turns out to give splits."""
     for column, labels in split_labels.items():
-        distinct_labels = set(labels.values())
+        distinct_labels = {label for label in labels.distinct() if label is not None}
         split_of_label = _splits_in_column(column, distinct_labels, roles, is_one_split)
         if split_of_label is not None:
-            for index, label in labels.items():  # in place, since a second copy of a large table costs memory
-                file.rows[index] = file.rows[index]._replace(split=split_of_label[label])
-            return file._replace(roles=file.roles | {"split": {column: None}})
+            splits: dict[str | None, str] = {None: ""}
+            splits.update(split_of_label.items())
+            rows = file.rows.replace(split=labels.map(splits.__getitem__))
+            return file._replace(rows=rows, roles=file.roles | {"split": {column: None}})
         if column_name(column) == "split":
             file = file._replace(unknown_splits=sorted(distinct_labels - {""}))
     return file

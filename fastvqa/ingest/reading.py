@@ -9,6 +9,7 @@ import reprlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from fastvqa.ingest.blocks import Block
 from fastvqa.utils.errors import InputError
 
 MAX_BYTES = 2 << 30
@@ -34,7 +35,9 @@ class NoQuestionsError(InputError):
 
 
 Fields = dict[str, Any]  # one flat record, by column name
-Records = Iterable[tuple[str, Fields | BadRowError]]  # each record, or its fault, after its place in the file
+# Each record, or its fault, after its number in the file. In a file of questions, a block may stand for many records
+# that are numbered one by one from there.
+Records = Iterable[tuple[int, Fields | BadRowError | Block]]
 
 
 class RecordTable(NamedTuple):
@@ -42,6 +45,8 @@ class RecordTable(NamedTuple):
 
     columns: list[str]  # every name that occurs in any record, so that all records use the same column for a role
     records: Records
+    row_word: str = "record"  # what stands before a record's number in its place
+    block_rows: int = 1 << 15  # how many single records may be held at once, to be converted together
 
 
 class Document(NamedTuple):

@@ -10,10 +10,13 @@ The rule has two parts, which --matching and --references can set:
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from fastvqa.data.answers import MIN_CROWD_SIZE
-from fastvqa.data.question import Question
+from fastvqa.data.columns import Column, Mask
+from fastvqa.data.questions import Questions
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.question_files import QuestionRow
+from fastvqa.ingest.question_rows import QuestionRows
 from fastvqa.utils.errors import InputError
 
 _VQA_ANNOTATORS = 10
@@ -24,10 +27,10 @@ _REFERENCE_MEANINGS = {
 
 
 def apply_scoring_rule(
-    splits: Mapping[str, list[QuestionRow]], options: ReadOptions
-) -> tuple[dict[str, list[Question]], list[str]]:
+    splits: Mapping[str, QuestionRows], options: ReadOptions
+) -> tuple[dict[str, Questions], list[str]]:
     """Return each split's questions, marked with the rule, and notes that tell the user which rule was chosen."""
-    answered = [row for rows in splits.values() for row in rows if row.question.answers]
+    answered = [rows.take(rows.has_answers) for rows in splits.values() if rows.has_answers.any()]
     references = options.references or _detect_references(answered)
     matching, reason = _choose_matching(answered, references, options)
     is_official = matching != "exact"
@@ -38,52 +41,59 @@ def apply_scoring_rule(
         if is_official:
             ignored = "case, spacing, punctuation, articles and the spelling of numbers"
         notes.append(f"matching: {matching}, {reason}. Answers are compared without regard to {ignored}.")
-    if any(len(row.question.answers) > 1 for row in answered):
+    if any(rows.answers.lengths.max() > 1 for rows in answered):
         notes.append(f"references: {references}, so {_REFERENCE_MEANINGS[references]}. --references changes this.")
 
-    def with_rule(question: Question) -> Question:
-        are_alternatives = references == "alternatives" and len(question.answers) >= MIN_CROWD_SIZE
-        if question.answers and (is_official or are_alternatives):
-            return question._replace(official=is_official, alternatives=are_alternatives, textvqa=matching == "textvqa")
-        return question
+    def with_rule(rows: QuestionRows) -> Questions:
+        return rows.questions(
+            official=_as_column(rows.has_answers & is_official),
+            alternatives=_as_column((rows.answers.lengths >= MIN_CROWD_SIZE) & (references == "alternatives")),
+            textvqa=_as_column(rows.has_answers & (matching == "textvqa")),
+        )
 
-    return {name: [with_rule(row.question) for row in rows] for name, rows in splits.items()}, notes
+    return {name: with_rule(rows) for name, rows in splits.items()}, notes
 
 
-def _choose_matching(answered: Sequence[QuestionRow], references: str, options: ReadOptions) -> tuple[str, str]:
+def _as_column(mask: Mask) -> Column[bool]:
+    return Column([False, True], mask.astype(np.int32))
+
+
+def _choose_matching(answered: Sequence[QuestionRows], references: str, options: ReadOptions) -> tuple[str, str]:
     """Return the matching, and the reason for it in words."""
     if options.matching:
         return options.matching, "as --matching says"
-    if any(row.from_annotators for row in answered):
+    if any(rows.from_annotators.any() for rows in answered):
         return "vqa", "since the answers are annotators' records"
-    with_ten_answers = sum(len(row.question.answers) == _VQA_ANNOTATORS for row in answered)
-    if references == "votes" and with_ten_answers > len(answered) / 2:
+    with_ten_answers = sum((rows.answers.lengths == _VQA_ANNOTATORS).sum() for rows in answered)
+    if references == "votes" and with_ten_answers > sum(map(len, answered)) / 2:
         return "vqa", "since questions have ten answers"
     return "exact", "the default for your own answers"
 
 
-def _detect_references(answered: Sequence[QuestionRow]) -> str:
+def _detect_references(answered: Sequence[QuestionRows]) -> str:
     """Return "votes" or "alternatives", whichever at least three quarters of the long lists of answers look like.
 
     Anything in between is refused, so that a few odd rows cannot silently turn one reading into the other.
     """
-    long_lists = [row for row in answered if len(row.question.answers) >= MIN_CROWD_SIZE]
-    votes = sum(map(_looks_like_votes, long_lists))
-    if votes <= 0.25 * len(long_lists):
+    long_lists = [rows.take(rows.answers.lengths >= MIN_CROWD_SIZE) for rows in answered]
+    count = sum(map(len, long_lists))
+    votes = sum(map(_count_like_votes, long_lists))
+    if votes <= 0.25 * count:
         return "alternatives"
-    if votes >= 0.75 * len(long_lists):
+    if votes >= 0.75 * count:
         return "votes"
+    path = next(rows.path(0) for rows in long_lists if rows)
     raise InputError(
-        f"{long_lists[0].path}: of {len(long_lists):,} questions with several answers, {votes:,} look like annotators' "
+        f"{path}: of {count:,} questions with several answers, {votes:,} look like annotators' "
         "votes and the others like lists of right answers; say which with --references votes or "
         "--references alternatives"
     )
 
 
-def _looks_like_votes(row: QuestionRow) -> bool:
-    """Return whether a row's answers are annotators' records, are exactly ten, or have more than one repeat."""
-    answers = row.question.answers
-    if row.from_annotators or len(answers) == _VQA_ANNOTATORS:
-        return True
-    repeats = len(answers) - len(set(answers))
-    return repeats > 1
+def _count_like_votes(rows: QuestionRows) -> int:
+    """Return how many rows have answers that are annotators' records, are exactly ten, or have more than one repeat."""
+    are_plainly_votes = rows.from_annotators | (rows.answers.lengths == _VQA_ANNOTATORS)
+    others = rows.answers.take(~are_plainly_votes)
+    distinct_answers, _ = others.tally()
+    repeats = others.lengths - distinct_answers.lengths
+    return int(are_plainly_votes.sum() + (repeats > 1).sum())

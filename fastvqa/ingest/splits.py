@@ -12,20 +12,24 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from fastvqa.data.question import Question
-from fastvqa.ingest.choices import NOTATION_MEANINGS, detect_notation, resolve_choice
+import numpy as np
+
+from fastvqa.data.columns import Column, ListColumn
+from fastvqa.data.questions import Questions
+from fastvqa.ingest.choices import NOTATION_MEANINGS, detect_notation, resolve_choices
 from fastvqa.ingest.discovery import SplitFiles, discover
-from fastvqa.ingest.joining import GoodAndBadRows, all_columns, index_by_id, join_answers
+from fastvqa.ingest.joining import all_columns, first_with_each_id, join_answers
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.question_files import QuestionFile, QuestionRow, read_question_file
+from fastvqa.ingest.question_files import QuestionFile, read_question_file
+from fastvqa.ingest.question_rows import GoodAndBadRows, QuestionRows, is_filled
 from fastvqa.ingest.reading import column_advice, format_list, format_value, skip_or_refuse
 from fastvqa.ingest.roles import QUESTION_NAMES, Roles
 from fastvqa.ingest.scoring_rule import apply_scoring_rule
 from fastvqa.ingest.split_names import check_split_name, in_split_order
 from fastvqa.utils.errors import InputError
 
-Splits = dict[str, list[Question]]
-SplitRows = dict[str, list[QuestionRow]]
+Splits = dict[str, Questions]
+SplitRows = dict[str, QuestionRows]
 
 
 class LoadedSplits(NamedTuple):
@@ -39,7 +43,7 @@ class LoadedSplits(NamedTuple):
 class LoadedQuestions(NamedTuple):
     """The result of `read_questions`. Its `notes` and `columns` are those of `LoadedSplits`."""
 
-    questions: list[Question]
+    questions: Questions
     notes: list[str]
     columns: list[str]
 
@@ -47,7 +51,7 @@ class LoadedQuestions(NamedTuple):
 class ResolvedChoices(NamedTuple):
     """The result of `with_choice_texts`."""
 
-    rows: list[QuestionRow]
+    rows: QuestionRows
     bad_rows: list[str]
     notes: list[str]  # on the notation, if any answer names a choice
 
@@ -94,12 +98,11 @@ def read_splits(
     every_split_has_rows = bool(gathered.splits) and all(gathered.splits.values())
     skipped_notes = skip_or_refuse(bad_rows, options.skip_bad_rows, any_left=every_split_has_rows)
     for name, rows in gathered.splits.items():
-        check_split_name(name, rows[0].where)
+        check_split_name(name, rows.where(0))
     _check_train_has_answers(gathered.splits, files)
 
-    splits, rule_notes = apply_scoring_rule(gathered.splits, options)
-    for questions in splits.values():
-        _drop_empty_choices(questions)
+    finished = {name: _without_empty_choices(rows) for name, rows in gathered.splits.items()}
+    splits, rule_notes = apply_scoring_rule(finished, options)
     notes = _describe_files(gathered.splits, files_by_split)
     notes += [note for file in files for note in file.notes]
     notes += unused_file_notes + gathered.notes + skipped_notes + rule_notes
@@ -136,7 +139,7 @@ def _gather_rows(
             has_other_file = name in files_by_split or name in splits
             if file_split not in (None, name) and has_other_file:
                 raise InputError(
-                    f"{part[0].where}: its split is {name!r}, but the file is {file_split}'s and {name} has another; "
+                    f"{part.where(0)}: its split is {name!r}, but the file is {file_split}'s and {name} has another; "
                     "--column split= ignores the column"
                 )
             splits[name], unusable = usable_rows(part, columns, need_answers=not to_answer)
@@ -148,65 +151,61 @@ def _gather_rows(
     return _GatheredRows(in_split_order(splits), bad_rows, notes)
 
 
-def with_choice_texts(rows: list[QuestionRow], options: ReadOptions, need_answers: bool = True) -> ResolvedChoices:
+def with_choice_texts(rows: QuestionRows, options: ReadOptions, need_answers: bool = True) -> ResolvedChoices:
     """Replace each answer of a multiple-choice question, which may be a letter or a number, by its choice's text.
 
     With `need_answers`, a row is bad if one of its answers names no choice. Otherwise that answer is dropped, since
     a test set may hide its answers as -1 or "?".
     """
-    with_choices = [row.question for row in rows if row.question.choices]
-    answers = [(answer, question.choices) for question in with_choices for answer in question.answers]
-    if not answers:
+    has_choices = rows.choices.is_truthy()
+    if not (has_choices & rows.has_answers).any():
         return ResolvedChoices(rows, bad_rows=[], notes=[])
-    notation = options.choice_answers or detect_notation(answers, rows[0].path, "--choice-answers")
-    good_rows = []
-    bad_rows = []
-    for row in rows:
-        question = row.question
-        if not question.choices:
-            good_rows.append(row)
-            continue
-        texts = [resolve_choice(answer, question.choices, notation) for answer in question.answers]
-        if need_answers and "" in texts:
-            answer = format_value(question.answers[texts.index("")])
-            bad_rows.append(f"{row.where}: {answer} names no choice as {notation} (--column choices= ignores them)")
-        else:
-            good_rows.append(row.with_question(answers=tuple(text for text in texts if text), consensus=None))
+    # These have an entry for each answer of each row.
+    answers = Column.pairs(rows.answers.items, rows.choices.take(rows.answers.item_rows()))
+    is_choice = has_choices.repeat(rows.answers.lengths)
+    notation = options.choice_answers or detect_notation(answers.take(is_choice), rows.path(0), "--choice-answers")
+    texts = ListColumn(resolve_choices(answers, notation).where(is_choice, rows.answers.items), rows.answers.lengths)
+    is_unresolved = is_choice & ~is_filled(texts.items)
+
+    def cause(row: int) -> str:
+        answer = format_value(rows.answers[row][texts[row].index("")])
+        return f"{answer} names no choice as {notation} (--column choices= ignores them)"
+
+    consensus = rows.consensus.where(~has_choices, Column.repeat(None, len(rows)))
+    resolved = rows.replace(answers=texts.filter(~is_unresolved), consensus=consensus)
+    good_rows, bad_rows = resolved.without((texts.count_where(is_unresolved) > 0) & need_answers, cause)
     return ResolvedChoices(good_rows, bad_rows, [f"an answer names its choice {NOTATION_MEANINGS[notation]}"])
 
 
-def _drop_empty_choices(questions: list[Question]) -> None:
-    """Remove the empty choices in place. They were only needed while a letter or a number could count them."""
-    for index, question in enumerate(questions):
-        if "" in question.choices:
-            questions[index] = question._replace(choices=tuple(choice for choice in question.choices if choice))
+def _without_empty_choices(rows: QuestionRows) -> QuestionRows:
+    """Remove the empty choices. They were only needed while a letter or a number could count them."""
+    return rows.replace(choices=rows.choices.map(lambda choices: tuple(filter(None, choices))))
 
 
-def divide_by_split(rows: Sequence[QuestionRow], default: str | None) -> tuple[SplitRows, list[str]]:
+def divide_by_split(rows: QuestionRows, default: str | None) -> tuple[SplitRows, list[str]]:
     """Return the rows by the split that each one names, and the bad rows.
 
     A row that names none goes to `default`. Without a default it is bad, unless no row names a split: then all of
     them are train.
     """
-    if not default and not any(row.split for row in rows):
+    has_split = is_filled(rows.split)
+    if not default and not has_split.any():
         default = "train"
-    splits: SplitRows = {}
-    bad_rows = []
-    for row in rows:
-        if name := row.split or default:
-            splits.setdefault(name, []).append(row)
-        else:
-            bad_rows.append(f"{row.where}: there is no split, though other records have one")
-    return splits, bad_rows
+    rows, bad_rows = rows.without(
+        ~has_split & (not default), lambda _: "there is no split, though other records have one"
+    )
+    names = rows.split.map(lambda split: split or default or "")
+    rows_by_split = np.split(np.argsort(names.codes, kind="stable"), np.cumsum(np.bincount(names.codes)))
+    return {name: rows.take(own) for name, own in zip(names.values, rows_by_split, strict=False)}, bad_rows
 
 
-def _stays_one_split(file_split: str, rows: Sequence[QuestionRow], is_given: bool) -> bool:
+def _stays_one_split(file_split: str, rows: QuestionRows, is_given: bool) -> bool:
     """Return whether all rows belong to their file's split, whatever their own split column says.
 
     They do if the column has one value, which either repeats the file's split, as `test` does in test_ood.csv, or is
     overruled because the user named the file with --split (`is_given`).
     """
-    labels = {row.split for row in rows} - {""}
+    labels = set(rows.split.distinct()) - {""}
     if len(labels) > 1:
         return False
     synonyms = {file_split, *file_split.replace("-", "_").split("_")}
@@ -216,7 +215,7 @@ def _stays_one_split(file_split: str, rows: Sequence[QuestionRow], is_given: boo
 
 
 def usable_rows(
-    rows: Sequence[QuestionRow], columns: Sequence[str], need_text: bool = True, need_answers: bool = True
+    rows: QuestionRows, columns: Sequence[str], need_text: bool = True, need_answers: bool = True
 ) -> GoodAndBadRows:
     """Return the usable rows of one split, each with an id of its own, and the bad ones.
 
@@ -226,20 +225,19 @@ def usable_rows(
         need_text: Whether every row must have the text of a question.
         need_answers: Whether every row must have an answer if any row has one.
     """
-    if need_text and rows and not any(row.question.text for row in rows):
+    if need_text and rows and not rows.has_text.any():
         advice = column_advice(columns, "question")
-        raise InputError(f"{rows[0].where}: there is no question; give the file of questions as well, or {advice}")
-    must_have_answer = need_answers and any(row.question.answers for row in rows)
-    by_id, bad_rows = index_by_id(rows)
-    good_rows = []
-    for row in by_id.values():
-        if need_text and not row.question.text:
-            bad_rows.append(f"{row.where}: there is no question")
-        elif must_have_answer and not row.question.answers:
-            bad_rows.append(f"{row.where}: there is no answer, though other records have one")
-        else:
-            good_rows.append(row)
-    return good_rows, bad_rows
+        raise InputError(f"{rows.where(0)}: there is no question; give the file of questions as well, or {advice}")
+    must_have_answer = need_answers and rows.has_answers.any()
+    rows, bad_ids = first_with_each_id(rows)
+    lacks_text = ~rows.has_text & need_text
+    lacks_answer = ~rows.has_answers & must_have_answer
+
+    def cause(row: int) -> str:
+        return "there is no question" if lacks_text[row] else "there is no answer, though other records have one"
+
+    good_rows, incomplete = rows.without(lacks_text | lacks_answer, cause)
+    return good_rows, bad_ids + incomplete
 
 
 def _check_no_unknown_splits(train_files: Sequence[QuestionFile]) -> None:
@@ -255,9 +253,9 @@ def _check_no_unknown_splits(train_files: Sequence[QuestionFile]) -> None:
 def _check_train_has_answers(splits: SplitRows, files: Sequence[QuestionFile]) -> None:
     """Refuse a train split without answers, unless it is a lone list of questions with nothing that could be one."""
     train = splits.get("train")
-    if not train or train[0].question.answers:
+    if not train or train.has_answers[0]:
         return
-    file = next(file for file in files if file.path == train[0].path)
+    file = next(file for file in files if file.path == train.path(0))
     was_meant_for_training = bool(file.unused_columns) or "answer" in file.roles or len(splits) > 1
     if was_meant_for_training:
         raise InputError(
@@ -273,7 +271,7 @@ def _describe_files(splits: SplitRows, files_by_split: SplitFiles) -> list[str]:
         if name in files_by_split:
             files = files_by_split[name]
         else:  # a column made this split
-            files = next(own for own in files_by_split.values() if any(file.path == rows[0].path for file in own))
+            files = next(own for own in files_by_split.values() if any(file.path == rows.path(0) for file in own))
         lines.append(f"{name}: {format_list([file.path.name for file in files], 4)}")
     names_by_description: dict[str, list[str]] = {}
     for files in files_by_split.values():

@@ -110,11 +110,12 @@ def table_from_rows(
     _check_distinct(normal_names, path)
     lower_names = {name.lower() for name in names}
 
-    def is_repeated_header(cells: list[str], place: str) -> bool:
+    def is_repeated_header(cells: list[str], number: int) -> bool:
         normal_cells = [column_name(cell[:_MAX_NAME_LENGTH]) for cell in cells[:width]]
         if normal_cells != normal_names and sorted(normal_cells) == sorted(normal_names):
             raise InputError(
-                f"{path}, {place}: a second header has the columns in another order; put all rows in one order"
+                f"{path}, {row_word} {number}: a second header has the columns in another order; "
+                "put all rows in one order"
             )
         return normal_cells == normal_names
 
@@ -123,24 +124,23 @@ def table_from_rows(
         for number, cells in rows:
             if not "".join(cells).strip():
                 continue
-            place = f"{row_word} {number}"
             cells += [""] * (width - len(cells))
             ends_in_column_name = cells[width - 1].strip().lower() in lower_names  # spares most rows the full test
-            if ends_in_column_name and is_repeated_header(cells, place):
+            if ends_in_column_name and is_repeated_header(cells, number):
                 repeated_headers += 1
                 continue
             record: Fields = dict(zip(names, cells, strict=False), **inherited)
             if len(cells) == width or not "".join(cells[width:]).strip():
-                yield place, record
+                yield number, record
             elif is_open_ended:
-                yield place, record | {names[-1]: cells[width - 1 :]}
+                yield number, record | {names[-1]: cells[width - 1 :]}
             else:
                 cause = f"{len(cells)} cells under {width} columns; put quotes around text that holds the separator"
-                yield place, BadRowError(cause)
+                yield number, BadRowError(cause)
         if repeated_headers:
             notes.append(f"skipped: {format_count(repeated_headers, 'repeated header row')} in {path.name}")
 
-    return RecordTable([*names, *inherited], records())
+    return RecordTable([*names, *inherited], records(), row_word)
 
 
 def _check_distinct(names: list[str], path: Path) -> None:

@@ -5,10 +5,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from fastvqa.data.question import Question
 from fastvqa.data.questions import Questions
 from fastvqa.data.store import EMBEDDED_IMAGES, FeatureStore
-from fastvqa.ingest.image_keys import match_images, rows_with_faults
+from fastvqa.ingest.image_keys import given_names, match_images, rows_with_faults
 from fastvqa.ingest.image_resolver import ImageResolver
 from fastvqa.ingest.image_sources import ImageFiles, ImageSource
 from fastvqa.ingest.options import ReadOptions
@@ -131,7 +130,7 @@ def answer_files(predictor: Predictor, files: QuestionFiles, output: Output, dra
         questions, remarks, columns = read_questions(files.paths, files.reading, resolver.embedded_folder(scratch))
         log("\n".join(remarks))
         if trained.config.encoder is None:  # trained with --no-images
-            return output.write(draft, trained, Questions.of(questions), store=None, skipped={})
+            return output.write(draft, trained, questions, store=None, skipped={})
 
         source = resolver.resolve(questions, scratch)
         if source is None:
@@ -148,8 +147,11 @@ def answer_files(predictor: Predictor, files: QuestionFiles, output: Output, dra
             remedy = "" if skip_bad_rows else "; --skip-bad-rows goes on without such rows"
             raise InputError(rows_with_faults({"": questions}, faults)[0] + remedy)
 
-        skipped = {question.id: faults[question.image] for question in questions if question.image in faults}
-        keyed_questions = Questions.of(_with_image_key(question, keys) for question in questions)
+        faulty = questions[questions.image.is_in(faults)]
+        skipped = dict(zip(faulty.id, faulty.image.map(faults.__getitem__), strict=True))
+        # The user's name for each image is kept, to be written back.
+        image_keys = questions.image.map(lambda image: keys.get(image, ""))
+        keyed_questions = questions.replace(image=image_keys, named_image=given_names(questions))
         return output.write(draft, trained, keyed_questions, store, skipped)
 
 
@@ -162,11 +164,6 @@ def _unreadable_images(keys: dict[str, str], source: ImageSource, scratch: Path)
             temporary_path = str(scratch / EMBEDDED_IMAGES / key)
             faults[name] = source.unreadable[key].replace(temporary_path, "its embedded file")
     return faults
-
-
-def _with_image_key(question: Question, keys: dict[str, str]) -> Question:
-    """Point a question at its image's key in the store, and keep the user's name for the image to write back."""
-    return question._replace(image=keys.get(question.image, ""), named_image=question.named_image or question.image)
 
 
 def _one_key_for_each_content(keys: dict[str, str], source: ImageFiles) -> dict[str, str]:
