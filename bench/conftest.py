@@ -59,12 +59,13 @@ def fresh_compiler():
 class Race:
     """Measures our job and its rivals, and keeps their row of the results up to date."""
 
-    def __init__(self, benchmark, config, row, jobs, floors):
+    def __init__(self, benchmark, config, row, jobs, floors, seconds):
         self.benchmark = benchmark
         self.config = config
         self.row = row
         self.jobs = jobs  # ours first, and then the rivals'
         self.floors = floors
+        self.seconds = seconds
         self.peaks = row["peak_bytes"]
         self.failures = {}  # the traceback of each rival or floor that raised
 
@@ -111,7 +112,7 @@ class Race:
         contenders = self.jobs | self.floors
         repeats = {who: repeats_in(SECONDS_PER_TURN, seconds) for who, seconds in estimates.items()}
         round_seconds = sum(estimates[who] * repeats[who] for who in estimates)
-        rounds = max(3, min(41, int(SECONDS_PER_RACE / round_seconds)))
+        rounds = max(3, min(41, int(self.seconds / round_seconds)))
         times = {who: [] for who in contenders}
 
         def time_job(who):
@@ -157,7 +158,20 @@ class Race:
 
 @pytest.fixture
 def race(benchmark, request):
-    def run(name, size, ours, rivals, *, floors=None, flops=0, traffic=0, dtype=torch.float32, timed=True):
+    def run(
+        name,
+        size,
+        ours,
+        rivals,
+        *,
+        floors=None,
+        flops=0,
+        traffic=0,
+        dtype=torch.float32,
+        timed=True,
+        errors=None,
+        seconds=SECONDS_PER_RACE,
+    ):
         """Run a race, and return its row. A rival that raises fails the test, but only once the others are saved.
 
         Args:
@@ -170,10 +184,16 @@ def race(benchmark, request):
             traffic: The bytes that it moves, if bandwidth does.
             dtype: The dtype of its products.
             timed: Whether to measure time as well as memory.
+            errors: Each contender's relative error, by name, where they differ in precision.
+            seconds: About how long the turns last in all.
         """
         benchmark.group = name
         row = {"name": name, "size": size, "dtype": str(dtype).removeprefix("torch."), "peak_bytes": {}}
-        contest = Race(benchmark, request.config, row, jobs={OURS: ours, **rivals}, floors=floors or {})
+        if errors:
+            row["errors"] = errors
+        contest = Race(
+            benchmark, request.config, row, jobs={OURS: ours, **rivals}, floors=floors or {}, seconds=seconds
+        )
         if timed:
             contest.measure_time_and_memory(flops, traffic, dtype)
         else:

@@ -12,7 +12,8 @@ Row = dict[str, Any]  # one benchmark's results, as conftest.py saves them
 DOCS = Path(__file__).parents[1] / "docs"
 # What the page opens with: a description, the job's name, and the start of its size.
 HEADLINES = [
-    ("Encoding images in int8, the default", "encoding with SigLIP base", "8 JPEG files, int8"),
+    ("Encoding images in int8, against ONNX Runtime's int8", "encoding in int8, beside ONNX Runtime", ""),
+    ("Encoding images in int8, against OpenVINO's int8", "encoding in int8, beside OpenVINO", ""),
     ("RMLVQA training step, shuffled batches", "rmlvqa step, shuffled", "B=512"),
     ("RMLVQA training step, batches grouped by image", "rmlvqa step, grouped", "B=512"),
     ("GLEN training step, three members", "glen step, shuffled", "B="),
@@ -63,6 +64,13 @@ def _ms(seconds: float | None) -> str:
     return f"{seconds * 1e3:.0f}"
 
 
+def _error(row: Row, who: str) -> str:
+    """Format a contender's error, to follow its time. It is empty if the row has none."""
+    if who not in row.get("errors", {}):
+        return ""
+    return f" ({row['errors'][who]:.1%} off)"
+
+
 def _best_rival(values: dict[str, Any]) -> Any:
     """Return the lowest of the rivals' values."""
     return min(value for who, value in values.items() if who != "fastvqa")
@@ -90,8 +98,8 @@ def _summary_cells(row: Row) -> list[str]:
     others = {who: time for who, time in seconds.items() if who not in own_columns}
     others |= row.get("floor_seconds", {})
     cells = [row["name"], f"{row['size']} {row['dtype']}".removesuffix(" float32")]
-    cells += [_ms(seconds.get(who)) for who in own_columns]
-    cells.append(", ".join(f"{who} {_ms(time)}" for who, time in others.items()))
+    cells += [_ms(seconds.get(who)) + _error(row, who) for who in own_columns]
+    cells.append(", ".join(f"{who} {_ms(time)}{_error(row, who)}" for who, time in others.items()))
     if _has_rivals(row):
         cells += [f"{speedup(row):.2f}×", f"{row['share_of_limit']:.0%} {row['limit']}"]
     else:

@@ -4,6 +4,7 @@
 
 #include "functions.h"
 #include "products.h"
+#include "short_sums.h"
 
 namespace fastvqa {
 namespace {
@@ -32,6 +33,7 @@ INLINE float rotate(float* row, int64_t width) {
   Bits top{};  // as integers, magnitudes keep their order, and NaN is above them all
   for (float* group = row; group < row + width; group += kRotated) {
     Vec x[N];
+#pragma GCC unroll 16
     for (int i = 0; i < N; ++i) x[i] = rotate_lanes(load(group + i * W));
 #pragma GCC unroll 4
     for (int bit = 1; bit < N; bit *= 2)
@@ -41,9 +43,11 @@ INLINE float rotate(float* row, int64_t width) {
           const Vec a = x[i], b = x[i + bit];
           x[i] = a + b, x[i + bit] = a - b;
         }
+#pragma GCC unroll 16
     for (int i = 0; i < N; ++i) {
       store(group + i * W, x[i]);
-      top = (Bits)abs(x[i]) > top ? (Bits)abs(x[i]) : top;
+      const Bits magnitude = (Bits)abs(x[i]);  // only with a name does GCC see a maximum in the next line
+      top = magnitude > top ? magnitude : top;
     }
   }
   return lane_max((Vec)top) + fold((Vec)top * 0.f, [](auto a, auto b) { return a + b; });
@@ -61,7 +65,9 @@ INLINE void to_words(Word word, const float* row, int64_t width, float* words) {
 
 INLINE void read_row(Buffer from, int64_t inputs, float* row) {
   for (int64_t c = inputs / W * W; c < round_up(inputs, kRotated); c += W) store(row + c, Vec{});
-  for_lanes(inputs, LANES(int64_t c, int n) { store(row + c, load(from, c, n)); });
+  with_dtypes(from, Buffer{row, false}, LANES(Buffer from, Buffer) {
+    for_lanes(inputs, LANES(int64_t c, int n) { store(row + c, load(from, c, n)); });
+  });
 }
 
 // A row of zeros has the smallest step, and a NaN stays one.
@@ -171,12 +177,25 @@ void prepare_rows(const FrozenLinear& a, int64_t first_row, Matrix x, float* ste
   }
 }
 
+// sums = start + x[:, k : k + depth] · right. Only short sums read `limits`.
+template <Word word>
+INLINE void multiply_slice(Matrix x, int64_t k, int64_t depth, const float* limits, const float* right,
+                           const float* start, int64_t start_stride, float* sums, Lookahead& ahead) {
+  const Strided left = {x.data + k, x.stride, 1};
+#ifdef SHORT_SUMS
+  if (word == kBytes && x.rows >= kFewestRowsForShortSums)
+    return ShortSums(right, depth, limits + k / kGroupWords).multiply(x.rows, left, start, start_stride, sums, ahead);
+#endif
+  multiply<word>(x.rows, left, right, kPanel, depth, start, start_stride, sums, kPanel, &ahead);
+}
+
 // Makes the columns of a few panels. A slice of x stays in the second-level cache while they take their turns at it.
 template <Word word>
-void multiply_panels(const FrozenLinear& a, int64_t first_row, Matrix x, const float* row_steps, int64_t first,
-                     int64_t last, float* all_sums) {
+void multiply_panels(const FrozenLinear& a, int64_t first_row, Matrix x, const float* row_steps, const float* limits,
+                     int64_t first, int64_t last, float* all_sums) {
   const FrozenWeight& w = a.weight;
-  const int64_t words = x.columns, slices = (words + kDepth - 1) / kDepth, slice = (words + slices - 1) / slices;
+  const int64_t words = x.columns, slices = (words + kDepth - 1) / kDepth;
+  const int64_t slice = round_up((words + slices - 1) / slices, is_bytes(word) ? kGroupWords : 1);
   for (int64_t k = 0; k < words; k += slice)
     for (int64_t p = first; p < last; ++p) {
       const int64_t depth = smaller(slice, words - k), column = p * kPanel;
@@ -184,8 +203,8 @@ void multiply_panels(const FrozenLinear& a, int64_t first_row, Matrix x, const f
       const int64_t next = p + 1 < last ? (p + 1) * words + k : is_final ? last * words : first * words + k + slice;
       Lookahead ahead = {reinterpret_cast<const char*>(w.panels + next * kPanel), 1, slice * kPanel * 4};
       const Matrix sums = {all_sums + (slices > 1 ? p - first : 0) * x.rows * kPanel, x.rows, kPanel, kPanel};
-      multiply<word>(x.rows, {x.data + k, x.stride, 1}, w.panels + (p * words + k) * kPanel, kPanel, depth,
-                     k ? sums.data : w.starts + column, k ? kPanel : 0, sums.data, kPanel, &ahead);
+      multiply_slice<word>(x, k, depth, limits, w.panels + (p * words + k) * kPanel, k ? sums.data : w.starts + column,
+                           k ? kPanel : 0, sums.data, ahead);
       if (is_final && column + kPanel <= w.outputs)
         finish(a, sums, row_steps, first_row, column, kPanel);
       else if (is_final)
@@ -199,14 +218,20 @@ void frozen_blocks(const FrozenLinear& a, int64_t begin, int64_t end) {
   const int64_t words = row_words(word, a.weight.inputs), panels = (a.weight.outputs + kPanel - 1) / kPanel;
   const int64_t most_rows = a.rows / a.row_blocks + 1;
   const Scratch row_steps(most_rows), sums(most_rows * kTogether * kPanel);
+  const Scratch limits(word == kBytes ? words / kGroupWords : 0);
   const MatrixScratch operand(most_rows, words);
   for (int64_t block = begin; block < end; ++block) {
     const int64_t down = block / a.column_blocks, across = block % a.column_blocks;
     const int64_t first_row = a.rows * down / a.row_blocks, last = panels * (across + 1) / a.column_blocks;
     const Matrix x = operand.view(a.rows * (down + 1) / a.row_blocks - first_row, words);
-    if (block == begin || across == 0) prepare_rows<word>(a, first_row, x, row_steps);
+    if (block == begin || across == 0) {
+      prepare_rows<word>(a, first_row, x, row_steps);
+#ifdef SHORT_SUMS
+      if (word == kBytes) find_length_limits(x, limits);
+#endif
+    }
     for (int64_t p = panels * across / a.column_blocks; p < last; p += kTogether)
-      multiply_panels<word>(a, first_row, x, row_steps, p, smaller(p + kTogether, last), sums);
+      multiply_panels<word>(a, first_row, x, row_steps, limits, p, smaller(p + kTogether, last), sums);
   }
 }
 

@@ -28,13 +28,17 @@ void attend_heads(const SelfAttention& a, int64_t begin, int64_t end) {
     P::right_transposed(read(1, 1), key_panels, spare);
     P::right(read(2, 1), value_panels);
     const Matrix queries = read(0, 1 / __builtin_sqrtf(width));
+    // A head's rows lie far apart, where the processor does not foresee them, so the products fetch the next head's.
+    const int64_t bytes = a.qkv.bf16 ? 2 : 4;
+    const Buffer next = a.qkv.from(first_token * 3 * all + column + width);
+    Lookahead ahead = {static_cast<const char*>(next.data), 3 * tokens, width * bytes, all * bytes};
     for (int64_t first = 0; first < tokens; first += kQueries) {
       const int64_t rows = smaller(kQueries, tokens - first);
       const Matrix score = scores.view(rows, tokens), result = results.view(rows, width);
       P::product(P::left({queries[first], rows, width, queries.stride}, spare), key_panels, width, score, false);
       float totals[kQueries];
       for (int64_t r = 0; r < rows; ++r) totals[r] = exponentiate(score[r], tokens).total;
-      P::product(P::left(score, weights), value_panels, tokens, result, false);
+      P::product(P::left(score, weights), value_panels, tokens, result, false, &ahead);
       for (int64_t r = 0; r < rows; ++r) {
         const Buffer out = a.out.from((first_token + first + r) * all + column);
         const float factor = 1 / totals[r];

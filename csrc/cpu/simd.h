@@ -167,7 +167,9 @@ INLINE void store_one(Buffer to, int64_t at, float x) {
 
 // The low byte of each lane.
 INLINE void store_bytes(void* to, Bits x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC 12 would move them one at a time
+#if defined(__AVX512F__)  // GCC 12 would move them one at a time, here and with AVX2
+  const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)x);
+#elif defined(__AVX2__)
   const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
   const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
 #else

@@ -83,7 +83,7 @@ class StoreWriter(ExitStack):
             file.seek(end)
 
     def add(self, image: Regions, where: str) -> None:
-        """Check an image's regions, hash them and its file, and append them.
+        """Check an image's regions, hash them, and append them.
 
         Args:
             image: The regions. Their `path`, if they have one, is absolute or relative to the store's folder.
@@ -91,7 +91,7 @@ class StoreWriter(ExitStack):
         """
         features, boxes = to_stored_arrays(image, where, self.width)
         features_hash = content_hash(features.data)
-        file_hash = content_hash(self.folder / image.path) if image.path else features_hash
+        file_hash = image.file_hash or features_hash
         entry = describe(image, features, boxes, identity=file_hash, digest=features_hash)
         self.append(entry, features, boxes)
 

@@ -132,23 +132,20 @@ class ImageFiles(ImageSource):
 
     def write(self, keys: Sequence[str], writer: StoreWriter) -> Iterator[None]:
         """Encode and write these images. One that cannot be read goes into `unreadable` instead."""
-        for regions in encode_distributed(self._encoder, self.paths, keys, self.unreadable):
+        for regions in self._encode_with(self._encoder, keys):
             self._write_encoded(regions, writer)
             yield
 
-    def _write_encoded(self, regions: Regions, writer: StoreWriter) -> None:
-        """Write one encoded image, with its origin."""
-        path, patient = self._origin(regions.key)
-        writer.add(regions._replace(path=path, patient=patient), str(self.paths[regions.key]))
+    def _encode_with(self, encoder: Encoder, keys: Sequence[str]) -> Iterator[Regions]:
+        """Yield the regions of each of these images that can be read."""
+        files = {key: self.paths[key] for key in keys}
+        return encode_distributed(encoder, files, self.unreadable, self._records_origin)
 
-    def _origin(self, key: str) -> tuple[str | None, str]:
-        """Return the path and the DICOM patient to store with an image. Without a path, its file is not hashed."""
-        if not self._records_origin:
-            return None, ""
-        patient = patient_group(self.paths[key])
-        if key in self.embedded_keys:
-            return f"{EMBEDDED_IMAGES}/{key}", patient
-        return str(self.paths[key].resolve()), patient
+    def _write_encoded(self, regions: Regions, writer: StoreWriter) -> None:
+        """Write one encoded image. The path of an embedded one is stored relative to the folder."""
+        if regions.path and regions.key in self.embedded_keys:
+            regions = regions._replace(path=f"{EMBEDDED_IMAGES}/{regions.key}")
+        writer.add(regions, str(self.paths[regions.key]))
 
 
 class ImportedFeatures(ImageSource):
@@ -395,10 +392,19 @@ class ExtendedFeatures(ImageFiles):
                 self._prepared.copy(self._old_keys[key], writer, key=key, path=path, group=patient)
             yield
 
+    def _origin(self, key: str) -> tuple[str | None, str]:
+        """Return the path and the DICOM patient to store with the copied features of a given file."""
+        if not self._records_origin:
+            return None, ""
+        patient = patient_group(self.paths[key])
+        if key in self.embedded_keys:
+            return f"{EMBEDDED_IMAGES}/{key}", patient
+        return str(self.paths[key].resolve()), patient
+
     def _encode(self, keys: Sequence[str]) -> Iterator[tuple[str, Regions]]:
         """Yield each readable image's key and features. The encoder is loaded only if there is an image."""
         if not keys:
             return
         encoder = self._encoders.load_encoder((self.paths[key] for key in keys), like=self._prepared.config)
-        for regions in encode_distributed(encoder, self.paths, keys, self.unreadable):
+        for regions in self._encode_with(encoder, keys):
             yield regions.key, regions

@@ -16,7 +16,7 @@ from fastvqa.data.store import FeatureStore
 from fastvqa.report.attention_map import Attention
 from fastvqa.runs.inference import collator_for
 from fastvqa.runs.trained import TrainedModel
-from fastvqa.vision.encoder import grid_boxes
+from fastvqa.vision.encoding_loops import grid_boxes
 from fastvqa.vision.images import open_image
 
 Floats = NDArray[np.float32]

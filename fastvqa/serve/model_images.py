@@ -34,7 +34,7 @@ from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.public import preserved_generators
 from fastvqa.vision.encoder import Encoder
-from fastvqa.vision.images import ImageInput, encode_readable, image_loader
+from fastvqa.vision.images import ImageInput, UnreadableImageError, image_loader
 
 # Imported only where a source is read, since it loads the file readers, which one question does not need.
 if TYPE_CHECKING:
@@ -174,10 +174,18 @@ class ModelImages:
         if not isinstance(source, ImageFiles):
             raise InputError(f"{self._backbone_name} reads pixels, so give --images")
         files = source.files(keys)
-        decoded = encode_readable(lambda images, _: map(self.load_image, images), files, keys, source.unreadable)
-        if not _process_images(decoded, source, len(keys), skip_unreadable):
+        if not _process_images(self._decode_each(files, source.unreadable), source, len(keys), skip_unreadable):
             return None
         return FeatureStore.from_images(files, self.load_image)
+
+    def _decode_each(self, files: dict[str, Path], unreadable: dict[str, str]) -> Iterator[None]:
+        """Decode each file, and yield after it. One that cannot be read goes into `unreadable`, with the reason."""
+        for key, file in files.items():
+            try:
+                self.load_image(file)
+            except UnreadableImageError as error:
+                unreadable[key] = str(error)
+            yield
 
 
 def _process_images(steps: Iterator[object], source: "ImageSource", count: int, skip_unreadable: bool) -> bool:

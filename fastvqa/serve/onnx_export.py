@@ -25,7 +25,8 @@ from fastvqa.serve.model_images import open_encoder
 from fastvqa.serve.onnx_graph import GRAPH, OUTPUTS, TOP, Graph
 from fastvqa.utils.console import log, warn
 from fastvqa.utils.errors import FileError, InputError, one_line
-from fastvqa.vision.encoder import Encoder, grid_boxes
+from fastvqa.vision.encoder import Encoder
+from fastvqa.vision.encoding_loops import grid_boxes
 from fastvqa.vision.images import ImageInput, open_image
 
 TOLERANCE = 1e-3  # how far the graph's confidences and probabilities may be from the run's

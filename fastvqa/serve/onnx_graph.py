@@ -31,7 +31,7 @@ from fastvqa.runs.trained import TrainedModel
 from fastvqa.serve.model_images import open_encoder
 from fastvqa.serve.onnx_operators import OPSET, TRANSLATIONS, replace_recurrent_layers
 from fastvqa.utils.files import write_json
-from fastvqa.vision.encoder import grid_boxes
+from fastvqa.vision.encoding_loops import grid_boxes
 from fastvqa.vision.images import ImageInput
 from fastvqa.vision.transformers_model import TransformersModel
 

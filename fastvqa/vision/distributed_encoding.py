@@ -4,24 +4,33 @@ The work goes in rounds. Rank 0 broadcasts the encoder's config and some images,
 its part of them, and rank 0 gathers the results. A broadcast of None tells the other processes, the workers, to stop.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
 
+from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.regions import Regions
 from fastvqa.engine.device import choose_device
 from fastvqa.utils import distributed
 from fastvqa.utils.errors import InputError
 from fastvqa.vision.encoder import Encoder
-from fastvqa.vision.images import ImageInput, encode_readable
 
 T = TypeVar("T")
 _IMAGES_PER_PROCESS = 256  # in one round
 # Whether workers are waiting for rounds. That a process group exists does not say so, since a script under torchrun may
 # call `api.prepare` in one process alone.
 _has_workers = ContextVar("has_workers", default=False)
+
+
+class _Round(NamedTuple):
+    """What rank 0 broadcasts to start a round."""
+
+    config: EncoderConfig
+    files: dict[str, Path]  # by key
+    records_origin: bool
 
 
 class _Part(NamedTuple):
@@ -63,24 +72,21 @@ def run_with_workers(action: Callable[[], T], device: str | None) -> T:
 
 
 def encode_distributed(
-    encoder: Encoder, images: Mapping[str, ImageInput], keys: Sequence[str], unreadable: dict[str, str]
+    encoder: Encoder, files: Mapping[str, Path], unreadable: dict[str, str], records_origin: bool
 ) -> Iterator[Regions]:
-    """Do `encode_readable`, with the help of any workers of `run_with_workers`. The results and their order are equal.
+    """Do `encoder.encode_files`, with the help of any workers of `run_with_workers`. The results are the same.
 
-    Args:
-        encoder: Rank 0's encoder. Each worker loads its own from this one's config.
-        images: The image of each key.
-        keys: Which images to encode.
-        unreadable: The key of each image that cannot be read is added to this, with the error's message.
+    Each worker loads its own encoder from the config of this one, which is rank 0's.
     """
     if not _has_workers.get():
-        yield from encode_readable(encoder, images, keys, unreadable)
+        yield from encoder.encode_files(files, unreadable, records_origin)
         return
+    keys = list(files)
     round_size = _IMAGES_PER_PROCESS * distributed.world_size()
     for start in range(0, len(keys), round_size):
-        round_images = {key: images[key] for key in keys[start : start + round_size]}
-        distributed.broadcast((encoder.config, round_images))
-        for part in distributed.gather_to_rank0(_encode_own_part(encoder, round_images)):
+        job = _Round(encoder.config, {key: files[key] for key in keys[start : start + round_size]}, records_origin)
+        distributed.broadcast(job)
+        for part in distributed.gather_to_rank0(_encode_own_part(encoder, job)):
             if isinstance(part, Exception):
                 raise part
             unreadable.update(part.unreadable)
@@ -91,27 +97,27 @@ def _work(device: str | None) -> None:
     """Take part in rank 0's rounds until it says to stop. The encoder is loaded in the first round."""
     encoder = None
     while (job := distributed.broadcast(None)) is not None:  # a worker only receives, so its own value is ignored
-        config, round_images = job
         try:
             if encoder is None:
-                encoder = Encoder(config, choose_device(device))
+                encoder = Encoder(job.config, choose_device(device))
         except (InputError, OSError) as error:
             distributed.gather_to_rank0(error)
         else:
-            distributed.gather_to_rank0(_encode_own_part(encoder, round_images))
+            distributed.gather_to_rank0(_encode_own_part(encoder, job))
 
 
-def _encode_own_part(encoder: Encoder, round_images: dict[str, ImageInput]) -> _Part | Exception:
+def _encode_own_part(encoder: Encoder, job: _Round) -> _Part | Exception:
     """Encode this process's consecutive part of a round's images.
 
     An expected error is returned and not raised, since every process must reach the gather that ends the round.
     """
-    keys = list(round_images)
+    keys = list(job.files)
     start = len(keys) * distributed.rank() // distributed.world_size()
     end = len(keys) * (distributed.rank() + 1) // distributed.world_size()
+    own_files = {key: job.files[key] for key in keys[start:end]}
     unreadable: dict[str, str] = {}
     try:
-        encoded = list(encode_readable(encoder, round_images, keys[start:end], unreadable))
+        encoded = list(encoder.encode_files(own_files, unreadable, job.records_origin))
     except (InputError, OSError) as error:
         return error
     return _Part(encoded, unreadable)

@@ -4,11 +4,11 @@ The model gives a vector for each patch of an image and, in most families, a sum
 encoder averages the patches into a coarse grid, whose cells are the image's regions.
 """
 
+import io
 import math
-import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from os import PathLike
 from pathlib import Path
 
@@ -18,18 +18,22 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fastvqa.data.encoder_config import EncoderConfig
+from fastvqa.data.hashes import content_hash
 from fastvqa.data.regions import Regions
 from fastvqa.engine.device import DTYPES, choose_precision
 from fastvqa.utils import hub
 from fastvqa.utils.errors import InputError
-from fastvqa.vision.images import FULL_SIZE, ImageInput, open_image
+from fastvqa.vision.dicom import is_dicom, patient_group
+from fastvqa.vision.encoding_loops import DecodedImage, encode_in_batches, encode_on_each_core
+from fastvqa.vision.images import FULL_SIZE, ImageInput, UnreadableImageError, open_image
 from fastvqa.vision.preprocessing import Preprocessing
 from fastvqa.vision.transformers_model import TransformersModel
 from fastvqa.vision.vit import VisionTransformer
 from fastvqa.vision.vit_checkpoint import Architecture
 
-_GPU_BATCH_SIZE = 32
-_MAX_CPU_DECODERS = 4  # threads; each may hold an image at its full size
+_GPU_BATCH_SIZE = 32  # where somebody waits for a few images, which are padded to a whole batch
+_LARGE_GPU_BATCH_SIZE = 128  # for files, so that a batch's work lasts longer than the launches of its kernels
+_MAX_SIDE_OF_LARGE_BATCH = 256  # pixels; larger images give a small batch enough work, and need more memory
 
 
 class Encoder:
@@ -71,30 +75,63 @@ class Encoder:
         self.draft_side = 2 * self.preprocessing.side if config.reduced_decoding else None
 
     def __call__(self, images: Sequence[ImageInput], keys: Sequence[str]) -> Iterator[Regions]:
-        """Yield the regions of each of any number of images, in order, and under its key.
+        """Yield the regions of each image, in order, and under its key.
 
-        Threads decode the next batch while the model works on the current one.
+        The whole device works on each batch, which gives a few images' features soonest.
 
         Raises:
             UnreadableImageError: If an image cannot be decoded.
         """
+
+        def decode(number: int) -> DecodedImage:
+            square, size = self.decode(images[number])
+            return DecodedImage(square, keys[number], size, _absolute_path(images[number]))
+
         batch_size = _GPU_BATCH_SIZE if self.device.type == "cuda" else self.model.cpu_batch_size
-        with ThreadPoolExecutor(self._decoder_count()) as pool:
-            decoding = pool.map(self.decode, images[:batch_size])
-            for start in range(0, len(images), batch_size):
-                end = start + batch_size
-                squares, sizes = zip(*decoding, strict=True)
-                decoding = pool.map(self.decode, images[end : end + batch_size])
-                features = self._encode_batch(squares)
-                relative_boxes = grid_boxes(features.shape[1])
-                for offset, size in enumerate(sizes):
-                    yield Regions(
-                        key=keys[start + offset],
-                        features=features[offset],
-                        boxes=relative_boxes * np.tile(size, 2),
-                        size=size,
-                        path=_absolute_path(images[start + offset]),
-                    )
+        for outcome in encode_in_batches(decode, len(images), self.features, self.device, batch_size):
+            if isinstance(outcome, UnreadableImageError):
+                raise outcome
+            yield outcome
+
+    def encode_files(
+        self, files: Mapping[str, Path], unreadable: dict[str, str], records_origin: bool = False
+    ) -> Iterator[Regions]:
+        """Yield the regions of each file that can be read, in order. This is the fastest way through many images.
+
+        On a CPU, an image's features depend neither on the other images nor on the number of threads.
+
+        Args:
+            files: The file of each key.
+            unreadable: The key of each other file is added to this, with the error's message, when its turn comes.
+            records_origin: Whether the regions get their file's path, content hash and DICOM patient.
+        """
+        keys = list(files)
+        resolved_folder = cache(Path.resolve)
+
+        def decode(number: int) -> DecodedImage:
+            key = keys[number]
+            file = files[key]
+            square, size = self.decode(file)
+            if not records_origin:
+                return DecodedImage(square, key, size)
+            # Each system call passes Python's lock among the threads, so the file is read once for both of its uses,
+            # and each folder is resolved once.
+            content = file.read_bytes()
+            patient = patient_group(file) if is_dicom(io.BytesIO(content)) else ""
+            path = file.resolve() if file.is_symlink() else resolved_folder(file.parent) / file.name
+            return DecodedImage(square, key, size, str(path), patient, content_hash(content))
+
+        if self.device.type == "cuda":
+            is_small = self.preprocessing.side <= _MAX_SIDE_OF_LARGE_BATCH
+            batch_size = _LARGE_GPU_BATCH_SIZE if is_small else _GPU_BATCH_SIZE
+            outcomes = encode_in_batches(decode, len(keys), self.features, self.device, batch_size)
+        else:
+            outcomes = encode_on_each_core(decode, len(keys), self.features)
+        for key, outcome in zip(keys, outcomes, strict=True):
+            if isinstance(outcome, UnreadableImageError):
+                unreadable[key] = str(outcome)
+            else:
+                yield outcome
 
     def decode(self, image: ImageInput) -> tuple[NDArray[np.uint8], tuple[int, int]]:
         """Return the image resized to the model's square, [side, side, 3], and its original width and height."""
@@ -115,31 +152,6 @@ class Encoder:
         if summary is None:
             return regions
         return torch.cat([regions, summary[:, None].expand_as(regions)], 2)
-
-    def _decoder_count(self) -> int:
-        """Return how many threads decode images. Beside a GPU, that is this process's part of all the cores."""
-        cores = os.cpu_count() or 1
-        if self.device.type == "cuda":
-            processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            return math.ceil(cores / processes)
-        return min(cores, _MAX_CPU_DECODERS)
-
-    def _encode_batch(self, squares: Sequence[NDArray[np.uint8]]) -> NDArray[np.float32]:
-        """Return the features [N, regions, width] of at most one batch of resized images."""
-        on_gpu = self.device.type == "cuda"
-        # A GPU's libraries choose their kernels, and so their rounding, by the batch's size, so a short one is padded.
-        rows = _GPU_BATCH_SIZE if on_gpu else len(squares)
-        batch = torch.zeros(rows, *squares[0].shape, dtype=torch.uint8, pin_memory=on_gpu)
-        np.stack(squares, out=batch.numpy()[: len(squares)])
-        features = self.features(batch.to(self.device, non_blocking=True))
-        return features[: len(squares)].cpu().numpy()
-
-
-def grid_boxes(count: int) -> np.ndarray:
-    """Return the boxes [count, 4] of a square grid's cells, row by row, as fractions of the image's sides."""
-    side = math.isqrt(count)
-    rows, columns = np.divmod(np.arange(count), side)
-    return np.stack([columns, rows, columns + 1, rows + 1], 1) / side
 
 
 def precision_on(device: torch.device, precision: str) -> str:

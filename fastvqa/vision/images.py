@@ -6,11 +6,10 @@ more than 8 bits (see `fastvqa.vision.bit_depth`). DICOM files are read by `fast
 
 import struct
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from os import PathLike
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,13 +21,11 @@ from fastvqa.utils.errors import InputError
 from fastvqa.vision import bit_depth, dicom
 
 ImageInput = str | PathLike[str] | IO[bytes] | Image.Image | NDArray[Any]
-Encoded = TypeVar("Encoded")
 
 FULL_SIZE = "full size"  # the key in `Image.info` for the original size of a JPEG that may have been decoded smaller
 MAX_PIXELS = 170_000_000  # just below the size at which Pillow itself refuses an image
 # The formats that are read. Pillow would hand some others to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-_CHUNK_SIZE = 1024  # images given to an encoder in one call; a multiple of its batch size
 # What makes an image upright, for each value of its EXIF orientation.
 _UPRIGHT_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -82,34 +79,6 @@ def image_loader(encoder: EncoderConfig | None) -> ImageLoader:
     """Return a function that decodes images at their full size, with the scaling that this encoder's images had."""
     white = encoder.white if encoder else DEFAULT_WHITE
     return partial(open_image, white=white)
-
-
-def encode_readable(
-    encode: Callable[[list[ImageInput], list[str]], Iterable[Encoded]],
-    images: Mapping[str, ImageInput],
-    keys: Sequence[str],
-    unreadable: dict[str, str],
-) -> Iterator[Encoded]:
-    """Yield the encoding of each image that can be read, in the order of `keys`, and skip the others.
-
-    Args:
-        encode: Takes images and their keys, and yields one result for each in order, as an `Encoder` does.
-        images: The image of each key.
-        keys: Which images to encode.
-        unreadable: The key of each skipped image is added to this, with the error's message.
-    """
-    for start in range(0, len(keys), _CHUNK_SIZE):
-        waiting = list(keys[start : start + _CHUNK_SIZE])
-        # An unreadable image ends a call of `encode`, which is then made again for the images that are still waiting.
-        while waiting:
-            try:
-                for encoded in encode([images[key] for key in waiting], list(waiting)):
-                    del waiting[0]
-                    yield encoded
-            except UnreadableImageError as error:
-                failed_key = next(key for key in waiting if images[key] is error.image)
-                unreadable[failed_key] = str(error)
-                waiting.remove(failed_key)
 
 
 def has_high_bit_depth(path: str) -> bool:

@@ -125,6 +125,8 @@ inline Floats widen(__m256i x) {
 #define _mm512_maskz_cvtph_ps(k, x) emulated::unmasked<k, 0xffff>(emulated::widen(x))
 #define _mm512_maskz_cvtepu16_epi32(k, x) \
   emulated::unmasked<k, 0xffff>(__builtin_convertvector((emulated::Halves)(x), emulated::Words))
+#define _mm512_maskz_cvtepi32_epi8(k, x) \
+  emulated::unmasked<k, 0xffff>((__m128i)__builtin_convertvector((emulated::Words)(x), __v16qu))
 #define _mm512_maskz_cvtps_pd(k, x) emulated::unmasked<k, 0xff>(__builtin_convertvector((__v8sf)(x), emulated::Doubles))
 #endif
 

@@ -74,13 +74,17 @@ def predictor(picture_run):
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of pictures in each call of an encoder that has any."""
-    sizes, call = [], Encoder.__call__
+    sizes = []
 
-    def counted(self, pictures, keys):
-        sizes.extend([len(pictures)] if pictures else [])
-        return call(self, pictures, keys)
+    def counted(method):
+        def call(self, images, *arguments):
+            sizes.extend([len(images)] if images else [])
+            return method(self, images, *arguments)
 
-    monkeypatch.setattr(Encoder, "__call__", counted)
+        return call
+
+    for name in ("__call__", "encode_files"):
+        monkeypatch.setattr(Encoder, name, counted(getattr(Encoder, name)))
     return sizes
 
 

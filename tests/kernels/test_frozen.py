@@ -88,6 +88,23 @@ def test_int8_is_exact_where_nothing_is_rounded(backend):
     assert distance(found, x.flatten(1).double() @ weight.flatten(1).double().T) < 1e-6
 
 
+@pytest.mark.parametrize(("entry", "weights"), [(63, (64, -64)), (64, (64, -64)), (-65, (63, 64)), (33, (127, -127))])
+@pytest.mark.parametrize("half", [0, 2])
+def test_int8_is_exact_on_both_sides_of_a_short_sums_limit(backend, entry, weights, half):
+    """AVX2 adds eight products in 16 bits where they fit. Here one such sum is near 32,768, among many small ones."""
+    unrotate = torch.tensor(hadamard(64), dtype=torch.float32) / 8
+    x = torch.randint(-30, 31, (25, 17, 64)).float()
+    weight = torch.randint(-30, 31, (33, 17, 64)).float()
+    x[:, 0, 0] = weight[:, 0, 0] = 127  # which makes every step 1
+    weight[:, 0, 1] = 0
+    for word in range(16 + half, 32, 4):
+        weight[27, 12, word : word + 2] = torch.tensor(weights)
+        x[23, 12, word : word + 2] = entry * torch.tensor(weights).sign()
+    layer = fk.FrozenLinear((weight @ unrotate).flatten(1), dtype=torch.int8)
+    found = layer((x @ unrotate).flatten(1), torch.zeros(25, 33))
+    assert distance(found, x.flatten(1).double() @ weight.flatten(1).double().T) < 2e-6
+
+
 def test_int8_rounds_as_its_reference_does(backend):
     x, weight = torch.randn(30, 200), torch.randn(50, 200)
     expected = reference.rounded_input(x).double() @ reference.rounded_weight(weight).double().T

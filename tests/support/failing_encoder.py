@@ -15,5 +15,5 @@ if __name__ == "__main__":
         raise getattr(builtins, error)("the encoder broke")
 
     if os.environ["RANK"] == rank:
-        Encoder.__call__ = fail
+        Encoder.features = fail
     run_command(lambda: prepare.main(flags))

@@ -115,13 +115,13 @@ def test_a_row_without_its_picture_is_refused_or_keeps_its_place(
 
 
 def test_an_interrupted_job_leaves_nothing(picture_run, pictures, tmp_path, monkeypatch):
-    call = Encoder.__call__
+    call = Encoder.encode_files
 
     def interrupted(*arguments):
         yield next(call(*arguments))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Encoder, "__call__", interrupted)
+    monkeypatch.setattr(Encoder, "encode_files", interrupted)
     with pytest.raises(KeyboardInterrupt):
         api.predict(picture_run, questions=table(tmp_path), images=pictures, out=tmp_path / "a.csv")
     assert [path.name for path in tmp_path.iterdir()] == ["q.csv"]

@@ -116,8 +116,7 @@ def test_a_picture_may_have_any_suffix(prepare):
     assert [q.image for q in train_of(summary)] == names
 
 
-def test_an_unreadable_picture_is_a_bad_row(prepare, monkeypatch):
-    monkeypatch.setattr(images, "_CHUNK_SIZE", 16)
+def test_an_unreadable_picture_is_a_bad_row(prepare):
     good = {f"{n:02}.jpg": saved(NOISE[n], "JPEG").getvalue() for n in range(22)}
     bad = {"00.jpg": good["00.jpg"][:800], "09.jpg": b"", "10.jpg": b"<html>404</html>", "zz.heic": b"ftypheic"}
     files = good | bad
