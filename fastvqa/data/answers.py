@@ -7,9 +7,12 @@ The official rules are reproduced exactly, quirks included, so that accuracies c
 
 import re
 import unicodedata
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
-from fastvqa.data.columns import Column, ListColumn, Mask
+import numpy as np
+
+from fastvqa.data.columns import Column, Integers, ListColumn, Mask
 from fastvqa.data.questions import Questions
 
 # With this many references, a question counts as answered by a crowd, and an answer is worth more the more annotators
@@ -99,15 +102,28 @@ def canonical_answer(answer: str, official: bool) -> str:
     return normalise(answer) if official else fold(answer)
 
 
-def answer_tally(questions: Questions, official: bool) -> ListColumn[tuple[str, int]]:
-    """Return each question's canonical answers, the most frequent first, each with how many annotators gave it."""
+class Tally(NamedTuple):
+    """How the annotators of some questions voted."""
 
-    def compute() -> ListColumn[tuple[str, int]]:
-        canonical = questions.answers.map(lambda answer: canonical_answer(answer, official))
-        answers, counts = canonical.tally()
-        return ListColumn(Column.pairs(answers.items, Column.of_integers(counts)), answers.lengths)
+    answers: ListColumn[str]  # each question's distinct canonical answers, the most frequent first
+    counts: Integers  # for each item of those lists, how many annotators gave it
 
-    return questions.derived("official_tally" if official else "plain_tally", compute)
+
+def answer_tally(questions: Questions, official: bool) -> Tally:
+    """Count the references of each question by their `canonical_answer`."""
+
+    @cache
+    def compute() -> tuple[ListColumn[str], Integers]:
+        return questions.answers.map(lambda answer: canonical_answer(answer, official)).tally()
+
+    def counts_by_row() -> ListColumn[int]:
+        answers, counts = compute()
+        return ListColumn(Column.of_integers(counts), answers.lengths)
+
+    rule = "official" if official else "plain"
+    answers = questions.derived(f"{rule}_answers", lambda: compute()[0])
+    counts = questions.derived(f"{rule}_counts", counts_by_row).items
+    return Tally(answers, np.array(counts.values, np.int64)[counts.codes])
 
 
 def are_all_right(questions: Questions) -> Mask:

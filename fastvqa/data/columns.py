@@ -187,7 +187,10 @@ class ListColumn(Sequence[tuple[T, ...]], Generic[T]):
     @staticmethod
     def split(column: Column[U], parts_of: Callable[[U], Sequence[T]]) -> "ListColumn[T]":
         """Return the parts of each row's value, such as a text's words. `parts_of` sees each distinct value once."""
-        return ListColumn.of(map(parts_of, column.distinct())).take(column.compact().codes)
+        parts = ListColumn.of(map(parts_of, column.distinct()))
+        if len(parts) == len(column):  # no value repeats
+            return parts
+        return parts.take(column.compact().codes)
 
     @staticmethod
     def concatenate(columns: Sequence["ListColumn[U]"]) -> "ListColumn[U]":

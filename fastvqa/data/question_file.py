@@ -53,8 +53,6 @@ def read_questions(path: Path, length: int) -> Questions:
         if f"{name}.codes" not in arrays:
             return arrays.get(name)
         values = json.loads(arrays[f"{name}.values"].tobytes())
-        if values and isinstance(values[0], list):  # JSON has no tuples
-            values = list(map(tuple, values))
         column = Column(values, arrays[f"{name}.codes"].astype(np.int32, copy=False), is_compact=True)
         if f"{name}.lengths" in arrays:
             return ListColumn(column, arrays[f"{name}.lengths"].astype(np.int32))

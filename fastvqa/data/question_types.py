@@ -38,6 +38,8 @@ def matching_openings(words: ListColumn[str], openings: Collection[str]) -> List
     names = list(dict.fromkeys(openings))
     matches = np.full((len(words), _MAX_OPENING_WORDS), -1, np.int32)  # for each length, the opening's index
     for index, name in enumerate(names):
+        if name.partition(" ")[0] not in code_of:  # which spares a single question most of the openings
+            continue
         codes = [code_of.get(word) for word in name.split(" ")]
         if None in codes or len(codes) > _MAX_OPENING_WORDS:
             continue

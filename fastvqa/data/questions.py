@@ -23,8 +23,10 @@ LIST_FIELDS = ("answers", "choices")
 DERIVED = {
     "words": {"text"},
     "group_names": {"cluster", "image", "id"},
-    "official_tally": {"answers"},  # these two are those of `fastvqa.data.answers.answer_tally`
-    "plain_tally": {"answers"},
+    "official_answers": {"answers"},  # these four are those of `fastvqa.data.answers.answer_tally`
+    "official_counts": {"answers"},
+    "plain_answers": {"answers"},
+    "plain_counts": {"answers"},
     "image_hashes": {"image"},  # these two are those of `fastvqa.data.overlap.QuestionHashes`
     "question_hashes": {"image", "text"},
 }
@@ -168,6 +170,8 @@ class Questions(Sequence[Question]):
 
     def one_for_each_text(self) -> "Questions":
         """Return the first question with each distinct text. `text.compact().codes` gives each row's place there."""
+        if len(self.text.distinct()) == len(self):
+            return self
         return self[self.text.first_rows]
 
     def replace(self, **columns: Any) -> "Questions":

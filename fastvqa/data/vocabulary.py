@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -63,9 +62,9 @@ def _best_answers(questions: Questions, official: bool) -> Column[str]:
     has_consensus = questions.consensus.array(lambda answer: answer is not None, bool)
     by_consensus = questions.consensus.take(has_consensus).map(lambda answer: canonical_answer(answer or "", official))
     others = questions[~has_consensus]
-    tally = answer_tally(others, official)
+    tally = answer_tally(others, official).answers
     is_best = (tally.item_positions() == 0) | are_all_right(others).repeat(tally.lengths)
-    return Column.concatenate([by_consensus, tally.items.take(is_best).map(itemgetter(0))])
+    return Column.concatenate([by_consensus, tally.items.take(is_best)])
 
 
 def _check_answer_count(count: int, min_count: int) -> None:
@@ -154,8 +153,10 @@ class Vocabulary:
             The classes [N, A] of each question's answers, the best first and padded with `NO_LABEL`, and their soft
             targets [N, A], padded with 0. A is the most that any question has, and at least 1.
         """
-        tally = answer_tally(questions, self.official)
-        classes, annotators = self._classes_and_counts(tally)
+        if not questions.is_labelled:
+            return torch.full((len(questions), 1), NO_LABEL), torch.zeros(len(questions), 1, dtype=torch.float32)
+        tally, annotators = answer_tally(questions, self.official)
+        classes = self._classes_of(tally.items)
         # With ten annotators, this is the VQA accuracy that the answer would get.
         crowd_scores = np.minimum(1.0, 0.3 * annotators)
         scores = np.where(are_all_right(questions).repeat(tally.lengths), 1, crowd_scores).astype(np.float32)
@@ -165,11 +166,10 @@ class Vocabulary:
         score_table = known.padded(scores[is_known], 0, min_width=1)
         return torch.from_numpy(class_table), torch.from_numpy(score_table)
 
-    def _classes_and_counts(self, tally: ListColumn[tuple[str, int]]) -> tuple[Integers, Integers]:
-        """Return, for each item of an `answer_tally`, its class or `NO_LABEL`, and its number of annotators."""
+    def _classes_of(self, canonical_answers: Column[str]) -> Integers:
+        """Return the class of each canonical answer, or `NO_LABEL`."""
         class_of = self._classes
-        classes = tally.items.array(lambda item: class_of.get(item[0], NO_LABEL), np.int64)
-        return classes, tally.items.array(itemgetter(1), np.int64)
+        return canonical_answers.array(lambda answer: class_of.get(answer, NO_LABEL), np.int64)
 
     def choices(self, questions: Questions) -> Tensor:
         """Return the classes [N, K] of each question's distinct choices, in a shuffled but fixed order.
@@ -228,7 +228,9 @@ class Vocabulary:
 
         indices = indices_of(questions.type)
         is_unknown = indices == unknown
-        if is_unknown.any():
+        if is_unknown.all():
+            indices = indices_of(types_by_opening(questions, self.openings))
+        elif is_unknown.any():
             indices[is_unknown] = indices_of(types_by_opening(questions[is_unknown], self.openings))
         return torch.from_numpy(indices)
 
@@ -237,8 +239,8 @@ class Vocabulary:
 
         The last row is that of the unknown types.
         """
-        tally = answer_tally(questions, self.official)
-        classes, annotators = self._classes_and_counts(tally)
+        tally, annotators = answer_tally(questions, self.official)
+        classes = self._classes_of(tally.items)
         types = self.type_indices(questions).numpy().repeat(tally.lengths)
         is_known = classes != NO_LABEL
         counts = np.zeros((len(self.types) + 1, len(self.answers)), dtype=np.float32)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +83,21 @@ class Predictions:
             for number, probability in ranked
             if number >= 0
         ]
+
+    def answers_in_place(self, place: int) -> Column[str | None]:
+        """Return each question's answer in this place of its ranking, from 0, or None if it has fewer answers."""
+        numbers = self.classes[:, place]
+        answers: Column[Any] = self._vocabulary.answers_to(self._questions, numbers.clip(min=0))
+        return answers.where(numbers >= 0, Column.repeat(None, len(numbers)))
+
+    def notes(self) -> Column[str]:
+        """Return the `note` of every question."""
+        flags = [self._has_known_word, *self._in_distribution.T, self.format_in_val, self.answered]
+        state = self._question_format.astype(np.int64)
+        for flag in flags:
+            state = 2 * state + flag
+        states = Column.of_integers(state).compact()  # questions in the same state have the same note
+        return Column.of(map(self.note, states.first_rows.tolist())).take(states.codes)
 
     def note(self, row: int) -> str:
         """Return why the model abstains on one question, or why its answer is a guess. Otherwise return ""."""

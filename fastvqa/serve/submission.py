@@ -4,18 +4,23 @@ Every question keeps its place in the file, even one that was skipped because it
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from fastvqa.data.question import Question
+from numpy.typing import NDArray
+
+from fastvqa.data.columns import Column, Mask
 from fastvqa.data.questions import Questions
-from fastvqa.data.scoring import AnswerScores, score_answers
+from fastvqa.data.scoring import score_answers
 from fastvqa.runs.predictions import Predictions
-from fastvqa.utils.files import as_csv, write_json, write_text
+from fastvqa.utils.files import as_csv, write_json_list, write_text
 
 FORMATS = ("vqa", "vizwiz", "gqa")
 Skipped = Mapping[int | str, str]  # for the id of each question that was not asked, the reason
+Columns = dict[str, Sequence[Any]]  # by name, each with a value for every question
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def asked_questions(questions: Questions, skipped: Skipped) -> Questions:
@@ -25,8 +30,7 @@ def asked_questions(questions: Questions, skipped: Skipped) -> Questions:
 
 def default_format(questions: Questions) -> str:
     """Return "vizwiz" if all the images have VizWiz's names, and otherwise "vqa"."""
-    names = questions.named_image.where(questions.named_image.is_truthy(), questions.image)
-    if all(name.startswith("VizWiz_") for name in names.distinct()):
+    if all(name.startswith("VizWiz_") for name in _image_names(questions).distinct()):
         return "vizwiz"
     return "vqa"
 
@@ -55,112 +59,106 @@ def write_submission(
         with_confidence: Whether to add each answer's confidence.
         with_top: Whether to list the best answers with their probabilities.
     """
-    extra_keys = []
+    results = _result_columns(questions, predictions, skipped)
+    columns: Columns
+    if layout == "gqa":
+        columns = {"questionId": questions.id.map(str), "prediction": results["answer"]}
+    elif layout == "vizwiz":
+        columns = {"image": _image_names(questions), "answer": results["answer"]}
+    else:
+        columns = {"question_id": questions.id, "answer": results["answer"]}
     if with_confidence:
-        extra_keys.append("confidence")
+        columns["confidence"] = results["confidence"]
     if with_confidence or with_top or predictions.guarantee:
-        extra_keys += ["familiar", "note"]
+        columns["familiar"] = results["familiar"]
+        columns["note"] = results["note"]
     if predictions.guarantee:
-        extra_keys.append("abstained")
-    entries = []
-    for question, row in _with_rows(questions, skipped):
-        entry = _challenge_entry(question, _given_answer(predictions, row), layout)
-        if extra_keys:
-            details = _details(question, predictions, row, skipped)
-            entry |= {key: details[key] for key in extra_keys}
-        if with_top:
-            best = [] if row is None else predictions.top(row)
-            entry["top"] = [{"answer": answer, "probability": probability} for answer, probability in best]
-        entries.append(entry)
-    write_json(path, entries)
+        columns["abstained"] = results["abstained"]
+    if with_top:
+        rankings = [_ranking(predictions, row) for row in range(len(predictions.confidence))]
+        columns["top"] = _for_all_questions(rankings, questions, skipped, lambda reason: [])
+    entries = _as_rows(columns)
+    write_json_list(path, entries)
     return entries
 
 
 def write_table(path: Path, questions: Questions, predictions: Predictions, skipped: Skipped) -> list[dict[str, Any]]:
     """Write a CSV file with a row for each question, and return the rows. The arguments are `write_submission`'s."""
-    header = ["question_id", "image", "question", "references", "answer", "confidence", "correct", "accuracy"]
+    results = _result_columns(questions, predictions, skipped)
+    columns: Columns = {
+        "question_id": questions.id,
+        "image": _image_names(questions),
+        "question": questions.text,
+        "references": Column.of(questions.answers).map(_references_cell),
+        "answer": results["answer"],
+        "confidence": results["confidence"],
+    }
+
+    def add(name: str, values: Sequence[Any]) -> None:
+        columns[name] = _for_all_questions(values, questions, skipped)
+
+    asked = asked_questions(questions, skipped)
+    scores = score_answers(predictions.answers, asked)
+    is_scored = predictions.answered & (asked.answers.lengths > 0)
+    add("correct", _or_none(scores.is_correct, is_scored))
+    add("accuracy", _or_none(scores.accuracy, is_scored))
     if predictions.guarantee:
-        header.append("abstained")
-    for place in range(2, predictions.classes.shape[1] + 1):
-        header += [f"answer_{place}", f"probability_{place}"]
-    header += ["familiar", "note"]
-    scores = score_answers(predictions.answers, asked_questions(questions, skipped))
-    entries = []
-    for question, row in _with_rows(questions, skipped):
-        cells = _question_cells(question) | _details(question, predictions, row, skipped)
-        if row is not None:
-            cells |= _answer_cells(question, predictions, scores, row)
-        entries.append({name: cells.get(name) for name in header})
-    table = as_csv([header, *(entry.values() for entry in entries)])
+        columns["abstained"] = results["abstained"]
+    for place in range(1, predictions.classes.shape[1]):
+        has_answer = predictions.classes[:, place] >= 0  # a question with few choices has fewer answers
+        add(f"answer_{place + 1}", predictions.answers_in_place(place))
+        add(f"probability_{place + 1}", _or_none(predictions.probabilities[:, place], has_answer))
+    columns["familiar"] = results["familiar"]
+    columns["note"] = results["note"]
+    table = as_csv(chain([columns], zip(*columns.values(), strict=True)))
     write_text(path, table, "utf-8-sig")  # Excel knows UTF-8 by its byte-order mark
-    return entries
+    return _as_rows(columns)
 
 
-def _with_rows(questions: Questions, skipped: Skipped) -> Iterator[tuple[Question, int | None]]:
-    """Yield each question with its row among the predictions, or with None if it was skipped."""
-    row = 0
-    for question in questions:
-        if question.id in skipped:
-            yield question, None
-        else:
-            yield question, row
-            row += 1
-
-
-def _image_name(question: Question) -> str:
-    """Return the image's name as the user's file gave it."""
-    return question.named_image or question.image
-
-
-def _given_answer(predictions: Predictions, row: int | None) -> str | None:
-    """Return the model's answer, or None if the question was skipped or the model abstains."""
-    if row is None or not predictions.answered[row]:
-        return None
-    return predictions.answers[row]
-
-
-def _challenge_entry(question: Question, answer: str | None, layout: str) -> dict[str, Any]:
-    if layout == "gqa":
-        return {"questionId": str(question.id), "prediction": answer}
-    if layout == "vizwiz":
-        return {"image": _image_name(question), "answer": answer}
-    return {"question_id": question.id, "answer": answer}
-
-
-def _details(question: Question, predictions: Predictions, row: int | None, skipped: Skipped) -> dict[str, Any]:
-    """Return how far to trust one answer. "familiar" says whether the inputs are in-distribution."""
-    if row is None:
-        return {"confidence": None, "familiar": None, "note": skipped[question.id], "abstained": False}
+def _result_columns(questions: Questions, predictions: Predictions, skipped: Skipped) -> Columns:
+    """Return each question's answer and how far to trust it. "familiar" says whether the inputs are in-distribution."""
+    answers: Column[Any] = predictions.answers
+    given_answers = answers.where(predictions.answered, Column.repeat(None, len(answers)))
     return {
-        "confidence": float(predictions.confidence[row]),
-        "familiar": bool(predictions.familiar[row]),
-        "note": predictions.note(row),
-        "abstained": not predictions.answered[row],
+        "answer": _for_all_questions(given_answers, questions, skipped),
+        "confidence": _for_all_questions(predictions.confidence.tolist(), questions, skipped),
+        "familiar": _for_all_questions(predictions.familiar.tolist(), questions, skipped),
+        "note": _for_all_questions(predictions.notes(), questions, skipped, lambda reason: reason),
+        "abstained": _for_all_questions((~predictions.answered).tolist(), questions, skipped, lambda reason: False),
     }
 
 
-def _question_cells(question: Question) -> dict[str, Any]:
-    if len(question.answers) > 1:
-        references = json.dumps(question.answers, ensure_ascii=False)
-    else:
-        references = "".join(question.answers)
-    return {
-        "question_id": question.id,
-        "image": _image_name(question),
-        "question": question.text,
-        "references": references,
-    }
+def _for_all_questions(
+    values: Sequence[Any], questions: Questions, skipped: Skipped, if_skipped: Callable[[str], Any] = lambda _: None
+) -> Sequence[Any]:
+    """Extend the `values` of the asked questions to all of them. A skipped one gets `if_skipped` of its reason."""
+    if not skipped:
+        return values
+    remaining = iter(values)
+    return [if_skipped(skipped[key]) if key in skipped else next(remaining) for key in questions.id]
 
 
-def _answer_cells(question: Question, predictions: Predictions, scores: AnswerScores, row: int) -> dict[str, Any]:
-    """Return the cells of the answer, of its score if the question has references, and of the runners-up."""
-    answer = _given_answer(predictions, row)
-    cells: dict[str, Any] = {"answer": answer}
-    if answer is not None and question.answers:
-        cells["accuracy"] = float(scores.accuracy[row])
-        cells["correct"] = bool(scores.is_correct[row])
-    runners_up = predictions.top(row)[1:]  # fewer than the columns, if the question has few choices
-    for place, (runner_up, probability) in enumerate(runners_up, start=2):
-        cells[f"answer_{place}"] = runner_up
-        cells[f"probability_{place}"] = probability
-    return cells
+def _as_rows(columns: Columns) -> list[dict[str, Any]]:
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def _or_none(values: NDArray[Any], is_present: Mask) -> list[Any]:
+    """Return the values as Python's numbers, with None wherever one is not present."""
+    cells = values.astype(object)
+    cells[~is_present] = None
+    return list(cells)
+
+
+def _image_names(questions: Questions) -> Column[str]:
+    """Return the images' names as the user's file gave them."""
+    return questions.named_image.where(questions.named_image.is_truthy(), questions.image)
+
+
+def _references_cell(answers: tuple[str, ...]) -> str:
+    if len(answers) > 1:
+        return _to_json(answers)
+    return "".join(answers)
+
+
+def _ranking(predictions: Predictions, row: int) -> list[dict[str, Any]]:
+    return [{"answer": answer, "probability": probability} for answer, probability in predictions.top(row)]

@@ -4,6 +4,7 @@ Results go to standard output. Everything else goes to the logger named "fastvqa
 unless the program replaces its handler. Under torchrun only rank 0 prints.
 """
 
+import gc
 import io
 import logging
 import os
@@ -107,6 +108,7 @@ def run_command(main: Callable[[], None], memory_advice: str = "") -> None:
         main: The command.
         memory_advice: What to tell the user if the command runs out of memory.
     """
+    gc.freeze()  # or each full collection would walk through all that importing torch made, a tenth of a second
     signal.signal(signal.SIGTERM, _raise_stopped)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # a command owns its process, unlike a library call
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -119,19 +119,19 @@ def as_csv(rows: Iterable[Iterable[Any]], line_end: str = "\r\n") -> str:
     table = io.StringIO()
     writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC, lineterminator=line_end)
     for row in rows:
-        writer.writerow(_without_formula(cell) for cell in row)
+        writer.writerow([f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row])
     return table.getvalue()
-
-
-def _without_formula(cell: Any) -> Any:
-    if isinstance(cell, str) and _FORMULA.match(cell):
-        return f"'{cell}"
-    return cell
 
 
 def write_json(path: Path, value: Any) -> None:
     """Write a JSON file atomically. NaN and infinity are refused, since JSON has neither."""
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def write_json_list(path: Path, items: Iterable[Any]) -> None:
+    """Write a long JSON list atomically, with one item on each line, in a fraction of the time that indenting takes."""
+    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+    write_text(path, "[\n" + ",\n".join(map(encode, items)) + "\n]\n")
 
 
 @contextmanager

@@ -104,13 +104,18 @@ def test_taking_replacing_and_joining_agree_with_lists(rows, data):
 @given(QUESTIONS)
 def test_a_file_gives_back_the_questions_and_their_derived_columns(tmp_path_factory, rows):
     table = Questions.of(rows)
-    tally = list(answers.answer_tally(table, official=True))
-    assert tally == [tuple(Counter(map(answers.normalise, row.answers)).most_common()) for row in rows]
+    votes = [Counter(map(answers.normalise, row.answers)).most_common() for row in rows]
+    tally = answers.answer_tally(table, official=True)
+    assert list(tally.answers) == [tuple(answer for answer, _ in row) for row in votes]
+    assert tally.counts.tolist() == [count for row in votes for _, count in row]
     path = tmp_path_factory.mktemp("split") / "questions"
     write_questions(path, table)
     stored = read_questions(path, len(rows))
     assert list(stored) == rows
-    assert list(stored.find("official_tally")) == tally and stored.find("plain_tally") is None
+    assert list(stored.find("official_answers")) == list(tally.answers) and stored.find("plain_answers") is None
+    assert answers.answer_tally(stored[::-1], official=True).counts.tolist() == [
+        count for row in votes[::-1] for _, count in row
+    ]
 
 
 @given(QUESTIONS, st.integers(1, 4))
