@@ -321,6 +321,29 @@ struct SelfAttention {
   bool pairs;  // multiply in bfloat16
 };
 
+// scoring/reference.py defines what the next three compute.
+struct Mixture {
+  const float *first, *second;  // [B, C]
+  int64_t classes;
+  float weight, second_temperature, temperature;
+  float* out;  // [B, C]
+};
+
+struct Statistics {
+  const float* logits;     // [B, C]
+  const int64_t* without;  // [B]: a class to leave out of each row, unless null
+  int64_t classes;
+  float temperature;
+  float *top, *log_total, *mean, *variance;  // [B]
+};
+
+struct RowMax {
+  const float* logits;  // [B, C]
+  int64_t classes;
+  float* value;    // [B]
+  int64_t* index;  // [B]
+};
+
 // One build of the kernels. Each works on the range [begin, end) of its rows, or of the axis named.
 struct Kernels {
   const char* name;
@@ -353,6 +376,9 @@ struct Kernels {
   void (*pack_weight)(const FrozenWeight&, const float* weight, int64_t, int64_t);  // panels
   void (*frozen_linear)(const FrozenLinear&, int64_t, int64_t);                     // blocks
   void (*self_attention)(const SelfAttention&, int64_t, int64_t);                   // the sequences' heads
+  void (*mixed_log_softmax)(const Mixture&, int64_t, int64_t);
+  void (*softmax_statistics)(const Statistics&, int64_t, int64_t);
+  void (*row_max)(const RowMax&, int64_t, int64_t);
 };
 
 // A build that this processor runs, and the products that it may use there.

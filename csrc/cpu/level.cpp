@@ -7,6 +7,7 @@
 #include "head_loss.h"
 #include "layer.h"
 #include "projection.h"
+#include "scoring.h"
 #include "self_attention.h"
 #include "sparse.h"
 #include "tile_kernels.h"
@@ -23,6 +24,7 @@ extern const Kernels LEVEL = {
     bias_head, bias_head_backward, gru_cells, gru_levels, adamax,
     block_dots, update_blocks, scale_blocks,
     sum_tiles, tile_gradients,
-    pack_weight, frozen_linear, self_attention};
+    pack_weight, frozen_linear, self_attention,
+    mixed_log_softmax, softmax_statistics, row_max};
 
 }  // namespace fastvqa::levels

@@ -161,27 +161,26 @@ class RMLVQA(Method):
         supcon = fk.supcon_loss if self.settings.supcon == "code" else printed_supcon
         return supcon(all_gather_rows(x), all_gather_rows(batch.target[:, 0]))
 
-    def log_scores(self, logits: dict[str, Tensor]) -> Tensor:
-        """Return the log of the heads' mixture [B, C], by which the paper picks its answer."""
+    def log_scores(self, logits: dict[str, Tensor], temperature: Tensor | float = 1.0) -> Tensor:
+        """Return log-probabilities [B, C]: the heads' mixture, by which the paper answers, under a temperature."""
         settings = self.settings
+        if settings.inference == "code" and settings.bias_head:
+            return fk.mixed_log_softmax(
+                logits["cosine"], logits["bias"], self.alpha, second_temperature=settings.tau, temperature=temperature
+            )
         if settings.inference == "printed":
-            cosine = settings.scale * logits["cosine"]
+            scores = settings.scale * logits["cosine"]
         else:  # the authors' code scales each row of logits to length 1
-            cosine = fk.unit_rows(logits["cosine"])
-        if not settings.bias_head:
-            return cosine.log_softmax(-1)
-        if settings.inference == "printed":
+            scores = fk.unit_rows(logits["cosine"])
+        if settings.bias_head:
             bias_log_p = (logits["bias"] / settings.tau).log_softmax(-1)
-            return torch.logaddexp(cosine.log_softmax(-1) + self.alpha.log(), bias_log_p + (1 - self.alpha).log())
-        # Rows of length 1 give no tiny probability, so these can be mixed directly, in a tenth of logaddexp's time.
-        bias_p = (fk.unit_rows(logits["bias"]) / settings.tau).softmax(-1)
-        mixture = (bias_p * (1 - self.alpha)).addcmul_(cosine.softmax(-1), self.alpha)
-        return mixture.clamp_min_(torch.finfo(mixture.dtype).tiny).log_()
+            scores = torch.logaddexp(scores.log_softmax(-1) + self.alpha.log(), bias_log_p + (1 - self.alpha).log())
+        return (scores / temperature).log_softmax(-1)
 
     def combine(self, logits: dict[str, Tensor]) -> Tensor:
         """Return log-probabilities [B, C]: the mixture, under the temperature that `fit` chose."""
         # The mixture is nearly uniform. It ranks the answers, and only a temperature makes it a confidence.
-        return (self.log_scores(logits) / self.temperature).log_softmax(-1)
+        return self.log_scores(logits, self.temperature)
 
     def fit(self, inputs: dict[str, Tensor], target: Tensor, score: Tensor) -> None:
         """Choose α, and then the temperature, on these questions of val."""
@@ -217,4 +216,5 @@ class RMLVQA(Method):
     def _answers_at(self, alpha: float, logits: dict[str, Tensor]) -> Tensor:
         """Set α, and return the best answers [B, 1] under it."""
         self.alpha.fill_(alpha)
-        return self.log_scores(logits).argmax(1, keepdim=True)
+        _, answers = fk.row_max(self.log_scores(logits))
+        return answers[:, None]

@@ -1,14 +1,17 @@
 """Fits a softmax temperature: the T at which softmax(logits / T) has the least cross-entropy against the labels."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+import fastvqa_kernels as fk
+
 _MIN_TEMPERATURE = 1e-4
 _MAX_TEMPERATURE = 1e3
+_MAX_GAP = 1e6  # between a logit and the largest of its row, so that a logit of -inf counts as finite
 _MAX_ITERATIONS = 60
 _TOLERANCE = 1e-4  # the relative change of 1/T at which the search stops
 
@@ -30,12 +33,21 @@ def labelled_rows(logits: Tensor, target: Tensor, score: Tensor) -> LabelledLogi
 
 def fit_temperature(logits: Tensor, target: Tensor, score: Tensor) -> float:
     """Return the best T for logits [N, C] whose labels have these classes and scores [N, A], or 1 without labels."""
-    return fit_temperature_in_chunks(lambda: [(logits, target, score)])
+    return _search(lambda: [(logits, target, score)])
+
+
+def fit_temperature_in_chunks(chunks: Chunks) -> float:
+    """Return what `fit_temperature` does, for rows that need not fit in memory at once."""
+    # A pass may run the whole model. Starting from the first chunk's own temperature saves about half of the passes.
+    first = next(iter(chunks()), None)
+    if first is None:
+        return 1.0
+    return _search(chunks, start=fit_temperature(*first))
 
 
 @torch.no_grad()
-def fit_temperature_in_chunks(chunks: Chunks) -> float:
-    """Return what `fit_temperature` does, for rows that need not fit in memory at once."""
+def _search(chunks: Chunks, start: float | None = None) -> float:
+    """Return the best T, searching from `start`, or by default from the logits' mean standard deviation."""
     totals = _totals(chunks)
     if not totals.spread:
         return 1.0
@@ -47,7 +59,9 @@ def fit_temperature_in_chunks(chunks: Chunks) -> float:
     # The loss is convex in 1/T. Take Newton's steps within a bracket of the minimum, and bisect if one leaves it.
     low = 1 / _MAX_TEMPERATURE
     high = 1 / _MIN_TEMPERATURE
-    inverse = min(max(totals.rows / totals.spread, low), high)
+    if start is None:
+        start = totals.spread / totals.rows
+    inverse = min(max(1 / start, low), high)
     for _ in range(_MAX_ITERATIONS):
         gradient, curvature = _derivatives(chunks, inverse, label_total)
         if gradient >= 0:
@@ -72,23 +86,27 @@ class _Totals(NamedTuple):
     spread: float  # of the standard deviations of the rows' logits
 
 
-def _shifted(chunks: Chunks) -> Iterator[LabelledLogits]:
-    """Yield each chunk's labelled rows, with finite float32 logits whose largest in each row is 0."""
-    for chunk in chunks():
-        logits, target, score = labelled_rows(*chunk)
-        if len(logits):
-            yield (logits - logits.amax(1, keepdim=True)).float().clamp_min(-1e6), target, score
+def _labels(chunk: LabelledLogits) -> tuple[Tensor, Tensor, Tensor]:
+    """Return what `labelled_rows` does, with the rows' numbers [n] in the place of a copy of their logits."""
+    logits, target, score = chunk
+    return labelled_rows(torch.arange(len(logits), device=logits.device), target, score)
 
 
 def _totals(chunks: Chunks) -> _Totals:
-    rows = 0
+    count = 0
     label = runner_up = spread = 0.0
-    for logits, target, score in _shifted(chunks):
-        rows += len(logits)
-        label += (logits.gather(1, target) * score).double().sum().item()
-        runner_up += logits.topk(min(2, logits.shape[1])).values[:, -1].double().sum().item()
-        spread += logits.std(1, correction=0).sum().item()
-    return _Totals(rows, label, runner_up, spread)
+    for chunk in chunks():
+        logits = chunk[0]
+        rows, target, score = _labels(chunk)
+        best, best_class = fk.row_max(logits)
+        label_gaps = logits[rows[:, None], target] - best[rows, None]
+        _, variance = fk.softmax_moments(logits, _MAX_TEMPERATURE)  # at which the softmax is all but uniform
+        second_best = logits.scatter(1, best_class[:, None], -torch.inf).amax(1)
+        count += len(rows)
+        label += (label_gaps.clamp_min(-_MAX_GAP) * score).double().sum().item()
+        runner_up += (second_best - best)[rows].clamp_min(-_MAX_GAP).double().sum().item()
+        spread += variance[rows].sqrt().sum().item()
+    return _Totals(count, label, runner_up, spread)
 
 
 def _derivatives(chunks: Chunks, inverse: float, label_total: float) -> tuple[float, float]:
@@ -99,10 +117,9 @@ def _derivatives(chunks: Chunks, inverse: float, label_total: float) -> tuple[fl
     """
     gradient = -label_total
     curvature = 0.0
-    for logits, _, _ in _shifted(chunks):
-        weighted = (logits * inverse).softmax(1).mul_(logits)
-        mean = weighted.sum(1).double()
-        mean_square = weighted.mul_(logits).sum(1)
-        gradient += mean.sum().item()
-        curvature += (mean_square - mean**2).sum().item()
+    for chunk in chunks():
+        rows, _, _ = _labels(chunk)
+        mean, variance = fk.softmax_moments(chunk[0], 1 / inverse)
+        gradient += mean[rows].double().sum().item()
+        curvature += variance[rows].double().sum().item()
     return gradient, curvature

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import fastvqa_kernels as fk
 from fastvqa.data.questions import Questions
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
@@ -104,7 +105,7 @@ class EncodedQuestions:
 
         def best(chunk: Chunk) -> Sequence[Tensor]:
             log_p = self.model.log_probabilities(chunk.features)
-            return restrict_to_choices(log_p, chunk.choices).max(1)
+            return fk.row_max(restrict_to_choices(log_p, chunk.choices))
 
         return self.map_chunks(best)
 

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+import fastvqa_kernels as fk
 from fastvqa.methods.model import Retriever, VQAModel
 from fastvqa.reliability.calibration import CALIBRATIONS, ValContext
 from fastvqa.reliability.encoded import Chunk, EncodedQuestions
@@ -58,6 +59,14 @@ def ranked_log_probabilities(rescaled: Tensor, choices: Tensor, prior_shift: Ten
     if prior_shift is not None:
         rescaled = (rescaled + prior_shift).log_softmax(-1)
     return restrict_to_choices(rescaled, choices)
+
+
+def _best_answers(log_p: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Return the `top` largest log-probabilities of each row [B, k], or all if there are fewer, and their columns."""
+    if top > 1:
+        return log_p.topk(min(top, log_p.shape[1]))
+    values, columns = fk.row_max(log_p)  # which is several times as fast
+    return values[:, None], columns[:, None]
 
 
 class Scorer(nn.Module):
@@ -111,12 +120,12 @@ class Scorer(nn.Module):
 
         # 1. Rank the answers, as the model does by itself and as it does after rescaling and prior correction.
         outputs = self.model.outputs(features)
-        uncalibrated = restrict_to_choices(outputs.log_p, choices).max(1)
-        uncalibrated_confidence = uncalibrated.values.double().exp().clamp_max(1)
+        uncalibrated_log_p, uncalibrated_classes = fk.row_max(restrict_to_choices(outputs.log_p, choices))
+        uncalibrated_confidence = uncalibrated_log_p.double().exp().clamp_max(1)
         rescaled = calibration.rescale(outputs.log_p)
         log_p = ranked_log_probabilities(rescaled, choices, prior_shift)
-        best = log_p.topk(min(top, log_p.shape[1]))
-        best_softmax = best.values.double().exp()
+        best_log_p, best_classes = _best_answers(log_p, top)
+        best_softmax = best_log_p.double().exp()
 
         # 2. Find the questions to which the evidence of val applies.
         within_limits = self._within_limits(distances)
@@ -138,7 +147,7 @@ class Scorer(nn.Module):
 
         # 4. Adjust the confidence that is reported: by how far this answer can be trusted, for the prior correction,
         # and for choices outside the vocabulary.
-        adjusted = calibration.adjust_for_answer(confidence, uncalibrated.indices)
+        adjusted = calibration.adjust_for_answer(confidence, uncalibrated_classes)
         confidence = torch.where(is_calibrated, adjusted, confidence)
         if prior_shift is not None:
             before_shift = restrict_to_choices(rescaled, choices).amax(1).double().exp()
@@ -151,7 +160,7 @@ class Scorer(nn.Module):
         confidence = torch.where(question_format == NONE_KNOWN, chance, confidence)
 
         return Scores(
-            classes=best.indices.masked_fill(best.values.isneginf(), -1),
+            classes=best_classes.masked_fill(best_log_p.isneginf(), -1),
             probabilities=calibration.probabilities(best_softmax, confidence, choices),
             confidence=confidence,
             known=has_known_word,
@@ -159,7 +168,7 @@ class Scorer(nn.Module):
             question_format=question_format,
             format_in_val=format_in_val,
             risk_score=risk_score,
-            uncalibrated_classes=uncalibrated.indices,
+            uncalibrated_classes=uncalibrated_classes,
             uncalibrated_confidence=uncalibrated_confidence,
         )
 

@@ -242,7 +242,8 @@ class TrainedModel:
             def best_answer(batch: EncodedBatch) -> list[Tensor]:
                 shift = None if shift_by_type is None else shift_by_type[batch.inputs.group]
                 rescaled = self.scorer.log_probabilities(batch.features)
-                return [ranked_log_probabilities(rescaled, choices[batch.rows], shift).topk(1).indices[:, 0]]
+                _, columns = fk.row_max(ranked_log_probabilities(rescaled, choices[batch.rows], shift))
+                return [columns]
 
             (columns,) = map_batches(self.model, collator, best_answer)
         return self.vocabulary.answers_to(questions, columns)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import fastvqa_kernels as fk
 from fastvqa.data.collator import Collator
 from fastvqa.data.dataset import VQADataset
 from fastvqa.data.questions import Questions
@@ -161,7 +162,8 @@ class _Training:
 
         def best_answer(batch: EncodedBatch) -> list[Tensor]:
             log_p = self.model.log_probabilities(batch.features)
-            return [restrict_to_choices(log_p, choices[batch.rows]).argmax(1)]
+            _, columns = fk.row_max(restrict_to_choices(log_p, choices[batch.rows]))
+            return [columns]
 
         (columns,) = map_batches(self.model, collator, best_answer)
         answers = self.vocabulary.answers_to(questions, columns)

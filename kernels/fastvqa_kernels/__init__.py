@@ -24,6 +24,7 @@ from .margin.logits import angular_margin_logits
 from .margin.module import AngularMarginLoss
 from .margin.op import angular_margin_cross_entropy
 from .margin.reference import unit_rows
+from .scoring.op import log_odds, mixed_log_softmax, row_max, softmax_moments
 from .supcon.op import supcon_loss
 
 __all__ = [
@@ -54,15 +55,19 @@ __all__ = [
     "linear",
     "linear_binary_cross_entropy",
     "linear_cross_entropy",
+    "log_odds",
     "lowrank_cross_entropy",
     "lowrank_ensemble_softmax",
     "lowrank_factor",
     "lowrank_predict",
     "lowrank_softmax",
+    "mixed_log_softmax",
     "prefix_gru",
     "projected_attention",
     "region_attention",
+    "row_max",
     "self_attention",
+    "softmax_moments",
     "supcon_loss",
     "unit_rows",
 ]

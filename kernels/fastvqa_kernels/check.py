@@ -196,10 +196,15 @@ def _cpu_only_cases(random: _Random, head: _Head, region_counts: Tensor) -> dict
 
 
 def frozen_cases() -> dict[str, Case]:
-    """Return the cases of the operators that have no gradient, and a kernel only for a CPU."""
+    """Return the cases of the operators whose only kernel is for a CPU, and computes no gradient."""
     random = _Random("cpu")
     x = random.normal(2, ROWS, 96)
     weight = random.normal(WIDTH, 96)
+    logits = random.normal(ROWS, CLASSES)
+    classes = random.integers(ROWS, below=CLASSES)
+
+    def mixture(first: Tensor, second: Tensor) -> Tensor:
+        return fk.mixed_log_softmax(first.detach(), second.detach(), 0.3, second_temperature=0.2, temperature=0.1)
 
     def layer(x: Tensor, dtype: torch.dtype) -> Tensor:
         residual = torch.zeros(2, ROWS, WIDTH)
@@ -209,6 +214,10 @@ def frozen_cases() -> dict[str, Case]:
         "FrozenLinear": Case(lambda x: layer(x, x.dtype), [x]),
         "FrozenLinear, int8": Case(lambda x: layer(x, torch.int8), [x]),
         "self_attention": Case(lambda x: fk.self_attention(x.detach(), 2), [x]),
+        "row_max": Case(lambda x: fk.row_max(x.detach())[0], [logits]),
+        "log_odds": Case(lambda x: fk.log_odds(x.detach(), classes, 0.5), [logits]),
+        "softmax_moments": Case(lambda x: torch.stack(fk.softmax_moments(x.detach(), 0.5)), [logits]),
+        "mixed_log_softmax": Case(mixture, [logits, random.normal(ROWS, CLASSES)]),
     }
 
 

@@ -25,7 +25,7 @@ LEVELS = native.cpu.simd_levels().split()
 @pytest.mark.parametrize("level", LEVELS[1:])
 def test_the_narrower_instruction_sets(level):
     names = "margin", "head", "lowrank", "tiles", "chi2", "step_operators", "frozen"
-    names += "whole", "projected_attention", "sparse_product", "dropout", "bias_head", "gru"
+    names += "whole", "projected_attention", "sparse_product", "dropout", "bias_head", "gru", "scoring"
     files = [f"tests/kernels/test_{name}.py" for name in names]
     assert (
         f"instruction set {level},"

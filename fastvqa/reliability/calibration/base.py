@@ -58,7 +58,7 @@ class Calibration(nn.Module):
 
     def rescale(self, log_p: Tensor) -> Tensor:
         """Return the model's log-probabilities [B, C], scaled, shifted and normalised again."""
-        return (log_p * self.scale + self.shift).log_softmax(-1)
+        return (log_p * self.scale).add_(self.shift).log_softmax(-1)
 
     def confidence(
         self, outputs: Outputs, log_p: Tensor, has_known_word: Tensor, in_distribution: Tensor, choices: Tensor

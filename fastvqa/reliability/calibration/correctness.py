@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+import fastvqa_kernels as fk
 from fastvqa.data.vocabulary import UNKNOWN_CHOICE
 from fastvqa.methods.model import Outputs, VQAModel
 from fastvqa.methods.temperature import fit_temperature, fit_temperature_in_chunks
@@ -126,17 +127,18 @@ class CorrectnessCalibration(Calibration):
         `with_unknown_choices` adds two columns to the log-odds, for choices outside the vocabulary: the log of the
         fraction of the choices that the model knows, and whether it picked an unknown one.
         """
-        answer = restrict_to_choices(outputs.log_p, choices).argmax(1, keepdim=True)
+        _, answer = fk.row_max(restrict_to_choices(outputs.log_p, choices))
         columns = []
         for logits, temperature in zip(outputs.heads, self.head_temperatures, strict=True):
-            scaled = restrict_to_choices(logits / temperature, choices)
-            all_others = scaled.scatter(1, answer, -torch.inf).logsumexp(1, keepdim=True)
-            columns.append(scaled.gather(1, answer) - all_others)
+            if choices.shape[1]:  # the limits in `restrict_to_choices` are for logits that are already scaled
+                columns.append(fk.log_odds(restrict_to_choices(logits / temperature, choices), answer))
+            else:
+                columns.append(fk.log_odds(logits, answer, temperature))
         if with_unknown_choices:
             is_unknown = torch.cat([torch.zeros_like(outputs.log_p, dtype=torch.bool), choices == UNKNOWN_CHOICE], 1)
-            columns.append(known_fraction(choices).log()[:, None])
-            columns.append(is_unknown.gather(1, answer))
-        return torch.cat([column.double() for column in columns], 1), answer[:, 0]
+            columns.append(known_fraction(choices).log())
+            columns.append(is_unknown.gather(1, answer[:, None])[:, 0])
+        return torch.stack([column.double() for column in columns], 1), answer
 
     def metadata(self) -> dict[str, Any]:
         """Return the fitted numbers that are not tensors. The keys are part of the stored format."""
