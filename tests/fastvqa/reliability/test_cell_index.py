@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy.cluster.hierarchy import linkage
 
 from bench import clusters
@@ -10,7 +11,7 @@ from fastvqa import api
 from fastvqa.reliability.leakage import cell_index, grouping, near_copies
 from fastvqa.reliability.leakage.cell_index import CellIndex
 from fastvqa.reliability.leakage.spanning_tree import probed_spanning_tree
-from tests.support import tiny
+from tests.support import shared, tiny
 
 IMAGES = 4000
 
@@ -30,6 +31,26 @@ def test_the_index_finds_the_planted_copies_and_clips_that_all_pairs_show(plante
     assert merges.exact > 400 and merges.missed == 0 and merges.extra <= 4
     for clip in np.flatnonzero(np.bincount(subjects) >= 5):
         assert len(set(found[subjects == clip])) == 1
+
+
+@pytest.mark.slow
+def test_the_index_finds_what_all_pairs_show_among_real_scans():
+    def thumbnail(image):
+        return np.asarray(image.resize((16, 16)), float).ravel()
+
+    features = []
+    for number, path in enumerate(sorted(shared("data/vqa-med-2019/images").rglob("*.jpg"))[:2000]):
+        with Image.open(path) as file:
+            file.draft("L", (64, 64))
+            image = file.convert("L").resize((100, 100))
+        features.append(thumbnail(image))
+        if number % 10 == 0:
+            features.append(thumbnail(image.crop((1, 0, 100, 99))))
+    questions, store = clusters.as_data(np.stack(features), np.arange(len(features)))
+    with clusters.index_scaled_to(len(features)):
+        exact, found = (clusters.groups_of(questions, store, approximate) for approximate in (False, True))
+    merges = clusters.agreement(exact, found)
+    assert merges.exact > 100 and merges.missed == 0 and merges.extra <= 2
 
 
 def test_the_comparison_notices_an_index_that_probes_too_little(planted, monkeypatch):
