@@ -5,9 +5,10 @@ row's value. A function of the values is then called once for each distinct valu
 A `ListColumn` has a list of values in each row.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain, count, pairwise
 from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
@@ -38,10 +39,9 @@ class Column(Sequence[T], Generic[T]):
         if isinstance(items, Column):
             return items
         rows = items if isinstance(items, list | tuple) else list(items)
-        values = list(dict.fromkeys(rows))
-        code_of = dict(zip(values, range(len(values)), strict=True))
+        code_of: dict[U, int] = defaultdict(count().__next__)  # a new value gets the next code
         codes = np.fromiter(map(code_of.__getitem__, rows), np.int32, len(rows))
-        return Column(values, codes, is_compact=True)
+        return Column(list(code_of), codes, is_compact=True)
 
     @staticmethod
     def of_integers(integers: Integers) -> "Column[int]":

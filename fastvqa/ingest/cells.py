@@ -32,6 +32,9 @@ class WrittenNumber(str):
     """A JSON number with a fraction, kept as it was written, so that an answer of 1.50 does not become 1.5."""
 
 
+_JSON_DECODER = json.JSONDecoder(parse_float=WrittenNumber)
+
+
 class AnnotatorAnswer(str):
     """The text of a VQA-style record such as {"answer": "red", "answer_id": 1}.
 
@@ -139,7 +142,7 @@ def _parse_list(text: str) -> list[Any] | None:
     if not text.startswith(("[", "array([")):
         return None
     with suppress(ValueError, RecursionError):
-        return list(json.loads(text, parse_float=WrittenNumber))
+        return list(_JSON_DECODER.decode(text))
     return as_list(parse_printed_list(text))
 
 

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastvqa.data.columns import Column
-from fastvqa.data.question import Question
 from fastvqa.data.questions import Questions
 from fastvqa.data.scoring import score_answers
 from fastvqa.ingest.choices import NOTATION_MEANINGS, detect_notation, resolve_choice
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.prediction_files import Prediction, PredictionFile, read_prediction_file
-from fastvqa.ingest.reading import format_count
+from fastvqa.ingest.reading import format_count, garbage_collector_paused
 from fastvqa.utils.errors import InputError
 
 _NO_PREDICTION = Prediction(answer="", confidence=0.0)
@@ -23,7 +22,7 @@ _NO_PREDICTION = Prediction(answer="", confidence=0.0)
 class MatchedPredictions(NamedTuple):
     """The questions that are scored, with an answer and a confidence for each."""
 
-    questions: list[Question]  # in the order of the annotations
+    questions: Questions  # in the order of the annotations
     answers: list[str]  # empty where there is no prediction
     confidences: list[float] | None  # None if the file gives none; 0 where there is no prediction
     notes: list[str]  # for the user
@@ -33,16 +32,17 @@ class MatchedPredictions(NamedTuple):
 def read_predictions(path: Path, annotations: Path, options: ReadOptions | None = None) -> MatchedPredictions:
     """Read the predictions in `path`, and match them to the questions in `annotations`."""
     options = options or ReadOptions()
-    file = read_prediction_file(path, annotations, options)
+    with garbage_collector_paused():
+        file = read_prediction_file(path, annotations, options)
     if options.partial:
-        questions = [question for question in file.questions if question.id in file.predictions]
+        questions = file.questions[file.questions.id.is_in(file.predictions)]
     else:
-        questions = [question for question in file.questions if question.id not in file.abstained]
+        questions = file.questions[~file.questions.id.is_in(file.abstained)]
     if not questions:
         cause = ": it abstains on every question" if file.abstained else ""
         raise InputError(f"{path} has no predictions{cause}")
 
-    answers = [file.predictions.get(question.id, _NO_PREDICTION).answer for question in questions]
+    answers = [file.predictions.get(identifier, _NO_PREDICTION).answer for identifier in questions.id]
     confidences = _confidences(file, questions, path)
     answers, choice_notes = _with_choice_texts(answers, questions, path, options)
     notes = file.notes + choice_notes
@@ -57,34 +57,34 @@ def read_predictions(path: Path, annotations: Path, options: ReadOptions | None 
     if missing:
         fate = "are left out" if options.partial else "count as wrong; --partial leaves them out"
         notes.append(f"{path.name} has no answer to {missing:,} of the {len(file.questions):,} questions, which {fate}")
-    if not questions[0].official and not options.matching:
+    if not questions.official[0] and not options.matching:
         notes += _note_on_vqa_matching(questions, answers)
     return MatchedPredictions(questions, answers, confidences, notes, counts)
 
 
-def _confidences(file: PredictionFile, questions: list[Question], path: Path) -> list[float] | None:
+def _confidences(file: PredictionFile, questions: Questions, path: Path) -> list[float] | None:
     """Return the confidence for each of `questions`, or None if no prediction has one."""
     if all(prediction.confidence is None for prediction in file.predictions.values()):
         return None
     confidences = []
-    for question in questions:
-        confidence = file.predictions.get(question.id, _NO_PREDICTION).confidence
+    for identifier in questions.id:
+        confidence = file.predictions.get(identifier, _NO_PREDICTION).confidence
         if confidence is None:
-            raise InputError(f"{path}: id {question.id} has no confidence, though others have one")
+            raise InputError(f"{path}: id {identifier} has no confidence, though others have one")
         confidences.append(confidence)
     return confidences
 
 
 def _with_choice_texts(
-    answers: list[str], questions: list[Question], path: Path, options: ReadOptions
+    answers: list[str], questions: Questions, path: Path, options: ReadOptions
 ) -> tuple[list[str], list[str]]:
     """Return the answers with each letter or number that names a choice replaced by that choice's text, and a note."""
-    pairs = list(zip(answers, questions, strict=True))
-    with_choices = [(answer, question.choices) for answer, question in pairs if answer and question.choices]
+    pairs = list(zip(answers, questions.choices, strict=True))
+    with_choices = [(answer, choices) for answer, choices in pairs if answer and choices]
     if not with_choices:
         return answers, []
     notation = options.choice_predictions or detect_notation(with_choices, path, "--choice-predictions")
-    resolved = [resolve_choice(answer, question.choices, notation) or answer for answer, question in pairs]
+    resolved = [resolve_choice(answer, choices, notation) or answer for answer, choices in pairs]
     note = f"choices: a prediction names its choice {NOTATION_MEANINGS[notation]}"
     unresolved = [answer for answer, choices in with_choices if not resolve_choice(answer, choices, notation)]
     if unresolved:
@@ -92,12 +92,11 @@ def _with_choice_texts(
     return resolved, [note]
 
 
-def _note_on_vqa_matching(questions: list[Question], answers: list[str]) -> list[str]:
+def _note_on_vqa_matching(questions: Questions, answers: list[str]) -> list[str]:
     """Return a note on the answers that VQA's more lenient matching would score higher, if there are any."""
-    table = Questions.of(questions)
     predictions = Column.of(answers)
-    own = score_answers(predictions, table)
-    lenient = score_answers(predictions, table.replace(official=Column.repeat(True, len(table))))
+    own = score_answers(predictions, questions)
+    lenient = score_answers(predictions, questions.replace(official=Column.repeat(True, len(questions))))
     gains = int((lenient.accuracy > own.accuracy).sum())
     if not gains:
         return []

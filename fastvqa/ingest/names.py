@@ -22,7 +22,8 @@ ARRAY_SUFFIXES = (".npy", ".npz", ".pth", ".pt")
 _ANY_IMAGE_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 _ANY_SUFFIX = "|".join(map(re.escape, (*IMAGE_SUFFIXES, *ARRAY_SUFFIXES)))
 # A name may have several suffixes, as the features of a.jpg have in a.jpg.npy.
-_STEM_AND_SUFFIX = re.compile(rf"(?P<stem>.*?)(?P<suffix>{_ANY_IMAGE_SUFFIX})?(?:{_ANY_SUFFIX})*", re.I | re.S)
+_STEM = r"[^.]*+(?:\.[^.]*+)*?"  # as short as it can be; suffixes are tried only at dots, which is much quicker
+_STEM_AND_SUFFIX = re.compile(rf"(?P<stem>{_STEM})(?P<suffix>{_ANY_IMAGE_SUFFIX})?(?:{_ANY_SUFFIX})*", re.I)
 _COCO_DIGITS = 12
 _COCO_STEM = re.compile(rf"(?P<set>(?:coco|abstract_v002)_[a-z]+\d{{4}}_)?(?P<number>\d{{{_COCO_DIGITS}}})")
 _MAX_CANDIDATES = 1000  # keeps matching quick when very many folders have a file of the same name
@@ -47,7 +48,7 @@ class _ParsedName(NamedTuple):
         *path_parts, file_name = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
         folders = tuple(part.casefold() for part in path_parts if part not in ("", "."))
         stem, suffix = _STEM_AND_SUFFIX.fullmatch(file_name).groups("")  # type: ignore[union-attr]
-        if stem == file_name:
+        if stem == file_name and "." in stem:
             stem = re.sub(r"^(\d+)\.0$", r"\1", stem)  # pandas may write the id 7 as 7.0
         key = stem.casefold()
         coco_set = ""

@@ -14,6 +14,7 @@ import numpy as np
 
 from fastvqa.data.hashes import normalised_text
 from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
 from fastvqa.ingest.blocks import Block
 from fastvqa.ingest.cells import as_id, as_list, as_number, as_text, id_key, without_zero_fraction
 from fastvqa.ingest.documents import open_document
@@ -54,7 +55,7 @@ class Prediction(NamedTuple):
 class PredictionFile(NamedTuple):
     """The predictions in one file, and the questions that they are to be scored on."""
 
-    questions: list[Question]  # all those of the annotations
+    questions: Questions  # all those of the annotations
     predictions: dict[int | str, Prediction]  # by the question's id
     abstained: set[int | str]  # the ids of the questions that the system declined to answer
     notes: list[str]  # for the user
@@ -119,7 +120,7 @@ def read_prediction_file(path: Path, annotations: Path, options: ReadOptions) ->
     return PredictionFile(questions, parsed.predictions, parsed.abstained, notes)
 
 
-def _annotated_questions(file: QuestionFile, options: ReadOptions) -> tuple[list[Question], list[str]]:
+def _annotated_questions(file: QuestionFile, options: ReadOptions) -> tuple[Questions, list[str]]:
     """Return the questions of a file in its own order, without any split that has no answers, and notes on them."""
     rows, unjoined = join_answers([file])
     rows, unresolved, choice_notes = with_choice_texts(rows, options)
@@ -137,7 +138,7 @@ def _annotated_questions(file: QuestionFile, options: ReadOptions) -> tuple[list
     questions, rule_notes = apply_scoring_rule({"all": rows}, options)
     notes = [f"columns of {file.path.name}: {file.describe_columns()}", *file.notes, *skipped_notes, *rule_notes]
     notes += [f"choices: {note}" for note in choice_notes]
-    return list(questions["all"]), notes
+    return questions["all"], notes
 
 
 def _with_dotted_columns(record: Fields | BadRowError | Block) -> Fields | BadRowError:
@@ -156,7 +157,7 @@ def _with_dotted_columns(record: Fields | BadRowError | Block) -> Fields | BadRo
 
 
 def _role_that_pairs(
-    annotation_file: QuestionFile, questions: list[Question], columns: Columns, options: ReadOptions
+    annotation_file: QuestionFile, questions: Questions, columns: Columns, options: ReadOptions
 ) -> str:
     """Return "id" or "image": the role by which each prediction names its question.
 
@@ -175,14 +176,14 @@ def _role_that_pairs(
     # A column `index` is taken for the row numbers that pandas writes, unless the annotations have ids for it to match.
     is_pandas_row_number = were_numbered and columns.get("id") == ["index"]
     has_ids = "id" in columns and not is_pandas_row_number
-    if not has_ids and "image" in columns and len({q.image for q in questions}) == len(questions):
+    if not has_ids and "image" in columns and len(questions.image.distinct()) == len(questions):
         return "image"
     return "id"
 
 
 def _pair_with_questions(
     records: _PlacedRecords,
-    questions: list[Question],
+    questions: Questions,
     columns: Columns,
     key_role: str,
     *,
@@ -227,10 +228,10 @@ def _pair_with_questions(
 
 def _find_question(key: int | str, by_key: dict[int | str, Question], typed: bool) -> Question | None:
     """Return the question with this key, whether that was written as text or as a number."""
-    spellings = [str(key), id_key(key)]
-    if not typed:
-        spellings.append(_without_formula_guard(str(key)))
-    return next((by_key[spelling] for spelling in spellings if spelling in by_key), None)
+    for spelling in (str(key), id_key(key)):
+        if spelling in by_key:
+            return by_key[spelling]
+    return None if typed else by_key.get(_without_formula_guard(str(key)))
 
 
 def _check_wording(cell: Any, question: Question, subject: str) -> None:

@@ -6,8 +6,7 @@ A group is a set of questions that must stay on the same side of any split, beca
 nearly the same, or show the same patient. An embedded image is one that is stored inside a file of questions.
 """
 
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from fastvqa.ingest.extraction import ORIGIN_FILE, extract_features, holds_featu
 from fastvqa.ingest.image_keys import distinct_images, match_images, rows_with_faults, with_image_keys
 from fastvqa.ingest.image_resolver import ImageResolver
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.reading import skip_or_refuse
+from fastvqa.ingest.reading import garbage_collector_paused, skip_or_refuse
 from fastvqa.ingest.split_names import in_split_order
 from fastvqa.ingest.splits import Splits, read_splits
 from fastvqa.ingest.summary import Summary, summarise
@@ -53,7 +52,7 @@ def write_prepared_data(
         val_from: A split, half of whose groups become val.
         near_copies: Whether images that are nearly the same belong to one group.
     """
-    with _garbage_collector_paused() as resume_collector, _draft_of(out) as draft, resolver or nullcontext():
+    with garbage_collector_paused() as resume_collector, _draft_of(out) as draft, resolver or nullcontext():
         embedded_folder = resolver.embedded_folder(draft) if resolver else None
         splits, notes, columns = read_splits(source, given_splits, options, embedded_folder)
         if val_from:  # before the slow work on images
@@ -131,26 +130,6 @@ def _with_val_from(name: str, splits: Splits) -> Splits:
     if not rest:
         raise InputError(f"--val-from {name} needs at least two unrelated images there")
     return in_split_order(splits | {"val": val, name: rest})
-
-
-@contextmanager
-def _garbage_collector_paused() -> Iterator[Callable[[], None]]:
-    """Pause Python's garbage collector, and yield a function that resumes it early.
-
-    While questions are read, the collector would go through millions of rows again and again, and find nothing.
-    """
-    was_enabled = gc.isenabled()
-
-    def resume() -> None:
-        # If it was off already, whoever turned it off decides when it is on again. That may be another thread.
-        if was_enabled:
-            gc.enable()
-
-    gc.disable()
-    try:
-        yield resume
-    finally:
-        resume()
 
 
 @contextmanager

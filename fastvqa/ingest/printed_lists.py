@@ -17,6 +17,8 @@ _PARSE_ERRORS = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError
 # The last character of an item, a space, and the first character of another. The letters are those of True, False,
 # None, nan and np.
 _ITEMS_WITHOUT_COMMA = re.compile(r"""['"\d.})en]\s+['"\d{nNTF-]""")
+_PLAIN_TEXT = r"'[^'\\\x00-\x1f\ud800-\udfff]*'"  # a text that is printed as it is, with no escape
+_LIST_OF_PLAIN_TEXTS = re.compile(rf"\[{_PLAIN_TEXT}(?:(?:, | |\n ){_PLAIN_TEXT})*\]")
 _NO_COMMA_AFTER = "[({,:=.-"
 _NO_COMMA_BEFORE = "])},:=.("
 
@@ -26,6 +28,8 @@ def parse_printed_list(text: str) -> Any:
 
     A number with a fraction is returned as its text, so that 1.50 does not become 1.5. NaN is returned as None.
     """
+    if _LIST_OF_PLAIN_TEXTS.fullmatch(text):  # the usual case, kept quick
+        return text.split("'")[1::2]
     try:
         with warnings.catch_warnings(action="ignore"):  # about escapes that Python does not know
             source = _insert_commas(text)

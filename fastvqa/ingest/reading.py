@@ -5,8 +5,10 @@ Its place says where the user can find it, as in "line 7" or "record 12". A bad 
 Readers collect the bad rows instead of stopping at the first, so that `--skip-bad-rows` can leave them out.
 """
 
+import gc
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fastvqa.ingest.blocks import Block
@@ -79,6 +81,26 @@ def skip_or_refuse(bad_rows: Sequence[str], skip: bool, any_left: bool) -> list[
     if any_left:
         total += f"; --skip-bad-rows leaves {'it' if count == 1 else 'them'} out"
     raise InputError("\n".join([*examples, total]))
+
+
+@contextmanager
+def garbage_collector_paused() -> Iterator[Callable[[], None]]:
+    """Pause Python's garbage collector, and yield a function that resumes it early.
+
+    While questions are read, the collector would go through millions of records again and again, and find nothing.
+    """
+    was_enabled = gc.isenabled()
+
+    def resume() -> None:
+        # If it was off already, whoever turned it off decides when it is on again. That may be another thread.
+        if was_enabled:
+            gc.enable()
+
+    gc.disable()
+    try:
+        yield resume
+    finally:
+        resume()
 
 
 def check_size(path: object, size: int = 0, records: int = 0) -> None:

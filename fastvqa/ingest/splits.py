@@ -22,7 +22,7 @@ from fastvqa.ingest.joining import all_columns, first_with_each_id, join_answers
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.question_files import QuestionFile, read_question_file
 from fastvqa.ingest.question_rows import GoodAndBadRows, QuestionRows, is_filled
-from fastvqa.ingest.reading import column_advice, format_list, format_value, skip_or_refuse
+from fastvqa.ingest.reading import column_advice, format_list, format_value, garbage_collector_paused, skip_or_refuse
 from fastvqa.ingest.roles import QUESTION_NAMES, Roles
 from fastvqa.ingest.scoring_rule import apply_scoring_rule
 from fastvqa.ingest.split_names import check_split_name, in_split_order
@@ -113,7 +113,8 @@ def read_questions(
     paths: Sequence[Path], options: ReadOptions | None = None, embedded_folder: Path | None = None
 ) -> LoadedQuestions:
     """Read questions that are to be answered, in the order of their files. See `read_splits` for the arguments."""
-    loaded = read_splits(None, {"questions": paths}, options or ReadOptions(), embedded_folder, to_answer=True)
+    with garbage_collector_paused():
+        loaded = read_splits(None, {"questions": paths}, options or ReadOptions(), embedded_folder, to_answer=True)
     return LoadedQuestions(loaded.splits["questions"], loaded.notes, loaded.columns)
 
 

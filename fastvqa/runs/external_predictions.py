@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from fastvqa.data.questions import Questions
 from fastvqa.ingest.matched_predictions import read_predictions
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.reliability.calibrator import Calibrator
@@ -58,6 +57,5 @@ def _read_outcomes(predictions: Path, annotations: Path, reading: ReadOptions) -
     """Return how each prediction fares against its annotation, and how many were abstentions or missing."""
     questions, answers, confidences, notes, counts = read_predictions(predictions, annotations, reading)
     log("\n".join(notes))
-    table = Questions.of(questions)
-    grouped = find_groups(table, None).apply(table)
+    grouped = find_groups(questions, None).apply(questions)
     return Outcomes.of(grouped, answers, confidences), counts

@@ -124,6 +124,7 @@ def test_parquet_in_several_blocks_is_read_as_json_is(tmp_path, monkeypatch):
     records = [record(number) for number in range(600)]
     records[300]["answers"][1]["answer"] = "x" * 1001
     records[400]["answers"] = None
+    records[500]["question"] = None
     records[599]["question_id"] = 0
     path = tmp_path / "all"
     path.write_text(json.dumps(records))

@@ -12,7 +12,7 @@ import pytest
 
 from fastvqa import api
 from fastvqa.ingest.options import ReadOptions
-from fastvqa.ingest.preparation import _garbage_collector_paused
+from fastvqa.ingest.reading import garbage_collector_paused
 from fastvqa.ingest.splits import read_splits
 from fastvqa.utils.errors import InputError
 from tests.support.published import png, regions, write, write_lmdb, write_parquet
@@ -85,9 +85,9 @@ def test_a_choice_that_pandas_wrote_with_a_point(read):
 
 
 def test_two_preparations_at_once_leave_the_collector_running():
-    first = _garbage_collector_paused()
+    first = garbage_collector_paused()
     first.__enter__()
-    with _garbage_collector_paused():
+    with garbage_collector_paused():
         first.__exit__(None, None, None)
     assert gc.isenabled()
 
