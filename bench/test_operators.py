@@ -10,6 +10,7 @@ import torch
 import fastvqa_kernels as fk
 from fastvqa_kernels._core.backends import why_unavailable
 from fastvqa_kernels._core.products import matmul, onednn_is_faster
+from fastvqa_kernels.scoring import reference as scoring_reference
 
 from . import baselines, peers
 from .measure import DEVICE
@@ -274,3 +275,25 @@ def test_chi2(race, name, size, backend):
     with nullcontext() if DEVICE == "cpu" else fk.backend(backend):  # forcing it would close the small calls' shortcut
         label = name if DEVICE == "cpu" else f"{name}, {backend}"
         race(label, "{}×{}".format(*size), *contenders(ours, CHI2[name], losses, radius), traffic=2 * losses.nbytes)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU these operators are plain PyTorch")
+@pytest.mark.parametrize("name", ["row_max", "log_odds", "softmax_moments", "mixed_log_softmax"])
+def test_scoring(race, name):
+    rows, _, classes = HEADS[1]
+    logits = random(torch.float32, rows, classes)
+    ours = getattr(fk, name)
+    theirs = getattr(scoring_reference, name)
+    inputs = [logits]
+    traffic = logits.nbytes
+    if name == "log_odds":
+        inputs += [labels(classes, rows), 0.5]
+    elif name == "softmax_moments":
+        inputs.append(0.5)
+    elif name == "mixed_log_softmax":
+        inputs += [torch.randn_like(logits), 0.5]
+        ours = partial(ours, second_temperature=0.2, temperature=0.1)
+        theirs = partial(theirs, second_temperature=0.2, temperature=0.1)
+        traffic *= 3
+    torch.testing.assert_close(ours(*inputs), theirs(*inputs), rtol=1e-4, atol=1e-4)
+    race(name, f"{rows}×{classes}", *contenders(ours, theirs, *inputs), traffic=traffic)

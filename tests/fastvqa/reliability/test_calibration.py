@@ -37,6 +37,17 @@ def test_a_temperature_fitted_in_chunks_is_the_same():
     assert fit_temperature(log_p, target, score) == pytest.approx(3, rel=0.1)
 
 
+@pytest.mark.parametrize("first_labels", ["none", "all right", "all wrong"])
+def test_a_misleading_first_chunk_and_masked_classes_leave_the_temperature(first_labels):
+    log_p, target = overconfident(900)
+    misleading = {"none": torch.full((3,), -100), "all right": log_p[:3].argmax(1), "all wrong": log_p[:3].argmin(1)}
+    target[:3, 0] = misleading[first_labels]
+    score = torch.ones(900, 1)
+    with_masked = nn.functional.pad(log_p, (0, 2), value=-torch.inf)
+    chunks = list(zip(*(tensor.split([3, 897]) for tensor in (with_masked, target, score)), strict=True))
+    assert fit_temperature_in_chunks(chunks.__iter__) == pytest.approx(fit_temperature(log_p, target, score), rel=1e-4)
+
+
 @pytest.mark.parametrize("size", [1e-2, 1, 240])
 def test_labels_without_a_mistake_leave_some_doubt(size):
     logits = torch.tensor([[size, 0.0]] * 12)
