@@ -21,7 +21,7 @@ def test_prepare_reads_each_format_and_finds_the_planted_near_copy(tmp_path, cap
     printed = "".join(capsys.readouterr())
     assert "matching: vqa" in printed
     assert "of its 400 questions" in printed
-    assert "0 copies, 1 near-cop" in printed
+    assert "exact copies (0), near-copies (1)" in printed
     assert "2,000 images, 2 regions of width 128" in printed
 
 

@@ -181,8 +181,8 @@ def describe_groups(grouping: Grouping, splits: Mapping[str, Questions]) -> list
     sizes: Counter[str] = sum(sizes_by_split.values(), Counter())
     largest = max(sizes.values())
     notes = [
-        f"Groups of related images: {len(sizes):,}, after merging {grouping.copies:,} copies, "
-        f"{grouping.near_copies:,} near-copies and the images of {grouping.groups:,} subjects. "
+        f"Groups of related images: {len(sizes):,}. Merged into them were exact copies ({grouping.copies:,}), "
+        f"near-copies ({grouping.near_copies:,}) and the images of named subjects ({grouping.groups:,}). "
         f"Questions in the largest: {largest:,}. A split that fastvqa makes never divides a group.",
         *grouping.notes(),
     ]

@@ -61,7 +61,9 @@ def test_the_folder_is_that_of_a_fresh_prepare(prepare, pictures, encoder, encod
     (photos / "cut.png").write_bytes(b"cut")
     names = sorted(path.name for path in draw(photos, a=0, train3=1, z=2).iterdir())
     fresh = prepare("fresh", names, images=photos, skip_bad_rows=True, **flags)
-    assert re.search(r"merging 1 copies, [1-9] near-copies and the images of 1 subjects", " ".join(fresh.notes))
+    assert re.search(
+        r"exact copies \(1\), near-copies \([1-9]\) and the images of named subjects \(1\)", " ".join(fresh.notes)
+    )
     for out, repeated in (("plain", {}), ("repeated", flags), ("named", {"encoder": old.path})):
         encoded.clear()
         new = prepare(out, names, images=photos, features=old, skip_bad_rows=True, **repeated)
