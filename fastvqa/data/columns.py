@@ -38,9 +38,8 @@ class Column(Sequence[T], Generic[T]):
         """Return a column with a row for each item."""
         if isinstance(items, Column):
             return items
-        rows = items if isinstance(items, list | tuple) else list(items)
         code_of: dict[U, int] = defaultdict(count().__next__)  # a new value gets the next code
-        codes = np.fromiter(map(code_of.__getitem__, rows), np.int32, len(rows))
+        codes = np.fromiter(map(code_of.__getitem__, items), np.int32)
         return Column(list(code_of), codes, is_compact=True)
 
     @staticmethod
@@ -181,8 +180,15 @@ class ListColumn(Sequence[tuple[T, ...]], Generic[T]):
         """Return a column with a row for each list."""
         if isinstance(lists, ListColumn):
             return lists
-        rows = list(lists)
-        return ListColumn(Column.of(chain.from_iterable(rows)), np.fromiter(map(len, rows), np.int32, len(rows)))
+        lengths = []
+
+        def measured(row: Sequence[U]) -> Sequence[U]:
+            lengths.append(len(row))
+            return row
+
+        # The lists are seen one at a time. Held together, the words of a million questions take 400 MB.
+        items = Column.of(chain.from_iterable(map(measured, lists)))
+        return ListColumn(items, np.array(lengths, np.int32))
 
     @staticmethod
     def split(column: Column[U], parts_of: Callable[[U], Sequence[T]]) -> "ListColumn[T]":

@@ -166,8 +166,6 @@ def _parse_like(first_record: dict[str, Any], piece: str, in_list: bool) -> Any:
     import pyarrow as pa
     import pyarrow.json
 
-    if "\0" in piece:  # pyarrow's parser would take it for the end of the text
-        return None
     try:
         record_type = pa.struct({name: _field_type(value) for name, value in first_record.items()})
         schema = pa.schema(record_type)
@@ -180,7 +178,6 @@ def _parse_like(first_record: dict[str, Any], piece: str, in_list: bool) -> Any:
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
             pyarrow.json.ParseOptions(schema, newlines_in_values=True, unexpected_field_behavior="error"),
         )
-        table.validate(full=True)  # half of a character is not valid UTF-8
     except (KeyError, UnicodeError, pa.ArrowException):
         return None
     if in_list:
