@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adamax import adamax
+from torch.optim.adamw import adamw
 
 import fastvqa_kernels as fk
 from fastvqa.data.feature_readers import Indices
@@ -160,9 +162,15 @@ def _torch_update(optimiser: Optimiser, weight: fk.Weight, before: Tensor, gradi
     """Return what torch.optim adds to this weight in its first update."""
     lr = weight.lr * optimiser.schedule[_late_step_number(optimiser)].item()
     parameter = before.clone()
-    parameter.grad = gradient
+    # These are the functions behind torch.optim's classes, whose constructors would import the compiler for a second.
+    first_moment = torch.zeros_like(parameter)
+    second_moment = torch.zeros_like(parameter)
+    state = ([parameter], [gradient], [first_moment], [second_moment])
+    steps = [torch.tensor(0.0)]
+    beta1, beta2 = optimiser.betas
+    options: dict[str, Any] = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": 1e-8, "maximize": False}
     if optimiser.settings.optimiser == "adamax":
-        torch.optim.Adamax([parameter], lr, optimiser.betas).step()
+        adamax(*state, steps, weight_decay=0, **options)
     else:
-        torch.optim.AdamW([parameter], lr, optimiser.betas, weight_decay=weight.weight_decay).step()
+        adamw(*state, [], steps, amsgrad=False, weight_decay=weight.weight_decay, **options)
     return parameter - before

@@ -48,5 +48,5 @@ def environment(**changes):
 def python(*arguments, check=True, cwd=ROOT, **variables):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=900)
-    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:]
     return done

@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -84,6 +85,10 @@ class Sketch:
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "Sketch":
         """Invert `tensors`. Any other tensors are ignored."""
         return cls(*(tensors[field.name] for field in fields(cls)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the fields, for other processes, and not what is cached."""
+        return Sketch.from_tensors, (self.tensors(),)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the fields, by name."""

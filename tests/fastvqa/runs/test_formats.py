@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from fastvqa import InputError, Predictor, api, evaluate
@@ -10,7 +11,7 @@ from fastvqa.data.overlap import QuestionHashes
 from fastvqa.ingest.prepared import open_data
 from fastvqa.runs.fingerprints import training_fingerprints
 from fastvqa.runs.folder import RunFolder
-from tests.support import tiny
+from tests.support import RELEASED_FOLDERS, tiny
 from tests.support.stored import FORMATS, assert_same_figures
 
 
@@ -58,3 +59,14 @@ def test_an_exported_model_gives_its_answers(folder):
     for picture, question, answer, confidence in json.loads((folder / "exported/answers.json").read_text()):
         found = predictor.ask(question, folder / "exported" / picture, risk=0.2)
         assert found.answer == answer and found.confidence == pytest.approx(confidence, abs=1e-3)
+
+
+def test_data_of_format_5_holds_what_format_4_does_and_trains_the_same_run(tmp_path):
+    lines, columns = (open_data(RELEASED_FOLDERS / number / "data") for number in "45")
+    assert list(columns.sizes) == ["train", "val", "test"]
+    for name in lines.sizes:
+        assert columns.split(name) == lines.split(name)
+    rows = range(len(lines.store.counts))
+    assert np.array_equal(columns.store.means(rows), lines.store.means(rows))
+    found = tiny.train(RELEASED_FOLDERS / "5/data", tmp_path / "r", "--no-memory")
+    assert_same_figures(found, json.loads((RELEASED_FOLDERS / "4/rmlvqa/metrics.json").read_text()), 1e-2)
