@@ -24,6 +24,7 @@ from fastvqa.utils.weights import Buffers
 
 _MAX_COMPONENTS = 128
 _PADDING = -1  # in a row of phrases
+_MAX_TABLE_SIZE = 1 << 19  # phrases that are measured at once, with their padding
 _PLACEHOLDER = 2**32  # no phrase's hash; it fills a table that would be empty
 
 # The upper limits start from a quantile of the distances of unseen inputs, of which the largest few never count.
@@ -120,6 +121,20 @@ class OutOfDistributionDetector(Buffers):
         new_weight = is_new.sum(1) * self.rarities[-1].double()
         known_weight = (self.rarities[positions].double() * is_known).sum(1)
         return (new_weight / (new_weight + known_weight)).float()
+
+    def measure_wordings(self, words: ListColumn[str]) -> Tensor:
+        """Return the `wording_distance` [N] of each row of `words`.
+
+        Rows of like length are measured together, so that one long question does not pad thousands of short ones.
+        """
+        device = self.phrases.device
+        distances = torch.empty(len(words), dtype=torch.float32, device=device)
+        remaining = np.argsort(-words.lengths, kind="stable")  # the longest first
+        while len(remaining):
+            most_phrases = 2 * int(words.lengths[remaining[0]]) + 1
+            rows, remaining = np.split(remaining, [max(1, _MAX_TABLE_SIZE // most_phrases)])
+            distances[torch.from_numpy(rows)] = self.wording_distance(phrase_table(words.take(rows)).to(device))
+        return distances
 
     def distances(self, images: Tensor, phrases: Tensor) -> Tensor:
         """Return the image's and the wording's distance side by side, as [B, 2]."""

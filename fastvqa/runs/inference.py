@@ -21,11 +21,10 @@ from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
 from fastvqa.models.image_vectors import image_vectors
-from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector, phrase_table
+from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.utils.distributed import all_gather_objects, rank, world_size
 
 Encode = Callable[[Batch], list[Tensor]]
-_TEXTS_AT_ONCE = 16_384  # whose phrases are padded to the longest among them
 
 
 class EncodedBatch(NamedTuple):
@@ -135,10 +134,7 @@ def distances_from_training(
     """
     if detector is None:
         return lambda batch: batch.features[0].new_zeros(len(batch.rows), 2)
-    by_text = questions.one_for_each_text().words
-    device = detector.phrases.device
-    blocks = [by_text[start : start + _TEXTS_AT_ONCE] for start in range(0, len(by_text), _TEXTS_AT_ONCE)]
-    text_distances = torch.cat([detector.wording_distance(phrase_table(block).to(device)) for block in blocks])
+    text_distances = detector.measure_wordings(questions.one_for_each_text().words)
     wording_distances = text_distances[torch.from_numpy(questions.text.compact().codes).long()]
 
     def measure(batch: EncodedBatch) -> Tensor:

@@ -58,6 +58,26 @@ def test_an_unfamiliar_input_is_a_guess_and_never_answered_under_a_risk(sure_run
     assert refusal.abstained and refusal.note == guess.note
 
 
+def test_one_long_question_does_not_pad_all_the_others(sure_run, monkeypatch):
+    long_text = "Is it " + "".join(map(chr, range(0x4E00, 0x4E00 + 1900)))
+    texts = [ASKED, *(f"Is it {'broken ' * (number % 3)}{number}?" for number in range(600)), long_text, ASKED]
+    predictor = Predictor(sure_run, "cpu")
+    measure = OutOfDistributionDetector.wording_distance
+    sizes = []
+
+    def measure_and_note_size(detector, phrases):
+        sizes.append(phrases.numel())
+        return measure(detector, phrases)
+
+    monkeypatch.setattr(OutOfDistributionDetector, "wording_distance", measure_and_note_size)
+    predictor.ask_many(texts, features=familiar_features())
+    assert sum(sizes) < 600_000  # padded to the longest, they would be 2.3 million
+
+    detector = predictor.trained.scorer.familiarity
+    words = Questions.of(Question(0, "", text) for text in ["?", *texts]).words
+    torch.testing.assert_close(detector.measure_wordings(words), measure(detector, phrase_table(words)))
+
+
 def test_the_papers_calibrators_keep_their_confidence(sure_run, tmp_path):
     api.calibrate(sure_run, calibration="temperature", out=tmp_path / "t")
     answer = Predictor(tmp_path / "t", "cpu").ask(ASKED, features=familiar_features() * 6, risk=0.5)
