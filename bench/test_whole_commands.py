@@ -14,8 +14,6 @@ import pytest
 import transformers
 from PIL import Image
 
-from .scale import write_table
-
 IMAGES = {"small": 200, "large": 10_000}  # with five questions each
 COMMANDS = {
     "prepare": "questions.csv --images images --encoder encoder --out data",
@@ -28,6 +26,17 @@ COMMANDS = {
     "export": "run --out exported",
     "export, with ONNX": "run --out exported-onnx --onnx",
 }
+
+
+def write_table(folder, images):
+    """Write five questions for each image, with one answer each, as questions.csv."""
+    random = np.random.RandomState(0)
+    words = random.zipf(1.3, (5 * images, 6)) % 8000
+    answers = random.zipf(1.4, 5 * images) % 3000
+    with (folder / "questions.csv").open("w") as file:
+        file.write("question_id,image,question,answer\n")
+        for number, (row, answer) in enumerate(zip(words, answers, strict=True)):
+            file.write(f"{number},{number // 5},{' '.join(f'w{word}' for word in row.tolist())}?,a{answer}\n")
 
 
 @pytest.fixture(scope="module", params=IMAGES)
