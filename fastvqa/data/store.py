@@ -53,7 +53,7 @@ def describe(
         width=features.shape[1],
         size=image.size,
         path=image.path,
-        crc32=_crc32(features.data, boxes.data),
+        crc32=image_checksum(features.data, boxes.data),
         identity=identity,
         digest=digest,
         group=image.patient,
@@ -65,7 +65,8 @@ def mean_feature(features: NDArray[np.float16]) -> NDArray[np.float32]:
     return torch.from_numpy(np.require(features, requirements="W")).float().mean(0).numpy()
 
 
-def _crc32(features: memoryview, boxes: memoryview) -> int:
+def image_checksum(features: bytes | memoryview, boxes: bytes | memoryview) -> int:
+    """Return the `Entry.crc32` of an image's stored features and boxes."""
     return zlib.crc32(boxes, zlib.crc32(features))
 
 
@@ -195,7 +196,7 @@ class FeatureStore:
         checksums = self.entries.column("crc32")
         unverified = np.flatnonzero(~self._is_verified[selected])
         for position, row in zip(unverified.tolist(), selected[unverified].tolist(), strict=True):
-            if _crc32(feature_parts[position], box_parts[position]) != checksums[row]:
+            if image_checksum(feature_parts[position], box_parts[position]) != checksums[row]:
                 raise InputError(f"{folder / FEATURES} is damaged at image {self.entries[row].key}")
         self._is_verified[selected] = True
 

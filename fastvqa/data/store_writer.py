@@ -5,6 +5,7 @@ its place. Each line of the journal is a JSON list of some images, each as its e
 """
 
 import json
+import os
 import time
 import zlib
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ from fastvqa.data.store import (
     MEAN_BYTES,
     MEANS,
     describe,
+    image_checksum,
     mean_feature,
 )
 from fastvqa.utils.files import atomic_file, remove
@@ -68,19 +70,35 @@ class StoreWriter(ExitStack):
         self.callback(self._record)
 
     def _resume(self) -> None:
-        """Take over the images that all the arrays hold in full, and truncate each file after the last of them."""
+        """Take over the images that all the arrays hold in full, and truncate each file after the last of them.
+
+        After a power cut, a file may have its full length and not all its content. So the images of a store that was
+        never finished are also compared with their checksums.
+        """
         files = (self._features, self._boxes, self._means)
         sizes = [file.tell() for file in files]  # a file that is opened for appending is positioned at its end
         ends = [0] * len(files)
+        was_finished = (self.folder / INDEX).exists()
+        for file in files:
+            file.seek(0)
         for entry, mean_checksum in _recorded_images(self.folder):
             next_ends = [end + size for end, size in zip(ends, _stored_bytes(entry), strict=True)]
             if any(end > size for end, size in zip(next_ends, sizes, strict=True)):
                 break
+            if not was_finished and not self._next_image_matches(entry, mean_checksum):
+                break
             ends = next_ends
             self._take(entry, mean_checksum)
         for file, end in zip(files, ends, strict=True):
-            file.truncate(end)
             file.seek(end)
+            file.truncate()
+            file.seek(0, os.SEEK_END)  # which drops what was read ahead
+
+    def _next_image_matches(self, entry: Entry, mean_checksum: int) -> bool:
+        """Read the next image from each of the arrays, and return whether it has these checksums."""
+        feature_bytes, box_bytes, mean_bytes = _stored_bytes(entry)
+        checksum = image_checksum(self._features.read(feature_bytes), self._boxes.read(box_bytes))
+        return checksum == entry.crc32 and zlib.crc32(self._means.read(mean_bytes)) == mean_checksum
 
     def add(self, image: Regions, where: str) -> None:
         """Check an image's regions, hash them, and append them.
@@ -148,7 +166,11 @@ def _recorded_images(folder: Path) -> Iterator[tuple[Entry, int]]:
     elif (folder / JOURNAL).exists():
         whole_lines = (folder / JOURNAL).read_bytes().split(b"\n")[:-1]
         for line in whole_lines:
-            for fields, mean_checksum in json.loads(line):
+            try:
+                images = json.loads(line)
+            except ValueError:  # a power cut can leave a hole, and the images from there on are written again
+                return
+            for fields, mean_checksum in images:
                 yield Entry(*fields), mean_checksum
 
 

@@ -74,6 +74,26 @@ def test_a_writer_goes_on_after_any_file_was_cut_short(tmp_path, monkeypatch, cu
     assert files_of(folder) == files_of(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("damaged", [FEATURES, "boxes.f32", MEANS, JOURNAL])
+def test_a_writer_writes_again_what_a_power_cut_left_as_zeros(tmp_path, monkeypatch, damaged):
+    monkeypatch.setattr(store_writer, "_JOURNAL_SECONDS", 0)
+    write(tmp_path / "whole")
+    folder = tmp_path / "stopped"
+    folder.mkdir()
+    with pytest.raises(KeyboardInterrupt), StoreWriter(folder) as writer:
+        for image in IMAGES[:4]:
+            writer.add(image, "test")
+        raise KeyboardInterrupt
+    content = bytearray((folder / damaged).read_bytes())
+    content[-12:-2] = bytes(10)
+    (folder / damaged).write_bytes(content)
+    with StoreWriter(folder) as writer:
+        assert len(writer.entries) == 3
+        for image in IMAGES[3:]:
+            writer.add(image, "test")
+    assert files_of(folder) == files_of(tmp_path / "whole")
+
+
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f4"])
 def test_large_features_are_checked_and_rounded_as_numpy_would(dtype):
     features = (RANDOM.normal(size=(64, 128)) * np.logspace(-9, 4, 128)).astype(dtype)
