@@ -72,7 +72,7 @@ def test_prepare_says_what_it_joined_and_what_crosses_the_splits(tmp_path, colum
 
     tiny.write_csv(tmp_path / "train.csv", rows("a", "b", "NULL")), tiny.write_csv(tmp_path / "val.csv", rows("B", "c"))
     notes = " ".join(api.prepare(tmp_path, no_images=True, out=tmp_path / "data", **options).notes)
-    assert f"of {groups} subjects" in notes
+    assert f"named subjects ({groups})" in notes
     assert not groups or (
         "related images: 5," in notes and "val has 2 questions in 1 groups that are in train" in notes
     )
@@ -279,7 +279,7 @@ def test_only_the_search_of_format_3_leaves_apart_the_look_alikes_that_the_answe
 def test_a_patient_s_whole_record_names_a_group(tmp_path):
     rows = [{"image": f"{n}.jpg", "question": "Why?", "answer": "so", "patient": {"id": n // 3}} for n in range(9)]
     (tmp_path / "q.json").write_text(json.dumps(rows))
-    assert "of 3 subjects" in " ".join(api.prepare(tmp_path / "q.json", no_images=True, out=tmp_path / "d").notes)
+    assert "named subjects (3)" in " ".join(api.prepare(tmp_path / "q.json", no_images=True, out=tmp_path / "d").notes)
 
 
 def test_a_run_says_when_likeness_was_not_looked_for(tmp_path):
