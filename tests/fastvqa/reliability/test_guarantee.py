@@ -74,7 +74,7 @@ def test_prepare_says_what_it_joined_and_what_crosses_the_splits(tmp_path, colum
     notes = " ".join(api.prepare(tmp_path, no_images=True, out=tmp_path / "data", **options).notes)
     assert f"named subjects ({groups})" in notes
     assert not groups or (
-        "related images: 5," in notes and "val has 2 questions in 1 groups that are in train" in notes
+        "related images: 5." in notes and "val has 2 questions in 1 groups that are in train" in notes
     )
 
 
