@@ -142,6 +142,10 @@ class Backbone(nn.Module, Configurable):
     def _id_of_word(self) -> dict[str, int]:
         return {word: index for index, word in enumerate(self.spec.words, FIRST_WORD)}
 
+    def sentence_vectors(self, questions: Questions) -> Tensor | None:
+        """Return a frozen sentence model's vectors [N, width], in float32 on the CPU, or None if there is no model."""
+        return None
+
     def region_weights(self, batch: Batch) -> Tensor:
         """Return each question's attention [B, K], which sums to 1 over its image's regions."""
         raise NotImplementedError(f"{type(self).__name__} has attention, and so must define region_weights(batch)")
