@@ -11,6 +11,7 @@ import json
 import random
 import sys
 import traceback
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # before there is a group, which it would hold
 import torch.nn.functional as F
+from torch.distributed._functional_collectives import wait_tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -26,6 +28,7 @@ from torch.utils._pytree import tree_leaves
 
 import fastvqa_kernels as fk
 from fastvqa_kernels._core.dtensors import full_tensor
+from fastvqa_kernels._core.gloo import avoid_all_gather_race
 from fastvqa_kernels.cross_entropy import chunked, cpu_unlabelled
 
 from . import oracle
@@ -156,6 +159,49 @@ def language_model(mesh, classes=23):
     hidden, weight, tokens = torch.randn(5, 3, 4), torch.randn(classes, 4), torch.randint(classes, (5, 3))
     sharded = [distribute_tensor(tensor, mesh, [Shard(0)]) for tensor in (hidden, weight, tokens)]
     return (hidden, weight, tokens), (sharded[0].requires_grad_(), sharded[1].requires_grad_(), sharded[2])
+
+
+@contextmanager
+def no_coalesced_collective():
+    """Those race in gloo (see _core/gloo.py). One call guards a whole process, so such a check must be its first."""
+    with torch.autograd.profiler.profile() as profile:
+        yield
+    collectives = {event.name for event in profile.function_events if event.name.startswith("c10d::")}
+    collectives.discard("c10d::reduce_scatter_tensor_coalesced_")  # gloo runs it as plain all-reduces
+    assert any("allgather" in name for name in collectives), collectives
+    assert not any("coalesced" in name for name in collectives), collectives
+
+
+def check_one_batch_gathers_safely(mesh):
+    _, sharded = language_model(mesh)
+    with no_coalesced_collective():
+        fk.linear_cross_entropy(*sharded).backward()
+
+
+def check_own_batches_gather_safely(mesh):
+    (hidden, _, tokens), (_, weight, _) = language_model(mesh)
+    with no_coalesced_collective():
+        fk.linear_cross_entropy(hidden.requires_grad_(), weight, tokens).backward()
+
+
+def check_a_parameter_gathers_safely(mesh):
+    head = fk.AngularMarginLoss(4, 23)
+    head.weight = torch.nn.Parameter(distribute_tensor(head.weight, mesh, [Shard(0)]))
+    with no_coalesced_collective():
+        head.logits(torch.ones(2, 4)).sum().backward()
+
+
+def check_any_tensor_gathers(mesh):
+    """The program's own all-gathers take our kernel too."""
+    avoid_all_gather_race()
+    grid = torch.arange(6).view(2, 3)
+    tensors = [grid, grid.T, grid[0, 1], grid[:0], grid[:, :0], grid.bfloat16(), grid * 1j]
+    gather = torch.ops._c10d_functional.all_gather_into_tensor
+    for tensor, inference in itertools.product(tensors, (False, True)):
+        expected = torch.cat([torch.atleast_1d(tensor + rank) for rank in range(mesh.size())])
+        with torch.inference_mode(inference):
+            found = wait_tensor(gather(tensor + mesh.get_rank(), mesh.size(), mesh.get_group().group_name))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def check_sequences(mesh):

@@ -12,9 +12,16 @@ pytestmark = pytest.mark.slow
 EVERYWHERE = ["reference", "cpu", "own_batches", "sequences", "low_rank", "a_drawn_seed", "bytes", "fsdp"]
 TRITON = ["triton"] if importlib.util.find_spec("triton") else []
 CHECKS = {
-    2: [*EVERYWHERE, "plain_parameters", "a_second_derivative_is_refused", "compiling", *TRITON],
-    3: [*EVERYWHERE, *TRITON],
-    4: ["two_axes"],
+    2: [
+        "one_batch_gathers_safely",
+        *EVERYWHERE,
+        "plain_parameters",
+        "a_second_derivative_is_refused",
+        "compiling",
+        *TRITON,
+    ],
+    3: ["own_batches_gather_safely", *EVERYWHERE, "any_tensor_gathers", *TRITON],
+    4: ["a_parameter_gathers_safely", "two_axes"],
 }
 
 

@@ -1,4 +1,7 @@
-"""Each private torch name still does what we rely on, and stands in one file only."""
+"""Each private torch name still does what we rely on, and stands in one file only.
+
+The all-gather's names need several processes, so sharded_checks.py checks them.
+"""
 
 import re
 import warnings

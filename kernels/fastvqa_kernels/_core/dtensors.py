@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
+from .gloo import avoid_all_gather_race
+
 Value = TypeVar("Value")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -18,6 +20,7 @@ def is_dtensor(value: object) -> bool:
 def full_tensor(value: Value) -> Value:
     """Gather a DTensor into a plain tensor. Return anything else as it is."""
     if is_dtensor(value):
+        avoid_all_gather_race()
         return cast(Any, value).full_tensor()
     return value
 
@@ -31,6 +34,7 @@ def full_parameter(value: Value) -> Value:
         return value
     from torch.distributed.tensor import Partial
 
+    avoid_all_gather_race()
     tensor = cast(Any, value)
     return tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim)
 

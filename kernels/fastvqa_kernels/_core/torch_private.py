@@ -83,6 +83,16 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def all_gather_into(out: Tensor, tensor: Tensor, group_size: int, group: Any) -> None:
+    """Start a functional all-gather that fills `out`. No public call both takes a buffer and lets DTensor wait."""
+    torch.ops._c10d_functional.all_gather_into_tensor_out(tensor, group_size, group, out=out)
+
+
+def register_cpu_all_gather(kernel: Callable[[Tensor, int, Any], Tensor]) -> None:
+    """Set the CPU kernel of the functional all-gather, which DTensor calls. That operator has no public name."""
+    torch.library.register_kernel("_c10d_functional::all_gather_into_tensor", "cpu", kernel)
+
+
 def compile_time(function: Function) -> Function:
     """Mark a function whose result torch.compile should take as a constant, without tracing it.
 

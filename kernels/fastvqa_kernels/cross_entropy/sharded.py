@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from .._core.gloo import avoid_all_gather_race
 from . import reference, split
 from .rows import LossArgs
 
@@ -150,6 +151,7 @@ def sharded_loss(x: Tensor, rows: Tensor, weight: Tensor, args: LossArgs) -> Ten
         weight: The head's weight, [C, M].
         args: The labels and the options, of which only the bias may be a DTensor.
     """
+    avoid_all_gather_race()
     mesh = next(tensor.device_mesh for tensor in (weight, x, args.bias) if isinstance(tensor, DTensor))
     leading = x.shape[:-1]
     if not isinstance(x, DTensor):
