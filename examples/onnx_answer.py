@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+import unicodedata
 import zlib
 from itertools import pairwise
 from pathlib import Path
@@ -45,12 +46,21 @@ class Model:
         on_white = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
         return np.asarray(on_white.resize((side, side), self.settings["resample"]))
 
+    def words(self, question: str) -> list[str]:
+        """Split a question into words as fastvqa does, and correct its typos, contractions and courtesies."""
+        folded = unicodedata.normalize(self.settings["normal_form"], question).casefold().replace("’", "'")
+        typos = self.settings["typos"]
+        text = " ".join(typos.get(word, word) for word in re.findall(self.settings["word_pattern"], folded))
+        for pattern, replacement in self.settings["rewrites"]:
+            text = re.sub(pattern, replacement, text)
+        return text.split()
+
     def ask(self, question: str, image: Path, risk: float) -> dict:
         """Return the answer, its confidence, and whether the input is in-distribution (`familiar`).
 
         The answer is None where the model abstains, to keep its error rate within `risk`.
         """
-        words = re.findall(self.settings["word_pattern"], question.casefold().replace("’", "'"))
+        words = self.words(question)
         if not words or not 0 <= risk <= 1:
             raise ValueError("a question needs a word, and a risk is a fraction from 0 to 1")
         # The out-of-distribution check takes hashes of the words, and of each pair of neighbours.

@@ -136,6 +136,8 @@ def _show_as_text(answer: Answer) -> None:
     show(f"{headline} (confidence {answer.confidence:.3f})")
     if answer.note:
         show(answer.note)
+    if answer.suggestion:
+        show(f'The nearest supported question is "{answer.suggestion}"')
     rows = [[text, f"{probability:.3f}"] for text, probability in answer.top]
     show(f"\n{Table(['answer', 'probability'], rows)}")
 

@@ -1,14 +1,16 @@
-"""The `Question`, into which every format of question file is read, and the rule that splits its text into words."""
+"""The `Question`, into which every format of question file is read, and the rules for its text and its words."""
 
 import re
 import sys
-from typing import NamedTuple
+import unicodedata
+from typing import Final, NamedTuple
 
 import regex
 
 MAX_QUESTION_LENGTH = 2000  # characters
 MAX_ANSWER_LENGTH = 1000  # characters
 MAX_ANSWERS = 100  # of one question
+NORMAL_FORM: Final = "NFC"  # of Unicode, in which all text is held
 
 # Scripts that are written without spaces between words.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
@@ -23,6 +25,7 @@ _CHARACTER_CLASSES = {
 _WORD_RULE = "{unspaced}{combining_mark}*|'s(?!{letter})|{spaced_letter}+|{symbol}"
 _WORD = regex.compile(_WORD_RULE.format(**_CHARACTER_CLASSES), regex.VERSION1)
 _ASCII_WORD = re.compile(r"\w+|'s\b|[$+<=>^`|~]", re.ASCII)  # the same rule for ASCII text, and several times faster
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Question(NamedTuple):
@@ -63,6 +66,17 @@ class Question(NamedTuple):
     group: str = ""
     choices: tuple[str, ...] = ()
     textvqa: bool = False
+
+
+def normalise_text(text: str) -> str:
+    """Return a user's text without surrounding space, and with one encoding for characters that have several."""
+    text = text.strip()  # this gives a plain str, whatever the subclass
+    return text if text.isascii() else unicodedata.normalize(NORMAL_FORM, text)
+
+
+def has_half_character(text: str) -> bool:
+    """Return whether a text holds a lone surrogate, and so is not valid Unicode."""
+    return not text.isascii() and _SURROGATE.search(text) is not None
 
 
 def words_of(text: str) -> list[str]:

@@ -7,17 +7,15 @@ arrives as text. A value that cannot be converted raises `BadRowError`, to which
 import json
 import math
 import re
-import unicodedata
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS
+from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS, has_half_character, normalise_text
 from fastvqa.ingest.printed_lists import parse_printed_list
 from fastvqa.ingest.reading import BadRowError, format_value
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,17})(\.0+)?")  # pandas writes 7 as 7.0 in a column that has a gap
 _ZERO_FRACTION = re.compile(r"(-?\d+)\.0+")
 _STARTS_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*['"{]""")
@@ -62,7 +60,7 @@ def as_text(value: Any, name: str, limit: int = MAX_ANSWER_LENGTH) -> str:
         limit: The most characters that the text may have.
     """
     if isinstance(value, str):
-        text = value.strip()  # this gives a plain str, whatever the subclass
+        text = value.strip()
     elif value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     elif isinstance(value, float) or (isinstance(value, int) and value.bit_length() < _MAX_INTEGER_BITS):
@@ -71,11 +69,9 @@ def as_text(value: Any, name: str, limit: int = MAX_ANSWER_LENGTH) -> str:
         raise BadRowError(f"{name} must be text or a number, got {format_value(value)}")
     if len(text) > limit:
         raise BadRowError(f"{name} has {len(text):,} characters, past the limit of {limit:,}")
-    if not text.isascii():
-        if _SURROGATE.search(text):
-            raise BadRowError(f"{name} holds half of a character, and so is not valid Unicode")
-        text = unicodedata.normalize("NFC", text)
-    return text
+    if has_half_character(text):
+        raise BadRowError(f"{name} holds half of a character, and so is not valid Unicode")
+    return normalise_text(text)
 
 
 def as_id(value: Any, typed: bool = True) -> int | str:

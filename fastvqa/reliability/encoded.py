@@ -56,8 +56,8 @@ class EncodedQuestions:
     score: Tensor  # [N, A]: the VQA accuracy of each
     choices: Tensor  # [N, K]
     has_known_word: Tensor  # [N]: whether the model knows any word of the question
-    distances: Tensor  # [N, 2]: of the image and of the wording from the training data
-    in_distribution: Tensor  # [N]: whether both are within limits and the format is common; `Scorer.fit` sets it
+    distances: Tensor  # [N, DISTANCES]: from the training data, as the out-of-distribution detector measures them
+    in_distribution: Tensor  # [N]: whether they are within limits and the format is common; `Scorer.fit` sets it
     file: Any  # float32 features in binary, with a row for each question
     widths: list[int]  # of the feature vectors that lie side by side in a row
 

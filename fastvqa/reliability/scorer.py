@@ -5,7 +5,7 @@ threshold. One part of val, the selection split, fits the risk score, and the re
 only for questions like val's. Any other question gets the risk score `NEVER`, which is below every threshold:
 
 - one of which the model knows no word;
-- one whose image or wording is out of distribution;
+- one whose image, wording or premise is out of distribution, or that has a new word;
 - one in a format that val lacks. A question is open, or has choices of which the model knows all, some or none.
 
 Shapes: B questions, C answers in the vocabulary, K choices (0 if no question has any), and the k best answers.
@@ -33,7 +33,7 @@ from fastvqa.reliability.multiple_choice import (
     question_formats,
     restrict_to_choices,
 )
-from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
+from fastvqa.reliability.out_of_distribution import NEW_WORD, OutOfDistributionDetector, is_in_distribution
 from fastvqa.reliability.prior import model_prior
 from fastvqa.reliability.retrieval_weight import choose_retrieval_weight
 from fastvqa.reliability.risk import NEVER
@@ -46,7 +46,7 @@ class Scores(NamedTuple):
     probabilities: Tensor  # [B, k]
     confidence: Tensor  # [B], in the best answer
     known: Tensor  # [B]: whether the model knows any word of the question
-    in_distribution: Tensor  # [B, 2]: whether the image is like those of training, and whether the wording is
+    within_limits: Tensor  # [B, DISTANCES]: whether it passes each test of the out-of-distribution detector
     question_format: Tensor  # [B]: one of `QUESTION_FORMATS`
     format_in_val: Tensor  # [B]: whether that format was common in val
     risk_score: Tensor  # [B]
@@ -111,7 +111,7 @@ class Scorer(nn.Module):
         Args:
             features: As `VQAModel.encode` gives them.
             has_known_word: [B], whether the model knows any word of the question.
-            distances: [B, 2], of the image and the wording from the training data, as the detector measures them.
+            distances: [B, DISTANCES], from the training data, as the detector measures them.
             choices: [B, K], as `Vocabulary.choices` gives them.
             prior_shift: [B, C], added to the log-probabilities to correct them towards another prior.
             top: How many of the best answers to return.
@@ -129,14 +129,14 @@ class Scorer(nn.Module):
 
         # 2. Find the questions to which the evidence of val applies.
         within_limits = self._within_limits(distances)
-        inputs_in_distribution = within_limits.all(1)
+        inputs_in_distribution = is_in_distribution(within_limits)
         question_format = question_formats(choices)
         format_in_val = self._is_in_val(question_format)
         # The confidence carries over to choices from any val. It does not carry over to open questions from a val of
         # choices, which never shows how often the right answer lies outside the vocabulary.
         format_is_calibrated = format_in_val | (question_format != OPEN)
         is_calibrated = has_known_word & inputs_in_distribution & format_is_calibrated
-        is_guaranteed = has_known_word & inputs_in_distribution & format_in_val
+        is_guaranteed = has_known_word & inputs_in_distribution & format_in_val & within_limits[:, NEW_WORD]
 
         # 3. Take the confidence, and the risk score from it. The risk score comes before step 4, whose adjustments
         # reorder the questions and are fitted on all of val, including the part that tests the thresholds.
@@ -164,7 +164,7 @@ class Scorer(nn.Module):
             probabilities=calibration.probabilities(best_softmax, confidence, choices),
             confidence=confidence,
             known=has_known_word,
-            in_distribution=within_limits,
+            within_limits=within_limits,
             question_format=question_format,
             format_in_val=format_in_val,
             risk_score=risk_score,
@@ -188,7 +188,8 @@ class Scorer(nn.Module):
             self.familiarity.widen_limits(selection.distances, group_count)
         self.formats = common_formats(selection.choices)
 
-        in_distribution = self._within_limits(val.distances).all(1) & self._is_in_val(question_formats(val.choices))
+        inputs_in_distribution = is_in_distribution(self._within_limits(val.distances))
+        in_distribution = inputs_in_distribution & self._is_in_val(question_formats(val.choices))
         self.calibration.fit(replace(val, in_distribution=in_distribution), context)
         self._fit_prior(val)
 
@@ -206,7 +207,7 @@ class Scorer(nn.Module):
         self.prior = model_prior(totals, self.model.counts)
 
     def _within_limits(self, distances: Tensor) -> Tensor:
-        """Return whether the image is in-distribution, and whether the wording is, as [B, 2]."""
+        """Return whether each of the distances [B, DISTANCES] lies within the detector's limits."""
         if self.familiarity:
             return self.familiarity(distances)
         return torch.ones_like(distances, dtype=torch.bool)

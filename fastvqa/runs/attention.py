@@ -46,7 +46,7 @@ def attention_map(trained: TrainedModel, question: Question, store: FeatureStore
 def _own_attention(trained: TrainedModel, question: Question, store: FeatureStore) -> Floats:
     """Return the backbone's attention weight for each region, averaged over the members of an ensemble."""
     model = trained.model.eval()
-    questions = Questions.of([question])
+    questions = trained.respelled(Questions.of([question]))
     batch = collator_for(model, trained.vocabulary, questions, store).batch(np.arange(1))
     with trained.checked_kernels(questions, store):
         weights = torch.stack([member.backbone.region_weights(batch)[0] for member in model.members]).mean(0)

@@ -80,11 +80,11 @@ def _encode_chunk(
     store: FeatureStore | None,
     detector: OutOfDistributionDetector | None,
 ) -> list[Tensor]:
-    """Return each question's features, side by side in one row, and its distances [N, 2] from the training data."""
-    measure = distances_from_training(detector, questions)
+    """Return each question's features, side by side in one row, and its distances from the training data."""
+    measure = distances_from_training(detector, model, vocabulary, questions)
 
     def features_and_distances(batch: EncodedBatch) -> list[Tensor]:
-        return [torch.cat(batch.features, 1), measure(batch)]
+        return [torch.cat(batch.features, 1), measure(batch).distances]
 
     collator = collator_for(model, vocabulary, questions, store)
     return map_batches(model, collator, features_and_distances, shared=False)

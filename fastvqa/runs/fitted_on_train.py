@@ -1,6 +1,6 @@
 """Fits the two parts of a model that come from its training questions once its weights are final.
 
-- The out-of-distribution detector tells whether a new image or wording is like those of training.
+- The out-of-distribution detector tells whether a new image, wording or premise is like those of training.
 - The retrieval head recalls the answers of training questions that are like a new one, in both image and wording.
 
 Both are fitted in this process alone. A group is a set of related images, whose questions are always kept together.
@@ -19,11 +19,13 @@ from fastvqa.methods.model import VQAModel
 from fastvqa.models.image_vectors import image_vectors
 from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.reliability.retrieval import RetrievalHead
+from fastvqa.reliability.supported import SupportedQuestions
 from fastvqa.runs.inference import EncodedBatch, collator_for, distances_from_training, map_batches
 
 _MAX_SUMMARISED = 8192  # questions whose images make the detector's summary
 _MAX_SUMMARISED_FROM_PIXELS = 1024  # the same for a backbone that reads pixels, which is far slower
 _HELD_OUT_FRACTION = 0.2  # of the groups, which set the detector's limits
+_MIN_HELD_OUT_FOR_PREMISE = 80  # questions; fewer cannot show how low the score of a true premise may be
 _MAX_FOR_KEY_AXES = 16_384  # questions from which the retrieval head takes the axes of its keys
 
 
@@ -39,16 +41,21 @@ def build_ood_detector(
         summarised = held_out
     max_questions = _MAX_SUMMARISED_FROM_PIXELS if model.backbone.reads_pixels else _MAX_SUMMARISED
     min_groups = model.settings.min_word_groups
+    sample = sample_groups(summarised, max_questions)
+    held_out = sample_groups(held_out, max_questions // 4)
 
-    collator = collator_for(model, vocabulary, sample_groups(summarised, max_questions), store)
+    collator = collator_for(model, vocabulary, sample, store)
     (vectors,) = map_batches(model, collator, lambda batch: [image_vectors(batch.inputs, batch.features)], shared=False)
     reseed(model.settings.seed, model.device)
-    detector = OutOfDistributionDetector.of(vectors.unique(dim=0), summarised, min_groups).to(model.device)
+    detector = OutOfDistributionDetector.of(vectors.unique(dim=0), summarised, min_groups)
+    if store and len(held_out) >= _MIN_HELD_OUT_FOR_PREMISE and len(sample.text.distinct()) > 1:
+        detector.fit_premise(vectors, sample)
+    detector.supported = SupportedQuestions.of(train, min_groups, model.backbone.sentence_vectors)
+    detector.to(model.device)
 
-    held_out = sample_groups(held_out, max_questions // 4)
     collator = collator_for(model, vocabulary, held_out, store)
-    measure = distances_from_training(detector, held_out)
-    (distances,) = map_batches(model, collator, lambda batch: [measure(batch)], shared=False)
+    measure = distances_from_training(detector, model, vocabulary, held_out)
+    (distances,) = map_batches(model, collator, lambda batch: [measure(batch).distances], shared=False)
     group_count = len(held_out.group_names.distinct())
     detector.set_training_limits(distances.to(model.device), group_count, train, min_groups)
     return detector

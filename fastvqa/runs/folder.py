@@ -20,7 +20,7 @@ from fastvqa.settings import GENERAL, flag, is_import_path
 from fastvqa.utils import files, outputs
 from fastvqa.utils.errors import InputError
 
-FORMAT = 4
+FORMAT = 5
 _DEFAULT_PARENT = Path("runs")
 
 
@@ -274,7 +274,7 @@ class RunFolder:
             )
         tensors, metadata = files.read_tensors(self.model)
         with files.reading(self.model):
-            return tensors, migrations.upgrade_model_metadata(metadata)
+            return migrations.upgrade_model_tensors(tensors), migrations.upgrade_model_metadata(metadata)
 
     def read_fingerprints(self) -> TrainingFingerprints:
         """Read the training fingerprints as stored. `fastvqa.runs.fingerprints` recomputes any that are missing."""

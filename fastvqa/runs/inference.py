@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from fastvqa.data.batch import Batch
 from fastvqa.data.collator import Collator
+from fastvqa.data.columns import ListColumn
 from fastvqa.data.feature_readers import feature_reader
 from fastvqa.data.folder import MANIFEST
 from fastvqa.data.questions import Questions
@@ -21,7 +22,7 @@ from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
 from fastvqa.models.image_vectors import image_vectors
-from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
+from fastvqa.reliability.out_of_distribution import Measures, OutOfDistributionDetector
 from fastvqa.utils.distributed import all_gather_objects, rank, world_size
 
 Encode = Callable[[Batch], list[Tensor]]
@@ -120,25 +121,32 @@ def map_batches(
 
 def has_known_word(model: VQAModel, vocabulary: Vocabulary, questions: Questions) -> Tensor:
     """Return whether each question [N] has a word of the vocabulary, in as much of it as the model reads."""
-    words = questions.words.truncate(getattr(model.settings, "max_words", None))
+    words = _as_read(model, questions.words)
     known_counts = words.count_where(words.items.array(vocabulary.has_word, bool))
     return torch.from_numpy(known_counts > 0).to(model.device)
 
 
 def distances_from_training(
-    detector: OutOfDistributionDetector | None, questions: Questions
-) -> Callable[[EncodedBatch], Tensor]:
+    detector: OutOfDistributionDetector | None, model: VQAModel, vocabulary: Vocabulary, questions: Questions
+) -> Callable[[EncodedBatch], Measures]:
     """Return a function that measures a batch of these questions against the training data.
 
-    It gives [B, 2]: how far each image is, and how far each wording is. Without a detector, every distance is 0.
+    Without a detector, every distance is 0.
     """
     if detector is None:
-        return lambda batch: batch.features[0].new_zeros(len(batch.rows), 2)
-    text_distances = detector.measure_wordings(questions.one_for_each_text().words)
-    wording_distances = text_distances[torch.from_numpy(questions.text.compact().codes).long()]
+        return lambda batch: Measures.without_detector(batch.features[0])
+    words = questions.one_for_each_text().words
+    read_words = _as_read(model, words)
+    unknown_counts = read_words.count_where(~read_words.items.array(vocabulary.has_word, bool))
+    by_text = detector.encode_texts(words, torch.from_numpy(unknown_counts > 0).to(model.device))
+    text_of_row = torch.from_numpy(questions.text.compact().codes).long()
 
-    def measure(batch: EncodedBatch) -> Tensor:
-        image_distances = detector.image_distance(image_vectors(batch.inputs, batch.features))
-        return torch.stack([image_distances, wording_distances[batch.rows]], 1)
+    def measure(batch: EncodedBatch) -> Measures:
+        return detector.measure(image_vectors(batch.inputs, batch.features), by_text.take(text_of_row[batch.rows]))
 
     return measure
+
+
+def _as_read(model: VQAModel, words: ListColumn[str]) -> ListColumn[str]:
+    """Return as many of each question's words as the model reads."""
+    return words.truncate(getattr(model.settings, "max_words", None))

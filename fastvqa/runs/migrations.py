@@ -29,11 +29,13 @@ from fastvqa.methods.glen_settings import ENSEMBLE
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.leakage.spanning_tree import components, spanning_tree
 from fastvqa.reliability.leakage.tight_groups import tight_links
+from fastvqa.reliability.phrases import phrase_set
 from fastvqa.reliability.val_split import selection_mask
 from fastvqa.runs.config import RunConfig
 from fastvqa.settings import Settings, checked_values
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_metadata
+from fastvqa.utils.weights import under
 from fastvqa.vision.dicom import GROUP_PREFIX
 
 Stored = dict[str, Any]  # a JSON object
@@ -146,6 +148,21 @@ def upgrade_model_metadata(stored: Stored) -> Stored:
     if correctness:
         correctness = {"corrections": [], "discount": 1.0} | correctness
     return stored | {"fitted": fit_results, "correctness": correctness}
+
+
+def upgrade_model_tensors(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Upgrade the tensors of model.safetensors.
+
+    Before format 5, the out-of-distribution detector measured only the image and the wording. Its thresholds of risk
+    were tested under that rule, so it keeps it: nothing negates, and the other distances have no limit.
+    """
+    if "familiarity.limits" not in stored or "familiarity.negations" in stored:
+        return stored
+    no_limits = torch.tensor([[-torch.inf] * 2, [torch.inf] * 2])
+    added = {"negations": phrase_set(()), "val_phrases": phrase_set(())}
+    for name in ("limits", "training_limits"):
+        added[name] = torch.cat([stored[f"familiarity.{name}"], no_limits], 1)
+    return stored | under("familiarity", added)
 
 
 def upgrade_rank_choice(

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cached_property
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,13 @@ from fastvqa.data.questions import Questions
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.multiple_choice import ALL_KNOWN, NONE_KNOWN, OPEN, SOME_KNOWN
+from fastvqa.reliability.out_of_distribution import IMAGE, NEW_WORD, PREMISE, WORDING, is_in_distribution
 from fastvqa.reliability.risk import Guarantee
 from fastvqa.reliability.scorer import Scores
+from fastvqa.runs.doubts import Doubts
 
 _NO_KNOWN_WORD = "The model knows no word of this question."
-_OUT_OF_DISTRIBUTION = (  # in the order of the columns of `Scores.in_distribution`
-    "The image is unlike those that the model was trained on.",
-    "The wording is unlike that of training.",
-)
+_NEW_KIND_OF_IMAGE = "The image is unlike those that the model was trained on."
 _NO_GUARANTEE = "so nothing is guaranteed for this one. `calibrate` on such questions gives a true confidence."
 _FORMAT_NOT_IN_VAL = {
     OPEN: f"Val had few or no questions without choices, {_NO_GUARANTEE}",
@@ -39,19 +37,29 @@ class Predictions:
         probabilities: [N, k], of those answers.
         confidence: [N], the calibrated probability that the best answer is right.
         risk_score: [N], which the guarantee compares with its threshold.
-        familiar: [N], whether the question is in-distribution: it has a known word, and both its image and its
-            wording are like those of training.
+        familiar: [N], whether the question is in-distribution: it has a known word, and its image, its wording
+            and its premise are like those of training.
         format_in_val: [N], whether the format of the question (open, or with choices of which all, some or none are
             known) was common in val.
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, questions: Questions, scores: Scores, guarantee: Guarantee | None = None
+        self,
+        vocabulary: Vocabulary,
+        questions: Questions,
+        scores: Scores,
+        guarantee: Guarantee | None = None,
+        doubts: Doubts | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._questions = questions
         self._has_known_word = scores.known.cpu().numpy()
-        self._in_distribution = scores.in_distribution.cpu().numpy()  # [N, 2]: the image, and the wording
+        self._doubts = doubts
+        passes = scores.within_limits.cpu().numpy()  # [N, DISTANCES]
+        self._within_limits = passes
+        self._has_new_wording = ~(passes[:, WORDING] & passes[:, NEW_WORD])
+        # Where the image or the wording is new, the test of the premise has nothing to go by.
+        self._has_false_premise = ~passes[:, PREMISE] & passes[:, IMAGE] & ~self._has_new_wording
         self._question_format = scores.question_format.cpu().numpy()
         self._uncalibrated_classes = scores.uncalibrated_classes.cpu().numpy()
         self._uncalibrated_confidence = scores.uncalibrated_confidence.cpu().numpy()
@@ -60,7 +68,7 @@ class Predictions:
         self.probabilities = scores.probabilities.cpu().numpy()
         self.confidence = scores.confidence.cpu().numpy()
         self.risk_score = scores.risk_score.cpu().numpy()
-        self.familiar = self._has_known_word & self._in_distribution.all(1)
+        self.familiar = self._has_known_word & is_in_distribution(scores.within_limits).cpu().numpy()
         self.format_in_val = scores.format_in_val.cpu().numpy()
 
     @cached_property
@@ -92,19 +100,41 @@ class Predictions:
 
     def notes(self) -> Column[str]:
         """Return the `note` of every question."""
-        flags = [self._has_known_word, *self._in_distribution.T, self.format_in_val, self.answered]
+        flags = [self._has_known_word, *self._within_limits.T, self.format_in_val, self.answered]
         state = self._question_format.astype(np.int64)
         for flag in flags:
             state = 2 * state + flag
-        states = Column.of_integers(state).compact()  # questions in the same state have the same note
-        return Column.of(map(self.note, states.first_rows.tolist())).take(states.codes)
+        # Questions in the same state have the same note, unless it names something of their own.
+        subject = np.where(self._has_new_wording, self._questions.text.codes, -1)
+        subject = np.where(self._has_false_premise, np.arange(len(state)), subject)
+        cases = Column.of_integers(subject.astype(np.int64) << 16 | state).compact()
+        return Column.of(map(self.note, cases.first_rows.tolist())).take(cases.codes)
+
+    def suggestions(self) -> list[str | None]:
+        """Return, where only the wording or the premise is at fault, the nearest question that the model supports."""
+        suggestions: list[str | None] = [None] * len(self.classes)
+        is_at_fault = self._has_new_wording | self._has_false_premise | ~self._has_known_word
+        rows = np.flatnonzero(is_at_fault & self._within_limits[:, IMAGE])
+        if self._doubts and len(rows):
+            for row, suggestion in zip(rows.tolist(), self._doubts.suggestions(rows), strict=True):
+                suggestions[row] = suggestion
+        return suggestions
+
+    def _failed_tests(self, row: int) -> list[str]:
+        """Return a sentence for each test of the out-of-distribution detector that one question fails."""
+        sentences = [] if self._within_limits[row, IMAGE] else [_NEW_KIND_OF_IMAGE]
+        if self._doubts and self._has_new_wording[row]:
+            sentences.append(self._doubts.wording_note(row))
+        if self._doubts and self._has_false_premise[row]:
+            sentences.append(self._doubts.premise_note(row))
+        return sentences
 
     def note(self, row: int) -> str:
         """Return why the model abstains on one question, or why its answer is a guess. Otherwise return ""."""
         if not self._has_known_word[row]:
             return _NO_KNOWN_WORD
-        if not self.familiar[row]:
-            return " ".join(compress(_OUT_OF_DISTRIBUTION, ~self._in_distribution[row]))
+        if failed_tests := self._failed_tests(row):
+            return " ".join(failed_tests)
         if not self.format_in_val[row]:
             return _FORMAT_NOT_IN_VAL[self._question_format[row]]
         if self.guarantee is None or self.answered[row]:

@@ -56,7 +56,8 @@ def recalibrate(
         fingerprints = training_fingerprints(folder, data)
         if not split:
             split = _default_split(evaluator) if data_path else trained.config.calibration_split
-        if trained.scorer.familiarity is None:
+        detector = trained.scorer.familiarity
+        if detector is None or not detector.tests_meaning:
             _add_ood_detector(evaluator)
         _update_config(trained, DataSource.of(data), split, calibration, rank)
 
@@ -124,10 +125,13 @@ def _default_split(evaluator: Evaluator) -> str:
 
 
 def _add_ood_detector(evaluator: Evaluator) -> None:
-    """Fit the out-of-distribution detector of a run that has none, if its training data can still be opened."""
+    """Give today's out-of-distribution detector to a run that lacks it, if its training data can still be opened."""
+    undetected = (
+        "negations and false premises" if evaluator.trained.scorer.familiarity else "out-of-distribution inputs"
+    )
     try:
         if not evaluator.is_training_data:
             evaluator = Evaluator(evaluator.trained, evaluator.trained.config.data.open())
         evaluator.fit_ood_detector()
     except InputError as error:
-        warn(f"the new run will not detect out-of-distribution inputs, since {error}")
+        warn(f"the new run will not detect {undetected}, since {error}")

@@ -29,10 +29,12 @@ from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.multiple_choice import restrict_to_choices
 from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.reliability.rank import choose_rank
+from fastvqa.reliability.respelling import Respeller
 from fastvqa.reliability.risk import DELTA, Guarantee
 from fastvqa.reliability.scorer import Scorer, Scores, ranked_log_probabilities
 from fastvqa.runs import migrations
 from fastvqa.runs.config import RunConfig
+from fastvqa.runs.doubts import Doubts
 from fastvqa.runs.encoded_val import encode_val
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.inference import (
@@ -98,6 +100,19 @@ class TrainedModel:
         encoder = self.config.encoder
         return encoder is not None and encoder.is_model and not self.model.backbone.reads_pixels
 
+    @property
+    def respeller(self) -> Respeller | None:
+        """What corrects a question's form. A model whose thresholds were tested without one has none."""
+        detector = self.scorer.familiarity
+        if detector is None or not detector.tests_meaning:
+            return None
+        return detector.respeller(self.vocabulary.words)
+
+    def respelled(self, questions: Questions) -> Questions:
+        """Return the questions as the model reads them: without typos, courtesies, and contractions that it lacks."""
+        respeller = self.respeller
+        return respeller(questions) if respeller else questions
+
     def checked_kernels(self, questions: Questions, store: FeatureStore | None) -> AbstractContextManager[None]:
         """Return the context in which to run the model on these questions.
 
@@ -130,6 +145,9 @@ class TrainedModel:
         """
         model = self.model
         detector = self.scorer.familiarity
+        val = self.respelled(val)
+        if detector:
+            detector.learn_wordings(val, model.settings.min_word_groups)
         reseed(model.settings.seed, model.device)
         self.scorer = Scorer(model, detector)
         with (
@@ -206,34 +224,43 @@ class TrainedModel:
         if top < 1:
             raise InputError(f"top must be at least 1, got {top}")
         guarantee = None if risk is None else self.guarantee(risk, prior)
+        questions = self.respelled(questions)
         collator = collator_for(self.model, self.vocabulary, questions, store)
         is_known = has_known_word(self.model, self.vocabulary, questions)
         choices = self.vocabulary.choices(questions).to(self.model.device)
-        measure_distances = distances_from_training(self.scorer.familiarity, questions)
+        detector = self.scorer.familiarity
+        measure = distances_from_training(detector, self.model, self.vocabulary, questions)
 
         with self.checked_kernels(questions, store):
             shift_by_type = prior_shift(self.scorer, prior, collator)
 
-            def score(batch: EncodedBatch) -> Scores:
+            def score(batch: EncodedBatch) -> list[Tensor]:
                 question_types = batch.inputs.group
-                return self.scorer(
+                measures = measure(batch)
+                scores = self.scorer(
                     batch.features,
                     has_known_word=is_known[batch.rows],
-                    distances=measure_distances(batch),
+                    distances=measures.distances,
                     choices=choices[batch.rows],
                     prior_shift=None if shift_by_type is None else shift_by_type[question_types],
                     top=top,
                 )
+                return [measures.premise_images, *scores]
 
-            scores = Scores(*map_batches(self.model, collator, score))
+            premise_images, *results = map_batches(self.model, collator, score)
 
+        scores = Scores(*results)
         nan_rows = (scores.confidence + scores.uncalibrated_confidence).isnan().nonzero()
         if len(nan_rows):
             raise InputError(f"the model's output for question {questions[int(nan_rows[0])].id} is not finite")
-        return Predictions(self.vocabulary, questions, scores, guarantee)
+        doubts = None
+        if detector:
+            doubts = Doubts(detector, questions, premise_images, self.model.backbone.sentence_vectors)
+        return Predictions(self.vocabulary, questions, scores, guarantee, doubts)
 
     def _best_answers(self, questions: Questions, store: FeatureStore | None, prior: str) -> Column[str]:
         """Return the answers that `predict` gives, without the work of their confidences."""
+        questions = self.respelled(questions)
         collator = collator_for(self.model, self.vocabulary, questions, store)
         choices = self.vocabulary.choices(questions).to(self.model.device)
         with self.checked_kernels(questions, store):
@@ -253,6 +280,7 @@ class TrainedModel:
 
         They are [questions, C + K]: a column for each of the C answers of the vocabulary, then for each of K choices.
         """
+        questions = self.respelled(questions)
         collator = collator_for(self.model, self.vocabulary, questions, store)
         with self.checked_kernels(questions, store):
             (log_p,) = map_batches(

@@ -93,7 +93,9 @@ def _log_doubts(predictions: Predictions, skipped: submission.Skipped) -> None:
     """Tell the user how many answers are guesses, lack a guarantee, or were not given."""
     out_of_distribution = (~predictions.familiar).sum()
     if out_of_distribution:
-        warn(f"{out_of_distribution:,} of them are guesses, since the image or the wording is unlike those of training")
+        warn(
+            f"{out_of_distribution:,} of them are guesses, since the image or the question is unlike those of training"
+        )
     in_new_format = (~predictions.format_in_val).sum()
     if in_new_format:
         warn(

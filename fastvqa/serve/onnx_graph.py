@@ -20,13 +20,14 @@ import fastvqa_kernels as fk
 from fastvqa.data.batch import NO_LABEL, Batch
 from fastvqa.data.collator import Collator
 from fastvqa.data.feature_readers import feature_reader
-from fastvqa.data.question import plain_word_pattern
+from fastvqa.data.question import NORMAL_FORM, plain_word_pattern
 from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import NO_CHOICE
 from fastvqa.models.base import UNKNOWN_WORD, Backbone
 from fastvqa.models.image_vectors import image_vectors
-from fastvqa.reliability.out_of_distribution import phrase_table
+from fastvqa.reliability.out_of_distribution import Measures, is_in_distribution
+from fastvqa.reliability.phrases import phrase_table
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.serve.model_images import open_encoder
 from fastvqa.serve.onnx_operators import OPSET, TRANSLATIONS, replace_recurrent_layers
@@ -82,6 +83,7 @@ class Graph(nn.Module):
             images: The images by key. Only a model with an encoder needs them.
         """
         trained = self.trained
+        questions = trained.respelled(questions)
         backbone = self.backbone
         device = trained.model.device
         reader = feature_reader(store, backbone.pixels if backbone.reads_pixels else None, device)
@@ -125,16 +127,17 @@ class Graph(nn.Module):
         )
         batch = self.backbone.precomputed(batch)
         features = self.scorer.model.encode(batch)
-        ood_detector = self.scorer.familiarity
-        if ood_detector:
-            distances = ood_detector.distances(image_vectors(batch, features), inputs["phrases"])
+        detector = self.scorer.familiarity
+        if detector:
+            wordings = detector.encode_wordings(inputs["phrases"], has_unknown_word=(words == UNKNOWN_WORD).any(1))
+            measures = detector.measure(image_vectors(batch, features), wordings)
         else:
-            distances = zeros.expand(-1, 2).float()
+            measures = Measures.without_detector(features[0])
         has_known_word = (words > UNKNOWN_WORD).any(1)
         choices = inputs.get("choices", zeros[:, :0])
-        scores = self.scorer(features, has_known_word, distances, choices, top=TOP)
-        is_in_distribution = has_known_word & scores.in_distribution.all(1)
-        return scores.classes, scores.probabilities, scores.confidence, is_in_distribution, scores.risk_score
+        scores = self.scorer(features, has_known_word, measures.distances, choices, top=TOP)
+        is_familiar = has_known_word & is_in_distribution(scores.within_limits)
+        return scores.classes, scores.probabilities, scores.confidence, is_familiar, scores.risk_score
 
     def _image_tensors(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Return a `Batch`'s regions, boxes and counts. Features are rounded to float16, as prepared data has them."""
@@ -176,7 +179,10 @@ class Graph(nn.Module):
     def _settings(self) -> dict[str, Any]:
         """Return all that a program needs, besides vocabulary.json, to make the graph's inputs and read its outputs."""
         trained = self.trained
-        settings: dict[str, Any] = {"word_pattern": plain_word_pattern()}
+        settings: dict[str, Any] = {"normal_form": NORMAL_FORM, "word_pattern": plain_word_pattern()}
+        respeller = trained.respeller
+        settings["typos"] = respeller.typos() if respeller else {}
+        settings["rewrites"] = respeller.rewrites if respeller else []
         settings["max_words"] = trained.config.settings.max_words
         if self.encoder:
             preprocessing = self.encoder.config.preprocessing

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from fastvqa.data.answers import fold
-from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS, MAX_QUESTION_LENGTH, Question, words_of
+from fastvqa.data.question import (
+    MAX_ANSWER_LENGTH,
+    MAX_ANSWERS,
+    MAX_QUESTION_LENGTH,
+    Question,
+    has_half_character,
+    normalise_text,
+    words_of,
+)
 from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.engine.device import choose_device
@@ -38,7 +46,9 @@ class Answer:
         abstained: Whether the model withholds its answer, which it does only when it is given a `risk`.
         top: The best answers with their probabilities, best first.
         note: Why the model abstains, or why its answer is a guess. Otherwise empty.
-        familiar: Whether the image and the wording are in-distribution: like those that the model was trained on.
+        familiar: Whether the image, the wording and the premise are in-distribution: like those of training.
+        suggestion: If the wording or the premise is at fault, the nearest question that the model supports for this
+            image, or else None. It may mean something else, so offer it to the user, and never ask it in their name.
     """
 
     answer: str | None
@@ -47,6 +57,7 @@ class Answer:
     top: list[tuple[str, float]]
     note: str = ""
     familiar: bool = True
+    suggestion: str | None = None
 
 
 class Predictor:
@@ -165,7 +176,7 @@ class Predictor:
             return []
         questions, store = self._model_inputs(texts, images, features, boxes, choices)
         predictions = self.trained.predict(questions, store, top=top, risk=risk)
-        return [_answer_in_row(predictions, row) for row in range(len(questions))]
+        return [_answer_in_row(predictions, row, offer) for row, offer in enumerate(predictions.suggestions())]
 
     def _model_inputs(
         self, texts: Sequence[str], images: Any, features: Any, boxes: Any, choices: Any
@@ -179,7 +190,9 @@ class Predictor:
         _check_features_and_boxes(features, boxes)
         choices = _choices_for_each(choices, count)
         keys, inputs = self._distinct_inputs(images, features, boxes)
-        questions = [Question(row, keys[row], text, choices=choices[row]) for row, text in enumerate(texts)]
+        questions = [
+            Question(row, keys[row], normalise_text(text), choices=choices[row]) for row, text in enumerate(texts)
+        ]
         return Questions.of(questions), self.images.store_from_values(inputs)
 
     def _distinct_inputs(
@@ -220,7 +233,7 @@ class Predictor:
         return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).digest()
 
 
-def _answer_in_row(predictions: Predictions, row: int) -> Answer:
+def _answer_in_row(predictions: Predictions, row: int, suggestion: str | None) -> Answer:
     is_answered = bool(predictions.answered[row])
     return Answer(
         answer=predictions.answers[row] if is_answered else None,
@@ -229,14 +242,18 @@ def _answer_in_row(predictions: Predictions, row: int) -> Answer:
         top=predictions.top(row),
         note=predictions.note(row),
         familiar=bool(predictions.familiar[row]),
+        suggestion=suggestion,
     )
 
 
 def _check_texts(texts: Sequence[str]) -> None:
     for row, text in enumerate(texts):
-        if isinstance(text, str) and len(text) <= MAX_QUESTION_LENGTH and words_of(text):
+        if not (isinstance(text, str) and len(text) <= MAX_QUESTION_LENGTH and words_of(text)):
+            message = f"a question needs at least one word and at most {MAX_QUESTION_LENGTH:,} characters"
+        elif has_half_character(text):
+            message = "the question holds half of a character, and so is not valid Unicode"
+        else:
             continue
-        message = f"a question needs at least one word and at most {MAX_QUESTION_LENGTH:,} characters"
         if len(texts) > 1:
             message = f"questions[{row}] cannot be asked: {message}"
         raise InputError(message)
@@ -277,7 +294,7 @@ def _checked_choices(texts: Any, row: int | None = None) -> tuple[str, ...]:
     if texts is None:
         return ()
     if _are_valid_choices(texts):
-        return tuple(texts)
+        return tuple(map(normalise_text, texts))
     message = (
         f"choices must be a list of 2 to {MAX_ANSWERS} different texts, none empty or longer than "
         f"{MAX_ANSWER_LENGTH:,} characters"

@@ -117,8 +117,8 @@ def _without_rare_words(on_training_data: Evaluator) -> TrainedModel | None:
         types=[name if name in common.types else f"rare type {row}" for row, name in enumerate(old.types)],
         openings=[opening for opening in old.openings if opening in common.openings],
     )
-    ood_detector = trained.scorer.familiarity
-    if new == old and not (ood_detector and ood_detector.has_rare_phrases(train, settings.min_word_groups)):
+    detector = trained.scorer.familiarity
+    if new == old and not (detector and detector.may_hold_rare_text(train, settings.min_word_groups)):
         return None
     return TrainedModel(trained.config, new, _model_for_words(trained, new.words, kept_rows), trained.fitted)
 

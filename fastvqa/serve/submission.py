@@ -72,6 +72,7 @@ def write_submission(
     if with_confidence or with_top or predictions.guarantee:
         columns["familiar"] = results["familiar"]
         columns["note"] = results["note"]
+        columns["suggestion"] = _for_all_questions(predictions.suggestions(), questions, skipped)
     if predictions.guarantee:
         columns["abstained"] = results["abstained"]
     if with_top:
@@ -110,6 +111,7 @@ def write_table(path: Path, questions: Questions, predictions: Predictions, skip
         add(f"probability_{place + 1}", _or_none(predictions.probabilities[:, place], has_answer))
     columns["familiar"] = results["familiar"]
     columns["note"] = results["note"]
+    add("suggestion", predictions.suggestions())
     table = as_csv(chain([columns], zip(*columns.values(), strict=True)))
     write_text(path, table, "utf-8-sig")  # Excel knows UTF-8 by its byte-order mark
     return _as_rows(columns)

@@ -148,7 +148,7 @@ def test_a_submission_scores_as_the_run_did(run, source, tmp_path, capsys, layou
     predict.main(arguments + ["--confidence"] * (layout == "vqa"))
     first = json.loads((tmp_path / "s.json").read_text())[0]
     assert first[key] == ("test0" if layout == "vizwiz" else "test0-colour")
-    assert list(first)[2:] == (["confidence", "familiar", "note"] if layout == "vqa" else [])
+    assert list(first)[2:] == (["confidence", "familiar", "note", "suggestion"] if layout == "vqa" else [])
     if layout == "vqa":
         found = tiny.printed_json(
             evaluate, capsys, "--predictions", tmp_path / "s.json", "--annotations", source / "test.csv"

@@ -190,7 +190,8 @@ class CorrectnessCalibration(Calibration):
         """Return the probabilities [B, k] of the k best answers, the first of which is the confidence.
 
         The others divide the probability that another known answer is right, in proportion to their softmax values
-        in `top`. None of them gets more than the first.
+        in `top`. If that would put one level with the first or above it, as for a guess, they instead keep the ratios
+        to the first that they have in `top`.
         """
         best = confidence[:, None]
         others = top[:, 1:]
@@ -198,7 +199,9 @@ class CorrectnessCalibration(Calibration):
         proportions = others / remaining_mass
         has_choices = choice_counts(choices)[:, None] > 0  # then the right answer is always one of them
         answerable = torch.full_like(best, self.in_vocabulary_fraction).masked_fill(has_choices, 1)
-        return torch.cat([best, torch.minimum(proportions * answerable * (1 - best), best)], 1)
+        divided = proportions * answerable * (1 - best)
+        in_ratio = best * others / top[:, :1]
+        return torch.cat([best, torch.where(divided[:, :1] < best, divided, in_ratio)], 1)
 
 
 def _discount(confidence: Floats, correct: Floats, is_new: NDArray[np.bool_], chance: float) -> float:

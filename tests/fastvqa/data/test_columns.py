@@ -21,7 +21,7 @@ from fastvqa.data.questions import Questions
 from fastvqa.data.sampling import with_swapped_images
 from fastvqa.data.scoring import match_consensus, score_answers
 from fastvqa.ingest.prepared import open_data
-from fastvqa.reliability.out_of_distribution import phrases_of
+from fastvqa.reliability.phrases import phrases_of
 
 SPELLINGS = st.sampled_from(["2", "two", " 2", "Two.", "A", "a", "the", "?", "", "cat's", "cat 's", "B+", "b", "猫"])
 TEXTS = st.lists(st.sampled_from(["is", "It", "red?", "it", "猫", "'s"]), max_size=5).map(" ".join)

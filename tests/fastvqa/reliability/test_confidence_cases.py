@@ -103,7 +103,7 @@ def test_flipped_labels_support_no_low_risk(tmp_path, capsys):
 def test_a_question_in_another_language_is_a_guess(run, source):
     predictor, features = Predictor(run, "cpu"), source / "features/test0.npy"
     assert not predictor.ask("Which shape?", features=features, risk=1).abstained
-    assert predictor.ask("Which 形状?", features=features).note == "The wording is unlike that of training."
+    assert predictor.ask("Which 形状?", features=features).note == 'The words "形", "状" are new to the model.'
     guess = predictor.ask("这是什么形状？", features=features)
     assert guess.answer and guess.confidence == 1 / 5 and "knows no word" in guess.note
     for risk in (0.3, 1):

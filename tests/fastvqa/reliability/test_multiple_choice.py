@@ -230,7 +230,7 @@ def test_the_scorer_exports_with_its_choices(chosen):
     def inputs(count, width):
         choices = torch.randint(-2, KNOWN, (count, width), generator=torch.Generator().manual_seed(0))
         features = torch.linspace(-3, 3, count * scorer.model.backbone.width).view(count, -1).sin()
-        return [features], torch.ones(count, dtype=torch.bool), torch.ones(count, 2), choices
+        return [features], torch.ones(count, dtype=torch.bool), torch.ones(count, 4), choices
 
     rows, width = torch.export.Dim("rows"), torch.export.Dim("width", min=2, max=100)
     shapes = [{0: rows}], {0: rows}, {0: rows}, {0: rows, 1: width}

@@ -11,7 +11,8 @@ from PIL import Image
 from fastvqa import InputError, Predictor, api, predict, train
 from fastvqa.data.question import Question
 from fastvqa.data.questions import Questions
-from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector, phrase_table
+from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
+from fastvqa.reliability.phrases import phrase_table
 from fastvqa.report.figures import verdict
 from fastvqa.runs import finishing
 from tests.support import RELEASED_FOLDERS, shared, tiny
@@ -45,16 +46,16 @@ def test_its_own_test_is_familiar_and_answered(sure_run):
 @pytest.mark.parametrize(
     ("question", "features", "cause"),
     [
-        (ASKED, familiar_features() * 6, "image"),
-        (ASKED, familiar_features() + np.float32([0, 0, 0, 0, 0, 0, 0, 12]), "image"),
-        ("Is it a banana?", familiar_features(), "wording"),
-        ("Broken is it?", familiar_features(), "wording"),
+        (ASKED, familiar_features() * 6, "The image is unlike"),
+        (ASKED, familiar_features() + np.float32([0, 0, 0, 0, 0, 0, 0, 12]), "The image is unlike"),
+        ("Is it a banana?", familiar_features(), 'The words "a", "banana" are new'),
+        ("Broken is it?", familiar_features(), 'The wording "broken is" is new'),
     ],
 )
 def test_an_unfamiliar_input_is_a_guess_and_never_answered_under_a_risk(sure_run, question, features, cause):
     predictor = Predictor(sure_run, "cpu")
     guess, refusal = (predictor.ask(question, features=features, risk=risk) for risk in (None, 1))
-    assert guess.answer and not guess.familiar and guess.confidence <= 0.5 and f"The {cause} is unlike" in guess.note
+    assert guess.answer and not guess.familiar and guess.confidence <= 0.5 and cause in guess.note
     assert refusal.abstained and refusal.note == guess.note
 
 
@@ -75,7 +76,8 @@ def test_one_long_question_does_not_pad_all_the_others(sure_run, monkeypatch):
 
     detector = predictor.trained.scorer.familiarity
     words = Questions.of(Question(0, "", text) for text in ["?", *texts]).words
-    torch.testing.assert_close(detector.measure_wordings(words), measure(detector, phrase_table(words)))
+    encoded = detector.encode_texts(words, torch.zeros(len(words), dtype=torch.bool))
+    torch.testing.assert_close(encoded.distance, measure(detector, phrase_table(words)))
 
 
 def test_the_papers_calibrators_keep_their_confidence(sure_run, tmp_path):
@@ -124,10 +126,10 @@ def test_calibrating_on_a_new_kind_makes_it_familiar(sure_run, tmp_path):
 @pytest.mark.parametrize("strays", [1, 2])
 def test_a_stray_row_does_not_widen_the_limits(strays):
     guard = OutOfDistributionDetector.of(torch.randn(50, 8), Questions.of([Question(0, "", ASKED)]), 1)
-    usual = torch.stack([torch.linspace(10, 20, 50), torch.zeros(50)], 1)
+    usual = torch.stack([torch.linspace(10, 20, 50), *torch.zeros(3, 50)], 1)
     guard.set_training_limits(usual, 50, Questions.of([Question(0, "", ASKED)]), 1)
-    guard.widen_limits(torch.cat([usual, torch.tensor([[900.0, 1]] * strays)]), 50)
-    assert guard(torch.tensor([[20, 0], [60, 0.3]])).tolist() == [[True, True], [False, False]]
+    guard.widen_limits(torch.cat([usual, torch.tensor([[900.0, 1, 50, 1]] * strays)]), 50)
+    assert guard(torch.tensor([[20, 0, 1, 0], [60, 0.3, 3, 0.3]])).tolist() == [[True] * 4, [False] * 4]
 
 
 def test_a_fixed_instruction_does_not_hide_a_new_question():

@@ -36,12 +36,13 @@ def test_it_gives_the_run_s_answers_and_abstentions(exported, painted_run, paint
     assert found == wanted and not all(answer.abstained for answer in found)
 
 
-def test_it_holds_no_checkpoint_picture_question_or_path(exported, painted_run, tmp_path_factory):
+def test_it_holds_no_checkpoint_picture_or_path(exported, painted_run, tmp_path_factory):
     names = {str(path.relative_to(exported)) for path in exported.rglob("*") if path.is_file()}
     own = {"README.md", "run.json", "metrics.json", "vocabulary.json", "model.safetensors"}
     assert names == own | {"encoder/config.json", "encoder/model.safetensors"}
-    private = tmp_path_factory.getbasetemp(), *painted.QUESTIONS, "train0.png"
+    private = tmp_path_factory.getbasetemp(), "train0.png"
     assert not files_that_hold(exported, *private) and "run.json" in files_that_hold(painted_run, *private)
+    assert files_that_hold(exported, *painted.QUESTIONS) == ["model.safetensors"]  # common wordings, to suggest
     assert len({path.stat().st_mode for path in exported.rglob("*") if path.is_file()}) == 1
 
 

@@ -21,6 +21,8 @@ from tests.support.vision_language import MODELS, save_model
 onnxruntime = pytest.importorskip("onnxruntime")
 PLAIN_WORD = re.compile(plain_word_pattern())
 
+FORGIVEN = [f"Please, {painted.QUESTIONS[0]}", painted.QUESTIONS[0].replace("hat ", "aht "), "cafe\u0301 is it"]
+
 
 @settings(max_examples=300)
 @given(st.text() | st.text("aS's’ _-$é\u0301猫ก\u0e31İß²😀"))
@@ -43,7 +45,7 @@ def test_the_example_answers_and_abstains_as_the_run_does(exported, painted_run,
     Image.fromarray(np.dstack([Image.open(pictures[1]), np.full((30, 40), 240, np.uint8)])).save(tmp_path / "clear.png")
     Image.new("L", (9, 9)).save(tmp_path / "black.png")
     texts, outcomes = (
-        [*painted.QUESTIONS, "WHAT colour’s it", "colour", "Wie spät 猫?", "is it a top bus or not"],
+        [*painted.QUESTIONS, "WHAT colour’s it", "colour", "Wie spät 猫?", "is it a top bus or not", *FORGIVEN],
         set(),
     )
     for picture in [*pictures, *tmp_path.iterdir()]:

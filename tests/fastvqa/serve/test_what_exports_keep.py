@@ -77,7 +77,7 @@ def hashes_kept(export, text):
 
 
 def assert_no_rare_wording(export):
-    assert not files_that_hold(export, *NAMES, "yorvik", "tesska")
+    assert not files_that_hold(export, *NAMES, "yorvik", "tesska", RARE_PAIR)
     assert all(hashes_kept(export, text) == {"does", "have", "it", "have it"} for text in NAMED)
     assert hashes_kept(export, OF_ONE_PATIENT) == {"what", "is", "it", "what is", "is it"}
     assert hashes_kept(export, RARE_PAIR) == {"what", "is", "it"}
@@ -125,7 +125,8 @@ def lax_run(place):
 
 def test_a_run_may_be_told_to_keep_every_word(lax_run, tmp_path):
     export = api.export(lax_run, out=tmp_path / "e")
-    assert files_that_hold(export, NAMES[0]) == ["vocabulary.json"] and len(hashes_kept(export, NAMED[0])) == 9
+    assert sorted(files_that_hold(export, NAMES[0])) == ["model.safetensors", "vocabulary.json"]
+    assert len(hashes_kept(export, NAMED[0])) == 9
     assert "names included" in (export / "README.md").read_text()
 
 

@@ -1,0 +1,178 @@
+"""Rewrites a question that differs from a known wording only in form: by a typo, a contraction or a courtesy.
+
+No rewriting may change the meaning. So a word is taken for a typo only if it is no word of English, and one slip of the
+fingers leads to it from exactly one known word. Other languages have no dictionary here, and so get no corrections.
+"""
+
+import re
+from collections.abc import Container, Iterator, Sequence
+from functools import cache, cached_property
+from importlib.util import find_spec
+from itertools import pairwise
+
+import numpy as np
+
+from fastvqa.data.columns import ListColumn
+from fastvqa.data.questions import Questions
+from fastvqa.reliability.phrases import phrase_hash
+
+# Each pair says the same, in words as `words_of` splits them. A form that training lacked becomes the other.
+_CONTRACTIONS = (
+    *((f"{word} 's", f"{word} is") for word in ("what", "where", "who", "how", "it", "that", "there")),
+    *((f"{word}s", f"{word} is") for word in ("what", "where", "that", "there")),
+    *((f"{word} re", f"{word} are") for word in ("what", "where", "they")),
+    *((f"{verb}n t", f"{verb} not") for verb in ("is", "are", "was", "were", "does", "do", "did", "has", "have")),
+    ("can t", "cannot"),
+)
+_COURTESIES = (  # dropped from the start or the end of a question, unless training had them
+    *(f"{verb} you {please}tell me" for verb in ("can", "could", "would") for please in ("please ", "")),
+    *("i would like to know", "i d like to know", "i want to know", "do you know", "i wonder", "let me know"),
+    *("tell me", "excuse me", "thank you", "thanks", "please", "pls", "kindly", "hello", "hi", "hey"),
+)
+_KEYBOARD = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
+_VOWELS = "aeiouy"
+_MIN_WORD_LENGTH = 4  # a slip in a shorter word too often gives another abbreviation
+
+
+class Respeller:
+    """Rewrites questions towards the wordings of one model.
+
+    Args:
+        words: The words that the model knows.
+        phrases: The hashes of training's phrases.
+    """
+
+    def __init__(self, words: Sequence[str], phrases: Container[int]) -> None:
+        self._words = set(words)
+        self._phrases = phrases
+        self._typos_by_initial: dict[str, dict[str, str | None]] = {}
+
+    def __call__(self, questions: Questions) -> Questions:
+        """Return the questions, with the known form in the place of each text that has one."""
+        words = questions.words
+        may_change = words.count_where(words.items.array(self._may_be_rewritten, bool)) > 0
+        if not may_change.any():
+            return questions
+        candidates = questions[may_change].one_for_each_text()
+        respelled = {}
+        for text, old_words in zip(candidates.text, candidates.words, strict=True):
+            new_words = self._respell(old_words)
+            if new_words != old_words:
+                respelled[text] = new_words
+        if not respelled:
+            return questions
+        is_changed = questions.text.is_in(respelled)
+        new_words_by_row = ListColumn.split(questions.text.take(is_changed), respelled.__getitem__)
+        rows = np.where(is_changed, len(questions) + is_changed.cumsum() - 1, np.arange(len(questions)))
+        new_texts = {text: " ".join(new_words) + "?" for text, new_words in respelled.items()}
+        return questions.replace(
+            text=questions.text.map(lambda text: new_texts.get(text, text)),
+            words=ListColumn.concatenate([words, new_words_by_row]).take(rows),
+        )
+
+    def _may_be_rewritten(self, word: str) -> bool:
+        return word in self._last_words_of_forms or self._correction(word) is not None
+
+    def _respell(self, words: Sequence[str]) -> tuple[str, ...]:
+        text = " ".join(self._correction(word) or word for word in words)
+        for pattern, replacement in self.rewrites:
+            text = re.sub(pattern, replacement, text)
+        return tuple(text.split())
+
+    @cached_property
+    def rewrites(self) -> list[tuple[str, str]]:
+        """Regular expressions with their replacements, for a question's words once they are joined by spaces."""
+        rewrites = [(f"(?<![^ ]){form}(?![^ ])", known_form) for form, known_form in self._contractions.items()]
+        if self._courtesies:
+            any_courtesy = "|".join(self._courtesies)
+            rewrites.append((f"^(?:(?:{any_courtesy}) )+", ""))
+            rewrites.append((f"(?: (?:{any_courtesy})){{1,3}}$", ""))
+        return rewrites
+
+    @cached_property
+    def _contractions(self) -> dict[str, str]:
+        """For each form of a contraction that training lacked, the form to put in its place."""
+        replacements = {}
+        for short, long in _CONTRACTIONS:
+            if not self._knows_all(short):
+                replacements[short] = long
+            elif not self._knows_all(long):
+                replacements[long] = short
+        return replacements
+
+    @cached_property
+    def _courtesies(self) -> list[str]:
+        return [courtesy for courtesy in _COURTESIES if not self._knows_all(courtesy)]
+
+    @cached_property
+    def _last_words_of_forms(self) -> set[str]:
+        return {form.split()[-1] for form in (*self._contractions, *self._courtesies)}
+
+    def _knows_all(self, form: str) -> bool:
+        words = form.split()
+        return all(phrase_hash(phrase) in self._phrases for phrase in [*words, *map(" ".join, pairwise(words))])
+
+    def typos(self) -> dict[str, str]:
+        """Return every typo that is corrected, with its correction."""
+        initials = sorted({word[0] for word in self._words})
+        slips = (slip for initial in initials for slip in self._slips_starting_with(initial))
+        return {slip: word for slip in slips if (word := self._correction(slip))}
+
+    def _correction(self, word: str) -> str | None:
+        """Return the known word of which this is a typo, or None if it is no typo."""
+        if word in self._words:
+            return None
+        meant = self._slips_starting_with(word[0]).get(word)
+        if meant is None or meant not in _english() or word in _english():
+            return None
+        return meant
+
+    def _slips_starting_with(self, initial: str) -> dict[str, str | None]:
+        """Return the slips of the known words with this first letter, each with its word, or None if it has several."""
+        if initial not in self._typos_by_initial:
+            slips: dict[str, str | None] = {}
+            for word in sorted(word for word in self._words if word[0] == initial):
+                for slip in set(_slips(word)):
+                    slips[slip] = None if slip in slips else word
+            self._typos_by_initial[initial] = slips
+        return self._typos_by_initial[initial]
+
+
+def _slips(word: str) -> Iterator[str]:
+    """Yield what one slip of the fingers makes of a word.
+
+    The first letter stays, since a prefix can reverse the meaning, as in "atypical". And no vowel takes the place of
+    another, since technical terms that a dictionary lacks differ just so, as "peroneal" does from "perineal".
+    """
+    if len(word) < _MIN_WORD_LENGTH or not (word.isascii() and word.isalpha()):
+        return
+    for place in range(1, len(word)):
+        before = word[:place]
+        letter = word[place]
+        after = word[place + 1 :]
+        yield before + after
+        yield before + letter + letter + after
+        yield before + after[:1] + letter + after[1:]
+        for key in _keys_beside(letter):
+            yield before + letter + key + after
+            yield before + key + letter + after
+            if key not in _VOWELS or letter not in _VOWELS:
+                yield before + key + after
+
+
+@cache
+def _keys_beside(letter: str) -> str:
+    """Return the keys to the left and the right of a letter."""
+    row = next(row for row in _KEYBOARD if letter in row)
+    place = row.index(letter)
+    return row[max(place - 1, 0) : place + 2].replace(letter, "")
+
+
+@cache
+def _english() -> Container[str]:
+    """Return the words of English. A bare training machine may lack the dictionary, and then corrects nothing."""
+    if not find_spec("spellchecker"):
+        return ()
+    from spellchecker import SpellChecker
+
+    return SpellChecker().word_frequency.dictionary
