@@ -55,8 +55,7 @@ _FEW_GROUPS = 8.0  # limits that rest on n groups get margins that are 1 + _FEW_
 _MAX_WORDING_LIMIT = 0.9
 # Features from another extractor can also lie too near the mean: nearer than this fraction of the nearest unseen image.
 _MIN_IMAGE_FRACTION = 0.2
-_PREMISE_QUANTILE = 0.99
-_MIN_PREMISE_LIMIT = math.log(5)  # a premise fails only if the question makes its image at least five times rarer
+_MIN_PREMISE_LIMIT = math.log(3)  # a premise fails only if the question makes its image at least three times rarer
 
 
 class Wordings(NamedTuple):
@@ -290,23 +289,23 @@ def _negations(phrases: Tensor, rarities: Tensor) -> Tensor:
 def _limits(distances: Tensor, group_count: int) -> Tensor:
     """Return limits [2, DISTANCES] from the distances of unseen questions, which come from that many groups."""
     image_distances = distances[:, IMAGE].unique()  # sorted, and each image once
-    usual_wording = _high_quantile(distances[:, WORDING].sort().values, _QUANTILE)
-    usual_premise = _high_quantile(distances[:, PREMISE].sort().values, _PREMISE_QUANTILE)
+    usual_wording = _high_quantile(distances[:, WORDING].sort().values)
+    usual_premise = _high_quantile(distances[:, PREMISE].sort().values)
     widening = 1 + _FEW_GROUPS / group_count
 
     lower = distances.new_zeros(DISTANCES)
     lower[IMAGE] = image_distances[0] * _MIN_IMAGE_FRACTION / widening
     lower[PREMISE] = -torch.inf
     upper = distances.new_zeros(DISTANCES)
-    upper[IMAGE] = _high_quantile(image_distances, _QUANTILE) * _IMAGE_MARGIN * widening
+    upper[IMAGE] = _high_quantile(image_distances) * _IMAGE_MARGIN * widening
     if usual_wording > 0:
         upper[WORDING] = (usual_wording + _WORDING_MARGIN * widening).clamp_max(_MAX_WORDING_LIMIT)
     upper[PREMISE] = (usual_premise * widening).clamp_min(_MIN_PREMISE_LIMIT)
     return torch.stack([lower, upper])
 
 
-def _high_quantile(ascending: Tensor, quantile: float) -> Tensor:
-    """Return a quantile of sorted values, but none of the largest few, and at least the median."""
+def _high_quantile(ascending: Tensor) -> Tensor:
+    """Return the `_QUANTILE` of sorted values, but none of the largest few, and at least the median."""
     count = len(ascending)
-    index = min(int(quantile * count), count - 1 - _IGNORED_OUTLIERS)
+    index = min(int(_QUANTILE * count), count - 1 - _IGNORED_OUTLIERS)
     return ascending[max(count // 2, index)]

@@ -68,7 +68,7 @@ class Doubts:
         fits = self._encode_premises(blanked) @ self._premise_images[row]
         return (
             f'In training, questions like this one, with "{distinct[int(fits.argmax())]}", were not asked of such '
-            "images. It may assume something that is not true of this image."
+            "such images. It may assume something that is not true of this image."
         )
 
     def suggestions(self, rows: Integers) -> list[str | None]:

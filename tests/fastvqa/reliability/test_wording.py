@@ -109,7 +109,7 @@ def test_a_false_premise_is_refused_and_not_offered(predictor):
     answer = ask(predictor, CONTRAST, is_scan=False)
     assert answer.abstained and not answer.familiar and answer.confidence <= 0.25
     assert answer.top[0][0] == "yes"  # which is the language prior that the test is for
-    assert re.search('"(was|scan|taken|with|contrast)", were not asked of such images', answer.note)
+    assert re.search('"(was|scan|taken|with|contrast)", were hardly ever asked of such', answer.note)
     assert answer.suggestion != CONTRAST
     assert ask(predictor, "was the scan taken without contrast?", is_scan=False).suggestion != CONTRAST
     assert ask(predictor, PLANE, is_scan=False).answer == "axial"
