@@ -66,9 +66,10 @@ class Doubts:
         # "?" is no word, so it takes a word's pairs away with it, and joins no others into a pair.
         blanked = ListColumn.of(["?" if word == left_out else word for word in words] for left_out in distinct)
         fits = self._encode_premises(blanked) @ self._premise_images[row]
+        culprit = distinct[int(fits.argmax())]
         return (
-            f'In training, questions like this one, with "{distinct[int(fits.argmax())]}", were not asked of such '
-            "such images. It may assume something that is not true of this image."
+            f'In training, questions like this one, with "{culprit}", were hardly ever asked of such images. '
+            "It may assume something that is not true of this image."
         )
 
     def suggestions(self, rows: Integers) -> list[str | None]:
