@@ -1,4 +1,4 @@
-"""Answers under a risk with only onnxruntime, NumPy and Pillow, from a folder of `fastvqa.export --onnx`.
+"""Answers under a risk with only onnxruntime, tokenizers, NumPy and Pillow, from `fastvqa.export --onnx`'s folder.
 
 python examples/onnx_answer.py exported/mine photo.jpg "What colour is the bus?" --risk 0.1
 """
@@ -30,8 +30,13 @@ class Model:
         self.answers = vocabulary["answers"]
         self.token_ids = {word: number for number, word in enumerate(vocabulary["words"], 2)}  # 0 pads, 1 is unknown
         inputs = {each.name for each in self.session.get_inputs()}
-        if inputs != {"words", "phrases", "image", "pixels"} or "side" not in self.settings:
+        if inputs - {"sentence_tokens"} != {"words", "phrases", "image", "pixels"} or "side" not in self.settings:
             raise ValueError("this model takes other inputs than an open question's words and an encoder's pixels")
+        self.tokenizer = None
+        if "sentence_tokens" in inputs:
+            from tokenizers import Tokenizer  # only a model with a text encoder needs it
+
+            self.tokenizer = Tokenizer.from_file(str(folder / self.settings["tokenizer"]))
 
     def pixels(self, path: Path) -> np.ndarray:
         """Read an image as the encoder takes it: upright, on white, and resized to [side, side, 3]."""
@@ -71,6 +76,8 @@ class Model:
             "image": np.int64([0]),  # each question's row in `pixels`
             "pixels": self.pixels(image)[None],
         }
+        if self.tokenizer:
+            inputs["sentence_tokens"] = np.int64([self.tokenizer.encode(" ".join(words) + self.settings["ending"]).ids])
         answers, _, confidence, familiar, risk_score = (output[0] for output in self.session.run(None, inputs))
         thresholds = [threshold for level, threshold in self.settings["thresholds"] if level <= risk]
         passes = risk_score >= (thresholds[-1] if thresholds else math.inf)

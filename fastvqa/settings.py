@@ -108,6 +108,7 @@ class DefaultContext(NamedTuple):
     preset: str
     training_questions: int
     choices: Mapping[str, Any]  # the settings that the user gave, by name; unrelated to `Setting.choices`
+    has_hub_encoder: bool = False  # whether the images went through an encoder that was downloaded
 
 
 class Settings(SimpleNamespace):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 NO_LABEL = -100  # pads `Batch.target`
@@ -23,6 +24,8 @@ class Batch(NamedTuple):
         group: [B] the index of each question's type, such as "how many".
         target: [B, A] the classes of each question's answers, the best first, padded with `NO_LABEL`.
         score: [B, A] the soft targets of those classes, from 0 to 1.
+        sentence: [B, S] the frozen `--text-encoder`'s vector for each question whose wording is new to the trained
+            model, and zeros for the others. It is empty in training, and wherever there is no such question.
     """
 
     words: Tensor
@@ -33,3 +36,4 @@ class Batch(NamedTuple):
     group: Tensor
     target: Tensor
     score: Tensor
+    sentence: Tensor = torch.empty(0, 0)

@@ -32,7 +32,10 @@ class Collator:
         target: [N, A] its answers' classes, padded with `NO_LABEL`.
         score: [N, A] their soft targets.
         image: [N] its image's row in the store. Without a store, each question has a number of its own.
+        sentences: [N, S] its vector from a text encoder, if the backbone's `precompute` has set them.
     """
+
+    sentences: torch.Tensor | None = None
 
     def __init__(
         self,
@@ -76,6 +79,10 @@ class Collator:
         regions, boxes, counts = self.source(image_rows, dtype, images is not None)
         target = np.where(is_real[:, None], self.target.numpy()[rows], NO_LABEL)
         score = is_real[:, None] * self.score.numpy()[rows]
+        if self.sentences is None:
+            sentence = torch.empty(0, 0, device=self.device)
+        else:
+            sentence = to_device(self.sentences.numpy()[rows], self.device)
         return Batch(
             words=to_device(words, self.device),
             image=to_device(image_of_question, self.device),
@@ -85,6 +92,7 @@ class Collator:
             group=to_device(self.question_type.numpy()[rows], self.device),
             target=to_device(target, self.device),
             score=to_device(score, self.device),
+            sentence=sentence,
         )
 
     def by_image(self, size: int) -> list[Indices]:

@@ -35,6 +35,7 @@ _SETTINGS_OF_RUNS = (
     "min_word_groups",
     "rank",
     "rank_ratio",
+    "text_encoder",
     "word_vectors",
 )
 _RESERVED_TOKENS = 2  # padding and the unknown word, which a backbone adds to the words of its `Spec`

@@ -33,7 +33,11 @@ _IN_EVERY_RUN = GENERAL | ENSEMBLE  # a run that is no ensemble holds the ensemb
 
 
 def resolve(
-    choices: Mapping[str, Any], training_questions: int, source: Settings | None = None, saved: Path | None = None
+    choices: Mapping[str, Any],
+    training_questions: int,
+    source: Settings | None = None,
+    saved: Path | None = None,
+    has_hub_encoder: bool = False,
 ) -> Settings:
     """Return every setting of a new run.
 
@@ -45,6 +49,7 @@ def resolve(
         training_questions: Their number chooses the preset, and some defaults.
         source: The settings of the run that `--init-from` names.
         saved: The folder in which that run saved its backbone.
+        has_hub_encoder: Whether the data's images went through an encoder that was downloaded.
 
     Raises:
         InputError: If a choice is invalid, does not apply to this run, or conflicts with another.
@@ -60,7 +65,7 @@ def resolve(
 
     values = {name: setting.default_under(preset) for name, setting in (_IN_EVERY_RUN | used).items()}
     plugins = _used_classes(given, saved)
-    context = DefaultContext(preset, training_questions, given)
+    context = DefaultContext(preset, training_questions, given, has_hub_encoder)
     declared = known_settings(given) | used
     for plugin in plugins:
         # A backbone may have a default for a method's setting, which a run of another method lacks.

@@ -29,6 +29,7 @@ class ModelFacts:
     encoder_precision: str | None
     includes_encoder: bool  # whether the export holds the encoder's weights
     base_model: str | None  # the name on the Hub of the encoder that it holds, if that has one
+    text_encoder: str | None  # the name of the sentence model that it holds, if it has one
     region_width: int
     reads_pixels: bool  # whether its backbone takes the images themselves
     answer_count: int

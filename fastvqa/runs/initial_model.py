@@ -9,6 +9,7 @@ from fastvqa.data.questions import Questions
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
 from fastvqa.models import Spec
+from fastvqa.models.text_encoder import has_saved_text_encoder
 from fastvqa.models.words import load_word_vectors
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.runs.compatibility import check_boxes
@@ -38,7 +39,8 @@ def model_to_resume(folder: RunFolder, config: RunConfig, data: VQADataset, trai
     """
     settings = config.settings
     vocabulary = folder.read_vocabulary()
-    model = _build(config, vocabulary, train, folder.backbone if settings.init_from else None)
+    has_own_files = settings.init_from or has_saved_text_encoder(folder.backbone)
+    model = _build(config, vocabulary, train, folder.backbone if has_own_files else None)
     if config.frozen_digest and config.frozen_digest != model.backbone.frozen_digest():
         name = getattr(settings, "weights", "") or settings.backbone
         raise InputError(f"{folder.path} cannot be resumed: the frozen weights of {name} have changed")
@@ -88,7 +90,7 @@ def _from_source(
     fingerprints = run_on_rank0(combined_fingerprints)
     vocabulary = warm_start.extend(vocabulary)
     config = warm_start.inherit_config(config)
-    model = _build(config, vocabulary, train, source.backbone)
+    model = _build(config, vocabulary, train, warm_start.saved_backbone(config))
     if "word_vectors" in config.given:  # a file that only the source named may be gone
         _load_any_word_vectors(model, vocabulary)  # only new words keep them, as the source's weights come next
     warm_start.copy_into(model)

@@ -10,13 +10,17 @@ from typing import Any
 
 from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.folder import MANIFEST
+from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.image_resolver import EncoderFlags, ImageResolver
 from fastvqa.ingest.migrations import upgrade_encoder
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.preparation import write_prepared_data
+from fastvqa.ingest.prepared import open_data
 from fastvqa.ingest.split_names import check_split_name, normalise_split_name
 from fastvqa.ingest.summary import Summary
+from fastvqa.models.text_encoder import NO_TEXT_ENCODER, open_text_encoder
 from fastvqa.runs.folder import RunFolder
+from fastvqa.utils.console import warn
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import StrPath, as_paths, read_json, reading
 
@@ -89,7 +93,7 @@ def prepare(
         stored_config = _stored_encoder(Path(name)) if name else None
         encoders = EncoderFlags(name, grid, precision, device_name=device, stored_config=stored_config)
         resolver = ImageResolver(_optional_path(images), feature_paths, encoders, features_name=features_name)
-    return write_prepared_data(
+    summary = write_prepared_data(
         Path(out),
         _optional_path(source),
         given_splits,
@@ -98,6 +102,22 @@ def prepare(
         val_from=val_from,
         near_copies=near_copies,
     )
+    _fetch_text_encoder(Path(out))
+    return summary
+
+
+def _fetch_text_encoder(folder: Path) -> None:
+    """Download the text encoder that a default run on the data in `folder` would use, so that it needs no network."""
+    data = open_data(folder)
+    if not (data.encoder and data.encoder.revision and "train" in data.sizes):
+        return
+    name = resolve({}, data.sizes["train"], has_hub_encoder=True).text_encoder
+    if name == NO_TEXT_ENCODER:
+        return
+    try:
+        open_text_encoder(name)
+    except InputError as error:
+        warn(f"the data is ready, but {error}")
 
 
 def _optional_path(path: StrPath | None) -> Path | None:

@@ -84,8 +84,9 @@ def _new_config(folder: RunFolder, choices: dict[str, Any], data: VQADataset) ->
         if "memory" in source_config.given:
             # The user's choice about the retrieval head stays a choice, so that this run passes it on in its turn.
             choices = {"memory": source_settings.memory} | choices
+    has_hub_encoder = bool(data.encoder and data.encoder.revision)
     return RunConfig(
-        settings=resolve(choices, len(data.split("train")), source_settings, source_backbone),
+        settings=resolve(choices, len(data.split("train")), source_settings, source_backbone, has_hub_encoder),
         given=choices,
         encoder=data.encoder,
         region_width=data.store.width if data.store else 0,

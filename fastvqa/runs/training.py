@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,7 @@ from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.inference import EncodedBatch, collator_for, map_batches
 from fastvqa.runs.initial_model import model_to_resume, new_model
 from fastvqa.runs.model_file import FitResults
+from fastvqa.runs.readout_fit import fit_readouts
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.console import log, warn
 from fastvqa.utils.distributed import run_on_rank0
@@ -132,7 +134,7 @@ class _Training:
             run_on_rank0(self._start_folder)
             with tensorboard(folder.tensorboard, trainer.progress.history) as log_epoch:
                 return trainer.run(
-                    val_accuracy=lambda: self._accuracy(val_collator),
+                    val_accuracy=lambda: float(self._scores(val_collator).mean()),
                     best_epoch=BestEpoch(self.model, folder.best, len(val_collator.questions)),
                     checkpointer=checkpointer,
                     save_every=self.execution.save_every,
@@ -155,8 +157,8 @@ class _Training:
         if self.settings.init_from:  # so that resuming does not need the source run
             self.model.backbone.save(self.folder.backbone)
 
-    def _accuracy(self, collator: Collator) -> float:
-        """Return the uncalibrated model's mean score on the collator's questions."""
+    def _scores(self, collator: Collator, shared: bool = True) -> np.ndarray:
+        """Return the uncalibrated model's score on each of the collator's questions. `map_batches` takes `shared`."""
         questions = collator.questions
         choices = self.vocabulary.choices(questions).to(self.model.device)
 
@@ -165,11 +167,21 @@ class _Training:
             _, columns = fk.row_max(restrict_to_choices(log_p, choices[batch.rows]))
             return [columns]
 
-        (columns,) = map_batches(self.model, collator, best_answer)
+        (columns,) = map_batches(self.model, collator, best_answer, shared=shared)
         answers = self.vocabulary.answers_to(questions, columns)
-        return float(Outcomes.of(questions, answers, None).score.mean())
+        return Outcomes.of(questions, answers, None).score
+
+    def _fit_readouts(self) -> None:
+        """Fit the read-outs of any text encoder, in this process alone. Only val's selection split has a say."""
+
+        def score(questions: Questions) -> np.ndarray:
+            return self._scores(collator_for(self.model, self.vocabulary, questions, self.data.store), shared=False)
+
+        val = self.checked_val.questions
+        fit_readouts(self.model, self.train, sample_groups(val[selection_mask(val)], _MAX_VAL_PER_EPOCH), score)
 
     def _calibrate_and_save(self, results: FitResults) -> None:
+        self._fit_readouts()
         trained = TrainedModel(self.config, self.vocabulary, self.model, results)
         evaluator = Evaluator(trained, self.data)
         evaluator.fit_ood_detector()

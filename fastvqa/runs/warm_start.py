@@ -5,6 +5,7 @@ weights fill the first rows of each layer that has grown.
 """
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +16,15 @@ from fastvqa.data.answers import canonical_answer
 from fastvqa.data.dataset import VQADataset
 from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.methods.model import VQAModel
+from fastvqa.models import Backbone
 from fastvqa.models.layers import WeightNormLinear
+from fastvqa.models.updn import UpDn
 from fastvqa.runs.compatibility import compatible_store
 from fastvqa.runs.config import RunConfig
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
-from fastvqa.utils.weights import Growth, copy_into, named_tensors
+from fastvqa.utils.weights import Growth, copy_into, named_tensors, under
 
 
 class WarmStart:
@@ -54,6 +57,12 @@ class WarmStart:
         frozen = _frozen_parameters(members[0].backbone)
         return bool(frozen) and frozen == _frozen_parameters(members[-1].backbone)
 
+    def saved_backbone(self, config: RunConfig) -> Path | None:
+        """Return the folder of the source's backbone, or None if the new run names another text encoder."""
+        old_name = getattr(self.source.config.settings, "text_encoder", None)
+        is_same = getattr(config.settings, "text_encoder", None) == old_name
+        return self.folder.backbone if is_same else None
+
     def extend(self, vocabulary: Vocabulary) -> Vocabulary:
         """Return the source's words and answers in their old order, followed by those that only `vocabulary` has."""
         old = self.source.vocabulary
@@ -78,7 +87,8 @@ class WarmStart:
         growth = {word_growth, answer_growth}
         for index, member in enumerate(model.members):
             old_member = old_model.members[index % len(old_model.members)]
-            self._copy(named_tensors(old_member.backbone), member.backbone, growth)
+            tensors = _backbone_tensors(old_member.backbone, member.backbone)
+            self._copy(tensors, member.backbone, growth)
             if type(member.method) is not type(old_member.method):
                 continue
             old_methods = [old_member.method, *old_member.auxiliary]
@@ -105,6 +115,25 @@ def _frozen_parameters(module: nn.Module) -> set[nn.Parameter]:
 def _without_lora_wrappers(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Name the tensors as they are named without LoRA, which moves each adapted layer's own under "base_layer"."""
     return {name.replace(".base_layer", ""): tensor for name, tensor in tensors.items()}
+
+
+def _backbone_tensors(old: Backbone, new: Backbone) -> dict[str, Tensor]:
+    """Return the tensors with which the backbone `new` starts: those of `old`, apart from any read-out's.
+
+    A read-out is fitted anew after training. It inherits only which pairs of words the network knows, and those
+    only if the source asked at least as many groups to have used them.
+    """
+    tensors = named_tensors(old)
+    if not isinstance(new, UpDn):
+        return tensors
+    inherited = {name: tensor for name, tensor in tensors.items() if not name.startswith("sentence_readout.")}
+    if new.sentence_readout is None:
+        return inherited
+    inherited |= under("sentence_readout", named_tensors(new.sentence_readout))
+    pairs = "sentence_readout.common_pairs"
+    if pairs in tensors and old.spec.settings.min_word_groups >= new.spec.settings.min_word_groups:
+        inherited[pairs] = tensors[pairs]
+    return inherited
 
 
 def _method_tensors(old: Any, new: Any) -> dict[str, Tensor]:

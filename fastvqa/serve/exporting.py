@@ -13,6 +13,7 @@ from typing import Any
 
 from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.models import BACKBONES
+from fastvqa.models.text_encoder import DEFAULT_TEXT_ENCODER, NO_TEXT_ENCODER
 from fastvqa.report.model_card import ModelFacts, write_card
 from fastvqa.runs.config import PATH_PLACEHOLDER, DataSource, RunConfig
 from fastvqa.runs.folder import RunFolder
@@ -28,7 +29,7 @@ from fastvqa.utils.outputs import atomic_directory
 from fastvqa.vision.transformers_model import save_tower
 
 _PATH_SETTINGS = ("init_from", "weights", "word_vectors")
-_MODEL_SETTINGS = ("backbone", "tokenizer")  # these may name either a model of the hub or a folder
+_MODEL_SETTINGS = ("backbone", "text_encoder", "tokenizer")  # these may name either a model of the hub or a folder
 _START_OF_PATH = re.compile(r"~|(\.{0,2}|[A-Za-z]:)/")  # ~, /, ./, ../ or a Windows drive
 
 
@@ -52,7 +53,7 @@ def export_run(folder: RunFolder, out: Path, onnx: bool, data: Path | None, keep
         config = _config_without_paths(config)
         exported.start(config, trained.vocabulary, fingerprints=None)
         trained.save(exported)
-        for file in exported.backbone.glob("*config.json"):  # transformers notes there where it loaded a model from
+        for file in exported.backbone.rglob("*config.json"):  # transformers notes there where it loaded a model from
             write_json(file, _without_paths(read_json(file)))
         metrics = metrics | {"backbone": config.settings.backbone}
         write_json(exported.metrics, metrics)
@@ -88,6 +89,7 @@ def _card_facts(name: str, trained: TrainedModel, config: RunConfig, onnx: bool)
     encoder_name = config.encoder.name if config.encoder else None
     is_hub_encoder = trained.needs_encoder and encoder_name != PATH_PLACEHOLDER
     is_recalibrated = config.calibration_data.fingerprint != config.data.fingerprint
+    text_encoder = getattr(config.settings, "text_encoder", NO_TEXT_ENCODER)
     return ModelFacts(
         name=name,
         settings=config.settings,
@@ -98,6 +100,7 @@ def _card_facts(name: str, trained: TrainedModel, config: RunConfig, onnx: bool)
         encoder_precision=config.encoder.precision if config.encoder and config.encoder.is_model else None,
         includes_encoder=trained.needs_encoder,
         base_model=encoder_name if is_hub_encoder else None,
+        text_encoder=None if text_encoder.lower() == NO_TEXT_ENCODER else text_encoder,
         region_width=config.region_width,
         reads_pixels=trained.model.backbone.reads_pixels,
         answer_count=len(trained.vocabulary.answers),
@@ -147,7 +150,8 @@ def _is_public_model(name: str) -> bool:
     A relative path looks like a name on the hub, and the run may have been trained from another working directory.
     So a name counts as the hub's only if the hub's cache has it.
     """
-    return name in BACKBONES or is_import_path(name) or hub.is_in_cache(name)
+    is_built_in = name in BACKBONES or name.lower() in (NO_TEXT_ENCODER, DEFAULT_TEXT_ENCODER.lower())
+    return is_built_in or is_import_path(name) or hub.is_in_cache(name)
 
 
 def _without_paths(value: Any) -> Any:

@@ -26,6 +26,8 @@ from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import NO_CHOICE
 from fastvqa.models.base import UNKNOWN_WORD, Backbone
 from fastvqa.models.image_vectors import image_vectors
+from fastvqa.models.text_encoder import ENDING, SAVED_FOLDER, TOKENIZER
+from fastvqa.models.updn import UpDn
 from fastvqa.reliability.out_of_distribution import Measures, is_in_distribution
 from fastvqa.reliability.phrases import phrase_table
 from fastvqa.runs.trained import TrainedModel
@@ -45,6 +47,7 @@ _DYNAMIC_AXES = {
     "words": ("questions", "words"),
     "phrases": ("questions", "phrases"),
     "tokens": ("questions", "tokens"),
+    "sentence_tokens": ("questions", "sentence_tokens"),
     "choices": ("questions", "choices"),
     "image": ("questions",),
     "pixels": ("pictures",),
@@ -71,6 +74,8 @@ class Graph(nn.Module):
         if self.encoder and isinstance(self.encoder.model, TransformersModel):
             # torch.onnx takes only the parameters of submodules, and the encoder is no module.
             self.tower = self.encoder.model.model
+        self.text_encoder = self.backbone.text_encoder if isinstance(self.backbone, UpDn) else None
+        self.sentence_model = self.text_encoder.module() if self.text_encoder else None
 
     def inputs(
         self, questions: Questions, store: FeatureStore | None, images: Mapping[str, ImageInput]
@@ -93,6 +98,8 @@ class Graph(nn.Module):
         has_own_tokenizer = type(backbone).tokenise is not Backbone.tokenise
         if has_own_tokenizer:
             inputs["tokens"] = batch.words
+        if self.text_encoder:
+            inputs["sentence_tokens"] = self.text_encoder.tokens(questions)
         if trained.fitted.had_choices:
             choices = trained.vocabulary.choices(questions)
             inputs["choices"] = nn.functional.pad(choices, (0, 1), value=NO_CHOICE)  # so that no axis is empty
@@ -125,6 +132,8 @@ class Graph(nn.Module):
             target=zeros + NO_LABEL,
             score=zeros.float(),
         )
+        if self.sentence_model:
+            batch = batch._replace(sentence=self.sentence_model(inputs["sentence_tokens"]))
         batch = self.backbone.precomputed(batch)
         features = self.scorer.model.encode(batch)
         detector = self.scorer.familiarity
@@ -184,6 +193,9 @@ class Graph(nn.Module):
         settings["typos"] = respeller.typos() if respeller else {}
         settings["rewrites"] = respeller.rewrites if respeller else []
         settings["max_words"] = trained.config.settings.max_words
+        if self.text_encoder:
+            settings["tokenizer"] = f"backbone/{SAVED_FOLDER}/{TOKENIZER}"
+            settings["ending"] = ENDING
         if self.encoder:
             preprocessing = self.encoder.config.preprocessing
             settings["side"] = preprocessing["side"]

@@ -76,6 +76,15 @@ def load_config(name: str | Path, revision: str | None = None) -> Any:
     return config
 
 
+def load_tokenizer(name: str | Path) -> Any:
+    """Return the tokenizer that comes with a model, and refuse a model that has none."""
+    tokenizer = load("AutoTokenizer", name)
+    # With no vocabulary file, transformers builds a tokenizer to which every word is unknown.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise InputError(f"{name} has no tokenizer; save the model and its tokenizer into one folder, and name that")
+    return tokenizer
+
+
 def current_revision(name: str) -> str | None:
     """Return the commit that the hub serves under `name`, or served last if it is out of reach. A folder has none."""
     load_config(name)
@@ -95,6 +104,25 @@ def file_of(name: str, file: str, revision: str | None = None) -> Path:
 
     with as_input_error(name, Exception, problem="is no folder, and cannot be had from the hub or its cache"):
         return Path(hf_hub_download(name, file, revision=revision))
+
+
+def cached_file(name: str, file: str) -> Path:
+    """Return the local path of one file of a model. Unlike `file_of`, ask the hub only if its cache lacks the file.
+
+    Raises:
+        InputError: If the model has no such file, or it cannot be had.
+    """
+    if Path(name).is_dir():
+        if not (Path(name) / file).is_file():
+            raise InputError(f"{name} has no {file}")
+        return Path(name) / file
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # raised for a name that the hub does not allow
+        path = try_to_load_from_cache(name, file)
+        if isinstance(path, str):
+            return Path(path)
+    return file_of(name, file)
 
 
 def is_in_cache(name: str) -> bool:

@@ -21,7 +21,6 @@ from fastvqa.models.zoo.lora import freeze_or_adapt, parameters_without_adapters
 from fastvqa.models.zoo.output_cache import Tower, model_digest, serve_outputs
 from fastvqa.models.zoo.transformer import TRANSFORMER_DEFAULTS
 from fastvqa.utils import hub
-from fastvqa.utils.errors import InputError
 
 _TOKENISE_CHUNK = 10_000  # questions
 _MIN_TOKENS = 3  # room for one token between a tokenizer's start and end
@@ -57,13 +56,7 @@ class Pretrained(Backbone):
 
     def load_tokenizer(self) -> Any:
         """Return the tokenizer that comes with the model."""
-        tokenizer = hub.load("AutoTokenizer", self.origin)
-        # With no vocabulary file, transformers builds a tokenizer to which every word is unknown.
-        if len(tokenizer) <= len(tokenizer.all_special_tokens):
-            raise InputError(
-                f"{self.origin} has no tokenizer; save the model and its tokenizer into one folder, and name that"
-            )
-        return tokenizer
+        return hub.load_tokenizer(self.origin)
 
     def used_part(self, model: Any) -> Any:
         """Return the part of the loaded model that this backbone runs. By default, that is all of it."""
