@@ -95,7 +95,7 @@ class OutOfDistributionDetector(Buffers):
     variances: Tensor  # [components + 1]: along each axis, and then along any other direction
     phrases: Tensor  # [P]: the `phrase_set` of training's common phrases
     rarities: Tensor  # [P + 1]: the inverse document frequency of each, and then of any other phrase
-    val_phrases: Tensor  # the `phrase_set` of the further ones that are common in val
+    val_phrases: Tensor  # the `phrase_set` of the further ones that are common in val's selection split
     negations: Tensor  # the `phrase_set` of the words that negate, apart from any in a fixed instruction
     training_limits: Tensor  # [2, DISTANCES]: the lower limits, and the upper ones
     limits: Tensor  # the same, widened to take in val's images
@@ -162,9 +162,9 @@ class OutOfDistributionDetector(Buffers):
         self.phrases = phrases.to(distances.device)
         self.rarities = rarities.to(distances.device)
 
-    def learn_wordings(self, val: Questions, min_groups: int) -> None:
-        """Count as known the phrases that `min_groups` groups of `val` used, in the place of an earlier val's."""
-        new_phrases = common_phrases(val, min_groups).difference(self.phrases.tolist())
+    def learn_wordings(self, selection: Questions, min_groups: int) -> None:
+        """Count as known the phrases that `min_groups` groups of val's selection split used, and no earlier val's."""
+        new_phrases = common_phrases(selection, min_groups).difference(self.phrases.tolist())
         self.val_phrases = phrase_set(new_phrases).to(self.phrases.device)
 
     def widen_limits(self, val_distances: Tensor, group_count: int) -> None:

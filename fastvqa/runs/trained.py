@@ -32,6 +32,7 @@ from fastvqa.reliability.rank import choose_rank
 from fastvqa.reliability.respelling import Respeller
 from fastvqa.reliability.risk import DELTA, Guarantee
 from fastvqa.reliability.scorer import Scorer, Scores, ranked_log_probabilities
+from fastvqa.reliability.val_split import selection_mask
 from fastvqa.runs import migrations
 from fastvqa.runs.config import RunConfig
 from fastvqa.runs.doubts import Doubts
@@ -146,8 +147,8 @@ class TrainedModel:
         model = self.model
         detector = self.scorer.familiarity
         val = self.respelled(val)
-        if detector:
-            detector.learn_wordings(val, model.settings.min_word_groups)
+        if detector:  # this decides which questions may be answered, so the risk-calibration split has no say
+            detector.learn_wordings(val[selection_mask(val)], model.settings.min_word_groups)
         reseed(model.settings.seed, model.device)
         self.scorer = Scorer(model, detector)
         with (

@@ -15,6 +15,8 @@ from fastvqa.data.question import Question, words_of
 from fastvqa.data.questions import Questions
 from fastvqa.reliability.phrases import common_phrases
 from fastvqa.reliability.respelling import Respeller
+from fastvqa.reliability.val_split import selection_mask
+from fastvqa.runs.trained import TrainedModel
 from tests.support import RELEASED_FOLDERS, tiny
 from tests.support.stored import files_that_hold
 from tests.support.tasks import QUICK, prepared
@@ -149,6 +151,21 @@ def test_calibrate_makes_familiar_only_what_its_val_held(run, tmp_path):
 
     api.calibrate(tmp_path / "new", data=run.parent / "data", out=tmp_path / "back")
     assert not ask(Predictor(tmp_path / "back", "cpu"), held[0]).familiar
+
+
+def test_the_split_that_tests_the_thresholds_makes_no_wording_familiar(run, tmp_path, monkeypatch):
+    vals = []
+    fit = TrainedModel.fit
+    monkeypatch.setattr(TrainedModel, "fit", lambda self, val, *a, **k: vals.append(val) or fit(self, val, *a, **k))
+    texts = [f"Which is view {number}?" for number in range(15)]  # each is asked of ten images
+    data = write_data(tmp_path, {"val": 150}, lambda number, text: texts[number % 15] if text == PLANE else text)
+    api.calibrate(run, data=data, out=tmp_path / "new")
+    (val,) = vals
+    counts = val[selection_mask(val)].text.counts()
+    expected = [counts.get(text, 0) >= 3 for text in texts]
+    assert any(expected) and not all(expected)
+    calibrated = Predictor(tmp_path / "new", "cpu")
+    assert ["new to the model" not in ask(calibrated, text).note for text in texts] == expected
 
 
 def test_among_free_wordings_a_new_word_keeps_its_confidence_but_has_no_guarantee(tmp_path):
