@@ -1,7 +1,8 @@
 """Rewrites a question that differs from a known wording only in form: by a typo, a contraction or a courtesy.
 
 No rewriting may change the meaning. So a word is taken for a typo only if it is no word of English, and one slip of the
-fingers leads to it from exactly one known word. Other languages have no dictionary here, and so get no corrections.
+fingers leads to it from exactly one known word. Other languages have no dictionary here, so a model of one gets no
+corrections, even of the words that it shares with English.
 """
 
 import re
@@ -24,14 +25,19 @@ _CONTRACTIONS = (
     *((f"{verb}n t", f"{verb} not") for verb in ("is", "are", "was", "were", "does", "do", "did", "has", "have")),
     ("can t", "cannot"),
 )
-_COURTESIES = (  # dropped from the start or the end of a question, unless training had them
+# Courtesies are dropped unless training had them. Few are safe to drop from the end: "what does this tell me?"
+_CLOSINGS = ("thank you", "thanks", "please", "pls")
+_OPENINGS = (
     *(f"{verb} you {please}tell me" for verb in ("can", "could", "would") for please in ("please ", "")),
     *("i would like to know", "i d like to know", "i want to know", "do you know", "i wonder", "let me know"),
-    *("tell me", "excuse me", "thank you", "thanks", "please", "pls", "kindly", "hello", "hi", "hey"),
+    *("tell me", "excuse me", "kindly", "hello", "hi", "hey"),
+    *_CLOSINGS,
 )
+_QUOTING = ("say", "says", "said", "saying", "read", "reads", "word", "words")  # what follows these is no courtesy
 _KEYBOARD = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
 _VOWELS = "aeiouy"
 _MIN_WORD_LENGTH = 4  # a slip in a shorter word too often gives another abbreviation
+_MIN_ENGLISH_FRACTION = 2 / 3  # of a model's words. The dictionary has 0.9 of VQA-RAD's.
 
 
 class Respeller:
@@ -83,10 +89,11 @@ class Respeller:
     def rewrites(self) -> list[tuple[str, str]]:
         """Regular expressions with their replacements, for a question's words once they are joined by spaces."""
         rewrites = [(f"(?<![^ ]){form}(?![^ ])", known_form) for form, known_form in self._contractions.items()]
-        if self._courtesies:
-            any_courtesy = "|".join(self._courtesies)
-            rewrites.append((f"^(?:(?:{any_courtesy}) )+", ""))
-            rewrites.append((f"(?: (?:{any_courtesy})){{1,3}}$", ""))
+        if any_opening := "|".join(self._unknown(_OPENINGS)):
+            rewrites.append((f"^(?:(?:{any_opening}) )+", ""))
+        if any_closing := "|".join(self._unknown(_CLOSINGS)):
+            not_quoted = "".join(f"(?<! {word})" for word in _QUOTING)
+            rewrites.append((f"{not_quoted}(?: (?:{any_closing})){{1,3}}$", ""))
         return rewrites
 
     @cached_property
@@ -100,13 +107,12 @@ class Respeller:
                 replacements[long] = short
         return replacements
 
-    @cached_property
-    def _courtesies(self) -> list[str]:
-        return [courtesy for courtesy in _COURTESIES if not self._knows_all(courtesy)]
+    def _unknown(self, forms: Sequence[str]) -> list[str]:
+        return [form for form in forms if not self._knows_all(form)]
 
     @cached_property
     def _last_words_of_forms(self) -> set[str]:
-        return {form.split()[-1] for form in (*self._contractions, *self._courtesies)}
+        return {form.split()[-1] for form in (*self._contractions, *self._unknown(_OPENINGS))}
 
     def _knows_all(self, form: str) -> bool:
         words = form.split()
@@ -123,9 +129,15 @@ class Respeller:
         if word in self._words:
             return None
         meant = self._slips_starting_with(word[0]).get(word)
-        if meant is None or meant not in _english() or word in _english():
+        if meant is None or not self._is_english:
             return None
-        return meant
+        return meant if meant in _english() and word not in _english() else None
+
+    @cached_property
+    def _is_english(self) -> bool:
+        """Whether the model's language is English, to judge by those of its words that can have a typo."""
+        words = [word for word in self._words if len(word) >= _MIN_WORD_LENGTH and word.isalpha()]
+        return sum(word in _english() for word in words) >= _MIN_ENGLISH_FRACTION * len(words)
 
     def _slips_starting_with(self, initial: str) -> dict[str, str | None]:
         """Return the slips of the known words with this first letter, each with its word, or None if it has several."""
