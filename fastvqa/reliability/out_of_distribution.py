@@ -44,7 +44,12 @@ DISTANCES = 4
 _MAX_COMPONENTS = 128
 _MAX_TABLE_SIZE = 1 << 17  # phrases that are measured at once, with their padding
 _MAX_PREMISE_WORDS = 64  # of a question, in fitting the test of the premise
-_NEGATIONS = ("not", "no", "non", "none", "never", "without", "cannot", "neither", "nor", "nothing", "nobody")
+_NEGATED_STEMS = ("isn", "aren", "wasn", "weren", "doesn", "don", "didn", "hasn", "haven", "hadn", "ain")
+_NEGATED_MODAL_STEMS = ("can", "won", "couldn", "wouldn", "shouldn", "mustn")
+_NEGATIONS = (  # as phrases, in which "isn't" is the pair "isn t"
+    *("not", "no", "non", "none", "never", "without", "cannot", "neither", "nor", "nothing", "nobody", "nowhere"),
+    *(stem + ending for stem in _NEGATED_STEMS + _NEGATED_MODAL_STEMS for ending in (" t", "t")),
+)
 
 # The upper limits start from a quantile of the distances of unseen inputs, of which the largest few never count.
 _QUANTILE = 0.98
@@ -96,7 +101,7 @@ class OutOfDistributionDetector(Buffers):
     phrases: Tensor  # [P]: the `phrase_set` of training's common phrases
     rarities: Tensor  # [P + 1]: the inverse document frequency of each, and then of any other phrase
     val_phrases: Tensor  # the `phrase_set` of the further ones that are common in val's selection split
-    negations: Tensor  # the `phrase_set` of the words that negate, apart from any in a fixed instruction
+    negations: Tensor  # the `phrase_set` of the phrases that negate, apart from any in a fixed instruction
     training_limits: Tensor  # [2, DISTANCES]: the lower limits, and the upper ones
     limits: Tensor  # the same, widened to take in val's images
 

@@ -177,8 +177,9 @@ def test_among_free_wordings_a_new_word_keeps_its_confidence_but_has_no_guarante
     assert ask(predictor, reword(1, PLANE), risk=0.3).answer == "axial"
     new = ask(predictor, reword(9000, PLANE), risk=0.3)
     assert new.abstained and new.familiar and new.confidence > 0.8 and 'word "9000"' in new.note
-    negated = ask(predictor, reword(1, "What is not the plane?"), risk=0.3)
-    assert negated.abstained and not negated.familiar and negated.confidence <= 0.25
+    for verb in ("is not", "isnt", "shouldn't be", "won’t be"):
+        negated = ask(predictor, reword(1, f"What {verb} the plane?"), risk=0.3)
+        assert negated.abstained and not negated.familiar and negated.confidence <= 0.25
     assert files_that_hold(tmp_path / "r", "case study") and not files_that_hold(tmp_path / "r", "case 30.")
 
 
