@@ -33,10 +33,13 @@ def fit_readouts(model: VQAModel, train: Questions, val: Questions, score: Calla
     if not isinstance(first, UpDn) or first.sentence_readout is None:
         return
     model.eval()
-    words = first.word_ids(train.one_for_each_text().words).to(model.device)
-    slots = ListColumn.of(first.sentence_readout.pair_slots(words).tolist())
-    common_slots = sorted(common_parts(train, train.text, slots, model.settings.min_word_groups))
-    wordings = _wordings(train, set(first.spec.words))
+    min_groups = model.settings.min_word_groups
+    words_by_text = train.one_for_each_text().words
+    slots = ListColumn.of(first.sentence_readout.pair_slots(first.word_ids(words_by_text).to(model.device)).tolist())
+    common_slots = sorted(common_parts(train, train.text, slots, min_groups))
+    # The vocabulary may have inherited rarer words, which an export takes out without fitting the read-out again.
+    common_words = common_parts(train, train.text, words_by_text, min_groups)
+    wordings = _wordings(train, common_words.intersection(first.spec.words))
     sentences = first.sentence_vectors(wordings)
     assert sentences is not None
     words = first.word_ids(wordings.words).to(model.device)

@@ -27,6 +27,7 @@ from fastvqa.runs import readout_fit
 from fastvqa.utils import hub
 from tests.support import ROOT, painted, python, tiny
 from tests.support.pretend_device import PretendDevice
+from tests.support.stored import files_that_hold
 
 # The synthetic sentence model gives each of these the vector of a word that training has.
 SYNONYMS = {"hue": "colour", "upper": "top", "dim": "dark"}
@@ -236,6 +237,19 @@ def test_an_ensemble_runs_one_model_once_on_each_wording_and_fits_no_rare_word(
     backbones = [member.backbone for member in Predictor(tmp_path / "run", "cpu").trained.model.members]
     assert all(backbone.text_encoder is backbones[0].text_encoder for backbone in backbones)
     assert all(backbone.sentence_readout.is_fitted for backbone in backbones)
+
+
+def test_an_inherited_rare_word_is_not_fitted_and_the_export_drops_it(worded_data, bert, tmp_path, monkeypatch):
+    tiny.train(worded_data, tmp_path / "source", "--text-encoder", bert, "--min-word-groups", 1)
+    fitted = []
+    wordings = readout_fit._wordings
+    monkeypatch.setattr(readout_fit, "_wordings", lambda *inputs: fitted.append(wordings(*inputs)) or fitted[-1])
+    tiny.train(worded_data, tmp_path / "run", "--init-from", tmp_path / "source", "--min-word-groups", 3)
+    assert "ramirez" in Predictor(tmp_path / "run", "cpu").trained.vocabulary.words
+    assert not any("ramirez" in text for text in fitted[0].text)
+    exported = api.export(tmp_path / "run", out=tmp_path / "export")
+    assert not files_that_hold(exported, "ramirez")
+    assert Predictor(exported, "cpu").trained.model.backbone.sentence_readout.is_fitted
 
 
 def test_a_run_goes_on_and_is_exported_with_its_own_copy(worded_run, worded_data, bert, tmp_path):
