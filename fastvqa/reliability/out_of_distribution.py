@@ -23,6 +23,7 @@ from fastvqa.data.columns import ListColumn
 from fastvqa.data.common_parts import common_parts
 from fastvqa.data.questions import Questions
 from fastvqa.reliability.phrases import (
+    NEGATIONS,
     PADDING,
     PLACEHOLDER,
     common_phrases,
@@ -44,12 +45,6 @@ DISTANCES = 4
 _MAX_COMPONENTS = 128
 _MAX_TABLE_SIZE = 1 << 17  # phrases that are measured at once, with their padding
 _MAX_PREMISE_WORDS = 64  # of a question, in fitting the test of the premise
-_NEGATED_STEMS = ("isn", "aren", "wasn", "weren", "doesn", "don", "didn", "hasn", "haven", "hadn", "ain")
-_NEGATED_MODAL_STEMS = ("can", "won", "couldn", "wouldn", "shouldn", "mustn")
-_NEGATIONS = (  # as phrases, in which "isn't" is the pair "isn t"
-    *("not", "no", "non", "none", "never", "without", "cannot", "neither", "nor", "nothing", "nobody", "nowhere"),
-    *(stem + ending for stem in _NEGATED_STEMS + _NEGATED_MODAL_STEMS for ending in (" t", "t")),
-)
 
 # The upper limits start from a quantile of the distances of unseen inputs, of which the largest few never count.
 _QUANTILE = 0.98
@@ -285,7 +280,7 @@ def _phrases_and_rarities(questions: Questions, min_groups: int) -> tuple[Tensor
 
 def _negations(phrases: Tensor, rarities: Tensor) -> Tensor:
     """Return a detector's `negations`. One that most wordings have is part of an instruction, and is left out."""
-    negations = phrase_set(map(phrase_hash, _NEGATIONS))
+    negations = phrase_set(map(phrase_hash, NEGATIONS))
     is_known, positions = look_up(phrases, negations)
     is_in_most = is_known & (rarities[positions] < math.log(2))
     return phrase_set(negations[~is_in_most].tolist())

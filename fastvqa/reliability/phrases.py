@@ -18,6 +18,13 @@ from fastvqa.data.questions import Questions
 PADDING = -1  # in a row of phrases
 PLACEHOLDER = 2**32  # no phrase's hash; it fills a set that would be empty
 
+_NEGATED_STEMS = ("isn", "aren", "wasn", "weren", "doesn", "don", "didn", "hasn", "haven", "hadn", "ain")
+_NEGATED_MODAL_STEMS = ("can", "won", "couldn", "wouldn", "shouldn", "mustn")
+NEGATIONS = (  # as phrases, in which "isn't" is the pair "isn t"
+    *("not", "no", "non", "none", "never", "without", "cannot", "neither", "nor", "nothing", "nobody", "nowhere"),
+    *(stem + ending for stem in _NEGATED_STEMS + _NEGATED_MODAL_STEMS for ending in (" t", "t")),
+)
+
 
 def phrase_hash(phrase: str) -> int:
     """Return the hash of one word, or of two that are joined by a space."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from fastvqa.data.columns import ListColumn
 from fastvqa.data.questions import Questions
-from fastvqa.reliability.phrases import phrase_hash
+from fastvqa.reliability.phrases import NEGATIONS, phrase_hash
 
 # Each pair says the same, in words as `words_of` splits them. A form that training lacked becomes the other.
 _CONTRACTIONS = (
@@ -36,7 +36,7 @@ _OPENINGS = (
 _QUOTING = ("say", "says", "said", "saying", "read", "reads", "word", "words")  # what follows these is no courtesy
 _KEYBOARD = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
 _VOWELS = "aeiouy"
-_MIN_WORD_LENGTH = 4  # a slip in a shorter word too often gives another abbreviation
+_MIN_WORD_LENGTH = 4  # of a word and of its typo. Anything shorter is too often an abbreviation, as "gre" is.
 _MIN_ENGLISH_FRACTION = 2 / 3  # of a model's words. The dictionary has 0.9 of VQA-RAD's.
 
 
@@ -126,7 +126,7 @@ class Respeller:
 
     def _correction(self, word: str) -> str | None:
         """Return the known word of which this is a typo, or None if it is no typo."""
-        if word in self._words:
+        if word in self._words or word in NEGATIONS:  # the dictionary lacks "dont", which is a slip of "donut"
             return None
         meant = self._slips_starting_with(word[0]).get(word)
         if meant is None or not self._is_english:
@@ -155,6 +155,7 @@ def _slips(word: str) -> Iterator[str]:
 
     The first letter stays, since a prefix can reverse the meaning, as in "atypical". And no vowel takes the place of
     another, since technical terms that a dictionary lacks differ just so, as "peroneal" does from "perineal".
+    Nor is the last letter dropped, which makes "cardia" of "cardiac".
     """
     if len(word) < _MIN_WORD_LENGTH or not (word.isascii() and word.isalpha()):
         return
@@ -162,7 +163,8 @@ def _slips(word: str) -> Iterator[str]:
         before = word[:place]
         letter = word[place]
         after = word[place + 1 :]
-        yield before + after
+        if after and len(word) > _MIN_WORD_LENGTH:
+            yield before + after
         yield before + letter + letter + after
         yield before + after[:1] + letter + after[1:]
         for key in _keys_beside(letter):
