@@ -33,6 +33,8 @@ _OPENINGS = (
     *("tell me", "excuse me", "kindly", "hello", "hi", "hey"),
     *_CLOSINGS,
 )
+# "do you know where it is?" asks where it is, but "do you know this man?" is a question of its own.
+_MUST_FOLLOW = {"do you know": "(?= (?:what|which|where|when|who|whose|why|how|if|whether) )"}
 _QUOTING = ("say", "says", "said", "saying", "read", "reads", "word", "words")  # what follows these is no courtesy
 _KEYBOARD = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
 _VOWELS = "aeiouy"
@@ -89,7 +91,7 @@ class Respeller:
     def rewrites(self) -> list[tuple[str, str]]:
         """Regular expressions with their replacements, for a question's words once they are joined by spaces."""
         rewrites = [(f"(?<![^ ]){form}(?![^ ])", known_form) for form, known_form in self._contractions.items()]
-        if any_opening := "|".join(self._unknown(_OPENINGS)):
+        if any_opening := "|".join(form + _MUST_FOLLOW.get(form, "") for form in self._unknown(_OPENINGS)):
             rewrites.append((f"^(?:(?:{any_opening}) )+", ""))
         if any_closing := "|".join(self._unknown(_CLOSINGS)):
             not_quoted = "".join(f"(?<! {word})" for word in _QUOTING)
