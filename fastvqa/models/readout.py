@@ -5,9 +5,8 @@ learns to predict its encoding of each of them from the text encoder's vector. F
 among the encodings of the training questions that mean much the same, and is mixed into the GRU's own. A wording is new
 if it has a pair of neighbouring words that was not common in training. Any other keeps the GRU's encoding exactly.
 
-The regression is on random Fourier features, so it stores no row for a training question. docs/encoders.md has the
-trials behind this form. In shapes, B and N count questions, T their words, S is the text encoder's width, and Q the
-width of the network's encoding.
+The regression is on random Fourier features, so it stores no row for a training question. In shapes, B and N
+count questions, T their words, S is the text encoder's width, and Q the width of the network's encoding.
 """
 
 import math
