@@ -39,16 +39,24 @@ class Model:
             self.tokenizer = Tokenizer.from_file(str(folder / self.settings["tokenizer"]))
 
     def pixels(self, path: Path) -> np.ndarray:
-        """Read an image as the encoder takes it: upright, on white, and resized to [side, side, 3]."""
+        """Read an image as the encoder takes it: upright, on white, and resized to [side, side, 3].
+
+        A file that fastvqa reads with more than Pillow, such as TIFF, is refused.
+        """
         side = self.settings["side"]
         draft_side = self.settings["draft_side"]
         with Image.open(path) as file:
-            if file.mode.startswith(("I", "F")):
-                raise ValueError(f"{path} has more than 8 bits, which Pillow would clip; scale it first")
+            if file.mode.startswith(("I", "F")) or ";16B" in str(file.tile):
+                raise ValueError(f"{path} has more than 8 bits, which Pillow would not scale; save it with 8")
+            if file.format == "TIFF" or (file.format != "MPO" and getattr(file, "is_animated", False)):
+                raise ValueError(f"{path} is TIFF or has several frames; save the image that is meant as PNG")
+            is_transparent = file.has_transparency_data
             if draft_side:
                 file.draft(None, (draft_side, draft_side))
             upright = ImageOps.exif_transpose(file).convert("RGBA")
         on_white = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+        if is_transparent and all(highest - lowest < 16 for lowest, highest in on_white.getextrema()):
+            raise ValueError(f"{path} shows nothing on white; save it without transparency")
         return np.asarray(on_white.resize((side, side), self.settings["resample"]))
 
     def words(self, question: str) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
 UNNAMED_FEATURES = "imported features"  # the name of imported features that the user gave no name
-DEFAULT_WHITE = "tagged"  # the `EncoderConfig.white` of new data
+DEFAULT_WHITE = "stretched"  # the `EncoderConfig.white` of new data
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class EncoderConfig:
         vouched: Whether the user declared that these unnamed imported features are of the same kind as a run's.
         revision: The model's commit on the Hub, or None for a folder.
         grid: The model's patches are averaged into `grid` × `grid` regions. 0 keeps the patches themselves.
-        white: The rule that scales an image of more than 8 bits down to 8 (see `fastvqa.vision.bit_depth`).
+        white: The rule for which of an image's values are black and white (see `fastvqa.vision.bit_depth`).
         reduced_decoding: Whether a large JPEG file is decoded at a reduced size, which is faster.
         preprocessing: The fields of `fastvqa.vision.preprocessing.Preprocessing`. Until the model has been loaded,
             and in older data, some or all of them are missing.

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 from fastvqa.utils.files import atomic_file, reading
 
 _MEAN_CHECKSUMS = "mean_crc32"
-_NUMBER_TYPES = {"regions": np.int32, "width": np.int32, "crc32": np.uint32, "hashed_later": np.bool_}
+_NUMBER_TYPES = {"regions": np.int32, "width": np.int32, "crc32": np.uint32, "hashed_later": np.bool_, "flat": np.bool_}
 
 
 class Entry(NamedTuple):
@@ -33,6 +33,7 @@ class Entry(NamedTuple):
     digest: str = ""  # the content hash of its features; older folders lack it
     group: str = ""  # the hashed patient that its DICOM file names
     hashed_later: bool = False  # whether the file was hashed later than it was encoded, and may have changed in between
+    flat: bool = False  # whether the image was read as nearly one colour; older folders lack it
 
 
 class ImageIndex(Sequence[Entry]):
@@ -60,6 +61,7 @@ class ImageIndex(Sequence[Entry]):
         with reading(path):
             arrays = load_file(path)
             mean_checksums = arrays[_MEAN_CHECKSUMS]
+        arrays.setdefault("flat", np.zeros(len(mean_checksums), np.bool_))
 
         def load(name: str) -> list[Any]:
             with reading(path):

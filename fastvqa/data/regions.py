@@ -30,6 +30,7 @@ class Regions(NamedTuple):
     path: str | None = None  # the image's file; None for imported features
     patient: str = ""  # the hashed patient that the file names, if it is a DICOM file
     file_hash: str = ""  # the content hash of the file, if it is to be stored
+    is_flat: bool = False  # whether the image was read as nearly one colour
 
 
 def to_stored_arrays(image: Regions, where: str, width: int | None) -> tuple[NDArray[np.float16], NDArray[np.float32]]:

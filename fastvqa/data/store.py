@@ -57,6 +57,7 @@ def describe(
         identity=identity,
         digest=digest,
         group=image.patient,
+        flat=image.is_flat,
     )
 
 

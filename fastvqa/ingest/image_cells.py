@@ -14,8 +14,9 @@ from fastvqa.data.hashes import content_hash
 from fastvqa.ingest.cells import as_text
 from fastvqa.ingest.reading import BadRowError
 
-# The start of a data URL, or else the way that JPEG, PNG, GIF, WebP, TIFF and BMP files begin in base64.
-_BASE64_START = re.compile(r"data:[\w/+.-]*;base64,|(?=/9j/|iVBORw0KGgo|R0lGOD|UklGR|SUkq|TU0AK|Qk)")
+# How files begin in base64: JPEG, PNG, GIF, WebP, TIFF (twice), BMP, AVIF or HEIC, JPEG 2000, and DICOM.
+_FILE_STARTS = r"/9j/|iVBORw0KGgo|R0lGOD|UklGR|SUk[qr]|TU0AK|Qk|AAAA.GZ0eX|AAAADGpQ|A{76}"
+_BASE64_START = re.compile(rf"data:[\w/+.-]*;base64,|(?={_FILE_STARTS})")  # a data URL's start, or a file's
 _MIN_BASE64_LENGTH = 50  # shorter text is always a name
 _IMAGE_RECORD_KEYS = ("bytes", "path", "file_name", "url")  # as in Hugging Face's {"bytes": ..., "path": ...}
 _DESCRIPTION = "the image's name"  # for error messages

@@ -6,6 +6,7 @@ default settings.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +20,11 @@ from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import answer_spellings
 from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.names import canonical_spellings
-from fastvqa.ingest.reading import format_count
+from fastvqa.ingest.reading import format_count, format_list
 
 _LIST_SEPARATORS = (", ", "; ", "|", "#", ";", ",")
 _SAMPLE_COUNT = 3
+_FLAT_IMAGES_NAMED = 10
 
 
 class SplitSummary(NamedTuple):
@@ -54,6 +56,7 @@ class Summary:
         samples: A few questions, each after the name of its split, by which to check that the files were read rightly.
         read: Lines that tell how the files were read: which files, which columns, and what was skipped.
         notes: Lines that tell what training will make of the data.
+        flat_images: The names of the images that were read as nearly one colour.
     """
 
     path: Path
@@ -61,6 +64,7 @@ class Summary:
     samples: list[tuple[str, Question]]
     read: list[str]
     notes: list[str]
+    flat_images: list[str]
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -106,6 +110,13 @@ def summarise(
     notes += group_notes
     if store and encoder:
         notes.append(_describe_features(store, encoder))
+    flat_images = _flat_images(splits, store)
+    if flat_images:
+        notes.append(
+            f"{format_count(len(flat_images), 'image')} came out flat, in nearly one colour: "
+            f"{format_list(flat_images, _FLAT_IMAGES_NAMED)}. If there is more to see in one, save it as an 8-bit PNG "
+            "that shows it."
+        )
 
     split_summaries = {}
     for name, questions in splits.items():
@@ -116,7 +127,7 @@ def summarise(
             answerable=_answerable_fraction(questions, vocabulary),
             overlap=overlaps.get(name),
         )
-    return Summary(path, split_summaries, _samples(splits), read=reading_notes, notes=notes)
+    return Summary(path, split_summaries, _samples(splits), read=reading_notes, notes=notes, flat_images=flat_images)
 
 
 def _preview_training(splits: Mapping[str, Questions]) -> tuple[_Vocabulary, list[str]]:
@@ -198,6 +209,20 @@ def _describe_features(store: FeatureStore, encoder: EncoderConfig) -> str:
     if not store.has_boxes():
         line += ", without boxes"
     return line + "."
+
+
+def _flat_images(splits: Mapping[str, Questions], store: FeatureStore | None) -> list[str]:
+    """Return the names by which the questions give their flat images."""
+    if store is None:
+        return []
+    keys = set(compress(store.entries.column("key"), store.entries.column("flat")))
+    if not keys:
+        return []
+    names = {}
+    for questions in splits.values():
+        for question in questions[questions.image.is_in(keys)]:
+            names[question.image] = question.named_image or question.image
+    return sorted(names.values())
 
 
 def _count_images(questions: Questions, store: FeatureStore | None) -> int:

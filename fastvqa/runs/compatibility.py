@@ -10,7 +10,7 @@ from fastvqa.reliability.extractor_check import is_from_another_extractor
 from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
-from fastvqa.vision.images import has_high_bit_depth
+from fastvqa.vision.images import reads_differently
 from fastvqa.vision.preprocessing import differing_fields
 
 _HOW_TO_ENCODE = "`prepare --encoder RUN` encodes images as a run needs them"
@@ -32,7 +32,7 @@ def compatible_store(trained: TrainedModel, data: VQADataset) -> FeatureStore | 
     if found is None or store is None:
         raise InputError(f"the model needs features from {needed.name}, and {data.name} has no images")
     if needed.kind == found.kind and needed.white != found.white:
-        _refuse_high_bit_depth(store, data.name)
+        _check_same_reading(store, data.name, needed.white, found.white)
     if backbone.reads_pixels:  # then it reads the image files, and the stored features do not matter
         return store
 
@@ -89,11 +89,11 @@ def _check_feature_values(store: FeatureStore, data_name: str, detector: OutOfDi
         )
 
 
-def _refuse_high_bit_depth(store: FeatureStore, data_name: str) -> None:
-    """Raise `InputError` for any image of more than 8 bits, the only kind that the rule for white affects."""
+def _check_same_reading(store: FeatureStore, data_name: str, needed: str, found: str) -> None:
+    """Raise `InputError` for any image that the model's rule for white and the data's read differently."""
     for entry in store.entries:
-        if entry.path and has_high_bit_depth(entry.path):
+        if entry.path and reads_differently(entry.path, needed, found):
             raise InputError(
-                f"{data_name} has images of more than 8 bits, such as {entry.key}, which were scaled differently from "
-                "the model's training images; `prepare --encoder RUN` reads them as the run did"
+                f"{data_name} has images of more than 8 bits or of little contrast, such as {entry.key}, which were "
+                "scaled differently from the model's training images; `prepare --encoder RUN` reads them as the run did"
             )

@@ -4,7 +4,6 @@ The model gives a vector for each patch of an image and, in most families, a sum
 encoder averages the patches into a coarse grid, whose cells are the image's regions.
 """
 
-import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,9 +22,10 @@ from fastvqa.data.regions import Regions
 from fastvqa.engine.device import DTYPES, choose_precision
 from fastvqa.utils import hub
 from fastvqa.utils.errors import InputError
-from fastvqa.vision.dicom import is_dicom, patient_group
+from fastvqa.vision.dicom import patient_group
 from fastvqa.vision.encoding_loops import DecodedImage, encode_in_batches, encode_on_each_core
-from fastvqa.vision.images import FULL_SIZE, ImageInput, UnreadableImageError, open_image
+from fastvqa.vision.formats import is_dicom
+from fastvqa.vision.images import FULL_SIZE, ImageInput, UnreadableImageError, is_flat, open_image
 from fastvqa.vision.preprocessing import Preprocessing
 from fastvqa.vision.transformers_model import TransformersModel
 from fastvqa.vision.vit import VisionTransformer
@@ -103,7 +103,7 @@ class Encoder:
         Args:
             files: The file of each key.
             unreadable: The key of each other file is added to this, with the error's message, when its turn comes.
-            records_origin: Whether the regions get their file's path, content hash and DICOM patient.
+            records_origin: Whether the regions get their file's path, content hash and DICOM patient, and `is_flat`.
         """
         keys = list(files)
         resolved_folder = cache(Path.resolve)
@@ -117,9 +117,9 @@ class Encoder:
             # Each system call passes Python's lock among the threads, so the file is read once for both of its uses,
             # and each folder is resolved once.
             content = file.read_bytes()
-            patient = patient_group(file) if is_dicom(io.BytesIO(content)) else ""
+            patient = patient_group(file) if is_dicom(content) else ""
             path = file.resolve() if file.is_symlink() else resolved_folder(file.parent) / file.name
-            return DecodedImage(square, key, size, str(path), patient, content_hash(content))
+            return DecodedImage(square, key, size, str(path), patient, content_hash(content), is_flat(square))
 
         if self.device.type == "cuda":
             is_small = self.preprocessing.side <= _MAX_SIDE_OF_LARGE_BATCH

@@ -38,11 +38,12 @@ class DecodedImage(NamedTuple):
     path: str | None = None
     patient: str = ""
     file_hash: str = ""
+    is_flat: bool = False
 
     def with_features(self, features: NDArray[np.float32]) -> Regions:
         """Return the image's regions, given their features [regions, width]."""
         boxes = _cached_grid_boxes(len(features)) * (*self.size, *self.size)
-        return Regions(self.key, features, boxes, self.size, self.path, self.patient, self.file_hash)
+        return Regions(self.key, features, boxes, self.size, self.path, self.patient, self.file_hash, self.is_flat)
 
 
 Decode = Callable[[int], DecodedImage]  # takes an image's number, and may raise `UnreadableImageError`

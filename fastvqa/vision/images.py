@@ -1,9 +1,11 @@
 """Decodes files, arrays and PIL images into 8-bit RGB images that look as a viewer would show them.
 
 An image is turned upright by its EXIF orientation, laid over white where it is transparent, and scaled down if it has
-more than 8 bits (see `fastvqa.vision.bit_depth`). DICOM files are read by `fastvqa.vision.dicom`.
+more than 8 bits (see `fastvqa.vision.bit_depth`). `fastvqa.vision.tiff` and `fastvqa.vision.dicom` read their formats,
+and Pillow the rest.
 """
 
+import io
 import struct
 import warnings
 from contextlib import suppress
@@ -18,12 +20,11 @@ from PIL import ExifTags, Image
 from fastvqa.data.encoder_config import DEFAULT_WHITE, EncoderConfig
 from fastvqa.data.store import ImageLoader
 from fastvqa.utils.errors import InputError
-from fastvqa.vision import bit_depth, dicom
+from fastvqa.vision import bit_depth, dicom, formats, limits, tiff
 
 ImageInput = str | PathLike[str] | IO[bytes] | Image.Image | NDArray[Any]
 
 FULL_SIZE = "full size"  # the key in `Image.info` for the original size of a JPEG that may have been decoded smaller
-MAX_PIXELS = 170_000_000  # just below the size at which Pillow itself refuses an image
 # The formats that are read. Pillow would hand some others to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 # What makes an image upright, for each value of its EXIF orientation.
@@ -37,6 +38,7 @@ _UPRIGHT_TRANSPOSES = {
     8: Image.Transpose.ROTATE_90,
 }
 _SWAPS_WIDTH_AND_HEIGHT = [_UPRIGHT_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8)]
+_OUTLIER_FRACTION = 0.001  # of an image's pixels, at each end of its range; such as hot pixels
 
 
 class UnreadableImageError(InputError):
@@ -55,24 +57,22 @@ def open_image(image: ImageInput, white: str = DEFAULT_WHITE, draft_side: int | 
     """Decode an image into upright 8-bit RGB.
 
     Args:
-        image: A path; a file opened for bytes, which is read from its start and left open; a PIL image; or an array
-            [H, W] or [H, W, channels], with 1, 3 (RGB) or 4 (RGBA) channels.
+        image: A path; a file opened for bytes, which is read from its start and left open; a PIL image, of which
+            the current frame is taken; or an array [H, W] or [H, W, channels], with 1, 3 (RGB) or 4 (RGBA) channels.
         white: The rule that scales an image of more than 8 bits, as `fastvqa.vision.bit_depth` describes.
         draft_side: If given, a JPEG file may be decoded at a reduced size, with sides of at least this many pixels.
             Its original width and height are then in `info[FULL_SIZE]`.
 
     Raises:
-        UnreadableImageError: If the image is missing, damaged, too large or of an unsupported kind.
+        UnreadableImageError: If the image is missing, damaged, too large, of an unsupported kind, or one of several
+            in its file.
     """
     try:
         return _decode(image, white, draft_side)
     except MemoryError:
         raise
     except Exception as error:  # on a damaged file, decoders raise errors of every kind
-        cause = str(error)
-        if isinstance(error, Image.UnidentifiedImageError):  # whose text only repeats the file's name or address
-            cause = "it is damaged, or not in a format that fastvqa reads"
-        raise UnreadableImageError(f"{_describe(image)} cannot be read as an image: {cause}", image) from error
+        raise UnreadableImageError(f"{_describe(image)} cannot be read as an image: {error}", image) from error
 
 
 def image_loader(encoder: EncoderConfig | None) -> ImageLoader:
@@ -81,13 +81,32 @@ def image_loader(encoder: EncoderConfig | None) -> ImageLoader:
     return partial(open_image, white=white)
 
 
-def has_high_bit_depth(path: str) -> bool:
-    """Return whether a file's header says that its image has more than 8 bits. False if it cannot be opened."""
-    try:
-        with _open_with_pillow(path) as image:
-            return bit_depth.is_deep_grey(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return False
+def is_flat(pixels: NDArray[np.uint8]) -> bool:
+    """Return whether an image [H, W, 3] is nearly of one colour, but for a few outliers."""
+    coarse = pixels[::16, ::16]  # which clears most images, and is quick
+    for sample, outlier_fraction in ((coarse, 0.1), (pixels, _OUTLIER_FRACTION)):
+        ordered = np.sort(sample.reshape(-1, 3).T, kind="stable")  # [3, pixels]
+        outliers = int(outlier_fraction * ordered.shape[1])
+        if (ordered[:, -1 - outliers] - ordered[:, outliers]).max() >= 255 * bit_depth.FLAT_FRACTION:
+            return False
+    return True
+
+
+def reads_differently(path: str, first: str, second: str) -> bool:
+    """Return whether two rules for white make different images of a file. False if neither can read it."""
+    with suppress(OSError, ValueError), open(path, "rb") as file:
+        header = file.read(formats.HEADER_BYTES)
+        if not (formats.is_dicom(header) or formats.is_tiff(header) or formats.is_deep_colour_png(header)):
+            opened = _open_with_pillow(file, header)
+            if not (_is_deep_grey(opened) or opened.has_transparency_data):
+                return False  # without decoding it
+    return _pixels_or_none(path, first) != _pixels_or_none(path, second)
+
+
+def _pixels_or_none(path: str, white: str) -> bytes | None:
+    with suppress(UnreadableImageError):
+        return open_image(path, white).tobytes()
+    return None
 
 
 def _describe(image: ImageInput) -> str:
@@ -107,14 +126,33 @@ def _decode(image: ImageInput, white: str, draft_side: int | None) -> Image.Imag
         return _to_upright_rgb(_from_array(image, white), white)
     if isinstance(image, Image.Image):
         return _to_upright_rgb(image, white)
-    if not isinstance(image, str | PathLike) and not hasattr(image, "read"):
+    if isinstance(image, str | PathLike):
+        with open(image, "rb") as file:
+            return _decode_file(file, white, draft_side)
+    if not hasattr(image, "read"):
         raise ValueError("give a path, a file opened for bytes, a PIL image or a NumPy array")
-    if dicom.is_dicom(image):
-        return Image.fromarray(dicom.display_pixels(image, _check_size)).convert("RGB")
+    return _decode_file(image, white, draft_side)
 
-    with _open_with_pillow(image) as opened:
+
+def _decode_file(file: IO[bytes], white: str, draft_side: int | None) -> Image.Image:
+    """Decode a file with the library that knows its format."""
+    if not (hasattr(file, "seekable") and file.seekable()):  # such as a pipe
+        file = io.BytesIO(file.read())
+    file.seek(0)
+    header = file.read(formats.HEADER_BYTES)
+    file.seek(0)
+    if formats.is_dicom(header):
+        return Image.fromarray(dicom.display_pixels(file, white)).convert("RGB")
+    if formats.is_tiff(header) and (image := tiff.read_tiff(file, white)):
+        return _to_upright_rgb(image, white)
+
+    with _open_with_pillow(file, header) as opened:
         full_size = opened.size
-        _check_size(*full_size)
+        limits.check_size(*full_size)
+        if opened.format not in ("MPO", "TIFF"):  # whose other frames are previews, depth maps or a second eye's view
+            limits.check_single(getattr(opened, "n_frames", 1), "frames")
+        if white == bit_depth.STRETCHED and formats.is_deep_colour_png(header):
+            return _to_upright_rgb(_deep_colour_png(file, opened, white), white)
         # Only a JPEG's decoder can reduce the size; for other formats, `draft` returns None.
         is_draft = draft_side and opened.draft(None, (draft_side, draft_side))
         decoded = _to_upright_rgb(opened, white)
@@ -124,11 +162,30 @@ def _decode(image: ImageInput, white: str, draft_side: int | None) -> Image.Imag
         return decoded
 
 
-def _open_with_pillow(file: Any) -> Image.Image:
-    """Read the header of a file in one of `_FORMATS`. `_check_size` takes the place of Pillow's warning about size."""
+def _open_with_pillow(file: IO[bytes], header: bytes) -> Image.Image:
+    """Read the header of a file in one of `_FORMATS`. `limits` takes the place of Pillow's warning about size."""
     Image.init()  # which fills `Image.OPEN` with the formats that this build of Pillow has
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+    except Image.UnidentifiedImageError as error:  # whose text only repeats the file's name or address
+        raise ValueError(formats.why_unread(header)) from error
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"it is past the limit of {limits.MAX_PIXELS:,} pixels") from error
+
+
+def _deep_colour_png(file: IO[bytes], opened: Image.Image, white: str) -> Image.Image:
+    """Decode all 16 bits of a PNG file whose header Pillow has read, and scale them to 8."""
+    import imagecodecs
+
+    file.seek(0)
+    content = file.read()
+    if b"eXIf" in content:
+        opened.load()  # since Pillow finds EXIF that follows the pixels only by decoding them
+    values = imagecodecs.png_decode(content)
+    image = Image.fromarray(bit_depth.to_eight_bits(values, white, has_alpha=values.shape[2] in (2, 4)))
+    image.info = {key: value for key, value in opened.info.items() if key != "transparency"}  # for the orientation
+    return image
 
 
 def _from_array(array: NDArray[Any], white: str) -> Image.Image:
@@ -140,15 +197,10 @@ def _from_array(array: NDArray[Any], white: str) -> Image.Image:
     is_colour = array.ndim == 3 and array.shape[2] in (3, 4)
     if not has_numbers or not (is_grey or is_colour):
         raise ValueError(f"it must be numbers [height, width] or [height, width, 3], got {array.dtype} {array.shape}")
-    _check_size(width=array.shape[1], height=array.shape[0])
+    limits.check_size(width=array.shape[1], height=array.shape[0])
     if array.dtype not in (np.uint8, np.bool_):
-        array = bit_depth.array_to_eight_bits(array, white)
+        array = bit_depth.to_eight_bits(array, white, has_alpha=is_colour and array.shape[2] == 4)
     return Image.fromarray(array)
-
-
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise ValueError(f"{width} × {height} is past the limit of {MAX_PIXELS:,} pixels")
 
 
 def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
@@ -163,16 +215,45 @@ def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
 
 def _to_upright_rgb(image: Image.Image, white: str) -> Image.Image:
     """Return an upright 8-bit RGB copy of an image, without metadata."""
-    _check_size(*image.size)
+    limits.check_size(*image.size)
     image.load()  # before the orientation is read, since Pillow makes a TIFF upright while it loads it
     transpose = _upright_transpose(image)
-    if bit_depth.is_deep_grey(image):
-        image = bit_depth.grey_to_eight_bits(image, white)
+    if _is_deep_grey(image):
+        tags = getattr(image, "tag_v2", {})  # only a TIFF that the caller has opened with Pillow has them
+        zero_is_white = tags.get(ExifTags.Base.PhotometricInterpretation) == tiff.WHITE_IS_ZERO
+        grey = bit_depth.raster_to_eight_bits(np.asarray(image), white, tags.get(tiff.NO_DATA_TAG), zero_is_white)
+        image = Image.fromarray(grey)
     if image.has_transparency_data:
-        background = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(background, image.convert("RGBA"))
+        image = _on_background(image.convert("RGBA"), white)
     image = image.convert("RGB")
     image.info = {}  # with its EXIF, the result would be turned a second time if it were opened again
     if transpose is None:
         return image
     return image.transpose(transpose)
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    """Return whether Pillow holds an image as grey integers of more than 8 bits, or as floats."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _on_background(image: Image.Image, white: str) -> Image.Image:
+    """Lay an RGBA image over white. If nothing shows there, try black, as for white ink, and then no transparency."""
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if white != bit_depth.STRETCHED or _shows_anything(on_white):
+        return on_white
+    on_black = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+    for candidate in (on_black, image):
+        if _shows_anything(candidate):
+            return candidate
+    return on_white
+
+
+def _shows_anything(image: Image.Image) -> bool:
+    """Return whether any two pixels of an RGBA image differ clearly in colour."""
+    sample = image.resize((16, 16), Image.Resampling.NEAREST)  # which settles it for most images, and is quick
+    for pixels in (sample, image):
+        ranges: Any = pixels.getextrema()
+        if any(highest - lowest >= 255 * bit_depth.FLAT_FRACTION for lowest, highest in ranges[:3]):
+            return True
+    return False

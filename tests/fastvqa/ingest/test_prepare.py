@@ -14,7 +14,7 @@ from PIL import Image
 from fastvqa.data.store_writer import StoreWriter
 from fastvqa.ingest.prepared import open_data
 from fastvqa.utils.errors import InputError
-from fastvqa.vision import images
+from fastvqa.vision import images, limits
 from tests.support import published, tiny
 
 FEATURES = {name: np.random.RandomState(name).rand(3, 4).astype(np.float32) for name in (9, 25, 30)}
@@ -314,6 +314,6 @@ def test_unreadable_and_oversized_images(tmp_path, pictures, monkeypatch):
     (tmp_path / "cut.png").write_bytes((pictures / "val0.png").read_bytes()[:300])
     with pytest.raises(InputError, match=r"cut\.png cannot be read"):
         images.open_image(tmp_path / "cut.png")
-    monkeypatch.setattr(images, "MAX_PIXELS", 599)
+    monkeypatch.setattr(limits, "MAX_PIXELS", 599)
     with pytest.raises(InputError, match="30 × 20 is past the limit"):
         images.open_image(pictures / "val0.png")

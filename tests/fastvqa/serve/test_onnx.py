@@ -1,5 +1,6 @@
 """`export --onnx`, through ONNX Runtime itself."""
 
+import io
 import json
 import re
 import runpy
@@ -14,7 +15,8 @@ from PIL import Image
 
 from fastvqa import InputError, Predictor, api
 from fastvqa.data.question import plain_word_pattern, words_of
-from tests.support import ROOT, encoders, painted, python, tiny
+from fastvqa.vision.images import open_image
+from tests.support import ROOT, encoders, image_files, painted, python, tiny
 from tests.support.backbones import OWN, save_backbone, shallow
 from tests.support.vision_language import MODELS, save_model
 
@@ -56,9 +58,20 @@ def test_the_example_answers_and_abstains_as_the_run_does(exported, painted_run,
                 assert found["confidence"] == pytest.approx(wanted.confidence, abs=1e-3)
                 outcomes.add((wanted.abstained, wanted.familiar))
     assert outcomes == {(False, True), (True, True), (True, False)}
-    Image.new("I;16", (9, 9), 4000).save(tmp_path / "deep.png")
-    with pytest.raises(ValueError, match="more than 8 bits"):
-        model.ask(texts[0], tmp_path / "deep.png", 0.5)
+
+
+def test_the_example_reads_an_image_as_fastvqa_does_or_refuses_it():
+    model = object.__new__(runpy.run_path(str(ROOT / "examples/onnx_answer.py"))["Model"])
+    model.settings = {"side": 32, "draft_side": None, "resample": Image.Resampling.NEAREST}
+    read = []
+    for name, (make, _) in (image_files.READ | image_files.REFUSED).items():
+        try:
+            pixels = model.pixels(io.BytesIO(make()))
+        except (ValueError, OSError):
+            continue
+        np.testing.assert_array_equal(pixels, open_image(io.BytesIO(make())), err_msg=name)
+        read.append(name)
+    assert read == ["half_clear.png", "one_frame.gif", "stereo.mpo"]
 
 
 @pytest.mark.slow

@@ -98,7 +98,7 @@ def test_damaged_exif_is_passed_over(exif):
     np.testing.assert_array_equal(open_image(saved(NOISE[0], "PNG", exif=exif)), NOISE[0])
 
 
-def test_a_colour_png_of_16_bits_keeps_its_upper_8():
+def test_a_stored_run_keeps_the_upper_8_bits_of_a_colour_png():
     def chunk(kind, content):
         return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
 
@@ -106,7 +106,7 @@ def test_a_colour_png_of_16_bits_keeps_its_upper_8():
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 30, 20, 16, 2, 0, 0, 0))
     rows = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row.tobytes() for row in values)))
     file = io.BytesIO(b"\x89PNG\r\n\x1a\n" + header + rows + chunk(b"IEND", b""))
-    np.testing.assert_array_equal(open_image(file), values >> 8)
+    np.testing.assert_array_equal(open_image(file, "tagged"), values >> 8)
 
 
 def test_a_picture_may_have_any_suffix(prepare):
