@@ -86,6 +86,11 @@ def words_of(text: str) -> list[str]:
     return _WORD.findall(text.casefold().replace("’", "'"))
 
 
+def gaps_of(text: str) -> list[str]:
+    """Return what `words_of` drops before each word of a text, and after the last."""
+    return _WORD.split(text.casefold().replace("’", "'"))
+
+
 def plain_word_pattern() -> str:
     """Return the pattern of `words_of` for the standard library's `re`, with each class spelt out as ranges."""
     all_characters = "".join(map(chr, range(sys.maxunicode + 1)))

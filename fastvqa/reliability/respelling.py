@@ -6,6 +6,7 @@ corrections, even of the words that it shares with English.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from functools import cache, cached_property
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ from itertools import pairwise
 import numpy as np
 
 from fastvqa.data.columns import ListColumn
+from fastvqa.data.question import gaps_of, words_of
 from fastvqa.data.questions import Questions
 from fastvqa.reliability.phrases import NEGATIONS, phrase_hash
 
@@ -72,7 +74,7 @@ class Respeller:
         is_changed = questions.text.is_in(respelled)
         new_words_by_row = ListColumn.split(questions.text.take(is_changed), respelled.__getitem__)
         rows = np.where(is_changed, len(questions) + is_changed.cumsum() - 1, np.arange(len(questions)))
-        new_texts = {text: " ".join(new_words) + "?" for text, new_words in respelled.items()}
+        new_texts = {text: _punctuated_like(text, new_words) for text, new_words in respelled.items()}
         return questions.replace(
             text=questions.text.map(lambda text: new_texts.get(text, text)),
             words=ListColumn.concatenate([words, new_words_by_row]).take(rows),
@@ -150,6 +152,15 @@ class Respeller:
                     slips[slip] = None if slip in slips else word
             self._typos_by_initial[initial] = slips
         return self._typos_by_initial[initial]
+
+
+def _punctuated_like(text: str, words: Sequence[str]) -> str:
+    """Join `words` into a question, with what stands between them in `text`, so that "3.5" does not become "3 5"."""
+    gaps = defaultdict(list)
+    for pair, gap in zip(pairwise(words_of(text)), gaps_of(text)[1:], strict=False):
+        gaps[pair].append(gap)
+    later = [(gaps[pair].pop(0) if gaps[pair] else " ") + pair[1] for pair in pairwise(words)]
+    return "".join([*words[:1], *later, "?"])
 
 
 def _slips(word: str) -> Iterator[str]:

@@ -273,3 +273,9 @@ def test_the_exported_tables_respell_as_the_model_does(words):
     for pattern, replacement in TRAINED.rewrites:
         text = re.sub(pattern, replacement, text)
     assert words_of(respell(TRAINED, " ".join(words))[0]) == text.split() != []
+
+
+def test_a_respelled_question_keeps_the_punctuation_that_a_backbones_tokenizer_reads():
+    known = Questions.of([Question(0, "", "what is the plane?")])
+    respeller = Respeller(sorted(known.words.items.distinct()), common_phrases(known, 1))
+    assert respell(respeller, "Hi, what's the plnae: 3.5 or 3-5?") == ["what is the plane 3.5 or 3-5?"]
