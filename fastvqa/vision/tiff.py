@@ -51,7 +51,7 @@ def read_tiff(file: IO[bytes], white: str) -> Image.Image | None:
         bands = _planes(series) * page.samplesperpixel
         limits.check_size(page.imagewidth, page.imagelength, bands * series.dtype.itemsize)
         limits.check_size(page.tilewidth, page.tilelength * page.tiledepth, bands * series.dtype.itemsize)
-        if max(map(operator.add, page.dataoffsets, page.databytecounts)) > tiff.filehandle.size:
+        if _is_truncated(tiff, page):
             raise ValueError("this TIFF file is truncated")
         if series.dtype.kind == "c":
             raise ValueError("it is a TIFF file of complex numbers; save their magnitudes")
@@ -87,6 +87,15 @@ def _only_series(tiff: Any) -> Any:
     return main
 
 
+def _is_truncated(tiff: Any, page: Any) -> bool:
+    """Return whether a page's pixels, or further pages, lie past the file's end. tifffile would only log that."""
+    file = tiff.filehandle
+    if max(map(operator.add, page.dataoffsets, page.databytecounts)) > file.size:
+        return True
+    file.seek(tiff.pages.next_page_offset or file.size)  # where the last page that was found points to the next
+    return any(file.read(tiff.tiff.offsetsize))
+
+
 def _is_preview(page: Any, main: Any) -> bool:
     """Return whether a page only goes with the main one: it is a mask, a thumbnail or a level of a pyramid."""
     reduction = main.imagewidth / max(page.imagewidth, 1)
@@ -100,7 +109,9 @@ def _declared_channels(series: Any) -> int:
     if page.samplesperpixel > 1:
         return 1
     in_ome = re.search(r"""<(?:\w+:)?Pixels\s[^>]*\bSizeC=["'](\d+)""", page.description)
-    return int(in_ome[1] if in_ome else series.sizes.get("channel", 1))
+    if in_ome:
+        return int(in_ome[1])
+    return int(series.shape[series.axes.index("C")]) if "C" in series.axes else 1
 
 
 def _is_for_pillow(page: Any, bands: int) -> bool:

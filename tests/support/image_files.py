@@ -167,6 +167,7 @@ REFUSED = {
     "volume.tif": (lambda: tiff(np.stack([GREY] * 5), volumetric=True), "has 5 pages or slices"),
     "channels_in_time.tif": (lambda: tiff(np.stack([PLANES] * 2), file={"imagej": True}), "has 6 pages"),
     "cut.tif": (lambda: tiff(COLOUR, compression="lzw", rowsperstrip=4)[:-200], "TIFF file is truncated"),
+    "cut_stack.tif": (lambda: tiff(PLANES, file={"imagej": True})[:2000], "TIFF file is truncated"),
     "complex.tif": (lambda: tiff(GREY.astype(np.complex64)), "complex numbers; save their magnitudes"),
     "no_columns.dcm": (lambda: scan(Columns=None), "DICOM file has no Columns"),
     "undeclared_frames.dcm": (lambda: scan(np.stack([GREY] * 2), NumberOfFrames=None), "has 2 frames"),
