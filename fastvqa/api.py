@@ -7,9 +7,10 @@ and `ROLES`, which are `backbone`, `method` and `member`.
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import fields
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from fastvqa.engine.plugins import ROLES, checked_choices
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.reliability import metrics
 from fastvqa.reliability.prior import PRIORS
-from fastvqa.report.comparison import Row, ScoredRun, compare
-from fastvqa.report.pages import is_report, write_comparison
+from fastvqa.report.comparison import Row, ScoredFile, ScoredRun, compare, compare_files
+from fastvqa.report.pages import is_report, write_comparison, write_file_comparison
 from fastvqa.report.styles import STYLES
 from fastvqa.runs import preparing
 from fastvqa.runs.evaluation import Scoring, run_folders, score_run
@@ -81,6 +82,23 @@ class Results:
         return self.table()
 
 
+class FileResults(Results):
+    """One scored file of predictions or several. It has no `runs` or `folders`.
+
+    Attributes:
+        metrics: What `evaluate --json` prints: a dict like one split's entry in metrics.json or, for several files,
+            one by each's path.
+    """
+
+    def __init__(self, files: Sequence[ScoredFile], split: str) -> None:
+        super().__init__([])
+        self.rows = compare_files(files, split)
+        if len(files) == 1:
+            self.metrics = files[0].entry
+        else:
+            self.metrics = {str(file.path): file.entry for file in files}
+
+
 @raises_input_errors(None)  # its settings depend on the method and the backbone
 def train(
     data: StrPath | None = None,
@@ -140,7 +158,7 @@ def calibrate(
 ) -> dict[str, Any]:
     """Fit confidences and risk thresholds without training: for a finished run, or for any model's predictions.
 
-    Give either `run`, or `predictions` and `annotations`.
+    Give either `run`, or `predictions` and `annotations`. Predictions with grades, `column="score=NAME"`, need none.
 
     Args:
         run: A finished run, which is left as it is.
@@ -160,8 +178,10 @@ def calibrate(
     """
     trusted, reading = _split_keywords(others, is_for_runs=run is not None)
     has_run_keywords = any(value is not None for value in (run, data, split, calibration, rank))
-    if predictions and annotations and not has_run_keywords:
-        return calibrate_predictions(Path(predictions), Path(annotations), reading, Path(out))
+    if predictions and not has_run_keywords:
+        path = _one_path(predictions, "--predictions")
+        annotations_path = _one_path(annotations, "--annotations") if annotations else None
+        return calibrate_predictions(path, annotations_path, reading, Path(out))
     if predictions or annotations or run is None:
         raise InputError(f"give either a RUN folder, {_RUNS_OR_PREDICTIONS}")
     return recalibrate(
@@ -187,17 +207,17 @@ def evaluate(
     memory: bool = True,
     report: StrPath | None = None,
     embed_pictures: bool = False,
-    predictions: StrPath | None = None,
+    predictions: StrPath | Sequence[StrPath] | None = None,
     annotations: StrPath | None = None,
-    calibrator: StrPath | None = None,
+    calibrator: StrPath | Sequence[StrPath] | None = None,
     risk: float | None = None,
     bins: int = metrics.BINS,
     device: str | None = None,
     **others: Any,
 ) -> Any:
-    """Score trained runs on prepared data, or a file of predictions against its annotations.
+    """Score trained runs on prepared data, or files of predictions against their annotations.
 
-    Give either `runs`, or `predictions` and `annotations`.
+    Give either `runs`, or `predictions` and `annotations`. Predictions with grades, `column="score=NAME"`, need none.
 
     Args:
         *runs: Run folders, folders of seeds or exported models, to compare.
@@ -208,11 +228,11 @@ def evaluate(
         alpha: Score RMLVQA under each of these weights of its two heads.
         subset: Score only these members of an ensemble, as in "1,3", or "all" for every subset.
         memory: False scores the network alone, without its retrieval head.
-        report: An .html file to write, which compares the runs.
+        report: An .html file to write, which compares the runs or the files.
         embed_pictures: Make that file one run's own report, with copies of images in it.
-        predictions: A file of a model's answers, with or without confidences.
+        predictions: A file of a model's answers, with or without confidences, or a list of such files to compare.
         annotations: A file of the right answers.
-        calibrator: A file from `calibrate`, to apply to those confidences.
+        calibrator: A file from `calibrate`, to apply to those confidences, or a list with one for each file.
         risk: Also show what is answered under the guarantee of this error rate, and how often it is wrong.
         bins: The number of bins of the expected calibration error.
         device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
@@ -220,7 +240,8 @@ def evaluate(
             `backbone`, `method` and `member`, which allow them to be imported.
 
     Returns:
-        The runs' `Results` or, for predictions, a dict like one split's entry in metrics.json.
+        `Results` for runs, or for a list of files. For one file of predictions that is not in a list, a dict like one
+        split's entry in metrics.json.
     """
     if not 1 <= bins <= _MAX_BINS:
         raise InputError(f"--bins must be from 1 to {_MAX_BINS:,}")
@@ -230,16 +251,14 @@ def evaluate(
     subsets = _as_list(subset)
     splits = _as_list(split)
     changes_answers = any([alphas, subsets, not memory, prior != "train"])
-    has_run_keywords = any([runs, data, splits, mixture, changes_answers, report, embed_pictures])
-    if predictions and annotations and not has_run_keywords:
-        calibrator_path = _path(calibrator or None)
-        return score_predictions(
-            Path(predictions), Path(annotations), reading, calibrator_path=calibrator_path, bins=bins, risk=risk
-        )
-    if predictions or annotations or calibrator or not runs:
-        raise InputError(f"give either RUN folders, {_RUNS_OR_PREDICTIONS}")
+    has_run_keywords = any([runs, data, splits, mixture, changes_answers, embed_pictures])
     if report and Path(report).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report must name an .html file, got {report}")
+    if predictions and not has_run_keywords:
+        results = _score_files(predictions, annotations, calibrator, reading, report=report, bins=bins, risk=risk)
+        return results.metrics if isinstance(predictions, str | PathLike) else results
+    if predictions or annotations or calibrator or not runs:
+        raise InputError(f"give either RUN folders, {_RUNS_OR_PREDICTIONS}")
 
     scoring = Scoring(_path(data), splits, prior, mixture, bins, risk, choose_device(device))
     folders = run_folders([RunFolder(path, trusted) for path in runs])
@@ -253,6 +272,32 @@ def evaluate(
         if report:
             return _score_with_report(jobs, scoring, Path(report), embed_pictures)
         return Results([score_run(folder, variant, scoring) for folder, variant in jobs])
+
+
+def _score_files(
+    predictions: StrPath | Sequence[StrPath],
+    annotations: StrPath | None,
+    calibrator: StrPath | Sequence[StrPath] | None,
+    reading: ReadOptions,
+    *,
+    report: StrPath | None,
+    bins: int,
+    risk: float | None,
+) -> FileResults:
+    """Score each file of predictions, and write the page that compares them if `report` names one."""
+    annotations_path = _one_path(annotations, "--annotations") if annotations else None
+    calibrators = as_paths(calibrator or None)
+    with new_file(Path(report), "--report", is_report) if report else nullcontext() as draft:
+        files = score_predictions(
+            as_paths(predictions), annotations_path, reading, calibrator_paths=calibrators, bins=bins, risk=risk
+        )
+        results = FileResults(files, split=annotations_path.name if annotations_path else "graded")
+        if draft:
+            write_file_comparison(draft, files, results.rows)
+    for row in results.rows[1:]:
+        if row.difference is None:
+            warn(f"{row.label} was scored on other questions than {results.rows[0].label}, so it has no difference")
+    return results
 
 
 def _score_with_report(
@@ -376,6 +421,14 @@ def _check_prior(prior: str) -> None:
 
 def _path(path: StrPath | None) -> Path | None:
     return None if path is None else Path(path)
+
+
+def _one_path(given: StrPath | Sequence[StrPath], flag: str) -> Path:
+    """Return the file of a flag that takes one. Of several, none may be passed over in silence."""
+    path, *others = as_paths(given)
+    if others:
+        raise InputError(f"{flag} takes one file here, and got {1 + len(others)}")
+    return path
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -4,6 +4,7 @@ import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fastvqa import api
 from fastvqa.flags import add_reading_flags, run_parser
@@ -29,10 +30,9 @@ def parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--rank", type=int, metavar="N", help="GLEN's rank; 0 chooses it afresh. By default, it stays")
     other = flags.add_argument_group("any model's answers")
-    other.add_argument(
-        "--predictions", type=Path, metavar="FILE", help="question_id, answer, and confidence or logprob"
-    )
-    other.add_argument("--annotations", type=Path, metavar="FILE", help="the right answers, and each question's image")
+    file: dict[str, Any] = {"type": Path, "action": "append", "metavar": "FILE"}  # so that a second one is refused
+    other.add_argument("--predictions", **file, help="question_id, answer, and confidence or logprob")
+    other.add_argument("--annotations", **file, help="the right answers, and each question's image")
     add_reading_flags(flags)
     return flags
 
@@ -48,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         show("\n".join([*figures.verdict(metrics), "", figures.run_heading(options["out"], metrics)]))
         show(figures.confidence_text(metrics["risk"], metrics["splits"]))
     else:
-        show(figures.confidence_text(metrics["risk"], {options["predictions"].name: metrics}))
+        show(figures.confidence_text(metrics["risk"], {options["predictions"][0].name: metrics}))
     log(f"\nwritten: {options['out']}")
 
 

@@ -1,4 +1,4 @@
-"""Scores trained runs on prepared data, or a file of predictions against its annotations."""
+"""Scores trained runs on prepared data, or files of predictions against their annotations."""
 
 import argparse
 import json
@@ -28,13 +28,16 @@ def parser() -> argparse.ArgumentParser:
         "--subset", nargs="+", default=(), metavar="1,3", help="score only these members, or all subsets"
     )
     flags.add_argument("--no-memory", dest="memory", action="store_false", help="score the network alone")
-    flags.add_argument("--predictions", type=Path, metavar="FILE", help="question_id, answer and optionally confidence")
-    flags.add_argument("--annotations", type=Path, metavar="FILE", help="the answers to score the predictions against")
-    flags.add_argument("--calibrator", type=Path, metavar="FILE", help="from fastvqa.calibrate, for the predictions")
+    files: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "metavar": "FILE"}
+    flags.add_argument("--predictions", **files, help="a model's answers; several files are compared")
+    flags.add_argument(
+        "--annotations", type=Path, action="append", metavar="FILE", help="the answers to score the predictions against"
+    )
+    flags.add_argument("--calibrator", **files, help="from fastvqa.calibrate, one for each file of predictions")
     flags.add_argument("--risk", type=float, metavar="R", help="show what is answered under this risk, and how it errs")
     flags.add_argument("--bins", type=int, default=metrics.BINS, metavar="N", help="bins of the ECE")
-    flags.add_argument("--table", choices=STYLES, help="print only the table that compares the runs, in this format")
-    flags.add_argument("--report", type=Path, metavar="FILE.html", help="write one page that compares the runs")
+    flags.add_argument("--table", choices=STYLES, help="print only the table that compares them, in this format")
+    flags.add_argument("--report", type=Path, metavar="FILE.html", help="write one page that compares them")
     flags.add_argument("--embed-pictures", action="store_true", help="make it one run's report, with copies of images")
     flags.add_argument("--json", action="store_true", help="print JSON, with figures as fractions")
     add_reading_flags(flags)
@@ -48,17 +51,27 @@ def main(arguments: Sequence[str] | None = None) -> None:
     runs = options.pop("runs")
     style = options.pop("table")
     as_json = options.pop("json")
-    if style and (as_json or not runs):
-        flags.error("--table is for RUN folders, and cannot go with --json")
+    if style and as_json:
+        flags.error("--table cannot go with --json")
     results = api.evaluate(*runs, **options)
     if as_json:
-        show(json.dumps(results.metrics if runs else results, indent=1))
+        show(json.dumps(results.metrics, indent=1))
     elif style:
         show(results.table(style))
     elif runs:
         _show_runs(results, with_guarantees=options["risk"] is not None)
+    elif len(results.rows) == 1:
+        _show_predictions(options["predictions"][0].name, results.metrics, with_guarantees=bool(options["calibrator"]))
     else:
-        _show_predictions(options["predictions"].name, results, with_guarantees=bool(options["calibrator"]))
+        _show_files(results, with_guarantees=bool(options["calibrator"]))
+
+
+def _show_files(results: api.Results, with_guarantees: bool) -> None:
+    """Print the table that compares several files of predictions."""
+    show(f"\n{results.table()}")
+    if with_guarantees:
+        for name, entry in results.metrics.items():
+            show(figures.confidence_text(entry["risk"], {name: entry}))
 
 
 def _show_predictions(file_name: str, entry: dict[str, Any], with_guarantees: bool) -> None:

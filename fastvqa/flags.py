@@ -41,7 +41,7 @@ def add_reading_flags(parser: argparse.ArgumentParser, with_predictions: bool = 
         action="append",
         default=[],
         metavar="ROLE=NAME",
-        help=f"the column that has a role; ROLE= gives it to none, and choices takes NAME,NAME,... "
+        help=f"the column that has a role; ROLE= gives it to none, and answer and the choices take NAME,NAME,... "
         f"The roles are {', '.join(roles)}",
     )
     flags.add_argument(
@@ -56,10 +56,11 @@ def add_reading_flags(parser: argparse.ArgumentParser, with_predictions: bool = 
         "--matching",
         choices=OPTION_VALUES["matching"],
         help="exact ignores only case and spacing; vqa also punctuation, articles and number words; textvqa is "
-        "TextVQA's form of that. By default, vqa for annotators' records or ten answers to a question",
+        "TextVQA's form of that; contains looks for the reference in another model's sentence. "
+        "By default, vqa for annotators' records or ten answers to a question",
     )
     flags.add_argument(
-        "--references", choices=OPTION_VALUES["references"], help="what four or more answers to a question are"
+        "--references", choices=OPTION_VALUES["references"], help="what several answers to a question are"
     )
     flags.add_argument("--choice-answers", choices=NOTATIONS, help="how answers name a choice, if that is ambiguous")
     flags.add_argument(

@@ -13,12 +13,12 @@ MAX_ANSWERS = 100  # of one question
 NORMAL_FORM: Final = "NFC"  # of Unicode, in which all text is held
 
 # Scripts that are written without spaces between words.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+UNSPACED_SCRIPTS = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _CHARACTER_CLASSES = {
-    "unspaced": _UNSPACED,
+    "unspaced": UNSPACED_SCRIPTS,
     "combining_mark": r"\p{M}",
     "letter": r"\w",  # which includes digits and combining marks
-    "spaced_letter": rf"[\w--{_UNSPACED}]",
+    "spaced_letter": rf"[\w--{UNSPACED_SCRIPTS}]",
     "symbol": r"\p{S}",
 }
 # A word is one character of an unspaced script with its marks, the ending 's, a run of other letters, or one symbol.

@@ -1,12 +1,14 @@
 """Gives the columns of a pyarrow table as a `Block`, and converts pyarrow's values to those that their author meant."""
 
 from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from fastvqa.ingest.blocks import Block, Cells, ListCells
-from fastvqa.ingest.cells import AnnotatorAnswer
+from fastvqa.ingest.cells import AnnotatorAnswer, WrittenNumber
 
 
 class ArrowBlock(Block):
@@ -116,7 +118,7 @@ def decode_value(value: Any, arrow_type: Any, feature: Any) -> Any:
     """Return a stored value as its author meant it, at any depth of lists and records.
 
     A Hugging Face ClassLabel becomes the name of its class, or None for −1. A float32 keeps its own few digits, so
-    that 0.1 does not become 0.10000000149.
+    that 0.1 does not become 0.10000000149. A decimal keeps all its digits, and a date or a time becomes ISO's text.
 
     Args:
         value: The value as pyarrow converted it to Python.
@@ -134,8 +136,16 @@ def decode_value(value: Any, arrow_type: Any, feature: Any) -> Any:
         return decoded
     if isinstance(value, list) and hasattr(arrow_type, "value_type"):
         return [decode_value(item, arrow_type.value_type, _inner_feature(feature)) for item in value]
+    return _decode_scalar(value, arrow_type, feature)
+
+
+def _decode_scalar(value: Any, arrow_type: Any, feature: dict[str, Any]) -> Any:
     if isinstance(value, int) and feature.get("_type") == "ClassLabel":
         return feature["names"][value] if 0 <= value < len(feature["names"]) else None
     if isinstance(value, float) and arrow_type == "float32":
         return float(str(np.float32(value)))
+    if isinstance(value, Decimal):
+        return WrittenNumber(format(value, "f"))
+    if isinstance(value, date | time):
+        return str(value)
     return value

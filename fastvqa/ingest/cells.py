@@ -16,10 +16,13 @@ from fastvqa.data.question import MAX_ANSWER_LENGTH, MAX_ANSWERS, has_half_chara
 from fastvqa.ingest.printed_lists import parse_printed_list
 from fastvqa.ingest.reading import BadRowError, format_value
 
+MAX_REPLY_LENGTH = 100_000  # a language model may go on and on, which makes its answer wrong but not a bad row
+
 _WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,17})(\.0+)?")  # pandas writes 7 as 7.0 in a column that has a gap
 _ZERO_FRACTION = re.compile(r"(-?\d+)\.0+")
 _STARTS_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*['"{]""")
 _IN_BRACKETS = re.compile(r"\s*\[.*\]\s*")
+_FORMULA_GUARD = re.compile(r"^'(?=[-=+@＝＋－＠])")
 _MAX_INTEGER_BITS = 1000  # Python refuses to print a very large integer
 _MAX_WHOLE_NUMBER = 10**18 - 1  # the largest that `_WHOLE_NUMBER` matches
 _MMF_MARKER = "<copy>"  # MMF adds this to the list of a question's answers, and it is not one
@@ -103,6 +106,8 @@ def id_key(identifier: int | str) -> int | str:
 
 def as_number(value: Any) -> float:
     """Return a probability or its logarithm as a float, or NaN if `value` is no number. "80%" and "0,8" give 0.8."""
+    if type(value) in (float, WrittenNumber):  # the usual cases, kept quick
+        return float(value)
     try:
         text = as_text(value, "a number").replace(",", ".")  # in these ranges, a comma can only be a decimal one
         if text.endswith("%"):
@@ -116,6 +121,11 @@ def without_zero_fraction(text: str) -> str:
     """Return "2" for "2.0" and "-02" for "-02.00". Any other text is unchanged."""
     match = _ZERO_FRACTION.fullmatch(text)
     return match[1] if match else text
+
+
+def without_formula_guard(cell: str) -> str:
+    """Remove the leading apostrophe that keeps a spreadsheet from taking a cell such as '=1 for a formula."""
+    return _FORMULA_GUARD.sub("", cell)
 
 
 def as_list(value: Any, parse_text: bool = False) -> list[Any] | None:

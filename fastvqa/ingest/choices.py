@@ -3,12 +3,20 @@
 A notation is the way in which a file's answers name their choices. With the choices heron and crow, the answer crow is
 "crow" in the notation `text`, "B" in `letter`, "1" in `from-0` and "2" in `from-1`. To resolve an answer is to
 replace it by the text of the choice that it names.
+
+One rule finds a file's notation, from the answers that name a choice in any. If most are not numbers, it is `letter`
+or `text`, whichever fits more. Otherwise it must fit them all. Where that leaves no notation, or two that name
+different choices, the user must say which.
 """
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import combinations
 from string import ascii_uppercase
 from typing import Any
+
+import numpy as np
 
 from fastvqa.data.answers import fold
 from fastvqa.data.columns import Column
@@ -26,6 +34,19 @@ NOTATION_MEANINGS = {  # for messages
 NOTATIONS = tuple(NOTATION_MEANINGS)
 _FIRST_NUMBER = {"from-0": 0, "from-1": 1}
 _LETTERED = re.compile(r"\(?(?P<letter>[A-Za-z])(?:[.:)]+\s*(?P<text>.*))?", re.S)  # "B", "(B)", "b." or "B: crow"
+# A letter at the start of an answer. It is in brackets, or is set off from what follows, as the "A" of "A crow" is not.
+_LEADING_LETTER = re.compile(
+    r"""(?i:(?:option|choice)\s|\$)?
+        (?: [(\[] (?P<bracketed>[A-Za-z]) [)\]] [.:]?
+          | (?P<bare>[A-Za-z]) (?: $ | \.(?![a-z]\b) | [:)。\n] | \s[-–—]\s | (?=\s\()
+                                 | ,?\s(?=because|since|which|is\s(?:the\s)?correct) ) )
+        \s* (?P<rest>.*)""",
+    re.S | re.X,
+)
+# After a letter, these show that the answer names several choices, or only lists them.
+_SECOND_LETTER = re.compile(r"\A(?:[,/&]|and|or|\s)+\(?[A-Z]\b(?!\s[a-z])|^\(?[A-Z][.)]\s", re.M)
+
+AnswersWithChoices = Column[tuple[str, tuple[str, ...]]]  # each answer, with the choices of its question
 
 
 def as_choices(cells: list[Any], separator: str | None) -> tuple[str, ...]:
@@ -56,7 +77,8 @@ def _items_in_one_cell(cell: Any, separator: str | None) -> list[Any] | None:
         return [cell[letter] for letter in sorted(cell)]
     items = as_list(cell, parse_text=True)
     if items is not None:
-        return items
+        is_wrapped = len(items) == 1 and isinstance(items[0], list)  # as in a record of MMMU-Pro
+        return items[0] if is_wrapped else items
     text = as_text(cell, "the choices")
     if separator:
         return text.split(separator)
@@ -96,26 +118,37 @@ def resolve_choice(answer: str, choices: Sequence[str], notation: str) -> str:
     return _choice_at(number - _FIRST_NUMBER[notation], choices)
 
 
-def resolve_choices(answers: Column[tuple[str, tuple[str, ...]]], notation: str) -> Column[str]:
-    """Apply `resolve_choice` to a column of answers, each with the choices of its question."""
+def resolve_choices(answers: AnswersWithChoices, notation: str) -> Column[str]:
+    """Apply `resolve_choice` to a column of answers."""
     return answers.map(lambda pair: resolve_choice(*pair, notation))
 
 
 def _resolve_text(answer: str, choices: Sequence[str]) -> str:
-    """Return the choice that equals `answer`, if need be but for case, spacing, or the ".0" of a whole number."""
+    """Return the choice that equals `answer`, if need be but for case, spacing, a full stop, or the ".0" of 2.0."""
     if answer in choices:
         return answer
-    wanted = id_key(fold(answer))
-    return next((choice for choice in choices if id_key(fold(choice)) == wanted), "")
+    wanted = _comparable(answer)
+    return next((choice for choice in choices if _comparable(choice) == wanted), "")
+
+
+@lru_cache(maxsize=1 << 16)
+def _comparable(text: str) -> int | str:
+    folded = fold(text)
+    return id_key(folded.rstrip(".。") or folded)
 
 
 def _resolve_letter(answer: str, choices: Sequence[str]) -> str:
-    """Return the choice at the answer's letter. Any text after the letter must be that choice's."""
-    match = _LETTERED.fullmatch(answer)
+    """Return the choice at the letter with which the answer starts, unless what follows names another."""
+    match = _LEADING_LETTER.fullmatch(answer)
     if not match:
         return ""
-    choice = _choice_at(ascii_uppercase.index(match["letter"].upper()), choices)
-    if match["text"] and fold(match["text"]).rstrip(".") != fold(choice).rstrip("."):
+    letter = match["bracketed"] or match["bare"]
+    choice = _choice_at(ascii_uppercase.index(letter.upper()), choices)
+    rest = match["rest"]
+    if not rest or _comparable(rest) == _comparable(choice):
+        return choice
+    is_a_choice_itself = _resolve_text(answer, choices)  # such as "E. coli"
+    if is_a_choice_itself or _resolve_text(rest, choices) or _SECOND_LETTER.search(rest):
         return ""
     return choice
 
@@ -124,75 +157,42 @@ def _choice_at(index: int, choices: Sequence[str]) -> str:
     return choices[index] if 0 <= index < len(choices) else ""
 
 
-def detect_notation(answers: Sequence[tuple[str, tuple[str, ...]]], where: object, flag: str) -> str:
-    """Return the notation that resolves the most answers.
+def detect_notation(answers: AnswersWithChoices, where: object, flag: str) -> str:
+    """Return the notation of a file's answers, by the rule at the top of this module.
+
+    Numbers must all fit, because a script often writes a fixed one, such as 0, whenever a call to a model fails. With
+    three choices, the answers 0, 0, 0, 1, 2, 3 fit `from-0` best, and yet may be `from-1` with three failures.
 
     Args:
-        answers: Each answer of a file, with the choices of its question.
+        answers: The answers of a file.
         where: The file, for the error message.
         flag: The flag with which the user can state the notation, for the error message.
 
     Raises:
-        InputError: If another notation is plausible too, and would resolve some answer differently.
+        InputError: If the rule does not decide.
     """
-    pairs = Column.of(answers)
-    resolved = {}
-    for notation in NOTATIONS:
-        resolved[notation] = list(resolve_choices(pairs, notation))
-    best = max(NOTATIONS, key=lambda notation: _count_resolved(resolved[notation]))
-    texts = [answer for answer, _ in answers]
-    plausible = [notation for notation in NOTATIONS if _is_plausible(notation, best, resolved, texts)]
-    if any(resolved[notation] != resolved[best] for notation in plausible):
-        raise InputError(
-            f"{where}: it is unclear how answers such as {format_value(texts[0])} name their choices (by text, by "
-            f"letter, or by a number counted from 0 or from 1). They fit {' or '.join(plausible)}; "
-            f"say which with {flag}"
-        )
-    return best
+    resolved = {notation: resolve_choices(answers, notation) for notation in NOTATIONS}
+    fits = {notation: choices.is_truthy() for notation, choices in resolved.items()}
+    fits_any = np.any(list(fits.values()), axis=0)
+    is_number = answers.array(lambda pair: isinstance(id_key(pair[0]), int), bool)
+
+    most = max(fits["text"].sum(), fits["letter"].sum())
+    candidates = [notation for notation in ("text", "letter") if fits[notation].sum() == most]
+    if 2 * (is_number & fits_any).sum() >= fits_any.sum():
+        if not np.array_equal(fits["text"] | fits["letter"], fits_any):
+            candidates = []
+        candidates += [notation for notation in _FIRST_NUMBER if np.array_equal(fits[notation], fits_any)]
+
+    if candidates and not any(_conflict(resolved[one], resolved[other]) for one, other in combinations(candidates, 2)):
+        return candidates[0]
+    fitting = candidates or [notation for notation in NOTATIONS if fits[notation].any()]
+    example = format_value(answers[int(fits_any.argmax())][0])
+    raise InputError(
+        f"{where}: it is unclear how answers such as {example} name their choices (by text, by letter, or by a number "
+        f"counted from 0 or from 1). They fit {' or '.join(fitting)}; say which with {flag}"
+    )
 
 
-def _count_resolved(resolved: Sequence[str]) -> int:
-    return len(resolved) - resolved.count("")
-
-
-def _is_plausible(rival: str, best: str, resolved: dict[str, list[str]], answers: Sequence[str]) -> bool:
-    """Return whether the file might be in the notation `rival`, although `best` resolves at least as many answers.
-
-    Counting is not enough. A script that queries a model often writes a fixed number, such as 0 or 4, whenever a call
-    fails. Many such placeholders can put the wrong notation in the lead, and all real answers would then be misread.
-    With three choices, the answers 0, 0, 0, 1, 2, 3 fit `from-0` best, and yet the 3 suggests `from-1` with failures.
-
-    Args:
-        rival: The notation in question.
-        best: The notation that resolves the most answers.
-        resolved: For each notation, the choice that each answer names, or the empty text.
-        answers: The answers as they were written.
-    """
-    best_count = _count_resolved(resolved[best])
-    if _count_resolved(resolved[rival]) == best_count:
-        return True
-
-    only_rival_resolves = []  # the answers that name a choice in `rival`, and none in `best`
-    only_best_resolves = []
-    conflicts = 0  # the number of answers that name one choice in `rival`, and another in `best`
-    for answer, best_choice, rival_choice in zip(answers, resolved[best], resolved[rival], strict=True):
-        if best_choice == rival_choice:
-            continue
-        if not best_choice:
-            only_rival_resolves.append(answer)
-        elif not rival_choice:
-            only_best_resolves.append(answer)
-        else:
-            conflicts += 1
-
-    # Where two notations compete for the same answers, one answer that only the rival explains is cause for doubt.
-    both_are_numbers = {best, rival} == _FIRST_NUMBER.keys()
-    compete = both_are_numbers or 2 * conflicts >= best_count
-    if compete and only_rival_resolves:
-        return True
-    # Otherwise the count is taken again without the zeros, since 0 is the usual placeholder, to see if `rival` leads.
-    return _count_nonzero(only_rival_resolves) > _count_nonzero(only_best_resolves)
-
-
-def _count_nonzero(answers: Sequence[str]) -> int:
-    return sum(id_key(answer) != 0 for answer in answers)
+def _conflict(first: Column[str], second: Column[str]) -> bool:
+    """Return whether some answer names one choice in one notation, and another choice in the other."""
+    return bool((first.is_truthy() & second.is_truthy() & (first.codes_of(second) != first.codes)).any())

@@ -10,7 +10,8 @@ from typing import Any
 
 from fastvqa.ingest.arrow_blocks import ArrowBlock, decode_value
 from fastvqa.ingest.blocks import Cells, ListCells
-from fastvqa.ingest.layouts import RecordFlattener, columns_of
+from fastvqa.ingest.layouts import columns_of
+from fastvqa.ingest.prediction_layouts import flattener_for
 from fastvqa.ingest.reading import Document, Fields, Records, RecordTable, check_size
 from fastvqa.ingest.roles import Columns, Roles
 from fastvqa.utils.errors import as_input_error
@@ -40,8 +41,8 @@ def open_columnar(path: Path, signature: bytes, roles: Roles) -> Document:
         names_to_read = [name for name in stored_names if name in with_role]  # the others may be large
         return Document([RecordTable(stored_names, _read_blocks(path, signature, names_to_read))], typed=True)
     # The columns of nested records are known only after flattening, which takes a first pass over the file.
-    record_columns = columns_of(RecordFlattener(path, roles).records(_read_rows(path, signature, stored_names)))
-    flattener = RecordFlattener(path, roles)
+    record_columns = columns_of(flattener_for(path, roles).records(_read_rows(path, signature, stored_names)))
+    flattener = flattener_for(path, roles)
     records = flattener.records(_read_rows(path, signature, stored_names))
     return Document([RecordTable(record_columns, records, block_rows=_BATCH_ROWS)], typed=True, notes=flattener.notes)
 

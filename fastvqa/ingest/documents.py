@@ -9,6 +9,7 @@ import codecs
 import gzip
 import io
 import json
+import math
 import re
 import sys
 import zlib
@@ -21,6 +22,7 @@ from fastvqa.ingest import columnar, json_runs, spreadsheets, workbooks
 from fastvqa.ingest.cells import AnnotatorAnswer, WrittenNumber, is_annotator_record
 from fastvqa.ingest.layouts import ObjectWithRepeatedKey, RecordFlattener
 from fastvqa.ingest.options import ReadOptions
+from fastvqa.ingest.prediction_layouts import flattener_for
 from fastvqa.ingest.reading import Document, NoQuestionsError, check_size, format_value
 from fastvqa.ingest.roles import Roles
 from fastvqa.utils.errors import InputError, as_input_error
@@ -92,7 +94,8 @@ def open_document(path: Path, options: ReadOptions, roles: Roles) -> Document:
         document = _open_json_with_runs(text, path, roles, dropped_keys)
         if document is not None:
             return document
-    return RecordFlattener(path, roles).document(list(json_values(text, path, dropped_keys)))
+    values = json_values(text, path, dropped_keys, keeps_minus_infinity=roles.for_predictions)
+    return flattener_for(path, roles).document(list(values))
 
 
 def _open_json_with_runs(text: str, path: Path, roles: Roles, dropped_keys: frozenset[str]) -> Document | None:
@@ -113,7 +116,7 @@ def _open_json_with_runs(text: str, path: Path, roles: Roles, dropped_keys: froz
 def _open_pickle(content: bytes, path: Path, roles: Roles) -> Document:
     """Open a pickle or a .npy file without running any code from it."""
     try:
-        return RecordFlattener(path, roles).document([load_plain(content, str(path))])
+        return flattener_for(path, roles).document([load_plain(content, str(path))])
     except InputError as error:
         # Pickles of all kinds lie beside a data set's questions, and one that cannot be read may be passed over.
         raise NoQuestionsError(str(error), is_table=True) from error
@@ -151,13 +154,16 @@ def _is_utf8(content: bytes) -> bool:
     return True
 
 
-def json_values(text: str, path: Path, dropped_keys: frozenset[str] = frozenset()) -> Iterator[Any]:
+def json_values(
+    text: str, path: Path, dropped_keys: frozenset[str] = frozenset(), keeps_minus_infinity: bool = False
+) -> Iterator[Any]:
     """Yield the one value of a JSON file, or each value of a JSON Lines file.
 
     A number with a fraction is kept as a `WrittenNumber`, and NaN and Infinity become None. An object that is only an
     annotator's answer is shortened to an `AnnotatorAnswer`. Objects lose the fields in `dropped_keys`.
+    -Infinity, which is the logarithm of a probability of 0, is kept on request.
     """
-    decoder = _json_decoder(dropped_keys)
+    decoder = _json_decoder(dropped_keys, keeps_minus_infinity)
     position = 0
     try:
         while next_value := _NOT_SPACE.search(text, position):
@@ -169,7 +175,7 @@ def json_values(text: str, path: Path, dropped_keys: frozenset[str] = frozenset(
         raise InputError(f"{path} is nested too deeply, or has a number that is too long") from error
 
 
-def _json_decoder(dropped_keys: frozenset[str]) -> json.JSONDecoder:
+def _json_decoder(dropped_keys: frozenset[str], keeps_minus_infinity: bool = False) -> json.JSONDecoder:
     """Return the decoder that gives values as `json_values` describes them."""
 
     def build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | AnnotatorAnswer:
@@ -182,7 +188,8 @@ def _json_decoder(dropped_keys: frozenset[str]) -> json.JSONDecoder:
             return record
         return {sys.intern(key): value for key, value in pairs if key not in dropped_keys}
 
-    return json.JSONDecoder(object_pairs_hook=build_object, parse_float=WrittenNumber, parse_constant=lambda _: None)
+    constants = {"-Infinity": -math.inf} if keeps_minus_infinity else {}
+    return json.JSONDecoder(object_pairs_hook=build_object, parse_float=WrittenNumber, parse_constant=constants.get)
 
 
 def _json_fault(error: json.JSONDecodeError, text: str) -> str:

@@ -11,10 +11,10 @@ Data sets nest their questions in many ways:
 
 `RecordFlattener` walks down such a tree. A node is any value in it. A node is either a record or has children, and
 each child inherits fields from the nodes above it, such as the name of its image. What the tree says through its keys
-becomes columns: KEY for a question's id, PARENT for its image, SECTION for its split, and VALUE for a bare answer.
+becomes columns: KEY for a question's id, PARENT for its image, and SECTION for its split.
 
-Throughout, `columns` gives a node's field names by role ("id", "question", "answer" and so on). The same walk reads
-files of another system's predictions, where the role "prediction" takes the place of "answer".
+Throughout, `columns` gives a node's field names by role ("id", "question", "answer" and so on). `prediction_layouts`
+adapts the walk to another system's predictions, where the role "prediction" takes the place of "answer".
 """
 
 from collections import Counter
@@ -39,17 +39,17 @@ from fastvqa.ingest.reading import (
     format_count,
     format_value,
 )
-from fastvqa.ingest.roles import KEY, PARENT, SECTION, VALUE, Columns, Roles, image_table_columns
+from fastvqa.ingest.roles import KEY, PARENT, SECTION, Columns, Roles, image_table_columns
 from fastvqa.ingest.split_names import standard_split
 from fastvqa.ingest.tool_exports import conversation_records, label_studio_records, turn_kind
 from fastvqa.utils.errors import InputError
 
 _MAX_DEPTH = 8
 _MAX_FIELDS = 1000  # a dict with this many keys is a collection of records, and not one record
-_WRAPPER_KEYS = ("predictions", "results", "questions", "annotations", "answers", "data")  # the likeliest first
+WRAPPER_KEYS = ("predictions", "results", "questions", "annotations", "answers", "data")  # the likeliest first
 _TABLE = "(list)"  # a temporary field, which names a record's table in a file that has several
 _Nested = list | tuple | dict | np.ndarray
-_Children = Iterable[tuple[Any, Fields]]  # each child of a node, with the fields that it inherits from that node
+Children = Iterable[tuple[Any, Fields]]  # each child of a node, with the fields that it inherits from that node
 
 
 class ObjectWithRepeatedKey(dict[str, Any]):
@@ -141,7 +141,7 @@ class RecordFlattener:
         else:
             yield node
 
-    def _children(self, node: Any, depth: int) -> _Children | None:
+    def _children(self, node: Any, depth: int) -> Children | None:
         """Return the children of `node`, or None if it is itself a record."""
         if not isinstance(node, dict):
             items = as_list(node)
@@ -237,41 +237,33 @@ class RecordFlattener:
         shared = self._inheritable_fields(node, columns, parallel)
         return [shared | {key: node[key][label] for key in parallel} for label in labels]
 
-    def _children_of_container(self, node: Fields, columns: Columns, depth: int) -> _Children | None:
+    def _children_of_container(self, node: Fields, columns: Columns, depth: int) -> Children | None:
         """Return the children of a dict that may hold records under its keys, or None if it is a record after all."""
         record_keys = [key for key, value in node.items() if self._holds_records(value)]
         if not record_keys:
             return self._children_without_questions(node, columns, depth)
-        wrapper_keys = [key for key in _WRAPPER_KEYS if key in record_keys]
+        wrapper_keys = [key for key in WRAPPER_KEYS if key in record_keys]
         has_known_field_name = bool(wrapper_keys or columns)
         if not has_known_field_name and _keys_are_data(node, record_keys):  # {"17": {...}, "18": {...}}
             return self._children_by_key(node)
 
-        if self.roles.for_predictions:
-            if any(self.is_record(node[key]) for key in record_keys):
-                return None  # one line of an evaluation log, with a copy of the question's record inside it
-            record_keys = wrapper_keys[:1] or record_keys  # of several wrappers, only the likeliest is read
-            fields = self._inheritable_fields(node, columns, record_keys)
-            wraps_many_predictions = depth == 0 and len(node[record_keys[0]]) > 1
-            if wraps_many_predictions:
-                # In {"model": "x", "results": [...]}, the plain value describes the file, and is not inherited.
-                fields = {key: value for key, value in fields.items() if isinstance(value, _Nested)}
-        elif "images" not in record_keys and _is_image_table(node.get("images")):
+        if "images" not in record_keys and _is_image_table(node.get("images")):
             return self._children_beside_image_table(node, depth)
-        else:  # {"info": ..., "questions": [...]} or {"image": "a.jpg", "qas": [...]}
-            fields = self._inheritable_fields(node, columns, record_keys)
+
+        # {"info": ..., "questions": [...]} or {"image": "a.jpg", "qas": [...]}
+        fields = self._inheritable_fields(node, columns, record_keys)
 
         # A file with both "questions" and "annotations" at the top has two tables, which are later joined by id.
         as_separate_tables = depth == 0 and len(wrapper_keys) > 1
         return [(node[key], fields | _fields_from_list_name(key, as_separate_tables)) for key in record_keys]
 
-    def _children_beside_image_table(self, node: Fields, depth: int) -> _Children:
+    def _children_beside_image_table(self, node: Fields, depth: int) -> Children:
         """Return the children of a COCO-style file: its questions, and its `images` as a table of their own."""
         rest = {key: value for key, value in node.items() if key != "images"}
         questions = self._children_of_container(rest, self._columns(rest), depth) or ()
         return [*questions, (node["images"], {_TABLE: "images"})]
 
-    def _children_by_key(self, node: Fields) -> _Children:
+    def _children_by_key(self, node: Fields) -> Children:
         """Return the children of a dict whose keys are ids, image names or splits. Each inherits its key."""
         # A key that is a word, such as `info`, and has no records under it is metadata.
         keys = [key for key in node if not _is_word(key) or self._holds_records(node[key])]
@@ -282,17 +274,12 @@ class RecordFlattener:
         if _is_split(key):
             return SECTION
         is_one_question = self.is_record(child) or self.roles.answer_role in self._columns(child)
-        if is_one_question or self.roles.for_predictions:
+        if is_one_question:
             return KEY
         return PARENT
 
-    def _children_without_questions(self, node: Fields, columns: Columns, depth: int) -> _Children | None:
+    def _children_without_questions(self, node: Fields, columns: Columns, depth: int) -> Children | None:
         """Return the children of a dict with no recognisable records inside, or None to take it for a record."""
-        if depth == 0 and self.roles.for_predictions and not columns:
-            predictions = _bare_predictions(node)
-            if predictions is not None:
-                return predictions
-
         lists = [value for value in node.values() if isinstance(value, list)]
         tables = [rows for rows in lists if rows and isinstance(rows[0], dict)]
         could_be_record = any(role in columns for role in ("id", "question", self.roles.answer_role))
@@ -302,7 +289,7 @@ class RecordFlattener:
 
         has_only_empty_lists = bool(lists) and not any(lists)
         has_answer = "answer" in node or "label" in node
-        if has_only_empty_lists and not has_answer and not self.roles.for_predictions:
+        if has_only_empty_lists and not has_answer:
             return []  # an image about which there are no questions
         return None
 
@@ -315,11 +302,6 @@ class RecordFlattener:
         fields = {key: value for key, value in node.items() if key not in withheld}
         image_keys = columns.get("image", ())
         nested_keys = [key for key, value in fields.items() if isinstance(value, _Nested) and key not in image_keys]
-        if self.roles.for_predictions:
-            # Any of these might hold the real predictions. In brackets they take no role, but remain columns, so that
-            # `read_prediction_file` can ask the user which column is meant.
-            bracketed = [*nested_keys, *columns.get("prediction", ())]
-            return {f"({key})" if key in bracketed else key: value for key, value in fields.items()}
         if "id" in columns and "image" not in columns and columns["id"][0] not in child_keys:
             fields[PARENT] = node[columns["id"][0]]
         return {key: value for key, value in fields.items() if key not in nested_keys}
@@ -345,23 +327,6 @@ def _fields_from_list_name(key: Any, as_separate_table: bool) -> Fields:
     if as_separate_table:
         return {_TABLE: key}
     return {}
-
-
-def _bare_predictions(node: Fields) -> _Children | None:
-    """Return a record for each entry of {id: answer}, which may lie under a wrapper key. Otherwise return None."""
-    wrapper = next((key for key in _WRAPPER_KEYS if isinstance(node.get(key), dict)), None)
-    if wrapper is not None:
-        answers = node[wrapper]
-        # Another nested value might hold the real predictions. It becomes an empty column, so that the user is asked.
-        siblings = [key for key, value in node.items() if key != wrapper and isinstance(value, _Nested)]
-        inherited: Fields = {f"({key})": None for key in siblings}
-    else:
-        lists = (value for value in node.values() if isinstance(value, list))
-        if any(isinstance(item, dict) for items in lists for item in items):
-            return None
-        answers = node
-        inherited = {}
-    return (({KEY: key, VALUE: value}, inherited) for key, value in answers.items())
 
 
 def _is_word(key: Any) -> bool:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fastvqa.ingest.choices import NOTATIONS
-from fastvqa.ingest.roles import COLUMN_ROLES, column_name
+from fastvqa.ingest.roles import COLUMN_ROLES, ROLES_OF_SEVERAL_COLUMNS, column_name
 from fastvqa.utils.errors import InputError
 
 OPTION_VALUES = {
-    "matching": ("exact", "vqa", "textvqa"),
-    "references": ("votes", "alternatives"),
+    "matching": ("exact", "vqa", "textvqa", "contains"),
+    "references": ("votes", "alternatives", "set"),
     "choice_answers": NOTATIONS,
     "choice_predictions": NOTATIONS,
 }
@@ -31,9 +31,10 @@ class ReadOptions:
         header: The column names of a table that has no header, as "NAME,NAME,...". Give a list for several files
             with different numbers of columns.
         answer_separator: The text that divides several answers, or several choices, in one cell.
-        matching: How an answer is compared with a reference: "exact", "vqa" or "textvqa".
-        references: Whether a question's several references are annotators' "votes", or "alternatives" that are each
-            right in full.
+        matching: How an answer is compared with a reference: "exact", "vqa", "textvqa" or, for another model's
+            sentences, "contains".
+        references: Whether a question's several references are annotators' "votes", "alternatives" that are each
+            right in full, or a "set" that is right only as a whole.
         choice_answers: How the references name their choices: "text", "letter", "from-0" or "from-1".
         encoding: The code page of text files that are not Unicode, such as "cp1252".
         skip_bad_rows: Whether to leave out the rows that cannot be used, instead of refusing the file.
@@ -57,6 +58,8 @@ class ReadOptions:
             value = getattr(self, name)
             if value is not None and value not in allowed:
                 raise InputError(f"--{name.replace('_', '-')} must be one of {', '.join(allowed)}, got {value!r}")
+        if self.matching == "contains" and self.references == "set":
+            raise InputError("--matching contains cannot tell what else a sentence lists, as --references set needs")
         if self.answer_separator == "":
             raise InputError("--answer-separator cannot be empty")
         try:
@@ -80,10 +83,20 @@ class ReadOptions:
                 raise InputError(
                     f"--column takes ROLE=NAME, got {assignment!r}; the roles are {', '.join(COLUMN_ROLES)}"
                 )
-            # Only the choices can take several columns. For any other role, a comma is part of the name.
-            names = name.split(",") if role == "choices" else [name]
+            # For any other role, a comma may be part of the name.
+            names = name.split(",") if role in ROLES_OF_SEVERAL_COLUMNS else [name]
             chosen.setdefault(role, []).extend(names)
         return chosen
+
+    @property
+    def is_graded(self) -> bool:
+        """Whether the predictions come with the user's own grades, so that no answers are matched."""
+        return any(self.chosen_columns.get("score", ()))
+
+    @property
+    def has_wrong_choices(self) -> bool:
+        """Whether the files list only the wrong choices, so that a choice can be named only by its text."""
+        return any(self.chosen_columns.get("wrong_choices", ()))
 
     @cached_property
     def headers(self) -> dict[int, list[str]]:

@@ -15,8 +15,8 @@ from typing import Any
 
 _PARSE_ERRORS = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, tokenize.TokenError)
 # The last character of an item, a space, and the first character of another. The letters are those of True, False,
-# None, nan and np.
-_ITEMS_WITHOUT_COMMA = re.compile(r"""['"\d.})en]\s+['"\d{nNTF-]""")
+# None, nan, inf and np.
+_ITEMS_WITHOUT_COMMA = re.compile(r"""['"\d.})enf]\s+['"\d{nNTF-]""")
 _PLAIN_TEXT = r"'[^'\\\x00-\x1f\ud800-\udfff]*'"  # a text that is printed as it is, with no escape
 _LIST_OF_PLAIN_TEXTS = re.compile(rf"\[{_PLAIN_TEXT}(?:(?:, | |\n ){_PLAIN_TEXT})*\]")
 _NO_COMMA_AFTER = "[({,:=.-"
@@ -61,6 +61,8 @@ def _value_of_node(node: ast.expr, source: str) -> Any:
             return _value_of_node(wrapped, source)
         case ast.Name("nan"):
             return None
+        case ast.UnaryOp(ast.USub(), ast.Name("inf")):
+            return "-inf"
         case ast.Constant(float()):
             return str(ast.get_source_segment(source, node)).removesuffix(".")  # NumPy prints 2.0 as "2."
     return ast.literal_eval(node)

@@ -17,10 +17,12 @@ import numpy as np
 from fastvqa.data.answers import fold
 from fastvqa.data.columns import Column, ListColumn, Mask
 from fastvqa.data.question import MAX_ANSWERS, MAX_QUESTION_LENGTH
+from fastvqa.ingest.answer_sets import EMPTY_SET
 from fastvqa.ingest.blocks import Block, Cells, ListCells
 from fastvqa.ingest.cells import answer_items, answer_text, as_id, as_list, as_text, is_from_annotator
 from fastvqa.ingest.choices import as_choices
 from fastvqa.ingest.image_cells import read_image_cells
+from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.reading import BadRowError, format_value
 from fastvqa.ingest.roles import Columns, column_name
 
@@ -37,17 +39,22 @@ class BlockConverter:
         block: The records.
         columns: Their columns by role.
         typed: Whether their format has numbers and lists of its own.
-        separator: The text that divides several answers or choices in one cell.
+        options: The user's options, of which the answer separator and the kind of references matter here.
+        max_question_length: In characters.
 
     Attributes:
         causes: Why each bad row so far cannot be used, by its index. Its converted values mean nothing.
     """
 
-    def __init__(self, block: Block, columns: Columns, typed: bool, separator: str | None) -> None:
+    def __init__(
+        self, block: Block, columns: Columns, typed: bool, options: ReadOptions, max_question_length: int
+    ) -> None:
         self._block = block
         self._columns = columns
         self._typed = typed
-        self._separator = separator
+        self._separator = options.answer_separator
+        self._are_sets = options.references == "set"
+        self._max_question_length = max_question_length
         self.causes: dict[int, str] = {}
 
     def fields(self, embedded_folder: Path | None) -> dict[str, Any]:
@@ -62,11 +69,11 @@ class BlockConverter:
             "named_image": images.map(itemgetter(1)),
             "consensus": self._convert(self._cells("consensus"), _as_consensus, None),
             "id": self._convert(self._cells("id"), as_id if self._typed else partial(as_id, typed=False), ""),
-            "text": self._convert(self._cells("question"), _as_question, ""),
+            "text": self._convert(self._cells("question"), self._as_question, ""),
             "type": self._convert(self._cells("question_type"), _as_type, ""),
             "answer_type": self._convert(self._cells("answer_type"), _as_type, ""),
             "group": self._convert(self._cells("group"), _as_group, ""),
-            "choices": self._choices(),
+            "choices": self._choices(answers),
         }
 
     def split_labels(self) -> dict[str, Column[str | None]]:
@@ -118,6 +125,9 @@ class BlockConverter:
         """Return the column of `rule(cell)`. The arguments are those of `_apply`."""
         return Column.of(self._apply(cells, rule, default, lists)).take(cells.codes)
 
+    def _as_question(self, value: Any) -> str:
+        return as_text(value, "the question", self._max_question_length)
+
     def _answers(self) -> tuple[ListColumn[str], Mask]:
         """Return each row's reference answers, and whether they came as annotators' records, as in VQA."""
         lists = self._answer_items()
@@ -133,13 +143,23 @@ class BlockConverter:
     def _answer_items(self) -> ListCells:
         """Return the items that each row's cell of answers lists."""
         name = self._columns.get("answer", [None])[0]
-        if name is not None and not self._separator:
+        more_names = self._columns.get("more_answers", [])
+        if name is not None and not (self._separator or self._are_sets or more_names):
             stored = self._block.answer_lists(name)
             if stored is not None and stored.lengths.max(initial=0) <= MAX_ANSWERS:  # no cell to divide or to refuse
                 return stored
         is_plural = column_name(name or "") in _PLURAL_ANSWER_COLUMNS
+
+        def items_of(cell: Any) -> list[Any]:
+            items = answer_items(cell, self._separator, is_plural, self._typed)
+            return [EMPTY_SET] if self._are_sets and not items else items
+
         cells = self._cells("answer")
-        lists = self._apply(cells, lambda cell: answer_items(cell, self._separator, is_plural, self._typed), [])
+        if more_names:
+            cells = Cells.side_by_side([cells, *map(self._block.cells, more_names)])
+            lists = self._apply(cells, lambda row: [item for cell in row for item in items_of(cell)], [])
+        else:
+            lists = self._apply(cells, items_of, [])
         items = Cells.of(list(chain.from_iterable(lists)))
         lengths = np.fromiter(map(len, lists), np.int32, len(lists))
         by_row = ListColumn(Column(items.values, items.codes), lengths).take(cells.codes)
@@ -164,11 +184,23 @@ class BlockConverter:
         rule = partial(read_image_cells, embedded_folder=embedded_folder)
         return self._convert(Cells.side_by_side([first, *others]), rule, ("", ""))
 
-    def _choices(self) -> Column[tuple[str, ...]]:
-        if "choices" not in self._columns:
-            return Column.repeat((), len(self._block))
-        cells = Cells.side_by_side([self._block.cells(name) for name in self._columns["choices"]])
+    def _choices(self, answers: ListColumn[str]) -> Column[tuple[str, ...]]:
+        if "wrong_choices" in self._columns:
+            return self._with_right_choices(self._listed_choices("wrong_choices"), answers)
+        if "choices" in self._columns:
+            return self._listed_choices("choices")
+        return Column.repeat((), len(self._block))
+
+    def _listed_choices(self, role: str) -> Column[tuple[str, ...]]:
+        cells = Cells.side_by_side([self._block.cells(name) for name in self._columns[role]])
         return self._convert(cells, lambda row: as_choices(list(row), self._separator), ())
+
+    def _with_right_choices(self, wrong: Column[tuple[str, ...]], answers: ListColumn[str]) -> Column[tuple[str, ...]]:
+        """Return the wrong choices together with the answers, sorted, so that a choice's place tells nothing."""
+        for row in np.flatnonzero(wrong.is_truthy() & (answers.lengths == 0)).tolist():
+            self.causes.setdefault(row, "it has wrong choices and no answer, so its right choice is not known")
+        choices = Column.pairs(wrong, Column.of(answers)).map(lambda pair: tuple(sorted({*pair[0], *pair[1]})))
+        return choices.where(wrong.is_truthy(), wrong)
 
 
 def _id_in_brackets(identifier: Any) -> str:
@@ -176,10 +208,6 @@ def _id_in_brackets(identifier: Any) -> str:
         return ""
     short_id = format_value(identifier).strip("'")
     return f" (id {short_id})"
-
-
-def _as_question(value: Any) -> str:
-    return as_text(value, "the question", MAX_QUESTION_LENGTH)
 
 
 def _as_consensus(value: Any) -> str | None:

@@ -14,14 +14,22 @@ from typing import NamedTuple
 import numpy as np
 
 from fastvqa.data.columns import Column, Integers
+from fastvqa.data.question import MAX_QUESTION_LENGTH
 from fastvqa.ingest.blocks import Block, DictBlock
-from fastvqa.ingest.cells import as_text
+from fastvqa.ingest.cells import as_text, without_zero_fraction
 from fastvqa.ingest.documents import open_document
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.question_columns import BlockConverter
 from fastvqa.ingest.question_rows import QuestionRows
 from fastvqa.ingest.reading import BadRowError, Fields, NoQuestionsError, RecordTable, format_list
-from fastvqa.ingest.roles import QUESTION_NAMES, Columns, Roles, column_name, image_table_columns
+from fastvqa.ingest.roles import (
+    QUESTION_NAMES,
+    ROLES_OF_SEVERAL_COLUMNS,
+    Columns,
+    Roles,
+    column_name,
+    image_table_columns,
+)
 from fastvqa.ingest.split_names import normalise_split_name, standard_split
 from fastvqa.utils.errors import InputError
 
@@ -86,7 +94,11 @@ def describe_roles(roles: Mapping[str, Iterable[str]], unused: Sequence[str]) ->
 
 
 def read_question_file(
-    path: Path, is_one_split: bool, options: ReadOptions, embedded_folder: Path | None = None
+    path: Path,
+    is_one_split: bool,
+    options: ReadOptions,
+    embedded_folder: Path | None = None,
+    max_question_length: int = MAX_QUESTION_LENGTH,
 ) -> QuestionFile:
     """Read a file of questions, of their answers, or of both.
 
@@ -96,6 +108,7 @@ def read_question_file(
             that column plainly names splits.
         options: How to read it.
         embedded_folder: Where to save the images that are stored inside the file, if they are wanted.
+        max_question_length: In characters. A row with a longer question is bad.
 
     Raises:
         NoQuestionsError: If the file holds something else.
@@ -121,7 +134,7 @@ def read_question_file(
             continue
         _add_columns(file, table.columns, columns)
         for numbered in _blocks(table):
-            converter = BlockConverter(numbered.block, columns, document.typed, options.answer_separator)
+            converter = BlockConverter(numbered.block, columns, document.typed, options, max_question_length)
             parts.append(_read_block(file, table.row_word, numbered, position, converter, embedded_folder))
             position += len(numbered.block)
     rows = QuestionRows.concatenate([part.rows for part in parts])
@@ -132,7 +145,19 @@ def read_question_file(
     # In a format without types, the ids are numbers only if all of them can be. An id of 007 makes the others text too.
     if not document.typed and any(isinstance(identifier, str) and identifier for identifier in rows.id.distinct()):
         rows = rows.replace(id=rows.id.map(str))
+    rows = _with_images_of_other_rows(rows)
     return _with_splits(file._replace(rows=rows), _split_labels(parts), roles, is_one_split)
+
+
+def _with_images_of_other_rows(rows: QuestionRows) -> QuestionRows:
+    """Where a row's image is the id of a row with an embedded image, as in MMBench, give it that image."""
+    is_embedded = rows.named_image.is_truthy()
+    if is_embedded.all() or not is_embedded.any():
+        return rows
+    row_of_id = {str(rows.id[row]): row for row in np.flatnonzero(is_embedded & rows.has_id).tolist()}
+    other_rows = rows.image.array(lambda image: row_of_id.get(without_zero_fraction(image), -1), np.int64)
+    sources = np.where(other_rows >= 0, other_rows, np.arange(len(rows)))
+    return rows.replace(image=rows.image.take(sources), named_image=rows.named_image.take(sources))
 
 
 def _blocks(table: RecordTable) -> Iterator[_NumberedBlock]:
@@ -204,7 +229,7 @@ def _add_columns(file: QuestionFile, names: list[str], columns: Columns) -> None
     for role, candidates in columns.items():
         if role == "split":
             continue
-        used = candidates if role == "choices" else candidates[:1]
+        used = candidates if role in ROLES_OF_SEVERAL_COLUMNS else candidates[:1]
         file.roles.setdefault(role, {}).update(dict.fromkeys(used))
 
 

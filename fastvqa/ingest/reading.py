@@ -113,7 +113,10 @@ def check_size(path: object, size: int = 0, records: int = 0) -> None:
 
 def column_advice(columns: Iterable[str], role: str) -> str:
     """Return the end of an error message that tells the user how to choose the column for `role`."""
-    return f"the columns are {format_list(columns)}; name the right one with --column {role}=NAME"
+    advice = f"the columns are {format_list(columns)}; name the right one with --column {role}=NAME"
+    if role == "answer":
+        advice += " (NAME,NAME,... if each reference has a column)"
+    return advice
 
 
 def format_count(count: int, noun: str) -> str:

@@ -33,28 +33,41 @@ QUESTION_NAMES = {
     "question": "question question_str question_text questions sent query text",
     "answer": "answers answer direct_answers all_answers valid_answers multiple_choice_answer label correct_choice_idx",
     "choices": "choices options",
+    "wrong_choices": "",  # the choices other than the answer, as in Visual7W
     "consensus": "multiple_choice_answer",
     "question_type": "question_type",
     "answer_type": "answer_type",
     "group": "patient patient_id subject_id video_id study_id group_id",
     "split": "split (section) subset set partition mode phrase_type",
 }
+# Unlike `answer`, these names are never used for a model's answers.
+REFERENCE_NAMES = "references ground_truth ground_truths gt_answer gt_answers gt gold_answer true_answer correct_answer"
+# Where OpenAI's chat completion has its reply: in a line of a batch's output, under `response`, or at the top.
+_COMPLETIONS = ("response.body.choices.0", "response.choices.0", "choices.0")
+_COMPLETION_REPLIES = " ".join(f"{completion}.message.content" for completion in _COMPLETIONS)
+_COMPLETION_LOGPROBS = " ".join(f"{completion}.logprobs.content" for completion in _COMPLETIONS)
 # Unlike `answer` or `output`, these names are never used for the reference answers.
-UNAMBIGUOUS_PREDICTION_NAMES = "prediction pred predicted_answer pred_answer filtered_resps"
+UNAMBIGUOUS_PREDICTION_NAMES = (
+    f"prediction pred predicted_answer pred_answer filtered_resps predictions {_COMPLETION_REPLIES}"
+)
 PREDICTION_NAMES = {
-    "id": f"{_ID_NAMES} doc.question_id doc.id",  # lmms-eval keeps each question's record under `doc`
+    # A batch's output has an `id` of its own beside `custom_id`. lmms-eval keeps each question's record under `doc`.
+    "id": f"question_id custom_id {_ID_NAMES.removeprefix('question_id')} doc.question_id doc.id",
     "image": _IMAGE_NAMES,
     "question": "question question_str question_text doc.question",
     "prediction": f"{UNAMBIGUOUS_PREDICTION_NAMES} model_answer response output direct_answer answer text (value)",
     "confidence": "confidence probability prob",
-    "logprob": "logprob logprobs log_prob log_probs log_probability token_logprobs",
+    "logprob": f"""logprob logprobs log_prob log_probs log_probability token_logprobs logprobs.content
+        logprobs.token_logprobs {_COMPLETION_LOGPROBS}""",
     "abstained": "abstained",
+    "score": "",  # the user's own grade. A column of that name is as often a confidence, so it must be asked for.
 }
 COLUMN_ROLES = list(QUESTION_NAMES | PREDICTION_NAMES)
 
 # For each role that a file has, the columns that could take it, the likeliest first. Only the first is read, except
-# that `choices` may have one column for each choice.
+# in the `ROLES_OF_SEVERAL_COLUMNS`. "more_answers" has the columns after the first, if each reference has its own.
 Columns = dict[str, list[str]]
+ROLES_OF_SEVERAL_COLUMNS = ("choices", "wrong_choices", "more_answers")
 
 
 @lru_cache(maxsize=1 << 12)
@@ -103,6 +116,7 @@ class Roles:
         self.answer_role = "prediction" if self.for_predictions else "answer"
         self._chosen = {role: names for role, names in chosen.items() if role in usual}
         taken = {_column_key(name) for names in self._chosen.values() for name in names}
+        self._dotted_names = [name for names in usual.values() for name in names.split() if "." in name]
         self._usual_keys: dict[str, list[str]] = {}
         for role, names in usual.items():
             is_turned_off = "" in self._chosen_keys(role)
@@ -119,6 +133,10 @@ class Roles:
         """Return whether the user gave `--column role=name`."""
         return _column_key(name) in self._chosen_keys(role)
 
+    def names_of_inner_values(self) -> list[str]:
+        """Return the names that may lead into a record's objects and lists: the usual dotted ones, and the user's."""
+        return [*self._dotted_names, *(name for names in self._chosen.values() for name in names)]
+
     def check_chosen(self, columns: Collection[str]) -> None:
         """Refuse a --column that names none of `columns`, since a usual name would silently take its place.
 
@@ -128,7 +146,9 @@ class Roles:
         present = {"", *map(_column_key, columns)}
         for role, names in self._chosen.items():
             missing = [name for name in names if _column_key(name) not in present]
-            if missing and (role == "choices" or len(missing) == len(names)):
+            if role == "answer":  # a name with commas may list several columns
+                missing = [name for name in missing if not present.issuperset(map(_column_key, name.split(",")))]
+            if missing and (role in ROLES_OF_SEVERAL_COLUMNS or len(missing) == len(names)):
                 raise InputError(
                     f"--column {role}={missing[0]}: no file has that column; they have {format_list(columns)}"
                 )
@@ -148,7 +168,24 @@ class Roles:
         columns = {role: present(self._chosen_keys(role)) or present(keys) for role, keys in self._usual_keys.items()}
         if "choices" in columns and "choices" not in self._chosen:
             columns["choices"] = self._default_choice_columns(columns["choices"], spellings)
+        if "answer" in columns and (several := self._column_for_each_answer(columns, spellings)):
+            columns["answer"] = several[:1]
+            columns["more_answers"] = several[1:]
         return {role: candidates for role, candidates in columns.items() if candidates}
+
+    def _column_for_each_answer(self, columns: Columns, spellings: dict[str, list[str]]) -> list[str]:
+        """Return the columns of `--column answer=a,b,c`, or a series such as `answer1`, `answer2`, or none.
+
+        A series is taken only if every other column has a role. One more might say which of them is right.
+        """
+        for key in self._chosen_keys("answer"):
+            if key not in spellings and all(part in spellings for part in key.split(",")):
+                return [spellings[part][0] for part in key.split(",")]
+        if columns["answer"]:
+            return []
+        series = _first_series(["answer"], spellings)
+        known = {"", *series, *(name for candidates in columns.values() for name in candidates)}
+        return series if all(names[0] in known for names in spellings.values()) else []
 
     def _default_choice_columns(self, list_columns: list[str], spellings: dict[str, list[str]]) -> list[str]:
         """Return the one column that lists the choices, or else a column for each choice, or none."""
@@ -156,16 +193,16 @@ class Roles:
         has_direct_answers = "directanswers" in spellings or "difficultdirectanswer" in spellings
         if has_direct_answers and not self.is_chosen("answer", "correct_choice_idx"):
             return []
-        return list_columns[:1] or _column_for_each_choice(spellings)
+        return list_columns[:1] or _first_series(["choice", "option", ""], spellings)
 
 
-def _column_for_each_choice(spellings: dict[str, list[str]]) -> list[str]:
-    """Return a series of columns such as `Choice A`, `Choice B` (PMC-VQA), `option1`, `option2`, or plain A, B."""
+def _first_series(words: list[str], spellings: dict[str, list[str]]) -> list[str]:
+    """Return a series of columns such as `Choice A`, `Choice B` or `option1`, `option2`. The word "" gives A, B."""
     all_series = []
-    for word in ("choice", "option"):
-        for labels in (ascii_lowercase, range(26), range(1, 27)):
+    for word in words:
+        numberings = (range(26), range(1, 27)) if word else ()
+        for labels in (ascii_lowercase, *numberings):
             all_series.append([f"{word}{label}" for label in labels])
-    all_series.append(list(ascii_lowercase))
     for series in all_series:
         keys = list(takewhile(spellings.__contains__, series))
         if len(keys) > 1:

@@ -3,9 +3,10 @@
 The rule has two parts, which --matching and --references can set:
 
 - The matching is how an answer is compared with a reference answer. "exact" ignores only case and spacing. "vqa" and
-  "textvqa" apply the normalisation of those challenges.
+  "textvqa" apply the normalisation of those challenges. "contains" does too, and lets a reply hold more words.
 - A question's several references are either annotators' "votes", so that an answer scores by how many gave it, or
   "alternatives", each of which is right in full. This matters only from `MIN_CROWD_SIZE` references upwards.
+  As a "set", they become one answer.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,8 +14,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fastvqa.data.answers import MIN_CROWD_SIZE
-from fastvqa.data.columns import Column, Mask
+from fastvqa.data.columns import Column, ListColumn, Mask
 from fastvqa.data.questions import Questions
+from fastvqa.ingest.answer_sets import canonical_set
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.question_rows import QuestionRows
 from fastvqa.utils.errors import InputError
@@ -23,6 +25,7 @@ _VQA_ANNOTATORS = 10
 _REFERENCE_MEANINGS = {
     "votes": "an answer scores by how many annotators gave it, as in VQA",
     "alternatives": "an answer that matches any one of them is right in full",
+    "set": "an answer is right only if it lists them all, and nothing else",
 }
 
 
@@ -40,11 +43,15 @@ def apply_scoring_rule(
         ignored = "case and spacing"
         if is_official:
             ignored = "case, spacing, punctuation, articles and the spelling of numbers"
-        notes.append(f"matching: {matching}, {reason}. Answers are compared without regard to {ignored}.")
+        comparison = "A reference is looked for in each reply" if matching == "contains" else "Answers are compared"
+        notes.append(f"matching: {matching}, {reason}. {comparison} without regard to {ignored}.")
     if any(rows.answers.lengths.max() > 1 for rows in answered):
-        notes.append(f"references: {references}, so {_REFERENCE_MEANINGS[references]}. --references changes this.")
+        others = " or ".join(name for name in _REFERENCE_MEANINGS if name != references)
+        notes.append(f"references: {references}, so {_REFERENCE_MEANINGS[references]}. --references takes {others}.")
 
     def with_rule(rows: QuestionRows) -> Questions:
+        if references == "set":
+            rows = _with_sets(rows, matching)
         return rows.questions(
             official=_as_column(rows.has_answers & is_official),
             alternatives=_as_column((rows.answers.lengths >= MIN_CROWD_SIZE) & (references == "alternatives")),
@@ -52,6 +59,13 @@ def apply_scoring_rule(
         )
 
     return {name: with_rule(rows) for name, rows in splits.items()}, notes
+
+
+def _with_sets(rows: QuestionRows, matching: str) -> QuestionRows:
+    """Return the rows with the answers of each joined into one."""
+    sets = Column.of(rows.answers).map(lambda answers: canonical_set(answers, matching))
+    answers = ListColumn(sets.take(rows.has_answers), rows.has_answers.astype(np.int32))
+    return rows.replace(answers=answers, consensus=Column.repeat(None, len(rows)))
 
 
 def _as_column(mask: Mask) -> Column[bool]:

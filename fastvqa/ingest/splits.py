@@ -16,6 +16,7 @@ import numpy as np
 
 from fastvqa.data.columns import Column, ListColumn
 from fastvqa.data.questions import Questions
+from fastvqa.ingest.answer_sets import EMPTY_SET
 from fastvqa.ingest.choices import NOTATION_MEANINGS, detect_notation, resolve_choices
 from fastvqa.ingest.discovery import SplitFiles, discover
 from fastvqa.ingest.joining import all_columns, first_with_each_id, join_answers
@@ -81,6 +82,8 @@ def read_splits(
         to_answer: Whether the questions are only to be answered. They then stay together whatever splits they name,
             and any of them may lack an answer.
     """
+    if options.matching == "contains":
+        raise InputError("--matching contains is for another model's --predictions; a run's answers are not sentences")
     read = partial(read_question_file, options=options, embedded_folder=embedded_folder)
     files_by_split: SplitFiles = {}
     unused_file_notes: list[str] = []
@@ -101,7 +104,7 @@ def read_splits(
         check_split_name(name, rows.where(0))
     _check_train_has_answers(gathered.splits, files)
 
-    finished = {name: _without_empty_choices(rows) for name, rows in gathered.splits.items()}
+    finished = {name: _with_usable_choices(rows, options) for name, rows in gathered.splits.items()}
     splits, rule_notes = apply_scoring_rule(finished, options)
     notes = _describe_files(gathered.splits, files_by_split)
     notes += [note for file in files for note in file.notes]
@@ -163,14 +166,18 @@ def with_choice_texts(rows: QuestionRows, options: ReadOptions, need_answers: bo
         return ResolvedChoices(rows, bad_rows=[], notes=[])
     # These have an entry for each answer of each row.
     answers = Column.pairs(rows.answers.items, rows.choices.take(rows.answers.item_rows()))
-    is_choice = has_choices.repeat(rows.answers.lengths)
-    notation = options.choice_answers or detect_notation(answers.take(is_choice), rows.path(0), "--choice-answers")
+    is_choice = has_choices.repeat(rows.answers.lengths) & ~rows.answers.items.is_in([EMPTY_SET])
+    notation = "text" if options.has_wrong_choices else options.choice_answers
+    notation = notation or detect_notation(answers.take(is_choice), rows.path(0), "--choice-answers")
     texts = ListColumn(resolve_choices(answers, notation).where(is_choice, rows.answers.items), rows.answers.lengths)
     is_unresolved = is_choice & ~is_filled(texts.items)
 
     def cause(row: int) -> str:
         answer = format_value(rows.answers[row][texts[row].index("")])
-        return f"{answer} names no choice as {notation} (--column choices= ignores them)"
+        return (
+            f"{answer} names no choice as {notation} (--column choices= ignores them, and --column wrong_choices=NAME "
+            "in its place reads a list that leaves out the right one)"
+        )
 
     consensus = rows.consensus.where(~has_choices, Column.repeat(None, len(rows)))
     resolved = rows.replace(answers=texts.filter(~is_unresolved), consensus=consensus)
@@ -178,8 +185,10 @@ def with_choice_texts(rows: QuestionRows, options: ReadOptions, need_answers: bo
     return ResolvedChoices(good_rows, bad_rows, [f"an answer names its choice {NOTATION_MEANINGS[notation]}"])
 
 
-def _without_empty_choices(rows: QuestionRows) -> QuestionRows:
+def _with_usable_choices(rows: QuestionRows, options: ReadOptions) -> QuestionRows:
     """Remove the empty choices. They were only needed while a letter or a number could count them."""
+    if options.references == "set":  # a run would answer with one choice, and the answers are whole sets
+        return rows.replace(choices=Column.repeat((), len(rows)))
     return rows.replace(choices=rows.choices.map(lambda choices: tuple(filter(None, choices))))
 
 
@@ -233,9 +242,13 @@ def usable_rows(
     rows, bad_ids = first_with_each_id(rows)
     lacks_text = ~rows.has_text & need_text
     lacks_answer = ~rows.has_answers & must_have_answer
+    has_lists = rows.answers.lengths.max(initial=0) > 1
 
     def cause(row: int) -> str:
-        return "there is no question" if lacks_text[row] else "there is no answer, though other records have one"
+        if lacks_text[row]:
+            return "there is no question"
+        advice = "; under --references set, an empty list is an answer" if has_lists else ""
+        return f"there is no answer, though other records have one{advice}"
 
     good_rows, incomplete = rows.without(lacks_text | lacks_answer, cause)
     return good_rows, bad_ids + incomplete

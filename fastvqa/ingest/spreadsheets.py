@@ -45,13 +45,13 @@ _FirstRows = dict[tuple[int, str], list[str]]  # a file's first lines as cells, 
 def header_score(cells: Sequence[str], roles: Roles) -> int:
     """Return the number of roles that a row's cells name, or 0 if the row cannot be the header.
 
-    A header must name the questions, or else the answers together with an id or an image. The header of a table of
-    image ids and file names scores 1.
+    A header must name the questions, or else the answers together with an id or an image, or else the grades of
+    --column score=. The header of a table of image ids and file names scores 1.
     """
     names = [cell[:_MAX_NAME_LENGTH] for cell in cells]
     columns = roles.columns(names)
     has_keyed_answers = roles.answer_role in columns and ("id" in columns or "image" in columns)
-    if "question" in columns or has_keyed_answers:
+    if "question" in columns or has_keyed_answers or "score" in columns:
         return len(columns)
     if not roles.for_predictions and image_table_columns(names):
         return 1

@@ -100,6 +100,10 @@ class Calibrator:
         """
         return self.risk.guarantee(risk)
 
+    def apply(self, outcomes: Outcomes) -> Outcomes:
+        """Return a model's scored answers, with the calibrated confidence in the place of its own."""
+        return _calibrated(self.model, outcomes)
+
     def summarise(self, outcomes: Outcomes, bins: int = metrics.BINS, risk: float | None = None) -> dict[str, Any]:
         """Calibrate some outcomes, and return their entry in metrics.json, together with the guarantees.
 
@@ -108,8 +112,7 @@ class Calibrator:
             bins: The number of bins of the expected calibration error.
             risk: The one risk to report on. By default, it is each of those that reports show.
         """
-        calibrated = _calibrated(self.model, outcomes)
-        summary = metrics.summarise(calibrated, bins, self.thresholds, self.risk.thresholds(risk))
+        summary = metrics.summarise(self.apply(outcomes), bins, self.thresholds, self.risk.thresholds(risk))
         summary["fitted"] = _checksum(outcomes) == self.val  # if so, the figures are not from unseen data
         summary["risk"] = self.risk.summary(risk)
         return summary
@@ -145,10 +148,11 @@ def _checksum(outcomes: Outcomes) -> int:
     """Return the checksum by which a calibrator recognises its val. Stored calibrators hold it, so it cannot change.
 
     There are no image files to hash here, and annotations may lack even the images' names and the questions' text. So
-    the ids and the reference answers count too.
+    the ids and the reference answers count too or, where there are none, the user's grades.
     """
     questions = outcomes.questions
-    descriptions = Column.of(map("{} {} {}".format, questions.id, questions.text, questions.answers))
+    labels = questions.answers if questions.is_labelled else outcomes.score.tolist()
+    descriptions = Column.of(map("{} {} {}".format, questions.id, questions.text, labels))
     return split_checksum(questions.replace(text=descriptions))
 
 

@@ -51,6 +51,15 @@ class Outcomes:
             return cls(questions, answers, score, correct, confidence=None)
         return cls(questions, answers, score, correct, _floats(confidence))
 
+    @classmethod
+    def graded(
+        cls, questions: Questions, answers: Column[str], confidence: ArrayLike | None, grades: ArrayLike
+    ) -> "Outcomes":
+        """Take the user's grades, from 0 to 1, for the scores. An answer is correct from a grade of one half."""
+        score = _floats(grades)
+        correct = _floats(score >= 0.5)
+        return cls(questions, answers, score, correct, None if confidence is None else _floats(confidence))
+
 
 def _floats(values: ArrayLike) -> Floats:
     return np.asarray(values, dtype=np.float64)

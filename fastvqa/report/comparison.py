@@ -1,4 +1,4 @@
-"""The rows of a table that compares runs.
+"""The rows of a table that compares runs, or files of predictions.
 
 Runs that differ only in their seed share a row, which gives the mean and the spread of each figure. Within a split,
 each row also gives its difference in accuracy from the first row, with a paired bootstrap interval.
@@ -64,6 +64,14 @@ class ScoredRun:
         return f"{self.folder}{self.variant}"
 
 
+class ScoredFile(NamedTuple):
+    """A file of another model's predictions, with its figures."""
+
+    path: Path
+    entry: dict[str, Any]  # like that of one split in metrics.json
+    outcomes: Outcomes
+
+
 class Spread(NamedTuple):
     """The mean of one figure over a row's seeds, and its sample standard deviation."""
 
@@ -86,7 +94,7 @@ class Row:
     Attributes:
         split: The split's name.
         label: The runs' method, and what sets them apart from the other rows.
-        seeds: The seed of each run.
+        seeds: The seed of each run. A file of predictions has none.
         fitted: Whether confidence was fitted on this split, whose figures then flatter the model.
         metrics: Each figure under its path in the split's entry of metrics.json, as in "coverage/0.1".
             Accuracies and rates are fractions, and not percentages.
@@ -126,6 +134,22 @@ def compare(runs: Sequence[ScoredRun]) -> list[Row]:
                 difference=None if repeats is first else _accuracy_difference(first, repeats, split),
             )
             rows.append(row)
+    return rows
+
+
+def compare_files(files: Sequence[ScoredFile], split: str) -> list[Row]:
+    """Return a row for each file of predictions, with `split` as the name of their questions."""
+    rows = []
+    for file in files:
+        row = Row(
+            split=split,
+            label=str(file.path),
+            seeds=[],
+            fitted=file.entry.get("fitted", False),
+            metrics=_spreads([file.entry]),
+            difference=None if file is files[0] else _paired_difference([files[0].outcomes], [file.outcomes]),
+        )
+        rows.append(row)
     return rows
 
 
@@ -202,19 +226,24 @@ def _accuracy_difference(first: Sequence[ScoredRun], other: Sequence[ScoredRun],
     """Return the accuracy of `other` less that of `first`, or None if their scores cannot be paired by question."""
     if not first[0].outcomes or not other[0].outcomes:
         return None
-    first_questions, first_scores = _sorted_mean_scores(first, split)
-    other_questions, other_scores = _sorted_mean_scores(other, split)
+    return _paired_difference([run.outcomes[split] for run in first], [run.outcomes[split] for run in other])
+
+
+def _paired_difference(first: Sequence[Outcomes], other: Sequence[Outcomes]) -> Difference | None:
+    """Do the work of `_accuracy_difference`, on the outcomes of each seed."""
+    first_questions, first_scores = _sorted_mean_scores(first)
+    other_questions, other_scores = _sorted_mean_scores(other)
     if not _are_same_questions(first_questions, other_questions):
         return None
     return paired_bootstrap(other_scores - first_scores, group_indices(first_questions))
 
 
-def _sorted_mean_scores(repeats: Sequence[ScoredRun], split: str) -> tuple[Questions, Floats]:
-    """Return the split's questions in an order that does not depend on their file, and their mean scores over seeds."""
-    questions = repeats[0].outcomes[split].questions
+def _sorted_mean_scores(repeats: Sequence[Outcomes]) -> tuple[Questions, Floats]:
+    """Return the questions in an order that does not depend on their file, and their mean scores over seeds."""
+    questions = repeats[0].questions
     sort_keys = list(zip(questions.id.map(str), questions.text, questions.answers, strict=True))
     order = sorted(range(len(questions)), key=sort_keys.__getitem__)
-    mean_scores = np.mean([run.outcomes[split].score for run in repeats], 0)
+    mean_scores = np.mean([outcomes.score for outcomes in repeats], 0)
     return questions[np.array(order)], mean_scores[order]
 
 

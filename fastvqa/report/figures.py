@@ -76,11 +76,15 @@ def summary_table(rows: Sequence[Row], label: str = "split") -> Table:
 
 
 def comparison_table(rows: Sequence[Row]) -> Table:
-    """Return the table that compares runs, with a line for each row of `comparison.compare`."""
-    columns = {
-        "split": [row.split_label for row in rows],
-        "run": [row.label for row in rows],
-        "seeds": [str(len(row.seeds)) for row in rows],
+    """Return the table that compares runs or files of predictions, with a line for each row."""
+    columns = {"split": [row.split_label for row in rows]}
+    if any(row.seeds for row in rows):
+        columns["run"] = [row.label for row in rows]
+        columns["seeds"] = [str(len(row.seeds)) for row in rows]
+    else:
+        columns["predictions"] = [row.label for row in rows]
+        columns |= _figure_columns(rows, {"questions": "questions"})
+    columns |= {
         **_figure_columns(rows, {"accuracy": "accuracy"}),
         f"difference [{INTERVAL_LEVEL:.0%}]": [_difference_cell(row.difference) for row in rows],
     }

@@ -1,4 +1,4 @@
-"""The two HTML pages: one run's report (page.html), and a comparison of runs (comparison.html).
+"""The HTML pages: one run's report (page.html), and comparisons of runs (comparison.html) or files (predictions.html).
 
 This module gathers their tables and charts, and the templates lay them out. Every value is escaped on its way in.
 """
@@ -15,7 +15,7 @@ from fastvqa.data.overlap import Overlap
 from fastvqa.data.question import Question
 from fastvqa.reliability.metrics import Outcomes, mean_by
 from fastvqa.report import figures
-from fastvqa.report.comparison import Row, ScoredRun, group_by_experiment, rows_of
+from fastvqa.report.comparison import Row, ScoredFile, ScoredRun, group_by_experiment, rows_of
 from fastvqa.report.images import PageImage
 from fastvqa.utils.console import Table
 from fastvqa.utils.files import write_text
@@ -168,6 +168,25 @@ def write_comparison(path: Path, runs: Sequence[ScoredRun], rows: Sequence[Row])
         type_tables=type_tables,
         folders_table=Table(["row", "folders"], folder_lines, labels=2),
         settings_table=_differing_settings(first_seeds),
+    )
+
+
+def write_file_comparison(path: Path, files: Sequence[ScoredFile], rows: Sequence[Row]) -> None:
+    """Write the page that compares files of predictions. `rows` is what `comparison.compare_files` makes of them."""
+    from fastvqa.report import charts  # matplotlib is slow to load
+
+    outcomes = {str(file.path): file.outcomes for file in files if file.outcomes.confidence is not None}
+    confidence_charts = {}
+    if outcomes:
+        confidence_charts["Reliability"] = charts.reliability_diagram(outcomes)
+        confidence_charts["Risk and coverage"] = charts.risk_coverage(outcomes)
+    _render(
+        path,
+        "predictions.html",
+        title=f"Comparison of {len(files)} files of predictions" if len(files) > 1 else "One file of predictions",
+        comparison_table=figures.comparison_table(rows),
+        confidence_charts=confidence_charts,
+        type_tables={kind: figures.type_table(rows, kind) for kind in ("answer", "question")},
     )
 
 

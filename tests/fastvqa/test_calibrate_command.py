@@ -209,8 +209,9 @@ def test_any_model_s_answers(tmp_path, capsys, column):
 def test_what_other_models_answers_cannot_do(tmp_path):
     (_, predictions, _, annotations), _, _ = other_model(tmp_path, "a", 10, "confidence")
     files, path = {"predictions": predictions, "annotations": annotations}, tmp_path / "c.json"
+    bare = tiny.write_csv(tmp_path / "bare.csv", [{"question_id": 0, "answer": "so"}])
     with pytest.raises(InputError, match="have no confidence"):
-        api.calibrate(predictions=annotations, annotations=annotations, out=path)
+        api.calibrate(predictions=bare, annotations=annotations, out=path)
     with pytest.raises(InputError, match="--risk needs a --calibrator"):
         api.evaluate(**files, risk=0.1)
     assert api.calibrate(**files, out=path)["fitted"]

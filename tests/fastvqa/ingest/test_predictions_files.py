@@ -16,9 +16,8 @@ NOTES = "question_id,answer\n0,2\n1,yes\n2,2\n3,pillow\n"
 @pytest.fixture
 def read(tmp_path):
     def run(predictions, annotations=NOTES, **options):
-        return read_predictions(
-            write(tmp_path / "p", predictions), write(tmp_path / "a", annotations), ReadOptions(**options)
-        )
+        paths = [write(tmp_path / "p", predictions)]
+        return read_predictions(paths, write(tmp_path / "a", annotations), ReadOptions(**options))[0]
 
     return run
 
@@ -40,7 +39,7 @@ def test_predictions_must_match_the_annotations(read, rows, message):
 
 
 def test_predictions_for_a_part_are_scored_with_a_notice(read):
-    questions, answers, _, notes, _ = read("question_id,answer\n3,x\n1,y\n", partial=True)
+    questions, answers, _, _, notes, _ = read("question_id,answer\n3,x\n1,y\n", partial=True)
     assert ([q.id for q in questions], answers) == ([1, 3], ["y", "x"])
     assert any("no answer to 2 of the 4 questions, which are left out" in note for note in notes)
 

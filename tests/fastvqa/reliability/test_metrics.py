@@ -28,7 +28,7 @@ def test_scores_are_the_official_ones():
     )
     for name in ("accuracy", "by_answer_type", "auc", "coverage"):
         assert found[name] == pytest.approx(expected[name], abs=1e-6)
-    scores = metrics.Outcomes.of(*read_predictions(*files)[:3]).score
+    scores = metrics.Outcomes.of(*read_predictions(files[:1], files[1])[0][:3]).score
     assert scores.tolist() == pytest.approx(expected["per_question"], abs=1e-6)
 
 
