@@ -1,9 +1,12 @@
+import json
 import shutil
+from collections import defaultdict
 
 import pytest
 
+from fastvqa import api
 from fastvqa.utils import hub
-from tests.support import ROOT, python
+from tests.support import ROOT, python, shared, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -30,3 +33,23 @@ def test_a_folder_becomes_an_answer(source, pictures, encoder, tmp_path):
     last = python(ROOT / "examples/folder_to_answer.py", *arguments, cwd=tmp_path).stdout.splitlines()[-1]
     assert last.startswith("No answer within a risk of 20%. The best guess is")  # the pictures are noise
     assert (tmp_path / "runs/shapes/report.html").exists()
+
+
+def test_smolvlm_s_replies_become_a_calibrator(tmp_path):
+    """The real model, on the first six images of VQA-RAD that have at least six questions each."""
+    folder = shared("data/vqa-rad")
+    by_image = defaultdict(list)
+    for record in json.loads((folder / "VQA_RAD Dataset Public.json").read_text()):
+        row = {"image": record["image_name"], "question": record["question"], "answer": record["answer"]}
+        by_image[row["image"]].append(row)
+    images = [rows[:6] for rows in by_image.values() if len(rows) >= 6][:6]
+    table = tiny.write_csv(tmp_path / "val.csv", [row for rows in images for row in rows])
+    printed = python("examples/smolvlm_calibrator.py", table, folder / "images", "--out", tmp_path / "out").stdout
+
+    files = {"predictions": tmp_path / "out/replies.jsonl", "annotations": table}
+    found = api.evaluate(**files, matching="contains", calibrator=tmp_path / "out/calibrator.json")
+    assert f"Accuracy: {found['accuracy']:.1%} of 36 questions." in printed and found["fitted"]
+    assert api.evaluate(**files, matching="exact")["accuracy"] < 0.2 < found["accuracy"] < 0.8
+    assert 0 < found["uncalibrated"]["mean_confidence"] < 1
+    assert found["mean_confidence"] == pytest.approx(found["accuracy"], abs=0.1)
+    assert found["risk"]["promises"]["0.1"]["threshold"] is None  # six images can guarantee nothing
