@@ -1,6 +1,6 @@
 r"""The one rule that takes the final answer from a language model's reply.
 
-1. Special tokens, such as `</s>`, are dropped, and so is all reasoning up to the last `</think>`.
+1. Special tokens such as `</s>` and a terminal's colours are dropped, and so is reasoning up to the last `</think>`.
 2. If the rest marks an answer, the last mark counts: `<answer>...</answer>`, `\boxed{...}`, or the rest of the line
    after "Answer:" or "the answer is". Failing those, a last line that is all in bold is one.
 3. Markdown's emphasis and LaTeX's wrappers are dropped.
@@ -10,14 +10,12 @@ A reply with none of these is its own final answer, to the letter.
 
 import re
 
-import regex
-
 # Stands for the answer of a reply that gives none. The empty text would mean that there was no reply, and so no
 # confidence either: a calibrator would leave the question out, though in use the reply may well pass its threshold.
 NO_FINAL_ANSWER = "…"
 
-_MAY_BE_WRAPPED = re.compile(r"[<*`\\$◁:：]|__|\sis\s", re.I)  # every rule below needs one of these
-_SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]{1,40}[|｜]>|</?s>|<(?:bos|eos|pad|end_of_\w{1,20})>")
+_MAY_BE_WRAPPED = re.compile(r"[<*`\\$◁:：\0\x1b]|__|\sis\s", re.I)  # every rule below needs one of these
+_SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]{1,40}[|｜]>|</?s>|<(?:bos|eos|pad|end_of_\w{1,20})>|\x1b\[[\d;]*m|\0")
 _END_OF_REASONING = re.compile(r"</think(?:ing)?>|◁/think▷", re.I)
 _START_OF_REASONING = re.compile(r"<think(?:ing)?>|◁think▷", re.I)
 _EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|__|`)(?=[^\s*])([^\n]{1,500}?)(?<=[^\s*])\1(?![\w*])")
@@ -26,7 +24,8 @@ _LATEX_BRACKET = re.compile(r"\\[()[\]]")
 _IN_DOLLARS = re.compile(r"\$\$?([^$]+)\$\$?")
 _BOLD_LAST_LINE = re.compile(r"\n\*\*([^*\n]+)\*\*\s*\Z")
 _TAGGED = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.I | re.S)
-_BOXED = regex.compile(r"\\boxed(\{((?:[^{}]++|(?1))*+)\})")
+# Braces may nest three deep. With no limit, a reply that repeats "\boxed{" for ever would take minutes.
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\})*+)\}")
 _ANSWER_PHRASE = re.compile(
     r"""(?: \b (?:answer | (?:correct|best|final) \s (?:option|choice)) | 答案 )
         (?: \ ?[:：] | \s is \b :? (?!\s not \b) ) \s* (?=\S)""",
@@ -58,7 +57,7 @@ def _last_marked(text: str) -> str | None:
     phrases = list(_ANSWER_PHRASE.finditer(text))
     boxes = list(_BOXED.finditer(text))
     if boxes and not (phrases and phrases[-1].start() >= boxes[-1].end()):
-        return str(_ANSWER_PHRASE.split(boxes[-1][2])[-1])
+        return str(_ANSWER_PHRASE.split(boxes[-1][1])[-1])
     if phrases:
         return text[phrases[-1].end() :].partition("\n")[0].rstrip().removesuffix(".")
     return None

@@ -14,8 +14,11 @@ from fastvqa.ingest.cells import AnnotatorAnswer
 from fastvqa.ingest.layouts import WRAPPER_KEYS, Children, RecordFlattener
 from fastvqa.ingest.reading import Document, Fields
 from fastvqa.ingest.roles import KEY, PARENT, VALUE, Columns, Roles
+from fastvqa.utils.errors import InputError
 
-_MAX_DEPTH = 8  # of the objects whose fields become columns; a name that is asked for goes to any depth
+# These limit the objects whose fields are listed as columns. A name that is asked for goes to any depth.
+_MAX_DEPTH = 8
+_MAX_COLUMNS = 1000
 _ABSENT = object()
 
 
@@ -55,26 +58,29 @@ class PredictionFlattener(RecordFlattener):
 
     def _children_of_container(self, node: Fields, columns: Columns, depth: int) -> Children | None:
         """Return the children of an object, or None if it is a record."""
-        return self._contents(node, is_whole_file=self._is_one_value and depth == 0)
+        return self._contents(node, is_whole_file=self._is_one_value and depth == 0, wrappings=0)
 
-    def _contents(self, node: Fields, is_whole_file: bool) -> Children | None:
+    def _contents(self, node: Fields, is_whole_file: bool, wrappings: int) -> Children | None:
         """Return what an object holds under its keys. Only one that stands for the whole file may be keyed by id."""
+        if wrappings > _MAX_DEPTH:
+            raise InputError(f"{self.path} is nested too deeply; save it as a plain list of records")
         columns = self._columns(node)
         may_wrap = is_whole_file and not (_names_its_question(node, columns) and "prediction" in columns)
         wrappers = [key for key in WRAPPER_KEYS if may_wrap and isinstance(node.get(key), list | dict)]
         keys = wrappers[:1] or [key for key, value in node.items() if self._is_list_of_records(value)]
         if keys:
             inherited = _inherited_fields(node, columns, keys, is_whole_file)
-            return [(child, inherited | fields) for key in keys for child, fields in self._under(key, node[key])]
+            children = (child for key in keys for child in self._under(key, node[key], wrappings + 1))
+            return [(child, inherited | fields) for child, fields in children]
         if is_whole_file and not columns:
             return (_keyed_record(key, value) for key, value in node.items())
         return None
 
-    def _under(self, key: Any, value: Any) -> Children:
+    def _under(self, key: Any, value: Any, wrappings: int) -> Children:
         """Return the children for the list or the object under one key. A key such as `a.jpg` is their image."""
         if isinstance(value, list):
             return [(value, {} if str(key).isidentifier() else {PARENT: key})]
-        return self._contents(value, is_whole_file=True) or [(value, {})]
+        return self._contents(value, is_whole_file=True, wrappings=wrappings) or [(value, {})]
 
 
 def _names_its_question(node: Any, columns: Columns) -> bool:
@@ -130,7 +136,8 @@ class DottedNames:
             if type(value) in (str, int):  # the usual case, kept quick
                 continue
             if isinstance(value, dict) and value:
-                flat = {name: cell for name, cell in flat.items() if name != key} | _leaves(value, f"{key}.", 1)
+                flat = {name: cell for name, cell in flat.items() if name != key}
+                _add_leaves(flat, value, f"{key}.", depth=1)
             for name, steps in self._paths.get(key, ()):
                 found = _follow(value, steps)
                 if found is not _ABSENT and name not in flat:
@@ -138,15 +145,13 @@ class DottedNames:
         return flat
 
 
-def _leaves(node: Fields, prefix: str, depth: int) -> Fields:
-    """Return the values at the ends of nested objects, by their dotted names."""
-    leaves: Fields = {}
+def _add_leaves(columns: Fields, node: Fields, prefix: str, depth: int) -> None:
+    """Add to `columns` the values at the ends of nested objects, by their dotted names."""
     for key, value in node.items():
-        if isinstance(value, dict) and value and depth < _MAX_DEPTH:
-            leaves |= _leaves(value, f"{prefix}{key}.", depth + 1)
+        if isinstance(value, dict) and value and depth < _MAX_DEPTH and len(columns) < _MAX_COLUMNS:
+            _add_leaves(columns, value, f"{prefix}{key}.", depth + 1)
         else:
-            leaves[f"{prefix}{key}"] = value
-    return leaves
+            columns[f"{prefix}{key}"] = value
 
 
 def _follow(value: Any, steps: list[str]) -> Any:

@@ -147,10 +147,19 @@ def compare_files(files: Sequence[ScoredFile], split: str) -> list[Row]:
             seeds=[],
             fitted=file.entry.get("fitted", False),
             metrics=_spreads([file.entry]),
-            difference=None if file is files[0] else _paired_difference([files[0].outcomes], [file.outcomes]),
+            difference=None if file is files[0] else _difference_of_files(files[0].outcomes, file.outcomes),
         )
         rows.append(row)
     return rows
+
+
+def _difference_of_files(first: Outcomes, other: Outcomes) -> Difference | None:
+    """Return the difference in accuracy, unless an id stands for two images, as the number of a graded row may."""
+    image_of = dict(zip(first.questions.id, first.questions.image, strict=True))
+    pairs = zip(other.questions.id, other.questions.image, strict=True)
+    if any(image_of.get(identifier, image) != image for identifier, image in pairs):
+        return None
+    return _paired_difference([first], [other])
 
 
 def rows_of(splits: dict[str, dict[str, Any]]) -> list[Row]:

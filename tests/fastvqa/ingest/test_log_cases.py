@@ -4,6 +4,7 @@ import csv
 import datetime
 import json
 import math
+import pickle
 import random
 import shutil
 from decimal import Decimal
@@ -169,6 +170,7 @@ def test_replies_that_are_all_right(case, predictions, annotations):
         ("\\boxed{3} was wrong.\nAnswer: 4", "4"),
         ("It is black.\n\n**B**", "B"),
         ("答案：B", "B"),
+        ("\x1b[32mAnswer: B\x1b[0m\0", "B"),
         (" Yes.<end_of_utterance>", "Yes."),
         *[(plain, plain) for plain in ("2*3*4", "$5", "9:30", "x < y", "T2*", "it is red")],
     ],
@@ -318,6 +320,14 @@ def test_a_dotted_name_goes_to_any_depth(score):
     columns = ["id=a.b.uid", "prediction=result.outputs.1.text", "logprob=result.outputs.1.lp"]
     found = score(lines([record(2, "2"), record(1, "blue")]), column=columns)
     assert (found["accuracy"], found["mean_confidence"]) == pytest.approx((0.5, math.exp(-1)))
+
+
+def test_a_pickle_that_contains_itself(score):
+    loop = {}
+    loop |= dict.fromkeys(["data", *"abcdefghij"], loop)
+    with pytest.raises(InputError, match="nested too deeply"):
+        score(pickle.dumps(loop))
+    assert score(pickle.dumps([{"id": 1, "pred": "red", "doc": loop}]))["accuracy"] == 0.5
 
 
 def test_the_best_of_a_top_k_list_counts_wherever_it_stands(score):
@@ -481,3 +491,10 @@ def test_files_scored_on_other_questions_have_no_difference(two_models, tmp_path
     first, _, gold = two_models
     results = api.evaluate(predictions=[first, write(tmp_path / "c", {0: "x"})], annotations=gold, partial=True)
     assert results.rows[1].difference is None and "so it has no difference" in capsys.readouterr().err
+
+
+def test_graded_rows_in_another_order_are_not_paired_by_their_numbers(tmp_path):
+    tables = ["image,g\na,1\nb,0\n", "image,g\na,1\nb,1\n", "image,g\nb,1\na,1\n"]
+    files = [write(tmp_path / str(number), table) for number, table in enumerate(tables)]
+    _, same_order, other_order = api.evaluate(predictions=files, column="score=g").rows
+    assert same_order.difference.mean == 0.5 and other_order.difference is None
