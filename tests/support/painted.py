@@ -8,7 +8,7 @@ from tests.support import tiny
 QUESTIONS = "What colour is it?", "Is the top dark?"
 
 
-def write_source(folder):
+def write_source(folder, questions=QUESTIONS, colours=tiny.COLOURS):
     """A tenth of the answers are wrong, so that no confidence is near 1."""
     random = np.random.RandomState(0)
     (folder / "images").mkdir(parents=True)
@@ -20,7 +20,7 @@ def write_source(folder):
             pixels[:2] //= 1 + 2 * is_dark
             name = f"{split}{number}.png"
             Image.fromarray(pixels.astype(np.uint8)).resize((40, 30)).save(folder / "images" / name)
-            answers = tiny.COLOURS[(colour + (random.rand() < 0.1)) % 3], ["no", "yes"][is_dark ^ (random.rand() < 0.1)]
-            rows += [{"image": name, "question": q, "answer": a} for q, a in zip(QUESTIONS, answers, strict=True)]
+            answers = colours[(colour + (random.rand() < 0.1)) % 3], ["no", "yes"][is_dark ^ (random.rand() < 0.1)]
+            rows += [{"image": name, "question": q, "answer": a} for q, a in zip(questions, answers, strict=True)]
         tiny.write_csv(folder / f"{split}.csv", rows)
     return folder
