@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 STRETCHED = "stretched"
 FLAT_FRACTION = 1 / 16  # an image that spans less of the way from black to white than this is flat
 _OFFSET_FRACTION = 1 / 4  # values that span less of the way from zero to their brightest than this have an offset
+_FLOAT_EXTREME = 1e38  # past this, a float is the least or greatest of its type, which GIS tools write for "no data"
 _RULES_WITH_TAGS = (STRETCHED, "tagged")
 
 
@@ -88,6 +89,8 @@ def raster_to_eight_bits(
     has_data = np.isfinite(values)
     if not has_data.any():
         raise ValueError("it holds only NaN or infinity")
+    if white == STRETCHED and values.dtype.kind == "f":
+        has_data &= np.abs(values) < np.float32(_FLOAT_EXTREME)
     if no_data is not None:
         with suppress(ValueError), np.errstate(over="ignore"):  # the tag may not be a number
             has_data &= values.astype(np.float32) != np.float32(no_data)

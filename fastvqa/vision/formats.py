@@ -9,7 +9,6 @@ HEADER_BYTES = 1024  # enough for every function here
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # the last two are BigTIFF's
 # After a preamble of 128 bytes, or without one. A bare data set starts with a tag of the group 0002 or 0008.
 _DICOM = re.compile(rb"(?:.{128})?DICM|[\x02\x08]\0.\0", re.DOTALL)
-_DEEP_COLOUR_PNG = re.compile(rb"\x89PNG.{20}\x10[\x02\x04\x06]", re.DOTALL)  # 16 bits, and more than one channel
 _GZIP_START = b"\x1f\x8b"
 _SAVE_A_SLICE = "save the slice that is meant as PNG or TIFF"
 # The formats that are not read: how each begins, its name, and the cure. HEIC is among them because the wheels of
@@ -36,11 +35,6 @@ def is_tiff(header: bytes) -> bool:
 def is_dicom(header: bytes) -> bool:
     """Return whether a file that begins with these bytes is DICOM."""
     return bool(_DICOM.match(header))
-
-
-def is_deep_colour_png(header: bytes) -> bool:
-    """Return whether a file that begins with these bytes is a PNG of 16 bits, of which Pillow would keep only 8."""
-    return bool(_DEEP_COLOUR_PNG.match(header))
 
 
 def why_unread(header: bytes) -> str:

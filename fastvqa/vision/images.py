@@ -20,7 +20,7 @@ from PIL import ExifTags, Image
 from fastvqa.data.encoder_config import DEFAULT_WHITE, EncoderConfig
 from fastvqa.data.store import ImageLoader
 from fastvqa.utils.errors import InputError
-from fastvqa.vision import bit_depth, dicom, formats, limits, tiff
+from fastvqa.vision import bit_depth, deep_colour, dicom, formats, limits, tiff
 
 ImageInput = str | PathLike[str] | IO[bytes] | Image.Image | NDArray[Any]
 
@@ -96,9 +96,9 @@ def reads_differently(path: str, first: str, second: str) -> bool:
     """Return whether two rules for white make different images of a file. False if neither can read it."""
     with suppress(OSError, ValueError), open(path, "rb") as file:
         header = file.read(formats.HEADER_BYTES)
-        if not (formats.is_dicom(header) or formats.is_tiff(header) or formats.is_deep_colour_png(header)):
+        if not (formats.is_dicom(header) or formats.is_tiff(header)):
             opened = _open_with_pillow(file, header)
-            if not (_is_deep_grey(opened) or opened.has_transparency_data):
+            if not (_is_deep_grey(opened) or opened.has_transparency_data or deep_colour.is_deep(file, opened)):
                 return False  # without decoding it
     return _pixels_or_none(path, first) != _pixels_or_none(path, second)
 
@@ -151,8 +151,8 @@ def _decode_file(file: IO[bytes], white: str, draft_side: int | None) -> Image.I
         limits.check_size(*full_size)
         if opened.format not in ("MPO", "TIFF"):  # whose other frames are previews, depth maps or a second eye's view
             limits.check_single(getattr(opened, "n_frames", 1), "frames")
-        if white == bit_depth.STRETCHED and formats.is_deep_colour_png(header):
-            return _to_upright_rgb(_deep_colour_png(file, opened, white), white)
+        if white == bit_depth.STRETCHED and deep_colour.is_deep(file, opened):
+            return _to_upright_rgb(deep_colour.read(file, opened, white), white)
         # Only a JPEG's decoder can reduce the size; for other formats, `draft` returns None.
         is_draft = draft_side and opened.draft(None, (draft_side, draft_side))
         decoded = _to_upright_rgb(opened, white)
@@ -172,20 +172,6 @@ def _open_with_pillow(file: IO[bytes], header: bytes) -> Image.Image:
         raise ValueError(formats.why_unread(header)) from error
     except Image.DecompressionBombError as error:
         raise ValueError(f"it is past the limit of {limits.MAX_PIXELS:,} pixels") from error
-
-
-def _deep_colour_png(file: IO[bytes], opened: Image.Image, white: str) -> Image.Image:
-    """Decode all 16 bits of a PNG file whose header Pillow has read, and scale them to 8."""
-    import imagecodecs
-
-    file.seek(0)
-    content = file.read()
-    if b"eXIf" in content:
-        opened.load()  # since Pillow finds EXIF that follows the pixels only by decoding them
-    values = imagecodecs.png_decode(content)
-    image = Image.fromarray(bit_depth.to_eight_bits(values, white, has_alpha=values.shape[2] in (2, 4)))
-    image.info = {key: value for key, value in opened.info.items() if key != "transparency"}  # for the orientation
-    return image
 
 
 def _from_array(array: NDArray[Any], white: str) -> Image.Image:

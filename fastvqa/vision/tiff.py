@@ -1,7 +1,7 @@
 """Reads TIFF with tifffile, which knows how its pages, bands and types of number are laid out.
 
-Pillow would take the first page of a stack, and garble many scientific files. It is left palettes, YCbCr, Lab and fewer
-than 8 bits, which only it renders, and ordinary images in JPEG or LZW. tifffile is imported only for a TIFF file.
+Pillow would take the first page of a stack, and garble many scientific files. It is left YCbCr, Lab and fewer than 8
+bits, which only it renders, and ordinary images in JPEG or LZW. tifffile is imported only for a TIFF file.
 """
 
 import logging
@@ -16,9 +16,10 @@ from PIL import ExifTags, Image
 from fastvqa.vision import bit_depth, limits
 
 NO_DATA_TAG = 42113  # GDAL's
-WHITE_IS_ZERO = 0  # this and the next three are values of PhotometricInterpretation
+WHITE_IS_ZERO = 0  # this and the next four are values of PhotometricInterpretation
 _BLACK_IS_ZERO = 1
 _RGB = 2
+_PALETTE = 3
 _CMYK = 5
 _PREMULTIPLIED_ALPHA = 1  # this and the next are values of ExtraSamples
 _ALPHA = 2
@@ -56,7 +57,7 @@ def read_tiff(file: IO[bytes], white: str) -> Image.Image | None:
         if series.dtype.kind == "c":
             raise ValueError("it is a TIFF file of complex numbers; save their magnitudes")
         if _is_for_pillow(page, bands):
-            return None
+            return None if page.offset == tiff.pages.first.offset else _later_page(file, page)
         values = series.asarray(maxworkers=1)  # the callers decode an image on each core already
         if page.axes.endswith("S"):
             values = values.reshape(page.imagelength, page.imagewidth, bands)
@@ -65,6 +66,15 @@ def read_tiff(file: IO[bytes], white: str) -> Image.Image | None:
         image = _render(values, page, white)
         image.getexif()[ExifTags.Base.Orientation] = page.tags.valueof("Orientation", 1)
         return image
+
+
+def _later_page(file: IO[bytes], page: Any) -> Image.Image:
+    """Return Pillow's rendering of a page that follows a thumbnail, which Pillow would otherwise take."""
+    if page.is_subifd:  # which Pillow cannot turn to
+        raise ValueError("it is laid out as a camera's raw file, such as DNG or NEF; export it as JPEG or PNG")
+    image = Image.open(file, formats=["TIFF"])
+    image.seek(page.index)
+    return image
 
 
 def _planes(series: Any) -> int:
@@ -116,6 +126,8 @@ def _declared_channels(series: Any) -> int:
 
 def _is_for_pillow(page: Any, bands: int) -> bool:
     """Return whether a page's colours need Pillow's rendering, or it is an ordinary one that Pillow decodes faster."""
+    if page.photometric == _PALETTE:
+        return bool(bands > 1 or page.bitspersample < 8)
     if page.photometric not in (WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _CMYK) or page.bitspersample < 8:
         return True
     if page.compression in _JPEG_COMPRESSIONS and page.photometric in (_RGB, _CMYK):
@@ -142,6 +154,8 @@ def _split_alpha(values: NDArray[Any], extra_samples: tuple[int, ...]) -> _Sampl
 
 def _render(values: NDArray[Any], page: Any, white: str) -> Image.Image:
     """Return the image that a page's samples [H, W, bands] show."""
+    if page.photometric == _PALETTE:
+        return _from_palette(values[..., 0], page.colormap)
     size = (page.imagewidth, page.imagelength)
     is_colour = page.photometric in (_RGB, _CMYK)
     keeps_upper_bits = page.photometric == _CMYK or (is_colour and white != bit_depth.STRETCHED)
@@ -164,6 +178,13 @@ def _render(values: NDArray[Any], page: Any, white: str) -> Image.Image:
     if is_premultiplied:
         return Image.frombytes(image.mode.replace("A", "a"), size, image.tobytes()).convert(image.mode)
     return image
+
+
+def _from_palette(indices: NDArray[Any], palette: NDArray[np.uint16]) -> Image.Image:
+    """Return the colours of indices [H, W] into a palette [3, entries]."""
+    if palette.max() > 255:  # as the standard asks; some files put 8 bits into its words of 16
+        palette = palette >> 8
+    return Image.fromarray(palette.T.astype(np.uint8)[indices])
 
 
 def _colours_in_eight_bits(colours: NDArray[Any], page: Any, white: str) -> NDArray[np.uint8]:

@@ -30,6 +30,8 @@ def deep(values, scale, dtype=np.uint16, offset=0):
 
 def tiff(*pages, file=None, **options):
     """Each page is an array, or an array with options of its own."""
+    if "compression" in options:
+        pytest.importorskip("imagecodecs")
     content = io.BytesIO()
     with pytest.importorskip("tifffile").TiffWriter(content, **file or {}) as writer:
         for page in pages:
@@ -40,6 +42,10 @@ def tiff(*pages, file=None, **options):
 
 def png(values):
     return bytes(pytest.importorskip("imagecodecs").png_encode(values))
+
+
+def jpeg2000(values, **options):
+    return bytes(pytest.importorskip("imagecodecs").jpeg2k_encode(values, level=0, **options))
 
 
 def frames(kind, *arrays):
@@ -85,6 +91,7 @@ BANDS = {"photometric": "minisblack", "planarconfig": "contig"}
 BIG_ENDIAN = {"file": {"byteorder": ">"}, "compression": "zlib"}
 CHANNELS = {"metadata": {"axes": "CYX"}, "photometric": "minisblack"}
 LEVELS = np.arange(4096) // 16
+THUMBNAIL = WHITE[:5, :9], {"subfiletype": 1}
 
 READ = {
     # Bands are colour, and previews are no pages.
@@ -97,7 +104,7 @@ READ = {
     "thirteen_bands.tif": (lambda: tiff(deep(np.dstack([COLOUR, *[GREY] * 10]), 40), **BANDS), COLOUR),
     "pyramid.tif": (lambda: tiff(COLOUR, COLOUR[::2, ::2], COLOUR[::4, ::4], metadata=None), COLOUR),
     "sub_pyramid.tif": (lambda: tiff((COLOUR, {"subifds": 1}), (COLOUR[::2, ::2], {"subfiletype": 1})), COLOUR),
-    "thumbnail_first.tif": (lambda: tiff((WHITE[:5, :9], {"subfiletype": 1}), COLOUR), COLOUR),
+    "thumbnail_first.tif": (lambda: tiff(THUMBNAIL, COLOUR), COLOUR),
     # Every type of number, byte order, layout and compression.
     "f32_be_zip.tif": (lambda: tiff(deep(GREY, 1, np.float32), **BIG_ENDIAN), GREY),
     "i16_be_zip.tif": (lambda: tiff(deep(GREY, 8, np.int16, -1000), **BIG_ENDIAN), GREY),
@@ -110,8 +117,11 @@ READ = {
     "tiled_lzw_bigtiff.tif": (lambda: tiff(COLOUR, file={"bigtiff": True}, tile=(16, 16), compression="lzw"), COLOUR),
     "predicted_floats.tif": (lambda: tiff(deep(GREY, 9, np.float32), compression="zstd", predictor=True), GREY),
     "planar_lzw.tif": (lambda: tiff(PLANES, photometric="rgb", planarconfig="separate", compression="lzw"), COLOUR),
-    "lzw_after_thumbnail.tif": (lambda: tiff((WHITE[:5, :9], {"subfiletype": 1}), COLOUR, compression="lzw"), COLOUR),
+    "lzw_after_thumbnail.tif": (lambda: tiff(THUMBNAIL, COLOUR, compression="lzw"), COLOUR),
     "palette.tif": (lambda: tiff(255 - GREY, colormap=deep(np.tile(np.arange(256)[::-1], (3, 1)), 257)), GREY),
+    "palette_of_8_bits.tif": (lambda: tiff(GREY, colormap=deep(np.tile(np.arange(256), (3, 1)), 1)), GREY),
+    "long_palette.tif": (lambda: tiff(TWELVE_BITS, colormap=deep(np.tile(LEVELS, (3, 16)), 257)), GREY),
+    "bilevel_after_thumbnail.tif": (lambda: tiff(THUMBNAIL, GREY < 128), (GREY > 127) * 255),
     "bilevel.tif": (lambda: saved(GREY > 127, "TIFF", compression="group4").getvalue(), (GREY > 127) * 255),
     "cmyk.tif": (lambda: tiff(np.dstack([255 - COLOUR, 0 * GREY]), photometric="separated"), COLOUR),
     "half_clear.tif": (lambda: tiff(HALF_CLEAR), ON_WHITE),
@@ -123,6 +133,14 @@ READ = {
     "rgb_12_bits.png": (lambda: png(deep(COLOUR, 16)), COLOUR),
     "rgba_12_bits.png": (lambda: png(deep(HALF_CLEAR, np.array([16, 16, 16, 257]))), ON_WHITE),
     "rgb_12_bits.tif": (lambda: tiff(deep(COLOUR, 16)), COLOUR),
+    "rgb_12_bits.jp2": (lambda: jpeg2000(deep(COLOUR, 16)), COLOUR),
+    "rgb_declared_12_bits.jp2": (lambda: jpeg2000(deep(COLOUR, 16), bitspersample=12), COLOUR),
+    "rgb_16_bits.j2k": (lambda: jpeg2000(deep(COLOUR, 257), codecformat="j2k"), COLOUR),
+    "rgb_12_bits.ppm": (lambda: b"P6 32 32\n# scan\n65535\n" + deep(COLOUR, 16, ">u2").tobytes(), COLOUR),
+    "untagged_no_data.tif": (
+        lambda: tiff(np.where(GREY.T < 64, np.finfo(np.float32).min, deep(GREY, 1, np.float32))),
+        np.where(GREY.T < 64, 0, GREY),
+    ),
     "f32_small.tif": (lambda: tiff(deep(GREY, 1e-5, np.float32)), GREY),
     "kelvin.tif": (lambda: tiff(deep(GREY, 0.1, np.float32, 280)), GREY),
     "nir_alpha.tif": (lambda: tiff(INFRARED), COLOUR),
@@ -151,6 +169,8 @@ READ = {
     "padding_range.dcm": (padded_scan, np.where(GREY.T < 64, 0, GREY)),
     # What Pillow reads rightly.
     "half_clear.png": (lambda: saved(HALF_CLEAR, "PNG").getvalue(), ON_WHITE),
+    "dark.jp2": (lambda: jpeg2000(COLOUR // 32), COLOUR // 32),
+    "dark.ppm": (lambda: saved(COLOUR // 32, "PPM").getvalue(), COLOUR // 32),
     "one_frame.gif": (lambda: frames("GIF", GREY), GREY),
     "stereo.mpo": (lambda: frames("MPO", COLOUR, WHITE), np.asarray(Image.open(saved(COLOUR, "JPEG")))),
 }
@@ -168,6 +188,10 @@ REFUSED = {
     "channels_in_time.tif": (lambda: tiff(np.stack([PLANES] * 2), file={"imagej": True}), "has 6 pages"),
     "cut.tif": (lambda: tiff(COLOUR, compression="lzw", rowsperstrip=4)[:-200], "TIFF file is truncated"),
     "cut_stack.tif": (lambda: tiff(PLANES, file={"imagej": True})[:2000], "TIFF file is truncated"),
+    "raw.dng": (
+        lambda: tiff((WHITE[:8, :8], {"subfiletype": 1, "subifds": 1}), (TWELVE_BITS, {"photometric": "cfa"})),
+        "a camera's raw file, .*export it",
+    ),
     "complex.tif": (lambda: tiff(GREY.astype(np.complex64)), "complex numbers; save their magnitudes"),
     "no_columns.dcm": (lambda: scan(Columns=None), "DICOM file has no Columns"),
     "undeclared_frames.dcm": (lambda: scan(np.stack([GREY] * 2), NumberOfFrames=None), "has 2 frames"),

@@ -153,6 +153,8 @@ def test_prepare_counts_and_names_flat_images(encoder, tmp_path):
         ("ct_offset.png", 240, 255),
         ("rgb_12_bits.png", 0, 15),
         ("rgb_12_bits.tif", 0, 15),
+        ("rgb_12_bits.jp2", 0, 16),
+        ("rgb_12_bits.ppm", 0, 16),
         ("f32_small.tif", 0, 1),
         ("white_ink.png", 255, 255),
         ("nir_alpha.tif", 215, 255),
