@@ -148,7 +148,8 @@ def _resolve_letter(answer: str, choices: Sequence[str]) -> str:
     if not rest or _comparable(rest) == _comparable(choice):
         return choice
     is_a_choice_itself = _resolve_text(answer, choices)  # such as "E. coli"
-    if is_a_choice_itself or _resolve_text(rest, choices) or _SECOND_LETTER.search(rest):
+    names_another = _resolve_text(rest, choices) or _SECOND_LETTER.search(rest.removeprefix(choice))
+    if is_a_choice_itself or names_another:
         return ""
     return choice
 

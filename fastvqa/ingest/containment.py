@@ -1,7 +1,10 @@
 """The rule of --matching contains: a reply is right if it holds a reference as whole words.
 
 Both are first normalised as in VQA. Beyond VQA's own rule, punctuation in any script is dropped, a full-width digit is
-a digit, and each character is a word in the scripts that have no spaces. A reply with both yes and no holds neither.
+a digit, and each character is a word in the scripts that have no spaces.
+
+A mention does not count if the reply denies it, as in "not red", or offers it among others, as in "red or blue". A
+reply with both yes and no holds neither.
 """
 
 import unicodedata
@@ -18,6 +21,14 @@ _THOUSANDS_COMMA = regex.compile(r"(?<=\d),(?=\d{3})")
 # All punctuation but the point of 2.5, the colon of 9:30, and an apostrophe inside a word.
 _PUNCTUATION = regex.compile(r"(?!(?<![^\W\d])\.\d|(?<=\d):\d|(?<=\w)'\w)\p{P}")
 _UNSPACED_CHARACTER = regex.compile(rf"{UNSPACED_SCRIPTS}\p{{M}}*")
+_YES_AND_NO = (" yes ", " no ")
+_END_OF_CLAUSE = regex.compile(r"[.,;:!?](?:\s|$)|[。，、；！？\n]")
+_BETWEEN_ITEMS = regex.compile(r",(?!\d{3})|[，、\n]")
+_MIN_LIST_ITEMS = 3
+_MAX_ITEM_WORDS = 2
+# These two stand around a mention in normalised words, where a comma between spaces ends each clause.
+_NOT_DENIED = r"(?<! (?:no|not|non|never|neither|nor|without|or|\w+n't|不|不 是|没|没 有))"
+_NOT_BEFORE_OR = rf"(?!(?:, (?:\w+ ){{0,{_MAX_ITEM_WORDS}}})*or )"  # as "red" is in "red, dark green or blue"
 
 
 @lru_cache(maxsize=1 << 16)
@@ -32,12 +43,31 @@ def spaced_words(text: str) -> str:
 
 
 def held_answers(reply: str, answers: Sequence[str]) -> list[str]:
-    """Return those of the `answers` that a reply holds as whole words."""
+    """Return those of the `answers` that a reply holds as whole words, and neither denies nor lists among others."""
     words = spaced_words(reply)
-    held = [answer for answer in answers if spaced_words(answer) in words and spaced_words(answer).strip()]
-    if " yes " in words and " no " in words:
-        return [answer for answer in held if spaced_words(answer) not in (" yes ", " no ")]
-    return held
+    mentions = {mention for mention in map(spaced_words, answers) if mention.strip() and mention in words}
+    held = {mention for mention in mentions if _is_asserted(mention, reply)}
+    return [answer for answer in answers if spaced_words(answer) in held]
+
+
+def _is_asserted(mention: str, reply: str) -> bool:
+    """Return whether a reply gives some of its `spaced_words` as its answer."""
+    words = spaced_words(reply)
+    if mention == words:
+        return True
+    if mention in _YES_AND_NO:
+        return not all(word in words for word in _YES_AND_NO)
+    if _is_bare_list(reply):
+        return False
+    clauses = " ,".join(spaced_words(clause).rstrip() for clause in _END_OF_CLAUSE.split(reply))
+    across_clauses = "(?: ,)* ".join(map(regex.escape, mention.split()))
+    return bool(regex.search(f"{_NOT_DENIED} {across_clauses} {_NOT_BEFORE_OR}", f"{clauses} "))
+
+
+def _is_bare_list(reply: str) -> bool:
+    """Return whether a reply is only a list of short items, such as "red, green, blue"."""
+    lengths = [len(item.split()) for item in _BETWEEN_ITEMS.split(reply) if item.strip()]
+    return len(lengths) >= _MIN_LIST_ITEMS and max(lengths) <= _MAX_ITEM_WORDS
 
 
 def held_reference(reply: str, references: Sequence[str]) -> str:
@@ -51,6 +81,10 @@ def held_choice(reply: str, choices: Sequence[str]) -> str:
     """Return the one choice that a reply holds, or the empty text. "red" does not count within "dark red"."""
     held = held_answers(reply, choices)
     longest = max(held, key=len, default="")
-    if all(spaced_words(choice) in spaced_words(longest) for choice in held):
-        return longest
-    return ""
+    mention = spaced_words(longest)
+    names_others = any(spaced_words(choice) not in mention for choice in held)
+    # A longer choice that was denied, as in "not dark red", leaves its part held.
+    longer = [words for words in map(spaced_words, choices) if mention in words and mention != words]
+    if names_others or any(words in spaced_words(reply) for words in longer):
+        return ""
+    return longest

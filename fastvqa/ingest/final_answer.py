@@ -1,9 +1,10 @@
 r"""The one rule that takes the final answer from a language model's reply.
 
 1. Special tokens such as `</s>` and a terminal's colours are dropped, and so is reasoning up to the last `</think>`.
-2. If the rest marks an answer, the last mark counts: `<answer>...</answer>`, `\boxed{...}`, or the rest of the line
-   after "Answer:" or "the answer is". Failing those, a last line that is all in bold is one.
-3. Markdown's emphasis and LaTeX's wrappers are dropped.
+2. If the rest marks an answer, the last mark counts: `<answer>...</answer>`, JSON's `"answer": ...`, `\boxed{...}`,
+   or the rest of the line after "Answer:" or "the correct answer is". Failing those, a plain "the answer is" counts,
+   which as often begins an explanation, and then a last line that is all in bold.
+3. Markdown's emphasis, LaTeX's wrappers and quotes around a marked answer are dropped.
 
 A reply with none of these is its own final answer, to the letter.
 """
@@ -27,10 +28,14 @@ _TAGGED = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.I | re.S)
 # Braces may nest three deep. With no limit, a reply that repeats "\boxed{" for ever would take minutes.
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\})*+)\}")
 _ANSWER_PHRASE = re.compile(
-    r"""(?: \b (?:answer | (?:correct|best|final) \s (?:option|choice)) | 答案 )
-        (?: \ ?[:：] | \s is \b :? (?!\s not \b) ) \s* (?=\S)""",
+    r"""(?: (?: \b (?:answer | (?:correct|best|final) \s (?:option|choice)) | 答案 ) (?:\ | \s is)? [:：]
+          | \b (?:correct|best|final) \s (?:answer|option|choice) \s is \b :?+ (?!\s not \b) )
+        \s* (?=\S)""",
     re.I | re.X,
 )
+_PLAIN_PHRASE = re.compile(r"\banswer\sis\b(?!:|\snot\b)\s*(?=\S)", re.I)
+_JSON_FIELD = re.compile(r"""[{,]\s*"(?:final_)?answer"\s*:\s*(?:"([^"\\]*)"|([-\w.]+))\s*[,}]""", re.I)
+_IN_QUOTES = re.compile(r"""["'“‘]([^"“”]+?)\.?["'”’]""")
 
 
 def final_answer(reply: str) -> str:
@@ -41,6 +46,8 @@ def final_answer(reply: str) -> str:
     text = _START_OF_REASONING.split(text)[0]  # reasoning that was cut off
     if tagged := _TAGGED.findall(text):
         text = tagged[-1]
+    if fields := _JSON_FIELD.findall(text):
+        text = "".join(fields[-1])  # its text or its number, of which the other is empty
     bold_line = _BOLD_LAST_LINE.search(text)
     text = _LATEX_TEXT.sub(r"\1", _LATEX_BRACKET.sub("", _EMPHASIS.sub(r"\2", text)))
     marked = _last_marked(text)
@@ -58,6 +65,9 @@ def _last_marked(text: str) -> str | None:
     boxes = list(_BOXED.finditer(text))
     if boxes and not (phrases and phrases[-1].start() >= boxes[-1].end()):
         return str(_ANSWER_PHRASE.split(boxes[-1][1])[-1])
-    if phrases:
-        return text[phrases[-1].end() :].partition("\n")[0].rstrip().removesuffix(".")
-    return None
+    phrases = phrases or list(_PLAIN_PHRASE.finditer(text))
+    if not phrases:
+        return None
+    line = text[phrases[-1].end() :].partition("\n")[0].rstrip().removesuffix(".")
+    quoted = _IN_QUOTES.fullmatch(line)
+    return quoted[1] if quoted else line

@@ -189,10 +189,22 @@ class _ReplyParser:
 
     def _graded(self, record: Fields, question: Question) -> Prediction | None:
         grade = value_of("score", record, self._columns)
-        is_failed_call = "prediction" in self._columns and cells.is_empty(value_of("prediction", record, self._columns))
-        if is_failed_call and (cells.is_empty(grade) or cells.as_grade(grade) == 0):
+        if self._is_failed_call(record, grade):
             return None
         return Prediction(_GRADED_REPLY, self._confidence(record, None), cells.as_grade(grade))
+
+    def _is_failed_call(self, record: Fields, grade: Any) -> bool:
+        """Return whether a graded record has no reply, and nothing else shows that there was one.
+
+        A grade of 0 with a confidence counts, since the empty column may be `answer`, and hold the references.
+        """
+        if "prediction" not in self._columns or not cells.is_empty(value_of("prediction", record, self._columns)):
+            return False
+        if cells.is_empty(grade):
+            return True
+        confidences = [value_of(role, record, self._columns) for role in ("confidence", "logprob")]
+        has_confidence = any(not cells.is_empty(cell) and cell not in ([], "[]") for cell in confidences)
+        return cells.as_grade(grade) == 0 and not has_confidence
 
     def _confidence(self, record: Fields, listed_probability: Any) -> float | None:
         """Return a record's confidence, from its column, or else from the probability that its top-k list gave."""

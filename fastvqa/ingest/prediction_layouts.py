@@ -19,6 +19,7 @@ from fastvqa.utils.errors import InputError
 # These limit the objects whose fields are listed as columns. A name that is asked for goes to any depth.
 _MAX_DEPTH = 8
 _MAX_COLUMNS = 1000
+_WRAPPER_KEYS = (*WRAPPER_KEYS, "logs")  # the last is lmms-eval's
 _ABSENT = object()
 
 
@@ -66,7 +67,7 @@ class PredictionFlattener(RecordFlattener):
             raise InputError(f"{self.path} is nested too deeply; save it as a plain list of records")
         columns = self._columns(node)
         may_wrap = is_whole_file and not (_names_its_question(node, columns) and "prediction" in columns)
-        wrappers = [key for key in WRAPPER_KEYS if may_wrap and isinstance(node.get(key), list | dict)]
+        wrappers = [key for key in _WRAPPER_KEYS if may_wrap and isinstance(node.get(key), list | dict)]
         keys = wrappers[:1] or [key for key, value in node.items() if self._is_list_of_records(value)]
         if keys:
             inherited = _inherited_fields(node, columns, keys, is_whole_file)

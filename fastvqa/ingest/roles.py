@@ -53,7 +53,7 @@ UNAMBIGUOUS_PREDICTION_NAMES = (
 PREDICTION_NAMES = {
     # A batch's output has an `id` of its own beside `custom_id`. lmms-eval keeps each question's record under `doc`.
     "id": f"question_id custom_id {_ID_NAMES.removeprefix('question_id')} doc.question_id doc.id",
-    "image": _IMAGE_NAMES,
+    "image": f"{_IMAGE_NAMES} doc.image_id",
     "question": "question question_str question_text doc.question",
     "prediction": f"{UNAMBIGUOUS_PREDICTION_NAMES} model_answer response output direct_answer answer text (value)",
     "confidence": "confidence probability prob",

@@ -60,9 +60,9 @@ def header_score(cells: Sequence[str], roles: Roles) -> int:
 
 def missing_header_error(where: object, first_row: Sequence[str], roles: Roles, options: ReadOptions) -> InputError:
     """Return the error for a table in which no header was found, and which no --header fits."""
-    if not first_row:
-        return NoQuestionsError(f"{where} has no questions: it is empty")
     needed = "prediction" if roles.for_predictions else "question"
+    if not first_row:
+        return NoQuestionsError(f"{where} has no {needed}s: it is empty")
     cells = format_list(map(repr, first_row))
     problem = f"{where} has no header that names the {needed}s; its first row has the cells {cells}"
     if options.headers and len(first_row) > 1:

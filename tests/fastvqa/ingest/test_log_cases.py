@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from fastvqa import api, calibrate, evaluate
-from fastvqa.ingest.containment import held_reference
+from fastvqa.ingest.containment import held_choice, held_reference
 from fastvqa.ingest.final_answer import NO_FINAL_ANSWER, final_answer
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.splits import read_splits
@@ -170,6 +170,13 @@ def test_replies_that_are_all_right(case, predictions, annotations):
         ("\\boxed{3} was wrong.\nAnswer: 4", "4"),
         ("It is black.\n\n**B**", "B"),
         ("答案：B", "B"),
+        ("Answer: B\nExplanation: the answer is supported by its beak.", "B"),
+        ("Answer: A\nNo, wait. The correct answer is C.", "C"),
+        ("The answer is:\n\nB", "B"),
+        ("The correct answer is:\n\nB", "B"),
+        ('The answer is "red".', "red"),
+        ('```json\n{"why": "The answer is plain.", "answer": "dark red"}\n```', "dark red"),
+        ('{"answer": 2, "confidence": 0.9}', "2"),
         ("\x1b[32mAnswer: B\x1b[0m\0", "B"),
         (" Yes.<end_of_utterance>", "Yes."),
         *[(plain, plain) for plain in ("2*3*4", "$5", "9:30", "x < y", "T2*", "it is red")],
@@ -183,7 +190,10 @@ def test_a_reply_that_is_a_reference_stays_whole(score):
     assert score({0: "__init__"}, [{"id": 0, "answer": "__init__"}])["accuracy"] == 1
 
 
-@pytest.mark.parametrize("reply", ["A crow, I think", "A or B", "A. crow", "A. heron\nB. crow", "A, B"])
+@pytest.mark.parametrize(
+    "reply",
+    ["A crow, I think", "A or B", "A. crow", "A. heron\nB. crow", "A, B", "A) heron B) crow", "A. heron or B. crow"],
+)
 def test_a_reply_that_names_no_one_choice_is_wrong(score, reply):
     gold = [{"id": i, "choices": BIRDS[0], "answer": "heron"} for i in range(3)]
     assert score({0: "A", 1: "heron", 2: reply}, gold)["accuracy"] == pytest.approx(2 / 3)
@@ -228,10 +238,32 @@ def test_sentences_need_contains(score, tmp_path):
         ("It is .5 m", "5", False),
         ("red and dark", "dark red", False),
         ("It is a crow", "A", False),
+        ("It is not red.", "red", False),
+        ("It isn't a cat, but a dog.", "cat", False),
+        ("It isn't a cat, but a dog.", "dog", True),
+        ("There is no fracture.", "fracture", False),
+        ("There is no fracture.", "no fracture", True),
+        ("A non-contrast CT", "contrast", False),
+        ("No, MRI.", "mri", True),
+        ("不是。", "是", False),
+        ("There are 2 or 3.", "2", False),
+        ("There are 2 or 3.", "3", False),
+        ("It may be red, dark green, or blue.", "red", False),
+        ("Red or blue? I would say red.", "red", True),
+        ("red, green, blue", "green", False),
+        ("Red, green, blue.", "red, green, blue", True),
+        ("It is in the lung, left lobe.", "lung, left lobe", True),
+        ("Yes, a mass or cyst is seen.", "yes", True),
     ],
 )
 def test_a_reference_is_held_as_whole_words(reply, reference, is_held):
     assert held_reference(reply, [reference]) == (reference if is_held else "")
+
+
+def test_a_denied_choice_is_not_named():
+    choices = ["red", "dark red", "blue"]
+    assert held_choice("It is not blue, but red.", choices) == "red"
+    assert held_choice("It is not dark red.", choices) == ""
 
 
 def test_a_sentence_scores_by_the_votes_for_what_it_holds(score):
@@ -310,6 +342,21 @@ def test_a_batch_with_a_failed_request_and_no_log_probabilities(score):
     records[0] |= {"response": None, "error": {"code": "expired", "message": "Too late."}}
     found = score(lines(records), (CASES / "batch_output/questions.csv").read_text())
     assert (found["accuracy"], found["missing"], "ece" in found) == (0.5, 1, False)
+
+
+def test_lmms_eval_s_logs(score, tmp_path, capsys):
+    docs = [{"question_id": number, "image_id": 7} for number in (1, 2)]
+    log = [{"doc_id": i, "doc": doc, "target": "red", "filtered_resps": ["red"]} for i, doc in enumerate(docs)]
+    assert score({"args": {"model": "m"}, "logs": log, "time": "0101"})["accuracy"] == 0.5
+    bare = lines({key: row[key] for key in row if key != "doc"} for row in log)
+    assert score(bare, bare, column=["id=doc_id", "answer=target"])["accuracy"] == 1
+    score(lines(row | {"exact_match": 1} for row in log), None, column="score=exact_match")
+    assert "image = doc.image_id" in capsys.readouterr().err
+
+
+def test_an_empty_file_has_no_predictions(score):
+    with pytest.raises(InputError, match="has no predictions: it is empty"):
+        score("")
 
 
 def test_a_dotted_name_goes_to_any_depth(score):
@@ -440,6 +487,12 @@ def test_grades_take_the_place_of_matching(score):
 def test_grades_that_cannot_be_used(score, table, columns, message):
     with pytest.raises(InputError, match=message):
         score(table, None, column=columns)
+
+
+def test_a_confident_error_counts_though_its_answer_is_empty(score):
+    """`answer` is here the reference, which an unanswerable question lacks."""
+    found = score("answer,judge,confidence\n,0,0.9\nred,1,0.7\n,0,\n", None, column="score=judge")
+    assert (found["missing"], found["mean_confidence"]) == (1, pytest.approx(1.6 / 3))
 
 
 def test_a_skipped_grade_leaves_its_question_out(score):
