@@ -1,13 +1,13 @@
 """Writes a set of answers as one text, so that under --references set it is scored as any other answer is."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from fastvqa.data.answers import fold, normalise, normalise_textvqa
 
 EMPTY_SET = "(nothing)"
 _COMMA = re.compile(r",(?!\d{3})")  # but not that of 1,000
-_NORMALISATIONS = {"exact": fold, "vqa": normalise, "textvqa": normalise_textvqa}
+_NORMALISATIONS: dict[str, Callable[[str], str]] = {"exact": fold, "vqa": normalise, "textvqa": normalise_textvqa}
 
 
 def as_set_text(members: Iterable[str]) -> str:

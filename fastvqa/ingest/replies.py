@@ -37,7 +37,9 @@ def take_answers(
         InputError: If most replies name no choice, or are sentences where the references are words.
     """
     answers = _final_answers(replies, questions)
-    choices = Column.of(questions.choices) if questions.choices.lengths.any() else Column.repeat((), len(questions))
+    choices: Column[tuple[str, ...]] = Column.repeat((), len(questions))
+    if questions.choices.lengths.any():
+        choices = Column.of(questions.choices)
     if options.references == "set":
         answers, notes = _as_sets(answers, choices, questions, path, options)
     else:

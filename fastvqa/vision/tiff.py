@@ -180,7 +180,7 @@ def _render(values: NDArray[Any], page: Any, white: str) -> Image.Image:
     return image
 
 
-def _from_palette(indices: NDArray[Any], palette: NDArray[np.uint16]) -> Image.Image:
+def _from_palette(indices: NDArray[Any], palette: NDArray[Any]) -> Image.Image:
     """Return the colours of indices [H, W] into a palette [3, entries]."""
     if palette.max() > 255:  # as the standard asks; some files put 8 bits into its words of 16
         palette = palette >> 8
