@@ -3,6 +3,7 @@ import shutil
 from collections import defaultdict
 
 import pytest
+from PIL import Image
 
 from fastvqa import api
 from fastvqa.utils import hub
@@ -33,6 +34,18 @@ def test_a_folder_becomes_an_answer(source, pictures, encoder, tmp_path):
     last = python(ROOT / "examples/folder_to_answer.py", *arguments, cwd=tmp_path).stdout.splitlines()[-1]
     assert last.startswith("No answer within a risk of 20%. The best guess is")  # the pictures are noise
     assert (tmp_path / "runs/shapes/report.html").exists()
+
+
+def test_smolvlm_s_replies_on_synthetic_images_are_scored(tmp_path):
+    """This needs only the model, and so runs where the next test has no data."""
+    rows = []
+    for colour in ("red", "blue"):
+        Image.new("RGB", (64, 64), colour).save(tmp_path / f"{colour}.png")
+        for answer in (colour, "purple"):  # so that one reply to each image is wrong
+            rows.append({"image": f"{colour}.png", "question": "What colour is the image?", "answer": answer})
+    table = tiny.write_csv(tmp_path / "val.csv", rows)
+    printed = python("examples/smolvlm_calibrator.py", table, tmp_path, "--out", tmp_path / "out").stdout
+    assert "Accuracy: 50.0% of 4 questions." in printed
 
 
 def test_smolvlm_s_replies_become_a_calibrator(tmp_path):
