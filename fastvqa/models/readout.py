@@ -82,7 +82,7 @@ class SentenceReadout(nn.Module):
         """Fit the regression from the vectors [N, S] of distinct wordings to the network's encodings [N, Q] of them.
 
         `share` follows how well each encoding is predicted from the other wordings. So it is 0 where the text encoder
-        cannot read the questions' language.
+        cannot tell the wordings apart, as in a script that its tokenizer lacks.
         """
         generator = torch.Generator().manual_seed(seed)
         directions = nn.init.orthogonal_(torch.empty(self.directions.shape), generator=generator)
