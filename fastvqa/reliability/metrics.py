@@ -13,9 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastvqa.data.columns import Column
+from fastvqa.data.groups import group_indices
 from fastvqa.data.question import Question
 from fastvqa.data.questions import Questions
 from fastvqa.data.scoring import match_consensus, score_answers
+from fastvqa.reliability.interval import accuracy_interval
 
 Floats = NDArray[np.float64]
 Thresholds = dict[str, float | None]  # by risk or by cost, written as text; None means never to answer
@@ -297,6 +299,7 @@ def _accuracy_metrics(outcomes: Outcomes) -> dict[str, Any]:
     summary: dict[str, Any] = {
         "questions": len(score),
         "accuracy": float(score.mean()),
+        "accuracy_interval": accuracy_interval(score, group_indices(outcomes.questions)),
         "by_answer_type": mean_by(answer_types, score),
         "questions_by_answer_type": _count_named(answer_types),
         "by_question_type": mean_by(question_types, score),

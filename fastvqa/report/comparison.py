@@ -16,10 +16,10 @@ import numpy as np
 from fastvqa.data.groups import group_indices
 from fastvqa.data.hashes import text_and_answer_hashes
 from fastvqa.data.questions import Questions
+from fastvqa.reliability.interval import INTERVAL_LEVEL
 from fastvqa.reliability.metrics import Floats, Outcomes
 from fastvqa.settings import Settings
 
-INTERVAL_LEVEL = 0.95
 _RESAMPLES = 4000
 
 
@@ -100,6 +100,8 @@ class Row:
             Accuracies and rates are fractions, and not percentages.
         difference: The difference in accuracy from the split's first row. It is None for that row itself, and where
             the two were not scored on the same questions.
+        interval: The ends of the accuracy's confidence interval, each averaged over the seeds. It is None for figures
+            that an earlier release stored.
     """
 
     split: str
@@ -108,6 +110,7 @@ class Row:
     fitted: bool
     metrics: dict[str, Spread]
     difference: Difference | None
+    interval: tuple[float, float] | None = None
 
     @property
     def split_label(self) -> str:
@@ -132,6 +135,7 @@ def compare(runs: Sequence[ScoredRun]) -> list[Row]:
                 fitted=entries[0]["fitted"],
                 metrics=_spreads(entries),
                 difference=None if repeats is first else _accuracy_difference(first, repeats, split),
+                interval=_mean_interval(entries),
             )
             rows.append(row)
     return rows
@@ -148,6 +152,7 @@ def compare_files(files: Sequence[ScoredFile], split: str) -> list[Row]:
             fitted=file.entry.get("fitted", False),
             metrics=_spreads([file.entry]),
             difference=None if file is files[0] else _difference_of_files(files[0].outcomes, file.outcomes),
+            interval=_mean_interval([file.entry]),
         )
         rows.append(row)
     return rows
@@ -165,7 +170,15 @@ def _difference_of_files(first: Outcomes, other: Outcomes) -> Difference | None:
 def rows_of(splits: dict[str, dict[str, Any]]) -> list[Row]:
     """Return one unlabelled row for each split of a single run, from the "splits" of its metrics.json."""
     return [
-        Row(name, label="", seeds=[], fitted=entry.get("fitted", False), metrics=_spreads([entry]), difference=None)
+        Row(
+            split=name,
+            label="",
+            seeds=[],
+            fitted=entry.get("fitted", False),
+            metrics=_spreads([entry]),
+            difference=None,
+            interval=_mean_interval([entry]),
+        )
         for name, entry in splits.items()
     ]
 
@@ -218,6 +231,14 @@ def _spreads(entries: Sequence[dict[str, Any]]) -> dict[str, Spread]:
             std = statistics.stdev(values) if len(values) > 1 else None
             spreads[path] = Spread(statistics.fmean(values), std)
     return spreads
+
+
+def _mean_interval(entries: Sequence[dict[str, Any]]) -> tuple[float, float] | None:
+    """Average the seeds' intervals. All seeds answer the same questions, so more of them do not narrow it."""
+    if not all("accuracy_interval" in entry for entry in entries):
+        return None
+    lows, highs = zip(*(entry["accuracy_interval"] for entry in entries), strict=True)
+    return statistics.fmean(lows), statistics.fmean(highs)
 
 
 def _numbers_by_path(entry: dict[str, Any], prefix: str = "") -> dict[str, float]:

@@ -15,8 +15,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fastvqa.reliability.interval import INTERVAL_LEVEL
 from fastvqa.reliability.metrics import COSTS, RISKS
-from fastvqa.report.comparison import INTERVAL_LEVEL, Difference, Row, Spread, rows_of
+from fastvqa.report.comparison import Difference, Row, Spread, rows_of
 from fastvqa.utils.console import Table
 
 Metrics = dict[str, Any]  # the object of metrics.json, or one of the objects in it
@@ -66,13 +67,15 @@ def confidence_text(guarantees: Metrics, splits: dict[str, Metrics]) -> str:
 
 def summary_table(rows: Sequence[Row], label: str = "split") -> Table:
     """Return the main figures of each split, with `label` as the heading of the splits' names."""
-    paths = {"questions": "questions", "accuracy": "accuracy"}
-    paths |= _answer_type_columns(rows)
+    columns = {label: [row.split_label for row in rows]}
+    columns |= _figure_columns(rows, {"questions": "questions"})
+    columns |= _accuracy_columns(rows)
+    paths = _answer_type_columns(rows)
     paths |= {"confidence": "mean_confidence"}
     paths |= _ERROR_COLUMNS
     paths |= {f"C@{risk:.0%}": f"coverage/{risk}" for risk in RISKS}
     paths |= {f"Φ{cost}": f"phi/{cost}" for cost in COSTS}
-    return _table({label: [row.split_label for row in rows]} | _figure_columns(rows, paths))
+    return _table(columns | _figure_columns(rows, paths))
 
 
 def comparison_table(rows: Sequence[Row]) -> Table:
@@ -85,7 +88,7 @@ def comparison_table(rows: Sequence[Row]) -> Table:
         columns["predictions"] = [row.label for row in rows]
         columns |= _figure_columns(rows, {"questions": "questions"})
     columns |= {
-        **_figure_columns(rows, {"accuracy": "accuracy"}),
+        **_accuracy_columns(rows),
         f"difference [{INTERVAL_LEVEL:.0%}]": [_difference_cell(row.difference) for row in rows],
     }
     coverages = {f"answered at {risk:.0%}": f"at_risk/{risk}/coverage" for risk in _COMPARED_RISKS}
@@ -171,6 +174,12 @@ def _figure_columns(rows: Sequence[Row], paths: Mapping[str, str]) -> dict[str, 
     return {heading: [_figure_cell(row, path) for row in rows] for heading, path in paths.items()}
 
 
+def _accuracy_columns(rows: Sequence[Row]) -> dict[str, list[str]]:
+    """Return the cells of the accuracy, and those of its confidence interval."""
+    intervals = [f"[{percent(row.interval[0])}, {percent(row.interval[1])}]" if row.interval else "" for row in rows]
+    return _figure_columns(rows, {"accuracy": "accuracy"}) | {f"{INTERVAL_LEVEL:.0%} interval": intervals}
+
+
 def _figure_cell(row: Row, path: str) -> str:
     """Format one figure of the row, with any spread over seeds. The cell is empty if the row lacks the figure."""
     figure: Spread | None = row.metrics.get(path)
@@ -178,10 +187,12 @@ def _figure_cell(row: Row, path: str) -> str:
         return ""
     if path.startswith("questions"):  # a count, which is the same under every seed
         return f"{figure.mean:,.0f}"
-    numbers = [figure.mean] if figure.std is None else [figure.mean, figure.std]
-    if path.removeprefix("uncalibrated/") in ("ece", "oc"):  # which the field quotes as fractions
-        return " ± ".join(f"{number:.3f}" for number in numbers)
-    return " ± ".join(percent(number) for number in numbers)
+    is_fraction = path.removeprefix("uncalibrated/") in ("ece", "oc")  # as the field quotes them
+    as_text = "{:.3f}".format if is_fraction else percent
+    spread = as_text(figure.std or 0)
+    if float(spread) == 0:  # seeds often agree on a few questions, and "± 0.00" would read as certainty
+        return as_text(figure.mean)
+    return f"{as_text(figure.mean)} ± {spread}"
 
 
 def _difference_cell(difference: Difference | None) -> str:
@@ -241,10 +252,19 @@ def _accuracy_sentence(name: str, split: Metrics) -> str:
     sentence = f"On the {split['questions']:,} questions of {name}"
     if split.get("related_to_training"):
         sentence += f" ({split['related_to_training']:,} of which overlap training)"
-    sentence += f", the model's accuracy is {split['accuracy']:.1%}"
+    sentence += f", the model's accuracy is {_accuracy_text(split)}"
     if split.get("accuracy_rare") is not None:
         sentence += f", and {split['accuracy_rare']:.1%} on those with a rare answer"
     return sentence + "."
+
+
+def _accuracy_text(entry: Metrics) -> str:
+    """Return the accuracy with its interval, which the stored figures of an earlier release lack."""
+    text = f"{entry['accuracy']:.1%}"
+    if "accuracy_interval" in entry:
+        low, high = entry["accuracy_interval"]
+        text += f" ({INTERVAL_LEVEL:.0%} interval: {low:.1%} to {high:.1%})"
+    return text
 
 
 def _image_sentence(split: Metrics) -> str:

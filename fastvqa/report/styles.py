@@ -77,12 +77,13 @@ def _as_csv(rows: Sequence[Row]) -> str:
     header: list[object] = ["split", "run", "seeds", "fitted", "difference", "difference_low", "difference_high"]
     for path in paths:
         header += [printable(path), printable(f"{path}_std")]
-    lines = [header]
+    lines = [[*header, "accuracy_low", "accuracy_high"]]
     for row in rows:
         line: list[object] = [row.split, printable(row.label), len(row.seeds), row.fitted]
         line += row.difference or [None] * 3
         for path in paths:
             line += row.metrics.get(path, [None] * 2)
+        line += row.interval or [None] * 2
         lines.append(line)
     return as_csv(lines, "\n").removesuffix("\n")
 

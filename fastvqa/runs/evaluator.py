@@ -7,6 +7,7 @@ A split is recognised later by a checksum: either of its images' names, or of th
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -209,7 +210,8 @@ class Evaluator:
         risk_thresholds = bound.thresholds(risk) if bound else None
         splits = {}
         for name, split in outcomes.items():
-            figures = metrics.summarise(split, bins, cost_thresholds, risk_thresholds)
+            grouped = replace(split, questions=self.data.grouping.apply(split.questions))
+            figures = metrics.summarise(grouped, bins, cost_thresholds, risk_thresholds)
             splits[name] = figures | self._leakage_summary(split.questions, fingerprints)
 
         summary = {"method": settings.method, "backbone": settings.backbone, "seed": settings.seed}
