@@ -330,6 +330,7 @@ def predict(
     prior: str = "train",
     top: int | None = None,
     risk: float | None = None,
+    min_confidence: float | None = None,
     device: str | None = None,
     **others: Any,
 ) -> list[dict[str, Any]]:
@@ -350,6 +351,7 @@ def predict(
         prior: The prior of answers towards which to correct them: "train" for none, "uniform" or "estimate".
         top: List this many of the best answers, with their probabilities.
         risk: Abstain wherever that is needed to guarantee this error rate among the answers given.
+        min_confidence: In the place of `risk`, abstain below this confidence. That guarantees no error rate.
         device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
         **others: `prepare`'s keywords for reading files. For a run with classes of your own, also `backbone`,
             `method` and `member`, which allow them to be imported.
@@ -359,7 +361,9 @@ def predict(
     """
     classes = {role: others.pop(role, None) for role in ROLES}
     reading = ReadOptions(**others)
-    output = Output(Path(out), layout=format, confidence=confidence, prior=prior, top=top, risk=risk)
+    output = Output(
+        Path(out), layout=format, confidence=confidence, prior=prior, top=top, risk=risk, min_confidence=min_confidence
+    )
     _check_prior(prior)
     has_file_keywords = any([questions, images, features, *others.values()])
     has_split_keywords = any([split, data])
@@ -371,8 +375,7 @@ def predict(
         may_need_encoder = not split and not features
         predictor = Predictor(run, device, **classes, load_encoder=may_need_encoder)
         trained = predictor.trained
-        if risk is not None:
-            trained.guarantee(risk, prior)  # refuses an impossible risk before any work
+        trained.check_abstention(risk, min_confidence, prior)  # before any work
         if trained.config.data.path is None:
             warn("this model was trained on synthetic data")
         if split:

@@ -18,7 +18,7 @@ from fastvqa.utils.errors import InputError
 
 # The command answers either one question or many. These flags serve only the first way, and these serve both.
 _FLAGS_FOR_ONE = {"question", "choices", "image", "boxes", "attention", "json"}
-_FLAGS_FOR_BOTH = {"run", "device", *ROLES, "risk", "top", "features"}
+_FLAGS_FOR_BOTH = {"run", "device", *ROLES, "risk", "min_confidence", "top", "features"}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -27,6 +27,12 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("run", type=Path, metavar="RUN", help="a finished run, or an exported model")
     flags.add_argument(
         "--risk", type=float, metavar="R", help="answer only where val shows that such answers err at most this often"
+    )
+    flags.add_argument(
+        "--min-confidence",
+        type=float,
+        metavar="P",
+        help="abstain below this confidence, which guarantees no error rate",
     )
     flags.add_argument(
         "--top", type=int, metavar="N", help=f"how many answers to list: {DEFAULT_TOP} for one question, else 1"
@@ -111,7 +117,9 @@ def _answer_one(options: argparse.Namespace) -> None:
     if options.features and options.attention:
         inputs["image"] = None  # the model reads the features, and --image is only drawn on
     top = DEFAULT_TOP if options.top is None else options.top
-    answer = predictor.ask(options.question, risk=options.risk, top=top, **inputs)
+    answer = predictor.ask(
+        options.question, risk=options.risk, min_confidence=options.min_confidence, top=top, **inputs
+    )
     if options.attention:
         from fastvqa.serve.answering import write_attention
 

@@ -33,6 +33,7 @@ class Predictions:
 
     Attributes:
         guarantee: The risk guarantee under which the model may abstain. None if no risk was asked for.
+        min_confidence: The confidence below which it abstains instead, with no guarantee. None if none was asked for.
         classes: [N, k], the numbers of the k best answers, the best first. -1 where there are fewer answers.
         probabilities: [N, k], of those answers.
         confidence: [N], the calibrated probability that the best answer is right.
@@ -50,6 +51,7 @@ class Predictions:
         scores: Scores,
         guarantee: Guarantee | None = None,
         doubts: Doubts | None = None,
+        min_confidence: float | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._questions = questions
@@ -64,6 +66,7 @@ class Predictions:
         self._uncalibrated_classes = scores.uncalibrated_classes.cpu().numpy()
         self._uncalibrated_confidence = scores.uncalibrated_confidence.cpu().numpy()
         self.guarantee = guarantee
+        self.min_confidence = min_confidence
         self.classes = scores.classes.cpu().numpy()
         self.probabilities = scores.probabilities.cpu().numpy()
         self.confidence = scores.confidence.cpu().numpy()
@@ -76,9 +79,16 @@ class Predictions:
         """The best answer to each question."""
         return self._vocabulary.answers_to(self._questions, self.classes[:, 0])
 
+    @property
+    def may_abstain(self) -> bool:
+        """Whether a risk or a minimum confidence was asked for."""
+        return self.guarantee is not None or self.min_confidence is not None
+
     @cached_property
     def answered(self) -> NDArray[np.bool_]:
-        """Whether the model answers each question. It abstains only under a risk guarantee."""
+        """Whether the model answers each question."""
+        if self.min_confidence is not None:
+            return self.confidence >= self.min_confidence
         if self.guarantee is None:
             return np.ones(len(self.classes), dtype=bool)
         return self.guarantee.passes(self.risk_score)
@@ -131,17 +141,26 @@ class Predictions:
 
     def note(self, row: int) -> str:
         """Return why the model abstains on one question, or why its answer is a guess. Otherwise return ""."""
+        doubt = self._doubt(row)
+        if self.answered[row]:
+            return doubt
+        if self.guarantee is None:
+            return f"The confidence is below the minimum of {self.min_confidence:g}. {doubt}".rstrip()
+        if doubt:
+            return doubt
+        if self.guarantee.threshold is None:  # the risk cannot be guaranteed for any question
+            return self.guarantee.explanation
+        return f"The model is not confident enough for a risk of {self.guarantee.risk:g}."
+
+    def _doubt(self, row: int) -> str:
+        """Return how one question is unlike those of training or of val, or "" if it is like them."""
         if not self._has_known_word[row]:
             return _NO_KNOWN_WORD
         if failed_tests := self._failed_tests(row):
             return " ".join(failed_tests)
         if not self.format_in_val[row]:
             return _FORMAT_NOT_IN_VAL[self._question_format[row]]
-        if self.guarantee is None or self.answered[row]:
-            return ""
-        if self.guarantee.threshold is None:  # the risk cannot be guaranteed for any question
-            return self.guarantee.explanation
-        return f"The model is not confident enough for a risk of {self.guarantee.risk:g}."
+        return ""
 
     def outcomes(self, questions: Questions) -> Outcomes:
         """Score the answers against the labels of `questions`, and also the answers from before calibration."""

@@ -204,6 +204,15 @@ class TrainedModel:
             )
         return self.fitted.risk.guarantee(risk)
 
+    def check_abstention(self, risk: float | None, min_confidence: float | None, prior: str = "train") -> None:
+        """Raise `InputError` if the model cannot abstain as asked. `predict` checks too, but only after other work."""
+        if risk is not None and min_confidence is not None:
+            raise InputError("give either --risk or --min-confidence: the guarantee holds only at its own threshold")
+        if risk is not None:
+            self.guarantee(risk, prior)
+        if min_confidence is not None and not 0 <= min_confidence <= 1:
+            raise InputError(f"--min-confidence must be a fraction from 0 to 1, such as 0.8, and not {min_confidence}")
+
     def predict(
         self,
         questions: Questions,
@@ -212,6 +221,7 @@ class TrainedModel:
         prior: str = "train",
         top: int = 1,
         risk: float | None = None,
+        min_confidence: float | None = None,
     ) -> Predictions:
         """Answer the questions. With several processes, all must make this call, and they divide the work.
 
@@ -220,10 +230,12 @@ class TrainedModel:
             store: Their images.
             prior: The distribution of answers to assume: "train", "uniform", or "estimate" for that of `questions`.
             top: How many of the best answers to give for each question.
-            risk: The error rate to guarantee, by abstaining. None answers every question.
+            risk: The error rate to guarantee, by abstaining.
+            min_confidence: In the place of `risk`, the confidence below which to abstain.
         """
         if top < 1:
             raise InputError(f"top must be at least 1, got {top}")
+        self.check_abstention(risk, min_confidence, prior)
         guarantee = None if risk is None else self.guarantee(risk, prior)
         questions = self.respelled(questions)
         collator = collator_for(self.model, self.vocabulary, questions, store)
@@ -257,7 +269,7 @@ class TrainedModel:
         doubts = None
         if detector:
             doubts = Doubts(detector, questions, premise_images, self.model.backbone.sentence_vectors)
-        return Predictions(self.vocabulary, questions, scores, guarantee, doubts)
+        return Predictions(self.vocabulary, questions, scores, guarantee, doubts, min_confidence)
 
     def _best_answers(self, questions: Questions, store: FeatureStore | None, prior: str) -> Column[str]:
         """Return the answers that `predict` gives, without the work of their confidences."""

@@ -35,6 +35,7 @@ class Output:
     prior: str  # the prior of answers towards which they are corrected
     top: int | None  # how many of the best answers are listed
     risk: float | None  # the error rate to guarantee, by abstaining
+    min_confidence: float | None  # or else the confidence below which to abstain
 
     def __post_init__(self) -> None:
         if self.layout not in (None, *submission.FORMATS):
@@ -69,7 +70,9 @@ class Output:
             skipped: The questions that are not to be asked, and get a row with the reason instead.
         """
         asked = submission.asked_questions(questions, skipped)
-        predictions = trained.predict(asked, store, prior=self.prior, top=self.top or 1, risk=self.risk)
+        predictions = trained.predict(
+            asked, store, prior=self.prior, top=self.top or 1, risk=self.risk, min_confidence=self.min_confidence
+        )
         if self.is_table:
             rows = submission.write_table(draft, questions, predictions, skipped)
             log(f"{len(asked):,} answers, as a table: {self.path}")
@@ -102,8 +105,11 @@ def _log_doubts(predictions: Predictions, skipped: submission.Skipped) -> None:
             f"{in_new_format:,} of them have no risk guarantee, since the model does not know their choices, "
             "or val had too few questions of their format"
         )
+    abstentions = (~predictions.answered).sum()
     if predictions.guarantee:
-        log(f"it abstains on {(~predictions.answered).sum():,} of them. {predictions.guarantee.explanation}")
+        log(f"it abstains on {abstentions:,} of them. {predictions.guarantee.explanation}")
+    if predictions.min_confidence is not None:
+        log(f"it abstains on {abstentions:,} of them, below a confidence of {predictions.min_confidence:g}")
     if skipped:
         warn(f"rows that are kept without an answer, since their image is missing or unreadable: {len(skipped):,}")
 

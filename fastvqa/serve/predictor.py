@@ -43,7 +43,7 @@ class Answer:
     Attributes:
         answer: The best answer, or None if the model abstains.
         confidence: The calibrated probability that the best answer is right, even if the model abstains.
-        abstained: Whether the model withholds its answer, which it does only when it is given a `risk`.
+        abstained: Whether the model withholds its answer, which it does only under `risk` or `min_confidence`.
         top: The best answers with their probabilities, best first.
         note: Why the model abstains, or why its answer is a guess. Otherwise empty.
         familiar: Whether the image, the wording and the premise are in-distribution: like those of training.
@@ -101,6 +101,7 @@ class Predictor:
         boxes: Boxes | None = None,
         choices: Choices | None = None,
         risk: float | None = None,
+        min_confidence: float | None = None,
         top: int = DEFAULT_TOP,
     ) -> Answer:
         """Answer one question about one image.
@@ -113,12 +114,13 @@ class Predictor:
             boxes: The regions' boxes, [regions, 4] as fractions of the image's sides, for a backbone that reads them.
             choices: The answers to choose among, for a multiple-choice question.
             risk: Abstain wherever that is needed to guarantee this error rate among the answers given.
+            min_confidence: In the place of `risk`, abstain below this confidence. That guarantees no error rate.
             top: How many of the best answers to list.
 
         Raises:
             InputError: An input is missing or cannot be read, or the model cannot guarantee any risk.
         """
-        return self._answer([question], [image], [features], [boxes], [choices], risk=risk, top=top)[0]
+        return self._answer([question], [image], [features], [boxes], [choices], risk, min_confidence, top)[0]
 
     def ask_many(
         self,
@@ -129,6 +131,7 @@ class Predictor:
         boxes: Boxes | Sequence[Boxes | None] | None = None,
         choices: Choices | Sequence[Choices | None] | None = None,
         risk: float | None = None,
+        min_confidence: float | None = None,
         top: int = DEFAULT_TOP,
     ) -> list[Answer]:
         """Answer several questions in batches, and return their answers in order.
@@ -139,7 +142,7 @@ class Predictor:
         if isinstance(questions, str):
             raise InputError("ask_many takes a list of questions; for one, use ask")
         try:
-            return self._answer(questions, images, features, boxes, choices, risk=risk, top=top)
+            return self._answer(questions, images, features, boxes, choices, risk, min_confidence, top)
         except UnreadableImageError as error:
             if not isinstance(images, list | tuple):
                 raise
@@ -168,14 +171,21 @@ class Predictor:
         return attention
 
     def _answer(
-        self, texts: Sequence[str], images: Any, features: Any, boxes: Any, choices: Any, risk: float | None, top: int
+        self,
+        texts: Sequence[str],
+        images: Any,
+        features: Any,
+        boxes: Any,
+        choices: Any,
+        risk: float | None,
+        min_confidence: float | None,
+        top: int,
     ) -> list[Answer]:
-        if risk is not None:
-            self.trained.guarantee(risk)  # refuses an impossible risk before any image is encoded
+        self.trained.check_abstention(risk, min_confidence)  # before any image is encoded
         if len(texts) == 0:
             return []
         questions, store = self._model_inputs(texts, images, features, boxes, choices)
-        predictions = self.trained.predict(questions, store, top=top, risk=risk)
+        predictions = self.trained.predict(questions, store, top=top, risk=risk, min_confidence=min_confidence)
         return [_answer_in_row(predictions, row, offer) for row, offer in enumerate(predictions.suggestions())]
 
     def _model_inputs(

@@ -47,8 +47,8 @@ def write_submission(
 ) -> list[dict[str, Any]]:
     """Write a JSON list with an entry for each question, and return the entries.
 
-    A challenge's server takes no keys but its own, so others appear only if confidences, the top answers or a risk
-    were asked for.
+    A challenge's server takes no keys but its own, so others appear only if confidences, the top answers or
+    abstentions were asked for.
 
     Args:
         path: The file to write.
@@ -69,11 +69,11 @@ def write_submission(
         columns = {"question_id": questions.id, "answer": results["answer"]}
     if with_confidence:
         columns["confidence"] = results["confidence"]
-    if with_confidence or with_top or predictions.guarantee:
+    if with_confidence or with_top or predictions.may_abstain:
         columns["familiar"] = results["familiar"]
         columns["note"] = results["note"]
         columns["suggestion"] = _for_all_questions(predictions.suggestions(), questions, skipped)
-    if predictions.guarantee:
+    if predictions.may_abstain:
         columns["abstained"] = results["abstained"]
     if with_top:
         rankings = [_ranking(predictions, row) for row in range(len(predictions.confidence))]
@@ -103,7 +103,7 @@ def write_table(path: Path, questions: Questions, predictions: Predictions, skip
     is_scored = predictions.answered & (asked.answers.lengths > 0)
     add("correct", _or_none(scores.is_correct, is_scored))
     add("accuracy", _or_none(scores.accuracy, is_scored))
-    if predictions.guarantee:
+    if predictions.may_abstain:
         columns["abstained"] = results["abstained"]
     for place in range(1, predictions.classes.shape[1]):
         has_answer = predictions.classes[:, place] >= 0  # a question with few choices has fewer answers
