@@ -123,7 +123,7 @@ def train(
         device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
         compile: True uses torch.compile. False also turns the CUDA graph off.
         save_every: The seconds between two checkpoints within an epoch.
-        **settings: Any of the run's settings, as in `method="glen", batch_size=32`.
+        **settings: Any of the run's settings, as in `method="glen", batch_size=32`. `folds=5` cross-validates.
 
     Returns:
         The scored run, or one for each seed.

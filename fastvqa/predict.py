@@ -11,7 +11,7 @@ from fastvqa.engine.plugins import ROLES
 from fastvqa.flags import add_reading_flags, run_parser
 from fastvqa.ingest.feature_arrays import read_array
 from fastvqa.reliability.prior import PRIORS
-from fastvqa.serve import submission
+from fastvqa.runs import submission
 from fastvqa.serve.predictor import DEFAULT_TOP, Answer, Predictor
 from fastvqa.utils.console import Table, run_command, show, warn
 from fastvqa.utils.errors import InputError

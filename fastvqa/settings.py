@@ -198,6 +198,7 @@ GENERAL = {
     ),
     "memory": Setting(False, "add a retrieval head for rare answers, if val gains by it", small=True),
     "holdout": Setting(0.1, "fraction of training groups that become val when the data has none", low=0.001, high=0.5),
+    "folds": Setting(0, "first cross-validate by group in this many folds, such as 5; 0 for none", high=100),
     "min_answer_count": Setting(9, "training questions that an answer needs to become a class", low=1, small=1),
     "min_word_groups": Setting(
         3, "groups that must use a word, word pair or question type for the model to keep it", low=1
@@ -282,6 +283,8 @@ def layered(
 
 def check_general_settings(settings: Settings) -> None:
     """Raise `InputError` if values of the `GENERAL` settings do not go together."""
+    if settings.folds == 1:
+        raise InputError("--folds must be at least 2, or 0 for no cross-validation")
     if bool(settings.decay_at) != (settings.schedule == "steps"):
         raise InputError("--schedule steps and --decay-at go together")
     if settings.optimiser == "adamax" and settings.adam_beta2 != ADAM_BETA2:

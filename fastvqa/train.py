@@ -96,6 +96,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         show(figures.run_text(results.folders[0], results.metrics))
     reports = [str(RunFolder(folder).report) for folder in results.folders]
     log(f"\nreport: {', '.join(reports)}")
+    tables = [RunFolder(folder).out_of_fold for folder in results.folders]
+    if tables[0].exists():
+        log(f"labels to check: {', '.join(map(str, tables))}")
 
 
 if __name__ == "__main__":

@@ -6,16 +6,19 @@ It has two stages:
    selection split alone, so that the rest of val can still test thresholds on that order.
 2. The probability is `ceiling · sigmoid(a·u + b·sinh(u) + d)`, with a > 0 and b ≥ 0. That never changes the order, and
    so is fitted on all of val.
+
+Where val is small, cross-validation's answers correct the second stage: see `CurveEvidence`.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy import sparse
+from scipy.special import expit
 from torch import Tensor
 
 from fastvqa.reliability.metrics import Floats
@@ -31,6 +34,46 @@ _OFFSET_STD = 1.0
 _INTERCEPT_STD = 3.0
 _CURVE_STDS = np.array([1.0, 0.5, _INTERCEPT_STD])  # of a, b and d
 _FIXED_STD = 1e-6  # for a weight that must stay at its prior mean
+
+
+class CurveCorrection(NamedTuple):
+    """A new ceiling for the second stage, and a rising line through its log-odds. It keeps the answers' order."""
+
+    slope: float
+    intercept: float
+    ceiling: float
+
+    def __call__(self, log_odds: Floats) -> Floats:
+        """Return the corrected probabilities."""
+        return self.ceiling * expit(self.slope * log_odds + self.intercept)
+
+
+class CurveEvidence(NamedTuple):
+    """Answers of other models that were fitted on much the same small val, and so share the errors of its luck."""
+
+    log_odds: Floats  # [N], of each model's own second stage; NaN where that does not apply
+    correct: Floats  # [N], 1 or 0
+
+    def fit(self) -> CurveCorrection:
+        """Return the correction that makes those log-odds true of these answers."""
+        applies = ~np.isnan(self.log_odds)
+        count = int(applies.sum())
+        ceiling = _ceiling(count)
+        fitted = _fit_logistic(
+            np.c_[self.log_odds[applies], np.ones(count)],
+            self.correct[applies],
+            prior_mean=np.array([1.0, 0]),
+            prior_std=np.array([1.0, _INTERCEPT_STD]),
+            lower_bounds=[_MIN_WEIGHT],
+            ceiling=ceiling,
+        )
+        slope, intercept = fitted.weights.tolist()
+        return CurveCorrection(slope, intercept, ceiling)
+
+
+def _ceiling(count: int) -> float:
+    """Return the highest probability that so many answers can justify."""
+    return 1 - 0.5 / (count + 2)
 
 
 @dataclass(frozen=True)
@@ -71,7 +114,7 @@ class CorrectnessModel:
         if answers is None:
             answers = sparse.csr_array((len(correct), 0))
         ranking, offsets = _fit_ranking(inputs[is_selection], answers[is_selection], correct[is_selection])
-        ceiling = 1 - 0.5 / (len(correct) + 2)
+        ceiling = _ceiling(len(correct))
         terms = _curve_terms(torch.from_numpy(inputs @ ranking + answers @ offsets)).numpy()
         curve = _fit_logistic(
             terms,
@@ -84,13 +127,19 @@ class CorrectnessModel:
         )
         return cls(ranking.tolist(), curve.weights.tolist(), ceiling, offsets.tolist())
 
+    def corrected(self, correction: CurveCorrection) -> "CorrectnessModel":
+        """Return the model with its second stage corrected."""
+        weights = correction.slope * np.array(self.weights)
+        weights[-1] += correction.intercept
+        return replace(self, weights=weights.tolist(), ceiling=correction.ceiling)
+
     def fit_corrections(self, probability: Tensor, correct: Floats, answers: sparse.csr_array) -> list[float]:
         """Return what to add to the log-odds of each class, so that this model's `probability` [N] is true of it.
 
         The second stage has one curve for all classes, which mostly follows the common ones.
         """
         class_count = answers.shape[1]
-        log_odds = self._logit(probability).numpy()[:, None]
+        log_odds = self.logit(probability).numpy()[:, None]
         fitted = _fit_logistic(
             sparse.hstack([sparse.csr_array(log_odds), answers], format="csr"),
             correct,
@@ -102,9 +151,9 @@ class CorrectnessModel:
 
     def with_corrections(self, probability: Tensor, classes: Tensor, corrections: Sequence[float]) -> Tensor:
         """Return `probability` [N] after `corrections`. They change the order, so no risk threshold applies to it."""
-        return self.ceiling * (self._logit(probability) + _look_up(corrections, classes)).sigmoid()
+        return self.ceiling * (self.logit(probability) + _look_up(corrections, classes)).sigmoid()
 
-    def _logit(self, probability: Tensor) -> Tensor:
+    def logit(self, probability: Tensor) -> Tensor:
         """Invert `ceiling · sigmoid`."""
         return probability.clamp_min(_TINY).log() - (self.ceiling - probability).clamp_min(_TINY).log()
 

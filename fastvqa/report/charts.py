@@ -82,6 +82,15 @@ def over_rank(ranks: Sequence[float], values: Sequence[float], chosen: int, y_la
     return _data_uri(axes)
 
 
+def learning_curve(questions: Sequence[int], accuracies: Sequence[float]) -> str:
+    """Plot the accuracy on unseen images against the number of labelled questions that a model was given."""
+    axes = _new_axes("labelled questions", "accuracy")
+    axes.plot(questions, accuracies, "o-")
+    axes.set_xlim(left=0)
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
+    return _data_uri(axes)
+
+
 def _new_axes(x_label: str, y_label: str) -> Axes:
     figure = Figure(figsize=(4.8, 3.3))
     figure.subplots_adjust(left=0.17, right=0.97, bottom=0.15, top=0.97)

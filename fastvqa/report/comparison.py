@@ -20,6 +20,7 @@ from fastvqa.reliability.interval import INTERVAL_LEVEL
 from fastvqa.reliability.metrics import Floats, Outcomes
 from fastvqa.settings import Settings
 
+OUT_OF_FOLD = "out of fold"  # in a table, the name of cross-validation's line among the splits
 _RESAMPLES = 4000
 
 
@@ -118,16 +119,29 @@ class Row:
         return f"{self.split} (fitted)" if self.fitted else self.split
 
 
+def scored_entries(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the "splits" of metrics.json, and after them any cross-validation, which has the same figures."""
+    if "cross_validation" in metrics:
+        return metrics["splits"] | {OUT_OF_FOLD: metrics["cross_validation"]}
+    return metrics["splits"]
+
+
 def compare(runs: Sequence[ScoredRun]) -> list[Row]:
     """Return, for each split in turn, one row for each experiment that was scored on it."""
     experiments = group_by_experiment(runs)
-    splits = dict.fromkeys(name for run in runs for name in run.metrics["splits"])
+    splits = dict.fromkeys(name for run in runs for name in scored_entries(run.metrics))
     rows = []
     for split in splits:
-        scored = {label: repeats for label, repeats in experiments.items() if split in repeats[0].metrics["splits"]}
+        scored = {
+            label: repeats
+            for label, repeats in experiments.items()
+            if all(split in scored_entries(run.metrics) for run in repeats)
+        }
+        if not scored:  # some seeds were calibrated anew, and so lost their cross-validation
+            continue
         first = next(iter(scored.values()))
         for label, repeats in scored.items():
-            entries = [run.metrics["splits"][split] for run in repeats]
+            entries = [scored_entries(run.metrics)[split] for run in repeats]
             row = Row(
                 split=split,
                 label=label,
@@ -254,7 +268,7 @@ def _numbers_by_path(entry: dict[str, Any], prefix: str = "") -> dict[str, float
 
 def _accuracy_difference(first: Sequence[ScoredRun], other: Sequence[ScoredRun], split: str) -> Difference | None:
     """Return the accuracy of `other` less that of `first`, or None if their scores cannot be paired by question."""
-    if not first[0].outcomes or not other[0].outcomes:
+    if split not in first[0].outcomes or split not in other[0].outcomes:
         return None
     return _paired_difference([run.outcomes[split] for run in first], [run.outcomes[split] for run in other])
 

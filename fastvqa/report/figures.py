@@ -17,7 +17,7 @@ from typing import Any
 
 from fastvqa.reliability.interval import INTERVAL_LEVEL
 from fastvqa.reliability.metrics import COSTS, RISKS
-from fastvqa.report.comparison import Difference, Row, Spread, rows_of
+from fastvqa.report.comparison import Difference, Row, Spread, rows_of, scored_entries
 from fastvqa.utils.console import Table
 
 Metrics = dict[str, Any]  # the object of metrics.json, or one of the objects in it
@@ -37,12 +37,13 @@ def run_text(name: object, metrics: Metrics, with_types: bool = False) -> str:
         steps += f" ({metrics['skipped_steps']:,} skipped as not finite)"
     lines = [
         *verdict(metrics),
+        *learning_curve_notes(metrics),
         *overlap_notes(metrics),
         *metrics.get("calibration_notes", ()),
         "",
         run_heading(name, metrics),
         f"  {steps} in {metrics['train_seconds']:.1f} s on back end {metrics['backend']}",
-        splits_text(metrics["splits"], "split", with_types),
+        splits_text(scored_entries(metrics), "split", with_types),
     ]
     return "\n".join(lines)
 
@@ -240,12 +241,39 @@ def _method_name(method: str) -> str:
 def verdict(metrics: Metrics) -> list[str]:
     """Return three sentences: how accurate the model is, whether it uses the images, and what risk it guarantees.
 
-    The first two are about the first split that was not fitted, if there is one.
+    The first two are about the first split that was not fitted, if there is one. Any cross-validation leads the first
+    sentence, and takes the place of a fitted split.
     """
     splits = metrics["splits"]
     unfitted = [name for name, split in splits.items() if not split["fitted"]]
     name = unfitted[0] if unfitted else next(iter(splits))
-    return [_accuracy_sentence(name, splits[name]), _image_sentence(splits[name]), _risk_sentence(metrics["risk"])]
+    accuracies = []
+    if folds := metrics.get("cross_validation"):
+        accuracies.append(
+            f"Cross-validated in {folds['folds']} folds on {folds['questions']:,} labelled questions, "
+            f"the accuracy is {_accuracy_text(folds)}."
+        )
+    if unfitted or not folds:
+        accuracies.append(_accuracy_sentence(name, splits[name]))
+    return [" ".join(accuracies), _image_sentence(splits[name]), _risk_sentence(metrics["risk"])]
+
+
+def learning_curve_notes(metrics: Metrics) -> list[str]:
+    """Return a sentence on whether more labels would help, if the run has a learning curve."""
+    folds = metrics.get("cross_validation")
+    if not folds or not folds["last_gain"]:
+        return []
+    *_, fewer, more = folds["learning_curve"]
+    gain = folds["last_gain"]
+    if gain["low"] > 0:
+        conclusion = "More labels are likely to help"
+    else:
+        conclusion = "These images do not show that more labels would help"
+    return [
+        f"{conclusion}: from {fewer['questions']:,} labels to {more['questions']:,}, the accuracy changes by "
+        f"{100 * gain['mean']:+.1f} points ({INTERVAL_LEVEL:.0%} interval: {100 * gain['low']:+.1f} to "
+        f"{100 * gain['high']:+.1f})."
+    ]
 
 
 def _accuracy_sentence(name: str, split: Metrics) -> str:

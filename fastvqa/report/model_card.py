@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from fastvqa.report import figures
-from fastvqa.report.comparison import rows_of
+from fastvqa.report.comparison import rows_of, scored_entries
 from fastvqa.report.styles import markdown_table, markdown_text
 from fastvqa.settings import Settings, is_import_path
 from fastvqa.utils.files import write_text
@@ -60,7 +60,7 @@ def write_card(path: Path, model: ModelFacts, metrics: figures.Metrics) -> None:
         description=figures.describe(metrics | {"data": model.training_data}),
         own_classes={name: value for name, value in classes.items() if is_import_path(value)},
         verdict=[*verdict, *metrics.get("calibration_notes", ())],
-        summary_table=markdown_table(figures.summary_table(rows_of(metrics["splits"]))),
+        summary_table=markdown_table(figures.summary_table(rows_of(scored_entries(metrics)))),
         guarantee_table=guarantee_table,
         guarantee_note=guarantee_note,
     )

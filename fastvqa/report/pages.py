@@ -15,7 +15,7 @@ from fastvqa.data.overlap import Overlap
 from fastvqa.data.question import Question
 from fastvqa.reliability.metrics import Outcomes, mean_by
 from fastvqa.report import figures
-from fastvqa.report.comparison import Row, ScoredFile, ScoredRun, group_by_experiment, rows_of
+from fastvqa.report.comparison import Row, ScoredFile, ScoredRun, group_by_experiment, rows_of, scored_entries
 from fastvqa.report.images import PageImage
 from fastvqa.utils.console import Table
 from fastvqa.utils.files import write_text
@@ -55,7 +55,11 @@ def is_report(path: Path) -> bool:
 
 
 def write_report(
-    path: Path, run: ScoredRun, details: dict[str, SplitDetails], rank_trials: Sequence[Sequence[float]]
+    path: Path,
+    run: ScoredRun,
+    details: dict[str, SplitDetails],
+    rank_trials: Sequence[Sequence[float]],
+    suspects: Sequence[Mistake],
 ) -> None:
     """Write the page of one run.
 
@@ -64,6 +68,7 @@ def write_report(
         run: The run, with its outcomes and its history.
         details: One entry for each split that the run was scored on.
         rank_trials: The rank, the accuracy and the ECE of each factorisation that GLEN tried.
+        suspects: The labels that cross-validation most suspects, with the answers that it gave.
     """
     metrics = run.metrics
     rows = rows_of(metrics["splits"])
@@ -79,7 +84,7 @@ def write_report(
         run=metrics,
         verdict=figures.verdict(metrics),
         overlap_notes=figures.overlap_notes(metrics),
-        summary_table=figures.summary_table(rows),
+        summary_table=figures.summary_table(rows_of(scored_entries(metrics))),
         overlaps={name: split.overlap for name, split in details.items() if split.overlap},
         guarantee_table=figures.guarantee_table(guarantees, metrics["splits"]) if guarantees else None,
         guarantee_note=figures.guarantee_note(guarantees) if guarantees else None,
@@ -87,6 +92,9 @@ def write_report(
         chart_sections=_run_charts(run, rows, rank_trials),
         type_tables=type_tables,
         mistakes={row.split_label: details[row.split].mistakes for row in rows},
+        curve_notes=figures.learning_curve_notes(metrics),
+        curve_chart=_learning_curve(metrics),
+        suspects=suspects,
         settings_table=Table(["setting", "value"], setting_lines, labels=2),
     )
 
@@ -116,6 +124,17 @@ def _run_charts(run: ScoredRun, rows: Sequence[Row], rank_trials: Sequence[Seque
             caption = f"{name} over rank, on val's selection split and before calibration"
             sections["Rank"][caption] = charts.over_rank(ranks, values, chosen_rank, name)
     return sections
+
+
+def _learning_curve(metrics: figures.Metrics) -> Charts:
+    """Return the chart of cross-validation's learning curve, or nothing if there are not two points."""
+    from fastvqa.report import charts  # matplotlib is slow to load
+
+    points = metrics.get("cross_validation", {}).get("learning_curve", ())
+    if len(points) < 2:
+        return {}
+    chart = charts.learning_curve([point["questions"] for point in points], [point["accuracy"] for point in points])
+    return {"Out-of-fold accuracy on the same questions, by the labels that each model was given": chart}
 
 
 def _table_against_prior(outcomes: Outcomes, prior_outcomes: Outcomes) -> Table:
@@ -151,6 +170,8 @@ def write_comparison(path: Path, runs: Sequence[ScoredRun], rows: Sequence[Row])
     type_tables = {}
     for split in dict.fromkeys(row.split for row in rows):
         outcomes = {label: run.outcomes[split] for label, run in first_seeds.items() if split in run.outcomes}
+        if not outcomes:  # cross-validation has only its figures
+            continue
         split_charts[split] = {
             "Reliability of each row's first seed": charts.reliability_diagram(outcomes),
             "Risk and coverage of each row's first seed": charts.risk_coverage(outcomes),

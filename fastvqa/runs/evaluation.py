@@ -9,7 +9,7 @@ import torch
 from fastvqa.report.comparison import ScoredRun
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.fingerprints import training_fingerprints
-from fastvqa.runs.finishing import write_run_report
+from fastvqa.runs.finishing import read_out_of_fold, write_run_report
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.runs.variants import Variant, apply_variant, describe_variant
@@ -62,5 +62,6 @@ def score_run(folder: RunFolder, variant: Variant, scoring: Scoring, report: Pat
     setup = trained.config.training_setup()
     scored = ScoredRun(folder.path, setup, metrics, outcomes, trained.fitted.history, describe_variant(variant))
     if report:
-        run_on_rank0(lambda: write_run_report(report, evaluator, scored, fingerprints, embed=True))
+        out_of_fold = read_out_of_fold(folder, evaluator, metrics)
+        run_on_rank0(lambda: write_run_report(report, evaluator, scored, fingerprints, out_of_fold, embed=True))
     return scored

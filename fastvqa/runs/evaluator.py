@@ -13,17 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from fastvqa.data.dataset import VQADataset
+from fastvqa.data.folds import SMALL_VAL_GROUPS
 from fastvqa.data.overlap import split_checksum
 from fastvqa.data.questions import Questions
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability import metrics
 from fastvqa.reliability.calibration import ValContext
+from fastvqa.reliability.correctness_model import CurveEvidence
 from fastvqa.reliability.leakage.check import LeakageCheck
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.runs import migrations
 from fastvqa.runs.compatibility import compatible_store
 from fastvqa.runs.fitted_on_train import build_ood_detector, build_retrieval_head
+from fastvqa.runs.out_of_fold import OutOfFold
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.errors import InputError
 
@@ -107,6 +110,7 @@ class Evaluator:
         fingerprints: TrainingFingerprints | None,
         factorise: bool = False,
         scratch: Path | None = None,
+        out_of_fold: OutOfFold | None = None,
     ) -> TrainingFingerprints | None:
         """Calibrate the model on those questions of a split that pass the leakage check.
 
@@ -115,6 +119,7 @@ class Evaluator:
             fingerprints: The run's training fingerprints.
             factorise: Whether also to choose a rank, and factorise the model's last layers.
             scratch: The folder for a temporary file of val's features.
+            out_of_fold: The run's cross-validation. If val is small, its answers fit the confidence.
 
         Returns:
             The fingerprints with this val added, for the run to store.
@@ -134,7 +139,10 @@ class Evaluator:
             name_checksum = split_checksum(questions)
             fitted.rank_chosen_on = migrations.upgrade_rank_choice(fitted.rank_chosen_on, name_checksum, fitted.val)
         fitted.related = self._count_overlap_by_split(check)
-        notes = [*val.notes(), *self.data.grouping.notes()]
+        evidence = self._use_folds(out_of_fold, is_val_small=val.independent_count < SMALL_VAL_GROUPS)
+        notes = [*val.notes(fits_confidence=evidence is None), *self.data.grouping.notes()]
+        if evidence:
+            notes.append("The confidence was fitted on the out-of-fold answers. Any risk guarantee rests on val alone.")
         added = len(offered) - len(questions)
         if added:
             notes.append(f"Train overlaps most of val, so {added:,} of its questions were held out to calibrate.")
@@ -145,9 +153,22 @@ class Evaluator:
             is_held_out=is_training_val and self.val_is_held_out,
             may_be_shifted=not is_training_val,
             overlapping_groups=val.overlapping_groups,
+            out_of_fold=evidence,
         )
         self.trained.fit(val.questions, self.store, context, factorise=factorise, scratch=scratch)
         return check.fingerprints_after(val)
+
+    def _use_folds(self, out_of_fold: OutOfFold | None, is_val_small: bool) -> CurveEvidence | None:
+        """Record the figures of any cross-validation, and return its answers if they are to fit the confidence."""
+        fitted = self.trained.fitted
+        fitted.cross_validation = None
+        if out_of_fold is None:
+            return None
+        fits_confidence = is_val_small and out_of_fold.can_fit_confidence
+        if fits_confidence:
+            out_of_fold.refit_confidence()
+        fitted.cross_validation = out_of_fold.summary() | {"fits_confidence": fits_confidence}
+        return out_of_fold.evidence if fits_confidence else None
 
     def _count_overlap_by_split(self, check: LeakageCheck) -> dict[str, int]:
         """Count the questions that overlap training in each scored split, keyed by the split's checksum of names."""
@@ -217,6 +238,8 @@ class Evaluator:
         summary = {"method": settings.method, "backbone": settings.backbone, "seed": settings.seed}
         if settings.is_ensemble:
             summary |= {"member": settings.member, "members": settings.members, "rank": fitted.rank}
+        if fitted.cross_validation and self.is_training_data and prior == "train":
+            summary["cross_validation"] = fitted.cross_validation
         retrieval_head = self.trained.model.memory
         return {
             **summary,

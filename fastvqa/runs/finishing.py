@@ -1,7 +1,8 @@
-"""The last stage of a run: scores its saved model, and writes report.html and metrics.json."""
+"""The last stage of a run: scores its saved model, and writes its report, its tables and metrics.json."""
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,12 +23,14 @@ from fastvqa.runs.attention import attention_map
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.fingerprints import training_fingerprints
 from fastvqa.runs.folder import RunFolder
+from fastvqa.runs.out_of_fold import OutOfFold
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.distributed import run_on_rank0
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import write_json
 
 _MAX_MISTAKES = 15  # shown for each split
+_MAX_SUSPECTS = 20  # labels to check
 _MAX_REFERENCES = 3  # shown for each mistake
 _MAX_PARAMETERS_FOR_OCCLUSION = 30_000_000
 
@@ -45,10 +48,24 @@ def finish_run(folder: RunFolder, data: VQADataset, device: torch.device) -> Non
         fingerprints = training_fingerprints(folder, data)
         metrics = evaluator.metrics(outcomes, fingerprints)
         scored = ScoredRun(folder.path, trained.config.training_setup(), metrics, outcomes, trained.fitted.history)
-        write_run_report(folder.report, evaluator, scored, fingerprints)
+        out_of_fold = read_out_of_fold(folder, evaluator, metrics)
+        if out_of_fold:
+            out_of_fold.write_table(folder.out_of_fold)
+        write_run_report(folder.report, evaluator, scored, fingerprints, out_of_fold)
         write_json(folder.metrics, metrics)
 
     run_on_rank0(write)
+
+
+def read_out_of_fold(folder: RunFolder, evaluator: Evaluator, metrics: dict[str, Any]) -> OutOfFold | None:
+    """Return the answers behind the cross-validation in `metrics`, if there is one and the folder still has them."""
+    summary = metrics.get("cross_validation")
+    if not (summary and folder.folds.exists()):
+        return None
+    out_of_fold = OutOfFold(folder, evaluator.data, summary["folds"])
+    if summary["fits_confidence"]:
+        out_of_fold.refit_confidence()
+    return out_of_fold
 
 
 def write_run_report(
@@ -56,6 +73,7 @@ def write_run_report(
     evaluator: Evaluator,
     scored: ScoredRun,
     fingerprints: TrainingFingerprints | None,
+    out_of_fold: OutOfFold | None,
     embed: bool = False,
 ) -> None:
     """Write the HTML report of one run.
@@ -65,6 +83,7 @@ def write_run_report(
         evaluator: The model and the data that were scored.
         scored: The metrics and the scored answers.
         fingerprints: Hashes of what the run was trained on, to show how far each split overlaps that.
+        out_of_fold: The answers of any cross-validation, to show the most suspect labels.
         embed: Whether the page holds small copies of the images. They may be patients', so by default it only links.
     """
     details = {}
@@ -77,7 +96,8 @@ def write_run_report(
             hashes = fingerprints.trained.identify(questions, evaluator.store)
             overlap = Overlap.of(hashes, fingerprints.trained.identities)
         details[name] = SplitDetails(baseline, mistakes, overlap)
-    write_report(path, scored, details, evaluator.trained.fitted.trials)
+    suspects = _most_suspect_labels(evaluator, out_of_fold, embed) if out_of_fold else []
+    write_report(path, scored, details, evaluator.trained.fitted.trials, suspects)
 
 
 def _most_common_answers(trained: TrainedModel, questions: Questions) -> Column[str]:
@@ -102,16 +122,26 @@ def _most_confident_mistakes(evaluator: Evaluator, outcomes: Outcomes, embed: bo
     assert outcomes.confidence is not None
     wrong_rows = np.flatnonzero(outcomes.score == 0)
     surest_first = wrong_rows[np.argsort(-outcomes.confidence[wrong_rows], kind="stable")]
-    mistakes = []
-    for row in surest_first[:_MAX_MISTAKES]:
-        question = outcomes.questions[row]
-        references = " · ".join(answer for answer, _ in Counter(question.answers).most_common(_MAX_REFERENCES))
-        image = _page_image(evaluator, question, embed)
-        mistakes.append(Mistake(question, outcomes.answers[row], references, outcomes.confidence[row], image))
-    return mistakes
+    return [_mistake(evaluator, outcomes, row, embed, with_attention=True) for row in surest_first[:_MAX_MISTAKES]]
 
 
-def _page_image(evaluator: Evaluator, question: Question, embed: bool) -> PageImage | None:
+def _most_suspect_labels(evaluator: Evaluator, out_of_fold: OutOfFold, embed: bool) -> list[Mistake]:
+    """Return the most suspect of the labels with which the folds disagreed, without the maps of another model."""
+    outcomes = out_of_fold.outcomes
+    rows = out_of_fold.most_suspect_first()
+    disputed = rows[outcomes.correct[rows] == 0]
+    return [_mistake(evaluator, outcomes, row, embed, with_attention=False) for row in disputed[:_MAX_SUSPECTS]]
+
+
+def _mistake(evaluator: Evaluator, outcomes: Outcomes, row: int, embed: bool, with_attention: bool) -> Mistake:
+    assert outcomes.confidence is not None
+    question = outcomes.questions[row]
+    references = " · ".join(answer for answer, _ in Counter(question.answers).most_common(_MAX_REFERENCES))
+    image = _page_image(evaluator, question, embed, with_attention)
+    return Mistake(question, outcomes.answers[row], references, outcomes.confidence[row], image)
+
+
+def _page_image(evaluator: Evaluator, question: Question, embed: bool, with_attention: bool) -> PageImage | None:
     """Return a question's image for the page, with where the model looked if that is cheap to find.
 
     Return None if there is no image file, as for imported features, or if it has gone or changed since `prepare`.
@@ -131,7 +161,7 @@ def _page_image(evaluator: Evaluator, question: Question, embed: bool) -> PageIm
         return None
     uri = thumbnail_uri(image) if embed else Path(entry.path).as_uri()
     attention = None
-    if _is_attention_cheap(evaluator.trained.model):
+    if with_attention and _is_attention_cheap(evaluator.trained.model):
         attention = attention_map(evaluator.trained, question, store)
     return PageImage(uri, attention)
 

@@ -41,10 +41,13 @@ class RunFolder:
         self.fingerprints = self.path / "seen.safetensors"  # the training fingerprints, for the leakage check
         self.backbone = self.path / "backbone"  # what the backbone saves besides weights, such as a tokenizer
         self.tensorboard = self.path / "tensorboard"
+        self.folds = self.path / "folds"  # cross-validation's answers, and the fold that is being trained
+        self.folds_state = self.folds / "state.json"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.best = self.path / "best.safetensors"  # the weights of the best epoch so far
         self.model = self.path / "model.safetensors"  # the trained and calibrated model
         self.heads = self.path / "heads.safetensors"  # a GLEN ensemble's last layers, before their rank was cut
+        self.out_of_fold = self.path / "out_of_fold.csv"
         self.report = self.path / "report.html"
         self.metrics = self.path / "metrics.json"  # written last
         self.encoder = self.path / "encoder"  # an exported model's copy of its image encoder
@@ -99,6 +102,7 @@ class RunFolder:
         return [
             self.metrics,
             self.report,
+            self.out_of_fold,
             self.model,
             self.heads,
             self.best,
@@ -107,13 +111,19 @@ class RunFolder:
             self.backbone,
             self.fingerprints,
             self.vocabulary,
+            self.folds,
             self.manifest,
         ]
 
     @property
     def has_progress(self) -> bool:
         """Whether the folder holds any result of training."""
-        return self.checkpoint.exists() or self.model.exists() or self.metrics.exists()
+        return self.checkpoint.exists() or self.model.exists() or self.metrics.exists() or self.has_begun_folds
+
+    @property
+    def has_begun_folds(self) -> bool:
+        """Whether a fold of cross-validation has its answers, or a checkpoint."""
+        return any(self.folds.glob("fold-*.json")) or any(self.folds.glob(f"*/{self.checkpoint.name}"))
 
     @property
     def is_finished(self) -> bool:

@@ -47,6 +47,7 @@ class FitResults:
         rank_chosen_on: The checksum of a val all of which chose the rank, and the number of ranks compared. None
             unless an early release chose the rank.
         forms: The question formats that were common in val. The confidence and the guarantee hold only for those.
+        cross_validation: That entry of metrics.json. None without `--folds`, and once the run is calibrated anew.
     """
 
     training: dict[str, Any]
@@ -60,6 +61,7 @@ class FitResults:
     related: dict[str, int] = field(default_factory=dict)
     rank_chosen_on: Sequence[int] | None = None
     forms: Sequence[int] = (OPEN,)
+    cross_validation: dict[str, Any] | None = None
 
     @property
     def had_choices(self) -> bool:

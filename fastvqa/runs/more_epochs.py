@@ -59,7 +59,7 @@ def train_further(folder: RunFolder, config: RunConfig, data: VQADataset, execut
 def _extension_is_only_a_copy(folder: RunFolder) -> bool:
     """Return whether the extension has made no progress beyond the run's own checkpoint."""
     extension = folder.extension
-    if extension.model.exists() or not folder.checkpoint.exists():
+    if extension.model.exists() or extension.has_begun_folds or not folder.checkpoint.exists():
         return False
     return filecmp.cmp(extension.checkpoint, folder.checkpoint)
 

@@ -25,13 +25,14 @@ from fastvqa.methods.model import VQAModel
 from fastvqa.reliability.calibration import ValContext
 from fastvqa.reliability.encoded import EncodedQuestions
 from fastvqa.reliability.learn_then_test import choose_thresholds
-from fastvqa.reliability.metrics import Outcomes
+from fastvqa.reliability.metrics import Floats, Outcomes
 from fastvqa.reliability.multiple_choice import restrict_to_choices
 from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.reliability.rank import choose_rank
 from fastvqa.reliability.respelling import Respeller
 from fastvqa.reliability.risk import DELTA, Guarantee
 from fastvqa.reliability.scorer import Scorer, Scores, ranked_log_probabilities
+from fastvqa.reliability.suspicion import label_chances
 from fastvqa.reliability.val_split import selection_mask
 from fastvqa.runs import migrations
 from fastvqa.runs.config import RunConfig
@@ -300,6 +301,21 @@ class TrainedModel:
                 self.model, collator, lambda batch: [self.scorer.log_probabilities(batch.features)], shared=False
             )
         return restrict_to_choices(log_p, self.vocabulary.choices(questions))
+
+    def label_chances(self, questions: Questions, store: FeatureStore | None) -> list[Floats]:
+        """Return the two results of `suspicion.label_chances` for labelled questions."""
+        questions = self.respelled(questions)
+        collator = collator_for(self.model, self.vocabulary, questions, store)
+        target = self.vocabulary.targets(questions)[0].to(self.model.device)
+        choices = self.vocabulary.choices(questions).to(self.model.device)
+        answer_counts = self.model.counts.sum(0)
+
+        def chances(batch: EncodedBatch) -> list[Tensor]:
+            log_p = self.scorer.log_probabilities(batch.features)
+            return label_chances(log_p, target[batch.rows], choices[batch.rows], answer_counts)
+
+        with self.checked_kernels(questions, store):
+            return [result.numpy() for result in map_batches(self.model, collator, chances)]
 
     def outcomes(self, questions: Questions, store: FeatureStore | None, prior: str = "train") -> Outcomes:
         """Answer labelled questions, and score the answers.

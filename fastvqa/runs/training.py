@@ -3,7 +3,8 @@
 With several processes, all of them train, and the first alone calibrates and writes files.
 """
 
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor
 import fastvqa_kernels as fk
 from fastvqa.data.collator import Collator
 from fastvqa.data.dataset import VQADataset
+from fastvqa.data.folds import SMALL_VAL_GROUPS
 from fastvqa.data.questions import Questions
 from fastvqa.data.sampling import sample_groups
 from fastvqa.engine.batches import step_memory_bound
@@ -28,12 +30,14 @@ from fastvqa.reliability.multiple_choice import restrict_to_choices
 from fastvqa.reliability.val_split import selection_mask
 from fastvqa.runs import migrations
 from fastvqa.runs.config import RunConfig
+from fastvqa.runs.cross_validation import cross_validate
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.finishing import finish_run
 from fastvqa.runs.folder import RunFolder
 from fastvqa.runs.inference import EncodedBatch, collator_for, map_batches
 from fastvqa.runs.initial_model import model_to_resume, new_model
 from fastvqa.runs.model_file import FitResults
+from fastvqa.runs.out_of_fold import OutOfFold
 from fastvqa.runs.readout_fit import fit_readouts
 from fastvqa.runs.trained import TrainedModel
 from fastvqa.utils.console import log, warn
@@ -59,8 +63,21 @@ def complete_run(folder: RunFolder, config: RunConfig, data: VQADataset, executi
                 raise InputError(
                     f"{folder.model} is missing, and there is no {folder.checkpoint.name} to rebuild it from"
                 )
-            _Training(folder, config, data, execution).run(rest_of_run)
+            if config.settings.folds:
+                cross_validate(folder, config, data, partial(_fold_model, execution=execution))
+            training = _Training(folder, config, data, execution)
+            training.log_data_summary()
+            training.run(rest_of_run)
         finish_run(folder, data, execution.device)
+
+
+@contextmanager
+def _fold_model(folder: RunFolder, config: RunConfig, data: VQADataset, execution: Execution) -> Iterator[TrainedModel]:
+    """Train and calibrate a fold's model as `complete_run` would, and yield it in the place of scoring it."""
+    with ExitStack() as rest_of_run:
+        if not folder.model.exists():
+            _Training(folder, config, data, execution).run(rest_of_run)
+        yield TrainedModel.load(folder, execution.device)
 
 
 class _Training:
@@ -88,17 +105,28 @@ class _Training:
 
     def run(self, rest_of_run: ExitStack) -> None:
         """Train, calibrate and save. A context that must last until the model is scored goes on `rest_of_run`."""
-        self._log_data_summary()
         results = self._train(rest_of_run)
         run_on_rank0(lambda: self._calibrate_and_save(results))
 
-    def _log_data_summary(self) -> None:
+    def _advice_on_folds(self) -> list[str]:
+        """Return a note that names `--folds`, if the run has none and its val is small."""
+        group_count = self.checked_val.independent_count
+        if self.settings.folds or group_count >= SMALL_VAL_GROUPS:
+            return []
+        return [
+            f"Val's {group_count} independent images give only a rough accuracy. `train --folds 5` measures it on all "
+            "the labels, and lists those that look wrong."
+        ]
+
+    def log_data_summary(self) -> None:
+        """Say how much data there is, and warn of whatever limits it."""
         held_out = "" if len(self.train) == self.data.sizes["train"] else ", held out by group"
         log(
             f"{self.data.name} data: {len(self.train):,} training questions, {len(self.val):,} for val{held_out}, "
             f"{len(self.vocabulary.answers):,} answers"
         )
-        for note in [*self.checked_val.notes(), *self.data.grouping.notes()]:
+        val_notes = self.checked_val.notes(fits_confidence=not self.settings.folds)
+        for note in [*val_notes, *self._advice_on_folds(), *self.data.grouping.notes()]:
             warn(note)
         max_words = self.settings.max_words
         truncated = self.train.count_longer_than(max_words)
@@ -186,5 +214,7 @@ class _Training:
         evaluator = Evaluator(trained, self.data)
         evaluator.fit_ood_detector()
         evaluator.fit_retrieval_head()
-        evaluator.fit("val", self.fingerprints, factorise=self.settings.factorise, scratch=self.folder.path)
+        out_of_fold = OutOfFold(self.folder, self.data, self.settings.folds) if self.settings.folds else None
+        evaluator.fit("val", self.fingerprints, self.settings.factorise, self.folder.path, out_of_fold)
+        trained.fitted.notes = [*trained.fitted.notes, *self._advice_on_folds()]
         trained.save(self.folder)

@@ -14,9 +14,9 @@ from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.splits import read_questions
 from fastvqa.report.attention_map import Attention
 from fastvqa.report.images import draw_attention, resized
+from fastvqa.runs import submission
 from fastvqa.runs.predictions import Predictions
 from fastvqa.runs.trained import TrainedModel
-from fastvqa.serve import submission
 from fastvqa.serve.predictor import Predictor
 from fastvqa.utils.console import log, warn
 from fastvqa.utils.errors import InputError

@@ -9,13 +9,16 @@ Shapes: B questions, C answers in the vocabulary, and K choices of a multiple-ch
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastvqa.data.questions import Questions
 from fastvqa.methods.model import Outputs, VQAModel
 from fastvqa.methods.temperature import fit_temperature_in_chunks
+from fastvqa.reliability.correctness_model import CurveEvidence
 from fastvqa.reliability.encoded import EncodedQuestions
+from fastvqa.reliability.metrics import Floats
 from fastvqa.reliability.val_split import SELECTION_FRACTION
 from fastvqa.utils.errors import InputError
 
@@ -27,6 +30,7 @@ class ValContext(NamedTuple):
     is_held_out: bool = False  # whether val was split off from them, and so has their distribution
     may_be_shifted: bool = False  # whether it is other data than the run's own val, so its answers' prior may differ
     overlapping_groups: Collection[str] = ()  # val's groups that the model was also trained on
+    out_of_fold: CurveEvidence | None = None  # cross-validation's answers, if they are to fit the confidence
 
 
 class Calibration(nn.Module):
@@ -77,6 +81,10 @@ class Calibration(nn.Module):
     def risk_score(self, confidence: Tensor, uncalibrated: Tensor) -> Tensor:
         """Return the score [B] that is compared with the risk thresholds, given the confidence and the model's own."""
         return confidence
+
+    def log_odds(self, confidence: Floats) -> Floats:
+        """Return the `CurveEvidence.log_odds` behind these reported confidences: NaN, unless it can be fitted so."""
+        return np.full(len(confidence), np.nan)
 
     def adjust_for_answer(self, confidence: Tensor, classes: Tensor) -> Tensor:
         """Return the confidence, adjusted for how reliable each of the answers `classes` [B] proved on val.

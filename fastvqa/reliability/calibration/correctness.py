@@ -82,12 +82,14 @@ class CorrectnessCalibration(Calibration):
             importance=importance[is_usable],
             answers=answers,
         )
+        if context.out_of_fold:
+            self.logistic = self.logistic.corrected(context.out_of_fold.fit())
         if answers is not None:
             probability = self.logistic(log_odds, classes)
             self.corrections = self.logistic.fit_corrections(probability[is_usable], correct[is_usable], answers)
 
         self.discount = 1.0  # reset first, so that `adjust_for_answer` below gives the undiscounted confidence
-        if context.overlapping_groups:  # the model was trained on some of val's images
+        if context.overlapping_groups and not context.out_of_fold:  # it was fitted on images from training
             is_new = is_usable & ~val.questions.group_names.is_in(context.overlapping_groups)
             confidence = self.adjust_for_answer(self.logistic(log_odds, classes), classes).numpy()
             chance = chance_accuracy(val.choices, answer_count).mean().item()
@@ -172,6 +174,10 @@ class CorrectnessCalibration(Calibration):
         if_words_known = torch.where(in_distribution, probability, probability.minimum(chance))
         if_words_unknown = torch.where(choice_counts(choices) > 0, chance, self.unknown_words_confidence)
         return torch.where(has_known_word, if_words_known, if_words_unknown)
+
+    def log_odds(self, confidence: Floats) -> Floats:
+        """Return the logistic model's log-odds behind the confidences of in-distribution questions."""
+        return self.logistic.logit(torch.from_numpy(confidence / self.discount)).numpy()
 
     def adjust_for_answer(self, confidence: Tensor, classes: Tensor) -> Tensor:
         """Return the confidence after each answer's correction, and the discount."""

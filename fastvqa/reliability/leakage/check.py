@@ -59,8 +59,16 @@ class CheckedVal(NamedTuple):
     group_count: int  # the groups among those other questions, overlapping or not
     warnings: Sequence[str] = ()
 
-    def notes(self) -> list[str]:
-        """Return what the user should know: what was left out, whether enough remains, and the warnings."""
+    @property
+    def independent_count(self) -> int:
+        """The number of groups among `questions` that do not overlap training."""
+        return len(_groups(self.questions) - self.overlapping_groups)
+
+    def notes(self, fits_confidence: bool = True) -> list[str]:
+        """Return what the user should know: what was left out, whether enough remains, and the warnings.
+
+        Without `fits_confidence`, val serves only the risk guarantee, since cross-validation fits the confidence.
+        """
         notes = []
         if self.repeated_count:
             notes.append(
@@ -73,12 +81,12 @@ class CheckedVal(NamedTuple):
                 use = "They are left out of calibration."
             notes.append(f"{self.overlapping_count:,} of val's questions are about trained images or groups. {use}")
 
-        independent_count = len(_groups(self.questions) - self.overlapping_groups)
         # If resemblance may be all that made val too small, its own warning gives the better advice.
         may_be_large_enough = _BY_RESEMBLANCE in self.warnings and self.group_count >= _MIN_GROUPS
-        if independent_count < _MIN_GROUPS and not may_be_large_enough:
+        if self.independent_count < _MIN_GROUPS and not may_be_large_enough:
+            purposes = "a sound confidence or a low risk" if fits_confidence else "a low risk"
             notes.append(
-                f"Val is too small for a sound confidence or a low risk: it has only {independent_count} "
+                f"Val is too small for {purposes}: it has only {self.independent_count} "
                 "independent images. Label a few hundred that no run has trained on, as a val split or for "
                 "`python -m fastvqa.calibrate`."
             )
@@ -148,10 +156,13 @@ class LeakageCheck:
         """Count the questions that are repeated or in an overlapping group. Returns None if that cannot be known."""
         if self.fingerprints is None:
             return None
+        return int(self.overlaps(questions).sum())
+
+    def overlaps(self, questions: Questions) -> NDArray[np.bool_]:
+        """Return whether each question is known to be repeated, or in an overlapping group."""
         questions = self.data.grouping.apply(questions)
         overlapping, _ = self._overlapping_groups(questions)
-        overlaps = questions.group_names.is_in(overlapping)
-        return int((self._is_repeated(questions) | overlaps).sum())
+        return self._is_repeated(questions) | questions.group_names.is_in(overlapping)
 
     def _is_repeated(self, questions: Questions) -> NDArray[np.bool_]:
         """Return whether each question was itself trained on."""

@@ -85,6 +85,19 @@ def write_submission(
 
 def write_table(path: Path, questions: Questions, predictions: Predictions, skipped: Skipped) -> list[dict[str, Any]]:
     """Write a CSV file with a row for each question, and return the rows. The arguments are `write_submission`'s."""
+    columns = table_columns(questions, predictions, skipped)
+    write_columns(path, columns)
+    return _as_rows(columns)
+
+
+def write_columns(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
+    """Write a CSV file for a spreadsheet."""
+    table = as_csv(chain([columns], zip(*columns.values(), strict=True)))
+    write_text(path, table, "utf-8-sig")  # Excel knows UTF-8 by its byte-order mark
+
+
+def table_columns(questions: Questions, predictions: Predictions, skipped: Skipped) -> Columns:
+    """Return the columns of `write_table`."""
     results = _result_columns(questions, predictions, skipped)
     columns: Columns = {
         "question_id": questions.id,
@@ -112,9 +125,7 @@ def write_table(path: Path, questions: Questions, predictions: Predictions, skip
     columns["familiar"] = results["familiar"]
     columns["note"] = results["note"]
     add("suggestion", predictions.suggestions())
-    table = as_csv(chain([columns], zip(*columns.values(), strict=True)))
-    write_text(path, table, "utf-8-sig")  # Excel knows UTF-8 by its byte-order mark
-    return _as_rows(columns)
+    return columns
 
 
 def _result_columns(questions: Questions, predictions: Predictions, skipped: Skipped) -> Columns:
