@@ -12,7 +12,7 @@ import pytest
 
 from fastvqa import InputError, api, evaluate, train
 from fastvqa.data.questions import Questions
-from fastvqa.report.comparison import compare, paired_bootstrap
+from fastvqa.report.comparison import Spread, compare, paired_bootstrap
 from fastvqa.report.styles import STYLES
 from fastvqa.utils.files import read_tensors
 from tests.support import TORCHRUN, python
@@ -83,8 +83,9 @@ def test_the_interval_is_that_of_pictures_and_not_of_questions():
 
 
 def test_each_format_holds_the_figures_and_keeps_names_as_text(results):
-    rows = [replace(results.rows[0], label="=a_b|50%"), results.rows[1]]
-    mean, std = rows[0].metrics["accuracy"]
+    mean, std = 0.615, 0.025
+    metrics = results.rows[0].metrics | {"accuracy": Spread(mean, std)}
+    rows = [replace(results.rows[0], label="=a_b|50%", metrics=metrics), results.rows[1]]
     tables = {name: write(rows).splitlines() for name, write in STYLES.items()}
     assert f"{100 * mean:.2f} ± {100 * std:.2f}" in tables["text"][2]
     assert tables["markdown"][2].startswith(rf"| test | =a\_b\|50% | 2 | {100 * mean:.2f} ± ")
@@ -92,6 +93,17 @@ def test_each_format_holds_the_figures_and_keeps_names_as_text(results):
     first, second = csv.DictReader(tables["csv"])
     assert (first["run"], float(first["accuracy"]), float(first["accuracy_std"])) == ("'=a_b|50%", mean, std)
     assert float(second["difference_low"]) == rows[1].difference.low and second["accuracy_std"] == ""
+
+
+def test_seeds_that_agree_show_the_interval_and_no_spread(results):
+    first = results.runs[0]
+    twin = replace(first, setup=replace(first.setup, settings=first.setup.settings.replace(seed=99)))
+    low, high = first.metrics["splits"]["test"]["accuracy_interval"]
+    (row,) = compare([first, twin])
+    assert len(row.seeds) == 2 and high - low > 0.2
+    assert "±" not in STYLES["text"]([row]) and f"[{100 * low:.2f}, {100 * high:.2f}]" in STYLES["text"]([row])
+    (line,) = csv.DictReader(STYLES["csv"]([row]).splitlines())
+    assert (float(line["accuracy_low"]), float(line["accuracy_high"])) == (low, high)
 
 
 def test_the_report_compares_the_runs(results, seeds):
@@ -115,7 +127,7 @@ def test_a_later_seed_takes_the_settings_and_the_data_of_the_others(data, seeds,
         api.train(data, out, resume=True)
     assert not (out / "seed-3").exists()
     train.main(["--out", str(out), "--resume", "--seeds", "2", "10", "3"])
-    assert re.search(r"test +baseline +3 +[\d.]+ ± ", capsys.readouterr().out)
+    assert re.search(r"test +baseline +3 +[\d.]+ +\[[\d.]+, [\d.]+\].* ± ", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
