@@ -62,6 +62,8 @@ def recalibrate(
         _update_config(trained, DataSource.of(data), split, calibration, rank)
 
         log(f"calibrating on the {len(evaluator.split(split)):,} questions of the {split} split of {data.name} data")
+        if trained.fitted.cross_validation:
+            log("the new run has no cross-validation, so these questions alone fit its confidence")
         had_retrieval_head = trained.model.memory is not None
         fingerprints = evaluator.fit(split, fingerprints, factorise=changes_rank, scratch=draft)
         if had_retrieval_head and trained.model.memory is None:

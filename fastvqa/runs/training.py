@@ -108,16 +108,6 @@ class _Training:
         results = self._train(rest_of_run)
         run_on_rank0(lambda: self._calibrate_and_save(results))
 
-    def _advice_on_folds(self) -> list[str]:
-        """Return a note that names `--folds`, if the run has none and its val is small."""
-        group_count = self.checked_val.independent_count
-        if self.settings.folds or group_count >= SMALL_VAL_GROUPS:
-            return []
-        return [
-            f"Val's {group_count} independent images give only a rough accuracy. `train --folds 5` measures it on all "
-            "the labels, and lists those that look wrong."
-        ]
-
     def log_data_summary(self) -> None:
         """Say how much data there is, and warn of whatever limits it."""
         held_out = "" if len(self.train) == self.data.sizes["train"] else ", held out by group"
@@ -126,8 +116,14 @@ class _Training:
             f"{len(self.vocabulary.answers):,} answers"
         )
         val_notes = self.checked_val.notes(fits_confidence=not self.settings.folds)
-        for note in [*val_notes, *self._advice_on_folds(), *self.data.grouping.notes()]:
+        for note in [*val_notes, *self.data.grouping.notes()]:
             warn(note)
+        group_count = self.checked_val.independent_count
+        if group_count < SMALL_VAL_GROUPS and not self.settings.folds:
+            warn(
+                f"Val's {group_count} independent images give only a rough accuracy. `--folds 5` measures it on all "
+                "the labels, and lists those that look wrong."
+            )
         max_words = self.settings.max_words
         truncated = self.train.count_longer_than(max_words)
         if truncated:
@@ -216,5 +212,4 @@ class _Training:
         evaluator.fit_retrieval_head()
         out_of_fold = OutOfFold(self.folder, self.data, self.settings.folds) if self.settings.folds else None
         evaluator.fit("val", self.fingerprints, self.settings.factorise, self.folder.path, out_of_fold)
-        trained.fitted.notes = [*trained.fitted.notes, *self._advice_on_folds()]
         trained.save(self.folder)

@@ -111,9 +111,12 @@ def test_folds_change_the_confidence_and_neither_the_model_nor_the_guarantee(fol
     our_risk, their_risk = (notes["fitted"]["risk"] for notes in (our_notes, their_notes))
     assert our_risk["pictures"] == 12 and len(our_risk["levels"]) > 1
     assert [level[::2] for level in our_risk["levels"]] == [level[::2] for level in their_risk["levels"]]
-    assert "--folds" in " ".join(plain.metrics["calibration_notes"])
-    assert "--folds" not in " ".join(folded.metrics["calibration_notes"])
     assert "cross_validation" not in plain.metrics
+
+
+def test_a_small_val_names_the_flag(data, tmp_path, capsys):
+    tiny.train(data, tmp_path / "r", "--method", "baseline")
+    assert "Val's 13 independent images give only a rough accuracy. `--folds 5`" in capsys.readouterr().err
 
 
 def test_an_export_has_the_figures_and_no_row(folded, tmp_path):
@@ -143,7 +146,7 @@ def test_a_run_that_stops_within_a_fold_goes_on_to_the_same_end(folded, labels, 
     capsys.readouterr()
     resumed = api.train(out=tmp_path / "r", resume=True, device="cpu")
     printed = capsys.readouterr().err
-    assert "fold-1" not in printed and printed.count("resuming at step") == 1
+    assert "fold-1" not in printed and "--folds" not in printed and printed.count("resuming at step") == 1
     assert resumed.metrics["cross_validation"] == folded.metrics["cross_validation"]
     assert table(tmp_path / "r/out_of_fold.csv") == table(folded.folders[0] / "out_of_fold.csv")
 
