@@ -141,7 +141,7 @@ def _mistake(evaluator: Evaluator, outcomes: Outcomes, row: int, embed: bool, wi
     return Mistake(question, outcomes.answers[row], references, outcomes.confidence[row], image)
 
 
-def _page_image(evaluator: Evaluator, question: Question, embed: bool, with_attention: bool) -> PageImage | None:
+def _page_image(evaluator: Evaluator, question: Question, embed: bool, with_attention: bool = True) -> PageImage | None:
     """Return a question's image for the page, with where the model looked if that is cheap to find.
 
     Return None if there is no image file, as for imported features, or if it has gone or changed since `prepare`.
