@@ -21,10 +21,11 @@ from fastvqa.data.groups import split_by_group
 from fastvqa.data.questions import Questions
 from fastvqa.data.store_writer import StoreWriter
 from fastvqa.ingest.prepared import open_data
+from fastvqa.methods.glen import Factorisation
 from fastvqa.reliability import metrics
 from fastvqa.reliability.calibration import ValContext
 from fastvqa.reliability.leakage.fingerprints import TrainingFingerprints
-from fastvqa.reliability.rank import Measurement, factorise
+from fastvqa.reliability.rank import measure_model
 from fastvqa.runs.encoded_val import encode_val
 from fastvqa.runs.evaluator import Evaluator
 from fastvqa.runs.fingerprints import training_fingerprints
@@ -90,23 +91,20 @@ def defaults(study: str, methods: Sequence[str], data_folder: Path, runs: Path) 
 
 @torch.no_grad()
 def _trials(run: RunFolder) -> dict[str, Any]:
-    """Measure GLEN's members at each rank on all of val, without calibration or the retrieval head."""
+    """Measure GLEN's members truncated to each rank on all of val, without calibration or the retrieval head."""
     trained = load(run, dense=True)
     model = trained.model
     evaluator = Evaluator(trained)
     model.memory = None
     (classes, width) = model.heads()[0].weight.shape
+    factorisation = Factorisation(model.heads())
+    trials = []
     with encode_val(model, trained.vocabulary, evaluator.split("val"), evaluator.store) as val:
-
-        def measure() -> Measurement:
-            log_p, columns = val.best_answers()
-            outcomes = val.outcomes(columns)
-            return Measurement(outcomes.score, outcomes.correct, log_p.double().exp().numpy())
-
-        trials = factorise(model.heads(), model.install, measure)[1]
-    chosen = load(run).fitted.rank
-    shown = [trial for trial in trials if trial.rank in (*RANKS, chosen, trials[-1].rank)]
-    return {"chosen": chosen, "share_of_a_rank": (classes + width) / (classes * width), "trials": shown}
+        for rank in (*RANKS, factorisation.full_rank):
+            model.install(factorisation.heads(rank))
+            measured = measure_model(val)
+            trials.append((rank, measured.scores.mean(), metrics.ece(measured.confidence, measured.correct)))
+    return {"share_of_a_rank": (classes + width) / (classes * width), "trials": trials}
 
 
 def ranks(data_folder: Path, runs: Path) -> Iterator[Result]:
@@ -134,13 +132,18 @@ def resplit(source: Path, seed: int, folder: Path) -> None:
     questions = data.grouping.apply(Questions.concatenate([data.split(name) for name in data.answered]))
     test, rest = split_by_group(questions, 0.2, f"test {seed}")
     val, train = split_by_group(rest, 0.25, f"val {seed}")
+    write_splits(data, {"train": train, "val": val, "test": test}, folder)
+
+
+def write_splits(data: VQADataset, splits: dict[str, Questions], folder: Path) -> None:
+    """Write prepared data to `folder`, with the images of `data` and these splits of its questions."""
     folder.mkdir(parents=True, exist_ok=True)
     assert data.store
     with StoreWriter(folder) as writer:
         for entry, arrays in zip(data.store.entries, data.store.read(range(len(data.store.entries))), strict=True):
             if entry.key not in writer.entries:
                 writer.append(entry, *arrays)
-    write_folder(folder, {"train": train, "val": val, "test": test}, data.openings, data.encoder, data.grouping.near)
+    write_folder(folder, splits, data.openings, data.encoder, data.grouping.near)
 
 
 def guarantees(data_folder: Path, runs: Path) -> Iterator[Result]:
@@ -221,9 +224,6 @@ def _rank_table(results: list[Result]) -> None:
             else:
                 name = str(rank)
                 size = rank * runs[0]["share_of_a_rank"]
-                times_chosen = sum(run["chosen"] == rank for run in runs)
-                if times_chosen:
-                    name += f", the default in {times_chosen} of {len(runs)} runs"
             rows.append([study, name, f"{size:.0%}", over_seeds(accuracies, 100, 1), over_seeds(errors)])
     replace_block(PAGE, "ranks", table(["Data", "Rank", "Last layers' size", "Accuracy", "ECE"], rows))
 

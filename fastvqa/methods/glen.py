@@ -39,10 +39,25 @@ class Factorisation:
         self._factors = [fk.lowrank_factor(weight, min(weight.shape)) for weight in self.weights]
         self._biases = [layer.bias for layer in layers]
 
-    def heads(self, rank: int) -> list[fk.LowRankHead]:
-        """Return a head for each layer, truncated to `rank`."""
-        pairs = zip(self._factors, self._biases, strict=True)
-        return [fk.LowRankHead.from_factors(u[:, :rank], v[:rank], bias) for (u, v), bias in pairs]
+    def heads(self, rank: int, kept: float = 1.0) -> list[fk.LowRankHead]:
+        """Return a head for each layer, shrunk to the fraction `kept` as by `shrinkage`, and truncated to `rank`."""
+        heads = []
+        for (u, v), bias in zip(self._factors, self._biases, strict=True):
+            scale = shrinkage(u.double().norm(dim=0), kept)[:rank].to(u.dtype)
+            heads.append(fk.LowRankHead.from_factors(u[:, :rank] * scale, v[:rank] * scale[:, None], bias))
+        return heads
+
+
+def shrinkage(values: Tensor, kept: float) -> Tensor:
+    """Return the multipliers [R] that soft-threshold a factor's singular values [R], which are in falling order.
+
+    All values are lowered by one amount, though not below 0, so that the fraction `kept` of their sum is left.
+    """
+    sums = values.cumsum(0)
+    counts = torch.arange(1, len(values) + 1, device=values.device)
+    # If only the first k values stay above 0, the amount is the k-th of these. The right k gives the largest.
+    amount = ((sums - kept * sums[-1]) / counts).max()
+    return torch.where(values > amount, 1 - amount / values, 0)
 
 
 def log_mean(log_probabilities: Sequence[Tensor]) -> Tensor:

@@ -24,7 +24,7 @@ ENSEMBLE = {
     "kl_temperatures": Setting((), "β of each member under --weighting kl", low=1e-6),
     "kl_gradient": Setting(True, "let the gradient flow through the weights of --weighting kl", retired=True),
     "factorise": Setting(False, "replace the last layers by low-rank ones"),
-    "rank": Setting(0, "a fixed rank; 0 halves the last layers if that is better on val"),
+    "rank": Setting(0, "a fixed rank; 0 lets val choose it, and how far to shrink the factors"),
     "rank_ratio": Setting(0.0, "fixes the rank by the fraction of the last layer's weights to keep", high=1),
     "average": Setting("probabilities", "what is averaged over the members", choices=("probabilities", "logits")),
 }

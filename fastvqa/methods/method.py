@@ -29,8 +29,8 @@ class Method(nn.Module, Configurable):
             factorise it.
         reads_question: If set, the constructor also gets `question_width`, and `losses` also gets `question`, the
             question's own encoding [B, question_width].
-        removes_prior: Set this if the method is meant to unlearn the answers' prior. The retrieval head then gets no
-            credit for bringing that prior back.
+        removes_prior: Set this if the method is meant to unlearn the answers' prior. The retrieval head then plays
+            down each type's commonest answers, and gets no credit for bringing that prior back.
         fitted_buffers: The names of the buffers that `fit` sets. A run that starts from this one does not copy them.
     """
 

@@ -10,5 +10,6 @@ Where to start reading:
 - `out_of_distribution` and `extractor_check`: which inputs are unlike the training data.
 - `retrieval` and `retrieval_weight`: the retrieval head, for rare answers.
 - `rank` and `ensemble`: the choice of GLEN's rank, for our models and for anyone's classifiers.
+- `brier`: the score by which val chooses that rank, and the retrieval head's weight.
 - `calibrator`: calibration and the risk guarantee for the answers of any other model.
 """

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fastvqa.methods import glen
 from fastvqa.methods.temperature import fit_temperature
-from fastvqa.reliability.rank import Measurement, Trial, factorise
+from fastvqa.reliability.rank import Measurement, Trial, ensemble_losses, factorise
 from fastvqa.utils.errors import InputError
 
 
@@ -104,8 +104,8 @@ def glen_ensemble(
         layer: The name of that last layer, as in `named_modules()`.
         val: Batches of (inputs, labels) that the classifiers were not trained on. The inputs are a tensor, or a dict of
             tensors that is passed by keyword. The labels are class numbers [B].
-        rank: The rank of the factorised layers. With 0, they are halved in size if that is better on `val`, and
-            otherwise stay dense.
+        rank: The rank of the factorised layers. With 0, `val` chooses it and how far to shrink the factors, and the
+            layers stay dense if factors would be neither better nor smaller.
         temperature: Whether to fit a temperature on `val`.
 
     Returns:
@@ -118,19 +118,23 @@ def glen_ensemble(
     ensemble = LowRankEnsemble(classifiers, layer).eval()
     features, target = _encode(ensemble, val)
     _check_labels(target, class_count=len(ensemble.heads[0].weight))
+    labels = target.long()[:, None]
+    scores = torch.ones_like(labels, dtype=torch.float32)
 
     def install(heads: list[nn.Module]) -> None:
         ensemble.heads = nn.ModuleList(heads)
 
     def measure() -> Measurement:
-        log_p, classes = ensemble.mean_log_probabilities(features).max(1)
+        log_p = ensemble.mean_log_probabilities(features)
+        losses = ensemble_losses((log_p, labels, scores), fit_temperature(log_p, labels, scores))
+        best_log_p, classes = log_p.max(1)
         correct = (classes == target).double().cpu().numpy()
-        return Measurement(scores=correct, correct=correct, confidence=log_p.exp().double().cpu().numpy())
+        return Measurement(correct, correct, best_log_p.exp().double().cpu().numpy(), losses.cpu().numpy())
 
     ensemble.rank, ensemble.trials = factorise(list(ensemble.heads), install, measure, rank)
     if temperature:
         log_p = ensemble.mean_log_probabilities(features)
-        ensemble.temperature.fill_(fit_temperature(log_p, target.long(), torch.ones_like(log_p[:, 0])))
+        ensemble.temperature.fill_(fit_temperature(log_p, labels, scores))
     return ensemble
 
 

@@ -146,10 +146,12 @@ class RetrievalHead(Buffers):
         floor = _MIN_LOG_P + 1e-4 * (log_p - _MIN_LOG_P)  # its slight slope keeps the order among unlikely choices
         return ((log_p.maximum(floor) + self.weight * scores) / self.temperature).log_softmax(-1)
 
-    def fit(self, keys: Tensor, target: Tensor) -> None:
+    def fit(self, keys: Tensor, target: Tensor, strength: Tensor) -> None:
         """Partition the training questions, and fit each partition's regression from `keys` to the classes `target`.
 
-        Both arguments stay on the CPU. The products run on the head's device, in memory that does not grow with the
+        `strength` [N] is the score that each question's own answer is fitted to. All other answers are fitted to 0.
+
+        The arguments stay on the CPU. The products run on the head's device, in memory that does not grow with the
         number of questions.
         """
         question_keys = keys[:, : self.question_axes.shape[1]]
@@ -160,28 +162,31 @@ class RetrievalHead(Buffers):
         self.register_buffer("centres", centres[used].to(self.weight.device))
         for index in used:
             is_member = nearest == index
-            self.kinds.append(self._fit_partition(keys[is_member], target[is_member]))
+            self.kinds.append(self._fit_partition(keys[is_member], target[is_member], strength[is_member]))
 
-    def _fit_partition(self, keys: Tensor, target: Tensor) -> _Partition:
+    def _fit_partition(self, keys: Tensor, target: Tensor, strength: Tensor) -> _Partition:
         """Fit a weighted ridge regression to one-hot answers, in whichever of its two forms is the smaller system."""
         device = self.weight.device
         classes, columns, counts = target.unique(return_inverse=True, return_counts=True)
         row_scale = _question_weights(counts).sqrt()[columns, None].to(device)  # [N, 1]
+        values = row_scale * strength[:, None].to(device)
         feature_count = 2 * self.directions.shape[1]
         solve = self._solve_dual if len(keys) <= feature_count else self._solve_primal
-        coefficients = solve(keys, columns.to(device), len(classes), row_scale)
+        coefficients = solve(keys, columns.to(device), len(classes), row_scale, values)
         return _Partition({"classes": classes.to(device), "coefficients": coefficients.half().contiguous()})
 
-    def _solve_dual(self, keys: Tensor, columns: Tensor, class_count: int, row_scale: Tensor) -> Tensor:
-        """Return Xᵀ (X Xᵀ + ridge)⁻¹ Y, for the scaled features X and the scaled one-hot `columns` Y."""
+    def _solve_dual(self, keys: Tensor, columns: Tensor, class_count: int, row_scale: Tensor, values: Tensor) -> Tensor:
+        """Return Xᵀ (X Xᵀ + ridge)⁻¹ Y, for the scaled features X, and Y with each row's value in its column."""
         device = self.weight.device
         gram = _RIDGE * torch.eye(len(keys), device=device)
         x = self.features(keys.to(device)).mul_(row_scale)
-        y = x.new_zeros(len(x), class_count).scatter_(1, columns[:, None], row_scale)
+        y = x.new_zeros(len(x), class_count).scatter_(1, columns[:, None], values)
         _add_gram(gram, x)
         return fk.linear(x.T, torch.cholesky_solve(y, torch.linalg.cholesky(gram)).T)
 
-    def _solve_primal(self, keys: Tensor, columns: Tensor, class_count: int, row_scale: Tensor) -> Tensor:
+    def _solve_primal(
+        self, keys: Tensor, columns: Tensor, class_count: int, row_scale: Tensor, values: Tensor
+    ) -> Tensor:
         """Return the same as (Xᵀ X + ridge)⁻¹ Xᵀ Y, whose products can be summed over chunks of the questions."""
         device = self.weight.device
         feature_count = 2 * self.directions.shape[1]
@@ -191,7 +196,7 @@ class RetrievalHead(Buffers):
             rows = slice(start, start + _CHUNK)
             x = self.features(keys[rows].to(device)).mul_(row_scale[rows])
             _add_gram(gram, x.T.contiguous())
-            class_sums.index_add_(0, columns[rows], x * row_scale[rows])
+            class_sums.index_add_(0, columns[rows], x * values[rows])
         return torch.cholesky_solve(class_sums.T, torch.linalg.cholesky(gram))
 
 

@@ -177,7 +177,7 @@ class Scorer(nn.Module):
         """Fit everything but the risk thresholds on val, and return val's scores, on which those are then tested.
 
         Whatever decides an answer, or whether it may pass a threshold, is fitted on val's selection split alone. The
-        model must come without a retrieval head, and is given `retrieval_head` if that improves its accuracy.
+        model must come without a retrieval head, and is given `retrieval_head` if that improves its Brier score.
         """
         selection = val.selection_split()
         selection.fit_methods()

@@ -84,6 +84,7 @@ def build_retrieval_head(
     head = RetrievalHead.unfitted(question_inputs[shuffled], image_inputs[shuffled])
     keys = head.key(question_inputs, image_inputs)
     best_answers = collator.target[:, 0]  # negative where the vocabulary has none of a question's answers
+    question_types = vocabulary.type_indices(sample)
     head.to(model.device)
 
     def keys_of(batch: EncodedBatch) -> list[Tensor]:
@@ -94,9 +95,24 @@ def build_retrieval_head(
         (other_keys,) = map_batches(model, collator, keys_of, shared=False, encode=model.retrieval_inputs)
         keys = torch.cat([keys, other_keys])
         best_answers = torch.cat([best_answers, collator.target[:, 0]])
+        question_types = torch.cat([question_types, vocabulary.type_indices(rest)])
 
     is_usable = (best_answers >= 0) & keys.isfinite().all(1)
     if not is_usable.any():
         return None
-    head.fit(keys[is_usable], best_answers[is_usable])
+    strength = _answer_strengths(model)[question_types[is_usable], best_answers[is_usable]]
+    head.fit(keys[is_usable], best_answers[is_usable], strength)
     return head
+
+
+def _answer_strengths(model: VQAModel) -> Tensor:
+    """Return the score [question types, answers] that the retrieval head learns to give a right answer.
+
+    It is 1, unless the method unlearns the answers' prior. Where the head recalls nothing, its scores are that prior,
+    which it would so bring back. An answer then gets 1 − prior², which lowers only those that dominate their type.
+    """
+    counts = model.counts.cpu()
+    if not model.members[0].method.removes_prior:
+        return torch.ones_like(counts)
+    prior = counts / counts.sum(1, keepdim=True).clamp_min(1)
+    return 1 - prior.square()

@@ -1,6 +1,5 @@
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,7 +9,6 @@ from fastvqa.methods.temperature import fit_temperature, fit_temperature_in_chun
 from fastvqa.reliability import metrics, prior
 from fastvqa.reliability.calibration.scaling import VectorScaling
 from fastvqa.reliability.calibration.selector import Selector
-from fastvqa.reliability.rank import Measurement, candidate_ranks, factorise
 
 
 def test_temperature_by_hand():
@@ -92,29 +90,6 @@ def test_an_answer_that_was_hardly_seen_is_raised_less_than_its_frequency_says()
     torch.testing.assert_close(ratio, torch.tensor([[502 / 1001, 502 / 3]]))
 
 
-def chosen_rank(lost, confidence, dense_confidence=0.7, classes=256):
-    """Half of 400 answers are right. Every lower rank loses `lost` of them, and has this mean confidence."""
-    installed, layer, right = [], nn.Linear(256, classes), np.arange(400) < 200
-
-    def measure():
-        is_full = installed[-1][0].u.shape[1] == min(256, classes)
-        correct = right if is_full else right & (np.arange(400) >= lost)
-        return Measurement(correct.astype(float), correct, np.full(400, dense_confidence if is_full else confidence))
-
-    rank, trials = factorise([layer], installed.append, measure)
-    assert (installed[-1][0].u.shape[1] == rank) if rank else installed[-1][0] is layer
-    assert trials[-1].accuracy == 0.5 and trials[-1].ece == pytest.approx(abs(dense_confidence - 0.5))
-    return rank
-
-
-def test_the_last_layers_are_halved_where_that_calibrates_them_and_keeps_the_accuracy():
-    assert chosen_rank(0, 0.6) == chosen_rank(4, 0.4) == 64
-    assert chosen_rank(5, 0.6) is None and chosen_rank(0, 0.2) is None
-    assert chosen_rank(0, 0.45, dense_confidence=0.49) is None
-    assert chosen_rank(0, 0.6, classes=200) is None  # too few answers
-    assert candidate_ranks(1) == [1] and candidate_ranks(30)[-3:] == [20, 28, 30]
-
-
 def classifiers():
     return [nn.Sequential(nn.Linear(6, 12), nn.ReLU(), nn.Dropout(), nn.Linear(12, 4)) for _ in range(3)]
 
@@ -133,7 +108,7 @@ def test_outside_models_come_back_calibrated():
     val = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(log_p[:3000], target[:3000, 0]), 500)
     ensemble = fastvqa.glen_ensemble([model], "1", val)
     confidence, best = ensemble(log_p[3000:]).max(1)
-    assert ensemble.rank is None and ensemble.heads[0] is model[1] and len(ensemble.trials) == 5
+    assert ensemble.rank == 5 and torch.equal(model[1].weight, torch.eye(5)) and len(ensemble.trials) == 5
     assert metrics.ece(confidence.numpy(), (best == target[3000:, 0]).numpy()) < 0.04
 
 

@@ -34,9 +34,9 @@ def recalled(memory, questions, pictures, classes):
     return memory(torch.zeros(len(questions), classes), memory.key(questions, pictures))
 
 
-def fitted(questions, pictures, target):
+def fitted(questions, pictures, target, strength=None):
     memory = RetrievalHead.unfitted(questions, pictures)
-    memory.fit(memory.key(questions, pictures), target)
+    memory.fit(memory.key(questions, pictures), target, torch.ones(len(target)) if strength is None else strength)
     return memory
 
 
@@ -56,10 +56,12 @@ def test_it_is_a_weighted_ridge_regression_whether_questions_or_features_are_few
     for name, value in {"_MAX_FEATURES": features, "_CAPACITY": 40, "_BLOCK": 7, "_CHUNK": 30}.items():
         monkeypatch.setattr(module, name, value)
     questions, pictures, target = torch.ones(80, 2), torch.randn(80, 12), torch.arange(80).clamp_max(20)
-    memory = fitted(questions, pictures, target)
+    strength = torch.rand(80)
+    memory = fitted(questions, pictures, target, strength)
     x = memory.features(memory.key(questions, pictures)).double()
     weighted = x.T * torch.where(target == 20, 20 / 60, 1)
-    expected = torch.linalg.solve(weighted @ x + 0.1 * torch.eye(features), weighted @ F.one_hot(target).double())
+    scores = F.one_hot(target).double() * strength[:, None]
+    expected = torch.linalg.solve(weighted @ x + 0.1 * torch.eye(features), weighted @ scores)
     torch.testing.assert_close(memory.kinds[0].coefficients.double(), expected, atol=1e-3, rtol=1e-3)
 
 
@@ -201,3 +203,19 @@ def test_under_rmlvqa_it_does_not_bring_the_prior_back(tmp_path, monkeypatch):
     assert memory_after("guarded") is None
     monkeypatch.setattr(RMLVQA, "removes_prior", False)
     assert memory_after("unguarded") is not None
+
+
+@pytest.mark.parametrize(("method", "lowest", "highest"), [("baseline", 0.9, 1.1), ("rmlvqa", 0.1, 0.3)])
+def test_it_plays_down_a_dominant_answer_only_if_the_method_removes_the_prior(
+    tmp_path, monkeypatch, method, lowest, highest
+):
+    """Nine answers in ten are no, so that under RMLVQA it is fitted to about 1 - 0.9², and yes to 1 - 0.1²."""
+    heads = []
+    monkeypatch.setattr(scorer, "choose_retrieval_weight", lambda head, part: heads.append((head, part)))
+    fit, keys = RetrievalHead.fit, []
+    monkeypatch.setattr(RetrievalHead, "fit", lambda head, *given: keys.extend(given[:2]) or fit(head, *given))
+    api.train(yes_or_no(tmp_path, {"train": 400, "val": 40}, yes=0.1, signal=3), tmp_path / "r", method=method, **SHORT)
+    ((head, part),), (keys, target) = heads, keys
+    own = head.kinds[0](head.features(keys)).gather(1, target[:, None])[:, 0]
+    is_no = target == part.vocabulary.answers.index("no")
+    assert lowest < own[is_no].mean() < highest and own[~is_no].mean() > 0.7

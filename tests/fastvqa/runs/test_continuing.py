@@ -122,10 +122,9 @@ def test_val_must_not_hold_pictures_that_the_source_learnt(run, source, tmp_path
 
 def test_more_epochs_that_end_dense_leave_no_heads_of_the_factorised_run(data, tmp_path, monkeypatch):
     run = tmp_path / "r"
-    monkeypatch.setattr("fastvqa.reliability.rank._MIN_DEFAULT_RANK", 1)
-    monkeypatch.setattr("fastvqa.reliability.rank.is_better", lambda *_: True)
+    monkeypatch.setattr("fastvqa.reliability.rank._KEPT_FRACTIONS", [0.5])
     assert tiny.train(data, run, "--method", "glen", "--epochs", 1, *CONSTANT)["rank"]
-    monkeypatch.setattr("fastvqa.reliability.rank.is_better", lambda *_: False)
+    monkeypatch.setattr("fastvqa.reliability.rank._KEPT_FRACTIONS", [1.0])
     assert api.train(out=run, resume=True, epochs=8).metrics["rank"] is None
     assert not (run / "heads.safetensors").exists()
     shutil.copy(run / "epochs-1/heads.safetensors", run)  # as format 3 left it
