@@ -24,7 +24,7 @@ PUBLISHED = {"loss": "bce", "kl_temperatures": [8, 100, 1000], "rank_ratio": 0.9
 ENSEMBLES = {
     "baseline": ("baseline", {"method": "baseline"}),
     "ensemble": ("plain ensemble", {"method": "glen", "weighting": "none", "factorise": False}),
-    "glen": ("GLEN, our default", {"method": "glen"}),
+    "glen": ("GLEN, our default but dense", {"method": "glen", "factorise": False}),
     "published": ("GLEN as published", {"method": "glen"} | PUBLISHED),
 }
 
