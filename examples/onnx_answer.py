@@ -48,8 +48,10 @@ class Model:
         with Image.open(path) as file:
             if file.mode.startswith(("I", "F")) or ";16B" in str(file.tile):
                 raise ValueError(f"{path} has more than 8 bits, which Pillow would not scale; save it with 8")
-            if file.format == "TIFF" or (file.format != "MPO" and getattr(file, "is_animated", False)):
-                raise ValueError(f"{path} is TIFF or has several frames; save the image that is meant as PNG")
+            if file.format in ("TIFF", "JPEG2000", "PPM"):  # in these, Pillow hides that colour has more than 8 bits
+                raise ValueError(f"{path} is {file.format}, which Pillow may misread; save it as PNG")
+            if file.format != "MPO" and getattr(file, "is_animated", False):
+                raise ValueError(f"{path} has several frames; save the image that is meant as PNG")
             is_transparent = file.has_transparency_data
             if draft_side:
                 file.draft(None, (draft_side, draft_side))

@@ -176,6 +176,7 @@ class DeviceBatches(Batches):
             group=small.question_type,
             target=small.target,
             score=small.score,
+            sentence=small.score.new_empty(0, 0),  # the default is on the CPU, where no stream can record it
         )
 
     def finish(self) -> None:

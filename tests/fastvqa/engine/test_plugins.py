@@ -147,7 +147,7 @@ def test_every_setting_since_the_first_release_has_the_value_that_earlier_runs_h
         "fusion": False, "bias_classifier": "mlp", "clip_cosine_head": True, "raise_alpha": False, "joint_width": 0,
         "gru_width": 0, "attention_width": 0, "standardise": False, "word_bag": False, "question_dropout": 0,
         "feature_dropout": 0, "joint": "product", "hashed_dropout": False, "memory": False,
-        "min_word_groups": 1,
+        "min_word_groups": 1, "text_encoder": "none", "folds": 0,
     }  # fmt: skip
     released, added = json.loads((RELEASED / "rmlvqa/run.json").read_text())["settings"], {}
     for method in ("baseline", "focal", "adavqa", "rmlvqa", "glen"):
