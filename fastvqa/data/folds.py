@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastvqa.data.columns import Integers, Mask
+from fastvqa.data.columns import Column, Integers, Mask
 from fastvqa.data.dataset import VQADataset
 from fastvqa.data.groups import hash_fractions
+from fastvqa.data.hashes import text_and_answer_hashes
 from fastvqa.data.questions import Questions
 
 SMALL_VAL_GROUPS = 100  # a val of fewer groups says little about the accuracy, and fits a noisy confidence
@@ -27,7 +28,19 @@ class Fold(NamedTuple):
 
 def labelled_questions(data: VQADataset) -> Questions:
     """Return the questions of train and then those of any val, with their groups merged."""
-    return Questions.concatenate(list(_labelled_splits(data).values()))
+    return _with_repeats_grouped(Questions.concatenate(list(_labelled_splits(data).values())))
+
+
+def _with_repeats_grouped(questions: Questions) -> Questions:
+    """Put the questions that have neither an image nor a group into one group for each wording and answer.
+
+    A model that was given one of them has been trained on them all, as val's leakage check also holds.
+    """
+    has_group = questions.image.is_truthy() | questions.cluster.is_truthy()
+    if has_group.all():
+        return questions
+    by_content = Column.of(f"content {value}" for value in text_and_answer_hashes(questions).tolist())
+    return questions.replace(cluster=questions.cluster.where(has_group, by_content))
 
 
 def _labelled_splits(data: VQADataset) -> dict[str, Questions]:

@@ -255,7 +255,7 @@ def verdict(metrics: Metrics) -> list[str]:
         )
     if unfitted or not folds:
         accuracies.append(_accuracy_sentence(name, splits[name]))
-    return [" ".join(accuracies), _image_sentence(splits[name]), _risk_sentence(metrics["risk"])]
+    return [" ".join(accuracies), _image_sentence(name, splits[name]), _risk_sentence(metrics["risk"])]
 
 
 def learning_curve_notes(metrics: Metrics) -> list[str]:
@@ -295,18 +295,28 @@ def _accuracy_text(entry: Metrics) -> str:
     return text
 
 
-def _image_sentence(split: Metrics) -> str:
-    """Say whether the model uses the images, judged by its accuracy when each question gets another's image."""
+def _image_sentence(name: str, split: Metrics) -> str:
+    """Say whether the model uses the images, judged by its accuracy when each question gets another's image.
+
+    It gives the split's own accuracy too, since the sentence before it may be about cross-validation.
+    """
     if "accuracy_shuffled_pictures" not in split:
         return "Whether it uses the images was not tested."
     shuffled = split["accuracy_shuffled_pictures"]
     if shuffled is None:
         return "It has no images to use."
     accuracy = split["accuracy"]
+    loss = accuracy - shuffled
+    if loss <= _MIN_SHUFFLE_LOSS * accuracy:
+        return (
+            "It mostly answers from the question alone: with the images shuffled, "
+            f"it scores {shuffled:.1%} on {name}, against {accuracy:.1%}."
+        )
+    fall = f"with them shuffled, its accuracy on {name} falls from {accuracy:.1%} to {shuffled:.1%}"
     standard_error = math.sqrt(accuracy * (1 - accuracy) / split["questions"])
-    if accuracy - shuffled > max(_MIN_SHUFFLE_LOSS * accuracy, 2 * standard_error):
-        return f"It uses the images: with them shuffled, its accuracy falls to {shuffled:.1%}."
-    return f"It mostly answers from the question alone: with the images shuffled, it still scores {shuffled:.1%}."
+    if loss <= 2 * standard_error:
+        return f"There are too few questions to tell whether it uses the images: {fall}."
+    return f"It uses the images: {fall}."
 
 
 def _risk_sentence(guarantees: Metrics | None) -> str:

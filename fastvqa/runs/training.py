@@ -211,5 +211,11 @@ class _Training:
         evaluator.fit_ood_detector()
         evaluator.fit_retrieval_head()
         out_of_fold = OutOfFold(self.folder, self.data, self.settings.folds) if self.settings.folds else None
-        evaluator.fit("val", self.fingerprints, self.settings.factorise, self.folder.path, out_of_fold)
+        evaluator.fit(
+            "val",
+            self.fingerprints,
+            factorise=self.settings.factorise,
+            scratch=self.folder.path,
+            out_of_fold=out_of_fold,
+        )
         trained.save(self.folder)

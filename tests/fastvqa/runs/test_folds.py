@@ -15,6 +15,7 @@ from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability.correctness_model import CorrectnessModel, CurveEvidence
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.suspicion import label_chances, suspicion
+from fastvqa.report.figures import verdict
 from fastvqa.utils.files import read_tensors
 from tests.support import TORCHRUN, python, tiny
 from tests.support.stored import files_that_hold
@@ -214,3 +215,29 @@ def test_two_processes_cross_validate_as_one(data, tmp_path):
     one = tiny.train(data, tmp_path / "one", *flags)["cross_validation"]
     two = json.loads((tmp_path / "two/metrics.json").read_text())["cross_validation"]
     assert two["accuracy"] == one["accuracy"] and two["ece"] == pytest.approx(one["ece"], abs=1e-3)
+
+
+def test_the_repeats_of_a_question_without_an_image_share_a_fold(tmp_path):
+    """Val's leakage check takes them for trained on, so no fold may be asked one that it was given."""
+    rows = [(f"Is thing{number} red?", "yes" if number % 2 else "no") for number in range(30)]
+    repeats = [(text.upper(), answer) for text, answer in rows]
+    questions = labelled_questions(open_data(prepared(tmp_path, {"train": rows + repeats[:20], "val": repeats[20:]})))
+    assert len(questions) == 60 and len(questions.group_names.distinct()) == 30
+    for folds in plan_folds(questions, 5).values():
+        for fold in folds:
+            given, asked = ({text.lower() for text in questions[mask].text} for mask in (fold.given, fold.asked))
+            assert asked and given.isdisjoint(asked)
+
+
+@pytest.mark.parametrize(
+    ("count", "shuffled", "sentence"),
+    [
+        (60, 0.5, "It uses the images: with them shuffled, its accuracy on val falls from 70.0% to 50.0%."),
+        (20, 0.5, "There are too few questions to tell whether it uses the images: with them shuffled, its accuracy"),
+        (60, 0.6, "It mostly answers from the question alone: with the images shuffled, it scores 60.0% on val"),
+    ],
+)
+def test_the_shuffled_accuracy_is_set_beside_val_s_own_and_not_the_folds(folded, count, shuffled, sentence):
+    val = {"fitted": True, "questions": count, "accuracy": 0.7, "accuracy_shuffled_pictures": shuffled}
+    first, second, _ = verdict(folded.metrics | {"splits": {"val": val}})
+    assert first.startswith("Cross-validated") and second.startswith(sentence)
