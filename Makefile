@@ -4,7 +4,7 @@ OLDEST ?= build/oldest
 TESTS ?= -m 'not slow'
 VENV := .venv/bin
 
-.PHONY: install train test test-slow test-oldest-triton test-emulated test-all test-oldest lint docs bench sanitize wheel gpu
+.PHONY: install train test test-slow test-oldest-triton test-emulated test-all test-oldest lint docs tutorials site bench sanitize wheel gpu
 
 install: .venv/installed
 
@@ -60,6 +60,14 @@ lint: install
 
 docs: install
 	$(VENV)/python docs/write_settings.py
+	$(VENV)/python docs/write_reference.py
+
+tutorials: install
+	$(VENV)/python docs/run_pages.py
+
+# Any warning, such as a broken link or a docstring that names a wrong argument, fails the build.
+site: install
+	PATH="$(abspath $(VENV)):$$PATH" mkdocs build
 
 bench: install
 	$(VENV)/pytest bench/ --benchmark-only --results $(RESULTS)/cpu.json

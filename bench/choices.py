@@ -113,7 +113,7 @@ STUDIES = {"retrieval": retrieval, "glen": glen}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run the chosen studies, and write their tables into docs/confidence.md."""
+    """Run the chosen studies, and write their tables into the manual."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="+", choices=list(STUDIES))
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds prepared vqa-med and vqa-rad")

@@ -148,7 +148,7 @@ def one_draw(source: Source, frames: int, singles: int, seed: int, clips: int = 
 
 
 def main() -> None:
-    """Run the draws for each source and clip length, and write the table into docs/confidence.md."""
+    """Run the draws for each source and clip length, and write the table into the manual."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="VQA-Med 2019 as published")
     parser.add_argument("scans", type=Path, help="the same, prepared")
@@ -170,7 +170,7 @@ def main() -> None:
             rows.append([label, str(frames), str(singles), *cells])
             print(rows[-1], flush=True)
     header = ["Images", "Frames", "Single images", "After `train`", "After `calibrate`"]
-    replace_block(DOCS / "confidence.md", "clips", table(header, rows))
+    replace_block(DOCS / "benchmarks/confidence.md", "clips", table(header, rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`python -m bench.confidence`: measures confidence and risk on real data, for docs/confidence.md."""
+"""`python -m bench.confidence`: measures confidence and risk on real data, for the manual."""
 
 import argparse
 import json
@@ -35,7 +35,7 @@ from fastvqa.runs.trained import TrainedModel
 from .tables import DOCS, over_seeds, replace_block, rounded, table
 
 RESULTS = Path(__file__).parent / "results" / "confidence.json"
-PAGE = DOCS / "confidence.md"
+PAGE = DOCS / "benchmarks/confidence.md"
 METHODS = {"baseline": "baseline", "rmlvqa": "RMLVQA", "glen": "GLEN"}
 SEEDS = (1, 2, 3)
 TEST_SPLITS = {"synthetic": "test_id", "vqa-rad": "test", "vqa-med": "test"}

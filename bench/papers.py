@@ -1,4 +1,4 @@
-"""`python -m bench.papers STUDY...`: GLEN as published and the papers' backbones on VQA-Med, for docs/reproduce.md."""
+"""`python -m bench.papers STUDY...`: GLEN as published and the papers' backbones on VQA-Med, for the manual."""
 
 import argparse
 import random
@@ -87,14 +87,14 @@ STUDIES = {"ensembles": ensembles, "backbones": backbones}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run the chosen studies, and write their tables into docs/reproduce.md."""
+    """Run the chosen studies, and write their tables into the manual."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="+", choices=list(STUDIES))
     parser.add_argument("--data", type=Path, default=Path("data/vqa-med"), help="VQA-Med 2019, prepared")
     parser.add_argument("--runs", type=Path, default=Path("runs/papers"), help="finished runs there are not repeated")
     options = parser.parse_args(arguments)
     for study in options.studies:
-        replace_block(DOCS / "reproduce.md", study, STUDIES[study](options.data, options.runs))
+        replace_block(DOCS / "benchmarks/accuracy.md", study, STUDIES[study](options.data, options.runs))
 
 
 if __name__ == "__main__":

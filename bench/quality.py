@@ -1,4 +1,4 @@
-"""`python -m bench.quality STUDY...`: trains each method over three seeds, and writes the tables of docs/results.md."""
+"""`python -m bench.quality STUDY...`: trains each method over three seeds, and writes the tables of the manual."""
 
 import argparse
 import json
@@ -126,7 +126,7 @@ def _gain(entry: dict[str, Any], is_shifted: bool) -> str:
 
 
 def write_table(name: str, entries: Sequence[dict[str, Any]]) -> None:
-    """Write a study's table into docs/results.md. The first of the `entries` is the baseline."""
+    """Write a study's table into the manual. The first of the `entries` is the baseline."""
     study = STUDIES[name]
     columns = [NETWORK_ACCURACY, *study.columns]
     lines = []
@@ -138,7 +138,7 @@ def write_table(name: str, entries: Sequence[dict[str, Any]]) -> None:
     headings = [column.heading for column in columns]
     against = "Each seed against the baseline's" if study.is_shifted else "Against the baseline"
     header = ["", study.splits[0], against, headings[0], *study.splits[1:], *headings[1:]]
-    replace_block(DOCS / "results.md", name, table(header, lines))
+    replace_block(DOCS / "benchmarks/accuracy.md", name, table(header, lines))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -18,7 +18,7 @@ RISKS = np.array([0.05, 0.1, 0.2, 0.3])
 DRAWS = 500
 RUN_RISKS = np.array([0.2, 0.5, 0.6, 0.7])
 RUN_DRAWS = 10
-PAGE = DOCS / "confidence.md"
+PAGE = DOCS / "benchmarks/confidence.md"
 
 
 class World(NamedTuple):

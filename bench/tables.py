@@ -1,9 +1,10 @@
-"""`python -m bench.tables RESULTS.json`: writes the saved results into docs/performance.md, with a plot."""
+"""`python -m bench.tables RESULTS.json`: writes the saved results into the manual, as tables and plots."""
 
 import argparse
 import json
 import re
 import statistics
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -121,15 +122,23 @@ def summary_lines(rows: list[Row]) -> list[str]:
     return table(header, [_summary_cells(row) for row in rows])
 
 
-def headline_lines(rows: list[Row]) -> list[str]:
-    """Return the table of those HEADLINES that were measured."""
-    cells = []
+def headline_rows(rows: list[Row]) -> dict[str, Row]:
+    """Return the rows of those HEADLINES that were measured, by their descriptions."""
+    found = {}
     for description, name, size in HEADLINES:
         row = next((row for row in rows if row["name"] == name and row["size"].startswith(size)), None)
         if row is not None and _has_rivals(row):
-            times = [_ms(row["seconds"]["fastvqa"]), _ms(_best_rival(row["seconds"]))]
-            limit = f"{row['share_of_limit']:.0%} {row['limit']}"
-            cells.append([description, row["size"], *times, f"{speedup(row):.2f}×", limit])
+            found[description] = row
+    return found
+
+
+def headline_lines(rows: list[Row]) -> list[str]:
+    """Return the table of the headlines."""
+    cells = []
+    for description, row in headline_rows(rows).items():
+        times = [_ms(row["seconds"]["fastvqa"]), _ms(_best_rival(row["seconds"]))]
+        limit = f"{row['share_of_limit']:.0%} {row['limit']}"
+        cells.append([description, row["size"], *times, f"{speedup(row):.2f}×", limit])
     return table(["Job", "Size", "fastvqa ms", "Best rival ms", "Speed-up", "Of limit"], cells)
 
 
@@ -161,23 +170,44 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def plot_headlines(rows: list[Row], title: str, path: Path) -> None:
+    """Save the README's chart, of the headlines whose rival is PyTorch."""
+    from matplotlib.figure import Figure
+
+    speedups = {
+        textwrap.fill(description.replace("`", ""), 24): speedup(row)
+        for description, row in reversed(headline_rows(rows).items())
+        if "eager" in row["seconds"]
+    }
+    figure = Figure(figsize=(5.6, 4.2), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(list(speedups), list(speedups.values()), color="#2b6cb0")
+    axes.bar_label(bars, fmt="{:.1f}×", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
+    axes.set(xlabel=title, xmargin=0.15, ymargin=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle("Speed-up over the faster of eager and compiled PyTorch", fontsize=11)
+    figure.savefig(path, dpi=160)
+
+
 def main() -> None:
-    """Write the tables and the plot of one file of results."""
+    """Write the tables and the plots of one file of results."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="bench/results/cpu.json or bench/results/gpu.json")
     path = parser.parse_args().results
     saved = json.loads(path.read_text())
+    rows = saved["results"]
+    device = path.stem
     title = "{device}, {threads} threads, torch {torch}".format(**saved["machine"])
-    image = f"![Speed-up of each job]({path.stem}.png)"
-    blocks = {
-        path.stem: [*summary_lines(saved["results"]), "", image],
-        f"{path.stem} headlines": headline_lines(saved["results"]),
-    }
+    opening = [f"{title}.", ""]
+    timings = DOCS / "reference/timings.md"
+    replace_block(DOCS / "benchmarks/speed.md", f"{device} headlines", [*opening, *headline_lines(rows)])
+    image = f"![Speed-up of each job](../images/{device}.png)"
+    replace_block(timings, device, [*opening, *summary_lines(rows), "", image])
     if saved.get("small_calls"):
-        blocks[f"{path.stem} small calls"] = small_call_lines(saved["small_calls"])
-    for name, lines in blocks.items():
-        replace_block(DOCS / "performance.md", name, [f"{title}.", "", *lines])
-    plot(saved["results"], title, DOCS / f"{path.stem}.png")
+        replace_block(timings, f"{device} small calls", [*opening, *small_call_lines(saved["small_calls"])])
+    plot(rows, title, DOCS / f"images/{device}.png")
+    plot_headlines(rows, title.partition(", torch")[0], DOCS / f"images/{device}-headlines.png")
 
 
 if __name__ == "__main__":

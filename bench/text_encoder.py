@@ -65,7 +65,7 @@ def out_of_fold_scores(data: Path, questions: Questions, language: str) -> dict[
 
 
 def main() -> None:
-    """Cross-validate in each language, and rewrite the block `text-encoder` of docs/encoders.md."""
+    """Cross-validate in each language, and rewrite the block `text-encoder` of the manual."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="prepared VQA-RAD")
     data = parser.parse_args().data
@@ -77,7 +77,7 @@ def main() -> None:
         accuracies = [over_seeds(scores.mean(1).tolist(), 100, 1) for scores in (without, with_it)]
         lines.append([language, *accuracies, f"{100 * gain:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"])
     header = ["Questions in", "Without a text encoder", "With it", "Gain, and its 95% interval"]
-    replace_block(DOCS / "encoders.md", "text-encoder", table(header, lines))
+    replace_block(DOCS / "benchmarks/accuracy.md", "text-encoder", table(header, lines))
 
 
 if __name__ == "__main__":

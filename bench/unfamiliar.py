@@ -93,7 +93,7 @@ def artificial_images(trained: TrainedModel) -> FeatureStore:
 
 
 def main() -> None:
-    """Ask the run about each kind of input, and write the table into docs/confidence.md."""
+    """Ask the run about each kind of input, and write the table into the manual."""
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("run", "photos", "radiology"):
         parser.add_argument(name, type=Path)
@@ -120,7 +120,7 @@ def main() -> None:
     lines = table(["Input", "Questions", "Flagged, %", f"Answered at a risk of {RISK:g}"], rows)
     fingerprints = training_fingerprints(RunFolder(options.run), evaluator.data)
     cost = cost_of_the_check(evaluator, fingerprints, test)
-    replace_block(DOCS / "confidence.md", "unfamiliar", [*lines, "", cost])
+    replace_block(DOCS / "benchmarks/confidence.md", "unfamiliar", [*lines, "", cost])
 
 
 if __name__ == "__main__":

@@ -337,16 +337,16 @@ def report(runs: Sequence[Path], half: str) -> list[str]:
 
 
 def main() -> None:
-    """Print the results and, with --write, put them into docs/confidence.md."""
+    """Print the results and, with --write, put them into the manual."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="runs on the same prepared VQA-Med")
     parser.add_argument("--half", choices=["tune", "score"], required=True)
-    parser.add_argument("--write", action="store_true", help="rewrite the block `wordings` of docs/confidence.md")
+    parser.add_argument("--write", action="store_true", help="rewrite the block `wordings` of the manual")
     options = parser.parse_args()
     lines = report(options.runs, options.half)
     print("\n".join(lines))
     if options.write:
-        replace_block(DOCS / "confidence.md", "wordings", lines)
+        replace_block(DOCS / "benchmarks/confidence.md", "wordings", lines)
 
 
 if __name__ == "__main__":

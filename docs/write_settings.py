@@ -1,4 +1,4 @@
-"""Writes settings.md from the declarations in the code. Run it as `make docs`."""
+"""Writes reference/settings.md from the declarations in the code. Run it as `make docs`."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from fastvqa.engine.plugins import built_in_classes
 from fastvqa.models import Backbone
 from fastvqa.settings import GENERAL, MIN_PAPER_QUESTIONS, DefaultContext, Setting, flag
 
-PAGE = Path(__file__).with_name("settings.md")
+PAGE = Path(__file__).parent / "reference" / "settings.md"
 PRESETS = ("paper", "small")
 TYPICAL = 5000  # training questions
 INTRODUCTION = f"""\
@@ -24,9 +24,10 @@ The last two columns give the default under each preset. \
 A run gets `paper` from {MIN_PAPER_QUESTIONS:,} training questions, and
 `small` below that. Each of these overrides those before it: the preset, the backbone, the method, the source of
 `--init-from`, your config file, and your flags. A setting that the chosen method and backbone do not have is refused.
-Some of UpDn's defaults depend on the amount of data, and are shown for {TYPICAL:,} questions. \
-[Training](training.md)
-gives the others, and explains the flags that are not settings.
+Some of UpDn's defaults depend on the amount of data, and are shown for {TYPICAL:,} questions.
+Under `small`, it trains for about 150,000 samples, in 10 to 30 epochs.
+With under 5,000 questions it defaults to `--joint gated --word-bag --question-dropout 0.3`, \
+and with under 1,500 to `--batch-size 64`.
 """
 
 

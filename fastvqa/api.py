@@ -1,9 +1,17 @@
 """The commands as functions.
 
-Each takes its command's flags as keywords, with underscores for hyphens. It raises `fastvqa.InputError` for anything
-that the user can put right, and leaves torch's random generators as it found them. The decorator
-`raises_input_errors` sees to that. Its argument lists the keywords that `**others` accepts: those for reading files,
-and `ROLES`, which are `backbone`, `method` and `member`.
+Each function takes its command's flags as keywords, with underscores for hyphens. A flag such as `--no-memory` is
+`memory=False`, except that `--no-images` is `no_images=True`. Where the command would print an error, the function
+raises `fastvqa.InputError`. If the system refused a file, that error is also an `OSError`.
+
+Messages go to the logger `"fastvqa"`, which writes to standard error. To send them to your own handlers, clear its
+`handlers` and set its `propagate`. A call leaves torch's random generators and transformers' verbosity as it found
+them.
+
+Implementation:
+
+The decorator `raises_input_errors` sees to the errors and the generators. Its argument lists the keywords that
+`**others` accepts: those for reading files, and `ROLES`, which are `backbone`, `method` and `member`.
 """
 
 from collections.abc import Sequence
@@ -73,7 +81,14 @@ class Results:
         return compare(self.runs)
 
     def table(self, style: str = "text") -> str:
-        """Return the table that compares the runs, as "text", "markdown", "csv" or "latex"."""
+        """Return the table that compares the runs, as "text", "markdown", "csv" or "latex".
+
+        Args:
+            style: One of those four.
+
+        Raises:
+            InputError: For any other style.
+        """
         if style not in STYLES:
             raise InputError(f"a table is one of {', '.join(STYLES)}, and not {style!r}")
         return STYLES[style](self.rows)
@@ -127,6 +142,9 @@ def train(
 
     Returns:
         The scored run, or one for each seed.
+
+    Raises:
+        InputError: If a setting or the data is invalid, `out` is taken, or training diverges.
     """
     choices = checked_choices(settings, _path(config))
     execution = Execution(choose_device(device), compile, save_every)
@@ -175,6 +193,10 @@ def calibrate(
 
     Returns:
         The object of the new run's metrics.json or, for predictions, one split's entry of such an object.
+
+    Raises:
+        InputError: If the arguments contradict each other, an input cannot be read or does not suit the run, or `out`
+            is taken.
     """
     trusted, reading = _split_keywords(others, is_for_runs=run is not None)
     has_run_keywords = any(value is not None for value in (run, data, split, calibration, rank))
@@ -242,6 +264,9 @@ def evaluate(
     Returns:
         `Results` for runs, or for a list of files. For one file of predictions that is not in a list, a dict like one
         split's entry in metrics.json.
+
+    Raises:
+        InputError: If the arguments contradict each other, or an input cannot be read or does not suit a run.
     """
     if not 1 <= bins <= _MAX_BINS:
         raise InputError(f"--bins must be from 1 to {_MAX_BINS:,}")
@@ -358,6 +383,10 @@ def predict(
 
     Returns:
         The rows that were written, one for each question.
+
+    Raises:
+        InputError: If the arguments contradict each other, an input cannot be read or does not suit the run, or `out`
+            exists.
     """
     classes = {role: others.pop(role, None) for role in ROLES}
     reading = ReadOptions(**others)
@@ -411,6 +440,9 @@ def export(
 
     Returns:
         The path of the new folder.
+
+    Raises:
+        InputError: If the run is unfinished, `out` is taken, or the model cannot be traced for ONNX.
     """
     folder = RunFolder(run, trusted=[backbone, method, member])
     export_run(folder, Path(out), onnx, _path(data), keep_rare_words)

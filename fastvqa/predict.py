@@ -51,9 +51,9 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_flags_for_one(flags: argparse.ArgumentParser) -> None:
     one = flags.add_argument_group("one question")
-    one.add_argument("--question", metavar="TEXT")
+    one.add_argument("--question", metavar="TEXT", help="the question to ask")
     one.add_argument("--choices", nargs="+", metavar="TEXT", help="answer with one of these")
-    one.add_argument("--image", type=Path, metavar="FILE")
+    one.add_argument("--image", type=Path, metavar="FILE", help="the image that it is about")
     one.add_argument(
         "--boxes", type=Path, metavar="FILE.npy", help="[regions, 4] as fractions of the sides, for LXMERT"
     )

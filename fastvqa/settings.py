@@ -103,12 +103,19 @@ Options = dict[str, Setting | None]  # the type of `Configurable.options`
 
 
 class DefaultContext(NamedTuple):
-    """What a default may depend on. A function in `Configurable.defaults` is given one."""
+    """What a default may depend on. A function in `Configurable.defaults` is given one.
+
+    Attributes:
+        preset: "paper" or "small".
+        training_questions: Their number.
+        choices: The settings that the user gave, by name. It is unrelated to `Setting.choices`.
+        has_hub_encoder: Whether the images went through an encoder that was downloaded.
+    """
 
     preset: str
     training_questions: int
-    choices: Mapping[str, Any]  # the settings that the user gave, by name; unrelated to `Setting.choices`
-    has_hub_encoder: bool = False  # whether the images went through an encoder that was downloaded
+    choices: Mapping[str, Any]
+    has_hub_encoder: bool = False
 
 
 class Settings(SimpleNamespace):
@@ -205,11 +212,18 @@ GENERAL = {
     ),
     "init_from": Setting("", "a finished run from whose weights this one starts"),
     "epochs": Setting(30, "passes over the training questions", low=1, high=100_000),
-    "keep": Setting("last", "which epoch becomes the model", choices=("best", "last"), small="best"),
+    "keep": Setting(
+        "last",
+        "which epoch becomes the model; under best, an earlier one must lead on val by over a standard error",
+        choices=("best", "last"),
+        small="best",
+    ),
     "batch_size": Setting(512, "questions per optimiser step, over all processes", low=1, high=65_536, small=64),
     "accumulate": Setting(1, "parts in which a batch is computed, to save memory", low=1, high=65_536),
     "batches": Setting(
-        "shuffled", "the order of questions; grouped keeps an image's together", choices=("shuffled", "grouped")
+        "shuffled",
+        "the order of questions; grouped keeps an image's together, which is faster but can change accuracy",
+        choices=("shuffled", "grouped"),
     ),
     "optimiser": Setting(
         "adamax",

@@ -1,10 +1,17 @@
 """Writes and reads prepared data: the folder in which `fastvqa.prepare` keeps a data set.
 
-The folder holds:
+The folder appears only when it is whole. Until then, the work is in `DATA.partial`, or in `DATA/.partial` if DATA was
+an empty folder. It holds:
 
-- `data.json`, the manifest, which describes the rest and has its checksums;
-- `NAME.split.safetensors` for each split, with the columns of its questions (see `fastvqa.data.question_file`);
-- the files of the feature store (see `fastvqa.data.store`), unless the data has no images.
+- `data.json`: the format, the splits with their checksums, the rule for question types, and the encoder.
+- `NAME.split.safetensors` for each split: a column for each field of its questions, as its distinct values and a code
+  for each row. `fastvqa.data.question_file` describes the tensors.
+- `images.safetensors`: a column for each fact about the images, such as their names, sizes, paths and hashes.
+  `FeatureStore.open(folder).entries`, from `fastvqa.data.store`, reads it.
+- `features.f16` and `boxes.f32`: flat little-endian arrays [regions, width] and [regions, 4], in the order of the
+  images, fit for `numpy.memmap`. Boxes are fractions of the image's sides.
+- `means.f32`: the mean feature of each image that has more than one region.
+- `pictures/`: the images that came inside the files of questions.
 """
 
 import hashlib

@@ -118,6 +118,10 @@ def predict(model: VQAModel, data: TensorData) -> Tensor:
 
     It puts the model in evaluation mode. Kernels that disagree with plain PyTorch on the first batch are not used.
 
+    Args:
+        model: What `build_model` returned.
+        data: The questions. They need no answers.
+
     Raises:
         InputError: If the data does not suit the model, or the model's output is not finite.
     """

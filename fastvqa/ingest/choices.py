@@ -1,12 +1,19 @@
 """Reads the choices of a multiple-choice question, and finds the choice that an answer names.
 
-A notation is the way in which a file's answers name their choices. With the choices heron and crow, the answer crow is
-"crow" in the notation `text`, "B" in `letter`, "1" in `from-0` and "2" in `from-1`. To resolve an answer is to
-replace it by the text of the choice that it names.
+Choices are a list in one column, or columns of their own, such as `A`, `B`, ... or `option1`, `option2`, ... Labels
+such as `A:` are dropped from them. Where a file lists only the wrong choices, as Visual7W does, give `--column
+wrong_choices=NAME`. A question without choices is an open one.
 
-One rule finds a file's notation, from the answers that name a choice in any. If most are not numbers, it is `letter`
-or `text`, whichever fits more. Otherwise it must fit them all. Where that leaves no notation, or two that name
-different choices, the user must say which.
+A notation is the way in which a file's answers name their choices. With the choices heron and crow, the answer crow is
+"crow" in the notation `text`, "B" in `letter`, "1" in `from-0` and "2" in `from-1`.
+
+The notation is found from the answers that name a choice in any. If most are not numbers, it is `letter` or `text`,
+whichever fits more. Otherwise it must fit them all, since a failed call to a model may have written a 0. Where that
+leaves no notation, or two that name different choices, you are asked for `--choice-answers` or `--choice-predictions`.
+
+Implementation:
+
+To resolve an answer is to replace it by the text of the choice that it names.
 """
 
 import re

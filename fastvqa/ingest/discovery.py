@@ -1,5 +1,16 @@
 """Finds the files of each split in a data set's folder, and reads them.
 
+- In a folder, a file belongs to a split if its name or its folder's name plainly says `train`, `val` (or `dev`) or
+  `test`. A split may have one file, a file of questions and one of answers, or shards. If the folder itself has no such
+  file, its `data`, `questions`, `annotations` and `qas` folders are searched, and those named for a split.
+- VQA's official val is what papers report on, so it becomes `test_val`. `eval` becomes `val` only beside a `test`.
+- One file is divided by its split column, or by its sheets or keys if they are named for splits. Otherwise it is all
+  `train`.
+- A split column is followed inside `train.csv` too, unless you give `--column split=`. It is refused if it sends rows
+  to a split that has a file of its own.
+
+Implementation:
+
 A file belongs to a split if its name or its folder's name says so, as in `val_questions.json` or `train/0.parquet`.
 Whether it holds questions is decided by its content. A split may be spread over shards, which are files such as
 `train-00001-of-00004.parquet`, and may have its questions in one file and their answers in another. A table of images

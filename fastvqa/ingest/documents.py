@@ -1,5 +1,13 @@
 """Opens a user's file as tables of flat records, whatever its format.
 
+A file is known by its content: CSV or other delimited text, JSON, JSON Lines, `.xlsx`, Parquet, Arrow, or a pickle or
+`.npy` file of plain records. Text and pickles may be gzipped.
+
+Parquet and Arrow are the quickest to read. Large JSON files are quick too if their records have the same fields, and
+hold no fractions or nulls. Questions are held in memory, and features are streamed.
+
+Implementation:
+
 The format is recognised from the content, so a suffix is not needed. Its one effect is that text in a .json or .jsonl
 file is always taken for JSON. JSON is parsed here, and the other formats go to `columnar`, `workbooks` and
 `spreadsheets`.

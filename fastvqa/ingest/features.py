@@ -1,8 +1,25 @@
 """Lists and reads the region features that other tools made.
 
-The formats are the TSV files of bottom-up attention and LXMERT, HDF5 files with an index, the LMDB databases of MMF and
-ViLBERT, and folders with one array file for each image. Listing decodes no features, so that missing images can be
-reported before the slow work begins.
+`--features` takes any of these:
+
+- Prepared data. Beside `--images`, an image is looked up there by its content, and encoded only if it is new or
+  changed. One that is not in `--images` is taken by its name.
+- The TSV files of bottom-up attention or LXMERT.
+- HDF5 files with `image_features`, and optionally `image_bb` and `pos_boxes`. Give each with its index from image id to
+  row, as JSON or a pickled dict.
+- The `.lmdb` folders of MMF or ViLBERT.
+- A folder with a `.npy`, `.npz` or `.pth` file for each image. Features are named `features` or `x`, and boxes `boxes`
+  or `bbox`. MMF's `NAME_info.npy` gives its boxes.
+
+An array is `[width]`, `[regions, width]`, `[h, w, width]` or `[width, h, w]`, perhaps in a batch of one. A grid's width
+must be its longest axis. A shape that may be transposed is refused. Images may differ in their number of regions.
+
+A model accepts only features of the same width and `--features-name`. Unnamed ones are compared by their values, and
+refused if they look like another extractor's. If only your images differ, give `--features-name 'imported features'`.
+
+Implementation:
+
+Listing decodes no features, so that missing images can be reported before the slow work begins.
 """
 
 import base64

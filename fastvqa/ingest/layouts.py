@@ -9,6 +9,12 @@ Data sets nest their questions in many ways:
     [{"image": "a.jpg", "qas": [...]}, ...]       lists inside the record of their image
     {"question": [...], "answer": [...]}          parallel columns
 
+A question inherits the fields of whatever it lies under. Lists of questions and of annotations are joined by id.
+LLaVA's conversations, a chat's messages and Label Studio's exports are read too. A table of ids and `file_name`s, such
+as COCO's `images`, gives the file for each image id.
+
+Implementation:
+
 `RecordFlattener` walks down such a tree. A node is any value in it. A node is either a record or has children, and
 each child inherits fields from the nodes above it, such as the name of its image. What the tree says through its keys
 becomes columns: KEY for a question's id, PARENT for its image, and SECTION for its split.

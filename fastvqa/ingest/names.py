@@ -1,8 +1,17 @@
 """Matches the name by which a question gives its image to the name of a file or of a row of features.
 
-The two are often written differently. A question may say `9` or `images/9.PNG` for the file `9.png`, or `9` for
-`train2014/COCO_train2014_000000000009.jpg`. A source, such as a folder of images, offers names. A question's name is
-matched only if exactly one offered name fits it best.
+A question's image name matches the file whose path ends in it, so `test/0.jpg` is never `train/0.jpg`. A name that
+matches two files is refused. Only these may differ:
+
+- Letter case, the kind of slash, and the suffix.
+- COCO's numbers: `9` is `000000000009.jpg` and `COCO_val2014_000000000009.jpg`, but `7` is not `007.jpg`.
+- Leading folders that all names share and the disk lacks, such as those of another machine. They are kept if they name
+  another split, or a folder beside `--images`.
+
+Implementation:
+
+A source, such as a folder of images, offers names. A question's name is matched only if exactly one offered name fits
+it best.
 """
 
 import os

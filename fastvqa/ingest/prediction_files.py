@@ -1,5 +1,24 @@
 """Reads another system's predictions, each with its question.
 
+A file is a list of records, or an object with a record or an answer under each id. Either may lie under a key such as
+`results`. A field inside a record has a dotted name, such as `result.outputs.0.text`. The roles are these:
+
+- `id` pairs a record with its question. Without one, its image and question do. Annotations without ids are numbered
+  from 0.
+- `prediction` is a reply, or a list of objects with an `answer` and a `score`, of which the best counts. A missing or
+  empty one is wrong.
+- `question`, if present, must hold the words of the annotations' question.
+- `confidence` is from 0 to 1. It is read as a percentage if most are above 1 and some above 10.
+- `logprob` is a natural logarithm, or a list with one for each token.
+- `abstained`: where it is true, the question is left out of the figures, and counted.
+- `score` is your own grade, from 0 to 1 or true and false. The accuracy is then the mean grade, and calibration counts
+  an answer as right from 0.5. Without annotations, give the log an `image` or a `group` column.
+
+A reply to a multiple-choice question is scored by the choice that it names. A file is refused if most of its replies
+name none, or if they are mostly sentences and no `--matching` is given.
+
+Implementation:
+
 For each role, such as "id", "prediction" or "confidence", `columns` lists the file's columns that could have it. The
 first is the one that is read. A bad row is a record that cannot be used. Bad rows are collected, and then reported
 together or left out under --skip-bad-rows.

@@ -1,8 +1,19 @@
 """Decides which column of a user's file holds what.
 
-A role is what a column is used for: the id, the image, the question, the answer and so on. Each role has a list of
-usual column names, which `--column ROLE=NAME` overrides. Names are compared without regard to case, spaces, hyphens
-or underscores.
+A role is what a column is used for. For each role, the first of its usual names that the file has wins, in any case and
+with any spacing. `--column ROLE=NAME` chooses another column, and `--column ROLE=` none. All records of a file must use
+the same column for a role.
+
+- `question` is required.
+- `answer` is one answer or a list. Columns `answer1`, `answer2`, ... are read as one list if all others have a role.
+- `image` is a name, the image itself as bytes or base64, or the id of a row that holds it.
+- `id` defaults to the row's number from 0. Ids keep their type, and a table's are numbers if all of them can be.
+- `split`: columns such as `subset` and `mode` count only if they hold a name such as `train`.
+- `group` names related images, such as one patient's. Empty cells, `none` and `n/a` name no group. A column called
+  `group` more often holds the arms of a trial, and so needs `--column group=group`.
+- `question_type` defaults to the question's opening words, where they start at least 0.5% and 20 of the training
+  questions. `answer_type` serves only to break down the accuracy.
+- `consensus` is the one answer that counts towards the vocabulary.
 """
 
 import re

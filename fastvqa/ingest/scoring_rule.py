@@ -1,12 +1,24 @@
 """Chooses the one rule by which all questions of a data set are scored.
 
-The rule has two parts, which --matching and --references can set:
+`--matching` says when an answer equals a reference:
 
-- The matching is how an answer is compared with a reference answer. "exact" ignores only case and spacing. "vqa" and
-  "textvqa" apply the normalisation of those challenges. "contains" does too, and lets a reply hold more words.
-- A question's several references are either annotators' "votes", so that an answer scores by how many gave it, or
-  "alternatives", each of which is right in full. This matters only from `MIN_CROWD_SIZE` references upwards.
-  As a "set", they become one answer.
+- `exact` ignores only case, spacing and curly quotes, so `B+` is not `B-`. It is the default for your own answers.
+- `vqa` also ignores punctuation, articles and the spelling of numbers. It is the default for annotators' records, and
+  where most questions have ten answers. Like VQA's own scorer, it asks for the exact string where four or more
+  annotators all gave the same one.
+- `textvqa` follows TextVQA's scorer, which makes no such exception.
+- `contains` is for another model's sentences. A reply is right if it holds a reference as whole words, and for yes and
+  no does not hold both. A mention does not count straight after a negation in English or Chinese, among alternatives,
+  or in a reply that is only a list.
+
+`--references` says what a question's several answers are:
+
+- `votes`: four or more are scored by VQA's rule. This is the default if three quarters of such lists look like votes,
+  by being annotators' records, having ten answers or having two repeats.
+- `alternatives`: each is right in full. This is the default if at most a quarter look like votes. In between, you are
+  asked for the flag.
+- `set`: together they are one answer, such as all the findings in a scan. A prediction must have them all and no other,
+  in any order. `prepare` makes each set one class, and `[]` is an answer too.
 """
 
 from collections.abc import Mapping, Sequence

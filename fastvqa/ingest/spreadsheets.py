@@ -1,5 +1,17 @@
 """Reads tables as people save them: rows of text cells under a header, perhaps with a title above it.
 
+A table may have commas, semicolons, tabs or `|` between its cells, a title, empty rows and repeated headers. Cells stay
+text, so `NA`, `007` and `1.50` are answers like any other. A list in a cell, such as `["red", "dark red"]`, is read as
+several answers.
+
+A workbook's numbers and times are read as the sheet shows them, though never rounded, and its dates as 2026-03-01. A
+cell that is merged over several rows stands in each.
+
+No encoding is guessed. `--encoding` applies to every text file without a byte-order mark, and a UTF-8 file that it
+would garble is refused.
+
+Implementation:
+
 `open_text` reads CSV and other delimited text. The functions that find the header and build the records also serve
 Excel workbooks. A role is what a column is used for, such as `question` or `answer`, and is known by the column's name.
 

@@ -100,7 +100,7 @@ class UpDn(Backbone):
             small="film",
         ),
     }
-    # Chosen on val; docs/results.md has the trials.
+    # Chosen on val; docs/benchmarks/accuracy.md has the trials.
     defaults = {
         "width": {"small": 512},
         "classifier": {"small": "shallow"},

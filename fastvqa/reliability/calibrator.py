@@ -125,6 +125,12 @@ class Calibrator:
     def load(cls, path: str | PathLike[str]) -> "Calibrator":
         """Read a calibrator from the JSON file that `save` or `python -m fastvqa.calibrate --predictions` wrote.
 
+        Args:
+            path: That file.
+
+        Returns:
+            The calibrator.
+
         Raises:
             InputError: If the file is no calibrator, is damaged, or comes from a newer fastvqa.
         """

@@ -1,8 +1,48 @@
 """Metrics of accuracy, calibration and selective prediction. Every figure is a fraction, computed in float64.
 
-An answer has a `score`, its VQA accuracy from 0 to 1, and is `correct` if it is a most frequent reference answer.
-In selective prediction, only the answers whose confidence reaches a threshold are given. Their fraction is the
-coverage, and 1 minus their mean score is the risk.
+`metrics.json` has these keys for each split, under `splits`. An answer is *correct* if it is a most frequent reference.
+Where only some answers are given, their fraction is the *coverage*, and 1 minus their accuracy is the *risk*.
+
+- `accuracy`: by VQA's rule, an answer scores `min(1, matches/3)`, averaged over leaving out each annotator in turn.
+  With fewer than four references, any match scores 1.
+- `accuracy_interval`: the two ends of a 95% interval for the accuracy on new groups of images, after Korn and Graubard.
+  It can be too narrow where a few groups hold nearly all the errors.
+- `accuracy_shuffled_pictures`: the accuracy when each question is asked of another image. A model "uses the images" if
+  this costs over a quarter of its accuracy, and over two standard errors. If only the first holds, there are too few
+  questions to tell.
+- `accuracy_rare`: the accuracy where the right answer was rarer in training than the mean answer to that type of
+  question.
+- `mean_confidence`: the fraction of its answers that the model expects to be correct.
+- `ece`, the expected calibration error (ECE): the mean gap between confidence and correctness, over 15 bins of equal
+  width. `ece_equal_mass` uses bins of equal mass, and `ece_vqa_score` takes the gap to VQA accuracy. `ece_consensus`
+  counts only VQA's `multiple_choice_answer` as correct.
+- `oc`, overconfidence (OC): the mean confidence of the answers that are not correct.
+- `auc` (AUC): the area under the curve of risk over coverage, as ever less confident answers are given. Lower is
+  better.
+- `coverage` (C@R): the largest coverage at which this split's risk is at most R. It uses hindsight, and so is no
+  guarantee.
+- `at_risk`: the `coverage` and the `risk` of the answers that `--risk R` gives.
+- `phi`, the effective reliability (Φ1, Φ10, Φ100): an answer earns its accuracy, or loses 1, 10 or 100 if that is 0.
+  Abstaining earns nothing, and its threshold is chosen on val.
+- `uncalibrated`: the figures before calibration.
+- `unfamiliar`: the fraction of questions that are out of distribution.
+- `related_to_training`: how many questions were trained on, or are about a trained image or group. It is null for an
+  export on other data. `groups_unchecked` is true if the groups were hashed under another secret key.
+- `fitted`: whether the run was calibrated on this split, whose figures then flatter it.
+
+Beside `splits` stand these:
+
+- `risk`: the guarantees that val supports. `calibration_notes` has any warnings about val.
+- `cross_validation`, under `--folds`: the `accuracy`, `accuracy_interval` and `ece` over all labels, and the
+  `learning_curve` from a quarter and a half of the groups. The interval is for the run's own model, so for K folds its
+  variance is multiplied by 1 + K/(K − 1), after Nadeau and Bengio. `calibrate` fits on val alone, and leaves this out.
+- `kept_epoch`, and `memory_weight`, which is the weight of the retrieval head.
+- `step`: `tuned` for the fused step, `captured` for the CUDA-graph step, or `plain` for the eager step.
+- `train_seconds`: the time of loading and stepping, without compiling and evaluating.
+
+Implementation:
+
+An answer's `score` is its VQA accuracy, from 0 to 1. Answers of equal confidence are given together.
 """
 
 from collections.abc import Sequence

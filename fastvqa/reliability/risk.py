@@ -45,7 +45,11 @@ class Guarantee:
     explanation: str
 
     def passes(self, confidence: Floats) -> NDArray[np.bool_]:
-        """Return whether an answer with each of these confidences may be given under the guarantee."""
+        """Return whether an answer with each of these confidences may be given under the guarantee.
+
+        Args:
+            confidence: [N], calibrated confidences.
+        """
         threshold = math.inf if self.threshold is None else self.threshold
         return confidence >= threshold
 

@@ -1,4 +1,24 @@
-"""The folder of one training run: what it holds, how far the run has come, and who may write to it."""
+"""The folder of one training run: what it holds, how far the run has come, and who may write to it.
+
+A run's folder holds:
+
+- `report.html`: how accurate the model is, whether it uses the images and what it can guarantee, with charts and its
+  most confident mistakes.
+- `metrics.json`: the figures, as fractions. It is written last.
+- `run.json`: the format, the settings, the content hashes of the data, and what the run started from.
+- `vocabulary.json`: the answers, words and question types.
+- `model.safetensors`: the weights, the calibration, the thresholds, the out-of-distribution check and any retrieval
+  head. `--resume` rebuilds it from the checkpoint if it is lost.
+- `backbone/`: a pretrained model's configuration and tokenizer, and any text encoder.
+- `seen.safetensors`: the training fingerprints. These are hashes of the images, groups and questions, and up to 128
+  numbers from each image's features.
+- `checkpoint.safetensors` and `best.safetensors`: the last weights with the optimiser, and the best epoch's weights. A
+  finished run needs them only for more epochs.
+- `heads.safetensors`: GLEN's last layers before factorising, for `calibrate --rank` and `--init-from`.
+- `out_of_fold.csv`, under `--folds`: every labelled question with the answer of a model that never saw it, in
+  `predict`'s columns, and its label's `suspicion`. A finished run needs `folds/` only to write its report again.
+- `tensorboard/`: each epoch's loss, and its accuracy on val.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress

@@ -1,6 +1,17 @@
 """Writes a model's answers as a file: JSON for a challenge's server, or a table for a spreadsheet.
 
-Every question keeps its place in the file, even one that was skipped because its image could not be read.
+A `.csv` file has the columns `question_id`, `image`, `question`, `references`, `answer`, `confidence`, `correct`,
+`accuracy`, `familiar`, `note` and `suggestion`. `correct` and `accuracy` are empty without references. Text that begins
+with `=`, `+`, `-` or `@` gets an apostrophe before it, so that no spreadsheet runs it as a formula.
+
+A JSON file lists `{question_id, answer}`, or `{image, answer}` for VizWiz, or `{questionId, prediction}` for GQA. With
+`--confidence`, `--top`, `--risk` or `--min-confidence`, each answer also has `familiar`, `note` and `suggestion`.
+
+Ids are written as they came. Without a column of ids, they are the rows' numbers from 0. A question keeps its place
+where the model abstains, with `abstained` set and no answer. So does one whose image was skipped under
+`--skip-bad-rows`, with the cause in `note`. `evaluate --predictions` reads either file back.
+
+While `predict` works, features wait in the folder `OUT.fastvqa-work`, which is then removed.
 """
 
 import json

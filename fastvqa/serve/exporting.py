@@ -1,7 +1,13 @@
 """Exports a finished run: a folder that answers with no network and no data, and that names no local path.
 
-An export is a run folder without its checkpoint and training fingerprints, but with the image encoder's weights and a
-model card.
+An export is a run folder without its checkpoints and training fingerprints, and with `(local)` in the place of each
+path. It adds:
+
+- `README.md`: a model card in the Hugging Face Hub's format.
+- `encoder/`: the image encoder's weights. They stay under their own licence, as a text encoder's do.
+- `model.onnx`, `model.onnx.data` and `onnx.json`, with `--onnx`. They hold the weights once more.
+
+To score an export, prepare data with `--encoder EXPORT`, and run `evaluate EXPORT --data DATA`.
 """
 
 import os

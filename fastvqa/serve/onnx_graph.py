@@ -1,6 +1,42 @@
 """One module for torch.onnx that holds the whole way from pixels and word ids to a calibrated answer.
 
-docs/exporting.md describes the graph's inputs and outputs. This module needs the libraries of the `onnx` extra.
+The graph takes B questions about U images, and computes in float32. Integers are int64. The constants that are named
+here are in `onnx.json`.
+
+To get a question's words, put it in Unicode's `normal_form`, fold its case, read `’` as `'`, and take the matches of
+`word_pattern`. Replace any that is in `typos`, join them by spaces, apply each pattern and replacement of `rewrites` in
+turn, and split again. There must be at least one word.
+
+The inputs are:
+
+- `words` [B, T]: the first `max_words` words, each as its place in `vocabulary.json` plus 2, or 1 if it is not there. 0
+  pads.
+- `phrases` [B, P]: the distinct CRC-32s, in UTF-8, of all words and of each two neighbours joined by a space. An empty
+  word stands before the first and after the last. −1 pads.
+- `sentence_tokens` [B, S], for a model with a text encoder: the ids that the file `tokenizer` gives to all words,
+  joined by spaces and followed by `ending`. −1 pads.
+- `tokens` [B, T], for a backbone with its own tokenizer: that tokenizer's ids plus 1. 0 pads.
+- `choices` [B, K], if val had choices: each distinct choice's place among the answers, or −2 if it is not there. Case
+  and spacing do not count, nor does what VQA's normalisation removes if `vocabulary.json` says `official`. −1 pads, and
+  a row of it is an open question. Of several unknown choices the first leads, so shuffle them.
+- `image` [B]: each question's row among the images. A model without images takes neither this nor the following.
+- `pixels` [U, side, side, 3]: RGB bytes, upright and on white, resized to `side` with Pillow's filter `resample`. Open
+  a JPEG file with `Image.draft` at `draft_side`, unless that is null. A backbone that reads pixels takes the floats of
+  its own `pixels` method instead.
+- `regions` [U, K, D], `boxes` [U, K, 4] and `counts` [U], in the place of `pixels` for imported features. They are zero
+  past each image's count, and boxes are fractions of the image's sides.
+
+The outputs are:
+
+- `answers` and `probabilities` [B, 5]: the best answers' places in `vocabulary.json`, and their chances in float64.
+  With C answers there, C + k is the question's choice k. −1 fills up, and a model with few answers has fewer columns.
+- `confidence` and `familiar` [B]: as in `Answer`.
+- `risk_score` [B]: for a risk R, take the last pair in `thresholds` whose risk is at most R. Answer only if the score
+  is at least that pair's threshold. If there is no such pair, abstain.
+
+Implementation:
+
+This module needs the libraries of the `onnx` extra.
 """
 
 import io

@@ -106,6 +106,8 @@ class Predictor:
     ) -> Answer:
         """Answer one question about one image.
 
+        The features of the last 32 images are kept, so a follow-up question encodes nothing.
+
         Args:
             question: The question's text.
             image: A path, a file opened for bytes, a PIL image, or an array [H, W] or [H, W, 3] in RGB order.
@@ -116,6 +118,9 @@ class Predictor:
             risk: Abstain wherever that is needed to guarantee this error rate among the answers given.
             min_confidence: In the place of `risk`, abstain below this confidence. That guarantees no error rate.
             top: How many of the best answers to list.
+
+        Returns:
+            The answer with its confidence, or the reason for abstaining.
 
         Raises:
             InputError: An input is missing or cannot be read, or the model cannot guarantee any risk.
@@ -138,6 +143,12 @@ class Predictor:
 
         The arguments are those of `ask`. Each of `images`, `features`, `boxes` and `choices` is either a list with an
         item for each question, or one value for all of them. Each distinct image is encoded once.
+
+        Returns:
+            An `Answer` for each question.
+
+        Raises:
+            InputError: As for `ask`. For an unreadable image, the message begins with its index, as in `images[7]`.
         """
         if isinstance(questions, str):
             raise InputError("ask_many takes a list of questions; for one, use ask")
@@ -161,6 +172,13 @@ class Predictor:
         """Return where the model looks to answer a question: boxes in the image, and a weight for each.
 
         The arguments are those of `ask`.
+
+        Returns:
+            UpDn's own attention. For a backbone that has none, each weight is the fall in the answer's probability when
+            that region is hidden.
+
+        Raises:
+            InputError: As for `ask`, or if the model sees no images or its regions have no boxes.
         """
         questions, store = self._model_inputs([question], [image], [features], [boxes], [choices])
         if store is None:

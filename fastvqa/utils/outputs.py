@@ -1,5 +1,11 @@
 """Writes the files and folders that a user names as a command's output.
 
+No command overwrites anything of yours. An output that exists is refused before any work, and so is one that another
+command is writing. There are three exceptions: an empty folder is filled, `train --resume` goes on with its run, and
+`evaluate --report` replaces a report that fastvqa wrote.
+
+Implementation:
+
 An output is built as a draft beside its final place, under a lock that keeps other processes out, and takes its name
 only once it is whole. Nothing that the user had is ever overwritten or deleted.
 """

@@ -1,5 +1,20 @@
 """Chooses how to run a pretrained vision model: the fastest way whose features agree with those of transformers.
 
+The encoder's features may differ from float32's by 7% in `int8`, 5% in `bf16` and 0.5% in `fp32`. That is checked on
+two of your images. `--precision auto` starts with int8 on x86 with AVX2 and no AMX, and on ARM with `sdot` under Linux.
+Elsewhere it starts with any native half precision. If the check fails, it tries the next precision, and last
+transformers itself. That happens to SigLIP under `--grid 0`, where no averaging smooths the rounding.
+
+Data and runs open on any machine, which may round otherwise by about as much as the precision does. A GPU uses half
+precision in the place of int8, and a T4 uses float32 in the place of bf16. A large JPEG file is decoded at a reduced
+size, so it gives slightly other features than the same image as an array.
+
+A run accepts data whose encoder has the same weights, grid and preprocessing, in any precision. It keeps to the
+encoder's commit on the hub. A model is refused if it gives two results for one image, as ViT-MAE does, or takes
+anything but one square, as SigLIP 2's NaFlex does.
+
+Implementation:
+
 There are two implementations. The fused encoder (`fastvqa.vision.vit`) is fast, and can work in int8, but knows only
 some families of models. The forward pass of transformers runs any model, and in float32 it is the reference.
 """

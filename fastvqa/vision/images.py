@@ -1,8 +1,31 @@
 """Decodes files, arrays and PIL images into 8-bit RGB images that look as a viewer would show them.
 
-An image is turned upright by its EXIF orientation, laid over white where it is transparent, and scaled down if it has
-more than 8 bits (see `fastvqa.vision.bit_depth`). `fastvqa.vision.tiff` and `fastvqa.vision.dicom` read their formats,
-and Pillow the rest.
+An image is known by its content, whatever its suffix: JPEG, PNG, TIFF, WebP, AVIF, JPEG 2000, BMP, GIF, PPM or DICOM.
+It is read as upright RGB. One that cannot be read is a bad row. `prepare` encodes all the others before it stops, so a
+second try with `--skip-bad-rows` is quick.
+
+- A transparent image is laid on white. If nothing shows there, it is laid on black, or loses its transparency.
+- With more than 8 bits, the brightest value becomes white. Integers up to 255 and floats up to 1 keep their brightness.
+  A narrow range, such as a CT's, is stretched from black to white.
+- Of a TIFF file, the first three bands are red, green and blue. A fourth that is almost nowhere opaque is taken for
+  infrared, and left out. NaN, infinity, float32's extremes and GDAL's no-data value are black.
+- A DICOM file gets its rescaling, its table or first window, and its polarity. Lossless JPEG and JPEG-LS need the
+  decoder that the message names. The file's patient becomes its questions' group, unless you give `--column group=`.
+  That is its `PatientID`, or else its `PatientName` or its study.
+- A file of several pages, slices or frames is a bad row: save the one that is meant. Of a pyramid, or a file with a
+  thumbnail, the main image is read.
+- HEIC, NIfTI, DNG, PDF, SVG and video are bad rows, whose message says what to convert them to. HEIC is left out
+  because the wheels of its reader hold code under the GPL.
+- A PIL image is read as Pillow decodes its current frame, so give a TIFF file, or colour of more than 8 bits, by its
+  path.
+
+`prepare` names the images that come out flat, which means that they span under 16 of the 256 levels. Such an image may
+be blank, or one hot pixel may have set its scale.
+
+Implementation:
+
+`fastvqa.vision.tiff` and `fastvqa.vision.dicom` read their formats, and Pillow the rest. `fastvqa.vision.bit_depth`
+scales what has more than 8 bits.
 """
 
 import io

@@ -1,4 +1,4 @@
-"""Every command of docs/reproduce.md, at toy size, on synthetic files with the published names and fields."""
+"""Every command of docs/how-to/reproduce.md, at toy size, on synthetic files with the published names and fields."""
 
 import base64
 import csv
@@ -27,7 +27,7 @@ VAL, MINIVAL, ADVQA = [*DEV, *TEST], range(202, 212), range(209, 212)
 
 
 def blocks(language):
-    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/reproduce.md").read_text(), re.S))
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/how-to/reproduce.md").read_text(), re.S))
 
 
 def commands():

@@ -27,7 +27,9 @@ def test_the_gpt2_example_follows_transformers_own_curve():
 def test_the_manuals_trainer_is_trainers_own_under_accumulation(tmp_path):
     """The batches have different numbers of labels, so a mean of their means would be wrong too."""
     transformers = pytest.importorskip("transformers")
-    (source,) = re.findall(r"```python\n(class FusedTrainer.*?)```", (ROOT / "docs/operators.md").read_text(), re.S)
+    (source,) = re.findall(
+        r"```python\n(class FusedTrainer.*?)```", (ROOT / "docs/how-to/swap-a-loss.md").read_text(), re.S
+    )
     names = {"fk": fk, "Trainer": transformers.Trainer}
     exec(source, names)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -1,4 +1,4 @@
-"""A user's own backbone, as docs/architecture.md shows it."""
+"""A user's own backbone, as docs/how-to/extend.md shows it."""
 
 from torch import nn
 

@@ -1,10 +1,27 @@
 """A head's loss on DTensors, with the classes sharded among the processes.
 
+Shard the weight and the bias with `Shard(0)`, or a low-rank `v` with `Shard(1)`. A weight in another placement is first
+moved to such shards. Shards may be uneven or empty, but must have the sizes that `torch.chunk` gives. Keep
+`class_weight` and `class_margin` as plain tensors. Labels count over all classes. `x` may be either of these:
+
+- A DTensor: one batch for all processes, as in tensor parallelism. The loss is that of the whole batch, as a DTensor.
+  The labels are DTensors too, or hold the whole batch. The call compiles with `fullgraph=True`.
+- A plain tensor: this process's own rows, as in data parallelism. The loss is that of these rows, and the head's
+  parameters get the mean gradient over the processes. The host waits once to learn the other batches' sizes.
+
+What the processes exchange does not grow with the classes. A second derivative raises an error.
+
+Under FSDP2, `AngularMarginLoss` and `LowRankHead` can be units of their own. Give a learned scale or margin the shape
+[1], since FSDP2 takes no 0-d parameter. If a language model's `lm_head` is such a unit, pass its weight to the loss
+without calling the layer, and it is never gathered.
+
+PyTorch 2.14's gloo back end has a data race in a DTensor's all-gather. So the first call with a DTensor switches that
+operator to a safe equivalent, for CPU tensors in the whole process.
+
+Implementation:
+
 Each process takes the whole batch against its own classes. They gather a few numbers for each row, and each then
 finishes the loss, as split.py describes. The backward pass sums x's gradient over the processes.
-
-If x is a DTensor, all processes share one batch, as in tensor parallelism. If it is a plain tensor, each has a batch
-of its own, as under FSDP, and those batches are joined first.
 """
 
 from functools import partial

@@ -98,7 +98,8 @@ def prefix_gru(
     """Embed sequences of words, run a GRU over them from a state of 0, and return the state after each last word.
 
     Padding costs no work, and on a CPU, sequences that begin alike share their steps. A word that is out of range
-    raises an error on a CPU, and fails a device assertion on a GPU.
+    raises an error on a CPU, and fails a device assertion on a GPU. There it tunes itself on the first call at each
+    power of two of the batch size, so call it once before capturing a CUDA graph.
 
     Args:
         words: The integer ids of B sequences, [B, T]. A sequence ends at its first 0.

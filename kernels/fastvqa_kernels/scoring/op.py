@@ -23,6 +23,9 @@ def row_max(logits: Tensor) -> tuple[Tensor, Tensor]:
 
     Returns:
         Each row's largest logit [B], and the first class that has it [B]. NaN counts as the largest.
+
+    Raises:
+        ValueError: If the logits have the wrong shape or no class.
     """
     logits = _checked_logits("logits", logits)
     if not _is_fused(logits):
@@ -45,6 +48,10 @@ def log_odds(logits: Tensor, classes: Tensor, temperature: float | Tensor = 1.0)
 
     Returns:
         [B], which is +inf for a row with no other class.
+
+    Raises:
+        ValueError: If the logits have the wrong shape or no class, `classes` has the wrong shape, or the temperature is
+            not positive.
     """
     logits = _checked_logits("logits", logits)
     classes = as_index("classes", classes)
@@ -70,6 +77,9 @@ def softmax_moments(logits: Tensor, temperature: float | Tensor = 1.0) -> tuple[
 
     Returns:
         The mean [B], less the row's largest logit so that it keeps its precision, and the variance [B].
+
+    Raises:
+        ValueError: If the logits have the wrong shape or no class, or the temperature is not positive.
     """
     logits = _checked_logits("logits", logits)
     _check_temperature("temperature", temperature)
@@ -101,6 +111,10 @@ def mixed_log_softmax(
 
     Returns:
         log softmax(log(mixture) / temperature), [B, C].
+
+    Raises:
+        ValueError: If the logits have the wrong shape or no class, the weight is not from 0 to 1, or a temperature is
+            not positive.
     """
     first = _checked_logits("first", first)
     second = _checked_logits("second", second)

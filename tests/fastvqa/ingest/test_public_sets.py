@@ -33,7 +33,7 @@ SETS = {
 
 
 def commands():
-    section = (ROOT / "docs/data.md").read_text().partition("## Public data sets")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/how-to/public-data.md").read_text()
     lines = re.findall(r"^python -m fastvqa.prepare (.*)", section.replace("\\\n", " "), re.M)
     return {words[-1].removeprefix("data/"): words for words in map(shlex.split, lines)}
 

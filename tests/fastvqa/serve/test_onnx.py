@@ -123,7 +123,7 @@ def test_updn_goes_through_under_every_method(flags, data, tmp_path, capsys):
 
 
 def feed_by_the_manual(folder, texts, regions):
-    """For a model on imported features, from docs/exporting.md's tables alone."""
+    """For a model on imported features, from docs/reference/output.md alone."""
     known, stored = (json.loads((folder / name).read_text()) for name in ("vocabulary.json", "onnx.json"))
     numbers = {word: number for number, word in enumerate(known["words"], 2)}
     rows = [re.findall(stored["word_pattern"], text.casefold()) for text in texts]
