@@ -9,8 +9,8 @@ Then open http://127.0.0.1:8000, or call one of these routes:
     POST /attention   A JPEG of the image, tinted where the model looks to answer the question.
     GET  /health      {"status": "ok"}, with whether the model needs an image, and the risks that it can guarantee.
 
-A POST takes `question`, and optionally `risk` and several `choices`, as `Predictor.ask` does. Send them with the image
-in a form, or send them in the address and the image as the body:
+A POST takes `question`, and optionally `risk` or `min_confidence`, and several `choices`, as `Predictor.ask` does. Send
+them with the image in a form, or send them in the address and the image as the body:
 
     curl -F image=@photo.jpg -F 'question=What colour is the bus?' -F risk=0.1 http://127.0.0.1:8000/ask
     curl --data-binary @photo.jpg 'http://127.0.0.1:8000/ask?question=What+colour+is+the+bus&risk=0.1'
@@ -57,6 +57,7 @@ class Fields(pydantic.BaseModel):
 
     question: str
     risk: float | None = None
+    min_confidence: float | None = None
     choices: list[str] | None = None
 
 

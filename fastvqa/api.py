@@ -101,12 +101,14 @@ class FileResults(Results):
     """One scored file of predictions or several. It has no `runs` or `folders`.
 
     Attributes:
+        files: The scored files.
         metrics: What `evaluate --json` prints: a dict like one split's entry in metrics.json or, for several files,
             one by each's path.
     """
 
     def __init__(self, files: Sequence[ScoredFile], split: str) -> None:
         super().__init__([])
+        self.files = list(files)
         self.rows = compare_files(files, split)
         if len(files) == 1:
             self.metrics = files[0].entry

@@ -8,9 +8,10 @@ from typing import Any
 
 from fastvqa import api
 from fastvqa.flags import add_reading_flags, run_parser
-from fastvqa.report import figures
+from fastvqa.report import findings, terminal
+from fastvqa.report.comparison import rows_of
 from fastvqa.settings import GENERAL
-from fastvqa.utils.console import log, run_command, show
+from fastvqa.utils.console import each_warning_once, log, run_command, show
 
 
 def parser() -> argparse.ArgumentParser:
@@ -41,14 +42,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command with these arguments, or else with those of the command line."""
     options = vars(parser().parse_args(arguments))
     as_json = options.pop("json")
-    metrics = api.calibrate(**options)
+    with each_warning_once() as warned:
+        metrics = api.calibrate(**options)
+    log("")
     if as_json:
         show(json.dumps(metrics, indent=1))
     elif options["run"]:
-        show("\n".join([*figures.verdict(metrics), "", figures.run_heading(options["out"], metrics)]))
-        show(figures.confidence_text(metrics["risk"], metrics["splits"]))
+        show(terminal.run_findings_text(options["out"], metrics, warned) + "\n")
+        show(terminal.confidence_text(metrics["risk"], metrics["splits"]))
     else:
-        show(figures.confidence_text(metrics["risk"], {options["predictions"][0].name: metrics}))
+        entries = {options["predictions"][0].name: metrics}
+        show(terminal.findings_text(findings.of_files([metrics], rows_of(entries))) + "\n")
+        show(terminal.confidence_text(metrics["risk"], entries))
     log(f"\nwritten: {options['out']}")
 
 

@@ -10,9 +10,10 @@ from fastvqa import api
 from fastvqa.flags import add_reading_flags, run_parser
 from fastvqa.reliability import metrics
 from fastvqa.reliability.prior import PRIORS
-from fastvqa.report import figures
+from fastvqa.report import terminal
+from fastvqa.report.comparison import rows_of
 from fastvqa.report.styles import STYLES
-from fastvqa.utils.console import run_command, show
+from fastvqa.utils.console import log, run_command, show
 
 
 def parser() -> argparse.ArgumentParser:
@@ -60,45 +61,32 @@ def main(arguments: Sequence[str] | None = None) -> None:
         show(results.table(style))
     elif runs:
         _show_runs(results, with_guarantees=options["risk"] is not None)
-    elif len(results.rows) == 1:
-        _show_predictions(options["predictions"][0].name, results.metrics, with_guarantees=bool(options["calibrator"]))
     else:
         _show_files(results, with_guarantees=bool(options["calibrator"]))
 
 
-def _show_files(results: api.Results, with_guarantees: bool) -> None:
-    """Print the table that compares several files of predictions."""
-    show(f"\n{results.table()}")
+def _show_files(results: api.FileResults, with_guarantees: bool) -> None:
+    """Print the figures of one file of predictions, or the table that compares several."""
+    log("")  # after the notes on how the files were read
+    show(terminal.files_text([file.entry for file in results.files], results.rows))
     if with_guarantees:
-        for name, entry in results.metrics.items():
-            show(figures.confidence_text(entry["risk"], {name: entry}))
-
-
-def _show_predictions(file_name: str, entry: dict[str, Any], with_guarantees: bool) -> None:
-    """Print the figures of a file of predictions, from an `entry` like that of a split in metrics.json."""
-    show(figures.splits_text({file_name: entry}, "predictions", with_types=True))
-    for unanswered in ("abstained", "missing"):
-        if unanswered in entry:
-            show(f"{unanswered}: {entry[unanswered]:,}")
-    if with_guarantees:
-        show(figures.confidence_text(entry["risk"], {file_name: entry}))
+        for file in results.files:
+            show(f"\nGuarantees of {file.path}\n")
+            show(terminal.confidence_text(file.entry["risk"], {file.path.name: file.entry}))
 
 
 def _show_runs(results: api.Results, with_guarantees: bool) -> None:
     """Print one run's figures, or the table that compares several."""
     if len(results.runs) == 1:
-        show(figures.run_text(results.runs[0].name, results.metrics, with_types=True))
+        show(terminal.run_text(results.runs[0].name, results.metrics))
+        if types := terminal.types_text(rows_of(results.metrics["splits"])):
+            show(f"\n{types}")
     else:
-        for run in results.runs:
-            show(figures.run_heading(run.name, run.metrics))
-        show(f"\n{results.table()}")
-        for run in results.runs:
-            for note in figures.overlap_notes(run.metrics):
-                show(f"{run.name}: {note}")
+        show(terminal.runs_text(results.runs, results.rows))
     if with_guarantees:
         for run in results.runs:
-            show(f"\n{run.name}:")
-            show(figures.confidence_text(run.metrics["risk"], run.metrics["splits"]))
+            show(f"\nGuarantees of {run.name}\n")
+            show(terminal.confidence_text(run.metrics["risk"], run.metrics["splits"]))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from fastvqa.engine.plugins import ROLES, flag_settings, read_config
 from fastvqa.flags import DEVICE_HELP
 from fastvqa.methods.glen_settings import ENSEMBLE
 from fastvqa.settings import GENERAL, Setting, flag
-from fastvqa.utils.console import log, run_command, show
+from fastvqa.utils.console import each_warning_once, log, run_command, show
 from fastvqa.utils.errors import InputError
 
 
@@ -86,16 +86,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = vars(parser(settings).parse_args(arguments))
     # Imported only now, so that --help and a mistyped flag do not wait for them.
     from fastvqa import api
-    from fastvqa.report import figures
+    from fastvqa.report import terminal
     from fastvqa.runs.folder import RunFolder
 
-    results = api.train(**options)
+    with each_warning_once() as warned:
+        results = api.train(**options)
+    log("")
     if options["seeds"]:
-        show(results.table())
+        show(terminal.runs_text(results.runs, results.rows, warned))
     else:
-        show(figures.run_text(results.folders[0], results.metrics))
+        show(terminal.run_text(results.folders[0], results.metrics, warned))
     reports = [str(RunFolder(folder).report) for folder in results.folders]
-    log(f"\nreport: {', '.join(reports)}")
+    log(f"\nreport, with charts and the worst mistakes: {', '.join(reports)}")
     tables = [RunFolder(folder).out_of_fold for folder in results.folders]
     if tables[0].exists():
         log(f"labels to check: {', '.join(map(str, tables))}")

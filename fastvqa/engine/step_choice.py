@@ -20,7 +20,7 @@ from fastvqa.engine.optimiser import ApexOptimiser, FusedStepOptimiser, Optimise
 from fastvqa.engine.sampler import BatchSampler
 from fastvqa.engine.step import CUDAGraphStep, Step
 from fastvqa.methods.model import VQAModel
-from fastvqa.utils.console import log, warn
+from fastvqa.utils.console import debug, log, warn
 from fastvqa.utils.distributed import rank, world_size
 from fastvqa.utils.errors import InputError, one_line
 
@@ -117,5 +117,6 @@ def _checked_step(model: VQAModel, sampler: BatchSampler, dtype: torch.dtype, co
                 "Try --no-compile, or FASTVQA_BACKEND=reference for plain PyTorch"
             ) from error
         raise UnusableStep(f"it cannot be built here: {one_line(error)}") from error
-    log("first batch against plain PyTorch: " + ", ".join(f"{name} {error:.0e}" for name, error in errors.items()))
+    log("checked: on the first batch, the fast kernels agree with plain PyTorch")
+    debug("errors against plain PyTorch: " + ", ".join(f"{name} {error:.0e}" for name, error in errors.items()))
     return step

@@ -119,4 +119,4 @@ class Trainer:
             how.append("compiled")
         if world_size() > 1:
             how.append(f"{world_size()} processes")
-        return f"{settings.method} on {settings.backbone}, preset {settings.preset}; {', '.join(how)}"
+        return f"training {settings.method} on {settings.backbone} (preset {settings.preset}; {', '.join(how)})"

@@ -1,82 +1,38 @@
-"""A run's figures as tables and as sentences, for the terminal, the HTML pages and the model card.
+"""A run's figures as tables, for the terminal, the HTML pages and the model card. `meanings` explains their headings.
 
 The inputs are parts of metrics.json, or `Row`s that are made from them. A row's figures go by their path in a split's
-entry, as in "coverage/0.1". The terms in the headings:
-
-- Coverage is the fraction of questions that the model answers, and risk the error rate among those answers.
-- ECE is the expected calibration error, OC the mean confidence of wrong answers, and AUC the area under the
-  risk–coverage curve.
-- C@R is the largest coverage at risk R, found with hindsight. Φc is the effective reliability if an error costs c.
-- A risk guarantee is a threshold, tested on val, above which the risk stays within a bound. Its JSON key is "promises".
-- A split is "fitted" if the confidence was fitted on it, so that its figures flatter the model.
+entry, as in "coverage/0.1". A risk guarantee is a threshold, tested on val, above which the error rate stays within a
+bound. Its JSON key is "promises".
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastvqa.reliability.interval import INTERVAL_LEVEL
 from fastvqa.reliability.metrics import COSTS, RISKS
-from fastvqa.report.comparison import Difference, Row, Spread, rows_of, scored_entries
+from fastvqa.report import meanings
+from fastvqa.report.comparison import Difference, Row, Spread
 from fastvqa.utils.console import Table
 
 Metrics = dict[str, Any]  # the object of metrics.json, or one of the objects in it
 
-_MIN_SHUFFLE_LOSS = 0.25  # a model that uses the images loses this fraction of its accuracy when they are shuffled
 _MAX_TYPE_COLUMNS = 4  # answer types that may each have a column in a summary
-_COMPARED_RISKS = (0.1, 0.2)  # at which a comparison shows the coverage
 _ERROR_COLUMNS = {"ECE": "ece", "OC": "oc", "AUC": "auc"}
 _METHOD_NAMES = {"adavqa": "AdaVQA", "rmlvqa": "RMLVQA", "glen": "GLEN"}
 _PRIOR_NAMES = {"uniform": "uniform", "estimate": "estimated (transductive)"}
 
 
-def run_text(name: object, metrics: Metrics, with_types: bool = False) -> str:
-    """Return what `train` and `evaluate` print for one run: its verdict, any warnings, and its tables."""
-    steps = f"{metrics['steps']:,} steps"
-    if metrics["skipped_steps"]:
-        steps += f" ({metrics['skipped_steps']:,} skipped as not finite)"
-    lines = [
-        *verdict(metrics),
-        *learning_curve_notes(metrics),
-        *overlap_notes(metrics),
-        *metrics.get("calibration_notes", ()),
-        "",
-        run_heading(name, metrics),
-        f"  {steps} in {metrics['train_seconds']:.1f} s on back end {metrics['backend']}",
-        splits_text(scored_entries(metrics), "split", with_types),
-    ]
-    return "\n".join(lines)
-
-
-def splits_text(splits: dict[str, Metrics], label: str, with_types: bool) -> str:
-    """Return the summary table of the splits as text, with `label` as the heading of their names.
-
-    Under `with_types`, tables of the accuracy by answer type and by question type follow.
-    """
-    rows = rows_of(splits)
-    tables = [summary_table(rows, label)]
-    if with_types:
-        tables += [type_table(rows, "answer"), type_table(rows, "question")]
-    return "\n".join(f"\n{table}" for table in tables if table.lines)
-
-
-def confidence_text(guarantees: Metrics, splits: dict[str, Metrics]) -> str:
-    """Return the tables of calibration and of risk guarantees as text. `guarantees` is "risk" in metrics.json."""
-    parts = [calibration_table(rows_of(splits)), guarantee_table(guarantees, splits), guarantee_note(guarantees)]
-    return "\n" + "\n\n".join(map(str, parts))
-
-
-def summary_table(rows: Sequence[Row], label: str = "split") -> Table:
-    """Return the main figures of each split, with `label` as the heading of the splits' names."""
-    columns = {label: [row.split_label for row in rows]}
-    columns |= _figure_columns(rows, {"questions": "questions"})
-    columns |= _accuracy_columns(rows)
+def summary_table(rows: Sequence[Row]) -> Table:
+    """Return a line for each figure that the rows have, with a column for each row and then the figure's meaning."""
+    figures = _figure_columns(rows, {"questions": "questions"}) | _accuracy_columns(rows)
     paths = _answer_type_columns(rows)
     paths |= {"confidence": "mean_confidence"}
     paths |= _ERROR_COLUMNS
     paths |= {f"C@{risk:.0%}": f"coverage/{risk}" for risk in RISKS}
     paths |= {f"Φ{cost}": f"phi/{cost}" for cost in COSTS}
-    return _table(columns | _figure_columns(rows, paths))
+    figures |= _figure_columns(rows, paths)
+    lines = [[name, *cells, meanings.meaning(name)] for name, cells in figures.items() if any(cells)]
+    return Table(["figure", *(row.split_label for row in rows), "meaning"], lines, ends_in_text=True)
 
 
 def comparison_table(rows: Sequence[Row]) -> Table:
@@ -92,9 +48,20 @@ def comparison_table(rows: Sequence[Row]) -> Table:
         **_accuracy_columns(rows),
         f"difference [{INTERVAL_LEVEL:.0%}]": [_difference_cell(row.difference) for row in rows],
     }
-    coverages = {f"answered at {risk:.0%}": f"at_risk/{risk}/coverage" for risk in _COMPARED_RISKS}
+    coverages = {f"answered at {risk:.0%}": f"at_risk/{risk}/coverage" for risk in meanings.COMPARED_RISKS}
     columns |= _figure_columns(rows, _answer_type_columns(rows) | _ERROR_COLUMNS | coverages)
     return _table(columns, labels=2)
+
+
+def comparison_parts(rows: Sequence[Row]) -> list[Table]:
+    """Return `comparison_table` in parts that fit a screen: the figures of accuracy, and any of confidence."""
+    table = comparison_table(rows)
+    if "ECE" not in table.header:
+        return [table]
+    column = table.header.index("ECE")
+    accuracy = [cells[:column] for cells in (table.header, *table.lines)]
+    confidence = [[*cells[: table.labels], *cells[column:]] for cells in (table.header, *table.lines)]
+    return [Table(header, lines, table.labels) for header, *lines in (accuracy, confidence)]
 
 
 def type_table(rows: Sequence[Row], kind: str) -> Table:
@@ -133,9 +100,9 @@ def guarantee_table(guarantees: Metrics, splits: dict[str, Metrics]) -> Table:
         header += [f"{name} coverage", f"{name} risk"]
     lines = []
     for risk, guarantee in guarantees["promises"].items():
-        line = [_risk_text(float(risk))]
+        line = [risk_text(float(risk))]
         if guarantee["threshold"] is None:
-            line.append(f"no: {_why_not_guaranteed(guarantee)}")
+            line.append(f"no: {why_not_guaranteed(guarantee)}")
             line += [""] * (len(header) - len(line))
         else:
             line += ["yes", percent(guarantee["coverage"])]
@@ -146,7 +113,7 @@ def guarantee_table(guarantees: Metrics, splits: dict[str, Metrics]) -> Table:
     return Table(header, lines, labels=2)
 
 
-def _why_not_guaranteed(guarantee: Metrics) -> str:
+def why_not_guaranteed(guarantee: Metrics) -> str:
     """Say in a few words why a risk has no threshold."""
     if guarantee["questions_needed"]:
         return f"val needs about {guarantee['questions_needed']:,} questions"
@@ -160,7 +127,8 @@ def percent(fraction: float | None) -> str:
     return "" if fraction is None else f"{100 * fraction:.2f}"
 
 
-def _risk_text(risk: float) -> str:
+def risk_text(risk: float) -> str:
+    """Return a risk in percent, with no needless digit."""
     return f"{100 * risk:g}%"
 
 
@@ -217,121 +185,29 @@ def _answer_type_columns(rows: Sequence[Row]) -> dict[str, str]:
     return {f"({name})": path for name, path in types.items()}
 
 
-def run_heading(name: object, metrics: Metrics) -> str:
-    """Return the run's name, with its description on a second line."""
-    return f"{name}\n  {describe(metrics)}"
-
-
 def describe(metrics: Metrics) -> str:
     """Return one line that names the run's method, its data, its calibration and any correction of the prior."""
-    method = _method_name(metrics["method"])
+    method = method_name(metrics["method"])
     if "members" in metrics:
         rank = f"rank {metrics['rank']}" if metrics["rank"] else "not factorised"
-        method += f" ({metrics['members']} × {_method_name(metrics['member'])}, {rank})"
+        method += f" ({metrics['members']} × {method_name(metrics['member'])}, {rank})"
     description = f"Method: {method}. Data: {metrics['data']}. Calibration: {metrics['calibration']}."
     if metrics["prior"] != "train":
         description += f" Answer prior: {_PRIOR_NAMES[metrics['prior']]}."
     return description
 
 
-def _method_name(method: str) -> str:
+def describe_training(metrics: Metrics) -> str:
+    """Return a sentence on how long the run trained, and on what."""
+    steps = f"{metrics['steps']:,} steps"
+    if metrics["skipped_steps"]:
+        steps += f" ({metrics['skipped_steps']:,} skipped as not finite)"
+    return f"Training took {steps} and {metrics['train_seconds']:.1f} s on back end {metrics['backend']}."
+
+
+def method_name(method: str) -> str:
+    """Return a method's name as its paper spells it."""
     return _METHOD_NAMES.get(method, method)
-
-
-def verdict(metrics: Metrics) -> list[str]:
-    """Return three sentences: how accurate the model is, whether it uses the images, and what risk it guarantees.
-
-    The first two are about the first split that was not fitted, if there is one. Any cross-validation leads the first
-    sentence, and takes the place of a fitted split.
-    """
-    splits = metrics["splits"]
-    unfitted = [name for name, split in splits.items() if not split["fitted"]]
-    name = unfitted[0] if unfitted else next(iter(splits))
-    accuracies = []
-    if folds := metrics.get("cross_validation"):
-        accuracies.append(
-            f"Cross-validated in {folds['folds']} folds on {folds['questions']:,} labelled questions, "
-            f"the accuracy is {_accuracy_text(folds)}."
-        )
-    if unfitted or not folds:
-        accuracies.append(_accuracy_sentence(name, splits[name]))
-    return [" ".join(accuracies), _image_sentence(name, splits[name]), _risk_sentence(metrics["risk"])]
-
-
-def learning_curve_notes(metrics: Metrics) -> list[str]:
-    """Return a sentence on whether more labels would help, if the run has a learning curve."""
-    folds = metrics.get("cross_validation")
-    if not folds or not folds["last_gain"]:
-        return []
-    *_, fewer, more = folds["learning_curve"]
-    gain = folds["last_gain"]
-    if gain["low"] > 0:
-        conclusion = "More labels are likely to help"
-    else:
-        conclusion = "These images do not show that more labels would help"
-    return [
-        f"{conclusion}: from {fewer['questions']:,} labels to {more['questions']:,}, the accuracy changes by "
-        f"{100 * gain['mean']:+.1f} points ({INTERVAL_LEVEL:.0%} interval: {100 * gain['low']:+.1f} to "
-        f"{100 * gain['high']:+.1f})."
-    ]
-
-
-def _accuracy_sentence(name: str, split: Metrics) -> str:
-    sentence = f"On the {split['questions']:,} questions of {name}"
-    if split.get("related_to_training"):
-        sentence += f" ({split['related_to_training']:,} of which overlap training)"
-    sentence += f", the model's accuracy is {_accuracy_text(split)}"
-    if split.get("accuracy_rare") is not None:
-        sentence += f", and {split['accuracy_rare']:.1%} on those with a rare answer"
-    return sentence + "."
-
-
-def _accuracy_text(entry: Metrics) -> str:
-    """Return the accuracy with its interval, which the stored figures of an earlier release lack."""
-    text = f"{entry['accuracy']:.1%}"
-    if "accuracy_interval" in entry:
-        low, high = entry["accuracy_interval"]
-        text += f" ({INTERVAL_LEVEL:.0%} interval: {low:.1%} to {high:.1%})"
-    return text
-
-
-def _image_sentence(name: str, split: Metrics) -> str:
-    """Say whether the model uses the images, judged by its accuracy when each question gets another's image.
-
-    It gives the split's own accuracy too, since the sentence before it may be about cross-validation.
-    """
-    if "accuracy_shuffled_pictures" not in split:
-        return "Whether it uses the images was not tested."
-    shuffled = split["accuracy_shuffled_pictures"]
-    if shuffled is None:
-        return "It has no images to use."
-    accuracy = split["accuracy"]
-    loss = accuracy - shuffled
-    if loss <= _MIN_SHUFFLE_LOSS * accuracy:
-        return (
-            "It mostly answers from the question alone: with the images shuffled, "
-            f"it scores {shuffled:.1%} on {name}, against {accuracy:.1%}."
-        )
-    fall = f"with them shuffled, its accuracy on {name} falls from {accuracy:.1%} to {shuffled:.1%}"
-    standard_error = math.sqrt(accuracy * (1 - accuracy) / split["questions"])
-    if loss <= 2 * standard_error:
-        return f"There are too few questions to tell whether it uses the images: {fall}."
-    return f"It uses the images: {fall}."
-
-
-def _risk_sentence(guarantees: Metrics | None) -> str:
-    """State the strictest of the listed guarantees that holds, or say why none does. They come in order of risk."""
-    if not guarantees or not guarantees.get("promises"):
-        return "It has no risk guarantee."
-    for risk, guarantee in guarantees["promises"].items():
-        if guarantee["threshold"] is not None:
-            return (
-                f"An error rate of at most {_risk_text(float(risk))} can be guaranteed, with the model answering "
-                f"{guarantee['coverage']:.0%} of val; the lowest that can be guaranteed is "
-                f"{_risk_text(guarantees['lowest'])}."
-            )
-    risk, loosest = list(guarantees["promises"].items())[-1]
-    return f"No error rate of {_risk_text(float(risk))} or less can be guaranteed: {_why_not_guaranteed(loosest)}."
 
 
 def guarantee_note(guarantees: Metrics) -> str:
@@ -342,27 +218,6 @@ def guarantee_note(guarantees: Metrics) -> str:
     if guarantees["lowest"] == 1:
         return "Val supports no risk guarantee."
     return (
-        f"The lowest risk that val supports is {_risk_text(guarantees['lowest'])}. Each guarantee holds with "
-        f"{guarantees['certainty']:.0%} certainty. None applies to a split whose answers have other frequencies "
-        "than val's."
+        f"Each guarantee holds with {guarantees['certainty']:.0%} certainty. None applies to a split whose answers "
+        "have other frequencies than val's."
     )
-
-
-def overlap_notes(metrics: Metrics) -> list[str]:
-    """Return a sentence for each scored split that overlaps training, or that could not be checked for overlap."""
-    notes = []
-    for name, split in metrics["splits"].items():
-        overlapping = split.get("related_to_training", 0)
-        if overlapping is None:
-            notes.append(f"{name} was not checked for overlap: this model no longer knows what it was trained on.")
-        elif overlapping:
-            notes.append(
-                f"{overlapping:,} of the {split['questions']:,} questions of {name} were trained on, or are about "
-                "trained images or groups, so its figures do not hold for new images."
-            )
-        if split.get("groups_unchecked"):
-            notes.append(
-                f"The groups of {name} were hashed under another key than training's, so only its images were checked "
-                "for overlap. A copy of training's patients.key lets the groups be checked too."
-            )
-    return notes

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from fastvqa.report import figures
+from fastvqa.report import figures, findings, meanings
 from fastvqa.report.comparison import rows_of, scored_entries
 from fastvqa.report.styles import markdown_table, markdown_text
 from fastvqa.settings import Settings, is_import_path
@@ -44,7 +44,7 @@ def write_card(path: Path, model: ModelFacts, metrics: figures.Metrics) -> None:
     classes = {name: getattr(model.settings, name) for name in _CLASS_SETTINGS}
     # The thresholds that guarantee each error rate. The earliest runs lack the key, and others may hold None.
     guarantees = metrics.get("risk")
-    verdict = figures.verdict(metrics | {"risk": guarantees})  # sentences that sum up the results; they need the key
+    rows = rows_of(scored_entries(metrics))
     guarantee_table = ""
     guarantee_note = ""
     if guarantees:
@@ -59,8 +59,9 @@ def write_card(path: Path, model: ModelFacts, metrics: figures.Metrics) -> None:
         header=_yaml_header(model, metrics),
         description=figures.describe(metrics | {"data": model.training_data}),
         own_classes={name: value for name, value in classes.items() if is_import_path(value)},
-        verdict=[*verdict, *metrics.get("calibration_notes", ())],
-        summary_table=markdown_table(figures.summary_table(rows_of(scored_entries(metrics)))),
+        verdict=[*findings.verdict(metrics), *metrics.get("calibration_notes", ())],
+        summary_table=markdown_table(figures.summary_table(rows)),
+        footnote=meanings.footnote(rows),
         guarantee_table=guarantee_table,
         guarantee_note=guarantee_note,
     )

@@ -14,13 +14,16 @@ import jinja2
 from fastvqa.data.overlap import Overlap
 from fastvqa.data.question import Question
 from fastvqa.reliability.metrics import Outcomes, mean_by
-from fastvqa.report import figures
+from fastvqa.report import figures, findings, meanings
 from fastvqa.report.comparison import Row, ScoredFile, ScoredRun, group_by_experiment, rows_of, scored_entries
 from fastvqa.report.images import PageImage
 from fastvqa.utils.console import Table
 from fastvqa.utils.files import write_text
 
 Charts = dict[str, str]  # images as data URIs, by their captions
+
+_RELIABILITY = "Reliability: a true confidence lies on the dashed line. A larger dot holds more questions."
+_RISK_AND_COVERAGE = "Risk and coverage: the error rate as more questions are answered, the most confident first."
 
 # How layout.html begins, in this release and in earlier ones.
 _REPORT_START = re.compile(
@@ -72,6 +75,7 @@ def write_report(
     """
     metrics = run.metrics
     rows = rows_of(metrics["splits"])
+    summary_rows = rows_of(scored_entries(metrics))
     guarantees = metrics["risk"]
     setting_lines = [[name, str(value)] for name, value in vars(run.setup.settings).items()]
     type_tables = {}
@@ -80,11 +84,12 @@ def write_report(
     _render(
         path,
         "page.html",
-        title=figures.describe(metrics),
+        title=f"{figures.method_name(metrics['method'])} on {metrics['data']}",
+        description=f"{figures.describe(metrics)} {figures.describe_training(metrics)}",
         run=metrics,
-        verdict=figures.verdict(metrics),
-        overlap_notes=figures.overlap_notes(metrics),
-        summary_table=figures.summary_table(rows_of(scored_entries(metrics))),
+        found=findings.of_run(metrics),
+        summary_table=figures.summary_table(summary_rows),
+        footnote=meanings.footnote(summary_rows),
         overlaps={name: split.overlap for name, split in details.items() if split.overlap},
         guarantee_table=figures.guarantee_table(guarantees, metrics["splits"]) if guarantees else None,
         guarantee_note=figures.guarantee_note(guarantees) if guarantees else None,
@@ -92,7 +97,7 @@ def write_report(
         chart_sections=_run_charts(run, rows, rank_trials),
         type_tables=type_tables,
         mistakes={row.split_label: details[row.split].mistakes for row in rows},
-        curve_notes=figures.learning_curve_notes(metrics),
+        curve_notes=findings.learning_curve_notes(metrics),
         curve_chart=_learning_curve(metrics),
         suspects=suspects,
         settings_table=Table(["setting", "value"], setting_lines, labels=2),
@@ -106,13 +111,13 @@ def _run_charts(run: ScoredRun, rows: Sequence[Row], rank_trials: Sequence[Seque
     histories = {"": [run.history]}
     outcomes = {row.split_label: run.outcomes[row.split] for row in rows}
     sections = {
-        "Training": {
-            "Loss": charts.training_curves(histories, "loss", "training loss"),
-            "Accuracy on a sample of val": charts.training_curves(histories, "val_accuracy", "accuracy"),
-        },
         "Confidence": {
-            "Reliability; a dot's size shows its fraction of the questions": charts.reliability_diagram(outcomes),
-            "Risk and coverage": charts.risk_coverage(outcomes),
+            _RELIABILITY: charts.reliability_diagram(outcomes),
+            _RISK_AND_COVERAGE: charts.risk_coverage(outcomes),
+        },
+        "Training": {
+            "The loss, which training lowers": charts.training_curves(histories, "loss", "training loss"),
+            "Accuracy on a sample of val": charts.training_curves(histories, "val_accuracy", "accuracy"),
         },
     }
     chosen_rank = run.metrics.get("rank")
@@ -173,8 +178,8 @@ def write_comparison(path: Path, runs: Sequence[ScoredRun], rows: Sequence[Row])
         if not outcomes:  # cross-validation has only its figures
             continue
         split_charts[split] = {
-            "Reliability of each row's first seed": charts.reliability_diagram(outcomes),
-            "Risk and coverage of each row's first seed": charts.risk_coverage(outcomes),
+            _RELIABILITY: charts.reliability_diagram(outcomes),
+            _RISK_AND_COVERAGE: charts.risk_coverage(outcomes),
         }
         type_tables[split] = figures.type_table([row for row in rows if row.split == split], "question")
 
@@ -182,8 +187,9 @@ def write_comparison(path: Path, runs: Sequence[ScoredRun], rows: Sequence[Row])
         path,
         "comparison.html",
         title=f"Comparison of {len(runs)} runs" if len(runs) > 1 else "One run",
-        is_synthetic=any(run.metrics["synthetic"] for run in runs),
-        comparison_table=figures.comparison_table(rows),
+        found=findings.of_runs(runs, rows),
+        comparison_parts=figures.comparison_parts(rows),
+        footnote=meanings.footnote(rows),
         training_charts=training_charts,
         split_charts=split_charts,
         type_tables=type_tables,
@@ -199,13 +205,15 @@ def write_file_comparison(path: Path, files: Sequence[ScoredFile], rows: Sequenc
     outcomes = {str(file.path): file.outcomes for file in files if file.outcomes.confidence is not None}
     confidence_charts = {}
     if outcomes:
-        confidence_charts["Reliability"] = charts.reliability_diagram(outcomes)
-        confidence_charts["Risk and coverage"] = charts.risk_coverage(outcomes)
+        confidence_charts[_RELIABILITY] = charts.reliability_diagram(outcomes)
+        confidence_charts[_RISK_AND_COVERAGE] = charts.risk_coverage(outcomes)
     _render(
         path,
         "predictions.html",
         title=f"Comparison of {len(files)} files of predictions" if len(files) > 1 else "One file of predictions",
-        comparison_table=figures.comparison_table(rows),
+        found=findings.of_files([file.entry for file in files], rows),
+        comparison_parts=figures.comparison_parts(rows),
+        footnote=meanings.footnote(rows),
         confidence_charts=confidence_charts,
         type_tables={kind: figures.type_table(rows, kind) for kind in ("answer", "question")},
     )
@@ -227,4 +235,5 @@ def _render(path: Path, template: str, **values: Any) -> None:
     """Fill in a template from this folder, and write the page."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.globals["meanings"] = meanings
     write_text(path, environment.get_template(template).render(**values))

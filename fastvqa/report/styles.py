@@ -32,8 +32,7 @@ def markdown_table(table: Table) -> str:
     def line(cells: Sequence[str]) -> str:
         return "| " + " | ".join(markdown_text(cell) for cell in cells) + " |"
 
-    figure_columns = len(table.header) - table.labels
-    rule = ["---"] * table.labels + ["---:"] * figure_columns
+    rule = ["---:" if table.holds_figures(column) else "---" for column in range(len(table.header))]
     return "\n".join(line(cells) for cells in (table.header, rule, *table.lines))
 
 

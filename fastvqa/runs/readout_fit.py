@@ -13,7 +13,7 @@ from fastvqa.data.question import Question
 from fastvqa.data.questions import Questions
 from fastvqa.methods.model import VQAModel, derive_seed
 from fastvqa.models.updn import UpDn
-from fastvqa.utils.console import log
+from fastvqa.utils.console import debug
 
 _MAX_WORDINGS = 2048  # on which the regression is fitted
 _STANDARD_ERRORS = 2  # by which val must lose before the read-out's share is cut
@@ -59,7 +59,7 @@ def fit_readouts(model: VQAModel, train: Questions, val: Questions, score: Calla
     if is_new.any():
         _cut_harmful_shares([readout.share for readout in readouts], lambda: score(val[is_new]))
     share = float(first.sentence_readout.share)
-    log(f"{model.settings.text_encoder} gives {share:.0%} of the encoding of a question whose wording is new")
+    debug(f"{model.settings.text_encoder} gives {share:.0%} of the encoding of a question whose wording is new")
 
 
 def _wordings(train: Questions, known_words: set[str]) -> Questions:

@@ -29,6 +29,7 @@ from fastvqa.serve.predictor import Predictor
 from fastvqa.serve.redaction import redacted_model
 from fastvqa.settings import is_import_path
 from fastvqa.utils import hub
+from fastvqa.utils.console import log
 from fastvqa.utils.errors import InputError
 from fastvqa.utils.files import read_json, write_json
 from fastvqa.utils.outputs import atomic_directory
@@ -50,8 +51,11 @@ def export_run(folder: RunFolder, out: Path, onnx: bool, data: Path | None, keep
         keep_rare_words: Whether such a run may keep the words that few groups of its training questions used.
     """
     _check_exportable(folder, onnx)
+    step_count = 4 if onnx else 3
     with atomic_directory(out, manifest=folder.manifest.name) as draft:
+        log(f"step 1 of {step_count}: reading the run")
         trained, metrics = redacted_model(folder, data, keep_rare_words, scratch=draft)
+        log(f"step 2 of {step_count}: writing the model and its encoders")
         exported = RunFolder(draft, folder.trusted)
         config = trained.config
         if trained.needs_encoder:
@@ -63,9 +67,11 @@ def export_run(folder: RunFolder, out: Path, onnx: bool, data: Path | None, keep
             write_json(file, _without_paths(read_json(file)))
         metrics = metrics | {"backbone": config.settings.backbone}
         write_json(exported.metrics, metrics)
+        log(f"step 3 of {step_count}: checking that the export opens, and writing its model card")
         Predictor(draft, "cpu", *folder.trusted)  # opening it checks every tensor's checksum, and the encoder's hash
         write_card(draft / "README.md", _card_facts(out.resolve().name, trained, config, onnx), metrics)
         if onnx:
+            log(f"step 4 of {step_count}: making the ONNX graph, which takes longest")
             os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports its use to its makers
             from fastvqa.serve.onnx_export import add_onnx  # its libraries are optional
 

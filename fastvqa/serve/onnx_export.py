@@ -59,6 +59,7 @@ def add_onnx(exported: RunFolder, trained: TrainedModel) -> None:
         exported: The exported model.
         trained: The run that it came from.
     """
+    log("  answering questions with the run, to check the graph against")
     encoder = open_encoder(trained, precision="fp32") if trained.needs_encoder else None
     synthetic = _synthetic_case(trained, encoder)
     real = _val_case(trained, encoder)
@@ -98,8 +99,10 @@ def _write_and_run(
     for case in cases:
         feeds.append({name: tensor.numpy() for name, tensor in graph.inputs(*case).items()})
     try:
+        log("  tracing the model")
         graph.write(exported.path, graph.inputs(*example))
         del graph  # ONNX Runtime loads the weights again
+        log("  running the graph in ONNX Runtime")
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # print only fatal errors, since the others are also raised
         session = onnxruntime.InferenceSession(exported.path / GRAPH, options)

@@ -8,9 +8,11 @@ import gc
 import io
 import logging
 import os
+import shutil
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import NamedTuple, NoReturn
 
@@ -18,6 +20,7 @@ import regex
 import rich.table
 import torch
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -27,6 +30,8 @@ from fastvqa_kernels import BackendError
 # Control characters other than the newline, and lone surrogates.
 _UNPRINTABLE = regex.compile(r"[[\p{Cc}\p{Cs}]--\n]", regex.VERSION1)
 _UNLIMITED_WIDTH = 10_000
+_MAX_TEXT_WIDTH = 120  # of a paragraph, which is also its width in a file or a pipe
+_MIN_TEXT_COLUMN_WIDTH = 30
 
 
 class _StderrHandler(logging.Handler):
@@ -60,6 +65,17 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def text_width() -> int:
+    """Return the number of characters at which paragraphs are wrapped."""
+    return min(shutil.get_terminal_size(fallback=(_MAX_TEXT_WIDTH, 0)).columns, _MAX_TEXT_WIDTH)
+
+
+def debug(text: str) -> None:
+    """Log at the level DEBUG, which is hidden by default: a detail that only helps to trace a fault."""
+    if is_rank0():
+        _logger.debug(printable(text))
+
+
 def log(text: str) -> None:
     """Log a message about the work, at the level INFO."""
     if is_rank0():
@@ -70,6 +86,25 @@ def warn(text: str) -> None:
     """Log at the level WARNING: something that limits how far a result can be trusted, or a slower fallback."""
     if is_rank0():
         _logger.warning(printable(text))
+
+
+@contextmanager
+def each_warning_once() -> Iterator[set[str]]:
+    """Drop any warning that has been given within this context already. Yields the growing set of those given."""
+    warned: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        is_repeat = record.getMessage() in warned
+        warned.add(record.getMessage())
+        return not is_repeat
+
+    _logger.addFilter(is_new)
+    try:
+        yield warned
+    finally:
+        _logger.removeFilter(is_new)
 
 
 def show(text: str) -> None:
@@ -84,19 +119,32 @@ class Table(NamedTuple):
     header: Sequence[str]
     lines: Sequence[Sequence[str]]
     labels: int = 1  # the number of leading columns that hold names; the others hold figures, aligned right
+    ends_in_text: bool = False  # whether the last column holds text, which is aligned left and may be wrapped
+
+    def holds_figures(self, column: int) -> bool:
+        """Return whether the column with this index holds figures."""
+        is_text = self.ends_in_text and column == len(self.header) - 1
+        return column >= self.labels and not is_text
 
     def __str__(self) -> str:
         table = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for index, name in enumerate(self.header):
-            is_label = index < self.labels
-            table.add_column(Text(printable(name)), justify="left" if is_label else "right")
+            table.add_column(Text(printable(name)), justify="right" if self.holds_figures(index) else "left")
+        if self.ends_in_text:
+            table.columns[-1].max_width = self._room_for_text()
         for line in self.lines:
             cells = [Text(printable(cell)) for cell in line]
             table.add_row(*cells)
         console = Console(width=_UNLIMITED_WIDTH, color_system=None, force_jupyter=False)
         with console.capture() as capture:
             console.print(table)
-        return capture.get().removesuffix("\n")
+        return "\n".join(line.rstrip() for line in capture.get().removesuffix("\n").split("\n"))
+
+    def _room_for_text(self) -> int:
+        """Return the width that the other columns, each with its gap of two, leave to the last."""
+        *columns, _ = zip(self.header, *self.lines, strict=True)
+        taken = sum(max(map(cell_len, cells)) + 2 for cells in columns)
+        return max(text_width() - taken, _MIN_TEXT_COLUMN_WIDTH)
 
 
 def run_command(main: Callable[[], None], memory_advice: str = "") -> None:

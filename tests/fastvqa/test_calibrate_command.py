@@ -196,7 +196,7 @@ def test_any_model_s_answers(tmp_path, capsys, column):
     )
     path = tmp_path / "calibrator.json"
     calibrate.main([*map(str, val), "--out", str(path)])
-    assert "The lowest risk that val supports" in capsys.readouterr().out
+    assert "The lowest rate that can be guaranteed" in " ".join(capsys.readouterr().out.split())
     shown = tiny.printed_json(evaluate, capsys, *test, "--calibrator", path, "--risk", 0.2)
     assert shown["ece"] < 0.04 and shown["uncalibrated"]["ece"] > 0.15 and not shown["fitted"]
     assert shown["auc"] == pytest.approx(shown["uncalibrated"]["auc"], abs=1e-3)

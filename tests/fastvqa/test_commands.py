@@ -30,7 +30,7 @@ def weights(run):
 @pytest.mark.slow
 def test_the_first_command(tmp_path):
     done = python("-m", "fastvqa.train", "--method", "rmlvqa", "--epochs", 1, "--device", "cpu", cwd=tmp_path)
-    assert "back end cpu" in done.stdout and "synthetic" in done.stdout and "samples/s" in done.stderr
+    assert "back end cpu" in " ".join(done.stdout.split()) and "synthetic" in done.stdout and "samples/s" in done.stderr
     assert list(metrics_of(tmp_path / "runs/rmlvqa")["splits"]) == ["val", "test_id", "test_ood", "test_balanced"]
     assert "synthetic" in (tmp_path / "runs/rmlvqa/report.html").read_text()
     failed = python("-m", "fastvqa.train", "--data", "nowhere", cwd=tmp_path, check=False)
@@ -139,7 +139,8 @@ def test_several_runs_share_a_table(run, tmp_path, capsys):
     other = shutil.copytree(run, tmp_path / "[bold]other")
     evaluate.main([str(run), str(other), "--mixture", "test", "val"])
     lines = capsys.readouterr().out.splitlines()
-    assert sum(line.startswith("90% test + 10% val") for line in lines) == 2 and "[bold]other" in lines[-1]
+    mixed = [line for line in lines if line.startswith("90% test + 10% val")]
+    assert ["[bold]other" in line for line in mixed] == [False, True] * 2  # in the tables of accuracy and confidence
 
 
 @pytest.mark.parametrize(("layout", "key"), [("vqa", "question_id"), ("vizwiz", "image")])

@@ -16,7 +16,7 @@ from fastvqa.data.regions import Regions
 from fastvqa.data.store import FeatureStore
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability.leakage.grouping import find_groups
-from fastvqa.report.figures import verdict
+from fastvqa.report.findings import verdict
 from fastvqa.runs import finishing
 from tests.support import shared, tiny
 from tests.support.stored import with_question_lines
@@ -197,8 +197,8 @@ def test_a_val_that_is_too_small_is_named_with_its_cure(toy, tmp_path, capsys):
     train.main(
         ["--data", str(prepare("twelve", train=rows[800:812])), "--init-from", str(run), "--out", str(tmp_path / "r")]
     )
-    printed = capsys.readouterr().out
-    assert "Val is too small" in printed and "Label a few hundred" in printed
+    printed = "".join(capsys.readouterr())
+    assert printed.count("Val is too small") == 1 and "Label a few hundred" in printed
 
 
 @pytest.mark.parametrize("column", ["id", "image_id"])
@@ -252,7 +252,7 @@ def test_near_copies_of_trained_pictures_are_found_in_other_data(toy, tmp_path):
         ("started", api.train(data, tmp_path / "started", init_from=run, epochs=1, lr=0).metrics),
     ):
         assert_honest(metrics, tmp_path / name, 150, "how closely they resemble")
-        assert "val (200 of which overlap training)" in verdict(metrics)[0]
+        assert "200 of the 350 questions of val were trained on" in verdict(metrics)[0]
 
 
 def test_a_cluster_is_trained_on_if_any_split_has_a_trained_part_of_it(toy, tmp_path):

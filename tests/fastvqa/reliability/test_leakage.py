@@ -134,7 +134,7 @@ def test_under_another_key_the_groups_come_from_the_training_data_or_are_in_doub
     assert "groups_unchecked" not in api.evaluate(tmp_path / "run", data=data).metrics["splits"]["val"]
     shutil.rmtree(own)
     evaluate.main([str(tmp_path / "run"), "--data", str(data)])
-    assert "groups of val were hashed under another key" in capsys.readouterr().out
+    assert "groups of val were hashed under another key" in " ".join(capsys.readouterr().out.split())
     assert "another key" in " ".join(
         api.calibrate(tmp_path / "run", data=data, out=tmp_path / "b")["calibration_notes"]
     )
@@ -147,10 +147,10 @@ def test_evaluate_checks_every_split_of_other_data(table, trained, tmp_path, cap
     found = api.evaluate(trained, data=data).metrics["splits"]
     assert {name: found[name]["related_to_training"] for name in splits} == {"val": 0, "test": 50, "extra": 30}
     evaluate.main([str(trained), "--data", str(data)])
-    printed = capsys.readouterr().out
+    printed = " ".join(capsys.readouterr().out.split())
     assert "50 of the 50 questions of test were trained on" in printed and "30 of the 130 questions of extra" in printed
     evaluate.main([str(api.export(trained, out=tmp_path / "exported")), "--data", str(data)])
-    assert "test was not checked for overlap" in capsys.readouterr().out
+    assert "test was not checked for overlap" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_renamed_val_is_still_marked_as_fitted(table, trained, tmp_path):

@@ -13,7 +13,7 @@ from fastvqa.data.question import Question
 from fastvqa.data.questions import Questions
 from fastvqa.reliability.out_of_distribution import OutOfDistributionDetector
 from fastvqa.reliability.phrases import phrase_table
-from fastvqa.report.figures import verdict
+from fastvqa.report.findings import verdict
 from fastvqa.runs import finishing
 from tests.support import RELEASED_FOLDERS, shared, tiny
 from tests.support.backbones import save_backbone
@@ -204,13 +204,14 @@ def test_vqa_rad_s_free_wordings_are_familiar_and_its_blindness_is_said(tmp_path
     assert "mostly answers from the question alone" in (tmp_path / "r/report.html").read_text()
 
 
-def test_the_console_and_the_report_open_with_three_sentences(sure_run, capsys):
+def test_the_console_and_the_report_open_with_three_findings(sure_run, capsys):
     train.main(["--out", str(sure_run), "--resume"])
-    first, second, third = capsys.readouterr().out.splitlines()[:3]
-    assert first.startswith("On the 300 questions of test, the model's accuracy is") and "It uses the images" in second
-    assert third.startswith("An error rate of at most 5% can be guaranteed")
+    _, first, second, third, *_ = (" ".join(block.split()) for block in capsys.readouterr().out.split("\n\n"))
+    assert first.startswith("How accurate is it?") and "On the 300 questions of test, the model's accuracy is" in first
+    assert second.startswith("Does it use the images? Yes It uses the images")
+    assert third.startswith("What can be guaranteed?") and "An error rate of at most 5% can be guaranteed" in third
     page = (sure_run / "report.html").read_text()
-    assert page.index(second) < page.index("<table")
+    assert page.index("It uses the images") < page.index("<table")
 
 
 def test_a_model_that_ignores_the_pictures_is_said_to(tmp_path):

@@ -127,7 +127,9 @@ def test_a_later_seed_takes_the_settings_and_the_data_of_the_others(data, seeds,
         api.train(data, out, resume=True)
     assert not (out / "seed-3").exists()
     train.main(["--out", str(out), "--resume", "--seeds", "2", "10", "3"])
-    assert re.search(r"test +baseline +3 +[\d.]+ +\[[\d.]+, [\d.]+\].* ± ", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert re.search(r"test +baseline +3 +[\d.]+ +\[[\d.]+, [\d.]+\]", printed)
+    assert re.search(r"test +baseline +[\d.]+ ± ", printed)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 import pytest
 
-from fastvqa.report.figures import describe, verdict
+from fastvqa.report.figures import describe
+from fastvqa.report.findings import verdict
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability.correctness_model import CorrectnessModel, CurveEvidence
 from fastvqa.reliability.metrics import Outcomes
 from fastvqa.reliability.suspicion import label_chances, suspicion
-from fastvqa.report.figures import verdict
+from fastvqa.report.findings import verdict
 from fastvqa.utils.files import read_tensors
 from tests.support import TORCHRUN, python, tiny
 from tests.support.stored import files_that_hold

@@ -51,7 +51,7 @@ def test_the_card_has_the_hub_s_format_and_the_run_s_figures(exported, painted_r
     results = {(result.dataset_split, result.metric_type): result.metric_value for result in card.data.eval_results}
     assert results == {("test", name): round(metrics["splits"]["test"][name], 4) for name in ("accuracy", "ece")}
     assert card.data.pipeline_tag == "visual-question-answering" and card.data.base_model is None
-    assert f"The lowest risk that val supports is {100 * metrics['risk']['lowest']:g}%" in card.text
+    assert f"The lowest rate that can be guaranteed is {100 * metrics['risk']['lowest']:g}%" in card.text
     assert ("retrieval head" in card.text) == bool(metrics["memory_weight"])
 
 

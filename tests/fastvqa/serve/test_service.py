@@ -4,6 +4,7 @@ import io
 import json
 import socket
 import time
+import zlib
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from http.client import HTTPConnection
@@ -83,7 +84,7 @@ def begin_upload(service, content_type, start):
 
 
 @pytest.mark.parametrize("post", [post_body, post_form])
-@pytest.mark.parametrize("options", [{}, {"risk": 0.01}, {"choices": ["red", "vert foncé"]}])
+@pytest.mark.parametrize("options", [{}, {"risk": 0.01}, {"min_confidence": 0.999}, {"choices": ["red", "vert foncé"]}])
 def test_the_service_answers_as_the_predictor_does(options, post, service, predictor, image):
     status, text = post(service, image, question=QUESTION, **options)
     assert status == 200
@@ -170,6 +171,15 @@ def test_a_small_file_of_very_many_pixels_is_refused_by_its_header(service):
             status, text = post_body(service, file[:-20], route, question=QUESTION)
             assert status == 422
             assert "7300 × 7300 is past the limit of 52,000,000 pixels" in json.loads(text)["detail"]
+
+
+def test_a_small_file_of_very_deep_pixels_is_refused_by_its_header(service):
+    tiles = iter([zlib.compress(bytes(400 * 400 * 32))] * 100)
+    layout = {"shape": (4000, 4000, 4), "dtype": "float64", "tile": (400, 400), "photometric": "rgb"}
+    tiff = image_files.tiff(tiles, compression="zlib", **layout)
+    status, text = post_body(service, tiff, question=QUESTION)
+    assert status == 422
+    assert "past the limit of 416,000,000 bytes" in json.loads(text)["detail"]
 
 
 @pytest.mark.parametrize("kind", ["idle", "in a body", "in a form"])
