@@ -10,7 +10,7 @@ from fastvqa.ingest.prepared import open_data
 from fastvqa.utils.files import read_tensors
 from tests.support import RELEASED_FOLDERS
 
-FORMATS = sorted(path.parent for path in RELEASED_FOLDERS.glob("*/rmlvqa"))  # those with runs; 5 changed only the data
+FORMATS = sorted(path.parent for path in RELEASED_FOLDERS.glob("*/rmlvqa"))
 
 
 def assert_same_figures(found, wanted, error):
