@@ -2,6 +2,7 @@
 
 from itertools import compress
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,13 +24,13 @@ def script_val(monkeypatch, *accuracies):
     """Val gives these accuracies in turn, and None stops the run. Returns the questions that val is asked about."""
     remaining, asked = iter(accuracies), set()
 
-    def accuracy(training, collator):
+    def scores(training, collator):
         asked.update(collator.questions)
         if (value := next(remaining)) is None:
             raise KeyboardInterrupt
-        return value
+        return np.full(len(collator.questions), value)
 
-    monkeypatch.setattr(training._Training, "_accuracy", accuracy)
+    monkeypatch.setattr(training._Training, "_scores", scores)
     return asked
 
 
