@@ -16,11 +16,12 @@ them with the image in a form, or send them in the address and the image as the 
     curl --data-binary @photo.jpg 'http://127.0.0.1:8000/ask?question=What+colour+is+the+bus&risk=0.1'
 
 An upload may have 20 MB and 52 megapixels. Bad input gets a 4xx whose `detail` names the cause. No image or question is
-kept or logged. The service has no login, so it listens only on the loopback address: let other machines reach it
-through a proxy that has one. The page's files are in serve_page/.
+kept or logged. A client that is silent for 30 seconds is disconnected. The service has no login, so it listens only on
+the loopback address: let other machines reach it through a proxy that has one. The page's files are in serve_page/.
 """
 
 import argparse
+import asyncio
 import io
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -38,6 +39,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import ImmutableMultiDict
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from fastvqa import Answer, InputError, Predictor
 from fastvqa.reliability.risk import SHOWN_RISKS
@@ -66,6 +68,39 @@ class Submission(NamedTuple):
 
     fields: Fields
     image: IO[bytes] | None
+
+
+class ClosesWhenSilent(H11Protocol):
+    """A connection that ends if its client goes silent. uvicorn itself times only the pause after a response."""
+
+    max_silence = 30.0  # in seconds
+    silence_timer: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """Start to time the client."""
+        super().connection_made(transport)
+        self._start_timer()
+
+    def data_received(self, data: bytes) -> None:
+        """Give the client its time afresh, so that a slow upload can finish."""
+        self.silence_timer.cancel()
+        self._start_timer()
+        super().data_received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        """Stop timing the client."""
+        self.silence_timer.cancel()
+        super().connection_lost(exc)
+
+    def _start_timer(self) -> None:
+        self.silence_timer = self.loop.call_later(self.max_silence, self._on_silence)
+
+    def _on_silence(self) -> None:
+        awaits_our_answer = self.cycle and not self.cycle.more_body and not self.cycle.response_complete
+        if awaits_our_answer:
+            self._start_timer()
+        else:
+            self.transport.close()
 
 
 def with_size_limit(request: Request) -> Request:
@@ -177,7 +212,7 @@ def main() -> None:
     except InputError as error:
         sys.exit(f"error: {error}")
     # The log of requests would hold their questions.
-    uvicorn.run(make_app(predictor), host="127.0.0.1", port=options.port, access_log=False)
+    uvicorn.run(make_app(predictor), host="127.0.0.1", port=options.port, http=ClosesWhenSilent, access_log=False)
 
 
 if __name__ == "__main__":

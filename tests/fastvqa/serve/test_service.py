@@ -200,6 +200,36 @@ def test_stalled_clients_keep_nobody_out_and_leave_quietly(kind, service, image)
     assert service.complaints == []
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"",
+        b"POST /ask HTTP/1.1\r\nHost: loc",
+        b"POST /ask?question=what HTTP/1.1\r\nHost: localhost\r\nContent-Length: 500\r\n\r\nthe start",
+    ],
+    ids=["at once", "in the headers", "in the body"],
+)
+def test_a_client_that_goes_silent_is_disconnected(start, service, monkeypatch):
+    monkeypatch.setattr(service.server.config.http, "max_silence", 0.05)
+    with socket.create_connection(service.address, timeout=30) as connection:
+        connection.sendall(start)
+        assert connection.recv(1) == b""
+    wait_until(lambda: not service.server.server_state.tasks)
+    assert service.complaints == []
+
+
+def test_a_client_may_wait_in_silence_for_a_slow_answer(service, image, monkeypatch):
+    ask = Predictor.ask
+
+    def ask_slowly(*arguments, **options):
+        for connection in service.server.server_state.connections.copy():  # their time runs out while the model works
+            connection.loop.call_soon_threadsafe(connection._on_silence)
+        return ask(*arguments, **options)
+
+    monkeypatch.setattr(Predictor, "ask", ask_slowly)
+    assert post_body(service, image, question=QUESTION)[0] == 200
+
+
 def test_the_service_listens_on_loopback_and_logs_no_question(service):
     assert service.server.config.host == "127.0.0.1"
     assert not service.server.config.access_log
