@@ -82,8 +82,10 @@ def missing_header_error(where: object, first_row: Sequence[str], roles: Roles, 
             f"{problem}. No --header has {len(first_row)} names; add one that has. If rows end in any number of "
             "answers, name that column twice, as in --header id,answer,answer"
         )
+    usual_roles = ("id", needed) if roles.for_predictions else ("image", needed, "answer")
+    flags = " ".join(f"--column {role}=NAME" for role in usual_roles)
     return NoQuestionsError(
-        f"{problem}. If those are the columns' names, give their roles, as in --column {needed}=NAME. "
+        f"{problem}. If those are the columns' names, give their roles, as in {flags}. "
         "If the file has no header, give one, as in --header image,question,answer",
         is_table=len(first_row) > 1,
     )

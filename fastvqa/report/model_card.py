@@ -7,7 +7,7 @@ import jinja2
 
 from fastvqa.report import figures, findings, meanings
 from fastvqa.report.comparison import rows_of, scored_entries
-from fastvqa.report.styles import markdown_table, markdown_text
+from fastvqa.report.styles import markdown_sentence, markdown_table, markdown_text
 from fastvqa.settings import Settings, is_import_path
 from fastvqa.utils.files import write_text
 
@@ -53,6 +53,7 @@ def write_card(path: Path, model: ModelFacts, metrics: figures.Metrics) -> None:
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["text"] = markdown_text
+    environment.filters["sentence"] = markdown_sentence
     template = environment.from_string(Path(__file__).with_suffix(".md").read_text(encoding="utf-8"))
     card = template.render(
         model=model,

@@ -17,6 +17,7 @@ from fastvqa.reliability.metrics import Outcomes, mean_by
 from fastvqa.report import figures, findings, meanings
 from fastvqa.report.comparison import Row, ScoredFile, ScoredRun, group_by_experiment, rows_of, scored_entries
 from fastvqa.report.images import PageImage
+from fastvqa.report.styles import html_sentence
 from fastvqa.utils.console import Table
 from fastvqa.utils.files import write_text
 
@@ -236,4 +237,5 @@ def _render(path: Path, template: str, **values: Any) -> None:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.globals["meanings"] = meanings
+    environment.filters["html_sentence"] = html_sentence
     write_text(path, environment.get_template(template).render(**values))

@@ -1,5 +1,6 @@
-"""The table that compares runs, written as plain text, Markdown, CSV or LaTeX. Users' text is escaped in each."""
+"""Sentences and the table of runs, written as text, Markdown, HTML, CSV or LaTeX. Users' text is escaped in each."""
 
+import html
 import re
 from collections.abc import Callable, Sequence
 
@@ -10,6 +11,8 @@ from fastvqa.utils.files import as_csv
 
 # The characters that Markdown or HTML would interpret, and the "(" that would make "[text](address)" a link.
 _MARKDOWN_SPECIAL = re.compile(r"[\\|*_`<$~&]|(?<=\])\(")
+# A command that one of our sentences quotes. Any other backticks may be a user's, and are shown as they are.
+_QUOTED_COMMAND = re.compile(r"`(python -m fastvqa\.[a-z -]+)`")
 _LATEX_ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -23,7 +26,18 @@ _LATEX_ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
 
 def markdown_text(text: str) -> str:
     """Return the text on one line, escaped so that Markdown shows it as it is."""
-    return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", _one_line(text))
+    return _escape_markdown(_one_line(text))
+
+
+def markdown_sentence(text: str) -> str:
+    """Do `markdown_text` on a sentence of ours, but leave the commands that it quotes as code."""
+    pieces = _QUOTED_COMMAND.split(_one_line(text))  # the commands are at the odd places
+    return "".join(f"`{piece}`" if index % 2 else _escape_markdown(piece) for index, piece in enumerate(pieces))
+
+
+def html_sentence(text: str) -> str:
+    """Escape a sentence of ours for HTML, and set the commands that it quotes as code."""
+    return _QUOTED_COMMAND.sub(r"<code>\1</code>", html.escape(text))
 
 
 def markdown_table(table: Table) -> str:
@@ -34,6 +48,10 @@ def markdown_table(table: Table) -> str:
 
     rule = ["---:" if table.holds_figures(column) else "---" for column in range(len(table.header))]
     return "\n".join(line(cells) for cells in (table.header, rule, *table.lines))
+
+
+def _escape_markdown(text: str) -> str:
+    return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", text)
 
 
 def _one_line(text: str) -> str:

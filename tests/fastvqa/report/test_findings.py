@@ -6,8 +6,9 @@ import re
 import pytest
 
 from fastvqa import api, calibrate, evaluate, export, train
-from fastvqa.report import findings
+from fastvqa.report import findings, pages
 from fastvqa.report.comparison import Difference, Row, Spread
+from fastvqa.report.styles import markdown_sentence
 from tests.support import tiny
 from tests.support.service import DESKTOP, PHONE, chromium, set_screen
 
@@ -122,6 +123,19 @@ def test_of_several_seeds_the_weakest_guarantee_is_stated(folder):
             run.metrics["risk"]["lowest"] = 0.9 if run is weakest else 0.8
         text = findings.of_runs(results.runs, results.rows).findings[2].replies[""].text
         assert "guaranteed is 90%" in text and text.endswith(f"of seed {weakest.setup.settings.seed}.")
+
+
+def test_pages_set_our_commands_as_code_and_keep_users_text(folder, tmp_path):
+    results = api.evaluate(folder / "seeds/seed-1", device="cpu")
+    note = "`b` & `python -m fastvqa.x <u>` is for `python -m fastvqa.calibrate`."
+    results.runs[0].metrics["calibration_notes"] = [note]
+    pages.write_comparison(tmp_path / "run.html", results.runs, results.rows)
+    shown = "<li>`b` &amp; `python -m fastvqa.x &lt;u&gt;` is for <code>python -m fastvqa.calibrate</code>.</li>"
+    assert shown in (tmp_path / "run.html").read_text("utf-8")
+    assert markdown_sentence(note) == r"\`b\` \& \`python -m fastvqa.x \<u>\` is for `python -m fastvqa.calibrate`."
+
+    api.evaluate(predictions=folder / "a.json", annotations=folder / "gold.csv", report=tmp_path / "file.html")
+    assert "<code>python -m fastvqa.calibrate --predictions</code>." in (tmp_path / "file.html").read_text("utf-8")
 
 
 def test_export_names_each_step(folder, tmp_path, capsys):
