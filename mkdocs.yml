@@ -1,6 +1,7 @@
 site_name: fastvqa
 site_dir: build/site
 strict: true
+use_directory_urls: false  # so that the links also work in a site that is opened from the disk
 exclude_docs: |
   *.py
   __pycache__/

@@ -27,6 +27,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 def on_page_markdown(markdown: str, **context: Any) -> str:
     """Point the links that leave docs/ at those pages, and keep each mean on one line with its deviation."""
+    markdown = re.sub(r"^`make site` builds this page .*", "", markdown, flags=re.M)  # only for plain Markdown's reader
     markdown = markdown.replace(" ± ", "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}")
     markdown = markdown.replace("](../../CHANGELOG.md", "](../CHANGELOG.md")
     return re.sub(r"\]\(\.\./(\.\./examples/\w+)\.py\)", r"](\1.md)", markdown)

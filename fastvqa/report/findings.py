@@ -16,6 +16,7 @@ _QUESTIONS_OF_ONE = ("How accurate is it?", "Does it use the images?", "What can
 _QUESTIONS_OF_SEVERAL = ("How accurate are they?", "Do they use the images?", "What can be guaranteed?")
 _MIN_SHUFFLE_LOSS = 0.25  # a model that uses the images loses this fraction of its accuracy when they are shuffled
 _UNKNOWN_FOR_FILES = "A file of answers cannot show that. Ask the model again with the images shuffled, and compare."
+_FITTED = "Val's questions also served to tune the model, so a test split would be fairer."
 _SYNTHETIC = "The data is synthetic, so these figures say nothing about real images."
 
 
@@ -62,6 +63,8 @@ def of_runs(runs: Sequence[ScoredRun], rows: Sequence[Row]) -> Findings:
         notes[label] = [
             note for run in repeats for note in [*_main_overlap_notes(run.metrics), *_notes_of_run(run.metrics)]
         ]
+        if row.fitted:
+            notes[label].append(_FITTED)
     return _collect(replies, _merged_notes(notes))
 
 
@@ -115,7 +118,7 @@ def _accuracy_of_run(metrics: Metrics) -> Reply:
         if split.get("accuracy_rare") is not None:
             sentences.append(f"Where the right answer was rare in training, it is {split['accuracy_rare']:.1%}.")
         if split["fitted"]:
-            sentences.append("These questions also served to tune the model, so a test split would be fairer.")
+            sentences.append(_FITTED)
         sentences += _main_overlap_notes(metrics)
     return Reply(f"{(folds or split)['accuracy']:.1%}", " ".join(sentences))
 
@@ -231,7 +234,7 @@ def _risk_of_file(entry: Metrics, row: Row) -> Reply:
     if "risk" in entry:
         return _risk(entry["risk"], {row.split: entry})
     if "mean_confidence" in entry:
-        return Reply("Nothing yet", "For a guarantee, give this file to `python -m fastvqa.calibrate --predictions`.")
+        return Reply("Nothing yet", "For a guarantee, fit a calibrator with `python -m fastvqa.calibrate`.")
     return Reply("Nothing", "A guarantee needs a confidence or a log-probability for each answer.")
 
 

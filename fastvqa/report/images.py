@@ -89,11 +89,8 @@ def _outline_box(image: Image.Image, box: list[int], label: str) -> None:
     line_width = max(2, max(image.size) // 200)
     pen = ImageDraw.Draw(image)
     pen.rectangle((left, top, right - 1, bottom - 1), outline=_OUTLINE_COLOUR, width=line_width)
-    pen.text(
-        (left + 2 * line_width, top + line_width),
-        label,
-        fill=_OUTLINE_COLOUR,
-        font=ImageFont.load_default(7 * line_width),
-        stroke_width=line_width // 2 + 1,
-        stroke_fill="black",
-    )
+    corner = (left + 2 * line_width, top + line_width)
+    font = ImageFont.load_default(8 * line_width)
+    _, _, label_right, label_bottom = pen.textbbox(corner, label, font=font)
+    pen.rectangle((left, top, label_right + line_width, label_bottom + 2 * line_width), fill=_OUTLINE_COLOUR)
+    pen.text(corner, label, fill="black", font=font)

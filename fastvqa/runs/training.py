@@ -112,8 +112,8 @@ class _Training:
         """Say how much data there is, and warn of whatever limits it."""
         held_out = "" if len(self.train) == self.data.sizes["train"] else ", held out by group"
         log(
-            f"{self.data.name} data: {len(self.train):,} training questions, with {len(self.vocabulary.answers):,} "
-            f"different answers; {len(self.val):,} questions for validation (val){held_out}"
+            f"{self.data.name} has {len(self.train):,} training questions, with {len(self.vocabulary.answers):,} "
+            f"different answers, and {len(self.val):,} questions for validation (val){held_out}"
         )
         val_notes = self.checked_val.notes(fits_confidence=not self.settings.folds)
         for note in [*val_notes, *self.data.grouping.notes()]:

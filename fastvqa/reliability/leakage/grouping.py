@@ -181,7 +181,7 @@ def describe_groups(grouping: Grouping, splits: Mapping[str, Questions]) -> list
     sizes: Counter[str] = sum(sizes_by_split.values(), Counter())
     largest = max(sizes.values())
     notes = [
-        f"Groups of related images: {len(sizes):,}. Merged into them were exact copies ({grouping.copies:,}), "
+        f"Groups of related images: {len(sizes):,}. They join exact copies ({grouping.copies:,}), "
         f"near-copies ({grouping.near_copies:,}) and the images of named subjects ({grouping.groups:,}). "
         f"Questions in the largest: {largest:,}. A split that fastvqa makes never divides a group.",
         *grouping.notes(),

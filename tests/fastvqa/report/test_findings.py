@@ -125,6 +125,12 @@ def test_of_several_seeds_the_weakest_guarantee_is_stated(folder):
         assert "guaranteed is 90%" in text and text.endswith(f"of seed {weakest.setup.settings.seed}.")
 
 
+def test_a_comparison_says_if_it_has_only_fitted_questions(folder):
+    for split_name, count in {"val": 1, "test": 0}.items():
+        results = api.evaluate(folder / "seeds", split=split_name, device="cpu")
+        assert " ".join(findings.of_runs(results.runs, results.rows).notes).count("tune the model") == count
+
+
 def test_pages_set_our_commands_as_code_and_keep_users_text(folder, tmp_path):
     results = api.evaluate(folder / "seeds/seed-1", device="cpu")
     note = "`b` & `python -m fastvqa.x <u>` is for `python -m fastvqa.calibrate`."
@@ -135,7 +141,7 @@ def test_pages_set_our_commands_as_code_and_keep_users_text(folder, tmp_path):
     assert markdown_sentence(note) == r"\`b\` \& \`python -m fastvqa.x \<u>\` is for `python -m fastvqa.calibrate`."
 
     api.evaluate(predictions=folder / "a.json", annotations=folder / "gold.csv", report=tmp_path / "file.html")
-    assert "<code>python -m fastvqa.calibrate --predictions</code>." in (tmp_path / "file.html").read_text("utf-8")
+    assert "<code>python -m fastvqa.calibrate</code>." in (tmp_path / "file.html").read_text("utf-8")
 
 
 def test_export_names_each_step(folder, tmp_path, capsys):
