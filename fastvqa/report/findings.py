@@ -153,7 +153,7 @@ def _accuracy_of_file(entry: Metrics, row: Row, rows: Sequence[Row]) -> Reply:
     if "abstained" in entry:
         text += f" Left out, since the model abstained: {entry['abstained']:,}."
     if "missing" in entry:
-        text += f" Left out, since the file has no answer: {entry['missing']:,}."
+        text += f" Missing answers, which count as wrong except under --partial: {entry['missing']:,}."
     return Reply(brief, text)
 
 

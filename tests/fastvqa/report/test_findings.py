@@ -131,6 +131,13 @@ def test_a_comparison_says_if_it_has_only_fitted_questions(folder):
         assert " ".join(findings.of_runs(results.runs, results.rows).notes).count("tune the model") == count
 
 
+def test_missing_answers_are_not_said_to_be_left_out_of_the_accuracy(folder, tmp_path):
+    (tmp_path / "some.json").write_text(json.dumps(json.loads((folder / "a.json").read_text())[:120]))
+    api.evaluate(predictions=tmp_path / "some.json", annotations=folder / "gold.csv", report=tmp_path / "some.html")
+    page = (tmp_path / "some.html").read_text("utf-8")
+    assert "the accuracy is 75.0%" in page and "count as wrong except under --partial: 40." in page
+
+
 def test_pages_set_our_commands_as_code_and_keep_users_text(folder, tmp_path):
     results = api.evaluate(folder / "seeds/seed-1", device="cpu")
     note = "`b` & `python -m fastvqa.x <u>` is for `python -m fastvqa.calibrate`."
