@@ -1,7 +1,7 @@
 """The rule of --matching contains: a reply is right if it holds a reference as whole words.
 
 Both are first normalised as in VQA. Beyond VQA's own rule, punctuation in any script is dropped, a full-width digit is
-a digit, and each character is a word in the scripts that have no spaces.
+a digit, and each character is a word in the scripts that have no spaces. The signs of -5, 1/2 and B+ are kept.
 
 A mention does not count if the reply denies it, as in "not red", or offers it among others, as in "red or blue". A
 reply with both yes and no holds neither.
@@ -17,6 +17,12 @@ import regex
 from fastvqa.data.answers import fold, normalise
 from fastvqa.data.question import UNSPACED_SCRIPTS
 
+# Each sign that changes an answer, with a look-alike that is not punctuation, and so outlasts normalisation.
+_SIGNS = {
+    regex.compile(r"(?<![\w)\]%°-])[-–](?=\.?\d)"): "\N{MINUS SIGN}",  # but not the dash of 5-7 or COVID-19
+    regex.compile(r"(?<=\d) ?/ ?(?=\d)"): "\N{FRACTION SLASH}",
+    regex.compile(r"(?<=\w\+*)\+(?!\+*\w)"): "\N{FULLWIDTH PLUS SIGN}",
+}
 _THOUSANDS_COMMA = regex.compile(r"(?<=\d),(?=\d{3})")
 # All punctuation but the point of 2.5, the colon of 9:30, and an apostrophe inside a word.
 _PUNCTUATION = regex.compile(r"(?!(?<![^\W\d])\.\d|(?<=\d):\d|(?<=\w)'\w)\p{P}")
@@ -28,7 +34,14 @@ _MIN_LIST_ITEMS = 3
 _MAX_ITEM_WORDS = 2
 # These two stand around a mention in normalised words, where a comma between spaces ends each clause.
 _NOT_DENIED = r"(?<! (?:no|not|non|never|neither|nor|without|or|\w+n't|不|不 是|没|没 有))"
-_NOT_BEFORE_OR = rf"(?!(?:, (?:\w+ ){{0,{_MAX_ITEM_WORDS}}})*or )"  # as "red" is in "red, dark green or blue"
+_NOT_BEFORE_OR = rf"(?!(?:, (?:[^ ,]+ ){{0,{_MAX_ITEM_WORDS}}})*or )"  # as "red" is in "red, dark green or blue"
+
+
+def protect_signs(text: str) -> str:
+    """Return a text in which VQA's normalisation cannot turn -5 into 5, 1/2 into 1 2, or B+ into B."""
+    for sign, look_alike in _SIGNS.items():
+        text = sign.sub(look_alike, text)
+    return text
 
 
 @lru_cache(maxsize=1 << 16)
@@ -38,7 +51,7 @@ def spaced_words(text: str) -> str:
     if not text.isascii():
         text = _UNSPACED_CHARACTER.sub(r" \g<0> ", unicodedata.normalize("NFKC", text))
     if not text.isalnum():
-        text = _PUNCTUATION.sub(" ", _THOUSANDS_COMMA.sub("", text))
+        text = _PUNCTUATION.sub(" ", _THOUSANDS_COMMA.sub("", protect_signs(text)))
     return f" {normalise(text)} "
 
 

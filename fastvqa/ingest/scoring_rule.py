@@ -9,7 +9,7 @@
 - `textvqa` follows TextVQA's scorer, which makes no such exception.
 - `contains` is for another model's sentences. A reply is right if it holds a reference as whole words, and for yes and
   no does not hold both. A mention does not count straight after a negation in English or Chinese, among alternatives,
-  or in a reply that is only a list.
+  or in a reply that is only a list. Unlike `vqa`, it tells `-5` from `5`, `1/2` from `2`, and `B+` from `B-`.
 
 `--references` says what a question's several answers are:
 
@@ -29,6 +29,7 @@ from fastvqa.data.answers import MIN_CROWD_SIZE
 from fastvqa.data.columns import Column, ListColumn, Mask
 from fastvqa.data.questions import Questions
 from fastvqa.ingest.answer_sets import canonical_set
+from fastvqa.ingest.containment import protect_signs
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.question_rows import QuestionRows
 from fastvqa.utils.errors import InputError
@@ -64,6 +65,8 @@ def apply_scoring_rule(
     def with_rule(rows: QuestionRows) -> Questions:
         if references == "set":
             rows = _with_sets(rows, matching)
+        if matching == "contains":
+            rows = _with_protected_signs(rows)
         return rows.questions(
             official=_as_column(rows.has_answers & is_official),
             alternatives=_as_column((rows.answers.lengths >= MIN_CROWD_SIZE) & (references == "alternatives")),
@@ -78,6 +81,12 @@ def _with_sets(rows: QuestionRows, matching: str) -> QuestionRows:
     sets = Column.of(rows.answers).map(lambda answers: canonical_set(answers, matching))
     answers = ListColumn(sets.take(rows.has_answers), rows.has_answers.astype(np.int32))
     return rows.replace(answers=answers, consensus=Column.repeat(None, len(rows)))
+
+
+def _with_protected_signs(rows: QuestionRows) -> QuestionRows:
+    """Return the rows with `protect_signs` applied to every reference."""
+    consensus = rows.consensus.map(lambda answer: answer and protect_signs(answer))
+    return rows.replace(answers=rows.answers.map(protect_signs), consensus=consensus)
 
 
 def _as_column(mask: Mask) -> Column[bool]:

@@ -254,10 +254,33 @@ def test_sentences_need_contains(score, tmp_path):
         ("Red, green, blue.", "red, green, blue", True),
         ("It is in the lung, left lobe.", "lung, left lobe", True),
         ("Yes, a mass or cyst is seen.", "yes", True),
+        ("It is -5 degrees.", "5", False),
+        ("It is 5 degrees.", "-5", False),
+        ("It is 2, -3 or 4.5.", "2", False),
+        ("x=–5", "-5", True),
+        ("温度是-5度", "−5", True),
+        ("- 5 windows", "5", True),
+        ("It shows COVID-19.", "covid 19", True),
+        ("It is 1/2 full.", "2", False),
+        ("It is ½ full.", "1 / 2", True),
+        ("The type is B-.", "B+", False),
+        ("The type is B+.", "B-", False),
+        ("The type is b+.", "B+", True),
+        ("The sum is 2+3.", "2 + 3", True),
     ],
 )
 def test_a_reference_is_held_as_whole_words(reply, reference, is_held):
     assert held_reference(reply, [reference]) == (reference if is_held else "")
+
+
+@pytest.mark.parametrize(("one", "other"), [("-5", "5"), ("B+", "B-"), ("C++", "C"), ("1/2", "1-2")])
+@pytest.mark.parametrize("is_choice", [False, True])
+def test_contains_scores_a_sign(score, one, other, is_choice):
+    choices = {"choices": [one, other]} if is_choice else {}
+    gold = [{"id": i, "answer": answer} | choices for i, answer in enumerate([one, other, one, other])]
+    right = {0: one, 1: other, 2: f"I read {one} here.", 3: f"I read {other} here."}
+    swapped = {0: right[1], 1: right[0], 2: right[3], 3: right[2]}
+    assert [score(replies, gold, matching="contains")["accuracy"] for replies in (right, swapped)] == [1, 0]
 
 
 def test_a_denied_choice_is_not_named():
