@@ -19,6 +19,7 @@ _PATIENT_TAGS = ("PatientID", "PatientName", "StudyInstanceUID")  # the first th
 # What anonymisers leave in those tags, in the place of a real value.
 _PLACEHOLDERS = {"", "0", "anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "n/a", "removed"}
 _REQUIRED_TAGS = ("Columns", "SamplesPerPixel", "BitsAllocated", "PhotometricInterpretation")
+_RESCALE_TAGS = ("RescaleSlope", "RescaleIntercept")
 # What each of these tags means when it is there, but empty.
 _EMPTY_TAGS = {
     "RescaleSlope": 1,
@@ -86,6 +87,9 @@ def _complete_tags(dataset: Any) -> None:
     for tag, meaning in _EMPTY_TAGS.items():
         if dataset.get(tag, meaning) in (None, ""):
             setattr(dataset, tag, meaning)
+    if any(tag in dataset for tag in _RESCALE_TAGS):  # pydicom ignores either one without the other
+        for tag in _RESCALE_TAGS:
+            dataset.setdefault(tag, _EMPTY_TAGS[tag])
 
 
 def _lift_frame_settings(dataset: Any) -> None:

@@ -184,6 +184,12 @@ def test_dicom_has_its_window_and_polarity(options, shown):
     assert grey(dicom(SCAN, bits=12, **TO_HOUNSFIELD, **options))[0].tolist() == shown
 
 
+def test_dicom_is_rescaled_by_a_slope_or_an_intercept_alone():
+    assert grey(dicom(SCAN, RescaleIntercept=-1024, **SOFT_TISSUE))[0].tolist() == SHOWN
+    doubled = 2 * (SCAN.astype(np.int16) - 1024)
+    assert grey(dicom(doubled, RescaleSlope=0.5, **SOFT_TISSUE))[0].tolist() == SHOWN
+
+
 def test_dicom_of_other_kinds():
     assert grey(dicom(SCAN.astype(np.int16) - 1024, **SOFT_TISSUE))[0].tolist() == SHOWN
     group = item(PixelValueTransformationSequence=[item(**TO_HOUNSFIELD)], FrameVOILUTSequence=[item(**SOFT_TISSUE)])
