@@ -42,8 +42,8 @@ def cross_validate(folder: RunFolder, config: RunConfig, data: VQADataset, train
     may_ask = run_on_rank0(lambda: _new_to_source(folder, config, data, questions))
     count = config.settings.folds
     *curve, folds = plan_folds(questions, count).values()
-    if not all((fold.asked & may_ask).any() for fold in folds):
-        group_count = len(questions[may_ask].group_names.distinct())
+    group_count = len(questions[may_ask].group_names.distinct())
+    if group_count < count:
         new = " that --init-from has not trained on" if config.settings.init_from else ""
         raise InputError(f"--folds {count} is too many for the {group_count:,} groups of related images{new}")
 
@@ -104,7 +104,10 @@ def _new_to_source(folder: RunFolder, config: RunConfig, data: VQADataset, quest
 def _complete_fold(folder: RunFolder, config: RunConfig, data: VQADataset, fold: Fold, train: Train) -> None:
     """Train one fold unless its answers are stored, and store them."""
     path = answers_path(folder, fold)
-    if run_on_rank0(path.exists) or not fold.asked.any():
+    if run_on_rank0(path.exists):
+        return
+    if not fold.asked.any():  # --init-from was trained on all of its groups
+        run_on_rank0(lambda: write_json(path, {}))
         return
     log(f"{fold.name}: {fold.given.sum():,} labelled questions, and {fold.asked.sum():,} others to answer")
     fold_data = data_for_fold(data, fold)

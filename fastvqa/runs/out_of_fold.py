@@ -61,7 +61,7 @@ class _Answers:
     @classmethod
     def read(cls, folder: RunFolder, folds: Sequence[Fold], labelled: Questions) -> Self:
         paths = [answers_path(folder, fold) for fold in folds]
-        parts = [read_json(path) for path in paths]
+        parts = [part for part in map(read_json, paths) if part]  # a fold may have had nothing to answer
         with reading(folder.folds):
             joined = {name: [cell for part in parts for cell in part[name]] for name in parts[0]}
             order = np.argsort(joined["row"])

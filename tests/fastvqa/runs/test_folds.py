@@ -164,6 +164,14 @@ def test_a_source_that_knows_the_labels_cannot_be_cross_validated_on_them(plain,
         api.train(labels, tmp_path / "r", folds=20, init_from=plain.folders[0], device="cpu")
 
 
+@pytest.mark.slow
+def test_few_new_groups_are_cross_validated_though_a_fold_has_none(plain, labels, tmp_path):
+    run = api.train(labels, tmp_path / "r", folds=12, init_from=plain.folders[0], epochs=1, device="cpu")
+    stored = [json.loads(path.read_text()) for path in (tmp_path / "r/folds").glob("fold-*.json")]
+    assert len(stored) == 12 and {} in stored
+    assert run.metrics["cross_validation"]["questions"] == len(table(tmp_path / "r/out_of_fold.csv")) == 24
+
+
 def test_evidence_corrects_an_overconfident_curve():
     random = np.random.default_rng(0)
     model = CorrectnessModel(ranking=[1.0], weights=[3.0, 0, 1], ceiling=0.98)
