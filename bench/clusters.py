@@ -2,6 +2,11 @@
 
 The search through the approximate index is compared with the search of all pairs. The features are synthetic, with
 planted near-copies and clips, or those of prepared data.
+
+Gaussian features are the worst case for an index. The leakage check is timed too, with a third of the images against
+the others: among 122,000, the index takes 2 s of one thread, and all pairs 30 s. The search stays on one thread of the
+CPU even beside a GPU. Each image is compared with every cell's centre, so the time grows somewhat faster than their
+number: 1,220,000 took 91 s. On VQA-Med's 4,200 images, with the index scaled down, it missed none of 84 merges.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""`python -m bench.exported RUN EXPORT`: how closely the ONNX example follows a run, and how soon it starts."""
+"""`python -m bench.exported RUN EXPORT`: how closely the ONNX example follows a run, and how soon it starts.
+
+The first answer's time is the least of five starts, with the files in the system's cache. `--split` asks each question
+at the risks 0.1, 0.2 and 1. The graph computes in float32, so it follows a run in int8 only as closely as float32 does.
+"""
 
 import argparse
 import os

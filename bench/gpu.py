@@ -1,6 +1,25 @@
 """`make gpu`: checks, tests and times the GPU code within ten minutes, and leaves one file to send back.
 
-Without a GPU it rehearses the same stages on a few cases.
+The stages are these, in order:
+
+    check          compares each Triton operator with its reference
+    build          builds the C++ kernels, and the CUDA one if there is an nvcc
+    step           times RMLVQA's and GLEN's steps beside eager and compiled PyTorch, each also in a CUDA graph
+    tests          runs the tests of operators and of training that use a GPU
+    commands       compares the commands and three transformers backbones with the CPU, on small random models
+    encoder        times SigLIP base with random weights on 256 JPEG files, beside transformers
+    linear-loss    times linear_cross_entropy beside whichever of Liger, quack and cut-cross-entropy are installed
+    sanitizer      repeats `check` under compute-sanitizer, if that is on the PATH
+    other-timings  times the other operators, grouped batches and evaluation, until the time is up
+    whole-run      times `prepare` and `train` at the papers' size; it runs only if it is named
+
+A stage that fails does not stop the next. Each stage's time is a guess until a GPU has run it. If one ends "out of
+time", give it more with `make gpu STAGES="tests other-timings"`, which adds to the file. `PYTHON=...` chooses the
+interpreter, and `RESULTS=...` the folder.
+
+The file, gpu.json, holds the machine, the versions, the timings, and each stage's outcome and output. It is saved
+throughout, and our own time before any rival's, so a crash loses little. The summary sets the timings beside their
+targets on an H100. Without a GPU, the stages are rehearsed on a few cases, and the file is rehearsal.json.
 """
 
 import argparse
@@ -152,7 +171,7 @@ def run_stage(name: str, stage: Stage, deadline: float, timings: Path, report: R
 
 def main() -> None:
     """Run the chosen stages, print the summary, and exit with 1 unless each passed or was skipped."""
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("bench/results"), help="the folder for the file")
     parser.add_argument("stages", nargs="*", help="only these, which share the ten minutes and add to the file")
     options = parser.parse_args()

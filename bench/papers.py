@@ -1,4 +1,9 @@
-"""`python -m bench.papers STUDY...`: GLEN as published and the papers' backbones on VQA-Med, for the manual."""
+"""`python -m bench.papers STUDY...`: GLEN as published and the papers' backbones on VQA-Med, for the manual.
+
+The manual's tables are from a CPU in float32, on data that was prepared with `--precision fp32`. Nothing was tuned for
+the ensembles, whose other settings were chosen under cross-entropy. The published recipe kept rank 106 of 128. BEiT-3's
+settings were chosen on val: with those of the other backbones, it does no better than the wording alone.
+"""
 
 import argparse
 import random

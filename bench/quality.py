@@ -1,4 +1,10 @@
-"""`python -m bench.quality STUDY...`: trains each method over three seeds, and writes the tables of the manual."""
+"""`python -m bench.quality STUDY...`: trains each method over three seeds, and writes the tables of the manual.
+
+VQA-Med-CP keeps the answers that occur 20 times or more in VQA-Med's train. A question's type is its first three words,
+and each type's answers are dealt alternately into two sets, in order of frequency. Train and `test_id` take all the
+questions of the first set and a random tenth of the second's, and `test` the reverse. Both tests are drawn from
+VQA-Med's val and test, so none of their images is in train.
+"""
 
 import argparse
 import json

@@ -2,6 +2,11 @@
 
 Each rival takes the model's place in our own `Encoder`, so all decode and pool alike. In floating point, the weights
 are random and the images synthetic. In int8 both are real, since each contender's error stands beside its time.
+
+In int8, ONNX Runtime quantises dynamically, with a scale for each tensor, channel or block of 128 weights. Its static
+quantisation, fused attention and larger batches were no faster. OpenVINO is either calibrated by NNCF on 16 other
+images, or has only its weights in int8. A peer whose packages are missing is skipped; `INT8_PEERS` lists them. The
+saved results are of ONNX Runtime 1.32 and OpenVINO 2026.5.
 """
 
 import copy

@@ -1,6 +1,14 @@
 """The whole step of each preset, beside plain PyTorch: forward, backward, clipping and the update.
 
 Our step also gathers its batch from resident features. The rivals are handed theirs ready-made.
+
+The features are synthetic. The questions are VQA v2's, or VQA-Med's for the `small` preset, which has 9 × 1,536
+features and AdamW. Where those files are absent, synthetic questions stand in, and the row's size says so. The plain
+model pads every question to 14 words. Grouped batches and evaluation have five questions to an image, and gain by
+projecting each image once. A processor without bfloat16 runs all contenders in float32.
+
+Our time depends on how many activations are zero. On one AVX2 core, a product of 512 × 1,024 × 1,024 takes 0.25, 0.50
+and 0.74 of MKL's time if 10%, 30% and 50% of one operand is not zero.
 """
 
 from functools import cache

@@ -1,6 +1,13 @@
 """Each command from start to end in a process of its own, on a small and a large synthetic input.
 
 The encoder is a tiny one, so that these show all that surrounds it; test_encoder.py times a real one.
+
+Each command starts once, and `--checkout DIR` times another checkout's. `train` fits a retrieval head to all the
+questions, so that part grows with them. Beside the manual's figures, these are seconds on two AVX-512 cores:
+
+    questions   predict, a split   predict, one question   export, with ONNX
+        1,000                1.5                     1.3                 9.2
+       50,000                3.1                     1.3                 9.1
 """
 
 import os

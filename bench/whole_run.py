@@ -3,6 +3,10 @@
 It writes synthetic files with the sizes of VQA-CP v2, and runs both commands on them with the paper preset's defaults.
 On a GPU the step is real and an image has 36 × 2,048 features, so the temporary folder needs 37 GB.
 Without one, it measures the host's share: the step is idle, the model is tiny, and an image has 1 × 128.
+
+The manual's figures are seconds of CPU, with all 30 epochs, 122,000 images and ten answers to a question. Of `train`'s
+22.4 s, scoring and the report take 9.2, fitting on val 6.1, and reading and checking the questions 3.0. Wider features
+add no search, since `prepare` stores each image's mean, but a CPU must read them and pass them through the model.
 """
 
 import argparse
