@@ -58,8 +58,7 @@ def of_runs(runs: Sequence[ScoredRun], rows: Sequence[Row]) -> Findings:
     for label, repeats in group_by_experiment(runs).items():
         own_rows = [row for row in rows if row.label == label]
         row = next((row for row in own_rows if not row.fitted), own_rows[0])
-        image_row = next(row for row in own_rows if row.split == _main_split(repeats[0].metrics))
-        replies[label] = [_accuracy_of_row(row, rows), _images_of_row(image_row), _risk_of_seeds(repeats)]
+        replies[label] = [_accuracy_of_row(row, rows), _images_of_seeds(repeats, own_rows), _risk_of_seeds(repeats)]
         notes[label] = [
             note for run in repeats for note in [*_main_overlap_notes(run.metrics), *_notes_of_run(run.metrics)]
         ]
@@ -176,10 +175,13 @@ def _images(name: str, split: Metrics) -> Reply:
     return Reply("Yes", f"It uses the images: {fall}.")
 
 
-def _images_of_row(row: Row) -> Reply:
-    """Do `_images` on the means over a row's seeds. A row keeps only numbers, so one that is absent was None."""
+def _images_of_seeds(repeats: Sequence[ScoredRun], rows: Sequence[Row]) -> Reply:
+    """Do `_images` on the means over the seeds, which `rows` holds for each split."""
+    metrics = repeats[0].metrics
+    name = _main_split(metrics)
+    row = next(row for row in rows if row.split == name)
     means = {path: figure.mean for path, figure in row.metrics.items()}
-    return _images(row.split, {"accuracy_shuffled_pictures": None} | means)
+    return _images(name, metrics["splits"][name] | means)  # a row keeps only numbers, and None has a meaning here
 
 
 def _risk(guarantees: Metrics | None, splits: dict[str, Metrics]) -> Reply:
@@ -223,11 +225,17 @@ def _measured_risks(risk: str, splits: dict[str, Metrics]) -> list[str]:
 
 def _risk_of_seeds(repeats: Sequence[ScoredRun]) -> Reply:
     """State the guarantee of the seed that has the weakest, since guarantees cannot be averaged."""
-    weakest = max(repeats, key=lambda run: (run.metrics.get("risk") or {"lowest": 1})["lowest"])
+    weakest = max(repeats, key=_lowest_risk)
     brief, text = _risk(weakest.metrics.get("risk"), weakest.metrics["splits"])
-    if len(repeats) > 1:
+    if len(repeats) > 1 and min(map(_lowest_risk, repeats)) < 1:
         text += f" Each seed has its own guarantee, and this is the weakest, of seed {weakest.setup.settings.seed}."
     return Reply(brief, text)
+
+
+def _lowest_risk(run: ScoredRun) -> float:
+    """Return the lowest error rate that a run can guarantee, which is 1 if it can guarantee none."""
+    guarantees = run.metrics.get("risk")
+    return guarantees["lowest"] if guarantees else 1
 
 
 def _risk_of_file(entry: Metrics, row: Row) -> Reply:

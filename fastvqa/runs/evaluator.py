@@ -233,6 +233,8 @@ class Evaluator:
         for name, split in outcomes.items():
             grouped = replace(split, questions=self.data.grouping.apply(split.questions))
             figures = metrics.summarise(grouped, bins, cost_thresholds, risk_thresholds)
+            if self.store and split.shuffled_score is None:  # one image cannot be shuffled; None would mean no images
+                figures.pop("accuracy_shuffled_pictures", None)
             splits[name] = figures | self._leakage_summary(split.questions, fingerprints)
 
         summary = {"method": settings.method, "backbone": settings.backbone, "seed": settings.seed}

@@ -3,11 +3,12 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from fastvqa import api, calibrate, evaluate, export, train
 from fastvqa.report import findings, pages
-from fastvqa.report.comparison import Difference, Row, Spread
+from fastvqa.report.comparison import Difference, Row, Spread, compare
 from fastvqa.report.styles import markdown_sentence
 from tests.support import tiny
 from tests.support.service import DESKTOP, PHONE, chromium, set_screen
@@ -123,6 +124,33 @@ def test_of_several_seeds_the_weakest_guarantee_is_stated(folder):
             run.metrics["risk"]["lowest"] = 0.9 if run is weakest else 0.8
         text = findings.of_runs(results.runs, results.rows).findings[2].replies[""].text
         assert "guaranteed is 90%" in text and text.endswith(f"of seed {weakest.setup.settings.seed}.")
+
+
+def test_seeds_without_a_guarantee_are_not_said_to_have_one_each(folder):
+    results = api.evaluate(folder / "seeds", prior="uniform", device="cpu")
+    assert findings.of_runs(results.runs, results.rows).findings[2].replies[""].text == "It has no risk guarantee."
+
+
+def test_a_comparison_tells_a_model_without_images_from_figures_that_an_early_release_lacks(folder):
+    runs = api.evaluate(folder / "seeds", device="cpu").runs
+    assert findings.of_runs(runs, compare(runs)).findings[1].replies[""].brief == "No"
+    for run in runs:
+        del run.metrics["splits"]["test"]["accuracy_shuffled_pictures"]
+    assert findings.of_runs(runs, compare(runs)).findings[1].replies[""].brief == "Unknown"
+
+
+def test_a_split_of_one_image_does_not_deny_that_the_model_has_images(tmp_path):
+    (tmp_path / "features").mkdir()
+    rows = []
+    for number, features in enumerate(np.random.RandomState(0).randn(41, 2, 8)):
+        np.save(tmp_path / f"features/{number}.npy", features)
+        name = "train" if number < 40 else "test"
+        rows.append({"image": number, "question": "what is it", "answer": f"class {number % 3}", "split": name})
+    tiny.write_csv(tmp_path / "questions.csv", rows)
+    api.prepare(tmp_path / "questions.csv", features=tmp_path / "features", out=tmp_path / "data")
+    results = api.train(tmp_path / "data", tmp_path / "run", epochs=1, width=16, device="cpu")
+    for found in (findings.of_run(results.metrics), findings.of_runs(results.runs, results.rows)):
+        assert found.findings[1].replies[""].brief == "Unknown"
 
 
 def test_a_comparison_says_if_it_has_only_fitted_questions(folder):
