@@ -121,6 +121,10 @@ def with_size_limit(request: Request) -> Request:
 def parse_fields(items: list[tuple[str, Any]]) -> Fields:
     """Check the names and values of a request. An empty value counts as absent, since browsers send blank fields."""
     given = ImmutableMultiDict([(name, value) for name, value in items if isinstance(value, str) and value])
+    for name in given:
+        # If a misspelt `risk` were ignored, the answer would seem to be under a guarantee.
+        if name not in Fields.model_fields and name != "image":
+            raise HTTPException(422, f"{name} is not one of the fields, which are {', '.join(Fields.model_fields)}")
     try:
         return Fields.model_validate({**given, "choices": given.getlist("choices") or None})
     except pydantic.ValidationError as error:
@@ -211,6 +215,10 @@ def main() -> None:
         predictor = Predictor(options.run, options.device)
     except InputError as error:
         sys.exit(f"error: {error}")
+    trained = predictor.trained
+    takes_images = trained.needs_encoder or trained.model.backbone.reads_pixels
+    if trained.config.encoder is not None and not takes_images:
+        sys.exit("error: this model was trained on imported features, which the service cannot make from an image")
     # The log of requests would hold their questions.
     uvicorn.run(make_app(predictor), host="127.0.0.1", port=options.port, http=ClosesWhenSilent, access_log=False)
 

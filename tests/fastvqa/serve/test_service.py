@@ -16,7 +16,7 @@ from PIL import Image
 
 from fastvqa import Predictor
 from fastvqa.report.images import draw_attention, resized
-from tests.support import image_files, painted
+from tests.support import ROOT, image_files, painted
 from tests.support.images import dicom, saved
 from tests.support.service import serving
 
@@ -47,7 +47,7 @@ def request(service, method, route, body=None, headers=()):
         return response.status, response.read()
 
 
-def post_body(service, image, route="/ask", headers=(), **fields):
+def post_body(service, image, /, route="/ask", headers=(), **fields):
     return request(service, "POST", f"{route}?{urlencode(fields, doseq=True)}", image, headers)
 
 
@@ -59,7 +59,7 @@ def form_body(images, **fields):
     return b"\r\n".join([*heads_and_contents, b"--part--\r\n"])
 
 
-def post_form(service, image, route="/ask", **fields):
+def post_form(service, image, /, route="/ask", **fields):
     return request(service, "POST", route, form_body([image], **fields), FORM)
 
 
@@ -138,6 +138,9 @@ def test_bad_input_gets_a_clear_4xx(post, service, image):
         (image, {"risk": 5}, 422, "a fraction from 0 to 1"),
         (image, {"risk": "nan"}, 422, "a fraction from 0 to 1"),
         (image, {"risk": "low"}, 422, "risk: Input should be a valid number"),
+        (image, {"min-confidence": 0.9}, 422, "min-confidence is not one of the fields"),
+        (image, {"Risk": 0.1}, 422, "question, risk, min_confidence, choices"),
+        (b"", {"image": "photo.jpg"}, 422, "needs the question's image, as a form's file or"),
         (image, {"choices": "red"}, 422, "2 to 100 different texts"),
         (bytes(20_000_001), {}, 413, "at most 20,000,000 bytes"),
     ):
@@ -237,4 +240,9 @@ def test_the_service_listens_on_loopback_and_logs_no_question(service):
 
 def test_a_folder_that_holds_no_model_gets_a_message(tmp_path):
     with pytest.raises(SystemExit, match=f"error: .*{tmp_path}"), serving(tmp_path):
+        pass
+
+
+def test_a_model_that_takes_only_features_is_refused_at_the_start():
+    with pytest.raises(SystemExit, match="trained on imported features"), serving(ROOT / "tests/formats/5/rmlvqa"):
         pass
