@@ -23,6 +23,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+import torch.utils._device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -196,6 +197,8 @@ def _fused_dropout(x, p=0.5, training=True, inplace=False):
 def dry_run(capability=90):
     from fastvqa_kernels._core.triton_launch import Kernel
 
+    # torch lists, once, the functions that `with torch.device(...)` steers. It must not find a patched one there.
+    torch.utils._device._device_constructors()
     trace, modes = Trace(), torch._C._len_torch_dispatch_stack
     is_autocast_enabled = torch.is_autocast_enabled  # which raises for the meta device
     host_calls = [(torch, "tensor"), (torch, "as_tensor")]
