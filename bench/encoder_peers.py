@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastvqa_kernels._core import native
+
 # OpenVINO and NNCF report their use to their makers unless this package cannot be imported.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 OPENVINO_BATCH_SIZE = 4  # which is a little faster than single images; ONNX Runtime gains nothing from batches
@@ -92,9 +94,12 @@ def onnx_runtime_in_int8(model: Any, folder: Path, calibration: Tensor) -> dict[
 
     original = export(model, folder)
     quantised = folder / "quantised.onnx"
+    native.load_cpu()
+    # Without an instruction for products of bytes, its sums of 16 bits overflow unless the weights have only 7 bits.
+    reduce_range = not native.byte_instruction()
     peers = {}
     for name, per_channel in {"by tensor": False, "by channel": True}.items():
-        quantize_dynamic(original, quantised, ["MatMul"], per_channel=per_channel)
+        quantize_dynamic(original, quantised, ["MatMul"], per_channel=per_channel, reduce_range=reduce_range)
         peers[name] = in_onnx_runtime(quantised)
     # Accuracy level 4 multiplies in int8.
     by_block = MatMulNBitsQuantizer(str(original), bits=8, block_size=128, is_symmetric=True, accuracy_level=4)
