@@ -90,11 +90,11 @@ def test_a_run_takes_few_builds(method, most):
 
 
 @pytest.mark.slow
-def test_the_check_and_the_report_add_one_build():
+def test_a_whole_run_takes_few_builds():
     from tests.support.count_builds import builds_of_a_run  # which needs Triton
 
     builds = builds_of_a_run("--method", "baseline", "--epochs", "1")
-    assert len(builds) == 18 and builds.total() <= 25, builds
+    assert len(builds) == 18 and builds.total() <= 24, builds
 
 
 @pytest.mark.parametrize("method", ["baseline", "rmlvqa", "glen"])

@@ -111,7 +111,8 @@ def test_the_promise_holds_among_choices(chosen, classes):
 
 @pytest.mark.slow
 def test_the_promise_holds_among_choices_with_a_memory(chosen, tmp_path):
-    api.train(chosen.parent / "data", tmp_path / "run", **SETTINGS | {"memory": True})
+    """The network trains only briefly, so that every val finds the memory a help and keeps it."""
+    api.train(chosen.parent / "data", tmp_path / "run", **SETTINGS | {"memory": True, "epochs": 2})
     new = asked(4000, 3, classes=2 * KNOWN)
     errors, calibration_errors = [], []
     for seed in range(10, 18):

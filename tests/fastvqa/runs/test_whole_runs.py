@@ -313,4 +313,4 @@ def test_many_answers_in_many_types_take_under_two_gigabytes(tmp_path):
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"  # ru_maxrss would count pytest's own
     )
     done = python("-c", script, tmp_path / "data", tmp_path / "r")
-    assert "49,750 answers" in done.stderr and int(done.stdout) * 1024 < 2e9
+    assert "49,750 different answers" in done.stderr and int(done.stdout) * 1024 < 2e9
