@@ -9,7 +9,7 @@ Where only some answers are given, their fraction is the *coverage*, and 1 minus
   It can be too narrow where a few groups hold nearly all the errors.
 - `accuracy_shuffled_pictures`: the accuracy when each question is asked of another image. A model "uses the images" if
   this costs over a quarter of its accuracy, and over two standard errors. If only the first holds, there are too few
-  questions to tell.
+  questions to tell. It is null for a model without images, and absent for a split with only one image.
 - `accuracy_rare`: the accuracy where the right answer was rarer in training than the mean answer to that type of
   question.
 - `mean_confidence`: the fraction of its answers that the model expects to be correct.
