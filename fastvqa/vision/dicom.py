@@ -89,7 +89,7 @@ def _complete_tags(dataset: Any) -> None:
             setattr(dataset, tag, meaning)
     if any(tag in dataset for tag in _RESCALE_TAGS):  # pydicom ignores either one without the other
         for tag in _RESCALE_TAGS:
-            dataset.setdefault(tag, _EMPTY_TAGS[tag])
+            setattr(dataset, tag, dataset.get(tag) or _EMPTY_TAGS[tag])  # a slope of 0 would leave no image
 
 
 def _lift_frame_settings(dataset: Any) -> None:

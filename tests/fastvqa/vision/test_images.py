@@ -186,6 +186,7 @@ def test_dicom_has_its_window_and_polarity(options, shown):
 
 def test_dicom_is_rescaled_by_a_slope_or_an_intercept_alone():
     assert grey(dicom(SCAN, RescaleIntercept=-1024, **SOFT_TISSUE))[0].tolist() == SHOWN
+    assert grey(dicom(SCAN, RescaleSlope=0, RescaleIntercept=-1024, **SOFT_TISSUE))[0].tolist() == SHOWN
     doubled = 2 * (SCAN.astype(np.int16) - 1024)
     assert grey(dicom(doubled, RescaleSlope=0.5, **SOFT_TISSUE))[0].tolist() == SHOWN
 
