@@ -16,13 +16,8 @@ import regex
 
 from fastvqa.data.answers import fold, normalise
 from fastvqa.data.question import UNSPACED_SCRIPTS
+from fastvqa.ingest.signs import protect_signs
 
-# Each sign that changes an answer, with a look-alike that is not punctuation, and so outlasts normalisation.
-_SIGNS = {
-    regex.compile(r"(?<![\w)\]%°-])[-–](?=\.?\d)"): "\N{MINUS SIGN}",  # but not the dash of 5-7 or COVID-19
-    regex.compile(r"(?<=\d) ?/ ?(?=\d)"): "\N{FRACTION SLASH}",
-    regex.compile(r"(?<=\w\+*)\+(?!\+*\w)"): "\N{FULLWIDTH PLUS SIGN}",
-}
 _THOUSANDS_COMMA = regex.compile(r"(?<=\d),(?=\d{3})")
 # All punctuation but the point of 2.5, the colon of 9:30, and an apostrophe inside a word.
 _PUNCTUATION = regex.compile(r"(?!(?<![^\W\d])\.\d|(?<=\d):\d|(?<=\w)'\w)\p{P}")
@@ -35,13 +30,6 @@ _MAX_ITEM_WORDS = 2
 # These two stand around a mention in normalised words, where a comma between spaces ends each clause.
 _NOT_DENIED = r"(?<! (?:no|not|non|never|neither|nor|without|or|\w+n't|不|不 是|没|没 有))"
 _NOT_BEFORE_OR = rf"(?!(?:, (?:[^ ,]+ ){{0,{_MAX_ITEM_WORDS}}})*or )"  # as "red" is in "red, dark green or blue"
-
-
-def protect_signs(text: str) -> str:
-    """Return a text in which VQA's normalisation cannot turn -5 into 5, 1/2 into 1 2, or B+ into B."""
-    for sign, look_alike in _SIGNS.items():
-        text = sign.sub(look_alike, text)
-    return text
 
 
 @lru_cache(maxsize=1 << 16)

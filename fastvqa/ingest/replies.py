@@ -17,10 +17,11 @@ from fastvqa.data.questions import Questions
 from fastvqa.data.scoring import score_answers
 from fastvqa.ingest.answer_sets import canonical_set, members_of
 from fastvqa.ingest.choices import NOTATION_MEANINGS, detect_notation, resolve_choice
-from fastvqa.ingest.containment import held_choice, held_reference, protect_signs
+from fastvqa.ingest.containment import held_choice, held_reference
 from fastvqa.ingest.final_answer import final_answer
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.reading import format_count
+from fastvqa.ingest.signs import protect_signs
 from fastvqa.utils.errors import InputError
 
 _MIN_SENTENCE_WORDS = 3
@@ -47,12 +48,13 @@ def take_answers(
         open_rows = np.flatnonzero(answers.is_truthy() & ~choices.is_truthy())
         if options.matching == "contains":
             answers = _with_held_references(answers, questions).where(~choices.is_truthy(), answers)
-            answers = answers.map(protect_signs).where(questions.answers.lengths > 0, answers)  # as the references are
         elif options.matching is None:
             _check_not_sentences(answers.take(open_rows), questions[open_rows], path)
             notes += _notes_on_other_matchings(answers.take(open_rows), questions[open_rows])
     if any(replies.distinct()):
         notes.append(_examples(replies, answers, path))
+    if options.matching == "contains":
+        answers = answers.map(protect_signs).where(questions.answers.lengths > 0, answers)  # as the references are
     return answers, notes
 
 

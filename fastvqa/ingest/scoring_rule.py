@@ -9,7 +9,8 @@
 - `textvqa` follows TextVQA's scorer, which makes no such exception.
 - `contains` is for another model's sentences. A reply is right if it holds a reference as whole words, and for yes and
   no does not hold both. A mention does not count straight after a negation in English or Chinese, among alternatives,
-  or in a reply that is only a list. Unlike `vqa`, it tells `-5` from `5`, `1/2` from `2`, and `B+` from `B-`.
+  or in a reply that is only a list. Unlike `vqa`, it tells `-5` from `5`, and `B+` from `B-`. A fraction such as
+  `4/5` is one word, and does not hold `4`.
 
 `--references` says what a question's several answers are:
 
@@ -29,9 +30,9 @@ from fastvqa.data.answers import MIN_CROWD_SIZE
 from fastvqa.data.columns import Column, ListColumn, Mask
 from fastvqa.data.questions import Questions
 from fastvqa.ingest.answer_sets import canonical_set
-from fastvqa.ingest.containment import protect_signs
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.question_rows import QuestionRows
+from fastvqa.ingest.signs import protect_signs
 from fastvqa.utils.errors import InputError
 
 _VQA_ANNOTATORS = 10

@@ -267,13 +267,30 @@ def test_sentences_need_contains(score, tmp_path):
         ("The type is B+.", "B-", False),
         ("The type is b+.", "B+", True),
         ("The sum is 2+3.", "2 + 3", True),
+        (r"It is $\frac{1}{2}$", "1/2", True),
+        (r"It is $-\dfrac{1}{2}$", "1/2", False),
+        ("It is minus 5.", "-5", True),
+        ("It is $-5", "-5", True),
+        ("It is $5", "-$5", False),
+        ("It is ½", "-½", False),
+        ("At 5 -7 years", "5-7", True),
+        ("y = 2x -5", "2x-5", True),
+        ("On 12/25/2020", "2020", True),
+        ("On 12-25-2020", "12/25/2020", True),
+        ("CD4+T cells", "CD4+ T cells", True),
+        ("It is B +", "B+", True),
+        ("Press Ctrl + C", "ctrl+c", True),
+        ("It is A-.", "A-", True),
+        ("It is B.", "B-", False),
+        ("Both T- and B-cells", "t and b cells", True),
+        ("No- it is dry.", "no", True),
     ],
 )
 def test_a_reference_is_held_as_whole_words(reply, reference, is_held):
     assert held_reference(reply, [reference]) == (reference if is_held else "")
 
 
-@pytest.mark.parametrize(("one", "other"), [("-5", "5"), ("B+", "B-"), ("C++", "C"), ("1/2", "1-2")])
+@pytest.mark.parametrize(("one", "other"), [("-5", "5"), ("B+", "B-"), ("B+型", "B-型"), ("C++", "C"), ("1/2", "1-2")])
 @pytest.mark.parametrize("is_choice", [False, True])
 def test_contains_scores_a_sign(score, one, other, is_choice):
     choices = {"choices": [one, other]} if is_choice else {}
