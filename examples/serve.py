@@ -216,8 +216,7 @@ def main() -> None:
     except InputError as error:
         sys.exit(f"error: {error}")
     trained = predictor.trained
-    takes_images = trained.needs_encoder or trained.model.backbone.reads_pixels
-    if trained.config.encoder is not None and not takes_images:
+    if trained.config.encoder is not None and not trained.takes_images:
         sys.exit("error: this model was trained on imported features, which the service cannot make from an image")
     # The log of requests would hold their questions.
     uvicorn.run(make_app(predictor), host="127.0.0.1", port=options.port, http=ClosesWhenSilent, access_log=False)

@@ -103,6 +103,11 @@ class TrainedModel:
         return encoder is not None and encoder.is_model and not self.model.backbone.reads_pixels
 
     @property
+    def takes_images(self) -> bool:
+        """Whether the model can be asked about an image itself, and not only about imported features."""
+        return self.needs_encoder or self.model.backbone.reads_pixels
+
+    @property
     def respeller(self) -> Respeller | None:
         """What corrects a question's form. A model whose thresholds were tested without one has none."""
         detector = self.scorer.familiarity

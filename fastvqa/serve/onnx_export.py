@@ -157,7 +157,7 @@ def _synthetic_case(trained: TrainedModel, encoder: Encoder | None) -> _Case:
     if trained.fitted.had_choices:
         rows[1] = rows[1]._replace(choices=(*vocabulary.answers[:2], "qzx"))
     questions = Questions.of(rows)
-    if encoder or trained.model.backbone.reads_pixels:
+    if trained.takes_images:
         images: dict[str, ImageInput] = {
             key: random.randint(256, size=(60, 80, 3), dtype=np.uint8) for key in _SYNTHETIC_REGION_COUNTS
         }
@@ -181,8 +181,7 @@ def _val_case(trained: TrainedModel, encoder: Encoder | None) -> _Case | None:
         if not trained.fitted.had_choices:  # then the graph has no input for them
             questions = questions.replace(choices=ListColumn.of([()] * len(questions)))
         store = evaluator.store
-        takes_pixels = encoder is not None or trained.model.backbone.reads_pixels
-        if store is None or not takes_pixels:
+        if store is None or not trained.takes_images:
             return _Case(questions, store, {})
         paths = {key: store.entries[store.rows[key]].path or "" for key in questions.image.distinct()}
         if all(os.path.isfile(path) for path in paths.values()):
