@@ -18,6 +18,7 @@ from fastvqa.data.answers import fold, normalise
 from fastvqa.data.question import UNSPACED_SCRIPTS
 from fastvqa.ingest.signs import protect_signs
 
+_BEFORE_VULGAR_FRACTION = regex.compile(r"(?<=\d)(?=[¼-¾⅐-⅞])")  # or NFKC would turn 1½ into 11/2
 _THOUSANDS_COMMA = regex.compile(r"(?<=\d),(?=\d{3})")
 # All punctuation but the point of 2.5, the colon of 9:30, and an apostrophe inside a word.
 _PUNCTUATION = regex.compile(r"(?!(?<![^\W\d])\.\d|(?<=\d):\d|(?<=\w)'\w)\p{P}")
@@ -35,11 +36,12 @@ _NOT_BEFORE_OR = rf"(?!(?:, (?:[^ ,]+ ){{0,{_MAX_ITEM_WORDS}}})*or )"  # as "red
 @lru_cache(maxsize=1 << 16)
 def spaced_words(text: str) -> str:
     """Return the normalised words of a text, with one space before each and after the last."""
-    text = fold(text)
     if not text.isascii():
+        text = _BEFORE_VULGAR_FRACTION.sub(" ", text)
         text = _UNSPACED_CHARACTER.sub(r" \g<0> ", unicodedata.normalize("NFKC", text))
+    text = fold(protect_signs(text))  # in this order, since `fold` loses the ends of lines
     if not text.isalnum():
-        text = _PUNCTUATION.sub(" ", _THOUSANDS_COMMA.sub("", protect_signs(text)))
+        text = _PUNCTUATION.sub(" ", _THOUSANDS_COMMA.sub("", text))
     return f" {normalise(text)} "
 
 

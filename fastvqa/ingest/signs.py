@@ -6,19 +6,25 @@ Each is replaced by a look-alike that VQA's normalisation leaves alone.
 import regex
 
 _MINUS = "\N{MINUS SIGN}"
+_PLUS = "\N{FULLWIDTH PLUS SIGN}"
 _ALPHANUMERIC = r"[\p{Latin}\p{Greek}\p{Cyrillic}\d]"  # `\w` would also take in scripts that have no spaces
 _START = rf"(?<!{_ALPHANUMERIC})"
 _AFTER_A_TERM = rf"""{_ALPHANUMERIC}|[)\]%°-]|\d["']|\d[a-z]? """  # a dash here joins, as in COVID-19 or 5 -7
+_SHORT_NAME = rf"{_START}(?:[a-z]{{1,2}}|[a-z]{{1,9}}\d{{1,9}}|(?-i:[A-Z]{{3,4}}))"  # such as Rh, HER2 or HIV
+_END_OF_CLAUSE = r"[.,;:!?)\n]|$"
 
 # Each pattern looks back only a few characters, so that a reply of one repeated character takes linear time.
-_LATEX_FRACTION = r"(-?)\\[dt]?frac\{(\d+)\}\{(\d+)\}"
-_MINUS_IN_WORDS = r"\b(?:minus|negative) (?=\d)"
+_LATEX_FRACTION = r"(-?)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}"
+# After "negative", a number must end the text: "HER2 negative 3 cm mass" has no minus.
+_MINUS_IN_WORDS = r"\bminus (?=\d)|\bnegative (?=[\d./]{1,20}$)"
 _MINUS_BEFORE_NUMBER = rf"(?<!{_AFTER_A_TERM})[-–](?=[\p{{Sc}}√]?\.?\p{{N}})"
 _SLASH_OF_FRACTION = r"(?<=(?<![\d/])\d{1,9}) ?/ ?(?=\d++(?!/))"  # but not in a date of three numbers
-# As in AB+, HER2+ or 5+; but not in a sum, nor in Ctrl+C.
-_PLUS_AFTER_GRADE = rf"(?<={_START}(?:[a-z]{{1,2}}|[a-z]{{0,9}}\d{{1,9}})\+?) ?\+(?! ?\d)"
-# As in AB- or HER2-; but not in X-ray, nor in "T- and B-cells".
-_MINUS_AFTER_GRADE = rf"(?<={_START}(?:[a-z]|ab|rh|[a-z]{{1,9}}\d{{1,9}}))-(?!{_ALPHANUMERIC}|-| (?:and|or) )"
+_PLUS_AFTER_NAME = rf"(?<={_SHORT_NAME}) ?\+(?! ?\d)"  # as in CD4+T or B +
+_NOT_IN_A_SUM = rf"(?!(?<={_START}\d{{1,9}}\+) \d)"
+_PLUS_ENDING_WORD = rf"(?<={_ALPHANUMERIC}\+?)\+(?!{_ALPHANUMERIC}){_NOT_IN_A_SUM}"  # as in Gram+ or 5+
+_DASH = r"(?<!\b(?:yes|no))-"  # after those two, it only starts an explanation
+_MINUS_AFTER_NAME = rf"(?<={_SHORT_NAME}){_DASH}(?!{_ALPHANUMERIC}|-| (?:and|or) \w+-\w)"  # not in "T- and B-cells"
+_MINUS_ENDING_CLAUSE = rf"(?<={_ALPHANUMERIC}){_DASH}(?={_END_OF_CLAUSE})"
 
 _REPLACEMENTS = {
     regex.compile(pattern, regex.IGNORECASE): replacement
@@ -27,8 +33,8 @@ _REPLACEMENTS = {
         (_MINUS_IN_WORDS, _MINUS),
         (_MINUS_BEFORE_NUMBER, f" {_MINUS}"),
         (_SLASH_OF_FRACTION, "\N{FRACTION SLASH}"),
-        (_PLUS_AFTER_GRADE, "\N{FULLWIDTH PLUS SIGN} "),
-        (_MINUS_AFTER_GRADE, _MINUS),
+        (f"{_PLUS_AFTER_NAME}|{_PLUS_ENDING_WORD}", f"{_PLUS} "),
+        (f"{_MINUS_AFTER_NAME}|{_MINUS_ENDING_CLAUSE}", _MINUS),
     )
 }
 _MAY_HOLD_A_SIGN = regex.compile(r"[-–/+\\]|minus|negative", regex.IGNORECASE)

@@ -148,13 +148,33 @@ def test_sentences_need_contains(score, tmp_path):
         ("It is B.", "B-", False),
         ("Both T- and B-cells", "t and b cells", True),
         ("No- it is dry.", "no", True),
+        ("It is ER.", "ER-", False),
+        ("An HIV- patient", "HIV-", True),
+        ("An HIV+ patient", "HIV-", False),
+        ("Pre- and post-contrast", "pre and post contrast", True),
+        ("Yes- it is dry.", "yes", True),
+        ("HER2 is negative 1+", "negative", True),
+        ("HER2 negative 3 cm mass", "3 cm", True),
+        ("Negative\n1. No mass is seen", "negative", True),
+        ("It is negative 5.", "-5", True),
+        ("The type is O- and he is male", "O-", True),
+        ("It is B- and rare", "B", False),
+        ("It is B+ 2 times", "B+", True),
+        ("It is B+\n1. The antigen is seen", "B+", True),
+        ("I count 2\n-5 is the lowest", "-5", True),
+        ("It is 2+ 3", "2+3", True),
+        (r"It is \frac{-1}{2}", "-1/2", True),
+        ("It is 1½ cups", "1 1/2", True),
+        ("It is 1½ cups", "11/2", False),
     ],
 )
 def test_a_reference_is_held_as_whole_words(reply, reference, is_held):
     assert held_reference(reply, [reference]) == (reference if is_held else "")
 
 
-@pytest.mark.parametrize(("one", "other"), [("-5", "5"), ("B+", "B-"), ("B+型", "B-型"), ("C++", "C"), ("1/2", "1-2")])
+@pytest.mark.parametrize(
+    ("one", "other"), [("-5", "5"), ("B+", "B-"), ("B+型", "B-型"), ("HIV+", "HIV-"), ("C++", "C"), ("1/2", "1-2")]
+)
 @pytest.mark.parametrize("is_choice", [False, True])
 def test_contains_scores_a_sign(score, one, other, is_choice):
     choices = {"choices": [one, other]} if is_choice else {}
