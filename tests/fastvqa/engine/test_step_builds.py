@@ -90,11 +90,12 @@ def test_a_run_takes_few_builds(method, most):
 
 
 @pytest.mark.slow
-def test_a_whole_run_takes_few_builds():
+@pytest.mark.parametrize(("method", "kernels", "most"), [("baseline", 18, 24), ("rmlvqa", 25, 33), ("glen", 21, 27)])
+def test_a_whole_run_takes_few_builds(method, kernels, most):
     from tests.support.count_builds import builds_of_a_run  # which needs Triton
 
-    builds = builds_of_a_run("--method", "baseline", "--epochs", "1")
-    assert len(builds) == 18 and builds.total() <= 24, builds
+    builds = builds_of_a_run("--method", method, "--epochs", "1")
+    assert len(builds) == kernels and builds.total() <= most, builds
 
 
 @pytest.mark.parametrize("method", ["baseline", "rmlvqa", "glen"])
