@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from fastvqa.engine.checkpoint import Checkpointer
 from fastvqa.engine.plugins import resolve
 from fastvqa.ingest.prepared import open_data
 from fastvqa.reliability.val_split import selection_mask
@@ -37,6 +38,9 @@ def script_val(monkeypatch, *accuracies):
 def test_the_best_epoch_is_kept_across_a_stop(data, tmp_path, monkeypatch):
     assert tiny.train(data, tmp_path / "three", *CONSTANT, "--keep", "last", "--epochs", 3)["kept_epoch"] == 3
     asked = script_val(monkeypatch, 0.9, 0.2, 0.9, 0.5, None, 0.6)
+    # The script needs the fourth epoch's checkpoint, which would be skipped if the third's were still being written.
+    save = Checkpointer.save
+    monkeypatch.setattr(Checkpointer, "save", lambda self, progress, wait: save(self, progress, wait=True))
     with pytest.raises(KeyboardInterrupt):
         tiny.train(data, tmp_path / "five", *CONSTANT, "--epochs", 5)
     assert tiny.train(data, tmp_path / "five", *CONSTANT, "--epochs", 5, "--resume")["kept_epoch"] == 3
