@@ -137,9 +137,13 @@ def test_the_promise_on_vqa_rad_split_by_image(tmp_path):
 def test_glen_on_sixty_images_stays_dense_and_loses_accuracy_only_at_a_low_rank(tmp_path):
     data = vqa_rad(tmp_path, 60)
     # So small a val may keep the first epoch, whose one answer to everything survives any rank.
-    dense = train(data, tmp_path / "dense", method="glen", factorise=False, epochs=12, keep="last")["splits"]["test"]
+    # The retrieval head does not pass through the last layer, and so would hide the rank too.
+    settings = {"method": "glen", "factorise": False, "epochs": 12, "keep": "last", "memory": False}
+    dense = train(data, tmp_path / "dense", **settings)["splits"]["test"]
     full = QUICK["width"]
     runs = {r: api.calibrate(tmp_path / "dense", out=tmp_path / str(r), rank=r, device="cpu") for r in (0, 1, full)}
     assert [run["rank"] for run in runs.values()] == [None, 1, full]  # a layer so narrow has no rank to spare
     accuracy = {rank: run["splits"]["test"]["accuracy"] for rank, run in runs.items()}
-    assert accuracy[1] < accuracy[full] == pytest.approx(dense["accuracy"], abs=0.005)
+    assert accuracy[0] == dense["accuracy"]
+    assert accuracy[full] == pytest.approx(dense["accuracy"], abs=0.005)
+    assert accuracy[1] < accuracy[full] - 0.05
