@@ -184,7 +184,7 @@ INLINE void multiply_slice(Matrix x, int64_t k, int64_t depth, const float* limi
   const Strided left = {x.data + k, x.stride, 1};
 #ifdef SHORT_SUMS
   if (word == kBytes && x.rows >= kFewestRowsForShortSums)
-    return ShortSums(right, depth, limits + k / kGroupWords).multiply(x.rows, left, start, start_stride, sums, ahead);
+    return multiply_by_groups(x.rows, left, right, depth, limits + k / kGroupWords, start, start_stride, sums, ahead);
 #endif
   multiply<word>(x.rows, left, right, kPanel, depth, start, start_stride, sums, kPanel, &ahead);
 }

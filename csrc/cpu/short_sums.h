@@ -38,94 +38,92 @@ void find_length_limits(Matrix x, float* limits) {
   }
 }
 
-// A slice of a panel, with its groups sorted by whether their sums fit 16 bits.
-class ShortSums {
+// One group of a panel's words, which stays in registers while all the rows pass by. Their sums stay in the cache: a
+// tile of sums in registers would leave room for only half of the group.
+class WeightGroup {
  public:
-  ShortSums(const float* right, int64_t depth, const float* limits) : right_(right), groups_(depth / kGroupWords) {
-    for (int group = 0, others = groups_; group < groups_; ++group) {
-      const __m256i limit = _mm256_set1_epi16(int(limits[group]));
-      __m256i excess{};
-      for (int j = 0; j < kTileVectors; ++j) {
-        __m256i squares{}, offset{};
-        for (int i = 0; i < kGroupWords; ++i) {
-          const __m256i word = (__m256i)load(right + (group * kGroupWords + i) * kPanel + j * W);
-          const __m256i magnitudes = _mm256_abs_epi8(word);
-          squares = _mm256_adds_epu16(squares, _mm256_maddubs_epi16(magnitudes, magnitudes));
-          offset = _mm256_add_epi16(offset, _mm256_maddubs_epi16(_mm256_set1_epi8(1), word));
-        }
-        excess |= _mm256_subs_epu16(squares, limit);
-        offsets_[group][j] = (Bits)offset;
+  INLINE explicit WeightGroup(const float* right) {
+    for (int i = 0; i < kGroupWords; ++i)
+      for (int j = 0; j < kTileVectors; ++j) words_[i][j] = (__m256i)load(right + i * kPanel + j * W);
+  }
+
+  // Whether the squared length of each short sum's eight weights is at most `limit`.
+  INLINE bool is_within(float limit) const {
+    __m256i excess{};
+    for (int j = 0; j < kTileVectors; ++j) {
+      __m256i squares{};
+      for (int i = 0; i < kGroupWords; ++i) {
+        const __m256i magnitudes = _mm256_abs_epi8(words_[i][j]);
+        squares = _mm256_adds_epu16(squares, _mm256_maddubs_epi16(magnitudes, magnitudes));
       }
-      const bool fits = _mm256_testz_si256(excess, excess);
-      order_[fits ? short_groups_++ : --others] = group;
-      for (int j = 0; fits && j < kTileVectors; ++j) {
-        const __m256i weights = (__m256i)offsets_[group][j];
-        offsets_[group][j] = (Bits)_mm256_mullo_epi16(weights, _mm256_set1_epi16(-zero_byte(kBytes)));
-        restored_[j] += (Bits)_mm256_madd_epi16(weights, _mm256_set1_epi16(zero_byte(kBytes)));
+      excess |= _mm256_subs_epu16(squares, _mm256_set1_epi16(int(limit)));
+    }
+    return _mm256_testz_si256(excess, excess);
+  }
+
+  // sums[rows, kPanel] += left[rows, kGroupWords] · this, through short sums. The left bytes are 128 too large, and
+  // that offset's share is taken out of each short sum, so that it fits. `taken` adds up those shares.
+  INLINE void add_short_sums(int64_t rows, Strided left, float* sums, Bits (&taken)[kTileVectors]) const {
+    __m256i offset[kTileVectors];
+    for (int j = 0; j < kTileVectors; ++j) {
+      __m256i weights{};
+      for (int i = 0; i < kGroupWords; ++i)
+        weights = _mm256_add_epi16(weights, _mm256_maddubs_epi16(_mm256_set1_epi8(1), words_[i][j]));
+      offset[j] = _mm256_mullo_epi16(weights, _mm256_set1_epi16(-zero_byte(kBytes)));
+      taken[j] += (Bits)_mm256_madd_epi16(weights, _mm256_set1_epi16(zero_byte(kBytes)));
+    }
+#pragma GCC unroll 2
+    for (const float* end = sums + rows * kPanel; sums != end; sums += kPanel, left.data += left.row) {
+      __m256i total[kTileVectors] = {offset[0], offset[1]};
+      for (int i = 0; i < kGroupWords; ++i) {
+        const __m256i word = (__m256i)_mm256_broadcast_ss(left.data + i);
+        for (int j = 0; j < kTileVectors; ++j)
+          total[j] = _mm256_add_epi16(total[j], _mm256_maddubs_epi16(word, words_[i][j]));
+      }
+      for (int j = 0; j < kTileVectors; ++j) {
+        const Bits widened = (Bits)_mm256_madd_epi16(total[j], _mm256_set1_epi16(1));
+        store(sums + j * W, (Vec)((Bits)load(sums + j * W) + widened));
       }
     }
   }
 
-  // out[rows, kPanel] = start + left[rows, depth] · right[depth, kPanel]
-  template <int Rows = 7>
-  OPAQUE void multiply(int64_t rows, Strided left, const float* start, int64_t start_stride, float* out,
-                       Lookahead& ahead) const {
-    for (; rows >= Rows; rows -= Rows) {
-      ahead.step();
-      for (int j = 0; j < kTileVectors; ++j) tile<Rows>(left, j, start, start_stride, out);
-      left.data += Rows * left.row;
-      start += Rows * start_stride;
-      out += Rows * kPanel;
+  // sums[rows, kPanel] += left[rows, kGroupWords] · this, with each word's products widened on their own.
+  INLINE void add_words(int64_t rows, Strided left, float* sums) const {
+    for (const float* end = sums + rows * kPanel; sums != end; sums += kPanel, left.data += left.row) {
+      Vec sum[kTileVectors] = {load(sums), load(sums + W)};
+      for (int i = 0; i < kGroupWords; ++i)
+        for (int j = 0; j < kTileVectors; ++j) sum[j] = multiply_add<kBytes>(left.data + i, (Vec)words_[i][j], sum[j]);
+      for (int j = 0; j < kTileVectors; ++j) store(sums + j * W, sum[j]);
     }
-    if constexpr (Rows > 1) multiply<Rows / 2>(rows, left, start, start_stride, out, ahead);
   }
 
  private:
-  // Makes vector j of each row. The registers hold no more than that beside a group's weights.
-  template <int Rows>
-  INLINE void tile(Strided left, int j, const float* start, int64_t start_stride, float* out) const {
-    Vec sum[Rows];
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) sum[r] = (Vec)restored_[j];
-    for (int i = 0; i < short_groups_; ++i) {
-      const int64_t group = order_[i];
-      const float* b = right_ + group * kGroupWords * kPanel + j * W;
-      const Vec b0 = load(b), b1 = load(b + kPanel), b2 = load(b + 2 * kPanel), b3 = load(b + 3 * kPanel);
-      const Bits offset = offsets_[group][j], ones = Bits{} + 0x10001u;
-#pragma GCC unroll 8
-      for (int r = 0; r < Rows; ++r) {
-        const float* a = left.data + r * left.row + group * kGroupWords;
-        Bits total, pairs;
-        // As one block, for the reason that `add_bytes` gives.
-        asm("vpbroadcastd %3, %1; vpmaddubsw %7, %1, %1; vpaddw %11, %1, %1\n"
-            "vpbroadcastd %4, %2; vpmaddubsw %8, %2, %2; vpaddw %2, %1, %1\n"
-            "vpbroadcastd %5, %2; vpmaddubsw %9, %2, %2; vpaddw %2, %1, %1\n"
-            "vpbroadcastd %6, %2; vpmaddubsw %10, %2, %2; vpaddw %2, %1, %1\n"
-            "vpmaddwd %12, %1, %1; vpaddd %1, %0, %0"
-            : "+x"(sum[r]), "=&x"(total), "=&x"(pairs)
-            : "m"(a[0]), "m"(a[1]), "m"(a[2]), "m"(a[3]), "x"(b0), "x"(b1), "x"(b2), "x"(b3), "x"(offset), "x"(ones));
-      }
-    }
-    for (int i = short_groups_; i < groups_; ++i)
-#pragma GCC unroll 1
-      for (int64_t k = order_[i] * kGroupWords; k < (order_[i] + 1) * kGroupWords; ++k) {
-        const Vec b = load(right_ + k * kPanel + j * W);
-#pragma GCC unroll 8
-        for (int r = 0; r < Rows; ++r) sum[r] = multiply_add<kBytes>(left.data + r * left.row + k, b, sum[r]);
-      }
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r)
-      store(out + r * kPanel + j * W, (Vec)((Bits)load(start + r * start_stride + j * W) + (Bits)sum[r]));
-  }
-
-  static_assert(kDepth % kGroupWords == 0);
-  // The left bytes are 128 too large. `offsets_` take that out of each short sum, so that it fits. `restored_` puts
-  // their total back in 32 bits, since `start` takes it out of the whole row's sum.
-  Bits offsets_[kDepth / kGroupWords][kTileVectors], restored_[kTileVectors] = {};
-  int order_[kDepth / kGroupWords];  // the groups, those with short sums first
-  const float* right_;
-  int groups_, short_groups_ = 0;
+  static_assert(kTileVectors == 2);
+  __m256i words_[kGroupWords][kTileVectors];
 };
+
+// out[rows, kPanel] = start + left[rows, depth] · right[depth, kPanel]
+// `depth` is whole groups, and a row's words are adjacent. `start` may be `out`.
+OPAQUE void multiply_by_groups(int64_t rows, Strided left, const float* right, int64_t depth, const float* limits,
+                               const float* start, int64_t start_stride, float* out, Lookahead& ahead) {
+  for (int64_t r = 0; start != out && r < rows; ++r)
+    for (int j = 0; j < kPanel; j += W) store(out + r * kPanel + j, load(start + r * start_stride + j));
+  Bits taken[kTileVectors] = {};
+  ahead.bytes_per_step = kGroupWords * kPanel * sizeof(float);  // one group of the next slice for each of this one
+  for (int64_t k = 0; k < depth; k += kGroupWords) {
+    ahead.step();
+    const WeightGroup group(right + k * kPanel);
+    const Strided words = {left.data + k, left.row, 1};
+    if (group.is_within(limits[k / kGroupWords]))
+      group.add_short_sums(rows, words, out, taken);
+    else
+      group.add_words(rows, words, out);
+  }
+  // `start` takes the left bytes' offset out of the whole row's sum, so what the short sums took goes back in.
+  for (int64_t r = 0; r < rows; ++r)
+    for (int j = 0; j < kTileVectors; ++j)
+      store(out + r * kPanel + j * W, (Vec)((Bits)load(out + r * kPanel + j * W) + taken[j]));
+}
 
 #endif
 
