@@ -1,7 +1,7 @@
 """`python -m bench.asking RUN IMAGES`: how long a user waits, from starting a command to asking many questions.
 
 A command's time is the least of three starts. The manual's figures are of a default run on VQA-Med, which is asked
-about VQA-RAD's images. There `train --help` took 1.9 s, and `ask` 7.1 s for the questions that `ask_many` answers.
+about VQA-RAD's images. There `train --help` took 1.8 s, and `ask` 6.3 s for the questions that `ask_many` answers.
 """
 
 import argparse
