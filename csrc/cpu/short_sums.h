@@ -47,7 +47,7 @@ class WeightGroup {
       for (int j = 0; j < kTileVectors; ++j) words_[i][j] = (__m256i)load(right + i * kPanel + j * W);
   }
 
-  // Whether the squared length of each short sum's eight weights is at most `limit`.
+  // Whether each short sum's eight weights, which are the same half of each word, have a squared length within `limit`.
   INLINE bool is_within(float limit) const {
     __m256i excess{};
     for (int j = 0; j < kTileVectors; ++j) {
@@ -103,7 +103,7 @@ class WeightGroup {
 };
 
 // out[rows, kPanel] = start + left[rows, depth] · right[depth, kPanel]
-// `depth` is whole groups, and a row's words are adjacent. `start` may be `out`.
+// `depth` is whole groups, and a row's words are adjacent. `start` may be `out`, with a stride of kPanel.
 OPAQUE void multiply_by_groups(int64_t rows, Strided left, const float* right, int64_t depth, const float* limits,
                                const float* start, int64_t start_stride, float* out, Lookahead& ahead) {
   for (int64_t r = 0; start != out && r < rows; ++r)
@@ -119,7 +119,7 @@ OPAQUE void multiply_by_groups(int64_t rows, Strided left, const float* right, i
     else
       group.add_words(rows, words, out);
   }
-  // `start` takes the left bytes' offset out of the whole row's sum, so what the short sums took goes back in.
+  // Puts back what the short sums took out, so that the result is that of `multiply`.
   for (int64_t r = 0; r < rows; ++r)
     for (int j = 0; j < kTileVectors; ++j)
       store(out + r * kPanel + j * W, (Vec)((Bits)load(out + r * kPanel + j * W) + taken[j]));
