@@ -78,7 +78,22 @@ def _normalisations(predictions: Column[str], questions: Questions, is_crowd: Ma
         if len(rows):
             leaves_nothing[rows] = ~predictions.take(rows).map(normalisation).is_truthy()
     rules = {normalisation: applies & ~leaves_nothing for normalisation, applies in rules.items()}
-    return rules | {fold_without_outer_punctuation: leaves_nothing}
+    rules[fold_without_outer_punctuation] = leaves_nothing
+    # Two choices may differ only in what a normalisation drops, as "Aa" and "aa" do, or "x > 2" and "x < 2".
+    among_choices = _are_among_choices(predictions, questions)
+    rules = {normalisation: applies & ~among_choices for normalisation, applies in rules.items()}
+    rules[clean_whitespace] |= among_choices
+    return rules
+
+
+def _are_among_choices(predictions: Column[str], questions: Questions) -> Mask:
+    """Return [N]: whether the prediction and all the references are, to the letter, among the question's choices."""
+    choices = questions.choices
+    if not choices.lengths.any():
+        return np.zeros(len(questions), bool)
+    references = questions.answers
+    is_not_a_choice = _count_matches(references.items, choices.take(references.item_rows())) == 0
+    return (_count_matches(predictions, choices) > 0) & (references.count_where(is_not_a_choice) == 0)
 
 
 def _is_unanimous(references: ListColumn[str]) -> Mask:

@@ -187,9 +187,12 @@ class Vocabulary:
         return ListColumn.of(map(self._shuffled_choices, questions.text, questions.choices))
 
     def _shuffled_choices(self, text: str, choices: Sequence[str]) -> list[_Choice]:
-        """Return a question's distinct choices, ordered by a hash, since a file may always list the right one first."""
+        """Return a question's distinct choices, ordered by a hash, since a file may always list the right one first.
+
+        For the same reason, the alphabet decides which of several choices stands for their one canonical answer.
+        """
         first_spelling: dict[str, str] = {}
-        for choice in choices:
+        for choice in sorted(choices):
             first_spelling.setdefault(canonical_answer(choice, self.official), choice)
 
         def position(canonical: str) -> bytes:

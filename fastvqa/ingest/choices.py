@@ -131,11 +131,14 @@ def resolve_choices(answers: AnswersWithChoices, notation: str) -> Column[str]:
 
 
 def _resolve_text(answer: str, choices: Sequence[str]) -> str:
-    """Return the choice that equals `answer`, if need be but for case, spacing, a full stop, or the ".0" of 2.0."""
+    """Return the one choice that equals `answer`, if need be but for case, spacing, a full stop, or the .0 of 2.0."""
     if answer in choices:
         return answer
     wanted = _comparable(answer)
-    return next((choice for choice in choices if _comparable(choice) == wanted), "")
+    alike = {choice for choice in choices if _comparable(choice) == wanted}
+    if len(alike) > 1:  # such as "Aa" and "aa", so that only a full stop may differ
+        alike = {choice for choice in alike if choice.rstrip(".。") == answer.rstrip(".。")}
+    return alike.pop() if len(alike) == 1 else ""
 
 
 @lru_cache(maxsize=1 << 16)

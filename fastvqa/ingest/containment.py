@@ -16,9 +16,10 @@ import regex
 
 from fastvqa.data.answers import fold, normalise
 from fastvqa.data.question import UNSPACED_SCRIPTS
-from fastvqa.ingest.signs import protect_signs
+from fastvqa.ingest.signs import protect_signs, readings
 
 _BEFORE_VULGAR_FRACTION = regex.compile(r"(?<=\d)(?=[¼-¾⅐-⅞])")  # or NFKC would turn 1½ into 11/2
+_BEFORE_EXPONENT = regex.compile(r"(?<=\d)(?=[⁻⁰¹²³⁴-⁹])")  # and 10³ into 103
 _THOUSANDS_COMMA = regex.compile(r"(?<=\d),(?=\d{3})")
 # All punctuation but the point of 2.5, the colon of 9:30, and an apostrophe inside a word.
 _PUNCTUATION = regex.compile(r"(?!(?<![^\W\d])\.\d|(?<=\d):\d|(?<=\w)'\w)\p{P}")
@@ -38,6 +39,7 @@ def spaced_words(text: str) -> str:
     """Return the normalised words of a text, with one space before each and after the last."""
     if not text.isascii():
         text = _BEFORE_VULGAR_FRACTION.sub(" ", text)
+        text = _BEFORE_EXPONENT.sub("^", text)
         text = _UNSPACED_CHARACTER.sub(r" \g<0> ", unicodedata.normalize("NFKC", text))
     text = fold(protect_signs(text))  # in this order, since `fold` loses the ends of lines
     if not text.isalnum():
@@ -47,9 +49,11 @@ def spaced_words(text: str) -> str:
 
 def held_answers(reply: str, answers: Sequence[str]) -> list[str]:
     """Return those of the `answers` that a reply holds as whole words, and neither denies nor lists among others."""
-    words = spaced_words(reply)
-    mentions = {mention for mention in map(spaced_words, answers) if mention.strip() and mention in words}
-    held = {mention for mention in mentions if _is_asserted(mention, reply)}
+    held: set[str] = set()
+    for reading in readings(reply):
+        words = spaced_words(reading)
+        mentions = {mention for mention in map(spaced_words, answers) if mention.strip() and mention in words}
+        held.update(mention for mention in mentions if _is_asserted(mention, reading))
     return [answer for answer in answers if spaced_words(answer) in held]
 
 
@@ -90,4 +94,7 @@ def held_choice(reply: str, choices: Sequence[str]) -> str:
     longer = [words for words in map(spaced_words, choices) if mention in words and mention != words]
     if names_others or any(words in spaced_words(reply) for words in longer):
         return ""
-    return longest
+    alike = {choice for choice in held if spaced_words(choice) == mention}
+    if len(alike) > 1:  # such as "Aa" and "aa", of which the reply must spell out one
+        alike = {choice for choice in alike if regex.search(rf"(?<!\w){regex.escape(choice)}(?!\w)", reply)}
+    return alike.pop() if len(alike) == 1 else ""

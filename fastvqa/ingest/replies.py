@@ -54,7 +54,8 @@ def take_answers(
     if any(replies.distinct()):
         notes.append(_examples(replies, answers, path))
     if options.matching == "contains":
-        answers = answers.map(protect_signs).where(questions.answers.lengths > 0, answers)  # as the references are
+        is_open = (questions.answers.lengths > 0) & ~choices.is_truthy()
+        answers = answers.map(protect_signs).where(is_open, answers)  # as the references are
     return answers, notes
 
 
@@ -112,11 +113,25 @@ def _as_sets(
     answers: Column[str], choices: Column[tuple[str, ...]], questions: Questions, path: Path, options: ReadOptions
 ) -> tuple[Column[str], list[str]]:
     """Return each answer in the form that the references' sets have, and a note on any choices that it names."""
+    matching = options.matching or ("vqa" if questions.any_official else "exact")
+    _check_choices_differ_in_sets(choices, matching)
     members = ListColumn.split(answers, members_of)
     texts, notes = _with_choice_texts(members.items, choices.take(members.item_rows()), path, options)
-    matching = options.matching or ("vqa" if questions.any_official else "exact")
     sets = Column.of(ListColumn(texts, members.lengths)).map(lambda listed: canonical_set(listed, matching))
     return sets.where(answers.is_truthy(), answers), notes
+
+
+def _check_choices_differ_in_sets(choices: Column[tuple[str, ...]], matching: str) -> None:
+    """Refuse two choices of a question that are the same member of a set, since one would pass for the other."""
+    for offered in choices.distinct():
+        by_member: dict[str, str] = {}
+        for choice in offered:
+            other = by_member.setdefault(canonical_set([choice], matching), choice)
+            if other != choice:
+                raise InputError(
+                    f"--references set cannot tell the choices {_shortened(other)} and {_shortened(choice)} apart "
+                    f"under --matching {matching}. Reword one, or give grades of your own with --column score=NAME"
+                )
 
 
 def _with_held_references(answers: Column[str], questions: Questions) -> Column[str]:

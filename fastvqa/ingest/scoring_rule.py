@@ -9,8 +9,10 @@
 - `textvqa` follows TextVQA's scorer, which makes no such exception.
 - `contains` is for another model's sentences. A reply is right if it holds a reference as whole words, and for yes and
   no does not hold both. A mention does not count straight after a negation in English or Chinese, among alternatives,
-  or in a reply that is only a list. Unlike `vqa`, it tells `-5` from `5`, and `B+` from `B-`. A fraction such as
-  `4/5` is one word, and does not hold `4`.
+  or in a reply that is only a list. Unlike `vqa`, it tells `-5` and `<5` from `5`, and `B+` from `B-`. A fraction or
+  a range, such as `4/5` or `4-5`, is one word, and does not hold `4`. `$4`, `4°` and LaTeX's `$4$` do.
+
+Under any matching, two choices of a question are different answers, even `Aa` and `aa`.
 
 `--references` says what a question's several answers are:
 
@@ -66,10 +68,12 @@ def apply_scoring_rule(
     def with_rule(rows: QuestionRows) -> Questions:
         if references == "set":
             rows = _with_sets(rows, matching)
+        is_normalised = rows.has_answers & is_official
         if matching == "contains":
             rows = _with_protected_signs(rows)
+            is_normalised &= ~rows.choices.is_truthy()  # `held_choice` has looked for each choice already
         return rows.questions(
-            official=_as_column(rows.has_answers & is_official),
+            official=_as_column(is_normalised),
             alternatives=_as_column((rows.answers.lengths >= MIN_CROWD_SIZE) & (references == "alternatives")),
             textvqa=_as_column(rows.has_answers & (matching == "textvqa")),
         )
@@ -85,9 +89,11 @@ def _with_sets(rows: QuestionRows, matching: str) -> QuestionRows:
 
 
 def _with_protected_signs(rows: QuestionRows) -> QuestionRows:
-    """Return the rows with `protect_signs` applied to every reference."""
+    """Return the rows with `protect_signs` applied to the references of every open question."""
     consensus = rows.consensus.map(lambda answer: answer and protect_signs(answer))
-    return rows.replace(answers=rows.answers.map(protect_signs), consensus=consensus)
+    is_open = ~rows.choices.is_truthy().repeat(rows.answers.lengths)
+    references = rows.answers.items.map(protect_signs).where(is_open, rows.answers.items)
+    return rows.replace(answers=ListColumn(references, rows.answers.lengths), consensus=consensus)
 
 
 def _as_column(mask: Mask) -> Column[bool]:

@@ -1,49 +1,80 @@
-"""Keeps the signs that change an answer, such as those of -5, 1/2 and B+, from being dropped as punctuation.
+"""Keeps the signs that change an answer, such as those of -5, 1/2, <3 and B+, from being dropped as punctuation.
 
-Each is replaced by a look-alike that VQA's normalisation leaves alone.
+Each is replaced by a look-alike that VQA's normalisation leaves alone. A fraction or a range becomes one word, and a
+currency or a degree a word of its own.
 """
 
 import regex
 
+from fastvqa.ingest.latex import without_latex
+
 _MINUS = "\N{MINUS SIGN}"
 _PLUS = "\N{FULLWIDTH PLUS SIGN}"
+_SLASH = "\N{FRACTION SLASH}"
+_DASHES = "[-\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{EN DASH}]"
 _ALPHANUMERIC = r"[\p{Latin}\p{Greek}\p{Cyrillic}\d]"  # `\w` would also take in scripts that have no spaces
 _START = rf"(?<!{_ALPHANUMERIC})"
-_AFTER_A_TERM = rf"""{_ALPHANUMERIC}|[)\]%°-]|\d["']|\d[a-z]? """  # a dash here joins, as in COVID-19 or 5 -7
-_SHORT_NAME = rf"{_START}(?:[a-z]{{1,2}}|[a-z]{{1,9}}\d{{1,9}}|(?-i:[A-Z]{{3,4}}))"  # such as Rh, HER2 or HIV
-_END_OF_CLAUSE = r"[.,;:!?)\n]|$"
+_AFTER_A_TERM = rf"""{_ALPHANUMERIC}|[)\]%°-]|\d["']|\d[a-z]? """  # a dash here joins, as in COVID-19 or 2x -7
+_NUMBERED_NAME = r"[a-z]{1,9}\d{1,9}"  # such as HER2
+_SHORT_NAME = rf"{_START}(?:[a-z]{{1,2}}|{_NUMBERED_NAME})"  # such as B, Rh or HER2
+_NUMBER_AHEAD = r"(?=[√π∞]|\.?\p{N})"
 
 # Each pattern looks back only a few characters, so that a reply of one repeated character takes linear time.
-_LATEX_FRACTION = r"(-?)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}"
-# After "negative", a number must end the text: "HER2 negative 3 cm mass" has no minus.
-_MINUS_IN_WORDS = r"\bminus (?=\d)|\bnegative (?=[\d./]{1,20}$)"
-_MINUS_BEFORE_NUMBER = rf"(?<!{_AFTER_A_TERM})[-–](?=[\p{{Sc}}√]?\.?\p{{N}})"
-_SLASH_OF_FRACTION = r"(?<=(?<![\d/])\d{1,9}) ?/ ?(?=\d++(?!/))"  # but not in a date of three numbers
+_RANGE = rf"(?<={_START}(?<![-/])\d{{1,9}})(?: ?{_DASHES} ?| to )(?=\d++(?![-/]\d))"  # but not a date of three numbers
+_MINUS_BEFORE_CURRENCY = rf"(?<!{_AFTER_A_TERM})(?:{_DASHES}|{_MINUS})(\p{{Sc}}){_NUMBER_AHEAD}"
+_NOT_A_TEST_RESULT = rf"(?<!{_START}(?:{_NUMBERED_NAME}|(?-i:[A-Z]{{2,5}}))[- ](?:is )?)"  # "HER2 negative 3 cm mass"
+_SPELT_NUMBER = r"(?:one|two|three|four|five|six|seven|eight|nine|ten)\b"
+_MINUS_IN_WORDS = rf"(?<!\d )\bminus (?=\d|{_SPELT_NUMBER})|(?:\b{_NOT_A_TEST_RESULT}negative |负 ?|零 *下 ?)(?=\d)"
+_MINUS_BEFORE_NUMBER = rf"(?<!{_AFTER_A_TERM}){_DASHES}{_NUMBER_AHEAD}"
+_MINUS_BEFORE_VARIABLE = rf"(?<== ?){_DASHES}(?=[a-z])"  # as in y = -x
+_SLASH_OF_FRACTION = r"(?<=(?<![\d/])\d{1,9}|π) ?/ ?(?=\d++(?!/))"  # but not in a date of three numbers
+_SPACE_IN_MIXED_NUMBER = rf"(?<={_START}\d{{1,3}}) {{1,2}}(?=\d{{1,3}}{_SLASH}\d)"  # as in 2 1/2
+_PLUS_IN_SUM = rf"(?<=\d[a-z]|{_START}(?:[a-z]|\d{{1,9}}))(?:\+| \+ )(?=\d)|(?<={_START}\d{{1,9}})(?:\+ | \+)(?=\d)"
 _PLUS_AFTER_NAME = rf"(?<={_SHORT_NAME}) ?\+(?! ?\d)"  # as in CD4+T or B +
-_NOT_IN_A_SUM = rf"(?!(?<={_START}\d{{1,9}}\+) \d)"
-_PLUS_ENDING_WORD = rf"(?<={_ALPHANUMERIC}\+?)\+(?!{_ALPHANUMERIC}){_NOT_IN_A_SUM}"  # as in Gram+ or 5+
-_DASH = r"(?<!\b(?:yes|no))-"  # after those two, it only starts an explanation
-_MINUS_AFTER_NAME = rf"(?<={_SHORT_NAME}){_DASH}(?!{_ALPHANUMERIC}|-| (?:and|or) \w+-\w)"  # not in "T- and B-cells"
-_MINUS_ENDING_CLAUSE = rf"(?<={_ALPHANUMERIC}){_DASH}(?={_END_OF_CLAUSE})"
+_PLUS_ENDING_WORD = rf"(?<={_ALPHANUMERIC}\+?)\+(?!{_ALPHANUMERIC})"  # as in Gram+ or 5+
+# A dash after yes or no only starts an explanation, and that of "T- and B-cells" stands for a word.
+_MINUS_ENDING_WORD = rf"(?<={_ALPHANUMERIC})(?<!\b(?:yes|no))-(?!{_ALPHANUMERIC}|-| (?:and|or) \w+-\w)"
+_BEFORE_BOUND = rf" *(?={_MINUS}?\.?\d)"
+_NOT_ARROW_OR_TAG = r"(?<![-=]|</?\w{1,20})"
 
 _REPLACEMENTS = {
     regex.compile(pattern, regex.IGNORECASE): replacement
     for pattern, replacement in (
-        (_LATEX_FRACTION, r" \1\2/\3 "),  # first, since later patterns protect the minus and the slash that it writes
-        (_MINUS_IN_WORDS, _MINUS),
-        (_MINUS_BEFORE_NUMBER, f" {_MINUS}"),
-        (_SLASH_OF_FRACTION, "\N{FRACTION SLASH}"),
+        (_RANGE, "\N{TILDE OPERATOR}"),
+        (_MINUS_BEFORE_CURRENCY, rf"\1{_MINUS}"),
+        (_MINUS_IN_WORDS, f" {_MINUS}"),
+        (f"{_MINUS_BEFORE_NUMBER}|{_MINUS_BEFORE_VARIABLE}", f" {_MINUS}"),
+        (_SLASH_OF_FRACTION, _SLASH),
+        (_SPACE_IN_MIXED_NUMBER, "\N{INVISIBLE PLUS}"),
+        (_PLUS_IN_SUM, f" {_PLUS} "),
         (f"{_PLUS_AFTER_NAME}|{_PLUS_ENDING_WORD}", f"{_PLUS} "),
-        (f"{_MINUS_AFTER_NAME}|{_MINUS_ENDING_CLAUSE}", _MINUS),
+        (_MINUS_ENDING_WORD, _MINUS),
+        (f"(?:<=|≤){_BEFORE_BOUND}", " ≤"),
+        (f"(?:>=|≥){_BEFORE_BOUND}", " ≥"),
+        (f"<{_BEFORE_BOUND}", " \N{FULLWIDTH LESS-THAN SIGN}"),
+        (f"{_NOT_ARROW_OR_TAG}>{_BEFORE_BOUND}", " \N{FULLWIDTH GREATER-THAN SIGN}"),
+        (r" ?([\p{Sc}°]) ?", r" \1 "),
     )
 }
-_MAY_HOLD_A_SIGN = regex.compile(r"[-–/+\\]|minus|negative", regex.IGNORECASE)
+_MAY_HOLD_A_SIGN = regex.compile(rf"{_DASHES}|[/{_SLASH}+<>≤≥°负零\p{{Sc}}]|minus|negative|\d to ", regex.IGNORECASE)
+_DOUBTFUL_DASH = regex.compile(rf"(?<={_ALPHANUMERIC})(?<!{_SHORT_NAME})-(?= \w)", regex.IGNORECASE)
 
 
 def protect_signs(text: str) -> str:
     """Return a text in which VQA's normalisation cannot turn -5 into 5, 1/2 into 1 2, or B+ into B."""
+    text = without_latex(text)
     if not _MAY_HOLD_A_SIGN.search(text):
         return text
     for pattern, replacement in _REPLACEMENTS.items():
         text = pattern.sub(replacement, text)
     return text.strip()
+
+
+def readings(reply: str) -> set[str]:
+    """Return a reply as it stands, and also without the dashes that may be either a sign or a pause.
+
+    Only the reference can tell the sign of "Gram- bacteria" from the pause of "an MRI- T2, to be exact".
+    """
+    if "- " not in reply:
+        return {reply}
+    return {reply, _DOUBTFUL_DASH.sub("", reply)}

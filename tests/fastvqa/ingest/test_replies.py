@@ -1,7 +1,12 @@
 """The answer that is taken from another model's reply, and when it is right."""
 
+import numpy as np
 import pytest
 
+from fastvqa.data.question import Question
+from fastvqa.data.questions import Questions
+from fastvqa.data.scoring import score_answers
+from fastvqa.data.vocabulary import Vocabulary
 from fastvqa.ingest.containment import held_choice, held_reference
 from fastvqa.ingest.final_answer import NO_FINAL_ANSWER, final_answer
 from fastvqa.utils.errors import InputError
@@ -166,6 +171,50 @@ def test_sentences_need_contains(score, tmp_path):
         (r"It is \frac{-1}{2}", "-1/2", True),
         ("It is 1½ cups", "1 1/2", True),
         ("It is 1½ cups", "11/2", False),
+        ("It is 1½ cups", "1/2", False),
+        ("It is 2 1/2 inches.", "2", False),
+        ("It is negative 5 degrees.", "5", False),
+        ("It is negative 5 degrees.", "-5", True),
+        ("The slope is negative 2. The line falls.", "negative 2", True),
+        ("It is minus five.", "5", False),
+        ("It is \N{NON-BREAKING HYPHEN}5 degrees.", "5", False),
+        ("温度是负5度", "5", False),
+        ("温度是零下5度", "-5", True),
+        ("It is a PET+CT scan.", "pet+ct", True),
+        ("This is an MRI + contrast study.", "MRI", True),
+        ("It is an MRI- specifically T2.", "MRI", True),
+        ("The patient is hiv- today", "HIV-", True),
+        ("They are Gram- bacteria.", "Gram-", True),
+        ("They are Gram- bacteria.", "Gram+", False),
+        ("They are Gram bacteria.", "Gram- bacteria", False),
+        ("There are 3-4 people.", "3", False),
+        ("There are 3 to 4 people.", "4", False),
+        ("There are 3 to 4 people.", "3–4", True),
+        ("It is at L4-5.", "L4", True),
+        (r"It is $\frac{\sqrt{3}}{2}$", "2", False),
+        (r"It is $\frac{\sqrt{3}}{2}$", "√3/2", True),
+        (r"It is $\frac{\pi}{2}$", "π/2", True),
+        (r"It is $-\sqrt{2}$", r"\sqrt{2}", False),
+        ("It is y = 2x + 3.", "y = 2x - 3", False),
+        ("It is y = 2x + 3.", "y=2x+3", True),
+        ("It is x < 2.", "x > 2", False),
+        ("It is x<=2.", "x ≤ 2", True),
+        ("It is <5 cm.", "5 cm", False),
+        ("The count -> 5", "5", True),
+        ("It is <b>5</b>", "5", True),
+        ("It is y = -x.", "y = x", False),
+        ("10 minus 3 is 7", "-3", False),
+        ("It is 10³.", "103", False),
+        ("It is 10³.", "$10^{3}$", True),
+        ("So $x = 5$.", "5", True),
+        ("The value is $-5$.", "-5", True),
+        ("They cost $5 and $10.", "$10", True),
+        ("It costs $5.", "5", True),
+        ("It costs €5.", "$5", False),
+        ("It lost -$5.", "5", False),
+        ("It is -5°C.", "-5", True),
+        ("It is 5°C.", "5°F", False),
+        (r"The angle is $45^\circ$.", "45°", True),
     ],
 )
 def test_a_reference_is_held_as_whole_words(reply, reference, is_held):
@@ -182,6 +231,36 @@ def test_contains_scores_a_sign(score, one, other, is_choice):
     right = {0: one, 1: other, 2: f"I read {one} here.", 3: f"I read {other} here."}
     swapped = {0: right[1], 1: right[0], 2: right[3], 3: right[2]}
     assert [score(replies, gold, matching="contains")["accuracy"] for replies in (right, swapped)] == [1, 0]
+
+
+ALIKE_CHOICES = [("Aa", "aa"), ("x > 2", "x < 2"), ("π", "-π"), ("(2, 3)", "[2, 3]"), ("y = x + z", "y = x - z")]
+
+
+@pytest.mark.parametrize("choices", ALIKE_CHOICES)
+@pytest.mark.parametrize("matching", [None, "vqa", "textvqa", "contains"])
+def test_choices_that_normalise_alike_are_different_answers(score, choices, matching):
+    gold = [{"id": i, "choices": choices, "answer": answer} for i, answer in enumerate("ABAB")]
+    right = {0: "The answer is A.", 1: "B", 2: choices[0], 3: f"{choices[1]}."}
+    swapped = {0: right[1], 1: right[0], 2: right[3], 3: right[2]}
+    assert [score(replies, gold, matching=matching)["accuracy"] for replies in (right, swapped)] == [1, 0]
+
+
+@pytest.mark.parametrize("choices", ALIKE_CHOICES)
+def test_a_sentence_names_the_one_of_two_alike_choices_that_it_spells_out(choices):
+    assert tuple(held_choice(f"I read {choice} here.", choices) for choice in choices) == choices
+
+
+def test_a_reply_that_is_no_choice_does_not_pass_for_one(score):
+    gold = [{"id": i, "choices": ["-5", "3"], "answer": "A"} for i in range(3)]
+    assert score({0: "A", 1: "It is -5.", 2: "5"}, gold, matching="contains")["accuracy"] == pytest.approx(2 / 3)
+
+
+def test_a_model_that_cannot_tell_choices_apart_gains_nothing_from_their_order():
+    genotypes = [("Aa", "aa"), ("aa", "Aa")]
+    questions = Questions.of([Question(i, "", "Which?", pair[:1], choices=pair) for i, pair in enumerate(genotypes)])
+    vocabulary = Vocabulary(words=[], answers=["aa", "bb"], types=[], openings=[], official=False)
+    answers = vocabulary.answers_to(questions, np.full(2, len(vocabulary.answers)))
+    assert score_answers(answers, questions).accuracy.mean() == 0.5
 
 
 def test_a_denied_choice_is_not_named():
@@ -222,6 +301,12 @@ def test_the_whole_set_is_the_answer(score):
 def test_a_set_of_choices(score):
     gold = [{"id": i, "choices": BIRDS[0], "answer": answer} for i, answer in enumerate([["A", "C"], ["A", "C"], []])]
     assert score({0: "C, A", 1: "A", 2: []}, gold, references="set")["accuracy"] == pytest.approx(2 / 3)
+
+
+def test_a_set_of_choices_that_normalise_alike_is_refused(score):
+    gold = [{"id": 0, "choices": ["Aa", "aa", "Bb"], "answer": ["A", "C"]}]
+    with pytest.raises(InputError, match="cannot tell the choices 'Aa' and 'aa' apart"):
+        score({0: "B, C"}, gold, references="set")
 
 
 def test_a_set_is_one_class_to_train_on():
