@@ -80,20 +80,24 @@ def _normalisations(predictions: Column[str], questions: Questions, is_crowd: Ma
     rules = {normalisation: applies & ~leaves_nothing for normalisation, applies in rules.items()}
     rules[fold_without_outer_punctuation] = leaves_nothing
     # Two choices may differ only in what a normalisation drops, as "Aa" and "aa" do, or "x > 2" and "x < 2".
-    among_choices = _are_among_choices(predictions, questions)
-    rules = {normalisation: applies & ~among_choices for normalisation, applies in rules.items()}
-    rules[clean_whitespace] |= among_choices
+    is_ambiguous = _equals_several_choices(predictions, questions.choices, rules)
+    rules = {normalisation: applies & ~is_ambiguous for normalisation, applies in rules.items()}
+    rules[clean_whitespace] |= is_ambiguous
     return rules
 
 
-def _are_among_choices(predictions: Column[str], questions: Questions) -> Mask:
-    """Return [N]: whether the prediction and all the references are, to the letter, among the question's choices."""
-    choices = questions.choices
-    if not choices.lengths.any():
-        return np.zeros(len(questions), bool)
-    references = questions.answers
-    is_not_a_choice = _count_matches(references.items, choices.take(references.item_rows())) == 0
-    return (_count_matches(predictions, choices) > 0) & (references.count_where(is_not_a_choice) == 0)
+def _equals_several_choices(
+    predictions: Column[str], choices: ListColumn[str], rules: dict[Normalisation, Mask]
+) -> Mask:
+    """Return [N]: whether a prediction equals more than one of its question's choices, under its row's rule."""
+    equals_several = np.zeros(len(predictions), bool)
+    for normalisation, applies in rules.items():
+        rows = np.flatnonzero(applies & (choices.lengths > 1))
+        if len(rows):
+            distinct_choices, _ = choices.take(rows).tally()
+            offered = distinct_choices.map(normalisation)
+            equals_several[rows] = _count_matches(predictions.take(rows).map(normalisation), offered) > 1
+    return equals_several
 
 
 def _is_unanimous(references: ListColumn[str]) -> Mask:

@@ -155,7 +155,7 @@ def _resolve_letter(answer: str, choices: Sequence[str]) -> str:
     letter = match["bracketed"] or match["bare"]
     choice = _choice_at(ascii_uppercase.index(letter.upper()), choices)
     rest = match["rest"]
-    if not rest or _comparable(rest) == _comparable(choice):
+    if not rest or _resolve_text(rest, choices) == choice:
         return choice
     is_a_choice_itself = _resolve_text(answer, choices)  # such as "E. coli"
     names_another = _resolve_text(rest, choices) or _SECOND_LETTER.search(rest.removeprefix(choice))

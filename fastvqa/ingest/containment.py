@@ -3,8 +3,8 @@
 Both are first normalised as in VQA. Beyond VQA's own rule, punctuation in any script is dropped, a full-width digit is
 a digit, and each character is a word in the scripts that have no spaces. The signs of -5, 1/2 and B+ are kept.
 
-A mention does not count if the reply denies it, as in "not red", or offers it among others, as in "red or blue". A
-reply with both yes and no holds neither.
+A mention does not count if the reply denies it, as in "not red", or offers it among others, as in "red or blue" or
+"3-4". A reply with both yes and no holds neither.
 """
 
 import unicodedata
@@ -30,8 +30,13 @@ _BETWEEN_ITEMS = regex.compile(r",(?!\d{3})|[，、\n]")
 _MIN_LIST_ITEMS = 3
 _MAX_ITEM_WORDS = 2
 # These two stand around a mention in normalised words, where a comma between spaces ends each clause.
-_NOT_DENIED = r"(?<! (?:no|not|non|never|neither|nor|without|or|\w+n't|不|不 是|没|没 有))"
-_NOT_BEFORE_OR = rf"(?!(?:, (?:[^ ,]+ ){{0,{_MAX_ITEM_WORDS}}})*or )"  # as "red" is in "red, dark green or blue"
+_NOT_DENIED = r"(?<! (?:no|not|non|never|neither|nor|without|or|\w+n't|不|不 是|没|没 有)(?: \p{Sc})?)"
+_UNIT = r"(?:\p{Sc} |° (?:[cf] )?)?"
+_NOT_BEFORE_OR = rf"(?!{_UNIT}(?:, (?:[^ ,]+ ){{0,{_MAX_ITEM_WORDS}}})*or )"  # as "red" is in "red, dark green or blue"
+_NUMBER = r"\d{1,20}+(?:\.\d{1,20}+)?"
+_BARE_NUMBER = regex.compile(f" {_NUMBER} ")
+# Such as 3-4 or 3 to 4, but no part of a name, a date or a time, nor the change "from 3 to 4".
+_RANGE = regex.compile(rf"(?<![\w.:/-]|(?i:from) )({_NUMBER})(?:[-–]| to )({_NUMBER})(?![-:/]\d)")
 
 
 @lru_cache(maxsize=1 << 16)
@@ -66,9 +71,16 @@ def _is_asserted(mention: str, reply: str) -> bool:
         return not all(word in words for word in _YES_AND_NO)
     if _is_bare_list(reply):
         return False
+    if _BARE_NUMBER.fullmatch(mention):
+        reply = _without_ranges(reply)
     clauses = " ,".join(spaced_words(clause).rstrip() for clause in _END_OF_CLAUSE.split(reply))
     across_clauses = "(?: ,)* ".join(map(regex.escape, mention.split()))
     return bool(regex.search(f"{_NOT_DENIED} {across_clauses} {_NOT_BEFORE_OR}", f"{clauses} "))
+
+
+def _without_ranges(reply: str) -> str:
+    """Return a reply with a word in the place of each range. Numbers that fall, as in a score of 2-1, are no range."""
+    return _RANGE.sub(lambda match: "some" if float(match[1]) < float(match[2]) else match[0], reply)
 
 
 def _is_bare_list(reply: str) -> bool:

@@ -11,6 +11,8 @@ A reply with none of these is its own final answer, to the letter.
 
 import re
 
+from fastvqa.ingest.latex import without_wrappers
+
 # Stands for the answer of a reply that gives none. The empty text would mean that there was no reply, and so no
 # confidence either: a calibrator would leave the question out, though in use the reply may well pass its threshold.
 NO_FINAL_ANSWER = "…"
@@ -20,8 +22,6 @@ _SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]{1,40}[|｜]>|</?s>|<(?:bos|eos|pad|
 _END_OF_REASONING = re.compile(r"</think(?:ing)?>|◁/think▷", re.I)
 _START_OF_REASONING = re.compile(r"<think(?:ing)?>|◁think▷", re.I)
 _EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|__|`)(?=[^\s*])([^\n]{1,500}?)(?<=[^\s*])\1(?![\w*])")
-_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
-_LATEX_BRACKET = re.compile(r"\\[()[\]]")
 _IN_DOLLARS = re.compile(r"\$\$?([^$]+)\$\$?")
 _BOLD_LAST_LINE = re.compile(r"\n\*\*([^*\n]+)\*\*\s*\Z")
 _TAGGED = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.I | re.S)
@@ -49,7 +49,7 @@ def final_answer(reply: str) -> str:
     if fields := _JSON_FIELD.findall(text):
         text = "".join(fields[-1])  # its text or its number, of which the other is empty
     bold_line = _BOLD_LAST_LINE.search(text)
-    text = _LATEX_TEXT.sub(r"\1", _LATEX_BRACKET.sub("", _EMPHASIS.sub(r"\2", text)))
+    text = without_wrappers(_EMPHASIS.sub(r"\2", text))
     marked = _last_marked(text)
     if marked is None:
         marked = text.strip().rpartition("\n")[2] if bold_line else text

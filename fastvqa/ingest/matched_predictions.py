@@ -14,7 +14,7 @@ from fastvqa.ingest.annotations import Annotations, read_annotations
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.prediction_files import Prediction, read_prediction_file
 from fastvqa.ingest.reading import format_count, garbage_collector_paused
-from fastvqa.ingest.replies import take_answers
+from fastvqa.ingest.replies import take_answers, with_protected_signs
 from fastvqa.utils.errors import InputError
 
 _NO_PREDICTION = Prediction(reply="", confidence=0.0)
@@ -71,6 +71,8 @@ def _match(path: Path, annotations: Annotations | None, options: ReadOptions) ->
     else:
         answers, reply_notes = take_answers(answers, questions, path, options)
         notes += reply_notes
+        if options.matching == "contains":
+            answers, questions = with_protected_signs(answers, questions)
 
     counts = {}
     if missing := len(file.questions) - len(file.predictions) - len(file.abstained):

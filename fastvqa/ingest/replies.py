@@ -53,10 +53,19 @@ def take_answers(
             notes += _notes_on_other_matchings(answers.take(open_rows), questions[open_rows])
     if any(replies.distinct()):
         notes.append(_examples(replies, answers, path))
-    if options.matching == "contains":
-        is_open = (questions.answers.lengths > 0) & ~choices.is_truthy()
-        answers = answers.map(protect_signs).where(is_open, answers)  # as the references are
     return answers, notes
+
+
+def with_protected_signs(answers: Column[str], questions: Questions) -> tuple[Column[str], Questions]:
+    """Apply `protect_signs` to the answers and references of open questions, so that the scorer tells -5 from 5."""
+    is_open = questions.choices.lengths == 0
+    references = questions.answers
+    protected = references.items.map(protect_signs).where(is_open.repeat(references.lengths), references.items)
+    questions = questions.replace(
+        answers=ListColumn(protected, references.lengths),
+        consensus=questions.consensus.map(lambda answer: answer and protect_signs(answer)),
+    )
+    return answers.map(protect_signs).where(is_open & (references.lengths > 0), answers), questions
 
 
 def _final_answers(replies: Column[str], questions: Questions) -> Column[str]:

@@ -9,8 +9,8 @@
 - `textvqa` follows TextVQA's scorer, which makes no such exception.
 - `contains` is for another model's sentences. A reply is right if it holds a reference as whole words, and for yes and
   no does not hold both. A mention does not count straight after a negation in English or Chinese, among alternatives,
-  or in a reply that is only a list. Unlike `vqa`, it tells `-5` and `<5` from `5`, and `B+` from `B-`. A fraction or
-  a range, such as `4/5` or `4-5`, is one word, and does not hold `4`. `$4`, `4°` and LaTeX's `$4$` do.
+  or in a reply that is only a list. Unlike `vqa`, it tells `-5` and `<5` from `5`, and `B+` from `B-`. The fraction
+  `4/5` and the range `4-5` do not hold `4`, while `$4`, `4°` and LaTeX's `$4$` do.
 
 Under any matching, two choices of a question are different answers, even `Aa` and `aa`.
 
@@ -34,7 +34,6 @@ from fastvqa.data.questions import Questions
 from fastvqa.ingest.answer_sets import canonical_set
 from fastvqa.ingest.options import ReadOptions
 from fastvqa.ingest.question_rows import QuestionRows
-from fastvqa.ingest.signs import protect_signs
 from fastvqa.utils.errors import InputError
 
 _VQA_ANNOTATORS = 10
@@ -70,7 +69,6 @@ def apply_scoring_rule(
             rows = _with_sets(rows, matching)
         is_normalised = rows.has_answers & is_official
         if matching == "contains":
-            rows = _with_protected_signs(rows)
             is_normalised &= ~rows.choices.is_truthy()  # `held_choice` has looked for each choice already
         return rows.questions(
             official=_as_column(is_normalised),
@@ -86,14 +84,6 @@ def _with_sets(rows: QuestionRows, matching: str) -> QuestionRows:
     sets = Column.of(rows.answers).map(lambda answers: canonical_set(answers, matching))
     answers = ListColumn(sets.take(rows.has_answers), rows.has_answers.astype(np.int32))
     return rows.replace(answers=answers, consensus=Column.repeat(None, len(rows)))
-
-
-def _with_protected_signs(rows: QuestionRows) -> QuestionRows:
-    """Return the rows with `protect_signs` applied to the references of every open question."""
-    consensus = rows.consensus.map(lambda answer: answer and protect_signs(answer))
-    is_open = ~rows.choices.is_truthy().repeat(rows.answers.lengths)
-    references = rows.answers.items.map(protect_signs).where(is_open, rows.answers.items)
-    return rows.replace(answers=ListColumn(references, rows.answers.lengths), consensus=consensus)
 
 
 def _as_column(mask: Mask) -> Column[bool]:

@@ -1,7 +1,7 @@
 """Keeps the signs that change an answer, such as those of -5, 1/2, <3 and B+, from being dropped as punctuation.
 
-Each is replaced by a look-alike that VQA's normalisation leaves alone. A fraction or a range becomes one word, and a
-currency or a degree a word of its own.
+Each is replaced by a look-alike that VQA's normalisation leaves alone. A fraction becomes one word, and a currency or
+a degree a word of its own.
 """
 
 import regex
@@ -20,34 +20,34 @@ _SHORT_NAME = rf"{_START}(?:[a-z]{{1,2}}|{_NUMBERED_NAME})"  # such as B, Rh or 
 _NUMBER_AHEAD = r"(?=[√π∞]|\.?\p{N})"
 
 # Each pattern looks back only a few characters, so that a reply of one repeated character takes linear time.
-_RANGE = rf"(?<={_START}(?<![-/])\d{{1,9}})(?: ?{_DASHES} ?| to )(?=\d++(?![-/]\d))"  # but not a date of three numbers
 _MINUS_BEFORE_CURRENCY = rf"(?<!{_AFTER_A_TERM})(?:{_DASHES}|{_MINUS})(\p{{Sc}}){_NUMBER_AHEAD}"
-_NOT_A_TEST_RESULT = rf"(?<!{_START}(?:{_NUMBERED_NAME}|(?-i:[A-Z]{{2,5}}))[- ](?:is )?)"  # "HER2 negative 3 cm mass"
+_TEST_NAME = rf"{_START}(?:{_NUMBERED_NAME}(?: is)?|(?-i:[A-Z]{{2,5}}))"
+_NOT_A_TEST_RESULT = rf"(?<!{_TEST_NAME}[- ])"  # "HER2 negative 3 cm mass" has no minus
 _SPELT_NUMBER = r"(?:one|two|three|four|five|six|seven|eight|nine|ten)\b"
 _MINUS_IN_WORDS = rf"(?<!\d )\bminus (?=\d|{_SPELT_NUMBER})|(?:\b{_NOT_A_TEST_RESULT}negative |负 ?|零 *下 ?)(?=\d)"
 _MINUS_BEFORE_NUMBER = rf"(?<!{_AFTER_A_TERM}){_DASHES}{_NUMBER_AHEAD}"
 _MINUS_BEFORE_VARIABLE = rf"(?<== ?){_DASHES}(?=[a-z])"  # as in y = -x
 _SLASH_OF_FRACTION = r"(?<=(?<![\d/])\d{1,9}|π) ?/ ?(?=\d++(?!/))"  # but not in a date of three numbers
-_SPACE_IN_MIXED_NUMBER = rf"(?<={_START}\d{{1,3}}) {{1,2}}(?=\d{{1,3}}{_SLASH}\d)"  # as in 2 1/2
+_GAP_IN_MIXED_NUMBER = rf"(?<={_START}\d{{1,3}})(?: {{1,2}}|-)(?=\d{{1,3}}{_SLASH}\d)"  # as in 2 1/2
 _PLUS_IN_SUM = rf"(?<=\d[a-z]|{_START}(?:[a-z]|\d{{1,9}}))(?:\+| \+ )(?=\d)|(?<={_START}\d{{1,9}})(?:\+ | \+)(?=\d)"
 _PLUS_AFTER_NAME = rf"(?<={_SHORT_NAME}) ?\+(?! ?\d)"  # as in CD4+T or B +
 _PLUS_ENDING_WORD = rf"(?<={_ALPHANUMERIC}\+?)\+(?!{_ALPHANUMERIC})"  # as in Gram+ or 5+
+_PLUS_ENDING_CLAUSE = rf"(?<={_ALPHANUMERIC}) \+(?=[.,;:!?)\n]|$)"  # as in HIV +
 # A dash after yes or no only starts an explanation, and that of "T- and B-cells" stands for a word.
 _MINUS_ENDING_WORD = rf"(?<={_ALPHANUMERIC})(?<!\b(?:yes|no))-(?!{_ALPHANUMERIC}|-| (?:and|or) \w+-\w)"
 _BEFORE_BOUND = rf" *(?={_MINUS}?\.?\d)"
-_NOT_ARROW_OR_TAG = r"(?<![-=]|</?\w{1,20})"
+_NOT_ARROW_OR_TAG = r"(?<![-=]|<[/a-z][^<>\n]{0,200})"
 
 _REPLACEMENTS = {
     regex.compile(pattern, regex.IGNORECASE): replacement
     for pattern, replacement in (
-        (_RANGE, "\N{TILDE OPERATOR}"),
         (_MINUS_BEFORE_CURRENCY, rf"\1{_MINUS}"),
         (_MINUS_IN_WORDS, f" {_MINUS}"),
         (f"{_MINUS_BEFORE_NUMBER}|{_MINUS_BEFORE_VARIABLE}", f" {_MINUS}"),
         (_SLASH_OF_FRACTION, _SLASH),
-        (_SPACE_IN_MIXED_NUMBER, "\N{INVISIBLE PLUS}"),
+        (_GAP_IN_MIXED_NUMBER, "\N{INVISIBLE PLUS}"),
         (_PLUS_IN_SUM, f" {_PLUS} "),
-        (f"{_PLUS_AFTER_NAME}|{_PLUS_ENDING_WORD}", f"{_PLUS} "),
+        (f"{_PLUS_AFTER_NAME}|{_PLUS_ENDING_WORD}|{_PLUS_ENDING_CLAUSE}", f"{_PLUS} "),
         (_MINUS_ENDING_WORD, _MINUS),
         (f"(?:<=|≤){_BEFORE_BOUND}", " ≤"),
         (f"(?:>=|≥){_BEFORE_BOUND}", " ≥"),
@@ -56,12 +56,15 @@ _REPLACEMENTS = {
         (r" ?([\p{Sc}°]) ?", r" \1 "),
     )
 }
-_MAY_HOLD_A_SIGN = regex.compile(rf"{_DASHES}|[/{_SLASH}+<>≤≥°负零\p{{Sc}}]|minus|negative|\d to ", regex.IGNORECASE)
-_DOUBTFUL_DASH = regex.compile(rf"(?<={_ALPHANUMERIC})(?<!{_SHORT_NAME})-(?= \w)", regex.IGNORECASE)
+_MAY_HOLD_A_SIGN = regex.compile(rf"{_DASHES}|[/{_SLASH}+<>≤≥°负零\p{{Sc}}]|minus|negative", regex.IGNORECASE)
+_DOUBTFUL_DASH = regex.compile(rf"(?<={_ALPHANUMERIC})(?<!{_SHORT_NAME})-(?= )", regex.IGNORECASE)
 
 
 def protect_signs(text: str) -> str:
-    """Return a text in which VQA's normalisation cannot turn -5 into 5, 1/2 into 1 2, or B+ into B."""
+    """Return a text in which VQA's normalisation cannot turn -5 into 5, 1/2 into 1 2, or B+ into B.
+
+    Apply it only once: the result of a second pass may differ.
+    """
     text = without_latex(text)
     if not _MAY_HOLD_A_SIGN.search(text):
         return text

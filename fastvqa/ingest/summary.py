@@ -185,7 +185,22 @@ def _notes_on_unknown_choices(splits: Mapping[str, Questions], vocabulary: _Voca
         if choices:
             unknown = (~choices.array(vocabulary.__contains__, bool)).sum()
             notes.append(f"{name}: {unknown:,} of its {len(choices):,} choices lie outside the vocabulary.")
+            notes += _notes_on_alike_choices(name, questions, vocabulary.official)
     return notes
+
+
+def _notes_on_alike_choices(name: str, questions: Questions, official: bool) -> list[str]:
+    """Return a note if some questions have two choices that are one class to a model, such as "Aa" and "aa"."""
+    spellings, _ = questions.choices.tally()
+    classes, _ = questions.choices.map(lambda choice: canonical_answer(choice, official)).tally()
+    has_alike = classes.lengths < spellings.lengths
+    if not has_alike.any():
+        return []
+    example = format_list([repr(choice) for choice in questions.choices[int(has_alike.argmax())]])
+    return [
+        f"{name}: in {format_count(int(has_alike.sum()), 'question')}, two choices differ only in case or punctuation, "
+        f"as among {example}. A model can give only one of the two, so reword them."
+    ]
 
 
 def _overlaps_with_train(splits: Mapping[str, Questions], store: FeatureStore | None) -> dict[str, Overlap]:

@@ -59,6 +59,8 @@ def plain_score(prediction, question):
         canonical = answers.normalise
     if not is_crowd and not canonical(prediction):
         canonical = answers.fold_without_outer_punctuation
+    if sum(canonical(choice) == canonical(prediction) for choice in set(question.choices)) > 1:
+        canonical = answers.clean_whitespace
     counts = Counter(map(canonical, references))
     matches = counts[canonical(prediction)] if prediction.strip() else 0
     if not matches:

@@ -106,6 +106,14 @@ def test_choices_outside_the_vocabulary_are_counted(tmp_path):
     records = [{"question": "Which?", "choices": birds, "answer": "heron"} for birds in BIRDS]
     summary = api.prepare(write(tmp_path / "q", records), out=tmp_path / "out", no_images=True)
     assert "train: 6 of its 9 choices lie outside the vocabulary." in summary.notes
+    assert not any("differ only" in note for note in summary.notes)
+
+
+def test_choices_that_a_model_cannot_tell_apart_are_counted(tmp_path):
+    offered = [["Aa", "Bb"], ["Aa", "aa", "Bb"], ["Bb", "Bb", "Aa"]]
+    records = [{"question": "Which?", "choices": choices, "answer": choices[0]} for choices in offered]
+    summary = api.prepare(write(tmp_path / "q", records), out=tmp_path / "out", no_images=True)
+    assert any(note.startswith("train: in 1 question, two choices differ") and "'aa'" in note for note in summary.notes)
 
 
 def test_a_list_of_answer_types(read):

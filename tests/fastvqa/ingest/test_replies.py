@@ -176,6 +176,8 @@ def test_sentences_need_contains(score, tmp_path):
         ("It is negative 5 degrees.", "5", False),
         ("It is negative 5 degrees.", "-5", True),
         ("The slope is negative 2. The line falls.", "negative 2", True),
+        ("It is 2-1/2 inches.", "2 1/2", True),
+        ("It costs 5$ and the other 10$.", "5$", True),
         ("It is minus five.", "5", False),
         ("It is \N{NON-BREAKING HYPHEN}5 degrees.", "5", False),
         ("温度是负5度", "5", False),
@@ -189,7 +191,23 @@ def test_sentences_need_contains(score, tmp_path):
         ("They are Gram bacteria.", "Gram- bacteria", False),
         ("There are 3-4 people.", "3", False),
         ("There are 3 to 4 people.", "4", False),
-        ("There are 3 to 4 people.", "3–4", True),
+        ("There are 3-4 people.", "3–4", True),
+        ("It is 3 to 4.", "three to four", True),
+        ("Sales rose from 20 to 35.", "35", True),
+        ("It is 3.14 to 2 decimal places.", "3.14", True),
+        ("The tallest bar is 2019 - 45%.", "2019", True),
+        ("Open 9:00-17:00", "9:00", True),
+        ("It's a Boeing 737-800.", "boeing 737", True),
+        ("It costs $5, not $10.", "10", False),
+        ("It is $5 or $10", "10", False),
+        ("It is 30° or 60°.", "30", False),
+        (r"It is \(\frac{x}{2}\).", "x/2", True),
+        (r"It is \(\frac{D}{B+D}\).", "D/(B+D)", True),
+        (r"It is \(\sqrt{2}\).", "sqrt(2)", True),
+        ("The slope of AB is negative 2.", "-2", True),
+        ("In <image 1> 3 cats are seen.", "3", True),
+        ("Dog- (a lab)", "dog", True),
+        ("It is HIV +", "HIV+", True),
         ("It is at L4-5.", "L4", True),
         (r"It is $\frac{\sqrt{3}}{2}$", "2", False),
         (r"It is $\frac{\sqrt{3}}{2}$", "√3/2", True),
@@ -233,6 +251,12 @@ def test_contains_scores_a_sign(score, one, other, is_choice):
     assert [score(replies, gold, matching="contains")["accuracy"] for replies in (right, swapped)] == [1, 0]
 
 
+@pytest.mark.parametrize("reference", ["-3 to 5", "2-1/2 inches", "30°-60°", "1/2-3/4", r"$5 \text{ cm}$", "$$x$$"])
+def test_a_reference_is_held_by_itself_and_by_a_sentence_that_repeats_it(score, reference):
+    gold = [{"id": i, "answer": reference} for i in range(2)]
+    assert score({0: reference, 1: f"I read {reference} here."}, gold, matching="contains")["accuracy"] == 1
+
+
 ALIKE_CHOICES = [("Aa", "aa"), ("x > 2", "x < 2"), ("π", "-π"), ("(2, 3)", "[2, 3]"), ("y = x + z", "y = x - z")]
 
 
@@ -248,6 +272,13 @@ def test_choices_that_normalise_alike_are_different_answers(score, choices, matc
 @pytest.mark.parametrize("choices", ALIKE_CHOICES)
 def test_a_sentence_names_the_one_of_two_alike_choices_that_it_spells_out(choices):
     assert tuple(held_choice(f"I read {choice} here.", choices) for choice in choices) == choices
+
+
+@pytest.mark.parametrize("reply", ["(aa)", "aa!", "AA", "A. aa"])
+@pytest.mark.parametrize("matching", [None, "vqa", "textvqa", "contains"])
+def test_a_loose_spelling_does_not_pass_for_one_of_two_alike_choices(score, reply, matching):
+    gold = [{"id": i, "choices": ["Aa", "aa"], "answer": "A"} for i in range(4)]
+    assert score({0: "A", 1: "A", 2: "A", 3: reply}, gold, matching=matching)["accuracy"] == 0.75
 
 
 def test_a_reply_that_is_no_choice_does_not_pass_for_one(score):
