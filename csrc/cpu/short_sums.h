@@ -106,8 +106,7 @@ class WeightGroup {
 // `depth` is whole groups, and a row's words are adjacent. `start` may be `out`, with a stride of kPanel.
 OPAQUE void multiply_by_groups(int64_t rows, Strided left, const float* right, int64_t depth, const float* limits,
                                const float* start, int64_t start_stride, float* out, Lookahead& ahead) {
-  for (int64_t r = 0; start != out && r < rows; ++r)
-    for (int j = 0; j < kPanel; j += W) store(out + r * kPanel + j, load(start + r * start_stride + j));
+  if (start != out) copy_rows({const_cast<float*>(start)}, start_stride, rows, kPanel, {out}, kPanel);
   Bits taken[kTileVectors] = {};
   ahead.bytes_per_step = kGroupWords * kPanel * sizeof(float);  // one group of the next slice for each of this one
   for (int64_t k = 0; k < depth; k += kGroupWords) {

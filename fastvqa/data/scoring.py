@@ -77,13 +77,16 @@ def _normalisations(predictions: Column[str], questions: Questions, is_crowd: Ma
         rows = np.flatnonzero(applies & ~is_crowd)
         if len(rows):
             leaves_nothing[rows] = ~predictions.take(rows).map(normalisation).is_truthy()
-    rules = {normalisation: applies & ~leaves_nothing for normalisation, applies in rules.items()}
-    rules[fold_without_outer_punctuation] = leaves_nothing
+    rules = _overridden(rules, leaves_nothing, fold_without_outer_punctuation)
     # Two choices may differ only in what a normalisation drops, as "Aa" and "aa" do, or "x > 2" and "x < 2".
     is_ambiguous = _equals_several_choices(predictions, questions.choices, rules)
-    rules = {normalisation: applies & ~is_ambiguous for normalisation, applies in rules.items()}
-    rules[clean_whitespace] |= is_ambiguous
-    return rules
+    return _overridden(rules, is_ambiguous, clean_whitespace)
+
+
+def _overridden(rules: dict[Normalisation, Mask], rows: Mask, replacement: Normalisation) -> dict[Normalisation, Mask]:
+    """Return the rules with these rows moved from their own normalisation to `replacement`."""
+    remaining = {normalisation: applies & ~rows for normalisation, applies in rules.items()}
+    return remaining | {replacement: rows | remaining.get(replacement, False)}
 
 
 def _equals_several_choices(

@@ -17,7 +17,7 @@ To resolve an answer is to replace it by the text of the choice that it names.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import combinations
 from string import ascii_uppercase
@@ -113,6 +113,16 @@ def _without_letter(choice: str) -> str:
     return choice
 
 
+def alike_choices(choices: Sequence[str], canonical: Callable[[str], str]) -> tuple[str, ...]:
+    """Return the first two different choices that have the same `canonical` form, such as "Aa" and "aa", or ()."""
+    first_spelling: dict[str, str] = {}
+    for choice in choices:
+        first = first_spelling.setdefault(canonical(choice), choice)
+        if first != choice:
+            return first, choice
+    return ()
+
+
 def resolve_choice(answer: str, choices: Sequence[str], notation: str) -> str:
     """Return the choice that `answer` names in `notation`, or the empty text if it names none."""
     if notation == "text":
@@ -155,10 +165,13 @@ def _resolve_letter(answer: str, choices: Sequence[str]) -> str:
     letter = match["bracketed"] or match["bare"]
     choice = _choice_at(ascii_uppercase.index(letter.upper()), choices)
     rest = match["rest"]
-    if not rest or _resolve_text(rest, choices) == choice:
+    if not rest:
+        return choice
+    named_by_rest = _resolve_text(rest, choices)
+    if named_by_rest == choice:
         return choice
     is_a_choice_itself = _resolve_text(answer, choices)  # such as "E. coli"
-    names_another = _resolve_text(rest, choices) or _SECOND_LETTER.search(rest.removeprefix(choice))
+    names_another = named_by_rest or _SECOND_LETTER.search(rest.removeprefix(choice))
     if is_a_choice_itself or names_another:
         return ""
     return choice

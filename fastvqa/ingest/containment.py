@@ -16,7 +16,7 @@ import regex
 
 from fastvqa.data.answers import fold, normalise
 from fastvqa.data.question import UNSPACED_SCRIPTS
-from fastvqa.ingest.signs import protect_signs, readings
+from fastvqa.ingest.signs import dash_readings, protect_signs
 
 _BEFORE_VULGAR_FRACTION = regex.compile(r"(?<=\d)(?=[¼-¾⅐-⅞])")  # or NFKC would turn 1½ into 11/2
 _BEFORE_EXPONENT = regex.compile(r"(?<=\d)(?=[⁻⁰¹²³⁴-⁹])")  # and 10³ into 103
@@ -29,9 +29,9 @@ _END_OF_CLAUSE = regex.compile(r"[.,;:!?](?:\s|$)|[。，、；！？\n]")
 _BETWEEN_ITEMS = regex.compile(r",(?!\d{3})|[，、\n]")
 _MIN_LIST_ITEMS = 3
 _MAX_ITEM_WORDS = 2
+_UNIT = r"(?:\p{Sc} |° (?:[cf] )?)?"  # a currency or a degree, each of which is a word of its own
 # These two stand around a mention in normalised words, where a comma between spaces ends each clause.
 _NOT_DENIED = r"(?<! (?:no|not|non|never|neither|nor|without|or|\w+n't|不|不 是|没|没 有)(?: \p{Sc})?)"
-_UNIT = r"(?:\p{Sc} |° (?:[cf] )?)?"
 _NOT_BEFORE_OR = rf"(?!{_UNIT}(?:, (?:[^ ,]+ ){{0,{_MAX_ITEM_WORDS}}})*or )"  # as "red" is in "red, dark green or blue"
 _NUMBER = r"\d{1,20}+(?:\.\d{1,20}+)?"
 _BARE_NUMBER = regex.compile(f" {_NUMBER} ")
@@ -55,7 +55,7 @@ def spaced_words(text: str) -> str:
 def held_answers(reply: str, answers: Sequence[str]) -> list[str]:
     """Return those of the `answers` that a reply holds as whole words, and neither denies nor lists among others."""
     held: set[str] = set()
-    for reading in readings(reply):
+    for reading in dash_readings(reply):
         words = spaced_words(reading)
         mentions = {mention for mention in map(spaced_words, answers) if mention.strip() and mention in words}
         held.update(mention for mention in mentions if _is_asserted(mention, reading))
@@ -79,7 +79,7 @@ def _is_asserted(mention: str, reply: str) -> bool:
 
 
 def _without_ranges(reply: str) -> str:
-    """Return a reply with a word in the place of each range. Numbers that fall, as in a score of 2-1, are no range."""
+    """Return a reply with "some" in the place of each range. Numbers that fall, as in a score of 2-1, are no range."""
     return _RANGE.sub(lambda match: "some" if float(match[1]) < float(match[2]) else match[0], reply)
 
 

@@ -16,7 +16,7 @@ from fastvqa.data.question import words_of
 from fastvqa.data.questions import Questions
 from fastvqa.data.scoring import score_answers
 from fastvqa.ingest.answer_sets import canonical_set, members_of
-from fastvqa.ingest.choices import NOTATION_MEANINGS, detect_notation, resolve_choice
+from fastvqa.ingest.choices import NOTATION_MEANINGS, alike_choices, detect_notation, resolve_choice
 from fastvqa.ingest.containment import held_choice, held_reference
 from fastvqa.ingest.final_answer import final_answer
 from fastvqa.ingest.options import ReadOptions
@@ -133,14 +133,11 @@ def _as_sets(
 def _check_choices_differ_in_sets(choices: Column[tuple[str, ...]], matching: str) -> None:
     """Refuse two choices of a question that are the same member of a set, since one would pass for the other."""
     for offered in choices.distinct():
-        by_member: dict[str, str] = {}
-        for choice in offered:
-            other = by_member.setdefault(canonical_set([choice], matching), choice)
-            if other != choice:
-                raise InputError(
-                    f"--references set cannot tell the choices {_shortened(other)} and {_shortened(choice)} apart "
-                    f"under --matching {matching}. Reword one, or give grades of your own with --column score=NAME"
-                )
+        if alike := alike_choices(offered, lambda choice: canonical_set([choice], matching)):
+            raise InputError(
+                f"--references set cannot tell the choices {' and '.join(map(_shortened, alike))} apart "
+                f"under --matching {matching}. Reword one, or give grades of your own with --column score=NAME"
+            )
 
 
 def _with_held_references(answers: Column[str], questions: Questions) -> Column[str]:

@@ -6,11 +6,13 @@ default settings.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 from fastvqa.data.answers import canonical_answer
+from fastvqa.data.columns import Column
 from fastvqa.data.encoder_config import EncoderConfig
 from fastvqa.data.groups import split_by_group
 from fastvqa.data.overlap import Overlap, QuestionHashes
@@ -19,6 +21,7 @@ from fastvqa.data.questions import Questions
 from fastvqa.data.store import FeatureStore
 from fastvqa.data.vocabulary import answer_spellings
 from fastvqa.engine.plugins import resolve
+from fastvqa.ingest.choices import alike_choices
 from fastvqa.ingest.names import canonical_spellings
 from fastvqa.ingest.reading import format_count, format_list
 
@@ -191,15 +194,15 @@ def _notes_on_unknown_choices(splits: Mapping[str, Questions], vocabulary: _Voca
 
 def _notes_on_alike_choices(name: str, questions: Questions, official: bool) -> list[str]:
     """Return a note if some questions have two choices that are one class to a model, such as "Aa" and "aa"."""
-    spellings, _ = questions.choices.tally()
-    classes, _ = questions.choices.map(lambda choice: canonical_answer(choice, official)).tally()
-    has_alike = classes.lengths < spellings.lengths
-    if not has_alike.any():
+    canonical = partial(canonical_answer, official=official)
+    pairs = Column.of(questions.choices).map(lambda choices: alike_choices(choices, canonical))
+    found = pairs.take(pairs.is_truthy())
+    if not found:
         return []
-    example = format_list([repr(choice) for choice in questions.choices[int(has_alike.argmax())]])
+    first, second = found[0]
     return [
-        f"{name}: in {format_count(int(has_alike.sum()), 'question')}, two choices differ only in case or punctuation, "
-        f"as among {example}. A model can give only one of the two, so reword them."
+        f"{name}: in {format_count(len(found), 'question')}, two choices differ only in case or punctuation, "
+        f"such as {first!r} and {second!r}. A model can give only one of the two, so reword them."
     ]
 
 
