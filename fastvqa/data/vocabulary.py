@@ -189,16 +189,14 @@ class Vocabulary:
     def _shuffled_choices(self, text: str, choices: Sequence[str]) -> list[_Choice]:
         """Return a question's distinct choices, ordered by a hash, since a file may always list the right one first.
 
-        For the same reason, the alphabet decides which of several choices stands for their one canonical answer.
+        Two spellings of one class, such as "Aa" and "aa", stay two choices, which then tie.
         """
-        first_spelling: dict[str, str] = {}
-        for choice in sorted(choices):
-            first_spelling.setdefault(canonical_answer(choice, self.official), choice)
 
-        def position(canonical: str) -> bytes:
-            return hashlib.sha256(ascii((text, canonical)).encode()).digest()
+        def position(choice: _Choice) -> tuple[bytes, str]:
+            return hashlib.sha256(ascii((text, choice.canonical)).encode()).digest(), choice.text
 
-        return [_Choice(canonical, first_spelling[canonical]) for canonical in sorted(first_spelling, key=position)]
+        distinct = {_Choice(canonical_answer(choice, self.official), choice) for choice in choices}
+        return sorted(distinct, key=position)
 
     def answer(self, questions: Questions, row: int, column: int) -> str:
         """Return the answer for which a column of one question's scores stands.

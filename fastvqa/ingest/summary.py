@@ -202,7 +202,7 @@ def _notes_on_alike_choices(name: str, questions: Questions, official: bool) -> 
     first, second = found[0]
     return [
         f"{name}: in {format_count(len(found), 'question')}, two choices differ only in case or punctuation, "
-        f"such as {first!r} and {second!r}. A model can give only one of the two, so reword them."
+        f"such as {first!r} and {second!r}. A model can only guess between the two, so reword them."
     ]
 
 

@@ -22,7 +22,7 @@ QUESTION_FORMATS = (OPEN, ALL_KNOWN, SOME_KNOWN, NONE_KNOWN)
 
 _MIN_COMMON_FRACTION = 0.1  # of the questions, for a format to count as common
 _MIN_LOGIT = -1e4
-_TIE_BREAK = 1e-5  # sets unknown choices apart, so that the same one leads whatever a batch's rounding
+_TIE_BREAK = 1e-5  # sets tied choices apart, so that the same one leads whatever a batch's rounding
 
 
 def restrict_to_choices(logits: Tensor, choices: Tensor) -> Tensor:
@@ -37,10 +37,14 @@ def restrict_to_choices(logits: Tensor, choices: Tensor) -> Tensor:
     if not choices.shape[1]:
         return logits
     mean_logit = logits.clamp_min(_MIN_LOGIT).mean(1, keepdim=True)
-    unknown_so_far = (choices == UNKNOWN_CHOICE).cumsum(1)
-    if_unknown = mean_logit - _TIE_BREAK * (1 + mean_logit.abs()) * unknown_so_far
-    if_known = logits.gather(1, choices.clamp_min(0)).clamp_min(_MIN_LOGIT)
-    choice_logits = torch.where(choices >= 0, if_known, if_unknown).masked_fill(choices == NO_CHOICE, -torch.inf)
+    is_known = choices >= 0
+    tied_logits = torch.where(is_known, logits.gather(1, choices.clamp_min(0)).clamp_min(_MIN_LOGIT), mean_logit)
+    # Choices tie if they are unknown or spell one class. Each is lowered by one step for each such choice before it,
+    # and an unknown one by a further step.
+    same_before = (choices[:, :, None] == choices[:, None]).long().tril(-1).sum(2)  # [B, K]
+    steps = same_before + (~is_known).long()
+    choice_logits = tied_logits - _TIE_BREAK * (1 + tied_logits.abs()) * steps
+    choice_logits = choice_logits.masked_fill(choices == NO_CHOICE, -torch.inf)
     has_choices = choice_counts(choices)[:, None] > 0
     open_logits = logits.masked_fill(has_choices, -torch.inf)
     return torch.cat([open_logits, choice_logits], 1).log_softmax(1)

@@ -188,6 +188,20 @@ def test_unknown_choices_are_a_guess_that_their_order_does_not_help(chosen):
         assert "none of these choices" in predictions.note(0)
 
 
+def test_two_spellings_of_one_class_share_its_confidence(chosen):
+    """As with the genotypes Aa and aa, only one of the two is right, and the model cannot know which."""
+    questions, store = asked(600, 9, choices=2)
+    offered = [(q.choices[0], q.choices[0].upper(), q.choices[1]) for q in questions]
+    questions = Questions.of(
+        [q._replace(choices=own, answers=(own[q.id % 2],)) for q, own in zip(questions, offered, strict=True)]
+    )
+    trained = Predictor(chosen).trained
+    predictions = trained.predict(questions, store, top=3)
+    assert predictions.confidence.mean() == pytest.approx(predictions.outcomes(questions).score.mean(), abs=0.1)
+    assert len(predictions.top(0)) == 3
+    assert list(trained.predict(questions, store, top=1).answers) == list(predictions.answers)
+
+
 def test_asking_with_choices(run, source, capsys):
     predictor, question, features = Predictor(run, "cpu"), "What colour is it?", source / "features/train0.npy"
     right = predictor.ask(question, features=features).answer
@@ -195,7 +209,7 @@ def test_asking_with_choices(run, source, capsys):
     assert predictor.ask(question, features=features, choices=wrong).answer in wrong
     offered = [wrong[0], right.upper(), right, "mauve"]
     answer = predictor.ask(question, features=features, choices=offered)
-    assert answer.answer == right.upper() and len(answer.top) == 3 and answer.confidence <= 2 / 3
+    assert answer.answer == right.upper() and len(answer.top) == 4 and answer.confidence <= 2 / 3
     assert predictor.ask(question, features=features, choices=offered[1:] + offered[:1]) == answer
 
     many = predictor.ask_many([question] * 3, features=features, choices=[wrong, None, offered])
