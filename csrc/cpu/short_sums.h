@@ -61,8 +61,8 @@ class WeightGroup {
     return _mm256_testz_si256(excess, excess);
   }
 
-  // sums[rows, kPanel] += left[rows, kGroupWords] · this, through short sums. The left bytes are 128 too large, and
-  // that offset's share is taken out of each short sum, so that it fits. `taken` adds up those shares.
+  // sums[rows, kPanel] += left[rows, kGroupWords] · this, through short sums. The left bytes are 128 too large, so
+  // each short sum starts at -128 times the sum of its weights, or it would not fit. `taken` totals what that removes.
   INLINE void add_short_sums(int64_t rows, Strided left, float* sums, Bits (&taken)[kTileVectors]) const {
     __m256i offset[kTileVectors];
     for (int j = 0; j < kTileVectors; ++j) {

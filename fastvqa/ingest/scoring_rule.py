@@ -69,7 +69,8 @@ def apply_scoring_rule(
             rows = _with_sets(rows, matching)
         is_normalised = rows.has_answers & is_official
         if matching == "contains":
-            is_normalised &= ~rows.choices.is_truthy()  # `held_choice` has looked for each choice already
+            # A reply that holds no choice must stay wrong, and normalised, "5" would equal the choice "-5".
+            is_normalised &= ~rows.choices.is_truthy()
         return rows.questions(
             official=_as_column(is_normalised),
             alternatives=_as_column((rows.answers.lengths >= MIN_CROWD_SIZE) & (references == "alternatives")),
