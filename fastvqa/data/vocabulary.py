@@ -189,14 +189,15 @@ class Vocabulary:
     def _shuffled_choices(self, text: str, choices: Sequence[str]) -> list[_Choice]:
         """Return a question's distinct choices, ordered by a hash, since a file may always list the right one first.
 
-        Two spellings of one class, such as "Aa" and "aa", stay two choices, which then tie.
+        Two spellings of one class, such as "Aa" and "aa", stay two choices. A model scores them alike, and prefers
+        the one that the hash puts first.
         """
 
-        def position(choice: _Choice) -> tuple[bytes, str]:
-            return hashlib.sha256(ascii((text, choice.canonical)).encode()).digest(), choice.text
+        def digest(spelling: str) -> bytes:
+            return hashlib.sha256(ascii((text, spelling)).encode()).digest()
 
         distinct = {_Choice(canonical_answer(choice, self.official), choice) for choice in choices}
-        return sorted(distinct, key=position)
+        return sorted(distinct, key=lambda choice: (digest(choice.canonical), digest(choice.text)))
 
     def answer(self, questions: Questions, row: int, column: int) -> str:
         """Return the answer for which a column of one question's scores stands.

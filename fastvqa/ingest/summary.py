@@ -201,8 +201,8 @@ def _notes_on_alike_choices(name: str, questions: Questions, official: bool) -> 
         return []
     first, second = found[0]
     return [
-        f"{name}: in {format_count(len(found), 'question')}, two choices differ only in case or punctuation, "
-        f"such as {first!r} and {second!r}. A model can only guess between the two, so reword them."
+        f"{name}: in {format_count(len(found), 'question')}, two choices differ too little for a model to tell them "
+        f"apart, such as {first!r} and {second!r}. It can only guess between the two, so reword them."
     ]
 
 

@@ -32,18 +32,18 @@ def restrict_to_choices(logits: Tensor, choices: Tensor) -> Tensor:
     is 0, the logits are returned as they are.
 
     The model has learnt nothing about an unknown choice, which gets the mean logit. So such a choice wins only where
-    the model rules out the known ones.
+    the model rules out the known ones. Two spellings of one class each get its logit, and so are equally likely.
     """
     if not choices.shape[1]:
         return logits
     mean_logit = logits.clamp_min(_MIN_LOGIT).mean(1, keepdim=True)
     is_known = choices >= 0
-    tied_logits = torch.where(is_known, logits.gather(1, choices.clamp_min(0)).clamp_min(_MIN_LOGIT), mean_logit)
+    base_logits = torch.where(is_known, logits.gather(1, choices.clamp_min(0)).clamp_min(_MIN_LOGIT), mean_logit)
     # Choices tie if they are unknown or spell one class. Each is lowered by one step for each such choice before it,
-    # and an unknown one by a further step.
+    # and an unknown one by a further step, so that it also loses a tie with a known one.
     same_before = (choices[:, :, None] == choices[:, None]).long().tril(-1).sum(2)  # [B, K]
     steps = same_before + (~is_known).long()
-    choice_logits = tied_logits - _TIE_BREAK * (1 + tied_logits.abs()) * steps
+    choice_logits = base_logits - _TIE_BREAK * (1 + base_logits.abs()) * steps
     choice_logits = choice_logits.masked_fill(choices == NO_CHOICE, -torch.inf)
     has_choices = choice_counts(choices)[:, None] > 0
     open_logits = logits.masked_fill(has_choices, -torch.inf)

@@ -18,7 +18,7 @@ The inputs are:
 - `tokens` [B, T], for a backbone with its own tokenizer: that tokenizer's ids plus 1. 0 pads.
 - `choices` [B, K], if val had choices: each distinct choice's place among the answers, or −2 if it is not there. Case
   and spacing do not change the place, nor does what VQA's normalisation removes if `vocabulary.json` says `official`.
-  −1 pads, and a row of it is an open question. Of several choices with the same entry the first leads, so shuffle them.
+  −1 pads, and a row of it is an open question. Of choices with the same number the first leads, so shuffle them.
 - `image` [B]: each question's row among the images. A model without images takes neither this nor the following.
 - `pixels` [U, side, side, 3]: RGB bytes, upright and on white, resized to `side` with Pillow's filter `resample`. Open
   a JPEG file with `Image.draft` at `draft_side`, unless that is null. A backbone that reads pixels takes the floats of

@@ -325,7 +325,7 @@ def _checked_choices(texts: Any, row: int | None = None) -> tuple[str, ...]:
         return tuple(map(normalise_text, texts))
     message = (
         f"choices must be a list of 2 to {MAX_ANSWERS} different texts, none empty or longer than "
-        f"{MAX_ANSWER_LENGTH:,} characters"
+        f"{MAX_ANSWER_LENGTH:,} characters, at least two of which differ in more than case or spacing"
     )
     if row is not None:
         message += f"; choices[{row}] is not"

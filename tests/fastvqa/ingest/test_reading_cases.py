@@ -106,7 +106,7 @@ def test_choices_outside_the_vocabulary_are_counted(tmp_path):
     records = [{"question": "Which?", "choices": birds, "answer": "heron"} for birds in BIRDS]
     summary = api.prepare(write(tmp_path / "q", records), out=tmp_path / "out", no_images=True)
     assert "train: 6 of its 9 choices lie outside the vocabulary." in summary.notes
-    assert not any("differ only" in note for note in summary.notes)
+    assert not any("two choices differ" in note for note in summary.notes)
 
 
 def test_choices_that_a_model_cannot_tell_apart_are_counted(tmp_path):

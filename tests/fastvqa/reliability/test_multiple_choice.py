@@ -202,6 +202,13 @@ def test_two_spellings_of_one_class_share_its_confidence(chosen):
     assert list(trained.predict(questions, store, top=1).answers) == list(predictions.answers)
 
 
+def test_neither_spelling_of_a_class_always_leads(chosen):
+    vocabulary = Predictor(chosen).trained.vocabulary
+    questions = Questions.of([Question(n, "", f"Which is {n}?", ("aa",), choices=("Aa", "aa")) for n in range(400)])
+    leading = vocabulary.answers_to(questions, np.full(len(questions), len(vocabulary.answers)))
+    assert list(leading).count("aa") == pytest.approx(200, abs=40)
+
+
 def test_asking_with_choices(run, source, capsys):
     predictor, question, features = Predictor(run, "cpu"), "What colour is it?", source / "features/train0.npy"
     right = predictor.ask(question, features=features).answer
@@ -209,14 +216,14 @@ def test_asking_with_choices(run, source, capsys):
     assert predictor.ask(question, features=features, choices=wrong).answer in wrong
     offered = [wrong[0], right.upper(), right, "mauve"]
     answer = predictor.ask(question, features=features, choices=offered)
-    assert answer.answer == right.upper() and len(answer.top) == 4 and answer.confidence <= 2 / 3
+    assert answer.answer == right and len(answer.top) == 4 and answer.confidence <= 2 / 3
     assert predictor.ask(question, features=features, choices=offered[1:] + offered[:1]) == answer
 
     many = predictor.ask_many([question] * 3, features=features, choices=[wrong, None, offered])
     assert [each.answer in wrong for each in many] == [True, False, False] and many[1].answer == right
     assert all(each.answer in wrong for each in predictor.ask_many([question] * 2, features=features, choices=wrong))
     flags = ["--question", question, "--features", features, "--choices", *offered]
-    assert tiny.printed_json(predict, capsys, run, *flags)["answer"] == right.upper()
+    assert tiny.printed_json(predict, capsys, run, *flags)["answer"] == right
 
     for bad in ("red", [], ["red"], ["red", "Red"], ["red", " "], ["red", 2], [str(n) for n in range(101)]):
         with pytest.raises(InputError, match="choices must be a list of 2 to 100"):
